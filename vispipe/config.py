@@ -1,0 +1,218 @@
+"""Reads a config and checks its form. What the stages mean is checked when it becomes a Plan."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from vispipe import dtypes, resources, stages, tensor_files
+from vispipe.dtypes import Array, DType
+from vispipe.errors import ConfigError, InputError, shape_text, unknown
+from vispipe.expr import BATCH, CHANNEL, COLUMN, ROW
+from vispipe.schema import bind, convert, located
+from vispipe.stages.registry import literal
+
+VERSION = 1
+MAX_RANK = 6
+Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    kind: Literal["image", "tensor"] = "image"
+    axes: tuple[str, ...] | None = None
+    orientation: bool = True
+    alpha: str | tuple[Level, Level, Level] = "drop"
+    max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
+
+    @property
+    def item_axes(self) -> tuple[str, ...]:
+        return (ROW, COLUMN, CHANNEL) if self.axes is None else self.axes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
+    layout: Literal["chw", "hwc"] | None = None
+    dtype: str = "bf16"
+
+
+class Tensor(NamedTuple):
+    """With no `value`, it is passed with each call."""
+
+    axes: tuple[str, ...]
+    dtype: DType | None
+    value: Array | None
+
+
+class Call(NamedTuple):
+    """One entry of `stages`."""
+
+    place: str
+    stage: stages.Stage
+    arguments: dict[str, Any]
+    start: str | None
+    save: str | None
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    input: Input
+    tensors: dict[str, Tensor]
+    calls: list[Call]
+    output: Output
+    fused: bool = True  # otherwise each stage's result goes to memory, so that it can be timed
+
+
+def load(source: ConfigSource) -> Config:
+    """From a preset's name, a path, or a mapping with a file's content."""
+    if isinstance(source, Mapping):
+        name, folder, table = "config", Path(), source
+    elif isinstance(source, str | os.PathLike):
+        name, path = os.fspath(source), _find(source)
+        folder = path.parent
+        try:
+            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise ConfigError(f"{name}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise ConfigError(f"{name}: not UTF-8 text; save it as UTF-8") from None
+        except tomllib.TOMLDecodeError as error:
+            raise ConfigError(f"{name}: not valid TOML: {error}") from None
+    else:
+        raise ConfigError(f"a config is a preset's name, a path or a mapping, not {source!r}")
+    with located(name):
+        return _config(name, folder, **bind(_config, table))
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    presets, path = resources.presets(), Path(source)
+    if isinstance(source, str) and source.lower() in presets:
+        return presets[source.lower()]
+    if len(path.parts) == 1 and not path.suffix and not path.is_file():
+        raise unknown("preset", os.fspath(source), presets)
+    return path
+
+
+def _config(
+    name: str,
+    folder: Path,
+    *,
+    version: int = VERSION,
+    stages: list[Any],
+    input: Any = None,
+    tensors: dict[str, Any] | None = None,
+    output: Any = None,
+) -> Config:
+    if version != VERSION:
+        raise ConfigError(f"version {version} is not known; this vispipe reads version {VERSION}")
+    with located("[input]"):
+        policy = _input(input or {})
+    with located("[output]"):
+        result = Output(**bind(Output, output or {}))
+        with located("key 'dtype'"):
+            dtypes.parse(result.dtype)
+        if result.name == "__metadata__":
+            raise ConfigError("key 'name': safetensors reserves '__metadata__'")
+    declared = {}
+    for key, table in (tensors or {}).items():
+        with located(f"tensor {key!r}"):
+            declared[_name(key)] = _tensor(folder, **bind(_tensor, table))
+    calls = [_call(number, table) for number, table in enumerate(stages, 1)]
+    return Config(name, policy, declared, calls, result)
+
+
+def _name(name: str) -> str:
+    if name == "x":
+        raise ConfigError("the name 'x' is taken by the current value")
+    return name
+
+
+def _check_axes(axes: tuple[str, ...]) -> None:
+    if len(set(axes)) < len(axes) or not all(axis.isidentifier() for axis in axes):
+        raise ConfigError("key 'axes': expected distinct names of letters, digits and underscores")
+    if BATCH in axes[1:]:
+        raise ConfigError("key 'axes': 'batch' must come first")
+    if len(set(axes) - {BATCH}) > MAX_RANK:
+        raise ConfigError(f"key 'axes': at most {MAX_RANK} axes are supported")
+
+
+def _input(table: Any) -> Input:
+    given = bind(Input, table)
+    policy = Input(**given)
+    if policy.kind == "tensor":
+        if policy.axes is None:
+            raise ConfigError("key 'axes' is required with kind = \"tensor\"")
+        _check_axes(policy.axes)
+        if extra := sorted(set(given) - {"kind", "axes"}):
+            raise ConfigError(f"key {extra[0]!r} applies to images, not tensors")
+    elif policy.axes is not None:
+        raise ConfigError("key 'axes' needs kind = \"tensor\"")
+    if isinstance(policy.alpha, str) and policy.alpha.lower() != "drop":
+        raise ConfigError("key 'alpha': expected \"drop\" or a colour such as [255, 255, 255]")
+    return policy
+
+
+def _tensor(
+    folder: Path,
+    *,
+    axes: tuple[str, ...],
+    dtype: str | None = None,
+    values: Any = None,
+    file: Any = None,
+    key: str | None = None,
+) -> Tensor:
+    _check_axes(axes)
+    with located("key 'dtype'"):
+        declared = None if dtype is None else dtypes.parse(dtype)
+    if key is not None and file is None:
+        raise ConfigError("key 'key' names a tensor in a 'file'")
+    if file is None and values is None:
+        return Tensor(axes, declared, None)
+    if file is not None and values is not None:
+        raise ConfigError("give the key 'file' or the key 'values', not both")
+    if BATCH in axes:
+        raise ConfigError("a tensor with a 'batch' axis is passed with each call, not stored")
+    if file is None:
+        with located("key 'values'"):
+            value = literal(values)
+    else:
+        with located("key 'file'"):
+            path = folder / (file if isinstance(file, os.PathLike) else convert(file, str))
+        try:
+            value = tensor_files.read(path, key, declared)
+        except InputError as error:
+            raise ConfigError(f"{path}: {error}") from None
+    if value.ndim != len(axes):
+        raise ConfigError(f"shape {shape_text(value.shape)} does not suit axes {shape_text(axes)}")
+    if declared is not None:
+        if (
+            declared != dtypes.BOOL
+            and not dtypes.is_float(declared)
+            and not dtypes.fits(value, declared)
+        ):
+            raise ConfigError(f"its values do not fit {dtypes.NAMES[declared]}")
+        value = dtypes.cast(value, declared)
+    return Tensor(axes, value.dtype, np.asarray(value, order="C"))
+
+
+def _call(number: int, table: Any) -> Call:
+    with located(f"stage {number}"):
+        if not isinstance(table, Mapping) or not isinstance(table.get("op"), str):
+            raise ConfigError('expected a table with an op, such as { op = "relu" }')
+        stage = stages.find(table["op"])
+    place = f"stage {number} ({stage.name})"
+    with located(place):
+        arguments = bind(stage.function, table, also=("op", "from", "save"))
+        with located("key 'from'"):
+            start = convert(table.get("from"), str | None)
+        with located("key 'save'"):
+            save = convert(table.get("save"), str | None)
+            return Call(place, stage, arguments, start, save and _name(save))

@@ -1,0 +1,18 @@
+"""All that a stage means. Importing this package registers every stage."""
+
+from vispipe.stages import geometry, layout, pointwise, reductions, values
+from vispipe.stages.registry import STAGES, Checked, Kind, Scope, Stage, find
+
+__all__ = [
+    "STAGES",
+    "Checked",
+    "Kind",
+    "Scope",
+    "Stage",
+    "find",
+    "geometry",
+    "layout",
+    "pointwise",
+    "reductions",
+    "values",
+]

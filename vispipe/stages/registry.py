@@ -1,0 +1,121 @@
+"""The table of stages, and the operands that their keys can name."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from vispipe.dtypes import F64, I64, NAMES, U64, Array
+from vispipe.errors import ConfigError, shape_text, unknown
+from vispipe.expr import BATCH, Expr, constant
+from vispipe.schema import located, squash
+from vispipe.views import MAX_SIDE
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Operand = bool | int | float | str | list[Any]
+Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIDE)]
+
+
+class Kind(Enum):
+    """What a stage works on. The values head the sections of docs/stages.md."""
+
+    GEOMETRY = "Geometry"  # takes a View
+    VALUE = "Types and operands"  # takes a Scope, and works element by element
+    POINTWISE = "Functions"  # takes an f32 Expr
+    AXES = "Reductions, products and order"  # takes a Scope, and may drop or move axes
+
+
+class Stage(NamedTuple):
+    name: str
+    kind: Kind
+    function: Callable[..., Any]
+
+    @property
+    def doc(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+
+class Checked(NamedTuple):
+    """A stage's result, with conditions that no element may meet and the message for each."""
+
+    value: Expr
+    faults: list[tuple[Expr, str]]
+
+
+STAGES: dict[str, Stage] = {}
+_SPELLINGS: dict[str, Stage] = {}
+
+
+def stage(kind: Kind, *synonyms: str) -> Callable[[Function], Function]:
+    """Register a function under its name, less any trailing underscore."""
+
+    def register(function: Function) -> Function:
+        name = function.__name__.rstrip("_")
+        STAGES[name] = Stage(name, kind, function)
+        _SPELLINGS.update({squash(word): STAGES[name] for word in (name, *synonyms)})
+        return function
+
+    return register
+
+
+def find(op: str) -> Stage:
+    if squash(op) not in _SPELLINGS:
+        raise unknown("op", op, STAGES)
+    return _SPELLINGS[squash(op)]
+
+
+def literal(value: Any) -> Array:
+    """Numbers from a config as an array, with 64-bit integers unharmed."""
+    if isinstance(value, np.ndarray) and value.dtype in NAMES:
+        return value.copy()
+    numbers = np.array(value, dtype=object)
+    kinds = {type(number) for number in numbers.flat}
+    if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        raise ConfigError("expected numbers, in lists of equal length")
+    if kinds == {bool}:
+        return numbers.astype(bool)
+    if kinds == {int}:
+        for dtype in (I64, U64):
+            if all(np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in numbers.flat):
+                return numbers.astype(dtype)
+    try:
+        return numbers.astype(F64)
+    except OverflowError:
+        raise ConfigError("a number is too large for any type") from None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A value stage's input `x`, and the tensors and saved values that it may name."""
+
+    x: Expr
+    names: Mapping[str, Expr]
+    place: str
+
+    def axis(self, name: str) -> str:
+        if name == BATCH:
+            raise ConfigError("cannot work along 'batch': a result must not depend on its batch")
+        if name not in self.x.axes:
+            raise unknown("axis", name, [axis for axis in self.x.axes if axis != BATCH])
+        return name
+
+    def operand(self, key: str, value: Operand, axis: str) -> Expr:
+        """A number, a list along `axis`, or a name."""
+        with located(f"key {key!r}"):
+            if isinstance(value, str):
+                names = {**self.names, "x": self.x}
+                if value not in names:
+                    raise unknown("name", value, names)
+                return names[value]
+            array = literal(value)
+            if array.ndim > 1:
+                raise ConfigError(
+                    f"a list has one axis, not shape {shape_text(array.shape)}; "
+                    "declare it under [tensors] and give its name"
+                )
+            axes = (self.axis(axis),) if array.ndim else ()
+            return constant(array, axes, f"key {key!r} of {self.place}")

@@ -1,0 +1,99 @@
+"""Geometry as data: which source pixels make an output rectangle, and by which arithmetic."""
+
+from typing import NamedTuple
+
+# The order is shared with kernels/taps.cu. "pick" filters copy one source sample.
+FILTERS = (
+    "copy",
+    "pick_pillow",
+    "pick_floor",
+    "pick_centre",
+    "box",
+    "bilinear",
+    "hamming",
+    "bicubic",
+    "lanczos",
+)
+RADIUS = {"box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
+MAX_SIDE = 1 << 24
+
+
+class Axis(NamedTuple):
+    """Samples origin..origin+length become `resized`, of which first..first+count are kept.
+
+    The kept ones land at `offset` in an output of `extent` samples; the rest of it is black.
+    """
+
+    origin: int
+    length: int
+    resized: int
+    first: int
+    count: int
+    offset: int
+    extent: int
+    filter: str = "copy"
+    short_weights: bool = False  # torchvision's int16 weights, not Pillow's 22 fractional bits
+
+    @staticmethod
+    def whole(length: int) -> "Axis":
+        return Axis(0, length, length, 0, length, 0, length)
+
+    def window(self, start: int, extent: int) -> "Axis":
+        """Output samples start..start+extent, which may reach past either end."""
+        low, high = max(start, self.offset), min(start + extent, self.offset + self.count)
+        first = self.first + low - self.offset
+        return self._replace(first=first, count=high - low, offset=low - start, extent=extent)
+
+    def support(self) -> float:
+        """How far from its centre an output sample reads."""
+        return RADIUS.get(self.filter, 0.0) * max(self.length / self.resized, 1.0)
+
+    def reach(self) -> tuple[int, int]:
+        """A range of samples, counted from `origin`, that holds all that the kept outputs read."""
+        if self.filter == "copy":
+            return self.first, self.first + self.count
+        # The margin covers the pick filters, which place samples with rounding errors.
+        scale, margin = self.length / self.resized, self.support() + 1 + self.length / 2**22
+        low, high = self.first * scale - margin, (self.first + self.count) * scale + margin
+        return max(int(low), 0), min(int(high) + 1, self.length)
+
+
+class View(NamedTuple):
+    """One separable resampling, of the source image or of what `parent` gives."""
+
+    rows: Axis
+    columns: Axis
+    rows_first: bool = False
+    parent: "View | None" = None
+
+    @staticmethod
+    def whole(height: int, width: int, parent: "View | None" = None) -> "View":
+        return View(Axis.whole(height), Axis.whole(width), parent=parent)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows.extent, self.columns.extent
+
+    @property
+    def has_border(self) -> bool:
+        return self.size != (self.rows.count, self.columns.count)
+
+    @property
+    def is_crop(self) -> bool:
+        """Whether this only cuts a rectangle out of its input."""
+        return self.rows.filter == self.columns.filter == "copy" and not self.has_border
+
+    def window(self, top: int, left: int, height: int, width: int) -> "View":
+        rows, columns = self.rows.window(top, height), self.columns.window(left, width)
+        return View(rows, columns, self.rows_first, self.parent)
+
+    def chain(self) -> list["View"]:
+        """The resamplings to run, starting from the source image."""
+        return [*self.parent.chain(), self] if self.parent else [self]
+
+    def peak_pixels(self) -> int:
+        """The largest image that is made on the way, between the passes included."""
+        first, second = (self.rows, self.columns) if self.rows_first else (self.columns, self.rows)
+        low, high = second.reach()
+        own = max(first.count * (high - low), self.rows.extent * self.columns.extent)
+        return max(own, self.parent.peak_pixels()) if self.parent else own
