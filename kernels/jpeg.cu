@@ -1,0 +1,10 @@
+// Decodes a batch of sequential Huffman JPEGs to libjpeg-turbo's pixels. docs/jpeg.md has the method.
+//
+// The files are untrusted. Every loop below advances, every index is bounded by sizes that the host
+// derived from the header, and anything unusual sets the image's verdict, which sends it to the CPU
+// and makes the later kernels skip it.
+#include "jpeg_state.cuh"
+// In the order of their launches:
+#include "jpeg_unstuff.cu"
+#include "jpeg_entropy.cu"
+#include "jpeg_pixels.cu"

@@ -1,0 +1,269 @@
+// Finds where each 8 x 8 block starts in the stream, and its DC value.
+//
+// The stream is cut into chunks, one for each thread. Between two symbols, a decoder's whole state
+// is its position, the block within the MCU and the index within the block; one that starts from a
+// wrong guess soon drifts into the true state. So each chunk is decoded from a guess, and again
+// whenever its predecessor's exit differs from its own entry.
+
+constexpr i32 CHUNK_WORDS = CHUNK_BITS / 32, GROUP_THREADS = GROUP_CHUNKS + LEAD_CHUNKS;
+constexpr i32 STAGED_WORDS = GROUP_THREADS * CHUNK_WORDS + 4;
+
+// A state is the bits past the chunk's start, then the MCU's block << 8, then the index << 16.
+struct Chunk {
+  u32 entry, exit;
+  u32 blocks;  // those that end in this chunk; after `jpeg_place`, those before it
+};
+static_assert(sizeof(Chunk) == CHUNK_RECORD_BYTES);
+
+DEVICE Chunk* chunks_of(const Decoding& args, const Image& image) {
+  return reinterpret_cast<Chunk*>(args.chunks) + i64(image.file.first_group) * GROUP_CHUNKS;
+}
+
+DEVICE i32 chunk_count(const Image& image) {
+  return (image.tables.stream_bytes + CHUNK_BITS / 8 - 1) / (CHUNK_BITS / 8);
+}
+
+// A block of threads works on a group of chunks, with their bits and tables in shared memory.
+// It also takes LEAD_CHUNKS from the group before, by which its own first entry is nearly always true.
+struct Group {
+  struct Staged {
+    Lookups lookups[3];
+    u32 words[STAGED_WORDS + STAGED_WORDS / 32 + 1];  // a gap after each chunk spreads the banks
+  };
+
+  const Image& image;
+  Staged& staged;
+  i32 first;  // the chunk of thread 0; negative in the first group
+
+  DEVICE Group(const Image& image, Staged& staged) : image(image), staged(staged) {
+    first = (blockIdx.x - image.file.first_group) * GROUP_CHUNKS - LEAD_CHUNKS;
+  }
+
+  DEVICE void stage(const Decoding& args) const {
+    const uint4* tables = reinterpret_cast<const uint4*>(image.tables.lookups);
+    const i32 vectors = image.frame.component_count * sizeof(Lookups) / 16;
+    for (i32 i = threadIdx.x; i < vectors; i += GROUP_THREADS) {
+      reinterpret_cast<uint4*>(staged.lookups)[i] = tables[i];
+    }
+    const u32* stream = image.stream(args);
+    const u32 words = image.stream_words();
+#pragma unroll 8
+    for (i32 i = threadIdx.x; i < STAGED_WORDS; i += GROUP_THREADS) {
+      const u32 word = first * CHUNK_WORDS + i;
+      staged.words[i + i / 32] = word < words ? __ldg(stream + word) : 0;
+    }
+    __syncthreads();
+  }
+
+  DEVICE i32 segment_at(u32 position) const {
+    const u32* ends = image.segment_ends();
+    i32 low = 0, high = image.frame.segments - 1;
+    while (low < high) {
+      const i32 middle = (low + high) / 2;
+      if (ends[middle] > position) high = middle;
+      else low = middle + 1;
+    }
+    return low;
+  }
+
+  // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each interval's end.
+  template <class Visitor> DEVICE Chunk walk(i32 t, u32 entry, const Visitor& visitor) const {
+    const u32 origin = first * CHUNK_BITS;  // positions below count from the group's start
+    const u32 end = least<u32>((t + 1) * CHUNK_BITS, 8 * image.tables.stream_bytes - origin);
+    const u32* words = staged.words;
+    Reader reader(t * CHUNK_BITS + (entry & 255), [=](u32 i) { return words[i + i / 32]; });
+    const u32 pattern = image.frame.table_pattern, period = image.frame.table_period;
+    u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0;
+    i32 segment = segment_at(origin + reader.position);
+    u32 limit = image.segment_ends()[segment] - origin;
+
+    while (reader.position < end) {
+      const u32 window = reader.peek(), component = pattern >> 2 * b & 3;
+      const u32* lookups = staged.lookups[component].dc;
+      u32 found = lookups[k ? (1 << DC_BITS) + (window >> (32 - AC_BITS)) : window >> (32 - DC_BITS)];
+      if (found == 0) found = image.tables.codes[component][k != 0].decode<DC_BITS + 1>(window, !k);
+      u32 step = k + step_advance(long_step(found)) % END_OF_BLOCK < 64 ? long_step(found) : found;
+
+      const bool near_limit = reader.position + step_length(step) >= limit;
+      if (near_limit) {
+        // A symbol that would cross the interval's end is the padding.
+        const u32 room = limit - reader.position;
+        step = step_length(found) <= room ? found : make_step(room, 0);
+      }
+      visitor.step(blocks, k, step, found, window, origin + reader.position);
+      reader.skip(step_length(step));
+      k += step_advance(step);
+      if (k >= 64) {
+        k = 0;
+        b = b + 1 == period ? 0 : b + 1;
+        blocks++;
+      }
+      if (near_limit && reader.position == limit && segment + 1 < image.frame.segments) {
+        visitor.restart(blocks, k, ++segment);
+        limit = image.segment_ends()[segment] - origin;
+        b = k = 0;
+      }
+    }
+    return {entry, (reader.position - end) | b << 8 | k << 16, blocks};
+  }
+};
+
+struct Guessing {
+  DEVICE void step(u32, u32, u32, u32, u32, u32) const {}
+  DEVICE void restart(u32, u32, i32) const {}
+};
+
+// The first launch guesses. The later ones carry exits from group to group, and mostly do nothing.
+template <bool FIRST> DEVICE void synchronise(const Decoding& args) {
+  __shared__ Group::Staged staged;
+  __shared__ Chunk chunks[GROUP_THREADS];
+  __shared__ u8 queue[GROUP_THREADS];
+  __shared__ i32 queued[2];
+  const Image image = Image::of_block(args, &File::first_group);
+  if (image.block_skips()) return;
+  const Group group(image, staged);
+  const i32 t = threadIdx.x, index = group.first + t, count = chunk_count(image);
+  if (group.first + LEAD_CHUNKS >= count) return;
+  Chunk* stored = chunks_of(args, image);
+  const i32 earliest = FIRST ? 0 : LEAD_CHUNKS - 1;
+  const bool exists = t >= earliest && index >= 0 && index < count;
+  const bool follows = exists && t > earliest && index > 0;
+
+  if (t == 0) queued[0] = 0;
+  if constexpr (FIRST) {
+    group.stage(args);
+    if (exists) chunks[t] = group.walk(t, 0, Guessing{});
+    __syncthreads();
+  } else {
+    // The group before may be rewriting its last exit. Either value will do: `jpeg_place` checks.
+    if (exists) chunks[t] = stored[index];
+    __syncthreads();
+    if (!__syncthreads_or(follows && chunks[t].entry != chunks[t - 1].exit)) return;
+    group.stage(args);
+  }
+
+  for (i32 round = 0; round < MAX_ROUNDS; round++) {
+    // Few chunks are stale after the first rounds; a queue packs them into few warps.
+    if (follows && chunks[t].entry != chunks[t - 1].exit) {
+      chunks[t].entry = chunks[t - 1].exit;
+      queue[atomicAdd(&queued[round % 2], 1)] = t;
+    }
+    if (t == 0) queued[1 - round % 2] = 0;
+    __syncthreads();
+    const i32 stale = queued[round % 2];
+    if (stale == 0) break;
+    if (t < stale) chunks[queue[t]] = group.walk(queue[t], chunks[queue[t]].entry, Guessing{});
+    __syncthreads();
+  }
+  if (exists && t >= LEAD_CHUNKS) stored[index] = chunks[t];
+}
+
+KERNEL(GROUP_THREADS) jpeg_guess(const Decoding args) { synchronise<true>(args); }
+KERNEL(GROUP_THREADS) jpeg_repair(const Decoding args) { synchronise<false>(args); }
+
+// A block for each image. If every entry is the exit before it, all are true, since the first is.
+KERNEL(THREADS) jpeg_place(const Decoding args) {
+  constexpr i32 EACH = 8;
+  const Image image(args, blockIdx.x);
+  if (image.block_skips()) return;
+  Chunk* chunks = chunks_of(args, image);
+  const i32 count = chunk_count(image);
+  u32 carried = 0;
+  for (i32 base = 0; base < count; base += THREADS * EACH) {
+    const i32 first = base + threadIdx.x * EACH;
+    u32 blocks[EACH], own = 0, total;
+    bool settled = true;
+#pragma unroll
+    for (i32 i = 0; i < EACH; i++) {
+      const i32 index = least(first + i, count - 1);
+      own += blocks[i] = first + i < count ? chunks[index].blocks : 0;
+      settled &= index == 0 || chunks[index].entry == chunks[index - 1].exit;
+    }
+    if (!settled) image.reject(UNSYNCHRONISED);
+    u32 before = carried + sum_block<THREADS>(own, total);
+#pragma unroll
+    for (i32 i = 0; i < EACH; i++) {
+      if (first + i < count) chunks[first + i].blocks = before;
+      before += blocks[i];
+    }
+    carried += total;
+  }
+  if (threadIdx.x == 0 && carried < u32(image.frame.blocks)) image.reject(DAMAGED);
+}
+
+// From true entries, a bad code or a miscounted interval is real damage.
+struct Indexing {
+  const Image& image;
+  u32 first, total;  // whatever follows the last block is not data
+  u32* positions;
+  i16* dc_values;
+
+  DEVICE void step(u32 blocks, u32 k, u32 step, u32 found, u32 window, u32 position) const {
+    const u32 block = first + blocks;
+    if (block >= total) return;
+    if (step_advance(step) == BAD_CODE) image.reject(DAMAGED);
+    if (k == 0 && step_advance(step) == 1) {
+      positions[block] = position + step_length(step);
+      dc_values[block] = coded_value(window, found);
+    }
+  }
+
+  DEVICE void restart(u32 blocks, u32 k, i32 segment) const {
+    const u32 expected = segment * image.frame.interval * image.frame.mcu_blocks;
+    if (k != 0 || first + blocks != expected) image.reject(DAMAGED);
+  }
+};
+
+KERNEL(GROUP_THREADS) jpeg_index(const Decoding args) {
+  __shared__ Group::Staged staged;
+  const Image image = Image::of_block(args, &File::first_group);
+  if (image.block_skips()) return;
+  const Group group(image, staged);
+  const i32 t = threadIdx.x, index = group.first + t, count = chunk_count(image);
+  if (group.first + LEAD_CHUNKS >= count) return;
+  group.stage(args);
+  if (t < LEAD_CHUNKS || index >= count) return;
+  const Chunk chunk = chunks_of(args, image)[index];
+  const u32 total = image.frame.blocks;
+  group.walk(t, chunk.entry,
+             Indexing{image, chunk.blocks, total, image.positions(), image.dc_values()});
+}
+
+// DC values are coded as differences within a component and a restart interval. A block sums one
+// component of one image. Bit 32 of a running sum says that a restart has cut off what came before.
+KERNEL(THREADS) jpeg_dc(const Decoding args) {
+  constexpr i32 EACH = 16;
+  constexpr u64 CUT = 1ull << 32;
+  const auto join = [](u64 a, u64 b) { return b & CUT ? b : (a & CUT) | u32(a + b); };
+  const Image image(args, blockIdx.x / 3);
+  const Frame& frame = image.frame;
+  if (blockIdx.x % 3 >= u32(frame.component_count) || image.block_skips()) return;
+  const Component& component = frame.components[blockIdx.x % 3];
+  const u32 per_mcu = component.across * component.down, mcu_blocks = frame.mcu_blocks;
+  const u32 count = frame.blocks / mcu_blocks * per_mcu, per_interval = frame.interval * per_mcu;
+  i16* values = image.dc_values() + component.first_in_mcu;
+  u64 carried = 0;
+  for (u32 base = 0; base < count; base += THREADS * EACH) {
+    const u32 first = base + threadIdx.x * EACH;
+    u32 in_mcu = first % per_mcu, in_interval = first % per_interval;
+    u32 place = first / per_mcu * mcu_blocks + in_mcu, places[EACH];
+    u64 sums[EACH], own = 0, total;
+#pragma unroll
+    for (i32 i = 0; i < EACH; i++) {
+      const u32 difference = first + i < count ? values[places[i] = place] : 0;
+      own = sums[i] = join(own, difference | (in_interval ? 0 : CUT));
+      if (++in_interval == per_interval) in_interval = 0;
+      place++;
+      if (++in_mcu == per_mcu) in_mcu = 0, place += mcu_blocks - per_mcu;
+    }
+    const u64 before = join(carried, scan_block<THREADS>(own, total, join));
+#pragma unroll
+    for (i32 i = 0; i < EACH; i++) {
+      if (first + i >= count) break;
+      const i32 value = u32(join(before, sums[i]));
+      if (value != i16(value)) image.reject(OUT_OF_RANGE);
+      values[places[i]] = value;
+    }
+    carried = join(carried, total);
+  }
+}

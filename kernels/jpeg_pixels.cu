@@ -1,0 +1,179 @@
+// From indexed blocks to RGB planes, in libjpeg-turbo's integer arithmetic. Only the part of the
+// image that the geometry reads is made, and coefficients never leave the chip.
+
+// Beyond these, libjpeg-turbo's C and SIMD code disagree, so only Pillow itself can give its pixels.
+constexpr i32 LARGEST_COEFFICIENT = 16383, LARGEST_SAMPLE = 511;
+
+// One pass of the accurate integer IDCT over eight values, `STRIDE` apart.
+template <i32 STRIDE, i32 SHIFT> DEVICE void idct_pass(i32* v) {
+  const i32 d1 = v[STRIDE], d2 = v[2 * STRIDE], d3 = v[3 * STRIDE];
+  const i32 d5 = v[5 * STRIDE], d6 = v[6 * STRIDE], d7 = v[7 * STRIDE];
+  const i32 sum = (v[0] + v[4 * STRIDE]) * 8192 + (1 << (SHIFT - 1));
+  const i32 difference = (v[0] - v[4 * STRIDE]) * 8192 + (1 << (SHIFT - 1));
+  const i32 outer = 10703 * d2 + 4433 * d6, inner = 4433 * d2 - 10704 * d6;
+  const i32 even[4] = {sum + outer, difference + inner, difference - inner, sum - outer};
+  // The near-duplicates among these constants are libjpeg's.
+  const i32 odd[4] = {
+      11363 * d1 + 9633 * d3 + 6437 * d5 + 2260 * d7,
+      9633 * d1 - 2259 * d3 - 11362 * d5 - 6436 * d7,
+      6437 * d1 - 11362 * d3 + 2261 * d5 + 9633 * d7,
+      2260 * d1 - 6436 * d3 + 9633 * d5 - 11363 * d7,
+  };
+#pragma unroll
+  for (i32 i = 0; i < 4; i++) {
+    v[i * STRIDE] = (even[i] + odd[i]) >> SHIFT;
+    v[(7 - i) * STRIDE] = (even[i] - odd[i]) >> SHIFT;
+  }
+}
+
+template <i32 LOW, i32 HIGH> DEVICE bool all_within(const i32 (&values)[64]) {
+  u32 widest = 0;
+#pragma unroll
+  for (i32 i = 0; i < 64; i++) widest = most(widest, u32(values[i] - LOW));
+  return widest <= HIGH - LOW;
+}
+
+// Decodes and dequantises one block into a thread's column of `pairs`. Gives a verdict.
+DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 block,
+                        u32 (&pairs)[32][IDCT_THREADS]) {
+  const u32 *stream = image.stream(args), last = image.stream_words() - 1;
+  const u32 *lookups = image.tables.lookups[c].ac, *quantisers = image.tables.quantisers[c];
+  Reader reader(image.positions()[block], [=](u32 i) { return __ldg(stream + least(i, last)); });
+  u32 widest = 0;
+  const auto put = [&](u32 k, i32 value) {
+    const u32 quantiser = __ldg(quantisers + k);
+    value *= i32(quantiser >> 8);
+    widest = most(widest, u32(value) + LARGEST_COEFFICIENT);
+    const i16 half = value;
+    memcpy(reinterpret_cast<i16*>(&pairs[quantiser / 2 % 32][threadIdx.x]) + quantiser % 2, &half, 2);
+  };
+  put(0, image.dc_values()[block]);
+  for (u32 k = 1; k < 64;) {
+    const u32 window = reader.peek();
+    u32 found = __ldg(lookups + (window >> (32 - AC_BITS)));
+    if (found == 0) found = image.tables.codes[c][1].decode<AC_BITS + 1>(window, false);
+    k += step_advance(found);
+    if (value_size(found)) {
+      if (k > 64) return DAMAGED;
+      put(k - 1, coded_value(window, found));
+    }
+    reader.skip(step_length(found));
+  }
+  return widest > 2 * LARGEST_COEFFICIENT ? OUT_OF_RANGE : 0;
+}
+
+// A thread makes one 8 x 8 block. A block of threads stays within one component.
+KERNEL(IDCT_THREADS) jpeg_idct(const Decoding args) {
+  __shared__ u32 pairs[32][IDCT_THREADS];
+  const Image image = Image::of_block(args, &File::first_idct);
+  if (image.verdict) return;
+  const Frame& frame = image.frame;
+  const i32 own = blockIdx.x - image.file.first_idct;
+  const i32 c = (own >= frame.components[1].first_idct) + (own >= frame.components[2].first_idct);
+  const Component& component = frame.components[c];
+  const u32 index = (own - component.first_idct) * IDCT_THREADS + threadIdx.x;
+  const u32 row = index / component.columns, column = index % component.columns;
+  if (row >= u32(component.rows)) return;
+  const u32 y = component.top + row, x = component.left + column;
+  const u32 across = component.across, down = component.down;
+  const u32 mcu = y / down * frame.mcus_across + x / across;
+  const u32 block = mcu * frame.mcu_blocks + component.first_in_mcu + y % down * across + x % across;
+
+#pragma unroll
+  for (i32 i = 0; i < 32; i++) pairs[i][threadIdx.x] = 0;
+  if (const u32 verdict = decode_block(args, image, c, block, pairs)) return image.reject(verdict);
+  i32 v[64];
+#pragma unroll
+  for (i32 i = 0; i < 32; i++) {
+    const u32 pair = pairs[i][threadIdx.x];
+    v[2 * i] = i16(pair);
+    v[2 * i + 1] = i32(pair) >> 16;
+  }
+
+#pragma unroll
+  for (i32 i = 0; i < 8; i++) idct_pass<8, 11>(v + i);
+  if (!all_within<-LARGEST_COEFFICIENT, LARGEST_COEFFICIENT>(v)) return image.reject(OUT_OF_RANGE);
+#pragma unroll
+  for (i32 i = 0; i < 8; i++) idct_pass<1, 18>(v + 8 * i);
+  if (!all_within<-LARGEST_SAMPLE - 1, LARGEST_SAMPLE>(v)) return image.reject(OUT_OF_RANGE);
+
+  uint2* out = image.scratch<uint2>(component.plane) + i64(row) * 8 * component.columns + column;
+#pragma unroll
+  for (i32 line = 0; line < 8; line++) {
+    u32 words[2] = {};
+#pragma unroll
+    for (i32 i = 0; i < 8; i++) words[i / 4] |= u32(clamp(v[8 * line + i] + 128, 0, 255)) << i % 4 * 8;
+    out[i64(line) * component.columns] = {words[0], words[1]};
+  }
+}
+
+// A component at the image's resolution: eight samples of row `y`, from a multiple of eight.
+DEVICE void upsample(const Image& image, const Component& component, i32 y, i32 x, i32 (&out)[8]) {
+  const i32 wide = component.widening, tall = component.heightening;
+  const i32 last = component.width - 1;
+  const auto line = [&](i32 row) {
+    row = clamp(row, 0, component.height - 1) - 8 * component.top;
+    return image.scratch<const u8>(component.plane + (i64(row) * component.columns - component.left) * 8);
+  };
+  const u8* near = line(tall == 1 ? y : tall == 2 ? y / 2 : y / tall);
+
+  if (wide == 1 && tall == 1) {
+    const uint2 words = __ldg(reinterpret_cast<const uint2*>(near + x));
+#pragma unroll
+    for (i32 i = 0; i < 8; i++) out[i] = (i < 4 ? words.x : words.y) >> i % 4 * 8 & 255;
+  } else if (wide == 2 && tall <= 2 && last >= 2) {
+    // Three parts of the nearer sample to one of the further, in each direction that doubles.
+    const u8* far = tall == 2 ? line(y / 2 + (y % 2 ? 1 : -1)) : near;
+    i32 blend[6];
+#pragma unroll
+    for (i32 i = 0; i < 6; i++) {
+      const i32 column = clamp(x / 2 + i - 1, 0, last);
+      blend[i] = 3 * __ldg(near + column) + __ldg(far + column);
+    }
+    const i32 left_bias = tall == 2 ? 8 : 4, right_bias = tall == 2 ? 7 : 8;
+#pragma unroll
+    for (i32 i = 0; i < 4; i++) {
+      out[2 * i] = (3 * blend[i + 1] + blend[i] + left_bias) >> 4;
+      out[2 * i + 1] = (3 * blend[i + 1] + blend[i + 2] + right_bias) >> 4;
+    }
+  } else if (wide == 1 && tall == 2) {
+    const u8* far = line(y / 2 + (y % 2 ? 1 : -1));
+#pragma unroll
+    for (i32 i = 0; i < 8; i++) out[i] = (3 * near[x + i] + far[x + i] + 1 + y % 2) >> 2;
+  } else {
+#pragma unroll
+    for (i32 i = 0; i < 8; i++) out[i] = near[least((x + i) / wide, last)];
+  }
+}
+
+// A thread makes eight pixels of COLOUR_ROWS rows.
+KERNEL(THREADS) jpeg_colour(const Decoding args) {
+  const Image image = Image::of_block(args, &File::first_colour);
+  if (image.verdict) return;
+  const Frame& frame = image.frame;
+  const u32 index = (blockIdx.x - image.file.first_colour) * THREADS + threadIdx.x;
+  const i32 octets = frame.columns / 8, first = index / octets * COLOUR_ROWS, octet = index % octets;
+  for (i32 row = first; row < least(first + COLOUR_ROWS, frame.rows); row++) {
+    i32 samples[3][8];
+#pragma unroll
+    for (i32 c = 0; c < 3; c++) {
+      upsample(image, frame.components[c], frame.top + row, frame.left + 8 * octet, samples[c]);
+    }
+    if (!image.file.is_rgb) {
+#pragma unroll
+      for (i32 i = 0; i < 8; i++) {
+        const i32 luma = samples[0][i], blue = samples[1][i] - 128, red = samples[2][i] - 128;
+        samples[0][i] = clamp(luma + ((91881 * red + 32768) >> 16), 0, 255);
+        samples[1][i] = clamp(luma + ((-22554 * blue - 46802 * red + 32768) >> 16), 0, 255);
+        samples[2][i] = clamp(luma + ((116130 * blue + 32768) >> 16), 0, 255);
+      }
+    }
+#pragma unroll
+    for (i32 c = 0; c < 3; c++) {
+      u32 words[2] = {};
+#pragma unroll
+      for (i32 i = 0; i < 8; i++) words[i / 4] |= u32(samples[c][i]) << i % 4 * 8;
+      image.scratch<uint2>(frame.rgb)[(i64(c) * frame.rows + row) * octets + octet] = {words[0], words[1]};
+    }
+  }
+}

@@ -1,0 +1,76 @@
+// Types and helpers for every kernel. NVRTC has no standard headers, so nothing is included.
+#pragma once
+
+using u8 = unsigned char;
+using i8 = signed char;
+using u16 = unsigned short;
+using i16 = short;
+using u32 = unsigned int;
+using i32 = int;
+using u64 = unsigned long long;
+using i64 = long long;
+using f32 = float;
+using f64 = double;
+
+#define DEVICE __device__ __forceinline__
+// Every kernel takes one struct, which vispipe/cuda declares beside the code that fills it.
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+
+constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
+
+template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
+template <class T> DEVICE T most(T a, T b) { return a > b ? a : b; }
+template <class T> DEVICE T clamp(T x, T low, T high) { return least(most(x, low), high); }
+
+template <class To, class From> DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+#ifdef __CUDA_ARCH__
+// sum + the dot product of four unsigned bytes with four signed ones. CUDA has no mixed intrinsic.
+DEVICE i32 dot_signed(u32 bytes, u32 signed_bytes, i32 sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(signed_bytes));
+  return sum;
+}
+#endif
+
+// A launch serves a whole batch: each job owns a run of blocks, which starts at its `first` field.
+template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i32 Job::*first) {
+  i32 low = 0;
+  while (count > 1) {
+    const i32 half = count / 2;
+    if (jobs[low + half].*first <= i32(blockIdx.x)) low += half;
+    count -= half;
+  }
+  return low;
+}
+
+// Combines the values of all earlier threads of the block, and gives `total` those of all.
+// Zero must be neutral. Every thread of the block must call this.
+template <i32 THREADS, class T, class Combine>
+DEVICE T scan_block(T value, T& total, Combine combine) {
+  __shared__ T warps[THREADS / 32];
+  const i32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  for (i32 distance = 1; distance < 32; distance *= 2) {
+    const T earlier = __shfl_up_sync(WHOLE_WARP, value, distance);
+    if (lane >= distance) value = combine(earlier, value);
+  }
+  const T in_warp = __shfl_up_sync(WHOLE_WARP, value, 1);
+  if (lane == 31) warps[warp] = value;
+  __syncthreads();
+  T before = 0;
+  total = 0;
+  for (i32 w = 0; w < THREADS / 32; w++) {
+    if (w == warp) before = total;
+    total = combine(total, warps[w]);
+  }
+  __syncthreads();  // the next call overwrites `warps`
+  return lane ? combine(before, in_warp) : before;
+}
+
+template <i32 THREADS, class T> DEVICE T sum_block(T value, T& total) {
+  return scan_block<THREADS>(value, total, [](T a, T b) { return a + b; });
+}

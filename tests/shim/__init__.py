@@ -1,0 +1,159 @@
+"""A stand-in for `vispipe.cuda.driver.Driver` that runs the real kernels on the CPU.
+
+Fresh memory is poisoned and guarded at both ends, and launches alternate between running threads
+and blocks forwards and backwards, since a missing barrier may show in one order only.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import itertools
+import math
+import os
+import re
+import subprocess
+import tempfile
+import threading
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from vispipe.cuda import compiler
+from vispipe.cuda.driver import Memory
+from vispipe.decode import arrays
+from vispipe.resources import KERNELS
+
+HEADER = Path(__file__).with_name("cuda.h")
+BUILDS = Path(tempfile.gettempdir()) / f"vispipe-shim-{os.getuid()}"
+GUARD, POISON = 256, 0xA5
+# With this set, and libasan preloaded, any access outside an allocation stops the process.
+SANITIZE = bool(os.environ.get("VISPIPE_SHIM_SANITIZE"))
+FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
+# A misaligned vector access faults on a GPU, so it must here.
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-gnu-unique"]
+FLAGS += ["-fsanitize=address,bounds,shift-exponent,integer-divide-by-zero"] * SANITIZE
+
+
+def build(source):
+    """Fixed kernels run often and are optimised; generated ones are many and compile quickly."""
+    included = re.findall(r'#include "(\w+)\.cu"', source)
+    texts = [text for name, text in compiler.headers().items() if name.startswith(tuple(included))]
+    texts += [compiler.headers()["taps.cu"]] * ("resample" in included)
+    names = re.findall(r"^KERNEL\(\w+\) (\w+)", "\n".join([source, *texts]), re.MULTILINE)
+    text = HEADER.read_text() + source + "".join(f"SHIM_EXPORT({name})\n" for name in names)
+    flags = [*FLAGS, "-O0" if "tile.cuh" in source else "-O1"]
+    key = hashlib.sha256(repr((text, flags, compiler.headers())).encode()).hexdigest()
+    library = BUILDS / f"{key}.so"
+    if not library.exists():
+        BUILDS.mkdir(exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", *flags, f"-I{KERNELS}", "-x", "c++", "-", "-o", partial]
+        subprocess.run(command, input=text.encode(), check=True, env={"PATH": os.environ["PATH"]})
+        partial.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+class Queue:
+    """Both a stream and an event: all work is done by the time it is queued."""
+
+    ptr, done = 0, True
+
+    def synchronize(self):
+        pass
+
+    def wait_event(self, event):
+        pass
+
+
+class ShimArray:
+    """A NumPy array that claims to be on the GPU."""
+
+    def __init__(self, array):
+        self.array, self.shape = array, array.shape
+
+    def __dlpack__(self):
+        raise NotImplementedError
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+    def __iter__(self):
+        return map(ShimArray, self.array)
+
+
+class ShimResult:
+    def __init__(self, memory, shape, dtype):
+        self.address = memory.address
+        self.array = np.ndarray(
+            shape, dtype, memory.owner, memory.address - memory.owner.ctypes.data
+        )
+
+    def numpy(self):
+        return self.array
+
+    def torch(self):
+        return arrays.to_torch(self.array)
+
+
+class ShimDriver:
+    index = 0
+
+    def __init__(self):
+        self.libraries = {}
+        self.live = weakref.WeakValueDictionary()
+        self.lock = threading.RLock()
+        self.orders = itertools.cycle([False, True, True, False, True])
+
+    def active(self):
+        return contextlib.nullcontext()
+
+    def allocate(self, size):
+        guard = 0 if SANITIZE else GUARD
+        buffer = np.full(size + 2 * guard, POISON, np.uint8)
+        if guard:
+            with self.lock:
+                self.live[id(buffer)] = buffer
+        return Memory(buffer.ctypes.data + guard, size, buffer)
+
+    allocate_pinned = allocate
+
+    def copy(self, target, source, size, stream):
+        ctypes.memmove(target, source, size)
+
+    def clear(self, address, size, stream):
+        ctypes.memset(address, 0, size)
+
+    def stream(self, given=None):
+        return Queue()
+
+    new_stream = stream
+
+    def record(self, stream, timed=False):
+        return Queue()
+
+    def seconds(self, start, stop):
+        return 0.0
+
+    def launch(self, kernel, blocks, argument, stream):
+        with self.lock:
+            if kernel.source not in self.libraries:
+                self.libraries[kernel.source] = build(kernel.source)
+            run = getattr(self.libraries[kernel.source], f"run_{kernel.name}")
+            run(argument, blocks, kernel.threads, next(self.orders))
+            for buffer in list(self.live.values()):
+                ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
+                assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
+
+    def producers(self, kinds):
+        return []
+
+    def describe(self, item):
+        array = item.array
+        return arrays.DeviceArray(array.ctypes.data, array.shape, array.strides, array.dtype, item)
+
+    def output(self, shape, dtype, stream):
+        return ShimResult(self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)

@@ -1,0 +1,140 @@
+// Lets g++ run the CUDA kernels unchanged. Each CUDA thread is a fiber; blocks run one at a time,
+// so `__shared__` is static; a barrier or a shuffle parks the fiber until the others arrive.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+static struct { unsigned x; } threadIdx, blockIdx;
+
+namespace shim {
+constexpr unsigned MAX_THREADS = 256, STACK = 1 << 17;
+enum State { READY, AT_WARP, AT_BLOCK, DONE };
+static ucontext_t scheduler, fibers[MAX_THREADS];
+static State states[MAX_THREADS];
+static char stacks[MAX_THREADS][STACK];
+static unsigned long long mailbox[MAX_THREADS][2];
+static unsigned turns[MAX_THREADS], threads, started;
+static int vote, verdict;
+static bool backwards;
+static void (*body)();
+
+static unsigned in_order(unsigned i, unsigned count) { return backwards ? count - 1 - i : i; }
+
+static void park(State state) {
+  states[threadIdx.x] = state;
+  swapcontext(&fibers[threadIdx.x], &scheduler);
+}
+
+// A thread that ends without parking hands its fiber to the next one, which saves most switches.
+static void fiber() {
+  for (;;) {
+    body();
+    states[threadIdx.x] = DONE;
+    if (started == threads) return;
+    threadIdx.x = in_order(started++, threads);
+  }
+}
+
+static bool release(unsigned first, unsigned count, State at) {
+  bool any = false;
+  for (unsigned t = first; t < first + count; t++) {
+    if (states[t] != at && states[t] != DONE) return false;
+    any |= states[t] == at;
+  }
+  for (unsigned t = first; t < first + count; t++) if (states[t] == at) states[t] = READY;
+  return any;
+}
+
+static void run_block() {
+  static ucontext_t fresh[MAX_THREADS];
+  memset(turns, 0, sizeof turns);
+  for (started = 0; started < threads;) {
+    ucontext_t& context = fresh[started];
+    if (!context.uc_link) getcontext(&context);
+    context.uc_stack = {stacks[started], 0, STACK};
+    context.uc_link = &scheduler;
+    makecontext(&context, fiber, 0);
+    threadIdx.x = in_order(started++, threads);
+    swapcontext(&scheduler, &context);
+  }
+  for (;;) {
+    bool moved = false;
+    for (unsigned warp = 0; warp < threads; warp += 32) moved |= release(warp, 32, AT_WARP);
+    if (!moved && (moved = release(0, threads, AT_BLOCK))) verdict = vote, vote = 0;
+    if (!moved) break;
+    for (unsigned i = 0; i < threads; i++) {
+      threadIdx.x = in_order(i, threads);
+      if (states[threadIdx.x] == READY) swapcontext(&scheduler, &fibers[threadIdx.x]);
+    }
+  }
+  for (unsigned t = 0; t < threads; t++) {
+    if (states[t] != DONE) fputs("shim: threads wait at different barriers\n", stderr), abort();
+  }
+}
+
+template <class T> T shuffle(T value, int offset) {
+  const unsigned t = threadIdx.x, turn = turns[t]++ % 2, lane = t % 32 + offset;
+  memcpy(&mailbox[t][turn], &value, sizeof value);
+  park(AT_WARP);
+  if (lane < 32) memcpy(&value, &mailbox[t + offset][turn], sizeof value);
+  return value;
+}
+
+template <class Args> void launch(void (*kernel)(Args), const void* bytes, unsigned blocks) {
+  static Args args;
+  static void (*current)(Args);
+  memcpy(&args, bytes, sizeof args);
+  current = kernel;
+  body = [] { current(args); };
+  for (unsigned i = 0; i < blocks; i++) blockIdx.x = in_order(i, blocks), run_block();
+}
+}  // namespace shim
+
+#define SHIM_EXPORT(kernel)                                                                        \
+  extern "C" void run_##kernel(const void* args, unsigned blocks, unsigned threads, bool reverse) { \
+    shim::threads = threads, shim::backwards = reverse;                                            \
+    shim::launch(kernel, args, blocks);                                                            \
+  }
+
+inline void __syncthreads() { shim::park(shim::AT_BLOCK); }
+inline void __syncwarp() { shim::park(shim::AT_WARP); }
+inline int __syncthreads_or(int x) { return shim::vote |= !!x, __syncthreads(), shim::verdict; }
+template <class T> T __shfl_up_sync(unsigned, T x, int by) { return shim::shuffle(x, -by); }
+template <class T> T __shfl_down_sync(unsigned, T x, int by) { return shim::shuffle(x, by); }
+template <class T> T __ldg(const T* address) { return *address; }
+template <class T, class U> T atomicAdd(T* at, U x) { T old = *at; *at += x; return old; }
+template <class T, class U> T atomicMin(T* at, U x) { T old = *at; if (T(x) < old) *at = x; return old; }
+template <class T, class U> T atomicMax(T* at, U x) { T old = *at; if (T(x) > old) *at = x; return old; }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline unsigned long long joined(unsigned low, unsigned high) { return (high + 0ull) << 32 | low; }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return joined(low, high) << by % 32 >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return joined(low, high) >> by % 32; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; i++) word |= (joined(low, high) >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return word;
+}
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255);
+  return sum;
+}
+
+inline int dot_signed(unsigned a, unsigned b, int sum) {
+  for (int i = 0; i < 32; i += 8) sum += int(a >> i & 255) * (signed char)(b >> i);
+  return sum;
+}

@@ -1,0 +1,96 @@
+"""What the pipeline asks of a back end, and the threads that both back ends use."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar, cast
+
+from vispipe.decode.arrays import Tensor
+from vispipe.dtypes import Array, DType
+from vispipe.errors import InputError
+from vispipe.expr import Expr, Leaf
+from vispipe.program import Program, Shape
+from vispipe.shapes import Shapes
+from vispipe.timings import Timings
+
+T = TypeVar("T")
+# A leaf with a batch axis comes as one tensor for each row, since each has its own memory.
+Bound = Mapping[Leaf, Tensor | list[Tensor]]
+
+
+class Result(Protocol):
+    """An output, and the ways to hand it on."""
+
+    @property
+    def array(self) -> Any: ...
+    def numpy(self) -> Array: ...
+    def torch(self) -> Any: ...
+
+
+class Run(Protocol):
+    """One batch on its way through a back end. Only `load` may be called from another thread."""
+
+    def load(self) -> list[Tensor | InputError]:
+        """Each image after the geometry stages, or each tensor as it is."""
+
+    def adopt(self, array: Any) -> Tensor:
+        """A per-call tensor."""
+
+    def extend(self, images: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
+        """The images in the top left corner of larger ones."""
+
+    def execute(
+        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings
+    ) -> Result: ...
+    def empty(self, shape: Shape, dtype: DType) -> Result: ...
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    name: str
+
+    def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> Run:
+        """`ahead` says that `load` will run beside the caller's own work."""
+
+    def close(self) -> None: ...
+
+
+def shape_of(shapes: Shapes, leaf: Leaf) -> Shape:
+    """With the inputs at hand, every size is known."""
+    return cast(Shape, shapes.of(leaf))
+
+
+def sizes_of(shapes: Shapes, x: Expr) -> dict[str, int]:
+    return cast(dict[str, int], shapes.sizes(x))
+
+
+def attempt(function: Callable[..., T], *args: Any) -> T | InputError:
+    """One input's failure is a result, so that it costs the others nothing."""
+    try:
+        return function(*args)
+    except InputError as error:
+        return InputError(error.cause)  # a fresh one: a traceback would keep the pixels alive
+    except MemoryError:
+        return InputError("there is not enough memory to process it")
+
+
+class Workers:
+    def __init__(self) -> None:
+        available = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+        self.count = len(available) if available else os.cpu_count() or 1
+        self.pool = ThreadPoolExecutor(self.count, thread_name_prefix="vispipe")
+
+    def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        if len(items) <= 1:
+            return [function(item) for item in items]  # a hand-over would only add latency
+        return list(self.pool.map(function, items))
+
+    def submit(self, function: Callable[..., T], *args: Any, inline: bool = False) -> Future[T]:
+        if not inline:
+            return self.pool.submit(function, *args)
+        future: Future[T] = Future()
+        future.set_result(function(*args))
+        return future
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)

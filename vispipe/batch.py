@@ -1,0 +1,62 @@
+"""What a pipeline returns."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from vispipe.backend import Result
+from vispipe.dtypes import Array
+from vispipe.errors import InputError
+from vispipe.timings import Timings
+
+
+class Batch(Mapping[str, Any]):
+    """The outputs by name: CuPy arrays on CUDA, NumPy arrays on the CPU. They belong to the caller.
+
+    `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the others
+    to their errors. `splits[name][k]` is the (start, stop) of input `indices[k]`'s rows in an output.
+    """
+
+    def __init__(
+        self,
+        results: dict[str, Result],
+        splits: dict[str, list[tuple[int, int]]],
+        indices: list[int],
+        errors: dict[int, InputError],
+        timings: Timings,
+    ) -> None:
+        self._results = results
+        self._timings = timings
+        self.splits = splits
+        self.indices = indices
+        self.errors = errors
+
+    def __getitem__(self, name: str) -> Any:
+        return self._results[name].array
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in self.items())
+        return f"<Batch {outputs}; {len(self.errors)} failed>"
+
+    def numpy(self) -> dict[str, Array]:
+        """The outputs on the host."""
+        return {name: result.numpy() for name, result in self._results.items()}
+
+    def torch(self) -> dict[str, Any]:
+        """The outputs as torch tensors over the same memory, ready on torch's current stream."""
+        return {name: result.torch() for name, result in self._results.items()}
+
+    @cached_property
+    def timings(self) -> dict[str, Any]:
+        """`seconds` for each phase, and how many images took each of the decoding `routes`.
+
+        Phases overlap, and those on CPU threads are summed over the threads. Reading this waits
+        for the GPU.
+        """
+        return self._timings.summary()

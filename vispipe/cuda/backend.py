@@ -1,0 +1,143 @@
+"""Runs batches on a GPU, and orders their work against the caller's streams."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from vispipe.backend import Bound, Result, Workers, attempt, shape_of
+from vispipe.cuda import resample
+from vispipe.cuda.driver import Driver
+from vispipe.cuda.execute import Execution, Executor
+from vispipe.cuda.loading import Loading
+from vispipe.cuda.workspace import Scratch, Workspaces
+from vispipe.decode import arrays, sources
+from vispipe.decode.arrays import DeviceArray, Tensor
+from vispipe.dtypes import DType
+from vispipe.errors import InputError
+from vispipe.plan import Plan
+from vispipe.program import Program, Shape
+from vispipe.shapes import Shapes
+from vispipe.timings import Timings
+from vispipe.views import View
+
+
+class CudaBackend:
+    def __init__(self, plan: Plan, driver: Driver, max_scratch_bytes: int) -> None:
+        self.name = f"cuda:{driver.index}"
+        self.plan, self.driver = plan, driver
+        self.workers = Workers()
+        self.workspaces = Workspaces(driver)
+        self.scratch = Scratch(driver, max_scratch_bytes)
+        self.executor = Executor(driver)
+
+    def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> "CudaRun":
+        with self.driver.active():
+            return CudaRun(self, items, timings, self.driver.stream(stream), ahead)
+
+    def close(self) -> None:
+        self.workers.close()
+        with self.driver.active():
+            self.workspaces.close()
+            self.scratch.release()
+            self.executor.constant.cache_clear()
+
+
+class CudaRun:
+    """Outputs are made on the caller's stream. Loading ahead uses the workspace's own."""
+
+    def __init__(
+        self, backend: CudaBackend, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool
+    ) -> None:
+        self.backend, self.driver, self.timings = backend, backend.driver, timings
+        self.stream = stream
+        self.space = backend.workspaces.acquire()
+        self.space.stream = self.space.own_stream if ahead else stream
+        self.producers: dict[int, Any] = {}
+        self.items = self._describe(items)
+
+    def _describe(self, items: Sequence[Any]) -> list[Any]:
+        """Replace arrays on the device by descriptions, and queue our work behind their writers."""
+        described, kinds = list(items), {}
+        for index, item in enumerate(items):
+            if type(item) is not bytes and arrays.on_device(item):
+                described[index] = attempt(self.driver.describe, item)
+                kinds[type(item)] = item
+        for producer in self.driver.producers(kinds.values()):
+            self.producers[producer.ptr] = producer
+            self._order(producer, self.space.stream)
+        if kinds and self.stream.ptr not in self.producers:
+            self._order(self.stream, self.space.stream)
+        return described
+
+    def _order(self, earlier: Any, later: Any) -> None:
+        if earlier.ptr != later.ptr:
+            later.wait_event(self.driver.record(earlier))
+
+    def _join_caller(self) -> None:
+        self._order(self.space.stream, self.stream)
+        self.space.stream = self.stream
+
+    def load(self) -> list[Tensor | InputError]:
+        backend = self.backend
+        with self.driver.active():
+            if backend.plan.is_image:
+                return self._loading().run(self.items)
+            loaded: list[Any] = [
+                item
+                if isinstance(item, DeviceArray | InputError)
+                else attempt(sources.tensor, item, self.timings)
+                for item in self.items
+            ]
+            hosts = {
+                i: x for i, x in enumerate(loaded) if not isinstance(x, DeviceArray | InputError)
+            }
+            if hosts:
+                with self.space.timed(self.timings, "upload"):
+                    uploaded = self.space.upload_arrays(list(hosts.values()), self.space.kept)
+                for index, tensor in zip(hosts, uploaded, strict=True):
+                    loaded[index] = tensor
+            return loaded
+
+    def _loading(self) -> Loading:
+        backend = self.backend
+        return Loading(backend.plan, self.space, backend.scratch, backend.workers, self.timings)
+
+    def adopt(self, array: Any) -> Tensor:
+        with self.driver.active():
+            self._join_caller()
+            (tensor,) = self._describe([array])
+            if isinstance(tensor, InputError):
+                raise tensor
+            if isinstance(tensor, DeviceArray):
+                return tensor
+            return self.space.upload_arrays([arrays.to_host(array)], self.space.kept)[0]
+
+    def extend(self, images: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
+        views = [
+            resample.pack(View.whole(*image.shape[:2]).window(0, 0, *size)) for image in images
+        ]
+        with self.driver.active():
+            self._join_caller()
+            return self._loading().resample(cast(list[DeviceArray], images), views)
+
+    def execute(self, program: Program, shapes: Shapes, bound: Bound, timings: Timings) -> Result:
+        with self.driver.active():
+            self._join_caller()
+            shape = shape_of(shapes, program.output)
+            result = self.driver.output(shape, program.output.dtype, self.stream)
+            execution = Execution(self.backend.executor, self.space, dict(bound))
+            execution.run(program, shapes, result.address, timings)
+            return result
+
+    def empty(self, shape: Shape, dtype: DType) -> Result:
+        with self.driver.active():
+            return self.driver.output(shape, dtype, self.stream)
+
+    def close(self) -> None:
+        with self.driver.active():
+            self._join_caller()
+            self.space.done = self.driver.record(self.stream)
+            # The caller may now free or overwrite its arrays, on their own streams.
+            for producer in self.producers.values():
+                if producer.ptr != self.stream.ptr:
+                    producer.wait_event(self.space.done)
+            self.backend.workspaces.release(self.space)

@@ -1,0 +1,258 @@
+"""The lowest layer: memory, streams, launches and foreign arrays, through CuPy.
+
+The tests put a stand-in for `Driver` here, which runs the same kernels on the CPU.
+"""
+
+import ctypes
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vispipe.cuda import compiler
+from vispipe.decode import arrays
+from vispipe.decode.arrays import DeviceArray
+from vispipe.dtypes import NAMES, Array, DType
+from vispipe.errors import DeviceError, InputError
+
+_MAX_MODULES = 512
+
+
+class Memory(NamedTuple):
+    address: int
+    size: int
+    owner: Any
+
+
+class Kernel(NamedTuple):
+    source: str
+    name: str
+    threads: int
+
+
+def installed_cuda() -> int | None:
+    """The newest major version of CUDA that the driver runs, or None with no driver."""
+    version = ctypes.c_int()
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    return None if library.cuDriverGetVersion(ctypes.byref(version)) else version.value // 1000
+
+
+def connect(index: int | None) -> "Driver":
+    """The driver for one GPU; by default the current one. The error says what would mend it."""
+    if (version := installed_cuda()) is None:
+        raise DeviceError("no NVIDIA driver was found, so there is no GPU to use")
+    if version < 12:
+        raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 12 or later")
+    remedy = f"install vispipe with its extra [cuda{min(version, 13)}], and only one CuPy"
+    try:
+        import cupy
+
+        runtime = cupy.cuda.runtime
+        compiler.nvrtc_version()
+    except Exception as error:  # a broken installation raises all kinds
+        raise DeviceError(f"the GPU cannot be used ({error}); {remedy}") from None
+    try:
+        count = runtime.getDeviceCount()
+        if index is not None and index >= count:
+            raise DeviceError(f"there is no GPU number {index}; this process sees {count}")
+        return _driver(runtime.getDevice() if index is None else index)
+    except runtime.CUDARuntimeError as error:
+        hint = (
+            remedy if "Insufficient" in str(error) else "check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        )
+        raise DeviceError(f"the GPU cannot be used ({error}); {hint}") from None
+
+
+@cache
+def _driver(index: int) -> "Driver":
+    return Driver(index)
+
+
+class _Handle(NamedTuple):
+    """Presents another library's stream to CuPy, and keeps it alive."""
+
+    pointer: int
+    owner: Any
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
+class Driver:
+    """Streams and events are CuPy's. All methods but `active` must be called within `active`."""
+
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self.cupy, self.cuda, self.index = cupy, cupy.cuda, index
+        self.arch = int(cupy.cuda.Device(index).compute_capability)
+        self._modules: OrderedDict[str, Any] = OrderedDict()
+        self._functions: dict[Kernel, Any] = {}
+        self._compiling = threading.Lock()
+        self._faults = (
+            cupy.cuda.runtime.CUDARuntimeError,
+            cupy.cuda.driver.CUDADriverError,
+            cupy.cuda.memory.OutOfMemoryError,
+        )
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            with self.cuda.Device(self.index):
+                yield
+        except self._faults as error:
+            raise DeviceError(f"cuda:{self.index}: {error}") from None
+
+    def allocate(self, size: int) -> Memory:
+        memory = self.cuda.Memory(size)  # not from CuPy's pool, which would keep it after `close`
+        return Memory(memory.ptr, size, memory)
+
+    def allocate_pinned(self, size: int) -> Memory:
+        memory = self.cuda.PinnedMemory(size)
+        return Memory(memory.ptr, size, memory)
+
+    def copy(self, target: int, source: int, size: int, stream: Any) -> None:
+        runtime = self.cuda.runtime
+        runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
+
+    def clear(self, address: int, size: int, stream: Any) -> None:
+        self.cuda.runtime.memsetAsync(address, 0, size, stream.ptr)
+
+    def new_stream(self) -> Any:
+        return self.cuda.Stream(non_blocking=True)
+
+    def stream(self, given: Any = None) -> Any:
+        if given is None:
+            return self.cuda.get_current_stream()
+        if hasattr(given, "ptr"):
+            return given
+        pointer = getattr(given, "cuda_stream", given)
+        if not isinstance(pointer, int):
+            raise DeviceError(f"expected a CuPy or torch stream, not {type(given).__name__}")
+        if pointer == 0:
+            return self.cuda.Stream.null
+        return self.cuda.Stream.from_external(_Handle(pointer, given))
+
+    def record(self, stream: Any, timed: bool = False) -> Any:
+        event = self.cuda.Event(disable_timing=not timed)
+        event.record(stream)
+        return event
+
+    def seconds(self, start: Any, stop: Any) -> float:
+        stop.synchronize()
+        return float(self.cuda.get_elapsed_time(start, stop)) / 1000
+
+    def launch(self, kernel: Kernel, blocks: int, argument: bytes, stream: Any) -> None:
+        function = self._functions.get(kernel) or self._load(kernel)
+        # CuPy passes an array of one element by value.
+        value = np.frombuffer(argument, f"V{len(argument)}")
+        function((blocks,), (kernel.threads,), (value,), 0, stream)
+
+    def _load(self, kernel: Kernel) -> Any:
+        with self._compiling:
+            if kernel.source not in self._modules:
+                if len(self._modules) >= _MAX_MODULES:
+                    self.cuda.runtime.deviceSynchronize()  # its kernels may still be running
+                    self._modules.popitem(last=False)
+                    self._functions = {}
+                module = self.cuda.Module()
+                module.load(compiler.cubin(kernel.source, self.arch))
+                self._modules[kernel.source] = module
+            function = self._modules[kernel.source].get_function(kernel.name)
+            self._functions[kernel] = function
+        return function
+
+    def producers(self, kinds: Iterable[Any]) -> list[Any]:
+        """The streams on which the caller may still be writing arrays like these."""
+        found = []
+        for item in kinds:
+            if arrays.is_torch(item):
+                found.append(self.stream(sys.modules["torch"].cuda.current_stream(self.index)))
+            else:
+                found.append(self.stream())
+        return found
+
+    def describe(self, item: Any) -> DeviceArray:
+        """Reads attributes where it can: a DLPack exchange costs 35 microseconds."""
+        if arrays.is_torch(item):
+            dtype, address, index = arrays.torch_dtype(item), item.data_ptr(), item.get_device()
+            size, strides = dtype.itemsize, item.stride()
+            if size > 1:
+                strides = tuple([stride * size for stride in strides])
+        else:
+            if not isinstance(item, self.cupy.ndarray):
+                try:
+                    item = self.cupy.from_dlpack(item)  # ordered before CuPy's current stream
+                except (BufferError, TypeError, ValueError) as error:
+                    raise InputError(f"cannot read the array through DLPack: {error}") from None
+            dtype, address, strides = item.dtype, item.data.ptr, item.strides
+            index = item.data.device_id
+            if dtype not in NAMES:
+                raise InputError(f"type {dtype} is not supported")
+            if any(number % dtype.itemsize for number in (address, *strides)):
+                raise InputError("its elements are not aligned in memory")
+        if index != self.index and address:
+            raise InputError(f"it is on cuda:{index}, but the pipeline runs on cuda:{self.index}")
+        return DeviceArray(address, tuple(item.shape), strides, dtype, item)
+
+    def output(self, shape: tuple[int, ...], dtype: DType, stream: Any) -> "DeviceResult":
+        return DeviceResult(self, shape, dtype, stream)
+
+
+class _Lease:
+    """Owns an output's memory, and returns it to CuPy's pool only behind its readers' work.
+
+    The pool reuses a block at once on the stream that it was allocated on, and knows of no others.
+    """
+
+    def __init__(self, driver: Driver, size: int, stream: Any) -> None:
+        self.driver, self.stream = driver, stream
+        self.readers: dict[int, Any] = {}
+        with stream:
+            self.block = driver.cuda.alloc(size)
+
+    def __del__(self) -> None:
+        if self.readers and not sys.is_finalizing():
+            with self.driver.active():
+                for reader in self.readers.values():
+                    self.stream.wait_event(self.driver.record(reader))
+
+
+class DeviceResult:
+    def __init__(self, driver: Driver, shape: tuple[int, ...], dtype: DType, stream: Any) -> None:
+        size = dtype.itemsize * int(np.prod(shape))
+        self._driver, self._shape, self._dtype = driver, shape, dtype
+        self._lease = _Lease(driver, size, stream)
+        self.address: int = self._lease.block.ptr
+        memory = driver.cuda.UnownedMemory(self.address, size, self._lease, driver.index)
+        self._pointer = driver.cuda.MemoryPointer(memory, 0)
+        self.array = driver.cupy.ndarray(shape, dtype, self._pointer)
+
+    def numpy(self) -> Array:
+        host, stream = np.empty(self._shape, self._dtype), self._lease.stream
+        if host.size:
+            with self._driver.active():
+                self._driver.copy(host.ctypes.data, self.address, host.nbytes, stream)
+                stream.synchronize()
+        return host
+
+    def torch(self) -> Any:
+        import torch
+
+        driver, lease = self._driver, self._lease
+        with driver.active():
+            reader = driver.stream(torch.cuda.current_stream(driver.index))
+            if reader.ptr != lease.stream.ptr:
+                lease.readers[reader.ptr] = reader
+            # As integers, since DLPack has no fp8 here. The export orders `reader` after our stream.
+            bits = driver.cupy.ndarray(self._shape, f"i{self._dtype.itemsize}", self._pointer)
+            with lease.stream:
+                return torch.from_dlpack(bits).view(getattr(torch, self._dtype.name))

@@ -1,0 +1,168 @@
+"""Launches a program's steps."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from vispipe.backend import shape_of, sizes_of
+from vispipe.cuda import codegen
+from vispipe.cuda.codegen import Compiled, Tiling
+from vispipe.cuda.driver import Driver, Kernel
+from vispipe.cuda.records import Record, blocks_for, declarations
+from vispipe.cuda.strides import Spacing, lay_out
+from vispipe.cuda.workspace import Workspace
+from vispipe.decode.arrays import DeviceArray, dense_strides
+from vispipe.dtypes import DType
+from vispipe.expr import Fold, Leaf, load
+from vispipe.program import Multiply, Program, Shape, Step
+from vispipe.shapes import Shapes
+from vispipe.timings import Timings
+
+_MATMUL_TILE, _MATMUL_THREADS = 128, 256
+_MATMUL_ARGUMENTS = Record(
+    "Matmul", **dict.fromkeys(("target", "left", "right"), "u64"), m="i64", n="i64", k="i64"
+)
+MATMUL = Kernel(
+    declarations({"TILE": _MATMUL_TILE, "THREADS": _MATMUL_THREADS}, _MATMUL_ARGUMENTS)
+    + '#include "matmul.cu"\n',
+    "matmul",
+    _MATMUL_THREADS,
+)
+
+
+class Executor:
+    """Holds a pipeline's generated kernels, and its constants on the device."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self.constant = lru_cache(maxsize=1024)(self._upload)
+        self.compiled = lru_cache(maxsize=256)(generate)
+        self.partial = lru_cache(maxsize=256)(_partial)
+
+    def _upload(self, leaf: Leaf) -> DeviceArray:
+        assert leaf.value is not None
+        value, stream = leaf.value, self._driver.stream()
+        memory = self._driver.allocate(max(value.nbytes, 1))
+        self._driver.copy(memory.address, value.ctypes.data, value.nbytes, stream)
+        stream.synchronize()  # any stream may read it from now on
+        return DeviceArray(memory.address, value.shape, value.strides, value.dtype, memory)
+
+
+def generate(step: Step, tiling: Tiling, listed: frozenset[Leaf]) -> Compiled:
+    return codegen.generate(step.value, tuple(step.frame.axes), tiling, listed, step.reduce)
+
+
+def _partial(step: Step) -> Step:
+    """The step that carries on a reduction from the partial results of the launch before."""
+    assert step.reduce
+    value = load(Leaf("partial results", tuple(step.frame.axes), step.value.dtype))
+    return Step(step.name, step.target, value, value, step.reduce._replace(of=value))
+
+
+@dataclass
+class Execution:
+    executor: Executor
+    space: Workspace
+    memory: dict[Leaf, Any]  # DeviceArrays, and lists of them
+
+    def run(self, program: Program, shapes: Shapes, output: int, timings: Timings) -> None:
+        for step in program.steps:
+            shape, dtype = shape_of(shapes, step.target), step.target.dtype
+            target = self._dense(shape, dtype, output if step.target is program.output else None)
+            self.memory[step.target] = target
+            if 0 in shape:
+                continue
+            with self.space.timed(timings, f"kernel: {step.name}"):
+                if isinstance(step, Multiply):
+                    self._multiply(step, target)
+                elif step.reduce:
+                    self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)
+                else:
+                    self._launch(step, sizes_of(shapes, step.frame), target)
+
+    def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
+        if address is None:
+            address = self.space.kept.take(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype)
+
+    def _operand(self, leaf: Leaf) -> Any:
+        if leaf.value is None:
+            return self.memory[leaf]
+        self.space.held.append(constant := self.executor.constant(leaf))
+        return constant
+
+    def _multiply(self, step: Multiply, target: DeviceArray) -> None:
+        left, right = self._operand(step.left), self._operand(step.right)
+        m, (k, n) = math.prod(left.shape[:-1]), right.shape
+        argument = _MATMUL_ARGUMENTS.pack(target.address, left.address, right.address, m, n, k)
+        self.space.launch(
+            MATMUL, blocks_for(m, _MATMUL_TILE) * blocks_for(n, _MATMUL_TILE), argument
+        )
+
+    def _reduce(self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray) -> None:
+        if sizes[fold.axis] == 0:
+            filled = np.full(target.shape, fold.identity)
+            (target.address,) = self.space.upload(
+                [(filled.ctypes.data, filled.nbytes)], self.space.kept
+            )
+            return
+        later = self.executor.partial(step)
+        while True:
+            tiling = Tiling.choose(sizes, fold.axis)
+            lanes = self._compiled(step, tiling).lanes if fold.axis == tiling.lane else 1
+            tiles = blocks_for(sizes[fold.axis], lanes)
+            group = min(1 << (tiles - 1).bit_length(), 1 << codegen.LEVELS)
+            left = sizes | {fold.axis: blocks_for(tiles, group)}
+            last = left[fold.axis] == 1
+            result = self._dense(
+                tuple(left.values()), target.dtype, target.address if last else None
+            )
+            self._launch(step, sizes, result, group)
+            if last:
+                return
+            assert later.value.leaf
+            step, sizes, self.memory[later.value.leaf] = later, left, result
+
+    def _compiled(self, step: Step, tiling: Tiling) -> Compiled:
+        listed = frozenset(leaf for leaf, bound in self.memory.items() if isinstance(bound, list))
+        return self.executor.compiled(step, tiling, listed)
+
+    def _launch(
+        self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
+    ) -> None:
+        reduced = step.reduce.axis if step.reduce else None
+        tiling = Tiling.choose(sizes, reduced)
+        compiled = self._compiled(step, tiling)
+        operands = [
+            (tuple(sizes), target),
+            *((x.axes, self._operand(x)) for x in compiled.operands),
+        ]
+        spacings: list[Spacing] = []
+        for axes, tensor in operands:
+            if isinstance(tensor, list):
+                kinds = dict.fromkeys([row.strides for row in tensor])
+                spacings += [(axes[1:], tensor[0].shape, strides) for strides in kinds]
+            else:
+                spacings.append((axes, tensor.shape, tensor.strides))
+        shape = tuple(sizes.items())
+        launch = lay_out(
+            shape, tiling, compiled.lanes, compiled.rank, reduced, group, tuple(spacings)
+        )
+
+        records, fields, pack = [], iter(launch.fields), compiled.operand.pack
+        for _, tensor in operands:
+            if isinstance(tensor, list):
+                own = dict(
+                    zip(dict.fromkeys([row.strides for row in tensor]), fields, strict=False)
+                )
+                table = b"".join([pack(row.address, *own[row.strides]) for row in tensor])
+                records.append(
+                    pack(self.space.put(table, self.space.kept), *[0] * (4 + compiled.rank))
+                )
+            else:
+                records.append(pack(tensor.address, *next(fields)))
+        argument = compiled.arguments.pack(*launch.header, b"".join(records))
+        self.space.launch(compiled.kernel, launch.blocks, argument)

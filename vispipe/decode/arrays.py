@@ -1,0 +1,96 @@
+"""Describes callers' arrays (NumPy, torch, CuPy, anything with DLPack) without copying them."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from vispipe import dtypes, tensor_files
+from vispipe.dtypes import Array, DType
+from vispipe.errors import InputError
+
+_DLPACK_HOST = (1, 3)  # plain and pinned memory
+
+
+class DeviceArray:
+    """Elements in GPU memory. Strides are in bytes, and `owner` keeps the memory alive."""
+
+    __slots__ = ("address", "dtype", "owner", "shape", "strides")
+
+    def __init__(
+        self,
+        address: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        dtype: DType,
+        owner: Any = None,
+    ) -> None:
+        self.address = address
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.owner = owner
+
+    def __getitem__(self, row: int) -> "DeviceArray":
+        address = self.address + row * self.strides[0]
+        return DeviceArray(address, self.shape[1:], self.strides[1:], self.dtype, self.owner)
+
+
+Tensor = Array | DeviceArray
+
+
+def is_array(item: Any) -> bool:
+    return hasattr(item, "__dlpack__")
+
+
+def is_torch(item: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.Tensor)
+
+
+def on_device(item: Any) -> bool:
+    if is_torch(item):
+        return bool(item.is_cuda)
+    return is_array(item) and item.__dlpack_device__()[0] not in _DLPACK_HOST
+
+
+def torch_dtype(tensor: Any) -> DType:
+    return _from_torch(tensor.dtype)
+
+
+@cache
+def _from_torch(dtype: Any) -> DType:
+    name = str(dtype).removeprefix("torch.")
+    if name not in dtypes.LONG_NAMES:
+        raise InputError(f"type {name} is not supported")
+    return dtypes.LONG_NAMES[name]
+
+
+def to_host(item: Any) -> Array:
+    """A NumPy view of an array; one on a GPU is downloaded."""
+    if is_torch(item):
+        dtype, torch = torch_dtype(item), sys.modules["torch"]
+        bits = getattr(torch, f"int{8 * dtype.itemsize}")  # torch hands NumPy no bf16 or fp8
+        return np.asarray(item.detach().cpu().resolve_neg().view(bits).numpy().view(dtype))
+    if hasattr(item, "__cuda_array_interface__") and hasattr(item, "get"):
+        item = item.get()
+    elif is_array(item) and not hasattr(item, "__array__"):
+        item = np.from_dlpack(item, device="cpu")
+    try:
+        return tensor_files.native(np.asarray(item))
+    except ValueError as error:
+        raise InputError(f"not an array: {error}") from None
+
+
+def to_torch(array: Array) -> Any:
+    import torch
+
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    strides = [itemsize] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * shape[axis]
+    return tuple(strides)

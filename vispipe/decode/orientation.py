@@ -1,0 +1,58 @@
+"""The orientation that a file's metadata asks for, and what it does to the pixels."""
+
+import re
+import struct
+
+from vispipe.dtypes import Array
+
+_TAG = 274
+_XMP = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
+_FORMATS = {3: "H", 4: "I"}  # the standard says SHORT; some writers use LONG
+
+# For each orientation: whether rows and columns swap, and then whether each runs backwards.
+TURNS = {
+    1: (False, False, False),
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
+
+
+def read(exif: bytes | memoryview | None, xmp: bytes | memoryview | None) -> int:
+    """1 to 8. As in Pillow, XMP counts when EXIF is silent; damage elsewhere in them is ignored."""
+    value = _from_exif(exif) if exif else None
+    if value is None and xmp and (match := _XMP.search(xmp)):
+        value = int(match[1])
+    return value if value in TURNS else 1
+
+
+def _from_exif(exif: bytes | memoryview) -> int | None:
+    while exif[:6] == b"Exif\0\0":
+        exif = memoryview(exif)[6:]
+    order = {b"II": "<", b"MM": ">"}.get(bytes(exif[:2]))
+    if order is None:
+        return None
+    try:
+        (start,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, start)
+        for entry in range(start + 2, start + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == _TAG and kind in _FORMATS:
+                return int(struct.unpack_from(order + _FORMATS[kind], exif, entry + 8)[0])
+    except struct.error:
+        pass  # the directory runs off the end
+    return None
+
+
+def upright(pixels: Array, orientation: int) -> Array:
+    swap, flip_rows, flip_columns = TURNS[orientation]
+    turned = pixels.swapaxes(0, 1) if swap else pixels
+    return turned[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
+
+
+def inverse(orientation: int) -> int:
+    return {6: 8, 8: 6}.get(orientation, orientation)

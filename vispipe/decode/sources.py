@@ -1,0 +1,91 @@
+"""One input, of any accepted kind, to pixels or a tensor on the host."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vispipe import tensor_files
+from vispipe.config import Input
+from vispipe.decode import arrays, jpeg, pillow
+from vispipe.decode.arrays import Tensor
+from vispipe.dtypes import NAMES, U8, Array
+from vispipe.errors import InputError, shape_text
+from vispipe.timings import Timings
+
+# A 200-megapixel TIFF with four 16-bit samples is 1.6 GB.
+MAX_FILE_BYTES = 1 << 32
+PATHS = (str, os.PathLike)
+BUFFERS = (bytes, bytearray, memoryview)
+
+
+def name_of(item: Any, position: int) -> str:
+    if isinstance(item, PATHS):
+        return os.fsdecode(item)
+    return os.fsdecode(getattr(item, "filename", None) or f"input {position}")
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > MAX_FILE_BYTES:
+                raise InputError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+            return file.readall() if size else b""  # pipes and devices have no size, and no end
+    except (OSError, ValueError) as error:
+        raise InputError(getattr(error, "strerror", None) or str(error)) from None
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+def pixels(item: Any, policy: Input, timings: Timings) -> Array:
+    """Upright RGB, as rows x columns x 3."""
+    if isinstance(item, PATHS):
+        with timings.span("read"):
+            item = read_file(item)
+    if isinstance(item, BUFFERS):
+        data = bytes(item)
+        item = jpeg.parse(data, policy.orientation)
+        if isinstance(item, str):
+            with timings.span("decode"):
+                return pillow.decode_bytes(data, policy)
+    if isinstance(item, jpeg.Jpeg):
+        with timings.span("decode"):
+            return pillow.decode_jpeg(item, policy)
+    if isinstance(item, Image.Image):
+        with timings.span("decode"):
+            return pillow.decode_image(item, policy)
+    if not arrays.is_array(item):
+        raise InputError(
+            f"expected a path, bytes, a PIL image or an array, not {type(item).__name__}"
+        )
+    array = arrays.to_host(item)
+    check_pixels(array, policy)
+    return pillow.as_rgb(array, policy)
+
+
+def check_pixels(array: Tensor, policy: Input) -> None:
+    shape = array.shape
+    if array.dtype != U8:
+        raise InputError(
+            f"an image array must be u8, not {NAMES[array.dtype]}; "
+            'for other types use [input] kind = "tensor"'
+        )
+    if len(shape) != 2 and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
+        raise InputError(
+            f"an image array is rows x columns x 1 to 4 channels, not {shape_text(shape)}; "
+            "move a leading channel axis last"
+        )
+    pillow.check_size(shape[0], shape[1], policy)
+
+
+def tensor(item: Any, timings: Timings) -> Array:
+    if isinstance(item, PATHS):
+        with timings.span("read"):
+            return tensor_files.read(Path(item))
+    if not arrays.is_array(item) and not hasattr(item, "__array__"):
+        raise InputError(f"expected an array or a tensor file's path, not {type(item).__name__}")
+    return arrays.to_host(item)

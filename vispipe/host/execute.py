@@ -1,0 +1,121 @@
+"""Runs a program's steps in blocks that fit the cache, on all cores."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from vispipe import dtypes
+from vispipe.backend import Workers, shape_of, sizes_of
+from vispipe.dtypes import F32, Array
+from vispipe.evaluate import evaluate
+from vispipe.expr import BATCH, PRIMITIVES, Fold, Leaf
+from vispipe.program import Multiply, Program, Step
+from vispipe.shapes import Shapes
+from vispipe.timings import Timings
+
+_BLOCK = 1 << 16
+_FOLD_BLOCK = 64  # a block spans at least this much of a reduced axis, to keep partial results few
+Memory = dict[Leaf, Array | list[Array]]
+
+
+def execute(
+    program: Program, shapes: Shapes, memory: Memory, workers: Workers, timings: Timings
+) -> Array:
+    for step in program.steps:
+        with timings.span(f"kernel: {step.name}"):
+            if isinstance(step, Multiply):
+                left, right = (np.asarray(memory.get(x, x.value)) for x in (step.left, step.right))
+                result = _multiply(left, right, workers)
+            else:
+                result = _step(step, sizes_of(shapes, step.frame), memory, workers)
+        memory[step.target] = result.reshape(shape_of(shapes, step.target))
+    return np.asarray(memory[program.output])
+
+
+def _block_sizes(sizes: dict[str, int], folded: str | None) -> dict[str, int]:
+    """Whole axes from the last one on, then a power of two, which is a subtree of a reduction."""
+    block = dict.fromkeys(sizes, 1)
+    if folded:
+        block[folded] = min(_FOLD_BLOCK, 1 << (sizes[folded] - 1).bit_length())
+    for axis in reversed(sizes):
+        if axis != BATCH:
+            room = max(_BLOCK * block[axis] // math.prod(block.values()), 1)
+            block[axis] = sizes[axis] if sizes[axis] <= room else 1 << (room.bit_length() - 1)
+    return block
+
+
+def _step(step: Step, sizes: dict[str, int], memory: Memory, workers: Workers) -> Array:
+    order, fold = list(sizes), step.reduce
+    if 0 in sizes.values():
+        shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
+        return np.full(shape, fold.identity if fold else 0, step.target.dtype)
+    block = _block_sizes(sizes, fold.axis if fold else None)
+    counts = {axis: -(-size // block[axis]) for axis, size in sizes.items()}
+    shape = [counts[axis] if fold and axis == fold.axis else sizes[axis] for axis in order]
+    target = np.empty(shape, step.target.dtype)
+    ready = step.value.is_canonical()
+
+    def run(numbers: tuple[int, ...]) -> None:
+        cuts = {
+            axis: slice(number * block[axis], min((number + 1) * block[axis], sizes[axis]))
+            for axis, number in zip(order, numbers, strict=True)
+        }
+
+        def read(leaf: Leaf) -> Array:
+            whole = memory[leaf] if leaf.value is None else leaf.value
+            if isinstance(whole, list):
+                whole = whole[cuts[BATCH].start][None]
+            return whole[
+                *(
+                    cuts[axis] if size > 1 and axis in cuts else slice(None)
+                    for axis, size in zip(leaf.axes, whole.shape, strict=True)
+                ),
+                ...,
+            ]
+
+        values = evaluate(step.value, order, read)
+        if fold:
+            along = order.index(fold.axis)
+            values = np.broadcast_to(values, [cut.stop - cut.start for cut in cuts.values()])
+            values = _tree(values, along, fold)
+            cuts[fold.axis] = slice(numbers[along], numbers[along] + 1)
+        target[tuple(cuts.values())] = values if ready else dtypes.canonical(values)
+
+    blocks = list(itertools.product(*map(range, counts.values())))
+    workers.map(lambda share: [run(numbers) for numbers in share], list(_shares(blocks, workers)))
+    return _tree(target, order.index(fold.axis), fold) if fold else target
+
+
+def _shares(blocks: list[tuple[int, ...]], workers: Workers) -> Iterator[list[tuple[int, ...]]]:
+    size = max(-(-len(blocks) // workers.count), 4)
+    return (blocks[start : start + size] for start in range(0, len(blocks), size))
+
+
+def _tree(values: Array, along: int, fold: Fold) -> Array:
+    """Combine neighbours in pairs until one is left. An odd one out moves up unchanged."""
+    combine = PRIMITIVES[fold.op].numpy
+    values = np.moveaxis(values, along, 0)
+    with np.errstate(all="ignore"):
+        while len(values) > 1:
+            pairs = combine(values[:-1:2], values[1::2])
+            values = np.concatenate([pairs, values[-1:]]) if len(values) % 2 else pairs
+    return np.moveaxis(values, 0, along)
+
+
+def _multiply(left: Array, right: Array, workers: Workers) -> Array:
+    """BLAS would fuse and reorder the sums."""
+    rows = left.reshape(math.prod(left.shape[:-1]), len(right))
+    result = np.zeros((len(rows), right.shape[1]), F32)
+    height = max(_BLOCK // max(right.shape[1], 1), 1)
+
+    def run(start: int) -> None:
+        sums = result[start : start + height]
+        terms = np.empty_like(sums)
+        with np.errstate(all="ignore"):
+            for column, row in zip(rows[start : start + height].T, right, strict=True):
+                sums += np.multiply(column[:, None], row, out=terms)
+
+    workers.map(run, range(0, len(rows), height))
+    return result

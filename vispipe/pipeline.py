@@ -1,0 +1,201 @@
+"""The public entry point."""
+
+import itertools
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
+from types import TracebackType
+from typing import Any, Literal, NamedTuple, Self
+
+from PIL import Image
+
+from vispipe import config as configs
+from vispipe import dtypes
+from vispipe.assemble import Assembly, Passed
+from vispipe.backend import Backend, Run
+from vispipe.batch import Batch
+from vispipe.cuda import driver
+from vispipe.cuda.backend import CudaBackend
+from vispipe.decode import arrays, sources
+from vispipe.decode.arrays import Tensor
+from vispipe.errors import ConfigError, DeviceError, Error, InputError, unknown
+from vispipe.host.backend import HostBackend
+from vispipe.plan import Plan
+from vispipe.timings import Timings
+
+_log = logging.getLogger("vispipe")
+OnError = Literal["raise", "skip"]
+# Batches that `map` loads at once: while one is on the GPU, the CPU prepares the other.
+_AHEAD = 2
+
+
+class _Loading(NamedTuple):
+    run: Run
+    items: list[Any]
+    timings: Timings
+    loaded: Future[list[Tensor | InputError]]
+
+
+class Pipeline:
+    """Runs the stages of a config on batches of images or tensors.
+
+    `config` is a preset's name, a TOML file's path, or a mapping with such a file's content.
+    `device` is "cpu", "cuda", "cuda:N", or "auto" for the GPU if it works and else the CPU.
+    `dtype` overrides the config's output type. `max_scratch_bytes` bounds the GPU memory that
+    decoding and resizing use for one batch; a batch that needs more is done in parts.
+    """
+
+    def __init__(
+        self,
+        config: configs.ConfigSource,
+        device: str = "auto",
+        dtype: Any = None,
+        *,
+        max_scratch_bytes: int = 2 << 30,
+    ) -> None:
+        loaded = config if isinstance(config, configs.Config) else configs.load(config)
+        if dtype is not None:
+            word = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+            output = replace(loaded.output, dtype=dtypes.NAMES[dtypes.parse(word)])
+            loaded = replace(loaded, output=output)
+        if max_scratch_bytes <= 0:
+            raise ConfigError(f"max_scratch_bytes must be positive, not {max_scratch_bytes}")
+        self._plan = Plan(loaded)
+        self._backend = _choose(self._plan, str(device).lower(), max_scratch_bytes)
+        self._closed = False
+
+    @property
+    def device(self) -> str:
+        """Where it runs: "cpu" or "cuda:N"."""
+        return self._backend.name
+
+    def __call__(
+        self,
+        images: Any,
+        inputs: Mapping[str, Any] | None = None,
+        on_error: OnError = "raise",
+        stream: Any = None,
+    ) -> Batch:
+        """Process one batch.
+
+        `images` holds paths, bytes, PIL images or arrays. `inputs` gives the config's per-call
+        tensors. With `on_error="skip"`, bad inputs go to `Batch.errors` and the rest succeed.
+        The output is ready on `stream` (CuPy's or torch's; by default CuPy's current one).
+        """
+        skip, items, timings = _skips(on_error), list(self._items(images)), Timings()
+        run = self._begin(items, timings, stream, ahead=False)
+        try:
+            passed = Passed(self._plan, inputs, run)
+            return Assembly(self._plan, run, passed, items, run.load(), timings, skip).single()
+        finally:
+            run.close()
+
+    def map(
+        self,
+        items: Iterable[Any],
+        batch_size: int = 64,
+        on_error: OnError = "skip",
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        stream: Any = None,
+    ) -> Iterator[Batch]:
+        """Process any number of inputs, lazily and in order, loading the next batches meanwhile.
+
+        Positions in `indices` and `errors`, and along a per-call tensor's batch axis, count from
+        the start of `items`. A batch ends early where the output's shape changes.
+        """
+        if batch_size < 1:
+            raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
+        return self._map(iter(self._items(items)), batch_size, _skips(on_error), inputs, stream)
+
+    def _map(
+        self,
+        items: Iterator[Any],
+        size: int,
+        skip: bool,
+        inputs: Mapping[str, Any] | None,
+        stream: Any,
+    ) -> Iterator[Batch]:
+        queue: deque[_Loading] = deque()
+        first = 0
+        with ThreadPoolExecutor(_AHEAD, thread_name_prefix="vispipe-map") as loaders:
+            try:
+                while True:
+                    while len(queue) <= _AHEAD and (chunk := list(itertools.islice(items, size))):
+                        timings = Timings()
+                        run = self._begin(chunk, timings, stream, ahead=True)
+                        queue.append(_Loading(run, chunk, timings, loaders.submit(run.load)))
+                    if not queue:
+                        return
+                    run, chunk, timings, future = queue[0]
+                    loaded = future.result()
+                    passed = Passed(self._plan, inputs, run)
+                    assembly = Assembly(
+                        self._plan, run, passed, chunk, loaded, timings, skip, first, whole=False
+                    )
+                    yield from assembly.split()
+                    queue.popleft().run.close()
+                    first += len(chunk)
+            finally:
+                wait([entry.loaded for entry in queue if not entry.loaded.cancel()])
+                for entry in queue:
+                    entry.run.close()
+
+    def _items(self, given: Any) -> Iterable[Any]:
+        """A lone input is a batch of one; an array with one axis more than an input is a stack."""
+        if isinstance(given, (*sources.PATHS, *sources.BUFFERS, Image.Image)):
+            return [given]
+        if arrays.is_array(given) and len(given.shape) <= len(self._plan.config.input.item_axes):
+            return [given]
+        if not isinstance(given, Iterable):
+            raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")
+        return given
+
+    def _begin(self, items: list[Any], timings: Timings, stream: Any, ahead: bool) -> Run:
+        if self._closed:
+            raise Error("the pipeline is closed")
+        return self._backend.begin(items, timings, stream, ahead)
+
+    def close(self) -> None:
+        """Release the threads and the GPU's scratch memory. Earlier results stay valid."""
+        self._closed = True
+        self._backend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def _skips(on_error: str) -> bool:
+    if on_error not in ("raise", "skip"):
+        raise unknown("on_error", on_error, ("raise", "skip"))
+    return on_error == "skip"
+
+
+def _choose(plan: Plan, device: str, max_scratch_bytes: int) -> Backend:
+    kind, _, number = device.partition(":")
+    if device == "cpu":
+        return HostBackend(plan)
+    if device not in ("auto", "cuda") and not (kind == "cuda" and number.isdecimal()):
+        raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
+    try:
+        backend = CudaBackend(
+            plan, driver.connect(int(number) if number else None), max_scratch_bytes
+        )
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        level = logging.WARNING if driver.installed_cuda() else logging.INFO
+        _log.log(level, "running on the CPU: %s", error)
+        return HostBackend(plan)
+    _log.info("running on %s", backend.name)
+    return backend
