@@ -1,6 +1,6 @@
 // The narrow float types, and the one rule that converts between any two types.
-// vispipe/dtypes.py is its twin. No conversion instruction for a narrow type is used: they
-// differ between cards in what exists, and in how they treat NaN and overflow.
+// vispipe/dtypes.py is its twin. The integer code defines the narrow types; where a card has
+// an instruction with the same results, it takes that code's place.
 #pragma once
 #include "prelude.cuh"
 
@@ -13,6 +13,13 @@ struct Narrow {
 
   DEVICE f32 widen() const {
     if (BIAS == 127) return bit_cast<f32>(u32(bits) << 16);
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(Bits) == 2) {
+      f32 wide;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+      return wide;
+    }
+#endif
     const u32 magnitude = bits & ((1u << SIGN) - 1), sign = u32(bits >> SIGN) << 31;
     // The product moves the exponent to f32's bias, and makes subnormals normal.
     const f32 finite = bit_cast<f32>(magnitude << SHIFT) * bit_cast<f32>((254u - BIAS) << 23);
@@ -21,6 +28,14 @@ struct Narrow {
   }
 
   static DEVICE Narrow round(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (sizeof(Bits) == 2) {
+      u32 pair;  // the forms for one value are slower
+      if (BIAS == 127) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+      else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+      return {Bits(x != x ? NOT_A_NUMBER : pair)};
+    }
+#endif
     const u32 all = bit_cast<u32>(x), magnitude = all & 0x7FFFFFFF;
     const u32 to_even = (1u << (SHIFT - 1)) - 1 + (all >> SHIFT & 1);
     if (BIAS == 127) return {Bits(x != x ? NOT_A_NUMBER : (all + to_even) >> 16)};

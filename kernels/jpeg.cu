@@ -5,6 +5,7 @@
 // and makes the later kernels skip it.
 #include "jpeg_state.cuh"
 // In the order of their launches:
+#include "jpeg_header.cu"
 #include "jpeg_unstuff.cu"
 #include "jpeg_entropy.cu"
 #include "jpeg_pixels.cu"

@@ -7,6 +7,7 @@
 
 constexpr i32 CHUNK_WORDS = CHUNK_BITS / 32, GROUP_THREADS = GROUP_CHUNKS + LEAD_CHUNKS;
 constexpr i32 STAGED_WORDS = GROUP_THREADS * CHUNK_WORDS + 4;
+constexpr u32 STAGED_SETS = 2;  // a third set of tables is rare, and is searched instead
 
 // A state is the bits past the chunk's start, then the MCU's block << 8, then the index << 16.
 struct Chunk {
@@ -27,7 +28,7 @@ DEVICE i32 chunk_count(const Image& image) {
 // It also takes LEAD_CHUNKS from the group before, by which its own first entry is nearly always true.
 struct Group {
   struct Staged {
-    Lookups lookups[3];
+    Lookups lookups[STAGED_SETS];
     u32 words[STAGED_WORDS + STAGED_WORDS / 32 + 1];  // a gap after each chunk spreads the banks
   };
 
@@ -41,7 +42,8 @@ struct Group {
 
   DEVICE void stage(const Decoding& args) const {
     const uint4* tables = reinterpret_cast<const uint4*>(image.tables.lookups);
-    const i32 vectors = image.frame.component_count * sizeof(Lookups) / 16;
+    const i32 vectors = least(image.header.sets, STAGED_SETS) * sizeof(Lookups) / 16;
+#pragma unroll 5
     for (i32 i = threadIdx.x; i < vectors; i += GROUP_THREADS) {
       reinterpret_cast<uint4*>(staged.lookups)[i] = tables[i];
     }
@@ -57,7 +59,7 @@ struct Group {
 
   DEVICE i32 segment_at(u32 position) const {
     const u32* ends = image.segment_ends();
-    i32 low = 0, high = image.frame.segments - 1;
+    i32 low = 0, high = image.header.segments - 1;
     while (low < high) {
       const i32 middle = (low + high) / 2;
       if (ends[middle] > position) high = middle;
@@ -69,39 +71,41 @@ struct Group {
   // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each interval's end.
   template <class Visitor> DEVICE Chunk walk(i32 t, u32 entry, const Visitor& visitor) const {
     const u32 origin = first * CHUNK_BITS;  // positions below count from the group's start
-    const u32 end = least<u32>((t + 1) * CHUNK_BITS, 8 * image.tables.stream_bytes - origin);
+    const i32 end = least<u32>((t + 1) * CHUNK_BITS, 8 * image.tables.stream_bytes - origin);
     const u32* words = staged.words;
     Reader reader(t * CHUNK_BITS + (entry & 255), [=](u32 i) { return words[i + i / 32]; });
-    const u32 pattern = image.frame.table_pattern, period = image.frame.table_period;
-    u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0;
-    i32 segment = segment_at(origin + reader.position);
-    u32 limit = image.segment_ends()[segment] - origin;
+    const u32 pattern = image.header.pattern, period = image.header.period;
+    u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0, set = pattern >> 2 * b & 3;
 
-    while (reader.position < end) {
-      const u32 window = reader.peek(), component = pattern >> 2 * b & 3;
-      const u32* lookups = staged.lookups[component].dc;
-      u32 found = lookups[k ? (1 << DC_BITS) + (window >> (32 - AC_BITS)) : window >> (32 - DC_BITS)];
-      if (found == 0) found = image.tables.codes[component][k != 0].decode<DC_BITS + 1>(window, !k);
-      u32 step = k + step_advance(long_step(found)) % END_OF_BLOCK < 64 ? long_step(found) : found;
-
-      const bool near_limit = reader.position + step_length(step) >= limit;
-      if (near_limit) {
-        // A symbol that would cross the interval's end is the padding.
-        const u32 room = limit - reader.position;
-        step = step_length(found) <= room ? found : make_step(room, 0);
-      }
+    const auto look_up = [&](u32 window) {
+      const u32 index = k ? Lookups::ac_index(window) : Lookups::dc_index(window);
+      const u32 found = set < STAGED_SETS ? staged.lookups[set].entries[index] : 0;
+      return found ? found : image.tables.codes[set][k != 0].decode(window, k == 0);
+    };
+    const auto take = [&](u32 step, u32 found, u32 window) {
       visitor.step(blocks, k, step, found, window, origin + reader.position);
       reader.skip(step_length(step));
+      const u32 next = b + 1 == period ? 0 : b + 1, next_set = pattern >> 2 * next & 3;
       k += step_advance(step);
-      if (k >= 64) {
-        k = 0;
-        b = b + 1 == period ? 0 : b + 1;
-        blocks++;
+      if (k >= 64) k = 0, b = next, set = next_set, blocks++;
+    };
+
+    for (u32 segment = segment_at(origin + reader.position); i32(reader.position) < end;) {
+      const i32 limit = least<u32>(image.segment_ends()[segment] - origin, end + 64);
+      // A step is under 32 bits, so this loop need not look for the interval's end.
+      for (const i32 stop = least(end, limit - 31); i32(reader.position) < stop;) {
+        const u32 window = reader.peek(), found = look_up(window), several = long_step(found);
+        take(k + step_advance(several) % END_OF_BLOCK < 64 ? several : found, found, window);
       }
-      if (near_limit && reader.position == limit && segment + 1 < image.frame.segments) {
-        visitor.restart(blocks, k, ++segment);
-        limit = image.segment_ends()[segment] - origin;
+      while (i32(reader.position) < least(end, limit)) {
+        // A symbol that would cross the interval's end is the padding.
+        const u32 window = reader.peek(), found = look_up(window), room = limit - reader.position;
+        take(step_length(found) <= room ? found : make_step(room, 0), found, window);
+      }
+      if (i32(reader.position) == limit && ++segment < image.header.segments) {
+        visitor.restart(blocks, k, segment);
         b = k = 0;
+        set = pattern & 3;
       }
     }
     return {entry, (reader.position - end) | b << 8 | k << 16, blocks};
@@ -209,7 +213,7 @@ struct Indexing {
   }
 
   DEVICE void restart(u32 blocks, u32 k, i32 segment) const {
-    const u32 expected = segment * image.frame.interval * image.frame.mcu_blocks;
+    const u32 expected = segment * image.header.interval * image.frame.mcu_blocks;
     if (k != 0 || first + blocks != expected) image.reject(DAMAGED);
   }
 };
@@ -240,7 +244,8 @@ KERNEL(THREADS) jpeg_dc(const Decoding args) {
   if (blockIdx.x % 3 >= u32(frame.component_count) || image.block_skips()) return;
   const Component& component = frame.components[blockIdx.x % 3];
   const u32 per_mcu = component.across * component.down, mcu_blocks = frame.mcu_blocks;
-  const u32 count = frame.blocks / mcu_blocks * per_mcu, per_interval = frame.interval * per_mcu;
+  const u32 count = frame.blocks / mcu_blocks * per_mcu;
+  const u32 per_interval = image.header.interval * per_mcu;
   i16* values = image.dc_values() + component.first_in_mcu;
   u64 carried = 0;
   for (u32 base = 0; base < count; base += THREADS * EACH) {

@@ -33,11 +33,14 @@ template <i32 LOW, i32 HIGH> DEVICE bool all_within(const i32 (&values)[64]) {
   return widest <= HIGH - LOW;
 }
 
+DEVICE uint2 saturate_octet(const i32* v) { return {saturate_quad(v), saturate_quad(v + 4)}; }
+
 // Decodes and dequantises one block into a thread's column of `pairs`. Gives a verdict.
 DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 block,
                         u32 (&pairs)[32][IDCT_THREADS]) {
   const u32 *stream = image.stream(args), last = image.stream_words() - 1;
-  const u32 *lookups = image.tables.lookups[c].ac, *quantisers = image.tables.quantisers[c];
+  const u32 set = image.header.set_of[c];
+  const u32 *lookups = image.tables.lookups[set].entries, *quantisers = image.tables.quantisers[c];
   Reader reader(image.positions()[block], [=](u32 i) { return __ldg(stream + least(i, last)); });
   u32 widest = 0;
   const auto put = [&](u32 k, i32 value) {
@@ -50,8 +53,8 @@ DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 blo
   put(0, image.dc_values()[block]);
   for (u32 k = 1; k < 64;) {
     const u32 window = reader.peek();
-    u32 found = __ldg(lookups + (window >> (32 - AC_BITS)));
-    if (found == 0) found = image.tables.codes[c][1].decode<AC_BITS + 1>(window, false);
+    u32 found = __ldg(lookups + Lookups::ac_index(window));
+    if (found == 0) found = image.tables.codes[set][1].decode(window, false);
     k += step_advance(found);
     if (value_size(found)) {
       if (k > 64) return DAMAGED;
@@ -97,38 +100,40 @@ KERNEL(IDCT_THREADS) jpeg_idct(const Decoding args) {
   for (i32 i = 0; i < 8; i++) idct_pass<1, 18>(v + 8 * i);
   if (!all_within<-LARGEST_SAMPLE - 1, LARGEST_SAMPLE>(v)) return image.reject(OUT_OF_RANGE);
 
-  uint2* out = image.scratch<uint2>(component.plane) + i64(row) * 8 * component.columns + column;
+  const i32 pitch = component.columns;
+  uint2* out = image.scratch<uint2>(component.plane) + i64(row) * 8 * pitch + column;
 #pragma unroll
-  for (i32 line = 0; line < 8; line++) {
-    u32 words[2] = {};
+  for (i32 i = 0; i < 64; i++) v[i] += 128;
 #pragma unroll
-    for (i32 i = 0; i < 8; i++) words[i / 4] |= u32(clamp(v[8 * line + i] + 128, 0, 255)) << i % 4 * 8;
-    out[i64(line) * component.columns] = {words[0], words[1]};
-  }
+  for (i32 line = 0; line < 8; line++) out[line * pitch] = saturate_octet(v + 8 * line);
 }
 
 // A component at the image's resolution: eight samples of row `y`, from a multiple of eight.
-DEVICE void upsample(const Image& image, const Component& component, i32 y, i32 x, i32 (&out)[8]) {
+DEVICE void upsample(const u8* scratch, const Component& component, i32 y, i32 x, i32 (&out)[8]) {
   const i32 wide = component.widening, tall = component.heightening;
   const i32 last = component.width - 1;
   const auto line = [&](i32 row) {
     row = clamp(row, 0, component.height - 1) - 8 * component.top;
-    return image.scratch<const u8>(component.plane + (i64(row) * component.columns - component.left) * 8);
+    return scratch + component.plane + i64(row * component.columns - component.left) * 8;
   };
   const u8* near = line(tall == 1 ? y : tall == 2 ? y / 2 : y / tall);
 
   if (wide == 1 && tall == 1) {
     const uint2 words = __ldg(reinterpret_cast<const uint2*>(near + x));
 #pragma unroll
-    for (i32 i = 0; i < 8; i++) out[i] = (i < 4 ? words.x : words.y) >> i % 4 * 8 & 255;
+    for (i32 i = 0; i < 8; i++) out[i] = byte_of(i < 4 ? words.x : words.y, i % 4);
   } else if (wide == 2 && tall <= 2 && last >= 2) {
     // Three parts of the nearer sample to one of the further, in each direction that doubles.
     const u8* far = tall == 2 ? line(y / 2 + (y % 2 ? 1 : -1)) : near;
+    const i32 centre = x / 2, before = most(centre - 1, 0), after = least(centre + 4, last);
+    const u32 nears = __ldg(reinterpret_cast<const u32*>(near + centre));
+    const u32 fars = __ldg(reinterpret_cast<const u32*>(far + centre));
     i32 blend[6];
+    blend[0] = 3 * __ldg(near + before) + __ldg(far + before);
+    blend[5] = 3 * __ldg(near + after) + __ldg(far + after);
 #pragma unroll
-    for (i32 i = 0; i < 6; i++) {
-      const i32 column = clamp(x / 2 + i - 1, 0, last);
-      blend[i] = 3 * __ldg(near + column) + __ldg(far + column);
+    for (i32 i = 0; i < 4; i++) {
+      blend[i + 1] = centre + i > last ? blend[5] : 3 * byte_of(nears, i) + byte_of(fars, i);
     }
     const i32 left_bias = tall == 2 ? 8 : 4, right_bias = tall == 2 ? 7 : 8;
 #pragma unroll
@@ -150,30 +155,29 @@ DEVICE void upsample(const Image& image, const Component& component, i32 y, i32 
 KERNEL(THREADS) jpeg_colour(const Decoding args) {
   const Image image = Image::of_block(args, &File::first_colour);
   if (image.verdict) return;
-  const Frame& frame = image.frame;
+  const Frame frame = image.frame;  // a copy, or each store would make the compiler read it again
+  const bool is_rgb = image.header.is_rgb;
   const u32 index = (blockIdx.x - image.file.first_colour) * THREADS + threadIdx.x;
-  const i32 octets = frame.columns / 8, first = index / octets * COLOUR_ROWS, octet = index % octets;
-  for (i32 row = first; row < least(first + COLOUR_ROWS, frame.rows); row++) {
+  const u32 octets = frame.columns / 8, first = index / octets * COLOUR_ROWS, octet = index % octets;
+  uint2* out = image.scratch<uint2>(frame.rgb) + octet;
+  for (i32 row = first; row < least<i32>(first + COLOUR_ROWS, frame.rows); row++) {
     i32 samples[3][8];
 #pragma unroll
     for (i32 c = 0; c < 3; c++) {
-      upsample(image, frame.components[c], frame.top + row, frame.left + 8 * octet, samples[c]);
+      const i32 y = frame.top + row, x = frame.left + 8 * octet;
+      upsample(image.scratch<u8>(0), frame.components[c], y, x, samples[c]);
     }
-    if (!image.file.is_rgb) {
+    if (!is_rgb) {
 #pragma unroll
       for (i32 i = 0; i < 8; i++) {
-        const i32 luma = samples[0][i], blue = samples[1][i] - 128, red = samples[2][i] - 128;
-        samples[0][i] = clamp(luma + ((91881 * red + 32768) >> 16), 0, 255);
-        samples[1][i] = clamp(luma + ((-22554 * blue - 46802 * red + 32768) >> 16), 0, 255);
-        samples[2][i] = clamp(luma + ((116130 * blue + 32768) >> 16), 0, 255);
+        const i32 luma = samples[0][i] * 65536 + 32768;
+        const i32 blue = samples[1][i] - 128, red = samples[2][i] - 128;
+        samples[0][i] = (luma + 91881 * red) >> 16;
+        samples[1][i] = (luma - 22554 * blue - 46802 * red) >> 16;
+        samples[2][i] = (luma + 116130 * blue) >> 16;
       }
     }
 #pragma unroll
-    for (i32 c = 0; c < 3; c++) {
-      u32 words[2] = {};
-#pragma unroll
-      for (i32 i = 0; i < 8; i++) words[i / 4] |= u32(samples[c][i]) << i % 4 * 8;
-      image.scratch<uint2>(frame.rgb)[(i64(c) * frame.rows + row) * octets + octet] = {words[0], words[1]};
-    }
+    for (i32 c = 0; c < 3; c++) out[u64(c * frame.rows + row) * octets] = saturate_octet(samples[c]);
   }
 }

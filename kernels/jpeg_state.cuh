@@ -1,7 +1,7 @@
 // What the JPEG kernels share: each image's tables, and how to read a symbol.
 #pragma once
 
-constexpr i32 AC_BITS = 10, DC_BITS = 8;  // codes up to this length are looked up directly
+constexpr u32 AC_BITS = 10, DC_BITS = 8;  // codes up to this length are looked up by their bits
 
 // An entry of a look-up table. A step is 5 bits of length (code and value) and 8 of advance along
 // the zig-zag. An entry has the step over one symbol, the step over as many as the looked-up bits
@@ -14,16 +14,16 @@ DEVICE u32 value_size(u32 entry) { return entry >> 26; }
 DEVICE u32 make_step(u32 length, u32 advance) { return length | advance << 5; }
 
 // A canonical Huffman code.
-struct Code {
+struct __align__(16) Code {
   u32 limits[16];   // for each length, the first code beyond it, at the top of 16 bits
   i32 offsets[16];  // from a code of that length to its symbol's index
   u8 symbols[256];
 
-  // The entry for the one symbol at the top of `window`, whose code has at least SHORTEST bits.
-  template <i32 SHORTEST> DEVICE u32 decode(u32 window, bool is_dc) const {
-    u32 length = SHORTEST;
+  // The entry for the one symbol at the top of `window`, without a look-up table.
+  DEVICE u32 decode(u32 window, bool is_dc) const {
+    u32 length = 1;
 #pragma unroll
-    for (i32 i = SHORTEST - 1; i < 16; i++) length += window >> 16 >= limits[i];
+    for (i32 i = 0; i < 16; i++) length += window >> 16 >= limits[i];
     u32 size = 0, step = make_step(16, BAD_CODE);
     if (length <= 16) {
       const u32 symbol = symbols[(offsets[length - 1] + (window >> (32 - length))) & 255];
@@ -35,17 +35,33 @@ struct Code {
   }
 };
 
+// A DC and an AC table. Long codes come last in a canonical code, so the highest 16-bit values
+// get entries of their own: a warp would otherwise wait for a slow search at almost every step.
 struct __align__(16) Lookups {
-  u32 dc[1 << DC_BITS];
-  u32 ac[1 << AC_BITS];
+  static constexpr u32 AC = 1 << DC_BITS, LONG_AC = AC + (1 << AC_BITS), ENTRIES = LONG_AC + 512;
+  u32 entries[ENTRIES];
+
+  static DEVICE u32 dc_index(u32 window) { return window >> (32 - DC_BITS); }
+  static DEVICE u32 ac_index(u32 window) {
+    const i32 among_long = (window >> 16) + ENTRIES - 65536;
+    return among_long >= i32(LONG_AC) ? among_long : AC + (window >> (32 - AC_BITS));
+  }
 };
 
-// For each component.
+// What the host leaves to the device. Components that use the same Huffman tables share a set.
+struct Header {
+  u32 scan, interval, segments, is_rgb;
+  u32 quantisers[3], codes[3][2];  // places in the file, for each component and each set
+  u32 sets, set_of[3];
+  u32 pattern, period;  // the set of each block of an MCU, two bits each, and when that repeats
+};
+
 struct Tables {
   Lookups lookups[3];
   Code codes[3][2];       // DC, AC
   u32 quantisers[3][64];  // in zig-zag order: the factor, then 8 bits of position in the block
-  u32 stream_bytes, unused[3];
+  Header header;
+  u32 stream_bytes;
 };
 static_assert(sizeof(Tables) == TABLES_BYTES);
 
@@ -54,15 +70,19 @@ struct Image {
   const File& file;
   const Frame& frame;
   Tables& tables;
+  const Header& header;
   u32& verdict;
+  const u64 base;
 
   DEVICE Image(const Decoding& args, i32 index)
       : file(reinterpret_cast<const File*>(args.files)[index]),
         frame(file.frame),
         tables(reinterpret_cast<Tables*>(args.tables)[index]),
-        verdict(reinterpret_cast<u32*>(args.verdicts)[index]) {}
+        header(tables.header),
+        verdict(reinterpret_cast<u32*>(args.verdicts)[index]),
+        base(args.scratch + file.scratch) {}
 
-  static DEVICE Image of_block(const Decoding& args, i32 File::*first) {
+  static DEVICE Image of_block(const Decoding& args, i64 File::*first) {
     return Image(args, job_of_block(reinterpret_cast<const File*>(args.files), args.count, first));
   }
 
@@ -71,7 +91,7 @@ struct Image {
   DEVICE bool block_skips() const { return __syncthreads_or(verdict != 0); }
 
   template <class T> DEVICE T* scratch(i64 offset) const {
-    return reinterpret_cast<T*>(file.scratch + offset);
+    return reinterpret_cast<T*>(base + offset);
   }
   DEVICE const u8* bytes() const { return reinterpret_cast<const u8*>(file.data); }
   // The entropy-coded data less stuffing and markers. Each word's first bit is its highest.

@@ -1,11 +1,11 @@
-// From files to tables and plain bit streams. In the data, FF 00 stands for FF, FF D0..D7 ends a
+// From files to plain bit streams. In the data, FF 00 stands for FF, FF D0..D7 ends a
 // restart interval, and any other marker ends the scan. A block does a tile, and a thread 16 bytes.
 
 constexpr u32 NO_END = 0xFFFFFFFF;
 static_assert(TILE_BYTES == 16 * THREADS);
 
 struct Tile {
-  u32 kept, restarts;  // in this tile; after `jpeg_prepare`, in those before it
+  u32 kept, restarts;  // in this tile; after `jpeg_measure`, in those before it
   u32 end;             // where the scan ends, if that is in this tile; then, for the whole file
 };
 static_assert(sizeof(Tile) == TILE_RECORD_BYTES);
@@ -15,8 +15,8 @@ struct Bytes {
   u32 at, words[4] = {}, kept = 0, restarts = 0, ends = 0;
 
   DEVICE Bytes(const Image& image) {
-    const u32 scan = image.file.scan, size = image.file.size;
-    at = scan / 16 * 16 + (blockIdx.x - image.file.first_tile) * TILE_BYTES + threadIdx.x * 16;
+    const u32 scan = image.header.scan, size = image.file.size;
+    at = (blockIdx.x - image.file.first_tile) * TILE_BYTES + threadIdx.x * 16;
     if (at >= size) return;
     const uint4 vector = *reinterpret_cast<const uint4*>(image.bytes() + at);
     words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
@@ -34,7 +34,7 @@ struct Bytes {
     }
   }
 
-  DEVICE u32 byte(i32 i) const { return words[i / 4] >> i % 4 * 8 & 255; }
+  DEVICE u32 byte(i32 i) const { return byte_of(words[i / 4], i % 4); }
   DEVICE u32 below(u32 offset) const { return (1u << (clamp(offset, at, at + 16) - at)) - 1; }
 
   // Drops what lies past `end`, and gives the two counts in the halves of a word.
@@ -46,99 +46,36 @@ struct Bytes {
 };
 
 KERNEL(THREADS) jpeg_count(const Decoding args) {
-  __shared__ u32 end, counts;
-  if (threadIdx.x == 0) end = NO_END, counts = 0;
-  Bytes bytes(Image::of_block(args, &File::first_tile));
-  __syncthreads();
+  __shared__ u32 end;
+  if (threadIdx.x == 0) end = NO_END;
+  const Image image = Image::of_block(args, &File::first_tile);
+  if (image.block_skips()) return;
+  Bytes bytes(image);
   if (bytes.ends) atomicMin(&end, bytes.at + __ffs(bytes.ends) - 1);
   __syncthreads();
-  atomicAdd(&counts, bytes.count_before(end));
-  __syncthreads();
+  u32 counts;
+  sum_block<THREADS>(bytes.count_before(end), counts);
   if (threadIdx.x == 0) {
     reinterpret_cast<Tile*>(args.tiles)[blockIdx.x] = {counts & 0xFFFF, counts >> 16, end};
   }
 }
 
-// Whether the table is one that libjpeg accepts. The host has checked that it lies in the file.
-DEVICE bool read_code(const u8* table, bool is_dc, Code& code) {
-  u32 next = 0, count = 0;
-  bool valid = true;
-  for (i32 i = 0; i < 16; i++) {
-    if (threadIdx.x == 0) code.offsets[i] = count - next;
-    next += table[i];
-    count += table[i];
-    if (threadIdx.x == 0) code.limits[i] = next << (15 - i);
-    valid &= next < 2u << i;  // no code may be all ones
-    next *= 2;
-  }
-  static_assert(THREADS == 256);
-  const u8 symbol = threadIdx.x < count ? table[16 + threadIdx.x] : 0;
-  code.symbols[threadIdx.x] = symbol;
-  return valid && !(is_dc && symbol > 15);
-}
-
-DEVICE u32 lookup_entry(const Code& code, u32 index, u32 bits, bool is_dc) {
-  const u32 window = index << (32 - bits), first = code.decode<1>(window, is_dc);
-  if (step_length(first) - value_size(first) > bits) return 0;
-  u32 length = step_length(first), advance = step_advance(first);
-  while (!is_dc && length < bits && advance < END_OF_BLOCK) {
-    const u32 next = code.decode<1>(window << length, false);
-    const bool shown = length + step_length(next) - value_size(next) <= bits;
-    if (!shown || (advance + step_advance(next)) % END_OF_BLOCK >= 64) break;
-    length += step_length(next);
-    advance += step_advance(next);
-  }
-  return (first & ~(0x1FFFu << 13)) | make_step(length, advance) << 13;
-}
-
-// The position in the block of each coefficient in zig-zag order.
-DEVICE u32 natural_order(i32 k) {
-  const bool mirrored = k >= 36;
-  i32 along = mirrored ? 63 - k : k, diagonal = 0;
-  while (along > diagonal) along -= ++diagonal;
-  const i32 row = diagonal % 2 ? along : diagonal - along, position = row * 8 + diagonal - row;
-  return mirrored ? 63 - position : position;
-}
-
-DEVICE bool build_tables(const Image& image, i32 component) {
-  __shared__ Code codes[2];
-  const i32* offsets = image.file.tables + 3 * component;
-  const i32 t = threadIdx.x;
-  const bool valid = read_code(image.bytes() + offsets[1], true, codes[0]) &
-                     read_code(image.bytes() + offsets[2], false, codes[1]);
-  if (__syncthreads_or(!valid)) return false;
-  Lookups& lookups = image.tables.lookups[component];
-  for (i32 i = t; i < 1 << DC_BITS; i += THREADS) {
-    lookups.dc[i] = lookup_entry(codes[0], i, DC_BITS, true);
-  }
-  for (i32 i = t; i < 1 << AC_BITS; i += THREADS) {
-    lookups.ac[i] = lookup_entry(codes[1], i, AC_BITS, false);
-  }
-  if (t < i32(sizeof codes / 4)) {
-    reinterpret_cast<u32*>(image.tables.codes[component])[t] = reinterpret_cast<u32*>(codes)[t];
-  }
-  if (t < 64) {
-    const u8* table = image.bytes() + offsets[0];
-    const u32 factor = table[0] & 16 ? table[1 + 2 * t] << 8 | table[2 + 2 * t] : table[1 + t];
-    image.tables.quantisers[component][t] = factor << 8 | natural_order(t);
-  }
-  return true;
-}
-
-// Turns the tiles' counts into offsets, and says whether the scan ends as it should.
-DEVICE bool place_tiles(const Decoding& args, const Image& image) {
+// A block for each image turns the tiles' counts into offsets, and checks how the scan ends.
+KERNEL(THREADS) jpeg_measure(const Decoding args) {
+  const Image image(args, blockIdx.x);
+  if (image.block_skips()) return;
   __shared__ u32 end;
   Tile* tiles = reinterpret_cast<Tile*>(args.tiles) + image.file.first_tile;
-  const i32 count = image.file.tiles;
+  const i32 count = image.file.size / TILE_BYTES + 1;
   if (threadIdx.x == 0) end = NO_END;
   __syncthreads();
   for (i32 i = threadIdx.x; i < count; i += THREADS) {
     if (tiles[i].end != NO_END) atomicMin(&end, tiles[i].end);
   }
   __syncthreads();
-  if (end >= image.file.size - 1 || image.bytes()[end + 1] != 0xD9) return false;
+  if (end >= image.file.size - 1 || image.bytes()[end + 1] != 0xD9) return image.reject(DAMAGED);
 
-  const i32 last = (end - image.file.scan / 16 * 16) / TILE_BYTES;
+  const i32 last = end / TILE_BYTES;
   u64 carried = 0;
   for (i32 i = threadIdx.x; i < (count + THREADS - 1) / THREADS * THREADS; i += THREADS) {
     u64 total;
@@ -151,18 +88,9 @@ DEVICE bool place_tiles(const Decoding& args, const Image& image) {
   if (threadIdx.x == 0) {
     image.tables.stream_bytes = bytes;
     image.stream(args)[bytes / 4] = 0;  // the last word may be only partly written
-    image.segment_ends()[image.frame.segments - 1] = 8 * bytes;
+    image.segment_ends()[image.header.segments - 1] = 8 * bytes;
   }
-  return carried >> 32 >= u64(image.frame.segments - 1);
-}
-
-// Four blocks for each image: one for each component's tables, and one for the tiles.
-KERNEL(THREADS) jpeg_prepare(const Decoding args) {
-  const Image image(args, blockIdx.x / 4);
-  const i32 part = blockIdx.x % 4;
-  if (part < 3 && part >= image.frame.component_count) return;
-  const bool valid = part == 3 ? place_tiles(args, image) : build_tables(image, part);
-  if (!valid && threadIdx.x == 0) image.reject(DAMAGED);
+  if (carried >> 32 < image.header.segments - 1) image.reject(DAMAGED);
 }
 
 KERNEL(THREADS) jpeg_unstuff(const Decoding args) {
@@ -177,11 +105,11 @@ KERNEL(THREADS) jpeg_unstuff(const Decoding args) {
 
   u32 segment = tile.restarts + (before >> 16);
   for (u32 marks = bytes.restarts; marks; marks &= marks - 1, segment++) {
-    if (segment + 1 >= u32(image.frame.segments)) break;
+    if (segment + 1 >= image.header.segments) break;
     const u32 i = __ffs(marks) - 1;
     const u8* marker = image.bytes() + bytes.at + i;
     const bool is_empty =
-        bytes.at + i == image.file.scan || (marker[-2] == 0xFF && marker[-1] != 0);
+        bytes.at + i == image.header.scan || (marker[-2] == 0xFF && marker[-1] != 0);
     if (is_empty || marker[1] != 0xD0 + segment % 8) image.reject(DAMAGED);
     image.segment_ends()[segment] = 8 * (tile.kept + first + __popc(bytes.kept & ((1u << i) - 1)));
   }

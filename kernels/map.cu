@@ -2,8 +2,8 @@
 
 KERNEL(THREADS) map(const Tiles args) {
   const Cursor at = locate(args);
-  if (at.lanes == 0) return;
+  if (at.lanes[0] == 0) return;
   Value tile[WIDTH][LANES];
   evaluate(args, at, tile);
-  store(place<false>(args.operands[0], at), at.lanes, tile);
+  store(place<false>(args.operands[0], at), at, tile);
 }

@@ -6,7 +6,7 @@
 
 constexpr i32 DEPTH = 8, HALF = TILE / 2, EACH = TILE * DEPTH / THREADS;
 
-KERNEL(THREADS) matmul(const Matmul args) {
+KERNEL(THREADS, 2) matmul(const Matmul args) {
   // Four floats of padding spread the transposing stores over the banks.
   __shared__ __align__(16) f32 lefts[2][DEPTH][TILE + 4], rights[2][DEPTH][TILE];
   const f32* left = reinterpret_cast<const f32*>(args.left);

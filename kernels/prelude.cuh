@@ -14,7 +14,7 @@ using f64 = double;
 
 #define DEVICE __device__ __forceinline__
 // Every kernel takes one struct, which vispipe/cuda declares beside the code that fills it.
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
 
@@ -37,12 +37,30 @@ DEVICE i32 dot_signed(u32 bytes, u32 signed_bytes, i32 sum) {
 }
 #endif
 
+DEVICE u32 byte_of(u32 word, i32 i) { return __byte_perm(word, 0, 0x4440 + i); }
+
+// Four values, each clamped to 0..255, as the bytes of a word.
+DEVICE u32 saturate_quad(const i32* v) {
+  u32 word = 0;
+#if __CUDA_ARCH__ >= 720
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(v[3]), "r"(v[2]));
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(word) : "r"(v[1]), "r"(v[0]));
+#else
+  for (i32 i = 0; i < 4; i++) word |= u32(clamp(v[i], 0, 255)) << 8 * i;
+#endif
+  return word;
+}
+
 // A launch serves a whole batch: each job owns a run of blocks, which starts at its `first` field.
-template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i32 Job::*first) {
+template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i64 Job::*first) {
+  const auto has_begun = [&](i32 job) { return u32(jobs[job].*first) <= blockIdx.x; };
+  // Jobs are often alike, and then a guess saves a chain of dependent loads.
+  const i32 guess = least(i32((blockIdx.x + 0.5f) * __fdividef(count, gridDim.x)), count - 1);
+  if (has_begun(guess) & (guess == count - 1 | !has_begun(least(guess + 1, count - 1)))) return guess;
   i32 low = 0;
   while (count > 1) {
     const i32 half = count / 2;
-    if (jobs[low + half].*first <= i32(blockIdx.x)) low += half;
+    if (has_begun(low + half)) low += half;
     count -= half;
   }
   return low;

@@ -2,17 +2,17 @@
 // are combined in pairs, then those results in pairs. Launches repeat until one element is left.
 // The generated code gives `combine`, its neutral element `identity`, and ALONG_LANES.
 
-// The axis is the tile's own. A thread combines its lanes, then `group` threads of a warp combine.
+// The axis is the tile's own. A thread combines each run, then `group` threads of a warp combine.
 DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
   Value tile[WIDTH][LANES] = {};
-  if (at.lanes) evaluate(args, at, tile);
+  if (at.lanes[0]) evaluate(args, at, tile);
   Cursor out = at;
   out.index[0] /= args.group;
 #pragma unroll
   for (i32 c = 0; c < WIDTH; c++) {
 #pragma unroll
     for (i32 l = 0; l < LANES; l++) {
-      if (l >= at.lanes) tile[c][l] = identity();
+      if (l >= at.lanes[c]) tile[c][l] = identity();
     }
 #pragma unroll
     for (i32 distance = 1; distance < LANES; distance *= 2) {
@@ -25,40 +25,45 @@ DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
     for (i32 distance = 1; distance < args.group; distance *= 2) {
       value = combine(value, __shfl_down_sync(WHOLE_WARP, value, distance));
     }
-    if (at.lanes && threadIdx.x % args.group == 0) {
+    if (at.lanes[c] && threadIdx.x % args.group == 0) {
       const Place target = place<false>(args.operands[0], out);
-      *reinterpret_cast<Value*>(target.address + c * target.channel) = value;
+      *reinterpret_cast<Value*>(target.address + c * target.run) = value;
     }
   }
 }
 
-// The axis is the last dimension. A thread combines `group` tiles, keeping one unfinished
-// subtree for each level, as a binary counter keeps its carries.
-DEVICE void across_tiles(const Tiles& args, Cursor at) {
-  if (at.lanes == 0) return;
-  const i64 steps = args.reduced_length - i64(at.index[RANK - 1]) * args.group;
-  Value tile[WIDTH][LANES], waiting[LEVELS][WIDTH][LANES] = {};
-  for (; at.step < args.group; at.step++) {
-    if (at.step < steps) {
-      evaluate(args, at, tile);
-    } else {
+// The axis is the last dimension, and a tile's runs are four steps along it. A thread combines `group`
+// steps, keeping one unfinished subtree for each level, as a binary counter keeps its carries.
+DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
+  constexpr i32 LEVELS = 3;
+  static_assert(WIDTH == 4 && WIDTH << LEVELS == MAX_GROUP);
+  if (start.lanes[0] == 0) return;
+  const i32 steps = least<i64>(args.reduced_length - start.index[RANK - 1] * args.group, args.group);
+  Value total[1][LANES], waiting[LEVELS][LANES] = {};
+#pragma unroll 1
+  for (Cursor at = start; at.step < args.group; at.step += WIDTH) {
+    Value tile[WIDTH][LANES] = {};
 #pragma unroll
-      for (i32 i = 0; i < WIDTH * LANES; i++) tile[i / LANES][i % LANES] = identity();
+    for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = at.step + c < steps ? start.lanes[0] : 0;
+    if (at.lanes[0]) evaluate(args, at, tile);
+#pragma unroll
+    for (i32 l = 0; l < LANES; l++) {
+      const auto step = [&](i32 c) { return at.lanes[c] ? tile[c][l] : identity(); };
+      total[0][l] = combine(combine(step(0), step(1)), combine(step(2), step(3)));
     }
+    bool carrying = true;
 #pragma unroll
     for (i32 level = 0; level < LEVELS; level++) {
-      const bool carries = at.step >> level & 1;
+      const bool is_waiting = at.step / WIDTH >> level & 1;
 #pragma unroll
-      for (i32 i = 0; i < WIDTH * LANES; i++) {
-        Value &left = waiting[level][i / LANES][i % LANES], &right = tile[i / LANES][i % LANES];
-        if (carries) right = combine(left, right);
-        else left = right;
+      for (i32 l = 0; l < LANES; l++) {
+        if (carrying && is_waiting) total[0][l] = combine(waiting[level][l], total[0][l]);
+        else if (carrying) waiting[level][l] = total[0][l];
       }
-      if (!carries) break;
+      carrying &= is_waiting;
     }
   }
-  at.step = 0;
-  store(place<false>(args.operands[0], at), at.lanes, tile);
+  store(place<false>(args.operands[0], start), start, total);
 }
 
 KERNEL(THREADS) reduce(const Tiles args) {

@@ -31,14 +31,14 @@ struct Sums {
 
   // The four lines' results as bytes.
   DEVICE u32 round(i32 c) const {
-    u32 word = 0;
+    i32 lines[4];
 #pragma unroll
     for (i32 line = 0; line < 4; line++) {
       const i32* part = parts[c][line];
       const i32 sum = u32(part[0]) + (u32(part[1]) << 8) + (u32(part[2]) << 16) + (1 << (BITS - 1));
-      word |= u32(clamp(sum >> BITS, 0, 255)) << 8 * line;
+      lines[line] = sum >> BITS;
     }
-    return word;
+    return saturate_quad(lines);
   }
 };
 
@@ -96,6 +96,18 @@ struct Source {
         words[1][line] = __byte_perm(__byte_perm(w[0], w[1], 0x0741), w[2], 0x6210);
         words[2][line] = __byte_perm(__byte_perm(w[0], w[1], 0x0052), w[2], 0x7410);
       }
+    } else if (x + 4 < columns && column == 4 && channel == 1) {
+#pragma unroll
+      for (i32 line = 0; line < 4; line++) {
+        u32 w[4];
+        load_unaligned(lines[line], w);
+#pragma unroll
+        for (i32 c = 0; c < 3; c++) {
+          const u32 pick = 0x40 + 0x11 * c;
+          words[c][line] =
+              __byte_perm(__byte_perm(w[0], w[1], pick), __byte_perm(w[2], w[3], pick), 0x5410);
+        }
+      }
     } else {
 #pragma unroll
       for (i32 i = 0; i < 12; i++) words[i / 4][i % 4] = 0;
@@ -141,7 +153,7 @@ struct Between {
 constexpr i32 WARPS = PASS_THREADS / 32, STAGED_QUADS = 128;
 
 // A block makes 32 columns of ROW_QUADS row quads; a thread makes one column of a quad at a time.
-KERNEL(PASS_THREADS) across(const Resampling args) {
+KERNEL(PASS_THREADS, ACROSS_BLOCKS) across(const Resampling args) {
   const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
   const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_across)];
   const i32 count = job.view.across.count, quads = job.view.across.quads;
@@ -162,6 +174,7 @@ KERNEL(PASS_THREADS) across(const Resampling args) {
     for (i32 x = left + threadIdx.x / ROW_QUADS; x < right; x += PASS_THREADS / ROW_QUADS) {
       const i32 column = least(x, count - 1), start = starts[column];
       Sums sums;
+#pragma unroll 1
       for (i32 q = start; q < least(start + quads, source_quads); q++) {
         sums.add(source.load(q, row_quad), weights[i64(q - start) * count + column]);
       }
@@ -180,12 +193,14 @@ KERNEL(PASS_THREADS) across(const Resampling args) {
     Sums sums;
     for (i32 from = begin; from < end; from += STAGED_QUADS) {
       const i32 to = least(from + STAGED_QUADS, end);
+#pragma unroll 1
       for (i32 q = from + lane; q < to; q += 32) {
         const Quad quad = source.load(q, row_quad);
 #pragma unroll
         for (i32 c = 0; c < 3; c++) staged[warp][c][q - from] = quad.channel[c];
       }
       __syncwarp();
+#pragma unroll 1
       for (i32 q = most(start, from); q < least(start + quads, to); q++) {
         const i32 i = q - from;
         sums.add({{staged[warp][0][i], staged[warp][1][i], staged[warp][2][i]}},
@@ -197,41 +212,42 @@ KERNEL(PASS_THREADS) across(const Resampling args) {
   }
 }
 
-// A thread makes four neighbouring pixels of one row. The target's channels are planes.
-KERNEL(PASS_THREADS) down(const Resampling args) {
+// A thread makes four neighbouring pixels of DOWN_ROWS rows. The target's channels are planes.
+KERNEL(PASS_THREADS, 6) down(const Resampling args) {
   const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
   const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_down)];
   const Axis& axis = job.view.down;
   const Between between(job);
   const u64 index = u64(blockIdx.x - job.first_down) * PASS_THREADS + threadIdx.x;
-  const u64 row = index / (between.pitch / 4);
-  const i32 x = (index - row * (between.pitch / 4)) * 4;
-  if (row >= u64(axis.count)) return;
+  const i32 band = index / (between.pitch / 4), x = index % (between.pitch / 4) * 4;
+  const i32 count = axis.count, quads = axis.quads, pixels = least(job.view.across.count - x, 4);
+  const i32* starts = starts_of(axis, job.scratch);
+  const uint4* weights = weights_of(axis, job.scratch);
+  const i64 step = job.view.across.target_stride, pitch = axis.target_stride, plane = job.view.plane;
+  const u64 target = job.target + job.view.target_offset + x * step;
 
-  const i32 start = starts_of(axis, job.scratch)[row];
-  const i32 stop = least(start + axis.quads, between.row_quads);
-  const uint4* weights = weights_of(axis, job.scratch) + row;
-  Sums sums;
-  for (i32 q = start; q < stop; q++, weights += axis.count) {
-    Quad quad;
+  for (i32 row = band * DOWN_ROWS; row < least((band + 1) * DOWN_ROWS, count); row++) {
+    const i32 start = __ldg(starts + row);
+    Sums sums;
+#pragma unroll 1
+    for (i32 q = start; q < least(start + quads, between.row_quads); q++) {
+      Quad quad;
+#pragma unroll
+      for (i32 c = 0; c < 3; c++) {
+        quad.channel[c] = __ldg(reinterpret_cast<const uint4*>(between.at(q, c, x)));
+      }
+      sums.add(quad, __ldg(weights + i64(q - start) * count + row));
+    }
 #pragma unroll
     for (i32 c = 0; c < 3; c++) {
-      quad.channel[c] = __ldg(reinterpret_cast<const uint4*>(between.at(q, c, x)));
-    }
-    sums.add(quad, __ldg(weights));
-  }
-
-  const i64 step = job.view.across.target_stride;
-  const i32 pixels = least(job.view.across.count - x, 4);
-#pragma unroll
-  for (i32 c = 0; c < 3; c++) {
-    const u64 address = job.target + job.view.target_offset + c * job.view.plane +
-                        row * axis.target_stride + x * step;
-    const u32 word = sums.round(c);
-    if (pixels == 4 && step == 1 && address % 4 == 0) {
-      *reinterpret_cast<u32*>(address) = word;
-    } else {
-      for (i32 i = 0; i < pixels; i++) reinterpret_cast<u8*>(address)[i * step] = word >> 8 * i;
+      const u64 address = target + c * plane + row * pitch;
+      const u32 word = sums.round(c);
+      if (pixels == 4 && step == 1 && address % 4 == 0) {
+        *reinterpret_cast<u32*>(address) = word;
+      } else {
+#pragma unroll 1
+        for (i32 i = 0; i < pixels; i++) reinterpret_cast<u8*>(address)[i * step] = word >> 8 * i;
+      }
     }
   }
 }

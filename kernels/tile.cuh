@@ -1,23 +1,24 @@
 // How a thread finds, loads and stores its tile of a strided tensor.
 //
-// A tile is LANES elements along one axis by WIDTH along a short one, such as an image's channels,
-// so that a change between CHW and HWC reads and writes whole vectors. The generated code before
-// this file gives LANES, WIDTH, RANK and the structs; the code after it gives `evaluate`.
+// A tile is WIDTH runs of LANES elements. The runs are an image's channels, so that a change between
+// CHW and HWC moves whole vectors; or, to keep several loads in flight, parts of the lanes' own axis
+// or steps of a reduction. The generated code before this file gives the constants and structs.
 #pragma once
 
 // The thread's position: its row of the batch, and its index along each other dimension.
 struct Cursor {
   u64 row;
   u64 index[RANK];
-  i32 lanes;  // how many of the tile's lanes exist
-  i32 step;   // how far a reduction has advanced
+  i32 lanes[WIDTH];  // how many of each run's elements exist; never more than of the run before
+  i32 step;          // how far a reduction has advanced
+
+  DEVICE bool is_whole() const { return lanes[WIDTH - 1] == LANES; }
 };
 
 DEVICE Cursor locate(const Tiles& args) {
   Cursor at;
   at.row = u64(blockIdx.x) * THREADS + threadIdx.x;
   at.step = 0;
-  u64 tile = 0;
 #pragma unroll
   for (i32 d = 0; d < RANK; d++) {
     at.index[d] = 0;
@@ -26,23 +27,30 @@ DEVICE Cursor locate(const Tiles& args) {
       at.index[d] = at.row - rest * args.extents[d];
       at.row = rest;
     }
-    if (d == args.lane_dimension) tile = at.index[d];
   }
+  // The lanes' dimension is the first or the second. Indexing by it would put `at` in slow memory.
+  const u64 tile = at.index[0] + (args.lanes_second ? at.index[RANK > 1] - at.index[0] : 0);
   const i64 left = at.row < args.rows ? args.length - i64(tile) * LANES : 0;
-  at.lanes = i32(clamp<i64>(left, 0, LANES));
+  const bool is_whole = left >= (WIDTH - 1) * args.spread + LANES;
+#pragma unroll
+  for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = LANES;
+  if (!is_whole) {
+#pragma unroll
+    for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = clamp<i64>(left - c * args.spread, 0, LANES);
+  }
   return at;
 }
 
 struct Place {
   char* address;
-  i64 lane, channel;  // strides in bytes
+  i64 lane, run;  // strides in bytes
 };
 
 DEVICE Place place_in(const Operand& operand, const Cursor& at) {
   i64 offset = at.step * operand.step;
 #pragma unroll
   for (i32 d = 0; d < RANK; d++) offset += i64(at.index[d]) * operand.strides[d];
-  return {reinterpret_cast<char*>(operand.address + offset), operand.lane, operand.channel};
+  return {reinterpret_cast<char*>(operand.address + offset), operand.lane, operand.run};
 }
 
 // A LISTED operand's rows each have their own memory, described in a table at its address.
@@ -54,13 +62,23 @@ template <bool LISTED> DEVICE Place place(const Operand& operand, const Cursor& 
 }
 
 template <i32 BYTES> struct Vector;
+template <> struct Vector<1> { using Type = u8; };
+template <> struct Vector<2> { using Type = u16; };
 template <> struct Vector<4> { using Type = u32; };
 template <> struct Vector<8> { using Type = uint2; };
 template <> struct Vector<16> { using Type = uint4; };
 template <class T> constexpr i32 VECTOR_BYTES = sizeof(T) * LANES < 16 ? sizeof(T) * LANES : 16;
 
-template <class T> DEVICE bool is_aligned(const char* address) {
-  return reinterpret_cast<u64>(address) % VECTOR_BYTES<T> == 0;
+// Whether each run is whole vectors.
+template <class T> DEVICE bool has_dense_runs(const Place& p, const Cursor& at) {
+  const u32 skew = u32(reinterpret_cast<u64>(p.address) | p.run) % VECTOR_BYTES<T>;
+  return at.is_whole() && p.lane == sizeof(T) && skew == 0;
+}
+
+// Whether the runs alternate, and are whole vectors together.
+template <class T> DEVICE bool is_interleaved(const Place& p, const Cursor& at) {
+  return CHANNELS && at.is_whole() && p.run == sizeof(T) && p.lane == WIDTH * sizeof(T) &&
+         reinterpret_cast<u64>(p.address) % VECTOR_BYTES<T> == 0;
 }
 
 template <bool STORE, class T, i32 N> DEVICE void move_vectors(char* address, T (&values)[N]) {
@@ -79,15 +97,15 @@ template <bool STORE, class T, i32 N> DEVICE void move_vectors(char* address, T 
   }
 }
 
-template <class T> DEVICE bool is_interleaved(const Place& p, i32 lanes) {
-  return WIDTH > 1 && lanes == LANES && p.channel == sizeof(T) && p.lane == WIDTH * sizeof(T) &&
-         is_aligned<T>(p.address);
-}
-
-// W and L are 1 along an axis that the operand lacks. Lanes past the end repeat the last one.
-template <class T, i32 W, i32 L> DEVICE void load(const Place& p, i32 lanes, T (&tile)[W][L]) {
-  if constexpr (W > 1 && L > 1) {
-    if (is_interleaved<T>(p, lanes)) {
+// W and L are 1 along an axis that the operand lacks. Elements that do not exist repeat others.
+template <class T, i32 W, i32 L> DEVICE void load(const Place& p, const Cursor& at, T (&tile)[W][L]) {
+  if constexpr (L > 1) {
+    if (has_dense_runs<T>(p, at)) {
+#pragma unroll
+      for (i32 c = 0; c < W; c++) move_vectors<false>(p.address + c * p.run, tile[c]);
+      return;
+    }
+    if (W > 1 && is_interleaved<T>(p, at)) {
       T flat[W * L];
       move_vectors<false>(p.address, flat);
 #pragma unroll
@@ -97,44 +115,35 @@ template <class T, i32 W, i32 L> DEVICE void load(const Place& p, i32 lanes, T (
   }
 #pragma unroll
   for (i32 c = 0; c < W; c++) {
-    char* address = p.address + c * p.channel;
-    if constexpr (L > 1) {
-      if (lanes == L && p.lane == sizeof(T) && is_aligned<T>(address)) {
-        move_vectors<false>(address, tile[c]);
-        continue;
-      }
-    }
+    const char* address = p.address + (at.lanes[c] ? c * p.run : 0);
 #pragma unroll
     for (i32 l = 0; l < L; l++) {
       tile[c][l] = *reinterpret_cast<const T*>(address);
-      if (l + 1 < lanes) address += p.lane;
+      if (l + 1 < at.lanes[c]) address += p.lane;
     }
   }
 }
 
-template <class T> DEVICE void store(const Place& p, i32 lanes, T (&tile)[WIDTH][LANES]) {
-  if (is_interleaved<T>(p, lanes)) {
-    T flat[WIDTH * LANES];
+template <class T, i32 W> DEVICE void store(const Place& p, const Cursor& at, T (&tile)[W][LANES]) {
+  if (has_dense_runs<T>(p, at)) {
 #pragma unroll
-    for (i32 i = 0; i < WIDTH * LANES; i++) flat[i] = tile[i % WIDTH][i / WIDTH];
+    for (i32 c = 0; c < W; c++) move_vectors<true>(p.address + c * p.run, tile[c]);
+  } else if (is_interleaved<T>(p, at)) {
+    T flat[W * LANES];
+#pragma unroll
+    for (i32 i = 0; i < W * LANES; i++) flat[i] = tile[i % W][i / W];
     move_vectors<true>(p.address, flat);
-    return;
-  }
+  } else {
 #pragma unroll
-  for (i32 c = 0; c < WIDTH; c++) {
-    char* address = p.address + c * p.channel;
-    if (lanes == LANES && p.lane == sizeof(T) && is_aligned<T>(address)) {
-      move_vectors<true>(address, tile[c]);
-    } else {
-#pragma unroll
-      for (i32 l = 0; l < LANES; l++) {
-        if (l < lanes) *reinterpret_cast<T*>(address + l * p.lane) = tile[c][l];
-      }
+    for (i32 i = 0; i < W * LANES; i++) {
+      const i32 c = i / LANES, l = i % LANES;
+      if (l < at.lanes[c]) *reinterpret_cast<T*>(p.address + c * p.run + l * p.lane) = tile[c][l];
     }
   }
 }
 
-// An entry of a 256-entry table. Callers pass 0 for an axis that the tables do not vary along.
-template <class T> DEVICE T lookup(const Place& p, i32 channel, i32 lane, u8 level) {
-  return reinterpret_cast<const T*>(p.address + channel * p.channel + lane * p.lane)[level];
+// An entry of a 256-entry table. Callers pass 0 for what the tables do not vary along.
+template <class T> DEVICE T lookup(const Place& p, i32 c, i32 l, u8 level) {
+  using Bits = typename Vector<sizeof(T)>::Type;
+  return bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(p.address + c * p.run + l * p.lane) + level));
 }

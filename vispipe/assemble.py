@@ -59,7 +59,7 @@ class Passed:
 
 @dataclass
 class Assembly:
-    """`first` is the position of `items[0]` in the caller's sequence, of which they may be the `whole`."""
+    """`items` are the caller's from position `first` on, and all of them if `whole`."""
 
     plan: Plan
     run: Run
@@ -73,13 +73,16 @@ class Assembly:
 
     def __post_init__(self) -> None:
         self.stacked = BATCH in self.plan.config.input.item_axes
-        self.forms: dict[int, Form] = {}
-        verdicts: dict[Form, Form | InputError] = {}
-        for index, tensor in enumerate(self.loaded):
-            if not isinstance(tensor, InputError):
-                own = tensor.dtype, tensor.shape
-                verdict = verdicts.get(own) or verdicts.setdefault(own, self._judge(*own))
-                if isinstance(verdict, InputError):
+        own = {
+            index: (tensor.dtype, tensor.shape)
+            for index, tensor in enumerate(self.loaded)
+            if not isinstance(tensor, InputError)
+        }
+        verdicts = {form: self._judge(*form) for form in set(own.values())}
+        self.forms: dict[int, Form] = {}  # left empty when all are alike and good
+        if len(verdicts) > 1 or any(isinstance(v, InputError) for v in verdicts.values()):
+            for index, form in own.items():
+                if isinstance(verdict := verdicts[form], InputError):
                     self.loaded[index] = verdict
                 else:
                     self.forms[index] = verdict

@@ -105,7 +105,7 @@ def cast(values: Array, target: DType) -> Array:
             single = _round_to_odd(values)
             if target.itemsize == 1:
                 single = np.clip(single, *limits(target))
-            return np.asarray(single).astype(target)
+            return canonical(np.asarray(single)).astype(target)
         if is_float(target) or holds(target, values.dtype):
             return values.astype(target)
         low, high = limits(target)

@@ -144,6 +144,8 @@ class Expr:
             node = sources.pop()
             if node.op == "where":
                 sources += node.args[1:]
+            elif node.op == "cast" and dtypes.is_narrow(node.dtype):
+                continue
             elif node.op != "lookup" and not (node.leaf and node.leaf.value is not None):
                 return not dtypes.is_float(self.dtype)
         return True

@@ -40,7 +40,7 @@ def build(source):
     included = re.findall(r'#include "(\w+)\.cu"', source)
     texts = [text for name, text in compiler.headers().items() if name.startswith(tuple(included))]
     texts += [compiler.headers()["taps.cu"]] * ("resample" in included)
-    names = re.findall(r"^KERNEL\(\w+\) (\w+)", "\n".join([source, *texts]), re.MULTILINE)
+    names = re.findall(r"^KERNEL\(.+?\) (\w+)", "\n".join([source, *texts]), re.MULTILINE)
     text = HEADER.read_text() + source + "".join(f"SHIM_EXPORT({name})\n" for name in names)
     flags = [*FLAGS, "-O0" if "tile.cuh" in source else "-O1"]
     key = hashlib.sha256(repr((text, flags, compiler.headers())).encode()).hexdigest()

@@ -9,14 +9,14 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx;
+static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace shim {
 constexpr unsigned MAX_THREADS = 256, STACK = 1 << 17;
@@ -97,6 +97,7 @@ template <class Args> void launch(void (*kernel)(Args), const void* bytes, unsig
   static void (*current)(Args);
   memcpy(&args, bytes, sizeof args);
   current = kernel;
+  gridDim.x = blocks;
   body = [] { current(args); };
   for (unsigned i = 0; i < blocks; i++) blockIdx.x = in_order(i, blocks), run_block();
 }
@@ -117,6 +118,7 @@ template <class T> T __ldg(const T* address) { return *address; }
 template <class T, class U> T atomicAdd(T* at, U x) { T old = *at; *at += x; return old; }
 template <class T, class U> T atomicMin(T* at, U x) { T old = *at; if (T(x) < old) *at = x; return old; }
 template <class T, class U> T atomicMax(T* at, U x) { T old = *at; if (T(x) > old) *at = x; return old; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned long long joined(unsigned low, unsigned high) { return (high + 0ull) << 32 | low; }

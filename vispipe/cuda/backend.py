@@ -1,13 +1,13 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from vispipe.backend import Bound, Result, Workers, attempt, shape_of
-from vispipe.cuda import resample
 from vispipe.cuda.driver import Driver
 from vispipe.cuda.execute import Execution, Executor
 from vispipe.cuda.loading import Loading
+from vispipe.cuda.routing import Routing
 from vispipe.cuda.workspace import Scratch, Workspaces
 from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import DeviceArray, Tensor
@@ -28,6 +28,7 @@ class CudaBackend:
         self.workspaces = Workspaces(driver)
         self.scratch = Scratch(driver, max_scratch_bytes)
         self.executor = Executor(driver)
+        self.routing = Routing(plan, max_scratch_bytes)
 
     def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> "CudaRun":
         with self.driver.active():
@@ -99,7 +100,7 @@ class CudaRun:
 
     def _loading(self) -> Loading:
         backend = self.backend
-        return Loading(backend.plan, self.space, backend.scratch, backend.workers, self.timings)
+        return Loading(backend.routing, self.space, backend.scratch, backend.workers, self.timings)
 
     def adopt(self, array: Any) -> Tensor:
         with self.driver.active():
@@ -112,12 +113,10 @@ class CudaRun:
             return self.space.upload_arrays([arrays.to_host(array)], self.space.kept)[0]
 
     def extend(self, images: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
-        views = [
-            resample.pack(View.whole(*image.shape[:2]).window(0, 0, *size)) for image in images
-        ]
+        views = [View.whole(image.shape[0], image.shape[1]).window(0, 0, *size) for image in images]
         with self.driver.active():
             self._join_caller()
-            return self._loading().resample(cast(list[DeviceArray], images), views)
+            return self._loading().resample(images, views)
 
     def execute(self, program: Program, shapes: Shapes, bound: Bound, timings: Timings) -> Result:
         with self.driver.active():

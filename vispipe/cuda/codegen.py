@@ -12,8 +12,8 @@ from vispipe.errors import ConfigError
 from vispipe.expr import BATCH, CHANNEL, PRIMITIVES, Expr, Fold, Leaf, leaves, nodes
 
 THREADS = 256
-LEVELS = 5  # of the reduction tree, in one launch across tiles
-_MAX_WIDTH = 4
+MAX_GROUP = 32  # the tiles or steps that one launch of a reduction combines
+_WIDTH = 4
 _MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
 
 
@@ -21,18 +21,20 @@ class Tiling(NamedTuple):
     """Which axes a thread's tile spans. It depends on no size other than that of a short axis."""
 
     lane: str | None
-    short: str | None
+    runs: str | None  # a short axis, the reduced axis, or else the lanes' own
     width: int
+    short: bool = False
 
     @staticmethod
     def choose(sizes: dict[str, int], reduced: str | None) -> "Tiling":
         axes = [axis for axis in sizes if axis != BATCH]
         candidate = CHANNEL if CHANNEL in axes else axes[-1] if axes else None
-        if len(axes) > 1 and candidate and 1 <= sizes[candidate] <= _MAX_WIDTH:
+        if len(axes) > 1 and candidate and 1 <= sizes[candidate] <= _WIDTH:
             axes.remove(candidate)
-            if candidate != reduced:
-                return Tiling(axes[-1], candidate, sizes[candidate])
-        return Tiling(axes[-1] if axes else None, None, 1)
+            if not reduced and sizes[candidate] > 1:
+                return Tiling(axes[-1], candidate, sizes[candidate], short=True)
+        lane = axes[-1] if axes else None
+        return Tiling(lane, reduced or lane, _WIDTH)
 
 
 class Compiled(NamedTuple):
@@ -49,20 +51,21 @@ def generate(
 ) -> Compiled:
     operands = [leaf for leaf in leaves(value) if leaf.axes or leaf.value is None]
     lanes = _lanes(value, operands, tiling, fold)
-    rank = max(len(set(axes) - {BATCH, tiling.short}), 1)
+    rank = max(len(set(axes) - {BATCH, tiling.runs if tiling.short else None}), 1)
     operand = Record(
         "Operand",
         address="u64",
-        **dict.fromkeys(("row", "lane", "channel", "step"), "i64"),
+        **dict.fromkeys(("row", "lane", "run", "step"), "i64"),
         strides=("i64", rank),
     )
     arguments = Record(
         "Tiles",
         rows="u64",
         length="i64",  # along the lanes
+        spread="i64",  # the lanes from one run to the next, if they share an axis
         reduced_length="i64",
         group="i32",
-        lane_dimension="i32",
+        lanes_second="i32",
         extents=("u64", rank),
         operands=(operand, len(operands) + 1),
     )
@@ -71,6 +74,7 @@ def generate(
             f"a chain of stages reads {len(operands)} tensors, too many for one kernel"
         )
     constants = {"THREADS": THREADS, "LANES": lanes, "WIDTH": tiling.width, "RANK": rank}
+    constants |= {"CHANNELS": tiling.short, "MAX_GROUP": MAX_GROUP}
     name = "reduce" if fold else "map"
     lines = [
         declarations(constants, arguments) + '#include "cast.cuh"\n#include "tile.cuh"\n',
@@ -80,26 +84,22 @@ def generate(
         "}",
     ]
     if fold:
+        combine = PRIMITIVES[fold.op].cuda.format("a", "b")
         lines += [
             f"constexpr bool ALONG_LANES = {int(fold.axis == tiling.lane)};",
-            f"constexpr i32 LEVELS = {LEVELS};",
             f"DEVICE Value identity() {{ return {_literal(fold.identity)}; }}",
-            f"DEVICE Value combine(Value a, Value b) {{ return {PRIMITIVES[fold.op].cuda.format('a', 'b')}; }}",
+            f"DEVICE Value combine(Value a, Value b) {{ return {combine}; }}",
         ]
     source = "\n".join([*lines, f'#include "{name}.cu"\n'])
     return Compiled(Kernel(source, name, THREADS), operands, lanes, rank, operand, arguments)
 
 
 def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None) -> int:
-    """Enough for 16-byte accesses to the widest tensor that streams through, if registers allow."""
-    if fold and fold.axis != tiling.lane:
-        return 4 if tiling.width > 1 else 8
+    """Enough for 16-byte accesses to the widest tensor that streams through, within reason."""
     streamed = [leaf.dtype for leaf in operands if BATCH in leaf.axes and tiling.lane in leaf.axes]
-    widest = max(
-        dtype.itemsize for dtype in (streamed if fold and streamed else [value.dtype, *streamed])
-    )
-    lanes = max(16 // widest, 4 if tiling.width > 1 else 8)
-    return 2 * lanes if fold and tiling.width == 1 else lanes
+    if not (fold and streamed):
+        streamed.append(value.dtype)
+    return min(max(16 // max(dtype.itemsize for dtype in streamed), 4), 8)
 
 
 def _stored(dtype: DType) -> str:
@@ -126,15 +126,16 @@ def _body(
         else:
             number, kind = operands.index(leaf) + 1, _stored(leaf.dtype)
             place = f"place<{str(leaf in listed).lower()}>(args.operands[{number}], at)"
-            wide, long = tiling.short in leaf.axes, tiling.lane in leaf.axes
+            wide, long = tiling.runs in leaf.axes, tiling.lane in leaf.axes
             channel = "c" if wide else "0"
             if node.op == "lookup":
                 loads[number] = f"  const Place t{number} = {place};"
-                lane = "least(l, at.lanes - 1)" if long else "0"
-                text = f"lookup<{kind}>(t{number}, {channel}, {lane}, bit_cast<u8>({args[0]}))"
+                lane = "l < at.lanes[c] ? l : 0" if long else "0"
+                run = "at.lanes[c] ? c : 0" if wide and not tiling.short else channel
+                text = f"lookup<{kind}>(t{number}, {run}, {lane}, bit_cast<u8>({args[0]}))"
             else:
                 shape = f"[{'WIDTH' if wide else 1}][{'LANES' if long else 1}]"
-                loads[number] = f"  {kind} t{number}{shape};\n  load({place}, at.lanes, t{number});"
+                loads[number] = f"  {kind} t{number}{shape};\n  load({place}, at, t{number});"
                 text = f"t{number}[{channel}][{'l' if long else 0}]"
         names[node] = f"v{len(names)}"
         steps.append(f"    const {NAMES[node.dtype]} {names[node]} = {text};")

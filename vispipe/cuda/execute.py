@@ -114,7 +114,7 @@ class Execution:
             tiling = Tiling.choose(sizes, fold.axis)
             lanes = self._compiled(step, tiling).lanes if fold.axis == tiling.lane else 1
             tiles = blocks_for(sizes[fold.axis], lanes)
-            group = min(1 << (tiles - 1).bit_length(), 1 << codegen.LEVELS)
+            group = min(1 << (tiles - 1).bit_length(), codegen.MAX_GROUP)
             left = sizes | {fold.axis: blocks_for(tiles, group)}
             last = left[fold.axis] == 1
             result = self._dense(

@@ -2,27 +2,35 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from vispipe.cuda.driver import Kernel
-from vispipe.cuda.records import Record, aligned, blocks_for, declarations
+from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end, table_of
 from vispipe.cuda.workspace import Workspace
-from vispipe.decode.arrays import DeviceArray
-from vispipe.decode.jpeg import Jpeg, Layout
+from vispipe.decode.jpeg import MAX_SEGMENTS, UNUSUAL, Frame
 from vispipe.decode.orientation import TURNS
-from vispipe.dtypes import U8
+from vispipe.dtypes import Array
 from vispipe.views import View
 
-MAX_FILE_BYTES = 1 << 28  # bit positions are 32-bit numbers
+MAX_FILE_BYTES = 1 << 27  # bit positions are 32-bit numbers, with room to spare
 # Why the kernels gave an image up; where several apply, the last one listed is reported.
-VERDICTS = ("", "out-of-range coefficients", "damaged", "does not synchronise")
+_VERDICTS = {
+    "DECODED": "",
+    "OUT_OF_RANGE": "out-of-range coefficients",
+    "DAMAGED": "damaged",
+    "UNSYNCHRONISED": "does not synchronise",
+    "SEVERAL_SCANS": "several scans",
+    "UNUSUAL": UNUSUAL,
+}
+VERDICTS = list(_VERDICTS.values())
 _THREADS, _IDCT_THREADS, _COLOUR_ROWS = 256, 128, 4
 _TILE_BYTES, _CHUNK_BITS = 4096, 1024
 _GROUP_CHUNKS, _LEAD_CHUNKS = 180, 12  # as many as fit five groups in one multiprocessor
 # Together these cap the work that a stream which never synchronises can cause.
 _MAX_ROUNDS, _REPAIRS = 96, 2
-_TABLES_BYTES, _TILE_RECORD_BYTES, _CHUNK_RECORD_BYTES = 18448, 12, 12
+_TABLES_BYTES, _TILE_RECORD_BYTES, _CHUNK_RECORD_BYTES = 24656, 12, 12
 _GROUP_BYTES = _GROUP_CHUNKS * _CHUNK_BITS // 8
 
 
@@ -40,24 +48,26 @@ _COMPONENT = Record(
 _FRAME = Record(
     "Frame",
     **dict.fromkeys(("segment_ends", "positions", "dc_values", "rgb"), "i64"),
-    **_integers("component_count", "mcus_across", "mcu_blocks", "blocks", "interval", "segments"),
-    **_integers("table_pattern", "table_period"),
+    **_integers("component_count", "mcus_across", "mcu_blocks", "blocks"),
     **_integers("top", "left", "rows", "columns"),  # the pixels that are needed
     components=(_COMPONENT, 3),
 )
+# A packed frame holds sizes in the first five fields; a batch turns them into positions.
 _FILE = Record(
     "File",
-    data="u64",
-    scratch="u64",
+    **dict.fromkeys(("first_tile", "first_group", "first_idct", "first_colour", "scratch"), "i64"),
+    data="i64",
     size="u32",
-    scan="u32",
-    **_integers("tiles", "first_tile", "first_group", "first_idct", "first_colour", "is_rgb"),
-    tables=("i32", 9),
+    # For the host: the upright image, whose corner may lie outside the part that is decoded.
+    corner="i64",
+    strides=("i64", 3),
     frame=_FRAME,
 )
 _ARGUMENTS = Record(
     "Decoding",
-    **dict.fromkeys(("files", "verdicts", "tables", "tiles", "chunks", "streams"), "u64"),
+    **dict.fromkeys(
+        ("files", "verdicts", "scratch", "tables", "tiles", "chunks", "streams"), "u64"
+    ),
     count="i32",
 )
 _CONSTANTS = {
@@ -72,14 +82,12 @@ _CONSTANTS = {
     "TABLES_BYTES": _TABLES_BYTES,
     "TILE_RECORD_BYTES": _TILE_RECORD_BYTES,
     "CHUNK_RECORD_BYTES": _CHUNK_RECORD_BYTES,
-    "OUT_OF_RANGE": 1,
-    "DAMAGED": 2,
-    "UNSYNCHRONISED": 3,
-}
+    "MAX_SEGMENTS": MAX_SEGMENTS,
+} | {name: code for code, name in enumerate(_VERDICTS)}
 SOURCE = declarations(_CONSTANTS, _FILE, _ARGUMENTS) + '#include "jpeg.cu"\n'
-_COUNT, _PREPARE, _UNSTUFF, _PLACE, _DC, _COLOUR = (
+_HEADER, _COUNT, _MEASURE, _UNSTUFF, _PLACE, _DC, _COLOUR = (
     Kernel(SOURCE, f"jpeg_{name}", _THREADS)
-    for name in ("count", "prepare", "unstuff", "place", "dc", "colour")
+    for name in ("header", "count", "measure", "unstuff", "place", "dc", "colour")
 )
 _GUESS, _REPAIR, _INDEX = (
     Kernel(SOURCE, f"jpeg_{name}", _GROUP_CHUNKS + _LEAD_CHUNKS)
@@ -88,18 +96,12 @@ _GUESS, _REPAIR, _INDEX = (
 _IDCT = Kernel(SOURCE, "jpeg_idct", _IDCT_THREADS)
 
 
-class Frame(NamedTuple):
-    """All that depends on the header and the View, but not on the data."""
+class PackedFrame(NamedTuple):
+    """All that depends on the frame header and the View, but not on the data."""
 
     record: bytes
     blocks: int
-    idct_blocks: int
-    colour_blocks: int
-    scratch_bytes: int
-    # The upright image. Only the pixels that the View reads exist, so its corner may not.
-    corner: int
-    shape: tuple[int, int, int]
-    strides: tuple[int, int, int]
+    scratch_bytes: int  # less what grows with the file: see `stream_bytes`
 
 
 def _stored_window(view: View, size: tuple[int, int], turn: int) -> list[tuple[int, int]]:
@@ -118,31 +120,18 @@ def _needed_blocks(low: int, high: int, factor: int, samples: int) -> tuple[int,
     return first, min((high - 1) // factor + margin, samples - 1) // 8 + 1 - first
 
 
-@lru_cache(maxsize=256)
-def _table_cycle(layout: Layout) -> tuple[int, int]:
-    """Whose Huffman tables each block of an MCU uses, two bits each, and when that repeats.
-
-    Where all components share tables, the bits cannot tell one block of an MCU from another, so a
-    decoder's state must not either, or it would never synchronise.
-    """
-    if len({layout.tables[3 * c + 1 : 3 * c + 3] for c in range(3)}) == 1:
-        return 0, 1
-    owners = [c for c, (h, v) in enumerate(layout.sampling) for _ in range(h * v)]
-    return sum(c << 2 * block for block, c in enumerate(owners)), len(owners)
-
-
-@lru_cache(maxsize=4096)
-def frame(layout: Layout, height: int, width: int, turn: int, interval: int, view: View) -> Frame:
+def pack_frame(frame: Frame, turn: int, view: View) -> PackedFrame:
+    height, width, sampling = frame
     swap, *flips = TURNS[turn]
     size = (width, height) if swap else (height, width)
     (top, bottom), (left, right) = _stored_window(view, size, turn)
     left, right = left // 8 * 8, aligned(right, 8)
-    most_across, most_down = (max(factors) for factors in zip(*layout.sampling, strict=True))
+    most_across, most_down = map(max, (1, 1), *sampling)
     mcus_across = blocks_for(width, 8 * most_across)
     mcus = mcus_across * blocks_for(height, 8 * most_down)
 
     components, used, mcu_blocks, idct_blocks = [], 0, 0, 0
-    for across, down in layout.sampling:
+    for across, down in sampling:
         wide, tall = most_across // across, most_down // down
         samples = blocks_for(width, wide), blocks_for(height, tall)
         y, rows = _needed_blocks(top, bottom, tall, samples[1])
@@ -160,13 +149,11 @@ def frame(layout: Layout, height: int, width: int, turn: int, interval: int, vie
     else:
         rgb, corner, plane = used, used - (top * columns + left), rows * columns
         colour_blocks = blocks_for(blocks_for(rows, _COLOUR_ROWS) * columns // 8, _THREADS)
-    blocks, interval = mcus * mcu_blocks, min(interval or mcus, mcus)
-    segments = blocks_for(mcus, interval)
-    positions = used + 3 * plane + 4 * segments
+    blocks, positions = mcus * mcu_blocks, used + 3 * plane + 4 * mcus
     record = _FRAME.pack(
         *(used + 3 * plane, positions, positions + 4 * blocks, rgb),
-        *(len(layout.sampling), mcus_across, mcu_blocks, blocks, interval, segments),
-        *(*_table_cycle(layout), top, left, rows, columns, b"".join(components)),
+        *(len(sampling), mcus_across, mcu_blocks, blocks),
+        *(top, left, rows, columns, b"".join(components)),
     )
 
     strides = [1, columns] if swap else [columns, 1]
@@ -174,52 +161,45 @@ def frame(layout: Layout, height: int, width: int, turn: int, interval: int, vie
         if flip:
             corner += (size[axis] - 1) * strides[axis]
             strides[axis] *= -1
-    scratch_bytes = aligned(positions + 6 * blocks)
-    upright = corner, (*size, 3), (strides[0], strides[1], plane)
-    return Frame(record, blocks, idct_blocks, colour_blocks, scratch_bytes, *upright)
+    own = aligned(positions + 6 * blocks)
+    record = _FILE.pack(
+        0, 0, idct_blocks, colour_blocks, own, 0, 0, corner, *strides, plane, record
+    )
+    return PackedFrame(record, blocks, own + _TABLES_BYTES + 3 * _TILE_BYTES)
 
 
-def scratch_bytes(file: Jpeg, frame: Frame) -> int:
-    """An upper bound; the records of tiles and chunks add under an eighth to the stream."""
-    return frame.scratch_bytes + (len(file.data) * 9 // 8 & -16) + _TABLES_BYTES + 3 * _TILE_BYTES
+def stream_bytes(file_bytes: int) -> int:
+    """A bound on the scratch memory for the stream, and the records of its tiles and chunks."""
+    return file_bytes + file_bytes // 8
 
 
 def decode(
     space: Workspace,
-    files: Sequence[Jpeg],
-    frames: Sequence[Frame],
+    frames: Sequence[bytes],
     addresses: Sequence[int],
+    sizes: Sequence[int],
     scratch: int,
-) -> tuple[list[DeviceArray], Callable[[], list[int]]]:
-    """Queue the decoding of files that are on the device. Also gives a wait for their verdicts."""
-    rows, images = [], []
-    tiles = groups = idct = colour = 0
-    for file, frame, address in zip(files, frames, addresses, strict=True):
-        size, scan = len(file.data), file.scan
-        own_tiles = (size - (scan & -16)) // _TILE_BYTES + 1
-        rows.append(
-            _FILE.pack(
-                *(address, scratch, size, scan, own_tiles, tiles, groups, idct, colour),
-                *(file.is_rgb, *file.tables, frame.record),
-            )
-        )
-        images.append(DeviceArray(scratch + frame.corner, frame.shape, frame.strides, U8))
-        scratch += frame.scratch_bytes
-        tiles += own_tiles
-        groups += (size - scan) // _GROUP_BYTES + 1
-        idct += frame.idct_blocks
-        colour += frame.colour_blocks
+) -> tuple[Array, Callable[[], list[int]]]:
+    """Queue the decoding of files on the device.
 
-    count = len(rows)
-    table = space.put(b"".join([*rows, bytes(4 * count)]), space.inbox)
-    verdicts = table + count * _FILE.size
-    streams = scratch + count * _TABLES_BYTES
+    Gives the images' addresses and strides, and a function that waits for their verdicts.
+    """
+    files, count = table_of(frames), len(frames)
+    files[:, 5], files[:, 6] = addresses, sizes
+    files[:, :2] = files[:, 6:7] // np.array([_TILE_BYTES, _GROUP_BYTES]) + 1
+    tiles, groups, idct, colour, used = lay_end_to_end(files[:, :5])
+    table = space.put(files.tobytes() + bytes(4 * count), space.inbox)
+    verdicts, tables = table + files.nbytes, scratch + used
+    streams = tables + count * _TABLES_BYTES
     tile_records = streams + tiles * _TILE_BYTES
     chunks = tile_records + tiles * _TILE_RECORD_BYTES
-    argument = _ARGUMENTS.pack(table, verdicts, scratch, tile_records, chunks, streams, count)
+    argument = _ARGUMENTS.pack(
+        table, verdicts, scratch, tables, tile_records, chunks, streams, count
+    )
     for kernel, blocks in (
+        (_HEADER, 3 * count),
         (_COUNT, tiles),
-        (_PREPARE, 4 * count),
+        (_MEASURE, count),
         (_UNSTUFF, tiles),
         (_GUESS, groups),
         *[(_REPAIR, groups)] * _REPAIRS,
@@ -238,4 +218,5 @@ def decode(
         arrived.synchronize()
         return memoryview(ctypes.string_at(mailbox, 4 * count)).cast("I").tolist()
 
-    return images, wait
+    files[:, 7] += files[:, 4] + scratch
+    return files[:, 7:11], wait

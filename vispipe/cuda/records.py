@@ -1,7 +1,11 @@
 """Structs that the host fills and the kernels read, defined once for both."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from vispipe.dtypes import Array
 
 _CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f64": "d"}
 
@@ -44,6 +48,18 @@ def declarations(constants: Mapping[str, int], *records: Record) -> str:
     )
     structs = dict.fromkeys(text for record in records for text in record.texts())
     return '#include "prelude.cuh"\n' + numbers + "".join(structs)
+
+
+def table_of(records: Sequence[bytes]) -> Array:
+    """Packed records as rows of 64-bit words, to fill in a field of all of them at once."""
+    return np.frombuffer(bytearray().join(records), np.int64).reshape(len(records), -1)
+
+
+def lay_end_to_end(sizes: Array) -> list[int]:
+    """Turn each column of sizes into offsets, in place. Gives the columns' totals."""
+    ends = sizes.cumsum(axis=0)
+    np.subtract(ends, sizes, out=sizes)
+    return list(ends[-1].tolist())
 
 
 def aligned(size: int, alignment: int = 16) -> int:

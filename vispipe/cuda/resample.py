@@ -1,17 +1,18 @@
 """Launches kernels/resample.cu: three launches for each level of resizing, whatever the batch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from vispipe.cuda.driver import Kernel
-from vispipe.cuda.records import Record, aligned, blocks_for, declarations
+from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end, table_of
 from vispipe.cuda.workspace import Workspace
 from vispipe.decode.arrays import DeviceArray
-from vispipe.dtypes import U8
+from vispipe.dtypes import U8, Array
 from vispipe.views import FILTERS, Axis, View
 
-_TAPS_THREADS, _PASS_THREADS, _ROW_QUADS = 256, 128, 16
+_TAPS_THREADS, _PASS_THREADS, _ROW_QUADS, _DOWN_ROWS = 256, 128, 16, 4
 
 _AXIS = Record(
     "Axis",
@@ -24,14 +25,11 @@ _AXIS = Record(
 _VIEW = Record(
     "View", across=_AXIS, down=_AXIS, between="i64", target_offset="i64", plane="i64", swapped="i32"
 )
+# A packed View holds sizes in the first four fields; a batch turns them into positions.
 _JOB = Record(
     "Job",
-    source="u64",
+    **dict.fromkeys(("target", "scratch", "first_across", "first_down", "source"), "i64"),
     strides=("i64", 3),
-    target="u64",
-    scratch="u64",
-    first_across="i32",
-    first_down="i32",
     view=_VIEW,
 )
 _ARGUMENTS = Record("Resampling", jobs="u64", count="i32")
@@ -39,6 +37,8 @@ _CONSTANTS = {name.upper(): code for code, name in enumerate(FILTERS)} | {
     "TAPS_THREADS": _TAPS_THREADS,
     "PASS_THREADS": _PASS_THREADS,
     "ROW_QUADS": _ROW_QUADS,
+    "DOWN_ROWS": _DOWN_ROWS,
+    "ACROSS_BLOCKS": 5,
 }
 SOURCE = declarations(_CONSTANTS, _JOB, _ARGUMENTS) + '#include "resample.cu"\n'
 _TAPS = Kernel(SOURCE, "taps", _TAPS_THREADS)
@@ -47,11 +47,9 @@ _DOWN = Kernel(SOURCE, "down", _PASS_THREADS)
 
 
 class Packed(NamedTuple):
-    """All that depends on a View alone, so that an image costs one `pack`."""
+    """All that depends on a View alone."""
 
     record: bytes
-    across_blocks: int
-    down_blocks: int
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
     target_bytes: int
@@ -60,7 +58,6 @@ class Packed(NamedTuple):
     parent: "Packed | None"
 
 
-@lru_cache(maxsize=4096)
 def pack(view: View) -> Packed:
     height, width = view.size
     plane = aligned(height * width)
@@ -73,15 +70,20 @@ def pack(view: View) -> Packed:
     offset = view.rows.offset * width + view.columns.offset
     scratch = between + 12 * row_quads * pitch
     parent = pack(view.parent) if view.parent else None
+    scratch = max(scratch, parent.scratch_bytes) if parent else scratch
     return Packed(
-        _VIEW.pack(across_record, down_record, between, offset, plane, view.rows_first),
-        blocks_for(across.count, 32) * blocks_for(row_quads, _ROW_QUADS),
-        blocks_for(down.count * pitch // 4, _PASS_THREADS),
+        _JOB.pack(
+            *(3 * plane, scratch),
+            blocks_for(across.count, 32) * blocks_for(row_quads, _ROW_QUADS),
+            blocks_for(blocks_for(down.count, _DOWN_ROWS) * pitch // 4, _PASS_THREADS),
+            *(0, 0, 0, 0),
+            _VIEW.pack(across_record, down_record, between, offset, plane, view.rows_first),
+        ),
         (height, width, 3),
         (width, 1, plane),
         3 * plane,
         view.has_border,
-        max(scratch, parent.scratch_bytes) + parent.target_bytes if parent else scratch,
+        scratch + parent.target_bytes if parent else scratch,
         parent,
     )
 
@@ -98,38 +100,31 @@ def _pack_axis(axis: Axis, weights: int, stride: int) -> tuple[bytes, int, int]:
     return record, aligned(axis.count * (16 * quads + 4)), high - low
 
 
+def places_of(images: Sequence[DeviceArray]) -> Array:
+    """A row for each image: its address, and its strides for rows, columns and channels."""
+    return np.array([(image.address, *image.strides) for image in images], np.int64)
+
+
 def resample(
-    space: Workspace, images: Sequence[DeviceArray], views: Sequence[Packed], scratch: int
+    space: Workspace, places: Array, views: Sequence[Packed], scratch: int, target: int = 0
 ) -> list[DeviceArray]:
-    """The results stay until the batch is done. `scratch` has every view's `scratch_bytes`."""
-    size = sum([view.target_bytes for view in views])
-    return _level(space, list(images), views, space.kept.take(size), scratch)
-
-
-def _level(
-    space: Workspace, images: list[DeviceArray], views: Sequence[Packed], target: int, scratch: int
-) -> list[DeviceArray]:
-    if chained := {index: view.parent for index, view in enumerate(views) if view.parent}:
-        parents = list(chained.values())
-        free = scratch + sum(parent.target_bytes for parent in parents)
-        made = _level(space, [images[index] for index in chained], parents, scratch, free)
-        for index, image in zip(chained, made, strict=True):
-            images[index] = image
-        scratch = free
-    if any([view.has_border for view in views]):
-        space.driver.clear(target, sum([view.target_bytes for view in views]), space.stream)
-    jobs, results, across, down = [], [], 0, 0
-    for image, view in zip(images, views, strict=True):
-        jobs.append(
-            _JOB.pack(image.address, *image.strides, target, scratch, across, down, view.record)
-        )
-        results.append(DeviceArray(target, view.shape, view.strides, U8))
-        target += view.target_bytes
-        scratch += view.scratch_bytes - (view.parent.target_bytes if view.parent else 0)
-        across += view.across_blocks
-        down += view.down_blocks
-    argument = _ARGUMENTS.pack(space.put(b"".join(jobs), space.inbox), len(jobs))
+    """`scratch` has every view's `scratch_bytes`. By default, results last as long as the batch."""
+    if parents := {index: view.parent for index, view in enumerate(views) if view.parent}:
+        chained, free = list(parents), scratch + sum(view.target_bytes for view in parents.values())
+        made = resample(space, places[chained], list(parents.values()), free, scratch)
+        places[chained], scratch = places_of(made), free
+    jobs = table_of([view.record for view in views])
+    size, _, across, down = lay_end_to_end(jobs[:, :4])
+    target = target or space.kept.take(size)
+    jobs[:, :2] += target, scratch
+    jobs[:, 4:8] = places
+    if True in [view.has_border for view in views]:
+        space.driver.clear(target, size, space.stream)
+    argument = _ARGUMENTS.pack(space.put(jobs.tobytes(), space.inbox), len(jobs))
     space.launch(_TAPS, 2 * len(jobs), argument)
     space.launch(_ACROSS, across, argument)
     space.launch(_DOWN, down, argument)
-    return results
+    return [
+        DeviceArray(address, view.shape, view.strides, U8)
+        for address, view in zip(jobs[:, 0].tolist(), views, strict=True)
+    ]

@@ -32,7 +32,7 @@ def lay_out(
     group: int,
     spacings: tuple[Spacing, ...],
 ) -> Launch:
-    """Orders the dimensions that threads count through, fastest first. The target's spacing leads."""
+    """Orders the dimensions that threads count through, fastest first. The target leads."""
     sizes = dict(shape)
 
     def along(axis: str | None) -> list[int]:
@@ -45,7 +45,7 @@ def lay_out(
     # Neighbours that every operand walks evenly become one dimension, for fewer divisions.
     dimensions = [(sizes[tiling.lane] if tiling.lane else 1, along(tiling.lane))]
     for axis in reversed(sizes):
-        if axis not in (BATCH, tiling.lane, tiling.short, reduced) and sizes[axis] > 1:
+        if axis not in (BATCH, tiling.lane, tiling.runs) and sizes[axis] > 1:
             extent, strides = dimensions[-1]
             can_merge = extent > 1 and (len(dimensions) > 1 or tiling.lane != reduced)
             if can_merge and along(axis) == [extent * stride for stride in strides]:
@@ -55,27 +55,28 @@ def lay_out(
 
     length, lane = dimensions[0]
     tiles, tile_strides = blocks_for(length, lanes), [lanes * stride for stride in lane]
-    if reduced and reduced == tiling.lane:
-        tiles, tile_strides[0] = blocks_for(tiles, group) * group, lane[0]
-    dimensions[0], lane_dimension = (tiles, tile_strides), 0
-    if not reduced and (quick := _quicker_dimension(dimensions, lane)):
+    spread, run = 0, along(tiling.runs)
+    if tiling.runs == tiling.lane:
+        tiles = blocks_for(tiles, tiling.width * group) * group
+        spread = tiles * lanes
+        run = [spread * stride for stride in lane]
+        if reduced:  # the target has one element for each group of tiles
+            tile_strides[0], run[0] = lane[0], tiles // group * lane[0]
+    dimensions[0] = tiles, tile_strides
+    if quick := not reduced and _quicker_dimension(dimensions, lane):
         dimensions.insert(0, dimensions.pop(quick))
-        lane_dimension = 1
-    still = [0] * len(spacings)
-    dimensions += [(1, still)] * (rank - len(dimensions))
-    step = still
+    step = [0] * len(spacings)
+    dimensions += [(1, step)] * (rank - len(dimensions))
     if reduced and reduced != tiling.lane:
-        step = along(reduced)
+        step = run
         strides = [step[0], *(group * stride for stride in step[1:])]
         dimensions[-1] = blocks_for(sizes[reduced], group), strides
 
     rows, extents = sizes.get(BATCH, 1), [extent for extent, _ in dimensions]
-    fields = zip(
-        along(BATCH), lane, along(tiling.short), step, *(s for _, s in dimensions), strict=True
-    )
+    fields = zip(along(BATCH), lane, run, step, *(s for _, s in dimensions), strict=True)
     return Launch(
         blocks_for(rows * math.prod(extents), THREADS),
-        (rows, length, sizes[reduced] if reduced else 0, group, lane_dimension, *extents),
+        (rows, length, spread, sizes[reduced] if reduced else 0, group, bool(quick), *extents),
         list(fields),
     )
 

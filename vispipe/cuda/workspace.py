@@ -18,10 +18,11 @@ from vispipe.dtypes import Array
 from vispipe.timings import Timings
 
 STAGING_BYTES = 256 << 20  # more than this is uploaded in waves
-_IDLE_BYTES = 1 << 30  # a larger block is freed after its batch
+_IDLE_BYTES = 1 << 30  # a larger block is freed once batches stop needing it
 _COPIERS = 6
-_SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
+_SHARE_BYTES = 2 << 20  # less is not worth waking a thread for
 _MAX_IDLE_WORKSPACES = 4
+_PADDING = [bytes(size) for size in range(16)]
 # A buffer and its size. An address stands for memory that the caller keeps alive.
 Part = tuple[bytes | int, int]
 
@@ -33,24 +34,27 @@ class Arena:
         self._allocate = allocate
         self._blocks: list[Memory] = []
         self._mark = 0
-        self._wanted = 1 << 16
+        self._wanted = 0
         self.taken = 0
 
     def take(self, size: int) -> int:
         size = aligned(max(size, 1), 256)
         self.taken += size
         if not self._blocks or self._mark + size > self._blocks[-1].size:
-            self._blocks.append(self._allocate(max(size, self._wanted)))
-            self._mark, self._wanted = 0, 1 << 16
+            if self._mark == 0:
+                self._blocks.clear()
+            # Batches vary, and allocating is slow: pinned memory takes a millisecond a megabyte.
+            wanted = max(size, self._wanted)
+            self._blocks.append(self._allocate(wanted + min(wanted // 4, 64 << 20) + (1 << 20)))
+            self._mark = self._wanted = 0
         self._mark += size
         return self._blocks[-1].address + self._mark - size
 
     def rewind(self) -> None:
         """Only when the GPU has finished with everything taken."""
-        if len(self._blocks) > 1 or (
-            self._blocks and self._blocks[0].size > _IDLE_BYTES >= self.taken
-        ):
-            self._blocks, self._wanted = [], self.taken + self.taken // 8
+        sizes = [block.size for block in self._blocks]
+        if len(sizes) > 1 or sum(sizes) > _IDLE_BYTES >= 2 * self.taken:
+            self._blocks, self._wanted = [], self.taken
         self._mark = self.taken = 0
 
 
@@ -118,7 +122,9 @@ class Workspace:
 
     def put(self, table: bytes, arena: Arena) -> int:
         target = arena.take(len(table))
-        self._stage(target, [(table, len(table))], [0, len(table)])
+        staged = self._staging_for(len(table))
+        ctypes.memmove(staged, table, len(table))
+        self.driver.copy(target, staged, len(table), self.stream)
         return target
 
     def upload(self, parts: Sequence[Part], arena: Arena) -> list[int]:
@@ -137,14 +143,17 @@ class Workspace:
             for address, (a, low, _) in zip(addresses, spans, strict=True)
         ]
 
+    def _staging_for(self, size: int) -> int:
+        if self.staging.taken + size > STAGING_BYTES:
+            self.stream.synchronize()
+            self.staging.rewind()
+        return self.staging.take(size)
+
     def _stage(self, target: int, parts: Sequence[Part], offsets: list[int]) -> None:
         total = offsets[-1]
         for start in range(0, total, STAGING_BYTES):
             stop = min(start + STAGING_BYTES, total)
-            if self.staging.taken + stop - start > STAGING_BYTES:
-                self.stream.synchronize()
-                self.staging.rewind()
-            base = self.staging.take(stop - start) - start
+            base = self._staging_for(stop - start) - start
             # Each share crosses the bus while the later ones are still being gathered.
             shares = min((stop - start) // _SHARE_BYTES, 3 * _COPIERS) or 1
             edges = [start + (stop - start) * share // shares for share in range(shares + 1)]
@@ -157,8 +166,14 @@ class Workspace:
 def _gather(job: tuple[int, Sequence[Part], list[int], int, int]) -> tuple[int, int]:
     """Copy to `base` whatever of the parts falls between two offsets."""
     base, parts, offsets, low, high = job
-    for index in range(bisect.bisect_right(offsets, low) - 1, bisect.bisect_left(offsets, high)):
-        (source, size), start = parts[index], offsets[index]
+    first, stop = bisect.bisect_right(offsets, low) - 1, bisect.bisect_left(offsets, high)
+    pieces = [(*parts[i], offsets[i]) for i in range(first, stop)]
+    inner = pieces[1:-1]
+    if len(inner) > 4 and all([type(source) is bytes for source, _, _ in inner]):
+        # Copying twice is quicker than taking the interpreter's lock back after each small file.
+        joined = b"".join([x for data, size, _ in inner for x in (data, _PADDING[-size % 16])])  # type: ignore[misc]
+        pieces[1:-1] = [(joined, len(joined), inner[0][2])]
+    for source, size, start in pieces:
         if start < low:
             if isinstance(source, bytes):
                 source = np.frombuffer(source, np.uint8).ctypes.data
@@ -188,9 +203,9 @@ class Workspaces:
 
     def acquire(self) -> Workspace:
         with self._lock:
-            space = next((space for space in self._idle if space.done.done), None)
+            space = next((space for space in reversed(self._idle) if space.done.done), None)
             if space is None and len(self._idle) >= 2:  # enough to keep the GPU fed
-                space = self._idle[0]
+                space = self._idle[-2]
             if space is None:
                 return Workspace(self._driver, self._copiers)
             self._idle.remove(space)

@@ -10,8 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vispipe.config import Input
-from vispipe.decode import orientation
-from vispipe.decode.jpeg import Jpeg
+from vispipe.decode import jpeg, orientation
 from vispipe.dtypes import Array
 from vispipe.errors import InputError
 
@@ -33,20 +32,30 @@ def check_size(height: int, width: int, policy: Input) -> None:
         raise InputError(f"the image is empty ({width}x{height} pixels)")
 
 
-def decode_jpeg(jpeg: Jpeg, policy: Input) -> Array:
-    """Straight to libjpeg, so that metadata which the GPU route skips cannot fail this one."""
-    check_size(jpeg.height, jpeg.width, policy)
-    mode = "L" if len(jpeg.layout.sampling) == 1 else "RGB"
+def decode_bytes(data: bytes, policy: Input) -> Array:
+    found = jpeg.signature(data, policy.orientation, to_scan=True)
+    if not isinstance(found, str) and isinstance(frame := jpeg.read_frame(found[1]), jpeg.Frame):
+        return orientation.upright(_decode_jpeg(data, frame, policy), found[2])
+    return _decode(_open(data), policy)
+
+
+def _decode_jpeg(data: bytes, frame: jpeg.Frame, policy: Input) -> Array:
+    """Straight to libjpeg, so that metadata which the GPU route skips cannot fail this one.
+
+    Pillow writes into our array, which spares a copy made under the interpreter's lock.
+    """
+    check_size(frame.height, frame.width, policy)
+    mode = "L" if len(frame.sampling) == 1 else "RGBX"
+    pixels = np.zeros((frame.height, frame.width, len(mode)), np.uint8)
+    image = Image.frombuffer(mode, (frame.width, frame.height), pixels, "raw", mode, 0, 1)
     try:
-        image = Image.frombytes(mode, (jpeg.width, jpeg.height), jpeg.data, "jpeg", mode, "")
+        image.frombytes(data, "jpeg", mode[:3], "")
     except ValueError as error:
         state = "truncated" if "not enough" in str(error) else "damaged"
         raise InputError(f"the JPEG data is {state}") from None
-    return orientation.upright(as_rgb(np.asarray(image), policy), jpeg.orientation)
-
-
-def decode_bytes(data: bytes, policy: Input) -> Array:
-    return _decode(_open(data), policy)
+    if not image.readonly:  # Pillow has moved to memory of its own
+        pixels = np.asarray(image).reshape(pixels.shape)
+    return as_rgb(pixels[..., :3], policy)
 
 
 def decode_image(image: Image.Image, policy: Input) -> Array:

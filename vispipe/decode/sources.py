@@ -8,9 +8,8 @@ from PIL import Image
 
 from vispipe import tensor_files
 from vispipe.config import Input
-from vispipe.decode import arrays, jpeg, pillow
-from vispipe.decode.arrays import Tensor
-from vispipe.dtypes import NAMES, U8, Array
+from vispipe.decode import arrays, pillow
+from vispipe.dtypes import NAMES, U8, Array, DType
 from vispipe.errors import InputError, shape_text
 from vispipe.timings import Timings
 
@@ -47,14 +46,8 @@ def pixels(item: Any, policy: Input, timings: Timings) -> Array:
         with timings.span("read"):
             item = read_file(item)
     if isinstance(item, BUFFERS):
-        data = bytes(item)
-        item = jpeg.parse(data, policy.orientation)
-        if isinstance(item, str):
-            with timings.span("decode"):
-                return pillow.decode_bytes(data, policy)
-    if isinstance(item, jpeg.Jpeg):
         with timings.span("decode"):
-            return pillow.decode_jpeg(item, policy)
+            return pillow.decode_bytes(bytes(item), policy)
     if isinstance(item, Image.Image):
         with timings.span("decode"):
             return pillow.decode_image(item, policy)
@@ -63,15 +56,14 @@ def pixels(item: Any, policy: Input, timings: Timings) -> Array:
             f"expected a path, bytes, a PIL image or an array, not {type(item).__name__}"
         )
     array = arrays.to_host(item)
-    check_pixels(array, policy)
+    check_pixels(array.shape, array.dtype, policy)
     return pillow.as_rgb(array, policy)
 
 
-def check_pixels(array: Tensor, policy: Input) -> None:
-    shape = array.shape
-    if array.dtype != U8:
+def check_pixels(shape: tuple[int, ...], dtype: DType, policy: Input) -> None:
+    if dtype != U8:
         raise InputError(
-            f"an image array must be u8, not {NAMES[array.dtype]}; "
+            f"an image array must be u8, not {NAMES[dtype]}; "
             'for other types use [input] kind = "tensor"'
         )
     if len(shape) != 2 and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
