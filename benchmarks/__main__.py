@@ -35,6 +35,6 @@ print(
 for name in arguments.only or (GROUPS if has_gpu else ["cpu"]):
     rows = list(GROUPS[name](arguments.photos))
     print(
-        f"\n### {name}\n\n| Measure | vispipe | Peer | Its figure | Speed-up |\n|---|--:|---|--:|--:|"
+        f"\n### {name}\n\n| Measure | vispipe | Peer | Its figure | Ratio |\n|---|--:|---|--:|--:|"
     )
     print("\n".join(row.line() for row in rows), flush=True)

@@ -89,7 +89,7 @@ def end_to_end(folder: Path) -> Iterator[Row]:
         count, batch = len(files), pipe(files)
         _check(batch, _reference(folder, name))
         print(
-            f"{name}: {sum(map(len, files)) / count / 1000:.0f} kB a file, {batch.timings['routes']}"
+            f"{name}: {sum(map(len, files)) / count / 1000:.0f} kB each, {batch.timings['routes']}"
         )
         rate = count / median(partial(pipe, files))
         for peer, decode in _decoders(files).items():

@@ -76,18 +76,24 @@ struct Group {
     Reader reader(t * CHUNK_BITS + (entry & 255), [=](u32 i) { return words[i + i / 32]; });
     const u32 pattern = image.header.pattern, period = image.header.period;
     u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0, set = pattern >> 2 * b & 3;
+    // Moved by differences, or the compiler would work out the address of `staged` at every step.
+    const u32* entries = staged.lookups[set % STAGED_SETS].entries;
+    const auto enter_block = [&](u32 number) {
+      const u32 before = set % STAGED_SETS;
+      k = 0, b = number, set = pattern >> 2 * b & 3;
+      entries += i32(set % STAGED_SETS - before) * i32(Lookups::ENTRIES);
+    };
 
     const auto look_up = [&](u32 window) {
       const u32 index = k ? Lookups::ac_index(window) : Lookups::dc_index(window);
-      const u32 found = set < STAGED_SETS ? staged.lookups[set].entries[index] : 0;
-      return found ? found : image.tables.codes[set][k != 0].decode(window, k == 0);
+      const u32 found = entries[index];
+      return found && set < STAGED_SETS ? found : image.tables.codes[set][k != 0].decode(window, k == 0);
     };
     const auto take = [&](u32 step, u32 found, u32 window) {
       visitor.step(blocks, k, step, found, window, origin + reader.position);
       reader.skip(step_length(step));
-      const u32 next = b + 1 == period ? 0 : b + 1, next_set = pattern >> 2 * next & 3;
       k += step_advance(step);
-      if (k >= 64) k = 0, b = next, set = next_set, blocks++;
+      if (k >= 64) enter_block(b + 1 == period ? 0 : b + 1), blocks++;
     };
 
     for (u32 segment = segment_at(origin + reader.position); i32(reader.position) < end;) {
@@ -104,8 +110,7 @@ struct Group {
       }
       if (i32(reader.position) == limit && ++segment < image.header.segments) {
         visitor.restart(blocks, k, segment);
-        b = k = 0;
-        set = pattern & 3;
+        enter_block(0);
       }
     }
     return {entry, (reader.position - end) | b << 8 | k << 16, blocks};

@@ -1,4 +1,4 @@
-"""Image files to the tensor that a vision model expects, with the reference preprocessing's bits."""
+"""Image files to the tensor that a vision model expects, with the reference's bits."""
 
 from vispipe.batch import Batch
 from vispipe.errors import ConfigError, DeviceError, Error, InputError

@@ -74,10 +74,14 @@ def attempt(function: Callable[..., T], *args: Any) -> T | InputError:
         return InputError("there is not enough memory to process it")
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class Workers:
     def __init__(self) -> None:
-        available = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        self.count = len(available) if available else os.cpu_count() or 1
+        self.count = cores()
         self.pool = ThreadPoolExecutor(self.count, thread_name_prefix="vispipe")
 
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

@@ -11,10 +11,10 @@ from vispipe.timings import Timings
 
 
 class Batch(Mapping[str, Any]):
-    """The outputs by name: CuPy arrays on CUDA, NumPy arrays on the CPU. They belong to the caller.
+    """The outputs by name: CuPy arrays on CUDA, NumPy arrays on the CPU. They are the caller's.
 
-    `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the others
-    to their errors. `splits[name][k]` is the (start, stop) of input `indices[k]`'s rows in an output.
+    `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the
+    others to their errors. `splits[name][k]` is (start, stop) for input `indices[k]`'s rows.
     """
 
     def __init__(

@@ -130,7 +130,7 @@ class Expr:
         return self if dtype == self.dtype else Expr("cast", (self,), dtype, self.axes)
 
     def like(self, other: Expr) -> Expr:
-        """The same values, broadcast over `other`'s axes too and, if it has them all, in its order."""
+        """The same values over `other`'s axes too, and in its order if it has them all."""
         first, second = (other, self) if set(self.axes) <= set(other.axes) else (self, other)
         return replace(self, axes=_merge([first, second]))
 

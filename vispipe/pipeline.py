@@ -26,6 +26,7 @@ from vispipe.plan import Plan
 from vispipe.timings import Timings
 
 _log = logging.getLogger("vispipe")
+DEFAULT_SCRATCH_BYTES = 2 << 30
 OnError = Literal["raise", "skip"]
 # Batches that `map` loads at once: while one is on the GPU, the CPU prepares the other.
 _AHEAD = 2
@@ -49,11 +50,11 @@ class Pipeline:
 
     def __init__(
         self,
-        config: configs.ConfigSource,
+        config: configs.ConfigSource | configs.Config,
         device: str = "auto",
         dtype: Any = None,
         *,
-        max_scratch_bytes: int = 2 << 30,
+        max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
     ) -> None:
         loaded = config if isinstance(config, configs.Config) else configs.load(config)
         if dtype is not None:

@@ -8,7 +8,20 @@ from vispipe.config import Call, Config
 from vispipe.dtypes import BOOL, F32, U8, DType
 from vispipe.errors import ConfigError, InputError, shape_text, unknown
 from vispipe.evaluate import evaluate
-from vispipe.expr import BATCH, CHANNEL, COLUMN, ROW, Expr, Inside, Leaf, constant, leaves, load
+from vispipe.expr import (
+    BATCH,
+    CHANNEL,
+    COLUMN,
+    ROW,
+    Expr,
+    Fold,
+    Inside,
+    Leaf,
+    Product,
+    constant,
+    leaves,
+    load,
+)
 from vispipe.program import Check, Program
 from vispipe.rewrite import into_choices
 from vispipe.schema import located
@@ -35,7 +48,7 @@ class Plan:
             size = self.pads[0].arguments.get("size") if self.pads else None
             self.pad_size = geometry.pair(size) if size else None
             self.shape: PartialShape = self._fixed_shape()
-        # With f32 standing in for types that only a call will tell, this finds the config's faults.
+        # This finds the config's faults now. f32 stands in for types that only a call will tell.
         self.example = self.program(U8 if self.is_image else F32)
 
     def _check_order(self) -> None:
@@ -59,22 +72,22 @@ class Plan:
         if not self.is_image:
             return (None,) * len(self.axes)
         try:
-            sizes = {self._resample(*probe).size for probe in _PROBES}
+            sizes = {self.resample(*probe, self.geometry).size for probe in _PROBES}
         except InputError:
             sizes = set()
         fixed = sizes.pop() if len(sizes) == 1 and not self.pads else (None, None)
         return (None, *(self.pad_size or fixed), 3)
 
-    def _resample(self, height: int, width: int) -> View:
+    def resample(self, height: int, width: int, calls: list[Call]) -> View:
         view = View.whole(height, width)
-        for call in self.geometry:
+        for call in calls:
             with located(call.place):
                 view = call.stage.function(view, **call.arguments)
         return view
 
     def _view(self, height: int, width: int) -> View:
         """What becomes of an upright image of this size. Raises InputError if it cannot be used."""
-        view, limit = self._resample(height, width), self.config.input.max_pixels
+        view, limit = self.resample(height, width, self.geometry), self.config.input.max_pixels
         if view.peak_pixels() > limit:
             raise InputError(
                 f"its {width}x{height} pixels would grow to {view.peak_pixels():,} in the resize, "
@@ -82,7 +95,7 @@ class Plan:
             )
         if self.pad_size and (view.size[0] > self.pad_size[0] or view.size[1] > self.pad_size[1]):
             raise InputError(
-                f"its size {shape_text(view.size)} exceeds the padded size {shape_text(self.pad_size)}"
+                f"it is {shape_text(view.size)}, larger than pad's {shape_text(self.pad_size)}"
             )
         return view
 
@@ -176,19 +189,12 @@ class Trace:
 
     def _record(self, result: Expr, stages: list[str]) -> Expr:
         """Name the kernels that this stage ends."""
-        pending = leaves(result)
-        ended = False
+        pending, ended = leaves(result), False
         while pending:
             leaf = pending.pop()
-            if (
-                leaf.recipe is not None
-                and not isinstance(leaf.recipe, Inside)
-                and leaf not in self.names
-            ):
+            if isinstance(leaf.recipe, Fold | Product) and leaf not in self.names:
                 self.names[leaf], ended = " + ".join(stages), True
-                pending += [
-                    x for part in leaf.recipe if isinstance(part, Expr) for x in leaves(part)
-                ]  # type: ignore[union-attr]
+                pending += leaves(leaf.recipe[0])
         if not self.config.fused:
             return load(self._store(result, stages[-1]))
         self.fused[result] = [] if ended else stages

@@ -1,4 +1,4 @@
-"""An expression cut into the steps that a back end runs: one for each result that goes to memory."""
+"""The steps that a back end runs: one for each result of an expression that goes to memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -34,7 +34,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The keyword arguments that `table` gives `function`. The caller handles the keys in `also`."""
+    """The keyword arguments that `table` gives `function`. Keys in `also` are the caller's."""
     if not isinstance(table, Mapping):
         raise ConfigError(f"expected a table, got {table!r}")
     known = parameters(function)

@@ -29,7 +29,7 @@ def _sin_pi(x: Array) -> Array:
     series = np.ones_like(r)
     for n in range(22, 0, -2):
         series = 1 - r * r * series * (1 / (n * (n + 1)))
-    return np.where(whole % 2 == 0, r, -r) * series
+    return np.where(whole % 2 == 0, r * series, -r * series)
 
 
 def _sinc(x: Array) -> Array:
@@ -60,12 +60,12 @@ _SHAPES: dict[str, Callable[[Array], Array]] = {
 
 def picks(axis: Axis) -> Array:
     """The source sample of each kept output, for the filters that copy one."""
-    outputs = np.arange(axis.first, axis.first + axis.count)
+    outputs = np.arange(axis.first, axis.first + axis.kept)
     if axis.filter == "copy":
         return outputs
     if axis.filter == "pick_pillow":
         # Pillow adds the step up, and the rounding errors decide ties.
-        steps = np.full(axis.first + axis.count, axis.length / axis.resized)
+        steps = np.full(axis.first + axis.kept, axis.length / axis.resized)
         steps[0] *= 0.5
         positions = np.cumsum(steps)[axis.first :]
     else:
@@ -81,10 +81,10 @@ def taps(axis: Axis) -> Taps:
         starts, weights = _normalised(axis, 0, axis.resized)
         largest = weights.max()
         bits = max(b for b in range(PILLOW_BITS + 1) if int(0.5 + largest * (1 << b)) < 1 << 15)
-        kept = slice(axis.first, axis.first + axis.count)
+        kept = slice(axis.first, axis.first + axis.kept)
         starts, weights = starts[kept], weights[kept]
     else:
-        starts, weights = _normalised(axis, axis.first, axis.count)
+        starts, weights = _normalised(axis, axis.first, axis.kept)
         bits = _ENLARGING_BITS if axis.short_weights else PILLOW_BITS
     return Taps(starts, (weights * (1 << bits) + np.copysign(0.5, weights)).astype(np.int32), bits)
 

@@ -34,7 +34,7 @@ def read(path: Path, key: str | None = None, untyped_as: DType | None = None) ->
 
 def _npy(path: Path, untyped_as: DType | None) -> Array:
     # Mapping checks the header's shape against the file's size before anything is allocated.
-    array = np.array(np.lib.format.open_memmap(os.fspath(path), mode="r"))  # type: ignore[no-untyped-call]
+    array = np.array(np.lib.format.open_memmap(os.fspath(path), mode="r"))
     if array.dtype.kind == "V" and array.dtype not in dtypes.NAMES and not array.dtype.names:
         if untyped_as is None or untyped_as.itemsize != array.itemsize:
             raise InputError("the file has no element type (np.save loses bf16); use .safetensors")

@@ -19,16 +19,16 @@ MAX_SIDE = 1 << 24
 
 
 class Axis(NamedTuple):
-    """Samples origin..origin+length become `resized`, of which first..first+count are kept.
+    """Samples origin..origin+length become `resized`, of which `kept` are used, from `first`.
 
-    The kept ones land at `offset` in an output of `extent` samples; the rest of it is black.
+    Those land at `offset` in an output of `extent` samples; the rest of it is black.
     """
 
     origin: int
     length: int
     resized: int
     first: int
-    count: int
+    kept: int
     offset: int
     extent: int
     filter: str = "copy"
@@ -40,9 +40,9 @@ class Axis(NamedTuple):
 
     def window(self, start: int, extent: int) -> "Axis":
         """Output samples start..start+extent, which may reach past either end."""
-        low, high = max(start, self.offset), min(start + extent, self.offset + self.count)
+        low, high = max(start, self.offset), min(start + extent, self.offset + self.kept)
         first = self.first + low - self.offset
-        return self._replace(first=first, count=high - low, offset=low - start, extent=extent)
+        return self._replace(first=first, kept=high - low, offset=low - start, extent=extent)
 
     def support(self) -> float:
         """How far from its centre an output sample reads."""
@@ -51,10 +51,10 @@ class Axis(NamedTuple):
     def reach(self) -> tuple[int, int]:
         """A range of samples, counted from `origin`, that holds all that the kept outputs read."""
         if self.filter == "copy":
-            return self.first, self.first + self.count
+            return self.first, self.first + self.kept
         # The margin covers the pick filters, which place samples with rounding errors.
         scale, margin = self.length / self.resized, self.support() + 1 + self.length / 2**22
-        low, high = self.first * scale - margin, (self.first + self.count) * scale + margin
+        low, high = self.first * scale - margin, (self.first + self.kept) * scale + margin
         return max(int(low), 0), min(int(high) + 1, self.length)
 
 
@@ -76,7 +76,7 @@ class View(NamedTuple):
 
     @property
     def has_border(self) -> bool:
-        return self.size != (self.rows.count, self.columns.count)
+        return self.size != (self.rows.kept, self.columns.kept)
 
     @property
     def is_crop(self) -> bool:
@@ -95,5 +95,5 @@ class View(NamedTuple):
         """The largest image that is made on the way, between the passes included."""
         first, second = (self.rows, self.columns) if self.rows_first else (self.columns, self.rows)
         low, high = second.reach()
-        own = max(first.count * (high - low), self.rows.extent * self.columns.extent)
+        own = max(first.kept * (high - low), self.rows.extent * self.columns.extent)
         return max(own, self.parent.peak_pixels()) if self.parent else own

@@ -4,8 +4,10 @@ The tests put a stand-in for `Driver` here, which runs the same kernels on the C
 """
 
 import ctypes
+import math
 import sys
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -150,11 +152,17 @@ class Driver:
         stop.synchronize()
         return float(self.cuda.get_elapsed_time(start, stop)) / 1000
 
-    def launch(self, kernel: Kernel, blocks: int, argument: bytes, stream: Any) -> None:
-        function = self._functions.get(kernel) or self._load(kernel)
+    def launch(self, kernel: Kernel, blocks: int, argument: bytes, stream: Any) -> float:
+        """Gives the seconds that compiling or loading the kernel took."""
+        function, seconds = self._functions.get(kernel), 0.0
+        if function is None:
+            start = time.perf_counter()
+            function = self._load(kernel)
+            seconds = time.perf_counter() - start
         # CuPy passes an array of one element by value.
         value = np.frombuffer(argument, f"V{len(argument)}")
         function((blocks,), (kernel.threads,), (value,), 0, stream)
+        return seconds
 
     def _load(self, kernel: Kernel) -> Any:
         with self._compiling:
@@ -228,7 +236,7 @@ class _Lease:
 
 class DeviceResult:
     def __init__(self, driver: Driver, shape: tuple[int, ...], dtype: DType, stream: Any) -> None:
-        size = dtype.itemsize * int(np.prod(shape))
+        size = dtype.itemsize * math.prod(shape)
         self._driver, self._shape, self._dtype = driver, shape, dtype
         self._lease = _Lease(driver, size, stream)
         self.address: int = self._lease.block.ptr
@@ -252,7 +260,7 @@ class DeviceResult:
             reader = driver.stream(torch.cuda.current_stream(driver.index))
             if reader.ptr != lease.stream.ptr:
                 lease.readers[reader.ptr] = reader
-            # As integers, since DLPack has no fp8 here. The export orders `reader` after our stream.
+            # As integers, since CuPy exports no fp8. The export orders `reader` after our stream.
             bits = driver.cupy.ndarray(self._shape, f"i{self._dtype.itemsize}", self._pointer)
             with lease.stream:
                 return torch.from_dlpack(bits).view(getattr(torch, self._dtype.name))

@@ -65,7 +65,7 @@ def pack(view: View) -> Packed:
     (across, across_stride), (down, down_stride) = passes[::-1] if view.rows_first else passes
     across_record, across_bytes, _ = _pack_axis(across, 0, across_stride)
     down_record, down_bytes, rows = _pack_axis(down, across_bytes, down_stride)
-    row_quads, pitch = blocks_for(rows, 4), aligned(across.count, 4)
+    row_quads, pitch = blocks_for(rows, 4), aligned(across.kept, 4)
     between = across_bytes + down_bytes
     offset = view.rows.offset * width + view.columns.offset
     scratch = between + 12 * row_quads * pitch
@@ -74,8 +74,8 @@ def pack(view: View) -> Packed:
     return Packed(
         _JOB.pack(
             *(3 * plane, scratch),
-            blocks_for(across.count, 32) * blocks_for(row_quads, _ROW_QUADS),
-            blocks_for(blocks_for(down.count, _DOWN_ROWS) * pitch // 4, _PASS_THREADS),
+            blocks_for(across.kept, 32) * blocks_for(row_quads, _ROW_QUADS),
+            blocks_for(blocks_for(down.kept, _DOWN_ROWS) * pitch // 4, _PASS_THREADS),
             *(0, 0, 0, 0),
             _VIEW.pack(across_record, down_record, between, offset, plane, view.rows_first),
         ),
@@ -97,7 +97,7 @@ def _pack_axis(axis: Axis, weights: int, stride: int) -> tuple[bytes, int, int]:
         *(support, weights, stride, *axis[:5], low, high),
         *(FILTERS.index(axis.filter), axis.short_weights, quads),
     )
-    return record, aligned(axis.count * (16 * quads + 4)), high - low
+    return record, aligned(axis.kept * (16 * quads + 4)), high - low
 
 
 def places_of(images: Sequence[DeviceArray]) -> Array:

@@ -101,18 +101,21 @@ class Workspace:
         self.done: Any = None
         self.held: list[Any] = []  # objects whose memory queued work still uses
         self._copiers = copiers
+        self._compiling = 0.0
 
     def launch(self, kernel: Kernel, blocks: int, argument: bytes) -> None:
         if blocks:
-            self.driver.launch(kernel, blocks, argument, self.stream)
+            self._compiling += self.driver.launch(kernel, blocks, argument, self.stream)
 
     @contextmanager
     def timed(self, timings: Timings, phase: str) -> Iterator[None]:
-        driver = self.driver
+        driver, self._compiling = self.driver, 0.0
         start = driver.record(self.stream, timed=True)
         yield
         stop = driver.record(self.stream, timed=True)
-        timings.add(phase, lambda: driver.seconds(start, stop))
+        if compiling := self._compiling:
+            timings.add("compile", compiling)
+        timings.add(phase, lambda: max(driver.seconds(start, stop) - compiling, 0))
 
     def drain(self) -> None:
         """Wait for the queued work, and so win back the memory that fed it."""
@@ -169,7 +172,7 @@ def _gather(job: tuple[int, Sequence[Part], list[int], int, int]) -> tuple[int, 
     first, stop = bisect.bisect_right(offsets, low) - 1, bisect.bisect_left(offsets, high)
     pieces = [(*parts[i], offsets[i]) for i in range(first, stop)]
     inner = pieces[1:-1]
-    if len(inner) > 4 and all([type(source) is bytes for source, _, _ in inner]):
+    if len(inner) > 4 and {type(source) for source, _, _ in inner} == {bytes}:
         # Copying twice is quicker than taking the interpreter's lock back after each small file.
         joined = b"".join([x for data, size, _ in inner for x in (data, _PADDING[-size % 16])])  # type: ignore[misc]
         pieces[1:-1] = [(joined, len(joined), inner[0][2])]

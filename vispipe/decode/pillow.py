@@ -114,7 +114,7 @@ def _high_byte(image: Image.Image) -> Array:
     grey = (samples >> (tags.get(_TIFF_BITS, (16,))[0] - 8)).astype(np.uint8)
     if "transparency" in image.info:
         return np.dstack([grey, (samples != image.info["transparency"]) * np.uint8(255)])
-    return grey
+    return np.asarray(grey)
 
 
 def _orientation(info: dict[Any, Any]) -> int:

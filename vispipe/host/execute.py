@@ -84,7 +84,7 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, workers: Workers) -
         target[tuple(cuts.values())] = values if ready else dtypes.canonical(values)
 
     blocks = list(itertools.product(*map(range, counts.values())))
-    workers.map(lambda share: [run(numbers) for numbers in share], list(_shares(blocks, workers)))
+    workers.map(lambda share: list(map(run, share)), list(_shares(blocks, workers)))
     return _tree(target, order.index(fold.axis), fold) if fold else target
 
 

@@ -10,7 +10,7 @@ from vispipe.dtypes import F32, F64, Array, DType
 from vispipe.views import RADIUS, Axis, View
 
 _BAND = 16  # outputs in one product: more would multiply more zeros, fewer would call BLAS more
-# OpenBLAS stays on the calling thread up to this many multiplications, and so out of our threads' way.
+# Up to this many multiplications, OpenBLAS starts no threads to fight with ours.
 _SINGLE_THREAD = 1 << 18
 _CACHED_SIDE = 4096
 
@@ -43,7 +43,7 @@ def _step(planes: Array, view: View) -> Array:
     if not view.has_border:
         return planes
     framed = np.zeros((len(planes), *view.size), np.uint8)
-    framed[:, rows.offset :, columns.offset :][:, : rows.count, : columns.count] = planes
+    framed[:, rows.offset :, columns.offset :][:, : rows.kept, : columns.kept] = planes
     return framed
 
 
@@ -53,16 +53,14 @@ def _pass(planes: Array, axis: Axis, low: int, along: int) -> Array:
         return planes
     if axis.filter not in RADIUS:
         return planes.take(taps.picks(axis) - low, along)
-    small = max(axis.length, axis.count) <= _CACHED_SIDE
+    small = max(axis.length, axis.kept) <= _CACHED_SIDE
     bands = (_cached_bands if small else _bands)(axis, low)
     shape = list(planes.shape)
-    shape[along] = axis.count
+    shape[along] = axis.kept
     result = np.empty(shape, np.uint8)
     # Work in strips across the other dimension, which stay in the cache.
     largest = max(weights.size for _, _, weights in bands.parts)
-    strip = max(
-        min(_SINGLE_THREAD // largest, (1 << 17) // max(planes.shape[along], axis.count)), 8
-    )
+    strip = max(min(_SINGLE_THREAD // largest, (1 << 17) // max(planes.shape[along], axis.kept)), 8)
     for start in range(0, planes.shape[3 - along], strip):
         cut = (slice(None),) * (3 - along) + (slice(start, start + strip),)
         source, target = planes[cut].astype(bands.dtype, order="C"), result[cut]
@@ -84,12 +82,12 @@ def _bands(axis: Axis, low: int) -> _Bands:
     dtype = F32 if largest_sum < 1 << 24 else F64
     high = axis.reach()[1]
     # All bands are filled at once, as one matrix whose rows count from their band's first source.
-    firsts = np.repeat(starts[::_BAND], _BAND)[: axis.count]
+    firsts = np.repeat(starts[::_BAND], _BAND)[: axis.kept]
     columns = (starts - firsts)[:, None] + np.arange(weights.shape[1])
-    matrix = np.zeros((axis.count, columns.max() + 1), dtype)
+    matrix = np.zeros((axis.kept, columns.max() + 1), dtype)
     np.put_along_axis(matrix, columns, weights / (1 << bits), axis=1)
     parts = []
-    for output, first in zip(range(0, axis.count, _BAND), starts[::_BAND].tolist(), strict=True):
+    for output, first in zip(range(0, axis.kept, _BAND), starts[::_BAND].tolist(), strict=True):
         width = min(matrix.shape[1], high - first)
         outputs = slice(output, output + _BAND)
         parts.append((outputs, slice(first - low, first - low + width), matrix[outputs, :width]))

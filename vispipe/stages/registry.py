@@ -12,7 +12,7 @@ import numpy as np
 from vispipe.dtypes import F64, I64, NAMES, U64, Array
 from vispipe.errors import ConfigError, shape_text, unknown
 from vispipe.expr import BATCH, Expr, constant
-from vispipe.schema import located, squash
+from vispipe.schema import located, parameters, squash
 from vispipe.views import MAX_SIDE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -33,6 +33,10 @@ class Stage(NamedTuple):
     name: str
     kind: Kind
     function: Callable[..., Any]
+
+    @property
+    def keys(self) -> dict[str, inspect.Parameter]:
+        return parameters(self.function)
 
     @property
     def doc(self) -> str:

@@ -1,0 +1,3 @@
+from vispipe.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line, and the only user of typer and rich."""

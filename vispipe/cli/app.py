@@ -1,0 +1,35 @@
+"""The `vispipe` command."""
+
+import logging
+import sys
+
+import typer
+
+from vispipe.cli import bench, explain, run, terminal
+from vispipe.errors import Error, InputError
+
+app = typer.Typer(
+    help="Turn image files into the tensor that a vision model expects.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run.run)
+app.command()(bench.bench)
+app.command()(explain.explain)
+app.command("list")(explain.list_)
+
+
+def main() -> None:
+    log = logging.getLogger("vispipe")
+    log.handlers, log.propagate = [terminal.Notes()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(prog_name="vispipe")
+    except Error as error:
+        terminal.say(f"error: {error}", "red")
+        sys.exit(1 if isinstance(error, InputError) else 2)
+    except MemoryError:
+        terminal.say("error: out of memory; try a smaller --batch-size", "red")
+        sys.exit(2)

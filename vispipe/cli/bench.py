@@ -1,0 +1,72 @@
+"""`vispipe bench`."""
+
+import io
+import itertools
+import json
+import time
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from PIL import Image
+
+from vispipe.cli import terminal
+from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
+from vispipe.cli.run import load_standalone
+from vispipe.decode import sources
+from vispipe.errors import ConfigError
+from vispipe.jobs import inputs as job_inputs
+from vispipe.jobs.run import Summary
+from vispipe.pipeline import Pipeline
+from vispipe.timings import Timings
+
+
+def _generated_jpeg() -> bytes:
+    """Smooth shapes with grain, which compress about as well as a photograph."""
+    rng = np.random.default_rng(0)
+    shapes = Image.fromarray(rng.integers(20, 236, (24, 32, 3), np.uint8)).resize((640, 480))
+    grain = rng.normal(0, 5, (480, 640, 1))
+    buffer = io.BytesIO()
+    Image.fromarray(np.clip(np.asarray(shapes) + grain, 0, 255).astype(np.uint8)).save(
+        buffer, "JPEG", quality=90
+    )
+    return buffer.getvalue()
+
+
+def bench(
+    config: ConfigName,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]...", help="Files and folders; else a generated JPEG."),
+    ] = None,
+    device: Device = "auto",
+    dtype: DType = None,
+    batch_size: BatchSize = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Batches to time.")] = 10,
+    per_stage: Annotated[
+        bool, typer.Option("--per-stage", help="Run the stages unfused, to time each.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Time a config on one batch that is held in memory, after a warm-up."""
+    loaded = replace(load_standalone(config), fused=not per_stage)
+    tensors = loaded.input.kind == "tensor"
+    if tensors and not inputs:
+        raise ConfigError(f"{config} works on tensors: name a .npy or .safetensors file to time")
+    with Pipeline(loaded, device, dtype) as pipe:
+        items: list[Any] = [] if inputs else [_generated_jpeg()]
+        for file in job_inputs.find(inputs, tensors)[:batch_size] if inputs else []:
+            pipe([file])  # a bad file fails here, by its name
+            items.append(sources.tensor(file, Timings()) if tensors else sources.read_file(file))
+        items = list(itertools.islice(itertools.cycle(items), batch_size))
+        for batches in (3, repeats):  # the first round warms up
+            summary, start = Summary(pipe.device), time.perf_counter()
+            for batch in pipe.map(items * batches, batch_size, "raise"):
+                summary.add_timings(batch)
+                summary.succeeded += len(batch.indices)
+            summary.elapsed = time.perf_counter() - start
+    if as_json:
+        print(json.dumps(summary.as_json()))
+    else:
+        terminal.show_timings(summary, terminal.stdout)

@@ -1,0 +1,13 @@
+"""The arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A preset's name or a TOML file.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+DType = Annotated[str | None, typer.Option(help="The output type, such as bf16 or f32.")]
+BatchSize = Annotated[int, typer.Option(min=1, help="Inputs in a batch.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one summary object on stdout.")]

@@ -1,0 +1,55 @@
+"""Printing. Users' text is never read as markup, nor passed to the terminal as control codes."""
+
+import logging
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from vispipe.jobs.run import Summary
+
+stdout = Console(markup=False, highlight=False, emoji=False)
+stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
+_ORDER = ("read", "decode", "resize", "compile", "upload", "kernel", "download", "write")
+
+
+def plain(text: object) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def say(text: object, style: str = "") -> None:
+    stderr.print(plain(text), style=style, soft_wrap=True)
+
+
+class Notes(logging.Handler):
+    """Shows what the library logs, such as why it chose the CPU."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> Table:
+    """The last `numbers` columns are aligned right."""
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for position, header in enumerate(headers):
+        is_number = position >= len(headers) - numbers
+        result.add_column(header, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*map(plain, row))
+    return result
+
+
+def show_timings(summary: Summary, console: Console) -> None:
+    phases = sorted(summary.seconds, key=lambda phase: _ORDER.index(phase.split(":")[0]))
+    each = 1000 / max(summary.succeeded + summary.failed, 1)
+    rows = [(p, f"{summary.seconds[p]:.3f}", f"{summary.seconds[p] * each:.3f}") for p in phases]
+    console.print(table(("Phase", "Seconds", "ms an image"), rows, numbers=2))
+    lines = [
+        f"{summary.succeeded:,} done and {summary.failed:,} failed in {summary.elapsed:.2f} s "
+        f"on {summary.device}: {summary.rate:,.0f} images a second",
+        f"Bottleneck: {summary.bottleneck} (phases overlap, and threads' times are summed)",
+    ]
+    if summary.device != "cpu" and summary.routes:
+        lines.append("Routes: " + ", ".join(f"{n:,} {r}" for r, n in summary.routes.most_common()))
+    console.print("\n".join(lines), soft_wrap=True)
