@@ -105,8 +105,12 @@ KERNEL(THREADS) jpeg_unstuff(const Decoding args) {
 
   u32 segment = tile.restarts + (before >> 16);
   for (u32 marks = bytes.restarts; marks; marks &= marks - 1, segment++) {
-    if (segment + 1 >= image.header.segments) break;
     const u32 i = __ffs(marks) - 1;
+    if (segment + 1 >= image.header.segments) {
+      // Some encoders end the last interval with a marker too. Anywhere else, it cuts the data short.
+      if (bytes.at + i + 2 != tile.end) image.reject(DAMAGED);
+      continue;
+    }
     const u8* marker = image.bytes() + bytes.at + i;
     const bool is_empty =
         bytes.at + i == image.header.scan || (marker[-2] == 0xFF && marker[-1] != 0);

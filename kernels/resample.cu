@@ -42,7 +42,7 @@ struct Sums {
   }
 };
 
-// Reads 4 N bytes at any alignment. It touches only aligned words that hold one of them.
+// Reads 4 N bytes at any alignment. Three more bytes must follow them.
 template <i32 N> DEVICE void load_unaligned(const u8* address, u32 (&words)[N]) {
   const u32 skew = reinterpret_cast<u64>(address) % 4;
   const u32* aligned = reinterpret_cast<const u32*>(address - skew);
@@ -80,14 +80,14 @@ struct Source {
       lines[line] = corner + least(4 * row_quad + line, rows - 1) * row + x * column;
     }
     u32 words[3][4];
-    if (x + 4 <= columns && column == 1) {
+    if (x + 7 <= columns && column == 1) {
 #pragma unroll
       for (i32 i = 0; i < 12; i++) {
         u32 word[1];
         load_unaligned(lines[i % 4] + i / 4 * channel, word);
         words[i / 4][i % 4] = word[0];
       }
-    } else if (x + 4 <= columns && column == 3 && channel == 1) {
+    } else if (x + 4 < columns && column == 3 && channel == 1) {
 #pragma unroll
       for (i32 line = 0; line < 4; line++) {
         u32 w[3];
@@ -96,7 +96,7 @@ struct Source {
         words[1][line] = __byte_perm(__byte_perm(w[0], w[1], 0x0741), w[2], 0x6210);
         words[2][line] = __byte_perm(__byte_perm(w[0], w[1], 0x0052), w[2], 0x7410);
       }
-    } else if (x + 4 < columns && column == 4 && channel == 1) {
+    } else if (x + 5 < columns && column == 4 && channel == 1) {
 #pragma unroll
       for (i32 line = 0; line < 4; line++) {
         u32 w[4];

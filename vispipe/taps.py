@@ -33,7 +33,7 @@ def _sin_pi(x: Array) -> Array:
 
 
 def _sinc(x: Array) -> Array:
-    return np.divide(_sin_pi(x), x * math.pi, out=np.ones_like(x), where=x != 0)
+    return np.where(x == 0, 1, _sin_pi(x) / np.where(x == 0, 1, x * math.pi))
 
 
 def _hamming(x: Array) -> Array:

@@ -28,11 +28,12 @@ HEADER = Path(__file__).with_name("cuda.h")
 BUILDS = Path(tempfile.gettempdir()) / f"vispipe-shim-{os.getuid()}"
 GUARD, POISON = 256, 0xA5
 # With this set, and libasan preloaded, any access outside an allocation stops the process.
-SANITIZE = bool(os.environ.get("VISPIPE_SHIM_SANITIZE"))
+SANITIZE = bool(os.environ.get("VISPIPE_SANITIZE"))
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
 # A misaligned vector access faults on a GPU, so it must here.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-gnu-unique"]
 FLAGS += ["-fsanitize=address,bounds,shift-exponent,integer-divide-by-zero"] * SANITIZE
+FLAGS += ["--param=asan-stack=0"] * SANITIZE  # it cannot follow fibers
 
 
 def build(source):
@@ -147,6 +148,7 @@ class ShimDriver:
             for buffer in list(self.live.values()):
                 ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
                 assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
+        return 0.0
 
     def producers(self, kinds):
         return []

@@ -1,0 +1,115 @@
+"""`build` makes a pipeline on each back end in turn: the CPU, the kernels under g++, a real GPU."""
+
+import contextlib
+import functools
+import os
+import shutil
+
+import numpy as np
+import pytest
+from shim import SANITIZE, ShimArray, ShimDriver
+
+import vispipe
+from vispipe.cuda import driver, loading, workspace
+
+
+@functools.cache
+def has_gpu():
+    try:
+        driver.connect(None)
+    except vispipe.DeviceError:
+        if os.environ.get("VISPIPE_REQUIRE_GPU"):
+            raise
+        return False
+    return True
+
+
+class Builder:
+    def __init__(self, name):
+        self.name, self.pipelines = name, []
+
+    def __call__(self, config, **options):
+        device = "cpu" if self.name == "cpu" else "cuda"
+        self.pipelines.append(vispipe.Pipeline(config, device, **options))
+        return self.pipelines[-1]
+
+    def count(self, shim, cpu, cuda):
+        """How many cases a property test can afford here."""
+        return {"shim": shim, "cpu": cpu, "cuda": cuda}[self.name]
+
+    def resident(self, array):
+        """The array, with the same strides and offset, in this back end's own memory."""
+        if self.name != "cuda":
+            return array if self.name == "cpu" else ShimArray(array)
+        import cupy
+
+        base = array
+        while isinstance(base.base, np.ndarray):
+            base = base.base
+        memory = cupy.asarray(base.ravel("K").view(np.uint8)).data
+        offset = array.ctypes.data - base.ctypes.data if array.size else 0
+        return cupy.ndarray(array.shape, array.dtype, memory + offset, array.strides)
+
+
+def _builder(name, monkeypatch):
+    if name == "cuda" and not has_gpu():
+        pytest.skip("needs a GPU")
+    if name == "shim":
+        if not shutil.which("g++"):
+            pytest.skip("needs g++")
+        monkeypatch.setattr(driver, "connect", lambda index, shim=ShimDriver(): shim)  # noqa: B008
+    # Small files must not slip past the decoder that is under test.
+    monkeypatch.setattr(loading, "TINY_BATCH_BYTES", 0)
+    if SANITIZE:
+        _allocate_exactly(monkeypatch)
+    builder = Builder(name)
+    yield builder
+    for pipeline in builder.pipelines:
+        pipeline.close()
+
+
+def _allocate_exactly(monkeypatch):
+    """One allocation for each buffer, since a sanitizer sees only the ends of allocations."""
+
+    def take(arena, size):
+        arena._blocks.append(arena._allocate(-(-max(size, 1) // 4) * 4))
+        return arena._blocks[-1].address
+
+    @contextlib.contextmanager
+    def lease(scratch, size, stream):
+        memory = scratch._driver.allocate(size)
+        yield memory.address
+        stream.synchronize()
+
+    monkeypatch.setattr(workspace.Arena, "take", take)
+    monkeypatch.setattr(workspace.Scratch, "lease", lease)
+
+
+@pytest.fixture(params=["cpu", "shim", "cuda"])
+def build(request, monkeypatch):
+    yield from _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["shim", "cuda"])
+def kernels(request, monkeypatch):
+    """`build`, for tests that compare the kernels with the CPU back end."""
+    yield from _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cuda"])
+def gpu(request, monkeypatch):
+    """`build`, for what only a real GPU can show."""
+    yield from _builder(request.param, monkeypatch)
+
+
+@pytest.fixture
+def launches(kernels, monkeypatch):
+    """The kernels launched so far."""
+    seen, launch = [], workspace.Workspace.launch
+
+    def spy(space, kernel, blocks, argument):
+        seen.append(kernel)
+        launch(space, kernel, blocks, argument)
+
+    monkeypatch.setattr(workspace.Workspace, "launch", spy)
+    return seen
