@@ -117,6 +117,22 @@ template <class T> DEVICE T canonical(T x) {
   }
 }
 
+template <class T, i32 N> DEVICE void make_canonical(T (&values)[N]) {
+  if constexpr (SAME<T, bf16> || SAME<T, f16>) {
+    // Testing two at a time is cheaper, and nearly always enough: only a NaN carries into the sign.
+    u32 carries = 0;
+#pragma unroll
+    for (i32 i = 0; i < N; i += 2) {
+      u32 pair;
+      memcpy(&pair, values + i, sizeof pair);
+      carries |= (pair & 0x7FFF7FFF) + (SAME<T, bf16> ? 0x007F007F : 0x03FF03FF);
+    }
+    if ((carries & 0x80008000) == 0) return;
+  }
+#pragma unroll
+  for (i32 i = 0; i < N; i++) values[i] = canonical(values[i]);
+}
+
 // The primitives of vispipe/expr.py that C++ cannot spell directly.
 DEVICE f32 nearest(f32 x) { return rintf(x); }
 DEVICE f64 nearest(f64 x) { return rint(x); }

@@ -6,8 +6,7 @@
 // whenever its predecessor's exit differs from its own entry.
 
 constexpr i32 CHUNK_WORDS = CHUNK_BITS / 32, GROUP_THREADS = GROUP_CHUNKS + LEAD_CHUNKS;
-constexpr i32 STAGED_WORDS = GROUP_THREADS * CHUNK_WORDS + 4;
-constexpr u32 STAGED_SETS = 2;  // a third set of tables is rare, and is searched instead
+constexpr u32 STAGED_SETS = 2;  // a third set of tables is rare, and stays in global memory
 
 // A state is the bits past the chunk's start, then the MCU's block << 8, then the index << 16.
 struct Chunk {
@@ -29,7 +28,8 @@ DEVICE i32 chunk_count(const Image& image) {
 struct Group {
   struct Staged {
     Lookups lookups[STAGED_SETS];
-    u32 words[STAGED_WORDS + STAGED_WORDS / 32 + 1];  // a gap after each chunk spreads the banks
+    // Each chunk with the first word of the next, which also spreads the chunks over the banks.
+    u32 words[GROUP_THREADS][CHUNK_WORDS + 1];
   };
 
   const Image& image;
@@ -49,10 +49,13 @@ struct Group {
     }
     const u32* stream = image.stream(args);
     const u32 words = image.stream_words();
-#pragma unroll 8
-    for (i32 i = threadIdx.x; i < STAGED_WORDS; i += GROUP_THREADS) {
-      const u32 word = first * CHUNK_WORDS + i;
-      staged.words[i + i / 32] = word < words ? __ldg(stream + word) : 0;
+    const auto at = [&](u32 word) { return word < words ? __ldg(stream + word) : 0; };
+    const u32 t = threadIdx.x, base = first * CHUNK_WORDS;
+    staged.words[t][CHUNK_WORDS] = at(base + (t + 1) * CHUNK_WORDS);
+#pragma unroll 16
+    for (i32 i = 0; i < CHUNK_WORDS; i++) {
+      const u32 chunk = i * (GROUP_THREADS / CHUNK_WORDS) + t / CHUNK_WORDS;
+      staged.words[chunk][t % CHUNK_WORDS] = at(base + i * GROUP_THREADS + t);
     }
     __syncthreads();
   }
@@ -70,50 +73,56 @@ struct Group {
 
   // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each interval's end.
   template <class Visitor> DEVICE Chunk walk(i32 t, u32 entry, const Visitor& visitor) const {
-    const u32 origin = first * CHUNK_BITS;  // positions below count from the group's start
-    const i32 end = least<u32>((t + 1) * CHUNK_BITS, 8 * image.tables.stream_bytes - origin);
-    const u32* words = staged.words;
-    Reader reader(t * CHUNK_BITS + (entry & 255), [=](u32 i) { return words[i + i / 32]; });
+    const u32 origin = (first + t) * CHUNK_BITS;  // positions below count from the chunk's start
+    const i32 end = least<u32>(CHUNK_BITS, 8 * image.tables.stream_bytes - origin);
     const u32 pattern = image.header.pattern, period = image.header.period;
-    u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0, set = pattern >> 2 * b & 3;
-    // Moved by differences, or the compiler would work out the address of `staged` at every step.
-    const u32* entries = staged.lookups[set % STAGED_SETS].entries;
-    const auto enter_block = [&](u32 number) {
-      const u32 before = set % STAGED_SETS;
-      k = 0, b = number, set = pattern >> 2 * b & 3;
-      entries += i32(set % STAGED_SETS - before) * i32(Lookups::ENTRIES);
-    };
+    const u32* words = staged.words[t];
+    i32 position = entry & 255;
+    // Twice the block's number in the MCU, since the pattern has two bits for each.
+    u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0;
 
-    const auto look_up = [&](u32 window) {
-      const u32 index = k ? Lookups::ac_index(window) : Lookups::dc_index(window);
-      const u32 found = entries[index];
-      return found && set < STAGED_SETS ? found : image.tables.codes[set][k != 0].decode(window, k == 0);
+    const auto peek = [&] {
+      return __funnelshift_l(words[u32(position) / 32 + 1], words[u32(position) / 32], position);
     };
+    const auto search = [&](u32 window) {
+      return image.tables.codes[pattern >> b & 3][k != 0].decode(window, k == 0);
+    };
+    // Written without branches: threads of a warp end their blocks at different steps.
     const auto take = [&](u32 step, u32 found, u32 window) {
-      visitor.step(blocks, k, step, found, window, origin + reader.position);
-      reader.skip(step_length(step));
+      visitor.step(blocks, k, step, found, window, origin + position);
+      position += step_length(step);
       k += step_advance(step);
-      if (k >= 64) enter_block(b + 1 == period ? 0 : b + 1), blocks++;
+      const u32 next = b + 2 == 2 * period ? 0 : b + 2;
+      const bool ends = k >= 64;
+      b = ends ? next : b;
+      blocks += ends;
+      k = ends ? 0 : k;
     };
 
-    for (u32 segment = segment_at(origin + reader.position); i32(reader.position) < end;) {
+    for (u32 segment = segment_at(origin + position); position < end;) {
       const i32 limit = least<u32>(image.segment_ends()[segment] - origin, end + 64);
       // A step is under 32 bits, so this loop need not look for the interval's end.
-      for (const i32 stop = least(end, limit - 31); i32(reader.position) < stop;) {
-        const u32 window = reader.peek(), found = look_up(window), several = long_step(found);
+      const i32 stop = image.header.sets <= STAGED_SETS ? least(end, limit - 31) : 0;
+      while (position < stop) {
+        const u32 window = peek();
+        u32 found = staged.lookups[pattern >> b & 1].entries[Lookups::index(window, k)];
+        if (found == 0) found = search(window);
+        const u32 several = long_step(found);
         take(k + step_advance(several) % END_OF_BLOCK < 64 ? several : found, found, window);
       }
-      while (i32(reader.position) < least(end, limit)) {
+      while (position < least(end, limit)) {
+        const u32 window = peek(), room = limit - position;
+        u32 found = image.tables.lookups[pattern >> b & 3].entries[Lookups::index(window, k)];
+        if (found == 0) found = search(window);
         // A symbol that would cross the interval's end is the padding.
-        const u32 window = reader.peek(), found = look_up(window), room = limit - reader.position;
         take(step_length(found) <= room ? found : make_step(room, 0), found, window);
       }
-      if (i32(reader.position) == limit && ++segment < image.header.segments) {
+      if (position == limit && ++segment < image.header.segments) {
         visitor.restart(blocks, k, segment);
-        enter_block(0);
+        b = k = 0;
       }
     }
-    return {entry, (reader.position - end) | b << 8 | k << 16, blocks};
+    return {entry, (position - end) | b << 8 | k << 16, blocks};
   }
 };
 

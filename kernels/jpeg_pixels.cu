@@ -41,7 +41,8 @@ DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 blo
   const u32 *stream = image.stream(args), last = image.stream_words() - 1;
   const u32 set = image.header.set_of[c];
   const u32 *lookups = image.tables.lookups[set].entries, *quantisers = image.tables.quantisers[c];
-  Reader reader(image.positions()[block], [=](u32 i) { return __ldg(stream + least(i, last)); });
+  const auto word = [&](u32 i) { return __ldg(stream + least(i, last)); };
+  u32 position = image.positions()[block];
   u32 widest = 0;
   const auto put = [&](u32 k, i32 value) {
     const u32 quantiser = __ldg(quantisers + k);
@@ -52,7 +53,7 @@ DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 blo
   };
   put(0, image.dc_values()[block]);
   for (u32 k = 1; k < 64;) {
-    const u32 window = reader.peek();
+    const u32 window = __funnelshift_l(word(position / 32 + 1), word(position / 32), position);
     u32 found = __ldg(lookups + Lookups::ac_index(window));
     if (found == 0) found = image.tables.codes[set][1].decode(window, false);
     k += step_advance(found);
@@ -60,7 +61,7 @@ DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 blo
       if (k > 64) return DAMAGED;
       put(k - 1, coded_value(window, found));
     }
-    reader.skip(step_length(found));
+    position += step_length(found);
   }
   return widest > 2 * LARGEST_COEFFICIENT ? OUT_OF_RANGE : 0;
 }

@@ -38,13 +38,14 @@ struct __align__(16) Code {
 // A DC and an AC table. Long codes come last in a canonical code, so the highest 16-bit values
 // get entries of their own: a warp would otherwise wait for a slow search at almost every step.
 struct __align__(16) Lookups {
-  static constexpr u32 AC = 1 << DC_BITS, LONG_AC = AC + (1 << AC_BITS), ENTRIES = LONG_AC + 512;
+  static constexpr u32 AC = 1 << DC_BITS, LONG_AC = AC + 1016, ENTRIES = AC + 1528;
   u32 entries[ENTRIES];
 
   static DEVICE u32 dc_index(u32 window) { return window >> (32 - DC_BITS); }
+  static DEVICE u32 index(u32 window, u32 k) { return k ? ac_index(window) : dc_index(window); }
+  // The last 8 prefixes of AC_BITS are spread over 512 entries, where the second term is greater.
   static DEVICE u32 ac_index(u32 window) {
-    const i32 among_long = (window >> 16) + ENTRIES - 65536;
-    return among_long >= i32(LONG_AC) ? among_long : AC + (window >> (32 - AC_BITS));
+    return most<i32>(AC + (window >> (32 - AC_BITS)), (window >> 16) + ENTRIES - 65536);
   }
 };
 
@@ -104,31 +105,6 @@ struct Image {
   // For each 8 x 8 block in scan order: the bit after its DC value, and that value.
   DEVICE u32* positions() const { return scratch<u32>(frame.positions); }
   DEVICE i16* dc_values() const { return scratch<i16>(frame.dc_values); }
-};
-
-// Gives 32 bits at a position that moves by less than a word at a time. It fetches a word ahead,
-// which takes the load out of the chain from one symbol to the next.
-template <class Fetch> struct Reader {
-  Fetch fetch;
-  u32 position, high, low, ahead;
-
-  DEVICE Reader(u32 start, Fetch fetch) : fetch(fetch), position(start) {
-    high = fetch(start / 32);
-    low = fetch(start / 32 + 1);
-    ahead = fetch(start / 32 + 2);
-  }
-
-  DEVICE u32 peek() const { return __funnelshift_l(low, high, position); }
-
-  DEVICE void skip(u32 bits) {
-    const u32 before = position;
-    position += bits;
-    if ((before ^ position) & 32) {
-      high = low;
-      low = ahead;
-      ahead = fetch(position / 32 + 2);
-    }
-  }
 };
 
 // The signed value that follows the code at the top of `window`.

@@ -1,8 +1,9 @@
 // Evaluates an expression into memory. A thread does one tile; operand 0 is the target.
 
 KERNEL(THREADS) map(const Tiles args) {
-  const Cursor at = locate(args);
-  if (at.lanes[0] == 0) return;
+  Cursor at = locate(args);
+  // A thread past the end must still stage tables and reach the barrier. It stores nothing.
+  if (at.lanes[0] == 0) at = {};
   Value tile[WIDTH][LANES];
   evaluate(args, at, tile);
   store(place<false>(args.operands[0], at), at, tile);

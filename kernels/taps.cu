@@ -113,8 +113,10 @@ DEVICE void write_picks(const Axis& axis, u64 scratch) {
       for (; reached < source; reached++) position += step;
       source = i32(position);
     } else if (axis.filter != COPY) {
-      const f32 centre = f32(source) + (axis.filter == PICK_CENTRE ? 0.5f : 0.0f);
-      source = i32(centre * (f32(axis.length) / f32(axis.resized)));
+      const f32 scale = f32(axis.length) / f32(axis.resized);
+      f64 exact = (source + (axis.filter == PICK_FLOOR ? 0 : 0.5)) * scale;
+      if (axis.filter == PICK_CENTRE_FUSED) exact = most(f32(exact - 0.5), 0.0f) + 0.5;
+      source = i32(f32(exact));
     }
     source = least(source, axis.length - 1);
     write_taps(axis, scratch, kept, source, source + 1, [](i32) { return 1 << BITS; });

@@ -81,19 +81,23 @@ template <class T> DEVICE bool is_interleaved(const Place& p, const Cursor& at) 
          reinterpret_cast<u64>(p.address) % VECTOR_BYTES<T> == 0;
 }
 
-template <bool STORE, class T, i32 N> DEVICE void move_vectors(char* address, T (&values)[N]) {
+template <class T, i32 N> DEVICE void load_vectors(const char* address, T (&values)[N]) {
   using V = typename Vector<VECTOR_BYTES<T>>::Type;
-  constexpr i32 EACH = sizeof(V) / sizeof(T);
 #pragma unroll
-  for (i32 i = 0; i < N / EACH; i++) {
+  for (i32 i = 0; i < i32(sizeof values / sizeof(V)); i++) {
+    const V vector = __ldg(reinterpret_cast<const V*>(address) + i);
+    memcpy(values + i * sizeof(V) / sizeof(T), &vector, sizeof vector);
+  }
+}
+
+template <class T, i32 N> DEVICE void store_vectors(char* address, T (&values)[N]) {
+  using V = typename Vector<VECTOR_BYTES<T>>::Type;
+  if constexpr (ANY_NAN) make_canonical(values);
+#pragma unroll
+  for (i32 i = 0; i < i32(sizeof values / sizeof(V)); i++) {
     V vector;
-    if constexpr (STORE) {
-      memcpy(&vector, values + i * EACH, sizeof vector);
-      reinterpret_cast<V*>(address)[i] = vector;
-    } else {
-      vector = __ldg(reinterpret_cast<const V*>(address) + i);
-      memcpy(values + i * EACH, &vector, sizeof vector);
-    }
+    memcpy(&vector, values + i * sizeof(V) / sizeof(T), sizeof vector);
+    reinterpret_cast<V*>(address)[i] = vector;
   }
 }
 
@@ -102,12 +106,12 @@ template <class T, i32 W, i32 L> DEVICE void load(const Place& p, const Cursor& 
   if constexpr (L > 1) {
     if (has_dense_runs<T>(p, at)) {
 #pragma unroll
-      for (i32 c = 0; c < W; c++) move_vectors<false>(p.address + c * p.run, tile[c]);
+      for (i32 c = 0; c < W; c++) load_vectors(p.address + c * p.run, tile[c]);
       return;
     }
     if (W > 1 && is_interleaved<T>(p, at)) {
       T flat[W * L];
-      move_vectors<false>(p.address, flat);
+      load_vectors(p.address, flat);
 #pragma unroll
       for (i32 i = 0; i < W * L; i++) tile[i % W][i / W] = flat[i];
       return;
@@ -127,22 +131,32 @@ template <class T, i32 W, i32 L> DEVICE void load(const Place& p, const Cursor& 
 template <class T, i32 W> DEVICE void store(const Place& p, const Cursor& at, T (&tile)[W][LANES]) {
   if (has_dense_runs<T>(p, at)) {
 #pragma unroll
-    for (i32 c = 0; c < W; c++) move_vectors<true>(p.address + c * p.run, tile[c]);
+    for (i32 c = 0; c < W; c++) store_vectors(p.address + c * p.run, tile[c]);
   } else if (is_interleaved<T>(p, at)) {
     T flat[W * LANES];
 #pragma unroll
     for (i32 i = 0; i < W * LANES; i++) flat[i] = tile[i % W][i / W];
-    move_vectors<true>(p.address, flat);
+    store_vectors(p.address, flat);
   } else {
 #pragma unroll
     for (i32 i = 0; i < W * LANES; i++) {
       const i32 c = i / LANES, l = i % LANES;
-      if (l < at.lanes[c]) *reinterpret_cast<T*>(p.address + c * p.run + l * p.lane) = tile[c][l];
+      T* target = reinterpret_cast<T*>(p.address + c * p.run + l * p.lane);
+      if (l < at.lanes[c]) *target = ANY_NAN ? canonical(tile[c][l]) : tile[c][l];
     }
   }
 }
 
-// An entry of a 256-entry table. Callers pass 0 for what the tables do not vary along.
+// Copies 256-entry tables to shared memory, where scattered reads are several times quicker.
+template <class T, i32 W> DEVICE void stage(const Operand& operand, T (&tables)[W][256]) {
+  static_assert(THREADS == 256);
+#pragma unroll
+  for (i32 c = 0; c < W; c++) {
+    tables[c][threadIdx.x] = reinterpret_cast<const T*>(operand.address + c * operand.run)[threadIdx.x];
+  }
+}
+
+// An entry of a table in global memory. Callers pass 0 for what the tables do not vary along.
 template <class T> DEVICE T lookup(const Place& p, i32 c, i32 l, u8 level) {
   using Bits = typename Vector<sizeof(T)>::Type;
   return bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(p.address + c * p.run + l * p.lane) + level));

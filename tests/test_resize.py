@@ -79,6 +79,19 @@ def test_equals_torchvision(build, filter):
             assert_same_bits(result, expected.permute(1, 2, 0).numpy(), (image.shape, size))
 
 
+@pytest.mark.parametrize("size", [(41, 1), (47, 1), (123, 5), (123, 6), (235, 8)])
+def test_nearest_exact_breaks_ties_as_torchvision_does(build, size):
+    functional = pytest.importorskip("torch.nn.functional")
+    import torch
+
+    stage = {"op": "resize", "size": size, "filter": "nearest-exact", "match": "torchvision"}
+    columns = [np.arange(n, dtype=np.uint8)[:, None] for n in range(1, 60)]
+    for column, result in zip(columns, values(build(pixel_config(stage))(columns)), strict=True):
+        planes = torch.from_numpy(column).repeat(1, 3, 1, 1)
+        expected = functional.interpolate(planes, size, mode="nearest-exact")[0].permute(1, 2, 0)
+        assert_same_bits(result, expected.numpy(), len(column))
+
+
 @pytest.mark.parametrize(
     ("rule", "source", "expected"),
     [

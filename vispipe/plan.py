@@ -81,8 +81,10 @@ class Plan:
     def resample(self, height: int, width: int, calls: list[Call]) -> View:
         view = View.whole(height, width)
         for call in calls:
-            with located(call.place):
+            try:  # not `located`, since this runs for every new size
                 view = call.stage.function(view, **call.arguments)
+            except ConfigError as error:
+                raise ConfigError(f"{call.place}: {error}") from None
         return view
 
     def _view(self, height: int, width: int) -> View:

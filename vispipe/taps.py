@@ -69,8 +69,11 @@ def picks(axis: Axis) -> Array:
         steps[0] *= 0.5
         positions = np.cumsum(steps)[axis.first :]
     else:
-        centres = outputs.astype(np.float32) + np.float32(0.5 * (axis.filter == "pick_centre"))
-        positions = centres * (np.float32(axis.length) / np.float32(axis.resized))
+        scale = float(np.float32(axis.length) / np.float32(axis.resized))
+        positions = (outputs + 0.5 * (axis.filter != "pick_floor")) * scale  # exact, so far
+        if axis.filter == "pick_centre_fused":
+            positions = np.maximum((positions - 0.5).astype(np.float32), 0).astype(np.float64) + 0.5
+        positions = positions.astype(np.float32)
     return np.minimum(positions.astype(np.int64), axis.length - 1)
 
 

@@ -8,6 +8,7 @@ FILTERS = (
     "pick_pillow",
     "pick_floor",
     "pick_centre",
+    "pick_centre_fused",
     "box",
     "bilinear",
     "hamming",
@@ -40,22 +41,25 @@ class Axis(NamedTuple):
 
     def window(self, start: int, extent: int) -> "Axis":
         """Output samples start..start+extent, which may reach past either end."""
-        low, high = max(start, self.offset), min(start + extent, self.offset + self.kept)
-        first = self.first + low - self.offset
-        return self._replace(first=first, kept=high - low, offset=low - start, extent=extent)
+        origin, length, resized, first, kept, offset, _, filter, short = self
+        low, high = max(start, offset), min(start + extent, offset + kept)
+        first += low - offset
+        return Axis(origin, length, resized, first, high - low, low - start, extent, filter, short)
 
     def support(self) -> float:
         """How far from its centre an output sample reads."""
-        return RADIUS.get(self.filter, 0.0) * max(self.length / self.resized, 1.0)
+        scale = self.length / self.resized
+        return RADIUS.get(self.filter, 0.0) * (scale if scale > 1 else 1.0)
 
     def reach(self) -> tuple[int, int]:
         """A range of samples, counted from `origin`, that holds all that the kept outputs read."""
-        if self.filter == "copy":
-            return self.first, self.first + self.kept
+        _, length, resized, first, kept, _, _, filter, _ = self
+        if filter == "copy":
+            return first, first + kept
         # The margin covers the pick filters, which place samples with rounding errors.
-        scale, margin = self.length / self.resized, self.support() + 1 + self.length / 2**22
-        low, high = self.first * scale - margin, (self.first + self.kept) * scale + margin
-        return max(int(low), 0), min(int(high) + 1, self.length)
+        scale, margin = length / resized, self.support() + 1 + length / 2**22
+        low, high = int(first * scale - margin), int((first + kept) * scale + margin) + 1
+        return (low if low > 0 else 0), (high if high < length else length)
 
 
 class View(NamedTuple):
@@ -92,8 +96,9 @@ class View(NamedTuple):
         return [*self.parent.chain(), self] if self.parent else [self]
 
     def peak_pixels(self) -> int:
-        """The largest image that is made on the way, between the passes included."""
+        """About the largest image that is made on the way."""
         first, second = (self.rows, self.columns) if self.rows_first else (self.columns, self.rows)
-        low, high = second.reach()
-        own = max(first.kept * (high - low), self.rows.extent * self.columns.extent)
+        # Between the passes, only the rows that the second one reads are kept.
+        between = min(second.length, (second.kept + 8) * (second.length // second.resized + 1))
+        own = max(first.kept * between, first.extent * second.extent)
         return max(own, self.parent.peak_pixels()) if self.parent else own

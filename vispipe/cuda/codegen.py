@@ -14,6 +14,7 @@ from vispipe.expr import BATCH, CHANNEL, PRIMITIVES, Expr, Fold, Leaf, leaves, n
 THREADS = 256
 MAX_GROUP = 32  # the tiles or steps that one launch of a reduction combines
 _WIDTH = 4
+_MAX_STAGED_BYTES = 32 << 10
 _MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
 
 
@@ -75,12 +76,13 @@ def generate(
         )
     constants = {"THREADS": THREADS, "LANES": lanes, "WIDTH": tiling.width, "RANK": rank}
     constants |= {"CHANNELS": tiling.short, "MAX_GROUP": MAX_GROUP}
+    constants["ANY_NAN"] = not (fold or value.is_canonical())
     name = "reduce" if fold else "map"
     lines = [
         declarations(constants, arguments) + '#include "cast.cuh"\n#include "tile.cuh"\n',
         f"using Value = {NAMES[value.dtype]};",
         "DEVICE void evaluate(const Tiles& args, const Cursor& at, Value (&tile)[WIDTH][LANES]) {",
-        *_body(value, operands, tiling, listed, stores=fold is None),
+        *_body(value, operands, tiling, listed, can_stage=fold is None),
         "}",
     ]
     if fold:
@@ -99,7 +101,8 @@ def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None)
     streamed = [leaf.dtype for leaf in operands if BATCH in leaf.axes and tiling.lane in leaf.axes]
     if not (fold and streamed):
         streamed.append(value.dtype)
-    return min(max(16 // max(dtype.itemsize for dtype in streamed), 4), 8)
+    lanes = min(max(16 // max(dtype.itemsize for dtype in streamed), 4), 8)
+    return 2 * lanes if fold and fold.axis == tiling.lane else lanes  # halves the shuffles
 
 
 def _stored(dtype: DType) -> str:
@@ -112,9 +115,9 @@ def _literal(value: Array) -> str:
 
 
 def _body(
-    value: Expr, operands: list[Leaf], tiling: Tiling, listed: frozenset[Leaf], stores: bool
+    value: Expr, operands: list[Leaf], tiling: Tiling, listed: frozenset[Leaf], can_stage: bool
 ) -> list[str]:
-    loads, steps = {}, []
+    loads, steps, staged = {}, [], 0
     names: dict[Expr, str] = {}
     for node in nodes(value):
         args, leaf = [names[arg] for arg in node.args], node.leaf
@@ -129,23 +132,34 @@ def _body(
             wide, long = tiling.runs in leaf.axes, tiling.lane in leaf.axes
             channel = "c" if wide else "0"
             if node.op == "lookup":
-                loads[number] = f"  const Place t{number} = {place};"
-                lane = "l < at.lanes[c] ? l : 0" if long else "0"
-                run = "at.lanes[c] ? c : 0" if wide and not tiling.short else channel
-                text = f"lookup<{kind}>(t{number}, {run}, {lane}, bit_cast<u8>({args[0]}))"
+                level = f"bit_cast<u8>({args[0]})"
+                size = 256 * tiling.width * leaf.dtype.itemsize
+                own = leaf.axes[:-1] in ((), (tiling.runs,) * tiling.short)
+                if can_stage and own and staged + size <= _MAX_STAGED_BYTES:
+                    staged += size
+                    loads[number] = (
+                        f"  __shared__ {kind} t{number}[{'WIDTH' if wide else 1}][256];\n"
+                        f"  stage(args.operands[{number}], t{number});"
+                    )
+                    text = f"t{number}[{channel}][{level}]"
+                else:
+                    loads[number] = f"  const Place t{number} = {place};"
+                    lane = "l < at.lanes[c] ? l : 0" if long else "0"
+                    run = "at.lanes[c] ? c : 0" if wide else "0"
+                    text = f"lookup<{kind}>(t{number}, {run}, {lane}, {level})"
             else:
                 shape = f"[{'WIDTH' if wide else 1}][{'LANES' if long else 1}]"
                 loads[number] = f"  {kind} t{number}{shape};\n  load({place}, at, t{number});"
                 text = f"t{number}[{channel}][{'l' if long else 0}]"
         names[node] = f"v{len(names)}"
         steps.append(f"    const {NAMES[node.dtype]} {names[node]} = {text};")
-    result = f"canonical({names[value]})" if stores and not value.is_canonical() else names[value]
     return [
         *loads.values(),
+        *["  __syncthreads();"] * (staged > 0),
         "#pragma unroll",
         "  for (i32 i = 0; i < WIDTH * LANES; i++) {",
         "    const i32 c = i % WIDTH, l = i / WIDTH;",
         *steps,
-        f"    tile[c][l] = {result};",
+        f"    tile[c][l] = {names[value]};",
         "  }",
     ]

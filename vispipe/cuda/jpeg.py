@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,9 @@ import numpy as np
 from vispipe.cuda.driver import Kernel
 from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end, table_of
 from vispipe.cuda.workspace import Workspace
-from vispipe.decode.jpeg import MAX_SEGMENTS, UNUSUAL, Frame
+from vispipe.decode.jpeg import MAX_SEGMENTS, UNUSUAL, Frame, Sampling
 from vispipe.decode.orientation import TURNS
 from vispipe.dtypes import Array
-from vispipe.views import View
 
 MAX_FILE_BYTES = 1 << 27  # bit positions are 32-bit numbers, with room to spare
 # Why the kernels gave an image up; where several apply, the last one listed is reported.
@@ -30,7 +30,7 @@ _TILE_BYTES, _CHUNK_BITS = 4096, 1024
 _GROUP_CHUNKS, _LEAD_CHUNKS = 180, 12  # as many as fit five groups in one multiprocessor
 # Together these cap the work that a stream which never synchronises can cause.
 _MAX_ROUNDS, _REPAIRS = 96, 2
-_TABLES_BYTES, _TILE_RECORD_BYTES, _CHUNK_RECORD_BYTES = 24656, 12, 12
+_TABLES_BYTES, _TILE_RECORD_BYTES, _CHUNK_RECORD_BYTES = 24560, 12, 12
 _GROUP_BYTES = _GROUP_CHUNKS * _CHUNK_BITS // 8
 
 
@@ -104,43 +104,51 @@ class PackedFrame(NamedTuple):
     scratch_bytes: int  # less what grows with the file: see `stream_bytes`
 
 
-def _stored_window(view: View, size: tuple[int, int], turn: int) -> list[tuple[int, int]]:
-    """The rows and columns of the file's own pixels that the view reads."""
-    first, (swap, *flips) = view.chain()[0], TURNS[turn]
-    window = []
-    for axis, side, flip in zip((first.rows, first.columns), size, flips, strict=True):
-        low, high = (axis.origin + end for end in axis.reach())
-        window.append((side - high, side - low) if flip else (low, high))
-    return window[::-1] if swap else window
+@lru_cache(maxsize=64)
+def _mcu(sampling: Sampling) -> tuple[list[tuple[int, ...]], int, int, int]:
+    """The first five fields of each Component; and an MCU's blocks, width and height."""
+    most_across, most_down = map(max, (1, 1), *sampling)
+    components, blocks = [], 0
+    for across, down in sampling:
+        components.append((across, down, blocks, most_across // across, most_down // down))
+        blocks += across * down
+    return components, blocks, 8 * most_across, 8 * most_down
 
 
-def _needed_blocks(low: int, high: int, factor: int, samples: int) -> tuple[int, int]:
-    margin = factor == 2  # doubling blends in the neighbours
-    first = max(low // factor - margin, 0) // 8
-    return first, min((high - 1) // factor + margin, samples - 1) // 8 + 1 - first
+def _needed_blocks(low: int, high: int, factor: int, side: int) -> tuple[int, int, int]:
+    """Along one axis of a component: its samples, its first needed block, and how many."""
+    samples, margin = -(-side // factor), factor == 2  # doubling blends in the neighbours
+    first, last = low // factor - margin, (high - 1) // factor + margin
+    first, last = (first if first > 0 else 0) >> 3, (last if last < samples else samples - 1) >> 3
+    return samples, first, last + 1 - first
 
 
-def pack_frame(frame: Frame, turn: int, view: View) -> PackedFrame:
+def pack_frame(frame: Frame, turn: int, window: tuple[int, int, int, int]) -> PackedFrame:
+    """`window` is the top, bottom, left and right of what is needed of the upright image."""
     height, width, sampling = frame
     swap, *flips = TURNS[turn]
     size = (width, height) if swap else (height, width)
-    (top, bottom), (left, right) = _stored_window(view, size, turn)
-    left, right = left // 8 * 8, aligned(right, 8)
-    most_across, most_down = map(max, (1, 1), *sampling)
-    mcus_across = blocks_for(width, 8 * most_across)
-    mcus = mcus_across * blocks_for(height, 8 * most_down)
+    top, bottom, left, right = window
+    if flips[0]:
+        top, bottom = size[0] - bottom, size[0] - top
+    if flips[1]:
+        left, right = size[1] - right, size[1] - left
+    if swap:
+        top, bottom, left, right = left, right, top, bottom
+    left, right = left & -8, (right + 7) & -8
+    layout, mcu_blocks, mcu_width, mcu_height = _mcu(sampling)
+    mcus_across = -(-width // mcu_width)
+    mcus = mcus_across * -(-height // mcu_height)
 
-    components, used, mcu_blocks, idct_blocks = [], 0, 0, 0
-    for across, down in sampling:
-        wide, tall = most_across // across, most_down // down
-        samples = blocks_for(width, wide), blocks_for(height, tall)
-        y, rows = _needed_blocks(top, bottom, tall, samples[1])
-        x, columns = _needed_blocks(left, right, wide, samples[0])
-        fields = (across, down, mcu_blocks, wide, tall, *samples, y, x, rows, columns, idct_blocks)
-        components.append(_COMPONENT.pack(used, *fields))
+    components, used, idct_blocks = [], 0, 0
+    for fields in layout:
+        across, x, columns = _needed_blocks(left, right, fields[3], width)
+        down, y, rows = _needed_blocks(top, bottom, fields[4], height)
+        components.append(
+            _COMPONENT.pack(used, *fields, across, down, y, x, rows, columns, idct_blocks)
+        )
         used += 64 * rows * columns
-        mcu_blocks += across * down
-        idct_blocks += blocks_for(rows * columns, _IDCT_THREADS)
+        idct_blocks += -(-rows * columns // _IDCT_THREADS)
 
     rows, columns = bottom - top, right - left
     if len(components) == 1:  # grey is read from its plane, as three equal channels

@@ -21,7 +21,7 @@ from vispipe.views import View
 
 # The decoder's launches and its wait take as long as the CPU needs for about this many bytes of
 # JPEG, where each 8x8 block counts as 8 bytes more.
-TINY_BATCH_BYTES = 12_000
+TINY_BATCH_BYTES = 2500
 _READERS = 4
 
 # The position, the file or the pixels, the work, and the bytes of device memory that it needs.

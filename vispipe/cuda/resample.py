@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.cuda.driver import Kernel
-from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end, table_of
+from vispipe.cuda.records import Record, blocks_for, declarations, lay_end_to_end, table_of
 from vispipe.cuda.workspace import Workspace
 from vispipe.decode.arrays import DeviceArray
 from vispipe.dtypes import U8, Array
@@ -33,7 +33,8 @@ _JOB = Record(
     view=_VIEW,
 )
 _ARGUMENTS = Record("Resampling", jobs="u64", count="i32")
-_CONSTANTS = {name.upper(): code for code, name in enumerate(FILTERS)} | {
+_FILTER_CODES = {name: code for code, name in enumerate(FILTERS)}
+_CONSTANTS = {name.upper(): code for name, code in _FILTER_CODES.items()} | {
     "TAPS_THREADS": _TAPS_THREADS,
     "PASS_THREADS": _PASS_THREADS,
     "ROW_QUADS": _ROW_QUADS,
@@ -56,48 +57,59 @@ class Packed(NamedTuple):
     has_border: bool
     scratch_bytes: int  # the parent's work and result included
     parent: "Packed | None"
+    window: tuple[int, int, int, int]  # the top, bottom, left and right of what the chain reads
 
 
 def pack(view: View) -> Packed:
-    height, width = view.size
-    plane = aligned(height * width)
-    passes = [(view.columns, 1), (view.rows, width)]
-    (across, across_stride), (down, down_stride) = passes[::-1] if view.rows_first else passes
-    across_record, across_bytes, _ = _pack_axis(across, 0, across_stride)
-    down_record, down_bytes, rows = _pack_axis(down, across_bytes, down_stride)
-    row_quads, pitch = blocks_for(rows, 4), aligned(across.kept, 4)
-    between = across_bytes + down_bytes
-    offset = view.rows.offset * width + view.columns.offset
-    scratch = between + 12 * row_quads * pitch
-    parent = pack(view.parent) if view.parent else None
-    scratch = max(scratch, parent.scratch_bytes) if parent else scratch
-    return Packed(
-        _JOB.pack(
-            *(3 * plane, scratch),
-            blocks_for(across.kept, 32) * blocks_for(row_quads, _ROW_QUADS),
-            blocks_for(blocks_for(down.kept, _DOWN_ROWS) * pitch // 4, _PASS_THREADS),
-            *(0, 0, 0, 0),
-            _VIEW.pack(across_record, down_record, between, offset, plane, view.rows_first),
-        ),
-        (height, width, 3),
-        (width, 1, plane),
+    """This runs for every new size, so it rounds up by shifts and not through helpers."""
+    rows, columns, swapped, parent_view = view
+    height, width = rows.extent, columns.extent
+    plane = (height * width + 15) & -16
+    row_record, row_bytes, top, bottom = _pack_axis(rows, 0, width)
+    column_record, column_bytes, left, right = _pack_axis(columns, row_bytes, 1)
+    if swapped:
+        records, across, down, lines = (
+            (row_record, column_record),
+            rows.kept,
+            columns.kept,
+            right - left,
+        )
+    else:
+        records, across, down, lines = (
+            (column_record, row_record),
+            columns.kept,
+            rows.kept,
+            bottom - top,
+        )
+    row_quads, column_quads = (lines + 3) >> 2, (across + 3) >> 2
+    between = row_bytes + column_bytes
+    scratch = total = between + 48 * row_quads * column_quads
+    parent, window = None, (top, bottom, left, right)
+    if parent_view:
+        parent = pack(parent_view)
+        scratch, window = max(scratch, parent.scratch_bytes), parent.window
+        total = scratch + parent.target_bytes
+    record = _JOB.pack(
         3 * plane,
-        view.has_border,
-        scratch + parent.target_bytes if parent else scratch,
-        parent,
+        scratch,
+        ((across + 31) >> 5) * blocks_for(row_quads, _ROW_QUADS),
+        blocks_for(blocks_for(down, _DOWN_ROWS) * column_quads, _PASS_THREADS),
+        *(0, 0, 0, 0),
+        _VIEW.pack(*records, between, rows.offset * width + columns.offset, plane, swapped),
     )
+    shape, strides = (height, width, 3), (width, 1, plane)
+    return Packed(record, shape, strides, 3 * plane, view.has_border, total, parent, window)
 
 
-def _pack_axis(axis: Axis, weights: int, stride: int) -> tuple[bytes, int, int]:
-    """The record, the bytes that its taps take, and how many source samples it reads."""
+def _pack_axis(axis: Axis, weights: int, stride: int) -> tuple[bytes, int, int, int]:
+    """The record, the bytes that its taps take, and the range of the source that it reads."""
     (low, high), support = axis.reach(), axis.support()
-    taps = min(int(2 * support) + 1, high - low)
-    quads = blocks_for(taps + 3, 4)  # the first tap may be the last of its quad
+    quads = (min(int(2 * support) + 1, high - low) + 6) >> 2  # the first tap may end its quad
+    code = _FILTER_CODES[axis.filter]
     record = _AXIS.pack(
-        *(support, weights, stride, *axis[:5], low, high),
-        *(FILTERS.index(axis.filter), axis.short_weights, quads),
+        support, weights, stride, *axis[:5], low, high, code, axis.short_weights, quads
     )
-    return record, aligned(axis.kept * (16 * quads + 4)), high - low
+    return record, (axis.kept * (16 * quads + 4) + 15) & -16, axis.origin + low, axis.origin + high
 
 
 def places_of(images: Sequence[DeviceArray]) -> Array:

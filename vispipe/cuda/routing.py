@@ -45,7 +45,8 @@ class Routing:
             view = self.plan.view(*(frame[1::-1] if turn > 4 else frame[:2]))
         except InputError:
             return "unusable size"
-        packed, (record, blocks, scratch_bytes) = pack(view), pack_frame(frame, turn, view)
+        packed = pack(view)
+        record, blocks, scratch_bytes = pack_frame(frame, turn, packed.window)
         return Work(view, packed, packed.scratch_bytes + scratch_bytes, record, blocks)
 
     def _pixels(self, shape: tuple[int, ...], dtype: DType) -> Work:

@@ -19,8 +19,8 @@ from vispipe.timings import Timings
 
 STAGING_BYTES = 256 << 20  # more than this is uploaded in waves
 _IDLE_BYTES = 1 << 30  # a larger block is freed once batches stop needing it
-_COPIERS = 6
-_SHARE_BYTES = 2 << 20  # less is not worth waking a thread for
+_COPIERS = 8
+_SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
 _MAX_IDLE_WORKSPACES = 4
 _PADDING = [bytes(size) for size in range(16)]
 # A buffer and its size. An address stands for memory that the caller keeps alive.
@@ -158,12 +158,19 @@ class Workspace:
             stop = min(start + STAGING_BYTES, total)
             base = self._staging_for(stop - start) - start
             # Each share crosses the bus while the later ones are still being gathered.
-            shares = min((stop - start) // _SHARE_BYTES, 3 * _COPIERS) or 1
+            shares = (stop - start) // _SHARE_BYTES or 1
+            if shares > _COPIERS:
+                shares = min(shares // _COPIERS, 3) * _COPIERS
             edges = [start + (stop - start) * share // shares for share in range(shares + 1)]
-            gather = self._copiers.map if shares > 1 else map
             jobs = [(base, parts, offsets, *ends) for ends in itertools.pairwise(edges)]
-            for low, high in gather(_gather, jobs):
-                self.driver.copy(target + low, base + low, high - low, self.stream)
+            others = [self._copiers.submit(_gather, job) for job in jobs[1:]]
+            try:
+                done = itertools.chain([_gather(jobs[0])], (other.result() for other in others))
+                for low, high in done:
+                    self.driver.copy(target + low, base + low, high - low, self.stream)
+            finally:
+                for other in others:  # none may outlive the memory that it copies
+                    other.exception()
 
 
 def _gather(job: tuple[int, Sequence[Part], list[int], int, int]) -> tuple[int, int]:

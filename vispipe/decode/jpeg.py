@@ -4,6 +4,7 @@ This runs for every image on the way to the GPU. The rest of the header is read 
 """
 
 import struct
+from functools import lru_cache
 from typing import NamedTuple
 
 from vispipe.decode import orientation
@@ -24,12 +25,13 @@ UNUSUAL = "unusual header"
 
 # The coding, the frame header's bytes and the orientation. Files of one size often share it.
 Signature = tuple[str, bytes, int]
+Sampling = tuple[tuple[int, int], ...]  # blocks across and down an MCU, for each component
 
 
 class Frame(NamedTuple):
     height: int
     width: int
-    sampling: tuple[tuple[int, int], ...]  # (across, down) for each component
+    sampling: Sampling
 
 
 def signature(data: bytes, oriented: bool, to_scan: bool = False) -> Signature | str:
@@ -66,24 +68,32 @@ def signature(data: bytes, oriented: bool, to_scan: bool = False) -> Signature |
 
 def read_frame(header: bytes) -> Frame | str:
     """Or why this is not an 8-bit grey or colour frame that libjpeg takes."""
-    if len(header) < 6 or len(header) != 6 + 3 * header[5]:
+    if len(header) < 6:
         return UNUSUAL
     if header[0] != 8:
         return "not 8-bit"
-    (height, width), count = _pair(header, 1), header[5]
-    if count not in (1, 3):
+    (height, width), sampling = _pair(header, 1), _sampling(header[5:])
+    if isinstance(sampling, str):
+        return sampling
+    return (
+        Frame(height, width, sampling)
+        if 0 < min(height, width) <= max(height, width) <= _MAX_SIDE
+        else UNUSUAL
+    )
+
+
+@lru_cache(maxsize=64)
+def _sampling(components: bytes) -> Sampling | str:
+    count = components[0]
+    if count not in (1, 3) or len(components) != 1 + 3 * count:
         return "CMYK" if count == 4 else UNUSUAL
-    sampling = tuple([(byte >> 4, byte & 15) for byte in header[7::3]])
-    if (
-        not (0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE)
-        or len(set(header[6::3])) < count
-        or not all(1 <= h <= 4 and 1 <= v <= 4 for h, v in sampling)
+    sampling = tuple((byte >> 4, byte & 15) for byte in components[2::3])
+    if len(set(components[1::3])) < count or not all(
+        1 <= n <= 4 for pair in sampling for n in pair
     ):
         return UNUSUAL
     if count == 1:
-        return Frame(height, width, ((1, 1),))  # a lone component is never interleaved
+        return ((1, 1),)  # a lone component is never interleaved
     across, down = map(max, *sampling)
-    too_many = sum([h * v for h, v in sampling]) > _MAX_BLOCKS_IN_MCU
-    if too_many or any(across % h or down % v for h, v in sampling):
-        return UNUSUAL
-    return Frame(height, width, sampling)
+    too_many = sum(h * v for h, v in sampling) > _MAX_BLOCKS_IN_MCU
+    return UNUSUAL if too_many or any(across % h or down % v for h, v in sampling) else sampling

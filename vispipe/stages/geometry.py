@@ -46,24 +46,28 @@ def resize(
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
     if [size, shortest, longest].count(None) != 2:
         raise ConfigError("give exactly one of the keys 'size', 'shortest' and 'longest'")
-    old = view.size
+    old = height, width = view.size
     if shortest:
-        new = [int(shortest * side / min(old)) for side in old]
+        new = int(shortest * height / min(old)), int(shortest * width / min(old))
     elif longest:
-        new = [max(int(side * (longest / max(old)) + 0.5), 1) for side in old]
+        scale = longest / max(old)
+        new = max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)
     elif size:
-        new = list(pair(size))
+        new = pair(size)
     if max(new) > MAX_SIDE:
         raise InputError(f"resizing gives a side of {max(new):,}; the limit is {MAX_SIDE:,}")
-    if tuple(new) == old:
+    if new == old:
         return view
-    base = view if view.is_crop else View.whole(*old, parent=view)
-    rows, columns = (
-        Axis(a.origin + a.first, n, m, 0, m, 0, m, offered[filter] if m != n else "copy", short)
-        for a, n, m in zip((base.rows, base.columns), old, new, strict=True)
-        for short in [match == "torchvision"]
-    )
-    rows_first = match == "pillow-13" and old[0] - new[0] > max(2 * (old[1] - new[1]), 0)
+    method, short = offered[filter], match == "torchvision"
+    if method == "pick_centre" and sum(new) > 128:
+        method = "pick_centre_fused"  # torch has another kernel for outputs of this size
+    base = view if view.is_crop else View.whole(height, width, parent=view)
+
+    def resized(axis: Axis, n: int, m: int) -> Axis:
+        return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, method if m != n else "copy", short)
+
+    rows, columns = resized(base.rows, height, new[0]), resized(base.columns, width, new[1])
+    rows_first = match == "pillow-13" and height - new[0] > max(2 * (width - new[1]), 0)
     return View(rows, columns, rows_first, base.parent)
 
 
@@ -81,5 +85,5 @@ def center_crop(view: View, *, size: Size, round: Literal["floor", "even"] = "fl
             return -(-spare // 2)
         return spare // 2 + (round == "even" and spare % 4 == 3)
 
-    height, width = pair(size)
-    return view.window(offset(view.size[0] - height), offset(view.size[1] - width), height, width)
+    (height, width), (rows, columns) = pair(size), view.size
+    return view.window(offset(rows - height), offset(columns - width), height, width)
