@@ -70,12 +70,12 @@ def chain(folder: Path) -> Iterator[Row]:
         ("chain, mask passed with each call", stored | {"keep": declared["keep"]}, {"keep": keep}),
         ("chain, bounds passed too", declared, {"keep": keep, "low": low.cpu()}),
     ]:
-        call = partial(
-            vispipe.Pipeline(config | {"tensors": tensors}, "cuda"), list(images), inputs
-        )
+        call = partial(vispipe.Pipeline(config | {"tensors": tensors}, "cuda"), images, inputs)
         require(torch.equal(call().torch()["pixel_values"][:1].cpu(), exact), name)
         seconds = queued(call)
         yield Row(name, "ms", 1000 * seconds, "torch.compile", compiled)
+        alone = 1000 * kernel_seconds(call)["map"]
+        yield Row(f"{name}, its kernel alone", "ms", alone, "torch.compile", compiled)
         if not inputs:
             yield Row(name, "GB/s", 3 * images.nbytes / seconds / 1e9, "device copy", _copy_rate())
 

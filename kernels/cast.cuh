@@ -134,6 +134,11 @@ template <class T, i32 N> DEVICE void make_canonical(T (&values)[N]) {
 }
 
 // The primitives of vispipe/expr.py that C++ cannot spell directly.
+template <class T> DEVICE T choose(bool first, T a, T b) { return first ? a : b; }
+// In the top half of a register, where comparisons have put it already.
+DEVICE bf16 choose(bool first, bf16 a, bf16 b) {
+  return {u16(bit_cast<u32>(first ? a.widen() : b.widen()) >> 16)};
+}
 DEVICE f32 nearest(f32 x) { return rintf(x); }
 DEVICE f64 nearest(f64 x) { return rint(x); }
 template <class T> DEVICE T lesser(T a, T b) { return a < b || a != a ? a : b; }

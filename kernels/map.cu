@@ -6,5 +6,5 @@ KERNEL(THREADS) map(const Tiles args) {
   if (at.lanes[0] == 0) at = {};
   Value tile[WIDTH][LANES];
   evaluate(args, at, tile);
-  store(place<false>(args.operands[0], at), at, tile);
+  store(place(args.operands[0], at), at, tile);
 }

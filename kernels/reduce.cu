@@ -7,7 +7,7 @@ DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
   Value tile[WIDTH][LANES] = {};
   if (at.lanes[0]) evaluate(args, at, tile);
   Cursor out = at;
-  out.index[0] /= args.group;
+  out.index[0] >>= __ffs(args.group) - 1;
 #pragma unroll
   for (i32 c = 0; c < WIDTH; c++) {
 #pragma unroll
@@ -22,11 +22,13 @@ DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
       }
     }
     Value value = tile[c][0];
-    for (i32 distance = 1; distance < args.group; distance *= 2) {
-      value = combine(value, __shfl_down_sync(WHOLE_WARP, value, distance));
+#pragma unroll
+    for (i32 distance = 1; distance < MAX_GROUP; distance *= 2) {
+      const Value other = __shfl_down_sync(WHOLE_WARP, value, distance);
+      if (distance < args.group) value = combine(value, other);
     }
-    if (at.lanes[c] && threadIdx.x % args.group == 0) {
-      const Place target = place<false>(args.operands[0], out);
+    if (at.lanes[c] && (threadIdx.x & (args.group - 1)) == 0) {
+      const Place target = place(args.operands[0], out);
       *reinterpret_cast<Value*>(target.address + c * target.run) = value;
     }
   }
@@ -38,7 +40,7 @@ DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
   constexpr i32 LEVELS = 3;
   static_assert(WIDTH == 4 && WIDTH << LEVELS == MAX_GROUP);
   if (start.lanes[0] == 0) return;
-  const i32 steps = least<i64>(args.reduced_length - start.index[RANK - 1] * args.group, args.group);
+  const i32 steps = least<i64>(args.reduced_length - i64(start.index[RANK - 1]) * args.group, args.group);
   Value total[1][LANES], waiting[LEVELS][LANES] = {};
 #pragma unroll 1
   for (Cursor at = start; at.step < args.group; at.step += WIDTH) {
@@ -63,7 +65,7 @@ DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
       carrying &= is_waiting;
     }
   }
-  store(place<false>(args.operands[0], start), start, total);
+  store(place(args.operands[0], start), start, total);
 }
 
 KERNEL(THREADS) reduce(const Tiles args) {

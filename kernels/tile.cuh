@@ -8,7 +8,7 @@
 // The thread's position: its row of the batch, and its index along each other dimension.
 struct Cursor {
   u64 row;
-  u64 index[RANK];
+  u32 index[RANK];
   i32 lanes[WIDTH];  // how many of each run's elements exist; never more than of the run before
   i32 step;          // how far a reduction has advanced
 
@@ -23,13 +23,16 @@ DEVICE Cursor locate(const Tiles& args) {
   for (i32 d = 0; d < RANK; d++) {
     at.index[d] = 0;
     if (args.extents[d] > 1) {
-      const u64 rest = at.row / args.extents[d];
-      at.index[d] = at.row - rest * args.extents[d];
-      at.row = rest;
+      // A division, by a reciprocal that gives the quotient or one less.
+      const u64 rest = __umul64hi(at.row, args.reciprocals[d]);
+      const u32 remainder = u32(at.row) - u32(rest) * args.extents[d];
+      const bool is_short = remainder >= args.extents[d];
+      at.index[d] = remainder - (is_short ? args.extents[d] : 0);
+      at.row = rest + is_short;
     }
   }
   // The lanes' dimension is the first or the second. Indexing by it would put `at` in slow memory.
-  const u64 tile = at.index[0] + (args.lanes_second ? at.index[RANK > 1] - at.index[0] : 0);
+  const u32 tile = at.index[0] + (args.lanes_second ? at.index[RANK > 1] - at.index[0] : 0);
   const i64 left = at.row < args.rows ? args.length - i64(tile) * LANES : 0;
   const bool is_whole = left >= (WIDTH - 1) * args.spread + LANES;
 #pragma unroll
@@ -46,19 +49,17 @@ struct Place {
   i64 lane, run;  // strides in bytes
 };
 
-DEVICE Place place_in(const Operand& operand, const Cursor& at) {
-  i64 offset = at.step * operand.step;
+DEVICE Place place(const Operand& operand, const Cursor& at) {
+  u64 address = operand.address + at.row * operand.row + at.step * operand.step;
 #pragma unroll
-  for (i32 d = 0; d < RANK; d++) offset += i64(at.index[d]) * operand.strides[d];
-  return {reinterpret_cast<char*>(operand.address + offset), operand.lane, operand.run};
+  for (i32 d = 0; d < RANK; d++) address += at.index[d] * u64(operand.strides[d]);
+  return {reinterpret_cast<char*>(address), operand.lane, operand.run};
 }
 
-// A LISTED operand's rows each have their own memory, described in a table at its address.
-template <bool LISTED> DEVICE Place place(const Operand& operand, const Cursor& at) {
-  if (LISTED) return place_in(reinterpret_cast<const Operand*>(operand.address)[at.row], at);
-  Place found = place_in(operand, at);
-  found.address += i64(at.row) * operand.row;
-  return found;
+// A caller's rows may each have their own memory. Then `address` is that of a table of them.
+DEVICE Place place_of_input(const Operand& operand, const Cursor& at) {
+  if (operand.is_table) return place(reinterpret_cast<const Operand*>(operand.address)[at.row], at);
+  return place(operand, at);
 }
 
 template <i32 BYTES> struct Vector;

@@ -135,11 +135,13 @@ def turned(data, orientation):
 def mutated(rng, data):
     data, scan = bytearray(data), data.index(b"\xff\xda")
     markers = [at for at in range(scan + 1) if data[at] == 0xFF and data[at + 1] >= 0xC0]
+    in_header = rng.random() < 0.4
     for _ in range(rng.choice([1, 1, 1, 2, 5])):
         near_marker = rng.choice(markers) + rng.integers(24)
-        at = rng.choice(
-            [rng.integers(scan + 14), near_marker, *rng.integers(scan, max(len(data), scan + 1), 2)]
+        anywhere = (
+            rng.integers(scan + 14) if in_header else rng.integers(scan, max(len(data), scan + 1))
         )
+        at = near_marker if in_header and rng.random() < 0.5 else anywhere
         at = min(at, len(data) - 1)
         match rng.integers(8):
             case 0 | 1 | 2:

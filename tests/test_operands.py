@@ -261,6 +261,20 @@ def test_empty_tensors_give_empty_results(build, shape):
     assert values(pipe([x, build.resident(x)])).shape == (2, *shape)
 
 
+def test_a_stack_gives_what_its_rows_give(build):
+    rng = np.random.default_rng(5)
+    x, y = (scattered(rng, rng.random((300, 5, 9), np.float32)) for _ in range(2))
+    pipe = build(
+        tensor_config([{"op": "sub", "other": "y"}], y={"axes": ["batch", "row", "column"]})
+    )
+    whole, rows = pipe(build.resident(x), {"y": y}), pipe(list(x), {"y": y})
+    assert (whole.indices, whole.splits) == (rows.indices, rows.splits)
+    for batch in (whole, rows):
+        assert_same_bits(values(batch), x - y)
+    assert_same_bits(values(pipe(x, {"y": y[:1]})), x - y[:1])
+    assert list(pipe(x[:2], {"y": y[:2, :3]}, on_error="skip").errors) == [0, 1]
+
+
 def test_items_with_their_own_batch_axis_are_concatenated(build):
     pipe = build(tensor_config([{"op": "sum", "over": "column"}], ["batch", "column"]))
     batch = pipe([np.ones((2, 6), "f4"), np.ones((0, 6), "f4"), np.full((3, 6), 2, "f4")])

@@ -158,6 +158,12 @@ def test_on_a_padded_batch_reductions_see_only_the_image(build, position):
         assert (results[2].reshape(3, -1)[:, 1:] == -1).all()
 
 
+def test_padding_to_the_batch_is_limited():
+    config = {"stages": [{"op": "pad"}], "input": {"max_pixels": 1000}}
+    with pytest.raises(vispipe.InputError, match="padding gives 50x40 pixels"):
+        on_cpu(config, [np.zeros((1, 50), np.uint8), np.zeros((40, 1), np.uint8)])
+
+
 def test_padding_with_a_pixel_value_to_a_fixed_size(build):
     stages = [{"op": "pad", "size": [2, 3], "value": [2, 4, 6]}, {"op": "div", "other": 2}]
     pipe = build({"stages": stages}, dtype="u8")

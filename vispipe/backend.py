@@ -14,7 +14,7 @@ from vispipe.shapes import Shapes
 from vispipe.timings import Timings
 
 T = TypeVar("T")
-# A leaf with a batch axis comes as one tensor for each row, since each has its own memory.
+# A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
 Bound = Mapping[Leaf, Tensor | list[Tensor]]
 
 

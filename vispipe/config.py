@@ -19,6 +19,7 @@ from vispipe.stages.registry import literal
 
 VERSION = 1
 MAX_RANK = 6
+MAX_STAGES = 128
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -113,6 +114,8 @@ def _config(
 ) -> Config:
     if version != VERSION:
         raise ConfigError(f"version {version} is not known; this vispipe reads version {VERSION}")
+    if len(stages) > MAX_STAGES:
+        raise ConfigError(f"it has {len(stages)} stages; the limit is {MAX_STAGES}")
     with located("[input]"):
         policy = _input(input or {})
     with located("[output]"):

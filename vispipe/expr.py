@@ -38,7 +38,7 @@ PRIMITIVES = {
     "le": Primitive(np.less_equal, "{0} <= {1}"),
     "eq": Primitive(np.equal, "{0} == {1}"),
     "ne": Primitive(np.not_equal, "{0} != {1}"),
-    "where": Primitive(np.where, "{0} ? {1} : {2}"),
+    "where": Primitive(np.where, "choose({0}, {1}, {2})"),
     # A NaN on either side wins.
     "min": Primitive(lambda a, b: np.where((a < b) | (a != a), a, b), "lesser({0}, {1})"),
     "max": Primitive(lambda a, b: np.where((a > b) | (a != a), a, b), "greater({0}, {1})"),

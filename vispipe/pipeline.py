@@ -13,9 +13,10 @@ from PIL import Image
 
 from vispipe import config as configs
 from vispipe import dtypes
-from vispipe.assemble import Assembly, Passed
-from vispipe.backend import Backend, Run
+from vispipe.assemble import Assembly
+from vispipe.backend import Backend, Run, attempt
 from vispipe.batch import Batch
+from vispipe.call import Call
 from vispipe.cuda import driver
 from vispipe.cuda.backend import CudaBackend
 from vispipe.decode import arrays, sources
@@ -85,11 +86,44 @@ class Pipeline:
         tensors. With `on_error="skip"`, bad inputs go to `Batch.errors` and the rest succeed.
         The output is ready on `stream` (CuPy's or torch's; by default CuPy's current one).
         """
-        skip, items, timings = _skips(on_error), list(self._items(images)), Timings()
+        skip, timings = _skips(on_error), Timings()
+        if (batch := self._stack(images, inputs, stream, timings)) is not None:
+            return batch
+        items = list(self._items(images))
         run = self._begin(items, timings, stream, ahead=False)
         try:
-            passed = Passed(self._plan, inputs, run)
-            return Assembly(self._plan, run, passed, items, run.load(), timings, skip).single()
+            call = Call(self._plan, run, inputs, len(items), complete=True)
+            return Assembly(call, items, run.load(), timings, skip).single()
+        finally:
+            run.close()
+
+    def _stack(
+        self, array: Any, inputs: Mapping[str, Any] | None, stream: Any, timings: Timings
+    ) -> Batch | None:
+        """An array of inputs that need no geometry is done whole, at no cost for each row."""
+        plan = self._plan
+        if plan.geometry or plan.pads or not arrays.is_array(array):
+            return None
+        count, *shape = getattr(array, "shape", None) or (0,)
+        if (
+            count == 0
+            or len(shape) != len(plan.config.input.item_axes)
+            or len(shape) == len(plan.axes)
+        ):
+            return None
+        run = self._begin([], timings, stream, ahead=False)
+        try:
+            call, tensor = Call(plan, run, inputs, count, complete=True), attempt(run.adopt, array)
+            if isinstance(tensor, InputError) or not plan.takes_as_is(
+                tensor.dtype, tensor.shape[1:]
+            ):
+                return None
+            form, name = (tensor.dtype, tensor.shape[1:]), plan.config.output.name
+            if call.mismatch(form):
+                return None
+            result, splits = call.execute(tensor, form, range(count), timings), range(count + 1)
+            rows = {name: list(itertools.pairwise(splits))}
+            return Batch({name: result}, rows, list(range(count)), {}, timings)
         finally:
             run.close()
 
@@ -132,11 +166,8 @@ class Pipeline:
                         return
                     run, chunk, timings, future = queue[0]
                     loaded = future.result()
-                    passed = Passed(self._plan, inputs, run)
-                    assembly = Assembly(
-                        self._plan, run, passed, chunk, loaded, timings, skip, first, whole=False
-                    )
-                    yield from assembly.split()
+                    call = Call(self._plan, run, inputs, first + len(chunk), complete=False)
+                    yield from Assembly(call, chunk, loaded, timings, skip, first).split()
                     queue.popleft().run.close()
                     first += len(chunk)
             finally:
@@ -148,7 +179,8 @@ class Pipeline:
         """A lone input is a batch of one; an array with one axis more than an input is a stack."""
         if isinstance(given, (*sources.PATHS, *sources.BUFFERS, Image.Image)):
             return [given]
-        if arrays.is_array(given) and len(given.shape) <= len(self._plan.config.input.item_axes):
+        rank = len(self._plan.config.input.item_axes)
+        if arrays.is_array(given) and len(getattr(given, "shape", ())) <= rank:
             return [given]
         if not isinstance(given, Iterable):
             raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")

@@ -40,6 +40,7 @@ class Plan:
         self.geometry = [call for call in config.calls if call.stage.kind is Kind.GEOMETRY]
         self.pads = [call for call in config.calls if call.stage.function is layout.pad]
         self.geometry_name = " + ".join(call.stage.name for call in self.geometry) or "copy"
+        self.passed = {name: t for name, t in config.tensors.items() if t.value is None}
         self.axes = (BATCH, *(axis for axis in config.input.item_axes if axis != BATCH))
         self.view = lru_cache(maxsize=4096)(self._view)
         self.program = lru_cache(maxsize=64)(self._program)
@@ -76,7 +77,13 @@ class Plan:
         except InputError:
             sizes = set()
         fixed = sizes.pop() if len(sizes) == 1 and not self.pads else (None, None)
-        return (None, *(self.pad_size or fixed), 3)
+        height, width = self.pad_size or fixed
+        if height and width and height * width > self.config.input.max_pixels:
+            limit = f"{self.config.input.max_pixels:,}"
+            raise ConfigError(
+                f"it makes {width}x{height} pixels, above [input] max_pixels = {limit}"
+            )
+        return (None, height, width, 3)
 
     def resample(self, height: int, width: int, calls: list[Call]) -> View:
         view = View.whole(height, width)
@@ -101,6 +108,16 @@ class Plan:
             )
         return view
 
+    def takes_as_is(self, dtype: DType, shape: tuple[int, ...]) -> bool:
+        """Whether such an array needs no check or change before the program."""
+        if not self.is_image:
+            return True
+        return (
+            dtype == U8
+            and shape[2] == 3
+            and 0 < shape[0] * shape[1] <= self.config.input.max_pixels
+        )
+
     def _program(self, dtype: DType, *passed: tuple[str, DType]) -> Program:
         """The program for these types of the input and of the per-call tensors."""
         with located(self.config.name):
@@ -121,7 +138,7 @@ class Plan:
         return trace
 
 
-def passed_label(name: str) -> str:
+def tensor_label(name: str) -> str:
     return f"tensor {name!r}"
 
 
@@ -137,10 +154,10 @@ class Trace:
         for name, tensor in config.tensors.items():
             if tensor.value is None:
                 dtype = passed.get(name, tensor.dtype or F32)
-                value = load(Leaf(passed_label(name), tensor.axes, dtype))
+                value = load(Leaf(tensor_label(name), tensor.axes, dtype))
                 self.tensors[name] = value.to(tensor.dtype or dtype)
             else:
-                self.tensors[name] = constant(tensor.value, tensor.axes, passed_label(name))
+                self.tensors[name] = constant(tensor.value, tensor.axes, tensor_label(name))
         self.axes = dict.fromkeys((*source.axes, ROW, COLUMN, CHANNEL, "feature"))
         self.saved: dict[str, Expr] = {}
         self.checks: list[Check] = []

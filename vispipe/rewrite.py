@@ -35,7 +35,7 @@ def fold(root: Expr) -> Expr:
     reached, stack = {root}, [root]
     while stack:
         node = stack.pop()
-        if node.args and _known(node):
+        if node.args and _known(node) and not _widens_tensor(node):
             folded[node] = _tabulate(node)
         else:
             stack.extend(arg for arg in node.args if arg not in reached)
@@ -46,14 +46,21 @@ def fold(root: Expr) -> Expr:
     return folded[root]
 
 
+def _widens_tensor(node: Expr) -> bool:
+    """Widening is cheaper in the kernel than reading a wider copy, or a table."""
+    if node.op != "cast" or node.dtype.itemsize < 4 or node.args[0].dtype.itemsize >= 4:
+        return False
+    used = leaves(node)
+    is_constant = all(leaf.value is not None for leaf in used)
+    return any(leaf.axes for leaf in used) if is_constant else node.args[0].op == "load"
+
+
 def _tabulate(node: Expr) -> Expr:
     used = leaves(node)
     axes = tuple(a for a in node.axes if any(a in x.axes for x in used if x.value is not None))
     byte = next((leaf for leaf in used if leaf.value is None), None)
     if byte is None:
         return constant(evaluate(node, axes), axes)
-    if node.op == "cast" and node.args[0].op == "load" and node.dtype.itemsize >= 4:
-        return node  # widening is cheaper than a lookup
     levels = constant(np.arange(256, dtype=U8).view(byte.dtype), (LEVEL,))
     loads = [n for n in nodes(node) if n.leaf is byte]
     table = evaluate(substitute(node, dict.fromkeys(loads, levels)), (*axes, LEVEL))

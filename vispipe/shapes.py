@@ -12,6 +12,7 @@ PartialShape = tuple[int | None, ...]
 class Shapes:
     def __init__(self, given: Mapping[Leaf, PartialShape], source: Leaf) -> None:
         self._known = dict(given)
+        self._sizes: dict[Expr, dict[str, int | None]] = {}
         self._source = source
 
     def of(self, leaf: Leaf) -> PartialShape:
@@ -20,7 +21,11 @@ class Shapes:
         return self._known[leaf]
 
     def sizes(self, x: Expr) -> dict[str, int | None]:
-        return {axis: self._broadcast(axis, owners) for axis, owners in x.axes.items()}
+        if x not in self._sizes:
+            self._sizes[x] = {
+                axis: self._broadcast(axis, owners) for axis, owners in x.axes.items()
+            }
+        return self._sizes[x]
 
     def _size(self, leaf: Leaf, axis: str) -> int | None:
         return self.of(leaf)[leaf.axes.index(axis)]

@@ -29,7 +29,7 @@ def _sin_pi(x: Array) -> Array:
     series = np.ones_like(r)
     for n in range(22, 0, -2):
         series = 1 - r * r * series * (1 / (n * (n + 1)))
-    return np.where(whole % 2 == 0, r * series, -r * series)
+    return np.asarray(np.where(whole % 2 == 0, r, -r) * series)
 
 
 def _sinc(x: Array) -> Array:

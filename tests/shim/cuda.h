@@ -119,6 +119,7 @@ template <class T, class U> T atomicAdd(T* at, U x) { T old = *at; *at += x; ret
 template <class T, class U> T atomicMin(T* at, U x) { T old = *at; if (T(x) < old) *at = x; return old; }
 template <class T, class U> T atomicMax(T* at, U x) { T old = *at; if (T(x) > old) *at = x; return old; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned long long joined(unsigned low, unsigned high) { return (high + 0ull) << 32 | low; }

@@ -10,7 +10,7 @@ from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName
 from vispipe.cuda.codegen import Tiling
 from vispipe.cuda.execute import generate
-from vispipe.expr import BATCH, Expr, nodes
+from vispipe.expr import Expr, nodes
 from vispipe.plan import Plan
 from vispipe.program import Multiply, Program, Step
 from vispipe.shapes import Shapes
@@ -34,13 +34,12 @@ def _describe(step: Step | Multiply) -> str:
 
 
 def _sources(program: Program, shapes: Shapes) -> str:
-    listed = frozenset(x for x in program.needs if BATCH in x.axes and x.recipe is None)
     texts = []
     for step in program.steps:
         if isinstance(step, Step):
             sizes = {axis: n or _EXAMPLE_SIDE for axis, n in shapes.sizes(step.frame).items()}
             tiling = Tiling.choose(sizes, step.reduce.axis if step.reduce else None)
-            texts.append(f"// {step.name}\n{generate(step, tiling, listed).kernel.source}")
+            texts.append(f"// {step.name}\n{generate(step, tiling).kernel.source}")
     return "\n".join(texts)
 
 

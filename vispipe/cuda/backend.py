@@ -5,7 +5,7 @@ from typing import Any
 
 from vispipe.backend import Bound, Result, Workers, attempt, shape_of
 from vispipe.cuda.driver import Driver
-from vispipe.cuda.execute import Execution, Executor
+from vispipe.cuda.execute import Execution, Executor, stacked
 from vispipe.cuda.loading import Loading
 from vispipe.cuda.routing import Routing
 from vispipe.cuda.workspace import Scratch, Workspaces
@@ -13,6 +13,7 @@ from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.dtypes import DType
 from vispipe.errors import InputError
+from vispipe.expr import Leaf
 from vispipe.plan import Plan
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
@@ -62,6 +63,8 @@ class CudaRun:
             if type(item) is not bytes and arrays.on_device(item):
                 described[index] = attempt(self.driver.describe, item)
                 kinds[type(item)] = item
+                if getattr(described[index], "owner", item) is not item:
+                    self.space.held.append(described[index])  # DLPack's lender knows no streams
         for producer in self.driver.producers(kinds.values()):
             self.producers[producer.ptr] = producer
             self._order(producer, self.space.stream)
@@ -123,7 +126,11 @@ class CudaRun:
             self._join_caller()
             shape = shape_of(shapes, program.output)
             result = self.driver.output(shape, program.output.dtype, self.stream)
-            execution = Execution(self.backend.executor, self.space, dict(bound))
+            memory: dict[Leaf, Any] = dict(bound)
+            memory |= {
+                leaf: stacked(rows) for leaf, rows in memory.items() if isinstance(rows, list)
+            }
+            execution = Execution(self.backend.executor, self.space, memory)
             execution.run(program, shapes, result.address, timings)
             return result
 

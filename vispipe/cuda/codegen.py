@@ -47,15 +47,14 @@ class Compiled(NamedTuple):
     arguments: Record
 
 
-def generate(
-    value: Expr, axes: tuple[str, ...], tiling: Tiling, listed: frozenset[Leaf], fold: Fold | None
-) -> Compiled:
+def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | None) -> Compiled:
     operands = [leaf for leaf in leaves(value) if leaf.axes or leaf.value is None]
     lanes = _lanes(value, operands, tiling, fold)
     rank = max(len(set(axes) - {BATCH, tiling.runs if tiling.short else None}), 1)
     operand = Record(
         "Operand",
         address="u64",
+        is_table="i32",
         **dict.fromkeys(("row", "lane", "run", "step"), "i64"),
         strides=("i64", rank),
     )
@@ -67,7 +66,8 @@ def generate(
         reduced_length="i64",
         group="i32",
         lanes_second="i32",
-        extents=("u64", rank),
+        extents=("u32", rank),
+        reciprocals=("u64", rank),
         operands=(operand, len(operands) + 1),
     )
     if arguments.size > _MAX_ARGUMENT_BYTES:
@@ -82,7 +82,7 @@ def generate(
         declarations(constants, arguments) + '#include "cast.cuh"\n#include "tile.cuh"\n',
         f"using Value = {NAMES[value.dtype]};",
         "DEVICE void evaluate(const Tiles& args, const Cursor& at, Value (&tile)[WIDTH][LANES]) {",
-        *_body(value, operands, tiling, listed, can_stage=fold is None),
+        *_body(value, operands, tiling, can_stage=fold is None),
         "}",
     ]
     if fold:
@@ -114,9 +114,7 @@ def _literal(value: Array) -> str:
     return f"bit_cast<{NAMES[value.dtype]}>({bits})"
 
 
-def _body(
-    value: Expr, operands: list[Leaf], tiling: Tiling, listed: frozenset[Leaf], can_stage: bool
-) -> list[str]:
+def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) -> list[str]:
     loads, steps, staged = {}, [], 0
     names: dict[Expr, str] = {}
     for node in nodes(value):
@@ -128,7 +126,8 @@ def _body(
             text = _literal(leaf.value)
         else:
             number, kind = operands.index(leaf) + 1, _stored(leaf.dtype)
-            place = f"place<{str(leaf in listed).lower()}>(args.operands[{number}], at)"
+            is_input = BATCH in leaf.axes and leaf.recipe is None
+            place = f"{'place_of_input' if is_input else 'place'}(args.operands[{number}], at)"
             wide, long = tiling.runs in leaf.axes, tiling.lane in leaf.axes
             channel = "c" if wide else "0"
             if node.op == "lookup":

@@ -51,8 +51,8 @@ class Executor:
         return DeviceArray(memory.address, value.shape, value.strides, value.dtype, memory)
 
 
-def generate(step: Step, tiling: Tiling, listed: frozenset[Leaf]) -> Compiled:
-    return codegen.generate(step.value, tuple(step.frame.axes), tiling, listed, step.reduce)
+def generate(step: Step, tiling: Tiling) -> Compiled:
+    return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
 
 
 def _partial(step: Step) -> Step:
@@ -60,6 +60,19 @@ def _partial(step: Step) -> Step:
     assert step.reduce
     value = load(Leaf("partial results", tuple(step.frame.axes), step.value.dtype))
     return Step(step.name, step.target, value, value, step.reduce._replace(of=value))
+
+
+def stacked(rows: list[DeviceArray]) -> DeviceArray | list[DeviceArray]:
+    """Rows that are alike and evenly spaced as one array, which needs no table."""
+    if not rows:
+        return rows
+    first, step = rows[0], rows[1].address - rows[0].address if len(rows) > 1 else 0
+    places = [(row.address - number * step, row.strides) for number, row in enumerate(rows)]
+    if places.count(places[0]) < len(rows):
+        return rows
+    return DeviceArray(
+        first.address, (len(rows), *first.shape), (step, *first.strides), first.dtype
+    )
 
 
 @dataclass
@@ -112,7 +125,7 @@ class Execution:
         later = self.executor.partial(step)
         while True:
             tiling = Tiling.choose(sizes, fold.axis)
-            lanes = self._compiled(step, tiling).lanes if fold.axis == tiling.lane else 1
+            lanes = self.executor.compiled(step, tiling).lanes if fold.axis == tiling.lane else 1
             tiles = blocks_for(sizes[fold.axis], lanes)
             group = min(1 << (tiles - 1).bit_length(), codegen.MAX_GROUP)
             left = sizes | {fold.axis: blocks_for(tiles, group)}
@@ -126,16 +139,12 @@ class Execution:
             assert later.value.leaf
             step, sizes, self.memory[later.value.leaf] = later, left, result
 
-    def _compiled(self, step: Step, tiling: Tiling) -> Compiled:
-        listed = frozenset(leaf for leaf, bound in self.memory.items() if isinstance(bound, list))
-        return self.executor.compiled(step, tiling, listed)
-
     def _launch(
         self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
     ) -> None:
         reduced = step.reduce.axis if step.reduce else None
         tiling = Tiling.choose(sizes, reduced)
-        compiled = self._compiled(step, tiling)
+        compiled = self.executor.compiled(step, tiling)
         operands = [
             (tuple(sizes), target),
             *((x.axes, self._operand(x)) for x in compiled.operands),
@@ -158,11 +167,11 @@ class Execution:
                 own = dict(
                     zip(dict.fromkeys([row.strides for row in tensor]), fields, strict=False)
                 )
-                table = b"".join([pack(row.address, *own[row.strides]) for row in tensor])
+                table = b"".join([pack(row.address, 0, *own[row.strides]) for row in tensor])
                 records.append(
-                    pack(self.space.put(table, self.space.kept), *[0] * (4 + compiled.rank))
+                    pack(self.space.put(table, self.space.kept), 1, *[0] * (4 + compiled.rank))
                 )
             else:
-                records.append(pack(tensor.address, *next(fields)))
+                records.append(pack(tensor.address, 0, *next(fields)))
         argument = compiled.arguments.pack(*launch.header, b"".join(records))
         self.space.launch(compiled.kernel, launch.blocks, argument)

@@ -105,7 +105,7 @@ class PackedFrame(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _mcu(sampling: Sampling) -> tuple[list[tuple[int, ...]], int, int, int]:
+def _mcu(sampling: Sampling) -> tuple[Sequence[tuple[int, ...]], int, int, int]:
     """The first five fields of each Component; and an MCU's blocks, width and height."""
     most_across, most_down = map(max, (1, 1), *sampling)
     components, blocks = [], 0

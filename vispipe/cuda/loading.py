@@ -124,7 +124,7 @@ class Loading:
         work, channels = self.routing.pixels(image.shape, image.dtype), image.shape[2:]
         if channels != (3,):
             if channels in ((2,), (4,)) and not isinstance(self.policy.alpha, str):
-                return self._to_cpu(index, image.owner, "alpha on a background")
+                return self._download(index, image, "alpha on a background")
             strides = (*image.strides[:2], image.strides[2] if channels == (4,) else 0)
             image = DeviceArray(
                 image.address, (*image.shape[:2], 3), strides, image.dtype, image.owner
@@ -133,9 +133,13 @@ class Loading:
             self.results[index] = _crop(image, work.view)
             self.routes["gpu: array"] += 1
         elif work.scratch_bytes > self.routing.limit:
-            self._to_cpu(index, image.owner, "too large")
+            self._download(index, image, "too large")
         else:
             arrays.append((index, image, work, work.scratch_bytes))
+
+    def _download(self, index: int, image: DeviceArray, why: str) -> None:
+        self.space.stream.synchronize()  # the CPU thread knows nothing of the array's writer
+        self._to_cpu(index, image.owner, why)
 
     def _to_cpu(self, index: int, item: Any, why: str, inline: bool = False) -> None:
         job = (sources.pixels, item, self.policy, self.timings)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from vispipe.cuda.codegen import THREADS, Tiling
 from vispipe.cuda.records import blocks_for
+from vispipe.errors import InputError
 from vispipe.expr import BATCH
 from vispipe.program import Shape
 
 _CACHE_LINE = 128
+_MAX_EXTENT = 1 << 31  # twice a remainder must fit 32 bits
 # An operand's axes, shape and strides.
 Spacing = tuple[tuple[str, ...], Shape, tuple[int, ...]]
 
@@ -19,7 +21,7 @@ class Launch(NamedTuple):
 
     blocks: int
     header: tuple[int, ...]
-    fields: list[tuple[int, ...]]  # for each spacing, those of an Operand after its address
+    fields: list[tuple[int, ...]]  # for each spacing, those of an Operand from `row` on
 
 
 @lru_cache(maxsize=256)
@@ -48,6 +50,7 @@ def lay_out(
         if axis not in (BATCH, tiling.lane, tiling.runs) and sizes[axis] > 1:
             extent, strides = dimensions[-1]
             can_merge = extent > 1 and (len(dimensions) > 1 or tiling.lane != reduced)
+            can_merge &= len(dimensions) == 1 or extent * sizes[axis] <= _MAX_EXTENT
             if can_merge and along(axis) == [extent * stride for stride in strides]:
                 dimensions[-1] = extent * sizes[axis], strides
             else:
@@ -73,10 +76,22 @@ def lay_out(
         dimensions[-1] = blocks_for(sizes[reduced], group), strides
 
     rows, extents = sizes.get(BATCH, 1), [extent for extent, _ in dimensions]
+    if max(extents) > _MAX_EXTENT:
+        raise InputError(f"on the GPU, an axis other than the last is limited to {_MAX_EXTENT:,}")
+    reciprocals = [(2**64 - 1) // extent for extent in extents]
     fields = zip(along(BATCH), lane, run, step, *(s for _, s in dimensions), strict=True)
     return Launch(
         blocks_for(rows * math.prod(extents), THREADS),
-        (rows, length, spread, sizes[reduced] if reduced else 0, group, bool(quick), *extents),
+        (
+            rows,
+            length,
+            spread,
+            sizes[reduced] if reduced else 0,
+            group,
+            bool(quick),
+            *extents,
+            *reciprocals,
+        ),
         list(fields),
     )
 

@@ -10,7 +10,7 @@ from vispipe import dtypes
 from vispipe.backend import Workers, shape_of, sizes_of
 from vispipe.dtypes import F32, Array
 from vispipe.evaluate import evaluate
-from vispipe.expr import BATCH, PRIMITIVES, Fold, Leaf
+from vispipe.expr import BATCH, PRIMITIVES, Fold, Leaf, leaves
 from vispipe.program import Multiply, Program, Step
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
@@ -34,13 +34,13 @@ def execute(
     return np.asarray(memory[program.output])
 
 
-def _block_sizes(sizes: dict[str, int], folded: str | None) -> dict[str, int]:
+def _block_sizes(sizes: dict[str, int], folded: str | None, by_row: bool) -> dict[str, int]:
     """Whole axes from the last one on, then a power of two, which is a subtree of a reduction."""
     block = dict.fromkeys(sizes, 1)
     if folded:
         block[folded] = min(_FOLD_BLOCK, 1 << (sizes[folded] - 1).bit_length())
     for axis in reversed(sizes):
-        if axis != BATCH:
+        if axis != BATCH or not by_row:
             room = max(_BLOCK * block[axis] // math.prod(block.values()), 1)
             block[axis] = sizes[axis] if sizes[axis] <= room else 1 << (room.bit_length() - 1)
     return block
@@ -51,7 +51,8 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, workers: Workers) -
     if 0 in sizes.values():
         shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
         return np.full(shape, fold.identity if fold else 0, step.target.dtype)
-    block = _block_sizes(sizes, fold.axis if fold else None)
+    by_row = any(isinstance(memory.get(leaf), list) for leaf in leaves(step.value))
+    block = _block_sizes(sizes, fold.axis if fold else None, by_row)
     counts = {axis: -(-size // block[axis]) for axis, size in sizes.items()}
     shape = [counts[axis] if fold and axis == fold.axis else sizes[axis] for axis in order]
     target = np.empty(shape, step.target.dtype)

@@ -1,0 +1,46 @@
+"""Writes stages.md from the stages' own signatures and docstrings."""
+
+import inspect
+import json
+from pathlib import Path
+
+from vispipe.schema import choices
+from vispipe.stages import STAGES, Kind, Stage
+
+INTRODUCTION = """\
+# Stages
+
+<!-- Written by make_stages.py from the stages' signatures and docstrings. -->
+
+`x` is the value that a stage receives. [Configs](config.md) explains operands, axes, `save` and
+`from`, and [the numeric contract](architecture.md#the-numeric-contract) says how values are
+rounded. Names ignore letter case, hyphens and underscores, so ONNX's `HardSigmoid` works.
+"""
+
+
+def _key(name: str, parameter: inspect.Parameter) -> str:
+    if parameter.default is parameter.empty:
+        return f"`{name}` (required)"
+    if parameter.default is None:
+        return f"`{name}`"
+    others = [f"`{word}`" for word in choices(parameter.annotation) if word != parameter.default]
+    return f"`{name} = {json.dumps(parameter.default)}`" + f" (or {', '.join(others)})" * bool(
+        others
+    )
+
+
+def _section(stage: Stage) -> str:
+    keys = "; ".join(_key(*item) for item in stage.keys.items())
+    return f"### `{stage.name}`\n\n{stage.doc}\n" + f"\nKeys: {keys}.\n" * bool(keys)
+
+
+def page() -> str:
+    parts = [INTRODUCTION]
+    for kind in Kind:
+        parts.append(f"## {kind.value}\n")
+        parts += [_section(stage) for stage in STAGES.values() if stage.kind is kind]
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("stages.md").write_text(page())

@@ -1,0 +1,89 @@
+"""Rules about the project itself: its layers, its public names and its manual."""
+
+import ast
+import re
+import runpy
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from support import ROOT
+
+import vispipe
+
+# A module imports only from its own line, or from those above.
+LAYERS = [
+    ["errors", "resources", "timings", "views"],
+    ["dtypes", "schema"],
+    ["expr", "taps", "tensor_files"],
+    ["elementary", "evaluate", "shapes"],
+    ["stages", "rewrite"],
+    ["config", "program"],
+    ["plan", "decode"],
+    ["backend"],
+    ["host"],
+    ["cuda"],
+    ["batch", "call"],
+    ["assemble"],
+    ["pipeline"],
+    ["jobs", "__init__"],
+    ["cli"],
+    ["__main__"],
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def imports():
+    for path in (ROOT / "vispipe").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    name = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+                    yield path.relative_to(ROOT / "vispipe").with_suffix("").parts, name.split(".")
+
+
+def test_imports_run_one_way():
+    for importer, name in imports():
+        if name[0] == "vispipe" and name[1] != importer[0]:
+            assert DEPTH[name[1]] < DEPTH[importer[0]], (importer, name)
+        assert name[0] != "cupy" or importer == ("cuda", "driver")
+        assert name[0] not in ("typer", "rich") or importer[0] == "cli"
+
+
+def test_the_public_names():
+    assert vispipe.__all__ == [
+        "Batch",
+        "ConfigError",
+        "DeviceError",
+        "Error",
+        "InputError",
+        "Pipeline",
+    ]
+
+
+def test_the_cpu_needs_no_heavy_import():
+    code = "import sys, vispipe; vispipe.Pipeline('clip', 'cpu')([]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert {"cupy", "torch", "typer", "rich"}.isdisjoint(loaded)
+
+
+def test_the_stage_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "make_stages.py"))["page"]()
+    assert (ROOT / "docs" / "stages.md").read_text() == page, "run python docs/make_stages.py"
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
+def test_the_manuals_examples_and_links(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text, names = page.read_text(), {}
+    for language, code in re.findall(
+        r"^```(python|toml)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
+    ):
+        if language == "toml":
+            vispipe.Pipeline(tomllib.loads(code), "cpu")
+        else:
+            exec(code, names)
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
