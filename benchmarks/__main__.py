@@ -12,7 +12,8 @@ from benchmarks import images, tensors
 GROUPS = {
     group.__name__: group
     for group in (
-        *(images.end_to_end, images.latency, images.decoded, images.kernels, images.cpu),
+        *(images.end_to_end, images.latency, images.decoded, images.qwen2_vl),
+        *(images.kernels, images.cpu),
         *(tensors.chain, tensors.single_stages, tensors.reductions),
     )
 }

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms import v2
-from transformers import CLIPImageProcessor
+from transformers import CLIPImageProcessor, Qwen2VLImageProcessor
 
 import vispipe
 from benchmarks import workloads
@@ -134,6 +134,23 @@ def decoded(folder: Path) -> Iterator[Row]:
         kernels = kernel_seconds(partial(pipe, images))
         total = sum(kernels[kernel] for kernel in ("taps", "across", "down", "map"))
         yield Row(f"{name}, its kernels alone", "ms", 1000 * total)
+
+
+def qwen2_vl(folder: Path) -> Iterator[Row]:
+    pipe, processor = vispipe.Pipeline("qwen2-vl", "cuda"), Qwen2VLImageProcessor()
+    files = workloads.build(folder, "fhd")
+
+    def hugging_face(device: str) -> torch.Tensor:
+        images = [Image.open(io.BytesIO(data)) for data in files]
+        return processor(images, return_tensors="pt", device=device)["pixel_values"].to(
+            torch.bfloat16
+        )
+
+    _check(pipe(files), hugging_face("cpu"))
+    ours, theirs = (
+        len(files) / median(f) for f in (partial(pipe, files), partial(hugging_face, "cuda"))
+    )
+    yield Row("`qwen2-vl` on fhd", RATE, ours, 'Hugging Face, `device="cuda"`', theirs)
 
 
 def kernels(folder: Path) -> Iterator[Row]:

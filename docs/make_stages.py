@@ -2,10 +2,13 @@
 
 import inspect
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
 
-from vispipe.schema import choices
+from vispipe.schema import choices, parameters
 from vispipe.stages import STAGES, Kind, Stage
+from vispipe.stages.sizes import RULES
 
 INTRODUCTION = """\
 # Stages
@@ -21,7 +24,7 @@ rounded. Names ignore letter case, hyphens and underscores, so ONNX's `HardSigmo
 def _key(name: str, parameter: inspect.Parameter) -> str:
     if parameter.default is parameter.empty:
         return f"`{name}` (required)"
-    if parameter.default is None:
+    if parameter.default in (None, math.inf):
         return f"`{name}`"
     others = [f"`{word}`" for word in choices(parameter.annotation) if word != parameter.default]
     return f"`{name} = {json.dumps(parameter.default)}`" + f" (or {', '.join(others)})" * bool(
@@ -29,8 +32,12 @@ def _key(name: str, parameter: inspect.Parameter) -> str:
     )
 
 
+def _keys(function: Callable[..., object]) -> str:
+    return "; ".join(_key(*item) for item in parameters(function).items())
+
+
 def _section(stage: Stage) -> str:
-    keys = "; ".join(_key(*item) for item in stage.keys.items())
+    keys = _keys(stage.function)
     return f"### `{stage.name}`\n\n{stage.doc}\n" + f"\nKeys: {keys}.\n" * bool(keys)
 
 
@@ -39,6 +46,10 @@ def page() -> str:
     for kind in Kind:
         parts.append(f"## {kind.value}\n")
         parts += [_section(stage) for stage in STAGES.values() if stage.kind is kind]
+    rules = "".join(f"| `{name}` | {_keys(f)} | {f.__doc__} |\n" for name, f in RULES.items())
+    parts.append(
+        f"## Size rules\n\n| `rule` of `resize` | Keys | New size |\n|---|---|---|\n{rules}"
+    )
     return "\n".join(parts)
 
 

@@ -3,6 +3,7 @@
 // `across` is the axis that the reference resizes first and `down` the other; the comments call
 // their samples columns and rows, though a view may swap them. Between the passes, each word holds
 // one channel of four rows, so that both passes can use four-byte dot products.
+#include "resample_direct.cu"
 #include "taps.cu"
 
 // Four lines (a word each) of four samples (a byte each), for the three channels.
@@ -153,7 +154,7 @@ struct Between {
 constexpr i32 WARPS = PASS_THREADS / 32, STAGED_QUADS = 128;
 
 // A block makes 32 columns of ROW_QUADS row quads; a thread makes one column of a quad at a time.
-KERNEL(PASS_THREADS, ACROSS_BLOCKS) across(const Resampling args) {
+KERNEL(PASS_THREADS, 5) across(const Resampling args) {
   const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
   const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_across)];
   const i32 count = job.view.across.count, quads = job.view.across.quads;

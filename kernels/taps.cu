@@ -127,6 +127,7 @@ KERNEL(TAPS_THREADS) taps(const Resampling args) {
   const Job& job = reinterpret_cast<const Job*>(args.jobs)[blockIdx.x / 2];
   const Axis axis = blockIdx.x % 2 ? job.view.down : job.view.across;
   const u64 scratch = job.scratch;
+  if (axis.filter == OPENCV) return;
   if (axis.filter < BOX) return write_picks(axis, scratch);
   const i32 bits = precision(axis);
   for (i32 kept = threadIdx.x; kept < axis.count; kept += TAPS_THREADS) {

@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
+import logging
 import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
 from shim import SANITIZE, ShimArray, ShimDriver
 
 import vispipe
+from vispipe.cli.app import main
 from vispipe.cuda import driver, loading, workspace
 
 
@@ -108,8 +111,26 @@ def launches(kernels, monkeypatch):
     seen, launch = [], workspace.Workspace.launch
 
     def spy(space, kernel, blocks, argument):
-        seen.append(kernel)
+        seen.extend([kernel] * (blocks > 0))
         launch(space, kernel, blocks, argument)
 
     monkeypatch.setattr(workspace.Workspace, "launch", spy)
     return seen
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command in an empty folder, and gives its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    for name in ("handlers", "propagate", "level"):
+        log = logging.getLogger("vispipe")
+        monkeypatch.setattr(log, name, getattr(log, name))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["vispipe", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -35,8 +35,8 @@ def tensor_config(stages, axes=("row", "column"), dtype="f32", **tensors):
 
 
 def values(batch):
-    (array,) = batch.numpy().values()
-    return array
+    """The main output."""
+    return next(iter(batch.numpy().values()))
 
 
 def on_cpu(config, items, **options):

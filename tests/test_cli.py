@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -9,27 +8,8 @@ from safetensors.numpy import load_file, save_file
 from support import SAMPLES, assert_same_bits, on_cpu
 
 from vispipe import resources
-from vispipe.cli.app import main
 from vispipe.cuda import driver
 from vispipe.stages import STAGES
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    """Runs the command in an empty folder, and gives its exit code, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "200")
-    for name in ("handlers", "propagate", "level"):
-        log = sys.modules["logging"].getLogger("vispipe")
-        monkeypatch.setattr(log, name, getattr(log, name))
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["vispipe", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 def read_back(folder, name="pixel_values"):

@@ -6,7 +6,7 @@ import pytest
 
 import vispipe
 from vispipe import config, resources
-from vispipe.cuda import compiler, execute, jpeg, resample
+from vispipe.cuda import compiler, execute, jpeg, patches, resample
 from vispipe.cuda.codegen import Tiling
 from vispipe.dtypes import TYPES
 from vispipe.plan import Plan
@@ -48,7 +48,13 @@ def generated_sources():
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
-    sources = {jpeg.SOURCE, resample.SOURCE, execute.MATMUL.source, *generated_sources()}
+    sources = {
+        jpeg.SOURCE,
+        resample.SOURCE,
+        execute.MATMUL.source,
+        patches.KERNEL.source,
+        *generated_sources(),
+    }
     for source in sources:
         assert compiler.compile_source(source, architecture).startswith(b"\x7fELF")
     reached = "".join([*sources, *compiler.headers().values()])

@@ -35,7 +35,7 @@ def stages(*entries, **rest):
             "key 'filter': unknown value 'cubic'; did you mean 'bicubic'?",
         ),
         (stages(RESIZE | {"filter": "box", "match": "torchvision"}), "torchvision has no box"),
-        (stages(RESIZE | {"shortest": 3}), "exactly one of the keys"),
+        (stages(RESIZE | {"shortest": 3}), "the rule 'stretch' takes the keys 'size', 'multiple'"),
         (stages(RESIZE | {"size": [3, 0]}), "key 'size': expected int >= 1"),
         (stages(RESIZE | {"size": [3, 3, 3]}), "key 'size': expected array of length <= 2"),
         (stages(RESIZE | {"size": "224"}), "key 'size': expected int | array, got str"),

@@ -57,6 +57,7 @@ CASES = [
 # The other stages, by the module that holds their oracles.
 ELSEWHERE = {
     "test_resize": ["resize", "center_crop"],
+    "test_framing": ["crop", "letterbox", "channel_order", "tiles", "strips", "patches"],
     "test_casts": ["cast"],
     "test_operands": ["normalize", "clip", "select", "add", "sub", "mul", "div", "transpose"],
     "test_reductions": ["sum", "mean", "min", "max", "norm", "dot", "matmul", "pad"],

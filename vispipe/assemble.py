@@ -5,13 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from vispipe import rows as image_rows
+from vispipe.backend import Result
 from vispipe.batch import Batch
 from vispipe.call import Call, Form
 from vispipe.decode import sources
 from vispipe.decode.arrays import Tensor
-from vispipe.dtypes import NAMES, DType
+from vispipe.dtypes import NAMES, U8, DType
 from vispipe.errors import InputError, shape_text
 from vispipe.expr import BATCH
+from vispipe.extras import Facts
 from vispipe.program import Shape
 from vispipe.timings import Timings
 
@@ -22,7 +27,7 @@ class Assembly:
 
     call: Call
     items: Sequence[Any]
-    loaded: list[Tensor | InputError]
+    loaded: list[Any]
     timings: Timings
     skip: bool
     first: int = 0
@@ -34,6 +39,7 @@ class Assembly:
             index: (tensor.dtype, tensor.shape)
             for index, tensor in enumerate(self.loaded)
             if not isinstance(tensor, InputError)
+            and not self.plan.framing.kind  # else any sizes mix
         }
         verdicts = {form: self._judge(*form) for form in set(own.values())}
         self.forms: dict[int, Form] = {}  # left empty when all are alike and good
@@ -48,8 +54,6 @@ class Assembly:
         axes = self.plan.config.input.item_axes
         if len(shape) != len(axes):
             return InputError(f"shape {shape_text(shape)} does not suit axes {shape_text(axes)}")
-        if self.plan.pads:
-            return dtype, ()  # any sizes can share a padded batch
         form = dtype, shape[self.stacked :]
         return self.call.mismatch(form) or form
 
@@ -74,7 +78,7 @@ class Assembly:
             self.timings = Timings()  # the shared work is counted once
 
     def _batch(self, span: range) -> Batch:
-        good: dict[int, Tensor] = {}
+        good: dict[int, Any] = {}
         errors = {}
         for index in span:
             outcome, position = self.loaded[index], self.first + index
@@ -85,24 +89,40 @@ class Assembly:
                     raise errors[position]
             else:
                 good[position] = outcome
-        rows = list(good.values())
-        positions = list(good)
-        if self.stacked:
-            edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in rows)]
-            splits = list(itertools.pairwise(edges))
-        else:
-            splits = list(itertools.pairwise(range(len(rows) + 1)))
-        if not rows:
-            result = self.call.nothing()
+        framing, output, run = self.plan.framing, self.plan.config.output, self.call.run
+        positions, rows = list(good), list(good.values())
+        cuts = [run.cuts[position - self.first] for position in good] if self.plan.is_image else []
+        facts = framing.facts(cuts) if framing.kind or output.extra else None
+        each = edges = list(range(len(rows) + 1))
+        if facts:
+            edges = image_rows.edges(facts)
         elif self.stacked:
-            owners = [p for p, (a, b) in zip(positions, splits, strict=True) for _ in range(b - a)]
-            each = rows[0] if len(rows) == 1 else [t[i] for t in rows for i in range(t.shape[0])]
-            result = self.call.execute(
-                each, (rows[0].dtype, rows[0].shape[1:]), owners, self.timings
-            )
+            edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in rows)]
+        result = self._execute(rows, positions, edges, facts) if rows else self.call.nothing(facts)
+
+        results, by_row = {output.name: result}, each if facts and facts.room else edges
+        splits = {output.name: list(itertools.pairwise(by_row))}
+        for name, kind in output.extra.items():
+            assert facts
+            results[name] = image_rows.extra(kind, facts, run, self.timings)
+            splits[name] = list(itertools.pairwise(by_row if kind == "pixel_mask" else each))
+        corners = facts.corners if facts and framing.kind == "pad" else 0
+        return Batch(results, splits, positions, errors, self.timings, (cuts, corners))
+
+    def _execute(
+        self, inputs: list[Any], positions: list[int], edges: list[int], facts: Facts | None
+    ) -> Result:
+        rows: Tensor | list[Tensor] = inputs
+        if facts:
+            rows = image_rows.arrange(self.plan.framing, facts, inputs, self.call.run, self.timings)
+            form = U8, (*facts.size, 3)
         else:
-            result = self.call.execute(
-                rows, (rows[0].dtype, rows[0].shape), positions, self.timings
+            form = inputs[0].dtype, inputs[0].shape[self.stacked :]
+        if self.stacked:
+            rows = (
+                inputs[0] if len(inputs) == 1 else [t[i] for t in inputs for i in range(t.shape[0])]
             )
-        name = self.plan.config.output.name
-        return Batch({name: result}, {name: splits}, positions, errors, self.timings)
+        owners: Any = positions
+        if edges != list(range(len(edges))):
+            owners = np.repeat(positions, np.diff(edges))
+        return self.call.execute(rows, form, owners, self.timings, facts)

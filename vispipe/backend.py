@@ -6,12 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar, cast
 
 from vispipe.decode.arrays import Tensor
-from vispipe.dtypes import Array, DType
+from vispipe.dtypes import Array
 from vispipe.errors import InputError
 from vispipe.expr import Expr, Leaf
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
+from vispipe.views import Cut, View
 
 T = TypeVar("T")
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
@@ -30,19 +31,31 @@ class Result(Protocol):
 class Run(Protocol):
     """One batch on its way through a back end. Only `load` may be called from another thread."""
 
-    def load(self) -> list[Tensor | InputError]:
-        """Each image after the geometry stages, or each tensor as it is."""
+    @property
+    def cuts(self) -> Mapping[int, Cut]:
+        """For each image that has been loaded, what was made of it."""
+
+    def load(self) -> list[Any]:
+        """For each input an InputError, a Tensor, or a list with one for each view of its Cut."""
 
     def adopt(self, array: Any) -> Tensor:
         """A per-call tensor."""
 
-    def extend(self, images: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
-        """The images in the top left corner of larger ones."""
+    def resample(self, images: list[Any], views: list[View]) -> list[Tensor]: ...
+
+    def patches(
+        self, images: list[Any], size: int, group: int, edges: list[int], timings: Timings
+    ) -> Tensor:
+        """Patches x rows x columns x 3. Image i's start at `edges[i]`; gaps hold anything."""
 
     def execute(
-        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings
-    ) -> Result: ...
-    def empty(self, shape: Shape, dtype: DType) -> Result: ...
+        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings, shape: Shape
+    ) -> Result:
+        """`shape` is the output's, which may split the program's batch axis in two."""
+
+    def result(self, array: Array) -> Result:
+        """An output with the values of a dense array."""
+
     def close(self) -> None: ...
 
 

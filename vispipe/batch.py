@@ -1,13 +1,16 @@
 """What a pipeline returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from vispipe.backend import Result
 from vispipe.dtypes import Array
 from vispipe.errors import InputError
 from vispipe.timings import Timings
+from vispipe.views import Cut
 
 
 class Batch(Mapping[str, Any]):
@@ -24,7 +27,9 @@ class Batch(Mapping[str, Any]):
         indices: list[int],
         errors: dict[int, InputError],
         timings: Timings,
+        placement: tuple[Sequence[Cut], Array | int] = ((), 0),
     ) -> None:
+        self._cuts, self._corners = placement
         self._results = results
         self._timings = timings
         self.splits = splits
@@ -51,6 +56,23 @@ class Batch(Mapping[str, Any]):
     def torch(self) -> dict[str, Any]:
         """The outputs as torch tensors over the same memory, ready on torch's current stream."""
         return {name: result.torch() for name, result in self._results.items()}
+
+    @cached_property
+    def _mappings(self) -> Array:
+        found = [cut.views[0].mapping() for cut in self._cuts] or [[(1, 0)] * 2] * len(self.indices)
+        mappings = np.array(found, float).reshape(-1, 2, 2)
+        mappings[:, :, 1] += self._corners
+        return mappings[:, ::-1]
+
+    @property
+    def scales(self) -> Array:
+        """For each of `indices`, (x, y) such that output = upright source * scale + offset."""
+        return self._mappings[:, :, 0]
+
+    @property
+    def offsets(self) -> Array:
+        """See `scales`."""
+        return self._mappings[:, :, 1]
 
     @cached_property
     def timings(self) -> dict[str, Any]:

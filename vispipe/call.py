@@ -12,7 +12,8 @@ from vispipe.decode.arrays import Tensor
 from vispipe.dtypes import NAMES, Array, DType
 from vispipe.errors import InputError, shape_text, unknown
 from vispipe.evaluate import evaluate
-from vispipe.expr import BATCH, COLUMN, ROW, Inside, Leaf, Length, leaves
+from vispipe.expr import BATCH, COLUMN, Inside, Leaf, Length, leaves
+from vispipe.extras import Facts
 from vispipe.plan import Plan, tensor_label
 from vispipe.program import Program, Shape
 from vispipe.shapes import PartialShape, Shapes
@@ -73,52 +74,64 @@ class Call:
             return InputError(error.cause)
         return None
 
-    def nothing(self) -> Result:
+    @staticmethod
+    def output_shape(program: Program, shapes: Shapes, facts: Facts | None) -> Shape:
+        own = tuple(size or 0 for size in shapes.of(program.output))
+        return (*facts.lead, *own[1:]) if facts else own
+
+    def nothing(self, facts: Facts | None) -> Result:
         program = self.plan.example
-        shape = program.shapes((program.source, self.plan.shape)).of(program.output)
-        return self.run.empty(tuple(size or 0 for size in shape), program.output.dtype)
+        shape = self.output_shape(program, program.shapes((program.source, self.plan.shape)), facts)
+        return self.run.result(np.empty(shape, program.output.dtype))
 
     def execute(
-        self, rows: Tensor | list[Tensor], form: Form, positions: Sequence[int], timings: Timings
+        self,
+        rows: Tensor | list[Tensor],
+        form: Form,
+        positions: Sequence[int],
+        timings: Timings,
+        facts: Facts | None = None,
     ) -> Result:
         """`positions` says which of the caller's inputs each row comes from."""
-        program, shape = self.plan.program(form[0], *self.types), form[1]
-        lengths: dict[str, Array] = {}
-        if self.plan.pads and isinstance(rows, list):
-            lengths[ROW], lengths[COLUMN] = np.array([image.shape[:2] for image in rows]).T
-            size = self.plan.pad_size or (int(lengths[ROW].max()), int(lengths[COLUMN].max()))
-            if size[0] * size[1] > (limit := self.plan.config.input.max_pixels):
-                cause = f"padding gives {size[1]}x{size[0]} pixels, above max_pixels = {limit:,}"
-                raise InputError(cause, "the batch")
-            rows, shape = self.run.extend(rows, size), (*size, 3)
-        shapes = program.shapes(*self._given_shapes(program, (len(positions), *shape)))
+        program = self.plan.program(form[0], *self.types)
+        if self.plan.framing.is_bgr:
+            flip = arrays.channels_reversed
+            rows = list(map(flip, rows)) if isinstance(rows, list) else flip(rows)
+        shapes = program.shapes(*self._given_shapes(program, (len(positions), *form[1])))
         self._check(program)
         bound = {
-            leaf: rows if leaf is program.source else self._bind(leaf, shapes, positions, lengths)
+            leaf: rows if leaf is program.source else self._bind(leaf, shapes, positions, facts)
             for leaf in program.needs
         }
-        return self.run.execute(program, shapes, bound, timings)
+        shape = self.output_shape(program, shapes, facts)
+        return self.run.execute(program, shapes, bound, timings, shape)
 
     def _bind(
-        self, leaf: Leaf, shapes: Shapes, positions: Sequence[int], lengths: dict[str, Array]
+        self, leaf: Leaf, shapes: Shapes, positions: Sequence[int], facts: Facts | None
     ) -> Tensor | list[Tensor]:
         match leaf.recipe:
-            case Inside(axis):
-                return self.run.adopt(np.arange(shapes.of(leaf)[1] or 0) < lengths[axis][:, None])
+            case Inside(axis) if facts:
+                mask = (
+                    facts.is_real().ravel() if axis == BATCH else facts.inside(int(axis == COLUMN))
+                )
+                return self.run.adopt(mask)
             case Length(of, axis):
-                length = lengths[axis] if leaf.axes else sizes_of(shapes, of)[axis]
+                padded = facts.lengths[:, int(axis == COLUMN)] if facts and leaf.axes else None
+                length = sizes_of(shapes, of)[axis] if padded is None else padded
                 return self.run.adopt(np.asarray(length, leaf.dtype))
         tensor = self.tensors[leaf.label]
         if BATCH not in leaf.axes or tensor.shape[0] == 1:
             return tensor
         rows = tensor.shape[0]
-        if self.complete and self.count == 1 and rows == len(positions):
+        if self.complete and self.count == 1 and rows == len(positions) and not facts:
             return tensor  # a lone input has its own batch axis, and this matches it
         if rows != self.count if self.complete else rows < self.count:
             raise InputError(
                 f"it has {rows} rows along 'batch', for {self.count} inputs", leaf.label
             )
-        return tensor if positions == range(rows) else [tensor[position] for position in positions]
+        if isinstance(positions, range):
+            return tensor
+        return [tensor[int(position)] for position in positions]
 
     def _check(self, program: Program) -> None:
         def read(leaf: Leaf) -> Array:

@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -15,12 +15,12 @@ from vispipe.dtypes import Array, DType
 from vispipe.errors import ConfigError, InputError, shape_text, unknown
 from vispipe.expr import BATCH, CHANNEL, COLUMN, ROW
 from vispipe.schema import bind, convert, located
+from vispipe.stages.geometry import Level
 from vispipe.stages.registry import literal
 
 VERSION = 1
 MAX_RANK = 6
 MAX_STAGES = 128
-Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -42,6 +42,7 @@ class Output:
     name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
     layout: Literal["chw", "hwc"] | None = None
     dtype: str = "bf16"
+    extra: dict[str, str] = field(default_factory=dict)
 
 
 class Tensor(NamedTuple):
@@ -72,10 +73,10 @@ class Config:
     fused: bool = True  # otherwise each stage's result goes to memory, so that it can be timed
 
 
-def load(source: ConfigSource) -> Config:
-    """From a preset's name, a path, or a mapping with a file's content."""
+def load(source: ConfigSource, name: str = "config") -> Config:
+    """From a preset's name, a path, or a mapping, which errors then call `name`."""
     if isinstance(source, Mapping):
-        name, folder, table = "config", Path(), source
+        folder, table = Path(), source
     elif isinstance(source, str | os.PathLike):
         name, path = os.fspath(source), _find(source)
         folder = path.parent

@@ -11,7 +11,7 @@ import numpy as np
 from vispipe import dtypes
 from vispipe.dtypes import BOOL, F32, F64, Array, DType
 
-BATCH, ROW, COLUMN, CHANNEL = "batch", "row", "column", "channel"
+BATCH, ROW, COLUMN, CHANNEL, FEATURE = "batch", "row", "column", "channel", "feature"
 
 
 class Primitive(NamedTuple):
@@ -182,7 +182,7 @@ class Length(NamedTuple):
 
 
 class Inside(NamedTuple):
-    """Which positions along a padded axis belong to each image."""
+    """Which positions along a padded axis belong to each image; or which rows are not filling."""
 
     axis: str
 

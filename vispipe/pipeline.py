@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 from PIL import Image
 
 from vispipe import config as configs
-from vispipe import dtypes
+from vispipe import dtypes, importers
 from vispipe.assemble import Assembly
 from vispipe.backend import Backend, Run, attempt
 from vispipe.batch import Batch
@@ -20,10 +21,11 @@ from vispipe.call import Call
 from vispipe.cuda import driver
 from vispipe.cuda.backend import CudaBackend
 from vispipe.decode import arrays, sources
-from vispipe.decode.arrays import Tensor
+from vispipe.decode.headers import upright_size
 from vispipe.errors import ConfigError, DeviceError, Error, InputError, unknown
 from vispipe.host.backend import HostBackend
 from vispipe.plan import Plan
+from vispipe.rows import extra_shape
 from vispipe.timings import Timings
 
 _log = logging.getLogger("vispipe")
@@ -37,7 +39,7 @@ class _Loading(NamedTuple):
     run: Run
     items: list[Any]
     timings: Timings
-    loaded: Future[list[Tensor | InputError]]
+    loaded: Future[list[Any]]
 
 
 class Pipeline:
@@ -67,6 +69,23 @@ class Pipeline:
         self._plan = Plan(loaded)
         self._backend = _choose(self._plan, str(device).lower(), max_scratch_bytes)
         self._closed = False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        device: str = "auto",
+        dtype: Any = None,
+        *,
+        backend: Literal["torchvision", "pil"] = "torchvision",
+        max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+    ) -> Self:
+        """The pipeline that equals a model's own preprocessing, as `vispipe import` writes it.
+
+        `source` is a processor's or timm's JSON file, a model folder, or a Hugging Face model name.
+        """
+        config = configs.load(importers.convert(source, backend), name=os.fspath(source))
+        return cls(config, device, dtype, max_scratch_bytes=max_scratch_bytes)
 
     @property
     def device(self) -> str:
@@ -102,7 +121,12 @@ class Pipeline:
     ) -> Batch | None:
         """An array of inputs that need no geometry is done whole, at no cost for each row."""
         plan = self._plan
-        if plan.geometry or plan.pads or not arrays.is_array(array):
+        if (
+            plan.framing.geometry
+            or plan.framing.kind
+            or plan.config.output.extra
+            or not arrays.is_array(array)
+        ):
             return None
         count, *shape = getattr(array, "shape", None) or (0,)
         if (
@@ -174,6 +198,29 @@ class Pipeline:
                 wait([entry.loaded for entry in queue if not entry.loaded.cancel()])
                 for entry in queue:
                     entry.run.close()
+
+    def shapes(self, images: Any) -> list[dict[str, Any]]:
+        """What each image would give in a batch of its own, from its header alone.
+
+        Each entry has the `shapes` of the outputs by name, and `tokens`: the patches after any
+        merging, or the tiles, or else None. A bad image raises InputError.
+        """
+        plan, found = self._plan, []
+        if not plan.is_image:
+            raise ConfigError('shapes works on images, not on kind = "tensor"')
+        program, output = plan.example, plan.config.output
+        for position, item in enumerate(self._items(images)):
+            try:
+                facts = plan.framing.facts([plan.cut(*upright_size(item, plan.config.input))])
+                shapes = program.shapes((program.source, (1, *facts.size, 3)))
+            except InputError as error:
+                raise InputError(error.cause, sources.name_of(item, position)) from None
+            own = {output.name: Call.output_shape(program, shapes, facts)}
+            own |= {name: extra_shape(kind, facts) for name, kind in output.extra.items()}
+            counted = plan.framing.kind in ("patches", "tiles")
+            tokens = int(facts.counts[0]) // facts.merge**2 if counted else None
+            found.append({"shapes": own, "tokens": tokens})
+        return found
 
     def _items(self, given: Any) -> Iterable[Any]:
         """A lone input is a batch of one; an array with one axis more than an input is a stack."""

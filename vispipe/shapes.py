@@ -1,5 +1,6 @@
 """Works out the shape of every tensor in a program, and says which two disagree if any do."""
 
+import math
 from collections.abc import Mapping
 
 from vispipe.errors import InputError, shape_text
@@ -33,7 +34,10 @@ class Shapes:
     def _derive(self, leaf: Leaf) -> PartialShape:
         match leaf.recipe:
             case Expr() as whole:
-                return tuple(self.sizes(whole).values())
+                first, *rest = self.sizes(whole).values()
+                if len(leaf.axes) > len(rest):
+                    return (first, *rest)
+                return first, None if None in rest else math.prod(filter(None, rest))  # a patch
             case Fold(of, folded):
                 return tuple(size for axis, size in self.sizes(of).items() if axis != folded)
             case Product(left, right):

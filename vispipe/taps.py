@@ -77,6 +77,18 @@ def picks(axis: Axis) -> Array:
     return np.minimum(positions.astype(np.int64), axis.length - 1)
 
 
+def opencv(axis: Axis, clamp_weights: bool) -> tuple[Array, Array]:
+    """Two sources for each kept output, and their weights with 11 fractional bits."""
+    outputs = np.arange(axis.first, axis.first + axis.kept)
+    positions = ((outputs + 0.5) * (1 / (axis.resized / axis.length)) - 0.5).astype(np.float32)
+    starts = np.floor(positions)
+    fractions = positions - starts
+    if clamp_weights:
+        fractions[(starts < 0) | (starts >= axis.length - 1)] = 0
+    sources = np.clip(starts.astype(np.int64) + np.array([[0], [1]]), 0, axis.length - 1)
+    return sources, np.rint(np.stack([1 - fractions, fractions]) * 2048).astype(np.int32)
+
+
 def taps(axis: Axis) -> Taps:
     """The taps of the kept outputs, for the filters that blend."""
     if axis.short_weights and axis.resized < axis.length:

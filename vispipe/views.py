@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # The order is shared with kernels/taps.cu. "pick" filters copy one source sample.
 FILTERS = (
+    "opencv",
     "copy",
     "pick_pillow",
     "pick_floor",
@@ -17,12 +18,14 @@ FILTERS = (
 )
 RADIUS = {"box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 MAX_SIDE = 1 << 24
+Colour = tuple[int, int, int]
+BLACK = (0, 0, 0)
 
 
 class Axis(NamedTuple):
     """Samples origin..origin+length become `resized`, of which `kept` are used, from `first`.
 
-    Those land at `offset` in an output of `extent` samples; the rest of it is black.
+    Those land at `offset` in an output of `extent` samples; the rest is border.
     """
 
     origin: int
@@ -69,6 +72,7 @@ class View(NamedTuple):
     columns: Axis
     rows_first: bool = False
     parent: "View | None" = None
+    fill: Colour = BLACK
 
     @staticmethod
     def whole(height: int, width: int, parent: "View | None" = None) -> "View":
@@ -87,9 +91,21 @@ class View(NamedTuple):
         """Whether this only cuts a rectangle out of its input."""
         return self.rows.filter == self.columns.filter == "copy" and not self.has_border
 
-    def window(self, top: int, left: int, height: int, width: int) -> "View":
+    def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
+        """What lies past the edges gets the colour `fill`."""
         rows, columns = self.rows.window(top, height), self.columns.window(left, width)
-        return View(rows, columns, self.rows_first, self.parent)
+        if self.has_border and (fill != self.fill or rows.kept <= 0 or columns.kept <= 0):
+            return View.whole(*self.size, parent=self).window(top, left, height, width, fill)
+        return View(rows, columns, self.rows_first, self.parent, fill)
+
+    def mapping(self) -> list[tuple[float, float]]:
+        """For rows and columns, the scale and offset from source to output coordinates."""
+        result = self.parent.mapping() if self.parent else [(1.0, 0.0)] * 2
+        return [
+            (scale * own, (offset - axis.origin) * own - axis.first + axis.offset)
+            for (scale, offset), axis in zip(result, (self.rows, self.columns), strict=True)
+            for own in [axis.resized / axis.length]
+        ]
 
     def chain(self) -> list["View"]:
         """The resamplings to run, starting from the source image."""
@@ -102,3 +118,16 @@ class View(NamedTuple):
         between = min(second.length, (second.kept + 8) * (second.length // second.resized + 1))
         own = max(first.kept * between, first.extent * second.extent)
         return max(own, self.parent.peak_pixels()) if self.parent else own
+
+
+class Tiles(NamedTuple):
+    """Views that are each cut into tiles."""
+
+    sheets: tuple[View, ...]
+
+
+class Cut(NamedTuple):
+    """All that is made of an upright image of `size`."""
+
+    size: tuple[int, int]
+    views: tuple[View, ...]

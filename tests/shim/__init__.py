@@ -125,9 +125,6 @@ class ShimDriver:
     def copy(self, target, source, size, stream):
         ctypes.memmove(target, source, size)
 
-    def clear(self, address, size, stream):
-        ctypes.memset(address, 0, size)
-
     def stream(self, given=None):
         return Queue()
 

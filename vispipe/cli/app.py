@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from vispipe.cli import bench, explain, run, terminal
+from vispipe.cli import bench, explain, models, run, terminal
 from vispipe.errors import Error, InputError
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ app.command()(run.run)
 app.command()(bench.bench)
 app.command()(explain.explain)
 app.command("list")(explain.list_)
+app.command("import")(models.import_)
+app.command()(models.verify)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName
 from vispipe.cuda.codegen import Tiling
 from vispipe.cuda.execute import generate
-from vispipe.expr import Expr, nodes
+from vispipe.expr import Expr, load, nodes
 from vispipe.plan import Plan
 from vispipe.program import Multiply, Program, Step
 from vispipe.shapes import Shapes
@@ -56,28 +56,33 @@ def explain(
     plan = Plan(configs.load(config))
     dtype = dtypes.U8 if plan.is_image else dtypes.parse(input_dtype)
     trace = plan.trace(dtype, {})
-    program, shape = trace.finish(), plan.shape
+    program, shape = trace.finish(plan.framing.is_stacked), plan.shape
     if plan.is_image:
-        shape = (None, *(plan.pad_size or plan.view(*size).size), 3)
+        shape = (None, *plan.framing.facts([plan.cut(*size)]).size, 3)
     shapes = program.shapes((program.source, shape))
 
-    rows = []
+    rows, geometry = [], plan.framing.geometry
     for number, value in enumerate(trace.values):
         name, own = plan.config.calls[number - 1].place if number else "input", shapes
-        if plan.is_image and number <= len(plan.geometry):
-            pixels = plan.resample(*size, plan.geometry[:number]).size
+        if plan.is_image and number <= len(geometry):
+            pixels = max(
+                view.size for view in plan.framing.resample(*size, geometry[:number]).views
+            )
             own = Shapes({program.source: (None, *pixels, 3)}, program.source)
         rows.append((name, dtypes.NAMES[value.dtype], _shape(own, value)))
     result = program.output.recipe
     assert isinstance(result, Expr)
     rows.append(
-        (f"output {plan.config.output.name!r}", dtypes.NAMES[result.dtype], _shape(shapes, result))
+        (
+            f"output {plan.config.output.name!r}",
+            dtypes.NAMES[result.dtype],
+            _shape(shapes, load(program.output)),
+        )
     )
+    rows += [(f"output {name!r}", "", kind) for name, kind in plan.config.output.extra.items()]
     terminal.stdout.print(terminal.table(("Stage", "Type", "Shape"), rows))
 
-    kernels = [(plan.geometry_name, "weights, then two passes on 8-bit pixels")] * bool(
-        plan.geometry
-    )
+    kernels = [(plan.framing.name, "resampling of 8-bit pixels")] * bool(geometry)
     kernels += [(step.name, _describe(step)) for step in program.steps]
     terminal.stdout.print(terminal.table(("Fused stages", "Kernel"), kernels))
     if source:

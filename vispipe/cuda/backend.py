@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vispipe.backend import Bound, Result, Workers, attempt, shape_of
+from vispipe.backend import Bound, Result, Workers, attempt
+from vispipe.cuda import patches
 from vispipe.cuda.driver import Driver
 from vispipe.cuda.execute import Execution, Executor, stacked
 from vispipe.cuda.loading import Loading
@@ -11,14 +12,14 @@ from vispipe.cuda.routing import Routing
 from vispipe.cuda.workspace import Scratch, Workspaces
 from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.dtypes import DType
+from vispipe.dtypes import Array
 from vispipe.errors import InputError
 from vispipe.expr import Leaf
 from vispipe.plan import Plan
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
-from vispipe.views import View
+from vispipe.views import Cut, View
 
 
 class CudaBackend:
@@ -55,6 +56,7 @@ class CudaRun:
         self.space.stream = self.space.own_stream if ahead else stream
         self.producers: dict[int, Any] = {}
         self.items = self._describe(items)
+        self.cuts: dict[int, Cut] = {}
 
     def _describe(self, items: Sequence[Any]) -> list[Any]:
         """Replace arrays on the device by descriptions, and queue our work behind their writers."""
@@ -80,11 +82,13 @@ class CudaRun:
         self._order(self.space.stream, self.stream)
         self.space.stream = self.stream
 
-    def load(self) -> list[Tensor | InputError]:
+    def load(self) -> list[Any]:
         backend = self.backend
         with self.driver.active():
             if backend.plan.is_image:
-                return self._loading().run(self.items)
+                loading = self._loading()
+                self.cuts = loading.cuts
+                return loading.run(self.items)
             loaded: list[Any] = [
                 item
                 if isinstance(item, DeviceArray | InputError)
@@ -115,16 +119,24 @@ class CudaRun:
                 return tensor
             return self.space.upload_arrays([arrays.to_host(array)], self.space.kept)[0]
 
-    def extend(self, images: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
-        views = [View.whole(image.shape[0], image.shape[1]).window(0, 0, *size) for image in images]
+    def resample(self, images: list[Any], views: list[View]) -> list[Tensor]:
         with self.driver.active():
             self._join_caller()
             return self._loading().resample(images, views)
 
-    def execute(self, program: Program, shapes: Shapes, bound: Bound, timings: Timings) -> Result:
+    def patches(
+        self, images: list[Any], size: int, group: int, edges: list[int], timings: Timings
+    ) -> Tensor:
         with self.driver.active():
             self._join_caller()
-            shape = shape_of(shapes, program.output)
+            with self.space.timed(timings, "kernel: patches"):
+                return patches.gather(self.space, images, size, group, edges)
+
+    def execute(
+        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings, shape: Shape
+    ) -> Result:
+        with self.driver.active():
+            self._join_caller()
             result = self.driver.output(shape, program.output.dtype, self.stream)
             memory: dict[Leaf, Any] = dict(bound)
             memory |= {
@@ -134,9 +146,13 @@ class CudaRun:
             execution.run(program, shapes, result.address, timings)
             return result
 
-    def empty(self, shape: Shape, dtype: DType) -> Result:
+    def result(self, array: Array) -> Result:
         with self.driver.active():
-            return self.driver.output(shape, dtype, self.stream)
+            self._join_caller()
+            result = self.driver.output(array.shape, array.dtype, self.stream)
+            if array.size:
+                self.space.send(array.tobytes(), result.address)
+            return result
 
     def close(self) -> None:
         with self.driver.active():

@@ -125,9 +125,6 @@ class Driver:
         runtime = self.cuda.runtime
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
-    def clear(self, address: int, size: int, stream: Any) -> None:
-        self.cuda.runtime.memsetAsync(address, 0, size, stream.ptr)
-
     def new_stream(self) -> Any:
         return self.cuda.Stream(non_blocking=True)
 

@@ -94,7 +94,10 @@ class Execution:
                 elif step.reduce:
                     self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)
                 else:
-                    self._launch(step, sizes_of(shapes, step.frame), target)
+                    sizes = sizes_of(shapes, step.frame)  # a patch's axes are not yet flat
+                    self._launch(
+                        step, sizes, self._dense(tuple(sizes.values()), dtype, target.address)
+                    )
 
     def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
         if address is None:

@@ -1,5 +1,6 @@
 """Takes a batch of images to their final 8-bit pixels on the GPU, each by its own route."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -11,13 +12,13 @@ from vispipe.cuda.resample import places_of, resample
 from vispipe.cuda.routing import Routing, Work, work_for
 from vispipe.cuda.workspace import Scratch, Workspace
 from vispipe.decode import sources
-from vispipe.decode.arrays import DeviceArray, Tensor
+from vispipe.decode.arrays import DeviceArray, Tensor, window
 from vispipe.decode.jpeg import signature
 from vispipe.dtypes import Array
 from vispipe.errors import InputError
 from vispipe.host.resample import resample as resample_on_host
 from vispipe.timings import Timings
-from vispipe.views import View
+from vispipe.views import Cut, View
 
 # The decoder's launches and its wait take as long as the CPU needs for about this many bytes of
 # JPEG, where each 8x8 block counts as 8 bytes more.
@@ -41,12 +42,13 @@ class Loading:
         self.routing, self.space, self.scratch = routing, space, scratch
         self.workers, self.timings = workers, timings
         self.policy = routing.plan.config.input
-        self.results: dict[int, Tensor | InputError] = {}
+        self.results: dict[int, Any] = {}
+        self.cuts: dict[int, Cut] = {}
         self.routes: Counter[str] = Counter()
         self.decoding: list[tuple[int, Future[Array | InputError]]] = []
         self.has_uploaded = False
 
-    def run(self, items: Sequence[Any]) -> list[Tensor | InputError]:
+    def run(self, items: Sequence[Any]) -> list[Any]:
         """Arrays on the device come as DeviceArrays, or as the errors of describing them."""
         try:
             files, arrays = self._sort(self._read(items))
@@ -61,7 +63,8 @@ class Loading:
 
     def resample(self, images: Sequence[Tensor], views: Sequence[View]) -> list[Any]:
         """For images that are loaded already."""
-        pairs = enumerate(zip(images, map(work_for, views), strict=True))
+        works = [work_for(Cut(view.size, (view,))) for view in views]
+        pairs = enumerate(zip(images, works, strict=True))
         self._in_groups((i, image, work, work.scratch_bytes) for i, (image, work) in pairs)
         return [self.results[index] for index in range(len(images))]
 
@@ -130,7 +133,9 @@ class Loading:
                 image.address, (*image.shape[:2], 3), strides, image.dtype, image.owner
             )
         if work.is_crop:
-            self.results[index] = _crop(image, work.view)
+            (rows, columns, *_), self.cuts[index] = work.cut.views[0], work.cut
+            top, left = rows.origin + rows.first, columns.origin + columns.first
+            self.results[index] = window(image, top, left, rows.kept, columns.kept)
             self.routes["gpu: array"] += 1
         elif work.scratch_bytes > self.routing.limit:
             self._download(index, image, "too large")
@@ -148,7 +153,8 @@ class Loading:
 
     def _decoded(self) -> Iterator[_Entry]:
         """The CPU's images, as they become ready."""
-        finished: dict[int, Array] = {}
+        finished: dict[int, Work] = {}
+        sheets: list[Array] = []
         self.decoding.reverse()
         while self.decoding:
             index, future = self.decoding.pop()
@@ -162,13 +168,23 @@ class Loading:
                 work.is_crop
                 or (need := work.scratch_bytes + 2 * pixels.nbytes) > self.routing.limit
             ):
-                finished[index] = resample_on_host(pixels, work.view)
+                finished[index] = work
+                sheets += [resample_on_host(pixels, view) for view in work.cut.views]
             else:
                 yield index, pixels, work, need
         if finished:
             with self.space.timed(self.timings, "upload"):
-                uploaded = self.space.upload_arrays(list(finished.values()), self.space.kept)
-            self.results.update(zip(finished, uploaded, strict=True))
+                uploaded = self.space.upload_arrays(sheets, self.space.kept)
+            self._keep(list(finished), list(finished.values()), uploaded)
+
+    def _keep(self, indices: Sequence[int], works: Sequence[Work], made: list[Any]) -> None:
+        """`made` has an image for each view."""
+        if len(made) > len(works):
+            flat = iter(made)
+            lists = [list(itertools.islice(flat, len(work.views))) for work in works]
+            made = [sheets if len(sheets) > 1 else sheets[0] for sheets in lists]
+        self.results.update(zip(indices, made, strict=True))
+        self.cuts.update(zip(indices, [work.cut for work in works], strict=True))
 
     def _in_groups(self, entries: Iterable[_Entry]) -> None:
         group: list[_Entry] = []
@@ -186,7 +202,8 @@ class Loading:
         """All are files, or all pixels on the host, or all pixels on the device."""
         space, timings = self.space, self.timings
         indices, given, works, _ = zip(*group, strict=True)
-        _, views, needs, frames, _ = zip(*works, strict=True)
+        _, own_views, needs, frames, _ = zip(*works, strict=True)
+        views = list(itertools.chain.from_iterable(own_views))
         are_files, images, need = isinstance(given[0], bytes), list(given), sum(needs)
         if not isinstance(given[0], DeviceArray):
             if self.has_uploaded:
@@ -206,10 +223,12 @@ class Loading:
                     places, wait = decoder.decode(space, frames, addresses, sizes, free)
             else:
                 places = places_of(images)
+            if len(views) > len(group):
+                places = places.repeat(list(map(len, own_views)), axis=0)
             # This does not wait for the verdicts: a rejected file's pixels are simply dropped.
-            with space.timed(timings, f"kernel: {self.routing.plan.geometry_name}"):
+            with space.timed(timings, f"kernel: {self.routing.plan.framing.name}"):
                 made = resample(space, places, views, scratch)
-        self.results.update(zip(indices, made, strict=True))
+        self._keep(indices, works, made)
         if are_files:
             verdicts = wait()
             self.routes["gpu: JPEG"] += verdicts.count(0)
@@ -217,11 +236,3 @@ class Loading:
                 self._to_cpu(
                     indices[position], given[position], decoder.VERDICTS[verdicts[position]]
                 )
-
-
-def _crop(image: DeviceArray, view: View) -> DeviceArray:
-    (rows, columns, *_), (row, column, _) = view, image.strides
-    offset = (rows.origin + rows.first) * row + (columns.origin + columns.first) * column
-    return DeviceArray(
-        image.address + offset, (*view.size, 3), image.strides, image.dtype, image.owner
-    )

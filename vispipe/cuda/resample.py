@@ -1,4 +1,4 @@
-"""Launches kernels/resample.cu: three launches for each level of resizing, whatever the batch."""
+"""Launches kernels/resample.cu: a few launches for each level of resizing, whatever the batch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from vispipe.decode.arrays import DeviceArray
 from vispipe.dtypes import U8, Array
 from vispipe.views import FILTERS, Axis, View
 
-_TAPS_THREADS, _PASS_THREADS, _ROW_QUADS, _DOWN_ROWS = 256, 128, 16, 4
+_TAPS_THREADS, _PASS_THREADS, _ROW_QUADS, _DOWN_ROWS, _BORDER_BLOCKS = 256, 128, 16, 4, 32
 
 _AXIS = Record(
     "Axis",
@@ -23,12 +23,25 @@ _AXIS = Record(
     **dict.fromkeys(("filter", "short_weights", "quads"), "i32"),
 )
 _VIEW = Record(
-    "View", across=_AXIS, down=_AXIS, between="i64", target_offset="i64", plane="i64", swapped="i32"
+    "View",
+    across=_AXIS,
+    down=_AXIS,
+    between="i64",
+    target_offset="i64",
+    plane="i64",
+    fill=("u32", 3),
+    height="i32",
+    width="i32",
+    top="i32",
+    left="i32",
+    swapped="i32",
 )
-# A packed View holds sizes in the first four fields; a batch turns them into positions.
+# A packed View holds sizes in the first five fields; a batch turns them into positions.
 _JOB = Record(
     "Job",
-    **dict.fromkeys(("target", "scratch", "first_across", "first_down", "source"), "i64"),
+    **dict.fromkeys(
+        ("target", "scratch", "first_across", "first_down", "first_opencv", "source"), "i64"
+    ),
     strides=("i64", 3),
     view=_VIEW,
 )
@@ -39,12 +52,14 @@ _CONSTANTS = {name.upper(): code for name, code in _FILTER_CODES.items()} | {
     "PASS_THREADS": _PASS_THREADS,
     "ROW_QUADS": _ROW_QUADS,
     "DOWN_ROWS": _DOWN_ROWS,
-    "ACROSS_BLOCKS": 5,
+    "BORDER_BLOCKS": _BORDER_BLOCKS,
 }
 SOURCE = declarations(_CONSTANTS, _JOB, _ARGUMENTS) + '#include "resample.cu"\n'
 _TAPS = Kernel(SOURCE, "taps", _TAPS_THREADS)
 _ACROSS = Kernel(SOURCE, "across", _PASS_THREADS)
-_DOWN = Kernel(SOURCE, "down", _PASS_THREADS)
+_DOWN, _BORDER, _OPENCV = (
+    Kernel(SOURCE, name, _PASS_THREADS) for name in ("down", "border", "opencv")
+)
 
 
 class Packed(NamedTuple):
@@ -62,7 +77,7 @@ class Packed(NamedTuple):
 
 def pack(view: View) -> Packed:
     """This runs for every new size, so it rounds up by shifts and not through helpers."""
-    rows, columns, swapped, parent_view = view
+    rows, columns, swapped, parent_view, fill = view
     height, width = rows.extent, columns.extent
     plane = (height * width + 15) & -16
     row_record, row_bytes, top, bottom = _pack_axis(rows, 0, width)
@@ -89,13 +104,25 @@ def pack(view: View) -> Packed:
         parent = pack(parent_view)
         scratch, window = max(scratch, parent.scratch_bytes), parent.window
         total = scratch + parent.target_bytes
+    down_blocks = blocks_for(blocks_for(down, _DOWN_ROWS) * column_quads, _PASS_THREADS)
+    blocks = ((across + 31) >> 5) * blocks_for(row_quads, _ROW_QUADS), down_blocks, 0
+    if rows.filter == "opencv":
+        blocks = 0, 0, blocks_for(across * down, _PASS_THREADS)
     record = _JOB.pack(
-        3 * plane,
-        scratch,
-        ((across + 31) >> 5) * blocks_for(row_quads, _ROW_QUADS),
-        blocks_for(blocks_for(down, _DOWN_ROWS) * column_quads, _PASS_THREADS),
+        *(3 * plane, scratch, *blocks),
         *(0, 0, 0, 0),
-        _VIEW.pack(*records, between, rows.offset * width + columns.offset, plane, swapped),
+        _VIEW.pack(
+            *records,
+            between,
+            rows.offset * width + columns.offset,
+            plane,
+            *fill,
+            height,
+            width,
+            rows.offset,
+            columns.offset,
+            swapped,
+        ),
     )
     shape, strides = (height, width, 3), (width, 1, plane)
     return Packed(record, shape, strides, 3 * plane, view.has_border, total, parent, window)
@@ -126,14 +153,16 @@ def resample(
         made = resample(space, places[chained], list(parents.values()), free, scratch)
         places[chained], scratch = places_of(made), free
     jobs = table_of([view.record for view in views])
-    size, _, across, down = lay_end_to_end(jobs[:, :4])
+    size, _, across, down, opencv = lay_end_to_end(jobs[:, :5])
     target = target or space.kept.take(size)
     jobs[:, :2] += target, scratch
-    jobs[:, 4:8] = places
-    if True in [view.has_border for view in views]:
-        space.driver.clear(target, size, space.stream)
+    jobs[:, 5:9] = places
     argument = _ARGUMENTS.pack(space.put(jobs.tobytes(), space.inbox), len(jobs))
-    space.launch(_TAPS, 2 * len(jobs), argument)
+    space.launch(
+        _BORDER, _BORDER_BLOCKS * len(jobs) * (True in [v.has_border for v in views]), argument
+    )
+    space.launch(_OPENCV, opencv, argument)
+    space.launch(_TAPS, 2 * len(jobs) * (down > 0), argument)
     space.launch(_ACROSS, across, argument)
     space.launch(_DOWN, down, argument)
     return [

@@ -9,21 +9,21 @@ from vispipe.decode import jpeg, pillow, sources
 from vispipe.dtypes import DType
 from vispipe.errors import InputError
 from vispipe.plan import Plan
-from vispipe.views import View
+from vispipe.views import Cut
 
 _CACHED = 8192
 
 
 class Work(NamedTuple):
-    view: View
-    packed: Packed
+    cut: Cut
+    views: tuple[Packed, ...]
     scratch_bytes: int
     frame: bytes = b""  # for the JPEG decoder
     blocks: int = 0
 
     @property
     def is_crop(self) -> bool:
-        return self.view.parent is None and self.view.is_crop
+        return len(self.views) == 1 and self.views[0].parent is None and self.cut.views[0].is_crop
 
 
 class Routing:
@@ -42,19 +42,23 @@ class Routing:
             return frame
         try:
             pillow.check_size(frame.height, frame.width, self.plan.config.input)
-            view = self.plan.view(*(frame[1::-1] if turn > 4 else frame[:2]))
+            cut = self.plan.framing.cut(*(frame[1::-1] if turn > 4 else frame[:2]))
         except InputError:
             return "unusable size"
-        packed = pack(view)
-        record, blocks, scratch_bytes = pack_frame(frame, turn, packed.window)
-        return Work(view, packed, packed.scratch_bytes + scratch_bytes, record, blocks)
+        _, views, for_views, _, _ = work_for(cut)
+        window = views[0].window
+        if len(views) > 1:
+            tops, bottoms, lefts, rights = zip(*(view.window for view in views), strict=True)
+            window = min(tops), max(bottoms), min(lefts), max(rights)
+        record, blocks, scratch_bytes = pack_frame(frame, turn, window)
+        return Work(cut, views, for_views + scratch_bytes, record, blocks)
 
     def _pixels(self, shape: tuple[int, ...], dtype: DType) -> Work:
         """Raises InputError for an array that cannot be used."""
         sources.check_pixels(shape, dtype, self.plan.config.input)
-        return work_for(self.plan.view(*shape[:2]))
+        return work_for(self.plan.cut(*shape[:2]))
 
 
-def work_for(view: View) -> Work:
-    packed = pack(view)
-    return Work(view, packed, packed.scratch_bytes)
+def work_for(cut: Cut) -> Work:
+    views = tuple(map(pack, cut.views))
+    return Work(cut, views, sum([view.scratch_bytes for view in views]))

@@ -124,7 +124,9 @@ class Workspace:
         self.inbox.rewind()
 
     def put(self, table: bytes, arena: Arena) -> int:
-        target = arena.take(len(table))
+        return self.send(table, arena.take(len(table)))
+
+    def send(self, table: bytes, target: int) -> int:
         staged = self._staging_for(len(table))
         ctypes.memmove(staged, table, len(table))
         self.driver.copy(target, staged, len(table), self.stream)

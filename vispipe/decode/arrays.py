@@ -40,6 +40,21 @@ class DeviceArray:
 Tensor = Array | DeviceArray
 
 
+def window(image: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
+    if not isinstance(image, DeviceArray):
+        return image[top : top + height, left : left + width]
+    address = image.address + top * image.strides[0] + left * image.strides[1]
+    return DeviceArray(address, (height, width, 3), image.strides, image.dtype, image.owner)
+
+
+def channels_reversed(images: Tensor) -> Tensor:
+    if not isinstance(images, DeviceArray):
+        return images[..., ::-1]
+    *others, step = images.strides
+    address = images.address + 2 * step
+    return DeviceArray(address, images.shape, (*others, -step), images.dtype, images.owner)
+
+
 def is_array(item: Any) -> bool:
     return hasattr(item, "__dlpack__")
 

@@ -19,6 +19,7 @@ _NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
 _PNG = b"\x89PNG\r\n\x1a\n"
 _TIFF_BITS, _TIFF_ORIENTATION = 258, 274
+_TURNING_TEXTS = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0")
 # A caller's PIL image loads lazily, and may appear twice in a batch.
 _LOADING = [threading.Lock() for _ in range(61)]
 
@@ -36,7 +37,7 @@ def decode_bytes(data: bytes, policy: Input) -> Array:
     found = jpeg.signature(data, policy.orientation, to_scan=True)
     if not isinstance(found, str) and isinstance(frame := jpeg.read_frame(found[1]), jpeg.Frame):
         return orientation.upright(_decode_jpeg(data, frame, policy), found[2])
-    return _decode(_open(data), policy)
+    return _decode(open_image(data), policy)
 
 
 def _decode_jpeg(data: bytes, frame: jpeg.Frame, policy: Input) -> Array:
@@ -66,18 +67,29 @@ def decode_image(image: Image.Image, policy: Input) -> Array:
 def _decode(image: Image.Image, policy: Input) -> Array:
     check_size(image.height, image.width, policy)
     try:
-        # Pillow turns a TIFF as it loads it, and then forgets the tag.
-        applied = getattr(image, "tag_v2", {}).get(_TIFF_ORIENTATION, 1)
+        turn = turn_to_apply(image, policy)
         image.load()
         pixels = as_rgb(_samples(image, policy), policy)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise all kinds on damaged files
         raise InputError(f"cannot decode the {image.format or 'image'} data: {error}") from None
-    if image.format == "TIFF":
-        undo = not policy.orientation and applied in orientation.TURNS
-        return orientation.upright(pixels, orientation.inverse(applied)) if undo else pixels
-    return orientation.upright(pixels, _orientation(image.info) if policy.orientation else 1)
+    # Loading a caller's PNG may have found more metadata, after its pixels.
+    return orientation.upright(
+        pixels, turn if image.format == "TIFF" else turn_to_apply(image, policy)
+    )
+
+
+def turn_to_apply(image: Image.Image, policy: Input) -> int:
+    if image.format != "TIFF":
+        return _orientation(image.info) if policy.orientation else 1
+    # Pillow turns a TIFF as it loads it, and then forgets the tag.
+    applied = getattr(image, "tag_v2", {}).get(_TIFF_ORIENTATION, 1)
+    return (
+        orientation.inverse(applied)
+        if applied in orientation.TURNS and not policy.orientation
+        else 1
+    )
 
 
 def as_rgb(pixels: Array, policy: Input) -> Array:
@@ -140,7 +152,7 @@ def _formats() -> list[str]:
     return [name for name in Image.ID if name not in _NEVER_OPENED]
 
 
-def _open(data: bytes) -> Image.Image:
+def open_image(data: bytes) -> Image.Image:
     """Like Image.open, but under our pixel limit: Pillow's is a process-wide setting."""
     if not data:
         raise InputError("the file is empty")
@@ -165,13 +177,21 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _without_large_metadata(png: bytes) -> bytes:
-    """Pillow refuses a PNG whose text or colour profile unpacks to over 1 MB. We use neither."""
-    kept, start, at = [], 0, len(_PNG)
+    """Pillow refuses a PNG whose text or colour profile unpacks to over 1 MB. We use neither.
+
+    What may hold an orientation moves to the front, where opening the file is enough to see it.
+    """
+    start = at = len(_PNG) + 25  # after the header chunk
+    front, rest = [png[:start]], []
     while at + 12 <= len(png):
         length, kind = struct.unpack_from(">I4s", png, at)
-        turns = png.startswith((b"XML:com.adobe.xmp\0", b"Raw profile type exif\0"), at + 8)
-        if kind in (b"iCCP", b"zTXt", b"iTXt") and not turns:
-            kept.append(png[start:at])
-            start = at + 12 + length
-        at += 12 + length
-    return b"".join([*kept, png[start:]])
+        end = at + 12 + length
+        if kind == b"IEND" or end > len(png):
+            break
+        if kind in (b"iCCP", b"zTXt", b"iTXt", b"tEXt", b"eXIf"):
+            if kind == b"eXIf" or png.startswith(_TURNING_TEXTS, at + 8):
+                front.append(png[at:end])
+            rest.append(png[start:at])
+            start = end
+        at = end
+    return b"".join([*front, *rest, png[start:]])

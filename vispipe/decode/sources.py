@@ -66,6 +66,10 @@ def check_pixels(shape: tuple[int, ...], dtype: DType, policy: Input) -> None:
             f"an image array must be u8, not {NAMES[dtype]}; "
             'for other types use [input] kind = "tensor"'
         )
+    check_pixel_shape(shape, policy)
+
+
+def check_pixel_shape(shape: tuple[int, ...], policy: Input) -> None:
     if len(shape) != 2 and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
         raise InputError(
             f"an image array is rows x columns x 1 to 4 channels, not {shape_text(shape)}; "

@@ -8,15 +8,14 @@ import numpy as np
 from vispipe.backend import Bound, Workers, attempt
 from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import Tensor
-from vispipe.dtypes import Array, DType
-from vispipe.errors import InputError
+from vispipe.dtypes import Array
 from vispipe.host.execute import Memory, execute
 from vispipe.host.resample import resample
 from vispipe.plan import Plan
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
-from vispipe.views import View
+from vispipe.views import Cut, View
 
 
 class HostResult(NamedTuple):
@@ -37,7 +36,7 @@ class HostBackend:
         self.workers = Workers()
 
     def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> "HostRun":
-        return HostRun(self.plan, self.workers, timings, items)
+        return HostRun(self.plan, self.workers, timings, items, {})
 
     def close(self) -> None:
         self.workers.close()
@@ -48,37 +47,53 @@ class HostRun(NamedTuple):
     workers: Workers
     timings: Timings
     items: Sequence[Any]
+    cuts: dict[int, Cut]
 
-    def load(self) -> list[Tensor | InputError]:
+    def load(self) -> list[Any]:
         items = self.items
         if not self.plan.is_image:
             return [attempt(sources.tensor, item, self.timings) for item in items]
         self.timings.route("cpu", len(items))
-        return self.workers.map(lambda item: attempt(self._image, item), items)
+        return self.workers.map(lambda index: attempt(self._image, index), range(len(items)))
 
-    def _image(self, item: Any) -> Tensor:
-        pixels = sources.pixels(item, self.plan.config.input, self.timings)
-        view = self.plan.view(*pixels.shape[:2])
+    def _image(self, index: int) -> Array | list[Array]:
+        pixels = sources.pixels(self.items[index], self.plan.config.input, self.timings)
+        cut = self.cuts[index] = self.plan.cut(*pixels.shape[:2])
         with self.timings.span("resize"):
-            return resample(pixels, view)
+            sheets = [resample(pixels, view) for view in cut.views]
+        return sheets if len(sheets) > 1 else sheets[0]
 
     def adopt(self, array: Any) -> Tensor:
         return arrays.to_host(array)
 
-    def extend(self, images: list[Tensor], size: tuple[int, int]) -> list[Tensor]:
-        return [
-            resample(image, View.whole(*image.shape[:2]).window(0, 0, *size))
-            for image in cast(list[Array], images)
-        ]
+    def resample(self, images: list[Any], views: list[View]) -> list[Tensor]:
+        return list(map(resample, images, views))
+
+    def patches(
+        self, images: list[Any], size: int, group: int, edges: list[int], timings: Timings
+    ) -> Tensor:
+        patches = np.zeros((edges[-1], 3, size, size), np.uint8)
+
+        def cut(index: int) -> None:
+            height, width = (side // (size * group) for side in images[index].shape[:2])
+            squares = images[index].reshape(height, group, size, width, group, size, 3)
+            own = patches[edges[index] :][: height * width * group**2]
+            own.reshape(height, width, group, group, 3, size, size)[...] = squares.transpose(
+                0, 3, 1, 4, 6, 2, 5
+            )
+
+        with timings.span("kernel: patches"):
+            self.workers.map(cut, range(len(images)))
+        return patches.transpose(0, 2, 3, 1)
 
     def execute(
-        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings
+        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings, shape: Shape
     ) -> HostResult:
         memory = cast(Memory, dict(bound))
-        return HostResult(execute(program, shapes, memory, self.workers, timings))
+        return HostResult(execute(program, shapes, memory, self.workers, timings).reshape(shape))
 
-    def empty(self, shape: Shape, dtype: DType) -> HostResult:
-        return HostResult(np.empty(shape, dtype))
+    def result(self, array: Array) -> HostResult:
+        return HostResult(array)
 
     def close(self) -> None:
         """Nothing is held between the calls."""

@@ -26,7 +26,7 @@ def resample(pixels: Array, view: View) -> Array:
     """Takes and gives rows x columns x 3; the result's channels are planes."""
     planes = pixels.transpose(2, 0, 1)
     for step in view.chain():
-        grey = planes.strides[0] == 0
+        grey = planes.strides[0] == 0 and len(set(step.fill)) == 1
         planes = _step(planes[:1] if grey else planes, step)
         planes = np.broadcast_to(planes, (3, *planes.shape[1:]))
     return planes.transpose(1, 2, 0)
@@ -36,15 +36,29 @@ def _step(planes: Array, view: View) -> Array:
     rows, columns = view.rows, view.columns
     (top, bottom), (left, right) = rows.reach(), columns.reach()
     planes = planes[:, rows.origin :, columns.origin :][:, top:bottom, left:right]
-    if view.rows_first:
+    if rows.filter == "opencv":
+        planes = _opencv(planes, rows, top, columns, left)
+    elif view.rows_first:
         planes = _pass(_pass(planes, rows, top, 1), columns, left, 2)
     else:
         planes = _pass(_pass(planes, columns, left, 2), rows, top, 1)
     if not view.has_border:
         return planes
-    framed = np.zeros((len(planes), *view.size), np.uint8)
+    framed = np.empty((len(planes), *view.size), np.uint8)
+    framed[...] = np.reshape(view.fill[: len(planes)], (-1, 1, 1))
     framed[:, rows.offset :, columns.offset :][:, : rows.kept, : columns.kept] = planes
     return framed
+
+
+def _opencv(planes: Array, rows: Axis, top: int, columns: Axis, left: int) -> Array:
+    """OpenCV keeps its sums wide between the axes, and drops bits at fixed points."""
+    across, weights = taps.opencv(columns, clamp_weights=True)
+    wide = sum(planes.take(x - left, 2) * w for x, w in zip(across, weights, strict=True)) >> 4
+    down, weights = taps.opencv(rows, clamp_weights=False)
+    parts = (
+        np.take(wide, y - top, 1) * w[:, None] >> 16 for y, w in zip(down, weights, strict=True)
+    )
+    return np.asarray((sum(parts) + 2) >> 2).astype(np.uint8)
 
 
 def _pass(planes: Array, axis: Axis, low: int, along: int) -> Array:

@@ -1,6 +1,6 @@
 """All that a stage means. Importing this package registers every stage."""
 
-from vispipe.stages import geometry, layout, pointwise, reductions, values
+from vispipe.stages import geometry, layout, pointwise, reductions, tiles, values
 from vispipe.stages.registry import STAGES, Checked, Kind, Scope, Stage, find
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "layout",
     "pointwise",
     "reductions",
+    "tiles",
     "values",
 ]

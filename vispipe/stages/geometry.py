@@ -1,23 +1,100 @@
 """Geometry stages: pure functions from a View to a View."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Annotated, Any, Literal
 
 import msgspec
 
-from vispipe.errors import ConfigError, InputError
+from vispipe.errors import ConfigError, InputError, unknown
+from vispipe.schema import parameters
+from vispipe.stages import sizes
 from vispipe.stages.registry import Kind, Side, stage
-from vispipe.views import MAX_SIDE, Axis, View
+from vispipe.stages.sizes import RULES, Pair
+from vispipe.views import BLACK, MAX_SIDE, Axis, Colour, View
 
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]
+Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
+Fill = Level | Annotated[tuple[Level, ...], msgspec.Meta(min_length=3, max_length=3)]
+Area = Annotated[int, msgspec.Meta(gt=0)]
+Offset = Annotated[int, msgspec.Meta(ge=0)]
+Filter = Literal["nearest", "nearest-exact", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+Match = Literal["pillow-13", "pillow-11", "torchvision", "opencv"]
 
 _BLENDING = {name: name for name in ("bilinear", "bicubic", "lanczos")}
 _PILLOW = {"nearest": "pick_pillow", "box": "box", "hamming": "hamming", **_BLENDING}
-_TORCHVISION = {"nearest": "pick_floor", "nearest-exact": "pick_centre", **_BLENDING}
+_OFFERED = {
+    "pillow-13": _PILLOW,
+    "pillow-11": _PILLOW,
+    "torchvision": {"nearest": "pick_floor", "nearest-exact": "pick_centre", **_BLENDING},
+    "opencv": {"bilinear": "opencv"},
+}
 
 
-def pair(size: Size) -> tuple[int, int]:
+def pair(size: Size) -> Pair:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def _colour(fill: Fill) -> Colour:
+    return (fill, fill, fill) if isinstance(fill, int) else (fill[0], fill[1], fill[2])
+
+
+def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
+    offered = _OFFERED[match]
+    if filter not in offered:
+        raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
+    old = height, width = view.size
+    if not 0 < min(new) <= max(new) <= MAX_SIDE:
+        raise InputError(
+            f"resizing its {width}x{height} pixels gives {new[1]}x{new[0]}; "
+            f"a side must be from 1 to {MAX_SIDE:,}"
+        )
+    if new == old:
+        return view
+    method, short = offered[filter], match == "torchvision"
+    if method == "pick_centre" and sum(new) > 128:
+        method = "pick_centre_fused"  # torch has another kernel for outputs of this size
+    base = view if view.is_crop else View.whole(height, width, parent=view)
+
+    def along(axis: Axis, n: int, m: int) -> Axis:
+        own = method if m != n or method == "opencv" else "copy"  # OpenCV has only one pass
+        return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, own, short)
+
+    rows, columns = along(base.rows, height, new[0]), along(base.columns, width, new[1])
+    rows_first = match == "pillow-13" and height - new[0] > max(2 * (width - new[1]), 0)
+    return View(rows, columns, rows_first, base.parent)
+
+
+def centred(
+    view: View, size: Pair, fill: Colour = BLACK, to_even: bool = False, odd_first: bool = False
+) -> View:
+    def offset(spare: int) -> int:
+        if spare < 0 and not odd_first:
+            return -(-spare // 2)
+        return spare // 2 + (to_even and spare > 0 and spare % 4 == 3)
+
+    height, width = view.size
+    return view.window(offset(height - size[0]), offset(width - size[1]), *size, fill)
+
+
+@lru_cache(maxsize=64)
+def _size_rule(rule: str | None, **keys: Any) -> Callable[[int, int], Pair]:
+    given = {key: value for key, value in keys.items() if value is not None}
+    if rule is None:
+        rule = "stretch" if "size" in given else next((k for k in given if k in RULES), None)
+    if rule is None:
+        raise ConfigError("give the key 'size', 'shortest', 'longest' or 'rule'")
+    if rule not in RULES:
+        raise unknown("rule", rule, RULES)
+    known = parameters(RULES[rule])
+    required = {key for key, parameter in known.items() if parameter.default is parameter.empty}
+    if not required <= set(given) <= set(known):
+        takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
+        raise ConfigError(f"the rule {rule!r} takes the keys {takes}")
+    return partial(
+        RULES[rule], **given | ({"size": pair(given["size"])} if "size" in given else {})
+    )
 
 
 @stage(Kind.GEOMETRY)
@@ -27,63 +104,85 @@ def resize(
     size: Size | None = None,
     shortest: Side | None = None,
     longest: Side | None = None,
-    filter: Literal[
-        "nearest", "nearest-exact", "box", "bilinear", "hamming", "bicubic", "lanczos"
-    ] = "bilinear",
-    match: Literal["pillow-13", "pillow-11", "torchvision"] = "pillow-13",
+    rule: str | None = None,
+    multiple: Side | None = None,
+    min_pixels: Area | None = None,
+    max_pixels: Area | None = None,
+    max_aspect: float | None = None,
+    filter: Filter = "bilinear",
+    match: Match = "pillow-13",
 ) -> View:
     """Resample the 8-bit pixels, with exactly the arithmetic of the library named in `match`.
 
-    Give one of `size` (`[height, width]`, or one number for a square), `shortest` (the other
-    side is truncated) and `longest` (the other side is rounded half up, and at least 1).
+    Give `size` (`[height, width]`, or one number for a square), `shortest` (the other side is
+    truncated) or `longest` (the other is rounded), or else a [`rule`](#size-rules) with its keys.
 
     `pillow-13` and `pillow-11` (any Pillow up to 12.0) differ in which axis they resize first.
     `torchvision` is its antialiased uint8 resize on the CPU, Hugging Face's default. It has no
-    `box` or `hamming`, and only it has `nearest-exact`.
+    `box` or `hamming`, and only it has `nearest-exact`. `opencv` is `INTER_LINEAR`, as `bilinear`.
     """
-    offered = _TORCHVISION if match == "torchvision" else _PILLOW
-    if filter not in offered:
-        raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
-    if [size, shortest, longest].count(None) != 2:
-        raise ConfigError("give exactly one of the keys 'size', 'shortest' and 'longest'")
-    old = height, width = view.size
-    if shortest:
-        new = int(shortest * height / min(old)), int(shortest * width / min(old))
-    elif longest:
-        scale = longest / max(old)
-        new = max(int(height * scale + 0.5), 1), max(int(width * scale + 0.5), 1)
-    elif size:
-        new = pair(size)
-    if max(new) > MAX_SIDE:
-        raise InputError(f"resizing gives a side of {max(new):,}; the limit is {MAX_SIDE:,}")
-    if new == old:
-        return view
-    method, short = offered[filter], match == "torchvision"
-    if method == "pick_centre" and sum(new) > 128:
-        method = "pick_centre_fused"  # torch has another kernel for outputs of this size
-    base = view if view.is_crop else View.whole(height, width, parent=view)
-
-    def resized(axis: Axis, n: int, m: int) -> Axis:
-        return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, method if m != n else "copy", short)
-
-    rows, columns = resized(base.rows, height, new[0]), resized(base.columns, width, new[1])
-    rows_first = match == "pillow-13" and height - new[0] > max(2 * (width - new[1]), 0)
-    return View(rows, columns, rows_first, base.parent)
+    new_size = _size_rule(
+        rule,
+        size=size,
+        shortest=shortest,
+        longest=longest,
+        multiple=multiple,
+        min_pixels=min_pixels,
+        max_pixels=max_pixels,
+        max_aspect=max_aspect,
+    )
+    return resized(view, new_size(*view.size), filter, match)
 
 
 @stage(Kind.GEOMETRY)
-def center_crop(view: View, *, size: Size, round: Literal["floor", "even"] = "floor") -> View:
+def center_crop(
+    view: View,
+    *,
+    size: Size,
+    round: Literal["floor", "even"] = "floor",
+    fill: Fill = 0,
+    odd_border: Literal["last", "first"] = "last",
+) -> View:
     """Keep the middle `size` (`[height, width]`, or one number for a square).
 
     When the margins cannot be equal, `round = "floor"` rounds the offset down, as Hugging Face
     does, and `"even"` rounds it half to even, as torchvision and timm do. A smaller image is
-    centred on black, with the odd pixel at the bottom or right.
+    centred on `fill`, a level or a colour, and `odd_border` says which side gets an odd pixel.
     """
+    return centred(view, pair(size), _colour(fill), round == "even", odd_border == "first")
 
-    def offset(spare: int) -> int:
-        if spare < 0:
-            return -(-spare // 2)
-        return spare // 2 + (round == "even" and spare % 4 == 3)
 
+@stage(Kind.GEOMETRY)
+def crop(view: View, *, top: Offset = 0, left: Offset = 0, size: Size) -> View:
+    """Keep `size` from `top` and `left`. An image that is too small for that fails."""
     (height, width), (rows, columns) = pair(size), view.size
-    return view.window(offset(rows - height), offset(columns - width), height, width)
+    if top + height > rows or left + width > columns:
+        raise InputError(f"its {columns}x{rows} pixels do not hold the crop")
+    return view.window(top, left, height, width)
+
+
+@stage(Kind.GEOMETRY)
+def letterbox(
+    view: View,
+    *,
+    size: Size,
+    fill: Fill = 114,
+    multiple: Side | None = None,
+    filter: Filter = "bilinear",
+    match: Match = "opencv",
+) -> View:
+    """Fit the image into `size` and centre it on `fill`, as YOLO does.
+
+    With `multiple`, whole multiples of it are taken off the border, so outputs vary in size.
+    """
+    frame = pair(size)
+    fitted = sizes.fit(*view.size, size=frame)
+    if multiple:
+        frame = pair(tuple(n + (m - n) % multiple for n, m in zip(fitted, frame, strict=True)))
+    return centred(resized(view, fitted, filter, match), frame, _colour(fill))
+
+
+@stage(Kind.GEOMETRY)
+def channel_order(view: View, *, order: Literal["rgb", "bgr"]) -> View:
+    """The order of the channels for the value stages and the output. Geometry always sees RGB."""
+    return view

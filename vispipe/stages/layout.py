@@ -1,12 +1,28 @@
-"""Stages that arrange values: the order of axes, and padding."""
+"""Stages that arrange values: the order of axes, padding and patches."""
 
 from typing import Literal
 
+import numpy as np
+
 from vispipe.errors import ConfigError, shape_text
-from vispipe.expr import BATCH, CHANNEL, COLUMN, ROW, Expr, common_type, load, where
+from vispipe.expr import (
+    BATCH,
+    CHANNEL,
+    COLUMN,
+    FEATURE,
+    ROW,
+    Expr,
+    Leaf,
+    common_type,
+    constant,
+    load,
+    where,
+)
 from vispipe.schema import located
 from vispipe.stages.geometry import Size
-from vispipe.stages.registry import Kind, Operand, Scope, stage
+from vispipe.stages.registry import Kind, Operand, Scope, Side, stage
+
+_FRAME = "(frame)"
 
 
 @stage(Kind.AXES, "permute")
@@ -24,8 +40,15 @@ def transpose(scope: Scope, *, axes: list[str]) -> Expr:
 
 
 @stage(Kind.VALUE)
-def pad(scope: Scope, *, size: Size | None = None, value: Operand = 0) -> Expr:
-    """Extend each image at the bottom and right to `size`, or else to the batch's largest sides.
+def pad(
+    scope: Scope,
+    *,
+    size: Size | None = None,
+    multiple: Side = 1,
+    align: Literal["top-left", "center"] = "top-left",
+    value: Operand = 0,
+) -> Expr:
+    """Extend each image to `size`, or else to the batch's largest sides, raised to a `multiple`.
 
     The padding is `value` at this point of the chain, so later stages change it: put `pad` before
     `normalize` to pad with a pixel value, and last to pad with an output value. Reductions and
@@ -40,6 +63,35 @@ def pad(scope: Scope, *, size: Size | None = None, value: Operand = 0) -> Expr:
     for mask in filter(None, masks):
         result = where(load(mask), result, fill)
     return result
+
+
+@stage(Kind.AXES, "patchify")
+def patches(
+    scope: Scope,
+    *,
+    size: Side,
+    layout: Literal["hwc", "chw"] = "hwc",
+    frames: Side = 1,
+    merge: Side = 1,
+    order: Literal["raster", "merged"] = "raster",
+    pad_to: Side | None = None,
+) -> Expr:
+    """Cut the image into squares of `size`, each flattened to the axis `feature`.
+
+    `layout` is the order inside a patch; `frames` repeats its pixels, as frames of a video. A model
+    makes a token of `merge` x `merge` patches, and `order = "merged"` keeps those together. All
+    images' patches are concatenated, or each image gets `pad_to` of them, the last ones zeros.
+
+    Stages before this one may vary only along `channel`. Those after it see a patch's `feature`.
+    """
+    x = scope.x
+    if set(x.axes) != {BATCH, ROW, COLUMN, CHANNEL}:
+        raise ConfigError("patches needs the rows, columns and channels of an image")
+    if any(len(x.axes[axis]) > 1 for axis in (ROW, COLUMN)):
+        raise ConfigError("a stage before it has an operand along 'row' or 'column'")
+    x = x.like(constant(np.zeros(frames, bool), (_FRAME,)))
+    inner = (_FRAME, ROW, COLUMN, CHANNEL) if layout == "hwc" else (CHANNEL, _FRAME, ROW, COLUMN)
+    return load(Leaf(scope.place, (BATCH, FEATURE), x.dtype, recipe=x.ordered([BATCH, *inner])))
 
 
 def arrange(x: Expr, layout: Literal["chw", "hwc"], channel: str) -> Expr:

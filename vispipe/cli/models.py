@@ -1,0 +1,91 @@
+"""`vispipe import` and `vispipe verify`."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vispipe import config as configs
+from vispipe import importers
+from vispipe import verify as verifier
+from vispipe.cli import terminal
+from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.cli.run import load_standalone
+from vispipe.errors import ConfigError, Error, InputError
+from vispipe.jobs import inputs as job_inputs
+from vispipe.pipeline import Pipeline
+from vispipe.plan import Plan
+from vispipe.schema import located
+
+_SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
+
+
+class Backend(StrEnum):
+    TORCHVISION = "torchvision"
+    PIL = "pil"
+
+
+BackendOption = Annotated[Backend, typer.Option(help="Which of Hugging Face's back ends to equal.")]
+
+
+def import_(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write; else stdout.")
+    ] = None,
+    backend: BackendOption = Backend.TORCHVISION,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
+) -> None:
+    """Write the config that equals a model's own preprocessing."""
+    config = importers.convert(source, backend.value)
+    Plan(configs.load(config, name=source))
+    text = f"# Imported from {json.dumps(source)}.\n{importers.to_toml(config)}"
+    if output is None:
+        print(text, end="")
+        return
+    try:
+        if output.is_file() and output.read_bytes() not in (b"", text.encode()) and not overwrite:
+            raise ConfigError(f"{output} already exists; --overwrite replaces it")
+        output.write_text(text, "utf-8")
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None
+    terminal.say(f"Wrote {output}")
+
+
+def verify(
+    config: ConfigName,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    against: Annotated[str, typer.Option(metavar="SOURCE", help=_SOURCE)],
+    backend: BackendOption = Backend.TORCHVISION,
+    device: Device = "auto",
+    dtype: DType = None,
+) -> None:
+    """Compare a config with the installed reference library, on your own images.
+
+    Exits with 0 if all outputs are equal, and 1 if any differs or a file cannot be compared.
+    """
+    with Pipeline(load_standalone(config), device, dtype) as pipe:
+        files = job_inputs.find(inputs, tensors=False)
+        with located(against):
+            reference = verifier.load_reference(against, backend.value)
+        equal = 0
+        for file in files:
+            try:
+                lines = [_describe(d) for d in verifier.compare(pipe, reference, file)]
+            except InputError as error:
+                lines = [f"not compared, since both refuse it: {error.cause}"]
+            for line in lines:
+                print(terminal.plain(f"{file}: {line}"))
+            equal += not lines
+    print(f"{equal:,} of {len(files):,} images equal the reference in every output")
+    raise typer.Exit(0 if equal == len(files) else 1)
+
+
+def _describe(difference: verifier.Difference) -> str:
+    output, cause, share, largest = difference
+    amount = (
+        "" if largest is None else f"{100 * share:.3g}% of values differ, by up to {largest:.3g}; "
+    )
+    return f"{output}: {amount}likely cause: {cause}"
