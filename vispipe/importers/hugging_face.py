@@ -97,7 +97,7 @@ _NO_EFFECT = {
     *("do_convert_rgb", "return_tensors", "device", "disable_grouping", "input_data_format"),
     *("format", "do_convert_annotations", "do_reduce_labels", "reduce_labels", "mask_size"),
     *("mask_pad_size", "image_seq_length", "_valid_processor_keys", "default_to_square"),
-    *("transformers_version", "_commit_hash", "video_sampling"),
+    *("transformers_version", "_commit_hash", "video_sampling", "aspect_ratio_setting"),
 }
 
 
