@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import images, tensors
+from benchmarks import images, service, tensors
 
 GROUPS = {
     group.__name__: group
     for group in (
         *(images.end_to_end, images.latency, images.decoded, images.qwen2_vl),
-        *(images.kernels, images.cpu),
+        *(images.kernels, images.cpu, service.clients),
         *(tensors.chain, tensors.single_stages, tensors.reductions),
     )
 }

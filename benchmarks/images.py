@@ -38,19 +38,19 @@ def _hugging_face(files: list[bytes]) -> torch.Tensor:
 
 
 @cache
-def _reference(folder: Path, name: str, edition: int = 0) -> torch.Tensor:
+def reference(folder: Path, name: str, edition: int = 0) -> torch.Tensor:
     with ThreadPoolExecutor() as pool:
         singles = ([data] for data in workloads.build(folder, name, edition))
         return torch.cat(list(pool.map(_hugging_face, singles)))
 
 
-def _check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
+def check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
     require(
         torch.equal(batch.torch()["pixel_values"].cpu(), expected), "it differs from Hugging Face's"
     )
 
 
-def _as_tensors(files: list[bytes]) -> list[torch.Tensor]:
+def as_tensors(files: list[bytes]) -> list[torch.Tensor]:
     return [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
 
 
@@ -62,12 +62,12 @@ def _torchvision(images: list[torch.Tensor]) -> torch.Tensor:
     return torch.as_tensor(_VALUES(torch.stack([_GEOMETRY(x) for x in images]))).to(torch.bfloat16)
 
 
-def _torchvision_files(files: list[torch.Tensor]) -> torch.Tensor:
+def torchvision_files(files: list[torch.Tensor]) -> torch.Tensor:
     return _torchvision(_nvjpeg(files))
 
 
 def _decoders(files: list[bytes]) -> dict[str, Callable[[], Any]]:
-    peers: dict[str, Callable[[], Any]] = {"torchvision": partial(_nvjpeg, _as_tensors(files))}
+    peers: dict[str, Callable[[], Any]] = {"torchvision": partial(_nvjpeg, as_tensors(files))}
     try:
         from nvidia import nvimgcodec
     except ImportError:
@@ -87,7 +87,7 @@ def end_to_end(folder: Path) -> Iterator[Row]:
     for name in (*SIZES, "web, 20% progressive"):
         files = workloads.build(folder, name)
         count, batch = len(files), pipe(files)
-        _check(batch, _reference(folder, name))
+        check(batch, reference(folder, name))
         print(
             f"{name}: {sum(map(len, files)) / count / 1000:.0f} kB each, {batch.timings['routes']}"
         )
@@ -96,12 +96,12 @@ def end_to_end(folder: Path) -> Iterator[Row]:
             yield Row(
                 f"{name}, one call", RATE, rate, f"nvJPEG alone, {peer}", count / median(decode)
             )
-        theirs = count / median(partial(_torchvision_files, _as_tensors(files)))
+        theirs = count / median(partial(torchvision_files, as_tensors(files)))
         yield Row(f"{name}, one call", RATE, rate, "torchvision end to end", theirs)
         yield Row(f"{name}, `map`", RATE, 16 * count / median(partial(_stream, pipe, files, 16)))
     unseen = [workloads.build(folder, "web", edition) for edition in range(1, 6)]
     seconds = statistics.median(once(partial(pipe, files)) for files in unseen)
-    _check(pipe(unseen[0]), _reference(folder, "web", 1))
+    check(pipe(unseen[0]), reference(folder, "web", 1))
     yield Row("web, first pass over unseen sizes and tables", RATE, 256 / seconds)
 
 
@@ -110,9 +110,9 @@ def latency(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
     for name in SIZES:
         files = workloads.build(folder, name)[:16]
-        _check(pipe(files[:1]), _reference(folder, name)[:1])
+        check(pipe(files[:1]), reference(folder, name)[:1])
         ours = [median(partial(pipe, [data]), 0.02) for data in files]
-        theirs = [median(partial(_torchvision_files, [data]), 0.02) for data in _as_tensors(files)]
+        theirs = [median(partial(torchvision_files, [data]), 0.02) for data in as_tensors(files)]
         ms = [1000 * statistics.median(times) for times in (ours, theirs)]
         yield Row(f"{name}, one image", "ms", ms[0], "torchvision end to end", ms[1])
 
@@ -125,7 +125,7 @@ def decoded(folder: Path) -> Iterator[Row]:
             pixels = list(pool.map(lambda data: np.array(Image.open(io.BytesIO(data))), files))
         images = [torch.from_numpy(array).cuda() for array in pixels]
         planar = [image.permute(2, 0, 1).contiguous() for image in images]
-        _check(pipe(images), _reference(folder, name))
+        check(pipe(images), reference(folder, name))
         ours, theirs = median(partial(pipe, images)), median(partial(_torchvision, planar))
         count = len(files)
         yield Row(
@@ -146,7 +146,7 @@ def qwen2_vl(folder: Path) -> Iterator[Row]:
             torch.bfloat16
         )
 
-    _check(pipe(files), hugging_face("cpu"))
+    check(pipe(files), hugging_face("cpu"))
     ours, theirs = (
         len(files) / median(f) for f in (partial(pipe, files), partial(hugging_face, "cuda"))
     )
@@ -162,6 +162,6 @@ def kernels(folder: Path) -> Iterator[Row]:
 
 def cpu(folder: Path) -> Iterator[Row]:
     pipe, files = vispipe.Pipeline("clip", "cpu"), workloads.build(folder, "web")
-    _check(pipe(files), _reference(folder, "web"))
+    check(pipe(files), reference(folder, "web"))
     ours, theirs = median(partial(pipe, files)), median(partial(_hugging_face, files))
     yield Row("web, CPU back end", RATE, 256 / ours, "Hugging Face's default", 256 / theirs)

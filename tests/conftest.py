@@ -13,7 +13,7 @@ from shim import SANITIZE, ShimArray, ShimDriver
 
 import vispipe
 from vispipe.cli.app import main
-from vispipe.cuda import driver, loading, workspace
+from vispipe.cuda import driver, loading, memory, workspace
 
 
 @functools.cache
@@ -80,12 +80,12 @@ def _allocate_exactly(monkeypatch):
 
     @contextlib.contextmanager
     def lease(scratch, size, stream):
-        memory = scratch._driver.allocate(size)
-        yield memory.address
+        block = scratch._driver.allocate(size)
+        yield block.address
         stream.synchronize()
 
-    monkeypatch.setattr(workspace.Arena, "take", take)
-    monkeypatch.setattr(workspace.Scratch, "lease", lease)
+    monkeypatch.setattr(memory.Arena, "take", take)
+    monkeypatch.setattr(memory.Scratch, "lease", lease)
 
 
 @pytest.fixture(params=["cpu", "shim", "cuda"])

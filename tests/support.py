@@ -90,3 +90,12 @@ def scattered(rng, array):
     view = view.transpose(np.argsort(order))
     view[...] = array
     return view
+
+
+def needs_hub(model):
+    hub = pytest.importorskip("huggingface_hub")
+    pytest.importorskip("timm" if model.startswith("timm") else "transformers")
+    try:
+        hub.hf_hub_download(model, "config.json")
+    except OSError:
+        pytest.skip("needs the Hugging Face Hub")

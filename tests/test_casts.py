@@ -11,6 +11,7 @@ from support import assert_same_bits, on_cpu, tensor_config, values
 from vispipe.cuda import driver
 from vispipe.cuda.workspace import Workspaces
 from vispipe.dtypes import TYPES
+from vispipe.limits import Limits
 
 # Fraction bits, least normal exponent, largest value, and the bits of the canonical NaN.
 FLOATS = {
@@ -115,12 +116,13 @@ def test_every_pair_in_one_kernel(kernels):
     )
     device = driver.connect(None)
     with device.active():
-        space = Workspaces(device).acquire()
+        space = Workspaces(device, Limits()).acquire()
         for n, pair in enumerate(cases):
             (given,) = space.upload_arrays([edges(pair[0])], space.kept)
-            result = device.output(given.shape, TYPES[pair[1]], space.stream)
+            result = device.new_outputs().new(given.shape, TYPES[pair[1]], space.stream)
             argument = np.array([given.address, result.address, given.shape[0], n], np.uint64)
             space.launch(driver.Kernel(source, "casts", 32), 1, argument.tobytes())
+            result.finish()
             assert_same_bits(result.numpy(), expected(*pair), pair)
 
 

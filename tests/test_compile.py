@@ -7,10 +7,8 @@ import pytest
 import vispipe
 from vispipe import config, resources
 from vispipe.cuda import compiler, execute, jpeg, patches, resample
-from vispipe.cuda.codegen import Tiling
 from vispipe.dtypes import TYPES
 from vispipe.plan import Plan
-from vispipe.program import Step
 from vispipe.stages import STAGES, Kind
 
 ARCHITECTURES = [75, 80, 90, 100]
@@ -39,11 +37,10 @@ def generated_sources():
     ]:
         table = {"stages": stages, "input": {"kind": "tensor", "axes": ["column"]}}
         programs.append(Plan(config.load(table)).program(TYPES[dtype]))
-    for step in (step for p in programs for step in p.steps if isinstance(step, Step)):
-        sizes = {axis: 3 if axis == "channel" else 99 for axis in step.frame.axes}
-        yield execute.generate(
-            step, Tiling.choose(sizes, step.reduce and step.reduce.axis)
-        ).kernel.source
+    for program in programs:
+        shape = tuple(3 if axis == "channel" else None for axis in program.source.axes)
+        shapes = program.shapes((program.source, shape))
+        yield from (kernel.source for _, kernel in execute.kernels_of(program, shapes))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

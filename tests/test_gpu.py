@@ -1,6 +1,5 @@
 """What only a real GPU can show: streams, hand-overs, and very large tensors."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import pytest
 from support import ROOT, SAMPLES, assert_same_bits, noise, on_cpu, tensor_config, values
 
 import vispipe
+from vispipe.cuda import driver, results
 from vispipe.dtypes import TYPES
 
 SLOW = 10**8  # clock cycles: about 50 ms
@@ -71,21 +71,96 @@ def test_inputs_are_read_after_their_writer_and_before_their_reuse(gpu, torch, m
         assert (values(batch) == -3).all()
 
 
-def test_a_dropped_result_is_not_reused_while_a_slow_stream_reads_it(gpu, torch):
-    pipe, reader = gpu(tensor_config([{"op": "neg"}])), torch.cuda.Stream()
-    ones, twos = (torch.full((512, 512), n, device="cuda") for n in (1.0, 2.0))
-    for _ in range(3):  # once warm, nothing allocates, and so nothing waits by accident
-        with torch.cuda.stream(reader):
-            torch.cuda.synchronize()
-            result = pipe([ones], stream=0).torch()["pixel_values"]
-            torch.cuda._sleep(SLOW)
-            total = result.sum()
-        address = result.data_ptr()
-        del result
-        gc.collect()
-        assert pipe([twos])["pixel_values"].data.ptr == address
-        torch.cuda.synchronize()
-        assert total.item() == -512 * 512
+@pytest.mark.parametrize("ordered", [True, False], ids=["as-built", "ordering-removed"])
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_dropped_results_survive_a_slow_reader(gpu, torch, monkeypatch, library, ordered):
+    """The second case shows that the first can fail."""
+    import cupy
+
+    if not ordered:
+        monkeypatch.setattr(results._Lease, "__del__", lambda lease: None)
+    pipe, ours = gpu(tensor_config([{"op": "neg"}])), cupy.cuda.Stream(non_blocking=True)
+    reader, sums = torch.cuda.Stream(), []
+    inputs = [torch.full((512, 512), float(n), device="cuda") for n in range(40)]
+    torch.cuda.synchronize()
+    for x in inputs:
+        batch = pipe([x], stream=ours)
+        with torch.cuda.stream(reader), driver.connect(None).stream(reader):
+            result = batch.torch() if library == "torch" else dict(batch)
+            torch.cuda._sleep(SLOW // 10)
+            sums.append(result["pixel_values"].max())
+        del batch, result
+    torch.cuda.synchronize()
+    assert ([float(value) for value in sums] == [-n for n in range(40)]) == ordered
+
+
+def test_jax_shares_the_memory_and_keeps_it_while_it_reads(gpu, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX on the GPU")
+    import cupy
+
+    monkeypatch.setattr(results, "_SPARE_BYTES", 8 << 20)
+    pipe, busy = gpu(tensor_config([{"op": "neg"}], dtype="bf16")), jax.numpy.ones((8192, 8192))
+    slow = jax.jit(lambda x, busy: (x + 0 * (busy @ busy)[:1024, :1024]).max())
+    found = []
+    for n in range(24):
+        stream = cupy.cuda.Stream(non_blocking=True) if n % 2 else None
+        batch = pipe([np.full((1024, 1024), n, np.float32)], stream=stream)
+        array = batch.jax()["pixel_values"]
+        assert array.unsafe_buffer_pointer() == batch["pixel_values"].data.ptr
+        found.append(slow(array, busy))
+    assert [float(value) for value in found] == [-n for n in range(24)]
+
+
+def test_out_feeds_a_cuda_graph(gpu, torch):
+    pipe, graph = gpu("clip"), torch.cuda.CUDAGraph()
+    buffer = torch.zeros(2, 3, 224, 224, dtype=torch.bfloat16, device="cuda")
+    with torch.cuda.graph(graph):
+        doubled = buffer * 2
+    for files in (SAMPLES[:2], SAMPLES[2:4]):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert pipe(files, out=buffer).torch()["pixel_values"].data_ptr() == buffer.data_ptr()
+            graph.replay()
+            assert_same_bits(doubled.float().cpu().numpy() / 2, on_cpu("clip", files).astype("f4"))
+
+
+def test_submit_waits_for_the_writer_of_a_device_array(gpu, torch):
+    pipe, x = gpu(tensor_config([{"op": "neg"}])), torch.zeros(64, 64, device="cuda")
+    pipe.submit(x).result()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW)
+        future = pipe.submit(x.fill_(3))
+    assert (values(future.result()) == -3).all()
+
+
+def test_outputs_of_varying_size_do_not_pile_up_and_cupy_is_left_alone(gpu):
+    import cupy
+
+    pipe, pool = gpu(tensor_config([])), cupy.get_default_memory_pool()
+    before = pool.total_bytes(), cupy.cuda.get_current_stream().ptr, cupy.cuda.Device().id
+    for rows in range(2000, 9000, 100):  # 6 GB in all
+        pipe([np.broadcast_to(np.float32(1), (rows, 4096))], stream=cupy.cuda.Stream())
+    assert pipe.stats()["output_bytes"] < 1 << 30
+    pipe.close()
+    assert pipe.stats()["output_bytes"] == 0
+    assert (pool.total_bytes(), cupy.cuda.get_current_stream().ptr, cupy.cuda.Device().id) == before
+
+
+def test_a_read_only_home_and_no_context_on_the_cpu(gpu):
+    code = (
+        "import ctypes, sys, vispipe\n"
+        "vispipe.Pipeline('clip', 'cpu')(sys.argv[1])\n"
+        "count = ctypes.c_int()\n"
+        "assert ctypes.CDLL('libcuda.so.1').cuDeviceGetCount(ctypes.byref(count)) == 3\n"
+        "vispipe.Pipeline('clip', 'cuda')(sys.argv[1]).numpy()\n"
+    )
+    environment = {k: v for k, v in os.environ.items() if "CACHE" not in k} | {"HOME": "/dev/null"}
+    done = subprocess.run(
+        [sys.executable, "-c", code, SAMPLES[0]], env=environment, cwd=ROOT, capture_output=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
 
 
 def test_batches_queued_behind_a_busy_stream_keep_their_own_memory(gpu, torch):

@@ -9,7 +9,7 @@ import jpeg_maker
 import numpy as np
 import pytest
 from references import PROCESSORS
-from support import ROOT, SAMPLES, encode
+from support import ROOT, SAMPLES, encode, needs_hub
 
 import vispipe
 from vispipe import importers, resources
@@ -27,15 +27,6 @@ MODELS = [
 def write(folder, **files):
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
-
-
-def needs_hub(model):
-    hub = pytest.importorskip("huggingface_hub")
-    pytest.importorskip("timm" if model.startswith("timm") else "transformers")
-    try:
-        hub.hf_hub_download(model, "config.json")
-    except OSError:
-        pytest.skip("needs the Hugging Face Hub")
 
 
 @pytest.mark.parametrize("model", MODELS)

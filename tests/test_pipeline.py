@@ -127,12 +127,11 @@ def test_threads_can_share_a_pipeline(build):
 
 
 def test_uploads_in_waves_and_shares(kernels, monkeypatch):
-    monkeypatch.setattr(workspace, "STAGING_BYTES", 20_000)
     monkeypatch.setattr(workspace, "_SHARE_BYTES", 6000)
     rng = np.random.default_rng(3)
     items = [encode(noise(rng, *rng.integers(1, 12, 2)), "JPEG") for _ in range(60)]
     items += [SAMPLES[0], noise(rng, 150, 150), noise(rng, 99, 99)[::7, ::-1]]
-    batch = kernels(SMALL)(items)
+    batch = kernels(SMALL, max_pinned_bytes=160_000)(items)
     assert batch.timings["routes"]["gpu: JPEG"] == 61
     assert_same_bits(values(batch), on_cpu(SMALL, items))
 

@@ -14,8 +14,8 @@ import vispipe
 
 # A module imports only from its own line, or from those above.
 LAYERS = [
-    ["errors", "resources", "timings", "views"],
-    ["dtypes", "schema"],
+    ["errors", "resources", "stats", "timings", "views"],
+    ["batcher", "dtypes", "limits", "schema"],
     ["expr", "taps", "tensor_files"],
     ["elementary", "evaluate", "shapes"],
     ["stages", "rewrite"],
@@ -28,6 +28,7 @@ LAYERS = [
     ["cuda"],
     ["batch", "call", "rows"],
     ["assemble"],
+    ["engine"],
     ["pipeline"],
     ["jobs", "verify", "__init__"],
     ["cli"],

@@ -77,6 +77,10 @@ class Assembly:
             yield self._batch(range(start, stop))
             self.timings = Timings()  # the shared work is counted once
 
+    def apart(self) -> Iterator[Batch]:
+        """A batch for each input."""
+        return (self._batch(range(index, index + 1)) for index in range(len(self.items)))
+
     def _batch(self, span: range) -> Batch:
         good: dict[int, Any] = {}
         errors = {}
@@ -104,7 +108,9 @@ class Assembly:
         splits = {output.name: list(itertools.pairwise(by_row))}
         for name, kind in output.extra.items():
             assert facts
-            results[name] = image_rows.extra(kind, facts, run, self.timings)
+            results[name] = image_rows.extra(
+                kind, facts, run, self.timings, self.call.out.get(name) if rows else None
+            )
             splits[name] = list(itertools.pairwise(by_row if kind == "pixel_mask" else each))
         corners = facts.corners if facts and framing.kind == "pad" else 0
         return Batch(results, splits, positions, errors, self.timings, (cuts, corners))

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar, cast
 
-from vispipe.decode.arrays import Tensor
-from vispipe.dtypes import Array
-from vispipe.errors import InputError
+from vispipe.decode.arrays import Tensor, dense_strides
+from vispipe.dtypes import NAMES, Array, DType
+from vispipe.errors import InputError, shape_text
 from vispipe.expr import Expr, Leaf
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
@@ -26,6 +27,9 @@ class Result(Protocol):
     def array(self) -> Any: ...
     def numpy(self) -> Array: ...
     def torch(self) -> Any: ...
+    def jax(self) -> Any: ...
+    def rows(self, start: int, stop: int) -> "Result": ...
+    def wait(self) -> None: ...
 
 
 class Run(Protocol):
@@ -49,18 +53,34 @@ class Run(Protocol):
         """Patches x rows x columns x 3. Image i's start at `edges[i]`; gaps hold anything."""
 
     def execute(
-        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings, shape: Shape
+        self,
+        program: Program,
+        shapes: Shapes,
+        bound: Bound,
+        timings: Timings,
+        shape: Shape,
+        out: Any,
     ) -> Result:
-        """`shape` is the output's, which may split the program's batch axis in two."""
+        """`shape` is the output's, which may split the batch axis in two. `out` may be a buffer."""
 
-    def result(self, array: Array) -> Result:
+    def result(self, array: Array, out: Any) -> Result:
         """An output with the values of a dense array."""
 
     def close(self) -> None: ...
+    def __enter__(self) -> "Run": ...
+    def __exit__(self, *details: object) -> None: ...
 
 
 class Backend(Protocol):
     name: str
+    turn: AbstractContextManager[Any]  # held during a call, to bound how many work at once
+    own_stream: Any
+
+    def writers(self, array: Any) -> Callable[[], None]:
+        """A wait, for any thread, for the work that this thread has queued on a device array."""
+
+    def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None: ...
+    def memory(self) -> dict[str, int]: ...
 
     def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> Run:
         """`ahead` says that `load` will run beside the caller's own work."""
@@ -75,6 +95,19 @@ def shape_of(shapes: Shapes, leaf: Leaf) -> Shape:
 
 def sizes_of(shapes: Shapes, x: Expr) -> dict[str, int]:
     return cast(dict[str, int], shapes.sizes(x))
+
+
+def check_buffer(buffer: Tensor, shape: Shape, dtype: DType) -> None:
+    """A caller's buffer may have rows to spare, so that one serves every batch."""
+    own, dense = buffer.shape, dense_strides(buffer.shape, dtype.itemsize)
+    if buffer.dtype != dtype or own[1:] != shape[1:] or own[:1] < shape[:1]:
+        found, wanted = (
+            f"{NAMES[buffer.dtype]} {shape_text(own)}",
+            f"{NAMES[dtype]} {shape_text(shape)}",
+        )
+        raise InputError(f"it is {found}, but the output is {wanted}", "out")
+    if any(a != b and size > 1 for a, b, size in zip(buffer.strides, dense, own, strict=True)):
+        raise InputError("it must be contiguous", "out")
 
 
 def attempt(function: Callable[..., T], *args: Any) -> T | InputError:

@@ -57,6 +57,10 @@ class Batch(Mapping[str, Any]):
         """The outputs as torch tensors over the same memory, ready on torch's current stream."""
         return {name: result.torch() for name, result in self._results.items()}
 
+    def jax(self) -> dict[str, Any]:
+        """The outputs as JAX arrays. On the GPU they share its memory."""
+        return {name: result.jax() for name, result in self._results.items()}
+
     @cached_property
     def _mappings(self) -> Array:
         found = [cut.views[0].mapping() for cut in self._cuts] or [[(1, 0)] * 2] * len(self.indices)
@@ -82,3 +86,18 @@ class Batch(Mapping[str, Any]):
         for the GPU.
         """
         return self._timings.summary()
+
+
+def wait_for(batch: Batch) -> None:
+    for result in batch._results.values():
+        result.wait()
+
+
+def single_inputs(batch: Batch) -> Iterator[Batch]:
+    """A batch for each input that succeeded, over the same memory."""
+    for k in range(len(batch.indices)):
+        rows = {name: splits[k] for name, splits in batch.splits.items()}
+        results = {name: result.rows(*rows[name]) for name, result in batch._results.items()}
+        splits = {name: [(0, stop - start)] for name, (start, stop) in rows.items()}
+        corners = batch._corners if isinstance(batch._corners, int) else batch._corners[k : k + 1]
+        yield Batch(results, splits, [0], {}, batch._timings, (batch._cuts[k : k + 1], corners))

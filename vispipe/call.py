@@ -27,8 +27,15 @@ class Call:
     """The caller has given `count` inputs so far, and no more will follow if `complete`."""
 
     def __init__(
-        self, plan: Plan, run: Run, inputs: Mapping[str, Any] | None, count: int, complete: bool
+        self,
+        plan: Plan,
+        run: Run,
+        inputs: Mapping[str, Any] | None,
+        count: int,
+        complete: bool,
+        out: Mapping[str, Any] | None = None,
     ) -> None:
+        self.out = out or {}
         self.plan, self.run, self.count, self.complete = plan, run, count, complete
         self.given: dict[str, Any] = {}  # these two are by label, as the leaves are
         self.tensors: dict[str, Tensor] = {}
@@ -82,7 +89,7 @@ class Call:
     def nothing(self, facts: Facts | None) -> Result:
         program = self.plan.example
         shape = self.output_shape(program, program.shapes((program.source, self.plan.shape)), facts)
-        return self.run.result(np.empty(shape, program.output.dtype))
+        return self.run.result(np.empty(shape, program.output.dtype), None)
 
     def execute(
         self,
@@ -104,7 +111,9 @@ class Call:
             for leaf in program.needs
         }
         shape = self.output_shape(program, shapes, facts)
-        return self.run.execute(program, shapes, bound, timings, shape)
+        return self.run.execute(
+            program, shapes, bound, timings, shape, self.out.get(self.plan.config.output.name)
+        )
 
     def _bind(
         self, leaf: Leaf, shapes: Shapes, positions: Sequence[int], facts: Facts | None

@@ -31,6 +31,9 @@ class Framing:
         self.fixed = geometry.pair(self.keys["size"]) if "size" in self.keys else None
         self.merge: int = self.keys.get("merge", 1)
         self.is_stacked = bool(self.keys.get("stack") or self.keys.get("pad_to"))
+        self.depends_on_batch = bool(self.keys.get("stack")) or (
+            self.kind == "pad" and not self.fixed
+        )
         self._check_extras()
         self.size = self._fixed_size()
 

@@ -1,54 +1,43 @@
 """The public entry point."""
 
-import itertools
 import logging
 import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import replace
-from types import TracebackType
-from typing import Any, Literal, NamedTuple, Self
+from concurrent.futures import Future
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, Literal, Self
 
 from PIL import Image
 
 from vispipe import config as configs
-from vispipe import dtypes, importers
-from vispipe.assemble import Assembly
-from vispipe.backend import Backend, Run, attempt
+from vispipe import dtypes, extras, importers
+from vispipe.backend import Backend
 from vispipe.batch import Batch
 from vispipe.call import Call
 from vispipe.cuda import driver
 from vispipe.cuda.backend import CudaBackend
 from vispipe.decode import arrays, sources
 from vispipe.decode.headers import upright_size
+from vispipe.decode.sample import sample_jpeg
+from vispipe.engine import Engine
 from vispipe.errors import ConfigError, DeviceError, Error, InputError, unknown
 from vispipe.host.backend import HostBackend
+from vispipe.limits import Limits
 from vispipe.plan import Plan
 from vispipe.rows import extra_shape
-from vispipe.timings import Timings
 
 _log = logging.getLogger("vispipe")
-DEFAULT_SCRATCH_BYTES = 2 << 30
 OnError = Literal["raise", "skip"]
-# Batches that `map` loads at once: while one is on the GPU, the CPU prepares the other.
-_AHEAD = 2
-
-
-class _Loading(NamedTuple):
-    run: Run
-    items: list[Any]
-    timings: Timings
-    loaded: Future[list[Any]]
 
 
 class Pipeline:
-    """Runs the stages of a config on batches of images or tensors.
+    """Runs the stages of a config on images or tensors. Any number of threads may share one.
 
     `config` is a preset's name, a TOML file's path, or a mapping with such a file's content.
     `device` is "cpu", "cuda", "cuda:N", or "auto" for the GPU if it works and else the CPU.
-    `dtype` overrides the config's output type. `max_scratch_bytes` bounds the GPU memory that
-    decoding and resizing use for one batch; a batch that needs more is done in parts.
+    `dtype` overrides the config's output type. The other arguments bound its memory and the
+    merging of submitted requests; docs/services.md explains them.
     """
 
     def __init__(
@@ -57,17 +46,28 @@ class Pipeline:
         device: str = "auto",
         dtype: Any = None,
         *,
-        max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+        max_scratch_bytes: int = Limits.max_scratch_bytes,
+        max_device_bytes: int | None = Limits.max_device_bytes,
+        max_pinned_bytes: int = Limits.max_pinned_bytes,
+        max_batch_size: int = Limits.max_batch_size,
+        max_wait: float = Limits.max_wait,
+        max_queue: int = Limits.max_queue,
     ) -> None:
         loaded = config if isinstance(config, configs.Config) else configs.load(config)
         if dtype is not None:
-            word = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-            output = replace(loaded.output, dtype=dtypes.NAMES[dtypes.parse(word)])
+            output = replace(loaded.output, dtype=dtypes.NAMES[_dtype(dtype)])
             loaded = replace(loaded, output=output)
-        if max_scratch_bytes <= 0:
-            raise ConfigError(f"max_scratch_bytes must be positive, not {max_scratch_bytes}")
-        self._plan = Plan(loaded)
-        self._backend = _choose(self._plan, str(device).lower(), max_scratch_bytes)
+        self._limits = Limits(
+            max_scratch_bytes=max_scratch_bytes,
+            max_device_bytes=max_device_bytes,
+            max_pinned_bytes=max_pinned_bytes,
+            max_batch_size=max_batch_size,
+            max_wait=max_wait,
+            max_queue=max_queue,
+        )
+        self._plan, self._wanted = Plan(loaded), str(device).lower()
+        backend = _choose(self._plan, self._wanted, self._limits)
+        self._engine, self._process = Engine(self._plan, backend, self._limits), os.getpid()
         self._closed = False
 
     @classmethod
@@ -78,19 +78,22 @@ class Pipeline:
         dtype: Any = None,
         *,
         backend: Literal["torchvision", "pil"] = "torchvision",
-        max_scratch_bytes: int = DEFAULT_SCRATCH_BYTES,
+        **limits: Any,
     ) -> Self:
         """The pipeline that equals a model's own preprocessing, as `vispipe import` writes it.
 
         `source` is a processor's or timm's JSON file, a model folder, or a Hugging Face model name.
         """
         config = configs.load(importers.convert(source, backend), name=os.fspath(source))
-        return cls(config, device, dtype, max_scratch_bytes=max_scratch_bytes)
+        return cls(config, device, dtype, **limits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **asdict(self._limits)), (self._plan.config, self._wanted)
 
     @property
     def device(self) -> str:
         """Where it runs: "cpu" or "cuda:N"."""
-        return self._backend.name
+        return self._engine.backend.name
 
     def __call__(
         self,
@@ -98,58 +101,23 @@ class Pipeline:
         inputs: Mapping[str, Any] | None = None,
         on_error: OnError = "raise",
         stream: Any = None,
+        *,
+        out: Any = None,
     ) -> Batch:
         """Process one batch.
 
         `images` holds paths, bytes, PIL images or arrays. `inputs` gives the config's per-call
         tensors. With `on_error="skip"`, bad inputs go to `Batch.errors` and the rest succeed.
         The output is ready on `stream` (CuPy's or torch's; by default CuPy's current one).
+        `out` is a buffer for the main output, or a mapping from outputs' names to buffers.
         """
-        skip, timings = _skips(on_error), Timings()
-        if (batch := self._stack(images, inputs, stream, timings)) is not None:
-            return batch
-        items = list(self._items(images))
-        run = self._begin(items, timings, stream, ahead=False)
-        try:
-            call = Call(self._plan, run, inputs, len(items), complete=True)
-            return Assembly(call, items, run.load(), timings, skip).single()
-        finally:
-            run.close()
-
-    def _stack(
-        self, array: Any, inputs: Mapping[str, Any] | None, stream: Any, timings: Timings
-    ) -> Batch | None:
-        """An array of inputs that need no geometry is done whole, at no cost for each row."""
-        plan = self._plan
-        if (
-            plan.framing.geometry
-            or plan.framing.kind
-            or plan.config.output.extra
-            or not arrays.is_array(array)
-        ):
-            return None
-        count, *shape = getattr(array, "shape", None) or (0,)
-        if (
-            count == 0
-            or len(shape) != len(plan.config.input.item_axes)
-            or len(shape) == len(plan.axes)
-        ):
-            return None
-        run = self._begin([], timings, stream, ahead=False)
-        try:
-            call, tensor = Call(plan, run, inputs, count, complete=True), attempt(run.adopt, array)
-            if isinstance(tensor, InputError) or not plan.takes_as_is(
-                tensor.dtype, tensor.shape[1:]
-            ):
-                return None
-            form, name = (tensor.dtype, tensor.shape[1:]), plan.config.output.name
-            if call.mismatch(form):
-                return None
-            result, splits = call.execute(tensor, form, range(count), timings), range(count + 1)
-            rows = {name: list(itertools.pairwise(splits))}
-            return Batch({name: result}, rows, list(range(count)), {}, timings)
-        finally:
-            run.close()
+        output, items = self._plan.config.output, self._items(images)
+        buffers = out if isinstance(out, Mapping) else {} if out is None else {output.name: out}
+        for name in buffers:
+            if name != output.name and name not in output.extra:
+                raise InputError(str(unknown("output", name, [output.name, *output.extra])), "out")
+        items = items if arrays.is_array(items) else list(items)
+        return self._open().call(items, inputs, _skips(on_error), stream, buffers)
 
     def map(
         self,
@@ -167,37 +135,36 @@ class Pipeline:
         """
         if batch_size < 1:
             raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
-        return self._map(iter(self._items(items)), batch_size, _skips(on_error), inputs, stream)
+        return self._open().map(
+            iter(self._items(items)), batch_size, _skips(on_error), inputs, stream
+        )
 
-    def _map(
-        self,
-        items: Iterator[Any],
-        size: int,
-        skip: bool,
-        inputs: Mapping[str, Any] | None,
-        stream: Any,
-    ) -> Iterator[Batch]:
-        queue: deque[_Loading] = deque()
-        first = 0
-        with ThreadPoolExecutor(_AHEAD, thread_name_prefix="vispipe-map") as loaders:
-            try:
-                while True:
-                    while len(queue) <= _AHEAD and (chunk := list(itertools.islice(items, size))):
-                        timings = Timings()
-                        run = self._begin(chunk, timings, stream, ahead=True)
-                        queue.append(_Loading(run, chunk, timings, loaders.submit(run.load)))
-                    if not queue:
-                        return
-                    run, chunk, timings, future = queue[0]
-                    loaded = future.result()
-                    call = Call(self._plan, run, inputs, first + len(chunk), complete=False)
-                    yield from Assembly(call, chunk, loaded, timings, skip, first).split()
-                    queue.popleft().run.close()
-                    first += len(chunk)
-            finally:
-                wait([entry.loaded for entry in queue if not entry.loaded.cancel()])
-                for entry in queue:
-                    entry.run.close()
+    def submit(self, image: Any, timeout: float | None = None) -> Future[Batch]:
+        """Queue one input, to share a batch with other threads'. The result is a Batch of one.
+
+        While the queue is full this waits, or raises `queue.Full` after `timeout` seconds.
+        """
+        return self._open().submit(image, timeout)
+
+    def warmup(self, dtype: Any = "f32") -> None:
+        """Compile the kernels now. For `kind = "tensor"`, `dtype` is the inputs' type."""
+        plan, engine = self._plan, self._open()
+        program = plan.example if plan.is_image else plan.program(_dtype(dtype))
+        programs = [(program, program.shapes((program.source, plan.shape)))]
+        programs += [(extras.MASK, extras.MASK.shapes())] * (
+            "pixel_mask" in plan.config.output.extra.values()
+        )
+        engine.backend.warmup(programs)
+        if plan.is_image and not plan.passed:
+            # The first launch of each kernel and the first allocations are slow too.
+            Engine(plan, engine.backend, self._limits).call([sample_jpeg()], None, True, None, {})
+
+    def stats(self) -> dict[str, Any]:
+        """Counts since it was made, the queue and memory now, and the latency of recent requests."""
+        engine = self._engine
+        return (
+            engine.stats.summary() | {"queue_depth": engine.batcher.depth} | engine.backend.memory()
+        )
 
     def shapes(self, images: Any) -> list[dict[str, Any]]:
         """What each image would give in a batch of its own, from its header alone.
@@ -233,26 +200,33 @@ class Pipeline:
             raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")
         return given
 
-    def _begin(self, items: list[Any], timings: Timings, stream: Any, ahead: bool) -> Run:
+    def _open(self) -> Engine:
         if self._closed:
             raise Error("the pipeline is closed")
-        return self._backend.begin(items, timings, stream, ahead)
+        if self._process != os.getpid():
+            if self.device != "cpu":
+                raise DeviceError(driver.FORKED)
+            # Threads do not survive a fork, so the child starts its own.
+            self._engine = Engine(self._plan, HostBackend(self._plan), self._limits)
+            self._process = os.getpid()
+        return self._engine
 
     def close(self) -> None:
-        """Release the threads and the GPU's scratch memory. Earlier results stay valid."""
-        self._closed = True
-        self._backend.close()
+        """Finish the submitted requests, then release threads and memory. Results stay valid."""
+        was_open, self._closed = not self._closed, True
+        if was_open and self._process == os.getpid():
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *details: object) -> None:
         self.close()
+
+
+def _dtype(given: Any) -> dtypes.DType:
+    """From our name, or from a NumPy or torch type."""
+    return dtypes.parse(str(getattr(given, "__name__", given)).removeprefix("torch."))
 
 
 def _skips(on_error: str) -> bool:
@@ -261,16 +235,14 @@ def _skips(on_error: str) -> bool:
     return on_error == "skip"
 
 
-def _choose(plan: Plan, device: str, max_scratch_bytes: int) -> Backend:
+def _choose(plan: Plan, device: str, limits: Limits) -> Backend:
     kind, _, number = device.partition(":")
     if device == "cpu":
         return HostBackend(plan)
     if device not in ("auto", "cuda") and not (kind == "cuda" and number.isdecimal()):
         raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
     try:
-        backend = CudaBackend(
-            plan, driver.connect(int(number) if number else None), max_scratch_bytes
-        )
+        backend = CudaBackend(plan, driver.connect(int(number) if number else None), limits)
     except DeviceError as error:
         if device != "auto":
             raise

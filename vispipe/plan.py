@@ -50,15 +50,22 @@ class Plan:
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
         self.example = self.program(U8 if self.is_image else F32)
 
-    def takes_as_is(self, dtype: DType, shape: tuple[int, ...]) -> bool:
-        """Whether such an array needs no check or change before the program."""
-        if not self.is_image:
-            return True
-        return (
-            dtype == U8
-            and shape[2] == 3
-            and 0 < shape[0] * shape[1] <= self.config.input.max_pixels
-        )
+    def takes_stacks_of(self, shape: list[int]) -> bool:
+        """Whether inputs of this shape need no check or change before the program."""
+        framing, policy = self.framing, self.config.input
+        if (
+            framing.geometry
+            or framing.kind
+            or self.config.output.extra
+            or BATCH in policy.item_axes
+        ):
+            return False
+        if len(shape) != len(policy.item_axes):
+            return False
+        return not self.is_image or (shape[2] == 3 and 0 < shape[0] * shape[1] <= policy.max_pixels)
+
+    def takes_type(self, dtype: DType) -> bool:
+        return not self.is_image or dtype == U8
 
     def _program(self, dtype: DType, *passed: tuple[str, DType]) -> Program:
         """The program for these types of the input and of the per-call tensors."""

@@ -55,10 +55,10 @@ def extra_shape(kind: str, facts: Facts) -> Shape:
     return make(facts).shape if make else (*facts.lead, *facts.size)
 
 
-def extra(kind: str, facts: Facts, run: Run, timings: Timings) -> Result:
+def extra(kind: str, facts: Facts, run: Run, timings: Timings, out: Any) -> Result:
     if make := EXTRAS[kind].make:
-        return run.result(np.ascontiguousarray(make(facts)))
+        return run.result(np.ascontiguousarray(make(facts)), out)
     masks = {extras.MASK_ROWS: facts.inside(0), extras.MASK_COLUMNS: facts.inside(1)}
     shapes = extras.MASK.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
     bound = {leaf: run.adopt(mask) for leaf, mask in masks.items()}
-    return run.execute(extras.MASK, shapes, bound, timings, extra_shape(kind, facts))
+    return run.execute(extras.MASK, shapes, bound, timings, extra_shape(kind, facts), out)

@@ -22,6 +22,7 @@ import numpy as np
 from vispipe.cuda import compiler
 from vispipe.cuda.driver import Memory
 from vispipe.decode import arrays
+from vispipe.host.backend import HostResult
 from vispipe.resources import KERNELS
 
 HEADER = Path(__file__).with_name("cuda.h")
@@ -86,30 +87,45 @@ class ShimArray:
         return map(ShimArray, self.array)
 
 
-class ShimResult:
-    def __init__(self, memory, shape, dtype):
-        self.address = memory.address
-        self.array = np.ndarray(
-            shape, dtype, memory.owner, memory.address - memory.owner.ctypes.data
-        )
+class ShimResult(HostResult):
+    @property
+    def address(self):
+        return self.array.ctypes.data
 
-    def numpy(self):
-        return self.array
+    def finish(self):
+        pass
 
-    def torch(self):
-        return arrays.to_torch(self.array)
+
+class ShimOutputs:
+    size = 0
+
+    def __init__(self, driver):
+        self.driver = driver
+
+    def new(self, shape, dtype, stream):
+        address, _, buffer = self.driver.allocate(math.prod(shape) * dtype.itemsize)
+        return ShimResult(np.ndarray(shape, dtype, buffer, address - buffer.ctypes.data))
+
+    def within(self, buffer, shape, stream):
+        return ShimResult(buffer.owner.array[: shape[0]])
+
+    def release(self):
+        pass
 
 
 class ShimDriver:
     index = 0
+    lock = threading.RLock()  # for all instances, since they share the libraries' static memory
 
     def __init__(self):
         self.libraries = {}
         self.live = weakref.WeakValueDictionary()
-        self.lock = threading.RLock()
         self.orders = itertools.cycle([False, True, True, False, True])
 
     def active(self):
+        return contextlib.nullcontext()
+
+    def annotated(self, name):
         return contextlib.nullcontext()
 
     def allocate(self, size):
@@ -136,23 +152,26 @@ class ShimDriver:
     def seconds(self, start, stop):
         return 0.0
 
-    def launch(self, kernel, blocks, argument, stream):
+    def load(self, kernel):
         with self.lock:
             if kernel.source not in self.libraries:
                 self.libraries[kernel.source] = build(kernel.source)
-            run = getattr(self.libraries[kernel.source], f"run_{kernel.name}")
-            run(argument, blocks, kernel.threads, next(self.orders))
+            return getattr(self.libraries[kernel.source], f"run_{kernel.name}")
+
+    def launch(self, kernel, blocks, argument, stream):
+        with self.lock:
+            self.load(kernel)(argument, blocks, kernel.threads, next(self.orders))
             for buffer in list(self.live.values()):
                 ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
                 assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
         return 0.0
 
     def producers(self, kinds):
-        return []
+        return [Queue() for _ in kinds]
 
     def describe(self, item):
         array = item.array
         return arrays.DeviceArray(array.ctypes.data, array.shape, array.strides, array.dtype, item)
 
-    def output(self, shape, dtype, stream):
-        return ShimResult(self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+    def new_outputs(self):
+        return ShimOutputs(self)

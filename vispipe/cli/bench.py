@@ -1,37 +1,23 @@
 """`vispipe bench`."""
 
-import io
 import itertools
 import json
 import time
 from dataclasses import replace
 from typing import Annotated, Any
 
-import numpy as np
 import typer
-from PIL import Image
 
 from vispipe.cli import terminal
 from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
 from vispipe.cli.run import load_standalone
 from vispipe.decode import sources
+from vispipe.decode.sample import sample_jpeg
 from vispipe.errors import ConfigError
 from vispipe.jobs import inputs as job_inputs
 from vispipe.jobs.run import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.timings import Timings
-
-
-def _generated_jpeg() -> bytes:
-    """Smooth shapes with grain, which compress about as well as a photograph."""
-    rng = np.random.default_rng(0)
-    shapes = Image.fromarray(rng.integers(20, 236, (24, 32, 3), np.uint8)).resize((640, 480))
-    grain = rng.normal(0, 5, (480, 640, 1))
-    buffer = io.BytesIO()
-    Image.fromarray(np.clip(np.asarray(shapes) + grain, 0, 255).astype(np.uint8)).save(
-        buffer, "JPEG", quality=90
-    )
-    return buffer.getvalue()
 
 
 def bench(
@@ -55,7 +41,7 @@ def bench(
     if tensors and not inputs:
         raise ConfigError(f"{config} works on tensors: name a .npy or .safetensors file to time")
     with Pipeline(loaded, device, dtype) as pipe:
-        items: list[Any] = [] if inputs else [_generated_jpeg()]
+        items: list[Any] = [] if inputs else [sample_jpeg()]
         for file in job_inputs.find(inputs, tensors)[:batch_size] if inputs else []:
             pipe([file])  # a bad file fails here, by its name
             items.append(sources.tensor(file, Timings()) if tensors else sources.read_file(file))

@@ -8,15 +8,12 @@ from vispipe import config as configs
 from vispipe import dtypes, resources
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName
-from vispipe.cuda.codegen import Tiling
-from vispipe.cuda.execute import generate
+from vispipe.cuda.execute import kernels_of
 from vispipe.expr import Expr, load, nodes
 from vispipe.plan import Plan
-from vispipe.program import Multiply, Program, Step
+from vispipe.program import Multiply, Step
 from vispipe.shapes import Shapes
 from vispipe.stages import STAGES, Kind
-
-_EXAMPLE_SIDE = 1024  # stands in for sizes that only the inputs will tell
 
 
 def _shape(shapes: Shapes, x: Expr) -> str:
@@ -31,16 +28,6 @@ def _describe(step: Step | Multiply) -> str:
     lookups = operations.count("lookup")
     work = f"{lookups} table lookup(s) and {len(operations) - lookups} operation(s) an element"
     return f"{work}, reduced along {step.reduce.axis}" if step.reduce else work
-
-
-def _sources(program: Program, shapes: Shapes) -> str:
-    texts = []
-    for step in program.steps:
-        if isinstance(step, Step):
-            sizes = {axis: n or _EXAMPLE_SIDE for axis, n in shapes.sizes(step.frame).items()}
-            tiling = Tiling.choose(sizes, step.reduce.axis if step.reduce else None)
-            texts.append(f"// {step.name}\n{generate(step, tiling).kernel.source}")
-    return "\n".join(texts)
 
 
 def explain(
@@ -86,7 +73,8 @@ def explain(
     kernels += [(step.name, _describe(step)) for step in program.steps]
     terminal.stdout.print(terminal.table(("Fused stages", "Kernel"), kernels))
     if source:
-        print(_sources(program, shapes))
+        for name, kernel in kernels_of(program, shapes):
+            print(f"// {name}\n{kernel.source}")
 
 
 def list_() -> None:

@@ -17,7 +17,8 @@ from vispipe.errors import ConfigError, Error
 from vispipe.jobs import inputs as job_inputs
 from vispipe.jobs import run as job
 from vispipe.jobs.shards import MANIFEST, Writer
-from vispipe.pipeline import DEFAULT_SCRATCH_BYTES, Pipeline
+from vispipe.limits import Limits
+from vispipe.pipeline import Pipeline
 
 
 class OnError(StrEnum):
@@ -47,7 +48,7 @@ def run(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier job.")] = False,
     max_scratch_bytes: Annotated[
         int, typer.Option(min=1, help="GPU memory for decoding and resizing.")
-    ] = DEFAULT_SCRATCH_BYTES,
+    ] = Limits.max_scratch_bytes,
     as_json: Json = False,
 ) -> None:
     """Process files into safetensors shards and a manifest.

@@ -1,20 +1,25 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, cast
 
-from vispipe.backend import Bound, Result, Workers, attempt
-from vispipe.cuda import patches
+from vispipe.backend import Bound, Result, Workers, attempt, check_buffer
+from vispipe.cuda import jpeg, patches, resample
 from vispipe.cuda.driver import Driver
-from vispipe.cuda.execute import Execution, Executor, stacked
+from vispipe.cuda.execute import Execution, Executor, kernels_of, stacked
 from vispipe.cuda.loading import Loading
+from vispipe.cuda.memory import Scratch
+from vispipe.cuda.results import DeviceResult
 from vispipe.cuda.routing import Routing
-from vispipe.cuda.workspace import Scratch, Workspaces
+from vispipe.cuda.workspace import Workspaces
 from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.dtypes import Array
+from vispipe.dtypes import Array, DType
 from vispipe.errors import InputError
 from vispipe.expr import Leaf
+from vispipe.limits import CONCURRENT_CALLS, Limits
 from vispipe.plan import Plan
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
@@ -23,25 +28,54 @@ from vispipe.views import Cut, View
 
 
 class CudaBackend:
-    def __init__(self, plan: Plan, driver: Driver, max_scratch_bytes: int) -> None:
+    def __init__(self, plan: Plan, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
         self.plan, self.driver = plan, driver
+        self.turn: AbstractContextManager[Any] = threading.Semaphore(CONCURRENT_CALLS)
         self.workers = Workers()
-        self.workspaces = Workspaces(driver)
-        self.scratch = Scratch(driver, max_scratch_bytes)
-        self.executor = Executor(driver)
-        self.routing = Routing(plan, max_scratch_bytes)
+        self.workspaces = Workspaces(driver, limits)
+        self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
+        self.executor = Executor(driver, self.workspaces.device)
+        self.routing = Routing(plan, limits.scratch_bytes)
+        with driver.active():
+            self.outputs, self.own_stream = driver.new_outputs(), driver.new_stream()
 
     def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> "CudaRun":
         with self.driver.active():
             return CudaRun(self, items, timings, self.driver.stream(stream), ahead)
 
-    def close(self) -> None:
-        self.workers.close()
+    def writers(self, array: Any) -> Callable[[], None]:
         with self.driver.active():
-            self.workspaces.close()
+            (producer,) = self.driver.producers([array])
+            return cast(Callable[[], None], self.driver.record(producer).synchronize)
+
+    def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None:
+        kernels = [kernel for program in programs for _, kernel in kernels_of(*program)]
+        if self.plan.is_image:
+            kernels += [jpeg.IDCT, resample.TAPS]  # each loads its whole module
+            kernels += [patches.KERNEL] * (self.plan.framing.kind == "patches")
+        with self.driver.active():
+            for kernel in kernels:
+                self.driver.load(kernel)
+
+    def memory(self) -> dict[str, int]:
+        with self.driver.active():
+            return {
+                "device_bytes": self.workspaces.device.size,
+                "pinned_bytes": self.workspaces.pinned.size,
+                "output_bytes": self.outputs.size,
+            }
+
+    def close(self) -> None:
+        with self.driver.active(), ExitStack() as turns:
+            for _ in range(CONCURRENT_CALLS):  # calls on other threads finish first
+                turns.enter_context(self.turn)
+            self.workers.close()
+            self.workspaces.copiers.shutdown()
+            self.workspaces.reclaim()
             self.scratch.release()
             self.executor.constant.cache_clear()
+            self.outputs.release()
 
 
 class CudaRun:
@@ -84,7 +118,7 @@ class CudaRun:
 
     def load(self) -> list[Any]:
         backend = self.backend
-        with self.driver.active():
+        with self.driver.active(), self.driver.annotated("load"):
             if backend.plan.is_image:
                 loading = self._loading()
                 self.cuts = loading.cuts
@@ -133,26 +167,49 @@ class CudaRun:
                 return patches.gather(self.space, images, size, group, edges)
 
     def execute(
-        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings, shape: Shape
+        self,
+        program: Program,
+        shapes: Shapes,
+        bound: Bound,
+        timings: Timings,
+        shape: Shape,
+        out: Any,
     ) -> Result:
         with self.driver.active():
             self._join_caller()
-            result = self.driver.output(shape, program.output.dtype, self.stream)
+            result = self._output(shape, program.output.dtype, out)
             memory: dict[Leaf, Any] = dict(bound)
             memory |= {
                 leaf: stacked(rows) for leaf, rows in memory.items() if isinstance(rows, list)
             }
             execution = Execution(self.backend.executor, self.space, memory)
             execution.run(program, shapes, result.address, timings)
+            result.finish()
             return result
 
-    def result(self, array: Array) -> Result:
+    def result(self, array: Array, out: Any) -> Result:
         with self.driver.active():
             self._join_caller()
-            result = self.driver.output(array.shape, array.dtype, self.stream)
+            result = self._output(array.shape, array.dtype, out)
             if array.size:
                 self.space.send(array.tobytes(), result.address)
+            result.finish()
             return result
+
+    def _output(self, shape: Shape, dtype: DType, out: Any) -> DeviceResult:
+        if out is None:
+            return self.backend.outputs.new(shape, dtype, self.stream)
+        (buffer,) = self._describe([out])
+        if not isinstance(buffer, DeviceArray):
+            raise InputError(f"it must be an array on {self.backend.name}", "out")
+        check_buffer(buffer, shape, dtype)
+        return self.backend.outputs.within(buffer, shape, self.stream)
+
+    def __enter__(self) -> "CudaRun":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
 
     def close(self) -> None:
         with self.driver.active():

@@ -4,8 +4,9 @@ The tests put a stand-in for `Driver` here, which runs the same kernels on the C
 """
 
 import ctypes
-import math
+import os
 import sys
+import tempfile
 import threading
 import time
 from collections import OrderedDict
@@ -17,12 +18,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vispipe.cuda import compiler
+from vispipe.cuda.results import Outputs
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray
-from vispipe.dtypes import NAMES, Array, DType
+from vispipe.dtypes import NAMES
 from vispipe.errors import DeviceError, InputError
 
 _MAX_MODULES = 512
+FORKED = (
+    "CUDA cannot be used in a process that was forked after it started; use the 'spawn' start "
+    'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'
+)
 
 
 class Memory(NamedTuple):
@@ -55,6 +61,7 @@ def connect(index: int | None) -> "Driver":
         raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 12 or later")
     remedy = f"install vispipe with its extra [cuda{min(version, 13)}], and only one CuPy"
     try:
+        _ensure_cupy_cache()
         import cupy
 
         runtime = cupy.cuda.runtime
@@ -67,10 +74,21 @@ def connect(index: int | None) -> "Driver":
             raise DeviceError(f"there is no GPU number {index}; this process sees {count}")
         return _driver(runtime.getDevice() if index is None else index)
     except runtime.CUDARuntimeError as error:
+        if "InitializationError" in str(error):
+            raise DeviceError(f"{error}; {FORKED}") from None
         hint = (
             remedy if "Insufficient" in str(error) else "check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
         raise DeviceError(f"the GPU cannot be used ({error}); {hint}") from None
+
+
+def _ensure_cupy_cache() -> None:
+    """CuPy cannot be imported unless it can make its cache folder, which we never use."""
+    if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
+        try:
+            os.makedirs(os.path.expanduser("~/.cupy/kernel_cache"), exist_ok=True)
+        except OSError:
+            os.environ["CUPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="cupy-")
 
 
 @cache
@@ -95,6 +113,7 @@ class Driver:
         import cupy
 
         self.cupy, self.cuda, self.index = cupy, cupy.cuda, index
+        self.process = os.getpid()
         self.arch = int(cupy.cuda.Device(index).compute_capability)
         self._modules: OrderedDict[str, Any] = OrderedDict()
         self._functions: dict[Kernel, Any] = {}
@@ -107,18 +126,31 @@ class Driver:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        if self.process != os.getpid():
+            raise DeviceError(FORKED)
         try:
             with self.cuda.Device(self.index):
                 yield
         except self._faults as error:
             raise DeviceError(f"cuda:{self.index}: {error}") from None
 
+    @contextmanager
+    def annotated(self, name: str) -> Iterator[None]:
+        """A range that profilers show."""
+        self.cuda.nvtx.RangePush(f"vispipe {name}")
+        try:
+            yield
+        finally:
+            self.cuda.nvtx.RangePop()
+
     def allocate(self, size: int) -> Memory:
-        memory = self.cuda.Memory(size)  # not from CuPy's pool, which would keep it after `close`
+        with self.active():
+            memory = self.cuda.Memory(size)  # not from a pool, which would keep it after `close`
         return Memory(memory.ptr, size, memory)
 
     def allocate_pinned(self, size: int) -> Memory:
-        memory = self.cuda.PinnedMemory(size)
+        with self.active():
+            memory = self.cuda.PinnedMemory(size)
         return Memory(memory.ptr, size, memory)
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
@@ -154,14 +186,14 @@ class Driver:
         function, seconds = self._functions.get(kernel), 0.0
         if function is None:
             start = time.perf_counter()
-            function = self._load(kernel)
+            function = self.load(kernel)
             seconds = time.perf_counter() - start
         # CuPy passes an array of one element by value.
         value = np.frombuffer(argument, f"V{len(argument)}")
         function((blocks,), (kernel.threads,), (value,), 0, stream)
         return seconds
 
-    def _load(self, kernel: Kernel) -> Any:
+    def load(self, kernel: Kernel) -> Any:
         with self._compiling:
             if kernel.source not in self._modules:
                 if len(self._modules) >= _MAX_MODULES:
@@ -208,56 +240,5 @@ class Driver:
             raise InputError(f"it is on cuda:{index}, but the pipeline runs on cuda:{self.index}")
         return DeviceArray(address, tuple(item.shape), strides, dtype, item)
 
-    def output(self, shape: tuple[int, ...], dtype: DType, stream: Any) -> "DeviceResult":
-        return DeviceResult(self, shape, dtype, stream)
-
-
-class _Lease:
-    """Owns an output's memory, and returns it to CuPy's pool only behind its readers' work.
-
-    The pool reuses a block at once on the stream that it was allocated on, and knows of no others.
-    """
-
-    def __init__(self, driver: Driver, size: int, stream: Any) -> None:
-        self.driver, self.stream = driver, stream
-        self.readers: dict[int, Any] = {}
-        with stream:
-            self.block = driver.cuda.alloc(size)
-
-    def __del__(self) -> None:
-        if self.readers and not sys.is_finalizing():
-            with self.driver.active():
-                for reader in self.readers.values():
-                    self.stream.wait_event(self.driver.record(reader))
-
-
-class DeviceResult:
-    def __init__(self, driver: Driver, shape: tuple[int, ...], dtype: DType, stream: Any) -> None:
-        size = dtype.itemsize * math.prod(shape)
-        self._driver, self._shape, self._dtype = driver, shape, dtype
-        self._lease = _Lease(driver, size, stream)
-        self.address: int = self._lease.block.ptr
-        memory = driver.cuda.UnownedMemory(self.address, size, self._lease, driver.index)
-        self._pointer = driver.cuda.MemoryPointer(memory, 0)
-        self.array = driver.cupy.ndarray(shape, dtype, self._pointer)
-
-    def numpy(self) -> Array:
-        host, stream = np.empty(self._shape, self._dtype), self._lease.stream
-        if host.size:
-            with self._driver.active():
-                self._driver.copy(host.ctypes.data, self.address, host.nbytes, stream)
-                stream.synchronize()
-        return host
-
-    def torch(self) -> Any:
-        import torch
-
-        driver, lease = self._driver, self._lease
-        with driver.active():
-            reader = driver.stream(torch.cuda.current_stream(driver.index))
-            if reader.ptr != lease.stream.ptr:
-                lease.readers[reader.ptr] = reader
-            # As integers, since CuPy exports no fp8. The export orders `reader` after our stream.
-            bits = driver.cupy.ndarray(self._shape, f"i{self._dtype.itemsize}", self._pointer)
-            with lease.stream:
-                return torch.from_dlpack(bits).view(getattr(torch, self._dtype.name))
+    def new_outputs(self) -> Outputs:
+        return Outputs(self)

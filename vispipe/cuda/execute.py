@@ -1,6 +1,7 @@
 """Launches a program's steps."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,6 +12,7 @@ from vispipe.backend import shape_of, sizes_of
 from vispipe.cuda import codegen
 from vispipe.cuda.codegen import Compiled, Tiling
 from vispipe.cuda.driver import Driver, Kernel
+from vispipe.cuda.memory import Ledger
 from vispipe.cuda.records import Record, blocks_for, declarations
 from vispipe.cuda.strides import Spacing, lay_out
 from vispipe.cuda.workspace import Workspace
@@ -36,16 +38,16 @@ MATMUL = Kernel(
 class Executor:
     """Holds a pipeline's generated kernels, and its constants on the device."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, ledger: Ledger) -> None:
+        self._driver, self._ledger = driver, ledger
         self.constant = lru_cache(maxsize=1024)(self._upload)
         self.compiled = lru_cache(maxsize=256)(generate)
         self.partial = lru_cache(maxsize=256)(_partial)
 
     def _upload(self, leaf: Leaf) -> DeviceArray:
         assert leaf.value is not None
-        value, stream = leaf.value, self._driver.stream()
-        memory = self._driver.allocate(max(value.nbytes, 1))
+        value, stream = leaf.value, self._driver.new_stream()
+        memory = self._ledger.allocate(max(value.nbytes, 1))
         self._driver.copy(memory.address, value.ctypes.data, value.nbytes, stream)
         stream.synchronize()  # any stream may read it from now on
         return DeviceArray(memory.address, value.shape, value.strides, value.dtype, memory)
@@ -53,6 +55,18 @@ class Executor:
 
 def generate(step: Step, tiling: Tiling) -> Compiled:
     return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
+
+
+def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:
+    """Each step's name with its kernels, taking any size that is not yet known to be large."""
+    for step in program.steps:
+        if isinstance(step, Multiply):
+            yield step.name, MATMUL
+            continue
+        sizes = {axis: size or 1024 for axis, size in shapes.sizes(step.frame).items()}
+        tiling = Tiling.choose(sizes, step.reduce.axis if step.reduce else None)
+        for own in (step, _partial(step)) if step.reduce else (step,):
+            yield step.name, generate(own, tiling).kernel
 
 
 def _partial(step: Step) -> Step:

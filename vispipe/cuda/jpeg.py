@@ -93,7 +93,7 @@ _GUESS, _REPAIR, _INDEX = (
     Kernel(SOURCE, f"jpeg_{name}", _GROUP_CHUNKS + _LEAD_CHUNKS)
     for name in ("guess", "repair", "index")
 )
-_IDCT = Kernel(SOURCE, "jpeg_idct", _IDCT_THREADS)
+IDCT = Kernel(SOURCE, "jpeg_idct", _IDCT_THREADS)
 
 
 class PackedFrame(NamedTuple):
@@ -214,7 +214,7 @@ def decode(
         (_PLACE, count),
         (_INDEX, groups),
         (_DC, 3 * count),
-        (_IDCT, idct),
+        (IDCT, idct),
         (_COLOUR, colour),
     ):
         space.launch(kernel, blocks, argument)

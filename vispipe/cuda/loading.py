@@ -8,9 +8,10 @@ from typing import Any
 
 from vispipe.backend import Workers, attempt
 from vispipe.cuda import jpeg as decoder
+from vispipe.cuda.memory import Scratch
 from vispipe.cuda.resample import places_of, resample
 from vispipe.cuda.routing import Routing, Work, work_for
-from vispipe.cuda.workspace import Scratch, Workspace
+from vispipe.cuda.workspace import Workspace
 from vispipe.decode import sources
 from vispipe.decode.arrays import DeviceArray, Tensor, window
 from vispipe.decode.jpeg import signature

@@ -55,7 +55,7 @@ _CONSTANTS = {name.upper(): code for name, code in _FILTER_CODES.items()} | {
     "BORDER_BLOCKS": _BORDER_BLOCKS,
 }
 SOURCE = declarations(_CONSTANTS, _JOB, _ARGUMENTS) + '#include "resample.cu"\n'
-_TAPS = Kernel(SOURCE, "taps", _TAPS_THREADS)
+TAPS = Kernel(SOURCE, "taps", _TAPS_THREADS)
 _ACROSS = Kernel(SOURCE, "across", _PASS_THREADS)
 _DOWN, _BORDER, _OPENCV = (
     Kernel(SOURCE, name, _PASS_THREADS) for name in ("down", "border", "opencv")
@@ -162,7 +162,7 @@ def resample(
         _BORDER, _BORDER_BLOCKS * len(jobs) * (True in [v.has_border for v in views]), argument
     )
     space.launch(_OPENCV, opencv, argument)
-    space.launch(_TAPS, 2 * len(jobs) * (down > 0), argument)
+    space.launch(TAPS, 2 * len(jobs) * (down > 0), argument)
     space.launch(_ACROSS, across, argument)
     space.launch(_DOWN, down, argument)
     return [

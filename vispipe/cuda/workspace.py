@@ -1,24 +1,23 @@
-"""Reusable pinned and device memory, and the uploads that go through it."""
+"""A batch's own memory and stream, and the uploads that go through them."""
 
 import bisect
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from vispipe.cuda.driver import Driver, Kernel, Memory
-from vispipe.cuda.records import aligned
+from vispipe.cuda.driver import Driver, Kernel
+from vispipe.cuda.memory import Arena, Ledger
 from vispipe.decode.arrays import DeviceArray
 from vispipe.dtypes import Array
+from vispipe.limits import Limits
 from vispipe.timings import Timings
 
-STAGING_BYTES = 256 << 20  # more than this is uploaded in waves
-_IDLE_BYTES = 1 << 30  # a larger block is freed once batches stop needing it
 _COPIERS = 8
 _SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
 _MAX_IDLE_WORKSPACES = 4
@@ -27,80 +26,18 @@ _PADDING = [bytes(size) for size in range(16)]
 Part = tuple[bytes | int, int]
 
 
-class Arena:
-    """Hands out memory by moving a mark. After a few batches it is one block that never changes."""
-
-    def __init__(self, allocate: Callable[[int], Memory]) -> None:
-        self._allocate = allocate
-        self._blocks: list[Memory] = []
-        self._mark = 0
-        self._wanted = 0
-        self.taken = 0
-
-    def take(self, size: int) -> int:
-        size = aligned(max(size, 1), 256)
-        self.taken += size
-        if not self._blocks or self._mark + size > self._blocks[-1].size:
-            if self._mark == 0:
-                self._blocks.clear()
-            # Batches vary, and allocating is slow: pinned memory takes a millisecond a megabyte.
-            wanted = max(size, self._wanted)
-            self._blocks.append(self._allocate(wanted + min(wanted // 4, 64 << 20) + (1 << 20)))
-            self._mark = self._wanted = 0
-        self._mark += size
-        return self._blocks[-1].address + self._mark - size
-
-    def rewind(self) -> None:
-        """Only when the GPU has finished with everything taken."""
-        sizes = [block.size for block in self._blocks]
-        if len(sizes) > 1 or sum(sizes) > _IDLE_BYTES >= 2 * self.taken:
-            self._blocks, self._wanted = [], self.taken
-        self._mark = self.taken = 0
-
-
-class Scratch:
-    """The one block in which all of a pipeline's batches decode and resize, in turn."""
-
-    def __init__(self, driver: Driver, limit: int) -> None:
-        self.limit = limit
-        self._driver = driver
-        self._memory: Memory | None = None
-        self._free: Any = None
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def lease(self, size: int, stream: Any) -> Iterator[int]:
-        """The memory is for work that is queued on `stream` within the block."""
-        with self._lock:
-            if self._memory is None or self._memory.size < size:
-                self.release()
-                self._memory = self._driver.allocate(max(min(size + size // 4, self.limit), size))
-            elif self._free is not None:
-                stream.wait_event(self._free)
-            try:
-                yield self._memory.address
-            finally:
-                self._free = self._driver.record(stream)
-
-    def release(self) -> None:
-        if self._free is not None:
-            self._free.synchronize()
-        self._memory = self._free = None
-
-
 class Workspace:
     """One batch's memory, and the stream that its work currently goes to."""
 
-    def __init__(self, driver: Driver, copiers: ThreadPoolExecutor) -> None:
-        self.driver = driver
-        self.own_stream = self.stream = driver.new_stream()
-        self.staging = Arena(driver.allocate_pinned)
-        self.mailbox = Arena(driver.allocate_pinned)  # what the GPU reports back
-        self.inbox = Arena(driver.allocate)  # what one group of images needs until it is resized
-        self.kept = Arena(driver.allocate)  # what the batch needs until it is done
+    def __init__(self, pool: "Workspaces") -> None:
+        self.driver, self._copiers, self._wave = pool.driver, pool.copiers, pool.staging_bytes
+        self.own_stream = self.stream = self.driver.new_stream()
+        self.staging = Arena(pool.pinned)
+        self.mailbox = Arena(pool.pinned)  # what the GPU reports back
+        self.inbox = Arena(pool.device)  # what one group of images needs until it is resized
+        self.kept = Arena(pool.device)  # what the batch needs until it is done
         self.done: Any = None
         self.held: list[Any] = []  # objects whose memory queued work still uses
-        self._copiers = copiers
         self._compiling = 0.0
 
     def launch(self, kernel: Kernel, blocks: int, argument: bytes) -> None:
@@ -111,7 +48,8 @@ class Workspace:
     def timed(self, timings: Timings, phase: str) -> Iterator[None]:
         driver, self._compiling = self.driver, 0.0
         start = driver.record(self.stream, timed=True)
-        yield
+        with driver.annotated(phase):
+            yield
         stop = driver.record(self.stream, timed=True)
         if compiling := self._compiling:
             timings.add("compile", compiling)
@@ -123,10 +61,20 @@ class Workspace:
         self.staging.rewind()
         self.inbox.rewind()
 
+    def free(self) -> None:
+        """At once: a traceback may keep the workspace itself alive."""
+        self.done.synchronize()
+        self.held.clear()
+        for arena in (self.staging, self.mailbox, self.inbox, self.kept):
+            arena.free()
+
     def put(self, table: bytes, arena: Arena) -> int:
         return self.send(table, arena.take(len(table)))
 
     def send(self, table: bytes, target: int) -> int:
+        if len(table) > self._wave:
+            self._stage(target, [(table, len(table))], [0, len(table)])
+            return target
         staged = self._staging_for(len(table))
         ctypes.memmove(staged, table, len(table))
         self.driver.copy(target, staged, len(table), self.stream)
@@ -149,15 +97,15 @@ class Workspace:
         ]
 
     def _staging_for(self, size: int) -> int:
-        if self.staging.taken + size > STAGING_BYTES:
+        if self.staging.taken + size > self._wave:
             self.stream.synchronize()
             self.staging.rewind()
         return self.staging.take(size)
 
     def _stage(self, target: int, parts: Sequence[Part], offsets: list[int]) -> None:
         total = offsets[-1]
-        for start in range(0, total, STAGING_BYTES):
-            stop = min(start + STAGING_BYTES, total)
+        for start in range(0, total, self._wave):
+            stop = min(start + self._wave, total)
             base = self._staging_for(stop - start) - start
             # Each share crosses the bus while the later ones are still being gathered.
             shares = (stop - start) // _SHARE_BYTES or 1
@@ -207,9 +155,15 @@ def _span(array: Array) -> tuple[Array, int, int]:
 class Workspaces:
     """A pool. A workspace is reused only when the GPU has finished its last batch."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._copiers = ThreadPoolExecutor(_COPIERS, thread_name_prefix="vispipe-copy")
+    def __init__(self, driver: Driver, limits: Limits) -> None:
+        self.driver, self.staging_bytes = driver, limits.staging_bytes
+        self.device = Ledger(
+            driver.allocate, limits.max_device_bytes, "max_device_bytes", self.reclaim
+        )
+        self.pinned = Ledger(
+            driver.allocate_pinned, limits.max_pinned_bytes, "max_pinned_bytes", self.reclaim
+        )
+        self.copiers = ThreadPoolExecutor(_COPIERS, thread_name_prefix="vispipe-copy")
         self._idle: list[Workspace] = []
         self._lock = threading.Lock()
 
@@ -219,7 +173,7 @@ class Workspaces:
             if space is None and len(self._idle) >= 2:  # enough to keep the GPU fed
                 space = self._idle[-2]
             if space is None:
-                return Workspace(self._driver, self._copiers)
+                return Workspace(self)
             self._idle.remove(space)
         space.done.synchronize()
         space.held.clear()
@@ -232,11 +186,11 @@ class Workspaces:
             self._idle.append(space)
             surplus = self._idle.pop(0) if len(self._idle) > _MAX_IDLE_WORKSPACES else None
         if surplus:
-            surplus.done.synchronize()
+            surplus.free()
 
-    def close(self) -> None:
+    def reclaim(self) -> None:
+        """Free the idle workspaces."""
         with self._lock:
             idle, self._idle = self._idle, []
         for space in idle:
-            space.done.synchronize()
-        self._copiers.shutdown()
+            space.free()

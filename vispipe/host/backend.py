@@ -1,14 +1,16 @@
 """Runs batches on the CPU: each thread takes an image from its file to its final pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vispipe.backend import Bound, Workers, attempt
+from vispipe.backend import Bound, Workers, attempt, check_buffer
 from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import Tensor
 from vispipe.dtypes import Array
+from vispipe.errors import InputError
 from vispipe.host.execute import Memory, execute
 from vispipe.host.resample import resample
 from vispipe.plan import Plan
@@ -27,9 +29,22 @@ class HostResult(NamedTuple):
     def torch(self) -> Any:
         return arrays.to_torch(self.array)
 
+    def jax(self) -> Any:
+        import jax
+
+        return jax.device_put(self.array, jax.devices("cpu")[0])
+
+    def rows(self, start: int, stop: int) -> "HostResult":
+        return HostResult(self.array[start:stop])
+
+    def wait(self) -> None:
+        """It is ready when it is made."""
+
 
 class HostBackend:
     name = "cpu"
+    turn: AbstractContextManager[Any] = nullcontext()
+    own_stream = None
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -37,6 +52,16 @@ class HostBackend:
 
     def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> "HostRun":
         return HostRun(self.plan, self.workers, timings, items, {})
+
+    def writers(self, array: Any) -> Callable[[], None]:
+        arrays.to_host(array)  # the download waits, on this thread's stream
+        return lambda: None
+
+    def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None:
+        """There is nothing to compile."""
+
+    def memory(self) -> dict[str, int]:
+        return dict.fromkeys(("device_bytes", "pinned_bytes", "output_bytes"), 0)
 
     def close(self) -> None:
         self.workers.close()
@@ -87,13 +112,37 @@ class HostRun(NamedTuple):
         return patches.transpose(0, 2, 3, 1)
 
     def execute(
-        self, program: Program, shapes: Shapes, bound: Bound, timings: Timings, shape: Shape
+        self,
+        program: Program,
+        shapes: Shapes,
+        bound: Bound,
+        timings: Timings,
+        shape: Shape,
+        out: Any,
     ) -> HostResult:
         memory = cast(Memory, dict(bound))
-        return HostResult(execute(program, shapes, memory, self.workers, timings).reshape(shape))
+        return self.result(
+            execute(program, shapes, memory, self.workers, timings).reshape(shape), out
+        )
 
-    def result(self, array: Array) -> HostResult:
-        return HostResult(array)
+    def result(self, array: Array, out: Any) -> HostResult:
+        if out is None:
+            return HostResult(array)
+        if (
+            not arrays.is_array(out)
+            or arrays.on_device(out)
+            or not (buffer := arrays.to_host(out)).flags.writeable
+        ):
+            raise InputError("it must be a writable array on the CPU", "out")
+        check_buffer(buffer, array.shape, array.dtype)
+        buffer[: len(array)] = array
+        return HostResult(buffer[: len(array)])
 
     def close(self) -> None:
         """Nothing is held between the calls."""
+
+    def __enter__(self) -> "HostRun":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()

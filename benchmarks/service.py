@@ -1,0 +1,58 @@
+"""Clients that each send one image at a time and wait for it, as a server's handlers do."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import vispipe
+from benchmarks import workloads
+from benchmarks.images import RATE, as_tensors, check, reference, torchvision_files
+from benchmarks.measure import Row
+
+_SECONDS = 1.5
+
+
+def _load(request: Callable[[int], None], clients: int, seconds: float) -> list[float]:
+    """Requests a second, and the median and 99th percentile of their milliseconds."""
+
+    def client(number: int) -> list[float]:
+        latencies: list[float] = []
+        while (before := time.perf_counter()) < start + seconds:
+            request((37 * number + len(latencies)) % 256)
+            latencies.append(time.perf_counter() - before)
+        return latencies
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        latencies = np.concatenate(list(pool.map(client, range(clients))))
+    return [
+        len(latencies) / (time.perf_counter() - start),
+        *1000 * np.percentile(latencies, [50, 99]),
+    ]
+
+
+def clients(folder: Path) -> Iterator[Row]:
+    """Each request ends with a torch tensor that is ready on the device."""
+    pipe, files = vispipe.Pipeline("clip", "cuda"), workloads.build(folder, "web")
+    tensors = as_tensors(files)
+    for index, future in enumerate([pipe.submit(data) for data in files]):
+        check(future.result(), reference(folder, "web")[index : index + 1])
+
+    def ours(index: int) -> None:
+        pipe.submit(files[index]).result().torch()
+
+    def theirs(index: int) -> None:
+        torchvision_files(tensors[index : index + 1])
+        torch.cuda.current_stream().synchronize()
+
+    for count in (1, 8, 64):
+        results = [list(map(partial(_load, f, count), (0.3, _SECONDS)))[1] for f in (ours, theirs)]
+        for (name, unit), a, b in zip(
+            [("", RATE), (", p50", "ms"), (", p99", "ms")], *results, strict=True
+        ):
+            yield Row(f"{count} at once{name}", unit, a, "torchvision", b)

@@ -1,0 +1,150 @@
+"""The three ways through a back end: one call, a stream of batches, and merged requests."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+from vispipe.assemble import Assembly
+from vispipe.backend import Backend, Run, attempt
+from vispipe.batch import Batch, single_inputs, wait_for
+from vispipe.batcher import Batcher
+from vispipe.call import Call
+from vispipe.decode import arrays, sources
+from vispipe.errors import InputError
+from vispipe.limits import Limits
+from vispipe.plan import Plan
+from vispipe.stats import Stats
+from vispipe.timings import Timings
+
+Inputs = Mapping[str, Any] | None
+# Batches that `map` loads at once: while one is on the GPU, the CPU prepares the other.
+_AHEAD = 2
+
+
+class _Loading(NamedTuple):
+    run: Run
+    items: list[Any]
+    timings: Timings
+    loaded: Future[list[Any]]
+
+
+class _Request(NamedTuple):
+    item: Any
+    wait_until_written: Callable[[], None]
+    start: float
+
+
+class Engine:
+    def __init__(self, plan: Plan, backend: Backend, limits: Limits) -> None:
+        self.plan, self.backend, self.stats = plan, backend, Stats()
+        self.batcher = Batcher[Batch](
+            self._merged, limits.max_batch_size, limits.max_wait, limits.max_queue
+        )
+
+    def call(
+        self, items: Any, inputs: Inputs, skip: bool, stream: Any, out: Mapping[str, Any]
+    ) -> Batch:
+        """`items` is a list, or an array that is a stack of them."""
+        start, timings = time.perf_counter(), Timings()
+        try:
+            with self.backend.turn:
+                batch = None if isinstance(items, list) else self._stack(items, inputs, stream, out)
+                if batch is None:
+                    items = list(items)
+                    with self.backend.begin(items, timings, stream, ahead=False) as run:
+                        call = Call(self.plan, run, inputs, len(items), complete=True, out=out)
+                        batch = Assembly(call, items, run.load(), timings, skip).single()
+        except Exception as error:
+            self.stats.count(0, [error])
+            raise
+        self.stats.count(len(batch.indices), batch.errors.values(), [time.perf_counter() - start])
+        return batch
+
+    def _stack(
+        self, array: Any, inputs: Inputs, stream: Any, out: Mapping[str, Any]
+    ) -> Batch | None:
+        """Inputs that need no geometry are done whole, at no cost for each row."""
+        plan, timings, (count, *shape) = self.plan, Timings(), array.shape
+        if count == 0 or not plan.takes_stacks_of(shape):
+            return None
+        with self.backend.begin([], timings, stream, ahead=False) as run:
+            call, tensor = Call(plan, run, inputs, count, True, out), attempt(run.adopt, array)
+            if isinstance(tensor, InputError) or not plan.takes_type(tensor.dtype):
+                return None
+            form, name = (tensor.dtype, tensor.shape[1:]), plan.config.output.name
+            if call.mismatch(form):
+                return None
+            result = call.execute(tensor, form, range(count), timings)
+        splits = list(itertools.pairwise(range(count + 1)))
+        return Batch({name: result}, {name: splits}, list(range(count)), {}, timings)
+
+    def map(
+        self, items: Iterator[Any], size: int, skip: bool, inputs: Inputs, stream: Any
+    ) -> Iterator[Batch]:
+        queue: deque[_Loading] = deque()
+        first = 0
+        with ThreadPoolExecutor(_AHEAD, thread_name_prefix="vispipe-map") as loaders:
+            try:
+                while True:
+                    while len(queue) <= _AHEAD and (chunk := list(itertools.islice(items, size))):
+                        timings = Timings()
+                        run = self.backend.begin(chunk, timings, stream, ahead=True)
+                        queue.append(_Loading(run, chunk, timings, loaders.submit(run.load)))
+                    if not queue:
+                        return
+                    run, chunk, timings, future = queue[0]
+                    loaded = future.result()
+                    call = Call(self.plan, run, inputs, first + len(chunk), complete=False)
+                    for batch in Assembly(call, chunk, loaded, timings, skip, first).split():
+                        self.stats.count(len(batch.indices), batch.errors.values())
+                        yield batch
+                    queue.popleft().run.close()
+                    first += len(chunk)
+            finally:
+                wait([entry.loaded for entry in queue if not entry.loaded.cancel()])
+                for entry in queue:
+                    entry.run.close()
+
+    def submit(self, item: Any, timeout: float | None) -> Future[Batch]:
+        written = self.backend.writers(item) if arrays.on_device(item) else lambda: None
+        return self.batcher.submit(_Request(item, written, time.perf_counter()), timeout)
+
+    def _merged(self, requests: list[_Request]) -> list[Batch | Exception]:
+        items, timings = [request.item for request in requests], Timings()
+        outcomes: dict[int, Batch | Exception] = {}
+        try:
+            for request in requests:
+                request.wait_until_written()
+            with (
+                self.backend.turn,
+                self.backend.begin(items, timings, self.backend.own_stream, False) as run,
+            ):
+                assembly = Assembly(
+                    Call(self.plan, run, None, len(items), True), items, run.load(), timings, True
+                )
+                # A request's result must not depend on its neighbours, as padding to theirs would.
+                batches = list(
+                    assembly.apart() if self.plan.framing.depends_on_batch else assembly.split()
+                )
+            for batch in batches:
+                wait_for(batch)  # so that it is ready on every stream
+                outcomes.update(zip(batch.indices, single_inputs(batch), strict=True))
+                for index, error in batch.errors.items():
+                    outcomes[index] = InputError(error.cause, sources.name_of(items[index], 0))
+        except Exception as error:
+            if len(requests) > 1:
+                raise
+            outcomes[0] = error
+        errors, now = (
+            [x for x in outcomes.values() if isinstance(x, Exception)],
+            time.perf_counter(),
+        )
+        self.stats.count(len(items) - len(errors), errors, [now - r.start for r in requests])
+        return [outcomes[index] for index in range(len(items))]
+
+    def close(self) -> None:
+        self.batcher.close()
+        self.backend.close()
