@@ -14,7 +14,7 @@ GROUPS = {
     for group in (
         *(images.end_to_end, images.latency, images.decoded, images.qwen2_vl),
         *(images.kernels, images.cpu, service.clients),
-        *(tensors.chain, tensors.single_stages, tensors.reductions),
+        *(tensors.single_stages, tensors.reductions, tensors.chain),
     )
 }
 

@@ -64,7 +64,7 @@ def chain(folder: Path) -> Iterator[Row]:
         "pixel_values"
     ]
     require(torch.allclose(exact, eager(images[:1]).cpu(), 2**-7, 1e-6), "the chain is not torch's")
-    compiled = 1000 * queued(partial(torch.compile(eager), images))
+    found = {}
     for name, tensors, inputs in [
         ("chain", stored, {}),
         ("chain, mask passed with each call", stored | {"keep": declared["keep"]}, {"keep": keep}),
@@ -72,12 +72,15 @@ def chain(folder: Path) -> Iterator[Row]:
     ]:
         call = partial(vispipe.Pipeline(config | {"tensors": tensors}, "cuda"), images, inputs)
         require(torch.equal(call().torch()["pixel_values"][:1].cpu(), exact), name)
-        seconds = queued(call)
-        yield Row(name, "ms", 1000 * seconds, "torch.compile", compiled)
-        alone = 1000 * kernel_seconds(call)["map"]
-        yield Row(f"{name}, its kernel alone", "ms", alone, "torch.compile", compiled)
-        if not inputs:
-            yield Row(name, "GB/s", 3 * images.nbytes / seconds / 1e9, "device copy", _copy_rate())
+        found[name] = queued(call), kernel_seconds(call)["map"]
+    yield Row(
+        "chain", "GB/s", 3 * images.nbytes / found["chain"][0] / 1e9, "device copy", _copy_rate()
+    )
+    # Last, since its compile workers keep the CPU busy for a while.
+    compiled = 1000 * queued(partial(torch.compile(eager), images))
+    for name, (whole, alone) in found.items():
+        yield Row(name, "ms", 1000 * whole, "torch.compile", compiled)
+        yield Row(f"{name}, its kernel alone", "ms", 1000 * alone, "torch.compile", compiled)
 
 
 def single_stages(folder: Path) -> Iterator[Row]:

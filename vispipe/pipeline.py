@@ -147,7 +147,7 @@ class Pipeline:
         return self._open().submit(image, timeout)
 
     def warmup(self, dtype: Any = "f32") -> None:
-        """Compile the kernels now. For `kind = "tensor"`, `dtype` is the inputs' type."""
+        """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
         plan, engine = self._plan, self._open()
         program = plan.example if plan.is_image else plan.program(_dtype(dtype))
         programs = [(program, program.shapes((program.source, plan.shape)))]

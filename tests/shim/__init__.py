@@ -92,7 +92,7 @@ class ShimResult(HostResult):
     def address(self):
         return self.array.ctypes.data
 
-    def finish(self):
+    def finish(self, event=None):
         pass
 
 
@@ -125,8 +125,11 @@ class ShimDriver:
     def active(self):
         return contextlib.nullcontext()
 
-    def annotated(self, name):
-        return contextlib.nullcontext()
+    def push_range(self, name):
+        pass
+
+    def pop_range(self):
+        pass
 
     def allocate(self, size):
         guard = 0 if SANITIZE else GUARD

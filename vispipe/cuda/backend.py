@@ -118,7 +118,7 @@ class CudaRun:
 
     def load(self) -> list[Any]:
         backend = self.backend
-        with self.driver.active(), self.driver.annotated("load"):
+        with self.driver.active():
             if backend.plan.is_image:
                 loading = self._loading()
                 self.cuts = loading.cuts
@@ -183,8 +183,7 @@ class CudaRun:
                 leaf: stacked(rows) for leaf, rows in memory.items() if isinstance(rows, list)
             }
             execution = Execution(self.backend.executor, self.space, memory)
-            execution.run(program, shapes, result.address, timings)
-            result.finish()
+            result.finish(execution.run(program, shapes, result.address, timings))
             return result
 
     def result(self, array: Array, out: Any) -> Result:

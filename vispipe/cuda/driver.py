@@ -10,8 +10,7 @@ import tempfile
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -106,6 +105,30 @@ class _Handle(NamedTuple):
         return 0, self.pointer
 
 
+class _Active:
+    """A class, since a call enters several and a generator costs three times as much."""
+
+    __slots__ = ("before", "driver")
+
+    def __init__(self, driver: "Driver") -> None:
+        self.driver = driver
+
+    def __enter__(self) -> None:
+        driver = self.driver
+        if driver.process != os.getpid():
+            raise DeviceError(FORKED)
+        self.before = driver.cuda.runtime.getDevice()
+        if self.before != driver.index:
+            driver.cuda.runtime.setDevice(driver.index)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        driver = self.driver
+        if self.before != driver.index:
+            driver.cuda.runtime.setDevice(self.before)
+        if isinstance(error, driver.faults):
+            raise DeviceError(f"cuda:{driver.index}: {error}") from None
+
+
 class Driver:
     """Streams and events are CuPy's. All methods but `active` must be called within `active`."""
 
@@ -118,30 +141,22 @@ class Driver:
         self._modules: OrderedDict[str, Any] = OrderedDict()
         self._functions: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
-        self._faults = (
+        self.faults = (
             cupy.cuda.runtime.CUDARuntimeError,
             cupy.cuda.driver.CUDADriverError,
             cupy.cuda.memory.OutOfMemoryError,
         )
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        if self.process != os.getpid():
-            raise DeviceError(FORKED)
-        try:
-            with self.cuda.Device(self.index):
-                yield
-        except self._faults as error:
-            raise DeviceError(f"cuda:{self.index}: {error}") from None
+    def active(self) -> "_Active":
+        """Makes this GPU current for a while, and turns CuPy's errors into ours."""
+        return _Active(self)
 
-    @contextmanager
-    def annotated(self, name: str) -> Iterator[None]:
-        """A range that profilers show."""
+    def push_range(self, name: str) -> None:
+        """Starts a range that profilers show."""
         self.cuda.nvtx.RangePush(f"vispipe {name}")
-        try:
-            yield
-        finally:
-            self.cuda.nvtx.RangePop()
+
+    def pop_range(self) -> None:
+        self.cuda.nvtx.RangePop()
 
     def allocate(self, size: int) -> Memory:
         with self.active():

@@ -95,23 +95,26 @@ class Execution:
     space: Workspace
     memory: dict[Leaf, Any]  # DeviceArrays, and lists of them
 
-    def run(self, program: Program, shapes: Shapes, output: int, timings: Timings) -> None:
+    def run(self, program: Program, shapes: Shapes, output: int, timings: Timings) -> Any:
+        """Gives the event after the output's kernel, or None if the output is empty."""
         for step in program.steps:
             shape, dtype = shape_of(shapes, step.target), step.target.dtype
             target = self._dense(shape, dtype, output if step.target is program.output else None)
-            self.memory[step.target] = target
+            self.memory[step.target], end = target, None
             if 0 in shape:
                 continue
-            with self.space.timed(timings, f"kernel: {step.name}"):
+            with self.space.timed(timings, f"kernel: {step.name}") as span:
                 if isinstance(step, Multiply):
                     self._multiply(step, target)
                 elif step.reduce:
                     self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)
                 else:
-                    sizes = sizes_of(shapes, step.frame)  # a patch's axes are not yet flat
-                    self._launch(
-                        step, sizes, self._dense(tuple(sizes.values()), dtype, target.address)
-                    )
+                    sizes = sizes_of(shapes, step.frame)
+                    if len(sizes) > len(shape):  # a patch's axes are not yet flat
+                        target = self._dense(tuple(sizes.values()), dtype, target.address)
+                    self._launch(step, sizes, target)
+            end = span.stop
+        return end
 
     def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
         if address is None:
@@ -162,10 +165,8 @@ class Execution:
         reduced = step.reduce.axis if step.reduce else None
         tiling = Tiling.choose(sizes, reduced)
         compiled = self.executor.compiled(step, tiling)
-        operands = [
-            (tuple(sizes), target),
-            *((x.axes, self._operand(x)) for x in compiled.operands),
-        ]
+        operands: list[tuple[tuple[str, ...], Any]] = [(tuple(sizes), target)]
+        operands += [(leaf.axes, self._operand(leaf)) for leaf in compiled.operands]
         spacings: list[Spacing] = []
         for axes, tensor in operands:
             if isinstance(tensor, list):

@@ -90,6 +90,8 @@ class Arena:
 
     def rewind(self) -> None:
         """Only when the GPU has finished with everything taken."""
+        if not self.taken:
+            return
         sizes = [block.size for block in self._blocks]
         if len(sizes) > 1 or sum(sizes) > _IDLE_BYTES >= 2 * self.taken:
             self._blocks, self._wanted = [], self.taken

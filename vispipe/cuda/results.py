@@ -64,7 +64,8 @@ class _Lease:
     def lend(self, reader: Any) -> None:
         if reader.ptr != self.stream.ptr and reader.ptr not in self.readers:
             self.readers[reader.ptr] = reader
-            reader.wait_event(self.ready)
+            if (ready := self.ready) is not None:
+                reader.wait_event(ready)
 
     def __del__(self) -> None:
         driver = self.outputs.driver
@@ -81,12 +82,14 @@ class DeviceResult:
         self._lease, self._driver = lease, lease.outputs.driver
         self.address, self.shape, self.dtype = address, shape, dtype
 
-    def finish(self) -> None:
-        """Say that the work which writes it has been queued."""
-        self._lease.ready = self._driver.record(self._lease.stream)
+    def finish(self, event: Any = None) -> None:
+        """Say that the work which writes it has been queued. `event` may mark its end."""
+        self._lease.ready = event or self._driver.record(self._lease.stream)
 
     def wait(self) -> None:
-        self._lease.ready.synchronize()
+        if (ready := self._lease.ready) is not None:
+            ready.synchronize()
+            self._lease.ready = None  # so that nobody need wait again
 
     def rows(self, start: int, stop: int) -> "DeviceResult":
         address = self.address + start * self.dtype.itemsize * math.prod(self.shape[1:])

@@ -4,9 +4,8 @@ import bisect
 import ctypes
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,30 @@ _PADDING = [bytes(size) for size in range(16)]
 Part = tuple[bytes | int, int]
 
 
+class _Span:
+    """Times the work that is queued within it, and names it for profilers."""
+
+    __slots__ = ("phase", "space", "start", "stop", "timings")
+
+    def __init__(self, space: "Workspace", timings: Timings, phase: str) -> None:
+        self.space, self.timings, self.phase = space, timings, phase
+
+    def __enter__(self) -> "_Span":
+        space = self.space
+        space.compiling = 0.0
+        self.start = space.driver.record(space.stream, timed=True)
+        space.driver.push_range(self.phase)
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        driver, compiling, start = self.space.driver, self.space.compiling, self.start
+        driver.pop_range()
+        stop = self.stop = driver.record(self.space.stream, timed=True)
+        if compiling:
+            self.timings.add("compile", compiling)
+        self.timings.add(self.phase, lambda: max(driver.seconds(start, stop) - compiling, 0))
+
+
 class Workspace:
     """One batch's memory, and the stream that its work currently goes to."""
 
@@ -38,22 +61,14 @@ class Workspace:
         self.kept = Arena(pool.device)  # what the batch needs until it is done
         self.done: Any = None
         self.held: list[Any] = []  # objects whose memory queued work still uses
-        self._compiling = 0.0
+        self.compiling = 0.0  # seconds, within the current span
 
     def launch(self, kernel: Kernel, blocks: int, argument: bytes) -> None:
         if blocks:
-            self._compiling += self.driver.launch(kernel, blocks, argument, self.stream)
+            self.compiling += self.driver.launch(kernel, blocks, argument, self.stream)
 
-    @contextmanager
-    def timed(self, timings: Timings, phase: str) -> Iterator[None]:
-        driver, self._compiling = self.driver, 0.0
-        start = driver.record(self.stream, timed=True)
-        with driver.annotated(phase):
-            yield
-        stop = driver.record(self.stream, timed=True)
-        if compiling := self._compiling:
-            timings.add("compile", compiling)
-        timings.add(phase, lambda: max(driver.seconds(start, stop) - compiling, 0))
+    def timed(self, timings: Timings, phase: str) -> "_Span":
+        return _Span(self, timings, phase)
 
     def drain(self) -> None:
         """Wait for the queued work, and so win back the memory that fed it."""
@@ -169,12 +184,12 @@ class Workspaces:
 
     def acquire(self) -> Workspace:
         with self._lock:
-            space = next((space for space in reversed(self._idle) if space.done.done), None)
-            if space is None and len(self._idle) >= 2:  # enough to keep the GPU fed
-                space = self._idle[-2]
-            if space is None:
+            if self._idle and self._idle[-1].done.done:
+                space = self._idle.pop()  # the latest is the likeliest to have the right sizes
+            elif len(self._idle) >= 2:  # enough to keep the GPU fed
+                space = self._idle.pop(-2)
+            else:
                 return Workspace(self)
-            self._idle.remove(space)
         space.done.synchronize()
         space.held.clear()
         for arena in (space.staging, space.mailbox, space.inbox, space.kept):

@@ -1,7 +1,7 @@
 """Describes callers' arrays (NumPy, torch, CuPy, anything with DLPack) without copying them."""
 
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,7 @@ def to_torch(array: Array) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
+@lru_cache(maxsize=256)
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     strides = [itemsize] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
