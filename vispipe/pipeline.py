@@ -140,7 +140,7 @@ class Pipeline:
         )
 
     def submit(self, image: Any, timeout: float | None = None) -> Future[Batch]:
-        """Queue one input, to share a batch with other threads'. The result is a Batch of one.
+        """Queue one input, to share a batch with others. The result is a Batch of one.
 
         While the queue is full this waits, or raises `queue.Full` after `timeout` seconds.
         """
@@ -160,7 +160,7 @@ class Pipeline:
             Engine(plan, engine.backend, self._limits).call([sample_jpeg()], None, True, None, {})
 
     def stats(self) -> dict[str, Any]:
-        """Counts since it was made, the queue and memory now, and the latency of recent requests."""
+        """Counts so far, the queue and memory now, and the latency of recent requests."""
         engine = self._engine
         return (
             engine.stats.summary() | {"queue_depth": engine.batcher.depth} | engine.backend.memory()
