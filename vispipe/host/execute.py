@@ -34,14 +34,16 @@ def execute(
     return np.asarray(memory[program.output])
 
 
-def _block_sizes(sizes: dict[str, int], folded: str | None, by_row: bool) -> dict[str, int]:
+def _block_sizes(
+    sizes: dict[str, int], folded: str | None, by_row: bool, budget: int
+) -> dict[str, int]:
     """Whole axes from the last one on, then a power of two, which is a subtree of a reduction."""
     block = dict.fromkeys(sizes, 1)
     if folded:
         block[folded] = min(_FOLD_BLOCK, 1 << (sizes[folded] - 1).bit_length())
     for axis in reversed(sizes):
         if axis != BATCH or not by_row:
-            room = max(_BLOCK * block[axis] // math.prod(block.values()), 1)
+            room = max(budget * block[axis] // math.prod(block.values()), 1)
             block[axis] = sizes[axis] if sizes[axis] <= room else 1 << (room.bit_length() - 1)
     return block
 
@@ -52,7 +54,9 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, workers: Workers) -
         shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
         return np.full(shape, fold.identity if fold else 0, step.target.dtype)
     by_row = any(isinstance(memory.get(leaf), list) for leaf in leaves(step.value))
-    block = _block_sizes(sizes, fold.axis if fold else None, by_row)
+    # A lone lookup keeps nothing in the cache, and fewer calls suit the threads better.
+    budget = 4 * _BLOCK if step.value.op == "lookup" else _BLOCK
+    block = _block_sizes(sizes, fold.axis if fold else None, by_row, budget)
     counts = {axis: -(-size // block[axis]) for axis, size in sizes.items()}
     shape = [counts[axis] if fold and axis == fold.axis else sizes[axis] for axis in order]
     target = np.empty(shape, step.target.dtype)

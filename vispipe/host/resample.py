@@ -4,22 +4,24 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from vispipe import taps
-from vispipe.dtypes import F32, F64, Array, DType
+from vispipe.dtypes import F32, F64, Array
 from vispipe.views import RADIUS, Axis, View
 
-_BAND = 16  # outputs in one product: more would multiply more zeros, fewer would call BLAS more
+_BAND = 16  # outputs in one product: more would multiply more zeros, fewer would suit BLAS less
 # Up to this many multiplications, OpenBLAS starts no threads to fight with ours.
 _SINGLE_THREAD = 1 << 18
-_CACHED_SIDE = 4096
+_STRIP_SAMPLES = 1 << 19
+_CACHED_WEIGHTS = 1 << 15
 
 
 class _Bands(NamedTuple):
-    """For each band: its outputs, the sources that they read, and the weights as fractions."""
+    """Each band's first source, and its weights as fractions: bands x outputs x sources."""
 
-    parts: list[tuple[slice, slice, Array]]
-    dtype: DType
+    firsts: Array
+    weights: Array
 
 
 def resample(pixels: Array, view: View) -> Array:
@@ -67,45 +69,53 @@ def _pass(planes: Array, axis: Axis, low: int, along: int) -> Array:
         return planes
     if axis.filter not in RADIUS:
         return planes.take(taps.picks(axis) - low, along)
-    small = max(axis.length, axis.kept) <= _CACHED_SIDE
-    bands = (_cached_bands if small else _bands)(axis, low)
+    small = axis.kept * (_BAND * axis.length / axis.resized + 2 * axis.support()) < _CACHED_WEIGHTS
+    firsts, weights = (_cached_bands if small else _bands)(axis, low)
+    bands, _, width = weights.shape
     shape = list(planes.shape)
     shape[along] = axis.kept
     result = np.empty(shape, np.uint8)
-    # Work in strips across the other dimension, which stay in the cache.
-    largest = max(weights.size for _, _, weights in bands.parts)
-    strip = max(min(_SINGLE_THREAD // largest, (1 << 17) // max(planes.shape[along], axis.kept)), 8)
+    # Few and large NumPy calls, since threads queue for the interpreter's lock after each one.
+    strip = max(
+        min(_SINGLE_THREAD // (_BAND * width), _STRIP_SAMPLES // (bands * max(width, _BAND))), 8
+    )
+    windows = sliding_window_view(planes, width, along)
     for start in range(0, planes.shape[3 - along], strip):
-        cut = (slice(None),) * (3 - along) + (slice(start, start + strip),)
-        source, target = planes[cut].astype(bands.dtype, order="C"), result[cut]
-        sums = np.empty(target.shape, bands.dtype)
-        for outputs, sources, weights in bands.parts:
-            if along == 1:
-                np.matmul(weights, source[:, sources], out=sums[:, outputs])
-            else:
-                np.matmul(source[:, :, sources], weights.T, out=sums[:, :, outputs])
+        cut = slice(start, start + strip)
+        if along == 1:
+            source = (
+                windows[:, :, cut].transpose(1, 0, 3, 2)[firsts].astype(weights.dtype, order="C")
+            )
+            sums = np.empty((len(planes), bands, _BAND, source.shape[3]), weights.dtype)
+            np.matmul(weights[:, None], source, out=sums.swapaxes(0, 1))
+            sums, target = (
+                sums.reshape(len(planes), -1, source.shape[3])[:, : axis.kept],
+                result[:, :, cut],
+            )
+        else:
+            source = windows[:, cut].transpose(2, 0, 1, 3)[firsts].astype(weights.dtype, order="C")
+            sums = np.empty((len(planes), source.shape[2], bands, _BAND), weights.dtype)
+            np.matmul(source, weights[:, None].swapaxes(2, 3), out=sums.transpose(2, 0, 1, 3))
+            sums, target = sums.reshape(*sums.shape[:2], -1)[..., : axis.kept], result[:, cut]
         sums += 0.5
-        np.clip(sums, 0, 255, out=sums)
-        target[...] = sums  # truncates, which is the reference's shift
+        np.clip(
+            sums, 0, 255, out=target, casting="unsafe"
+        )  # truncates, as the reference's shift does
     return result
 
 
 def _bands(axis: Axis, low: int) -> _Bands:
     starts, weights, bits = taps.taps(axis)
     largest_sum = 255 * int(np.abs(weights).sum(axis=1).max()) + (1 << bits)
-    dtype = F32 if largest_sum < 1 << 24 else F64
-    high = axis.reach()[1]
-    # All bands are filled at once, as one matrix whose rows count from their band's first source.
-    firsts = np.repeat(starts[::_BAND], _BAND)[: axis.kept]
-    columns = (starts - firsts)[:, None] + np.arange(weights.shape[1])
-    matrix = np.zeros((axis.kept, columns.max() + 1), dtype)
-    np.put_along_axis(matrix, columns, weights / (1 << bits), axis=1)
-    parts = []
-    for output, first in zip(range(0, axis.kept, _BAND), starts[::_BAND].tolist(), strict=True):
-        width = min(matrix.shape[1], high - first)
-        outputs = slice(output, output + _BAND)
-        parts.append((outputs, slice(first - low, first - low + width), matrix[outputs, :width]))
-    return _Bands(parts, dtype)
+    outputs, taken = np.nonzero(weights)
+    sources, band = starts[outputs] + taken - low, outputs // _BAND
+    # All bands have one width, so those at the end start earlier than they need to.
+    firsts = starts[::_BAND] - low
+    width = int((sources - firsts[band]).max(initial=0)) + 1
+    firsts = np.minimum(firsts, axis.reach()[1] - low - width)
+    matrix = np.zeros((len(firsts), _BAND, width), F32 if largest_sum < 1 << 24 else F64)
+    matrix[band, outputs % _BAND, sources - firsts[band]] = weights[outputs, taken] / (1 << bits)
+    return _Bands(firsts, matrix)
 
 
-_cached_bands = lru_cache(maxsize=256)(_bands)
+_cached_bands = lru_cache(maxsize=1024)(_bands)
