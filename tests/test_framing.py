@@ -157,6 +157,13 @@ def test_several_views_of_an_image_by_every_route(kernels, stage, limit):
     assert max(lists(ours)["count"]) > 2
 
 
+def test_a_rule_that_refuses_most_shapes_is_not_taken_for_a_fixed_size():
+    limits = {"min_pixels": 4, "max_pixels": 400, "multiple": 2, "max_aspect": 1.1}
+    config = with_extra({"op": "resize", "rule": "pixel-range", **limits}, size="resized_size")
+    batch = vispipe.Pipeline(config, "cpu")([grid(8, 8)])
+    assert (values(batch).shape, lists(batch)["size"]) == ((1, 8, 8, 3), [[8, 8]])
+
+
 def test_shapes_need_only_headers():
     pixels = noise(np.random.default_rng(3), 56, 112)
     turned = {"exif": jpeg_maker.exif(6)}

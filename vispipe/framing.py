@@ -12,7 +12,7 @@ from vispipe.stages import Kind, geometry, layout, tiles
 from vispipe.views import Cut, Tiles, View
 
 # If the geometry gives all of these one size, it gives every image that size.
-_PROBES = ((1, 1), (480, 640), (1001, 333), (5000, 7001))
+_PROBES = ((1, 1), (512, 512), (4999, 4999), (480, 640), (1001, 333), (5000, 7001))
 _FRAMING = (layout.pad, layout.patches, tiles.tiles, tiles.strips)
 
 
