@@ -57,15 +57,8 @@ def explain(
             )
             own = Shapes({program.source: (None, *pixels, 3)}, program.source)
         rows.append((name, dtypes.NAMES[value.dtype], _shape(own, value)))
-    result = program.output.recipe
-    assert isinstance(result, Expr)
-    rows.append(
-        (
-            f"output {plan.config.output.name!r}",
-            dtypes.NAMES[result.dtype],
-            _shape(shapes, load(program.output)),
-        )
-    )
+    result, main = load(program.output), f"output {plan.config.output.name!r}"
+    rows.append((main, dtypes.NAMES[result.dtype], _shape(shapes, result)))
     rows += [(f"output {name!r}", "", kind) for name, kind in plan.config.output.extra.items()]
     terminal.stdout.print(terminal.table(("Stage", "Type", "Shape"), rows))
 

@@ -13,11 +13,9 @@ def upright_size(item: Any, policy: Input) -> tuple[int, int]:
     if isinstance(item, sources.PATHS):
         item = sources.read_file(item)
     if isinstance(item, sources.BUFFERS):
-        found = jpeg.signature(data := bytes(item), policy.orientation, to_scan=True)
-        if not isinstance(found, str) and isinstance(
-            frame := jpeg.read_frame(found[1]), jpeg.Frame
-        ):
-            return _checked(frame.height, frame.width, found[2], policy)
+        if found := jpeg.frame_and_turn(data := bytes(item), policy.orientation):
+            frame, turn = found
+            return _checked(frame.height, frame.width, turn, policy)
         item = pillow.open_image(data)
     if isinstance(item, Image.Image):
         return _checked(item.height, item.width, pillow.turn_to_apply(item, policy), policy)

@@ -66,6 +66,14 @@ def signature(data: bytes, oriented: bool, to_scan: bool = False) -> Signature |
     return coding, frame, orientation.read(exif, xmp) if oriented and (exif or xmp) else 1
 
 
+def frame_and_turn(data: bytes, oriented: bool) -> tuple[Frame, int] | None:
+    """For the CPU, which reads the whole header. None leaves the file to Pillow's own plugins."""
+    found = signature(data, oriented, to_scan=True)
+    if isinstance(found, str) or isinstance(frame := read_frame(found[1]), str):
+        return None
+    return frame, found[2]
+
+
 def read_frame(header: bytes) -> Frame | str:
     """Or why this is not an 8-bit grey or colour frame that libjpeg takes."""
     if len(header) < 6:

@@ -34,9 +34,9 @@ def check_size(height: int, width: int, policy: Input) -> None:
 
 
 def decode_bytes(data: bytes, policy: Input) -> Array:
-    found = jpeg.signature(data, policy.orientation, to_scan=True)
-    if not isinstance(found, str) and isinstance(frame := jpeg.read_frame(found[1]), jpeg.Frame):
-        return orientation.upright(_decode_jpeg(data, frame, policy), found[2])
+    if found := jpeg.frame_and_turn(data, policy.orientation):
+        frame, turn = found
+        return orientation.upright(_decode_jpeg(data, frame, policy), turn)
     return _decode(open_image(data), policy)
 
 
