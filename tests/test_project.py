@@ -30,7 +30,9 @@ LAYERS = [
     ["assemble"],
     ["engine"],
     ["pipeline"],
-    ["jobs", "verify", "__init__"],
+    ["explain", "jobs", "verify", "viewing"],
+    ["doctor", "golden", "json_schema", "preview", "statistics"],
+    ["pytest_plugin", "__init__"],
     ["cli"],
     ["__main__"],
 ]
@@ -70,6 +72,16 @@ def test_the_cpu_needs_no_heavy_import():
     code = "import sys, vispipe; vispipe.Pipeline('clip', 'cpu')([]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert {"cupy", "torch", "typer", "rich"}.isdisjoint(loaded)
+
+
+def test_help_needs_no_heavy_import():
+    for command in (["-c", "import vispipe"], ["-m", "vispipe", "run", "--help"]):
+        result = subprocess.run(
+            [sys.executable, "-X", "importtime", *command], cwd=ROOT, capture_output=True, text=True
+        )
+        loaded = {line.split()[-1] for line in result.stderr.splitlines()}
+        assert (result.returncode, "vispipe.errors" in loaded) == (0, True)
+        assert {"numpy", "PIL", "ml_dtypes"}.isdisjoint(loaded)
 
 
 def test_the_stage_reference_is_current():

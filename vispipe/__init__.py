@@ -1,7 +1,25 @@
 """Image files to the tensor that a vision model expects, with the reference's bits."""
 
-from vispipe.batch import Batch
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from vispipe.errors import ConfigError, DeviceError, Error, InputError
-from vispipe.pipeline import Pipeline
 
 __all__ = ["Batch", "ConfigError", "DeviceError", "Error", "InputError", "Pipeline"]
+
+# These load on first use, so that `--help` and the pytest plugin do not wait for NumPy.
+_HOMES = {"Batch": "batch", "Pipeline": "pipeline"}
+
+if TYPE_CHECKING:
+    from vispipe.batch import Batch
+    from vispipe.pipeline import Pipeline
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'vispipe' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"vispipe.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -94,6 +94,17 @@ def load(source: ConfigSource, name: str = "config") -> Config:
         return _config(name, folder, **bind(_config, table))
 
 
+def load_standalone(name: str) -> Config:
+    """A config that needs nothing but its input files."""
+    config = load(name)
+    for key, tensor in config.tensors.items():
+        if tensor.value is None:
+            raise ConfigError(
+                f"{name}: tensor {key!r} has no 'file' or 'values', and only Python can pass one"
+            )
+    return config
+
+
 def _find(source: str | os.PathLike[str]) -> Path:
     presets, path = resources.presets(), Path(source)
     if isinstance(source, str) and source.lower() in presets:

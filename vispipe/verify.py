@@ -27,6 +27,12 @@ class Difference(NamedTuple):
     share: float = 1.0
     largest: float | None = None
 
+    def __str__(self) -> str:
+        amount = ""
+        if self.largest is not None:
+            amount = f"{100 * self.share:.3g}% of values differ, by up to {self.largest:.3g}; "
+        return f"{self.output}: {amount}likely cause: {self.cause}"
+
 
 def load_reference(source: str, backend: str) -> Reference:
     found = files.find(source)

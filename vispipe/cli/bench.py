@@ -10,14 +10,7 @@ import typer
 
 from vispipe.cli import terminal
 from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
-from vispipe.cli.run import load_standalone
-from vispipe.decode import sources
-from vispipe.decode.sample import sample_jpeg
 from vispipe.errors import ConfigError
-from vispipe.jobs import inputs as job_inputs
-from vispipe.jobs.run import Summary
-from vispipe.pipeline import Pipeline
-from vispipe.timings import Timings
 
 
 def bench(
@@ -36,6 +29,14 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time a config on one batch that is held in memory, after a warm-up."""
+    from vispipe.config import load_standalone
+    from vispipe.decode import sources
+    from vispipe.decode.sample import sample_jpeg
+    from vispipe.jobs import inputs as job_inputs
+    from vispipe.jobs.run import Summary
+    from vispipe.pipeline import Pipeline
+    from vispipe.timings import Timings
+
     loaded = replace(load_standalone(config), fused=not per_stage)
     tensors = loaded.input.kind == "tensor"
     if tensors and not inputs:

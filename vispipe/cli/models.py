@@ -7,17 +7,9 @@ from typing import Annotated
 
 import typer
 
-from vispipe import config as configs
-from vispipe import importers
-from vispipe import verify as verifier
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType
-from vispipe.cli.run import load_standalone
 from vispipe.errors import ConfigError, Error, InputError
-from vispipe.jobs import inputs as job_inputs
-from vispipe.pipeline import Pipeline
-from vispipe.plan import Plan
-from vispipe.schema import located
 
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
 
@@ -39,6 +31,10 @@ def import_(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write the config that equals a model's own preprocessing."""
+    from vispipe import config as configs
+    from vispipe import importers
+    from vispipe.plan import Plan
+
     config = importers.convert(source, backend.value)
     Plan(configs.load(config, name=source))
     text = f"# Imported from {json.dumps(source)}.\n{importers.to_toml(config)}"
@@ -66,6 +62,12 @@ def verify(
 
     Exits with 0 if all outputs are equal, and 1 if any differs or a file cannot be compared.
     """
+    from vispipe import verify as verifier
+    from vispipe.config import load_standalone
+    from vispipe.jobs import inputs as job_inputs
+    from vispipe.pipeline import Pipeline
+    from vispipe.schema import located
+
     with Pipeline(load_standalone(config), device, dtype) as pipe:
         files = job_inputs.find(inputs, tensors=False)
         with located(against):
@@ -73,7 +75,7 @@ def verify(
         equal = 0
         for file in files:
             try:
-                lines = [_describe(d) for d in verifier.compare(pipe, reference, file)]
+                lines = list(map(str, verifier.compare(pipe, reference, file)))
             except InputError as error:
                 lines = [f"not compared, since both refuse it: {error.cause}"]
             for line in lines:
@@ -81,11 +83,3 @@ def verify(
             equal += not lines
     print(f"{equal:,} of {len(files):,} images equal the reference in every output")
     raise typer.Exit(0 if equal == len(files) else 1)
-
-
-def _describe(difference: verifier.Difference) -> str:
-    output, cause, share, largest = difference
-    amount = (
-        "" if largest is None else f"{100 * share:.3g}% of values differ, by up to {largest:.3g}; "
-    )
-    return f"{output}: {amount}likely cause: {cause}"

@@ -8,33 +8,16 @@ from typing import Annotated
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
-from safetensors import SafetensorError
 
-from vispipe import config as configs
 from vispipe.cli import terminal
 from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
-from vispipe.errors import ConfigError, Error
-from vispipe.jobs import inputs as job_inputs
-from vispipe.jobs import run as job
-from vispipe.jobs.shards import MANIFEST, Writer
+from vispipe.errors import Error
 from vispipe.limits import Limits
-from vispipe.pipeline import Pipeline
 
 
 class OnError(StrEnum):
     SKIP = "skip"
     STOP = "stop"
-
-
-def load_standalone(name: str) -> configs.Config:
-    """A config that needs nothing but its input files."""
-    config = configs.load(name)
-    for key, tensor in config.tensors.items():
-        if tensor.value is None:
-            raise ConfigError(
-                f"{name}: tensor {key!r} has no 'file' or 'values', and only Python can pass one"
-            )
-    return config
 
 
 def run(
@@ -55,6 +38,14 @@ def run(
 
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
+    from safetensors import SafetensorError
+
+    from vispipe.config import load_standalone
+    from vispipe.jobs import inputs as job_inputs
+    from vispipe.jobs import run as job
+    from vispipe.jobs.shards import MANIFEST, Writer
+    from vispipe.pipeline import Pipeline
+
     loaded = load_standalone(config)
     with Pipeline(loaded, device, dtype, max_scratch_bytes=max_scratch_bytes) as pipe:
         files = job_inputs.find(inputs, loaded.input.kind == "tensor", skip=output)

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from vispipe.jobs.run import Summary
+if TYPE_CHECKING:
+    from vispipe.jobs.run import Summary
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -40,7 +42,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
     return result
 
 
-def show_timings(summary: Summary, console: Console) -> None:
+def show_timings(summary: "Summary", console: Console) -> None:
     phases = sorted(summary.seconds, key=lambda phase: _ORDER.index(phase.split(":")[0]))
     each = 1000 / max(summary.succeeded + summary.failed, 1)
     rows = [(p, f"{summary.seconds[p]:.3f}", f"{summary.seconds[p] * each:.3f}") for p in phases]
