@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from vispipe.cli import bench, explain, models, run, terminal
+from vispipe.cli import bench, explain, golden, models, preview, run, setup, statistics, terminal
 from vispipe.errors import Error, InputError
 
 app = typer.Typer(
@@ -21,6 +21,9 @@ app.command()(explain.explain)
 app.command("list")(explain.list_)
 app.command("import")(models.import_)
 app.command()(models.verify)
+app.add_typer(golden.app, name="golden", no_args_is_help=True)
+for module in (preview, statistics, setup):
+    app.add_typer(module.app)
 
 
 def main() -> None:

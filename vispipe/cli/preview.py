@@ -1,0 +1,5 @@
+"""`vispipe preview`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`vispipe doctor` and `vispipe schema`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`vispipe stats`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""The `vispipe_golden` fixture for pytest."""
