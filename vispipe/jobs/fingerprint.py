@@ -1,0 +1,101 @@
+"""A digest of what a config means. Stored jobs hold it, so it must be the same in every release.
+
+Keys at their defaults are left out, so that a new optional key changes no fingerprint.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vispipe import dtypes
+from vispipe.config import Call, Config, Input, Output, Tensor
+from vispipe.schema import parameters, squash
+
+_EXACT_IN_F32 = 1 << 24
+
+
+def fingerprint(config: Config) -> str:
+    """The same for configs that differ only in path, comments, key order or spelling."""
+    meaning = {
+        "input": _keys(Input, vars(config.input)),
+        "tensors": {name: _tensor(tensor) for name, tensor in config.tensors.items()},
+        "stages": [_stage(call) for call in config.calls],
+        "output": _output(config),
+    }
+    return hashlib.sha256(_text(meaning).encode()).hexdigest()
+
+
+def _stage(call: Call) -> dict[str, Any]:
+    keys = _keys(call.stage.function, call.arguments)
+    return {"op": call.stage.name, "from": call.start, "save": call.save, "keys": keys}
+
+
+def _output(config: Config) -> dict[str, Any]:
+    keys = _keys(Output, vars(config.output))
+    is_transposed = any(call.stage.name == "transpose" for call in config.calls)
+    if keys.get("layout") == "chw" and config.input.kind == "image" and not is_transposed:
+        del keys["layout"]
+    if not config.output.extra:
+        keys.pop("extra", None)
+    return keys
+
+
+def _tensor(tensor: Tensor) -> dict[str, Any]:
+    found: dict[str, Any] = {"axes": tensor.axes}
+    if tensor.dtype is not None:
+        found["dtype"] = dtypes.NAMES[tensor.dtype]
+    if tensor.value is not None:
+        found["shape"] = tensor.value.shape
+        found["values"] = hashlib.sha256(tensor.value.tobytes()).hexdigest()
+    return found
+
+
+def _keys(schema: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that differ from their defaults, each in its one spelling."""
+    found = {}
+    for key, parameter in parameters(schema).items():
+        if arguments.get(parameter.name) is not None:
+            value = _plain(arguments[parameter.name])
+            value = _SPELLINGS[key](value) if key in _SPELLINGS else value
+            if _text(value) != _text(_plain(parameter.default)):  # not ==, for which -0.0 is 0
+                found[key] = value
+    return found
+
+
+def _plain(value: Any) -> Any:
+    """As JSON's types, with 255.0 as 255."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_IN_F32:
+        return value if repr(value) == "-0.0" else int(value)
+    return value
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def _one_if_equal(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+
+
+def _type_name(word: str) -> str:
+    return dtypes.NAMES[dtypes.parse(word)]
+
+
+# The keys that have several spellings for one meaning.
+_SPELLINGS: dict[str, Callable[[Any], Any]] = {
+    "size": _one_if_equal,
+    "fill": _one_if_equal,
+    "canvases": lambda sizes: [_one_if_equal(size) for size in sizes],
+    "to": _type_name,
+    "dtype": _type_name,
+    "rule": squash,
+    "over": lambda axes: sorted([axes] if isinstance(axes, str) else axes),
+    "alpha": lambda value: value.lower() if isinstance(value, str) else value,
+}
