@@ -85,7 +85,7 @@ def test_a_new_optional_key_does_not_count(of, monkeypatch):
     assert of(TEXT.replace("other = 0.0", "other = 0.0, saturate = false")) == of(TEXT) == before
 
 
-def test_every_preset_has_its_own():
-    assert len({fingerprint(load(name)) for name in resources.presets()}) == len(
-        resources.presets()
-    )
+def test_presets_differ_unless_their_stages_are_the_same():
+    digests = {name: fingerprint(load(name)) for name in resources.presets()}
+    assert digests.pop("dinov2") == digests["resnet"]
+    assert len(set(digests.values())) == len(digests)
