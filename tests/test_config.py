@@ -96,10 +96,21 @@ def test_a_file_as_windows_saves_it(tmp_path):
     for content, message in [
         (text.encode("utf-16"), "save it as UTF-8"),
         (b"stages = [", "not valid TOML"),
+        ("\r\nstages =\xa0[]".encode(), r"line 2, column 9\): '\\xa0\[\]'"),
     ]:
         path.write_bytes(content)
         with pytest.raises(vispipe.ConfigError, match=f"clip copy.TOML: .*{message}"):
             vispipe.Pipeline(path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("Cast", "BF16"), ("CAST", "bfloat16"), ("cast", "BFloat16")]
+)
+def test_names_ignore_case_and_have_synonyms(op, dtype):
+    image, bound = np.full((1, 1, 3), 255, np.uint8), {"op": "Clamp", "max": 300}
+    chain = [{"op": "Multiply", "other": 1.01}, {"op": op, "to": dtype}, bound]
+    result = on_cpu(stages(*chain, output={"dtype": "Float32"}), [image])
+    assert_same_bits(result, np.full((1, 3, 1, 1), 258, np.float32))
 
 
 def test_tensor_files_are_found_beside_the_config(tmp_path):

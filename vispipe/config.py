@@ -1,6 +1,7 @@
 """Reads a config and checks its form. What the stages mean is checked when it becomes a Plan."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -79,15 +80,8 @@ def load(source: ConfigSource, name: str = "config") -> Config:
         folder, table = Path(), source
     elif isinstance(source, str | os.PathLike):
         name, path = os.fspath(source), _find(source)
-        folder = path.parent
-        try:
-            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise ConfigError(f"{name}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise ConfigError(f"{name}: not UTF-8 text; save it as UTF-8") from None
-        except tomllib.TOMLDecodeError as error:
-            raise ConfigError(f"{name}: not valid TOML: {error}") from None
+        with located(name):
+            folder, table = path.parent, _read(path)
     else:
         raise ConfigError(f"a config is a preset's name, a path or a mapping, not {source!r}")
     with located(name):
@@ -103,6 +97,21 @@ def load_standalone(name: str) -> Config:
                 f"{name}: tensor {key!r} has no 'file' or 'values', and only Python can pass one"
             )
     return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise ConfigError("not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        # Quoting shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+), column (\d+)", str(error))
+        rest = place and text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:40]
+        raise ConfigError(f"not valid TOML: {error}" + (f": {rest!r}" if rest else "")) from None
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
