@@ -24,6 +24,21 @@ def test_public_cases(build):
     assert {type(result) for result in refused} == {str}
 
 
+def test_public_files_give_one_answer_as_path_bytes_and_image():
+    pipe = vispipe.Pipeline(pixel_config(), "cpu")
+    for path in public_files("cases/*.*") + public_files("images/*/*"):
+        if path.stat().st_size > 10**5 or ".expected" in path.name:
+            continue
+        try:
+            image = Image.open(path)
+        except (OSError, ValueError):
+            continue
+        with image:
+            first, *others = outcomes(pipe, [path, path.read_bytes(), image])[0]
+        for other in others:
+            assert np.array_equal(other, first), path
+
+
 def test_public_images_equal_pillow_or_are_refused_by_cause():
     paths = [
         p
@@ -92,9 +107,3 @@ def test_refusals_name_their_cause(item, cause):
     with pytest.raises(vispipe.InputError) as caught:
         on_cpu(pixel_config(max_pixels=1000), [item])
     assert cause in caught.value.cause
-
-
-def test_pillows_own_pixel_limit_is_neither_obeyed_nor_changed(monkeypatch):
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    assert len(on_cpu(pixel_config(), [encode(PIXELS, "PNG"), encode(PIXELS, "JPEG")])) == 2
-    assert Image.MAX_IMAGE_PIXELS == 10

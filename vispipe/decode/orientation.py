@@ -2,10 +2,11 @@
 
 import re
 import struct
+from typing import Any
 
 from vispipe.dtypes import Array
 
-_TAG = 274
+TAG = 274
 _XMP = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 _FORMATS = {3: "H", 4: "I"}  # the standard says SHORT; some writers use LONG
 
@@ -30,6 +31,23 @@ def read(exif: bytes | memoryview | None, xmp: bytes | memoryview | None) -> int
     return value if value in TURNS else 1
 
 
+def from_info(info: dict[Any, Any]) -> int:
+    """From the `info` of a PIL image."""
+    exif, xmp = info.get("exif"), info.get("xmp") or info.get("XML:com.adobe.xmp")
+    if exif is None and (profile := info.get("Raw profile type exif")):  # ImageMagick's PNGs
+        try:
+            exif = bytes.fromhex("".join(profile.split("\n")[3:]))
+        except ValueError:
+            exif = None
+    return read(_as_bytes(exif), _as_bytes(xmp))
+
+
+def _as_bytes(metadata: Any) -> bytes | None:
+    if isinstance(metadata, str):
+        return metadata.encode(errors="replace")
+    return metadata if isinstance(metadata, bytes) else None  # a TIFF tag may have any type
+
+
 def _from_exif(exif: bytes | memoryview) -> int | None:
     while exif[:6] == b"Exif\0\0":
         exif = memoryview(exif)[6:]
@@ -41,7 +59,7 @@ def _from_exif(exif: bytes | memoryview) -> int | None:
         (count,) = struct.unpack_from(order + "H", exif, start)
         for entry in range(start + 2, start + 2 + 12 * count, 12):
             tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == _TAG and kind in _FORMATS:
+            if tag == TAG and kind in _FORMATS:
                 return int(struct.unpack_from(order + _FORMATS[kind], exif, entry + 8)[0])
     except struct.error:
         pass  # the directory runs off the end
@@ -52,7 +70,3 @@ def upright(pixels: Array, orientation: int) -> Array:
     swap, flip_rows, flip_columns = TURNS[orientation]
     turned = pixels.swapaxes(0, 1) if swap else pixels
     return turned[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
-
-
-def inverse(orientation: int) -> int:
-    return {6: 8, 8: 6}.get(orientation, orientation)

@@ -1,25 +1,22 @@
 """Decodes on the CPU with Pillow, to upright 8-bit RGB under the config's [input] policy."""
 
-import io
-import struct
+import contextlib
 import threading
-from functools import cache
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from vispipe.config import Input
-from vispipe.decode import jpeg, orientation
+from vispipe.decode import formats, jpeg, orientation, own_pillow, tiff
+from vispipe.decode.formats import Picture
 from vispipe.dtypes import Array
 from vispipe.errors import InputError
 
-# EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
-_NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}
-_HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"hevx", b"mif1", b"msf1")
-_PNG = b"\x89PNG\r\n\x1a\n"
-_TIFF_BITS, _TIFF_ORIENTATION = 258, 274
-_TURNING_TEXTS = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0")
+# Pillow's own loading gets some files of these formats wrong.
+_READ_AGAIN = ("TIFF", "PPM", "JPEG2000", "ICNS")
 # A caller's PIL image loads lazily, and may appear twice in a batch.
 _LOADING = [threading.Lock() for _ in range(61)]
 
@@ -37,7 +34,9 @@ def decode_bytes(data: bytes, policy: Input) -> Array:
     if found := jpeg.frame_and_turn(data, policy.orientation):
         frame, turn = found
         return orientation.upright(_decode_jpeg(data, frame, policy), turn)
-    return _decode(open_image(data), policy)
+    with _limited(policy):
+        picture = formats.from_bytes(data)
+        return orientation.upright(_decode(picture, policy), _turn(picture, policy))
 
 
 def _decode_jpeg(data: bytes, frame: jpeg.Frame, policy: Input) -> Array:
@@ -60,36 +59,77 @@ def _decode_jpeg(data: bytes, frame: jpeg.Frame, policy: Input) -> Array:
 
 
 def decode_image(image: Image.Image, policy: Input) -> Array:
-    with _LOADING[id(image) % len(_LOADING)]:
-        return _decode(image, policy)
+    with _LOADING[id(image) % len(_LOADING)], _limited(policy):
+        picture = _callers(image, _READ_AGAIN)
+        pixels = _decode(picture, policy)
+        if image.format == "PNG":  # loading may have found more metadata, after the pixels
+            picture = formats.from_image(image)
+    return orientation.upright(pixels, _turn(picture, policy))
 
 
-def _decode(image: Image.Image, policy: Input) -> Array:
-    check_size(image.height, image.width, policy)
+def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int]:
+    """The height, the width and the orientation to apply, from the header alone."""
+    if isinstance(item, bytes) and (found := jpeg.frame_and_turn(item, policy.orientation)):
+        frame, turn = found
+        return frame.height, frame.width, turn
+    with _limited(policy):
+        if isinstance(item, bytes):
+            picture = formats.from_bytes(item)
+        else:
+            with _LOADING[id(item) % len(_LOADING)]:
+                picture = _callers(item, (*_READ_AGAIN, "PNG"))
+    return picture.height, picture.width, _turn(picture, policy)
+
+
+def _limited(policy: Input) -> contextlib.AbstractContextManager[None]:
+    return own_pillow.checking(partial(check_size, policy=policy))
+
+
+def _turn(picture: Picture, policy: Input) -> int:
+    return picture.turn if policy.orientation else 1
+
+
+def _callers(image: Any, read_again: tuple[str, ...]) -> Picture:
+    """A caller's image. If it is of these formats and not yet loaded, its file is read instead."""
+    if image.format in formats.NEVER_OPENED and getattr(image, "tile", None):
+        raise InputError(f"{image.format} is not read; load the image before passing it")
+    if image.format not in read_again or not _is_only_opened(image):
+        return formats.from_image(image)
+    with _decoding(image.format):
+        if image.format == "TIFF":
+            return formats.from_image(tiff.reopened(image))
+        image.fp.seek(0)
+        return formats.from_bytes(image.fp.read())
+
+
+def _is_only_opened(image: Any) -> bool:
+    """Whether it is neither loaded nor told to load at another size."""
+    if not getattr(image, "fp", None):
+        return False
+    if image.format == "ICNS":
+        return bool(image._im is None and image.best_size == image.icns.bestsize())
+    return bool(image.tile) and not getattr(image, "_reduce", 0)
+
+
+def _decode(picture: Picture, policy: Input) -> Array:
+    check_size(picture.height, picture.width, policy)
+    with _decoding(picture.format):
+        samples = picture.samples()
+    check_size(samples.shape[0], samples.shape[1], policy)  # a header may understate it
+    return as_rgb(samples, policy)
+
+
+@contextlib.contextmanager
+def _decoding(format: str) -> Iterator[None]:
     try:
-        turn = turn_to_apply(image, policy)
-        image.load()
-        pixels = as_rgb(_samples(image, policy), policy)
+        yield
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise all kinds on damaged files
-        raise InputError(f"cannot decode the {image.format or 'image'} data: {error}") from None
-    # Loading a caller's PNG may have found more metadata, after its pixels.
-    return orientation.upright(
-        pixels, turn if image.format == "TIFF" else turn_to_apply(image, policy)
-    )
-
-
-def turn_to_apply(image: Image.Image, policy: Input) -> int:
-    if image.format != "TIFF":
-        return _orientation(image.info) if policy.orientation else 1
-    # Pillow turns a TIFF as it loads it, and then forgets the tag.
-    applied = getattr(image, "tag_v2", {}).get(_TIFF_ORIENTATION, 1)
-    return (
-        orientation.inverse(applied)
-        if applied in orientation.TURNS and not policy.orientation
-        else 1
-    )
+        # Pillow's count of bytes would make every truncated file a cause of its own.
+        if "truncated" in str(error).lower():
+            raise InputError(f"the {format} data is truncated") from None
+        raise InputError(f"cannot decode the {format} data: {error}".strip()) from None
 
 
 def as_rgb(pixels: Array, policy: Input) -> Array:
@@ -103,95 +143,3 @@ def as_rgb(pixels: Array, policy: Input) -> Array:
             mixed = pixels * cover + colour * (255 - cover) + 128
             pixels = ((mixed + (mixed >> 8)) >> 8).astype(np.uint8)
     return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
-
-
-def _samples(image: Image.Image, policy: Input) -> Array:
-    if image.mode.startswith(("I", "F")):
-        return _high_byte(image)
-    if image.has_transparency_data and (image.mode != "RGB" or not isinstance(policy.alpha, str)):
-        wanted = "LA" if image.mode in ("LA", "La") else "RGBA"
-    else:
-        wanted = "L" if image.mode in ("1", "L") else "RGB"
-    return np.asarray(image if image.mode == wanted else image.convert(wanted))
-
-
-def _high_byte(image: Image.Image) -> Array:
-    """Pillow's own conversion clips deep grey to white."""
-    tags = getattr(image, "tag_v2", {})
-    # Pillow gives a 16-bit PGM the mode of 32-bit integers.
-    if not (image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")):
-        kind = "floating-point" if image.mode == "F" else "signed or 32-bit"
-        raise InputError(f"its {kind} samples have no defined range; convert it to 8 or 16 bits")
-    samples = np.asarray(image)
-    grey = (samples >> (tags.get(_TIFF_BITS, (16,))[0] - 8)).astype(np.uint8)
-    if "transparency" in image.info:
-        return np.dstack([grey, (samples != image.info["transparency"]) * np.uint8(255)])
-    return np.asarray(grey)
-
-
-def _orientation(info: dict[Any, Any]) -> int:
-    exif, xmp = info.get("exif"), info.get("xmp") or info.get("XML:com.adobe.xmp")
-    if exif is None and (profile := info.get("Raw profile type exif")):  # ImageMagick's PNGs
-        try:
-            exif = bytes.fromhex("".join(profile.split("\n")[3:]))
-        except ValueError:
-            exif = None
-    exif, xmp = (text.encode() if isinstance(text, str) else text for text in (exif, xmp))
-    return orientation.read(exif, xmp)
-
-
-@cache
-def _formats() -> list[str]:
-    Image.init()
-    try:
-        import pillow_heif
-    except ImportError:
-        pass
-    else:
-        pillow_heif.register_heif_opener()
-    return [name for name in Image.ID if name not in _NEVER_OPENED]
-
-
-def open_image(data: bytes) -> Image.Image:
-    """Like Image.open, but under our pixel limit: Pillow's is a process-wide setting."""
-    if not data:
-        raise InputError("the file is empty")
-    if data.startswith(_PNG):
-        data = _without_large_metadata(data)
-    failure = None
-    for name in _formats():
-        factory, accept = Image.OPEN[name]
-        try:
-            # A plugin answers with text when it knows the format but lacks its codec.
-            verdict = accept is None or accept(data[:16])
-            if isinstance(verdict, str):
-                failure = failure or verdict
-            elif verdict:
-                return factory(io.BytesIO(data), "")
-        except Exception as error:  # as in _decode
-            if accept is not None and len(data) >= 16:
-                failure = failure or f"cannot read the {name} header: {error}"
-    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and "HEIF" not in _formats():
-        raise InputError("this is a HEIC image; to read it, pip install pillow-heif")
-    raise InputError(failure or f"not an image in a known format (it starts with {data[:12]!r})")
-
-
-def _without_large_metadata(png: bytes) -> bytes:
-    """Pillow refuses a PNG whose text or colour profile unpacks to over 1 MB. We use neither.
-
-    What may hold an orientation moves to the front, where opening the file is enough to see it.
-    """
-    start = at = len(_PNG) + 25  # after the header chunk
-    front, rest = [png[:start]], []
-    while at + 12 <= len(png):
-        length, kind = struct.unpack_from(">I4s", png, at)
-        end = at + 12 + length
-        if kind == b"IEND" or end > len(png):
-            break
-        if kind in (b"iCCP", b"zTXt", b"iTXt", b"tEXt", b"eXIf"):
-            if kind == b"eXIf" or png.startswith(_TURNING_TEXTS, at + 8):
-                front.append(png[at:end])
-            rest.append(png[start:at])
-            start = end
-        at = end
-    return b"".join([*front, *rest, png[start:]])

@@ -1,0 +1,377 @@
+"""Each kind of file that trips up loaders, made here from pixels that are the right answer."""
+
+import contextlib
+import io
+import itertools
+import struct
+import subprocess
+import sys
+import warnings
+import zlib
+
+import image_maker
+import jpeg_maker
+import numpy as np
+import pytest
+from image_maker import png_chunk
+from PIL import Image, ImageFile, ImageOps, features
+from support import ROOT, assert_same_bits, encode, noise, on_cpu, pillow_pixels, pixel_config
+
+import vispipe
+from vispipe.decode import formats
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+RNG = np.random.default_rng(0)
+PIXELS = noise(RNG, 10, 14)
+DEEP = RNG.integers(-9000, 75000, (10, 14, 4)).clip(0, 65535).astype(np.uint16)
+HIGH = (DEEP >> 8).astype(np.uint8)
+BACKGROUND = (255, 7, 100)
+GREY, RGB, CMYK, YCBCR = 1, 2, 5, 6
+EXTRA_SAMPLES = 338
+# An orientation of 6, then a resolution of the wrong type and a text that lies past the end.
+DAMAGED_EXIF = b"Exif\0\0II*\0" + struct.pack(
+    "<IHHHIIHHI4sHHII", 8, 4, 274, 3, 1, 6, 282, 2, 3, b"72", 305, 2, 20, 9999
+)
+
+
+@pytest.fixture
+def read(tmp_path):
+    """The pixels of a file, once its path, its bytes and its PIL image have agreed on them."""
+
+    def read(data, **policy):
+        path = tmp_path / "wrong extension.jpg"
+        path.write_bytes(data)
+        items = [path, data]
+        # Some have no PIL image.
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError, ValueError):
+            items.append(Image.open(path))
+        with vispipe.Pipeline(pixel_config(**policy), "cpu") as pipe:
+            shapes = [entry["shapes"]["pixel_values"][1:] for entry in pipe.shapes(items)]
+            first, *others = pipe(items)["pixel_values"]
+        for image in items[2:]:
+            image.close()
+        for other in others:
+            assert_same_bits(other, first)
+        assert set(shapes) == {first.shape}
+        return first
+
+    return read
+
+
+def cause_of(item, **policy):
+    with pytest.raises(vispipe.InputError) as caught:
+        on_cpu(pixel_config(**policy), [item])
+    return caught.value.cause
+
+
+def colour(samples):
+    """RGB from grey or colour, with or without alpha."""
+    return samples[..., :3] if samples.shape[2] > 2 else samples[..., :1].repeat(3, 2)
+
+
+def pasted(samples):
+    result, alpha = Image.new("RGB", samples.shape[1::-1], BACKGROUND), samples[..., -1]
+    result.paste(Image.fromarray(colour(samples)), mask=Image.fromarray(alpha))
+    return np.asarray(result)
+
+
+def turned(pixels, turn):
+    image = Image.fromarray(pixels)
+    image.getexif()[274] = turn
+    return np.asarray(ImageOps.exif_transpose(image))
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_16_bit_png_and_tiff_give_the_high_byte(read, channels):
+    deep, high, has_alpha = DEEP[..., :channels], HIGH[..., :channels], channels in (2, 4)
+    files = [image_maker.png(deep, 16)]
+    for order, planar, deflate in itertools.product("<>", [False, channels > 2], [False, True]):
+        kind, tags = RGB if channels > 2 else GREY, {EXTRA_SAMPLES: [2]} if has_alpha else {}
+        files.append(image_maker.tiff(deep, kind, order, planar, deflate, tags))
+    for number, data in enumerate(files):
+        assert_same_bits(read(data), colour(high), number)
+        if has_alpha:
+            assert_same_bits(read(data, alpha=BACKGROUND), pasted(high), number)
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("deflate", [False, True])
+def test_white_is_zero(read, order, deflate):
+    for stored in (DEEP[..., :1], HIGH[..., :1]):
+        data = image_maker.tiff(stored, 0, order, deflate=deflate)
+        assert_same_bits(read(data), colour(255 - HIGH[..., :1]))
+
+
+@pytest.mark.parametrize(("magic", "channels"), [("P2", 1), ("P3", 3), ("P5", 1), ("P6", 3)])
+def test_deep_netpbm(read, magic, channels):
+    def file(samples, top):
+        text = ("# a comment\n" + " ".join(map(str, samples.flat)) + "\n").encode()
+        body = text if magic < "P5" else samples.astype(">u2").tobytes()
+        return f"{magic}\n14 10\n{top}\n".encode() + body
+
+    deep, high = DEEP[..., :channels], colour(HIGH[..., :channels])
+    assert_same_bits(read(file(deep, 65535)), high)
+    assert_same_bits(read(file(deep >> 6, 1023)), high)
+    assert cause_of(file(deep, 65535)[:-40]) == "the PPM data is truncated"
+
+
+def test_deep_jpeg_2000_is_right_or_refused(read):
+    assert_same_bits(read(encode(DEEP[..., 0].copy(), "JPEG2000")), colour(HIGH[..., :1]))
+    data = bytearray(encode(PIXELS, "JPEG2000", no_jp2=True))
+    assert_same_bits(read(data), PIXELS)
+    for depth, cause in [(15, "16-bit JPEG 2000"), (0x87, "signed samples"), (23, "24-bit")]:
+        data[42:51:3] = [depth] * 3
+        assert cause in cause_of(data)
+        assert cause in cause_of(Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "u4", "f2", "f4", "f8"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_samples_with_no_range_are_refused(dtype, channels):
+    data = image_maker.tiff(np.ones((2, 2, channels), dtype), RGB if channels == 3 else GREY)
+    assert "no defined range" in cause_of(data)
+
+
+@pytest.mark.parametrize(("bits", "channels"), [(1, 1), (2, 1), (4, 1), (8, 3), (16, 1), (16, 3)])
+def test_a_transparent_level_or_colour(read, bits, channels):
+    stored = DEEP[..., :channels] >> (16 - bits)
+    key = stored[0, 1] = np.array([0x1280, 0x3401, 0x56FF][:channels]) >> max(16 - bits - 3, 0)
+    key = stored[0, 1] = key % 2**bits
+    data = image_maker.png(stored, bits, png_chunk(b"tRNS", key.astype(">u2").tobytes()))
+    expected = colour(stored >> 8 if bits == 16 else stored * (255 // (2**bits - 1))).astype("u1")
+    assert_same_bits(read(data), expected)
+    expected[(stored == key).all(axis=2)] = BACKGROUND
+    assert_same_bits(read(data, alpha=BACKGROUND), expected)
+
+
+def test_premultiplied_alpha_is_undone(read):
+    straight = np.uint8([[[200, 100, 50, 255], [255, 125, 50, 51], [0, 0, 0, 0]]])
+    stored = np.uint8([[[200, 100, 50, 255], [51, 25, 10, 51], [0, 0, 0, 0]]])
+    data = image_maker.tiff(stored, RGB, tags={EXTRA_SAMPLES: [1]})
+    assert_same_bits(read(data), colour(straight))
+    assert_same_bits(read(data, alpha=BACKGROUND), pasted(straight))
+    for mode, channels in [("RGBa", [0, 1, 2, 3]), ("La", [0, 3])]:
+        image = Image.frombytes(mode, (3, 1), stored[..., channels].tobytes())
+        assert_same_bits(on_cpu(pixel_config(), [image])[0], colour(straight[..., channels]))
+
+
+def test_other_colour_spaces(read):
+    """White, black and red, as nearly as 8 bits of each space give them."""
+    expected = [[[255, 255, 255], [0, 0, 0], [255, 0, 0]]]
+    luma = np.uint8([[[255, 128, 128], [0, 128, 128], [76, 85, 255]]])
+    inks = np.uint8([[[0, 0, 0, 0], [0, 0, 0, 255], [0, 255, 255, 0]]])
+    lab = np.uint8([[[255, 0, 0], [0, 0, 0], [138, 81, 70]]])
+    for number, data in enumerate(
+        [
+            image_maker.tiff(luma, YCBCR, tags={530: [1, 1]}),
+            image_maker.tiff(luma, YCBCR, deflate=True, tags={530: [1, 1]}),
+            image_maker.tiff(inks, CMYK),
+            image_maker.tiff(inks * np.uint16(257), CMYK, planar=True),
+            image_maker.tiff(lab, 8),
+            encode(Image.frombytes("CMYK", (3, 1), inks.tobytes()), "JPEG", quality=100),
+        ]
+    ):
+        np.testing.assert_allclose(read(data).astype(int), expected, atol=5, err_msg=number)
+
+
+def test_subsampled_uncompressed_tiff(read):
+    """A block of 2x2 pixels holds four lumas and one pair of chromas."""
+    block = np.uint8([[[10, 60, 110], [160, 128, 128]]])
+    data = image_maker.tiff(block, YCBCR, tags={257: [2], 278: [2], 530: [2, 2]})
+    assert_same_bits(read(data), colour(np.uint8([[[10], [60]], [[110], [160]]])))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "WEBP", "TIFF", "MPO", "AVIF"])
+def test_the_first_frame(read, kind):
+    first, second = (Image.new("RGB", (16, 16), fill) for fill in [(250, 9, 9), (9, 9, 250)])
+    data = encode(first, kind, save_all=True, append_images=[second], lossless=True)
+    np.testing.assert_allclose(read(data).astype(int), first, atol=3 * (kind in ("MPO", "AVIF")))
+    image = Image.open(io.BytesIO(data))
+    image.seek(1)  # a caller's own choice stands
+    np.testing.assert_allclose(on_cpu(pixel_config(), [image])[0].astype(int), second, atol=3)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "TIFF", "BMP"])
+def test_palettes(read, kind):
+    image, colours = Image.fromarray(HIGH[..., 0].copy()), noise(RNG, 1, 256)[0]
+    image.putpalette(colours.tobytes())
+    assert_same_bits(read(encode(image, kind)), colours[HIGH[..., 0]])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (8, 20000), (20000, 8)])
+def test_extreme_shapes(read, shape):
+    pixels = np.broadcast_to(noise(RNG, 1, shape[1]), (*shape, 3)).copy()
+    assert_same_bits(read(encode(pixels, "PNG")), pixels)
+    assert_same_bits(read(data := encode(pixels, "JPEG")), pillow_pixels(data))
+
+
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_orientation_in_tiff_and_avif(read, turn):
+    grey, xmp = HIGH[..., :1], f'<x tiff:Orientation="{turn}"/>'.encode()
+    avif = pillow_pixels(encode(PIXELS, "AVIF"))
+    for data, stored in [
+        (image_maker.tiff(grey, GREY, tags={274: [turn]}), colour(grey)),
+        (image_maker.tiff(DEEP[..., :1], GREY, deflate=True, tags={274: [turn]}), colour(grey)),
+        (encode(PIXELS, "TIFF", tiffinfo={700: xmp}), PIXELS),
+        (encode(PIXELS, "AVIF", exif=jpeg_maker.exif(turn)), avif),
+    ]:
+        assert_same_bits(read(data), turned(stored, turn))
+        assert_same_bits(read(data, orientation=False), stored)
+
+
+@pytest.mark.parametrize("turn", [1, 8])
+def test_an_avifs_container_overrules_its_exif(read, turn):
+    exif = Image.Exif()
+    exif.update({274: turn, 305: "x" * len(DAMAGED_EXIF)})
+    data = encode(PIXELS, "AVIF", exif=exif)  # the writer moves the orientation into the container
+    start = max(data.find(b"MM\0*"), data.find(b"II*\0"))
+    data = data[:start] + DAMAGED_EXIF[6:] + data[start + len(DAMAGED_EXIF) - 6 :]
+    assert_same_bits(read(data), turned(pillow_pixels(encode(PIXELS, "AVIF")), turn))
+
+
+def test_damaged_metadata_neither_fails_nor_warns(read, capfd):
+    inks = Image.fromarray(PIXELS).convert("CMYK")  # such a JPEG goes through Pillow's own parser
+    wrong_sum = png_chunk(b"eXIf", DAMAGED_EXIF[6:])[:-4] + bytes(4)
+    two_units, lost_exif = {274: [6], 296: [2, 2]}, {274: [6], 34665: [60000]}
+    for data, stored in [
+        (encode(inks, "JPEG", exif=DAMAGED_EXIF), pillow_pixels(encode(inks, "JPEG"))),
+        (encode(PIXELS, "JPEG", exif=DAMAGED_EXIF), pillow_pixels(encode(PIXELS, "JPEG"))),
+        (encode(PIXELS, "WEBP", exif=DAMAGED_EXIF, lossless=True), PIXELS),
+        (image_maker.png(PIXELS, 8, wrong_sum, png_chunk(b"acTL", bytes(8))), PIXELS),
+        (image_maker.tiff(PIXELS, RGB, tags=two_units), PIXELS),
+        (image_maker.tiff(PIXELS, RGB, tags=lost_exif), PIXELS),
+    ]:
+        assert_same_bits(read(data), turned(stored, 6))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_oversized_and_late_metadata(read):
+    filler = zlib.compress(b'<x tiff:Orientation="6"/>' + b" " * 2**22)
+    for chunk, turn in [
+        (png_chunk(b"iCCP", b"profile\0\0" + filler), 1),
+        (png_chunk(b"zTXt", b"Comment\0\0" + filler), 1),
+        (png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + filler), 6),
+    ]:
+        assert_same_bits(read(image_maker.png(PIXELS, 8, chunk)), turned(PIXELS, turn))
+    plain, exif = image_maker.png(PIXELS, 8), png_chunk(b"eXIf", jpeg_maker.exif(8)[6:])
+    assert_same_bits(read(plain[:-12] + exif + plain[-12:]), turned(PIXELS, 8))
+
+
+KINDS = [
+    "JPEG",
+    "PNG",
+    "GIF",
+    "WEBP",
+    "AVIF",
+    "TIFF",
+    "BMP",
+    "PPM",
+    "JPEG2000",
+    "TGA",
+    "QOI",
+    "ICO",
+]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pillows_settings_are_neither_obeyed_nor_changed(kind, monkeypatch):
+    data = encode(noise(RNG, 32, 32), kind, disposal=2)
+    expected = pillow_pixels(data)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert_same_bits(on_cpu(pixel_config(), [data])[0], expected)
+    assert kind in cause_of(data[: len(data) * 3 // 4]).replace(" ", "")
+    assert "32x32 pixels exceed" in cause_of(data, max_pixels=1023)
+    assert (Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES) == (10, True)
+
+
+def test_sizes_that_the_header_hides_are_checked_before_allocating():
+    """None of these holds its pixels, so decoding it would fail in other words."""
+    small = encode(PIXELS, "PNG")
+    header = png_chunk(b"IHDR", struct.pack(">II", 50000, 60000) + small[24:29])
+    huge = small[:8] + header + small[33:]
+    gif = encode(Image.new("P", (2, 2)), "GIF", disposal=2)
+    for data in [
+        struct.pack("<HHHBBxxHHII", 0, 1, 1, 16, 16, 1, 32, len(huge), 22) + huge,
+        struct.pack(">4sI4sI", b"icns", 16 + len(huge), b"ic07", 8 + len(huge)) + huge,
+        gif.replace(b",\0\0\0\0\2\0\2\0", b"," + struct.pack("<4xHH", 50000, 60000)),
+    ]:
+        assert cause_of(data).startswith("50000x60000 pixels exceed")
+
+
+def test_an_icon_has_the_size_of_its_content(read):
+    inner = encode(noise(RNG, 64, 64), "PNG")
+    icns = struct.pack(">4sI4sI", b"icns", 16 + len(inner), b"ic07", 8 + len(inner)) + inner
+    ico = struct.pack("<HHHBBxxHHII", 0, 1, 1, 16, 16, 1, 32, len(inner), 22) + inner
+    for data in (icns, ico):
+        assert_same_bits(read(data), pillow_pixels(inner))
+
+
+def test_postscript_starts_no_program(monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", pytest.fail)
+    assert "EPS is not read" in cause_of(Image.open(io.BytesIO(encode(PIXELS, "EPS"))))
+
+
+def test_a_plugin_that_the_program_registers_is_used(monkeypatch):
+    plugin = lambda file, name: Image.fromarray(PIXELS), lambda start: start == b"my format"
+    monkeypatch.setitem(Image.OPEN, "MINE", plugin)
+    assert_same_bits(on_cpu(pixel_config(), [b"my format"])[0], PIXELS)
+
+
+def heic(samples, mode, **options):
+    library, buffer = pytest.importorskip("pillow_heif"), io.BytesIO()
+    file = library.from_bytes(mode, samples.shape[1::-1], samples.tobytes())
+    file.save(buffer, quality=-1, chroma=444, matrix_coefficients=0, **options)  # lossless
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("turn", range(1, 9))
+def test_heic_is_turned_once(read, turn):
+    data = heic(PIXELS, "RGB", exif=jpeg_maker.exif(turn))
+    assert_same_bits(read(data), turned(PIXELS, turn))
+    image = sys.modules["pillow_heif"].HeifImageFile(io.BytesIO(data))
+    assert_same_bits(on_cpu(pixel_config(), [image])[0], turned(PIXELS, turn))
+
+
+def test_heic_with_10_bits_or_alpha(read):
+    for mode, channels in [("I;16", 1), ("RGB;16", 3), ("RGBA;16", 4)]:
+        assert_same_bits(read(heic(DEEP[..., :channels], mode)), colour(HIGH[..., :channels]), mode)
+    data = heic(HIGH, "RGBA")
+    assert_same_bits(read(data, alpha=BACKGROUND), pasted(HIGH))
+    assert "14x10 pixels exceed" in cause_of(data, max_pixels=139)
+    assert "HEIF" in cause_of(data[:-100])
+    assert "HEIF" in cause_of(data[:40])
+
+
+def test_heic_without_its_library(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(formats, "heif_library", formats.heif_library.__wrapped__)
+    for brands in (b"heic\0\0\0\0mif1heic", b"mif1\0\0\0\0mif1heic"):
+        assert "pip install pillow-heif" in cause_of(b"\0\0\0\x18ftyp" + brands + bytes(100))
+
+
+QUIET = """
+import sys, warnings, vispipe
+from PIL import Image
+from vispipe.decode import tiff
+pipe = vispipe.Pipeline("clip", "cpu")
+Image.init()
+before = dict(Image.OPEN), dict(vars(Image)), list(warnings.filters)
+tiff.silence_libtiff()
+assert len(pipe(sys.argv[1:], on_error="skip").errors) == 2
+assert before == (Image.OPEN, vars(Image), warnings.filters)
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or not features.check("libtiff"), reason="needs libtiff"
+)
+def test_a_fresh_process_is_left_as_it_was_and_libtiff_can_be_silenced(tmp_path):
+    damaged = bytearray(encode(PIXELS, "TIFF", compression="tiff_lzw"))
+    damaged[20:60] = b"\xff" * 40
+    (tmp_path / "a").write_bytes(damaged)
+    (tmp_path / "b").write_bytes(b"\0\0\0\x18ftypheic" + bytes(100))
+    command = [sys.executable, "-W", "error", "-c", QUIET, tmp_path / "a", tmp_path / "b"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,0 +1,59 @@
+"""From any of Pillow's modes to 8-bit grey or RGB, with alpha last if there is any."""
+
+from typing import Any
+
+import numpy as np
+
+from vispipe.dtypes import Array
+from vispipe.errors import InputError
+
+# Pillow widens these PNG samples to 8 bits, but not the level that stands for transparency.
+_LEVEL_STEPS = {"L;2": 85, "L;4": 17}
+
+
+def no_range(kind: str) -> InputError:
+    return InputError(f"its {kind} samples have no defined range; convert it to 8 or 16 bits")
+
+
+def samples(image: Any, bits: int = 16) -> Array:
+    """Loads the image. `bits` is how many of a 16-bit grey sample's are in use."""
+    stored = image.tile[0].args if image.format == "PNG" and image.tile else None
+    image.load()
+    key = image.info.get("transparency")
+    if image.mode.startswith(("I", "F")):
+        deep = _deep_grey(image)
+        return _keyed((deep >> (bits - 8)).astype(np.uint8), deep, key)
+    if image.mode in ("1", "L", "RGB"):
+        pixels = np.asarray(image.convert("L") if image.mode == "1" else image)
+        return _keyed(pixels, pixels, _in_8_bits(key, image.mode, stored))
+    if image.has_transparency_data:
+        wanted = "LA" if image.mode in ("LA", "La") else "RGBA"
+    else:
+        wanted = "RGB"
+    return np.asarray(image if image.mode == wanted else image.convert(wanted))
+
+
+def _deep_grey(image: Any) -> Array:
+    """Pillow's own conversion would clip it to white."""
+    # Pillow gives a 16-bit PGM the mode of 32-bit integers.
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return np.asarray(image)
+    raise no_range("floating-point" if image.mode == "F" else "signed or 32-bit")
+
+
+def _in_8_bits(key: Any, mode: str, stored: Any) -> Any:
+    if mode == "1" and isinstance(key, int):
+        return 255 * bool(key)
+    if mode == "L" and isinstance(key, int):
+        return key * _LEVEL_STEPS.get(stored, 1)
+    if mode == "RGB" and isinstance(key, tuple):
+        return np.array(key[:3]) >> (8 if stored == "RGB;16B" or max(key) > 255 else 0)
+    return None
+
+
+def _keyed(pixels: Array, stored: Array, key: Any) -> Array:
+    """With an alpha channel, if `key` is a level or colour that stands for transparency."""
+    if key is None:
+        return pixels
+    opaque = (np.atleast_3d(stored) != key).any(axis=2)
+    return np.dstack([pixels, opaque * np.uint8(255)])

@@ -1,0 +1,90 @@
+"""A second copy of Pillow's Python modules, over the same compiled code, for vispipe alone.
+
+Pillow keeps its limits, its tolerance of truncated files and its list of formats in module
+globals, and reports odd metadata through the process-wide warnings filter. A library may neither
+change those nor let its results depend on them. In this copy they are ours.
+"""
+
+import contextlib
+import importlib.util
+import logging
+import sys
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import PIL
+
+from vispipe.decode import orientation
+
+_PACKAGE = "_vispipe_pillow"
+_EXTENSIONS = ("_imaging", "_imagingcms", "_avif", "_webp")
+_MAX_TEXT_BYTES = 16 << 20
+_importing = threading.Lock()
+SizeCheck = Callable[[int, int], None]
+_size_check = ContextVar[SizeCheck]("size_check")
+
+
+def package() -> Any:
+    """Stands for `PIL`, with `Image` and the plugins imported."""
+    with _importing:
+        return _package()
+
+
+@contextlib.contextmanager
+def checking(check: SizeCheck) -> Iterator[None]:
+    """Has plugins pass `check` a height and width that they find, before they allocate for it."""
+    token = _size_check.set(check)
+    try:
+        yield
+    finally:
+        _size_check.reset(token)
+
+
+@cache
+def _package() -> Any:
+    copy = _import_again()
+    copy.Image._decompression_bomb_check = _check_size
+    copy.Image.Exif = _orientation_only(copy.Image.Exif)
+    copy.PngImagePlugin._safe_zlib_decompress = _start_of_text
+    copy.PngImagePlugin.MAX_TEXT_MEMORY = sys.maxsize
+    for module in vars(copy).values():
+        if getattr(module, "__package__", None) == _PACKAGE and hasattr(module, "warnings"):
+            module.warnings = SimpleNamespace(warn=lambda *message, **options: None)
+    logging.getLogger(_PACKAGE).setLevel(logging.CRITICAL)
+    return copy
+
+
+def _import_again() -> Any:
+    spec = importlib.util.spec_from_file_location(_PACKAGE, PIL.__file__)
+    assert spec and spec.loader
+    copy = sys.modules[_PACKAGE] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    for name in _EXTENSIONS:
+        with contextlib.suppress(ImportError):  # Pillow can be built without a codec
+            sys.modules[f"{_PACKAGE}.{name}"] = importlib.import_module(f"PIL.{name}")
+    importlib.import_module(f"{_PACKAGE}.Image").init()
+    return copy
+
+
+def _check_size(size: tuple[int, int], **options: Any) -> None:
+    width, height = size
+    _size_check.get()(max(height, 1), max(width, 1))
+
+
+def _orientation_only(exif: Any) -> Any:
+    """Some plugins parse all of the EXIF as they open a file, and fail on damage in it."""
+
+    class Exif(exif):  # type: ignore[misc]
+        def load(self, data: bytes) -> None:
+            self[orientation.TAG] = orientation.read(data, None)
+
+    return Exif
+
+
+def _start_of_text(packed: bytes) -> bytes:
+    return zlib.decompressobj().decompress(packed, _MAX_TEXT_BYTES)

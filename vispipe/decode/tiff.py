@@ -1,0 +1,106 @@
+"""TIFF, where Pillow turns images by itself and misreads some layouts."""
+
+import contextlib
+import ctypes
+import sys
+from functools import cache
+from typing import IO, Any
+
+import numpy as np
+from PIL import _imaging
+
+from vispipe.decode import modes, orientation, own_pillow
+from vispipe.dtypes import Array
+from vispipe.errors import InputError
+
+_BITS, _COMPRESSION, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 259, 262, 284, 339
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _YCBCR = 0, 1, 6
+_UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
+_SEPARATE_PLANES, _STRAIGHT_ALPHA, _LZW = 2, 2, 5
+
+
+@cache
+def _reader() -> Any:
+    plugin = own_pillow.package().TiffImagePlugin
+    # The keys are byte order, photometric, sample format, fill order, bits and extra samples.
+    plugin.OPEN_INFO[b"MM", _WHITE_IS_ZERO, (_UNSIGNED,), 1, (16,), ()] = "I;16B", "I;16B"
+    for order in (b"II", b"MM"):
+        key = order, _BLACK_IS_ZERO, (_UNSIGNED,), 1, (16, 16), (_STRAIGHT_ALPHA,)
+        plugin.OPEN_INFO[key] = "RGBA", "RGBA"  # each pixel's four bytes, as they come
+
+    class Reader(plugin.TiffImageFile):  # type: ignore[name-defined,misc]
+        def _setup(self) -> None:
+            tags = self.tag_v2
+            _check_range(tags)
+            self.turn = tags.pop(orientation.TAG, None)
+            if tags.get(_COMPRESSION, 1) == 1 and _needs_libtiff(tags):
+                tags[_COMPRESSION] = _LZW  # libtiff itself still reads the file's own tag
+            super()._setup()
+
+        def load_end(self) -> None:
+            """Pillow's would parse the EXIF and turn the image."""
+
+    return Reader
+
+
+def open_file(file: IO[bytes], name: str = "") -> Any:
+    """The image as it is stored."""
+    return _reader()(file, name)
+
+
+def reopened(image: Any) -> Any:
+    """A caller's image that is not yet loaded, at its current page."""
+    image.fp.seek(0)
+    own = open_file(image.fp)
+    if image.tell():
+        own._frame_pos = [image.tag_v2.offset]  # `seek` would parse every page before this one
+        own._seek(0)
+    return own
+
+
+def turn(image: Any) -> int:
+    """A caller's own TIFF is turned by Pillow as it loads."""
+    tag = getattr(image, "turn", 1)
+    if tag is None:
+        return orientation.from_info(image.info)
+    return int(tag) if tag in orientation.TURNS else 1
+
+
+def samples(image: Any) -> Array:
+    tags = image.tag_v2
+    _check_range(tags)
+    bits = tags.get(_BITS, (1,))[0]
+    if image.mode == "RGBA" and tags.get(_PHOTOMETRIC) == _BLACK_IS_ZERO:
+        return _grey_with_alpha(image)
+    pixels = modes.samples(image, bits)
+    # Pillow inverts only samples of 8 bits or fewer.
+    return ~pixels if bits > 8 and tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else pixels
+
+
+def _check_range(tags: Any) -> None:
+    formats = tags.get(_SAMPLE_FORMAT, ())
+    if _FLOAT in formats:
+        raise modes.no_range("floating-point")
+    if _SIGNED in formats or max(tags.get(_BITS, (1,))) > 16:
+        raise modes.no_range("signed or 32-bit")
+
+
+def _needs_libtiff(tags: Any) -> bool:
+    """Pillow's reader of uncompressed data knows neither deep planes nor subsampled colour."""
+    bits = tags.get(_BITS, (1,))
+    in_deep_planes = tags.get(_PLANAR) == _SEPARATE_PLANES and bits[0] > 8
+    return in_deep_planes or (tags.get(_PHOTOMETRIC) == _YCBCR and len(bits) == 3)
+
+
+def _grey_with_alpha(image: Any) -> Array:
+    if image.tag_v2.get(_PLANAR) == _SEPARATE_PLANES:
+        raise InputError("16-bit grey with alpha in separate planes is not supported")
+    is_native = image.use_load_libtiff
+    is_little = sys.byteorder == "little" if is_native else image.tag_v2.prefix == b"II"
+    return np.asarray(image)[..., int(is_little) :: 2]
+
+
+def silence_libtiff() -> None:
+    """libtiff prints its errors on stderr. This is process-wide, so only for our own commands."""
+    with contextlib.suppress(OSError, AttributeError):  # not exported where it is linked statically
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
