@@ -29,14 +29,6 @@ template <class To, class From> DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-#ifdef __CUDA_ARCH__
-// sum + the dot product of four unsigned bytes with four signed ones. CUDA has no mixed intrinsic.
-DEVICE i32 dot_signed(u32 bytes, u32 signed_bytes, i32 sum) {
-  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(signed_bytes));
-  return sum;
-}
-#endif
-
 DEVICE u32 byte_of(u32 word, i32 i) { return __byte_perm(word, 0, 0x4440 + i); }
 
 // Four values, each clamped to 0..255, as the bytes of a word.

@@ -2,7 +2,8 @@
 
 // BORDER_BLOCKS blocks share an image's rows, and their threads a row's pixels.
 KERNEL(PASS_THREADS) border(const Resampling args) {
-  const Job& job = reinterpret_cast<const Job*>(args.jobs)[blockIdx.x / BORDER_BLOCKS];
+  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
+  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_border)];
   const View view = job.view;
   const i32 rows = (view.swapped ? view.across : view.down).count;
   const i32 columns = (view.swapped ? view.down : view.across).count;
@@ -11,7 +12,9 @@ KERNEL(PASS_THREADS) border(const Resampling args) {
     u8* line = reinterpret_cast<u8*>(job.target) + i64(y) * view.width;
     for (i32 i = threadIdx.x; i < view.width - skipped; i += PASS_THREADS) {
 #pragma unroll
-      for (i32 c = 0; c < 3; c++) line[c * view.plane + i + (i < view.left ? 0 : skipped)] = view.fill[c];
+      for (i32 c = 0; c < 3; c++) {
+        line[c * view.plane + i + (i < view.left ? 0 : skipped)] = view.fill[c];
+      }
     }
   }
 }

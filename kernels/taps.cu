@@ -1,20 +1,8 @@
 // Builds the resampling weights in the references' own f64 arithmetic. vispipe/taps.py is its twin.
 // A block does one axis of one image, and a thread one output sample at a time.
-//
-// The passes work on quads: four neighbouring source samples, counted from the axis's `low`. An
-// output gets its first quad's number and, for each quad, four weights with 22 fractional bits.
-// These are split into three words by byte, ready for the four-byte dot product instruction.
+#include "bands.cuh"
 
-constexpr i32 BITS = 22;
 constexpr f64 PI = 3.141592653589793;
-
-DEVICE uint4* weights_of(const Axis& axis, u64 scratch) {
-  return reinterpret_cast<uint4*>(scratch + axis.weights);
-}
-
-DEVICE i32* starts_of(const Axis& axis, u64 scratch) {
-  return reinterpret_cast<i32*>(weights_of(axis, scratch) + i64(axis.quads) * axis.count);
-}
 
 // By its series: C libraries and CUDA differ in the last bit, this does not.
 DEVICE f64 sin_pi(f64 x) {
@@ -45,9 +33,8 @@ struct Window {
   f64 centre, shrink, total, largest;
 
   DEVICE Window(const Axis& axis, i32 output) : filter(axis.filter), total(0), largest(0) {
-    const f64 scale = f64(axis.length) / axis.resized;
-    centre = (output + 0.5) * scale;
-    shrink = 1 / most(scale, 1.0);
+    centre = (output + 0.5) * axis.scale;
+    shrink = 1 / most(axis.scale, 1.0);
     start = most(i32(centre - axis.support + 0.5), 0);
     stop = least(i32(centre + axis.support + 0.5), axis.length);
     for (i32 source = start; source < stop; source++) {
@@ -87,30 +74,28 @@ DEVICE i32 precision(const Axis& axis) {
 
 template <class Weigh>
 DEVICE void write_taps(const Axis& axis, u64 scratch, i32 kept, i32 start, i32 stop, Weigh weigh) {
-  const i32 first = (start - axis.low) / 4;
-  starts_of(axis, scratch)[kept] = first;
-  for (i32 quad = 0; quad < axis.quads; quad++) {
-    uint4 planes = {0, 0, 0, 0};
+  const Band band(axis, scratch, kept / BAND);
+  for (i32 quad = (start - axis.low) / 4; axis.low + 4 * quad < stop; quad++) {
+    u32 bytes[3] = {};
     for (i32 i = 0; i < 4; i++) {
-      const i32 source = axis.low + 4 * (first + quad) + i;
+      const i32 source = axis.low + 4 * quad + i;
       const u32 weight = source >= start && source < stop ? weigh(source) : 0;
-      planes.x |= (weight & 255) << 8 * i;
-      planes.y |= (weight >> 8 & 255) << 8 * i;
-      planes.z |= (weight >> 16 & 255) << 8 * i;
+#pragma unroll
+      for (i32 byte = 0; byte < 3; byte++) bytes[byte] |= byte_of(weight, byte) << 8 * i;
     }
-    weights_of(axis, scratch)[i64(quad) * axis.count + kept] = planes;
+#pragma unroll
+    for (i32 byte = 0; byte < 3; byte++) band.word(kept, quad, byte) = bytes[byte];
   }
 }
 
 DEVICE void write_picks(const Axis& axis, u64 scratch) {
-  const f64 step = f64(axis.length) / axis.resized;
-  f64 position = step * 0.5;
+  f64 position = axis.scale * 0.5;
   i32 reached = 0;
   for (i32 kept = threadIdx.x; kept < axis.count; kept += TAPS_THREADS) {
     i32 source = axis.first + kept;
     if (axis.filter == PICK_PILLOW) {
       // Pillow adds the step up, and the rounding errors decide ties.
-      for (; reached < source; reached++) position += step;
+      for (; reached < source; reached++) position += axis.scale;
       source = i32(position);
     } else if (axis.filter != COPY) {
       const f32 scale = f32(axis.length) / f32(axis.resized);
@@ -128,6 +113,10 @@ KERNEL(TAPS_THREADS) taps(const Resampling args) {
   const Axis axis = blockIdx.x % 2 ? job.view.down : job.view.across;
   const u64 scratch = job.scratch;
   if (axis.filter == OPENCV) return;
+  uint4* weights = Band(axis, scratch, 0).weights;
+  const i64 vectors = i64((axis.count + BAND - 1) / BAND) * axis.steps * Band::STEP_VECTORS;
+  for (i64 i = threadIdx.x; i < vectors; i += TAPS_THREADS) weights[i] = {};
+  __syncthreads();
   if (axis.filter < BOX) return write_picks(axis, scratch);
   const i32 bits = precision(axis);
   for (i32 kept = threadIdx.x; kept < axis.count; kept += TAPS_THREADS) {

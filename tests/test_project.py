@@ -14,8 +14,8 @@ import vispipe
 
 # A module imports only from its own line, or from those above.
 LAYERS = [
-    ["errors", "resources", "stats", "timings", "views"],
-    ["batcher", "dtypes", "limits", "schema"],
+    ["errors", "many", "resources", "stats", "timings"],
+    ["batcher", "dtypes", "limits", "schema", "views"],
     ["expr", "taps", "tensor_files"],
     ["elementary", "evaluate", "shapes"],
     ["stages", "rewrite"],

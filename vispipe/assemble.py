@@ -9,7 +9,7 @@ import numpy as np
 
 from vispipe import rows as image_rows
 from vispipe.backend import Result
-from vispipe.batch import Batch
+from vispipe.batch import Batch, Placement
 from vispipe.call import Call, Form
 from vispipe.decode import sources
 from vispipe.decode.arrays import Tensor
@@ -95,8 +95,10 @@ class Assembly:
                 good[position] = outcome
         framing, output, run = self.plan.framing, self.plan.config.output, self.call.run
         positions, rows = list(good), list(good.values())
-        cuts = [run.cuts[position - self.first] for position in good] if self.plan.is_image else []
-        facts = framing.facts(cuts) if framing.kind or output.extra else None
+        sizes = [run.sizes[position - self.first] for position in good] if run.sizes else []
+        facts = None
+        if framing.kind or output.extra:
+            facts = framing.facts(list(itertools.starmap(self.plan.cut, sizes)))
         each = edges = list(range(len(rows) + 1))
         if facts:
             edges = image_rows.edges(facts)
@@ -112,8 +114,9 @@ class Assembly:
                 kind, facts, run, self.timings, self.call.out.get(name) if rows else None
             )
             splits[name] = list(itertools.pairwise(by_row if kind == "pixel_mask" else each))
-        corners = facts.corners if facts and framing.kind == "pad" else 0
-        return Batch(results, splits, positions, errors, self.timings, (cuts, corners))
+        corners = facts.corners if facts and framing.kind == "pad" else None
+        placement = Placement(framing.geometry, sizes, corners)
+        return Batch(results, splits, positions, errors, self.timings, placement)
 
     def _execute(
         self, inputs: list[Any], positions: list[int], edges: list[int], facts: Facts | None

@@ -13,7 +13,7 @@ from vispipe.expr import Expr, Leaf
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
-from vispipe.views import Cut, View
+from vispipe.views import View
 
 T = TypeVar("T")
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
@@ -36,11 +36,17 @@ class Run(Protocol):
     """One batch on its way through a back end. Only `load` may be called from another thread."""
 
     @property
-    def cuts(self) -> Mapping[int, Cut]:
-        """For each image that has been loaded, what was made of it."""
+    def sizes(self) -> Mapping[int, tuple[int, int]]:
+        """The upright size of each image that has been loaded."""
 
-    def load(self) -> list[Any]:
-        """For each input an InputError, a Tensor, or a list with one for each view of its Cut."""
+    def load(self, early: bool = False) -> list[Any]:
+        """For each input an InputError, a Tensor, or a list with one for each view of its Cut.
+
+        If `early`, this may take for granted that the GPU can decode the files that it was given.
+        """
+
+    def amended(self) -> list[Any] | None:
+        """What an early `load` should have given, if it was wrong."""
 
     def adopt(self, array: Any) -> Tensor:
         """A per-call tensor."""

@@ -2,15 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vispipe.backend import Result
+from vispipe.config import Call
 from vispipe.dtypes import Array
 from vispipe.errors import InputError
+from vispipe.framing import cut_by
 from vispipe.timings import Timings
-from vispipe.views import Cut
+
+
+class Placement(NamedTuple):
+    """What it takes to find each image in its output. Tensors have no sizes."""
+
+    geometry: Sequence[Call] = ()
+    sizes: Sequence[tuple[int, int]] = ()
+    corners: Array | None = None  # within the padding
+
+    def of(self, k: int) -> "Placement":
+        corners = None if self.corners is None else self.corners[k : k + 1]
+        return Placement(self.geometry, self.sizes[k : k + 1], corners)
 
 
 class Batch(Mapping[str, Any]):
@@ -27,9 +40,9 @@ class Batch(Mapping[str, Any]):
         indices: list[int],
         errors: dict[int, InputError],
         timings: Timings,
-        placement: tuple[Sequence[Cut], Array | int] = ((), 0),
+        placement: Placement,
     ) -> None:
-        self._cuts, self._corners = placement
+        self._placement = placement
         self._results = results
         self._timings = timings
         self.splits = splits
@@ -63,9 +76,11 @@ class Batch(Mapping[str, Any]):
 
     @cached_property
     def _mappings(self) -> Array:
-        found = [cut.views[0].mapping() for cut in self._cuts] or [[(1, 0)] * 2] * len(self.indices)
-        mappings = np.array(found, float).reshape(-1, 2, 2)
-        mappings[:, :, 1] += self._corners
+        geometry, sizes, corners = self._placement
+        found = [cut_by(geometry, *size).views[0].mapping() for size in sizes]
+        mappings = np.array(found or [[(1, 0)] * 2] * len(self.indices), float).reshape(-1, 2, 2)
+        if corners is not None:
+            mappings[:, :, 1] += corners
         return mappings[:, ::-1]
 
     @property
@@ -99,5 +114,4 @@ def single_inputs(batch: Batch) -> Iterator[Batch]:
         rows = {name: splits[k] for name, splits in batch.splits.items()}
         results = {name: result.rows(*rows[name]) for name, result in batch._results.items()}
         splits = {name: [(0, stop - start)] for name, (start, stop) in rows.items()}
-        corners = batch._corners if isinstance(batch._corners, int) else batch._corners[k : k + 1]
-        yield Batch(results, splits, [0], {}, batch._timings, (batch._cuts[k : k + 1], corners))
+        yield Batch(results, splits, [0], {}, batch._timings, batch._placement.of(k))

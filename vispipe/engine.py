@@ -5,20 +5,21 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from vispipe.assemble import Assembly
 from vispipe.backend import Backend, Run, attempt
-from vispipe.batch import Batch, single_inputs, wait_for
+from vispipe.batch import Batch, Placement, single_inputs, wait_for
 from vispipe.batcher import Batcher
 from vispipe.call import Call
 from vispipe.decode import arrays, sources
-from vispipe.errors import InputError
+from vispipe.errors import Error, InputError
 from vispipe.limits import Limits
 from vispipe.plan import Plan
 from vispipe.stats import Stats
 from vispipe.timings import Timings
 
+T = TypeVar("T")
 Inputs = Mapping[str, Any] | None
 # Batches that `map` loads at once: while one is on the GPU, the CPU prepares the other.
 _AHEAD = 2
@@ -37,6 +38,21 @@ class _Request(NamedTuple):
     start: float
 
 
+def _hopefully(run: Run, assemble: Callable[[list[Any]], T]) -> T:
+    """The GPU seldom gives a file up, so the host need not wait to hear before it goes on."""
+    loaded = run.load(early=True)
+    try:
+        result = assemble(loaded)
+    except Error:
+        if (amended := run.amended()) is None:
+            raise
+    else:
+        if (amended := run.amended()) is None:
+            return result
+        del result  # frees its memory for the next
+    return assemble(amended)
+
+
 class Engine:
     def __init__(self, plan: Plan, backend: Backend, limits: Limits) -> None:
         self.plan, self.backend, self.stats = plan, backend, Stats()
@@ -48,20 +64,30 @@ class Engine:
         self, items: Any, inputs: Inputs, skip: bool, stream: Any, out: Mapping[str, Any]
     ) -> Batch:
         """`items` is a list, or an array that is a stack of them."""
-        start, timings = time.perf_counter(), Timings()
+        start = time.perf_counter()
         try:
             with self.backend.turn:
                 batch = None if isinstance(items, list) else self._stack(items, inputs, stream, out)
                 if batch is None:
-                    items = list(items)
-                    with self.backend.begin(items, timings, stream, ahead=False) as run:
-                        call = Call(self.plan, run, inputs, len(items), complete=True, out=out)
-                        batch = Assembly(call, items, run.load(), timings, skip).single()
+                    batch = self._list(list(items), inputs, skip, stream, out)
         except Exception as error:
             self.stats.count(0, [error])
             raise
         self.stats.count(len(batch.indices), batch.errors.values(), [time.perf_counter() - start])
         return batch
+
+    def _list(
+        self, items: list[Any], inputs: Inputs, skip: bool, stream: Any, out: Mapping[str, Any]
+    ) -> Batch:
+        timings = Timings()
+        with self.backend.begin(items, timings, stream, ahead=False) as run:
+            call = Call(self.plan, run, inputs, len(items), complete=True, out=out)
+
+            def assemble(loaded: list[Any]) -> Batch:
+                return Assembly(call, items, loaded, timings, skip).single()
+
+            # A first attempt could write to rows of the caller's buffer that the result leaves.
+            return assemble(run.load()) if out else _hopefully(run, assemble)
 
     def _stack(
         self, array: Any, inputs: Inputs, stream: Any, out: Mapping[str, Any]
@@ -79,7 +105,7 @@ class Engine:
                 return None
             result = call.execute(tensor, form, range(count), timings)
         splits = list(itertools.pairwise(range(count + 1)))
-        return Batch({name: result}, {name: splits}, list(range(count)), {}, timings)
+        return Batch({name: result}, {name: splits}, list(range(count)), {}, timings, Placement())
 
     def map(
         self, items: Iterator[Any], size: int, skip: bool, inputs: Inputs, stream: Any
@@ -113,22 +139,12 @@ class Engine:
         return self.batcher.submit(_Request(item, written, time.perf_counter()), timeout)
 
     def _merged(self, requests: list[_Request]) -> list[Batch | Exception]:
-        items, timings = [request.item for request in requests], Timings()
+        items = [request.item for request in requests]
         outcomes: dict[int, Batch | Exception] = {}
         try:
             for request in requests:
                 request.wait_until_written()
-            with (
-                self.backend.turn,
-                self.backend.begin(items, timings, self.backend.own_stream, False) as run,
-            ):
-                assembly = Assembly(
-                    Call(self.plan, run, None, len(items), True), items, run.load(), timings, True
-                )
-                # A request's result must not depend on its neighbours, as padding to theirs would.
-                batches = list(
-                    assembly.apart() if self.plan.framing.depends_on_batch else assembly.split()
-                )
+            batches = self._batches(items)
             for batch in batches:
                 wait_for(batch)  # so that it is ready on every stream
                 outcomes.update(zip(batch.indices, single_inputs(batch), strict=True))
@@ -138,12 +154,18 @@ class Engine:
             if len(requests) > 1:
                 raise
             outcomes[0] = error
-        errors, now = (
-            [x for x in outcomes.values() if isinstance(x, Exception)],
-            time.perf_counter(),
-        )
+        errors = [outcome for outcome in outcomes.values() if isinstance(outcome, Exception)]
+        now = time.perf_counter()
         self.stats.count(len(items) - len(errors), errors, [now - r.start for r in requests])
         return [outcomes[index] for index in range(len(items))]
+
+    def _batches(self, items: list[Any]) -> list[Batch]:
+        backend, timings = self.backend, Timings()
+        with backend.turn, backend.begin(items, timings, backend.own_stream, False) as run:
+            call = Call(self.plan, run, None, len(items), complete=True)
+            # A request's result must not depend on its neighbours, as padding to theirs would.
+            divide = Assembly.apart if self.plan.framing.depends_on_batch else Assembly.split
+            return _hopefully(run, lambda x: list(divide(Assembly(call, items, x, timings, True))))
 
     def close(self) -> None:
         self.batcher.close()

@@ -3,6 +3,7 @@
 from vispipe import dtypes
 from vispipe.cuda.execute import kernels_of
 from vispipe.expr import Expr, load, nodes
+from vispipe.framing import cut_by
 from vispipe.plan import Plan
 from vispipe.program import Multiply, Step
 from vispipe.shapes import Shapes
@@ -26,7 +27,7 @@ class Explanation:
         for number, value in enumerate(self.trace.values):
             name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
             if plan.is_image and number <= len(geometry):
-                views = plan.framing.resample(*self.size, geometry[:number]).views
+                views = cut_by(geometry[:number], *self.size).views
                 shapes = Shapes({source: (None, *max(view.size for view in views), 3)}, source)
             rows.append(_row(name, value, shapes))
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))

@@ -8,12 +8,27 @@ import numpy as np
 from vispipe.config import Call, Config
 from vispipe.errors import ConfigError, InputError, shape_text, unknown
 from vispipe.extras import EXTRAS, Facts
+from vispipe.many import largest, some
 from vispipe.stages import Kind, geometry, layout, tiles
 from vispipe.views import Cut, Tiles, View
 
 # If the geometry gives all of these one size, it gives every image that size.
 _PROBES = ((1, 1), (512, 512), (4999, 4999), (480, 640), (1001, 333), (5000, 7001))
 _FRAMING = (layout.pad, layout.patches, tiles.tiles, tiles.strips)
+
+
+def cut_by(calls: Sequence[Call], height: int, width: int) -> Cut:
+    """What these geometry stages make of an image."""
+    view: View | Tiles = View.whole(height, width)
+    for call in calls:
+        try:  # not `located`, since this runs for every new size
+            if isinstance(view, View):
+                view = call.stage.function(view, **call.arguments)
+            elif call.stage.function is not geometry.channel_order:
+                raise ConfigError("geometry cannot follow tiles")
+        except ConfigError as error:
+            raise ConfigError(f"{call.place}: {error}") from None
+    return Cut((height, width), (view,) if isinstance(view, View) else view.sheets)
 
 
 class Framing:
@@ -78,7 +93,7 @@ class Framing:
         sizes = set()
         for probe in _PROBES:
             try:
-                sizes.add(self.resample(*probe, self.geometry).views[0].size)
+                sizes.add(cut_by(self.geometry, *probe).views[0].size)
             except InputError:
                 continue
         size = self.fixed or (sizes.pop() if len(sizes) == 1 and not self.kind else None)
@@ -88,22 +103,10 @@ class Framing:
             )
         return size
 
-    def resample(self, height: int, width: int, calls: list[Call]) -> Cut:
-        view: View | Tiles = View.whole(height, width)
-        for call in calls:
-            try:  # not `located`, since this runs for every new size
-                if isinstance(view, View):
-                    view = call.stage.function(view, **call.arguments)
-                elif call.stage.function is not geometry.channel_order:
-                    raise ConfigError("geometry cannot follow tiles")
-            except ConfigError as error:
-                raise ConfigError(f"{call.place}: {error}") from None
-        return Cut((height, width), (view,) if isinstance(view, View) else view.sheets)
-
     def cut(self, height: int, width: int) -> Cut:
         """What becomes of an upright image of this size. Raises InputError if it cannot be used."""
-        cut = self.resample(height, width, self.geometry)
-        if (peak := max([view.peak_pixels() for view in cut.views])) > self.limit:
+        cut = cut_by(self.geometry, height, width)
+        if (peak := max([largest(view.peak_pixels()) for view in cut.views])) > self.limit:
             raise InputError(
                 f"its {width}x{height} pixels would grow to {peak:,} in the resize, "
                 f"above [input] max_pixels = {self.limit:,}"
@@ -113,15 +116,15 @@ class Framing:
         return cut
 
     def _check_fit(self, size: tuple[int, int], fixed: tuple[int, int]) -> None:
-        if self.kind == "pad" and (size[0] > fixed[0] or size[1] > fixed[1]):
+        if self.kind == "pad" and some((size[0] > fixed[0]) | (size[1] > fixed[1])):
             raise InputError(f"it is {shape_text(size)}, larger than pad's {shape_text(fixed)}")
         if self.kind == "patches":
             unit, count = fixed[0] * self.merge, size[0] * size[1] // fixed[0] ** 2
-            if size[0] % unit or size[1] % unit:
+            if some(size[0] % unit + size[1] % unit):
                 raise InputError(
                     f"it is {shape_text(size)}, but its sides must be multiples of {unit}"
                 )
-            if count > self.keys.get("pad_to", count):
+            if some(count > self.keys.get("pad_to", count)):
                 raise InputError(
                     f"it has {count} patches, more than pad_to = {self.keys['pad_to']}"
                 )

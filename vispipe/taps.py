@@ -61,8 +61,6 @@ _SHAPES: dict[str, Callable[[Array], Array]] = {
 def picks(axis: Axis) -> Array:
     """The source sample of each kept output, for the filters that copy one."""
     outputs = np.arange(axis.first, axis.first + axis.kept)
-    if axis.filter == "copy":
-        return outputs
     if axis.filter == "pick_pillow":
         # Pillow adds the step up, and the rounding errors decide ties.
         steps = np.full(axis.first + axis.kept, axis.length / axis.resized)
@@ -71,7 +69,7 @@ def picks(axis: Axis) -> Array:
     else:
         scale = float(np.float32(axis.length) / np.float32(axis.resized))
         positions = (outputs + 0.5 * (axis.filter != "pick_floor")) * scale  # exact, so far
-        if axis.filter == "pick_centre_fused":
+        if axis.fused:
             positions = np.maximum((positions - 0.5).astype(np.float32), 0).astype(np.float64) + 0.5
         positions = positions.astype(np.float32)
     return np.minimum(positions.astype(np.int64), axis.length - 1)

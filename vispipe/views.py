@@ -1,21 +1,13 @@
-"""Geometry as data: which source pixels make an output rectangle, and by which arithmetic."""
+"""Geometry as data: which source pixels make an output rectangle, and by which arithmetic.
+
+Any number here may be an array that holds one for each image of a batch: see `many`.
+"""
 
 from typing import NamedTuple
 
-# The order is shared with kernels/taps.cu. "pick" filters copy one source sample.
-FILTERS = (
-    "opencv",
-    "copy",
-    "pick_pillow",
-    "pick_floor",
-    "pick_centre",
-    "pick_centre_fused",
-    "box",
-    "bilinear",
-    "hamming",
-    "bicubic",
-    "lanczos",
-)
+from vispipe.many import choose, greater, lesser, some, truncated
+
+# The filters that blend. Beside them are "opencv", and those that "pick" one source sample.
 RADIUS = {"box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 MAX_SIDE = 1 << 24
 Colour = tuple[int, int, int]
@@ -37,32 +29,40 @@ class Axis(NamedTuple):
     extent: int
     filter: str = "copy"
     short_weights: bool = False  # torchvision's int16 weights, not Pillow's 22 fractional bits
+    fused: bool = False  # torch's other arithmetic for "pick_centre"
 
     @staticmethod
     def whole(length: int) -> "Axis":
         return Axis(0, length, length, 0, length, 0, length)
 
+    @property
+    def copies(self) -> bool:
+        """OpenCV has only one pass, and so cannot leave an axis out."""
+        return self.filter != "opencv" and self.length == self.resized
+
     def window(self, start: int, extent: int) -> "Axis":
         """Output samples start..start+extent, which may reach past either end."""
-        origin, length, resized, first, kept, offset, _, filter, short = self
-        low, high = max(start, offset), min(start + extent, offset + kept)
-        first += low - offset
-        return Axis(origin, length, resized, first, high - low, low - start, extent, filter, short)
+        origin, length, resized, first, kept, offset, _, *method = self
+        low, high = greater(start, offset), lesser(start + extent, offset + kept)
+        placed = first + low - offset, high - low, low - start, extent
+        return Axis._make((origin, length, resized, *placed, *method))
 
     def support(self) -> float:
         """How far from its centre an output sample reads."""
-        scale = self.length / self.resized
-        return RADIUS.get(self.filter, 0.0) * (scale if scale > 1 else 1.0)
+        scale: float = greater(self.length, self.resized) / self.resized
+        return RADIUS.get(self.filter, 0.0) * scale
+
+    def margin(self) -> float:
+        """`support`, and room for the pick filters, which place samples with rounding errors."""
+        margin: float = choose(self.copies, 0.0, self.support() + 1 + self.length / 2**22)
+        return margin
 
     def reach(self) -> tuple[int, int]:
         """A range of samples, counted from `origin`, that holds all that the kept outputs read."""
-        _, length, resized, first, kept, _, _, filter, _ = self
-        if filter == "copy":
-            return first, first + kept
-        # The margin covers the pick filters, which place samples with rounding errors.
-        scale, margin = length / resized, self.support() + 1 + length / 2**22
-        low, high = int(first * scale - margin), int((first + kept) * scale + margin) + 1
-        return (low if low > 0 else 0), (high if high < length else length)
+        scale, margin = self.length / self.resized, self.margin()
+        low = truncated(self.first * scale - margin)
+        high = truncated((self.first + self.kept) * scale + margin) + (margin > 0)
+        return greater(low, 0), lesser(high, self.length)
 
 
 class View(NamedTuple):
@@ -84,17 +84,19 @@ class View(NamedTuple):
 
     @property
     def has_border(self) -> bool:
-        return self.size != (self.rows.kept, self.columns.kept)
+        return (self.rows.extent != self.rows.kept) | (self.columns.extent != self.columns.kept)
 
     @property
     def is_crop(self) -> bool:
         """Whether this only cuts a rectangle out of its input."""
-        return self.rows.filter == self.columns.filter == "copy" and not self.has_border
+        return self.rows.copies & self.columns.copies & (self.has_border == 0)
 
     def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
         """What lies past the edges gets the colour `fill`."""
         rows, columns = self.rows.window(top, height), self.columns.window(left, width)
-        if self.has_border and (fill != self.fill or rows.kept <= 0 or columns.kept <= 0):
+        if some(self.has_border) and (
+            fill != self.fill or some(lesser(rows.kept, columns.kept) <= 0)
+        ):
             return View.whole(*self.size, parent=self).window(top, left, height, width, fill)
         return View(rows, columns, self.rows_first, self.parent, fill)
 
@@ -113,11 +115,19 @@ class View(NamedTuple):
 
     def peak_pixels(self) -> int:
         """About the largest image that is made on the way."""
-        first, second = (self.rows, self.columns) if self.rows_first else (self.columns, self.rows)
-        # Between the passes, only the rows that the second one reads are kept.
-        between = min(second.length, (second.kept + 8) * (second.length // second.resized + 1))
-        own = max(first.kept * between, first.extent * second.extent)
-        return max(own, self.parent.peak_pixels()) if self.parent else own
+
+        def between(first: Axis, second: Axis) -> int:
+            """Only the lines that the second pass reads are kept."""
+            lines: int = lesser(
+                second.length, (second.kept + 8) * (second.length // second.resized + 1)
+            )
+            return first.kept * lines
+
+        rows, columns = self.rows, self.columns
+        own = choose(self.rows_first, between(rows, columns), between(columns, rows))
+        earlier = self.parent.peak_pixels() if self.parent else 0
+        peak: int = greater(greater(own, rows.extent * columns.extent), earlier)
+        return peak
 
 
 class Tiles(NamedTuple):

@@ -33,6 +33,7 @@ SANITIZE = bool(os.environ.get("VISPIPE_SANITIZE"))
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
 # A misaligned vector access faults on a GPU, so it must here.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-gnu-unique"]
+FLAGS += ["-fcf-protection=none"]  # a shadow stack would forbid jumps between fibers
 FLAGS += ["-fsanitize=address,bounds,shift-exponent,integer-divide-by-zero"] * SANITIZE
 FLAGS += ["--param=asan-stack=0"] * SANITIZE  # it cannot follow fibers
 

@@ -21,7 +21,7 @@ static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 namespace shim {
 constexpr unsigned MAX_THREADS = 256, STACK = 1 << 17;
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
-static ucontext_t scheduler, fibers[MAX_THREADS];
+static ucontext_t scheduler;
 static State states[MAX_THREADS];
 static char stacks[MAX_THREADS][STACK];
 static unsigned long long mailbox[MAX_THREADS][2];
@@ -32,17 +32,32 @@ static void (*body)();
 
 static unsigned in_order(unsigned i, unsigned count) { return backwards ? count - 1 - i : i; }
 
+#ifdef __SANITIZE_ADDRESS__
+static ucontext_t fibers[MAX_THREADS], &home = scheduler;
+static void hand_over(ucontext_t& from, ucontext_t& to) { swapcontext(&from, &to); }
+static void start(ucontext_t& fresh) { swapcontext(&scheduler, &fresh); }
+#else  // swapcontext makes a system call, which would be most of the tests' time
+static void *fibers[MAX_THREADS][5], *home[5];
+__attribute__((noinline)) static void resume(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) static void hand_over(void** from, void** to) {
+  if (!__builtin_setjmp(from)) resume(to);
+}
+__attribute__((noinline)) static void start(ucontext_t& fresh) {
+  if (!__builtin_setjmp(home)) setcontext(&fresh);
+}
+#endif
+
 static void park(State state) {
   states[threadIdx.x] = state;
-  swapcontext(&fibers[threadIdx.x], &scheduler);
+  hand_over(fibers[threadIdx.x], home);
 }
 
 // A thread that ends without parking hands its fiber to the next one, which saves most switches.
 static void fiber() {
   for (;;) {
     body();
+    if (started == threads) park(DONE);
     states[threadIdx.x] = DONE;
-    if (started == threads) return;
     threadIdx.x = in_order(started++, threads);
   }
 }
@@ -67,7 +82,7 @@ static void run_block() {
     context.uc_link = &scheduler;
     makecontext(&context, fiber, 0);
     threadIdx.x = in_order(started++, threads);
-    swapcontext(&scheduler, &context);
+    start(context);
   }
   for (;;) {
     bool moved = false;
@@ -76,7 +91,7 @@ static void run_block() {
     if (!moved) break;
     for (unsigned i = 0; i < threads; i++) {
       threadIdx.x = in_order(i, threads);
-      if (states[threadIdx.x] == READY) swapcontext(&scheduler, &fibers[threadIdx.x]);
+      if (states[threadIdx.x] == READY) hand_over(home, fibers[threadIdx.x]);
     }
   }
   for (unsigned t = 0; t < threads; t++) {
@@ -132,12 +147,22 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
-inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
-  for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255);
-  return sum;
-}
-
-inline int dot_signed(unsigned a, unsigned b, int sum) {
-  for (int i = 0; i < 32; i += 8) sum += int(a >> i & 255) * (signed char)(b >> i);
-  return sum;
+// Stands for the tensor cores in kernels/bands.cuh, with the operand layout of mma.m16n8k32.
+template <bool SIGNED> void multiply(uint4 a, const uint2 (&b)[4], int (&sums)[4][4]) {
+  struct Operands { unsigned char a[4][4], b[4][2][4]; };
+  static Operands shared[2][shim::MAX_THREADS];
+  const unsigned lane = threadIdx.x % 32;
+  Operands* warp = shared[shim::turns[threadIdx.x]++ % 2] + threadIdx.x - lane;
+  memcpy(warp[lane].a, &a, sizeof a), memcpy(warp[lane].b, b, sizeof b);
+  shim::park(shim::AT_WARP);
+  for (int t = 0; t < 4; t++) {
+    for (int i = 0; i < 16; i++) {
+      const int word = i / 4, byte = warp[lane / 4 * 4 + t].a[word][i % 4];
+      const int weight = SIGNED ? (signed char)byte : byte;
+      for (int j = 0; weight && j < 8; j++) {
+        const int sample = warp[(lane % 4 * 2 + j % 2) * 4 + t].b[j / 2][word / 2][i % 4];
+        sums[j / 2][word % 2 * 2 + j % 2] += weight * sample;
+      }
+    }
+  }
 }

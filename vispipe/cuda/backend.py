@@ -9,10 +9,11 @@ from vispipe.backend import Bound, Result, Workers, attempt, check_buffer
 from vispipe.cuda import jpeg, patches, resample
 from vispipe.cuda.driver import Driver
 from vispipe.cuda.execute import Execution, Executor, kernels_of, stacked
+from vispipe.cuda.groups import MAX_PARTS, Groups
 from vispipe.cuda.loading import Loading
 from vispipe.cuda.memory import Scratch
 from vispipe.cuda.results import DeviceResult
-from vispipe.cuda.routing import Routing
+from vispipe.cuda.routing import Routing, works_for
 from vispipe.cuda.workspace import Workspaces
 from vispipe.decode import arrays, sources
 from vispipe.decode.arrays import DeviceArray, Tensor
@@ -24,7 +25,7 @@ from vispipe.plan import Plan
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
-from vispipe.views import Cut, View
+from vispipe.views import View
 
 
 class CudaBackend:
@@ -90,7 +91,9 @@ class CudaRun:
         self.space.stream = self.space.own_stream if ahead else stream
         self.producers: dict[int, Any] = {}
         self.items = self._describe(items)
-        self.cuts: dict[int, Cut] = {}
+        self.sizes: dict[int, tuple[int, int]] = {}
+        self._loading: Loading | None = None
+        self._parts = 1 if ahead else MAX_PARTS  # batches that load ahead overlap each other
 
     def _describe(self, items: Sequence[Any]) -> list[Any]:
         """Replace arrays on the device by descriptions, and queue our work behind their writers."""
@@ -116,32 +119,42 @@ class CudaRun:
         self._order(self.space.stream, self.stream)
         self.space.stream = self.stream
 
-    def load(self) -> list[Any]:
+    def load(self, early: bool = False) -> list[Any]:
         backend = self.backend
         with self.driver.active():
-            if backend.plan.is_image:
-                loading = self._loading()
-                self.cuts = loading.cuts
-                return loading.run(self.items)
-            loaded: list[Any] = [
-                item
-                if isinstance(item, DeviceArray | InputError)
-                else attempt(sources.tensor, item, self.timings)
-                for item in self.items
-            ]
-            hosts = {
-                i: x for i, x in enumerate(loaded) if not isinstance(x, DeviceArray | InputError)
-            }
-            if hosts:
-                with self.space.timed(self.timings, "upload"):
-                    uploaded = self.space.upload_arrays(list(hosts.values()), self.space.kept)
-                for index, tensor in zip(hosts, uploaded, strict=True):
-                    loaded[index] = tensor
-            return loaded
+            if not backend.plan.is_image:
+                return self._tensors()
+            self._loading = loading = Loading(backend.routing, self._groups(), backend.workers)
+            self.sizes = loading.sizes
+            loading.start(self.items)
+            if loading.decoding or not early:
+                loading.finish()
+            return [loading.results[index] for index in range(len(self.items))]
 
-    def _loading(self) -> Loading:
+    def amended(self) -> list[Any] | None:
+        with self.driver.active():
+            if self._loading and self._loading.finish():
+                return [self._loading.results[index] for index in range(len(self.items))]
+        return None
+
+    def _tensors(self) -> list[Any]:
+        loaded: list[Any] = [
+            item
+            if isinstance(item, DeviceArray | InputError)
+            else attempt(sources.tensor, item, self.timings)
+            for item in self.items
+        ]
+        hosts = {i: x for i, x in enumerate(loaded) if not isinstance(x, DeviceArray | InputError)}
+        if hosts:
+            with self.space.timed(self.timings, "upload"):
+                uploaded = self.space.upload_arrays(list(hosts.values()), self.space.kept)
+            for index, tensor in zip(hosts, uploaded, strict=True):
+                loaded[index] = tensor
+        return loaded
+
+    def _groups(self) -> Groups:
         backend = self.backend
-        return Loading(backend.routing, self.space, backend.scratch, backend.workers, self.timings)
+        return Groups(backend.routing, self.space, backend.scratch, self.timings, self._parts)
 
     def adopt(self, array: Any) -> Tensor:
         with self.driver.active():
@@ -156,7 +169,10 @@ class CudaRun:
     def resample(self, images: list[Any], views: list[View]) -> list[Tensor]:
         with self.driver.active():
             self._join_caller()
-            return self._loading().resample(images, views)
+            groups, works = self._groups(), [works_for([v], 1, v.size)[0] for v in views]
+            needs = [work.scratch_bytes for work in works]
+            groups.run(zip(range(len(images)), images, works, needs, strict=True))
+            return [groups.results[index] for index in range(len(images))]
 
     def patches(
         self, images: list[Any], size: int, group: int, edges: list[int], timings: Timings
@@ -211,6 +227,8 @@ class CudaRun:
         self.close()
 
     def close(self) -> None:
+        if self._loading:
+            self._loading.cancel()
         with self.driver.active():
             self._join_caller()
             self.space.done = self.driver.record(self.stream)

@@ -2,17 +2,18 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vispipe.cuda.driver import Kernel
-from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end, table_of
+from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end
+from vispipe.cuda.resample import Window
 from vispipe.cuda.workspace import Workspace
-from vispipe.decode.jpeg import MAX_SEGMENTS, UNUSUAL, Frame, Sampling
+from vispipe.decode.jpeg import MAX_SEGMENTS, UNUSUAL
 from vispipe.decode.orientation import TURNS
 from vispipe.dtypes import Array
+from vispipe.many import choose, greater, lesser
 
 MAX_FILE_BYTES = 1 << 27  # bit positions are 32-bit numbers, with room to spare
 # Why the kernels gave an image up; where several apply, the last one listed is reported.
@@ -32,6 +33,7 @@ _GROUP_CHUNKS, _LEAD_CHUNKS = 180, 12  # as many as fit five groups in one multi
 _MAX_ROUNDS, _REPAIRS = 96, 2
 _TABLES_BYTES, _TILE_RECORD_BYTES, _CHUNK_RECORD_BYTES = 24560, 12, 12
 _GROUP_BYTES = _GROUP_CHUNKS * _CHUNK_BITS // 8
+_UNITS = np.array([_TILE_BYTES, _GROUP_BYTES])
 
 
 def _integers(*names: str) -> dict[str, str]:
@@ -96,84 +98,68 @@ _GUESS, _REPAIR, _INDEX = (
 IDCT = Kernel(SOURCE, "jpeg_idct", _IDCT_THREADS)
 
 
-class PackedFrame(NamedTuple):
-    """All that depends on the frame header and the View, but not on the data."""
-
-    record: bytes
-    blocks: int
-    scratch_bytes: int  # less what grows with the file: see `stream_bytes`
+# For each of a turn's three properties, a bit for each orientation that has it.
+_TURN_MASKS = [sum(does[i] << turn for turn, does in TURNS.items()) for i in range(3)]
 
 
-@lru_cache(maxsize=64)
-def _mcu(sampling: Sampling) -> tuple[Sequence[tuple[int, ...]], int, int, int]:
-    """The first five fields of each Component; and an MCU's blocks, width and height."""
-    most_across, most_down = map(max, (1, 1), *sampling)
-    components, blocks = [], 0
-    for across, down in sampling:
-        components.append((across, down, blocks, most_across // across, most_down // down))
-        blocks += across * down
-    return components, blocks, 8 * most_across, 8 * most_down
+def pack_frame(
+    height: int, width: int, sampling: int, turn: int, window: Window, count: int
+) -> tuple[list[bytes], int, int]:
+    """All that depends on the frame headers and Views of `count` files, but not on their data.
 
+    `window` is what is needed of the upright image. Gives the records, the 8x8 blocks, and the
+    scratch memory less what grows with the file: see `stream_bytes`.
+    """
+    swap, *flips = (mask >> turn & 1 for mask in _TURN_MASKS)
+    flip_y, flip_x = choose(swap, flips[1], flips[0]), choose(swap, flips[0], flips[1])
+    top, bottom, left, right = (choose(swap, window[i ^ 2], window[i]) for i in range(4))
+    top, rows = choose(flip_y, height - bottom, top), bottom - top
+    left, right = choose(flip_x, width - right, left) & -8, choose(flip_x, width - left, right)
+    columns = aligned(right, 8) - left
 
-def _needed_blocks(low: int, high: int, factor: int, side: int) -> tuple[int, int, int]:
-    """Along one axis of a component: its samples, its first needed block, and how many."""
-    samples, margin = -(-side // factor), factor == 2  # doubling blends in the neighbours
-    first, last = low // factor - margin, (high - 1) // factor + margin
-    first, last = (first if first > 0 else 0) >> 3, (last if last < samples else samples - 1) >> 3
-    return samples, first, last + 1 - first
+    factors = [(sampling >> 8 * c + 4 & 15, sampling >> 8 * c & 15) for c in range(3)]
+    most_across, most_down = (greater(a, greater(b, c)) for a, b, c in zip(*factors, strict=True))
+    components: list[Any] = []
+    used = idct_blocks = mcu_blocks = 0
+    for across, down in factors:  # a grey file's other two components have no blocks
+        widening, heightening = most_across // greater(across, 1), most_down // greater(down, 1)
+        own_width, x, own_columns = _needed_blocks(left, columns, widening, width)
+        own_height, y, own_rows = _needed_blocks(top, rows, heightening, height)
+        components += used, across, down, mcu_blocks, widening, heightening, own_width, own_height
+        components += y, x, own_rows, own_columns, idct_blocks
+        needed = own_rows * own_columns * (across > 0)
+        used, mcu_blocks = used + 64 * needed, mcu_blocks + across * down
+        idct_blocks = idct_blocks + blocks_for(needed, _IDCT_THREADS)
 
+    # Grey is read from its plane, as three equal channels.
+    is_colour = sampling > 0xFF
+    plane = rows * columns * is_colour
+    colour_blocks = blocks_for(blocks_for(rows, _COLOUR_ROWS) * columns // 8, _THREADS) * is_colour
+    corner = choose(is_colour, used - top * columns, -(top & -8) * columns) - left
+    corner = corner + flip_y * (height - 1) * columns + flip_x * (width - 1)
+    y_stride, x_stride = columns * (1 - 2 * flip_y), 1 - 2 * flip_x
 
-def pack_frame(frame: Frame, turn: int, window: tuple[int, int, int, int]) -> PackedFrame:
-    """`window` is the top, bottom, left and right of what is needed of the upright image."""
-    height, width, sampling = frame
-    swap, *flips = TURNS[turn]
-    size = (width, height) if swap else (height, width)
-    top, bottom, left, right = window
-    if flips[0]:
-        top, bottom = size[0] - bottom, size[0] - top
-    if flips[1]:
-        left, right = size[1] - right, size[1] - left
-    if swap:
-        top, bottom, left, right = left, right, top, bottom
-    left, right = left & -8, (right + 7) & -8
-    layout, mcu_blocks, mcu_width, mcu_height = _mcu(sampling)
-    mcus_across = -(-width // mcu_width)
-    mcus = mcus_across * -(-height // mcu_height)
-
-    components, used, idct_blocks = [], 0, 0
-    for fields in layout:
-        across, x, columns = _needed_blocks(left, right, fields[3], width)
-        down, y, rows = _needed_blocks(top, bottom, fields[4], height)
-        components.append(
-            _COMPONENT.pack(used, *fields, across, down, y, x, rows, columns, idct_blocks)
-        )
-        used += 64 * rows * columns
-        idct_blocks += -(-rows * columns // _IDCT_THREADS)
-
-    rows, columns = bottom - top, right - left
-    if len(components) == 1:  # grey is read from its plane, as three equal channels
-        components += [_COMPONENT.pack(*[0] * 12, idct_blocks)] * 2
-        rgb, corner, plane, colour_blocks = 0, -(top // 8 * 8 * columns + left), 0, 0
-    else:
-        rgb, corner, plane = used, used - (top * columns + left), rows * columns
-        colour_blocks = blocks_for(blocks_for(rows, _COLOUR_ROWS) * columns // 8, _THREADS)
-    blocks, positions = mcus * mcu_blocks, used + 3 * plane + 4 * mcus
-    record = _FRAME.pack(
-        *(used + 3 * plane, positions, positions + 4 * blocks, rgb),
-        *(len(sampling), mcus_across, mcu_blocks, blocks),
-        *(top, left, rows, columns, b"".join(components)),
-    )
-
-    strides = [1, columns] if swap else [columns, 1]
-    for axis, flip in enumerate(flips):
-        if flip:
-            corner += (size[axis] - 1) * strides[axis]
-            strides[axis] *= -1
+    mcus_across = blocks_for(width, 8 * most_across)
+    mcus = mcus_across * blocks_for(height, 8 * most_down)
+    blocks, segment_ends = mcus * mcu_blocks, used + 3 * plane
+    positions = segment_ends + 4 * mcus
     own = aligned(positions + 6 * blocks)
-    record = _FILE.pack(
-        0, 0, idct_blocks, colour_blocks, own, 0, 0, corner, *strides, plane, record
-    )
-    return PackedFrame(record, blocks, own + _TABLES_BYTES + 3 * _TILE_BYTES)
+    fields = [
+        *(0, 0, idct_blocks, colour_blocks, own, 0, 0, corner),
+        *(choose(swap, x_stride, y_stride), choose(swap, y_stride, x_stride), plane),
+        *(segment_ends, positions, positions + 4 * blocks, used),
+        *(1 + 2 * is_colour, mcus_across, mcu_blocks, blocks, top, left, rows, columns),
+        *components,
+    ]
+    return _FILE.pack_each(fields, count), blocks, own + _TABLES_BYTES + 3 * _TILE_BYTES
+
+
+def _needed_blocks(low: int, length: int, factor: int, side: int) -> tuple[int, int, int]:
+    """Along one axis of a component: its samples, its first needed block, and how many."""
+    samples, margin = blocks_for(side, factor), factor == 2  # doubling blends in the neighbours
+    first = greater(low // factor - margin, 0) >> 3
+    last = lesser((low + length - 1) // factor + margin, samples - 1) >> 3
+    return samples, first, last + 1 - first
 
 
 def stream_bytes(file_bytes: int) -> int:
@@ -187,14 +173,15 @@ def decode(
     addresses: Sequence[int],
     sizes: Sequence[int],
     scratch: int,
-) -> tuple[Array, Callable[[], list[int]]]:
+) -> tuple[Array, int, Callable[[], list[int]]]:
     """Queue the decoding of files on the device.
 
-    Gives the images' addresses and strides, and a function that waits for their verdicts.
+    Gives the images' addresses and strides, the end of the scratch memory that it takes, and a
+    function that waits for the verdicts.
     """
-    files, count = table_of(frames), len(frames)
+    files, count = _FILE.table(frames), len(frames)
     files[:, 5], files[:, 6] = addresses, sizes
-    files[:, :2] = files[:, 6:7] // np.array([_TILE_BYTES, _GROUP_BYTES]) + 1
+    files[:, :2] = files[:, 6:7] // _UNITS + 1
     tiles, groups, idct, colour, used = lay_end_to_end(files[:, :5])
     table = space.put(files.tobytes() + bytes(4 * count), space.inbox)
     verdicts, tables = table + files.nbytes, scratch + used
@@ -227,4 +214,4 @@ def decode(
         return memoryview(ctypes.string_at(mailbox, 4 * count)).cast("I").tolist()
 
     files[:, 7] += files[:, 4] + scratch
-    return files[:, 7:11], wait
+    return files[:, 7:11], aligned(chunks + groups * _GROUP_CHUNKS * _CHUNK_RECORD_BYTES), wait

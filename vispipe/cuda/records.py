@@ -2,6 +2,8 @@
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,22 +22,49 @@ class Record:
         self.name = name
         lines, layout = [], ""
         self._inner: list[Record] = []
+        self._codes: list[str] = []  # one for each scalar at any depth, and "0q" for padding
         for field, spec in fields.items():
             kind, count = spec if isinstance(spec, tuple) else (spec, None)
             if isinstance(kind, Record):
                 self._inner.append(kind)
+                self._codes += ["0q", *kind._codes * (count or 1)]
                 layout += f"0q{kind.size * (count or 1)}s"
             else:
+                self._codes += _CODES[kind] * (count or 1)
                 layout += f"{count or 1}{_CODES[kind]}"
             suffix = "" if count is None else f"[{count}]"
             lines.append(f"  {getattr(kind, 'name', kind)} {field}{suffix};\n")
-        packer = struct.Struct(f"@{layout}0q")
-        self.size: int = packer.size
-        self.pack = packer.pack
+        self._codes.append("0q")
+        self._flat = struct.Struct("".join(self._codes))
+        self.size: int = self._flat.size
+        self.pack = struct.Struct(f"{layout}0q").pack
         self._text = (
             f"struct __align__(8) {name} {{\n{''.join(lines)}}};\n"
             f"static_assert(sizeof({name}) == {self.size});\n"
         )
+
+    @cached_property
+    def _slots(self) -> list[tuple[str, int]]:
+        """Each scalar's type, and its index among elements of that type's size."""
+        return [
+            (code, struct.calcsize("".join(self._codes[: n + 1])) // struct.calcsize(code) - 1)
+            for n, code in enumerate(self._codes)
+            if code != "0q"
+        ]
+
+    def pack_each(self, scalars: Sequence[Any], count: int) -> list[bytes]:
+        """`count` records, from the scalars at all depths. An array has one for each record."""
+        if count == 1:
+            return [self._flat.pack(*scalars)]
+        table = np.zeros((count, self.size), np.uint8)
+        columns = {code: table.view(code).T for code in _CODES.values()}
+        for (code, index), value in zip(self._slots, scalars, strict=True):
+            columns[code][index] = value
+        return list(table.view(f"V{self.size}")[:, 0].tolist())
+
+    def table(self, records: Sequence[bytes]) -> Array:
+        """Packed records as rows of 64-bit words, to fill in a field of all of them at once."""
+        return np.frombuffer(bytearray().join(records), np.int64).reshape(-1, self.size // 8)
 
     def texts(self) -> list[str]:
         return [text for inner in self._inner for text in inner.texts()] + [self._text]
@@ -50,21 +79,19 @@ def declarations(constants: Mapping[str, int], *records: Record) -> str:
     return '#include "prelude.cuh"\n' + numbers + "".join(structs)
 
 
-def table_of(records: Sequence[bytes]) -> Array:
-    """Packed records as rows of 64-bit words, to fill in a field of all of them at once."""
-    return np.frombuffer(bytearray().join(records), np.int64).reshape(len(records), -1)
-
-
 def lay_end_to_end(sizes: Array) -> list[int]:
     """Turn each column of sizes into offsets, in place. Gives the columns' totals."""
+    if len(sizes) == 1:
+        totals, sizes[0] = sizes[0].tolist(), 0
+        return list(totals)
     ends = sizes.cumsum(axis=0)
     np.subtract(ends, sizes, out=sizes)
     return list(ends[-1].tolist())
 
 
 def aligned(size: int, alignment: int = 16) -> int:
-    return -(-size // alignment) * alignment
+    return (size + (alignment - 1)) & -alignment
 
 
 def blocks_for(count: int, each: int) -> int:
-    return -(-count // each)
+    return (count + (each - 1)) // each

@@ -1,26 +1,30 @@
 """Launches kernels/resample.cu: a few launches for each level of resizing, whatever the batch."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vispipe.cuda.driver import Kernel
-from vispipe.cuda.records import Record, blocks_for, declarations, lay_end_to_end, table_of
+from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_end_to_end
 from vispipe.cuda.workspace import Workspace
 from vispipe.decode.arrays import DeviceArray
 from vispipe.dtypes import U8, Array
-from vispipe.views import FILTERS, Axis, View
+from vispipe.many import choose, greater, lesser, truncated
+from vispipe.views import RADIUS, Axis, View
 
-_TAPS_THREADS, _PASS_THREADS, _ROW_QUADS, _DOWN_ROWS, _BORDER_BLOCKS = 256, 128, 16, 4, 32
+_TAPS_THREADS, _PASS_THREADS, _BORDER_BLOCKS = 256, 128, 32
+_BAND, _STEP_BYTES = 16, 1536  # see kernels/bands.cuh
+_WARP_LINES = 64
 
 _AXIS = Record(
     "Axis",
-    support="f64",
+    **dict.fromkeys(("scale", "support", "margin"), "f64"),
     weights="i64",  # offsets count from the job's scratch memory
     target_stride="i64",
     **dict.fromkeys(("origin", "length", "resized", "first", "count", "low", "high"), "i32"),
-    **dict.fromkeys(("filter", "short_weights", "quads"), "i32"),
+    **dict.fromkeys(("filter", "short_weights", "steps"), "i32"),
 )
 _VIEW = Record(
     "View",
@@ -30,113 +34,115 @@ _VIEW = Record(
     target_offset="i64",
     plane="i64",
     fill=("u32", 3),
-    height="i32",
-    width="i32",
-    top="i32",
-    left="i32",
-    swapped="i32",
+    **dict.fromkeys(("height", "width", "top", "left", "swapped"), "i32"),
 )
-# A packed View holds sizes in the first five fields; a batch turns them into positions.
+# A packed View holds sizes in the first six fields; a batch turns them into positions.
 _JOB = Record(
     "Job",
-    **dict.fromkeys(
-        ("target", "scratch", "first_across", "first_down", "first_opencv", "source"), "i64"
-    ),
+    **dict.fromkeys(("target", "scratch"), "i64"),
+    **dict.fromkeys(("first_border", "first_opencv", "first_across", "first_down"), "i64"),
+    source="i64",
     strides=("i64", 3),
+    # For the host: 0 for a result, 1 for its parent, and so on; the target's height, width, plane.
+    depth="i64",
+    layout=("i64", 3),
     view=_VIEW,
 )
+_TARGET, _SCRATCH, _DEPTH = 0, 1, 10
+_MEMORY, _BLOCKS, _PLACE, _LAYOUT = slice(0, 2), slice(2, 6), slice(6, 10), slice(11, 14)
 _ARGUMENTS = Record("Resampling", jobs="u64", count="i32")
-_FILTER_CODES = {name: code for code, name in enumerate(FILTERS)}
-_CONSTANTS = {name.upper(): code for name, code in _FILTER_CODES.items()} | {
+_PICKS = ("pick_pillow", "pick_floor", "pick_centre", "pick_centre_fused")
+_CODES = {name: code for code, name in enumerate(("opencv", "copy", *_PICKS, *RADIUS))}
+_CONSTANTS = {name.upper(): code for name, code in _CODES.items()} | {
     "TAPS_THREADS": _TAPS_THREADS,
     "PASS_THREADS": _PASS_THREADS,
-    "ROW_QUADS": _ROW_QUADS,
-    "DOWN_ROWS": _DOWN_ROWS,
     "BORDER_BLOCKS": _BORDER_BLOCKS,
+    "BAND": _BAND,
+    "WARP_LINES": _WARP_LINES,
 }
 SOURCE = declarations(_CONSTANTS, _JOB, _ARGUMENTS) + '#include "resample.cu"\n'
 TAPS = Kernel(SOURCE, "taps", _TAPS_THREADS)
-_ACROSS = Kernel(SOURCE, "across", _PASS_THREADS)
-_DOWN, _BORDER, _OPENCV = (
-    Kernel(SOURCE, name, _PASS_THREADS) for name in ("down", "border", "opencv")
+_BORDER, _OPENCV, _ACROSS, _DOWN = (
+    Kernel(SOURCE, name, _PASS_THREADS) for name in ("border", "opencv", "across", "down")
 )
+
+Window = tuple[int, int, int, int]  # top, bottom, left and right
 
 
 class Packed(NamedTuple):
-    """All that depends on a View alone."""
+    """All that depends on the Views alone."""
 
-    record: bytes
-    shape: tuple[int, int, int]
-    strides: tuple[int, int, int]
+    jobs: list[bytes]  # for each image, a Job for each view and then for each of its ancestors
+    scratch_bytes: int
     target_bytes: int
-    has_border: bool
-    scratch_bytes: int  # the parent's work and result included
-    parent: "Packed | None"
-    window: tuple[int, int, int, int]  # the top, bottom, left and right of what the chain reads
+    window: Window  # what they read of the source
 
 
-def pack(view: View) -> Packed:
-    """This runs for every new size, so it rounds up by shifts and not through helpers."""
-    rows, columns, swapped, parent_view, fill = view
-    height, width = rows.extent, columns.extent
-    plane = (height * width + 15) & -16
-    row_record, row_bytes, top, bottom = _pack_axis(rows, 0, width)
-    column_record, column_bytes, left, right = _pack_axis(columns, row_bytes, 1)
-    if swapped:
-        records, across, down, lines = (
-            (row_record, column_record),
-            rows.kept,
-            columns.kept,
-            right - left,
-        )
-    else:
-        records, across, down, lines = (
-            (column_record, row_record),
-            columns.kept,
-            rows.kept,
-            bottom - top,
-        )
-    row_quads, column_quads = (lines + 3) >> 2, (across + 3) >> 2
-    between = row_bytes + column_bytes
-    scratch = total = between + 48 * row_quads * column_quads
-    parent, window = None, (top, bottom, left, right)
-    if parent_view:
-        parent = pack(parent_view)
-        scratch, window = max(scratch, parent.scratch_bytes), parent.window
-        total = scratch + parent.target_bytes
-    down_blocks = blocks_for(blocks_for(down, _DOWN_ROWS) * column_quads, _PASS_THREADS)
-    blocks = ((across + 31) >> 5) * blocks_for(row_quads, _ROW_QUADS), down_blocks, 0
-    if rows.filter == "opencv":
-        blocks = 0, 0, blocks_for(across * down, _PASS_THREADS)
-    record = _JOB.pack(
-        *(3 * plane, scratch, *blocks),
-        *(0, 0, 0, 0),
-        _VIEW.pack(
-            *records,
-            between,
-            rows.offset * width + columns.offset,
-            plane,
-            *fill,
-            height,
-            width,
-            rows.offset,
-            columns.offset,
-            swapped,
+def pack(views: Sequence[View], count: int) -> Packed:
+    """The views are those of `count` images."""
+    jobs, windows = [], []
+    for view in views:
+        for depth, step in enumerate(reversed(view.chain())):
+            fields, window = _job(step, depth)
+            jobs.append(fields)
+        windows.append(window)
+    records = [_JOB.pack_each(fields, count) for fields in jobs]
+    tops, bottoms, lefts, rights = zip(*windows, strict=True)
+    return Packed(
+        records[0] if len(records) == 1 else list(map(b"".join, zip(*records, strict=True))),
+        sum(fields[_SCRATCH] for fields in jobs),
+        sum(fields[_TARGET] for fields in jobs),
+        (
+            *(reduce(lesser, tops), reduce(greater, bottoms)),
+            *(reduce(lesser, lefts), reduce(greater, rights)),
         ),
     )
-    shape, strides = (height, width, 3), (width, 1, plane)
-    return Packed(record, shape, strides, 3 * plane, view.has_border, total, parent, window)
 
 
-def _pack_axis(axis: Axis, weights: int, stride: int) -> tuple[bytes, int, int, int]:
-    """The record, the bytes that its taps take, and the range of the source that it reads."""
-    (low, high), support = axis.reach(), axis.support()
-    quads = (min(int(2 * support) + 1, high - low) + 6) >> 2  # the first tap may end its quad
-    code = _FILTER_CODES[axis.filter]
-    record = _AXIS.pack(
-        support, weights, stride, *axis[:5], low, high, code, axis.short_weights, quads
-    )
-    return record, (axis.kept * (16 * quads + 4) + 15) & -16, axis.origin + low, axis.origin + high
+def _job(view: View, depth: int) -> tuple[list[Any], Window]:
+    rows, columns, swapped, _, fill = view
+    height, width = view.size
+    plane = aligned(height * width)
+    # A parent's result leads its scratch memory.
+    target, start = (0, 3 * plane) if depth else (3 * plane, 0)
+    row_fields, start, top, bottom = _axis(rows, start, width)
+    column_fields, start, left, right = _axis(columns, start, 1)
+
+    def in_order(of_rows: Sequence[Any], of_columns: Sequence[Any]) -> Iterator[Any]:
+        """Those of the first pass, then those of the second."""
+        for a, b in ((of_rows, of_columns), (of_columns, of_rows)):
+            yield from (choose(swapped, x, y) for x, y in zip(a, b, strict=True))
+
+    across, _, down, lines = in_order((rows.kept, bottom - top), (columns.kept, right - left))
+    if rows.filter == "opencv":
+        scratch, blocks = 3 * plane - target, (blocks_for(across * down, _PASS_THREADS), 0, 0)
+    else:
+        scratch = start + 3 * aligned(across, _BAND) * aligned(lines, 8)
+        blocks = 0, _blocks(across, lines), _blocks(down, across)
+    fields = [
+        *(target, scratch, view.has_border * _BORDER_BLOCKS, *blocks, 0, 0, 0, 0),
+        *(depth, height, width, plane, *in_order(row_fields, column_fields)),
+        *(start, rows.offset * width + columns.offset, plane, *fill),
+        *(height, width, rows.offset, columns.offset, swapped),
+    ]
+    return fields, (top, bottom, left, right)
+
+
+def _blocks(outputs: int, lines: int) -> int:
+    warps = blocks_for(outputs, _BAND) * blocks_for(lines, _WARP_LINES)
+    return blocks_for(warps, _PASS_THREADS // 32)
+
+
+def _axis(axis: Axis, weights: int, stride: int) -> tuple[list[Any], int, int, int]:
+    """Its fields, the end of its weights, and the range of the source that it reads."""
+    (low, high), margin, scale = axis.reach(), axis.margin(), axis.length / axis.resized
+    low = low - (axis.origin + low) % 8  # so that the octets of an aligned image are aligned
+    span = truncated(lesser(axis.kept, _BAND) * scale + 2 * margin) + 2 + 7
+    steps = blocks_for(lesser(span, high - low), 32)
+    code = choose(axis.copies, _CODES["copy"], _CODES[axis.filter] + axis.fused)
+    fields = [scale, axis.support(), margin, weights, stride, *axis[:5], low, high]
+    end = weights + blocks_for(axis.kept, _BAND) * steps * _STEP_BYTES
+    return [*fields, code, axis.short_weights, steps], end, axis.origin + low, axis.origin + high
 
 
 def places_of(images: Sequence[DeviceArray]) -> Array:
@@ -144,28 +150,47 @@ def places_of(images: Sequence[DeviceArray]) -> Array:
     return np.array([(image.address, *image.strides) for image in images], np.int64)
 
 
-def resample(
-    space: Workspace, places: Array, views: Sequence[Packed], scratch: int, target: int = 0
-) -> list[DeviceArray]:
-    """`scratch` has every view's `scratch_bytes`. By default, results last as long as the batch."""
-    if parents := {index: view.parent for index, view in enumerate(views) if view.parent}:
-        chained, free = list(parents), scratch + sum(view.target_bytes for view in parents.values())
-        made = resample(space, places[chained], list(parents.values()), free, scratch)
-        places[chained], scratch = places_of(made), free
-    jobs = table_of([view.record for view in views])
-    size, _, across, down, opencv = lay_end_to_end(jobs[:, :5])
-    target = target or space.kept.take(size)
-    jobs[:, :2] += target, scratch
-    jobs[:, 5:9] = places
+class Resampling:
+    """The resizing of some images. `jobs` has each one's from `pack`."""
+
+    def __init__(self, jobs: Sequence[bytes], target: int, scratch: int) -> None:
+        self.table = table = _JOB.table(jobs)
+        self.counts = [len(own) // _JOB.size for own in jobs] if len(table) > len(jobs) else None
+        self.target_bytes, self.scratch_bytes = lay_end_to_end(table[:, _MEMORY])
+        table[:, _MEMORY] += target, scratch
+
+    def launch(self, space: Workspace, places: Array) -> None:
+        table = self.table
+        if self.counts is None:
+            table[:, _PLACE] = places
+            return _launch(space, table)
+        table[:, _PLACE] = places.repeat(self.counts, axis=0)
+        for depth in range(table[:, _DEPTH].max(), -1, -1):
+            (own,) = np.nonzero(table[:, _DEPTH] == depth)
+            if depth:
+                table[own, _TARGET] = addresses = table[own, _SCRATCH]
+                _, widths, planes = table[own, _LAYOUT].T
+                table[own - 1, _PLACE] = np.stack([addresses, widths, own * 0 + 1, planes], 1)
+            _launch(space, table[own])
+
+    def results(self) -> list[Any]:
+        """For each image an array, or a list of them if it has several views."""
+        rows = self.table[:, : _LAYOUT.stop].tolist()
+        made = [
+            None if depth else DeviceArray(address, (height, width, 3), (width, 1, plane), U8)
+            for address, *_, depth, height, width, plane in rows
+        ]
+        if self.counts is None:
+            return made
+        flat = iter(made)
+        sheets = [[x for _ in range(count) if (x := next(flat))] for count in self.counts]
+        return [own if len(own) > 1 else own[0] for own in sheets]
+
+
+def _launch(space: Workspace, jobs: Array) -> None:
+    border, opencv, across, down = lay_end_to_end(jobs[:, _BLOCKS])
     argument = _ARGUMENTS.pack(space.put(jobs.tobytes(), space.inbox), len(jobs))
-    space.launch(
-        _BORDER, _BORDER_BLOCKS * len(jobs) * (True in [v.has_border for v in views]), argument
-    )
-    space.launch(_OPENCV, opencv, argument)
-    space.launch(TAPS, 2 * len(jobs) * (down > 0), argument)
-    space.launch(_ACROSS, across, argument)
-    space.launch(_DOWN, down, argument)
-    return [
-        DeviceArray(address, view.shape, view.strides, U8)
-        for address, view in zip(jobs[:, 0].tolist(), views, strict=True)
-    ]
+    taps = 2 * len(jobs) * (down > 0)
+    kernels = (_BORDER, _OPENCV, TAPS, _ACROSS, _DOWN)
+    for kernel, blocks in zip(kernels, (border, opencv, taps, across, down), strict=True):
+        space.launch(kernel, blocks, argument)

@@ -1,64 +1,110 @@
-"""Decides what the GPU does for an image of a given kind and size. The answers are cached."""
+"""Decides what the GPU does for images of given kinds and sizes.
 
-from functools import lru_cache
-from typing import NamedTuple
+A batch's new sizes are planned together, and the answers are kept for later batches.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from vispipe.cuda.jpeg import pack_frame
-from vispipe.cuda.resample import Packed, pack
-from vispipe.decode import jpeg, pillow, sources
-from vispipe.dtypes import DType
+from vispipe.cuda.resample import pack
+from vispipe.decode import jpeg
 from vispipe.errors import InputError
+from vispipe.many import choose, listed, some
 from vispipe.plan import Plan
-from vispipe.views import Cut
+from vispipe.views import View
 
+Key = TypeVar("Key", bound=Hashable)
+UNUSABLE = "unusable size"
 _CACHED = 8192
+_TOGETHER = 8  # fewer sizes are quicker one by one than through NumPy
 
 
 class Work(NamedTuple):
-    cut: Cut
-    views: tuple[Packed, ...]
+    size: tuple[int, int]  # of the upright image
+    is_crop: bool
     scratch_bytes: int
-    frame: bytes = b""  # for the JPEG decoder
-    blocks: int = 0
-
-    @property
-    def is_crop(self) -> bool:
-        return len(self.views) == 1 and self.views[0].parent is None and self.cut.views[0].is_crop
+    target_bytes: int
+    jobs: bytes  # for the resize
+    frame: bytes  # for the JPEG decoder
+    blocks: int
 
 
 class Routing:
+    """Each method gives an image's Work, or else why it goes to the CPU, which words any error."""
+
     def __init__(self, plan: Plan, max_scratch_bytes: int) -> None:
         self.plan, self.limit = plan, max_scratch_bytes
-        self.jpeg = lru_cache(_CACHED)(self._jpeg)
-        self.pixels = lru_cache(_CACHED)(self._pixels)
+        self._known: dict[Any, Work | str] = {}
 
-    def _jpeg(self, signature: jpeg.Signature | str) -> Work | str:
-        """Or why the file goes to the CPU, which also words any error."""
-        if isinstance(signature, str):
-            return signature
-        coding, header, turn = signature
-        frame = jpeg.read_frame(header) if coding == "sequential" else coding
-        if isinstance(frame, str):
-            return frame
-        try:
-            pillow.check_size(frame.height, frame.width, self.plan.config.input)
-            cut = self.plan.framing.cut(*(frame[1::-1] if turn > 4 else frame[:2]))
-        except InputError:
-            return "unusable size"
-        _, views, for_views, _, _ = work_for(cut)
-        window = views[0].window
-        if len(views) > 1:
-            tops, bottoms, lefts, rights = zip(*(view.window for view in views), strict=True)
-            window = min(tops), max(bottoms), min(lefts), max(rights)
-        record, blocks, scratch_bytes = pack_frame(frame, turn, window)
-        return Work(cut, views, for_views + scratch_bytes, record, blocks)
+    def jpegs(self, signatures: Sequence[jpeg.Signature | str]) -> list[Work | str]:
+        return self._look_up(signatures, _frame_numbers)
 
-    def _pixels(self, shape: tuple[int, ...], dtype: DType) -> Work:
-        """Raises InputError for an array that cannot be used."""
-        sources.check_pixels(shape, dtype, self.plan.config.input)
-        return work_for(self.plan.cut(*shape[:2]))
+    def pixels(self, sizes: Sequence[tuple[int, ...]]) -> list[Work | str]:
+        return self._look_up(sizes, lambda size: size)
+
+    def _look_up(
+        self, keys: Sequence[Key], numbers: Callable[[Key], tuple[int, ...] | str]
+    ) -> list[Work | str]:
+        known = self._known
+        if len(known) > _CACHED:
+            known = self._known = {}  # another thread may still be reading the old one
+        if new := {key: numbers(key) for key in keys if key not in known}:
+            good = {key: own for key, own in new.items() if not isinstance(own, str)}
+            known.update(new | dict(zip(good, self._plan(list(good.values())), strict=True)))  # type: ignore[arg-type]
+        return [known[key] for key in keys]
+
+    def _plan(self, images: list[tuple[int, ...]]) -> list[Work | str]:
+        count = len(images)
+        if count >= _TOGETHER and self.plan.framing.kind != "tiles":
+            try:
+                return [*self._works(count, *np.array(images).T.copy())]
+            except InputError:
+                return self._plan(images[: count // 2]) + self._plan(images[count // 2 :])
+        found: list[Work | str] = []
+        for numbers in images:
+            try:
+                found += self._works(1, *numbers)
+            except InputError:
+                found.append(UNUSABLE)
+        return found
+
+    def _works(
+        self, count: int, height: int, width: int, sampling: int = 0, turn: int = 1
+    ) -> list[Work]:
+        if some((height * width > self.plan.config.input.max_pixels) | (height * width == 0)):
+            raise InputError(UNUSABLE)
+        size = choose(turn > 4, width, height), choose(turn > 4, height, width)
+        views = self.plan.framing.cut(*size).views
+        return works_for(views, count, size, (height, width, sampling, turn))
 
 
-def work_for(cut: Cut) -> Work:
-    views = tuple(map(pack, cut.views))
-    return Work(cut, views, sum([view.scratch_bytes for view in views]))
+def _frame_numbers(signature: jpeg.Signature | str) -> tuple[int, ...] | str:
+    if isinstance(signature, str):
+        return signature
+    coding, header, turn = signature
+    frame = jpeg.read_frame(header) if coding == "sequential" else coding
+    if isinstance(frame, str):
+        return frame
+    return frame.height, frame.width, int.from_bytes(frame.sampling, "little"), turn
+
+
+def works_for(
+    views: Sequence[View],
+    count: int,
+    size: tuple[int, int],
+    frame: tuple[int, int, int, int] = (0, 0, 0, 0),
+) -> list[Work]:
+    """For `count` images. `frame` has a JPEG's stored size, sampling and orientation."""
+    jobs, scratch_bytes, target_bytes, window = pack(views, count)
+    frames, blocks, for_frame = [b""] * count, 0, 0
+    if some(frame[2]):
+        frames, blocks, for_frame = pack_frame(*frame, window, count)
+    is_crop = len(views) == 1 and not views[0].parent and views[0].is_crop
+    numbers = [listed(x, count) for x in (is_crop, scratch_bytes + for_frame, target_bytes)]
+    sizes = zip(*(listed(side, count) for side in size), strict=True)
+    rows = zip(sizes, *numbers, jobs, frames, listed(blocks, count), strict=True)
+    return list(itertools.starmap(Work, rows))

@@ -4,8 +4,9 @@ import bisect
 import ctypes
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class Workspace:
         self.inbox = Arena(pool.device)  # what one group of images needs until it is resized
         self.kept = Arena(pool.device)  # what the batch needs until it is done
         self.done: Any = None
+        self._sides: list[Any] = []  # streams for `fork`
         self.held: list[Any] = []  # objects whose memory queued work still uses
         self.compiling = 0.0  # seconds, within the current span
 
@@ -69,6 +71,26 @@ class Workspace:
 
     def timed(self, timings: Timings, phase: str) -> "_Span":
         return _Span(self, timings, phase)
+
+    @contextmanager
+    def fork(self) -> Iterator[Callable[[], None]]:
+        """Each call of the function starts a branch of work, on a stream of its own."""
+        main, start = self.stream, self.driver.record(self.stream)
+        branches: list[Any] = []
+
+        def branch() -> None:
+            if len(branches) == len(self._sides):
+                self._sides.append(self.driver.new_stream())
+            self.stream = self._sides[len(branches)]
+            self.stream.wait_event(start)
+            branches.append(self.stream)
+
+        try:
+            yield branch
+        finally:
+            self.stream = main
+            for stream in branches:
+                main.wait_event(self.driver.record(stream))
 
     def drain(self) -> None:
         """Wait for the queued work, and so win back the memory that fed it."""
@@ -113,7 +135,8 @@ class Workspace:
 
     def _staging_for(self, size: int) -> int:
         if self.staging.taken + size > self._wave:
-            self.stream.synchronize()
+            for stream in (self.stream, *self._sides):
+                stream.synchronize()
             self.staging.rewind()
         return self.staging.take(size)
 

@@ -25,13 +25,12 @@ UNUSUAL = "unusual header"
 
 # The coding, the frame header's bytes and the orientation. Files of one size often share it.
 Signature = tuple[str, bytes, int]
-Sampling = tuple[tuple[int, int], ...]  # blocks across and down an MCU, for each component
 
 
 class Frame(NamedTuple):
     height: int
     width: int
-    sampling: Sampling
+    sampling: bytes  # for each component, its blocks across an MCU << 4, and those down it
 
 
 def signature(data: bytes, oriented: bool, to_scan: bool = False) -> Signature | str:
@@ -83,15 +82,12 @@ def read_frame(header: bytes) -> Frame | str:
     (height, width), sampling = _pair(header, 1), _sampling(header[5:])
     if isinstance(sampling, str):
         return sampling
-    return (
-        Frame(height, width, sampling)
-        if 0 < min(height, width) <= max(height, width) <= _MAX_SIDE
-        else UNUSUAL
-    )
+    is_usable = 0 < height <= _MAX_SIDE and 0 < width <= _MAX_SIDE
+    return Frame(height, width, sampling) if is_usable else UNUSUAL
 
 
 @lru_cache(maxsize=64)
-def _sampling(components: bytes) -> Sampling | str:
+def _sampling(components: bytes) -> bytes | str:
     count = components[0]
     if count not in (1, 3) or len(components) != 1 + 3 * count:
         return "CMYK" if count == 4 else UNUSUAL
@@ -101,7 +97,8 @@ def _sampling(components: bytes) -> Sampling | str:
     ):
         return UNUSUAL
     if count == 1:
-        return ((1, 1),)  # a lone component is never interleaved
+        return b"\x11"  # a lone component is never interleaved
     across, down = map(max, *sampling)
     too_many = sum(h * v for h, v in sampling) > _MAX_BLOCKS_IN_MCU
-    return UNUSUAL if too_many or any(across % h or down % v for h, v in sampling) else sampling
+    is_uneven = any(across % h or down % v for h, v in sampling)
+    return UNUSUAL if too_many or is_uneven else components[2::3]

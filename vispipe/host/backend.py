@@ -17,7 +17,7 @@ from vispipe.plan import Plan
 from vispipe.program import Program, Shape
 from vispipe.shapes import Shapes
 from vispipe.timings import Timings
-from vispipe.views import Cut, View
+from vispipe.views import View
 
 
 class HostResult(NamedTuple):
@@ -72,18 +72,22 @@ class HostRun(NamedTuple):
     workers: Workers
     timings: Timings
     items: Sequence[Any]
-    cuts: dict[int, Cut]
+    sizes: dict[int, tuple[int, int]]
 
-    def load(self) -> list[Any]:
+    def load(self, early: bool = False) -> list[Any]:
         items = self.items
         if not self.plan.is_image:
             return [attempt(sources.tensor, item, self.timings) for item in items]
         self.timings.route("cpu", len(items))
         return self.workers.map(lambda index: attempt(self._image, index), range(len(items)))
 
+    def amended(self) -> None:
+        """Nothing is taken for granted."""
+
     def _image(self, index: int) -> Array | list[Array]:
         pixels = sources.pixels(self.items[index], self.plan.config.input, self.timings)
-        cut = self.cuts[index] = self.plan.cut(*pixels.shape[:2])
+        cut = self.plan.cut(*pixels.shape[:2])
+        self.sizes[index] = cut.size
         with self.timings.span("resize"):
             sheets = [resample(pixels, view) for view in cut.views]
         return sheets if len(sheets) > 1 else sheets[0]

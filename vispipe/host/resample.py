@@ -65,7 +65,7 @@ def _opencv(planes: Array, rows: Axis, top: int, columns: Axis, left: int) -> Ar
 
 def _pass(planes: Array, axis: Axis, low: int, along: int) -> Array:
     """Resample the dimension `along`, whose first sample is number `low` of the axis."""
-    if axis.filter == "copy":
+    if axis.copies:
         return planes
     if axis.filter not in RADIUS:
         return planes.take(taps.picks(axis) - low, along)

@@ -1,4 +1,4 @@
-"""Geometry stages: pure functions from a View to a View."""
+"""Geometry stages: pure functions from a View to a View, of one image or of `many`."""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from vispipe.errors import ConfigError, InputError, unknown
+from vispipe.many import choose, each, greater, lesser, some
 from vispipe.schema import parameters
 from vispipe.stages import sizes
 from vispipe.stages.registry import Kind, Side, stage
@@ -44,25 +45,23 @@ def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
     offered = _OFFERED[match]
     if filter not in offered:
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
-    old = height, width = view.size
-    if not 0 < min(new) <= max(new) <= MAX_SIDE:
+    height, width = view.size
+    if some((lesser(*new) <= 0) | (greater(*new) > MAX_SIDE)):
         raise InputError(
             f"resizing its {width}x{height} pixels gives {new[1]}x{new[0]}; "
             f"a side must be from 1 to {MAX_SIDE:,}"
         )
-    if new == old:
+    if not some((new[0] != height) | (new[1] != width)):
         return view
     method, short = offered[filter], match == "torchvision"
-    if method == "pick_centre" and sum(new) > 128:
-        method = "pick_centre_fused"  # torch has another kernel for outputs of this size
-    base = view if view.is_crop else View.whole(height, width, parent=view)
+    fused = method == "pick_centre" and sum(new) > 128  # torch has another kernel for these sizes
+    base = View.whole(height, width, parent=view) if some(view.is_crop == 0) else view
 
     def along(axis: Axis, n: int, m: int) -> Axis:
-        own = method if m != n or method == "opencv" else "copy"  # OpenCV has only one pass
-        return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, own, short)
+        return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, method, short, fused)
 
     rows, columns = along(base.rows, height, new[0]), along(base.columns, width, new[1])
-    rows_first = match == "pillow-13" and height - new[0] > max(2 * (width - new[1]), 0)
+    rows_first = match == "pillow-13" and height - new[0] > greater(2 * (width - new[1]), 0)
     return View(rows, columns, rows_first, base.parent)
 
 
@@ -70,9 +69,8 @@ def centred(
     view: View, size: Pair, fill: Colour = BLACK, to_even: bool = False, odd_first: bool = False
 ) -> View:
     def offset(spare: int) -> int:
-        if spare < 0 and not odd_first:
-            return -(-spare // 2)
-        return spare // 2 + (to_even and spare > 0 and spare % 4 == 3)
+        is_rounded_up: bool = choose(spare < 0, not odd_first, to_even and spare % 4 == 3)
+        return (spare + is_rounded_up) // 2
 
     height, width = view.size
     return view.window(offset(height - size[0]), offset(width - size[1]), *size, fill)
@@ -131,7 +129,7 @@ def resize(
         max_pixels=max_pixels,
         max_aspect=max_aspect,
     )
-    return resized(view, new_size(*view.size), filter, match)
+    return resized(view, each(new_size, *view.size), filter, match)
 
 
 @stage(Kind.GEOMETRY)
@@ -156,7 +154,7 @@ def center_crop(
 def crop(view: View, *, top: Offset = 0, left: Offset = 0, size: Size) -> View:
     """Keep `size` from `top` and `left`. An image that is too small for that fails."""
     (height, width), (rows, columns) = pair(size), view.size
-    if top + height > rows or left + width > columns:
+    if some((top + height > rows) | (left + width > columns)):
         raise InputError(f"its {columns}x{rows} pixels do not hold the crop")
     return view.window(top, left, height, width)
 
@@ -176,7 +174,7 @@ def letterbox(
     With `multiple`, whole multiples of it are taken off the border, so outputs vary in size.
     """
     frame = pair(size)
-    fitted = sizes.fit(*view.size, size=frame)
+    fitted = each(partial(sizes.fit, size=frame), *view.size)
     if multiple:
         frame = pair(tuple(n + (m - n) % multiple for n, m in zip(fitted, frame, strict=True)))
     return centred(resized(view, fitted, filter, match), frame, _colour(fill))
