@@ -6,16 +6,16 @@
 // one pass makes is already the octets that the next one needs.
 #pragma once
 
-constexpr i32 BITS = 22;  // the weights' fractional bits
-
 // Where a band reads, in octets from the axis's `low`, and its weights: for each step and each of
-// their three bytes, four words for each lane.
+// their three bytes, four words for each lane. Short weights have no middle byte.
 struct Band {
   static constexpr i32 STEP_VECTORS = 3 * 32;
-  i32 first, last, steps;
+  i32 first, last, steps, bits;
+  bool is_short;
   uint4* weights;
 
-  DEVICE Band(const Axis& axis, u64 scratch, i32 number) {
+  DEVICE Band(const Axis& axis, u64 scratch, i32 number)
+      : bits(axis.bits), is_short(axis.short_weights) {
     const i32 begin = axis.first + BAND * number;
     const i32 end = least(begin + BAND, axis.first + axis.count);
     const i32 low = most<f64>(begin * axis.scale - axis.margin, axis.low);
@@ -89,20 +89,23 @@ template <class Load> DEVICE void resample(const Band& band, uint4 (&results)[3]
   const i32 lane = threadIdx.x % 32;
   i32 sums[3][4][4];
 #pragma unroll
-  for (i32 i = 0; i < 48; i++) sums[i / 16][i / 4 % 4][i % 4] = 1 << (BITS - 1);
+  for (i32 i = 0; i < 48; i++) sums[i / 16][i / 4 % 4][i % 4] = 1 << (band.bits - 1);
 #pragma unroll 1
   for (i32 step = 0; step < band.steps; step++) {
     const uint4* at = band.weights + i64(step) * Band::STEP_VECTORS + lane;
-    const uint4 low = __ldg(at), middle = __ldg(at + 32), high = __ldg(at + 64);
+    const uint4 low = __ldg(at), high = __ldg(at + 64);
+    const uint4 middle = band.is_short ? uint4{} : __ldg(at + 32);
     Octets octets;
     load(least(band.first + 4 * step + lane % 4, band.last), octets);  // beyond it, weights are 0
 #pragma unroll
     for (i32 c = 0; c < 3; c++) {
       i32 upper[4][4] = {};
       multiply<true>(high, octets[c], upper);
+      if (!band.is_short) {
 #pragma unroll
-      for (i32 i = 0; i < 16; i++) upper[i / 4][i % 4] *= 256;
-      multiply<false>(middle, octets[c], upper);
+        for (i32 i = 0; i < 16; i++) upper[i / 4][i % 4] *= 256;
+        multiply<false>(middle, octets[c], upper);
+      }
 #pragma unroll
       for (i32 i = 0; i < 16; i++) sums[c][i / 4][i % 4] += u32(upper[i / 4][i % 4]) << 8;
       multiply<false>(low, octets[c], sums[c]);
@@ -112,7 +115,7 @@ template <class Load> DEVICE void resample(const Band& band, uint4 (&results)[3]
   for (i32 c = 0; c < 3; c++) {
     i32 levels[4][4];
 #pragma unroll
-    for (i32 i = 0; i < 16; i++) levels[i / 4][i % 4] = sums[c][i % 4][i / 4] >> BITS;
+    for (i32 i = 0; i < 16; i++) levels[i / 4][i % 4] = sums[c][i % 4][i / 4] >> band.bits;
     results[c] = {saturate_quad(levels[0]), saturate_quad(levels[1]), saturate_quad(levels[2]),
                   saturate_quad(levels[3])};
   }

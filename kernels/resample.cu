@@ -28,15 +28,15 @@ struct Between {
 KERNEL(PASS_THREADS, 4) across(const Resampling args) {
   const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
   const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_across)];
-  const Source source(job);
   const Between between(job);
   const u32 warp = (blockIdx.x - job.first_across) * WARPS + threadIdx.x / 32;
   const u32 bands = between.pitch / BAND, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const i32 number = warp % bands, first = warp / bands * WARP_LINES;
   const Band band(job.view.across, job.scratch, number);
-  for (i32 top = first; top < least(first + WARP_LINES, source.rows); top += 32) {
+  for (i32 top = first; top < least(first + WARP_LINES, 8 * between.count); top += 32) {
+    const Source source(job, top + 4 * g);
     uint4 results[3];
-    resample(band, results, [&](i32 octet, Octets& to) { source.load(octet, top + 4 * g, to); });
+    resample(band, results, [&](i32 octet, Octets& to) { source.load(octet, to); });
     if (top / 8 + t >= between.count) continue;
 #pragma unroll
     for (i32 c = 0; c < 3; c++) *between.at(top / 8 + t, c, BAND * number + 2 * g) = results[c];

@@ -2,6 +2,7 @@
 // A block does one axis of one image, and a thread one output sample at a time.
 #include "bands.cuh"
 
+constexpr i32 BITS = 22;  // the fractional bits of Pillow's weights
 constexpr f64 PI = 3.141592653589793;
 
 // By its series: C libraries and CUDA differ in the last bit, this does not.
@@ -47,17 +48,16 @@ struct Window {
 
   DEVICE f64 raw(i32 source) const { return shape(filter, (source - centre + 0.5) * shrink); }
 
-  // torchvision's coarser weights are scaled up, which leaves the rounded sums as they were.
   DEVICE i32 fixed(i32 source, i32 bits) const {
     const f64 weight = raw(source) / total;
-    return i32(weight * (1 << bits) + (weight < 0 ? -0.5 : 0.5)) * (1 << (BITS - bits));
+    return i32(weight * (1 << bits) + (weight < 0 ? -0.5 : 0.5));
   }
 };
 
 // torchvision takes the most bits that keep the whole axis's largest weight in an int16.
 DEVICE i32 precision(const Axis& axis) {
   if (!axis.short_weights) return BITS;
-  if (axis.resized > axis.length) return 14;  // the largest weight lies in [1, 2)
+  if (axis.resized > axis.length || axis.filter < BOX) return 14;  // the largest weight lies in [1, 2)
   __shared__ i32 shared;
   if (threadIdx.x == 0) shared = BITS;
   __syncthreads();
@@ -83,8 +83,9 @@ DEVICE void write_taps(const Axis& axis, u64 scratch, i32 kept, i32 start, i32 s
 #pragma unroll
       for (i32 byte = 0; byte < 3; byte++) bytes[byte] |= byte_of(weight, byte) << 8 * i;
     }
-#pragma unroll
-    for (i32 byte = 0; byte < 3; byte++) band.word(kept, quad, byte) = bytes[byte];
+    band.word(kept, quad, 0) = bytes[0];
+    band.word(kept, quad, band.is_short ? 2 : 1) = bytes[1];
+    if (!band.is_short) band.word(kept, quad, 2) = bytes[2];
   }
 }
 
@@ -104,24 +105,26 @@ DEVICE void write_picks(const Axis& axis, u64 scratch) {
       source = i32(f32(exact));
     }
     source = least(source, axis.length - 1);
-    write_taps(axis, scratch, kept, source, source + 1, [](i32) { return 1 << BITS; });
+    write_taps(axis, scratch, kept, source, source + 1, [&](i32) { return 1 << axis.bits; });
   }
 }
 
 KERNEL(TAPS_THREADS) taps(const Resampling args) {
-  const Job& job = reinterpret_cast<const Job*>(args.jobs)[blockIdx.x / 2];
-  const Axis axis = blockIdx.x % 2 ? job.view.down : job.view.across;
+  Job& job = reinterpret_cast<Job*>(args.jobs)[blockIdx.x / 2];
+  Axis& stored = blockIdx.x % 2 ? job.view.down : job.view.across;
+  Axis axis = stored;
   const u64 scratch = job.scratch;
   if (axis.filter == OPENCV) return;
+  axis.bits = precision(axis);
   uint4* weights = Band(axis, scratch, 0).weights;
   const i64 vectors = i64((axis.count + BAND - 1) / BAND) * axis.steps * Band::STEP_VECTORS;
   for (i64 i = threadIdx.x; i < vectors; i += TAPS_THREADS) weights[i] = {};
   __syncthreads();
+  if (threadIdx.x == 0) stored.bits = axis.bits;
   if (axis.filter < BOX) return write_picks(axis, scratch);
-  const i32 bits = precision(axis);
   for (i32 kept = threadIdx.x; kept < axis.count; kept += TAPS_THREADS) {
     const Window window(axis, axis.first + kept);
     write_taps(axis, scratch, kept, window.start, window.stop,
-               [&](i32 source) { return window.fixed(source, bits); });
+               [&](i32 source) { return window.fixed(source, axis.bits); });
   }
 }

@@ -110,9 +110,9 @@ def launches(kernels, monkeypatch):
     """The kernels launched so far."""
     seen, launch = [], workspace.Workspace.launch
 
-    def spy(space, kernel, blocks, argument):
-        seen.extend([kernel] * (blocks > 0))
-        launch(space, kernel, blocks, argument)
+    def spy(space, argument, *launches):
+        seen.extend(kernel for kernel, blocks in launches if blocks)
+        launch(space, argument, *launches)
 
     monkeypatch.setattr(workspace.Workspace, "launch", spy)
     return seen

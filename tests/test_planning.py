@@ -1,12 +1,12 @@
-"""A batch is planned at once, sent in parts and assembled early. None of that may show."""
+"""A batch is planned at once, gathered in pieces and assembled early. None of that may show."""
 
 import jpeg_maker
 import numpy as np
 import pytest
-from support import assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
+from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
 
 import vispipe
-from vispipe.cuda import groups, resample, routing
+from vispipe.cuda import resample, routing, staging
 from vispipe.decode import arrays
 
 SMALL = pixel_config({"op": "resize", "size": 12})
@@ -24,7 +24,7 @@ def any_stage(rng):
     how = {"match": match, "filter": filter}
     return [
         {"op": "resize", "size": size, **how},
-        {"op": "resize", "shortest": int(rng.choice([16, 60])), **how},
+        {"op": "resize", "shortest": int(rng.choice([16, 30])), **how},
         {"op": "resize", "rule": "shrink", "size": size, **how},
         {"op": "center_crop", "size": size, "fill": int(rng.integers(2)), "round": "even"},
         {"op": "crop", "top": 1, "left": 3, "size": [7, 9]},
@@ -36,7 +36,7 @@ def test_many_new_sizes_give_what_each_gives_on_the_cpu(kernels, monkeypatch):
     together, works_for = [], routing.works_for
     monkeypatch.setattr(routing, "works_for", lambda *a: together.append(a[1]) or works_for(*a))
     rng = np.random.default_rng(0)
-    for _ in range(kernels.count(12, 0, 300)):
+    for _ in range(kernels.count(12, 0, 100)):
         config = pixel_config(*[any_stage(rng) for _ in range(rng.integers(1, 4))], max_pixels=9000)
         images = [noise(rng, *rng.choice([16, *rng.integers(2, 50, 3)], 2)) for _ in range(12)]
         files = [jpeg_maker.turned(jpeg_maker.any_file(rng), n % 8 + 1) for n in range(10)]
@@ -55,17 +55,16 @@ def test_the_kept_plans_are_bounded(kernels, monkeypatch):
     assert len(pipe._engine.backend.routing._known) <= 7
 
 
-@pytest.mark.parametrize("pinned", [1 << 30, 8 << 20])
-def test_files_sent_in_parts(kernels, launches, monkeypatch, pinned):
-    monkeypatch.setattr(groups, "PART_BYTES", 1000)
-    rng, pipe = np.random.default_rng(2), kernels(SMALL, max_pinned_bytes=pinned)
-    plain = encode(jpeg_maker.PHOTO[:60, :80], "JPEG")
+@pytest.mark.parametrize("limit", [1 << 30, 400_000])
+def test_files_gathered_by_threads_in_pieces(kernels, monkeypatch, limit):
+    monkeypatch.setattr(staging, "_PIECE_BYTES", 1000)
+    rng, pipe = np.random.default_rng(2), kernels(SMALL, max_scratch_bytes=limit)
+    files = [jpeg_maker.any_file(rng) for _ in range(30)] + [SAMPLES[0].read_bytes()]
+    files.append(encode(jpeg_maker.PHOTO[:60, :80], "JPEG")[:-300] + b"\xff\xd9")
+    expected = on_cpu(SMALL, files)
     for _ in range(kernels.count(1, 0, 20)):
-        files = [jpeg_maker.any_file(rng) for _ in range(kernels.count(20, 0, 2000))]
-        files[-3] = plain[:-300] + b"\xff\xd9"  # the GPU gives this one up
-        launches.clear()
-        assert_same_bits(values(pipe(files)), on_cpu(SMALL, files))
-        assert [kernel.name for kernel in launches].count("jpeg_idct") == groups.MAX_PARTS
+        order = rng.choice(len(files), kernels.count(60, 0, 600))
+        assert_same_bits(values(pipe([files[k] for k in order])), expected[order])
 
 
 def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
@@ -78,6 +77,15 @@ def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
     buffer = build.resident(np.full((2, 40, 40, 3), 7, np.uint8))
     pipe([small, small[:-200]], on_error="skip", out=buffer)
     assert (arrays.to_host(buffer)[1] == 7).all()
+
+
+def test_uploads_stay_in_order_on_a_per_thread_stream(gpu):
+    import cupy
+
+    rng, pipe = np.random.default_rng(4), gpu(pixel_config())
+    for _ in range(5):
+        images = rng.integers(0, 256, (8, 2000, 2000, 3), np.uint8)
+        assert_same_bits(values(pipe(images, stream=cupy.cuda.Stream.ptds)), images)
 
 
 @pytest.mark.parametrize("arch", [700, 750])

@@ -162,13 +162,17 @@ class ShimDriver:
                 self.libraries[kernel.source] = build(kernel.source)
             return getattr(self.libraries[kernel.source], f"run_{kernel.name}")
 
-    def launch(self, kernel, blocks, argument, stream):
+    def launch(self, launches, argument, stream):
+        for kernel, blocks in launches:
+            self._launch(kernel, blocks, argument)
+        return 0.0
+
+    def _launch(self, kernel, blocks, argument):
         with self.lock:
             self.load(kernel)(argument, blocks, kernel.threads, next(self.orders))
             for buffer in list(self.live.values()):
                 ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
                 assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
-        return 0.0
 
     def producers(self, kinds):
         return [Queue() for _ in kinds]

@@ -9,7 +9,7 @@ from vispipe.backend import Bound, Result, Workers, attempt, check_buffer
 from vispipe.cuda import jpeg, patches, resample
 from vispipe.cuda.driver import Driver
 from vispipe.cuda.execute import Execution, Executor, kernels_of, stacked
-from vispipe.cuda.groups import MAX_PARTS, Groups
+from vispipe.cuda.groups import Groups
 from vispipe.cuda.loading import Loading
 from vispipe.cuda.memory import Scratch
 from vispipe.cuda.results import DeviceResult
@@ -93,7 +93,6 @@ class CudaRun:
         self.items = self._describe(items)
         self.sizes: dict[int, tuple[int, int]] = {}
         self._loading: Loading | None = None
-        self._parts = 1 if ahead else MAX_PARTS  # batches that load ahead overlap each other
 
     def _describe(self, items: Sequence[Any]) -> list[Any]:
         """Replace arrays on the device by descriptions, and queue our work behind their writers."""
@@ -154,7 +153,7 @@ class CudaRun:
 
     def _groups(self) -> Groups:
         backend = self.backend
-        return Groups(backend.routing, self.space, backend.scratch, self.timings, self._parts)
+        return Groups(backend.routing, self.space, backend.scratch, self.timings)
 
     def adopt(self, array: Any) -> Tensor:
         with self.driver.active():
@@ -171,7 +170,7 @@ class CudaRun:
             self._join_caller()
             groups, works = self._groups(), [works_for([v], 1, v.size)[0] for v in views]
             needs = [work.scratch_bytes for work in works]
-            groups.run(zip(range(len(images)), images, works, needs, strict=True))
+            groups.resize(zip(needs, range(len(images)), works, images, strict=True))
             return [groups.results[index] for index in range(len(images))]
 
     def patches(

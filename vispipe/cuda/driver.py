@@ -14,8 +14,6 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vispipe.cuda import compiler
 from vispipe.cuda.results import Outputs
 from vispipe.decode import arrays
@@ -24,6 +22,7 @@ from vispipe.dtypes import NAMES
 from vispipe.errors import DeviceError, InputError
 
 _MAX_MODULES = 512
+PER_THREAD_STREAM = 2  # CUDA's handle for the calling thread's own default stream
 FORKED = (
     "CUDA cannot be used in a process that was forked after it started; use the 'spawn' start "
     'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'
@@ -134,8 +133,9 @@ class Driver:
 
     def __init__(self, index: int) -> None:
         import cupy
+        from cuda.bindings import driver
 
-        self.cupy, self.cuda, self.index = cupy, cupy.cuda, index
+        self.cupy, self.cuda, self._api, self.index = cupy, cupy.cuda, driver, index
         self.process = os.getpid()
         self.arch = int(cupy.cuda.Device(index).compute_capability)
         self._modules: OrderedDict[str, Any] = OrderedDict()
@@ -196,16 +196,21 @@ class Driver:
         stop.synchronize()
         return float(self.cuda.get_elapsed_time(start, stop)) / 1000
 
-    def launch(self, kernel: Kernel, blocks: int, argument: bytes, stream: Any) -> float:
-        """Gives the seconds that compiling or loading the kernel took."""
-        function, seconds = self._functions.get(kernel), 0.0
-        if function is None:
-            start = time.perf_counter()
-            function = self.load(kernel)
-            seconds = time.perf_counter() - start
-        # CuPy passes an array of one element by value.
-        value = np.frombuffer(argument, f"V{len(argument)}")
-        function((blocks,), (kernel.threads,), (value,), 0, stream)
+    def launch(self, launches: Iterable[tuple[Kernel, int]], argument: bytes, stream: Any) -> float:
+        """Gives the seconds that compiling or loading the kernels took.
+
+        This calls the driver itself, since CuPy's launch takes twice as long.
+        """
+        pointer, queue, seconds = ctypes.c_char_p(argument), self._api.CUstream(stream.ptr), 0.0
+        arguments, launch = ctypes.addressof(pointer), self._api.cuLaunchKernel
+        for kernel, blocks in launches:
+            if (function := self._functions.get(kernel)) is None:
+                start = time.perf_counter()
+                function = self.load(kernel)
+                seconds += time.perf_counter() - start
+            (status,) = launch(function, blocks, 1, 1, kernel.threads, 1, 1, 0, queue, arguments, 0)
+            if status:
+                raise DeviceError(f"cuda:{self.index}: cannot launch {kernel.name}: {status.name}")
         return seconds
 
     def load(self, kernel: Kernel) -> Any:
@@ -219,8 +224,8 @@ class Driver:
                 module.load(compiler.cubin(kernel.source, self.arch))
                 self._modules[kernel.source] = module
             function = self._modules[kernel.source].get_function(kernel.name)
-            self._functions[kernel] = function
-        return function
+            handle = self._functions[kernel] = self._api.CUfunction(function.ptr)
+        return handle
 
     def producers(self, kinds: Iterable[Any]) -> list[Any]:
         """The streams on which the caller may still be writing arrays like these."""

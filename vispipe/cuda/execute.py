@@ -131,9 +131,8 @@ class Execution:
         left, right = self._operand(step.left), self._operand(step.right)
         m, (k, n) = math.prod(left.shape[:-1]), right.shape
         argument = _MATMUL_ARGUMENTS.pack(target.address, left.address, right.address, m, n, k)
-        self.space.launch(
-            MATMUL, blocks_for(m, _MATMUL_TILE) * blocks_for(n, _MATMUL_TILE), argument
-        )
+        blocks = blocks_for(m, _MATMUL_TILE) * blocks_for(n, _MATMUL_TILE)
+        self.space.launch(argument, (MATMUL, blocks))
 
     def _reduce(self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray) -> None:
         if sizes[fold.axis] == 0:
@@ -192,4 +191,4 @@ class Execution:
             else:
                 records.append(pack(tensor.address, 0, *next(fields)))
         argument = compiled.arguments.pack(*launch.header, b"".join(records))
-        self.space.launch(compiled.kernel, launch.blocks, argument)
+        self.space.launch(argument, (compiled.kernel, launch.blocks))

@@ -168,19 +168,15 @@ def stream_bytes(file_bytes: int) -> int:
 
 
 def decode(
-    space: Workspace,
-    frames: Sequence[bytes],
-    addresses: Sequence[int],
-    sizes: Sequence[int],
-    scratch: int,
+    space: Workspace, frames: Sequence[bytes], uploads: Sequence[tuple[int, int]], scratch: int
 ) -> tuple[Array, int, Callable[[], list[int]]]:
-    """Queue the decoding of files on the device.
+    """Queue the decoding of files on the device, each given by its address and size.
 
     Gives the images' addresses and strides, the end of the scratch memory that it takes, and a
     function that waits for the verdicts.
     """
     files, count = _FILE.table(frames), len(frames)
-    files[:, 5], files[:, 6] = addresses, sizes
+    files[:, 5], files[:, 6] = zip(*uploads, strict=True)
     files[:, :2] = files[:, 6:7] // _UNITS + 1
     tiles, groups, idct, colour, used = lay_end_to_end(files[:, :5])
     table = space.put(files.tobytes() + bytes(4 * count), space.inbox)
@@ -191,7 +187,8 @@ def decode(
     argument = _ARGUMENTS.pack(
         table, verdicts, scratch, tables, tile_records, chunks, streams, count
     )
-    for kernel, blocks in (
+    space.launch(
+        argument,
         (_HEADER, 3 * count),
         (_COUNT, tiles),
         (_MEASURE, count),
@@ -203,8 +200,7 @@ def decode(
         (_DC, 3 * count),
         (IDCT, idct),
         (_COLOUR, colour),
-    ):
-        space.launch(kernel, blocks, argument)
+    )
     mailbox = space.mailbox.take(4 * count)
     space.driver.copy(mailbox, verdicts, 4 * count, space.stream)
     arrived = space.driver.record(space.stream)

@@ -7,11 +7,11 @@ from typing import Any
 
 from vispipe.backend import Workers, attempt
 from vispipe.cuda import jpeg as decoder
-from vispipe.cuda.groups import Entry, Groups
+from vispipe.cuda.groups import Entry, Groups, within
 from vispipe.cuda.routing import Routing
 from vispipe.decode import sources
 from vispipe.decode.arrays import DeviceArray, window
-from vispipe.decode.jpeg import signature
+from vispipe.decode.jpeg import Signature, signature
 from vispipe.dtypes import U8, Array
 from vispipe.errors import InputError
 from vispipe.host.resample import resample as resample_on_host
@@ -20,6 +20,7 @@ from vispipe.host.resample import resample as resample_on_host
 # JPEG, where each 8x8 block counts as 8 bytes more.
 TINY_BATCH_BYTES = 2500
 _READERS = 4
+_File = tuple[int, int, Signature, bytes]  # its size and position come first
 
 
 class Loading:
@@ -27,39 +28,49 @@ class Loading:
         self.routing, self.groups, self.workers = routing, groups, workers
         self.space, self.timings, self.results = groups.space, groups.timings, groups.results
         self.plan, self.policy = routing.plan, routing.plan.config.input
+        self.items: Sequence[Any] = ()
         self.sizes: dict[int, tuple[int, int]] = {}
         self.routes: Counter[str] = Counter()
         self.decoding: list[tuple[int, Future[Array | InputError]]] = []
 
     def start(self, items: Sequence[Any]) -> None:
         """Arrays on the device come as DeviceArrays, or as the errors of describing them."""
-        files: dict[int, bytes] = {}
+        files: list[_File] = []
         arrays: dict[int, DeviceArray] = {}
-        for index, item in enumerate(self._read(items)):
+        self.items, oriented = self._read(items), self.policy.orientation
+        largest = min(decoder.MAX_FILE_BYTES, self.routing.limit)
+        for index, item in enumerate(self.items):
             if type(item) is bytes:
-                files[index] = item
+                if isinstance(found := signature(item, oriented), str):
+                    self._to_cpu(index, item, found)
+                elif found[0] != "sequential":
+                    self._to_cpu(index, item, found[0])
+                elif (size := len(item)) > largest:
+                    self._to_cpu(index, item, "too large")
+                else:
+                    files.append((size, index, found, item))
             elif type(item) is DeviceArray:
                 arrays[index] = item
             elif isinstance(item, InputError):
                 self.results[index] = item
             else:
                 self._to_cpu(index, item, "not a file")
-        if files:
-            self.groups.run(self._files(files))
+        for group in within(self.routing.limit, files):
+            self.groups.decode(self._files(group))
         if arrays:
-            self.groups.run(self._arrays(arrays))
+            self.groups.resize(self._arrays(arrays))
 
     def finish(self) -> bool:
         """Waits for the CPU's images and the GPU's verdicts. Gives whether it rejected any."""
-        self.groups.run(self._decoded())  # these do not wait for the verdicts
+        self.groups.resize(self._decoded())  # these do not wait for the verdicts
         while self.groups.unjudged:
-            indices, files, wait = self.groups.unjudged.pop(0)
+            indices, wait = self.groups.unjudged.pop(0)
             verdicts = wait()
             self.routes["gpu: JPEG"] += verdicts.count(0)
             for k in [k for k, verdict in enumerate(verdicts) if verdict]:
-                self._to_cpu(indices[k], files[k], decoder.VERDICTS[verdicts[k]])
+                self._to_cpu(indices[k], self.items[indices[k]], decoder.VERDICTS[verdicts[k]])
         has_rejected = bool(self.decoding)
-        self.groups.run(self._decoded())
+        self.groups.resize(self._decoded())
         for route, count in self.routes.items():
             self.timings.route(route, count)
         self.routes.clear()
@@ -87,31 +98,33 @@ class Loading:
         shares = self.workers.map(read_share, range(0, len(items), size))
         return [item for share in shares for item in share]
 
-    def _files(self, files: dict[int, bytes]) -> list[Entry]:
-        """Those that the GPU can start on. The rest go to the CPU threads."""
-        oriented, limit = self.policy.orientation, self.routing.limit
-        works = self.routing.jpegs([signature(data, oriented) for data in files.values()])
+    def _files(self, files: list[_File]) -> list[Entry]:
+        """Those that the GPU can decode. The rest go to the CPU threads."""
+        sizes, indices, signatures, contents = zip(*files, strict=True)
+        if sum(sizes) < TINY_BATCH_BYTES and self._is_tiny(sum(sizes), signatures):
+            for index, data in zip(indices, contents, strict=True):
+                self._to_cpu(index, data, "tiny batch", inline=True)
+            return []
+        # The files cross the bus while the host plans for them.
+        addresses = self.groups.upload(self.space.upload, list(zip(contents, sizes, strict=True)))
+        works, limit = self.routing.jpegs(signatures), self.routing.limit
         entries: list[Entry] = []
-        effort = 0
-        for (index, data), work in zip(files.items(), works, strict=True):
+        for index, work, address, size in zip(indices, works, addresses, sizes, strict=True):
             if isinstance(work, str):
-                self._to_cpu(index, data, work)
-                continue
-            size = len(data)
-            need = work.scratch_bytes + decoder.stream_bytes(size) + size
-            if work.blocks > 4 * size:  # a block takes two bits or more
-                self._to_cpu(index, data, "damaged")
-            elif need > limit or size > decoder.MAX_FILE_BYTES:
-                self._to_cpu(index, data, "too large")
+                self._to_cpu(index, self.items[index], work)
+            elif work.blocks > 4 * size:  # a block takes two bits or more
+                self._to_cpu(index, self.items[index], "damaged")
+            elif (need := work.scratch_bytes + decoder.stream_bytes(size)) > limit:
+                self._to_cpu(index, self.items[index], "too large")
             else:
-                entries.append((index, data, work, need))
+                entries.append((need, index, work, (address, size)))
                 self.sizes[index] = work.size
-                effort += size + 8 * work.blocks
-        if effort >= TINY_BATCH_BYTES:
-            return entries
-        for index, data, _, _ in entries:
-            self._to_cpu(index, data, "tiny batch", inline=True)
-        return []
+        return entries
+
+    def _is_tiny(self, size: int, signatures: Sequence[Signature]) -> bool:
+        works = self.routing.jpegs(signatures)
+        blocks = [work.blocks for work in works if not isinstance(work, str)]
+        return len(blocks) == len(works) and size + 8 * sum(blocks) < TINY_BATCH_BYTES
 
     def _arrays(self, arrays: dict[int, DeviceArray]) -> list[Entry]:
         images = {
@@ -137,7 +150,7 @@ class Loading:
             elif work.scratch_bytes > limit:
                 self._download(index, image, "too large")
             else:
-                entries.append((index, image, work, work.scratch_bytes))
+                entries.append((work.scratch_bytes, index, work, image))
         self.routes["gpu: array"] += len(entries)
         return entries
 
@@ -185,7 +198,7 @@ class Loading:
                 views = self.plan.cut(*work.size).views
                 finished[index] = [resample_on_host(pixels, view) for view in views]
             else:
-                yield index, pixels, work, need
+                yield need, index, work, pixels
         if finished:
             self._upload(finished)
 

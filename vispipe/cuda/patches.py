@@ -37,5 +37,5 @@ def gather(
         blocks += blocks_for(patches * 3 * size, _THREADS)
     area = size * size
     table, target = space.put(b"".join(pictures), space.kept), space.kept.take(edges[-1] * 3 * area)
-    space.launch(KERNEL, blocks, _ARGUMENTS.pack(table, target, len(images), size, group))
+    space.launch(_ARGUMENTS.pack(table, target, len(images), size, group), (KERNEL, blocks))
     return DeviceArray(target, (edges[-1], size, size, 3), (3 * area, size, 1, area), U8)

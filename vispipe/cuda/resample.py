@@ -25,6 +25,7 @@ _AXIS = Record(
     target_stride="i64",
     **dict.fromkeys(("origin", "length", "resized", "first", "count", "low", "high"), "i32"),
     **dict.fromkeys(("filter", "short_weights", "steps"), "i32"),
+    bits="i32",  # the weights' fractional bits, which the kernel `taps` fills in
 )
 _VIEW = Record(
     "View",
@@ -74,7 +75,6 @@ class Packed(NamedTuple):
 
     jobs: list[bytes]  # for each image, a Job for each view and then for each of its ancestors
     scratch_bytes: int
-    target_bytes: int
     window: Window  # what they read of the source
 
 
@@ -91,7 +91,6 @@ def pack(views: Sequence[View], count: int) -> Packed:
     return Packed(
         records[0] if len(records) == 1 else list(map(b"".join, zip(*records, strict=True))),
         sum(fields[_SCRATCH] for fields in jobs),
-        sum(fields[_TARGET] for fields in jobs),
         (
             *(reduce(lesser, tops), reduce(greater, bottoms)),
             *(reduce(lesser, lefts), reduce(greater, rights)),
@@ -142,7 +141,7 @@ def _axis(axis: Axis, weights: int, stride: int) -> tuple[list[Any], int, int, i
     code = choose(axis.copies, _CODES["copy"], _CODES[axis.filter] + axis.fused)
     fields = [scale, axis.support(), margin, weights, stride, *axis[:5], low, high]
     end = weights + blocks_for(axis.kept, _BAND) * steps * _STEP_BYTES
-    return [*fields, code, axis.short_weights, steps], end, axis.origin + low, axis.origin + high
+    return [*fields, code, axis.short_weights, steps, 0], end, axis.origin + low, axis.origin + high
 
 
 def places_of(images: Sequence[DeviceArray]) -> Array:
@@ -153,14 +152,15 @@ def places_of(images: Sequence[DeviceArray]) -> Array:
 class Resampling:
     """The resizing of some images. `jobs` has each one's from `pack`."""
 
-    def __init__(self, jobs: Sequence[bytes], target: int, scratch: int) -> None:
+    def __init__(self, jobs: Sequence[bytes], space: Workspace, scratch: int) -> None:
+        self.space = space
         self.table = table = _JOB.table(jobs)
         self.counts = [len(own) // _JOB.size for own in jobs] if len(table) > len(jobs) else None
-        self.target_bytes, self.scratch_bytes = lay_end_to_end(table[:, _MEMORY])
-        table[:, _MEMORY] += target, scratch
+        target_bytes, _ = lay_end_to_end(table[:, _MEMORY])
+        table[:, _MEMORY] += space.kept.take(target_bytes), scratch
 
-    def launch(self, space: Workspace, places: Array) -> None:
-        table = self.table
+    def launch(self, places: Array) -> None:
+        space, table = self.space, self.table
         if self.counts is None:
             table[:, _PLACE] = places
             return _launch(space, table)
@@ -191,6 +191,5 @@ def _launch(space: Workspace, jobs: Array) -> None:
     border, opencv, across, down = lay_end_to_end(jobs[:, _BLOCKS])
     argument = _ARGUMENTS.pack(space.put(jobs.tobytes(), space.inbox), len(jobs))
     taps = 2 * len(jobs) * (down > 0)
-    kernels = (_BORDER, _OPENCV, TAPS, _ACROSS, _DOWN)
-    for kernel, blocks in zip(kernels, (border, opencv, taps, across, down), strict=True):
-        space.launch(kernel, blocks, argument)
+    direct = (_BORDER, border), (_OPENCV, opencv)
+    space.launch(argument, *direct, (TAPS, taps), (_ACROSS, across), (_DOWN, down))

@@ -27,7 +27,6 @@ class Work(NamedTuple):
     size: tuple[int, int]  # of the upright image
     is_crop: bool
     scratch_bytes: int
-    target_bytes: int
     jobs: bytes  # for the resize
     frame: bytes  # for the JPEG decoder
     blocks: int
@@ -40,7 +39,7 @@ class Routing:
         self.plan, self.limit = plan, max_scratch_bytes
         self._known: dict[Any, Work | str] = {}
 
-    def jpegs(self, signatures: Sequence[jpeg.Signature | str]) -> list[Work | str]:
+    def jpegs(self, signatures: Sequence[jpeg.Signature]) -> list[Work | str]:
         return self._look_up(signatures, _frame_numbers)
 
     def pixels(self, sizes: Sequence[tuple[int, ...]]) -> list[Work | str]:
@@ -82,12 +81,9 @@ class Routing:
         return works_for(views, count, size, (height, width, sampling, turn))
 
 
-def _frame_numbers(signature: jpeg.Signature | str) -> tuple[int, ...] | str:
-    if isinstance(signature, str):
-        return signature
-    coding, header, turn = signature
-    frame = jpeg.read_frame(header) if coding == "sequential" else coding
-    if isinstance(frame, str):
+def _frame_numbers(signature: jpeg.Signature) -> tuple[int, ...] | str:
+    _, header, turn = signature
+    if isinstance(frame := jpeg.read_frame(header), str):
         return frame
     return frame.height, frame.width, int.from_bytes(frame.sampling, "little"), turn
 
@@ -99,12 +95,12 @@ def works_for(
     frame: tuple[int, int, int, int] = (0, 0, 0, 0),
 ) -> list[Work]:
     """For `count` images. `frame` has a JPEG's stored size, sampling and orientation."""
-    jobs, scratch_bytes, target_bytes, window = pack(views, count)
+    jobs, scratch_bytes, window = pack(views, count)
     frames, blocks, for_frame = [b""] * count, 0, 0
     if some(frame[2]):
         frames, blocks, for_frame = pack_frame(*frame, window, count)
     is_crop = len(views) == 1 and not views[0].parent and views[0].is_crop
-    numbers = [listed(x, count) for x in (is_crop, scratch_bytes + for_frame, target_bytes)]
+    numbers = [listed(x, count) for x in (is_crop, scratch_bytes + for_frame)]
     sizes = zip(*(listed(side, count) for side in size), strict=True)
     rows = zip(sizes, *numbers, jobs, frames, listed(blocks, count), strict=True)
     return list(itertools.starmap(Work, rows))

@@ -1,29 +1,23 @@
 """A batch's own memory and stream, and the uploads that go through them."""
 
-import bisect
 import ctypes
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from vispipe.cuda.driver import Driver, Kernel
+from vispipe.cuda.driver import PER_THREAD_STREAM, Driver, Kernel
 from vispipe.cuda.memory import Arena, Ledger
+from vispipe.cuda.staging import COPIERS, Part, Parts
 from vispipe.decode.arrays import DeviceArray
 from vispipe.dtypes import Array
 from vispipe.limits import Limits
 from vispipe.timings import Timings
 
-_COPIERS = 8
-_SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
 _MAX_IDLE_WORKSPACES = 4
-_PADDING = [bytes(size) for size in range(16)]
-# A buffer and its size. An address stands for memory that the caller keeps alive.
-Part = tuple[bytes | int, int]
 
 
 class _Span:
@@ -61,36 +55,16 @@ class Workspace:
         self.inbox = Arena(pool.device)  # what one group of images needs until it is resized
         self.kept = Arena(pool.device)  # what the batch needs until it is done
         self.done: Any = None
-        self._sides: list[Any] = []  # streams for `fork`
         self.held: list[Any] = []  # objects whose memory queued work still uses
         self.compiling = 0.0  # seconds, within the current span
 
-    def launch(self, kernel: Kernel, blocks: int, argument: bytes) -> None:
-        if blocks:
-            self.compiling += self.driver.launch(kernel, blocks, argument, self.stream)
+    def launch(self, argument: bytes, *launches: tuple[Kernel, int]) -> None:
+        """Each kernel with its number of blocks, which may be none."""
+        wanted = [launch for launch in launches if launch[1]]
+        self.compiling += self.driver.launch(wanted, argument, self.stream)
 
     def timed(self, timings: Timings, phase: str) -> "_Span":
         return _Span(self, timings, phase)
-
-    @contextmanager
-    def fork(self) -> Iterator[Callable[[], None]]:
-        """Each call of the function starts a branch of work, on a stream of its own."""
-        main, start = self.stream, self.driver.record(self.stream)
-        branches: list[Any] = []
-
-        def branch() -> None:
-            if len(branches) == len(self._sides):
-                self._sides.append(self.driver.new_stream())
-            self.stream = self._sides[len(branches)]
-            self.stream.wait_event(start)
-            branches.append(self.stream)
-
-        try:
-            yield branch
-        finally:
-            self.stream = main
-            for stream in branches:
-                main.wait_event(self.driver.record(stream))
 
     def drain(self) -> None:
         """Wait for the queued work, and so win back the memory that fed it."""
@@ -110,7 +84,7 @@ class Workspace:
 
     def send(self, table: bytes, target: int) -> int:
         if len(table) > self._wave:
-            self._stage(target, [(table, len(table))], [0, len(table)])
+            self._stage(target, Parts([(table, len(table))], [0, len(table)]))
             return target
         staged = self._staging_for(len(table))
         ctypes.memmove(staged, table, len(table))
@@ -119,10 +93,10 @@ class Workspace:
 
     def upload(self, parts: Sequence[Part], arena: Arena) -> list[int]:
         """Copy buffers to the device, each to a multiple of 16. They may change on return."""
-        offsets = [0, *itertools.accumulate([(size + 15) & -16 for _, size in parts])]
-        target = arena.take(offsets[-1])
-        self._stage(target, parts, offsets)
-        return [target + offset for offset in offsets[:-1]]
+        laid = Parts.of(parts)
+        target = arena.take(laid.offsets[-1])
+        self._stage(target, laid)
+        return [target + offset for offset in laid.offsets[:-1]]
 
     def upload_arrays(self, hosts: Sequence[Array], arena: Arena) -> list[DeviceArray]:
         """Strides are kept where they waste little, so that no array is rearranged on the CPU."""
@@ -135,49 +109,25 @@ class Workspace:
 
     def _staging_for(self, size: int) -> int:
         if self.staging.taken + size > self._wave:
-            for stream in (self.stream, *self._sides):
-                stream.synchronize()
+            self.stream.synchronize()
             self.staging.rewind()
         return self.staging.take(size)
 
-    def _stage(self, target: int, parts: Sequence[Part], offsets: list[int]) -> None:
-        total = offsets[-1]
+    def _stage(self, target: int, parts: Parts) -> None:
+        total = parts.offsets[-1]
         for start in range(0, total, self._wave):
-            stop = min(start + self._wave, total)
-            base = self._staging_for(stop - start) - start
-            # Each share crosses the bus while the later ones are still being gathered.
-            shares = (stop - start) // _SHARE_BYTES or 1
-            if shares > _COPIERS:
-                shares = min(shares // _COPIERS, 3) * _COPIERS
-            edges = [start + (stop - start) * share // shares for share in range(shares + 1)]
-            jobs = [(base, parts, offsets, *ends) for ends in itertools.pairwise(edges)]
-            others = [self._copiers.submit(_gather, job) for job in jobs[1:]]
-            try:
-                done = itertools.chain([_gather(jobs[0])], (other.result() for other in others))
-                for low, high in done:
-                    self.driver.copy(target + low, base + low, high - low, self.stream)
-            finally:
-                for other in others:  # none may outlive the memory that it copies
-                    other.exception()
+            span = range(start, min(start + self._wave, total))
+            base = self._staging_for(len(span)) - start
+            send = partial(self._send_piece, target, base)
+            if self.stream.ptr == PER_THREAD_STREAM:  # a copier would name another stream by it
+                parts.gather(base, span, self._copiers, lambda low, high: None)
+                send(span.start, span.stop)
+            else:
+                parts.gather(base, span, self._copiers, send)
 
-
-def _gather(job: tuple[int, Sequence[Part], list[int], int, int]) -> tuple[int, int]:
-    """Copy to `base` whatever of the parts falls between two offsets."""
-    base, parts, offsets, low, high = job
-    first, stop = bisect.bisect_right(offsets, low) - 1, bisect.bisect_left(offsets, high)
-    pieces = [(*parts[i], offsets[i]) for i in range(first, stop)]
-    inner = pieces[1:-1]
-    if len(inner) > 4 and {type(source) for source, _, _ in inner} == {bytes}:
-        # Copying twice is quicker than taking the interpreter's lock back after each small file.
-        joined = b"".join([x for data, size, _ in inner for x in (data, _PADDING[-size % 16])])  # type: ignore[misc]
-        pieces[1:-1] = [(joined, len(joined), inner[0][2])]
-    for source, size, start in pieces:
-        if start < low:
-            if isinstance(source, bytes):
-                source = np.frombuffer(source, np.uint8).ctypes.data
-            source, size, start = source + low - start, size - (low - start), low
-        ctypes.memmove(base + start, source, max(min(size, high - start), 0))
-    return low, high
+    def _send_piece(self, target: int, base: int, low: int, high: int) -> None:
+        with self.driver.active():  # this may be a copier's thread
+            self.driver.copy(target + low, base + low, high - low, self.stream)
 
 
 def _span(array: Array) -> tuple[Array, int, int]:
@@ -201,7 +151,7 @@ class Workspaces:
         self.pinned = Ledger(
             driver.allocate_pinned, limits.max_pinned_bytes, "max_pinned_bytes", self.reclaim
         )
-        self.copiers = ThreadPoolExecutor(_COPIERS, thread_name_prefix="vispipe-copy")
+        self.copiers = ThreadPoolExecutor(COPIERS, thread_name_prefix="vispipe-copy")
         self._idle: list[Workspace] = []
         self._lock = threading.Lock()
 
