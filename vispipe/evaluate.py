@@ -49,4 +49,5 @@ def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = s
 def _lookup(tables: Array, levels: Array) -> Array:
     count = tables.size // 256
     starts = np.arange(0, 256 * count, 256).reshape(tables.shape[:-1])
-    return np.asarray(tables.reshape(-1).take(levels.view(np.uint8) + starts, mode="wrap"))
+    entries = np.add(levels.view(np.uint8), starts, order="C")  # `take` would copy any other order
+    return np.asarray(tables.reshape(-1).take(entries, mode="wrap"))

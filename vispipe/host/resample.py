@@ -1,19 +1,24 @@
-"""Resampling as banded matrix products. The sums are whole numbers, so floats hold them exactly."""
+"""Resampling as banded matrix products. The sums are whole numbers, so floats hold them exactly.
+
+A pixel is one word here, so that turning an image costs one move for each pixel. Both passes then
+run down the first axis, where a band's sources are one block of memory.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
 
 from vispipe import taps
-from vispipe.dtypes import F32, F64, Array
+from vispipe.dtypes import F32, F64, U8, Array
 from vispipe.views import RADIUS, Axis, View
 
-_BAND = 16  # outputs in one product: more would multiply more zeros, fewer would suit BLAS less
+_BAND = 8  # outputs in one product: more would multiply more zeros, fewer would suit BLAS less
 # Up to this many multiplications, OpenBLAS starts no threads to fight with ours.
 _SINGLE_THREAD = 1 << 18
-_STRIP_SAMPLES = 1 << 19
+_BLOCK_SAMPLES = 1 << 17  # as floats, they stay in the cache
 _CACHED_WEIGHTS = 1 << 15
 
 
@@ -25,83 +30,85 @@ class _Bands(NamedTuple):
 
 
 def resample(pixels: Array, view: View) -> Array:
-    """Takes and gives rows x columns x 3; the result's channels are planes."""
-    planes = pixels.transpose(2, 0, 1)
+    """Takes and gives rows x columns x 3."""
     for step in view.chain():
-        grey = planes.strides[0] == 0 and len(set(step.fill)) == 1
-        planes = _step(planes[:1] if grey else planes, step)
-        planes = np.broadcast_to(planes, (3, *planes.shape[1:]))
-    return planes.transpose(1, 2, 0)
+        pixels = _step(pixels, step)
+    return pixels
 
 
-def _step(planes: Array, view: View) -> Array:
+def _step(pixels: Array, view: View) -> Array:
     rows, columns = view.rows, view.columns
     (top, bottom), (left, right) = rows.reach(), columns.reach()
-    planes = planes[:, rows.origin :, columns.origin :][:, top:bottom, left:right]
+    pixels = pixels[rows.origin :, columns.origin :][top:bottom, left:right]
     if rows.filter == "opencv":
-        planes = _opencv(planes, rows, top, columns, left)
+        pixels = _opencv(pixels, rows, top, columns, left)
     elif view.rows_first:
-        planes = _pass(_pass(planes, rows, top, 1), columns, left, 2)
-    else:
-        planes = _pass(_pass(planes, columns, left, 2), rows, top, 1)
+        pixels = _rgb(_pass(_pass(_words(pixels), rows, top).T, columns, left).T)
+    elif not (rows.copies and columns.copies):
+        pixels = _rgb(_pass(_pass(_words(pixels).T, columns, left).T, rows, top))
     if not view.has_border:
-        return planes
-    framed = np.empty((len(planes), *view.size), np.uint8)
-    framed[...] = np.reshape(view.fill[: len(planes)], (-1, 1, 1))
-    framed[:, rows.offset :, columns.offset :][:, : rows.kept, : columns.kept] = planes
+        return pixels
+    framed = np.empty((*view.size, 3), np.uint8)
+    framed[:] = np.tile(np.uint8(view.fill), (columns.extent, 1))
+    framed[rows.offset :, columns.offset :][: rows.kept, : columns.kept] = pixels
     return framed
 
 
-def _opencv(planes: Array, rows: Axis, top: int, columns: Axis, left: int) -> Array:
+def _words(pixels: Array) -> Array:
+    """Grey as bytes, and colour as words whose fourth byte means nothing."""
+    if pixels.strides[2] == 0:
+        return pixels[..., 0]
+    owner = pixels
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    has_room = byte_bounds(pixels)[1] < byte_bounds(owner)[1]
+    if pixels.strides[2] != 1 or not has_room:
+        dense = np.empty(pixels.size + 1, np.uint8)[:-1].reshape(pixels.shape)
+        dense[...], pixels = pixels, dense
+    return as_strided(pixels, (*pixels.shape[:2], 4)).view(np.uint32)[..., 0]
+
+
+def _rgb(words: Array) -> Array:
+    channels = words[..., None].view(np.uint8)[..., :3]
+    return np.broadcast_to(channels, (*words.shape, 3))
+
+
+def _opencv(pixels: Array, rows: Axis, top: int, columns: Axis, left: int) -> Array:
     """OpenCV keeps its sums wide between the axes, and drops bits at fixed points."""
+    planes = pixels.transpose(2, 0, 1)
     across, weights = taps.opencv(columns, clamp_weights=True)
     wide = sum(planes.take(x - left, 2) * w for x, w in zip(across, weights, strict=True)) >> 4
     down, weights = taps.opencv(rows, clamp_weights=False)
     parts = (
         np.take(wide, y - top, 1) * w[:, None] >> 16 for y, w in zip(down, weights, strict=True)
     )
-    return np.asarray((sum(parts) + 2) >> 2).astype(np.uint8)
+    return np.asarray((sum(parts) + 2) >> 2).astype(np.uint8).transpose(1, 2, 0)
 
 
-def _pass(planes: Array, axis: Axis, low: int, along: int) -> Array:
-    """Resample the dimension `along`, whose first sample is number `low` of the axis."""
+def _pass(words: Array, axis: Axis, low: int) -> Array:
+    """Resample the first dimension, whose first sample is number `low` of the axis."""
     if axis.copies:
-        return planes
+        return words
     if axis.filter not in RADIUS:
-        return planes.take(taps.picks(axis) - low, along)
+        return np.asarray(words[taps.picks(axis) - low])
     small = axis.kept * (_BAND * axis.length / axis.resized + 2 * axis.support()) < _CACHED_WEIGHTS
     firsts, weights = (_cached_bands if small else _bands)(axis, low)
     bands, _, width = weights.shape
-    shape = list(planes.shape)
-    shape[along] = axis.kept
-    result = np.empty(shape, np.uint8)
+    lines = min(max(_SINGLE_THREAD // (_BAND * width * words.itemsize), 8), words.shape[1])
     # Few and large NumPy calls, since threads queue for the interpreter's lock after each one.
-    strip = max(
-        min(_SINGLE_THREAD // (_BAND * width), _STRIP_SAMPLES // (bands * max(width, _BAND))), 8
-    )
-    windows = sliding_window_view(planes, width, along)
-    for start in range(0, planes.shape[3 - along], strip):
-        cut = slice(start, start + strip)
-        if along == 1:
-            source = (
-                windows[:, :, cut].transpose(1, 0, 3, 2)[firsts].astype(weights.dtype, order="C")
-            )
-            sums = np.empty((len(planes), bands, _BAND, source.shape[3]), weights.dtype)
-            np.matmul(weights[:, None], source, out=sums.swapaxes(0, 1))
-            sums, target = (
-                sums.reshape(len(planes), -1, source.shape[3])[:, : axis.kept],
-                result[:, :, cut],
-            )
-        else:
-            source = windows[:, cut].transpose(2, 0, 1, 3)[firsts].astype(weights.dtype, order="C")
-            sums = np.empty((len(planes), source.shape[2], bands, _BAND), weights.dtype)
-            np.matmul(source, weights[:, None].swapaxes(2, 3), out=sums.transpose(2, 0, 1, 3))
-            sums, target = sums.reshape(*sums.shape[:2], -1)[..., : axis.kept], result[:, cut]
-        sums += 0.5
-        np.clip(
-            sums, 0, 255, out=target, casting="unsafe"
-        )  # truncates, as the reference's shift does
-    return result
+    group = max(_BLOCK_SAMPLES // (max(width, _BAND) * lines * words.itemsize), 1)
+    result = np.empty((bands, _BAND, words.shape[1]), words.dtype)
+    for start in range(0, words.shape[1], lines):
+        strip = np.ascontiguousarray(words[:, start : start + lines]).view(U8)
+        shape = (len(strip) - width + 1, width, strip.shape[1])
+        windows = np.ndarray(shape, U8, strip, 0, (strip.shape[1], strip.shape[1], 1))
+        target = result[:, :, start : start + lines].view(U8)
+        for first in range(0, bands, group):
+            own = slice(first, first + group)
+            sums = np.matmul(weights[own], windows[firsts[own]].astype(weights.dtype))
+            sums += 0.5
+            target[own] = sums.clip(0, 255, out=sums)  # truncates, as the reference's shift does
+    return result.reshape(-1, words.shape[1])[: axis.kept]
 
 
 def _bands(axis: Axis, low: int) -> _Bands:
