@@ -103,6 +103,16 @@ def end_to_end(folder: Path) -> Iterator[Row]:
     seconds = statistics.median(once(partial(pipe, files)) for files in unseen)
     check(pipe(unseen[0]), reference(folder, "web", 1))
     yield Row("web, first pass over unseen sizes and tables", RATE, 256 / seconds)
+    for name in SIZES[1:]:
+        files = workloads.build(folder, name)
+        seconds = median(partial(_forgetting, pipe, files))
+        yield Row(f"{name}, first pass over its size", RATE, len(files) / seconds)
+
+
+def _forgetting(pipe: vispipe.Pipeline, files: list[bytes]) -> None:
+    """A call that finds nothing in the cache of sizes."""
+    pipe._engine.backend.routing._known.clear()
+    pipe(files)
 
 
 def latency(folder: Path) -> Iterator[Row]:
@@ -111,15 +121,16 @@ def latency(folder: Path) -> Iterator[Row]:
     for name in SIZES:
         files = workloads.build(folder, name)[:16]
         check(pipe(files[:1]), reference(folder, name)[:1])
-        ours = [median(partial(pipe, [data]), 0.02) for data in files]
         theirs = [median(partial(torchvision_files, [data]), 0.02) for data in as_tensors(files)]
-        ms = [1000 * statistics.median(times) for times in (ours, theirs)]
-        yield Row(f"{name}, one image", "ms", ms[0], "torchvision end to end", ms[1])
+        peer = "torchvision end to end", 1000 * statistics.median(theirs)
+        for label, call in {"": pipe, " of a new size": partial(_forgetting, pipe)}.items():
+            ours = statistics.median(median(partial(call, [data]), 0.02) for data in files)
+            yield Row(f"{name}, one image{label}", "ms", 1000 * ours, *peer)
 
 
 def decoded(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    for name in SIZES:
+    for name in ("500 pixels a side", *SIZES):
         files = workloads.build(folder, name)
         with ThreadPoolExecutor() as pool:
             pixels = list(pool.map(lambda data: np.array(Image.open(io.BytesIO(data))), files))

@@ -52,6 +52,14 @@ def _web(folder: Path, progressive_share: float, seed: int) -> bytes:
     )
 
 
+def _small(folder: Path, seed: int) -> bytes:
+    rng = random.Random(seed)
+    short = rng.choice([333, 375, 375, rng.randint(300, 500)])
+    return _jpeg(
+        _cut(folder, rng, rng.choice([(500, short), (500, short), (short, 500)])), quality=95
+    )
+
+
 def _mosaic(folder: Path, size: tuple[int, int], seed: int) -> bytes:
     rng, image = random.Random(seed), Image.new("RGB", size)
     for top in range(-rng.randrange(_TILE[1]), size[1], _TILE[1]):
@@ -71,6 +79,7 @@ def build(folder: Path, name: str, edition: int = 0) -> list[bytes]:
     count, make = {
         "web": (256, partial(_web, folder, 0)),
         "web, 20% progressive": (256, partial(_web, folder, 0.2)),
+        "500 pixels a side": (256, partial(_small, folder)),
         "fhd": (64, partial(_mosaic, folder, (1920, 1080))),
         "12mp": (32, partial(_mosaic, folder, (4032, 3024))),
     }[name]
