@@ -17,7 +17,7 @@ assert len(batch.numpy()["pixel_values"]) == len(sys.argv[1:])
 
 
 def start_up(folder: Path) -> Iterator[Row]:
-    """The first of each command's runs fills the caches of files and kernels, and is not counted."""
+    """A command's first run fills the caches of files and kernels, and is not counted."""
     commands = {
         "`import vispipe`": ["-c", "import vispipe"],
         "`vispipe --help`": ["-m", "vispipe", "--help"],

@@ -49,7 +49,7 @@ def _step(pixels: Array, view: View) -> Array:
     if not view.has_border:
         return pixels
     framed = np.empty((*view.size, 3), np.uint8)
-    framed[:] = np.tile(np.uint8(view.fill), (columns.extent, 1))
+    framed[:] = np.tile(np.array(view.fill, U8), (columns.extent, 1))
     framed[rows.offset :, columns.offset :][: rows.kept, : columns.kept] = pixels
     return framed
 
@@ -65,7 +65,7 @@ def _words(pixels: Array) -> Array:
     if pixels.strides[2] != 1 or not has_room:
         dense = np.empty(pixels.size + 1, np.uint8)[:-1].reshape(pixels.shape)
         dense[...], pixels = pixels, dense
-    return as_strided(pixels, (*pixels.shape[:2], 4)).view(np.uint32)[..., 0]
+    return as_strided(pixels, (*pixels.shape[:2], 4), pixels.strides).view(np.uint32)[..., 0]
 
 
 def _rgb(words: Array) -> Array:
