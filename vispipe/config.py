@@ -79,13 +79,18 @@ def load(source: ConfigSource, name: str = "config") -> Config:
     if isinstance(source, Mapping):
         folder, table = Path(), source
     elif isinstance(source, str | os.PathLike):
-        name, path = os.fspath(source), _find(source)
-        with located(name):
-            folder, table = path.parent, _read(path)
+        name, (folder, table) = os.fspath(source), read_table(source)
     else:
         raise ConfigError(f"a config is a preset's name, a path or a mapping, not {source!r}")
     with located(name):
         return _config(name, folder, **bind(_config, table))
+
+
+def read_table(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
+    """The folder of a preset or a file, and its content, unchecked."""
+    path = _find(source)
+    with located(os.fspath(source)):
+        return path.parent, _read(path)
 
 
 def load_standalone(name: str) -> Config:
