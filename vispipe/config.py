@@ -27,6 +27,13 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Input:
+    """What the inputs are, and how images are decoded.
+
+    `kind` is image files, or tensors of any type. `axes` names a tensor's axes. `orientation` turns
+    an image as its metadata says. `alpha` is "drop", or a colour to lay the image on. `max_pixels`
+    is the largest image, before or after a resize.
+    """
+
     kind: Literal["image", "tensor"] = "image"
     axes: tuple[str, ...] | None = None
     orientation: bool = True
@@ -40,6 +47,12 @@ class Input:
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
+    """The outputs.
+
+    `name` is the main output's key, and `dtype` its type. `layout` moves the channel axis to the
+    front or the back. `extra` adds outputs such as sizes and masks, each by its name and kind.
+    """
+
     name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
     layout: Literal["chw", "hwc"] | None = None
     dtype: str = "bf16"
@@ -138,6 +151,11 @@ def _config(
     tensors: dict[str, Any] | None = None,
     output: Any = None,
 ) -> Config:
+    """A vispipe config.
+
+    `version` is the format's. `stages` run in order, geometry first. `tensors` declares operands
+    by name.
+    """
     if version != VERSION:
         raise ConfigError(f"version {version} is not known; this vispipe reads version {VERSION}")
     if len(stages) > MAX_STAGES:
@@ -198,6 +216,12 @@ def _tensor(
     file: Any = None,
     key: str | None = None,
 ) -> Tensor:
+    """An operand that is stored or, with neither values nor a file, passed with each call.
+
+    `axes` names its axes in order. `dtype` is the type that it is cast to. `values` are nested
+    lists. `file` is a .npy or .safetensors file, relative to the config. `key` picks one of the
+    file's tensors.
+    """
     _check_axes(axes)
     with located("key 'dtype'"):
         declared = None if dtype is None else dtypes.parse(dtype)
