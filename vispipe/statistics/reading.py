@@ -13,7 +13,7 @@ from vispipe.backend import attempt
 from vispipe.cuda import driver
 from vispipe.decode import sources
 from vispipe.dtypes import F32, F64, DType
-from vispipe.errors import ConfigError, InputError
+from vispipe.errors import ConfigError, DeviceError, InputError
 from vispipe.pipeline import Pipeline
 from vispipe.plan import Plan
 from vispipe.statistics.keys import Keys, countable
@@ -49,6 +49,20 @@ class Outcome:
             self.errors.append(InputError(cause, name))
 
 
+def _array_library(pipe: Pipeline) -> Any:
+    """NumPy or CuPy, whichever this pipeline's outputs belong to."""
+    (empty,) = pipe([]).values()
+    xp = sys.modules[type(empty).__module__.partition(".")[0]]
+    try:
+        xp.arange(4).sum()
+    except Exception as error:  # CuPy compiles kernels of its own, which the pipeline never does
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(
+            f"CuPy cannot compute ({cause}); run `vispipe doctor`, or use --device cpu"
+        ) from None
+    return xp
+
+
 class Reader:
     """Gives values as `dtype`, on the pipeline's device, while it is entered."""
 
@@ -63,8 +77,7 @@ class Reader:
             self.device = self._pipe.device
             if self.device != "cpu":
                 stack.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
-            (empty,) = self._pipe([]).values()
-            self.xp = sys.modules[type(empty).__module__.partition(".")[0]]  # NumPy or CuPy
+            self.xp = _array_library(self._pipe)
             self.keys = Keys(dtype, self.xp)
             self.resources = stack.pop_all()
 
