@@ -1,6 +1,10 @@
 """Describes a plan for people: each stage's type and shape, and which stages share a kernel."""
 
+import json
+from typing import Any
+
 from vispipe import dtypes
+from vispipe.config import Call
 from vispipe.cuda.execute import kernels_of
 from vispipe.expr import Expr, load, nodes
 from vispipe.framing import cut_by
@@ -57,3 +61,16 @@ def _work(step: Step | Multiply) -> str:
     lookups = operations.count("lookup")
     work = f"{lookups} table lookup(s) and {len(operations) - lookups} operation(s) an element"
     return f"{work}, reduced along {step.reduce.axis}" if step.reduce else work
+
+
+def keys_of(call: Call) -> dict[str, str]:
+    """The keys that a stage was given, with their values as text."""
+    given = {name.rstrip("_"): value for name, value in call.arguments.items()}
+    given |= {"from": call.start, "save": call.save}
+    return {key: value_text(value) for key, value in given.items() if value is not None}
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())

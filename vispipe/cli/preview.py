@@ -1,5 +1,58 @@
 """`vispipe preview`."""
 
+import os
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from vispipe.cli import terminal
+from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.errors import ConfigError, Error
+
 app = typer.Typer()
+
+
+@app.command()
+def preview(
+    config: ConfigName,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")],
+    limit: Annotated[int, typer.Option(min=1, help="Show at most this many inputs.")] = 8,
+    device: Device = "cpu",
+    dtype: DType = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a file that is not a preview.")
+    ] = False,
+) -> None:
+    """Draw each input as it is after every stage, on one contact sheet.
+
+    Exits with 0 if every input that it shows succeeded, and 1 if some failed.
+    """
+    from dataclasses import replace
+
+    from vispipe.config import load_standalone
+    from vispipe.jobs import inputs as job_inputs
+    from vispipe.preview import sheet
+
+    if output.suffix.lower() != ".png":
+        raise ConfigError(f"{output}: a preview is a PNG file, so end its name in .png")
+    if not overwrite and not sheet.is_replaceable(output):
+        raise ConfigError(f"{output} exists and is not a preview; --overwrite replaces it")
+    loaded = load_standalone(config)
+    if dtype:
+        loaded = replace(loaded, output=replace(loaded.output, dtype=dtype))
+    found = job_inputs.find(inputs, loaded.input.kind == "tensor")
+    # The last preview may lie among the inputs.
+    files = [file for file in found if os.path.abspath(file) != os.path.abspath(output)]
+    if not files:
+        raise ConfigError(f"{output} cannot be both the input and the output")
+    result = sheet.preview(loaded, files, limit, device)
+    for failure in result.errors:
+        terminal.say(f"failed: {failure}", "red")
+    try:
+        sheet.save(result.image, output)
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None
+    terminal.say(f"Wrote {output}, with {result.shown:,} of {len(files):,} inputs")
+    raise typer.Exit(1 if result.errors else 0)
