@@ -1,1 +1,22 @@
-"""The `vispipe_golden` fixture for pytest."""
+"""The `vispipe_golden` fixture. pytest loads this in every project, so it imports nothing heavy."""
+
+from collections.abc import Callable
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("vispipe").addoption(
+        "--vispipe-update",
+        action="store_true",
+        help="record the golden sets of the selected tests, in place of checking them",
+    )
+
+
+@pytest.fixture  # type: ignore[untyped-decorator]
+def vispipe_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
+    """Checks a config on some inputs against a recorded golden set: `(config, inputs)`."""
+    from vispipe.golden.fixture import Golden
+
+    name, update = request.node.getmodpath(), request.config.getoption("vispipe_update")
+    return Golden(request.config.rootpath, request.path, name, update, pytest.fail)

@@ -1,5 +1,98 @@
 """`vispipe golden`."""
 
+import os
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from vispipe.cli import terminal
+from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.errors import ConfigError, InputError
+
 app = typer.Typer(help="Pin a config's output on your images, and check it later.")
+
+
+@app.command()
+def record(
+    config: ConfigName,
+    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the set.")],
+    device: Device = "auto",
+    dtype: DType = None,
+    update: Annotated[bool, typer.Option("--update", help="Replace an earlier set.")] = False,
+    digests_only: Annotated[
+        bool, typer.Option("--digests-only", help="Store no values: tiny, but with no amounts.")
+    ] = False,
+) -> None:
+    """Record what a config gives for each input, as a golden set to commit."""
+    from vispipe.config import load_standalone
+    from vispipe.golden import locations
+    from vispipe.golden import record as recorder
+    from vispipe.golden.index import INDEX
+    from vispipe.golden.subject import Subject
+    from vispipe.pipeline import Pipeline
+
+    if os.path.exists(output / INDEX) and not update:
+        raise ConfigError(f"{output} already holds a golden set; --update replaces it")
+    loaded, given = load_standalone(config), locations.Inputs.of(inputs)
+    files = given.files(loaded.input.kind == "tensor")
+    origin = locations.origin_of(output, config, dtype, given)
+    with Pipeline(loaded, device, dtype) as pipe:
+        size = recorder.record(output, Subject(pipe, files), origin, digests_only)
+    terminal.say(f"Recorded {len(files):,} input(s) in {output}: {size / 1000:,.0f} kB")
+
+
+@app.command()
+def check(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of the set.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[INPUT]...", help="In place of the recorded files and folders."),
+    ] = None,
+    config: Annotated[str | None, typer.Option(help="In place of the recorded config.")] = None,
+    device: Device = "auto",
+    ulps: Annotated[
+        int | None, typer.Option(help="Allow this many steps of the output's type.")
+    ] = None,
+    atol: Annotated[float | None, typer.Option(help="Allow this absolute difference.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="The HTML page for a failure; else in vispipe-reports/.")
+    ] = None,
+) -> None:
+    """Run the inputs of a golden set again, and say what has changed.
+
+    Exits with 0 if the check passes, 1 if it fails, and 2 if it cannot be made.
+    """
+    from vispipe.config import load_standalone
+    from vispipe.golden import check as checker
+    from vispipe.golden import index, locations
+    from vispipe.golden import report as reports
+    from vispipe.golden.compare import Tolerance
+    from vispipe.golden.subject import Subject
+    from vispipe.pipeline import Pipeline
+
+    tolerance = Tolerance(ulps, atol)
+    if not os.path.isdir(folder):
+        raise ConfigError(f"{folder} is not a folder; `vispipe golden record` makes a set")
+    if not os.path.lexists(folder / index.INDEX):
+        raise InputError(f"the set is empty: it has no {index.INDEX}", str(folder))
+    recorded = index.read(folder / index.INDEX)
+    loaded = load_standalone(config or locations.config_of(folder, recorded.origin))
+    given = locations.Inputs.of(inputs) if inputs else locations.inputs_of(folder, recorded.origin)
+    files = given.remaining_files(loaded.input.kind == "tensor")
+    page = report or reports.default_path(Path(), os.path.relpath(folder))
+    with Pipeline(loaded, device, recorded.origin.dtype) as pipe:
+        subject = Subject(pipe, files)
+        verdict = checker.check(folder, recorded, subject, tolerance)
+        for line in verdict.lines():
+            print(terminal.plain(line))
+        if verdict.passed:
+            if not report:
+                reports.discard(page)
+            raise typer.Exit(0)
+        if not files:
+            terminal.say(f"No input is in {given.base}; if they have moved, name them after DIR")
+        terminal.say(reports.write(page, verdict, subject))
+    terminal.say("If the change is intended, record again with --update")
+    raise typer.Exit(1)
