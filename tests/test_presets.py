@@ -1,12 +1,9 @@
 """Each preset against its reference, and against its recorded output on the sample images.
 
-To record again after an intended change, run this file with VISPIPE_RECORD_GOLDENS=1.
+To record again after an intended change, run this file with --vispipe-update.
 """
 
-import hashlib
-import json
 import math
-import os
 
 import numpy as np
 import pytest
@@ -17,31 +14,24 @@ from support import ROOT, SAMPLES, assert_same_bits, noise, on_cpu, values
 import vispipe
 from vispipe import config, resources
 
-GOLDENS = ROOT / "tests" / "goldens"
+GOLDENS = ROOT / "tests" / "goldens" / "presets"
 
 
 @pytest.mark.parametrize("preset", resources.presets())
-def test_goldens(build, preset):
-    items = {path.name: path for path in SAMPLES}
+def test_goldens(build, vispipe_golden, preset):
+    inputs = ROOT / "sample_images"
     if config.load(preset).input.kind == "tensor":
-        items = {
-            n: np.asarray(Image.open(p).convert("RGB"))[:200, 64:128, 1] for n, p in items.items()
+        inputs = {
+            p.name: np.asarray(Image.open(p).convert("RGB"))[:200, 64:128, 1] for p in SAMPLES
         }
+    # With `only`, a set is checked even during an update, so the CPU alone records.
+    only = None if build.name == "cpu" else [path.name for path in SAMPLES]
     dtypes = ["bf16", "f32"]
     if build.name == "shim" and preset not in ("clip", "demo"):  # it is slow on large outputs
-        items, dtypes = dict(list(items.items())[2:3]), ["f32"]
-    digests = {}
+        only, dtypes = ["coffee.jpg"], ["f32"]
     for dtype in dtypes:
-        for name, batch in zip(
-            items, build(preset, dtype=dtype).map(items.values(), 1, "raise"), strict=True
-        ):
-            content = b"".join(repr(a.shape).encode() + a.tobytes() for a in batch.numpy().values())
-            digests[f"{name} {dtype}"] = hashlib.sha256(content).hexdigest()[:32]
-    golden = GOLDENS / f"{preset}.json"
-    if os.environ.get("VISPIPE_RECORD_GOLDENS") and build.name == "cpu":
-        golden.write_text(json.dumps(digests, indent=2) + "\n")
-    recorded = json.loads(golden.read_text())
-    assert digests == {key: recorded[key] for key in digests}
+        folder = GOLDENS / f"{preset}-{dtype}"
+        vispipe_golden(build(preset, dtype=dtype), inputs, folder, digests_only=True, only=only)
 
 
 def test_clip_equals_hugging_face(build):
