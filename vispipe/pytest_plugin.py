@@ -1,6 +1,9 @@
 """The `vispipe_golden` fixture. pytest loads this in every project, so it imports nothing heavy."""
 
+from __future__ import annotations  # an older pytest lacks these types, and must still start
+
 from collections.abc import Callable
+from functools import partial
 
 import pytest
 
@@ -19,4 +22,5 @@ def vispipe_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
     from vispipe.golden.fixture import Golden
 
     name, update = request.node.getmodpath(), request.config.getoption("vispipe_update")
-    return Golden(request.config.rootpath, request.path, name, update, pytest.fail)
+    fail = partial(pytest.fail, pytrace=False)
+    return Golden(request.config.rootpath, request.path, name, update, fail)

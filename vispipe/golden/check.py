@@ -26,8 +26,8 @@ def check(
     names = sorted({*recorded.images, *subject.items})
     if only is not None and not only:
         raise ConfigError("`only` names no input, so nothing would be checked")
-    for name in set(only or ()) - set(names):
-        raise unknown("input", name, names)
+    if strangers := set(only or ()) - set(names):
+        raise unknown("input", min(strangers), names)
     checker, findings = _Checker(folder, recorded, subject, tolerance), []
     for name in names:
         if name not in recorded.images or name not in subject.items:
@@ -78,9 +78,7 @@ class _Checker:
         finding.causes.append(cause)
         finding.fails = self.tolerance.is_exact or cause in (Cause.FILE, Cause.ARRAY)
         if cause is Cause.DECODER:
-            finding.lines.append(
-                "the bytes are the same, so the decoder is another, or has changed"
-            )
+            finding.lines.append("the same bytes now decode differently")
         if seen.pixels is not None:
             finding.lines.append(self._source_change(entry, seen.pixels))
 
@@ -92,10 +90,8 @@ class _Checker:
         pixels = None if seen.error else self.subject.device_pixels(finding.name)
         if pixels is not None and index.summarise(pixels) != entry.pixels:
             finding.causes.append(Cause.DECODER)
-            finding.lines += [
-                "the GPU decodes it unlike the CPU",
-                self._source_change(entry, pixels),
-            ]
+            finding.lines.append("the GPU decodes it unlike the CPU")
+            finding.lines.append(self._source_change(entry, pixels))
         else:
             finding.causes.append(Cause.STAGES)
 

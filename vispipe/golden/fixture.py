@@ -29,7 +29,7 @@ class Golden:
     test_file: Path
     test_name: str
     update: bool
-    fail: Callable[[str, bool], NoReturn]
+    fail: Callable[[str], NoReturn]
     calls: int = 0
 
     def __call__(
@@ -45,7 +45,6 @@ class Golden:
         digests_only: bool = False,
         only: Collection[str] | None = None,
     ) -> None:
-        __tracebackhide__ = True
         self.calls += 1
         tolerance, where = Tolerance(ulps, atol), Path(folder or self._own_folder())
         if isinstance(config, Pipeline) and (device != "auto" or dtype is not None):
@@ -55,14 +54,10 @@ class Golden:
         ) as pipe:
             subject, given = self._subject(pipe, inputs)
             if self.update and only is None:
-                has_own_type = dtype is not None or pipe is config
-                record(
-                    where, subject, self._origin(where, subject, given, has_own_type), digests_only
-                )
+                origin = self._origin(where, subject, given, dtype is not None or pipe is config)
+                record(where, subject, origin, digests_only)
             elif not (where / INDEX).exists():
-                self.fail(
-                    f"no golden set in {where}; record it with pytest --vispipe-update", False
-                )
+                self.fail(f"no golden set in {where}; record it with pytest --vispipe-update")
             else:
                 self._check(where, subject, tolerance, [only] if isinstance(only, str) else only)
 
@@ -75,11 +70,8 @@ class Golden:
     def _subject(self, pipe: Pipeline, inputs: Any) -> tuple[Subject, locations.Inputs | None]:
         if isinstance(inputs, Mapping):
             return Subject(pipe, {locations.name_of(k): v for k, v in inputs.items()}), None
-        paths = (
-            list(inputs)
-            if isinstance(inputs, Iterable) and not isinstance(inputs, str)
-            else [inputs]
-        )
+        is_several = isinstance(inputs, Iterable) and not isinstance(inputs, str)
+        paths = list(inputs) if is_several else [inputs]
         if not all(isinstance(path, PATHS) for path in paths):
             raise ConfigError("inputs in memory need names: give a mapping from names to them")
         given = locations.Inputs.of([os.fspath(path) for path in paths])
@@ -113,6 +105,4 @@ class Golden:
             print(*verdict.lines(), sep="\n")
             return
         advice = "If the change is intended, run pytest --vispipe-update"
-        self.fail(
-            "\n".join([*verdict.lines(), report.write(page, verdict, subject), advice]), False
-        )
+        self.fail("\n".join([*verdict.lines(), report.write(page, verdict, subject), advice]))

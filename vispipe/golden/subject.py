@@ -32,10 +32,8 @@ class Observation:
 class Subject:
     def __init__(self, pipe: Pipeline, items: Mapping[str, Any]) -> None:
         self.pipe, self.plan, self.items = pipe, pipe._plan, items
-        for name in self.plan.passed:
-            raise ConfigError(
-                f"a golden set cannot hold tensor {name!r}, which comes with each call"
-            )
+        if names := ", ".join(self.plan.passed):
+            raise ConfigError(f"a golden set cannot hold per-call tensors: {names}")
         self.settings = settings.describe(self.plan.config)
 
     def observe(self, name: str) -> Observation:
@@ -63,9 +61,8 @@ class Subject:
         output = Output(layout="hwc", dtype="u8")
         config = replace(self.plan.config, calls=[], tensors={}, output=output)
         with Pipeline(config, self.pipe.device) as decoder:
-            return next(
-                iter(decoder([self.items[name]], on_error="skip").numpy()[output.name]), None
-            )
+            images = decoder([self.items[name]], on_error="skip").numpy()[output.name]
+        return images[0] if len(images) else None
 
     def layout(self, seen: Observation) -> Layout:
         assert seen.pixels is not None
