@@ -41,7 +41,7 @@ def test_run_writes_shards_and_a_manifest_in_input_order(cli, build, tmp_path):
         "images a second",
     ]
     assert [p for p in phases + ["upload", "download"] * (device == "cuda") if p not in err] == []
-    assert json.loads((tmp_path / "out" / "job.json").read_text()) == {"format_version": 1}
+    assert json.loads((tmp_path / "out" / "job.json").read_text())["format_version"] == 1
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
 
 

@@ -65,6 +65,7 @@ def test_the_public_names():
         "Error",
         "InputError",
         "Pipeline",
+        "read_output",
     ]
 
 

@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 from vispipe.errors import ConfigError, DeviceError, Error, InputError
 
-__all__ = ["Batch", "ConfigError", "DeviceError", "Error", "InputError", "Pipeline"]
+__all__ = ["Batch", "ConfigError", "DeviceError", "Error", "InputError", "Pipeline", "read_output"]
 
 # These load on first use, so that `--help` and the pytest plugin do not wait for NumPy.
-_HOMES = {"Batch": "batch", "Pipeline": "pipeline"}
+_HOMES = {"Batch": "batch", "Pipeline": "pipeline", "read_output": "jobs.reader"}
 
 if TYPE_CHECKING:
     from vispipe.batch import Batch
+    from vispipe.jobs.reader import read_output
     from vispipe.pipeline import Pipeline
 else:
 

@@ -14,11 +14,23 @@ _MAX_CAUSES = 64
 _DETAILS, _NUMBERS = re.compile(r"(: | \(|; ).*", re.DOTALL), re.compile(r"\d[\d,.]*")
 
 
+class Causes:
+    """Counts failures by their kind."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+
+    def add(self, text: str) -> None:
+        cause = _NUMBERS.sub("N", _DETAILS.sub("", text))
+        has_room = cause in self.counts or len(self.counts) < _MAX_CAUSES
+        self.counts[cause if has_room else "other"] += 1
+
+
 class Stats:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts = dict.fromkeys(("batches", "succeeded", "failed"), 0)
-        self._causes: Counter[str] = Counter()
+        self._causes = Causes()
         self._latencies: deque[float] = deque(maxlen=_WINDOW)
 
     def count(
@@ -31,15 +43,13 @@ class Stats:
             self._counts["failed"] += len(texts)
             self._latencies.extend(seconds)
             for text in texts:
-                cause = _NUMBERS.sub("N", _DETAILS.sub("", text))
-                has_room = cause in self._causes or len(self._causes) < _MAX_CAUSES
-                self._causes[cause if has_room else "other"] += 1
+                self._causes.add(text)
 
     def summary(self) -> dict[str, Any]:
         with self._lock:
             counts, causes, latencies = (
                 dict(self._counts),
-                dict(self._causes),
+                dict(self._causes.counts),
                 list(self._latencies),
             )
         quantiles = {

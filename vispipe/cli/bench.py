@@ -33,7 +33,7 @@ def bench(
     from vispipe.decode import sources
     from vispipe.decode.sample import sample_jpeg
     from vispipe.jobs import inputs as job_inputs
-    from vispipe.jobs.run import Summary
+    from vispipe.jobs.summary import Summary
     from vispipe.pipeline import Pipeline
     from vispipe.timings import Timings
 
@@ -50,7 +50,7 @@ def bench(
         for batches in (3, repeats):  # the first round warms up
             summary, start = Summary(pipe.device), time.perf_counter()
             for batch in pipe.map(items * batches, batch_size, "raise"):
-                summary.add_timings(batch)
+                summary.add_timings(batch.timings)
                 summary.succeeded += len(batch.indices)
             summary.elapsed = time.perf_counter() - start
     if as_json:

@@ -1,18 +1,44 @@
 """`vispipe run`."""
 
 import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from functools import partial
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import MofNCompleteColumn, Progress
 
 from vispipe.cli import terminal
-from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
-from vispipe.errors import Error
+from vispipe.cli.options import ConfigName, Device, DType, Json
+from vispipe.errors import ConfigError, Error
 from vispipe.limits import Limits
+
+if TYPE_CHECKING:
+    from vispipe.config import Config
+    from vispipe.jobs.output import Output
+
+_RESUME = "the same command with --resume finishes the job"
+_INTERRUPTED = 130  # as shells report Ctrl-C
+
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="INPUT...",
+        help="Files, folders, patterns, archives, URLs, or - for a list on stdin.",
+    ),
+]
+Lists = Annotated[
+    list[str] | None,
+    typer.Option("--files-from", metavar="FILE", help="A list of inputs, one on each line."),
+]
+JobBatchSize = Annotated[
+    int | None, typer.Option(min=1, help="Inputs in a batch: 64, or as the resumed job had.")
+]
 
 
 class OnError(StrEnum):
@@ -22,13 +48,19 @@ class OnError(StrEnum):
 
 def run(
     config: ConfigName,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    output: Annotated[str, typer.Option("--output", "-o", help="The folder or URL to write.")],
+    inputs: Inputs = None,
+    files_from: Lists = None,
     device: Device = "auto",
     dtype: DType = None,
-    batch_size: BatchSize = 64,
+    batch_size: JobBatchSize = None,
     on_error: Annotated[OnError, typer.Option(help="What a bad input does.")] = OnError.SKIP,
+    resume: Annotated[bool, typer.Option("--resume", help="Finish an earlier job.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier job.")] = False,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster's address, auto or local.")
+    ] = None,
+    max_shard_bytes: Annotated[int, typer.Option(min=1, help="The largest shard.")] = 256 << 20,
     max_scratch_bytes: Annotated[
         int, typer.Option(min=1, help="GPU memory for decoding and resizing.")
     ] = Limits.max_scratch_bytes,
@@ -38,38 +70,97 @@ def run(
 
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
-    from safetensors import SafetensorError
-
-    from vispipe.config import load_standalone
+    from vispipe.jobs import archives, buckets, cluster
     from vispipe.jobs import inputs as job_inputs
-    from vispipe.jobs import run as job
-    from vispipe.jobs.shards import MANIFEST, Writer
+    from vispipe.jobs import run as here
+    from vispipe.jobs.output import Settings, opened
     from vispipe.pipeline import Pipeline
 
-    loaded = load_standalone(config)
-    with Pipeline(loaded, device, dtype, max_scratch_bytes=max_scratch_bytes) as pipe:
-        files = job_inputs.find(inputs, loaded.input.kind == "tensor", skip=output)
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        shown = terminal.stderr.is_terminal
-        try:
-            writer = Writer(output, overwrite)
-            with Progress(
-                *columns, console=terminal.stderr, transient=True, disable=not shown
-            ) as bar:
-                advance = partial(bar.advance, bar.add_task("Processing", total=len(files)))
-                summary = job.run(
-                    pipe, files, writer, batch_size, on_error is OnError.STOP, advance
-                )
-        except (OSError, SafetensorError) as error:
-            raise Error(f"cannot write to {output}: {getattr(error, 'strerror', error)}") from None
+    if resume and overwrite:
+        raise ConfigError("give --resume or --overwrite, not both")
+    if not inputs and not files_from:
+        raise ConfigError("no input files: give an INPUT or --files-from")
+    loaded, folder = _config(config, dtype), buckets.folder_at(output)
+    with _explained(folder.name), ExitStack() as stack:
+        own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
+        pipe = stack.enter_context(
+            Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes)
+        )
+        are_tensors = loaded.input.kind == "tensor"
+        files = job_inputs.find_any(inputs or (), are_tensors, files_from or (), folder.name)
+        total = None if any(map(archives.is_archive, files)) else len(files)
+        work = (
+            stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes)).run
+            if ray
+            else partial(here.run, pipe)
+        )
+        start = time.perf_counter()
+        job = stack.enter_context(
+            opened(folder, "resume" if resume else "overwrite" if overwrite else "new")
+        )
+        parts = job.begin(loaded, files, batch_size)
+        stops = on_error is OnError.STOP
+        with _progress(job, total):
+            is_through = work(
+                Settings(loaded, folder, job.batch_size, max_shard_bytes, stops), parts, job
+            )
+        job.end(is_through or job.summary.inputs == total)
+        job.summary.elapsed = time.perf_counter() - start
+    _report(job, total, as_json)
+    raise typer.Exit(1 if job.summary.failed else 0)
+
+
+def _config(name: str, dtype: str | None) -> "Config":
+    """With the type that will be written, which is part of its fingerprint."""
+    from vispipe import dtypes
+    from vispipe.config import load_standalone
+
+    config = load_standalone(name)
+    if dtype is None:
+        return config
+    own = dtypes.NAMES[dtypes.parse(dtype.removeprefix("torch."))]
+    return replace(config, output=replace(config.output, dtype=own))
+
+
+@contextmanager
+def _explained(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.say(f"interrupted; {_RESUME}", "yellow")
+        raise typer.Exit(_INTERRUPTED) from None
+    except OSError as error:
+        cause = error.strerror or error
+        raise Error(f"cannot write to {folder}: {cause}; once it can be, {_RESUME}") from None
+
+
+@contextmanager
+def _progress(job: "Output", total: int | None) -> Iterator[None]:
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    is_shown = terminal.stderr.is_terminal
+    with Progress(*columns, console=terminal.stderr, transient=True, disable=not is_shown) as bar:
+        task = bar.add_task("Processing", total=total, completed=job.summary.inputs)
+        job.on_progress = lambda count: bar.update(task, completed=count)
+        yield
+
+
+def _report(job: "Output", total: int | None, as_json: bool) -> None:
+    from vispipe.jobs.layout import MANIFEST
+
+    summary, manifest = job.summary, os.path.join(job.folder.name, MANIFEST)
     for failure in summary.errors:
         terminal.say(f"failed: {failure}", "red")
     if summary.failed > len(summary.errors):
-        terminal.say(f"and {summary.failed - len(summary.errors):,} more: see {output / MANIFEST}")
-    if left := len(files) - summary.succeeded - summary.failed:
-        terminal.say(f"stopped at the first failure, with {left:,} inputs left")
+        terminal.say(f"and {summary.failed - len(summary.errors):,} more: see {manifest}")
+    causes = dict(summary.causes.counts.most_common())
+    if causes:
+        terminal.stderr.print(terminal.table(("Cause", "Inputs"), causes.items(), numbers=1))
+    if not job.is_complete:
+        left = f", with {total - summary.inputs:,} inputs left" if total else ""
+        terminal.say(f"stopped at the first failure{left}; --resume goes on after it")
     terminal.show_timings(summary, terminal.stderr)
-    terminal.say(f"Wrote {output / MANIFEST} and {writer.shards:,} shard(s)")
+    terminal.say(f"Wrote {manifest} and {len(job.shards):,} shard(s)")
     if as_json:
-        print(json.dumps(summary.as_json() | {"output": str(output), "shards": writer.shards}))
-    raise typer.Exit(1 if summary.failed else 0)
+        own = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
+        state = {"resumed": summary.resumed, "complete": job.is_complete}
+        print(json.dumps(summary.as_json() | own | state))

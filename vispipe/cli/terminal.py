@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from vispipe.jobs.run import Summary
+    from vispipe.jobs.summary import Summary
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -44,14 +44,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
 
 def show_timings(summary: "Summary", console: Console) -> None:
     phases = sorted(summary.seconds, key=lambda phase: _ORDER.index(phase.split(":")[0]))
-    each = 1000 / max(summary.succeeded + summary.failed, 1)
+    each = 1000 / max(summary.inputs - summary.resumed, 1)
     rows = [(p, f"{summary.seconds[p]:.3f}", f"{summary.seconds[p] * each:.3f}") for p in phases]
-    console.print(table(("Phase", "Seconds", "ms an image"), rows, numbers=2))
+    if rows:
+        console.print(table(("Phase", "Seconds", "ms an image"), rows, numbers=2))
     lines = [
         f"{summary.succeeded:,} done and {summary.failed:,} failed in {summary.elapsed:.2f} s "
         f"on {summary.device}: {summary.rate:,.0f} images a second",
-        f"Bottleneck: {summary.bottleneck} (phases overlap, and threads' times are summed)",
     ]
+    if summary.resumed:
+        lines.append(f"Resumed: an earlier run had done {summary.resumed:,} of them")
+    if rows:
+        lines.append(
+            f"Bottleneck: {summary.bottleneck} (phases overlap, and threads' times are summed)"
+        )
     if summary.device != "cpu" and summary.routes:
         lines.append("Routes: " + ", ".join(f"{n:,} {r}" for r, n in summary.routes.most_common()))
     console.print("\n".join(lines), soft_wrap=True)

@@ -1,50 +1,45 @@
-"""Writes a job's output folder: safetensors shards, the manifest, and the format's version."""
+"""A shard's bytes, which are a safetensors file.
+
+The library's writer copies the tensors and holds the GIL. The format is a JSON header and then
+the raw values, so the header is made here and the tensors' own memory is written after it.
+"""
 
 import json
-import shutil
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+import safetensors
 
-from vispipe.dtypes import Array
-from vispipe.errors import ConfigError
+from vispipe.dtypes import NAMES, Array
+from vispipe.jobs.layout import FORMAT_VERSION
 
-FORMAT_VERSION = 1
-MANIFEST, JOB = "manifest.jsonl", "job.json"
-_SHARDS = "shard-*.safetensors"
+_CODES = {dtype: name.upper().replace("F8", "F8_") for dtype, name in NAMES.items()}
+_TYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-class Writer:
-    """A shard is whole on disk before the manifest names it."""
+def encode(tensors: Mapping[str, Array], fingerprint: str) -> list[memoryview]:
+    metadata = {"vispipe_format_version": str(FORMAT_VERSION), "vispipe_fingerprint": fingerprint}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    buffers, offset = [], 0
+    # The widest types go first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": _CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        buffers.append(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *buffers]
 
-    def __init__(self, folder: Path, overwrite: bool) -> None:
-        self.folder, self.shards = folder, 0
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = [path for name in (MANIFEST, JOB, _SHARDS) for path in folder.glob(name)]
-        if earlier and not overwrite:
-            raise ConfigError(f"{folder} already holds a job's output; --overwrite replaces it")
-        for path in earlier:
-            path.unlink()
-        (folder / MANIFEST).touch(exist_ok=False)
-        (folder / JOB).write_text(json.dumps({"format_version": FORMAT_VERSION}) + "\n")
 
-    def shard(self, tensors: dict[str, Array]) -> str:
-        name = _SHARDS.replace("*", f"{self.shards:06}")
-        partial = self.folder / f".{name}.part"
-        # safetensors would save a strided array with wrong values, and no error.
-        dense = {key: np.ascontiguousarray(tensor) for key, tensor in tensors.items()}
-        try:
-            save_file(dense, partial, {"vispipe_format_version": str(FORMAT_VERSION)})
-            shutil.copymode(self.folder / MANIFEST, partial)  # it would be private to this user
-            partial.replace(self.folder / name)
-        finally:
-            partial.unlink(missing_ok=True)
-        self.shards += 1
-        return name
+def header_bytes(names: Iterable[str]) -> int:
+    """No header of tensors with these names is longer."""
+    return 160 + sum(len(json.dumps(name)) + 200 for name in names)
 
-    def record(self, lines: Iterable[dict[str, Any]]) -> None:
-        with open(self.folder / MANIFEST, "a", encoding="ascii") as manifest:
-            manifest.write("".join(json.dumps(line) + "\n" for line in lines))
+
+def decode(data: bytes) -> dict[str, Array]:
+    """Not by the library's NumPy loader, which refuses fp8."""
+    return {
+        name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in safetensors.deserialize(data)
+    }

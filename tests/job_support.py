@@ -1,0 +1,120 @@
+"""Inputs for batch jobs, and a reader of their output that uses only json and safetensors."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+from support import ROOT, assert_same_bits, encode, noise
+
+# It pads to each batch's largest image, so a wrong batch boundary shows in the tensors.
+PADDED = """
+stages = [{ op = "normalize", divisor = 255, mean = 0.5 }, { op = "pad" }]
+output.extra = { size = "original_size", mask = "pixel_mask" }
+"""
+PIXELS = 'stages = []\noutput = { layout = "hwc", dtype = "u8" }'
+
+
+def pictures(count, bad=(), side=(4, 24)):
+    """PNG files of many sizes by name. Those at the places in `bad` are not images."""
+    rng = np.random.default_rng(count)
+    return {
+        f"{n:04}.png": b"text" if n in bad else encode(noise(rng, *rng.integers(*side, 2)), "PNG")
+        for n in range(count)
+    }
+
+
+def put(folder, files):
+    for name, data in files.items():
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+def tar_of(files, compression=""):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=f"w:{compression}") as archive:
+        for name, data in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def zip_of(files, compression=zipfile.ZIP_DEFLATED):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", compression) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def mixed_job(folder, count=23):
+    """Loose files on both sides of two archives, some of them bad. Gives `run`'s arguments."""
+    files = pictures(count, bad=(3, 4, 11))
+    put(folder / "in", files)
+    put(folder, {"c.toml": PADDED, "a.tar": tar_of(files), "b.zip": zip_of(pictures(6))})
+    return ["c.toml", "in", "a.tar", "b.zip", "in/0000.png", "--batch-size", "4", "--device", "cpu"]
+
+
+def lines(folder):
+    return [json.loads(line) for line in Path(folder, "manifest.jsonl").read_bytes().splitlines()]
+
+
+def sources(folder):
+    return [line["source"] for line in lines(folder)]
+
+
+def results(folder):
+    """Each source with its tensors or its error. The folder must hold nothing besides."""
+    found, shards, used = [], {}, {}
+    for line in lines(folder):
+        if shard := line.get("shard"):
+            if shard not in shards:
+                shards[shard] = load_file(Path(folder, shard))
+            own = {name: shards[shard][name][slice(*rows)] for name, rows in line["rows"].items()}
+            for name, rows in own.items():
+                used[shard, name] = used.get((shard, name), 0) + len(rows)
+        found.append((line["source"], own if shard else line["error"]))
+    assert used == {(shard, name): len(a) for shard in shards for name, a in shards[shard].items()}
+    assert set(os.listdir(folder)) == {"job.json", "manifest.jsonl", *shards}
+    return found
+
+
+def assert_same_results(actual, expected):
+    assert [source for source, _ in actual] == [source for source, _ in expected]
+    for (source, own), (_, other) in zip(actual, expected, strict=True):
+        if isinstance(other, str):
+            assert own == other
+        else:
+            assert set(own) == set(other)
+            for name in other:
+                assert_same_bits(own[name], other[name], source)
+
+
+def start(folder, *arguments, prefix=(), **options):
+    """`vispipe run` in a process of its own."""
+    command = [*prefix, sys.executable, "-m", "vispipe", "run", *map(str, arguments)]
+    options.setdefault("env", os.environ | {"PYTHONPATH": str(ROOT)})
+    return subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.01)
+
+
+def recorded(folder):
+    """How many lines the manifest has so far."""
+    path = Path(folder, "manifest.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0

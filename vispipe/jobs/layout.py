@@ -1,0 +1,102 @@
+"""Output format 1: the names in a job's folder, job.json, and the manifest's lines."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from vispipe.errors import ConfigError
+
+FORMAT_VERSION = 1
+MANIFEST, JOB, LOCK = "manifest.jsonl", "job.json", ".vispipe-lock"
+SUFFIXES = (".safetensors", ".jsonl", ".json", ".part")
+_SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
+_PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json)(\.[0-9a-f]{{32}})?\.part")
+
+
+class Job(msgspec.Struct, frozen=True):
+    """job.json. The first release wrote only the version."""
+
+    format_version: int
+    fingerprint: str | None = None
+    batch_size: int | None = None
+    complete: bool | None = None
+    inputs: int | None = None  # once it is complete
+
+
+class Line(msgspec.Struct):
+    source: str
+    shard: str | None = None
+    rows: dict[str, tuple[int, int]] = {}
+    error: str | None = None
+
+
+def shard_name(*numbers: int) -> str:
+    return f"shard-{'-'.join(f'{number:06}' for number in numbers)}.safetensors"
+
+
+def partial_name(name: str) -> str:
+    """Unique, since a cluster may try one shard twice at once."""
+    return f".{name}.{uuid.uuid4().hex}.part"
+
+
+def is_data(name: str) -> bool:
+    """Whether it is a shard, or the remains of an interrupted write."""
+    return bool(_SHARD.fullmatch(name) or _PARTIAL.fullmatch(name))
+
+
+def is_own(name: str) -> bool:
+    return name in (MANIFEST, JOB) or is_data(name)
+
+
+def encode_job(job: Job) -> bytes:
+    return json.dumps(msgspec.to_builtins(job)).encode() + b"\n"
+
+
+def decode_job(data: bytes, folder: str) -> Job:
+    try:
+        table = json.loads(data)
+        if (version := table["format_version"]) > FORMAT_VERSION:
+            raise ConfigError(
+                f"{folder} has output format {version}, and this vispipe knows only "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        return msgspec.convert(table, Job)
+    except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+        raise ConfigError(f"{folder}: its {JOB} is damaged, or is not a vispipe job's") from None
+
+
+def error_line(source: str, cause: str) -> str:
+    return json.dumps({"source": source, "error": cause}) + "\n"
+
+
+def shard_lines(
+    sources: Sequence[str], shard: str, rows: Mapping[str, Sequence[tuple[int, int]]]
+) -> list[str]:
+    """What json.dumps would give, in a fraction of its time: this runs for every input."""
+    quote = json.encoder.encode_basestring_ascii
+    columns = [
+        [f"{key}: [{start}, {stop}]" for start, stop in spans]
+        for key, spans in zip(map(quote, rows), rows.values(), strict=True)
+    ]
+    return [
+        f'{{"source": {quote(source)}, "shard": "{shard}", "rows": {{{", ".join(own)}}}}}\n'
+        for source, own in zip(sources, zip(*columns, strict=True), strict=True)
+    ]
+
+
+def decode_lines(texts: Iterable[bytes]) -> Iterator[tuple[bytes, Line | None]]:
+    """Each line's text and its meaning, which is None if the line is torn or damaged."""
+    for text in texts:
+        try:
+            # msgspec's own parser refuses the lone surrogates that stand for undecodable bytes.
+            table: Any = json.loads(text)
+            line = msgspec.convert(table, Line)
+        except (ValueError, msgspec.ValidationError):
+            yield text, None
+        else:
+            is_whole = line.error is not None or _SHARD.fullmatch(line.shard or "")
+            yield text, line if is_whole else None

@@ -1,0 +1,148 @@
+"""Starts or resumes a job in its folder, and commits its results.
+
+The order of writes makes any moment safe to stop at: job.json precedes the shards, a shard is
+stored before the manifest names it, and the manifest is stored before job.json says "complete".
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
+
+from vispipe.config import Config
+from vispipe.errors import ConfigError, InputError
+from vispipe.framing import Framing
+from vispipe.jobs import layout, parts, recovery
+from vispipe.jobs.fingerprint import fingerprint
+from vispipe.jobs.folders import Folder, Manifest
+from vispipe.jobs.inputs import suffixes_of
+from vispipe.jobs.layout import JOB, MANIFEST, Job
+from vispipe.jobs.summary import Summary
+from vispipe.jobs.writer import Record
+
+Mode = Literal["new", "resume", "overwrite"]
+BATCH_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a process needs to work on a part."""
+
+    config: Config
+    folder: Folder
+    batch_size: int
+    max_shard_bytes: int
+    stop_at_error: bool
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return suffixes_of(self.config.input.kind == "tensor")
+
+
+def earlier_job(folder: Folder, mode: Mode) -> Job | None:
+    """The job to resume. Raises ConfigError if the folder's content forbids this run."""
+    try:
+        sizes = folder.sizes()
+    except FileNotFoundError:
+        return None
+    if JOB not in sizes:
+        for name in sorted(sizes):
+            if not name.startswith(".") and (name != MANIFEST or sizes[name]):
+                raise ConfigError(
+                    f"{folder.name} holds {name} but no {JOB}, so it may not be a job's output, "
+                    "and neither --resume nor --overwrite will touch it; choose another folder"
+                )
+        return None
+    job = layout.decode_job(folder.read(JOB), folder.name)
+    if mode == "new":
+        raise ConfigError(
+            f"{folder.name} already holds a job's output; "
+            "--resume continues it and --overwrite replaces it"
+        )
+    return job if mode == "resume" else None
+
+
+@contextmanager
+def opened(folder: Folder, mode: Mode) -> Iterator["Output"]:
+    earlier_job(folder, "overwrite")  # locking would leave a file in a folder that is not ours
+    with folder.lock() as manifest:
+        yield Output(folder, manifest, earlier_job(folder, mode))
+
+
+class Output:
+    def __init__(self, folder: Folder, manifest: Manifest, earlier: Job | None) -> None:
+        self.folder, self.manifest, self.earlier = folder, manifest, earlier
+        self.summary = Summary("")
+        self.shards: set[str] = set()
+        self.is_complete = False
+        self.on_progress: Callable[[int], None] = lambda inputs: None
+        self._kept_bytes = 0
+
+    def begin(self, config: Config, files: Sequence[str], size: int | None) -> list[parts.Part]:
+        """The parts that are left. Nothing is changed until the job is known to be the same."""
+        self.fingerprint = fingerprint(config)
+        self.batch_size = size or (self.earlier and self.earlier.batch_size) or BATCH_SIZE
+        if self.earlier:
+            self._check(self.earlier, config)
+        left = parts.remaining(files, self._recorded() if self.earlier else (), self.batch_size)
+        self.summary.resumed = self.summary.inputs
+        self.summary.succeeded_earlier = self.summary.succeeded
+        self.manifest.truncate(self._kept_bytes)
+        self._job = Job(layout.FORMAT_VERSION, self.fingerprint, self.batch_size, complete=False)
+        self.sweep()  # first, since the disk may be full
+        self._store(self._job)
+        return left
+
+    def _check(self, earlier: Job, config: Config) -> None:
+        if earlier.fingerprint is None:
+            reason = "an older vispipe wrote it, and did not record its config"
+        elif earlier.fingerprint != self.fingerprint:
+            reason = "it was begun with a different config or --dtype"
+        elif earlier.batch_size != self.batch_size and Framing(config).depends_on_batch:
+            reason = (
+                f"its padding depends on the batch, and it had --batch-size {earlier.batch_size}"
+            )
+        else:
+            return
+        raise ConfigError(f"cannot resume {self.folder.name}: {reason}; --overwrite replaces it")
+
+    def _recorded(self) -> Iterator[str]:
+        """The sources in the manifest, as far as it is sound, which are counted on the way."""
+        if not (count := recovery.sound_lines(self.folder)):
+            return
+        with self.folder.open(MANIFEST) as file:
+            for text, line in layout.decode_lines(itertools.islice(file, count)):
+                assert line
+                if line.shard:
+                    self.shards.add(line.shard)
+                    self.summary.succeeded += 1
+                else:
+                    self.summary.add_errors([InputError(line.error or "", line.source)])
+                self._kept_bytes += len(text)
+                yield line.source
+
+    def commit(self, records: list[Record]) -> None:
+        self.manifest.append(b"".join(record.lines for record in records))
+        for record in records:
+            self.shards.update(record.shards)
+            self.summary.succeeded += record.succeeded
+            self.summary.add_errors(record.errors)
+            self.summary.add_timings(record.timings)
+        self.on_progress(self.summary.inputs)
+
+    def sweep(self) -> None:
+        """Remove partial files, and shards that the manifest does not name."""
+        self.folder.remove(filter(layout.is_data, self.folder.sizes().keys() - self.shards))
+
+    def end(self, is_complete: bool) -> None:
+        self.manifest.flush()
+        if is_complete:
+            self._store(replace(self._job, complete=True, inputs=self.summary.inputs))
+        self.is_complete = is_complete
+
+    def _store(self, job: Job) -> None:
+        self.folder.write(JOB, [layout.encode_job(job)])
+        self.folder.sync()
