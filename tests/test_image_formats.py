@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import pickle
 import struct
 import subprocess
 import sys
@@ -306,6 +307,16 @@ def test_an_icon_has_the_size_of_its_content(read):
     ico = struct.pack("<HHHBBxxHHII", 0, 1, 1, 16, 16, 1, 32, len(inner), 22) + inner
     for data in (icns, ico):
         assert_same_bits(read(data), pillow_pixels(inner))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM", "WEBP"])
+def test_images_that_have_been_pickled_or_relabelled(kind):
+    data = encode(PIXELS, kind, exif=jpeg_maker.exif(6), lossless=True)
+    pickled = pickle.loads(pickle.dumps(Image.open(io.BytesIO(data))))
+    relabelled = Image.open(io.BytesIO(data)).convert("RGBA")
+    relabelled.format = kind
+    results = on_cpu(pixel_config(), [data, pickled, relabelled])
+    assert_same_bits(results[1:], np.stack([results[0]] * 2))
 
 
 def test_postscript_starts_no_program(monkeypatch):

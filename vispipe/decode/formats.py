@@ -60,7 +60,7 @@ def from_bytes(data: bytes) -> Picture:
 
 
 def from_image(image: Any) -> Picture:
-    if image.format == "TIFF":
+    if hasattr(image, "tag_v2"):  # a TIFF, unless it has been pickled
         turn, samples = tiff.turn(image), partial(tiff.samples, image)
     else:
         turn, samples = orientation.from_info(image.info), partial(modes.samples, image)

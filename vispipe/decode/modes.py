@@ -17,7 +17,8 @@ def no_range(kind: str) -> InputError:
 
 def samples(image: Any, bits: int = 16) -> Array:
     """Loads the image. `bits` is how many of a 16-bit grey sample's are in use."""
-    stored = image.tile[0].args if image.format == "PNG" and image.tile else None
+    tiles = getattr(image, "tile", None)
+    stored = tiles[0].args if tiles and image.format == "PNG" else None
     image.load()
     key = image.info.get("transparency")
     if image.mode.startswith(("I", "F")):
