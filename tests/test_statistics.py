@@ -1,7 +1,10 @@
 """`vispipe stats` against NumPy in f64, and the stages that it writes against the pipeline."""
 
+import io
 import itertools
 import json
+import shutil
+import sys
 import tomllib
 import tracemalloc
 from pathlib import Path
@@ -290,6 +293,29 @@ def test_bad_files_fail_alone(cli, photos):
     assert "photos/[red]bad.jpg: the file is empty" in said
     code, printed, said = cli("stats", "clip", "photos/[red]bad.jpg", "-o", "new.toml")
     assert (code, printed, Path("new.toml").exists()) == (1, "", False)
+
+
+def test_archives_and_a_list_on_stdin_serve_both_passes(cli, photos, monkeypatch):
+    archive = shutil.make_archive("shard", "tar", "photos")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\n".join(map(bytes, photos)))))
+    config = write_config({"op": "sqrt"})
+    reports = [json.loads(cli("stats", config, x, "--json")[1]) for x in ("photos", archive, "-")]
+    assert reports[0]["succeeded"] == 5
+    assert reports[1:] == reports[:1] * 2
+
+
+def test_tensor_files(cli):
+    data = random_values("f16", (3, 40, 2))
+    for n, array in enumerate(data):
+        np.save(f"{n}.npy", array)
+    np.save("flat.npy", data[0, 0])
+    Path("empty.npy").touch()
+    config = write_config(input={"kind": "tensor", "axes": ["row", "column"]})
+    code, printed, said = cli("stats", config, ".", "--json")
+    report = json.loads(printed)
+    assert (code, report["failed"], report["axis"], report["dtype"]) == (1, 2, "column", "f16")
+    assert report["count"] == np.isfinite(data).sum(axis=(0, 1)).tolist()
+    assert "flat.npy: shape [2] does not suit" in said
 
 
 @pytest.mark.parametrize(

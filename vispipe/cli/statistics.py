@@ -26,7 +26,9 @@ _SHOWN_AT_EACH_END = 8
 @app.command()
 def stats(
     config: ConfigName,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Files, folders, archives and URLs.")
+    ],
     axis: Annotated[
         str | None,
         typer.Option(help="Give figures for each place along it: channel, column, ... or none."),
@@ -122,19 +124,22 @@ def _survey(
     place: "Place", inputs: list[str], percentiles: list[float], device: str, batch_size: int
 ) -> "Survey":
     from vispipe.decode.tiff import silence_libtiff
+    from vispipe.jobs import archives, reading
     from vispipe.jobs import inputs as job_inputs
     from vispipe.statistics.survey import survey
 
     silence_libtiff()
-    files = job_inputs.find(inputs, place.config.input.kind == "tensor")
+    tensors = place.config.input.kind == "tensor"
+    files = job_inputs.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
+    total = None if any(map(archives.is_archive, files)) else len(files)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     shown = terminal.stderr.is_terminal
     with Progress(*columns, console=terminal.stderr, transient=True, disable=not shown) as bar:
-        task = bar.add_task("Measuring", total=len(files))
+        task = bar.add_task("Measuring", total=total)
 
         def entries() -> Iterable[tuple[str, Any]]:
             bar.reset(task)
-            return zip(files, files, strict=True)
+            return reading.entries(files, job_inputs.suffixes_of(tensors))
 
         found = survey(place, entries, percentiles, device, batch_size, partial(bar.advance, task))
     outcome = found.outcome

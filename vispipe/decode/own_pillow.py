@@ -29,9 +29,10 @@ SizeCheck = Callable[[int, int], None]
 _size_check = ContextVar[SizeCheck]("size_check")
 
 
+@cache
 def package() -> Any:
     """Stands for `PIL`, with `Image` and the plugins imported."""
-    with _importing:
+    with _importing:  # a cache alone would let several threads import at once
         return _package()
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from vispipe.cuda import driver
 from vispipe.decode import sources
 from vispipe.dtypes import F32, F64, DType
 from vispipe.errors import ConfigError, DeviceError, InputError
+from vispipe.jobs.reading import Entry
 from vispipe.pipeline import Pipeline
 from vispipe.plan import Plan
 from vispipe.statistics.keys import Keys, countable
@@ -25,8 +26,6 @@ MAX_GROUPS = 1 << 16
 # Elements in a piece: few enough for a CPU's cache, and enough to hide a GPU's launches.
 HOST_PIECE, DEVICE_PIECE = 1 << 16, 1 << 24
 _KEPT_ERRORS = 20
-# An input's name, and its item for a Pipeline or the error of fetching it.
-Entry = tuple[str, Any]
 
 
 class NeedsType(Exception):
@@ -64,7 +63,7 @@ def _array_library(pipe: Pipeline) -> Any:
 
 
 class Reader:
-    """Gives values as `dtype`, on the pipeline's device, while it is entered."""
+    """Gives values as `dtype`, on the pipeline's device, until `resources` is closed."""
 
     def __init__(self, place: Place, dtype: DType, device: str, batch_size: int) -> None:
         self._place, self._dtype, self._batch_size = place, dtype, batch_size
@@ -85,6 +84,13 @@ class Reader:
         self, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
     ) -> Iterator[tuple[Any, Any]]:
         """Raw values as groups x lines x elements, each with a mask of those that count or None."""
+        # On an error or Ctrl-C, the batches in flight must end before the pipeline does.
+        pieces = self._pieces(entries, outcome, advance)
+        return self.resources.enter_context(contextlib.closing(pieces))
+
+    def _pieces(
+        self, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
+    ) -> Generator[tuple[Any, Any], None, None]:
         names: dict[int, str] = {}
         for batch in self._pipe.map(self._items(entries, names, outcome), self._batch_size):
             for position, error in batch.errors.items():

@@ -8,11 +8,12 @@ import numpy as np
 
 from vispipe.dtypes import NAMES, U8, Array, DType, is_float
 from vispipe.errors import InputError
+from vispipe.jobs.reading import Entry
 from vispipe.statistics.histograms import CHANGED, Coarse, Fine, Windows
 from vispipe.statistics.keys import countable
 from vispipe.statistics.moments import Moments
 from vispipe.statistics.place import Place
-from vispipe.statistics.reading import Entry, NeedsType, Outcome, Reader
+from vispipe.statistics.reading import NeedsType, Outcome, Reader
 
 # Starts a pass over the inputs.
 Entries = Callable[[], Iterable[Entry]]
@@ -129,8 +130,8 @@ def _first_pass(
         coarse.add(own, mask)
     counts = coarse.counts()
     if is_bytes:
-        for_each = np.broadcast_to(np.arange(keys.first, keys.last + 1), counts[:, None].shape)
-        moments.add(np, keys.to_values(for_each), for_each, counts[:, None])
+        levels = np.broadcast_to(np.arange(keys.first, keys.last + 1), counts[:, None].shape)
+        moments.add(np, keys.to_values(levels), levels, counts[:, None])
     return moments, coarse.narrow(counts, _windows(moments, percentiles))
 
 
