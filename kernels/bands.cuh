@@ -85,7 +85,8 @@ template <bool SIGNED> DEVICE void multiply(uint4 a, const uint2 (&b)[4], i32 (&
 using Octets = uint2[3][4];
 
 // Gives each channel's two octets of results. `load(octet, octets)` supplies the lane's samples.
-template <class Load> DEVICE void resample(const Band& band, uint4 (&results)[3], Load load) {
+template <bool SHORT, class Load>
+DEVICE void resample(const Band& band, uint4 (&results)[3], Load load) {
   const i32 lane = threadIdx.x % 32;
   i32 sums[3][4][4];
 #pragma unroll
@@ -94,14 +95,14 @@ template <class Load> DEVICE void resample(const Band& band, uint4 (&results)[3]
   for (i32 step = 0; step < band.steps; step++) {
     const uint4* at = band.weights + i64(step) * Band::STEP_VECTORS + lane;
     const uint4 low = __ldg(at), high = __ldg(at + 64);
-    const uint4 middle = band.is_short ? uint4{} : __ldg(at + 32);
+    const uint4 middle = SHORT ? uint4{} : __ldg(at + 32);
     Octets octets;
     load(least(band.first + 4 * step + lane % 4, band.last), octets);  // beyond it, weights are 0
 #pragma unroll
     for (i32 c = 0; c < 3; c++) {
       i32 upper[4][4] = {};
       multiply<true>(high, octets[c], upper);
-      if (!band.is_short) {
+      if constexpr (!SHORT) {
 #pragma unroll
         for (i32 i = 0; i < 16; i++) upper[i / 4][i % 4] *= 256;
         multiply<false>(middle, octets[c], upper);

@@ -8,6 +8,9 @@
 
 constexpr i32 WARPS = PASS_THREADS / 32;
 
+// A warp takes more lines where they need few steps, to spread the cost of finding its job.
+DEVICE i32 warp_lines(const Axis& axis) { return 32 * most(WARP_STEPS / axis.steps, 1); }
+
 // The image between the passes: [row octet][channel][column], with columns padded to whole bands.
 struct Between {
   uint2* octets;
@@ -24,19 +27,17 @@ struct Between {
   }
 };
 
-// A warp makes a band of columns for WARP_LINES rows. Its neighbours make the next bands.
-KERNEL(PASS_THREADS, 4) across(const Resampling args) {
-  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
-  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_across)];
+// A warp makes a band of columns for some rows. Its neighbours make the next bands.
+template <bool SHORT> DEVICE void pass_across(const Job& job) {
+  const Source source(job);
   const Between between(job);
   const u32 warp = (blockIdx.x - job.first_across) * WARPS + threadIdx.x / 32;
   const u32 bands = between.pitch / BAND, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const i32 number = warp % bands, first = warp / bands * WARP_LINES;
+  const i32 lines = warp_lines(job.view.across), number = warp % bands, first = warp / bands * lines;
   const Band band(job.view.across, job.scratch, number);
-  for (i32 top = first; top < least(first + WARP_LINES, 8 * between.count); top += 32) {
-    const Source source(job, top + 4 * g);
+  for (i32 top = first; top < least(first + lines, source.rows); top += 32) {
     uint4 results[3];
-    resample(band, results, [&](i32 octet, Octets& to) { source.load(octet, to); });
+    resample<SHORT>(band, results, [&](i32 octet, Octets& to) { source.load(octet, top + 4 * g, to); });
     if (top / 8 + t >= between.count) continue;
 #pragma unroll
     for (i32 c = 0; c < 3; c++) *between.at(top / 8 + t, c, BAND * number + 2 * g) = results[c];
@@ -57,15 +58,14 @@ DEVICE void store_pixels(u64 address, i64 step, i32 pixels, u32 low, u32 high) {
   }
 }
 
-// A warp makes a band of rows for WARP_LINES columns. The target's channels are planes.
-KERNEL(PASS_THREADS, 4) down(const Resampling args) {
-  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
-  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_down)];
+// A warp makes a band of rows for some columns. The target's channels are planes.
+template <bool SHORT> DEVICE void pass_down(const Job& job) {
   const Between between(job);
   const i32 rows = job.view.down.count, columns = job.view.across.count;
   const u32 warp = (blockIdx.x - job.first_down) * WARPS + threadIdx.x / 32;
-  const u32 shares = (columns + WARP_LINES - 1) / WARP_LINES;
-  const i32 number = warp / shares, first = warp % shares * WARP_LINES;
+  const i32 lines = warp_lines(job.view.down);
+  const u32 shares = (columns + lines - 1) / lines;
+  const i32 number = warp / shares, first = warp % shares * lines;
   if (BAND * number >= rows) return;
   const Band band(job.view.down, job.scratch, number);
   const i32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row = BAND * number + 2 * g;
@@ -73,9 +73,9 @@ KERNEL(PASS_THREADS, 4) down(const Resampling args) {
   const i64 plane = job.view.plane;
   const u64 target = job.target + job.view.target_offset + row * pitch;
 
-  for (i32 left = first; left < least(first + WARP_LINES, columns); left += 32) {
+  for (i32 left = first; left < least(first + lines, columns); left += 32) {
     uint4 results[3];
-    resample(band, results, [&](i32 octet, Octets& to) {
+    resample<SHORT>(band, results, [&](i32 octet, Octets& to) {
 #pragma unroll
       for (i32 i = 0; i < 6; i++) {
         const i32 c = i / 2, j = i % 2 * 2;
@@ -91,4 +91,16 @@ KERNEL(PASS_THREADS, 4) down(const Resampling args) {
       if (row + 1 < rows) store_pixels(at + pitch, step, columns - x, results[c].z, results[c].w);
     }
   }
+}
+
+KERNEL(PASS_THREADS, 4) across(const Resampling args) {
+  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
+  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_across)];
+  job.view.across.short_weights ? pass_across<true>(job) : pass_across<false>(job);
+}
+
+KERNEL(PASS_THREADS, 4) down(const Resampling args) {
+  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
+  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_down)];
+  job.view.down.short_weights ? pass_down<true>(job) : pass_down<false>(job);
 }

@@ -30,37 +30,32 @@ DEVICE u32 channel_of(const u32* w, i32 c) {
   return __byte_perm(early, w[2], c == 0 ? 0x5210 : c == 1 ? 0x6210 : 0x7410);
 }
 
-// Four rows of the part of the source that a view reads. Its columns run along `across`.
+// The part of the source that a view reads. Its columns run along `across`.
 struct Source {
-  const u8* starts[4];
-  i64 column, channel;  // strides
-  i64 readable;         // the bytes that exist after the last of `starts`, in every plane
-  i32 columns;
-  i32 neighbours;  // 1 or -1 if the rows are neighbouring bytes, as in a turned image; else 0
+  const u8 *corner, *end;    // all below `end` may be read
+  i64 column, row, channel;  // strides
+  i32 columns, rows;
 
-  DEVICE Source(const Job& job, i32 top) {
+  DEVICE Source(const Job& job) {
     const Axis &across = job.view.across, &down = job.view.down;
-    const i64 row = job.strides[job.view.swapped];
-    const i32 rows = down.high - down.low;
     column = job.strides[!job.view.swapped];
+    row = job.strides[job.view.swapped];
     channel = job.strides[2];
+    corner = reinterpret_cast<const u8*>(job.source + (across.origin + across.low) * column +
+                                         (down.origin + down.low) * row);
     columns = across.high - across.low;
-    const u8* corner = reinterpret_cast<const u8*>(
-        job.source + (across.origin + across.low) * column + (down.origin + down.low) * row);
-#pragma unroll
-    for (i32 j = 0; j < 4; j++) starts[j] = corner + least(top + j, rows - 1) * row;
-    const u8* end = corner + most((columns - 1) * column, 0ll) + most((rows - 1) * row, 0ll);
-    readable = end - most(starts[0], starts[3]);
-    neighbours = (row == 1 || row == -1) && top + 3 < rows ? row : 0;
+    rows = down.high - down.low;
+    // Planes are read at the same places, so it is enough that the first one's bytes exist.
+    end = corner + most((columns - 1) * column, 0ll) + most((rows - 1) * row, 0ll);
   }
 
   // Samples past the edges may be anything, since their weights are zero.
-  DEVICE void load(i32 octet, Octets& octets) const {
-    const i64 offset = 8 * octet * column, room = readable - offset;
-    const i32 spare = least(columns - 1 - 8 * octet, 7);
+  DEVICE void load(i32 octet, i32 top, Octets& octets) const {
+    const i32 x = 8 * octet, spare = least(columns - 1 - x, 7);
     const u8* lines[4];
 #pragma unroll
-    for (i32 j = 0; j < 4; j++) lines[j] = starts[j] + offset;
+    for (i32 j = 0; j < 4; j++) lines[j] = corner + least(top + j, rows - 1) * row + x * column;
+    const i64 room = end - most(lines[0], lines[3]);
 
     if (column == 1 && room >= 16) {  // planes
 #pragma unroll
@@ -85,7 +80,8 @@ struct Source {
 #pragma unroll
         for (i32 c = 0; c < 3; c++) octets[c][j] = bytes_at(w, c);
       }
-    } else if (neighbours && room - most(spare * column, 0ll) >= 8) {  // planes, turned
+    } else if ((row == 1 || row == -1) && top + 3 < rows &&
+               room - most(spare * column, 0ll) >= 8) {  // planes, turned
 #pragma unroll
       for (i32 c = 0; c < 3; c++) {
         u32 w[8];
@@ -93,7 +89,7 @@ struct Source {
         for (i32 i = 0; i < 8; i++) {
           u32 word[1];
           load_unaligned(least(lines[0], lines[3]) + least(i, spare) * column + c * channel, word);
-          w[i] = __byte_perm(word[0], 0, neighbours == 1 ? 0x3210 : 0x0123);
+          w[i] = __byte_perm(word[0], 0, row == 1 ? 0x3210 : 0x0123);
         }
 #pragma unroll
         for (i32 j = 0; j < 4; j++) octets[c][j] = bytes_at(w, j);

@@ -127,7 +127,7 @@ def test_threads_can_share_a_pipeline(build):
 
 
 def test_uploads_in_waves_and_shares(kernels, monkeypatch):
-    monkeypatch.setattr(staging, "_PIECE_BYTES", 3000)
+    monkeypatch.setattr(staging, "_SHARE_BYTES", 6000)
     rng = np.random.default_rng(3)
     items = [encode(noise(rng, *rng.integers(1, 12, 2)), "JPEG") for _ in range(60)]
     items += [SAMPLES[0], noise(rng, 150, 150), noise(rng, 99, 99)[::7, ::-1]]

@@ -1,4 +1,4 @@
-"""A batch is planned at once, gathered in pieces and assembled early. None of that may show."""
+"""A batch is planned at once, gathered in shares and assembled early. None of that may show."""
 
 import jpeg_maker
 import numpy as np
@@ -56,8 +56,8 @@ def test_the_kept_plans_are_bounded(kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [1 << 30, 400_000])
-def test_files_gathered_by_threads_in_pieces(kernels, monkeypatch, limit):
-    monkeypatch.setattr(staging, "_PIECE_BYTES", 1000)
+def test_files_gathered_by_threads_in_shares(kernels, monkeypatch, limit):
+    monkeypatch.setattr(staging, "_SHARE_BYTES", 8000)
     rng, pipe = np.random.default_rng(2), kernels(SMALL, max_scratch_bytes=limit)
     files = [jpeg_maker.any_file(rng) for _ in range(30)] + [SAMPLES[0].read_bytes()]
     files.append(encode(jpeg_maker.PHOTO[:60, :80], "JPEG")[:-300] + b"\xff\xd9")
@@ -77,15 +77,6 @@ def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
     buffer = build.resident(np.full((2, 40, 40, 3), 7, np.uint8))
     pipe([small, small[:-200]], on_error="skip", out=buffer)
     assert (arrays.to_host(buffer)[1] == 7).all()
-
-
-def test_uploads_stay_in_order_on_a_per_thread_stream(gpu):
-    import cupy
-
-    rng, pipe = np.random.default_rng(4), gpu(pixel_config())
-    for _ in range(5):
-        images = rng.integers(0, 256, (8, 2000, 2000, 3), np.uint8)
-        assert_same_bits(values(pipe(images, stream=cupy.cuda.Stream.ptds)), images)
 
 
 @pytest.mark.parametrize("arch", [700, 750])

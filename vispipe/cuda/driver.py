@@ -22,7 +22,6 @@ from vispipe.dtypes import NAMES
 from vispipe.errors import DeviceError, InputError
 
 _MAX_MODULES = 512
-PER_THREAD_STREAM = 2  # CUDA's handle for the calling thread's own default stream
 FORKED = (
     "CUDA cannot be used in a process that was forked after it started; use the 'spawn' start "
     'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'

@@ -1,7 +1,7 @@
 """Launches kernels/resample.cu: a few launches for each level of resizing, whatever the batch."""
 
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,12 @@ from vispipe.cuda.records import Record, aligned, blocks_for, declarations, lay_
 from vispipe.cuda.workspace import Workspace
 from vispipe.decode.arrays import DeviceArray
 from vispipe.dtypes import U8, Array
-from vispipe.many import choose, greater, lesser, truncated
+from vispipe.many import choose, greater, lesser, some, truncated
 from vispipe.views import RADIUS, Axis, View
 
 _TAPS_THREADS, _PASS_THREADS, _BORDER_BLOCKS = 256, 128, 32
 _BAND, _STEP_BYTES = 16, 1536  # see kernels/bands.cuh
-_WARP_LINES = 64
+_WARP_STEPS = 8
 
 _AXIS = Record(
     "Axis",
@@ -59,7 +59,7 @@ _CONSTANTS = {name.upper(): code for name, code in _CODES.items()} | {
     "PASS_THREADS": _PASS_THREADS,
     "BORDER_BLOCKS": _BORDER_BLOCKS,
     "BAND": _BAND,
-    "WARP_LINES": _WARP_LINES,
+    "WARP_STEPS": _WARP_STEPS,
 }
 SOURCE = declarations(_CONSTANTS, _JOB, _ARGUMENTS) + '#include "resample.cu"\n'
 TAPS = Kernel(SOURCE, "taps", _TAPS_THREADS)
@@ -98,50 +98,61 @@ def pack(views: Sequence[View], count: int) -> Packed:
     )
 
 
+class _Pass(NamedTuple):
+    fields: list[Any]  # of an Axis
+    outputs: int
+    low: int  # the range of the source that it reads
+    high: int
+    steps: int
+    end: int  # of its weights
+
+    def blocks(self, lines: int) -> int:
+        each = 32 * greater(_WARP_STEPS // self.steps, 1)
+        warps = blocks_for(self.outputs, _BAND) * blocks_for(lines, each)
+        return blocks_for(warps, _PASS_THREADS // 32)
+
+
 def _job(view: View, depth: int) -> tuple[list[Any], Window]:
     rows, columns, swapped, _, fill = view
     height, width = view.size
     plane = aligned(height * width)
     # A parent's result leads its scratch memory.
     target, start = (0, 3 * plane) if depth else (3 * plane, 0)
-    row_fields, start, top, bottom = _axis(rows, start, width)
-    column_fields, start, left, right = _axis(columns, start, 1)
-
-    def in_order(of_rows: Sequence[Any], of_columns: Sequence[Any]) -> Iterator[Any]:
-        """Those of the first pass, then those of the second."""
-        for a, b in ((of_rows, of_columns), (of_columns, of_rows)):
-            yield from (choose(swapped, x, y) for x, y in zip(a, b, strict=True))
-
-    across, _, down, lines = in_order((rows.kept, bottom - top), (columns.kept, right - left))
+    down = _pass(rows, start, width)
+    across = _pass(columns, down.end, 1)
+    window, between = (down.low, down.high, across.low, across.high), across.end
+    if some(swapped):
+        across, down = _chosen(swapped, down, across), _chosen(swapped, across, down)
     if rows.filter == "opencv":
-        scratch, blocks = 3 * plane - target, (blocks_for(across * down, _PASS_THREADS), 0, 0)
+        scratch, blocks = start, (blocks_for(rows.kept * columns.kept, _PASS_THREADS), 0, 0)
     else:
-        scratch = start + 3 * aligned(across, _BAND) * aligned(lines, 8)
-        blocks = 0, _blocks(across, lines), _blocks(down, across)
+        lines = down.high - down.low
+        scratch = between + 3 * aligned(across.outputs, _BAND) * aligned(lines, 8)
+        blocks = 0, across.blocks(lines), down.blocks(across.outputs)
     fields = [
         *(target, scratch, view.has_border * _BORDER_BLOCKS, *blocks, 0, 0, 0, 0),
-        *(depth, height, width, plane, *in_order(row_fields, column_fields)),
-        *(start, rows.offset * width + columns.offset, plane, *fill),
+        *(depth, height, width, plane, *across.fields, *down.fields),
+        *(between, rows.offset * width + columns.offset, plane, *fill),
         *(height, width, rows.offset, columns.offset, swapped),
     ]
-    return fields, (top, bottom, left, right)
+    return fields, window
 
 
-def _blocks(outputs: int, lines: int) -> int:
-    warps = blocks_for(outputs, _BAND) * blocks_for(lines, _WARP_LINES)
-    return blocks_for(warps, _PASS_THREADS // 32)
+def _chosen(condition: bool, a: _Pass, b: _Pass) -> _Pass:
+    pick = partial(choose, condition)
+    return _Pass(list(map(pick, a.fields, b.fields)), *map(pick, a[1:], b[1:]))
 
 
-def _axis(axis: Axis, weights: int, stride: int) -> tuple[list[Any], int, int, int]:
-    """Its fields, the end of its weights, and the range of the source that it reads."""
+def _pass(axis: Axis, weights: int, stride: int) -> _Pass:
     (low, high), margin, scale = axis.reach(), axis.margin(), axis.length / axis.resized
     low = low - (axis.origin + low) % 8  # so that the octets of an aligned image are aligned
     span = truncated(lesser(axis.kept, _BAND) * scale + 2 * margin) + 2 + 7
     steps = blocks_for(lesser(span, high - low), 32)
     code = choose(axis.copies, _CODES["copy"], _CODES[axis.filter] + axis.fused)
     fields = [scale, axis.support(), margin, weights, stride, *axis[:5], low, high]
+    fields += code, axis.short_weights, steps, 0
     end = weights + blocks_for(axis.kept, _BAND) * steps * _STEP_BYTES
-    return [*fields, code, axis.short_weights, steps, 0], end, axis.origin + low, axis.origin + high
+    return _Pass(fields, axis.kept, axis.origin + low, axis.origin + high, steps, end)
 
 
 def places_of(images: Sequence[DeviceArray]) -> Array:

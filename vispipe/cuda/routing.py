@@ -3,7 +3,6 @@
 A batch's new sizes are planned together, and the answers are kept for later batches.
 """
 
-import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -103,4 +102,4 @@ def works_for(
     numbers = [listed(x, count) for x in (is_crop, scratch_bytes + for_frame)]
     sizes = zip(*(listed(side, count) for side in size), strict=True)
     rows = zip(sizes, *numbers, jobs, frames, listed(blocks, count), strict=True)
-    return list(itertools.starmap(Work, rows))
+    return list(map(Work._make, rows))

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 COPIERS = 8
-# Pieces are at least this large, and there are at most so many: for each one, a thread must
-# queue for the interpreter's lock.
-_PIECE_BYTES, _MAX_PIECES = 3 << 19, 3 * COPIERS
+_SHARE_BYTES = 4 << 20  # less is not worth waking a thread for
 _SMALL_BYTES = 256 << 10
 _PADDING = [bytes(size) for size in range(16)]
 # A buffer and its size. An address stands for memory that the caller keeps alive.
@@ -32,36 +30,43 @@ class Parts(NamedTuple):
     def gather(
         self, base: int, span: range, copiers: Executor, send: Callable[[int, int], None]
     ) -> None:
-        """Copies the bytes at the offsets in `span` to `base` plus those, sending each piece on."""
-        count = min(len(span) // _PIECE_BYTES, _MAX_PIECES) or 1
-        threads = min(count // 2, COPIERS) or 1
-        count -= count % threads
-        edges = [span.start + len(span) * number // count for number in range(count + 1)]
+        """Copies the bytes at the offsets in `span` to `base` plus those.
 
-        def share(first: int) -> None:
-            for number in range(first, count, threads):
-                self._copy(base, edges[number], edges[number + 1])
-                send(edges[number], edges[number + 1])
-
-        others = [copiers.submit(share, first) for first in range(1, threads)]
+        Each share is sent on while the later ones are still being gathered.
+        """
+        count = len(span) // _SHARE_BYTES or 1
+        if count > COPIERS:
+            count = min(count // COPIERS, 3) * COPIERS
+        inner = (self._edge(span.start + len(span) * n // count) for n in range(1, count))
+        edges = [span.start, *(edge for edge in inner if edge > span.start), span.stop]
+        first, *later = itertools.pairwise(dict.fromkeys(edges))
+        others = [copiers.submit(self._copy, base, *share) for share in later]
         try:
-            share(0)
+            self._copy(base, *first)
+            send(*first)
+            for other, share in zip(others, later, strict=True):
+                other.result()
+                send(*share)
         finally:
             for other in others:  # none may outlive the memory that it copies
                 other.exception()
-        for other in others:
-            other.result()
+
+    def _edge(self, offset: int) -> int:
+        """A part's start, if one is near: every cut costs a turn at the interpreter's lock."""
+        start = self.offsets[bisect.bisect_right(self.offsets, offset) - 1]
+        return start if offset - start < _SHARE_BYTES // 4 else offset
 
     def _copy(self, base: int, low: int, high: int) -> None:
         parts, offsets = self
         first, stop = bisect.bisect_right(offsets, low) - 1, bisect.bisect_left(offsets, high)
-        pieces = [(*parts[i], offsets[i]) for i in range(first, stop)]
-        whole = [source for source, _, _ in pieces[1:-1] if isinstance(source, bytes)]
-        if len(whole) == len(pieces) - 2 and high - low < _SMALL_BYTES * len(whole):
+        files = [source for source, _ in parts[first:stop] if isinstance(source, bytes)]
+        is_whole = (offsets[first], offsets[stop], len(files)) == (low, high, stop - first)
+        if is_whole and high - low < _SMALL_BYTES * (len(files) - 1):
             # Copying twice is quicker than taking the interpreter's lock back after each file.
-            joined = b"".join([x for data in whole for x in (data, _PADDING[-len(data) % 16])])
-            pieces[1:-1] = [(joined, len(joined), pieces[1][2])]
-        for source, size, start in pieces:
+            joined = b"".join([x for data in files for x in (data, _PADDING[-len(data) % 16])])
+            ctypes.memmove(base + low, joined, high - low)
+            return
+        for (source, size), start in zip(parts[first:stop], offsets[first:], strict=False):
             if start < low:
                 if isinstance(source, bytes):
                     source = np.frombuffer(source, np.uint8).ctypes.data

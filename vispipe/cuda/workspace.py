@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.cuda.driver import PER_THREAD_STREAM, Driver, Kernel
+from vispipe.cuda.driver import Driver, Kernel
 from vispipe.cuda.memory import Arena, Ledger
 from vispipe.cuda.staging import COPIERS, Part, Parts
 from vispipe.decode.arrays import DeviceArray
@@ -118,16 +118,10 @@ class Workspace:
         for start in range(0, total, self._wave):
             span = range(start, min(start + self._wave, total))
             base = self._staging_for(len(span)) - start
-            send = partial(self._send_piece, target, base)
-            if self.stream.ptr == PER_THREAD_STREAM:  # a copier would name another stream by it
-                parts.gather(base, span, self._copiers, lambda low, high: None)
-                send(span.start, span.stop)
-            else:
-                parts.gather(base, span, self._copiers, send)
+            parts.gather(base, span, self._copiers, partial(self._send_share, target, base))
 
-    def _send_piece(self, target: int, base: int, low: int, high: int) -> None:
-        with self.driver.active():  # this may be a copier's thread
-            self.driver.copy(target + low, base + low, high - low, self.stream)
+    def _send_share(self, target: int, base: int, low: int, high: int) -> None:
+        self.driver.copy(target + low, base + low, high - low, self.stream)
 
 
 def _span(array: Array) -> tuple[Array, int, int]:
