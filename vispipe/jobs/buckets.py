@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -49,13 +49,7 @@ class Bucket(NamedTuple):
 
     def open(self, name: str) -> IO[bytes]:
         """A copy, since a running job may replace the file."""
-        with ExitStack() as on_failure:
-            copy = on_failure.enter_context(tempfile.TemporaryFile())
-            with urls.open_url(f"{self.name}/{name}") as file, urls.as_os_errors():
-                shutil.copyfileobj(file, copy)
-            copy.seek(0)
-            on_failure.pop_all()
-        return copy
+        return urls.download(f"{self.name}/{name}")
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,6 +1,7 @@
 """Runs a job's parts on Ray Data. Names go out, actors write the shards, and records come back.
 
-Tensors never enter Ray's tables, which would turn bf16 into pickled lists.
+Tensors never enter Ray's tables, which would turn bf16 into pickled lists. Ray restarts an actor
+that dies, and gives it its task again.
 """
 
 import logging
@@ -8,11 +9,9 @@ import math
 import os
 import pickle
 import sys
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stdout, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from vispipe.errors import ConfigError, DeviceError, Error, unknown
 from vispipe.jobs import layout
@@ -22,7 +21,6 @@ from vispipe.jobs.run import write_part
 from vispipe.jobs.writer import Record, Writer
 from vispipe.pipeline import Pipeline
 
-_RETRIES = 3  # an input that kills its actor every time must not hold the cluster forever
 _CORES_FOR_AN_ACTOR = 4
 _TASKS_FOR_AN_ACTOR, _MAX_TASK_BATCHES = 8, 64
 
@@ -40,13 +38,14 @@ class Cluster(NamedTuple):
         tasks = list(self._tasks(parts, settings.batch_size))
         if not tasks:
             return True
-        with closing(self._in_order(tasks, settings, output.fingerprint)) as results:
-            for device, records, may_go_on in results:
+        try:
+            for device, records, may_go_on in self._in_order(tasks, settings, output.fingerprint):
                 output.summary.device = device
                 output.commit(records)
                 if not may_go_on:
                     break
-        self.ray.shutdown()
+        finally:
+            self.ray.shutdown()  # while the folder is still locked
         output.sweep()  # of what killed actors left, or those that ran past a stop
         return bool(may_go_on)
 
@@ -56,18 +55,14 @@ class Cluster(NamedTuple):
         for part in parts:
             yield from part.split(each * batch_size)
 
-    def _in_order(
-        self, tasks: list[Part], settings: Settings, fingerprint: str
-    ) -> Generator[Any, None, None]:
+    def _in_order(self, tasks: list[Part], settings: Settings, fingerprint: str) -> Iterator[Any]:
         data = self.ray.data
         rows = [{"task": number, "part": pickle.dumps(part)} for number, part in enumerate(tasks)]
         arguments = (settings, fingerprint, self.device, self.max_scratch_bytes, os.getcwd())
-        results = data.from_items(rows, override_num_blocks=len(rows)).map_batches(
+        results = data.from_items(rows, override_num_blocks=len(rows)).map(
             _Actor,
             fn_constructor_args=arguments,
-            batch_size=None,
             compute=data.ActorPoolStrategy(size=min(self.actors, len(tasks))),
-            max_task_retries=_RETRIES,
             **self.resources,
         )
         early: dict[int, bytes] = {}
@@ -131,9 +126,9 @@ class _Actor:
         with suppress(OSError):  # a job of URLs and absolute paths does not need it
             os.chdir(directory)
 
-    def __call__(self, rows: dict[str, Any]) -> dict[str, Any]:
-        results = [pickle.dumps(self._attempt(pickle.loads(part))) for part in rows["part"]]
-        return {"task": rows["task"], "result": np.array(results, object)}
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        result = self._attempt(pickle.loads(row["part"]))
+        return {"task": row["task"], "result": pickle.dumps(result)}
 
     def _attempt(self, part: Part) -> tuple[str, list[Record], bool] | Exception:
         """A failure that a retry would not cure is a result, so that it arrives as it is."""

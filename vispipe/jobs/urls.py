@@ -3,8 +3,10 @@
 import errno
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any, cast
 
 from vispipe.errors import ConfigError
@@ -66,11 +68,24 @@ def as_os_errors() -> Iterator[None]:
 
 
 def open_url(url: str, seekable: bool = False) -> IO[bytes]:
+    """Not every web server answers for a range of bytes, so none is asked to."""
+    if seekable and is_web(url):
+        return download(url)
     with as_os_errors():
         system, path = locate(url)
-        # Not every web server answers for a range of bytes, so ask for none without need.
-        block = 0 if is_web(url) and not seekable else _BLOCK_BYTES
+        block = 0 if is_web(url) else _BLOCK_BYTES
         return cast(IO[bytes], system.open(path, "rb", block_size=block))
+
+
+def download(url: str) -> IO[bytes]:
+    """A temporary copy."""
+    with ExitStack() as on_failure:
+        copy = on_failure.enter_context(tempfile.TemporaryFile())
+        with open_url(url) as file, as_os_errors():
+            shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        on_failure.pop_all()
+    return copy
 
 
 def children(url: str) -> list[tuple[str, bool]]:
