@@ -5,7 +5,7 @@ from vispipe import resources
 from vispipe.config import load
 from vispipe.jobs.fingerprint import fingerprint
 from vispipe.stages import STAGES
-from vispipe.stages.registry import _SPELLINGS
+from vispipe.stages.registry import SPELLINGS
 
 TEXT = """
 stages = [
@@ -81,7 +81,7 @@ def test_a_new_optional_key_does_not_count(of, monkeypatch):
         raise NotImplementedError
 
     before = of(TEXT)
-    monkeypatch.setitem(_SPELLINGS, "add", STAGES["add"]._replace(function=add))
+    monkeypatch.setitem(SPELLINGS, "add", STAGES["add"]._replace(function=add))
     assert of(TEXT.replace("other = 0.0", "other = 0.0, saturate = false")) == of(TEXT) == before
 
 

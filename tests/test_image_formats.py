@@ -365,11 +365,11 @@ def test_heic_without_its_library(monkeypatch):
 QUIET = """
 import sys, warnings, vispipe
 from PIL import Image
-from vispipe.decode import tiff
+from vispipe import decode
 pipe = vispipe.Pipeline("clip", "cpu")
 Image.init()
 before = dict(Image.OPEN), dict(vars(Image)), list(warnings.filters)
-tiff.silence_libtiff()
+decode.owns_process = True
 assert len(pipe(sys.argv[1:], on_error="skip").errors) == 2
 assert before == (Image.OPEN, vars(Image), warnings.filters)
 """

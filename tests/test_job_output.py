@@ -90,7 +90,7 @@ def test_shards_are_bounded_and_marked(cli, build, tmp_path):
     }
 
 
-def test_a_batch_that_cannot_be_padded_goes_one_by_one(cli, tmp_path):
+def test_a_batch_that_cannot_be_padded_is_divided(cli, tmp_path):
     shapes = [(8, 90), (90, 8), (2, 490), (5, 6), (6, 9), (9, 2)]
     images = {
         f"in/{n}.png": encode(np.zeros((*s, 3), np.uint8), "PNG") for n, s in enumerate(shapes)

@@ -39,7 +39,7 @@ def test_the_presets_and_the_manuals_configs_are_valid():
 
 
 def test_every_spelling_that_the_reader_takes_is_valid():
-    for word, stage in registry._SPELLINGS.items():
+    for word, stage in registry.SPELLINGS.items():
         op = jsonschema.Draft7Validator(
             SCHEMA["definitions"][f"stage.{stage.name}"]["properties"]["op"]
         )
@@ -47,7 +47,7 @@ def test_every_spelling_that_the_reader_takes_is_valid():
             assert registry.find(spelling) is stage
             assert op.is_valid(spelling), spelling
         assert not op.is_valid(word + "s")
-    for word in [*dtypes.TYPES, *dtypes._SYNONYMS]:
+    for word in [*dtypes.TYPES, *dtypes.SYNONYMS]:
         assert is_valid(stages(output={"dtype": word.title()})), word
     config = stages(
         {"op": "Resize", "size": [3, 4], "filter": "Nearest_Exact", "match": "TorchVision"},

@@ -14,7 +14,7 @@ import vispipe
 
 # A module imports only from its own line, or from those above.
 LAYERS = [
-    ["errors", "many", "resources", "stats", "timings"],
+    ["config_text", "errors", "many", "resources", "stats", "timings"],
     ["batcher", "dtypes", "limits", "schema", "views"],
     ["expr", "taps", "tensor_files"],
     ["elementary", "evaluate", "shapes"],

@@ -158,10 +158,34 @@ def test_on_a_padded_batch_reductions_see_only_the_image(build, position):
         assert (results[2].reshape(3, -1)[:, 1:] == -1).all()
 
 
-def test_padding_to_the_batch_is_limited():
-    config = {"stages": [{"op": "pad"}], "input": {"max_pixels": 1000}}
-    with pytest.raises(vispipe.InputError, match="padding gives 50x40 pixels"):
-        on_cpu(config, [np.zeros((1, 50), np.uint8), np.zeros((40, 1), np.uint8)])
+def test_padding_to_the_batch_is_limited(build):
+    pipe = build({"stages": [{"op": "pad"}], "input": {"max_pixels": 1000}})
+    images = [np.zeros(size, np.uint8) for size in [(1, 50), (40, 1), (20, 3)]]
+    with pytest.raises(vispipe.InputError, match="input 1: padding gives 50x40 pixels"):
+        pipe(images)
+    batch = pipe(images, on_error="skip")
+    assert (batch.indices, values(batch).shape) == ([0, 2], (2, 3, 20, 50))
+    assert [values(batch).shape for batch in pipe.map(images)] == [(1, 3, 1, 50), (2, 3, 40, 3)]
+
+
+@pytest.mark.parametrize(
+    ("stage", "oracle"),
+    [
+        ({"op": "clip", "max": "r"}, np.minimum),
+        ({"op": "clip", "min": "r"}, np.maximum),
+        ({"op": "add", "other": "r"}, np.add),
+        ({"op": "select", "mask": "r", "else": "r"}, lambda x, r: np.where(r, x, r)),
+        (
+            {"op": "select", "mask": {"of": "r", "gt": 4}, "else": 0},
+            lambda x, r: np.where(r > 4, x, 0),
+        ),
+    ],
+)
+def test_the_batch_stays_first_when_an_operand_brings_an_axis_back(build, stage, oracle):
+    ramp, x = np.arange(9, dtype=np.float32), np.float32([3, 6]).repeat(18).reshape(2, 2, 9)
+    stages = [{"op": "max", "over": ["row", "column"]}, stage]
+    config = tensor_config(stages, r={"axes": ["column"], "values": ramp})
+    assert_same_bits(values(build(config)(x)), oracle(np.float32([[3], [6]]), ramp))
 
 
 def test_padding_with_a_pixel_value_to_a_fixed_size(build):

@@ -18,6 +18,7 @@ from support import SAMPLES, noise, on_cpu, outcomes, pixel_config, tensor_confi
 import vispipe
 from vispipe import config as configs
 from vispipe import dtypes, resources
+from vispipe.config_text import inline
 from vispipe.decode import arrays
 from vispipe.dtypes import TYPES
 from vispipe.statistics import advice, histograms, moments, reading
@@ -212,7 +213,7 @@ def photos(tmp_path):
 
 def write_config(*stages, **rest):
     table = {"stages": list(stages), **rest}
-    text = "".join(f"{key} = {advice.inline(value)}\n" for key, value in table.items())
+    text = "".join(f"{key} = {inline(value)}\n" for key, value in table.items())
     Path("mine.toml").write_text(text)
     return "mine.toml"
 

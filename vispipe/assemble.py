@@ -70,10 +70,11 @@ class Assembly:
         return self._batch(range(len(self.items)))
 
     def split(self) -> Iterator[Batch]:
-        """A new batch wherever the shape or type changes."""
+        """A new batch wherever the shape or type changes, or the padding would grow too large."""
         pairs = itertools.pairwise(self.forms.items())
-        cuts = [0, *(index for (_, a), (index, b) in pairs if a != b), len(self.items)]
-        for start, stop in itertools.pairwise(cuts):
+        cuts = {0, *(index for (_, a), (index, b) in pairs if a != b), len(self.items)}
+        cuts.update(self._misfits(range(len(self.items)), anew=True))
+        for start, stop in itertools.pairwise(sorted(cuts)):
             yield self._batch(range(start, stop))
             self.timings = Timings()  # the shared work is counted once
 
@@ -81,7 +82,16 @@ class Assembly:
         """A batch for each input."""
         return (self._batch(range(index, index + 1)) for index in range(len(self.items)))
 
+    def _misfits(self, span: range, anew: bool = False) -> dict[int, InputError]:
+        if (framing := self.plan.framing).kind != "pad" or framing.fixed:
+            return {}
+        images = {i: self.loaded[i] for i in span if not isinstance(self.loaded[i], InputError)}
+        return framing.misfits({index: image.shape[:2] for index, image in images.items()}, anew)
+
     def _batch(self, span: range) -> Batch:
+        framing, output, run = self.plan.framing, self.plan.config.output, self.call.run
+        for index, error in self._misfits(span).items():
+            self.loaded[index] = error
         good: dict[int, Any] = {}
         errors = {}
         for index in span:
@@ -93,7 +103,6 @@ class Assembly:
                     raise errors[position]
             else:
                 good[position] = outcome
-        framing, output, run = self.plan.framing, self.plan.config.output, self.call.run
         positions, rows = list(good), list(good.values())
         sizes = [run.sizes[position - self.first] for position in good] if run.sizes else []
         facts = None

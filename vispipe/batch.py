@@ -103,6 +103,10 @@ class Batch(Mapping[str, Any]):
         return self._timings.summary()
 
 
+def placement_of(batch: Batch) -> Placement:
+    return batch._placement
+
+
 def wait_for(batch: Batch) -> None:
     for result in batch._results.values():
         result.wait()

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -85,6 +85,12 @@ class Config:
     calls: list[Call]
     output: Output
     fused: bool = True  # otherwise each stage's result goes to memory, so that it can be timed
+
+    def with_dtype(self, given: Any) -> "Config":
+        """With another output type, unless that is None."""
+        if given is None:
+            return self
+        return replace(self, output=replace(self.output, dtype=dtypes.NAMES[dtypes.named(given)]))
 
 
 def load(source: ConfigSource, name: str = "config") -> Config:

@@ -33,7 +33,7 @@ NAMES = {dtype: name for name, dtype in TYPES.items()}
 LONG_NAMES = {dtype.name: dtype for dtype in TYPES.values()}
 BOOL, U8, I64, U64, F32, F64 = (TYPES[name] for name in ("bool", "u8", "i64", "u64", "f32", "f64"))
 
-_SYNONYMS = LONG_NAMES | {
+SYNONYMS = LONG_NAMES | {
     "half": TYPES["f16"],
     "fp16": TYPES["f16"],
     "float": F32,
@@ -44,10 +44,15 @@ _SYNONYMS = LONG_NAMES | {
 
 
 def parse(word: str) -> DType:
-    spellings = TYPES | _SYNONYMS
+    spellings = TYPES | SYNONYMS
     if word.lower() not in spellings:
         raise unknown("type", word, TYPES)
     return spellings[word.lower()]
+
+
+def named(given: Any) -> DType:
+    """From our name, or from a NumPy or torch type."""
+    return parse(str(getattr(given, "__name__", given)).removeprefix("torch."))
 
 
 def is_float(dtype: DType) -> bool:

@@ -251,8 +251,11 @@ def leaves(root: Expr) -> list[Leaf]:
     return list(dict.fromkeys(node.leaf for node in nodes(root) if node.leaf))
 
 
-def _merge(parts: Iterable[Expr]) -> dict[str, tuple[Leaf, ...]]:
+def _merge(parts: list[Expr]) -> dict[str, tuple[Leaf, ...]]:
+    """In the order of the parts, but with `batch` first."""
     merged: dict[str, tuple[Leaf, ...]] = {}
+    if any(BATCH in part.axes for part in parts):
+        merged[BATCH] = ()
     for part in parts:
         for axis, owners in part.axes.items():
             merged[axis] = tuple(dict.fromkeys(merged.get(axis, ()) + owners))

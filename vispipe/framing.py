@@ -1,6 +1,6 @@
 """How a plan's images become the rows of a batch: as they are, padded, or in tiles or patches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,18 +129,36 @@ class Framing:
                     f"it has {count} patches, more than pad_to = {self.keys['pad_to']}"
                 )
 
+    def _padded(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The size of a batch whose greatest height and width these are."""
+        multiple = self.keys.get("multiple", 1)
+        height, width = (side + -side % multiple for side in size)
+        if height * width > self.limit:
+            raise InputError(
+                f"padding gives {width}x{height} pixels, above max_pixels = {self.limit:,}"
+            )
+        return height, width
+
+    def misfits(self, sizes: Mapping[int, tuple[int, int]], anew: bool) -> dict[int, InputError]:
+        """The images that would make a batch's padding too large, given those before them.
+
+        Each is then left out, or with `anew` starts another batch.
+        """
+        found, greatest = {}, (0, 0)
+        for index, (height, width) in sizes.items():
+            try:
+                greatest = self._padded((max(greatest[0], height), max(greatest[1], width)))
+            except InputError as error:
+                found[index] = InputError(error.cause)
+                greatest = (height, width) if anew else greatest
+        return found
+
     def facts(self, cuts: Sequence[Cut]) -> Facts:
         lengths = np.array([cut.views[0].size for cut in cuts], np.int64).reshape(-1, 2)
         size = self.size or geometry.pair(lengths.max(axis=0, initial=0).tolist())
         counts, grids, corners = np.ones(len(cuts), np.int64), lengths, lengths[:0]
         if self.kind == "pad":
-            multiple = self.keys.get("multiple", 1)
-            size = self.size or geometry.pair(tuple(side + -side % multiple for side in size))
-            if size[0] * size[1] > self.limit:
-                cause = (
-                    f"padding gives {size[1]}x{size[0]} pixels, above max_pixels = {self.limit:,}"
-                )
-                raise InputError(cause, "the batch")
+            size = self.size or self._padded(size)
             corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
         elif self.kind:
             areas = [sum(view.size[0] * view.size[1] for view in cut.views) for cut in cuts]

@@ -43,7 +43,7 @@ def build() -> Schema:
         tensors={"type": "object", "additionalProperties": tensor},
         output=_table(config.Output, dtype=_TYPE, extra=kinds),
     )
-    definitions = {"type": _words(dtypes.TYPES, dtypes._SYNONYMS, separators="")}
+    definitions = {"type": _words(dtypes.TYPES, dtypes.SYNONYMS, separators="")}
     definitions |= {f"stage.{name}": _stage(own) for name, own in STAGES.items()}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -56,7 +56,7 @@ def _stage(stage: Stage) -> Schema:
     schema = _table(stage.function, **_checked_by_the_stage(stage.name))
     if "axis" in stage.keys:
         schema["properties"]["axis"]["examples"] = [CHANNEL, ROW, COLUMN, FEATURE]
-    synonyms = [word for word, own in registry._SPELLINGS.items() if own is stage]
+    synonyms = [word for word, own in registry.SPELLINGS.items() if own is stage]
     op = _words([stage.name], synonyms)
     op["anyOf"][0]["description"] = stage.doc  # shown beside the word, as it is completed
     common = {key: _TEXT | {"description": doc} for key, doc in _IN_EVERY_STAGE.items()}
@@ -67,7 +67,7 @@ def _stage(stage: Stage) -> Schema:
 def _checked_by_the_stage(name: str) -> dict[str, Schema]:
     """Keys whose signature says less than the stage asks of them."""
     operand = _annotated(registry.Operand)
-    tests = dict.fromkeys(values._COMPARISONS, operand) | {"of": _TEXT}
+    tests = dict.fromkeys(values.COMPARISONS, operand) | {"of": _TEXT}
     comparison = {"type": "object", "properties": tests, "additionalProperties": False}
     known: dict[str, dict[str, Schema]] = {
         "cast": {"to": _TYPE},

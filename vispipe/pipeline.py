@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -54,9 +54,7 @@ class Pipeline:
         max_queue: int = Limits.max_queue,
     ) -> None:
         loaded = config if isinstance(config, configs.Config) else configs.load(config)
-        if dtype is not None:
-            output = replace(loaded.output, dtype=dtypes.NAMES[_dtype(dtype)])
-            loaded = replace(loaded, output=output)
+        loaded = loaded.with_dtype(dtype)
         self._limits = Limits(
             max_scratch_bytes=max_scratch_bytes,
             max_device_bytes=max_device_bytes,
@@ -149,7 +147,7 @@ class Pipeline:
     def warmup(self, dtype: Any = "f32") -> None:
         """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
         plan, engine = self._plan, self._open()
-        program = plan.example if plan.is_image else plan.program(_dtype(dtype))
+        program = plan.example if plan.is_image else plan.program(dtypes.named(dtype))
         programs = [(program, program.shapes((program.source, plan.shape)))]
         programs += [(extras.MASK, extras.MASK.shapes())] * (
             "pixel_mask" in plan.config.output.extra.values()
@@ -222,11 +220,6 @@ class Pipeline:
 
     def __exit__(self, *details: object) -> None:
         self.close()
-
-
-def _dtype(given: Any) -> dtypes.DType:
-    """From our name, or from a NumPy or torch type."""
-    return dtypes.parse(str(getattr(given, "__name__", given)).removeprefix("torch."))
 
 
 def _skips(on_error: str) -> bool:

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from vispipe import decode
 from vispipe.cli import bench, explain, golden, models, preview, run, setup, statistics, terminal
 from vispipe.errors import Error, InputError
 
@@ -27,6 +28,7 @@ for module in (preview, statistics, setup):
 
 
 def main() -> None:
+    decode.owns_process = True
     log = logging.getLogger("vispipe")
     log.handlers, log.propagate = [terminal.Notes()], False
     log.setLevel(logging.INFO)

@@ -9,6 +9,7 @@ import typer
 
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.config_text import to_toml
 from vispipe.errors import ConfigError, Error, InputError
 
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
@@ -37,7 +38,7 @@ def import_(
 
     config = importers.convert(source, backend.value)
     Plan(configs.load(config, name=source))
-    text = f"# Imported from {json.dumps(source)}.\n{importers.to_toml(config)}"
+    text = f"# Imported from {json.dumps(source)}.\n{to_toml(config)}"
     if output is None:
         print(text, end="")
         return

@@ -29,8 +29,6 @@ def preview(
 
     Exits with 0 if every input that it shows succeeded, and 1 if some failed.
     """
-    from dataclasses import replace
-
     from vispipe.config import load_standalone
     from vispipe.jobs import inputs as job_inputs
     from vispipe.preview import sheet
@@ -39,9 +37,7 @@ def preview(
         raise ConfigError(f"{output}: a preview is a PNG file, so end its name in .png")
     if not overwrite and not sheet.is_replaceable(output):
         raise ConfigError(f"{output} exists and is not a preview; --overwrite replaces it")
-    loaded = load_standalone(config)
-    if dtype:
-        loaded = replace(loaded, output=replace(loaded.output, dtype=dtype))
+    loaded = load_standalone(config).with_dtype(dtype)
     found = job_inputs.find(inputs, loaded.input.kind == "tensor")
     # The last preview may lie among the inputs.
     files = [file for file in found if os.path.abspath(file) != os.path.abspath(output)]

@@ -5,13 +5,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from enum import StrEnum
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType, Json
@@ -19,7 +17,6 @@ from vispipe.errors import ConfigError, Error
 from vispipe.limits import Limits
 
 if TYPE_CHECKING:
-    from vispipe.config import Config
     from vispipe.jobs.output import Output
 
 _RESUME = "the same command with --resume finishes the job"
@@ -70,6 +67,7 @@ def run(
 
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
+    from vispipe.config import load_standalone
     from vispipe.jobs import archives, buckets, cluster
     from vispipe.jobs import inputs as job_inputs
     from vispipe.jobs import run as here
@@ -80,7 +78,7 @@ def run(
         raise ConfigError("give --resume or --overwrite, not both")
     if not inputs and not files_from:
         raise ConfigError("no input files: give an INPUT or --files-from")
-    loaded, folder = _config(config, dtype), buckets.folder_at(output)
+    loaded, folder = load_standalone(config).with_dtype(dtype), buckets.folder_at(output)
     with _explained(folder.name), ExitStack() as stack:
         own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
         pipe = stack.enter_context(
@@ -100,7 +98,8 @@ def run(
         )
         parts = job.begin(loaded, files, batch_size)
         stops = on_error is OnError.STOP
-        with _progress(job, total):
+        with terminal.progress("Processing", total, job.summary.inputs) as update:
+            job.on_progress = lambda count: update(completed=count)
             is_through = work(
                 Settings(loaded, folder, job.batch_size, max_shard_bytes, stops), parts, job
             )
@@ -108,18 +107,6 @@ def run(
         job.summary.elapsed = time.perf_counter() - start
     _report(job, total, as_json)
     raise typer.Exit(1 if job.summary.failed else 0)
-
-
-def _config(name: str, dtype: str | None) -> "Config":
-    """With the type that will be written, which is part of its fingerprint."""
-    from vispipe import dtypes
-    from vispipe.config import load_standalone
-
-    config = load_standalone(name)
-    if dtype is None:
-        return config
-    own = dtypes.NAMES[dtypes.parse(dtype.removeprefix("torch."))]
-    return replace(config, output=replace(config.output, dtype=own))
 
 
 @contextmanager
@@ -132,16 +119,6 @@ def _explained(folder: str) -> Iterator[None]:
     except OSError as error:
         cause = error.strerror or error
         raise Error(f"cannot write to {folder}: {cause}; once it can be, {_RESUME}") from None
-
-
-@contextmanager
-def _progress(job: "Output", total: int | None) -> Iterator[None]:
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    is_shown = terminal.stderr.is_terminal
-    with Progress(*columns, console=terminal.stderr, transient=True, disable=not is_shown) as bar:
-        task = bar.add_task("Processing", total=total, completed=job.summary.inputs)
-        job.on_progress = lambda count: bar.update(task, completed=count)
-        yield
 
 
 def _report(job: "Output", total: int | None, as_json: bool) -> None:

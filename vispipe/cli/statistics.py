@@ -3,15 +3,14 @@
 import contextlib
 import json
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.progress import MofNCompleteColumn, Progress
 
 from vispipe.cli import terminal
 from vispipe.cli.options import BatchSize, ConfigName, Device, Json
+from vispipe.config_text import inline
 from vispipe.errors import ConfigError, Error, InputError
 
 if TYPE_CHECKING:
@@ -123,25 +122,20 @@ def _write(path: Path, content: bytes) -> None:
 def _survey(
     place: "Place", inputs: list[str], percentiles: list[float], device: str, batch_size: int
 ) -> "Survey":
-    from vispipe.decode.tiff import silence_libtiff
     from vispipe.jobs import archives, reading
     from vispipe.jobs import inputs as job_inputs
     from vispipe.statistics.survey import survey
 
-    silence_libtiff()
     tensors = place.config.input.kind == "tensor"
     files = job_inputs.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
     total = None if any(map(archives.is_archive, files)) else len(files)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    shown = terminal.stderr.is_terminal
-    with Progress(*columns, console=terminal.stderr, transient=True, disable=not shown) as bar:
-        task = bar.add_task("Measuring", total=total)
+    with terminal.progress("Measuring", total) as update:
 
         def entries() -> Iterable[tuple[str, Any]]:
-            bar.reset(task)
+            update(completed=0)
             return reading.entries(files, job_inputs.suffixes_of(tensors))
 
-        found = survey(place, entries, percentiles, device, batch_size, partial(bar.advance, task))
+        found = survey(place, entries, percentiles, device, batch_size, lambda n: update(advance=n))
     outcome = found.outcome
     for error in outcome.errors:
         terminal.say(f"failed: {error}", "red")
@@ -175,8 +169,6 @@ def _show_figures(found: "Survey") -> None:
 def _show_stages(
     found: "Survey", stage: dict[str, Any] | None, clip: dict[str, Any] | None
 ) -> None:
-    from vispipe.statistics.advice import inline
-
     place, lines = found.place, []
     if stage:
         position = f"in place of {place.replaces.place}" if place.replaces else place.position

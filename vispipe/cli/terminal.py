@@ -1,11 +1,14 @@
 """Printing. Users' text is never read as markup, nor passed to the terminal as control codes."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 if TYPE_CHECKING:
@@ -40,6 +43,14 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
     for row in rows:
         result.add_row(*map(plain, row))
     return result
+
+
+@contextmanager
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """A bar, if stderr is a terminal. The function takes `completed=` or `advance=`."""
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+        yield partial(bar.update, bar.add_task(label, total=total, completed=done))
 
 
 def show_timings(summary: "Summary", console: Console) -> None:

@@ -56,7 +56,10 @@ def connect(index: int | None) -> "Driver":
         raise DeviceError("no NVIDIA driver was found, so there is no GPU to use")
     if version < 12:
         raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 12 or later")
-    remedy = f"install vispipe with its extra [cuda{min(version, 13)}], and only one CuPy"
+    remedy = (
+        f"it needs the extra [cuda{min(version, 13)}] and only one CuPy, "
+        "and `vispipe doctor` gives the command"
+    )
     try:
         _ensure_cupy_cache()
         import cupy

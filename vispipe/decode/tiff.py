@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import _imaging
 
+from vispipe import decode
 from vispipe.decode import modes, orientation, own_pillow
 from vispipe.dtypes import Array
 from vispipe.errors import InputError
@@ -21,6 +22,8 @@ _SEPARATE_PLANES, _STRAIGHT_ALPHA, _LZW = 2, 2, 5
 
 @cache
 def _reader() -> Any:
+    if decode.owns_process:  # libtiff prints its errors on stderr, through a process-wide handler
+        _silence_libtiff()
     plugin = own_pillow.package().TiffImagePlugin
     # The keys are byte order, photometric, sample format, fill order, bits and extra samples.
     plugin.OPEN_INFO[b"MM", _WHITE_IS_ZERO, (_UNSIGNED,), 1, (16,), ()] = "I;16B", "I;16B"
@@ -100,7 +103,6 @@ def _grey_with_alpha(image: Any) -> Array:
     return np.asarray(image)[..., int(is_little) :: 2]
 
 
-def silence_libtiff() -> None:
-    """libtiff prints its errors on stderr. This is process-wide, so only for our own commands."""
+def _silence_libtiff() -> None:
     with contextlib.suppress(OSError, AttributeError):  # not exported where it is linked statically
         ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)

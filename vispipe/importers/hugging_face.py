@@ -124,4 +124,4 @@ def convert(given: dict[str, Any], model_type: str | None, backend: str) -> dict
         is_default = (key, value) == ("data_format", "channels_first") or value is False
         if key not in settings.read | _NO_EFFECT and not is_default:
             raise ConfigError(f"the option {key!r} of {name}ImageProcessor is not supported")
-    return {"stages": stages, "output": {"extra": extra}}
+    return {"stages": stages} | ({"output": {"extra": extra}} if extra else {})

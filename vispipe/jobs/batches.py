@@ -56,25 +56,8 @@ def _checked(entries: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
 
 
 def _batches(pipe: Pipeline, entries: Iterator[Entry], size: int) -> Iterator[Outcome]:
-    """If padding to the batch's largest sides passes the limit, its inputs go one by one."""
-    while True:
-        waiting: deque[Entry] = deque()
-        try:
-            yield from _mapped(pipe, entries, size, waiting)
-            return
-        except InputError as error:
-            culprits = [waiting.popleft() for _ in range(min(size, len(waiting)))]
-            if all(isinstance(item, InputError) for _, item in culprits):
-                raise
-            if size == 1:
-                culprits = [(culprits[0][0], InputError(error.cause))]
-        yield from _batches(pipe, iter(culprits), 1)
-        entries = itertools.chain(waiting, entries)
+    waiting: deque[Entry] = deque()
 
-
-def _mapped(
-    pipe: Pipeline, entries: Iterator[Entry], size: int, waiting: deque[Entry]
-) -> Iterator[Outcome]:
     def items() -> Iterator[Any]:
         for entry in entries:
             waiting.append(entry)

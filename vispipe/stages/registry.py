@@ -51,7 +51,7 @@ class Checked(NamedTuple):
 
 
 STAGES: dict[str, Stage] = {}
-_SPELLINGS: dict[str, Stage] = {}
+SPELLINGS: dict[str, Stage] = {}
 
 
 def stage(kind: Kind, *synonyms: str) -> Callable[[Function], Function]:
@@ -60,16 +60,16 @@ def stage(kind: Kind, *synonyms: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         name = function.__name__.rstrip("_")
         STAGES[name] = Stage(name, kind, function)
-        _SPELLINGS.update({squash(word): STAGES[name] for word in (name, *synonyms)})
+        SPELLINGS.update({squash(word): STAGES[name] for word in (name, *synonyms)})
         return function
 
     return register
 
 
 def find(op: str) -> Stage:
-    if squash(op) not in _SPELLINGS:
+    if squash(op) not in SPELLINGS:
         raise unknown("op", op, STAGES)
-    return _SPELLINGS[squash(op)]
+    return SPELLINGS[squash(op)]
 
 
 def literal(value: Any) -> Array:

@@ -10,7 +10,7 @@ from vispipe.expr import CHANNEL, Expr, common_type, compare, where
 from vispipe.schema import convert, located
 from vispipe.stages.registry import Checked, Kind, Operand, Scope, stage
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 @stage(Kind.VALUE)
@@ -105,14 +105,14 @@ def _comparisons(scope: Scope, table: dict[str, Any], axis: str) -> list[Expr]:
     subject = scope.operand("of", convert(table.get("of", "x"), str), axis)
     tests = []
     for key, value in table.items():
-        if key in _COMPARISONS:
+        if key in COMPARISONS:
             other = scope.operand(key, convert(value, Operand), axis)
             dtype = common_type(subject, subject, other)
             tests.append(compare(key, subject.to(dtype), other.to(dtype)))
         elif key != "of":
-            raise unknown("comparison", key, _COMPARISONS)
+            raise unknown("comparison", key, COMPARISONS)
     if not tests:
-        raise ConfigError(f"give a comparison: one of {', '.join(_COMPARISONS)}")
+        raise ConfigError(f"give a comparison: one of {', '.join(COMPARISONS)}")
     return tests
 
 

@@ -1,8 +1,6 @@
 """The stages, bounds and configs that a survey leads to."""
 
-import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ import safetensors.numpy
 
 from vispipe import resources
 from vispipe.config import VERSION, read_table
+from vispipe.config_text import to_toml
 from vispipe.dtypes import F32, F64, Array
 from vispipe.expr import CHANNEL
 from vispipe.statistics.place import WHOLE
@@ -107,29 +106,8 @@ def normalizing_config(survey: Survey, stage: Table, folder: Path) -> str:
         if "file" in tensor and not os.path.isabs(tensor["file"]):
             file = origin / tensor["file"]
             tensor["file"] = str(file) if origin == resources.CONFIGS else path_from(folder, file)
-    lines = [f"version = {table.pop('version', VERSION)}", "stages = ["]
-    lines += [*(f"  {inline(own)}," for own in table.pop("stages")), "]"]
-    for name, section in table.items():
-        lines += ["", f"[{name}]", *(f"{_key(k)} = {inline(own)}" for k, own in section.items())]
-    return "\n".join(lines) + "\n"
+    return to_toml({"version": VERSION} | table)
 
 
 def path_from(folder: Path, file: Path) -> str:
     return Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
-
-
-def inline(value: Any) -> str:
-    """As TOML on one line, which no TOML library writes for stages."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(k)} = {inline(own)}" for k, own in value.items()) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(inline, value)) + "]"
-    if isinstance(value, float):
-        return repr(value)  # TOML has inf and nan
-    return re.sub(
-        "[\x7f-\x9f]", lambda c: f"\\u{ord(c[0]):04x}", json.dumps(value, ensure_ascii=False)
-    )
-
-
-def _key(key: str) -> str:
-    return key if re.fullmatch("[A-Za-z0-9_-]+", key) else inline(key)

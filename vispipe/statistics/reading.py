@@ -10,6 +10,7 @@ import numpy as np
 
 from vispipe import dtypes
 from vispipe.backend import attempt
+from vispipe.batch import placement_of
 from vispipe.cuda import driver
 from vispipe.decode import sources
 from vispipe.dtypes import F32, F64, DType
@@ -101,7 +102,7 @@ class Reader:
             (array,) = batch.values()
             if array.size:
                 outcome.lengths.add(self._groups(array.shape))
-                mask = self._regions.mask(self.xp, batch._placement, array.shape)
+                mask = self._regions.mask(self.xp, placement_of(batch), array.shape)
                 yield from self._split(self._lead(array.view(self.keys.raw)), self._lead(mask))
             advance(len(batch.indices) + len(batch.errors))
 
