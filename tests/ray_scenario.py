@@ -46,10 +46,11 @@ def main(arguments):
         arguments = [*arguments, "-o", "out", "--json", "--ray", cluster.address_info["address"]]
         process = start(".", *arguments, "--resume")
         before = recorded("out")
+        wait_until(lambda: "GPU" not in ray.available_resources(), process)  # an actor has each
         wait_until(lambda: recorded("out") > before, process)
-        actors, at = list(working_actors()), recorded("out")
-        os.kill(actors[0], signal.SIGKILL)
-        report = finish(process) | {"actors": len(actors), "killed_at": at}
+        os.kill(min(working_actors()), signal.SIGKILL)
+        at = recorded("out")
+        report = finish(process) | {"killed_at": at}
         Path("report.json").write_text(json.dumps(report))
     finally:
         ray.shutdown()

@@ -4,9 +4,11 @@ import importlib.util
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -51,7 +53,7 @@ def test_a_cluster_that_loses_a_worker_resumes_a_job_and_equals_one_process(
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")  # it ends inside a batch
     isolated(ROOT / "tests" / "ray_scenario.py", *arguments)
     report = json.loads(Path("report.json").read_text())
-    assert (report["code"], report["actors"]) == (1, 2), report["err"]
+    assert report["code"] == 1, report["err"]
     assert report["killed_at"] < len(lines("whole"))
     summary = json.loads(report["out"])
     assert (summary["resumed"], summary["failed"], summary["complete"]) == (5, 6, True)
@@ -68,6 +70,17 @@ def test_an_actor_for_each_gpu_or_else_for_each_four_cores():
     assert cluster._actors(nodes, "cpu") == (5, {"num_cpus": 0.5})
     with pytest.raises(DeviceError, match="no GPU"):
         cluster._actors(nodes[1:], "cuda")
+
+
+def test_an_address_where_nothing_listens(cli, monkeypatch):
+    stand_in = types.ModuleType("ray")  # it has no `init` to call
+    monkeypatch.setitem(sys.modules, "ray", stand_in)
+    monkeypatch.setitem(sys.modules, "ray.data", stand_in)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        code, _, err = cli("run", "clip", SAMPLES[0], "-o", "out", "--ray", address)
+    assert (code, f"cannot reach a Ray cluster at {address}" in err) == (2, True)
 
 
 def test_without_ray(cli, monkeypatch):

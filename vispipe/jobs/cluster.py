@@ -8,6 +8,8 @@ import logging
 import math
 import os
 import pickle
+import re
+import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
@@ -21,6 +23,7 @@ from vispipe.jobs.run import write_part
 from vispipe.jobs.writer import Record, Writer
 from vispipe.pipeline import Pipeline
 
+_CONNECT_SECONDS = 30
 _CORES_FOR_AN_ACTOR = 4
 _TASKS_FOR_AN_ACTOR, _MAX_TASK_BATCHES = 8, 64
 
@@ -87,6 +90,7 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
         raise ConfigError("--ray needs another package: install vispipe[ray]") from None
     with redirect_stdout(sys.stderr):  # stdout is for --json
         try:
+            _knock(address)
             ray.init(address, include_dashboard=False, log_to_driver=False, logging_level="error")
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from None
@@ -97,6 +101,12 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
             raise Error(f"the cluster failed: {str(error).strip().splitlines()[-1]}") from None
         finally:
             ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a wrong HOST:PORT for many minutes."""
+    if found := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):
+        socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
 
 
 def _quieten(context: Any) -> None:

@@ -14,7 +14,7 @@ from vispipe.jobs.batches import Outcome
 from vispipe.jobs.folders import Folder
 
 THREADS = 8
-_MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless they are only two
+_MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless there is only one
 _MAX_UNCOMMITTED = 64
 
 
