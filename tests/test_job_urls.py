@@ -23,7 +23,7 @@ from job_support import (
 )
 
 import vispipe
-from vispipe.jobs import buckets, inputs
+from vispipe.jobs import buckets, inputs, reading
 
 fsspec = pytest.importorskip("fsspec")
 FILES = pictures(3)
@@ -117,7 +117,8 @@ def test_patterns_and_missing_objects(cli, s3):
         "*.tar": ["s-0.tar"],
     }.items():
         assert inputs.find_any([f"{bucket}/{given}"], False) == [f"{bucket}/{x}" for x in expected]
-    found = list(inputs.stream([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], False))
+    files = inputs.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], False)
+    found = list(reading.entries(files, inputs.suffixes_of(False)))
     assert [item for _, item in found[:3]] == list(FILES.values())
     assert [item.cause for _, item in found[3:]] == ["No such file or directory"] * 2
     code, _, err = cli("run", "clip", f"{bucket}/a", "-o", f"{bucket}-gone/out")

@@ -6,7 +6,7 @@ import pytest
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
 
 import vispipe
-from vispipe.cuda import resample, routing, staging
+from vispipe.cuda import reading, resample, routing, staging
 from vispipe.decode import arrays
 
 SMALL = pixel_config({"op": "resize", "size": 12})
@@ -65,6 +65,18 @@ def test_files_gathered_by_threads_in_shares(kernels, monkeypatch, limit):
     for _ in range(kernels.count(1, 0, 20)):
         order = rng.choice(len(files), kernels.count(60, 0, 600))
         assert_same_bits(values(pipe([files[k] for k in order])), expected[order])
+
+
+@pytest.mark.parametrize("seconds", [0, 10])
+def test_files_read_alone_or_by_threads(kernels, monkeypatch, tmp_path, seconds):
+    monkeypatch.setattr(reading, "QUICK_SECONDS", seconds)
+    rng, items = np.random.default_rng(5), [tmp_path / f"{n}.jpg" for n in range(21)]
+    for path in items[1:]:
+        path.write_bytes(jpeg_maker.any_file(rng))
+    items[4], items[9] = bytearray(items[4].read_bytes()), tmp_path
+    found, _ = outcomes(kernels(SMALL), items)
+    np.testing.assert_equal(found, outcomes(vispipe.Pipeline(SMALL, "cpu"), items)[0])
+    assert ("No such file" in found[0], "Is a directory" in found[9]) == (True, True)
 
 
 def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):

@@ -12,7 +12,7 @@ from vispipe.errors import InputError
 
 SUFFIXES = (".npy", ".safetensors")
 # The NumPy loader of safetensors refuses fp8, so its types are mapped here.
-_SAFETENSORS = {name.upper(): dtype for name, dtype in dtypes.TYPES.items()} | {
+SAFETENSORS_TYPES = {name.upper(): dtype for name, dtype in dtypes.TYPES.items()} | {
     "F8_E4M3": dtypes.TYPES["f8e4m3"],
     "F8_E5M2": dtypes.TYPES["f8e5m2"],
 }
@@ -50,9 +50,11 @@ def _safetensor(path: Path, key: str | None) -> Array:
     if key is not None and key not in tensors:
         raise InputError(f"the file has no tensor {key!r}; it has {names}")
     tensor = tensors[next(iter(tensors)) if key is None else key]
-    if tensor["dtype"] not in _SAFETENSORS:
+    if tensor["dtype"] not in SAFETENSORS_TYPES:
         raise InputError(f"type {tensor['dtype']} is not supported")
-    return np.frombuffer(tensor["data"], _SAFETENSORS[tensor["dtype"]]).reshape(tensor["shape"])
+    return np.frombuffer(tensor["data"], SAFETENSORS_TYPES[tensor["dtype"]]).reshape(
+        tensor["shape"]
+    )
 
 
 def native(array: Array) -> Array:

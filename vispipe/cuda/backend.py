@@ -12,6 +12,7 @@ from vispipe.cuda.execute import Execution, Executor, kernels_of, stacked
 from vispipe.cuda.groups import Groups
 from vispipe.cuda.loading import Loading
 from vispipe.cuda.memory import Scratch
+from vispipe.cuda.reading import Reader
 from vispipe.cuda.results import DeviceResult
 from vispipe.cuda.routing import Routing, works_for
 from vispipe.cuda.workspace import Workspaces
@@ -34,6 +35,7 @@ class CudaBackend:
         self.plan, self.driver = plan, driver
         self.turn: AbstractContextManager[Any] = threading.Semaphore(CONCURRENT_CALLS)
         self.workers = Workers()
+        self.reader = Reader(self.workers)
         self.workspaces = Workspaces(driver, limits)
         self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
         self.executor = Executor(driver, self.workspaces.device)
@@ -123,8 +125,8 @@ class CudaRun:
         with self.driver.active():
             if not backend.plan.is_image:
                 return self._tensors()
-            self._loading = loading = Loading(backend.routing, self._groups(), backend.workers)
-            self.sizes = loading.sizes
+            loading = Loading(backend.routing, self._groups(), backend.reader, backend.workers)
+            self._loading, self.sizes = loading, loading.sizes
             loading.start(self.items)
             if loading.decoding or not early:
                 loading.finish()

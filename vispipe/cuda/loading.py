@@ -8,6 +8,7 @@ from typing import Any
 from vispipe.backend import Workers, attempt
 from vispipe.cuda import jpeg as decoder
 from vispipe.cuda.groups import Entry, Groups, within
+from vispipe.cuda.reading import Reader
 from vispipe.cuda.routing import Routing
 from vispipe.decode import sources
 from vispipe.decode.arrays import DeviceArray, window
@@ -19,13 +20,12 @@ from vispipe.host.resample import resample as resample_on_host
 # The decoder's launches and its wait take as long as the CPU needs for about this many bytes of
 # JPEG, where each 8x8 block counts as 8 bytes more.
 TINY_BATCH_BYTES = 2500
-_READERS = 4
 _File = tuple[int, int, Signature, bytes]  # its size and position come first
 
 
 class Loading:
-    def __init__(self, routing: Routing, groups: Groups, workers: Workers) -> None:
-        self.routing, self.groups, self.workers = routing, groups, workers
+    def __init__(self, routing: Routing, groups: Groups, reader: Reader, workers: Workers) -> None:
+        self.routing, self.groups, self.reader, self.workers = routing, groups, reader, workers
         self.space, self.timings, self.results = groups.space, groups.timings, groups.results
         self.plan, self.policy = routing.plan, routing.plan.config.input
         self.items: Sequence[Any] = ()
@@ -81,22 +81,15 @@ class Loading:
             future.cancel()
 
     def _read(self, items: Sequence[Any]) -> Sequence[Any]:
-        """Files are read a share at a time: a task for each would cost more than the reading."""
-
-        def read(item: Any) -> Any:
-            if isinstance(item, sources.PATHS):
-                return attempt(sources.read_file, item)
-            return bytes(item) if isinstance(item, sources.BUFFERS) else item
-
-        def read_share(start: int) -> list[Any]:
-            with self.timings.span("read"):
-                return [read(item) for item in items[start : start + size]]
-
+        """With bytes in place of paths and of other buffers."""
         if set(map(type, items)) <= {bytes, DeviceArray}:
             return items
-        size = -(-len(items) // _READERS)
-        shares = self.workers.map(read_share, range(0, len(items), size))
-        return [item for share in shares for item in share]
+        found = [bytes(item) if isinstance(item, sources.BUFFERS) else item for item in items]
+        paths = {i: item for i, item in enumerate(items) if isinstance(item, sources.PATHS)}
+        contents = self.reader.read(list(paths.values()), self.timings) if paths else []
+        for index, content in zip(paths, contents, strict=True):
+            found[index] = content
+        return found
 
     def _files(self, files: list[_File]) -> list[Entry]:
         """Those that the GPU can decode. The rest go to the CPU threads."""

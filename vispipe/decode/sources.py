@@ -15,6 +15,7 @@ from vispipe.timings import Timings
 
 # A 200-megapixel TIFF with four 16-bit samples is 1.6 GB.
 MAX_FILE_BYTES = 1 << 32
+_READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
 
@@ -26,18 +27,22 @@ def name_of(item: Any, position: int) -> str:
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
+    """In four system calls, where `open` makes eight."""
     try:
-        with open(path, "rb", buffering=0, opener=_without_waiting) as file:
-            size = os.fstat(file.fileno()).st_size
-            if size > MAX_FILE_BYTES:
-                raise InputError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-            return file.readall() if size else b""  # pipes and devices have no size, and no end
+        descriptor = os.open(path, _READ_WITHOUT_WAITING)
+        try:
+            left = os.fstat(descriptor).st_size  # pipes and devices have none, and no end
+            if left > MAX_FILE_BYTES:
+                raise InputError(f"the file has {left:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+            pieces = []
+            while left and (piece := os.read(descriptor, left)):
+                pieces.append(piece)
+                left -= len(piece)
+            return b"".join(pieces)
+        finally:
+            os.close(descriptor)
     except (OSError, ValueError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error)) from None
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
 def pixels(item: Any, policy: Input, timings: Timings) -> Array:

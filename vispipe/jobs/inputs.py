@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vispipe import tensor_files
 from vispipe.errors import ConfigError
-from vispipe.jobs import archives, layout, reading, trees, urls
+from vispipe.jobs import archives, layout, trees, urls
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic"),
@@ -46,11 +46,6 @@ def find_any(
     for url in {file.partition(":")[0]: file for file in files if urls.is_url(file)}.values():
         urls.require(url)
     return search.checked(list(_archives_once(files)))
-
-
-def stream(paths: Iterable[str], tensors: bool) -> Iterator[reading.Entry]:
-    """The name of every input, with an item for a Pipeline or the InputError of fetching it."""
-    return reading.entries(find_any(paths, tensors), suffixes_of(tensors))
 
 
 @dataclass

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from vispipe.dtypes import NAMES, Array
+from vispipe.dtypes import Array
 from vispipe.jobs.layout import FORMAT_VERSION
+from vispipe.tensor_files import SAFETENSORS_TYPES
 
-_CODES = {dtype: name.upper().replace("F8", "F8_") for dtype, name in NAMES.items()}
-_TYPES = {code: dtype for dtype, code in _CODES.items()}
+_CODES = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
 
 
 def encode(tensors: Mapping[str, Array], fingerprint: str) -> list[memoryview]:
@@ -40,6 +40,8 @@ def header_bytes(names: Iterable[str]) -> int:
 def decode(data: bytes) -> dict[str, Array]:
     """Not by the library's NumPy loader, which refuses fp8."""
     return {
-        name: np.frombuffer(tensor["data"], _TYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        name: np.frombuffer(tensor["data"], SAFETENSORS_TYPES[tensor["dtype"]]).reshape(
+            tensor["shape"]
+        )
         for name, tensor in safetensors.deserialize(data)
     }
