@@ -121,7 +121,7 @@ def test_every_pair_in_one_kernel(kernels):
             (given,) = space.upload_arrays([edges(pair[0])], space.kept)
             result = device.new_outputs().new(given.shape, TYPES[pair[1]], space.stream)
             argument = np.array([given.address, result.address, given.shape[0], n], np.uint64)
-            space.launch(driver.Kernel(source, "casts", 32), 1, argument.tobytes())
+            space.launch(argument.tobytes(), (driver.Kernel(source, "casts", 32), 1))
             result.finish()
             assert_same_bits(result.numpy(), expected(*pair), pair)
 

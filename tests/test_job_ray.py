@@ -32,7 +32,6 @@ def isolated():
         environment = {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": str(ROOT),
-            "PYTHONDONTWRITEBYTECODE": "1",
             "HOME": home,
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",

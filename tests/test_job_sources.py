@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from support import assert_same_bits, on_cpu, pillow_pixels
 
 import vispipe
-from vispipe.jobs import archives, inputs
+from vispipe.jobs import archives, inputs, reading
 
 FILES = pictures(6, side=(30, 40))
 PICTURE = FILES["0000.png"]
@@ -36,7 +36,7 @@ def run(cli, tmp_path):
 
 def streamed(path, data):
     path.write_bytes(data)
-    found = inputs.stream([str(path)], tensors=False)
+    found = reading.entries([str(path)], inputs.suffixes_of(tensors=False))
     return {name.removeprefix(f"{path}").lstrip("/"): item for name, item in found}
 
 
