@@ -71,8 +71,9 @@ template <bool SIGNED> DEVICE void multiply(uint4 a, const uint2 (&b)[4], i32 (&
       for (i32 i = 0; i < 8; i++) {
         const u32 x = __shfl_sync(WHOLE_WARP, samples, threadIdx.x % 4 * 8 + i);
         const u32 w = __shfl_sync(WHOLE_WARP, own, i % 4, 4);
-        if constexpr (SIGNED) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(pair[i / 4]) : "r"(x), "r"(w));
-        else pair[i / 4] = __dp4a(x, w, u32(pair[i / 4]));
+        i32& sum = pair[i / 4];
+        if constexpr (SIGNED) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(w));
+        else sum = __dp4a(x, w, u32(sum));
       }
 #endif
     }

@@ -1,4 +1,4 @@
-// Decodes a batch of sequential Huffman JPEGs to libjpeg-turbo's pixels. docs/jpeg.md has the method.
+// Decodes a batch of sequential Huffman JPEGs to libjpeg-turbo's pixels. See docs/jpeg.md.
 //
 // The files are untrusted. Every loop below advances, every index is bounded by sizes that the host
 // derived from the header, and anything unusual sets the image's verdict, which sends it to the CPU

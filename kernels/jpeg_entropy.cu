@@ -24,7 +24,7 @@ DEVICE i32 chunk_count(const Image& image) {
 }
 
 // A block of threads works on a group of chunks, with their bits and tables in shared memory.
-// It also takes LEAD_CHUNKS from the group before, by which its own first entry is nearly always true.
+// It also takes LEAD_CHUNKS from the group before, after which its first entry is seldom wrong.
 struct Group {
   struct Staged {
     Lookups lookups[STAGED_SETS];
@@ -71,7 +71,7 @@ struct Group {
     return low;
   }
 
-  // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each interval's end.
+  // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each restart.
   template <class Visitor> DEVICE Chunk walk(i32 t, u32 entry, const Visitor& visitor) const {
     const u32 origin = (first + t) * CHUNK_BITS;  // positions below count from the chunk's start
     const i32 end = least<u32>(CHUNK_BITS, 8 * image.tables.stream_bytes - origin);

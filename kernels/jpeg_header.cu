@@ -158,6 +158,7 @@ KERNEL(THREADS) jpeg_header(const Decoding args) {
   for (u32 i = t; i < Lookups::ENTRIES; i += THREADS) {
     const bool is_dc = i < Lookups::AC, is_long = i >= Lookups::LONG_AC;
     const u32 index = is_dc ? i : is_long ? i - Lookups::ENTRIES + 65536 : i - Lookups::AC;
-    entries[i] = lookup_entry(codes[!is_dc], index, is_dc ? DC_BITS : is_long ? 16 : AC_BITS, is_dc);
+    const u32 bits = is_dc ? DC_BITS : is_long ? 16 : AC_BITS;
+    entries[i] = lookup_entry(codes[!is_dc], index, bits, is_dc);
   }
 }

@@ -1,7 +1,7 @@
 // From indexed blocks to RGB planes, in libjpeg-turbo's integer arithmetic. Only the part of the
 // image that the geometry reads is made, and coefficients never leave the chip.
 
-// Beyond these, libjpeg-turbo's C and SIMD code disagree, so only Pillow itself can give its pixels.
+// Beyond these, libjpeg-turbo's C and SIMD code disagree, so only Pillow can give its pixels.
 constexpr i32 LARGEST_COEFFICIENT = 16383, LARGEST_SAMPLE = 511;
 
 // One pass of the accurate integer IDCT over eight values, `STRIDE` apart.
@@ -49,7 +49,8 @@ DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 blo
     value *= i32(quantiser >> 8);
     widest = most(widest, u32(value) + LARGEST_COEFFICIENT);
     const i16 half = value;
-    memcpy(reinterpret_cast<i16*>(&pairs[quantiser / 2 % 32][threadIdx.x]) + quantiser % 2, &half, 2);
+    u32* pair = &pairs[quantiser / 2 % 32][threadIdx.x];
+    memcpy(reinterpret_cast<i16*>(pair) + quantiser % 2, &half, 2);
   };
   put(0, image.dc_values()[block]);
   for (u32 k = 1; k < 64;) {
@@ -81,7 +82,8 @@ KERNEL(IDCT_THREADS) jpeg_idct(const Decoding args) {
   const u32 y = component.top + row, x = component.left + column;
   const u32 across = component.across, down = component.down;
   const u32 mcu = y / down * frame.mcus_across + x / across;
-  const u32 block = mcu * frame.mcu_blocks + component.first_in_mcu + y % down * across + x % across;
+  const u32 in_mcu = component.first_in_mcu + y % down * across + x % across;
+  const u32 block = mcu * frame.mcu_blocks + in_mcu;
 
 #pragma unroll
   for (i32 i = 0; i < 32; i++) pairs[i][threadIdx.x] = 0;
@@ -159,7 +161,8 @@ KERNEL(THREADS) jpeg_colour(const Decoding args) {
   const Frame frame = image.frame;  // a copy, or each store would make the compiler read it again
   const bool is_rgb = image.header.is_rgb;
   const u32 index = (blockIdx.x - image.file.first_colour) * THREADS + threadIdx.x;
-  const u32 octets = frame.columns / 8, first = index / octets * COLOUR_ROWS, octet = index % octets;
+  const u32 octets = frame.columns / 8;
+  const u32 first = index / octets * COLOUR_ROWS, octet = index % octets;
   uint2* out = image.scratch<uint2>(frame.rgb) + octet;
   for (i32 row = first; row < least<i32>(first + COLOUR_ROWS, frame.rows); row++) {
     i32 samples[3][8];
@@ -179,6 +182,8 @@ KERNEL(THREADS) jpeg_colour(const Decoding args) {
       }
     }
 #pragma unroll
-    for (i32 c = 0; c < 3; c++) out[u64(c * frame.rows + row) * octets] = saturate_octet(samples[c]);
+    for (i32 c = 0; c < 3; c++) {
+      out[u64(c * frame.rows + row) * octets] = saturate_octet(samples[c]);
+    }
   }
 }

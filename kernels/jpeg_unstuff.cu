@@ -107,7 +107,7 @@ KERNEL(THREADS) jpeg_unstuff(const Decoding args) {
   for (u32 marks = bytes.restarts; marks; marks &= marks - 1, segment++) {
     const u32 i = __ffs(marks) - 1;
     if (segment + 1 >= image.header.segments) {
-      // Some encoders end the last interval with a marker too. Anywhere else, it cuts the data short.
+      // Some encoders end the last interval with a marker too. Elsewhere it cuts the data short.
       if (bytes.at + i + 2 != tile.end) image.reject(DAMAGED);
       continue;
     }

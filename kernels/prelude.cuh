@@ -48,7 +48,8 @@ template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i64 Job
   const auto has_begun = [&](i32 job) { return u32(jobs[job].*first) <= blockIdx.x; };
   // Jobs are often alike, and then a guess saves a chain of dependent loads.
   const i32 guess = least(i32((blockIdx.x + 0.5f) * __fdividef(count, gridDim.x)), count - 1);
-  if (has_begun(guess) & (guess == count - 1 | !has_begun(least(guess + 1, count - 1)))) return guess;
+  const i32 next = least(guess + 1, count - 1);
+  if (has_begun(guess) & (guess == next | !has_begun(next))) return guess;
   i32 low = 0;
   while (count > 1) {
     const i32 half = count / 2;

@@ -34,13 +34,14 @@ DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
   }
 }
 
-// The axis is the last dimension, and a tile's runs are four steps along it. A thread combines `group`
-// steps, keeping one unfinished subtree for each level, as a binary counter keeps its carries.
+// The axis is the last dimension, and a tile's runs are four steps along it. A thread combines
+// `group` steps, keeping an unfinished subtree for each level, as a binary counter keeps carries.
 DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
   constexpr i32 LEVELS = 3;
   static_assert(WIDTH == 4 && WIDTH << LEVELS == MAX_GROUP);
   if (start.lanes[0] == 0) return;
-  const i32 steps = least<i64>(args.reduced_length - i64(start.index[RANK - 1]) * args.group, args.group);
+  const i64 left = args.reduced_length - i64(start.index[RANK - 1]) * args.group;
+  const i32 steps = least<i64>(left, args.group);
   Value total[1][LANES], waiting[LEVELS][LANES] = {};
 #pragma unroll 1
   for (Cursor at = start; at.step < args.group; at.step += WIDTH) {

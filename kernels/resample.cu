@@ -33,11 +33,13 @@ template <bool SHORT> DEVICE void pass_across(const Job& job) {
   const Between between(job);
   const u32 warp = (blockIdx.x - job.first_across) * WARPS + threadIdx.x / 32;
   const u32 bands = between.pitch / BAND, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const i32 lines = warp_lines(job.view.across), number = warp % bands, first = warp / bands * lines;
+  const i32 lines = warp_lines(job.view.across);
+  const i32 number = warp % bands, first = warp / bands * lines;
   const Band band(job.view.across, job.scratch, number);
   for (i32 top = first; top < least(first + lines, source.rows); top += 32) {
     uint4 results[3];
-    resample<SHORT>(band, results, [&](i32 octet, Octets& to) { source.load(octet, top + 4 * g, to); });
+    const auto load = [&](i32 octet, Octets& to) { source.load(octet, top + 4 * g, to); };
+    resample<SHORT>(band, results, load);
     if (top / 8 + t >= between.count) continue;
 #pragma unroll
     for (i32 c = 0; c < 3; c++) *between.at(top / 8 + t, c, BAND * number + 2 * g) = results[c];

@@ -57,7 +57,7 @@ struct Window {
 // torchvision takes the most bits that keep the whole axis's largest weight in an int16.
 DEVICE i32 precision(const Axis& axis) {
   if (!axis.short_weights) return BITS;
-  if (axis.resized > axis.length || axis.filter < BOX) return 14;  // the largest weight lies in [1, 2)
+  if (axis.resized > axis.length || axis.filter < BOX) return 14;  // the largest is in [1, 2)
   __shared__ i32 shared;
   if (threadIdx.x == 0) shared = BITS;
   __syncthreads();

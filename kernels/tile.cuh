@@ -1,8 +1,8 @@
 // How a thread finds, loads and stores its tile of a strided tensor.
 //
-// A tile is WIDTH runs of LANES elements. The runs are an image's channels, so that a change between
-// CHW and HWC moves whole vectors; or, to keep several loads in flight, parts of the lanes' own axis
-// or steps of a reduction. The generated code before this file gives the constants and structs.
+// A tile is WIDTH runs of LANES elements. The runs are an image's channels, so that a change
+// between CHW and HWC moves whole vectors; or, to keep several loads in flight, parts of the lanes'
+// own axis or steps of a reduction. The generated code before this gives the constants and structs.
 #pragma once
 
 // The thread's position: its row of the batch, and its index along each other dimension.
@@ -103,7 +103,8 @@ template <class T, i32 N> DEVICE void store_vectors(char* address, T (&values)[N
 }
 
 // W and L are 1 along an axis that the operand lacks. Elements that do not exist repeat others.
-template <class T, i32 W, i32 L> DEVICE void load(const Place& p, const Cursor& at, T (&tile)[W][L]) {
+template <class T, i32 W, i32 L>
+DEVICE void load(const Place& p, const Cursor& at, T (&tile)[W][L]) {
   if constexpr (L > 1) {
     if (has_dense_runs<T>(p, at)) {
 #pragma unroll
@@ -153,12 +154,14 @@ template <class T, i32 W> DEVICE void stage(const Operand& operand, T (&tables)[
   static_assert(THREADS == 256);
 #pragma unroll
   for (i32 c = 0; c < W; c++) {
-    tables[c][threadIdx.x] = reinterpret_cast<const T*>(operand.address + c * operand.run)[threadIdx.x];
+    const T* table = reinterpret_cast<const T*>(operand.address + c * operand.run);
+    tables[c][threadIdx.x] = table[threadIdx.x];
   }
 }
 
 // An entry of a table in global memory. Callers pass 0 for what the tables do not vary along.
 template <class T> DEVICE T lookup(const Place& p, i32 c, i32 l, u8 level) {
   using Bits = typename Vector<sizeof(T)>::Type;
-  return bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(p.address + c * p.run + l * p.lane) + level));
+  const Bits* table = reinterpret_cast<const Bits*>(p.address + c * p.run + l * p.lane);
+  return bit_cast<T>(__ldg(table + level));
 }

@@ -85,4 +85,4 @@ def test_an_address_where_nothing_listens(cli, monkeypatch):
 def test_without_ray(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     code, _, err = cli("run", "clip", SAMPLES[0], "-o", "out", "--ray", "local")
-    assert (code, "install vispipe[ray]" in err, os.path.exists("out")) == (2, True, False)
+    assert (code, 'pip install "ray[data]"' in err, os.path.exists("out")) == (2, True, False)

@@ -175,8 +175,8 @@ def test_a_failed_download_fails_alone(cli, website, tmp_path):
 @pytest.mark.parametrize(
     ("url", "absent", "message"),
     [
-        ("s3://bucket/a", "fsspec", "install vispipe[s3]"),
-        ("memory://a.png", "fsspec", "install vispipe[remote]"),
+        ("s3://bucket/a", "fsspec", "pip install s3fs"),
+        ("memory://a.png", "fsspec", "pip install fsspec"),
         ("nonesuch://a", "nothing", "fsspec knows no nonesuch://"),
     ],
 )

@@ -40,9 +40,9 @@ class Batch(Mapping[str, Any]):
         indices: list[int],
         errors: dict[int, InputError],
         timings: Timings,
-        placement: Placement,
+        placement: Placement | None = None,
     ) -> None:
-        self._placement = placement
+        self._placement = placement or Placement()
         self._results = results
         self._timings = timings
         self.splits = splits

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from vispipe.assemble import Assembly
 from vispipe.backend import Backend, Run, attempt
-from vispipe.batch import Batch, Placement, single_inputs, wait_for
+from vispipe.batch import Batch, single_inputs, wait_for
 from vispipe.batcher import Batcher
 from vispipe.call import Call
 from vispipe.decode import arrays, sources
@@ -105,7 +105,7 @@ class Engine:
                 return None
             result = call.execute(tensor, form, range(count), timings)
         splits = list(itertools.pairwise(range(count + 1)))
-        return Batch({name: result}, {name: splits}, list(range(count)), {}, timings, Placement())
+        return Batch({name: result}, {name: splits}, list(range(count)), {}, timings)
 
     def map(
         self, items: Iterator[Any], size: int, skip: bool, inputs: Inputs, stream: Any

@@ -107,12 +107,11 @@ class HostRun(NamedTuple):
             height, width = (side // (size * group) for side in images[index].shape[:2])
             squares = images[index].reshape(height, group, size, width, group, size, 3)
             own = patches[edges[index] :][: height * width * group**2]
-            own.reshape(height, width, group, group, 3, size, size)[...] = squares.transpose(
-                0, 3, 1, 4, 6, 2, 5
-            )
+            own = own.reshape(height, width, group, group, 3, size, size)
+            with timings.span("kernel: patches"):
+                own[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
 
-        with timings.span("kernel: patches"):
-            self.workers.map(cut, range(len(images)))
+        self.workers.map(cut, range(len(images)))
         return patches.transpose(0, 2, 3, 1)
 
     def execute(

@@ -2,7 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,20 +20,41 @@ from vispipe.timings import Timings
 _BLOCK = 1 << 16
 _FOLD_BLOCK = 64  # a block spans at least this much of a reduced axis, to keep partial results few
 Memory = dict[Leaf, Array | list[Array]]
+# Runs a function on each block, giving a thread at least so many.
+Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
 
 
 def execute(
     program: Program, shapes: Shapes, memory: Memory, workers: Workers, timings: Timings
 ) -> Array:
     for step in program.steps:
-        with timings.span(f"kernel: {step.name}"):
-            if isinstance(step, Multiply):
-                left, right = (np.asarray(memory.get(x, x.value)) for x in (step.left, step.right))
-                result = _multiply(left, right, workers)
-            else:
-                result = _step(step, sizes_of(shapes, step.frame), memory, workers)
+        spread = partial(_spread, workers, timings, f"kernel: {step.name}")
+        if isinstance(step, Multiply):
+            left, right = (np.asarray(memory.get(x, x.value)) for x in (step.left, step.right))
+            result = _multiply(left, right, spread)
+        else:
+            result = _step(step, sizes_of(shapes, step.frame), memory, spread)
         memory[step.target] = result.reshape(shape_of(shapes, step.target))
     return np.asarray(memory[program.output])
+
+
+def _spread(
+    workers: Workers,
+    timings: Timings,
+    phase: str,
+    run: Callable[[Any], None],
+    blocks: Sequence[Any],
+    least: int,
+) -> None:
+    """Timed within the threads, where waiting behind the next batches' images does not count."""
+    size = max(-(-len(blocks) // workers.count), least)
+
+    def share(start: int) -> None:
+        with timings.span(phase):
+            for block in blocks[start : start + size]:
+                run(block)
+
+    workers.map(share, range(0, len(blocks), size))
 
 
 def _block_sizes(
@@ -48,7 +71,7 @@ def _block_sizes(
     return block
 
 
-def _step(step: Step, sizes: dict[str, int], memory: Memory, workers: Workers) -> Array:
+def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> Array:
     order, fold = list(sizes), step.reduce
     if 0 in sizes.values():
         shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
@@ -88,14 +111,8 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, workers: Workers) -
             cuts[fold.axis] = slice(numbers[along], numbers[along] + 1)
         target[tuple(cuts.values())] = values if ready else dtypes.canonical(values)
 
-    blocks = list(itertools.product(*map(range, counts.values())))
-    workers.map(lambda share: list(map(run, share)), list(_shares(blocks, workers)))
+    spread(run, list(itertools.product(*map(range, counts.values()))), 4)
     return _tree(target, order.index(fold.axis), fold) if fold else target
-
-
-def _shares(blocks: list[tuple[int, ...]], workers: Workers) -> Iterator[list[tuple[int, ...]]]:
-    size = max(-(-len(blocks) // workers.count), 4)
-    return (blocks[start : start + size] for start in range(0, len(blocks), size))
 
 
 def _tree(values: Array, along: int, fold: Fold) -> Array:
@@ -109,7 +126,7 @@ def _tree(values: Array, along: int, fold: Fold) -> Array:
     return np.moveaxis(values, 0, along)
 
 
-def _multiply(left: Array, right: Array, workers: Workers) -> Array:
+def _multiply(left: Array, right: Array, spread: Spread) -> Array:
     """BLAS would fuse and reorder the sums."""
     rows = left.reshape(math.prod(left.shape[:-1]), len(right))
     result = np.zeros((len(rows), right.shape[1]), F32)
@@ -122,5 +139,5 @@ def _multiply(left: Array, right: Array, workers: Workers) -> Array:
             for column, row in zip(rows[start : start + height].T, right, strict=True):
                 sums += np.multiply(column[:, None], row, out=terms)
 
-    workers.map(run, range(0, len(rows), height))
+    spread(run, range(0, len(rows), height), 1)
     return result

@@ -87,7 +87,7 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
         import ray
         import ray.data
     except ImportError:
-        raise ConfigError("--ray needs another package: install vispipe[ray]") from None
+        raise ConfigError('--ray needs another package: pip install "ray[data]"') from None
     with redirect_stdout(sys.stderr):  # stdout is for --json
         try:
             _knock(address)

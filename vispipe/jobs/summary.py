@@ -54,7 +54,8 @@ class Summary:
     @property
     def bottleneck(self) -> str | None:
         """The phase that would take longest by itself, given that some run on several threads."""
-        threads = dict.fromkeys(("read", "decode", "resize"), min(cores(), self.inputs))
+        shared = self.seconds if self.device == "cpu" else ("decode",)
+        threads = dict.fromkeys(shared, min(cores(), self.inputs))
         threads |= dict.fromkeys(("download", "write"), min(writer.THREADS, self.batches))
         return max(self.seconds, key=lambda p: self.seconds[p] / threads.get(p, 1), default=None)
 

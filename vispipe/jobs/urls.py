@@ -36,8 +36,8 @@ def require(url: str) -> None:
 
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        extra = "s3" if scheme.startswith("s3") else "remote"
-        remedy = f"install vispipe[{extra}]" if extra == "s3" or error.name == "fsspec" else error
+        package = "s3fs" if scheme.startswith("s3") else "fsspec"
+        remedy = f"pip install {package}" if package == "s3fs" or error.name == "fsspec" else error
         raise ConfigError(f"{url}: {scheme}:// needs another package: {remedy}") from None
     except ValueError:
         raise ConfigError(f"{url}: fsspec knows no {scheme}://") from None
