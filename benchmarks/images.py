@@ -121,11 +121,20 @@ def latency(folder: Path) -> Iterator[Row]:
     for name in SIZES:
         files = workloads.build(folder, name)[:16]
         check(pipe(files[:1]), reference(folder, name)[:1])
-        theirs = [median(partial(torchvision_files, [data]), 0.02) for data in as_tensors(files)]
-        peer = "torchvision end to end", 1000 * statistics.median(theirs)
-        for label, call in {"": pipe, " of a new size": partial(_forgetting, pipe)}.items():
-            ours = statistics.median(median(partial(call, [data]), 0.02) for data in files)
-            yield Row(f"{name}, one image{label}", "ms", 1000 * ours, *peer)
+        times = [  # side by side for each file, since the host's speed drifts
+            [
+                1000 * median(call, 0.02)
+                for call in (
+                    partial(pipe, [data]),
+                    partial(_forgetting, pipe, [data]),
+                    partial(torchvision_files, [tensor]),
+                )
+            ]
+            for data, tensor in zip(files, as_tensors(files), strict=True)
+        ]
+        known, new, theirs = np.median(times, axis=0).tolist()
+        yield Row(f"{name}, one image", "ms", known, "torchvision end to end", theirs)
+        yield Row(f"{name}, one image of a new size", "ms", new, "torchvision end to end", theirs)
 
 
 def decoded(folder: Path) -> Iterator[Row]:

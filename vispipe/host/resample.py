@@ -12,13 +12,15 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from vispipe import taps
+from vispipe.backend import cores
 from vispipe.dtypes import F32, F64, U8, Array
 from vispipe.views import RADIUS, Axis, View
 
 _BAND = 8  # outputs in one product: more would multiply more zeros, fewer would suit BLAS less
 # Up to this many multiplications, OpenBLAS starts no threads to fight with ours.
 _SINGLE_THREAD = 1 << 18
-_BLOCK_SAMPLES = 1 << 17  # as floats, they stay in the cache
+# Small blocks suit the cache, but threads queue for the interpreter's lock after each NumPy call.
+_BLOCK_SAMPLES = min(cores() ** 2 << 16, 1 << 21)
 _CACHED_WEIGHTS = 1 << 15
 
 
@@ -92,23 +94,33 @@ def _pass(words: Array, axis: Axis, low: int) -> Array:
     if axis.filter not in RADIUS:
         return np.asarray(words[taps.picks(axis) - low])
     small = axis.kept * (_BAND * axis.length / axis.resized + 2 * axis.support()) < _CACHED_WEIGHTS
-    firsts, weights = (_cached_bands if small else _bands)(axis, low)
-    bands, _, width = weights.shape
-    lines = min(max(_SINGLE_THREAD // (_BAND * width * words.itemsize), 8), words.shape[1])
-    # Few and large NumPy calls, since threads queue for the interpreter's lock after each one.
-    group = max(_BLOCK_SAMPLES // (max(width, _BAND) * lines * words.itemsize), 1)
-    result = np.empty((bands, _BAND, words.shape[1]), words.dtype)
-    for start in range(0, words.shape[1], lines):
-        strip = np.ascontiguousarray(words[:, start : start + lines]).view(U8)
-        shape = (len(strip) - width + 1, width, strip.shape[1])
-        windows = np.ndarray(shape, U8, strip, 0, (strip.shape[1], strip.shape[1], 1))
-        target = result[:, :, start : start + lines].view(U8)
-        for first in range(0, bands, group):
-            own = slice(first, first + group)
-            sums = np.matmul(weights[own], windows[firsts[own]].astype(weights.dtype))
-            sums += 0.5
-            target[own] = sums.clip(0, 255, out=sums)  # truncates, as the reference's shift does
-    return result.reshape(-1, words.shape[1])[: axis.kept]
+    bands = (_cached_bands if small else _bands)(axis, low)
+    lines = max(_BLOCK_SAMPLES // (max(bands.weights.shape[2], _BAND) * words.itemsize), 8)
+    parts = [_products(words[:, n : n + lines], bands) for n in range(0, words.shape[1], lines)]
+    return (np.hstack(parts) if len(parts) > 1 else parts[0])[: axis.kept]
+
+
+def _products(words: Array, bands: _Bands) -> Array:
+    (firsts, weights), (count, _, width), lines = bands, bands.weights.shape, words.shape[1]
+    # Each product takes one strip of the lines, and the last strip is filled up with anything.
+    strips = -(-lines // max(_SINGLE_THREAD // (_BAND * width * words.itemsize), 8))
+    dense = np.empty((len(words), lines + -lines % strips), words.dtype)
+    dense[:, :lines] = words
+    pitch = dense.strides[0]
+    windows = np.ndarray((len(dense) - width + 1, width, pitch), U8, dense, 0, (pitch, pitch, 1))
+    result = np.empty((count, _BAND, pitch), U8)
+
+    def in_strips(block: Array) -> Array:
+        return block.reshape(*block.shape[:2], strips, -1).swapaxes(1, 2)
+
+    group = max(_BLOCK_SAMPLES // (max(width, _BAND) * pitch), 1)
+    for own in (slice(first, first + group) for first in range(0, count, group)):
+        source = windows[firsts[own]].astype(weights.dtype)
+        sums = np.empty(result[own].shape, weights.dtype)
+        np.matmul(weights[own, None], in_strips(source), out=in_strips(sums))
+        sums += 0.5
+        sums.clip(0, 255, out=result[own], casting="unsafe")  # truncates, as the reference does
+    return result.reshape(-1, pitch).view(words.dtype)[:, :lines]
 
 
 def _bands(axis: Axis, low: int) -> _Bands:
