@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
-from support import ROOT, assert_same_bits, encode, noise
+from support import assert_same_bits, child_environment, encode, noise
 
 # It pads to each batch's largest image, so a wrong batch boundary shows in the tensors.
 PADDED = """
@@ -102,7 +102,7 @@ def assert_same_results(actual, expected):
 def start(folder, *arguments, prefix=(), **options):
     """`vispipe run` in a process of its own."""
     command = [*prefix, sys.executable, "-m", "vispipe", "run", *map(str, arguments)]
-    options.setdefault("env", os.environ | {"PYTHONPATH": str(ROOT)})
+    options.setdefault("env", child_environment())
     return subprocess.Popen(
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,11 @@ import vispipe
 ROOT = Path(__file__).parent.parent
 SAMPLES = sorted(p for p in (ROOT / "sample_images").iterdir() if p.suffix in (".jpg", ".png"))
 PIXELS = {"layout": "hwc", "dtype": "u8"}
+
+
+def child_environment():
+    """In which another process imports what this one does, from any folder."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)])}
 
 
 def public_files(pattern):

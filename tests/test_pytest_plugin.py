@@ -1,14 +1,13 @@
 """The `vispipe_golden` fixture: in a project of its own, and then in this one."""
 
 import json
-import os
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT, SAMPLES, encode, noise, pixel_config
+from support import ROOT, SAMPLES, child_environment, encode, noise, pixel_config
 
 import vispipe
 from vispipe.cuda.backend import CudaBackend
@@ -29,7 +28,7 @@ def test_one_set(vispipe_golden, case):
 
 def run_pytest(folder, *arguments):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "vispipe.pytest_plugin", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = child_environment() | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run(
         command, cwd=folder, env=environment, capture_output=True, text=True
     ).stdout
