@@ -126,10 +126,7 @@ class Loading:
             if (rgb := x if x.shape[2:] == (3,) and x.dtype is U8 else self._as_rgb(index, x))
         }
         entries: list[Entry] = []
-        works, limit = (
-            self.routing.pixels([x.shape[:2] for x in images.values()]),
-            self.routing.limit,
-        )
+        works = self.routing.pixels([image.shape[:2] for image in images.values()])
         for (index, image), work in zip(images.items(), works, strict=True):
             if isinstance(work, str):
                 self.results[index] = self._refusal(image)
@@ -140,7 +137,7 @@ class Loading:
                 top, left = rows.origin + rows.first, columns.origin + columns.first
                 self.results[index] = window(image, top, left, rows.kept, columns.kept)
                 self.routes["gpu: array"] += 1
-            elif work.scratch_bytes > limit:
+            elif work.scratch_bytes > self.routing.limit:
                 self._download(index, image, "too large")
             else:
                 entries.append((work.scratch_bytes, index, work, image))
