@@ -45,6 +45,8 @@ class Framing:
         self.keys: dict[str, Any] = framing[0].arguments if framing else {}
         self.fixed = geometry.pair(self.keys["size"]) if "size" in self.keys else None
         self.merge: int = self.keys.get("merge", 1)
+        # Squares of this many patches a side come together in the output.
+        self.group = self.merge if self.keys.get("order") == "merged" else 1
         self.is_stacked = bool(self.keys.get("stack") or self.keys.get("pad_to"))
         self.depends_on_batch = bool(self.keys.get("stack")) or (
             self.kind == "pad" and not self.fixed

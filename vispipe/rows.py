@@ -28,8 +28,7 @@ def arrange(
     """For tiles, each image is a list of sheets."""
     height, width = facts.size
     if framing.kind == "patches":
-        group = framing.merge if framing.keys.get("order") == "merged" else 1
-        return run.patches(images, height, group, edges(facts), timings)
+        return run.patches(images, height, framing.group, edges(facts), timings)
     if framing.kind == "pad":
         views = [
             View.whole(*image.shape[:2]).window(-top, -left, height, width)

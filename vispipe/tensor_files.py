@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -50,6 +51,11 @@ def _safetensor(path: Path, key: str | None) -> Array:
     if key is not None and key not in tensors:
         raise InputError(f"the file has no tensor {key!r}; it has {names}")
     tensor = tensors[next(iter(tensors)) if key is None else key]
+    return from_safetensors(tensor)
+
+
+def from_safetensors(tensor: dict[str, Any]) -> Array:
+    """One of the tensors that `safetensors.deserialize` gives."""
     if tensor["dtype"] not in SAFETENSORS_TYPES:
         raise InputError(f"type {tensor['dtype']} is not supported")
     return np.frombuffer(tensor["data"], SAFETENSORS_TYPES[tensor["dtype"]]).reshape(

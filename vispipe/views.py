@@ -3,6 +3,7 @@
 Any number here may be an array that holds one for each image of a batch: see `many`.
 """
 
+import math
 from typing import NamedTuple
 
 from vispipe.many import choose, greater, lesser, some, truncated
@@ -12,6 +13,7 @@ RADIUS = {"box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos"
 MAX_SIDE = 1 << 24
 Colour = tuple[int, int, int]
 BLACK = (0, 0, 0)
+Span = tuple[float, float]
 
 
 class Axis(NamedTuple):
@@ -108,6 +110,23 @@ class View(NamedTuple):
             for (scale, offset), axis in zip(result, (self.rows, self.columns), strict=True)
             for own in [axis.resized / axis.length]
         ]
+
+    def content(self, whole_pixels: bool = False) -> tuple[Span, Span]:
+        """The rows and columns that show the image, and not a border of this view or a parent."""
+        earlier = self.parent.content(whole_pixels) if self.parent else (None, None)
+        spans = []
+        for before, axis in zip(earlier, (self.rows, self.columns), strict=True):
+            span: Span = axis.offset, axis.offset + axis.kept
+            if before:
+                low, high = (
+                    (edge - axis.origin) * axis.resized / axis.length - axis.first + axis.offset
+                    for edge in before
+                )
+                if whole_pixels:
+                    low, high = math.ceil(low), math.floor(high)
+                span = max(span[0], low), min(span[1], high)
+            spans.append(span)
+        return spans[0], spans[1]
 
     def chain(self) -> list["View"]:
         """The resamplings to run, starting from the source image."""

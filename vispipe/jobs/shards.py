@@ -13,7 +13,7 @@ import safetensors
 
 from vispipe.dtypes import Array
 from vispipe.jobs.layout import FORMAT_VERSION
-from vispipe.tensor_files import SAFETENSORS_TYPES
+from vispipe.tensor_files import SAFETENSORS_TYPES, from_safetensors
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
 
@@ -39,9 +39,4 @@ def header_bytes(names: Iterable[str]) -> int:
 
 def decode(data: bytes) -> dict[str, Array]:
     """Not by the library's NumPy loader, which refuses fp8."""
-    return {
-        name: np.frombuffer(tensor["data"], SAFETENSORS_TYPES[tensor["dtype"]]).reshape(
-            tensor["shape"]
-        )
-        for name, tensor in safetensors.deserialize(data)
-    }
+    return {name: from_safetensors(tensor) for name, tensor in safetensors.deserialize(data)}

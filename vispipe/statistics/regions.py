@@ -1,6 +1,5 @@
 """Which elements of a batch belong to an image, and not to padding or a border."""
 
-import math
 from functools import lru_cache
 from typing import Any
 
@@ -10,9 +9,6 @@ from vispipe.batch import Placement
 from vispipe.dtypes import Array
 from vispipe.expr import COLUMN, ROW
 from vispipe.plan import Plan
-from vispipe.views import Axis, View
-
-Span = tuple[int, int]
 
 
 class Regions:
@@ -50,23 +46,7 @@ class Regions:
         found = []
         tile = self._framing.fixed if self._framing.kind == "tiles" else None
         for view in self._framing.cut(height, width).views:
-            (down, across), spans = tile or view.size, np.array(_image_in(view))
+            (down, across), spans = tile or view.size, np.array(view.content(whole_pixels=True))
             for top in range(0, view.size[0], down):
                 found += [spans - [[top], [left]] for left in range(0, view.size[1], across)]
         return np.array(found)
-
-
-def _image_in(view: View) -> tuple[Span, Span]:
-    rows, columns = _image_in(view.parent) if view.parent else (None, None)
-    return _along(view.rows, rows), _along(view.columns, columns)
-
-
-def _along(axis: Axis, before: Span | None) -> Span:
-    start, stop = axis.offset, axis.offset + axis.kept
-    if before:
-        low, high = (
-            (edge - axis.origin) * axis.resized / axis.length - axis.first + axis.offset
-            for edge in before
-        )
-        start, stop = max(start, math.ceil(low)), min(stop, math.floor(high))
-    return start, stop

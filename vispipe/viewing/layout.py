@@ -10,10 +10,9 @@ from vispipe.dtypes import Array
 from vispipe.expr import BATCH, CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.plan import Plan
 from vispipe.stages import Kind
-from vispipe.views import View
+from vispipe.views import Span, View
 
 Pair = tuple[int, int]
-Span = tuple[float, float]
 # An array that is many pictures, such as a video or 64 feature maps, shows only its first ones.
 MAX_PANES = 12
 
@@ -64,10 +63,10 @@ class Layout:
             facts, view = framing.facts([cut]), cut.views[0]
             for top, left in facts.corners.tolist():  # one, if the config pads
                 view = View.whole(*view.size, parent=view).window(-top, -left, *facts.size)
-            return Layout(axes, sheets=(Sheet((1, 1), _content(view)),))
+            return Layout(axes, sheets=(Sheet((1, 1), view.content()),))
         assert framing.fixed
         height, width = framing.fixed
-        sheets = [Sheet((v.size[0] // height, v.size[1] // width), _content(v)) for v in cut.views]
+        sheets = [Sheet((v.size[0] // height, v.size[1] // width), v.content()) for v in cut.views]
         return Layout(axes, framing.kind, tuple(sheets), _patches(plan), framing.merge)
 
     @staticmethod
@@ -120,24 +119,12 @@ class Layout:
         return Pane(joined, content, (size, size), self.merge)
 
 
-def _content(view: View) -> tuple[Span, Span]:
-    """The part of a view that shows the image, and not a border of its own or of a parent's."""
-    before = _content(view.parent) if view.parent else ((-math.inf, math.inf),) * 2
-    spans = []
-    for span, axis in zip(before, (view.rows, view.columns), strict=True):
-        scale, shift = axis.resized / axis.length, axis.offset - axis.first
-        low, high = ((end - axis.origin) * scale + shift for end in span)
-        spans.append((max(low, axis.offset), min(high, axis.offset + axis.kept)))
-    return spans[0], spans[1]
-
-
 def _patches(plan: Plan) -> Patches | None:
     """None unless the rows of the output still hold the pixels of patches."""
     moving = [call.stage.name for call in plan.config.calls if call.stage.kind is Kind.AXES]
     if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
         return None
-    keys = plan.framing.keys
-    group = plan.framing.merge if keys.get("order") == "merged" else 1
+    keys, group = plan.framing.keys, plan.framing.group
     return Patches(keys["size"], keys.get("frames", 1), keys.get("layout") == "chw", group)
 
 
