@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from vispipe.schema import choices, parameters
+from vispipe.base.schema import choices, parameters
 from vispipe.stages import STAGES, Kind, Stage
 from vispipe.stages.sizes import RULES
 

@@ -12,8 +12,8 @@ import pytest
 from shim import SANITIZE, ShimArray, ShimDriver
 
 import vispipe
+from vispipe.backends.cuda import driver, loading, memory, workspace
 from vispipe.cli.app import main
-from vispipe.cuda import driver, loading, memory, workspace
 
 
 @functools.cache

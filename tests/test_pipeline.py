@@ -9,8 +9,8 @@ from PIL import Image
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, pixel_config, values
 
 import vispipe
-from vispipe.cuda import driver, staging
-from vispipe.dtypes import TYPES
+from vispipe.backends.cuda import driver, staging
+from vispipe.base.dtypes import TYPES
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
 

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file
 from support import ROOT, SAMPLES, assert_same_bits, noise, on_cpu, values
 
 import vispipe
-from vispipe import config, resources
+from vispipe.base import resources
+from vispipe.config import reader as config
 
 GOLDENS = ROOT / "tests" / "goldens" / "presets"
 

@@ -12,31 +12,13 @@ from support import ROOT
 
 import vispipe
 
-# A module imports only from its own line, or from those above.
+# A folder imports only from those before it.
 LAYERS = [
-    ["config_text", "errors", "many", "resources", "stats", "timings"],
-    ["batcher", "dtypes", "limits", "schema", "views"],
-    ["expr", "taps", "tensor_files"],
-    ["elementary", "evaluate", "shapes"],
-    ["stages", "rewrite"],
-    ["config", "program"],
-    ["extras", "importers"],
-    ["framing"],
-    ["plan", "decode"],
-    ["backend"],
-    ["host"],
-    ["cuda"],
-    ["batch", "call", "rows"],
-    ["assemble"],
-    ["engine"],
-    ["pipeline"],
-    ["explain", "jobs", "verify", "viewing"],
-    ["doctor", "golden", "json_schema", "preview", "statistics"],
-    ["pytest_plugin", "__init__"],
-    ["cli"],
-    ["__main__"],
+    *("base", "geometry", "expr", "stages", "config", "importers", "plan", "decode", "backends"),
+    *("runtime", "sources", "pipeline", "jobs", "tools", "pytest_plugin", "__init__", "cli"),
+    "__main__",
 ]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 MANUAL = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -53,7 +35,7 @@ def test_imports_run_one_way():
     for importer, name in imports():
         if name[0] == "vispipe" and name[1] != importer[0]:
             assert DEPTH[name[1]] < DEPTH[importer[0]], (importer, name)
-        assert name[0] != "cupy" or importer == ("cuda", "driver")
+        assert name[0] != "cupy" or importer == ("backends", "cuda", "driver")
         assert name[0] not in ("typer", "rich") or importer[0] == "cli"
 
 
@@ -81,7 +63,7 @@ def test_help_needs_no_heavy_import():
             [sys.executable, "-X", "importtime", *command], cwd=ROOT, capture_output=True, text=True
         )
         loaded = {line.split()[-1] for line in result.stderr.splitlines()}
-        assert (result.returncode, "vispipe.errors" in loaded) == (0, True)
+        assert (result.returncode, "vispipe.base.errors" in loaded) == (0, True)
         assert {"numpy", "PIL", "ml_dtypes"}.isdisjoint(loaded)
 
 

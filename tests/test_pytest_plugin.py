@@ -10,7 +10,7 @@ from PIL import Image
 from support import ROOT, SAMPLES, child_environment, encode, noise, pixel_config
 
 import vispipe
-from vispipe.cuda.backend import CudaBackend
+from vispipe.backends.cuda.backend import CudaBackend
 
 USERS_TESTS = """
 import pytest

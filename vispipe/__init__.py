@@ -3,17 +3,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vispipe.errors import ConfigError, DeviceError, Error, InputError
+from vispipe.base.errors import ConfigError, DeviceError, Error, InputError
 
 __all__ = ["Batch", "ConfigError", "DeviceError", "Error", "InputError", "Pipeline", "read_output"]
 
 # These load on first use, so that `--help` and the pytest plugin do not wait for NumPy.
-_HOMES = {"Batch": "batch", "Pipeline": "pipeline", "read_output": "jobs.reader"}
+_HOMES = {"Batch": "runtime.batch", "Pipeline": "pipeline", "read_output": "jobs.reader"}
 
 if TYPE_CHECKING:
-    from vispipe.batch import Batch
     from vispipe.jobs.reader import read_output
     from vispipe.pipeline import Pipeline
+    from vispipe.runtime.batch import Batch
 else:
 
     def __getattr__(name: str) -> object:

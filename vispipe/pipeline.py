@@ -1,5 +1,6 @@
 """The public entry point."""
 
+import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,22 +11,26 @@ from typing import Any, Literal, Self
 
 from PIL import Image
 
-from vispipe import config as configs
-from vispipe import dtypes, extras, importers
-from vispipe.backend import Backend
-from vispipe.batch import Batch
-from vispipe.call import Call
-from vispipe.cuda import driver
-from vispipe.cuda.backend import CudaBackend
-from vispipe.decode import arrays, sources
+from vispipe import importers
+from vispipe.backends.cpu.backend import HostBackend
+from vispipe.backends.cuda import driver
+from vispipe.backends.cuda.backend import CudaBackend
+from vispipe.backends.interface import Backend
+from vispipe.backends.limits import Limits
+from vispipe.base import dtypes
+from vispipe.base.errors import ConfigError, DeviceError, Error, InputError, unknown
+from vispipe.config import extras
+from vispipe.config import reader as configs
+from vispipe.config.model import Config
+from vispipe.decode import arrays
 from vispipe.decode.headers import upright_size
+from vispipe.decode.inputs import BUFFERS, PATHS, name_of
 from vispipe.decode.sample import sample_jpeg
-from vispipe.engine import Engine
-from vispipe.errors import ConfigError, DeviceError, Error, InputError, unknown
-from vispipe.host.backend import HostBackend
-from vispipe.limits import Limits
-from vispipe.plan import Plan
-from vispipe.rows import extra_shape
+from vispipe.plan.plan import Plan
+from vispipe.runtime.batch import Batch
+from vispipe.runtime.call import Call
+from vispipe.runtime.engine import Engine
+from vispipe.runtime.rows import extra_shape
 
 _log = logging.getLogger("vispipe")
 OnError = Literal["raise", "skip"]
@@ -42,7 +47,7 @@ class Pipeline:
 
     def __init__(
         self,
-        config: configs.ConfigSource | configs.Config,
+        config: configs.ConfigSource | Config,
         device: str = "auto",
         dtype: Any = None,
         *,
@@ -53,7 +58,7 @@ class Pipeline:
         max_wait: float = Limits.max_wait,
         max_queue: int = Limits.max_queue,
     ) -> None:
-        loaded = config if isinstance(config, configs.Config) else configs.load(config)
+        loaded = config if isinstance(config, Config) else configs.load(config)
         loaded = loaded.with_dtype(dtype)
         self._limits = Limits(
             max_scratch_bytes=max_scratch_bytes,
@@ -133,9 +138,13 @@ class Pipeline:
         """
         if batch_size < 1:
             raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
-        return self._open().map(
-            iter(self._items(items)), batch_size, _skips(on_error), inputs, stream
-        )
+        rest = iter(self._items(items))
+        chunks = iter(lambda: list(itertools.islice(rest, batch_size)), [])
+        return self._open().map(chunks, _skips(on_error), inputs, stream)
+
+    def _map_chunks(self, chunks: Iterable[list[Any]]) -> Iterator[Batch]:
+        """Work as `map` does, on batches that the caller has cut. None may be empty."""
+        return self._open().map(iter(chunks), True, None, None)
 
     def submit(self, image: Any, timeout: float | None = None) -> Future[Batch]:
         """Queue one input, to share a batch with others. The result is a Batch of one.
@@ -179,7 +188,7 @@ class Pipeline:
                 facts = plan.framing.facts([plan.cut(*upright_size(item, plan.config.input))])
                 shapes = program.shapes((program.source, (1, *facts.size, 3)))
             except InputError as error:
-                raise InputError(error.cause, sources.name_of(item, position)) from None
+                raise InputError(error.cause, name_of(item, position)) from None
             own = {output.name: Call.output_shape(program, shapes, facts)}
             own |= {name: extra_shape(kind, facts) for name, kind in output.extra.items()}
             counted = plan.framing.kind in ("patches", "tiles")
@@ -189,7 +198,7 @@ class Pipeline:
 
     def _items(self, given: Any) -> Iterable[Any]:
         """A lone input is a batch of one; an array with one axis more than an input is a stack."""
-        if isinstance(given, (*sources.PATHS, *sources.BUFFERS, Image.Image)):
+        if isinstance(given, (*PATHS, *BUFFERS, Image.Image)):
             return [given]
         rank = len(self._plan.config.input.item_axes)
         if arrays.is_array(given) and len(getattr(given, "shape", ())) <= rank:

@@ -1,4 +1,4 @@
-"""A stand-in for `vispipe.cuda.driver.Driver` that runs the real kernels on the CPU.
+"""A stand-in for `vispipe.backends.cuda.driver.Driver` that runs the real kernels on the CPU.
 
 Fresh memory is poisoned and guarded at both ends, and launches alternate between running threads
 and blocks forwards and backwards, since a missing barrier may show in one order only.
@@ -19,11 +19,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vispipe.cuda import compiler
-from vispipe.cuda.driver import Memory
+from vispipe.backends.cpu.backend import HostResult
+from vispipe.backends.cuda import compiler
+from vispipe.backends.cuda.driver import Memory
+from vispipe.base.resources import KERNELS
 from vispipe.decode import arrays
-from vispipe.host.backend import HostResult
-from vispipe.resources import KERNELS
 
 HEADER = Path(__file__).with_name("cuda.h")
 BUILDS = Path(tempfile.gettempdir()) / f"vispipe-shim-{os.getuid()}"

@@ -6,8 +6,8 @@ import sys
 import typer
 
 from vispipe import decode
-from vispipe.cli import bench, explain, golden, models, preview, run, setup, statistics, terminal
-from vispipe.errors import Error, InputError
+from vispipe.base.errors import Error, InputError
+from vispipe.cli import bench, explain, golden, models, preview, run, setup, stats, terminal
 
 app = typer.Typer(
     help="Turn image files into the tensor that a vision model expects.",
@@ -23,7 +23,7 @@ app.command("list")(explain.list_)
 app.command("import")(models.import_)
 app.command()(models.verify)
 app.add_typer(golden.app, name="golden", no_args_is_help=True)
-for module in (preview, statistics, setup):
+for module in (preview, stats, setup):
     app.add_typer(module.app)
 
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from vispipe.base.errors import ConfigError
 from vispipe.cli import terminal
 from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
-from vispipe.errors import ConfigError
 
 
 def bench(
@@ -29,13 +29,13 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time a config on one batch that is held in memory, after a warm-up."""
-    from vispipe.config import load_standalone
-    from vispipe.decode import sources
+    from vispipe.base.files import read_file
+    from vispipe.config.reader import load_standalone
+    from vispipe.decode import host
     from vispipe.decode.sample import sample_jpeg
-    from vispipe.jobs import inputs as job_inputs
     from vispipe.jobs.summary import Summary
     from vispipe.pipeline import Pipeline
-    from vispipe.timings import Timings
+    from vispipe.sources import search
 
     loaded = replace(load_standalone(config), fused=not per_stage)
     tensors = loaded.input.kind == "tensor"
@@ -43,9 +43,9 @@ def bench(
         raise ConfigError(f"{config} works on tensors: name a .npy or .safetensors file to time")
     with Pipeline(loaded, device, dtype) as pipe:
         items: list[Any] = [] if inputs else [sample_jpeg()]
-        for file in job_inputs.find(inputs, tensors)[:batch_size] if inputs else []:
+        for file in search.find(inputs, tensors)[:batch_size] if inputs else []:
             pipe([file])  # a bad file fails here, by its name
-            items.append(sources.tensor(file, Timings()) if tensors else sources.read_file(file))
+            items.append(host.tensor(file) if tensors else read_file(file))
         items = list(itertools.islice(itertools.cycle(items), batch_size))
         for batches in (3, repeats):  # the first round warms up
             summary, start = Summary(pipe.device), time.perf_counter()

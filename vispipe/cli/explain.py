@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vispipe import resources
+from vispipe.base import resources
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName
 
@@ -19,9 +19,9 @@ def explain(
     source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA.")] = False,
 ) -> None:
     """Show each stage's type and shape, and which stages share a kernel."""
-    from vispipe import config as configs
-    from vispipe.explain import Explanation
-    from vispipe.plan import Plan
+    from vispipe.config import reader as configs
+    from vispipe.plan.plan import Plan
+    from vispipe.tools.explain import Explanation
 
     found = Explanation(Plan(configs.load(config)), size, input_dtype)
     terminal.stdout.print(terminal.table(("Stage", "Type", "Shape"), found.stages()))

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from vispipe.base.errors import ConfigError, InputError
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType
-from vispipe.errors import ConfigError, InputError
 
 app = typer.Typer(help="Pin a config's output on your images, and check it later.")
 
@@ -26,12 +26,12 @@ def record(
     ] = False,
 ) -> None:
     """Record what a config gives for each input, as a golden set to commit."""
-    from vispipe.config import load_standalone
-    from vispipe.golden import locations
-    from vispipe.golden import record as recorder
-    from vispipe.golden.index import INDEX
-    from vispipe.golden.subject import Subject
+    from vispipe.config.reader import load_standalone
     from vispipe.pipeline import Pipeline
+    from vispipe.tools.golden import locations
+    from vispipe.tools.golden import record as recorder
+    from vispipe.tools.golden.index import INDEX
+    from vispipe.tools.golden.subject import Subject
 
     if os.path.exists(output / INDEX) and not update:
         raise ConfigError(f"{output} already holds a golden set; --update replaces it")
@@ -64,13 +64,13 @@ def check(
 
     Exits with 0 if the check passes, 1 if it fails, and 2 if it cannot be made.
     """
-    from vispipe.config import load_standalone
-    from vispipe.golden import check as checker
-    from vispipe.golden import index, locations
-    from vispipe.golden import report as reports
-    from vispipe.golden.compare import Tolerance
-    from vispipe.golden.subject import Subject
+    from vispipe.config.reader import load_standalone
     from vispipe.pipeline import Pipeline
+    from vispipe.tools.golden import check as checker
+    from vispipe.tools.golden import index, locations
+    from vispipe.tools.golden import report as reports
+    from vispipe.tools.golden.compare import Tolerance
+    from vispipe.tools.golden.subject import Subject
 
     tolerance = Tolerance(ulps, atol)
     if not os.path.isdir(folder):

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType
-from vispipe.config_text import to_toml
-from vispipe.errors import ConfigError, Error, InputError
+from vispipe.config.text import to_toml
 
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
 
@@ -32,9 +32,9 @@ def import_(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write the config that equals a model's own preprocessing."""
-    from vispipe import config as configs
     from vispipe import importers
-    from vispipe.plan import Plan
+    from vispipe.config import reader as configs
+    from vispipe.plan.plan import Plan
 
     config = importers.convert(source, backend.value)
     Plan(configs.load(config, name=source))
@@ -63,14 +63,14 @@ def verify(
 
     Exits with 0 if all outputs are equal, and 1 if any differs or a file cannot be compared.
     """
-    from vispipe import verify as verifier
-    from vispipe.config import load_standalone
-    from vispipe.jobs import inputs as job_inputs
+    from vispipe.base.schema import located
+    from vispipe.config.reader import load_standalone
     from vispipe.pipeline import Pipeline
-    from vispipe.schema import located
+    from vispipe.sources import search
+    from vispipe.tools import verify as verifier
 
     with Pipeline(load_standalone(config), device, dtype) as pipe:
-        files = job_inputs.find(inputs, tensors=False)
+        files = search.find(inputs, tensors=False)
         with located(against):
             reference = verifier.load_reference(against, backend.value)
         equal = 0

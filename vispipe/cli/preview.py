@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType
-from vispipe.errors import ConfigError, Error
 
 app = typer.Typer()
 
@@ -29,16 +29,16 @@ def preview(
 
     Exits with 0 if every input that it shows succeeded, and 1 if some failed.
     """
-    from vispipe.config import load_standalone
-    from vispipe.jobs import inputs as job_inputs
-    from vispipe.preview import sheet
+    from vispipe.config.reader import load_standalone
+    from vispipe.sources import search
+    from vispipe.tools.preview import sheet
 
     if output.suffix.lower() != ".png":
         raise ConfigError(f"{output}: a preview is a PNG file, so end its name in .png")
     if not overwrite and not sheet.is_replaceable(output):
         raise ConfigError(f"{output} exists and is not a preview; --overwrite replaces it")
     loaded = load_standalone(config).with_dtype(dtype)
-    found = job_inputs.find(inputs, loaded.input.kind == "tensor")
+    found = search.find(inputs, loaded.input.kind == "tensor")
     # The last preview may lie among the inputs.
     files = [file for file in found if os.path.abspath(file) != os.path.abspath(output)]
     if not files:

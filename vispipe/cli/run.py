@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vispipe.backends.limits import Limits
+from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType, Json
-from vispipe.errors import ConfigError, Error
-from vispipe.limits import Limits
 
 if TYPE_CHECKING:
     from vispipe.jobs.output import Output
@@ -67,12 +67,12 @@ def run(
 
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
-    from vispipe.config import load_standalone
-    from vispipe.jobs import archives, buckets, cluster
-    from vispipe.jobs import inputs as job_inputs
+    from vispipe.config.reader import load_standalone
+    from vispipe.jobs import buckets, cluster, layout
     from vispipe.jobs import run as here
     from vispipe.jobs.output import Settings, opened
     from vispipe.pipeline import Pipeline
+    from vispipe.sources import archives, search
 
     if resume and overwrite:
         raise ConfigError("give --resume or --overwrite, not both")
@@ -85,7 +85,8 @@ def run(
             Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes)
         )
         are_tensors = loaded.input.kind == "tensor"
-        files = job_inputs.find_any(inputs or (), are_tensors, files_from or (), folder.name)
+        own = search.OutputFolder(folder.name, layout.is_own)
+        files = search.find_any(inputs or (), are_tensors, files_from or (), own)
         total = None if any(map(archives.is_archive, files)) else len(files)
         work = (
             stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes)).run

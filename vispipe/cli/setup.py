@@ -17,7 +17,7 @@ def doctor(as_json: Json = False) -> None:
 
     Exits with 0 if it is healthy, as a machine with no GPU is, and 1 if there is a problem.
     """
-    from vispipe.doctor.examine import examine
+    from vispipe.tools.doctor.examine import examine
 
     findings = []
     for finding in examine():
@@ -38,6 +38,6 @@ def doctor(as_json: Json = False) -> None:
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of configs, for completion in editors."""
-    from vispipe import json_schema
+    from vispipe.config import json_schema
 
     print(json_schema.text(), end="")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vispipe import dtypes, tensor_files
-from vispipe.dtypes import Array, DType
-from vispipe.errors import InputError
+from vispipe.base import dtypes, tensor_files
+from vispipe.base.dtypes import Array, DType
+from vispipe.base.errors import InputError
 
 _DLPACK_HOST = (1, 3)  # plain and pinned memory
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
 from vispipe.decode import modes, orientation, own_pillow, png, tiff
-from vispipe.dtypes import Array
-from vispipe.errors import InputError
 
 # EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
 NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}

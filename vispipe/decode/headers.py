@@ -4,15 +4,17 @@ from typing import Any
 
 from PIL import Image
 
-from vispipe.config import Input
-from vispipe.decode import arrays, pillow, sources
-from vispipe.errors import InputError
+from vispipe.base.errors import InputError
+from vispipe.base.files import read_file
+from vispipe.config.model import Input
+from vispipe.decode import arrays, host, pillow
+from vispipe.decode.inputs import BUFFERS, PATHS
 
 
 def upright_size(item: Any, policy: Input) -> tuple[int, int]:
-    if isinstance(item, sources.PATHS):
-        item = sources.read_file(item)
-    if isinstance(item, sources.BUFFERS):
+    if isinstance(item, PATHS):
+        item = read_file(item)
+    if isinstance(item, BUFFERS):
         item = bytes(item)
     if isinstance(item, bytes | Image.Image):
         height, width, turn = pillow.stored_size(item, policy)
@@ -22,5 +24,5 @@ def upright_size(item: Any, policy: Input) -> tuple[int, int]:
         raise InputError(
             f"expected a path, bytes, a PIL image or an array, not {type(item).__name__}"
         )
-    sources.check_pixel_shape(tuple(item.shape), policy)
+    host.check_pixel_shape(tuple(item.shape), policy)
     return item.shape[0], item.shape[1]

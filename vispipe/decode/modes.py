@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.dtypes import Array
-from vispipe.errors import InputError
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
 
 # Pillow widens these PNG samples to 8 bits, but not the level that stands for transparency.
 _LEVEL_STEPS = {"L;2": 85, "L;4": 17}

@@ -4,7 +4,7 @@ import re
 import struct
 from typing import Any
 
-from vispipe.dtypes import Array
+from vispipe.base.dtypes import Array
 
 TAG = 274
 _XMP = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')

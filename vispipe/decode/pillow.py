@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vispipe.config import Input
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.config.model import Input
 from vispipe.decode import formats, jpeg, orientation, own_pillow, tiff
 from vispipe.decode.formats import Picture
-from vispipe.dtypes import Array
-from vispipe.errors import InputError
 
 # Pillow's own loading gets some files of these formats wrong.
 _READ_AGAIN = ("TIFF", "PPM", "JPEG2000", "ICNS")

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import _imaging
 
 from vispipe import decode
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
 from vispipe.decode import modes, orientation, own_pillow
-from vispipe.dtypes import Array
-from vispipe.errors import InputError
 
 _BITS, _COMPRESSION, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 259, 262, 284, 339
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _YCBCR = 0, 1, 6

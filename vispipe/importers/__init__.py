@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from vispipe.errors import unknown
+from vispipe.base.errors import unknown
+from vispipe.base.schema import located
 from vispipe.importers import files, hugging_face, timm
-from vispipe.schema import located
 
 BACKENDS = ("torchvision", "pil")
 

@@ -1,6 +1,6 @@
 """For each family of Hugging Face processors: its stages, and its extra outputs."""
 
-from vispipe.errors import ConfigError
+from vispipe.base.errors import ConfigError
 from vispipe.importers.settings import Settings, Stage
 
 Recipe = tuple[list[Stage], dict[str, str]]

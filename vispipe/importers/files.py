@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vispipe.errors import ConfigError
+from vispipe.base.errors import ConfigError
 
 _PROCESSOR, _PREPROCESSOR, _MODEL = (
     "processor_config.json",

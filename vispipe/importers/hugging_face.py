@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from vispipe.errors import ConfigError
+from vispipe.base.errors import ConfigError
 from vispipe.importers import families as f
 from vispipe.importers.settings import Settings
 

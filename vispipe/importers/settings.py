@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.errors import ConfigError
-from vispipe.schema import convert, located
+from vispipe.base.errors import ConfigError
+from vispipe.base.schema import convert, located
 
 Stage = dict[str, Any]
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers

@@ -3,8 +3,8 @@
 import math
 from typing import Any, Literal
 
-from vispipe.errors import ConfigError
-from vispipe.schema import bind, parameters
+from vispipe.base.errors import ConfigError
+from vispipe.base.schema import bind, parameters
 
 
 def stages(settings: dict[str, Any]) -> list[dict[str, Any]]:

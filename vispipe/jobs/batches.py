@@ -5,11 +5,12 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from vispipe.batch import Batch
-from vispipe.errors import InputError
-from vispipe.jobs import parts, reading
-from vispipe.jobs.reading import Entry
+from vispipe.base.errors import InputError
+from vispipe.jobs import parts
 from vispipe.pipeline import Pipeline
+from vispipe.runtime.batch import Batch
+from vispipe.sources import entries as reading
+from vispipe.sources.entries import Entry
 
 
 class Outcome(NamedTuple):

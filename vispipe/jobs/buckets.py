@@ -14,9 +14,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from vispipe.errors import Error
-from vispipe.jobs import layout, urls
+from vispipe.base.errors import Error
+from vispipe.jobs import layout
 from vispipe.jobs.folders import Folder, LocalFolder, Manifest, in_use
+from vispipe.sources import urls
 
 RENEW_SECONDS, EXPIRE_SECONDS = 2.0, 30.0
 _UPLOAD_SHARE = 0.1  # of the job's time, at most, goes to uploading the manifest again

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NamedTuple
 
-from vispipe.errors import ConfigError, DeviceError, Error, unknown
+from vispipe.base.errors import ConfigError, DeviceError, Error, unknown
 from vispipe.jobs import layout
 from vispipe.jobs.output import Output, Settings
 from vispipe.jobs.parts import Part

@@ -8,9 +8,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vispipe import dtypes
-from vispipe.config import Call, Config, Input, Output, Tensor
-from vispipe.schema import parameters, squash
+from vispipe.base import dtypes
+from vispipe.base.schema import parameters, squash
+from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
 
 _EXACT_IN_F32 = 1 << 24
 
@@ -26,7 +26,7 @@ def fingerprint(config: Config) -> str:
     return hashlib.sha256(_text(meaning).encode()).hexdigest()
 
 
-def _stage(call: Call) -> dict[str, Any]:
+def _stage(call: StageCall) -> dict[str, Any]:
     keys = _keys(call.stage.function, call.arguments)
     return {"op": call.stage.name, "from": call.start, "save": call.save, "keys": keys}
 
@@ -41,7 +41,7 @@ def _output(config: Config) -> dict[str, Any]:
     return keys
 
 
-def _tensor(tensor: Tensor) -> dict[str, Any]:
+def _tensor(tensor: DeclaredTensor) -> dict[str, Any]:
     found: dict[str, Any] = {"axes": tensor.axes}
     if tensor.dtype is not None:
         found["dtype"] = dtypes.NAMES[tensor.dtype]

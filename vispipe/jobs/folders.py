@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
-from vispipe.errors import ConfigError
+from vispipe.base.errors import ConfigError
 from vispipe.jobs import layout
 
 _log = logging.getLogger("vispipe")

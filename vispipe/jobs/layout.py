@@ -8,11 +8,10 @@ from typing import Any
 
 import msgspec
 
-from vispipe.errors import ConfigError
+from vispipe.base.errors import ConfigError
 
 FORMAT_VERSION = 1
 MANIFEST, JOB, LOCK = "manifest.jsonl", "job.json", ".vispipe-lock"
-SUFFIXES = (".safetensors", ".jsonl", ".json", ".part")
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
 _PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json)(\.[0-9a-f]{{32}})?\.part")
 

@@ -12,16 +12,16 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from vispipe.config import Config
-from vispipe.errors import ConfigError, InputError
-from vispipe.framing import Framing
+from vispipe.base.errors import ConfigError, InputError
+from vispipe.config.model import Config
 from vispipe.jobs import layout, parts, recovery
 from vispipe.jobs.fingerprint import fingerprint
 from vispipe.jobs.folders import Folder, Manifest
-from vispipe.jobs.inputs import suffixes_of
 from vispipe.jobs.layout import JOB, MANIFEST, Job
 from vispipe.jobs.summary import Summary
 from vispipe.jobs.writer import Record
+from vispipe.plan.framing import Framing
+from vispipe.sources.search import suffixes_of
 
 Mode = Literal["new", "resume", "overwrite"]
 BATCH_SIZE = 64

@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from vispipe.errors import ConfigError
-from vispipe.jobs.archives import is_archive
+from vispipe.base.errors import ConfigError
+from vispipe.sources.archives import is_archive
 
 
 class Part(NamedTuple):

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from safetensors import SafetensorError
 
-from vispipe.dtypes import Array
-from vispipe.errors import Error
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import Error
 from vispipe.jobs import layout, shards
 from vispipe.jobs.buckets import folder_at
 from vispipe.jobs.folders import Folder

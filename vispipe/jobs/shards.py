@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from vispipe.dtypes import Array
+from vispipe.base.dtypes import Array
+from vispipe.base.tensor_files import SAFETENSORS_TYPES, from_safetensors
 from vispipe.jobs.layout import FORMAT_VERSION
-from vispipe.tensor_files import SAFETENSORS_TYPES, from_safetensors
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
 

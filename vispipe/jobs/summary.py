@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vispipe.backend import cores
-from vispipe.errors import InputError
+from vispipe.base.errors import InputError
+from vispipe.base.threads import cores
 from vispipe.jobs import writer
-from vispipe.stats import Causes
+from vispipe.runtime.counters import Causes
 
 _KEPT_ERRORS = 20  # the manifest has them all
 

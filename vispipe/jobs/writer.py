@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from vispipe.errors import InputError
+from vispipe.base.errors import InputError
 from vispipe.jobs import layout, shards
 from vispipe.jobs.batches import Outcome
 from vispipe.jobs.folders import Folder

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from vispipe.errors import ConfigError, InputError, unknown
-from vispipe.many import choose, each, greater, lesser, some
-from vispipe.schema import parameters
+from vispipe.base.errors import ConfigError, InputError, unknown
+from vispipe.base.schema import parameters
+from vispipe.geometry.many import choose, each, greater, lesser, some
+from vispipe.geometry.views import BLACK, MAX_SIDE, Axis, Colour, View
 from vispipe.stages import sizes
 from vispipe.stages.registry import Kind, Side, stage
 from vispipe.stages.sizes import RULES, Pair
-from vispipe.views import BLACK, MAX_SIDE, Axis, Colour, View
 
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]

@@ -4,8 +4,9 @@ from typing import Literal
 
 import numpy as np
 
-from vispipe.errors import ConfigError, shape_text
-from vispipe.expr import (
+from vispipe.base.errors import ConfigError, shape_text
+from vispipe.base.schema import located
+from vispipe.expr.graph import (
     BATCH,
     CHANNEL,
     COLUMN,
@@ -18,7 +19,6 @@ from vispipe.expr import (
     load,
     where,
 )
-from vispipe.schema import located
 from vispipe.stages.geometry import Size
 from vispipe.stages.registry import Kind, Operand, Scope, Side, stage
 

@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-from vispipe import elementary
-from vispipe.expr import Expr, apply, where
+from vispipe.expr import elementary
+from vispipe.expr.graph import Expr, apply, where
 from vispipe.stages.registry import Kind, stage
 
 pointwise = stage(Kind.POINTWISE)

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from vispipe import dtypes
-from vispipe.dtypes import F32, F64
-from vispipe.errors import ConfigError, shape_text
-from vispipe.expr import (
+from vispipe.base import dtypes
+from vispipe.base.dtypes import F32, F64
+from vispipe.base.errors import ConfigError, shape_text
+from vispipe.base.schema import located
+from vispipe.expr.graph import (
     BATCH,
     CHANNEL,
     Expr,
@@ -20,7 +21,6 @@ from vispipe.expr import (
     load,
     where,
 )
-from vispipe.schema import located
 from vispipe.stages.registry import Kind, Operand, Scope, literal, stage
 
 Over = str | list[str]

@@ -9,11 +9,11 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from vispipe.dtypes import F64, I64, NAMES, U64, Array
-from vispipe.errors import ConfigError, shape_text, unknown
-from vispipe.expr import BATCH, Expr, constant
-from vispipe.schema import located, parameters, squash
-from vispipe.views import MAX_SIDE
+from vispipe.base.dtypes import F64, I64, NAMES, U64, Array
+from vispipe.base.errors import ConfigError, shape_text, unknown
+from vispipe.base.schema import located, parameters, squash
+from vispipe.expr.graph import BATCH, Expr, constant
+from vispipe.geometry.views import MAX_SIDE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operand = bool | int | float | str | list[Any]

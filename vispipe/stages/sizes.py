@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from vispipe.errors import InputError
+from vispipe.base.errors import InputError
 
 Pair = tuple[int, int]
 

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from vispipe.errors import ConfigError, InputError
+from vispipe.base.errors import ConfigError, InputError
+from vispipe.geometry.views import Tiles, View
 from vispipe.stages.geometry import Filter, Match, Size, centred, pair, resized
 from vispipe.stages.registry import Kind, Side, stage
 from vispipe.stages.sizes import Pair
-from vispipe.views import Tiles, View
 
 Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 

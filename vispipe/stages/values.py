@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from vispipe import dtypes
-from vispipe.dtypes import BOOL, F32
-from vispipe.errors import ConfigError, unknown
-from vispipe.expr import CHANNEL, Expr, common_type, compare, where
-from vispipe.schema import convert, located
+from vispipe.base import dtypes
+from vispipe.base.dtypes import BOOL, F32
+from vispipe.base.errors import ConfigError, unknown
+from vispipe.base.schema import convert, located
+from vispipe.expr.graph import CHANNEL, Expr, common_type, compare, where
 from vispipe.stages.registry import Checked, Kind, Operand, Scope, stage
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")

@@ -1,0 +1,81 @@
+"""NVRTC needs no GPU, so every kernel is built for every generation of card."""
+
+import os
+
+import pytest
+
+import vispipe
+from vispipe.backends.cuda import compiler, execute, jpeg, patches, resample
+from vispipe.base import resources
+from vispipe.base.dtypes import TYPES
+from vispipe.config import reader as config
+from vispipe.plan.plan import Plan
+from vispipe.stages import STAGES, Kind
+
+ARCHITECTURES = [75, 80, 90, 100]
+
+
+@pytest.fixture(autouse=True)
+def nvrtc():
+    required = os.environ.get("VISPIPE_REQUIRE_NVRTC")
+    try:
+        major, _ = compiler.nvrtc_version()
+    except vispipe.DeviceError:
+        if required:
+            raise
+        pytest.skip("needs NVRTC: install the extra cuda12 or cuda13")
+    assert str(major) == (required or str(major))
+
+
+def generated_sources():
+    programs = [Plan(config.load(name)).example for name in resources.presets()]
+    functions = [{"op": name} for name, stage in STAGES.items() if stage.kind is Kind.POINTWISE]
+    casts = [{"op": "cast", "to": name} for name in TYPES]
+    for stages, dtype in [
+        (functions, "f16"),
+        (casts + casts[::-1], "f64"),
+        ([{"op": "max"}], "i64"),
+    ]:
+        table = {"stages": stages, "input": {"kind": "tensor", "axes": ["column"]}}
+        programs.append(Plan(config.load(table)).program(TYPES[dtype]))
+    for program in programs:
+        shape = tuple(3 if axis == "channel" else None for axis in program.source.axes)
+        shapes = program.shapes((program.source, shape))
+        yield from (kernel.source for _, kernel in execute.kernels_of(program, shapes))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_compiles(architecture):
+    sources = {
+        jpeg.SOURCE,
+        resample.SOURCE,
+        execute.MATMUL.source,
+        patches.KERNEL.source,
+        *generated_sources(),
+    }
+    for source in sources:
+        assert compiler.compile_source(source, architecture).startswith(b"\x7fELF")
+    reached = "".join([*sources, *compiler.headers().values()])
+    assert [name for name in compiler.headers() if f'#include "{name}"' not in reached] == []
+
+
+def test_the_disk_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VISPIPE_CACHE_DIR", str(tmp_path / "cache"))
+    calls, compile_source = [], compiler.compile_source
+    monkeypatch.setattr(
+        compiler, "compile_source", lambda *a: calls.append(a) or compile_source(*a)
+    )
+    source = 'extern "C" __global__ void nothing() {}'
+    code = compiler.cubin(source, 80)
+    assert (compiler.cubin(source, 80), len(calls)) == (code, 1)
+    (path,) = (tmp_path / "cache").iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert (compiler.cubin(source, 80), len(calls)) == (code, 2)
+    assert compiler.cubin(source, 90) != code
+    monkeypatch.setenv("VISPIPE_CACHE_DIR", str(path / "cannot be made"))
+    assert compiler.cubin(source, 80) == code
+
+
+def test_a_compiler_error_is_a_device_error():
+    with pytest.raises(vispipe.DeviceError, match="cannot compile for sm_90"):
+        compiler.compile_source("not CUDA", 90)

@@ -1,0 +1,210 @@
+"""What only a real GPU can show: streams, hand-overs, and very large tensors."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import ROOT, SAMPLES, assert_same_bits, noise, on_cpu, tensor_config, values
+
+import vispipe
+from vispipe.backends.cuda import driver, results
+from vispipe.base.dtypes import TYPES
+
+SLOW = 10**8  # clock cycles: about 50 ms
+
+
+@pytest.fixture
+def torch(gpu):
+    return pytest.importorskip("torch")
+
+
+def test_outputs_are_cupy_arrays_that_torch_shares(gpu, torch):
+    import cupy
+
+    batch = gpu("clip")(SAMPLES)
+    array, tensor = batch["pixel_values"], batch.torch()["pixel_values"]
+    assert isinstance(array, cupy.ndarray)
+    assert (tensor.dtype, tensor.data_ptr()) == (torch.bfloat16, array.data.ptr)
+    assert_same_bits(array.get(), on_cpu("clip", SAMPLES))
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_torch_tensors_of_every_type_go_in_and_come_out(gpu, torch, name):
+    dtype = getattr(torch, TYPES[name].name)
+    x = torch.arange(24).reshape(4, 6).to(dtype).cuda()[1:, ::2].T
+    result = gpu(tensor_config([], dtype=name))([x]).torch()["pixel_values"][0]
+    assert result.dtype == dtype
+    assert result.cpu().double().tolist() == x.cpu().double().tolist()
+
+
+def test_any_dlpack_array_is_accepted(gpu, torch):
+    class Foreign:
+        def __init__(self, tensor):
+            self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+    image = noise(np.random.default_rng(0), 40, 50)
+    given = [Foreign(torch.from_numpy(image).cuda()), torch.from_numpy(image).cuda()]
+    assert_same_bits(values(gpu("clip")(given)), on_cpu("clip", [image, image]))
+    assert_same_bits(on_cpu("clip", given[1:]), on_cpu("clip", [image]))
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_inputs_are_read_after_their_writer_and_before_their_reuse(gpu, torch, mapped):
+    pipe, writer, ours = (
+        gpu(tensor_config([{"op": "neg"}])),
+        torch.cuda.Stream(),
+        torch.cuda.Stream(),
+    )
+    x = torch.zeros(512, 512, device="cuda")
+    pipe([x])
+    for delayed in (writer, ours):
+        x.zero_()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(delayed):
+            torch.cuda._sleep(SLOW)
+        with torch.cuda.stream(writer):
+            x.fill_(3)
+            (batch,) = pipe.map([x], stream=ours) if mapped else [pipe([x], stream=ours)]
+            x.fill_(9)
+        assert (values(batch) == -3).all()
+
+
+@pytest.mark.parametrize("ordered", [True, False], ids=["as-built", "ordering-removed"])
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_dropped_results_survive_a_slow_reader(gpu, torch, monkeypatch, library, ordered):
+    """The second case shows that the first can fail."""
+    import cupy
+
+    if not ordered:
+        monkeypatch.setattr(results._Lease, "__del__", lambda lease: None)
+    pipe, ours = gpu(tensor_config([{"op": "neg"}])), cupy.cuda.Stream(non_blocking=True)
+    reader, sums = torch.cuda.Stream(), []
+    inputs = [torch.full((512, 512), float(n), device="cuda") for n in range(40)]
+    torch.cuda.synchronize()
+    for x in inputs:
+        batch = pipe([x], stream=ours)
+        with torch.cuda.stream(reader), driver.connect(None).stream(reader):
+            result = batch.torch() if library == "torch" else dict(batch)
+            torch.cuda._sleep(SLOW // 10)
+            sums.append(result["pixel_values"].max())
+        del batch, result
+    torch.cuda.synchronize()
+    assert ([float(value) for value in sums] == [-n for n in range(40)]) == ordered
+
+
+def test_jax_shares_the_memory_and_keeps_it_while_it_reads(gpu, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs JAX on the GPU")
+    import cupy
+
+    monkeypatch.setattr(results, "_SPARE_BYTES", 8 << 20)
+    pipe, busy = gpu(tensor_config([{"op": "neg"}], dtype="bf16")), jax.numpy.ones((8192, 8192))
+    slow = jax.jit(lambda x, busy: (x + 0 * (busy @ busy)[:1024, :1024]).max())
+    found = []
+    for n in range(24):
+        stream = cupy.cuda.Stream(non_blocking=True) if n % 2 else None
+        batch = pipe([np.full((1024, 1024), n, np.float32)], stream=stream)
+        array = batch.jax()["pixel_values"]
+        assert array.unsafe_buffer_pointer() == batch["pixel_values"].data.ptr
+        found.append(slow(array, busy))
+    assert [float(value) for value in found] == [-n for n in range(24)]
+
+
+def test_out_feeds_a_cuda_graph(gpu, torch):
+    pipe, graph = gpu("clip"), torch.cuda.CUDAGraph()
+    buffer = torch.zeros(2, 3, 224, 224, dtype=torch.bfloat16, device="cuda")
+    with torch.cuda.graph(graph):
+        doubled = buffer * 2
+    for files in (SAMPLES[:2], SAMPLES[2:4]):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert pipe(files, out=buffer).torch()["pixel_values"].data_ptr() == buffer.data_ptr()
+            graph.replay()
+            assert_same_bits(doubled.float().cpu().numpy() / 2, on_cpu("clip", files).astype("f4"))
+
+
+def test_submit_waits_for_the_writer_of_a_device_array(gpu, torch):
+    pipe, x = gpu(tensor_config([{"op": "neg"}])), torch.zeros(64, 64, device="cuda")
+    pipe.submit(x).result()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW)
+        future = pipe.submit(x.fill_(3))
+    assert (values(future.result()) == -3).all()
+
+
+def test_outputs_of_varying_size_do_not_pile_up_and_cupy_is_left_alone(gpu):
+    import cupy
+
+    pipe, pool = gpu(tensor_config([])), cupy.get_default_memory_pool()
+    before = pool.total_bytes(), cupy.cuda.get_current_stream().ptr, cupy.cuda.Device().id
+    for rows in range(2000, 9000, 100):  # 6 GB in all
+        pipe([np.broadcast_to(np.float32(1), (rows, 4096))], stream=cupy.cuda.Stream())
+    assert pipe.stats()["output_bytes"] < 1 << 30
+    pipe.close()
+    assert pipe.stats()["output_bytes"] == 0
+    assert (pool.total_bytes(), cupy.cuda.get_current_stream().ptr, cupy.cuda.Device().id) == before
+
+
+def test_a_read_only_home_and_no_context_on_the_cpu(gpu):
+    code = (
+        "import ctypes, sys, vispipe\n"
+        "vispipe.Pipeline('clip', 'cpu')(sys.argv[1])\n"
+        "count = ctypes.c_int()\n"
+        "assert ctypes.CDLL('libcuda.so.1').cuDeviceGetCount(ctypes.byref(count)) == 3\n"
+        "vispipe.Pipeline('clip', 'cuda')(sys.argv[1]).numpy()\n"
+    )
+    environment = {k: v for k, v in os.environ.items() if "CACHE" not in k} | {"HOME": "/dev/null"}
+    done = subprocess.run(
+        [sys.executable, "-c", code, SAMPLES[0]], env=environment, cwd=ROOT, capture_output=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_batches_queued_behind_a_busy_stream_keep_their_own_memory(gpu, torch):
+    rng, pipe = np.random.default_rng(1), gpu("clip")
+    images = [noise(rng, 60, 70) for _ in range(12)]
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    batches = []
+    for number, image in enumerate(images):
+        with torch.cuda.stream(streams[number % 2]):
+            torch.cuda._sleep(SLOW // 10)
+        batches.append(pipe([image], stream=streams[number % 2]))
+    assert_same_bits(np.concatenate([values(batch) for batch in batches]), on_cpu("clip", images))
+
+
+def test_tensors_past_two_to_the_31(gpu, torch):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GB of free GPU memory")
+    rows, columns = 70_001, 65_536  # past 2^32 as well
+    x = torch.randint(-128, 128, (rows, columns), dtype=torch.int8, device="cuda")
+
+    def run(stage, given, dtype="i8", axes=("row", "column")):
+        return gpu(tensor_config([stage], axes, dtype))([given]).torch()["pixel_values"][0]
+
+    assert torch.equal(run({"op": "relu"}, x), x.clamp(min=0))
+    assert torch.equal(run({"op": "relu"}, x.view(-1), axes=["column"]), x.view(-1).clamp(min=0))
+    assert torch.equal(run({"op": "transpose", "axes": ["column", "row"]}, x), x.T)
+    x.clamp_(max=100)[-1, -3] = 101
+    assert torch.equal(run({"op": "max", "over": "row"}, x), x.amax(0))
+    assert torch.equal(run({"op": "max", "over": "column"}, x), x.amax(1))
+    assert run({"op": "max"}, x.view(-1), axes=["column"]).item() == 101
+
+
+def test_a_second_process_compiles_nothing(gpu, tmp_path):
+    script = f"import vispipe; vispipe.Pipeline('clip', 'cuda')([{str(SAMPLES[0])!r}]).numpy()"
+    without_compiler = "import vispipe.backends.cuda.compiler as c; c.compile_source = None; "
+    environment = os.environ | {"VISPIPE_CACHE_DIR": str(tmp_path)}
+    for code in (script, without_compiler + script):
+        subprocess.run([sys.executable, "-c", code], env=environment, cwd=ROOT, check=True)
+
+
+def test_device_errors(gpu):
+    with pytest.raises(vispipe.DeviceError, match="no GPU number 99"):
+        vispipe.Pipeline("clip", "cuda:99")
+    pipe, huge = gpu(tensor_config([])), np.broadcast_to(np.float32(1), (1 << 20, 1 << 20))
+    with pytest.raises(vispipe.DeviceError, match=r"(?i)out of memory"):
+        pipe([huge])
+    assert values(pipe([huge[:1, :2]])).tolist() == [[[1, 1]]]

@@ -1,0 +1,63 @@
+"""Damaged JPEGs: whatever the CPU back end makes of one, the GPU's makes the same.
+
+VISPIPE_FUZZ_BATCHES sets the length of the run.
+"""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import jpeg_maker
+import numpy as np
+import pytest
+from shim import SANITIZE
+from support import outcomes, pixel_config
+
+import vispipe
+
+CONFIGS = [
+    pixel_config(max_pixels=10**6),
+    pixel_config(
+        {"op": "resize", "shortest": 16}, {"op": "center_crop", "size": 9}, max_pixels=10**6
+    ),
+]
+
+
+@pytest.mark.parametrize("config", range(len(CONFIGS)))
+def test_mutations(kernels, config):
+    pipe, reference = kernels(CONFIGS[config]), vispipe.Pipeline(CONFIGS[config], "cpu")
+    seen = Counter()
+    for seed in range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", kernels.count(5, 0, 60)))):
+        rng = np.random.default_rng([config, seed])
+        files = []
+        for _ in range(6):
+            sound = jpeg_maker.turned(jpeg_maker.any_file(rng, 90), int(rng.integers(1, 9)))
+            files += [sound, *(jpeg_maker.mutated(rng, sound) for _ in range(10))]
+        results, routes = outcomes(pipe, files, int(rng.choice([1, 7, 66])))
+        np.testing.assert_equal(results, outcomes(reference, files)[0], err_msg=f"seed {seed}")
+        seen.update(routes)
+    print(dict(seen))
+    assert seen["gpu: JPEG"] > seen.total() / 6  # more than the sound files
+    assert seen["cpu: damaged"] > 0
+    assert seen["cpu: unusual header"] > 0
+
+
+@pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="starts the sanitized run")
+@pytest.mark.parametrize("kernels", ["shim"], indirect=True)
+@pytest.mark.parametrize("selection", ["test_mutations", "test_chains_of_resizes or large_matrix"])
+def test_under_address_sanitizer(kernels, selection, request):
+    library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.isabs(library):
+        pytest.skip("needs libasan")
+    settings = {
+        "VISPIPE_SANITIZE": "1",
+        "LD_PRELOAD": f"{library} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    command = [sys.executable, "-m", "pytest", "-qs", request.path.parents[2]]
+    command += ["-k", f"shim and ({selection}) and not sanitizer"]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "2 passed" in done.stdout

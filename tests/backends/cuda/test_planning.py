@@ -1,0 +1,103 @@
+"""A batch is planned at once, gathered in shares and assembled early. None of that may show."""
+
+import jpeg_maker
+import numpy as np
+import pytest
+from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
+
+import vispipe
+from vispipe.backends.cuda import reading, resample, routing, staging
+from vispipe.decode import arrays
+
+SMALL = pixel_config({"op": "resize", "size": 12})
+
+
+def any_stage(rng):
+    size = rng.integers(4, 40, 2).tolist()
+    match, filter = [
+        ("pillow-13", "lanczos"),
+        ("pillow-11", "nearest"),
+        ("torchvision", "bicubic"),
+        ("torchvision", "nearest-exact"),
+        ("opencv", "bilinear"),
+    ][rng.integers(5)]
+    how = {"match": match, "filter": filter}
+    return [
+        {"op": "resize", "size": size, **how},
+        {"op": "resize", "shortest": int(rng.choice([16, 30])), **how},
+        {"op": "resize", "rule": "shrink", "size": size, **how},
+        {"op": "center_crop", "size": size, "fill": int(rng.integers(2)), "round": "even"},
+        {"op": "crop", "top": 1, "left": 3, "size": [7, 9]},
+        {"op": "letterbox", "size": size, "multiple": 8, **how},
+    ][rng.integers(6)]
+
+
+def test_many_new_sizes_give_what_each_gives_on_the_cpu(kernels, monkeypatch):
+    together, works_for = [], routing.works_for
+    monkeypatch.setattr(routing, "works_for", lambda *a: together.append(a[1]) or works_for(*a))
+    rng = np.random.default_rng(0)
+    for _ in range(kernels.count(12, 0, 100)):
+        config = pixel_config(*[any_stage(rng) for _ in range(rng.integers(1, 4))], max_pixels=9000)
+        images = [noise(rng, *rng.choice([16, *rng.integers(2, 50, 3)], 2)) for _ in range(12)]
+        files = [jpeg_maker.turned(jpeg_maker.any_file(rng), n % 8 + 1) for n in range(10)]
+        expected, _ = outcomes(vispipe.Pipeline(config, "cpu"), images + files)
+        found, _ = outcomes(kernels(config), [*map(kernels.resident, images), *files])
+        np.testing.assert_equal(found, expected, err_msg=str(config))
+    assert {1, 10, 12} <= set(together)
+
+
+def test_the_kept_plans_are_bounded(kernels, monkeypatch):
+    monkeypatch.setattr(routing, "_CACHED", 5)
+    rng, pipe = np.random.default_rng(1), kernels(SMALL)
+    for side in range(1, 20):
+        images = [noise(rng, side, 3), noise(rng, 1, 3)]
+        assert_same_bits(values(pipe(images)), on_cpu(SMALL, images))
+    assert len(pipe._engine.backend.routing._known) <= 7
+
+
+@pytest.mark.parametrize("limit", [1 << 30, 400_000])
+def test_files_gathered_by_threads_in_shares(kernels, monkeypatch, limit):
+    monkeypatch.setattr(staging, "_SHARE_BYTES", 8000)
+    rng, pipe = np.random.default_rng(2), kernels(SMALL, max_scratch_bytes=limit)
+    files = [jpeg_maker.any_file(rng) for _ in range(30)] + [SAMPLES[0].read_bytes()]
+    files.append(encode(jpeg_maker.PHOTO[:60, :80], "JPEG")[:-300] + b"\xff\xd9")
+    expected = on_cpu(SMALL, files)
+    for _ in range(kernels.count(1, 0, 20)):
+        order = rng.choice(len(files), kernels.count(60, 0, 600))
+        assert_same_bits(values(pipe([files[k] for k in order])), expected[order])
+
+
+@pytest.mark.parametrize("seconds", [0, 10])
+def test_files_read_alone_or_by_threads(kernels, monkeypatch, tmp_path, seconds):
+    monkeypatch.setattr(reading, "QUICK_SECONDS", seconds)
+    rng, items = np.random.default_rng(5), [tmp_path / f"{n}.jpg" for n in range(21)]
+    for path in items[1:]:
+        path.write_bytes(jpeg_maker.any_file(rng))
+    items[4], items[9] = bytearray(items[4].read_bytes()), tmp_path
+    found, _ = outcomes(kernels(SMALL), items)
+    np.testing.assert_equal(found, outcomes(vispipe.Pipeline(SMALL, "cpu"), items)[0])
+    assert ("No such file" in found[0], "Is a directory" in found[9]) == (True, True)
+
+
+def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
+    small, large = (encode(jpeg_maker.PHOTO[:n, :n], "JPEG") for n in (40, 64))
+    pipe, items = build(pixel_config()), [large[:-400], small, "missing.jpg", small]
+    batch = pipe(items, on_error="skip")
+    assert (batch.indices, values(batch).shape) == ([1, 3], (2, 40, 40, 3))
+    with pytest.raises(vispipe.InputError, match="input 0: the JPEG data is truncated"):
+        pipe(items)
+    buffer = build.resident(np.full((2, 40, 40, 3), 7, np.uint8))
+    pipe([small, small[:-200]], on_error="skip", out=buffer)
+    assert (arrays.to_host(buffer)[1] == 7).all()
+
+
+@pytest.mark.parametrize("arch", [700, 750])
+def test_older_cards_matrix_products(gpu, monkeypatch, arch):
+    for name in ("_ACROSS", "_DOWN"):
+        kernel = getattr(resample, name)
+        older = kernel._replace(source=f"#define MMA_ARCH {arch}\n{kernel.source}")
+        monkeypatch.setattr(resample, name, older)
+    rng = np.random.default_rng(3)
+    images = [noise(rng, *rng.integers(1, 400, 2)) for _ in range(50)]
+    config = pixel_config({"op": "resize", "size": [70, 45], "filter": "lanczos"})
+    assert_same_bits(values(gpu(config)(images)), on_cpu(config, images))

@@ -1,0 +1,160 @@
+"""`vispipe import` and `vispipe verify`."""
+
+import json
+import subprocess
+import sys
+import tomllib
+
+import jpeg_maker
+import numpy as np
+import pytest
+from references import PROCESSORS
+from support import ROOT, SAMPLES, encode, needs_hub
+
+import vispipe
+from vispipe import importers
+from vispipe.base import resources
+
+VIT = {"image_processor_type": "ViTImageProcessor"}
+MODELS = [
+    "google/vit-base-patch16-224",
+    "microsoft/resnet-50",
+    "facebook/dinov2-small",
+    "facebook/detr-resnet-50",
+    "timm/resnet18.a1_in1k",
+]
+
+
+def write(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_real_checkpoints(cli, model):
+    needs_hub(model)
+    assert cli("import", model, "-o", "model.toml")[0] == 0
+    code, out, _ = cli("verify", "model.toml", *SAMPLES, "--against", model, "--dtype", "f32")
+    assert (code, out) == (0, "5 of 5 images equal the reference in every output\n")
+
+
+def test_a_real_model_gives_equal_logits():
+    needs_hub("microsoft/resnet-50")
+    command = [sys.executable, ROOT / "examples" / "same_logits.py", *SAMPLES[:2]]
+    assert subprocess.check_output(command, text=True).endswith("The logits are equal.\n")
+
+
+@pytest.mark.parametrize("preset", sorted(set(PROCESSORS) - {"clip"}))
+def test_presets_are_what_import_writes(cli, tmp_path, preset):
+    name, settings = PROCESSORS[preset]
+    write(
+        tmp_path,
+        processor_config={
+            "image_processor": settings | {"image_processor_type": f"{name}ImageProcessorFast"}
+        },
+    )
+    assert tomllib.loads(cli("import", ".")[1]) == tomllib.loads(
+        resources.presets()[preset].read_text()
+    )
+
+
+@pytest.mark.parametrize("name", importers.hugging_face.PROCESSORS)
+def test_whatever_transformers_saves_by_default_is_accepted(tmp_path, name):
+    transformers = pytest.importorskip("transformers")
+    # This class's default tiles do not divide its default canvases.
+    settings = PROCESSORS["llava-next"][1] if name == "LlavaNext" else {}
+    getattr(transformers, f"{name}ImageProcessor")(**settings).save_pretrained(tmp_path / "saved")
+    write(
+        tmp_path, preprocessor_config=settings | {"image_processor_type": f"{name}ImageProcessor"}
+    )
+    saved, bare = (
+        vispipe.Pipeline.from_pretrained(p, "cpu") for p in (tmp_path / "saved", tmp_path)
+    )
+    np.testing.assert_equal(
+        *({k: a.tobytes() for k, a in p(SAMPLES[2]).items()} for p in (saved, bare))
+    )
+
+
+def test_old_spellings_need_no_torch(tmp_path):
+    write(tmp_path, preprocessor_config={"size": 32}, config={"model_type": "vit"})
+    write(tmp_path, old={"feature_extractor_type": "ConvNextFeatureExtractor", "size": 28})
+    code = (
+        "import sys, vispipe\n"
+        "for source in sys.argv[2:]:\n"
+        "    pipe = vispipe.Pipeline.from_pretrained(source, 'cpu')\n"
+        "    print(pipe(sys.argv[1])['pixel_values'].shape)\n"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    command = [sys.executable, "-c", code, SAMPLES[0], tmp_path, tmp_path / "old.json"]
+    assert (
+        subprocess.check_output(command, cwd=ROOT, text=True) == "(1, 3, 32, 32)\n(1, 3, 28, 28)\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"image_processor_type": "DINOv3ViTImageProcessor"},
+            "DINOv3ViTImageProcessor is not supported",
+        ),
+        (VIT | {"do_flip_channel_order": True}, "the option 'do_flip_channel_order' of ViT"),
+        (VIT | {"resample": 4}, "torchvision has no box"),
+        (VIT | {"size": {"longest_edge": 3}}, "the option size"),
+        (VIT | {"size": "big"}, "option 'size'"),
+        ({"image_processor_type": "LlavaNextImageProcessor", "do_pad": False}, "do_pad = false"),
+        ({"size": 3}, "names no processor"),
+        ({"input_size": [1, 9, 9]}, "only three channels"),
+        ({"vocabulary": 3}, "no image settings"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_refused_by_name(cli, tmp_path, settings, message):
+    write(tmp_path, given=settings)
+    code, _, err = cli("import", "given.json", "-o", "out.toml")
+    assert (code, (tmp_path / "out.toml").exists()) == (2, False)
+    assert err.startswith("error: given.json: ")
+    assert message in err
+
+
+def test_import_keeps_an_edited_file(cli, tmp_path):
+    write(tmp_path, given=VIT)
+    (tmp_path / "out.toml").write_text("# mine")
+    assert cli("import", "given.json", "-o", "out.toml")[0] == 2
+    assert cli("import", "given.json", "-o", "out.toml", "--overwrite")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("bicubic", "bilinear", "the resize"),
+        ("torchvision", "pillow-13", "the resize"),
+        ("size = 224 }", "size = 200 }", "the size rule, crop or layout: shape [1, 3, 200, 200]"),
+        ("size = 224 }", 'size = 224, round = "even" }', "the crop's offset"),
+        ("122.77094", "120", "the value stages"),
+        ("122.77094", "122.77093", "the order of the arithmetic"),
+    ],
+)
+def test_verify_names_the_likely_cause(cli, tmp_path, old, new, cause):
+    pytest.importorskip("transformers")
+    write(tmp_path, given={"image_processor_type": "CLIPImageProcessor"})
+    (tmp_path / "wrong.toml").write_text(resources.presets()["clip"].read_text().replace(old, new))
+    (tmp_path / "photo.png").write_bytes(encode(jpeg_maker.PHOTO[:448, :455], "PNG"))
+    code, out, _ = cli(
+        "verify", "wrong.toml", "photo.png", "--against", "given.json", "--dtype", "f32"
+    )
+    assert code == 1
+    assert f"likely cause: {cause}" in out
+    assert "shape" in cause or "% of values differ, by up to" in out
+
+
+def test_verify_blames_decoding_for_16_bit_grey(cli, tmp_path):
+    pytest.importorskip("transformers")
+    write(tmp_path, given=VIT)
+    (tmp_path / "deep.png").write_bytes(encode(np.full((9, 9), 30_000, np.uint16), "PNG"))
+    (tmp_path / "empty.png").touch()
+    code, out, _ = cli("verify", "vit", ".", "--against", "given.json")
+    assert (code, "likely cause: decoding" in out, "empty.png: not compared" in out) == (
+        1,
+        True,
+        True,
+    )

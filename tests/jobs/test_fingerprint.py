@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from vispipe.base import resources
+from vispipe.config.reader import load
+from vispipe.jobs.fingerprint import fingerprint
+from vispipe.stages import STAGES
+from vispipe.stages.registry import SPELLINGS
+
+TEXT = """
+stages = [
+  { op = "resize", size = [8, 8] },
+  { op = "cast", to = "bf16" },
+  { op = "normalize", divisor = 255, mean = [0.5, 0.25, 0.125] },
+  { op = "clip", min = "low" },
+  { op = "add", other = 0.0 },
+]
+tensors.low = { axes = ["channel"], values = [0.0, 0.5, 1.0] }
+output = { dtype = "f32" }
+"""
+
+
+@pytest.fixture
+def of(tmp_path):
+    def digest(text, name="a.toml"):
+        (tmp_path / name).write_bytes(text.encode())
+        return fingerprint(load(tmp_path / name))
+
+    return digest
+
+
+def test_it_never_changes(of):
+    """Stored jobs hold fingerprints: if this fails, they can no longer be resumed."""
+    assert of(TEXT) == "203e241fb5abc4fdc888b3e559d1554a5d77d03ad84dd3c566b2113e8b098f05"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("\n", " # a comment\r\n"),
+        ("\nstages", "\ufeffversion = 1\nstages"),
+        ("size = [8, 8]", 'filter = "Bilinear", size = 8'),
+        ('op = "cast", to = "bf16"', 'to = "BFloat16", op = "Cast"'),
+        ('"normalize", divisor = 255', '"normalise", std = 1.0, divisor = 255.0'),
+        ('{ dtype = "f32" }', '{ layout = "chw", dtype = "float32" }\ninput.alpha = "Drop"'),
+        ("values = [0.0, 0.5, 1.0]", 'file = "low.npy"'),
+    ],
+)
+def test_spelling_does_not_count(of, tmp_path, old, new):
+    np.save(tmp_path / "low.npy", [0.0, 0.5, 1.0])
+    assert old in TEXT
+    assert of(TEXT.replace(old, new), "b.toml") == of(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("[8, 8]", "[8, 9]"),
+        ("[8, 8]", '8, match = "opencv"'),
+        ('"bf16"', '"f16"'),
+        ("0.125", "0.12500001"),
+        ("other = 0.0", "other = -0.0"),
+        ("min =", "max ="),
+        ('"add"', '"sub"'),
+        ("0.5, 1.0]", "0.5, 1.5]"),
+        ('["channel"]', '["row"]'),
+        ('"f32"', '"f16"'),
+        ('"f32"', '"f32", layout = "hwc"'),
+        ('"f32"', '"f32", name = "x"'),
+        ('"f32"', '"f32", extra = { n = "count" }'),
+        ("output", "input.orientation = false\noutput"),
+        ("output", "input.alpha = [0, 0, 0]\noutput"),
+    ],
+)
+def test_meaning_does(of, old, new):
+    assert of(TEXT.replace(old, new)) != of(TEXT)
+
+
+def test_a_new_optional_key_does_not_count(of, monkeypatch):
+    def add(scope, *, other: float, axis: str = "channel", saturate: bool = False):
+        raise NotImplementedError
+
+    before = of(TEXT)
+    monkeypatch.setitem(SPELLINGS, "add", STAGES["add"]._replace(function=add))
+    assert of(TEXT.replace("other = 0.0", "other = 0.0, saturate = false")) == of(TEXT) == before
+
+
+def test_presets_differ_unless_their_stages_are_the_same():
+    digests = {name: fingerprint(load(name)) for name in resources.presets()}
+    assert digests.pop("dinov2") == digests["resnet"]
+    assert len(set(digests.values())) == len(digests)

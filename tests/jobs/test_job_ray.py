@@ -1,0 +1,88 @@
+"""Ray contacts outside addresses when it starts, so it runs only where there is no network."""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
+
+import pytest
+from job_support import assert_same_results, lines, mixed_job, put, results
+from support import ROOT, SAMPLES
+
+from vispipe.base.errors import DeviceError
+from vispipe.jobs import cluster
+
+
+@pytest.fixture
+def isolated():
+    """Runs a script with only a loopback address and a home of its own."""
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("needs ray")
+    tools = all(map(shutil.which, ("unshare", "ip")))
+    if not tools or subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    with tempfile.TemporaryDirectory() as home:  # short, since it will hold sockets
+        put(home, {"ray_bootstrap_config.yaml": "{}\n"})
+        environment = {
+            "PATH": os.environ["PATH"],
+            "PYTHONPATH": str(ROOT),
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        yield lambda *arguments: subprocess.run(
+            ["unshare", "-n", sys.executable, *arguments], env=environment, check=True, timeout=400
+        )
+
+
+def test_a_cluster_that_loses_a_worker_resumes_a_job_and_equals_one_process(
+    cli, isolated, tmp_path
+):
+    arguments = mixed_job(tmp_path, 402)[:-2]
+    cli("run", *arguments, "-o", "whole")
+    cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")
+    cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")  # it ends inside a batch
+    isolated(ROOT / "tests" / "ray_scenario.py", *arguments)
+    report = json.loads(Path("report.json").read_text())
+    assert report["code"] == 1, report["err"]
+    assert report["killed_at"] < len(lines("whole"))
+    summary = json.loads(report["out"])
+    assert (summary["resumed"], summary["failed"], summary["complete"]) == (5, 6, True)
+    assert_same_results(results("out"), results("whole"))
+
+
+def test_an_actor_for_each_gpu_or_else_for_each_four_cores():
+    nodes = [
+        {"Alive": True, "Resources": {"CPU": 16, "GPU": 2}},
+        {"Alive": True, "Resources": {"CPU": 2}},
+        {"Alive": False, "Resources": {"CPU": 8, "GPU": 8}},
+    ]
+    assert cluster._actors(nodes, "auto") == (2, {"num_gpus": 1, "num_cpus": 0})
+    assert cluster._actors(nodes, "cpu") == (5, {"num_cpus": 0.5})
+    with pytest.raises(DeviceError, match="no GPU"):
+        cluster._actors(nodes[1:], "cuda")
+
+
+def test_an_address_where_nothing_listens(cli, monkeypatch):
+    stand_in = types.ModuleType("ray")  # it has no `init` to call
+    monkeypatch.setitem(sys.modules, "ray", stand_in)
+    monkeypatch.setitem(sys.modules, "ray.data", stand_in)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        code, _, err = cli("run", "clip", SAMPLES[0], "-o", "out", "--ray", address)
+    assert (code, f"cannot reach a Ray cluster at {address}" in err) == (2, True)
+
+
+def test_without_ray(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    code, _, err = cli("run", "clip", SAMPLES[0], "-o", "out", "--ray", "local")
+    assert (code, 'pip install "ray[data]"' in err, os.path.exists("out")) == (2, True, False)

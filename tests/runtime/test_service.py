@@ -1,0 +1,326 @@
+"""A pipeline in a long-running server: requests, limits, processes and statistics."""
+
+import asyncio
+import hashlib
+import multiprocessing
+import os
+import pickle
+import queue
+import resource
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jpeg_maker
+import numpy as np
+import pytest
+from support import (
+    ROOT,
+    SAMPLES,
+    assert_same_bits,
+    encode,
+    needs_hub,
+    noise,
+    on_cpu,
+    pixel_config,
+    values,
+)
+
+import vispipe
+from vispipe.runtime import batcher
+
+SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
+
+
+class Gate(os.PathLike):
+    """A path whose reader waits, which holds up its batch."""
+
+    def __init__(self):
+        self.reached, self.open = threading.Event(), threading.Event()
+
+    def __fspath__(self):
+        self.reached.set()
+        assert self.open.wait(60)
+        return str(SAMPLES[2])
+
+
+def held_up(pipe):
+    gate = Gate()
+    future = pipe.submit(gate)
+    assert gate.reached.wait(60)
+    return gate, future
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        SMALL["stages"],
+        [],
+        [{"op": "pad"}],
+        [{"op": "tiles", "size": 8, "max_tiles": 4, "stack": True}],
+        [
+            {"op": "resize", "rule": "shrink", "size": 30, "multiple": 4},
+            {"op": "patches", "size": 4},
+        ],
+    ],
+    ids=["fixed", "any size", "padded", "tiles", "patches"],
+)
+def test_waiting_requests_share_a_batch_and_each_gets_its_own_answer(build, stages):
+    config = {"stages": stages, "output": {"extra": {"size": "original_size"}}}
+    pipe, alone = build(config, max_batch_size=4), vispipe.Pipeline(config, "cpu")
+    rng = np.random.default_rng(0)
+    items = [encode(noise(rng, *rng.integers(8, 40, 2)), "JPEG") for _ in range(7)]
+    gate, _ = held_up(pipe)
+    bad, *futures = [pipe.submit(item) for item in [b"junk", *items]]
+    assert pipe.stats()["queue_depth"] == 8
+    gate.open.set()
+    for item, future in zip(items, futures, strict=True):
+        result, expected = future.result(), alone([item])
+        assert (result.indices, result.splits) == (expected.indices, expected.splits)
+        np.testing.assert_equal(result.scales, expected.scales)
+        for name, array in result.numpy().items():
+            assert_same_bits(array, expected[name], name)
+    assert "not an image" in bad.exception().cause
+    stats = pipe.stats()
+    assert (stats["batches"], stats["succeeded"], stats["failed"]) == (3, 8, 1)
+
+
+def test_a_lone_request_waits_for_nothing():
+    with vispipe.Pipeline(SMALL, "cpu", max_wait=3600) as pipe:
+        for _ in range(3):
+            assert pipe.submit(SAMPLES[2]).result(60).indices == [0]
+
+
+def test_a_full_queue_pushes_back_and_requests_can_be_cancelled():
+    pipe = vispipe.Pipeline(SMALL, "cpu", max_queue=2)
+    gate, running = held_up(pipe)
+    cancelled, kept = pipe.submit(SAMPLES[2]), pipe.submit(SAMPLES[2])
+    with pytest.raises(queue.Full):
+        pipe.submit(SAMPLES[2], timeout=0)
+    assert (cancelled.cancel(), running.cancel()) == (True, False)
+    with ThreadPoolExecutor(1) as pool:
+        blocked = pool.submit(pipe.submit, SAMPLES[2])
+        gate.open.set()
+        last = blocked.result(60)
+    pipe.close()
+    assert (kept.done(), last.done(), pipe.stats()["succeeded"]) == (True, True, 3)
+    with pytest.raises(vispipe.Error, match="closed"):
+        pipe.submit(SAMPLES[2])
+
+
+def test_submit_from_asyncio_and_after_the_thread_has_ended(monkeypatch):
+    monkeypatch.setattr(batcher, "_IDLE_SECONDS", 0)
+    pipe = vispipe.Pipeline(SMALL, "cpu")
+
+    async def serve():
+        return [await asyncio.wrap_future(pipe.submit(path)) for path in SAMPLES]
+
+    results = np.concatenate([values(batch) for batch in asyncio.run(serve())])
+    assert_same_bits(results, on_cpu(SMALL, SAMPLES))
+
+
+def test_the_caps_hold_and_running_out_costs_only_that_request(kernels):
+    caps = {"max_device_bytes": 3_000_000, "max_pinned_bytes": 400_000}
+    pipe, rng = kernels(SMALL, **caps), np.random.default_rng(1)
+    files = [jpeg_maker.any_file(rng) for _ in range(30)] + [noise(rng, 600, 600)]
+    with ThreadPoolExecutor(6) as pool:
+        for result in pool.map(lambda _: values(pipe(files)), range(kernels.count(2, 0, 40))):
+            assert_same_bits(result, on_cpu(SMALL, files))
+            assert all(0 < pipe.stats()[name[4:]] <= cap for name, cap in caps.items())
+    pipe.close()
+    assert pipe.stats()["device_bytes"] == pipe.stats()["pinned_bytes"] == 0
+
+    pipe = kernels(pixel_config(), **caps)
+    gate, _ = held_up(pipe)
+    large, small = pipe.submit(noise(rng, 1100, 1000)), pipe.submit(files[0])
+    gate.open.set()
+    assert "would exceed max_device_bytes = 3,000,000" in str(large.exception())
+    assert_same_bits(values(small.result()), on_cpu(pixel_config(), files[:1]))
+    assert pipe.stats()["errors"] == {"DeviceError": 1}
+
+
+def test_out_receives_the_outputs(build):
+    config = SMALL | {"output": {"dtype": "f32", "extra": {"size": "original_size"}}}
+    pipe, buffer = build(config), build.resident(np.full((3, 3, 6, 8), 9, np.float32))
+    sizes = build.resident(np.zeros((3, 2), np.int64))
+    batch = pipe(
+        [SAMPLES[2], b"", SAMPLES[2]], on_error="skip", out={"pixel_values": buffer, "size": sizes}
+    )
+    written, sizes = (x.get() if build.name == "cuda" else np.asarray(x) for x in (buffer, sizes))
+    assert_same_bits(written[:2], on_cpu(config, [SAMPLES[2]] * 2))
+    assert_same_bits(values(batch), written[:2])
+    assert ((written[2] == 9).all(), sizes[1].tolist()) == (True, [400, 600])
+    for wrong, message in [
+        (
+            np.zeros((1, 3, 6, 8), np.float32),
+            r"it is f32 \[1, 3, 6, 8\], but the output is f32 \[2",
+        ),
+        (np.zeros((2, 3, 6, 8), np.float16), "it is f16"),
+        (np.zeros((2, 3, 6, 16), np.float32)[..., ::2], "must be contiguous"),
+    ]:
+        with pytest.raises(vispipe.InputError, match=f"out: .*{message}"):
+            pipe(SAMPLES[:2], out=build.resident(wrong))
+    with pytest.raises(vispipe.InputError, match="did you mean 'size'"):
+        pipe(SAMPLES[:2], out={"sizes": sizes})
+
+
+@pytest.mark.parametrize("config", ["standardize", "ycbcr", "detr", "siglip2-naflex", "projection"])
+def test_nothing_compiles_after_warmup(kernels, config, launches, monkeypatch):
+    pipe, loaded = kernels(config), set()
+    driver = pipe._engine.backend.driver
+    monkeypatch.setattr(
+        driver, "load", lambda kernel, load=driver.load: loaded.add(kernel.source) or load(kernel)
+    )
+    monkeypatch.setattr(vispipe.pipeline, "sample_jpeg", lambda: b"")  # the sample would hide a gap
+    pipe.warmup()
+    ahead = set(loaded)
+    pipe([np.ones((9, 64), np.float32) if config == "projection" else SAMPLES[0]])
+    assert {kernel.source for kernel in launches} <= ahead
+    assert pipe.stats()["batches"] == 1
+
+
+def test_stats_group_errors_by_cause():
+    pipe = vispipe.Pipeline(pixel_config(max_pixels=50), "cpu")
+    assert pipe.stats()["latency_seconds"] == dict.fromkeys(["p50", "p90", "p99"])
+    pipe(
+        [b"abc", b"xyz", np.zeros((9, 9), "u1"), np.zeros((8, 80), "u1"), np.zeros((2, 2), "u1")],
+        on_error="skip",
+    )
+    stats = pipe.stats()
+    assert stats["errors"] == {
+        "not an image in a known format": 2,
+        "NxN pixels exceed [input] max_pixels = N": 2,
+    }
+    assert (stats["succeeded"], stats["failed"], stats["latency_seconds"]["p99"] > 0) == (
+        1,
+        4,
+        True,
+    )
+
+
+def test_jax_on_the_cpu():
+    pytest.importorskip("jax")
+    batch = vispipe.Pipeline(SMALL, "cpu")(SAMPLES[:1])
+    assert_same_bits(np.asarray(batch.jax()["pixel_values"]), values(batch))
+
+
+def use(pipe, answers):
+    try:
+        answers.put((values(pipe(SAMPLES[:3])), values(pipe.submit(SAMPLES[0]).result())))
+    except vispipe.DeviceError as error:
+        answers.put(str(error))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("build", ["cpu", "cuda"], indirect=True)
+def test_in_another_process(build, method):
+    pipe, context = build("demo", dtype="f32"), multiprocessing.get_context(method)
+    expected, answers = values(pipe(SAMPLES[:3])), context.Queue()
+    child = context.Process(target=use, args=(pipe, answers))
+    child.start()
+    answer = answers.get(timeout=120)
+    child.join()
+    if (build.name, method) == ("cuda", "fork"):
+        assert "use the 'spawn' start method" in answer
+    else:
+        assert_same_bits(np.concatenate(answer), expected[[0, 1, 2, 0]])
+
+
+def collate(pipe, files):
+    return values(pipe(files))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("build", ["cpu", "cuda"], indirect=True)
+def test_in_a_data_loader(build):
+    data = pytest.importorskip("torch.utils.data")
+    pipe = pickle.loads(pickle.dumps(build(SMALL)))
+    method = "fork" if build.name == "cpu" else "spawn"
+    loader = data.DataLoader(
+        SAMPLES, 2, num_workers=1, collate_fn=partial(collate, pipe), multiprocessing_context=method
+    )
+    assert_same_bits(np.concatenate(list(loader)), on_cpu(SMALL, SAMPLES))
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * resource.getpagesize()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_soak(build):
+    """32 threads, random sizes, 1% bad. The first fifth of the requests is the warm-up."""
+    requests, rng = build.count(320, 4000, 100_000), np.random.default_rng(2)
+    config = pixel_config({"op": "resize", "shortest": 40}, {"op": "center_crop", "size": 40}) | {
+        "output": {}
+    }
+    files = [
+        jpeg_maker.by_pillow(rng, build.count(40, 200, 700))
+        for _ in range(min(requests // 4, 4000))
+    ]
+    files[::25] = [encode(noise(rng, *rng.integers(1, 200, 2)), "PNG") for _ in files[::25]]
+    files[::100] = [data[: len(data) // 2] for data in files[::100]]
+    pipe, reference = build(config), vispipe.Pipeline(config, "cpu")
+
+    def answer(future):
+        error = future.exception()
+        return str(error) if error else hashlib.sha256(values(future.result()).tobytes()).digest()
+
+    expected = [answer(future) for future in [reference.submit(data) for data in files]]
+    assert sum(isinstance(outcome, str) for outcome in expected) == len(files[::100])
+    memory = []
+    with ThreadPoolExecutor(32) as pool:
+        for _ in range(5):
+            shares = rng.integers(len(files), size=(32, requests // 160)).tolist()
+            wrong = pool.map(
+                lambda share: [i for i in share if answer(pipe.submit(files[i])) != expected[i]],
+                shares,
+            )
+            assert list(wrong) == [[]] * 32
+            stats = pipe.stats()
+            memory.append(
+                [
+                    resident_bytes(),
+                    stats["device_bytes"] + stats["output_bytes"],
+                    stats["pinned_bytes"],
+                ]
+            )
+    print(np.array(memory) >> 20, stats)
+    assert stats["succeeded"] + stats["failed"] == requests
+    assert (np.subtract(memory[-1], memory[0]) < 48 << 20).all(), memory
+
+
+def test_the_example_service():
+    needs_hub("microsoft/resnet-50")
+    httpx = pytest.importorskip("httpx")
+    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+        pytest.importorskip(module)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [
+            sys.executable,
+            "-m",
+            "uvicorn",
+            "examples.service:app",
+            "--fd",
+            str(listener.fileno()),
+        ]
+        server = subprocess.Popen(command, cwd=ROOT, pass_fds=[listener.fileno()])
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    try:
+        with httpx.Client(base_url=address, timeout=240, trust_env=False) as client:
+            good = client.post(
+                "/classify", files={"image": (ROOT / "sample_images/coffee.jpg").read_bytes()}
+            )
+            bad = client.post("/classify", files={"image": b"<html>"})
+            metrics = client.get("/metrics").text
+    finally:
+        server.terminate()
+        server.wait()
+    assert (good.status_code, good.json()["label"]) == (200, "espresso")
+    assert (bad.status_code, "not an image" in bad.json()["detail"]) == (422, True)
+    assert "vispipe_succeeded_total 1.0" in metrics
+    assert 'vispipe_errors_total{cause="not an image in a known format"} 1.0' in metrics

@@ -1,0 +1,144 @@
+"""Runs a program's steps in blocks that fit the cache, on all cores."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vispipe.backends.interface import shape_of, sizes_of
+from vispipe.base import dtypes
+from vispipe.base.dtypes import F32, Array
+from vispipe.base.threads import Workers
+from vispipe.base.timings import Timings
+from vispipe.expr.evaluate import evaluate
+from vispipe.expr.graph import BATCH, PRIMITIVES, Fold, Leaf, leaves
+from vispipe.expr.program import Multiply, Program, Step
+from vispipe.expr.shapes import Shapes
+
+_BLOCK = 1 << 16
+_FOLD_BLOCK = 64  # a block spans at least this much of a reduced axis, to keep partial results few
+Memory = dict[Leaf, Array | list[Array]]
+# Runs a function on each block, giving a thread at least so many.
+Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
+
+
+def execute(
+    program: Program, shapes: Shapes, memory: Memory, workers: Workers, timings: Timings
+) -> Array:
+    for step in program.steps:
+        spread = partial(_spread, workers, timings, f"kernel: {step.name}")
+        if isinstance(step, Multiply):
+            left, right = (np.asarray(memory.get(x, x.value)) for x in (step.left, step.right))
+            result = _multiply(left, right, spread)
+        else:
+            result = _step(step, sizes_of(shapes, step.frame), memory, spread)
+        memory[step.target] = result.reshape(shape_of(shapes, step.target))
+    return np.asarray(memory[program.output])
+
+
+def _spread(
+    workers: Workers,
+    timings: Timings,
+    phase: str,
+    run: Callable[[Any], None],
+    blocks: Sequence[Any],
+    least: int,
+) -> None:
+    """Timed within the threads, where waiting behind the next batches' images does not count."""
+    size = max(-(-len(blocks) // workers.count), least)
+
+    def share(start: int) -> None:
+        with timings.span(phase):
+            for block in blocks[start : start + size]:
+                run(block)
+
+    workers.map(share, range(0, len(blocks), size))
+
+
+def _block_sizes(
+    sizes: dict[str, int], folded: str | None, by_row: bool, budget: int
+) -> dict[str, int]:
+    """Whole axes from the last one on, then a power of two, which is a subtree of a reduction."""
+    block = dict.fromkeys(sizes, 1)
+    if folded:
+        block[folded] = min(_FOLD_BLOCK, 1 << (sizes[folded] - 1).bit_length())
+    for axis in reversed(sizes):
+        if axis != BATCH or not by_row:
+            room = max(budget * block[axis] // math.prod(block.values()), 1)
+            block[axis] = sizes[axis] if sizes[axis] <= room else 1 << (room.bit_length() - 1)
+    return block
+
+
+def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> Array:
+    order, fold = list(sizes), step.reduce
+    if 0 in sizes.values():
+        shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
+        return np.full(shape, fold.identity if fold else 0, step.target.dtype)
+    by_row = any(isinstance(memory.get(leaf), list) for leaf in leaves(step.value))
+    # A lone lookup keeps nothing in the cache, and fewer calls suit the threads better.
+    budget = 4 * _BLOCK if step.value.op == "lookup" else _BLOCK
+    block = _block_sizes(sizes, fold.axis if fold else None, by_row, budget)
+    counts = {axis: -(-size // block[axis]) for axis, size in sizes.items()}
+    shape = [counts[axis] if fold and axis == fold.axis else sizes[axis] for axis in order]
+    target = np.empty(shape, step.target.dtype)
+    ready = step.value.is_canonical()
+
+    def run(numbers: tuple[int, ...]) -> None:
+        cuts = {
+            axis: slice(number * block[axis], min((number + 1) * block[axis], sizes[axis]))
+            for axis, number in zip(order, numbers, strict=True)
+        }
+
+        def read(leaf: Leaf) -> Array:
+            whole = memory[leaf] if leaf.value is None else leaf.value
+            if isinstance(whole, list):
+                whole = whole[cuts[BATCH].start][None]
+            return whole[
+                *(
+                    cuts[axis] if size > 1 and axis in cuts else slice(None)
+                    for axis, size in zip(leaf.axes, whole.shape, strict=True)
+                ),
+                ...,
+            ]
+
+        values = evaluate(step.value, order, read)
+        if fold:
+            along = order.index(fold.axis)
+            values = np.broadcast_to(values, [cut.stop - cut.start for cut in cuts.values()])
+            values = _tree(values, along, fold)
+            cuts[fold.axis] = slice(numbers[along], numbers[along] + 1)
+        target[tuple(cuts.values())] = values if ready else dtypes.canonical(values)
+
+    spread(run, list(itertools.product(*map(range, counts.values()))), 4)
+    return _tree(target, order.index(fold.axis), fold) if fold else target
+
+
+def _tree(values: Array, along: int, fold: Fold) -> Array:
+    """Combine neighbours in pairs until one is left. An odd one out moves up unchanged."""
+    combine = PRIMITIVES[fold.op].numpy
+    values = np.moveaxis(values, along, 0)
+    with np.errstate(all="ignore"):
+        while len(values) > 1:
+            pairs = combine(values[:-1:2], values[1::2])
+            values = np.concatenate([pairs, values[-1:]]) if len(values) % 2 else pairs
+    return np.moveaxis(values, 0, along)
+
+
+def _multiply(left: Array, right: Array, spread: Spread) -> Array:
+    """BLAS would fuse and reorder the sums."""
+    rows = left.reshape(math.prod(left.shape[:-1]), len(right))
+    result = np.zeros((len(rows), right.shape[1]), F32)
+    height = max(_BLOCK // max(right.shape[1], 1), 1)
+
+    def run(start: int) -> None:
+        sums = result[start : start + height]
+        terms = np.empty_like(sums)
+        with np.errstate(all="ignore"):
+            for column, row in zip(rows[start : start + height].T, right, strict=True):
+                sums += np.multiply(column[:, None], row, out=terms)
+
+    spread(run, range(0, len(rows), height), 1)
+    return result

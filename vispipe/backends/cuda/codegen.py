@@ -1,0 +1,164 @@
+"""Writes the only generated CUDA: an expression, as a function of one tile.
+
+Nothing of a config's text gets here. Tensors are numbered, and numbers are written as their bits.
+"""
+
+from typing import NamedTuple
+
+from vispipe.backends.cuda.driver import Kernel
+from vispipe.backends.cuda.records import Record, declarations
+from vispipe.base.dtypes import BOOL, NAMES, Array, DType
+from vispipe.base.errors import ConfigError
+from vispipe.expr.graph import BATCH, CHANNEL, PRIMITIVES, Expr, Fold, Leaf, leaves, nodes
+
+THREADS = 256
+MAX_GROUP = 32  # the tiles or steps that one launch of a reduction combines
+_WIDTH = 4
+_MAX_STAGED_BYTES = 32 << 10
+_MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
+
+
+class Tiling(NamedTuple):
+    """Which axes a thread's tile spans. It depends on no size other than that of a short axis."""
+
+    lane: str | None
+    runs: str | None  # a short axis, the reduced axis, or else the lanes' own
+    width: int
+    short: bool = False
+
+    @staticmethod
+    def choose(sizes: dict[str, int], reduced: str | None) -> "Tiling":
+        axes = [axis for axis in sizes if axis != BATCH]
+        candidate = CHANNEL if CHANNEL in axes else axes[-1] if axes else None
+        if len(axes) > 1 and candidate and 1 <= sizes[candidate] <= _WIDTH:
+            axes.remove(candidate)
+            if not reduced and sizes[candidate] > 1:
+                return Tiling(axes[-1], candidate, sizes[candidate], short=True)
+        lane = axes[-1] if axes else None
+        return Tiling(lane, reduced or lane, _WIDTH)
+
+
+class Compiled(NamedTuple):
+    kernel: Kernel
+    operands: list[Leaf]  # after the target, which is operand 0
+    lanes: int
+    rank: int
+    operand: Record
+    arguments: Record
+
+
+def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | None) -> Compiled:
+    operands = [leaf for leaf in leaves(value) if leaf.axes or leaf.value is None]
+    lanes = _lanes(value, operands, tiling, fold)
+    rank = max(len(set(axes) - {BATCH, tiling.runs if tiling.short else None}), 1)
+    operand = Record(
+        "Operand",
+        address="u64",
+        is_table="i32",
+        **dict.fromkeys(("row", "lane", "run", "step"), "i64"),
+        strides=("i64", rank),
+    )
+    arguments = Record(
+        "Tiles",
+        rows="u64",
+        length="i64",  # along the lanes
+        spread="i64",  # the lanes from one run to the next, if they share an axis
+        reduced_length="i64",
+        group="i32",
+        lanes_second="i32",
+        extents=("u32", rank),
+        reciprocals=("u64", rank),
+        operands=(operand, len(operands) + 1),
+    )
+    if arguments.size > _MAX_ARGUMENT_BYTES:
+        raise ConfigError(
+            f"a chain of stages reads {len(operands)} tensors, too many for one kernel"
+        )
+    constants = {"THREADS": THREADS, "LANES": lanes, "WIDTH": tiling.width, "RANK": rank}
+    constants |= {"CHANNELS": tiling.short, "MAX_GROUP": MAX_GROUP}
+    constants["ANY_NAN"] = not (fold or value.is_canonical())
+    name = "reduce" if fold else "map"
+    lines = [
+        declarations(constants, arguments) + '#include "cast.cuh"\n#include "tile.cuh"\n',
+        f"using Value = {NAMES[value.dtype]};",
+        "DEVICE void evaluate(const Tiles& args, const Cursor& at, Value (&tile)[WIDTH][LANES]) {",
+        *_body(value, operands, tiling, can_stage=fold is None),
+        "}",
+    ]
+    if fold:
+        combine = PRIMITIVES[fold.op].cuda.format("a", "b")
+        lines += [
+            f"constexpr bool ALONG_LANES = {int(fold.axis == tiling.lane)};",
+            f"DEVICE Value identity() {{ return {_literal(fold.identity)}; }}",
+            f"DEVICE Value combine(Value a, Value b) {{ return {combine}; }}",
+        ]
+    source = "\n".join([*lines, f'#include "{name}.cu"\n'])
+    return Compiled(Kernel(source, name, THREADS), operands, lanes, rank, operand, arguments)
+
+
+def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None) -> int:
+    """Enough for 16-byte accesses to the widest tensor that streams through, within reason."""
+    streamed = [leaf.dtype for leaf in operands if BATCH in leaf.axes and tiling.lane in leaf.axes]
+    if not (fold and streamed):
+        streamed.append(value.dtype)
+    lanes = min(max(16 // max(dtype.itemsize for dtype in streamed), 4), 8)
+    return 2 * lanes if fold and fold.axis == tiling.lane else lanes  # halves the shuffles
+
+
+def _stored(dtype: DType) -> str:
+    return "u8" if dtype == BOOL else NAMES[dtype]  # a caller's bool may hold any byte
+
+
+def _literal(value: Array) -> str:
+    bits = f"u{8 * value.itemsize}({value.view(f'u{value.itemsize}').item():#x}ull)"
+    return f"bit_cast<{NAMES[value.dtype]}>({bits})"
+
+
+def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) -> list[str]:
+    loads, steps, staged = {}, [], 0
+    names: dict[Expr, str] = {}
+    for node in nodes(value):
+        args, leaf = [names[arg] for arg in node.args], node.leaf
+        if leaf is None:
+            cast = f"cast<{NAMES[node.dtype]}>({{0}})"
+            text = (cast if node.op == "cast" else PRIMITIVES[node.op].cuda).format(*args)
+        elif leaf.value is not None and not leaf.axes:
+            text = _literal(leaf.value)
+        else:
+            number, kind = operands.index(leaf) + 1, _stored(leaf.dtype)
+            is_input = BATCH in leaf.axes and leaf.recipe is None
+            place = f"{'place_of_input' if is_input else 'place'}(args.operands[{number}], at)"
+            wide, long = tiling.runs in leaf.axes, tiling.lane in leaf.axes
+            channel = "c" if wide else "0"
+            if node.op == "lookup":
+                level = f"bit_cast<u8>({args[0]})"
+                size = 256 * tiling.width * leaf.dtype.itemsize
+                own = leaf.axes[:-1] in ((), (tiling.runs,) * tiling.short)
+                if can_stage and own and staged + size <= _MAX_STAGED_BYTES:
+                    staged += size
+                    loads[number] = (
+                        f"  __shared__ {kind} t{number}[{'WIDTH' if wide else 1}][256];\n"
+                        f"  stage(args.operands[{number}], t{number});"
+                    )
+                    text = f"t{number}[{channel}][{level}]"
+                else:
+                    loads[number] = f"  const Place t{number} = {place};"
+                    lane = "l < at.lanes[c] ? l : 0" if long else "0"
+                    run = "at.lanes[c] ? c : 0" if wide else "0"
+                    text = f"lookup<{kind}>(t{number}, {run}, {lane}, {level})"
+            else:
+                shape = f"[{'WIDTH' if wide else 1}][{'LANES' if long else 1}]"
+                loads[number] = f"  {kind} t{number}{shape};\n  load({place}, at, t{number});"
+                text = f"t{number}[{channel}][{'l' if long else 0}]"
+        names[node] = f"v{len(names)}"
+        steps.append(f"    const {NAMES[node.dtype]} {names[node]} = {text};")
+    return [
+        *loads.values(),
+        *["  __syncthreads();"] * (staged > 0),
+        "#pragma unroll",
+        "  for (i32 i = 0; i < WIDTH * LANES; i++) {",
+        "    const i32 c = i % WIDTH, l = i / WIDTH;",
+        *steps,
+        f"    tile[c][l] = {names[value]};",
+        "  }",
+    ]

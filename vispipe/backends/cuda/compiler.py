@@ -1,0 +1,96 @@
+"""Compiles CUDA source with NVRTC, which needs no GPU, and keeps the results on disk."""
+
+import hashlib
+import logging
+import os
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vispipe.base.errors import DeviceError
+from vispipe.base.resources import KERNELS
+
+_log = logging.getLogger("vispipe")
+# The numeric contract. CuPy's own compile step would add -ftz=true after these.
+OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
+_MAX_CACHED_FILES = 2048
+
+
+@cache
+def headers() -> dict[str, str]:
+    return {path.name: path.read_text("utf-8") for path in sorted(KERNELS.glob("*.cu*"))}
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("VISPIPE_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vispipe")
+
+
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except Exception as error:  # a missing library surfaces as several kinds
+        raise DeviceError(f"NVRTC, the CUDA compiler, cannot be loaded ({error})") from None
+    return major, minor
+
+
+def cubin(source: str, arch: int) -> bytes:
+    """Machine code for compute capability `arch`, such as 90."""
+    identity = repr((nvrtc_version(), OPTIONS, arch, headers(), source))
+    path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.cubin"
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        stored = b""
+    # A digest leads the file, since the driver may crash on a damaged image.
+    if stored[:32] == hashlib.sha256(stored[32:]).digest():
+        return stored[32:]
+    code = compile_source(source, arch)
+    try:
+        _publish(path, hashlib.sha256(code).digest() + code)
+    except OSError as error:
+        _log.info("compiled kernels are not cached: %s", error)
+    return code
+
+
+def _publish(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".part", delete=False) as file:
+        file.write(content)
+    os.replace(file.name, path)
+    files = list(path.parent.glob("*.cubin"))
+    if len(files) > _MAX_CACHED_FILES:
+        for old in sorted(files, key=os.path.getmtime)[: len(files) // 2]:
+            old.unlink(missing_ok=True)
+
+
+def compile_source(source: str, arch: int) -> bytes:
+    from cuda.bindings import nvrtc
+
+    def checked(status: Any, *values: Any) -> Any:
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise DeviceError(f"NVRTC failed: {status.name}")
+        return values[0] if values else None
+
+    names, texts = ([text.encode() for text in part] for part in (headers(), headers().values()))
+    program = checked(
+        *nvrtc.nvrtcCreateProgram(source.encode(), b"vispipe", len(names), texts, names)
+    )
+    try:
+        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{arch}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            text = log.decode(errors="replace").strip("\0\n")
+            raise DeviceError(f"NVRTC cannot compile for sm_{arch}: {text}")
+        code = bytearray(checked(*nvrtc.nvrtcGetCUBINSize(program)))
+        checked(*nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

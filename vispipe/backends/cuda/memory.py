@@ -1,0 +1,129 @@
+"""A pipeline's working memory: counted against its caps, and handed out from reusable blocks."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vispipe.backends.cuda.driver import Driver, Memory
+from vispipe.backends.cuda.records import aligned
+from vispipe.base.errors import DeviceError
+
+_IDLE_BYTES = 1 << 30  # a larger block is freed once batches stop needing it
+
+
+class _Claim:
+    """Keeps a block alive, and counted."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+
+
+class Ledger:
+    """Device or pinned memory under a cap. `reclaim` frees what no batch is using."""
+
+    def __init__(
+        self,
+        allocate: Callable[[int], Memory],
+        cap: int | None,
+        name: str,
+        reclaim: Callable[[], None],
+    ) -> None:
+        self._allocate, self._cap, self._name, self._reclaim = allocate, cap, name, reclaim
+        self._claims: weakref.WeakSet[_Claim] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    @property
+    def size(self) -> int:
+        with self._lock:
+            return sum(claim.memory.size for claim in self._claims)
+
+    def allocate(self, size: int, spare: int = 0) -> Memory:
+        """`spare` bytes more are taken if there is plenty of room."""
+        with self._lock:
+            if self._cap is not None:
+                if self.size + size > self._cap:
+                    self._reclaim()
+                if (room := self._cap - self.size - size) < 0:
+                    raise DeviceError(
+                        f"out of memory: {size:,} more bytes would exceed {self._name} = "
+                        f"{self._cap:,}; raise it, or use smaller batches"
+                    )
+                spare = min(spare, room // 16)
+            try:
+                memory = self._allocate(size + spare)
+            except DeviceError:
+                self._reclaim()
+                memory = self._allocate(size)
+            self._claims.add(claim := _Claim(memory))
+            return Memory(memory.address, memory.size, claim)
+
+
+class Arena:
+    """Hands out memory by moving a mark. After a few batches it is one block that never changes."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._allocate = ledger.allocate
+        self._blocks: list[Memory] = []
+        self._mark = 0
+        self._wanted = 0
+        self.taken = 0
+
+    def take(self, size: int) -> int:
+        size = aligned(max(size, 1), 256)
+        self.taken += size
+        if not self._blocks or self._mark + size > self._blocks[-1].size:
+            if self._mark == 0:
+                self._blocks.clear()
+            # Batches vary, and allocating is slow: pinned memory takes a millisecond a megabyte.
+            wanted = max(size, self._wanted)
+            self._blocks.append(
+                self._allocate(size, wanted - size + min(wanted // 4, 64 << 20) + (1 << 20))
+            )
+            self._mark = self._wanted = 0
+        self._mark += size
+        return self._blocks[-1].address + self._mark - size
+
+    def free(self) -> None:
+        self._blocks.clear()
+
+    def rewind(self) -> None:
+        """Only when the GPU has finished with everything taken."""
+        if not self.taken:
+            return
+        sizes = [block.size for block in self._blocks]
+        if len(sizes) > 1 or sum(sizes) > _IDLE_BYTES >= 2 * self.taken:
+            self._blocks, self._wanted = [], self.taken
+        self._mark = self.taken = 0
+
+
+class Scratch:
+    """The one block in which all of a pipeline's batches decode and resize, in turn."""
+
+    def __init__(self, driver: Driver, ledger: Ledger, limit: int) -> None:
+        self._driver, self._ledger, self._limit = driver, ledger, limit
+        self._memory: Memory | None = None
+        self._free: Any = None
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def lease(self, size: int, stream: Any) -> Iterator[int]:
+        """The memory is for work that is queued on `stream` within the block."""
+        with self._lock:
+            if self._memory is None or self._memory.size < size:
+                self.release()
+                self._memory = self._ledger.allocate(
+                    size, max(min(size // 4, self._limit - size), 0)
+                )
+            elif self._free is not None:
+                stream.wait_event(self._free)
+            try:
+                yield self._memory.address
+            finally:
+                self._free = self._driver.record(stream)
+
+    def release(self) -> None:
+        if self._free is not None:
+            self._free.synchronize()
+        self._memory = self._free = None

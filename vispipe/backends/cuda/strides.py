@@ -1,0 +1,109 @@
+"""Lays a step's tensors out as the dimensions and strides that kernels/tile.cuh walks."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from vispipe.backends.cuda.codegen import THREADS, Tiling
+from vispipe.backends.cuda.records import blocks_for
+from vispipe.base.errors import InputError
+from vispipe.expr.graph import BATCH
+from vispipe.expr.program import Shape
+
+_CACHE_LINE = 128
+_MAX_EXTENT = 1 << 31  # twice a remainder must fit 32 bits
+# An operand's axes, shape and strides.
+Spacing = tuple[tuple[str, ...], Shape, tuple[int, ...]]
+
+
+class Launch(NamedTuple):
+    """What a launch shares with every other of the same shapes and strides."""
+
+    blocks: int
+    header: tuple[int, ...]
+    fields: list[tuple[int, ...]]  # for each spacing, those of an Operand from `row` on
+
+
+@lru_cache(maxsize=256)
+def lay_out(
+    shape: tuple[tuple[str, int], ...],
+    tiling: Tiling,
+    lanes: int,
+    rank: int,
+    reduced: str | None,
+    group: int,
+    spacings: tuple[Spacing, ...],
+) -> Launch:
+    """Orders the dimensions that threads count through, fastest first. The target leads."""
+    sizes = dict(shape)
+
+    def along(axis: str | None) -> list[int]:
+        """Each operand's stride. Broadcasting is a stride of zero."""
+        return [
+            strides[axes.index(axis)] if axis in axes and own[axes.index(axis)] > 1 else 0
+            for axes, own, strides in spacings
+        ]
+
+    # Neighbours that every operand walks evenly become one dimension, for fewer divisions.
+    dimensions = [(sizes[tiling.lane] if tiling.lane else 1, along(tiling.lane))]
+    for axis in reversed(sizes):
+        if axis not in (BATCH, tiling.lane, tiling.runs) and sizes[axis] > 1:
+            extent, strides = dimensions[-1]
+            can_merge = extent > 1 and (len(dimensions) > 1 or tiling.lane != reduced)
+            can_merge &= len(dimensions) == 1 or extent * sizes[axis] <= _MAX_EXTENT
+            if can_merge and along(axis) == [extent * stride for stride in strides]:
+                dimensions[-1] = extent * sizes[axis], strides
+            else:
+                dimensions.append((sizes[axis], along(axis)))
+
+    length, lane = dimensions[0]
+    tiles, tile_strides = blocks_for(length, lanes), [lanes * stride for stride in lane]
+    spread, run = 0, along(tiling.runs)
+    if tiling.runs == tiling.lane:
+        tiles = blocks_for(tiles, tiling.width * group) * group
+        spread = tiles * lanes
+        run = [spread * stride for stride in lane]
+        if reduced:  # the target has one element for each group of tiles
+            tile_strides[0], run[0] = lane[0], tiles // group * lane[0]
+    dimensions[0] = tiles, tile_strides
+    if quick := not reduced and _quicker_dimension(dimensions, lane):
+        dimensions.insert(0, dimensions.pop(quick))
+    step = [0] * len(spacings)
+    dimensions += [(1, step)] * (rank - len(dimensions))
+    if reduced and reduced != tiling.lane:
+        step = run
+        strides = [step[0], *(group * stride for stride in step[1:])]
+        dimensions[-1] = blocks_for(sizes[reduced], group), strides
+
+    rows, extents = sizes.get(BATCH, 1), [extent for extent, _ in dimensions]
+    if max(extents) > _MAX_EXTENT:
+        raise InputError(f"on the GPU, an axis other than the last is limited to {_MAX_EXTENT:,}")
+    reciprocals = [(2**64 - 1) // extent for extent in extents]
+    fields = zip(along(BATCH), lane, run, step, *(s for _, s in dimensions), strict=True)
+    return Launch(
+        blocks_for(rows * math.prod(extents), THREADS),
+        (
+            rows,
+            length,
+            spread,
+            sizes[reduced] if reduced else 0,
+            group,
+            bool(quick),
+            *extents,
+            *reciprocals,
+        ),
+        list(fields),
+    )
+
+
+def _quicker_dimension(dimensions: list[tuple[int, list[int]]], lane: list[int]) -> int:
+    """In a transposition, the dimension along which the input is dense; otherwise 0.
+
+    With it first, a warp reads whole cache lines, and still writes 16 bytes at a time.
+    """
+    widest = max(range(len(lane)), key=lambda operand: abs(lane[operand]))
+    if abs(lane[widest]) >= _CACHE_LINE:
+        for number, (extent, strides) in enumerate(dimensions):
+            if number and extent >= 8 and 0 < abs(strides[widest]) <= 8:
+                return number
+    return 0

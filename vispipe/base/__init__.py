@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, types, files, threads and the checker of tables."""

@@ -1,0 +1,72 @@
+"""Checks a TOML table against a function's signature, which is its schema."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, Literal, get_args, get_origin
+
+import msgspec
+
+from vispipe.base.errors import ConfigError, unknown
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Prefix errors with the file, stage or key that they concern."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
+
+
+def squash(word: str) -> str:
+    """One form for `hard_sigmoid`, `HardSigmoid` and `hard-sigmoid`."""
+    return re.sub("[-_ ]", "", word.lower())
+
+
+@cache
+def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The keyword-only parameters by their keys. `else_` stands for `else`."""
+    found = inspect.signature(function, eval_str=True).parameters.values()
+    return {p.name.rstrip("_"): p for p in found if p.kind is p.KEYWORD_ONLY}
+
+
+def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The keyword arguments that `table` gives `function`. Keys in `also` are the caller's."""
+    if not isinstance(table, Mapping):
+        raise ConfigError(f"expected a table, got {table!r}")
+    known = parameters(function)
+    for key in table:
+        if key not in known and key not in also:
+            raise unknown("key", key, [*known, *also])
+    arguments = {}
+    for key, parameter in known.items():
+        if table.get(key) is not None:
+            with located(f"key {key!r}"):
+                arguments[parameter.name] = convert(table[key], parameter.annotation)
+        elif parameter.default is parameter.empty:
+            raise ConfigError(f"key {key!r} is required")
+    return arguments
+
+
+def choices(annotation: Any) -> tuple[str, ...]:
+    """The words of a `Literal`, optional or not."""
+    options = (annotation, *get_args(annotation))
+    return next((get_args(option) for option in options if get_origin(option) is Literal), ())
+
+
+def convert(value: Any, annotation: Any) -> Any:
+    if words := choices(annotation):
+        for word in words:
+            if isinstance(value, str) and squash(word) == squash(value):
+                return word
+        raise unknown("value", value, words)
+    if hasattr(value, "tolist") and annotation is not Any:  # NumPy values in a config from Python
+        value = value.tolist()
+    try:
+        return msgspec.convert(value, annotation)
+    except msgspec.ValidationError as error:
+        message = str(error).replace("`", "").replace(" | null", "").replace(" - at $", " at ")
+        raise ConfigError(message[0].lower() + message[1:]) from None

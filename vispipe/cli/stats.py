@@ -1,0 +1,181 @@
+"""`vispipe stats`."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from vispipe.base.errors import ConfigError, Error, InputError
+from vispipe.cli import terminal
+from vispipe.cli.options import BatchSize, ConfigName, Device, Json
+from vispipe.config.text import inline
+
+if TYPE_CHECKING:
+    from vispipe.tools.survey.passes import Survey
+    from vispipe.tools.survey.place import Place
+
+app = typer.Typer()
+_MAX_PERCENTILES = 16
+_SHOWN_AT_EACH_END = 8
+
+
+@app.command()
+def stats(
+    config: ConfigName,
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Files, folders, archives and URLs.")
+    ],
+    axis: Annotated[
+        str | None,
+        typer.Option(help="Give figures for each place along it: channel, column, ... or none."),
+    ] = None,
+    after: Annotated[
+        int | None, typer.Option(metavar="N", help="Measure after stage number N.")
+    ] = None,
+    percentiles: Annotated[str, typer.Option(help="From 0 to 100, with commas.")] = "1,50,99",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write the config with the new normalize stage."),
+    ] = None,
+    bounds: Annotated[
+        Path | None,
+        typer.Option(help="Write the outermost percentiles, for clip, to a .safetensors file."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace these files.")] = False,
+    device: Device = "auto",
+    batch_size: BatchSize = 64,
+    as_json: Json = False,
+) -> None:
+    """Measure a data set, and write a normalize stage and clip bounds for it.
+
+    By default it measures what the config's normalize receives or, if it has none, its result.
+    Exits with 0 if every input succeeded, 1 if some failed, and 2 if it could not run.
+    """
+    from vispipe.config.reader import load
+    from vispipe.tools.survey import advice
+    from vispipe.tools.survey.place import Place
+
+    wanted = _percentiles(percentiles)
+    if bounds and (bounds.suffix.lower() != ".safetensors" or len(wanted) < 2):
+        raise ConfigError("--bounds needs a name that ends in .safetensors, and two percentiles")
+    for path in filter(None, (output, bounds)):
+        _check_target(path, overwrite)
+    found = _survey(Place(load(config), after, axis), inputs, wanted, device, batch_size)
+
+    stage, notes, clip = advice.normalize_stage(found), advice.notes(found), None
+    if bounds:
+        folder = (output or Path(config)).parent
+        clip = advice.clipping(found, advice.path_from(folder, bounds))
+    if as_json:
+        print(json.dumps(found.as_json() | {"normalize": stage, "clip": clip, "notes": notes}))
+    else:
+        _show_figures(found)
+        _show_stages(found, stage, clip)
+    for note in notes:
+        terminal.say(f"note: {note}", "yellow")
+    if bounds:
+        _write(bounds, advice.bounds_file(found))
+    if output:
+        if stage is None:
+            raise Error(f"{output} is not written, since there is no stage to put in it")
+        text = advice.normalizing_config(found, stage, output.parent)
+        _write(output, text.encode(errors="backslashreplace"))
+    raise typer.Exit(1 if found.outcome.failed else 0)
+
+
+def _percentiles(text: str) -> list[float]:
+    try:
+        numbers = sorted({float(word) for word in text.split(",")})
+    except ValueError:
+        numbers = []
+    if not 0 < len(numbers) <= _MAX_PERCENTILES or not all(0 <= n <= 100 for n in numbers):
+        raise ConfigError(
+            f"--percentiles takes up to {_MAX_PERCENTILES} numbers from 0 to 100, "
+            f"such as 0.1,50,99.9, not {text!r}"
+        )
+    return numbers
+
+
+def _check_target(path: Path, overwrite: bool) -> None:
+    """Before the long work, and not after it."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ConfigError(f"cannot write {path}: it must be a file in a folder that exists")
+    if path.exists() and not overwrite:
+        raise ConfigError(f"{path} already exists; --overwrite replaces it")
+
+
+def _write(path: Path, content: bytes) -> None:
+    part = path.with_name(f".{path.name}.part")  # a full disk must not cost the earlier file
+    try:
+        part.write_bytes(content)
+        part.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            part.unlink()
+        raise Error(f"cannot write {path}: {error.strerror}") from None
+    terminal.say(f"Wrote {path}")
+
+
+def _survey(
+    place: "Place", inputs: list[str], percentiles: list[float], device: str, batch_size: int
+) -> "Survey":
+    from vispipe.sources import archives, search
+    from vispipe.sources import entries as reading
+    from vispipe.tools.survey.passes import survey
+
+    tensors = place.config.input.kind == "tensor"
+    files = search.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
+    total = None if any(map(archives.is_archive, files)) else len(files)
+    with terminal.progress("Measuring", total) as update:
+
+        def entries() -> Iterable[tuple[str, Any]]:
+            update(completed=0)
+            return reading.entries(files, search.suffixes_of(tensors))
+
+        found = survey(place, entries, percentiles, device, batch_size, lambda n: update(advance=n))
+    outcome = found.outcome
+    for error in outcome.errors:
+        terminal.say(f"failed: {error}", "red")
+    if outcome.failed > len(outcome.errors):
+        terminal.say(f"and {outcome.failed - len(outcome.errors):,} more")
+    if not len(found.count):
+        raise InputError("no input gave any value to measure")
+    return found
+
+
+def _show_figures(found: "Survey") -> None:
+    place, outcome = found.place, found.outcome
+    columns = {"Mean": found.mean, "Std": found.std, "Min": found.min}
+    columns |= {f"{percentile:g}%": own for percentile, own in found.percentiles.items()}
+    columns |= {"Max": found.max}
+    groups, label = len(found.count), "All" if place.axis == "none" else place.axis.capitalize()
+    shown = [n for n in range(groups) if min(n, groups - 1 - n) < _SHOWN_AT_EACH_END]
+    rows = [[label, *columns]]
+    rows += [[str(n), *(f"{column[n]:.7g}" for column in columns.values())] for n in shown]
+    # Not a table of the terminal's width, which would fold the numbers.
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    if len(shown) < groups:
+        lines.insert(1 + _SHOWN_AT_EACH_END, "...".rjust(widths[0]))
+    print(f"Measured {place}: {found.count.sum():,} from {outcome.succeeded:,} input(s)\n")
+    print(*lines, "", sep="\n")
+    if errors := [error for error in found.percentile_error if error > 0]:
+        print(f"Percentiles are within {max(errors):.3g} of the true ones.\n")
+
+
+def _show_stages(
+    found: "Survey", stage: dict[str, Any] | None, clip: dict[str, Any] | None
+) -> None:
+    place, lines = found.place, []
+    if stage:
+        position = f"in place of {place.replaces.place}" if place.replaces else place.position
+        lines += [f"To normalize, put this {position}:", f"  {inline(stage)},"]
+    if clip:
+        position = place.position + ", ahead of any new normalize" * (not place.replaces)
+        lines += ["", f"To clip, put this {position}:", f"  {inline(clip['stage'])},"]
+        lines += ["and these under [tensors]:"]
+        lines += [f"  {name} = {inline(tensor)}" for name, tensor in clip["tensors"].items()]
+    print(*map(terminal.plain, lines), sep="\n")

@@ -1,0 +1,1 @@
+"""Reading and writing configs, and their JSON Schema."""

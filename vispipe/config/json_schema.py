@@ -1,0 +1,140 @@
+"""A JSON Schema for configs, from the signatures and docstrings that define them."""
+
+import inspect
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from vispipe.base import dtypes
+from vispipe.base.schema import choices, parameters, squash
+from vispipe.config import reader as config
+from vispipe.config.extras import EXTRAS
+from vispipe.config.model import Input, Output
+from vispipe.expr.graph import CHANNEL, COLUMN, FEATURE, ROW
+from vispipe.stages import STAGES, Stage, registry, values
+from vispipe.stages.sizes import RULES
+
+Schema = dict[str, Any]
+_TEXT: Schema = {"type": "string"}
+_TYPE: Schema = {"$ref": "#/definitions/type"}
+_IN_EVERY_STAGE = {
+    "from": "A saved value to start from, in place of the previous stage's result.",
+    "save": "A name under which later stages can use this one's result.",
+}
+
+
+def text() -> str:
+    return json.dumps(build(), indent=1) + "\n"
+
+
+def build() -> Schema:
+    """In draft 7, and with alternatives in place of conditions, since editors complete those."""
+    policy = _table(Input, alpha=_alpha())
+    kinds = {"type": "object", "additionalProperties": {"enum": list(EXTRAS)}}
+    stage = {"anyOf": [{"$ref": f"#/definitions/stage.{name}"} for name in STAGES]}
+    tensor = _table(config._tensor, dtype=_TYPE, file=_TEXT)
+    root = _table(
+        config._config,
+        version={"enum": [config.VERSION]},
+        stages={"type": "array", "items": stage, "maxItems": config.MAX_STAGES},
+        input=policy,
+        tensors={"type": "object", "additionalProperties": tensor},
+        output=_table(Output, dtype=_TYPE, extra=kinds),
+    )
+    definitions = {"type": _words(dtypes.TYPES, dtypes.SYNONYMS, separators="")}
+    definitions |= {f"stage.{name}": _stage(own) for name, own in STAGES.items()}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        **root,
+        "definitions": definitions,
+    }
+
+
+def _stage(stage: Stage) -> Schema:
+    schema = _table(stage.function, **_checked_by_the_stage(stage.name))
+    if "axis" in stage.keys:
+        schema["properties"]["axis"]["examples"] = [CHANNEL, ROW, COLUMN, FEATURE]
+    synonyms = [word for word, own in registry.SPELLINGS.items() if own is stage]
+    op = _words([stage.name], synonyms)
+    op["anyOf"][0]["description"] = stage.doc  # shown beside the word, as it is completed
+    common = {key: _TEXT | {"description": doc} for key, doc in _IN_EVERY_STAGE.items()}
+    schema["properties"] = {"op": op, **schema["properties"], **common}
+    return schema | {"required": ["op", *schema.get("required", [])]}
+
+
+def _checked_by_the_stage(name: str) -> dict[str, Schema]:
+    """Keys whose signature says less than the stage asks of them."""
+    operand = _annotated(registry.Operand)
+    tests = dict.fromkeys(values.COMPARISONS, operand) | {"of": _TEXT}
+    comparison = {"type": "object", "properties": tests, "additionalProperties": False}
+    known: dict[str, dict[str, Schema]] = {
+        "cast": {"to": _TYPE},
+        "resize": {"rule": {"enum": list(RULES)}},
+        "select": {"mask": {"anyOf": [operand, comparison]}},
+    }
+    return known.get(name, {})
+
+
+def _alpha() -> Schema:
+    forms = _annotated(parameters(Input)["alpha"].annotation)["anyOf"]
+    return {"anyOf": [_words(["drop"], separators=""), *(f for f in forms if f != _TEXT)]}
+
+
+def _table(function: Callable[..., Any], **exact: Schema) -> Schema:
+    """For the table that `bind` would check against this signature. `exact` overrides keys."""
+    doc, known, properties = inspect.getdoc(function) or "", parameters(function), {}
+    for key, parameter in known.items():
+        own = exact.get(key) or _annotated(parameter.annotation)
+        own = {"allOf": [own]} if "$ref" in own else dict(own)  # a reference hides its neighbours
+        if about := _sentences_on(key, doc):
+            own["description"] = about
+        default = parameter.default
+        if isinstance(default, int | str) or (
+            isinstance(default, float) and math.isfinite(default)
+        ):
+            own["default"] = default
+        properties[key] = own
+    schema = {"description": doc, "type": "object", "properties": properties}
+    if required := [key for key, own in known.items() if own.default is own.empty]:
+        schema["required"] = required
+    return schema | {"additionalProperties": False}
+
+
+def _sentences_on(key: str, doc: str) -> str:
+    sentences = re.split(r"(?<=\.) (?=[A-Z`])", " ".join(doc.split()))
+    return " ".join(own for own in sentences if re.search(rf"`(?:[^` ][^`]*\W)?{key}\b[^`]*`", own))
+
+
+def _annotated(annotation: Any) -> Schema:
+    words = choices(annotation)
+    return _words(words) if words else _for_toml(msgspec.json.schema(annotation))
+
+
+def _for_toml(schema: Schema) -> Schema:
+    """Without null, which TOML lacks, and with tuples as draft 7 writes them."""
+    if "anyOf" in schema:
+        forms = [_for_toml(form) for form in schema["anyOf"] if form != {"type": "null"}]
+        if len(forms) > 1 and all(list(form) == ["type"] for form in forms):
+            return {"type": sorted(form["type"] for form in forms)}
+        return forms[0] if len(forms) == 1 else {"anyOf": forms}
+    if "prefixItems" in schema:
+        schema["items"] = schema.pop("prefixItems")
+    return schema
+
+
+def _words(
+    usual: Iterable[str], synonyms: Iterable[str] = (), separators: str = "[-_ ]*"
+) -> Schema:
+    """The usual words are offered. Synonyms and any letter case are accepted too."""
+
+    def spelling(word: str) -> str:
+        letters = squash(word) if separators else word
+        return separators.join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in letters)
+
+    forms = "|".join(dict.fromkeys(map(spelling, [*usual, *synonyms])))
+    pattern = f"^{separators}({forms}){separators}$"
+    return {"anyOf": [{"enum": list(usual)}, _TEXT | {"pattern": pattern}]}

@@ -1,0 +1,80 @@
+"""A config's parts, as they are once it has been read."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from vispipe import stages
+from vispipe.base import dtypes
+from vispipe.base.dtypes import Array, DType
+from vispipe.expr.graph import CHANNEL, COLUMN, ROW
+from vispipe.stages.geometry import Level
+
+
+@dataclass(frozen=True, kw_only=True)
+class Input:
+    """What the inputs are, and how images are decoded.
+
+    `kind` is image files, or tensors of any type. `axes` names a tensor's axes. `orientation` turns
+    an image as its metadata says. `alpha` is "drop", or a colour to lay the image on. `max_pixels`
+    is the largest image, before or after a resize.
+    """
+
+    kind: Literal["image", "tensor"] = "image"
+    axes: tuple[str, ...] | None = None
+    orientation: bool = True
+    alpha: str | tuple[Level, Level, Level] = "drop"
+    max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
+
+    @property
+    def item_axes(self) -> tuple[str, ...]:
+        return (ROW, COLUMN, CHANNEL) if self.axes is None else self.axes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """The outputs.
+
+    `name` is the main output's key, and `dtype` its type. `layout` moves the channel axis to the
+    front or the back. `extra` adds outputs such as sizes and masks, each by its name and kind.
+    """
+
+    name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
+    layout: Literal["chw", "hwc"] | None = None
+    dtype: str = "bf16"
+    extra: dict[str, str] = field(default_factory=dict)
+
+
+class DeclaredTensor(NamedTuple):
+    """With no `value`, it is passed with each call."""
+
+    axes: tuple[str, ...]
+    dtype: DType | None
+    value: Array | None
+
+
+class StageCall(NamedTuple):
+    """One entry of `stages`."""
+
+    place: str
+    stage: stages.Stage
+    arguments: dict[str, Any]
+    start: str | None
+    save: str | None
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str
+    input: Input
+    tensors: dict[str, DeclaredTensor]
+    calls: list[StageCall]
+    output: Output
+    fused: bool = True  # otherwise each stage's result goes to memory, so that it can be timed
+
+    def with_dtype(self, given: Any) -> "Config":
+        """With another output type, unless that is None."""
+        if given is None:
+            return self
+        return replace(self, output=replace(self.output, dtype=dtypes.NAMES[dtypes.named(given)]))

@@ -1,0 +1,207 @@
+"""Reads a config and checks its form. What the stages mean is checked when it becomes a Plan."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vispipe import stages
+from vispipe.base import dtypes, resources, tensor_files
+from vispipe.base.errors import ConfigError, InputError, shape_text, unknown
+from vispipe.base.schema import bind, convert, located
+from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
+from vispipe.expr.graph import BATCH
+from vispipe.stages.registry import literal
+
+VERSION = 1
+MAX_RANK = 6
+MAX_STAGES = 128
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load(source: ConfigSource, name: str = "config") -> Config:
+    """From a preset's name, a path, or a mapping, which errors then call `name`."""
+    if isinstance(source, Mapping):
+        folder, table = Path(), source
+    elif isinstance(source, str | os.PathLike):
+        name, (folder, table) = os.fspath(source), read_table(source)
+    else:
+        raise ConfigError(f"a config is a preset's name, a path or a mapping, not {source!r}")
+    with located(name):
+        return _config(name, folder, **bind(_config, table))
+
+
+def read_table(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
+    """The folder of a preset or a file, and its content, unchecked."""
+    path = _find(source)
+    with located(os.fspath(source)):
+        return path.parent, _read(path)
+
+
+def load_standalone(name: str) -> Config:
+    """A config that needs nothing but its input files."""
+    config = load(name)
+    for key, tensor in config.tensors.items():
+        if tensor.value is None:
+            raise ConfigError(
+                f"{name}: tensor {key!r} has no 'file' or 'values', and only Python can pass one"
+            )
+    return config
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(error.strerror) from None
+    except UnicodeDecodeError:
+        raise ConfigError("not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        # Quoting shows what an editor hides, such as a no-break space.
+        place = re.search(r"at line (\d+), column (\d+)", str(error))
+        rest = place and text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:40]
+        raise ConfigError(f"not valid TOML: {error}" + (f": {rest!r}" if rest else "")) from None
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    presets, path = resources.presets(), Path(source)
+    if isinstance(source, str) and source.lower() in presets:
+        return presets[source.lower()]
+    if len(path.parts) == 1 and not path.suffix and not path.is_file():
+        raise unknown("preset", os.fspath(source), presets)
+    return path
+
+
+def _config(
+    name: str,
+    folder: Path,
+    *,
+    version: int = VERSION,
+    stages: list[Any],
+    input: Any = None,
+    tensors: dict[str, Any] | None = None,
+    output: Any = None,
+) -> Config:
+    """A vispipe config.
+
+    `version` is the format's. `stages` run in order, geometry first. `tensors` declares operands
+    by name.
+    """
+    if version != VERSION:
+        raise ConfigError(f"version {version} is not known; this vispipe reads version {VERSION}")
+    if len(stages) > MAX_STAGES:
+        raise ConfigError(f"it has {len(stages)} stages; the limit is {MAX_STAGES}")
+    with located("[input]"):
+        policy = _input(input or {})
+    with located("[output]"):
+        result = Output(**bind(Output, output or {}))
+        with located("key 'dtype'"):
+            dtypes.parse(result.dtype)
+        if result.name == "__metadata__":
+            raise ConfigError("key 'name': safetensors reserves '__metadata__'")
+    declared = {}
+    for key, table in (tensors or {}).items():
+        with located(f"tensor {key!r}"):
+            declared[_name(key)] = _tensor(folder, **bind(_tensor, table))
+    calls = [_call(number, table) for number, table in enumerate(stages, 1)]
+    return Config(name, policy, declared, calls, result)
+
+
+def _name(name: str) -> str:
+    if name == "x":
+        raise ConfigError("the name 'x' is taken by the current value")
+    return name
+
+
+def _check_axes(axes: tuple[str, ...]) -> None:
+    if len(set(axes)) < len(axes) or not all(axis.isidentifier() for axis in axes):
+        raise ConfigError("key 'axes': expected distinct names of letters, digits and underscores")
+    if BATCH in axes[1:]:
+        raise ConfigError("key 'axes': 'batch' must come first")
+    if len(set(axes) - {BATCH}) > MAX_RANK:
+        raise ConfigError(f"key 'axes': at most {MAX_RANK} axes are supported")
+
+
+def _input(table: Any) -> Input:
+    given = bind(Input, table)
+    policy = Input(**given)
+    if policy.kind == "tensor":
+        if policy.axes is None:
+            raise ConfigError("key 'axes' is required with kind = \"tensor\"")
+        _check_axes(policy.axes)
+        if extra := sorted(set(given) - {"kind", "axes"}):
+            raise ConfigError(f"key {extra[0]!r} applies to images, not tensors")
+    elif policy.axes is not None:
+        raise ConfigError("key 'axes' needs kind = \"tensor\"")
+    if isinstance(policy.alpha, str) and policy.alpha.lower() != "drop":
+        raise ConfigError("key 'alpha': expected \"drop\" or a colour such as [255, 255, 255]")
+    return policy
+
+
+def _tensor(
+    folder: Path,
+    *,
+    axes: tuple[str, ...],
+    dtype: str | None = None,
+    values: Any = None,
+    file: Any = None,
+    key: str | None = None,
+) -> DeclaredTensor:
+    """An operand that is stored or, with neither values nor a file, passed with each call.
+
+    `axes` names its axes in order. `dtype` is the type that it is cast to. `values` are nested
+    lists. `file` is a .npy or .safetensors file, relative to the config. `key` picks one of the
+    file's tensors.
+    """
+    _check_axes(axes)
+    with located("key 'dtype'"):
+        declared = None if dtype is None else dtypes.parse(dtype)
+    if key is not None and file is None:
+        raise ConfigError("key 'key' names a tensor in a 'file'")
+    if file is None and values is None:
+        return DeclaredTensor(axes, declared, None)
+    if file is not None and values is not None:
+        raise ConfigError("give the key 'file' or the key 'values', not both")
+    if BATCH in axes:
+        raise ConfigError("a tensor with a 'batch' axis is passed with each call, not stored")
+    if file is None:
+        with located("key 'values'"):
+            value = literal(values)
+    else:
+        with located("key 'file'"):
+            path = folder / (file if isinstance(file, os.PathLike) else convert(file, str))
+        try:
+            value = tensor_files.read(path, key, declared)
+        except InputError as error:
+            raise ConfigError(f"{path}: {error}") from None
+    if value.ndim != len(axes):
+        raise ConfigError(f"shape {shape_text(value.shape)} does not suit axes {shape_text(axes)}")
+    if declared is not None:
+        if (
+            declared != dtypes.BOOL
+            and not dtypes.is_float(declared)
+            and not dtypes.fits(value, declared)
+        ):
+            raise ConfigError(f"its values do not fit {dtypes.NAMES[declared]}")
+        value = dtypes.cast(value, declared)
+    return DeclaredTensor(axes, value.dtype, np.asarray(value, order="C"))
+
+
+def _call(number: int, table: Any) -> StageCall:
+    with located(f"stage {number}"):
+        if not isinstance(table, Mapping) or not isinstance(table.get("op"), str):
+            raise ConfigError('expected a table with an op, such as { op = "relu" }')
+        stage = stages.find(table["op"])
+    place = f"stage {number} ({stage.name})"
+    with located(place):
+        arguments = bind(stage.function, table, also=("op", "from", "save"))
+        with located("key 'from'"):
+            start = convert(table.get("from"), str | None)
+        with located("key 'save'"):
+            save = convert(table.get("save"), str | None)
+            return StageCall(place, stage, arguments, start, save and _name(save))

@@ -1,0 +1,1 @@
+"""Value expressions, their meaning, and the programs that they compile to."""

@@ -1,0 +1,53 @@
+"""The meaning of an expression, in NumPy. It fills tables and is the CPU back end's core."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import Array
+from vispipe.expr.graph import PRIMITIVES, Expr, Leaf, nodes
+
+# The last axis of a lookup's table. Not an identifier, so no config can name it.
+LEVEL = "8-bit level"
+
+
+def align(array: Array, axes: Sequence[str], order: Sequence[str]) -> Array:
+    """A view of `array` with its axes in `order`, of size one where it lacks them."""
+    moved = array.transpose([axes.index(axis) for axis in order if axis in axes])
+    return np.asarray(moved[tuple(slice(None) if axis in axes else None for axis in order)])
+
+
+def stored(leaf: Leaf) -> Array:
+    assert leaf.value is not None
+    return leaf.value
+
+
+def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = stored) -> Array:
+    """The values with their axes in `order`; those that they do not vary along have size one."""
+    schedule = list(nodes(root))
+    last_reader = {arg: node for node in schedule for arg in node.args}
+    values: dict[Expr, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in schedule:
+            args = [values[arg] for arg in node.args]
+            if node.leaf and node.op == "load":
+                result = align(read(node.leaf), node.leaf.axes, order)
+            elif node.leaf:
+                result = _lookup(align(read(node.leaf), node.leaf.axes, [*order, LEVEL]), args[0])
+            elif node.op == "cast":
+                result = dtypes.cast(args[0], node.dtype)
+            else:
+                result = PRIMITIVES[node.op].numpy(*args)
+            values[node] = np.asarray(result)
+            for arg in node.args:
+                if last_reader[arg] is node:
+                    values.pop(arg, None)  # frees memory that is still in the cache
+    return values[root]
+
+
+def _lookup(tables: Array, levels: Array) -> Array:
+    count = tables.size // 256
+    starts = np.arange(0, 256 * count, 256).reshape(tables.shape[:-1])
+    entries = np.add(levels.view(np.uint8), starts, order="C")  # `take` would copy any other order
+    return np.asarray(tables.reshape(-1).take(entries, mode="wrap"))

@@ -1,0 +1,262 @@
+"""Value expressions: a few exactly defined primitives over tensors with named axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import BOOL, F32, F64, Array, DType
+
+BATCH, ROW, COLUMN, CHANNEL, FEATURE = "batch", "row", "column", "channel", "feature"
+
+
+class Primitive(NamedTuple):
+    numpy: Callable[..., Any]
+    cuda: str
+
+
+def _bits(x: Array) -> Array:
+    return np.asarray(x).view(np.int32)
+
+
+PRIMITIVES = {
+    "add": Primitive(np.add, "{0} + {1}"),
+    "sub": Primitive(np.subtract, "{0} - {1}"),
+    "mul": Primitive(np.multiply, "{0} * {1}"),
+    "div": Primitive(np.divide, "{0} / {1}"),
+    "neg": Primitive(np.negative, "-{0}"),
+    "abs": Primitive(np.abs, "fabsf({0})"),
+    "sqrt": Primitive(np.sqrt, "sqrtf({0})"),
+    "floor": Primitive(np.floor, "floorf({0})"),
+    "ceil": Primitive(np.ceil, "ceilf({0})"),
+    "rint": Primitive(np.rint, "nearest({0})"),
+    "lt": Primitive(np.less, "{0} < {1}"),
+    "le": Primitive(np.less_equal, "{0} <= {1}"),
+    "eq": Primitive(np.equal, "{0} == {1}"),
+    "ne": Primitive(np.not_equal, "{0} != {1}"),
+    "where": Primitive(np.where, "choose({0}, {1}, {2})"),
+    # A NaN on either side wins.
+    "min": Primitive(lambda a, b: np.where((a < b) | (a != a), a, b), "lesser({0}, {1})"),
+    "max": Primitive(lambda a, b: np.where((a > b) | (a != a), a, b), "greater({0}, {1})"),
+    # 2^k for a whole k in -126..127. Adding 2^23 puts k + 127 in the low bits.
+    "pow2": Primitive(
+        lambda k: np.asarray(_bits(k + np.float32(8388735)) << 23).view(F32),
+        "bit_cast<f32>(bit_cast<u32>({0} + 8388735.0f) << 23)",
+    ),
+    # The two fields of a positive normal f32.
+    "exponent": Primitive(
+        lambda x: ((_bits(x) >> 23) - 127).astype(F32), "f32((bit_cast<i32>({0}) >> 23) - 127)"
+    ),
+    "mantissa": Primitive(
+        lambda x: np.asarray(_bits(x) & 0x7FFFFF | 0x3F800000).view(F32),
+        "bit_cast<f32>((bit_cast<i32>({0}) & 0x7FFFFF) | 0x3F800000)",
+    ),
+}
+_PREDICATES = {"lt", "le", "eq", "ne"}
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """A tensor in memory. Its value comes from the config, the call, or `recipe`."""
+
+    label: str
+    axes: tuple[str, ...]
+    dtype: DType
+    value: Array | None = None
+    recipe: Expr | Fold | Product | Length | Inside | None = None
+    # Axes along which padding follows the image, each with the mask of the image's part.
+    padded: Mapping[str, Leaf] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """`op` is a primitive, "cast", "load" (of `leaf`) or "lookup" (of a byte in `leaf`).
+
+    `axes` maps each axis, in order, to the leaves whose sizes must agree along it.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+    axes: Mapping[str, tuple[Leaf, ...]]
+    leaf: Leaf | None = None
+
+    def _with(self, op: str, other: Expr | float, swap: bool = False) -> Expr:
+        if not isinstance(other, Expr):
+            other = constant(np.array(other, self.dtype))
+        return apply(op, other, self) if swap else apply(op, self, other)
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return self._with("add", other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return self._with("sub", other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return self._with("mul", other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return self._with("div", other)
+
+    def __radd__(self, other: float) -> Expr:
+        return self._with("add", other, swap=True)
+
+    def __rsub__(self, other: float) -> Expr:
+        return self._with("sub", other, swap=True)
+
+    def __rmul__(self, other: float) -> Expr:
+        return self._with("mul", other, swap=True)
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return self._with("div", other, swap=True)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return self._with("lt", other)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return self._with("lt", other, swap=True)
+
+    def __neg__(self) -> Expr:
+        return apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return apply("abs", self)
+
+    def to(self, dtype: DType) -> Expr:
+        return self if dtype == self.dtype else Expr("cast", (self,), dtype, self.axes)
+
+    def like(self, other: Expr) -> Expr:
+        """The same values over `other`'s axes too, and in its order if it has them all."""
+        first, second = (other, self) if set(self.axes) <= set(other.axes) else (self, other)
+        return replace(self, axes=_merge([first, second]))
+
+    def ordered(self, axes: Iterable[str]) -> Expr:
+        return replace(self, axes={axis: self.axes[axis] for axis in axes})
+
+    def is_canonical(self) -> bool:
+        """Whether any NaN that this gives is known to be in the stored form already."""
+        sources = [self]
+        while sources:
+            node = sources.pop()
+            if node.op == "where":
+                sources += node.args[1:]
+            elif node.op == "cast" and dtypes.is_narrow(node.dtype):
+                continue
+            elif node.op != "lookup" and not (node.leaf and node.leaf.value is not None):
+                return not dtypes.is_float(self.dtype)
+        return True
+
+    def inside(self, axis: str) -> Leaf | None:
+        """The mask of the image's part of `axis`, if padding follows it."""
+        return next((leaf.padded[axis] for leaf in self.axes[axis] if axis in leaf.padded), None)
+
+    def padding(self, axes: Iterable[str]) -> dict[str, Leaf]:
+        return {axis: mask for axis in axes if (mask := self.inside(axis))}
+
+
+class Fold(NamedTuple):
+    """`of`, reduced along `axis` by a balanced tree of the primitive `op`."""
+
+    of: Expr
+    axis: str
+    op: str
+    identity: Array
+
+
+class Product(NamedTuple):
+    """The matrix product of two dense f32 tensors: [..., k] by [k, n]."""
+
+    left: Expr
+    right: Expr
+
+
+class Length(NamedTuple):
+    """The number of elements along an axis of `of`."""
+
+    of: Expr
+    axis: str
+
+
+class Inside(NamedTuple):
+    """Which positions along a padded axis belong to each image; or which rows are not filling."""
+
+    axis: str
+
+
+def load(leaf: Leaf) -> Expr:
+    return Expr("load", (), leaf.dtype, dict.fromkeys(leaf.axes, (leaf,)), leaf)
+
+
+def constant(value: Array, axes: tuple[str, ...] = (), label: str = "a constant") -> Expr:
+    return load(Leaf(label, axes, value.dtype, np.asarray(dtypes.canonical(value), order="C")))
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    dtype = BOOL if op in _PREDICATES else args[-1].dtype
+    return Expr(op, args, dtype, _merge(sorted(args, key=lambda arg: -len(arg.axes))))
+
+
+def where(mask: Expr, then: Expr | float, otherwise: Expr | float) -> Expr:
+    """Both sides have one type; a plain number is an f32."""
+    sides = (s if isinstance(s, Expr) else constant(np.array(s, F32)) for s in (then, otherwise))
+    return apply("where", mask, *sides)
+
+
+def compare(op: str, a: Expr, b: Expr) -> Expr:
+    """Compare two values of one type, narrow floats included."""
+    if dtypes.is_narrow(a.dtype):
+        a, b = a.to(F32), b.to(F32)
+    swapped = {"gt": "lt", "ge": "le"}
+    return apply(swapped[op], b, a) if op in swapped else apply(op, a, b)
+
+
+def common_type(x: Expr, *operands: Expr) -> DType:
+    """The type in which to choose among `operands`: that of `x` if they all fit it.
+
+    Otherwise f32, unless that would harm an operand and another operand's type holds them all.
+    A config's decimals are not evidence for f64.
+    """
+
+    def fit(operand: Expr, dtype: DType) -> bool:
+        value = value_of(operand)
+        return dtypes.holds(dtype, operand.dtype) if value is None else dtypes.fits(value, dtype)
+
+    own = [o.dtype for o in operands if o.dtype != F64 or value_of(o) is None]
+    return next((t for t in (x.dtype, F32, *own) if all(fit(o, t) for o in operands)), F32)
+
+
+def value_of(x: Expr) -> Array | None:
+    """The array, if `x` is a tensor or number straight from the config."""
+    return x.leaf.value if x.op == "load" and x.leaf else None
+
+
+def nodes(root: Expr) -> Iterator[Expr]:
+    """Every node once, arguments first. Not recursive, since chains can be long."""
+    done: set[Expr] = set()
+    stack = [root]
+    while stack:
+        waiting = [arg for arg in stack[-1].args if arg not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        elif (node := stack.pop()) not in done:
+            done.add(node)
+            yield node
+
+
+def leaves(root: Expr) -> list[Leaf]:
+    return list(dict.fromkeys(node.leaf for node in nodes(root) if node.leaf))
+
+
+def _merge(parts: list[Expr]) -> dict[str, tuple[Leaf, ...]]:
+    """In the order of the parts, but with `batch` first."""
+    merged: dict[str, tuple[Leaf, ...]] = {}
+    if any(BATCH in part.axes for part in parts):
+        merged[BATCH] = ()
+    for part in parts:
+        for axis, owners in part.axes.items():
+            merged[axis] = tuple(dict.fromkeys(merged.get(axis, ()) + owners))
+    return merged

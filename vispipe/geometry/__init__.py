@@ -1,0 +1,1 @@
+"""Which source pixels make an output, and with which weights."""

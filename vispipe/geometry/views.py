@@ -1,0 +1,162 @@
+"""Geometry as data: which source pixels make an output rectangle, and by which arithmetic.
+
+Any number here may be an array that holds one for each image of a batch: see `many`.
+"""
+
+import math
+from typing import NamedTuple
+
+from vispipe.geometry.many import choose, greater, lesser, some, truncated
+
+# The filters that blend. Beside them are "opencv", and those that "pick" one source sample.
+RADIUS = {"box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
+MAX_SIDE = 1 << 24
+Colour = tuple[int, int, int]
+BLACK = (0, 0, 0)
+Span = tuple[float, float]
+
+
+class Axis(NamedTuple):
+    """Samples origin..origin+length become `resized`, of which `kept` are used, from `first`.
+
+    Those land at `offset` in an output of `extent` samples; the rest is border.
+    """
+
+    origin: int
+    length: int
+    resized: int
+    first: int
+    kept: int
+    offset: int
+    extent: int
+    filter: str = "copy"
+    short_weights: bool = False  # torchvision's int16 weights, not Pillow's 22 fractional bits
+    fused: bool = False  # torch's other arithmetic for "pick_centre"
+
+    @staticmethod
+    def whole(length: int) -> "Axis":
+        return Axis(0, length, length, 0, length, 0, length)
+
+    @property
+    def copies(self) -> bool:
+        """OpenCV has only one pass, and so cannot leave an axis out."""
+        return self.filter != "opencv" and self.length == self.resized
+
+    def window(self, start: int, extent: int) -> "Axis":
+        """Output samples start..start+extent, which may reach past either end."""
+        origin, length, resized, first, kept, offset, _, *method = self
+        low, high = greater(start, offset), lesser(start + extent, offset + kept)
+        placed = first + low - offset, high - low, low - start, extent
+        return Axis._make((origin, length, resized, *placed, *method))
+
+    def support(self) -> float:
+        """How far from its centre an output sample reads."""
+        scale: float = greater(self.length, self.resized) / self.resized
+        return RADIUS.get(self.filter, 0.0) * scale
+
+    def margin(self) -> float:
+        """`support`, and room for the pick filters, which place samples with rounding errors."""
+        margin: float = choose(self.copies, 0.0, self.support() + 1 + self.length / 2**22)
+        return margin
+
+    def reach(self) -> tuple[int, int]:
+        """A range of samples, counted from `origin`, that holds all that the kept outputs read."""
+        scale, margin = self.length / self.resized, self.margin()
+        low = truncated(self.first * scale - margin)
+        high = truncated((self.first + self.kept) * scale + margin) + (margin > 0)
+        return greater(low, 0), lesser(high, self.length)
+
+
+class View(NamedTuple):
+    """One separable resampling, of the source image or of what `parent` gives."""
+
+    rows: Axis
+    columns: Axis
+    rows_first: bool = False
+    parent: "View | None" = None
+    fill: Colour = BLACK
+
+    @staticmethod
+    def whole(height: int, width: int, parent: "View | None" = None) -> "View":
+        return View(Axis.whole(height), Axis.whole(width), parent=parent)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows.extent, self.columns.extent
+
+    @property
+    def has_border(self) -> bool:
+        return (self.rows.extent != self.rows.kept) | (self.columns.extent != self.columns.kept)
+
+    @property
+    def is_crop(self) -> bool:
+        """Whether this only cuts a rectangle out of its input."""
+        return self.rows.copies & self.columns.copies & (self.has_border == 0)
+
+    def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
+        """What lies past the edges gets the colour `fill`."""
+        rows, columns = self.rows.window(top, height), self.columns.window(left, width)
+        if some(self.has_border) and (
+            fill != self.fill or some(lesser(rows.kept, columns.kept) <= 0)
+        ):
+            return View.whole(*self.size, parent=self).window(top, left, height, width, fill)
+        return View(rows, columns, self.rows_first, self.parent, fill)
+
+    def mapping(self) -> list[tuple[float, float]]:
+        """For rows and columns, the scale and offset from source to output coordinates."""
+        result = self.parent.mapping() if self.parent else [(1.0, 0.0)] * 2
+        return [
+            (scale * own, (offset - axis.origin) * own - axis.first + axis.offset)
+            for (scale, offset), axis in zip(result, (self.rows, self.columns), strict=True)
+            for own in [axis.resized / axis.length]
+        ]
+
+    def content(self, whole_pixels: bool = False) -> tuple[Span, Span]:
+        """The rows and columns that show the image, and not a border of this view or a parent."""
+        earlier = self.parent.content(whole_pixels) if self.parent else (None, None)
+        spans = []
+        for before, axis in zip(earlier, (self.rows, self.columns), strict=True):
+            span: Span = axis.offset, axis.offset + axis.kept
+            if before:
+                low, high = (
+                    (edge - axis.origin) * axis.resized / axis.length - axis.first + axis.offset
+                    for edge in before
+                )
+                if whole_pixels:
+                    low, high = math.ceil(low), math.floor(high)
+                span = max(span[0], low), min(span[1], high)
+            spans.append(span)
+        return spans[0], spans[1]
+
+    def chain(self) -> list["View"]:
+        """The resamplings to run, starting from the source image."""
+        return [*self.parent.chain(), self] if self.parent else [self]
+
+    def peak_pixels(self) -> int:
+        """About the largest image that is made on the way."""
+
+        def between(first: Axis, second: Axis) -> int:
+            """Only the lines that the second pass reads are kept."""
+            lines: int = lesser(
+                second.length, (second.kept + 8) * (second.length // second.resized + 1)
+            )
+            return first.kept * lines
+
+        rows, columns = self.rows, self.columns
+        own = choose(self.rows_first, between(rows, columns), between(columns, rows))
+        earlier = self.parent.peak_pixels() if self.parent else 0
+        peak: int = greater(greater(own, rows.extent * columns.extent), earlier)
+        return peak
+
+
+class Tiles(NamedTuple):
+    """Views that are each cut into tiles."""
+
+    sheets: tuple[View, ...]
+
+
+class Cut(NamedTuple):
+    """All that is made of an upright image of `size`."""
+
+    size: tuple[int, int]
+    views: tuple[View, ...]

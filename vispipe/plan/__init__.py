@@ -1,0 +1,1 @@
+"""A compiled config, and how its images become the rows of a batch."""

@@ -1,0 +1,1 @@
+"""Calls, streams of batches, merged requests, and their results."""

@@ -1,0 +1,58 @@
+"""Running counts of a pipeline's work, in bounded memory."""
+
+import re
+import threading
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+_WINDOW = 4096
+_MAX_CAUSES = 64
+# What follows a cause's first words, and its numbers, differ from file to file.
+_DETAILS, _NUMBERS = re.compile(r"(: | \(|; ).*", re.DOTALL), re.compile(r"\d[\d,.]*")
+
+
+class Causes:
+    """Counts failures by their kind."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+
+    def add(self, text: str) -> None:
+        cause = _NUMBERS.sub("N", _DETAILS.sub("", text))
+        has_room = cause in self.counts or len(self.counts) < _MAX_CAUSES
+        self.counts[cause if has_room else "other"] += 1
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts = dict.fromkeys(("batches", "succeeded", "failed"), 0)
+        self._causes = Causes()
+        self._latencies: deque[float] = deque(maxlen=_WINDOW)
+
+    def count(
+        self, succeeded: int, errors: Iterable[Exception], seconds: Iterable[float] = ()
+    ) -> None:
+        texts = [getattr(error, "cause", type(error).__name__) for error in errors]
+        with self._lock:
+            self._counts["batches"] += 1
+            self._counts["succeeded"] += succeeded
+            self._counts["failed"] += len(texts)
+            self._latencies.extend(seconds)
+            for text in texts:
+                self._causes.add(text)
+
+    def summary(self) -> dict[str, Any]:
+        with self._lock:
+            counts, causes, latencies = (
+                dict(self._counts),
+                dict(self._causes.counts),
+                list(self._latencies),
+            )
+        quantiles = {
+            f"p{p}": float(np.percentile(latencies, p)) if latencies else None for p in (50, 90, 99)
+        }
+        return {**counts, "errors": causes, "latency_seconds": quantiles}

@@ -1,0 +1,1 @@
+"""Finds and fetches inputs: folders, patterns, lists, archives and URLs."""

@@ -1,0 +1,152 @@
+"""Expands the command line's files, folders, patterns and lists into the names of files."""
+
+import codecs
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from vispipe.base import tensor_files
+from vispipe.base.errors import ConfigError
+from vispipe.sources import archives, trees, urls
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic"),
+    *(".heif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k"),
+    *(".tga", ".qoi"),
+)
+STDIN = "-"
+_log = logging.getLogger("vispipe")
+
+
+class OutputFolder(NamedTuple):
+    """Where a job writes, and a test for the names of its own files there."""
+
+    name: str
+    owns: Callable[[str], bool]
+
+
+def suffixes_of(tensors: bool) -> tuple[str, ...]:
+    return tensor_files.SUFFIXES if tensors else IMAGE_SUFFIXES
+
+
+def find(paths: Iterable[str], tensors: bool) -> list[str]:
+    """Local files. One that is named is always taken; folders give those of a known kind."""
+    search = _Search(suffixes_of(tensors), None, is_local=True)
+    return search.checked([file for path in paths for file in search.expand(path)])
+
+
+def find_any(
+    paths: Iterable[str],
+    tensors: bool,
+    lists: Iterable[str] = (),
+    output: OutputFolder | None = None,
+) -> list[str]:
+    """As `find`, with archives, URLs, and the files that `lists` name."""
+    search = _Search(suffixes_of(tensors), output, is_local=False)
+    files: list[str] = []
+    for path in paths:
+        is_stdin = path == STDIN and not os.path.lexists(path)
+        files += _listed(path) if is_stdin else search.expand(urls.localized(path))
+    for name in lists:
+        files += _listed(name)
+    for url in {file.partition(":")[0]: file for file in files if urls.is_url(file)}.values():
+        urls.require(url)
+    return search.checked(list(_archives_once(files)))
+
+
+@dataclass
+class _Search:
+    suffixes: tuple[str, ...]
+    output: OutputFolder | None
+    is_local: bool
+
+    def __post_init__(self) -> None:
+        self.barred = frozenset([trees.identity(self.output.name)] if self.output else [])
+        self.known = self.suffixes + (() if self.is_local else archives.SUFFIXES)
+
+    def expand(self, path: str) -> Iterator[str]:
+        if self.is_local and urls.is_url(path):
+            raise ConfigError(f"{path}: this command reads local files only")
+        try:
+            names = trees.ranges(path)
+            for name in [path] if len(names) > 1 and os.path.lexists(path) else names:
+                yield from self._one(name)
+        except OSError as error:
+            raise ConfigError(f"cannot list {path}: {error.strerror}") from None
+
+    def _one(self, path: str) -> Iterable[str]:
+        is_pattern = trees.is_pattern(path)
+        if urls.is_url(path) and (
+            urls.is_web(path) or (path.lower().endswith(self.known) and not is_pattern)
+        ):
+            return [path]  # with no request, since a range may give thousands
+        if trees.is_folder(path):
+            return self._folder(path)
+        if is_pattern and not trees.exists(path):
+            if matches := list(dict.fromkeys(self._matches(path))):
+                return matches
+            if re.search("[*?]", path):
+                raise ConfigError(f"no input files match {path}")
+        return [path]
+
+    def _matches(self, pattern: str) -> Iterator[str]:
+        names_a_kind = not pattern.endswith("*")
+        for path, is_match in trees.glob(pattern, self.suffixes, self.barred):
+            is_wanted = names_a_kind or path.lower().endswith(self.known)
+            if not is_match or (is_wanted and not pattern.endswith("/")):
+                yield path
+
+    def _folder(self, folder: str) -> list[str]:
+        """Archives beside loose files are often their source, so they would double the inputs."""
+        found = list(trees.walk(folder, self.known, self.barred))
+        loose = [file for file in found if not archives.is_archive(file)]
+        count = len(found) - len(loose)
+        if count and loose:
+            _log.warning(f"{folder}: left out {count:,} archive(s); name them to have them read")
+        elif count:
+            _log.info(f"{folder}: reading its {count:,} archive(s), as it holds no other input")
+        return loose or found
+
+    def checked(self, files: list[str]) -> list[str]:
+        if self.barred:
+            files = [file for file in files if not self._is_output(file)]
+        if not files:
+            outside = " outside the output folder" if self.barred else ""
+            raise ConfigError(f"no input files: none{outside} ends in {', '.join(self.known)}")
+        return files
+
+    def _is_output(self, file: str) -> bool:
+        """A shell's pattern may name a job's own files."""
+        folder, name = os.path.split(file)
+        return (
+            bool(self.output and self.output.owns(name))
+            and trees.identity(folder or ".") in self.barred
+        )
+
+
+def _listed(name: str) -> list[str]:
+    """A name on each line or, if there are NULs, between those."""
+    try:
+        data = sys.stdin.buffer.read() if name == STDIN else Path(name).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{name}: {error.strerror}") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ConfigError(f"{name}: the list is UTF-16 text; save it as UTF-8")
+    data = data.removeprefix(codecs.BOM_UTF8)
+    lines = data.split(b"\0") if b"\0" in data else data.splitlines()
+    return [urls.localized(os.fsdecode(line)) for line in lines if line.strip()]
+
+
+def _archives_once(files: Iterable[str]) -> Iterator[str]:
+    """The manifest could not tell where one reading of an archive ends and the next begins."""
+    seen = set()
+    for file in files:
+        if file not in seen:
+            yield file
+            if archives.is_archive(file):
+                seen.add(file)

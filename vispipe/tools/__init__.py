@@ -1,0 +1,1 @@
+"""Tools for testing, measuring, drawing and setting up."""

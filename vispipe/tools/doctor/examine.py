@@ -1,0 +1,164 @@
+"""The checks, in order. A later one runs only where those that it builds on have passed."""
+
+import importlib.util
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from vispipe.base.errors import DeviceError
+from vispipe.tools.doctor import cards
+from vispipe.tools.doctor.findings import Finding, Status, command, failure_of, pip
+from vispipe.tools.doctor.toolkit import Toolkit, installed
+
+_PACKAGES = {
+    "numpy": "numpy",
+    "ml-dtypes": "ml_dtypes",
+    "msgspec": "msgspec",
+    "pillow": "PIL.Image",
+    "safetensors": "safetensors",
+}
+_CODECS = {
+    "JPEG": "jpg",
+    "PNG": "zlib",
+    "WebP": "webp",
+    "AVIF": "avif",
+    "TIFF": "libtiff",
+    "JPEG 2000": "jpg_2000",
+}
+_OLDEST_FOR_CUDA_13 = 75
+_NO_CARD = Finding("card", "ok", "none, so the CPU is used")
+
+
+def examine() -> Iterator[Finding]:
+    packages = _guarded("packages", _packages)
+    yield packages
+    if packages.status != "ok":
+        return
+    yield _guarded("codecs", _codecs)
+    yield _guarded("HEIC", _heic)
+    try:
+        yield from _devices()
+    except Exception as error:  # as in _guarded
+        yield _failed("GPU", error)
+
+
+def _guarded(name: str, check: Callable[[], Finding]) -> Finding:
+    try:
+        return check()
+    except Exception as error:  # a broken installation raises all kinds
+        return _failed(name, error)
+
+
+def _failed(name: str, error: Exception) -> Finding:
+    return Finding(name, "problem", f"{type(error).__name__}: {error}")
+
+
+def _packages() -> Finding:
+    versions = installed()
+    if failure_of(f"import {', '.join(_PACKAGES.values())}"):
+        for name, module in _PACKAGES.items():
+            if failure := failure_of(f"import {module}"):
+                fix = pip("install", "--force-reinstall", "--no-deps", name)
+                return Finding("packages", "problem", f"{name} cannot be loaded: {failure}", fix)
+    listed = ", ".join(f"{n} {versions[n]}" for n in ("vispipe", *_PACKAGES) if n in versions)
+    return Finding("packages", "ok", f"Python {platform.python_version()}, {listed}")
+
+
+def _codecs() -> Finding:
+    from PIL import features
+
+    missing = [name for name, feature in _CODECS.items() if not features.check(feature)]
+    # The GPU's decoder equals libjpeg-turbo, and not the original libjpeg.
+    missing += [] if "JPEG" in missing or features.check("libjpeg_turbo") else ["libjpeg-turbo"]
+    if not missing:
+        return Finding("codecs", "ok", ", ".join(_CODECS))
+    fix = pip("install", "--force-reinstall", "--only-binary", ":all:", "pillow")
+    status: Status = "problem" if {"JPEG", "PNG"} & set(missing) else "note"
+    return Finding("codecs", status, f"this Pillow lacks {', '.join(missing)}", fix)
+
+
+def _heic() -> Finding:
+    if not importlib.util.find_spec("pillow_heif"):
+        return Finding("HEIC", "note", "HEIC files need pillow-heif", pip("install", "pillow-heif"))
+    if failure := failure_of("import pillow_heif; pillow_heif.libheif_version()"):
+        fix = pip("install", "--force-reinstall", "--no-deps", "pillow-heif")
+        return Finding("HEIC", "note", f"pillow-heif cannot be loaded: {failure}", fix)
+    return Finding("HEIC", "ok", f"pillow-heif {installed().get('pillow-heif', '')}".strip())
+
+
+def _devices() -> Iterator[Finding]:
+    from vispipe.backends.cuda import driver
+    from vispipe.tools.doctor import self_test
+
+    cuda = driver.installed_cuda() or 0
+    card, found = _cards() if cuda else (_NO_CARD, [])
+    findings = [_driver(cuda, bool(found)), card]
+    if all(finding.status != "problem" for finding in findings):
+        findings += _toolkit(cuda, found)
+    yield from findings
+    yield _guarded("cache", partial(_cache, bool(found)))
+    yield _guarded("self-test", self_test.on_cpu)
+    if all(finding.status != "problem" for finding in findings):
+        for index in range(len(found)):
+            yield _guarded("self-test", partial(self_test.on_gpu, f"cuda:{index}"))
+
+
+def _driver(cuda: int, is_needed: bool) -> Finding:
+    if is_needed and cuda < 12:
+        return Finding("driver", "problem", f"it supports CUDA {cuda}; update it to 525 or later")
+    return Finding("driver", "ok", f"supports CUDA {cuda}" if cuda else "no NVIDIA driver")
+
+
+def _toolkit(cuda: int, found: list[cards.Card]) -> list[Finding]:
+    newest = min((12 if card.arch < _OLDEST_FOR_CUDA_13 else cuda for card in found), default=None)
+    toolkit = Toolkit(newest)
+    cupy = _guarded("CuPy", toolkit.cupy)
+    return [cupy, _guarded("NVRTC", partial(toolkit.nvrtc, cupy.status == "ok"))]
+
+
+def _cards() -> tuple[Finding, list[cards.Card]]:
+    try:
+        found = cards.find()
+    except DeviceError as error:
+        advice = "if the driver was just updated, restart the machine"
+        return Finding("card", "problem", f"{error}; see what nvidia-smi says, and {advice}"), []
+    if found:
+        return Finding("card", "ok", ", ".join(map(str, found))), found
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        fix = "set CUDA_VISIBLE_DEVICES=" if os.name == "nt" else "unset CUDA_VISIBLE_DEVICES"
+        return Finding("card", "note", f"CUDA_VISIBLE_DEVICES={visible!r} shows none", fix), []
+    return _NO_CARD, []
+
+
+def _cache(is_needed: bool) -> Finding:
+    from vispipe.backends.cuda.compiler import cache_folder
+
+    folder = cache_folder()
+    if not (cause := _unwritable(folder)):
+        return Finding("cache", "ok", f"{folder}, with {len(list(folder.glob('*.cubin')))} kernels")
+    homes = [
+        os.path.expanduser("~/.cache"),
+        os.path.join(sys.prefix, "cache"),
+        tempfile.gettempdir(),
+    ]
+    fix = None
+    if other := next((home for home in homes if not _unwritable(Path(home, "vispipe"))), None):
+        setting = f"VISPIPE_CACHE_DIR={Path(other, 'vispipe').absolute()}"
+        fix = command("set" if os.name == "nt" else "export", setting)
+    detail = f"cannot write to {folder} ({cause}), so every process would compile its GPU kernels"
+    return Finding("cache", "problem" if is_needed else "note", detail, fix)
+
+
+def _unwritable(folder: Path) -> str | None:
+    """Why not, if a file cannot be made in it. Nothing is left behind."""
+    nearest = next(own for own in (folder, *folder.absolute().parents) if os.path.lexists(own))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"full?")
+    except OSError as error:
+        return error.strerror or str(error)
+    return None

@@ -1,0 +1,156 @@
+"""Puts the values of one input's output back where they lie in the image."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, FEATURE, ROW
+from vispipe.geometry.views import Span, View
+from vispipe.plan.plan import Plan
+from vispipe.stages import Kind
+
+Pair = tuple[int, int]
+# An array that is many pictures, such as a video or 64 feature maps, shows only its first ones.
+MAX_PANES = 12
+
+
+class Pane(NamedTuple):
+    """One picture. Sizes and spans are (down, across), in its own pixels."""
+
+    values: Array  # rows x columns x 1 or 3
+    content: tuple[Span, Span] | None = None  # outside it lies padding
+    cell: Pair | None = None  # the size of a tile or patch
+    merge: int = 1  # cells along the side of a token
+
+
+class Sheet(NamedTuple):
+    """A part of the image that some rows of the output make up."""
+
+    grid: Pair
+    content: tuple[Span, Span]
+
+
+class Patches(NamedTuple):
+    size: int
+    frames: int
+    is_planar: bool
+    group: int  # squares of this many patches a side come together
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the axes of an output mean, for a batch of one input."""
+
+    axes: tuple[str, ...]
+    kind: str = ""  # "tiles", "patches", or neither
+    sheets: tuple[Sheet, ...] = ()
+    patches: Patches | None = None
+    merge: int = 1
+
+    @staticmethod
+    def of(plan: Plan, source: tuple[int, ...]) -> "Layout":
+        """For the main output, from an input of the shape `source`."""
+        framing, (_, *inner) = plan.framing, plan.example.output.axes
+        lead = {"tiles": "tile", "patches": "patch"}.get(framing.kind, BATCH)
+        axes = (BATCH, lead, *inner) if framing.is_stacked else (lead, *inner)
+        if not plan.is_image:
+            return Layout(axes)
+        cut = plan.cut(*source[:2])
+        if lead == BATCH:
+            facts, view = framing.facts([cut]), cut.views[0]
+            for top, left in facts.corners.tolist():  # one, if the config pads
+                view = View.whole(*view.size, parent=view).window(-top, -left, *facts.size)
+            return Layout(axes, sheets=(Sheet((1, 1), view.content()),))
+        assert framing.fixed
+        height, width = framing.fixed
+        sheets = [Sheet((v.size[0] // height, v.size[1] // width), v.content()) for v in cut.views]
+        return Layout(axes, framing.kind, tuple(sheets), _patches(plan), framing.merge)
+
+    @staticmethod
+    def guess(shape: tuple[int, ...]) -> "Layout":
+        """For an array whose axes have no known names."""
+        axes = [f"axis {number}" for number in range(len(shape))]
+        if len(shape) >= 4 and 3 in (shape[-3], shape[-1]):
+            axes[-3:] = (CHANNEL, ROW, COLUMN) if shape[-3] == 3 else (ROW, COLUMN, CHANNEL)
+        return Layout(tuple(axes))
+
+    def panes(self, array: Array) -> list[Pane]:
+        """Any array of the output's shape will do, such as a mask or a difference."""
+        if array.size == 0:
+            return []
+        if not self.kind:
+            content = self.sheets[0].content if self.sheets and self._is_spatial() else None
+            return [Pane(picture, content) for picture in _pictures(array, self.axes)]
+        inner = tuple(self.axes[1 + (self.axes[0] == BATCH) :])
+        rows = array.reshape(-1, *array.shape[array.ndim - len(inner) :])
+        if self.patches:
+            return [self._from_patches(rows, self.patches)]
+        if self.kind == "tiles" and self._is_spatial() and set(inner) <= {ROW, COLUMN, CHANNEL}:
+            tiles = _arranged(rows, (BATCH, *inner), [BATCH], ROW, COLUMN, CHANNEL)
+            if tiles.shape[-1] in (1, 3):
+                return self._from_tiles(tiles)
+        return Layout((BATCH, *inner)).panes(rows)
+
+    def _is_spatial(self) -> bool:
+        return ROW in self.axes and COLUMN in self.axes
+
+    def _from_tiles(self, tiles: Array) -> list[Pane]:
+        panes, start = [], 0
+        for grid, content in self.sheets[:MAX_PANES]:
+            own, start = tiles[start : start + math.prod(grid)], start + math.prod(grid)
+            panes.append(Pane(_joined(own, grid), content, (tiles.shape[1], tiles.shape[2])))
+        return panes
+
+    def _from_patches(self, rows: Array, patches: Patches) -> Pane:
+        (size, frames, is_planar, group), ((down, across), content) = patches, self.sheets[0]
+        if is_planar:
+            cells = np.moveaxis(rows.reshape(len(rows), -1, frames, size, size)[:, :, 0], 1, -1)
+        else:
+            cells = rows.reshape(len(rows), frames, size, size, -1)[:, 0]
+        order = np.arange(down * across).reshape(down // group, across // group, group, group)
+        # The filling goes below the image, and its last patch is repeated to complete a row.
+        filling = np.arange(order.size, len(rows) + -len(rows) % across).clip(max=len(rows) - 1)
+        cells = cells[np.concatenate([order.swapaxes(1, 2).ravel(), filling])]
+        cells = cells if cells.shape[-1] == 3 else cells[..., :1]
+        joined = _joined(cells, (len(cells) // across, across))
+        return Pane(joined, content, (size, size), self.merge)
+
+
+def _patches(plan: Plan) -> Patches | None:
+    """None unless the rows of the output still hold the pixels of patches."""
+    moving = [call.stage.name for call in plan.config.calls if call.stage.kind is Kind.AXES]
+    if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
+        return None
+    keys, group = plan.framing.keys, plan.framing.group
+    return Patches(keys["size"], keys.get("frames", 1), keys.get("layout") == "chw", group)
+
+
+def _joined(cells: Array, grid: Pair) -> Array:
+    _, height, width, channels = cells.shape
+    cells = cells.reshape(*grid, height, width, channels).swapaxes(1, 2)
+    return cells.reshape(grid[0] * height, grid[1] * width, channels)
+
+
+def _arranged(array: Array, axes: tuple[str, ...], outer: list[str], *inner: str) -> Array:
+    """With the axes `outer` as one, then `inner`, of which those that it lacks have length 1."""
+    sizes = dict(zip(axes, array.shape, strict=True))
+    moved = array.transpose([axes.index(axis) for axis in (*outer, *inner) if axis in axes])
+    return moved.reshape(-1, *(sizes.get(axis, 1) for axis in inner))
+
+
+def _pictures(array: Array, axes: tuple[str, ...]) -> list[Array]:
+    """Axes keep the part that their names give them, and the last of the others fill the gaps."""
+    sizes = dict(zip(axes, array.shape, strict=True))
+    is_colour = sizes.get(CHANNEL) == 3
+    spare = [a for a in axes if a not in (ROW, COLUMN) and not (a == CHANNEL and is_colour)]
+    spare.sort(key=lambda axis: sizes[axis] > 1)
+    across = COLUMN if COLUMN in axes or not spare else spare.pop()
+    down = ROW if ROW in axes or not spare else spare.pop()
+    if not is_colour and spare and spare[-1] != BATCH and sizes[spare[-1]] == 3:
+        channel = spare.pop()  # a projection's new axis
+    else:
+        channel = CHANNEL if is_colour else ""
+    return list(_arranged(array, axes, spare, down, across, channel)[:MAX_PANES])

@@ -1,0 +1,76 @@
+"""Describes a plan for people: each stage's type and shape, and which stages share a kernel."""
+
+import json
+from typing import Any
+
+from vispipe.backends.cuda.execute import kernels_of
+from vispipe.base import dtypes
+from vispipe.config.model import StageCall
+from vispipe.expr.graph import Expr, load, nodes
+from vispipe.expr.program import Multiply, Step
+from vispipe.expr.shapes import Shapes
+from vispipe.plan.framing import cut_by
+from vispipe.plan.plan import Plan
+
+
+class Explanation:
+    """For an image of `size`, or else a tensor whose type is `dtype`."""
+
+    def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
+        self.plan, self.size = plan, size
+        self.trace = plan.trace(dtypes.U8 if plan.is_image else dtypes.parse(dtype), {})
+        self.program, shape = self.trace.finish(plan.framing.is_stacked), plan.shape
+        if plan.is_image:
+            shape = (None, *plan.framing.facts([plan.cut(*size)]).size, 3)
+        self.shapes = self.program.shapes((self.program.source, shape))
+
+    def stages(self) -> list[tuple[str, str, str]]:
+        """The name, type and shape of the input, of each stage's result and of each output."""
+        plan, source, output = self.plan, self.program.source, self.plan.config.output
+        rows, geometry = [], plan.framing.geometry
+        for number, value in enumerate(self.trace.values):
+            name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
+            if plan.is_image and number <= len(geometry):
+                views = cut_by(geometry[:number], *self.size).views
+                shapes = Shapes({source: (None, *max(view.size for view in views), 3)}, source)
+            rows.append(_row(name, value, shapes))
+        rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
+        return rows + [(f"output {name!r}", "", kind) for name, kind in output.extra.items()]
+
+    def kernels(self) -> list[tuple[str, str]]:
+        """The stages that each kernel runs, and its work."""
+        framing = self.plan.framing
+        resize = [(framing.name, "resampling of 8-bit pixels")] * bool(framing.geometry)
+        return resize + [(step.name, _work(step)) for step in self.program.steps]
+
+    def source(self) -> str:
+        kernels = kernels_of(self.program, self.shapes)
+        return "\n".join(f"// {name}\n{kernel.source}" for name, kernel in kernels)
+
+
+def _row(name: str, x: Expr, shapes: Shapes) -> tuple[str, str, str]:
+    sizes = shapes.sizes(x).items()
+    shape = ", ".join(axis if size is None else f"{axis} {size}" for axis, size in sizes)
+    return name, dtypes.NAMES[x.dtype], shape
+
+
+def _work(step: Step | Multiply) -> str:
+    if isinstance(step, Multiply):
+        return "a tiled matrix product"
+    operations = [node.op for node in nodes(step.value) if node.op != "load"]
+    lookups = operations.count("lookup")
+    work = f"{lookups} table lookup(s) and {len(operations) - lookups} operation(s) an element"
+    return f"{work}, reduced along {step.reduce.axis}" if step.reduce else work
+
+
+def keys_of(call: StageCall) -> dict[str, str]:
+    """The keys that a stage was given, with their values as text."""
+    given = {name.rstrip("_"): value for name, value in call.arguments.items()}
+    given |= {"from": call.start, "save": call.save}
+    return {key: value_text(value) for key, value in given.items() if value is not None}
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())

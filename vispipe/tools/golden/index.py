@@ -1,0 +1,106 @@
+"""The text file that describes a golden set. Every later release must read what this writes."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import Array, DType
+from vispipe.base.errors import Error, shape_text
+
+FORMAT_VERSION = 1
+INDEX = "vispipe-golden.json"
+# A name of this form is the same file on every system, and cannot lead out of the folder.
+VALUES_NAME = r"[a-z0-9_-]+-[0-9a-f]{16}\.bin"
+
+_SUMMARY = rf"^({'|'.join(dtypes.TYPES)}) \[(\d+(, \d+)*)?\] [0-9a-f]{{32}}\Z"
+# An array's type, shape and digest, on one line so that a diff reads well.
+Summary = Annotated[str, msgspec.Meta(pattern=_SUMMARY)]
+Keys = dict[str, str]
+
+
+class Damaged(Error):
+    def __init__(self, path: Path, cause: object) -> None:
+        super().__init__(
+            f"the golden set is damaged: {path}: {cause}. Restore it, or record it again"
+        )
+
+
+class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One input. An array that was given in memory has no `file`."""
+
+    file: str | None = None
+    pixels: Summary
+    bands: str
+    outputs: Annotated[dict[str, Summary], msgspec.Meta(min_length=1)]
+    values: Annotated[str, msgspec.Meta(pattern=rf"^{VALUES_NAME}\Z")] | None = None
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """The fingerprint tells whether a config has changed, and the rest tells where."""
+
+    fingerprint: str
+    stages: list[Keys]
+    tables: dict[str, Keys]
+
+
+class Origin(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Where to find what was recorded. `inputs` start at `folder`, and other paths at the set."""
+
+    preset: str | None = None
+    config: str | None = None
+    dtype: str | None = None
+    folder: str | None = None
+    inputs: list[str] = []
+
+
+class Index(msgspec.Struct, forbid_unknown_fields=True):
+    format_version: int
+    origin: Origin
+    settings: Settings
+    images: dict[str, Entry]
+
+
+def read(path: Path) -> Index:
+    try:
+        table = json.loads(path.read_bytes())
+        version = table.get("format_version") if isinstance(table, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise Error(
+                f"{path} has format version {version}, and this vispipe reads up to "
+                f"{FORMAT_VERSION}; upgrade vispipe"
+            )
+        return msgspec.convert(table, Index)
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, msgspec.ValidationError) as error:
+        raise Damaged(path, error) from None
+
+
+def encode(index: Index) -> bytes:
+    text = json.dumps(msgspec.to_builtins(index), indent=2, ensure_ascii=False)
+    return f"{text}\n".encode(errors="backslashreplace")  # a path need not be valid Unicode
+
+
+def digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def summarise(array: Array) -> str:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return f"{dtypes.NAMES[array.dtype]} {shape_text(array.shape)} {digest(data)}"
+
+
+def form_text(summary: str) -> str:
+    """The type and the shape."""
+    return summary.rpartition(" ")[0]
+
+
+def form_of(summary: str) -> tuple[DType, tuple[int, ...]]:
+    name, _, shape = form_text(summary).partition(" ")
+    return dtypes.TYPES[name], tuple(map(int, re.findall(r"\d+", shape)))

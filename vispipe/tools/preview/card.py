@@ -1,0 +1,174 @@
+"""Draws one step: its keys, its picture, its type, shape and range, and a histogram."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import Array
+from vispipe.expr.graph import BATCH, CHANNEL
+from vispipe.geometry.views import Colour
+from vispipe.tools.drawing import paint
+from vispipe.tools.drawing.layout import MAX_PANES, Pane
+from vispipe.tools.drawing.values import (
+    Range,
+    extremes,
+    finite_chunks,
+    number,
+    shares,
+    shown_range,
+    widened,
+)
+from vispipe.tools.preview import text
+from vispipe.tools.preview.steps import Step, Value
+from vispipe.tools.preview.text import ALARM, CARD, FAINT, INK, RULE, WELL, write
+
+LOW, HIGH = (30, 110, 255), (255, 45, 30)
+MARGIN = 12
+_CHANNELS = ((226, 56, 56), (30, 160, 80), (40, 105, 235))
+_LINE, _BARS, _BINS = 17, 46, 64
+_SAMPLED_ABOVE = 4_000_000
+_LISTED = 6  # so few values are given as numbers
+
+
+class Note(NamedTuple):
+    words: str
+    colour: Colour | None = None
+
+
+class Card(NamedTuple):
+    """The parts are drawn apart, so that the cards of a row can line them up."""
+
+    head: Image.Image
+    picture: Image.Image
+    foot: Image.Image
+
+
+def card(step: Step, side: int) -> Card:
+    keys = [f"{key} = {value}" for key, value in step.keys.items()]
+    lines = text.wrapped(keys, 12, side, 4, ",  ")
+    head = _lines([Note(line) for line in lines], side, top=26)
+    write(head, (0, 0), step.title, 17, bold=True)
+    if isinstance(step.value, str):
+        lines = text.wrapped(step.value.split(), 12, side, 8)
+        reason = _lines([Note(line) for line in lines], side, colour=ALARM)
+        return Card(head, reason, _lines([], side))
+    array, layout, _ = step.value
+    if 0 < array.size <= _LISTED:
+        return Card(head, _numbers(array, side), _foot(step, step.value, side))
+    masks = zip(step.clipped, (LOW, HIGH), strict=True) if step.clipped else ()
+    marks = [paint.Mark([p.values for p in layout.panes(m)], colour, 170) for m, colour in masks]
+    picture = paint.picture(layout.panes(array), shown_range(array), side, marks)
+    return Card(head, picture, _foot(step, step.value, side))
+
+
+def _numbers(array: Array, side: int) -> Image.Image:
+    image = Image.new("RGB", (side, side), WELL)
+    for row, value in enumerate(array.flat):
+        words = text.fitted(number(value.item(), 6), 22, side)
+        corner = (side - text.width_of(words, 22)) // 2, (side - 32 * array.size) // 2 + 32 * row
+        write(image, corner, words, 22)
+    return image
+
+
+def _foot(step: Step, value: Value, side: int) -> Image.Image:
+    sizes = dict(zip(value.layout.axes, value.array.shape, strict=True))
+    if sizes.get(BATCH) == 1:
+        del sizes[BATCH]
+    top = 42 + _BARS
+    foot = _lines(notes(step, value), side, top + 22, INK)
+    shape = " x ".join(map(str, sizes.values())) or "one value"
+    kind = f"{dtypes.NAMES[value.array.dtype]}   {shape}"
+    write(foot, (0, 0), text.fitted(kind, 15, side), 15, bold=True)
+    write(foot, (0, 20), text.fitted(", ".join(sizes), 12, side), 12, FAINT)
+    if value.array.size > 1 and (ends := extremes(value.array)):
+        foot.paste(_histogram(value, widened(*ends), side), (0, top - _BARS))
+        low, high = f"min {number(ends[0])}", f"max {number(ends[1])}"
+        write(foot, (0, top + 3), low, 12)
+        write(foot, (side - text.width_of(high, 12), top + 3), high, 12)
+    return foot
+
+
+def notes(step: Step, value: Value) -> list[Note]:
+    """What the picture alone does not tell."""
+    array, layout, extras = value
+    counted = []
+    if dtypes.is_float(array.dtype):
+        counted.append((np.isnan(array), "NaN", paint.NAN))
+        counted.append((np.isinf(array), "infinite", paint.INFINITE))
+    if step.clipped:
+        counted.append((step.clipped.low, "clipped from below", LOW))
+        counted.append((step.clipped.high, "clipped from above", HIGH))
+    found = [
+        Note(f"{count:,} {what} ({100 * count / array.size:.3g}%)", colour)
+        for mask, what, colour in counted
+        if (count := np.count_nonzero(mask))
+    ]
+    if layout.kind:
+        grids = " + ".join(f"{down} x {across}" for (down, across), _ in layout.sheets)
+        tokens = math.prod(layout.sheets[0].grid) // layout.merge**2
+        merged = f", {tokens:,} tokens" * (layout.merge > 1)
+        found.append(Note(f"{grids} {layout.kind}{merged}", paint.GRID))
+    panes = layout.panes(array)
+    if share := _padding(panes):
+        found.append(Note(f"{100 * share:.3g}% padding", paint.PADDING))
+    if len(panes) == MAX_PANES:
+        found.append(Note(f"the first {MAX_PANES} slices"))
+    for name, extra in extras.items():
+        shape = " x ".join(map(str, extra.shape))
+        found.append(Note(f"{name}: {_listed(extra) if extra.size <= _LISTED else shape}"))
+    return found
+
+
+def _padding(panes: list[Pane]) -> float:
+    whole = image = 0.0
+    for pane in panes:
+        if pane.content:
+            whole += math.prod(pane.values.shape[:2])
+            image += math.prod(max(high - low, 0) for low, high in pane.content)
+    return round(1 - image / whole, 6) if whole else 0
+
+
+def _listed(array: Array) -> str:
+    return ", ".join(number(value.item()) for value in array.flat)
+
+
+def _lines(lines: list[Note], width: int, top: int = 0, colour: Colour = FAINT) -> Image.Image:
+    image = Image.new("RGB", (width, top + _LINE * len(lines)), CARD)
+    for row, (words, mark) in enumerate(lines):
+        y, indent = top + _LINE * row, 15 if mark else 0
+        if mark:
+            ImageDraw.Draw(image).rectangle((0, y + 3, 9, y + 12), mark)
+        write(image, (indent, y), text.fitted(words, 12, width - indent), 12, colour)
+    return image
+
+
+def counts(array: Array, span: Range) -> Array:
+    """The finite values in each of the histogram's bins; of a large array, an even sample."""
+    total = np.zeros(_BINS, np.int64)
+    step = array.size // _SAMPLED_ABOVE * 6 + 1  # it must not fall in with the channels
+    for chunk in finite_chunks(array.reshape(-1)[::step]):
+        bins = (shares(chunk, span) * _BINS).astype(np.intp).clip(max=_BINS - 1)
+        total += np.bincount(bins, minlength=_BINS)
+    return total
+
+
+def _histogram(value: Value, span: Range, width: int) -> Image.Image:
+    array, axes = value.array, value.layout.axes
+    series = {FAINT: array}
+    if CHANNEL in axes and array.shape[axes.index(CHANNEL)] == 3:
+        series = dict(zip(_CHANNELS, np.moveaxis(array, axes.index(CHANNEL), 0), strict=True))
+    # Square roots keep the rest readable beside the spike that padding or a mask makes.
+    heights = {colour: np.sqrt(counts(values, span)) for colour, values in series.items()}
+    tallest = max(max(own.max() for own in heights.values()), 1)
+    wide, high = 3 * width, 3 * _BARS  # drawn large and reduced, for smooth lines
+    image = Image.new("RGB", (wide, high), WELL)
+    pen, edges = ImageDraw.Draw(image, "RGBA"), np.linspace(0, wide, _BINS + 1).repeat(2)[1:-1]
+    for colour, own in heights.items():
+        outline = list(zip(edges, (high - own / tallest * (high - 8)).repeat(2), strict=True))
+        pen.polygon([(0, high), *outline, (wide, high)], (*colour, 60))
+        pen.line(outline, (*colour, 220), 3)
+    pen.line((0, high - 1, wide, high - 1), RULE, 3)
+    return image.reduce(3)

@@ -1,0 +1,130 @@
+"""Runs ever longer beginnings of a config, to get the value after each stage."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import BOOL, Array, DType
+from vispipe.base.errors import InputError
+from vispipe.config.model import Config, Output, StageCall
+from vispipe.decode import host
+from vispipe.pipeline import Pipeline
+from vispipe.plan.plan import Plan
+from vispipe.tools.drawing.layout import Layout
+from vispipe.tools.drawing.values import floats
+from vispipe.tools.explain import keys_of
+
+# A 100-megapixel image is 300 MB as it is decoded.
+MAX_BYTES = 1 << 29
+
+
+class Value(NamedTuple):
+    array: Array
+    layout: Layout
+    extras: dict[str, Array]
+
+
+class Clipped(NamedTuple):
+    """Masks, in the shape of the value."""
+
+    low: Array
+    high: Array
+
+
+class Step(NamedTuple):
+    """`value` is a reason if there is none."""
+
+    title: str
+    keys: dict[str, str]
+    value: Value | str
+    clipped: Clipped | None = None
+
+
+class Stepper(ExitStack):
+    """Holds a pipeline for each beginning of the config, and closes them on leaving."""
+
+    def __init__(self, config: Config, device: str) -> None:
+        super().__init__()
+        self._plan, self._device = Plan(config), device
+        self._pipelines: dict[tuple[int, DType], tuple[Pipeline, Plan]] = {}
+
+    def steps(self, file: str) -> Iterator[Step]:
+        """The source, each stage's result, and the output. Raises InputError for a bad file."""
+        config = self._plan.config
+        source = host.pixels(file, config.input) if self._plan.is_image else host.tensor(file)
+        before = self._run(0, source)
+        yield Step("source", {}, before)
+        saved: dict[str | None, Value | str] = {}
+        for number, call in enumerate(config.calls, 1):
+            start, before = saved.get(call.start, before), self._run(number, source)
+            if call.save:
+                saved[call.save] = before
+            yield Step(
+                f"{number}  {call.stage.name}", keys_of(call), before, _clipped(start, before, call)
+            )
+        output = self._run(len(config.calls) + 1, source)
+        yield Step("output", {"name": config.output.name}, output, _clipped(before, output, None))
+
+    def _run(self, count: int, source: Array) -> Value | str:
+        """The value after `count` stages; one more than there are gives the output."""
+        if (count, source.dtype) not in self._pipelines:
+            config = self._beginning(count, source.dtype)
+            pipe = self.enter_context(Pipeline(config, self._device))
+            self._pipelines[count, source.dtype] = pipe, Plan(config)
+        pipe, plan = self._pipelines[count, source.dtype]
+        try:
+            if count and plan.is_image and _bytes(pipe, plan, source) > MAX_BYTES:
+                return f"not shown, since it takes over {MAX_BYTES >> 20} MiB"
+            outputs = pipe([source]).numpy()
+        except InputError as error:
+            # A later crop may save an image that is too large here, so only the end can fail it.
+            if count in (0, len(self._plan.config.calls) + 1):
+                raise
+            return error.cause
+        return Value(outputs.pop(plan.config.output.name), Layout.of(plan, source.shape), outputs)
+
+    def _beginning(self, count: int, source: DType) -> Config:
+        """Its output has the type and the order of axes that the last of its stages gives."""
+        config = self._plan.config
+        if count > len(config.calls):
+            return config
+        calls = config.calls[:count]
+        dtype = self._plan.trace(source, {}).values[count].dtype
+        is_ordered = not self._plan.is_image or any(c.stage.name == "transpose" for c in calls)
+        output = Output(layout=None if is_ordered else "hwc", dtype=dtypes.NAMES[dtype])
+        return replace(config, calls=calls, output=output)
+
+
+def _bytes(pipe: Pipeline, plan: Plan, source: Array) -> int:
+    shape = pipe.shapes([source])[0]["shapes"][plan.config.output.name]
+    return int(math.prod(shape) * plan.example.output.dtype.itemsize)
+
+
+def _clipped(before: Value | str, after: Value | str, call: StageCall | None) -> Clipped | None:
+    """What a `clip` changed, or what did not fit the type of a `cast` or of the output."""
+    stage = call.stage.name if call else "cast"
+    if stage not in ("clip", "cast") or isinstance(before, str) or isinstance(after, str):
+        return None
+    old, new = _aligned(before, after), after.array
+    if stage == "clip":
+        old = dtypes.cast(old, new.dtype)
+        with np.errstate(invalid="ignore"):  # bf16 warns of comparisons with NaN
+            return Clipped(old < new, old > new)
+    if new.dtype == BOOL or dtypes.holds(new.dtype, old.dtype):
+        return None
+    low, high = (np.float64(limit) for limit in dtypes.limits(new.dtype))
+    old = floats(old)
+    return Clipped(old < low, old > high)
+
+
+def _aligned(before: Value, after: Value) -> Array:
+    """The earlier value in the later one's shape; an operand may have added axes."""
+    axes, wanted = before.layout.axes, after.layout.axes
+    moved = before.array.transpose([axes.index(axis) for axis in wanted if axis in axes])
+    added = [place for place, axis in enumerate(wanted) if axis not in axes]
+    return np.broadcast_to(np.expand_dims(moved, added), after.array.shape)

@@ -1,0 +1,121 @@
+"""Finds percentiles in bounded memory: each pass narrows the range of keys that holds each one."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.decode.arrays import to_host
+from vispipe.tools.survey.keys import Keys
+
+MAX_BINS = 1 << 24  # of 8 bytes, over all groups
+_FEW_BINS = 4096
+CHANGED = "the inputs changed between two passes over them"
+
+
+class Windows(NamedTuple):
+    """For each group and percentile: the range of keys that holds it, and its rank in there."""
+
+    low: Array
+    high: Array
+    rank: Array
+
+
+def _bits_for(histograms: int) -> int:
+    return min(max((MAX_BINS // histograms).bit_length() - 1, 2), 16)
+
+
+def _count(xp: Any, counts: Any, indices: Any) -> None:
+    if not indices.size:
+        return
+    flat = counts.reshape(-1)
+    if flat.size <= _FEW_BINS:  # quicker, but it makes a new histogram each time
+        flat += xp.bincount(indices, minlength=flat.size).astype(np.uint64)
+    else:
+        xp.add.at(flat, indices, np.uint64(1))
+
+
+def _narrowed(windows: Windows, counts: Array, first: Array, shifts: Array) -> Windows:
+    """`counts` is groups x percentiles x bins; bin n has the keys k with k >> shift = first + n."""
+    shape = *windows.rank.shape, counts.shape[2]
+    totals = np.broadcast_to(np.cumsum(counts, axis=2, out=counts), shape)
+    bins = np.stack(
+        [(totals[:, n] <= windows.rank[:, n, None]).sum(axis=1) for n in range(shape[1])], axis=1
+    )
+    bins = np.where(windows.rank < 0, 0, bins)
+    if (bins == shape[2]).any():
+        raise InputError(CHANGED)
+    below = np.take_along_axis(totals, np.maximum(bins - 1, 0)[..., None], axis=2)[..., 0]
+    start, is_sought = (first + bins) << shifts, windows.rank >= 0
+    stop = start + ((1 << shifts) - 1)
+    return Windows(
+        np.where(is_sought, np.maximum(start, windows.low), windows.low),
+        np.where(is_sought, np.minimum(stop, windows.high), windows.high),
+        windows.rank - below * (bins > 0),
+    )
+
+
+class Coarse:
+    """The first pass: a histogram for each group, over the leading bits of all keys."""
+
+    def __init__(self, keys: Keys, xp: Any) -> None:
+        self._keys, self._xp, self._shift = keys, xp, max(keys.bits - 16, 0)
+        self._counts = xp.zeros((0, 1 << (keys.bits - self._shift)), np.uint64)
+
+    def add(self, keys: Any, mask: Any) -> None:
+        xp, groups = self._xp, len(keys)
+        self._grow(groups)
+        starts = np.arange(groups) * self._counts.shape[1] - (self._keys.first >> self._shift)
+        leading = keys >> self._shift if self._shift else keys
+        indices = leading + xp.asarray(starts.astype(np.int32).reshape(-1, 1, 1))
+        _count(xp, self._counts, indices.reshape(-1) if mask is None else indices[mask])
+
+    def counts(self) -> Array:
+        return to_host(self._counts).view(np.int64)
+
+    def narrow(self, counts: Array, windows: Windows) -> Windows:
+        first, shift = np.array(self._keys.first >> self._shift), np.array(self._shift)
+        return _narrowed(windows, counts[:, None], first, shift)
+
+    def _grow(self, groups: int) -> None:
+        if groups <= len(self._counts):
+            return
+        while self._keys.bits - self._shift > _bits_for(groups):
+            self._counts = self._counts[:, 0::2] + self._counts[:, 1::2]
+            self._shift += 1
+        grown = self._xp.zeros((groups, self._counts.shape[1]), np.uint64)
+        grown[: len(self._counts)] = self._counts
+        self._counts = grown
+
+
+class Fine:
+    """A later pass: a histogram of each window."""
+
+    def __init__(self, windows: Windows, xp: Any) -> None:
+        self._windows, self._xp = windows, xp
+        low, high, _ = windows
+        bins = min(1 << _bits_for(low.size), int((high - low).max()) + 1)
+        self._shifts = np.zeros_like(low)
+        while (too_wide := (high >> self._shifts) - (low >> self._shifts) >= bins).any():
+            self._shifts += too_wide
+        self._first = low >> self._shifts
+        starts = np.arange(low.size).reshape(low.shape) * bins - self._first
+        self._tables = [xp.asarray(table.T.copy()) for table in (low, high, self._shifts, starts)]
+        self._counts = xp.zeros((*low.shape, bins), np.uint64)
+
+    def add(self, keys: Any, mask: Any) -> None:
+        groups = len(keys)
+        if groups > len(self._first):
+            raise InputError(CHANGED)
+        for low, high, shifts, starts in zip(*self._tables, strict=True):
+            low, high = (end[:groups].astype(keys.dtype).reshape(-1, 1, 1) for end in (low, high))
+            inside = (keys >= low) & (keys <= high)
+            places = self._xp.flatnonzero(inside if mask is None else inside & mask)
+            owners = places // (keys.size // groups)
+            indices = (keys.take(places) >> shifts.take(owners)) + starts.take(owners)
+            _count(self._xp, self._counts, indices)
+
+    def narrow(self) -> Windows:
+        counts = to_host(self._counts).view(np.int64)
+        return _narrowed(self._windows, counts, self._first, self._shifts)

@@ -1,0 +1,71 @@
+"""Counts, extremes, means and spreads, merged piece by piece so that nothing cancels."""
+
+from typing import Any
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.decode.arrays import to_host
+from vispipe.tools.survey.keys import Keys
+
+
+class Moments:
+    """Each member has an entry for each group. NaN and infinities are only counted."""
+
+    def __init__(self, keys: Keys) -> None:
+        self.keys = keys
+        self.count = self.nan = self.infinite = self.least = self.most = np.zeros(0, np.int64)
+        self.mean = self._squares = np.zeros(0)
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self._squares / np.maximum(self.count, 1))
+
+    def add(self, xp: Any, values: Any, keys: Any, weights: Any) -> Any:
+        """The arrays are groups x lines x elements, and `weights` are counts or a mask.
+
+        Gives the mask of the elements that counted.
+        """
+        self._grow(len(keys))
+        own = slice(len(keys))
+
+        def total(array: Any) -> Array:
+            return to_host(array.sum(axis=2).sum(axis=1))  # two steps keep a GPU's cores busy
+
+        is_finite = (keys >= self.keys.lowest) & (keys <= self.keys.highest)
+        finite = weights * is_finite
+        count = total(finite)
+        if (others := total(weights) - count).any():
+            nan = total(weights * xp.isnan(values))
+            self.nan[own] += nan
+            self.infinite[own] += others - nan
+        counts = finite if finite.dtype == bool else finite > 0
+        least = xp.where(counts, keys, self.keys.highest).min(axis=2).min(axis=1)
+        most = xp.where(counts, keys, self.keys.lowest).max(axis=2).max(axis=1)
+        self.least[own] = np.minimum(self.least[own], to_host(least))
+        self.most[own] = np.maximum(self.most[own], to_host(most))
+
+        with np.errstate(over="ignore", invalid="ignore"):  # the squares of huge f64 values
+            # Measured from one of the values, a constant group has no spread at all.
+            origin = self.keys.to_values(to_host(least))
+            offsets = xp.where(counts, values - xp.asarray(origin.reshape(-1, 1, 1)), 0)
+            centre = total(offsets * finite) / np.maximum(count, 1)
+            offsets = xp.where(counts, offsets - xp.asarray(centre.reshape(-1, 1, 1)), 0)
+            mean = np.where(count > 0, origin + centre, 0)
+            self._merge(own, count, mean, total(offsets * offsets * finite))
+        return counts
+
+    def _merge(self, own: slice, count: Array, mean: Array, squares: Array) -> None:
+        """Chan's formula."""
+        before, gap = self.count[own], mean - self.mean[own]
+        share = count / np.maximum(before + count, 1)
+        self._squares[own] += squares + (gap * before) * (gap * share)
+        self.mean[own] += gap * share
+        self.count[own] += count
+
+    def _grow(self, groups: int) -> None:
+        starts = {"least": self.keys.highest, "most": self.keys.lowest}
+        if (more := groups - len(self.count)) > 0:
+            for name in ("count", "nan", "infinite", "least", "most", "mean", "_squares"):
+                start = np.full(more, starts.get(name, 0))
+                setattr(self, name, np.concatenate([getattr(self, name), start]))

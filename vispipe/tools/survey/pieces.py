@@ -1,0 +1,159 @@
+"""Streams inputs through the pipeline, and hands over their values in pieces of bounded size."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vispipe.backends.cuda import driver
+from vispipe.base import dtypes
+from vispipe.base.dtypes import F32, F64, DType
+from vispipe.base.errors import ConfigError, DeviceError, InputError, attempt
+from vispipe.decode import host
+from vispipe.pipeline import Pipeline
+from vispipe.plan.plan import Plan
+from vispipe.runtime.batch import placement_of
+from vispipe.sources.entries import Entry
+from vispipe.tools.survey.keys import Keys, countable
+from vispipe.tools.survey.place import WHOLE, Place
+from vispipe.tools.survey.regions import Regions
+
+MAX_GROUPS = 1 << 16
+# Elements in a piece: few enough for a CPU's cache, and enough to hide a GPU's launches.
+HOST_PIECE, DEVICE_PIECE = 1 << 16, 1 << 24
+_KEPT_ERRORS = 20
+
+
+class NeedsType(Exception):
+    """A tensor gives values that the type in use does not hold, so the work must start again."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+
+@dataclass
+class Outcome:
+    succeeded: int = 0
+    failed: int = 0
+    errors: list[InputError] = field(default_factory=list)
+    lengths: set[int] = field(default_factory=set)  # of the measured axis
+
+    def fail(self, name: str, cause: str) -> None:
+        self.failed += 1
+        if len(self.errors) < _KEPT_ERRORS:
+            self.errors.append(InputError(cause, name))
+
+
+def _array_library(pipe: Pipeline) -> Any:
+    """NumPy or CuPy, whichever this pipeline's outputs belong to."""
+    (empty,) = pipe([]).values()
+    xp = sys.modules[type(empty).__module__.partition(".")[0]]
+    try:
+        xp.arange(4).sum()
+    except Exception as error:  # CuPy compiles kernels of its own, which the pipeline never does
+        cause = str(error).strip().partition("\n")[0]
+        raise DeviceError(
+            f"CuPy cannot compute ({cause}); run `vispipe doctor`, or use --device cpu"
+        ) from None
+    return xp
+
+
+class Reader:
+    """Gives values as `dtype`, on the pipeline's device, until `resources` is closed."""
+
+    def __init__(self, place: Place, dtype: DType, device: str, batch_size: int) -> None:
+        self._place, self._dtype, self._batch_size = place, dtype, batch_size
+        self._types: dict[DType, DType] = {}
+        config = place.measuring(dtype)
+        self._regions = Regions(Plan(config))
+        self._axis = None if place.axis == WHOLE else place.axes.index(place.axis)
+        with contextlib.ExitStack() as stack:
+            self._pipe = stack.enter_context(Pipeline(config, device))
+            self.device = self._pipe.device
+            if self.device != "cpu":
+                stack.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
+            self.xp = _array_library(self._pipe)
+            self.keys = Keys(dtype, self.xp)
+            self.resources = stack.pop_all()
+
+    def pieces(
+        self, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
+    ) -> Iterator[tuple[Any, Any]]:
+        """Raw values as groups x lines x elements, each with a mask of those that count or None."""
+        # On an error or Ctrl-C, the batches in flight must end before the pipeline does.
+        pieces = self._pieces(entries, outcome, advance)
+        return self.resources.enter_context(contextlib.closing(pieces))
+
+    def _pieces(
+        self, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
+    ) -> Generator[tuple[Any, Any], None, None]:
+        names: dict[int, str] = {}
+        for batch in self._pipe.map(self._items(entries, names, outcome), self._batch_size):
+            for position, error in batch.errors.items():
+                outcome.fail(names.pop(position), error.cause)
+            for position in batch.indices:
+                del names[position]
+            outcome.succeeded += len(batch.indices)
+            (array,) = batch.values()
+            if array.size:
+                outcome.lengths.add(self._groups(array.shape))
+                mask = self._regions.mask(self.xp, placement_of(batch), array.shape)
+                yield from self._split(self._lead(array.view(self.keys.raw)), self._lead(mask))
+            advance(len(batch.indices) + len(batch.errors))
+
+    def _items(
+        self, entries: Iterable[Entry], names: dict[int, str], outcome: Outcome
+    ) -> Iterator[Any]:
+        position = 0
+        for name, item in entries:
+            if self._place.config.input.kind == "tensor" and not isinstance(item, InputError):
+                item = attempt(self._tensor, item)
+            if isinstance(item, InputError):
+                outcome.fail(name, item.cause)
+            else:
+                names[position], position = name, position + 1
+                yield item
+
+    def _tensor(self, item: Any) -> Any:
+        array = host.tensor(item)
+        if array.dtype not in self._types:
+            self._types[array.dtype] = countable(self._place.dtype(array.dtype))
+        own = self._types[array.dtype]
+        if not dtypes.holds(self._dtype, own):
+            both = [own] if len(self._types) == 1 else [own, self._dtype]
+            raise NeedsType(
+                next(t for t in (own, F32, F64) if all(dtypes.holds(t, one) for one in both))
+            )
+        return array
+
+    def _groups(self, shape: tuple[int, ...]) -> int:
+        groups = 1 if self._axis is None else shape[self._axis]
+        if groups > MAX_GROUPS:
+            raise ConfigError(
+                f"the axis {self._place.axis!r} has {groups:,} elements; "
+                f"the limit is {MAX_GROUPS:,}"
+            )
+        return groups
+
+    def _lead(self, array: Any) -> Any:
+        """With the groups along the first axis."""
+        if array is None:
+            return None
+        return array[None] if self._axis is None else self.xp.moveaxis(array, self._axis, 0)
+
+    def _split(self, raw: Any, mask: Any) -> Iterator[tuple[Any, Any]]:
+        limit = max(HOST_PIECE if self.xp is np else DEVICE_PIECE, 64 * len(raw))
+        if raw.size <= limit:
+            yield self._dense(raw), None if mask is None else self._dense(mask)
+            return
+        axis = next(axis for axis in range(1, raw.ndim) if raw.shape[axis] > 1)
+        step = max(limit * raw.shape[axis] // raw.size, 1)
+        for start in range(0, raw.shape[axis], step):
+            part = (slice(None),) * axis + (slice(start, start + step),)
+            yield from self._split(raw[part], None if mask is None else mask[part])
+
+    def _dense(self, array: Any) -> Any:
+        return self.xp.ascontiguousarray(array).reshape(len(array), -1, array.shape[-1])

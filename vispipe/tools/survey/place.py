@@ -1,0 +1,112 @@
+"""Where in a config to measure, and the config that gives those values with no rounding."""
+
+from dataclasses import replace
+
+from vispipe import stages
+from vispipe.base import dtypes
+from vispipe.base.dtypes import F32, U8, DType
+from vispipe.base.errors import ConfigError, unknown
+from vispipe.config.model import Config, Output, StageCall
+from vispipe.expr.graph import BATCH, CHANNEL, COLUMN
+from vispipe.plan.plan import Plan
+from vispipe.stages import Kind
+
+WHOLE = "none"  # in place of an axis
+_FILLING_KEYS = ("stack", "pad_to")
+
+
+class Place:
+    """After the first `after` stages. By default, where a `normalize` is or belongs."""
+
+    def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
+        self.config, calls = config, config.calls
+        geometry = len(Plan(config).framing.geometry)
+        self.after = _usual_place(calls) if after is None else after
+        if not geometry <= self.after <= len(calls):
+            raise ConfigError(
+                f"--after must be from {geometry} to {len(calls)}"
+                + ", since geometry stages come first" * bool(geometry)
+            )
+        self.next = calls[self.after] if self.after < len(calls) else None
+        self.replaces = self.next if self.next and self.next.stage.name == "normalize" else None
+        self._calls = _measured_calls(config, self.after, self.replaces)
+        self.is_pixels = config.input.kind == "image" and all(map(_keeps_pixels, self._calls))
+        if self.is_pixels:  # 8-bit values are much quicker to count
+            self._calls = [call for call in self._calls if call.stage.name != "cast"]
+        self._plan = Plan(self.measuring(F32))
+        self.axes = self._plan.example.output.axes
+        self.axis = self._usual_axis() if axis is None else axis
+        if self.axis != WHOLE and self.axis not in self.axes[1:]:
+            raise unknown("axis", self.axis, [*self.axes[1:], WHOLE])
+        program = self._plan.example
+        for leaf in program.needs:
+            if leaf.recipe is None and leaf is not program.source:
+                raise ConfigError(
+                    f"{config.name}: {leaf.label} has no 'file' or 'values', "
+                    "and only Python can pass one"
+                )
+
+    def __str__(self) -> str:
+        if self.replaces:
+            return f"the values that {self.replaces.place} receives"
+        return f"the values after {self._previous()}"
+
+    @property
+    def position(self) -> str:
+        """Where a stage must go to receive the measured values."""
+        return f"before {self.next.place}" if self.next else "as the last stage"
+
+    def _previous(self) -> str:
+        return self.config.calls[self.after - 1].place if self.after else "reading"
+
+    def _usual_axis(self) -> str:
+        own = self.replaces.arguments.get("axis") if self.replaces else None
+        is_tensor = self.config.input.kind == "tensor"
+        wanted = [own, CHANNEL, COLUMN if is_tensor else None]
+        return next((a for a in wanted if a and a != BATCH and a in self.axes), WHOLE)
+
+    def dtype(self, given: DType = U8) -> DType:
+        """The type of the measured values, for inputs of this type."""
+        return self._plan.trace(given, {}).values[-1].dtype
+
+    def measuring(self, dtype: DType) -> Config:
+        return replace(self.config, calls=self._calls, output=Output(dtype=dtypes.NAMES[dtype]))
+
+
+def _usual_place(calls: list[StageCall]) -> int:
+    names = [call.stage.name for call in calls]
+    if "normalize" in names:
+        return len(names) - 1 - names[::-1].index("normalize")
+    # A stage after these would change the padding, or find no channels.
+    if names[-1:] in (["pad"], ["patches"]) and not calls[-1].start:
+        return len(names) - 1
+    return len(names)
+
+
+def _measured_calls(config: Config, after: int, replaces: StageCall | None) -> list[StageCall]:
+    calls = config.calls[:after]
+    if replaces and replaces.start not in (None, "x"):
+        while calls[-1].save != replaces.start:
+            calls.pop()
+    calls = [_without(call, _FILLING_KEYS) for call in calls]
+    # Earlier stages' operands have the padded size, and padding lets all sizes share a batch.
+    for call in config.calls[len(calls) :]:
+        if call.stage.name == "pad":
+            early = _without(call, ("value",))._replace(start=None, save=None)
+            calls.insert(sum(own.stage.kind is Kind.GEOMETRY for own in calls), early)
+    return calls
+
+
+def _without(call: StageCall, keys: tuple[str, ...]) -> StageCall:
+    if call.stage.name not in ("pad", "patches", "tiles"):
+        return call
+    return call._replace(arguments={k: v for k, v in call.arguments.items() if k not in keys})
+
+
+def _keeps_pixels(call: StageCall) -> bool:
+    """Whether the stage leaves the levels 0 to 255 as they are."""
+    if call.start:
+        return False
+    if call.stage.function is stages.values.cast:
+        return not call.save and dtypes.holds(dtypes.parse(call.arguments["to"]), U8)
+    return call.stage.kind is Kind.GEOMETRY or call.stage.name in ("pad", "patches", "transpose")

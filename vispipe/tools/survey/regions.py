@@ -1,0 +1,52 @@
+"""Which elements of a batch belong to an image, and not to padding or a border."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.expr.graph import COLUMN, ROW
+from vispipe.plan.plan import Plan
+from vispipe.runtime.batch import Placement
+
+
+class Regions:
+    def __init__(self, plan: Plan) -> None:
+        self._framing, self._axes = plan.framing, plan.example.output.axes
+        self._of_size = lru_cache(maxsize=4096)(self._pictures)
+        products = [call for call in plan.config.calls if call.stage.name == "matmul"]
+        mixed = [call.arguments.get("axis") for call in products]
+        self._sides = {
+            side: self._axes.index(axis)
+            for side, axis in enumerate((ROW, COLUMN))
+            if plan.is_image and axis in self._axes and axis not in mixed
+        }
+
+    def mask(self, xp: Any, placement: Placement, shape: tuple[int, ...]) -> Any:
+        """Of this shape, or None if every element counts."""
+        if not self._sides:
+            return None
+        spans, mask = self._spans(placement), None
+        for side, position in self._sides.items():
+            places = np.arange(shape[position])
+            inside = (places >= spans[:, side, :1]) & (places < spans[:, side, 1:])
+            if not inside.all():
+                own = [n if axis in (0, position) else 1 for axis, n in enumerate(shape)]
+                inside = xp.asarray(inside.reshape(own))
+                mask = inside if mask is None else mask & inside
+        return None if mask is None else xp.broadcast_to(mask, shape)
+
+    def _spans(self, placement: Placement) -> Array:
+        """For each row of the batch, the image's start and stop down and across."""
+        spans = np.concatenate([self._of_size(*size) for size in placement.sizes])
+        return spans if placement.corners is None else spans + placement.corners[..., None]
+
+    def _pictures(self, height: int, width: int) -> Array:
+        found = []
+        tile = self._framing.fixed if self._framing.kind == "tiles" else None
+        for view in self._framing.cut(height, width).views:
+            (down, across), spans = tile or view.size, np.array(view.content(whole_pixels=True))
+            for top in range(0, view.size[0], down):
+                found += [spans - [[top], [left]] for left in range(0, view.size[1], across)]
+        return np.array(found)

@@ -1,0 +1,136 @@
+"""Runs a model's own preprocessing beside a pipeline, and says how and why they differ."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from json import dumps
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import F64, Array
+from vispipe.base.errors import ConfigError, InputError, shape_text
+from vispipe.decode import arrays
+from vispipe.importers import files
+from vispipe.pipeline import Pipeline
+
+Outputs = dict[str, Array]
+Reference = Callable[[Image.Image], Outputs]
+
+
+class Difference(NamedTuple):
+    output: str
+    cause: str
+    share: float = 1.0
+    largest: float | None = None
+
+    def __str__(self) -> str:
+        amount = ""
+        if self.largest is not None:
+            amount = f"{100 * self.share:.3g}% of values differ, by up to {self.largest:.3g}; "
+        return f"{self.output}: {amount}likely cause: {self.cause}"
+
+
+def load_reference(source: str, backend: str) -> Reference:
+    found = files.find(source)
+    try:
+        if found.is_timm:
+            from timm.data import create_transform, resolve_data_config
+
+            transform = create_transform(**resolve_data_config(pretrained_cfg=found.settings))
+            return lambda image: {"pixel_values": arrays.to_host(transform(image))[None]}
+        import torch  # noqa: F401 (transformers would only complain later)
+        from transformers import AutoImageProcessor
+    except ImportError as error:
+        raise ConfigError(
+            f"verify runs the reference, so it needs {error.name} installed"
+        ) from None
+    # The library reads only folders, and finds an unnamed processor by the model's type.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "preprocessor_config.json").write_text(dumps(found.settings))
+        if found.model_type:
+            Path(folder, "config.json").write_text(dumps({"model_type": found.model_type}))
+        try:
+            processor = AutoImageProcessor.from_pretrained(
+                folder, backend=backend, trust_remote_code=False
+            )
+        except (ImportError, ValueError, OSError) as error:
+            raise ConfigError(f"transformers cannot load it: {error}") from None
+    return lambda image: {
+        name: arrays.to_host(value)
+        for name, value in processor([image], return_tensors="pt").items()
+    }
+
+
+def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) -> list[Difference]:
+    """Floats are compared in the pipeline's output type. Raises InputError if both sides refuse."""
+    batch = pipe([path], on_error="skip")
+    try:
+        with Image.open(path) as stored:  # as transformers' own `load_image` does
+            image = ImageOps.exif_transpose(stored).convert("RGB")
+        theirs = reference(image)
+    except Exception as error:  # anything that the other library raises
+        if batch.errors:
+            raise batch.errors[0] from None
+        return [Difference("all", f"only the reference refuses this file: {error}")]
+    if batch.errors:
+        return [Difference("all", f"only vispipe refuses this file: {batch.errors[0].cause}")]
+    ours = batch.numpy()
+    differences = [
+        Difference(name, f"only {'vispipe' if name in ours else 'the reference'} has this output")
+        for name in sorted(set(ours) ^ set(theirs))
+    ]
+    for name in (name for name in ours if name in theirs):
+        if difference := _difference(name, ours[name], theirs[name]):
+            try:
+                from_their_pixels = pipe([np.asarray(image)]).numpy()[name]
+            except InputError:
+                from_their_pixels = ours[name]
+            if not _difference(name, from_their_pixels, theirs[name]):
+                cause = "decoding: see orientation and alpha under [input], or 16-bit samples"
+                difference = difference._replace(cause=cause)
+            differences.append(difference)
+    return differences
+
+
+def _difference(name: str, ours: Array, theirs: Array) -> Difference | None:
+    if ours.shape != theirs.shape:
+        shapes = f"{shape_text(ours.shape)} against {shape_text(theirs.shape)}"
+        return Difference(name, f"the size rule, crop or layout: shape {shapes}")
+    is_float = dtypes.is_float(theirs.dtype)
+    a, b = (
+        dtypes.cast(ours, F64),
+        dtypes.cast(dtypes.cast(theirs, ours.dtype) if is_float else theirs, F64),
+    )
+    differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    if not differs.any():
+        return None
+    cause = _likely_cause(a, b) if is_float else "the size rule"
+    return Difference(name, cause, float(differs.mean()), float(np.abs(a - b)[differs].max()))
+
+
+def _likely_cause(a: Array, b: Array) -> str:
+    if np.abs(a - b).max() <= 1e-5 * np.abs(b).max():
+        return "the order of the arithmetic in normalize; only the last bits differ"
+    is_planar = a.ndim >= 3 and a.shape[-3] == 3
+    if is_planar and np.array_equal(a[..., ::-1, :, :], b):
+        return "the channel order"
+    if is_planar:
+        for down, across in np.ndindex(3, 3):
+            moved = np.roll(a, (down - 1, across - 1), (-2, -1))
+            if min(a.shape[-2:]) > 2 and np.array_equal(moved[..., 1:-1, 1:-1], b[..., 1:-1, 1:-1]):
+                return "the crop's offset, by one pixel: see `round` of center_crop"
+    # If each of our levels always meets one level of theirs, the 8-bit pixels were the same.
+    planes = (
+        zip(np.moveaxis(a, -3, 0), np.moveaxis(b, -3, 0), strict=True) if is_planar else [(a, b)]
+    )
+    if all(_is_monotonic(x.ravel(), y.ravel()) for x, y in planes):
+        return "the value stages: divisor, mean or std"
+    return "the resize: its filter, `match` or size rule"
+
+
+def _is_monotonic(x: Any, y: Any) -> bool:
+    return bool((np.diff(y[np.lexsort((y, x))]) >= 0).all())
