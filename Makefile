@@ -15,7 +15,12 @@ space := $() $()
 # $(call installed,EXTRAS) names a file that records the installation of those extras.
 installed = .venv/with-$(subst $(space),-,$(strip $(1) $(CUDA) $(subst $(comma),$(space),$(EXTRAS)))).done
 
-.PHONY: demo test lint
+EXTENSION := vispipe/base/_native$(shell $(PYTHON) -c \
+	"import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+# The folder itself is listed so that removing a file counts as a change.
+NATIVE := CMakeLists.txt native $(wildcard native/* kernels/filters.cuh)
+
+.PHONY: demo test lint in-place compiler
 .PRECIOUS: .venv/with-%.done
 
 demo: $(call installed,base)
@@ -29,10 +34,30 @@ lint: $(call installed,lint)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
+# Builds the extension with the CMake and nanobind at hand: no environment, and no network.
+in-place: compiler
+	cmake -S . -B build/in-place -G Ninja --log-level=WARNING \
+		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
+	cmake --build build/in-place
+
+compiler:
+	$(if $(shell command -v $(firstword $(CXX))),,$(error vispipe needs a C++17 compiler: \
+		run "apt install g++", "dnf install gcc-c++" or "xcode-select --install"))
+
+$(BIN)/python: | compiler
 	$(PYTHON) -m venv .venv
 
-.venv/with-%.done: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable \
+# The build's tools stay in the environment, so that it compiles only what has changed.
+.venv/tools.done: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; file = open('$<', 'rb'); \
+		print(*tomllib.load(file)['build-system']['requires'], sep='\n')" > .venv/tools.txt
+	$(BIN)/python -m pip install --quiet --requirement .venv/tools.txt cmake ninja
+	touch $@
+
+# The installation makes the extension, and runs again if that is missing.
+$(EXTENSION):
+
+.venv/with-%.done: .venv/tools.done $(NATIVE) $(EXTENSION)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation --editable \
 		".$(subst [],,[$(subst $(space),$(comma),$(filter-out base,$(subst -,$(space),$*)))])"
 	touch $@

@@ -1,0 +1,45 @@
+# Builds the extension vispipe.base._native from every source in native/.
+cmake_minimum_required(VERSION 3.24...4.1)
+project(vispipe LANGUAGES CXX)
+
+set(VISPIPE_OUTPUT "${PROJECT_SOURCE_DIR}/vispipe/base" CACHE PATH "Where an in-place build goes")
+option(VISPIPE_SANITIZE "Stop at any bad memory access or undefined behaviour" OFF)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+# It reads untrusted bytes, so it keeps the stack protector that nanobind would remove.
+nanobind_add_module(_native NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS ${sources})
+target_compile_features(_native PRIVATE cxx_std_17)
+target_include_directories(_native PRIVATE kernels)
+
+# A fused multiply-add rounds once where the references round twice.
+if(MSVC)
+  target_compile_options(_native PRIVATE /W3 /fp:strict)
+else()
+  target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
+endif()
+if(VISPIPE_SANITIZE)
+  set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${checks} -O1 -g1)
+  target_link_options(_native PRIVATE ${checks})
+endif()
+
+if(SKBUILD_STATE STREQUAL "wheel")
+  install(TARGETS _native LIBRARY DESTINATION vispipe/base)
+else()
+  # The empty expression keeps Visual Studio from adding a folder for the configuration.
+  set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${VISPIPE_OUTPUT}$<0:>")
+endif()
+if(SKBUILD_STATE STREQUAL "editable")
+  # An import hook would outrank PYTHONPATH, and so tie every checkout to the installed one.
+  file(WRITE "${PROJECT_BINARY_DIR}/vispipe.pth" "${PROJECT_SOURCE_DIR}\n")
+  install(FILES "${PROJECT_BINARY_DIR}/vispipe.pth" DESTINATION .)
+endif()
