@@ -28,7 +28,7 @@ else()
 endif()
 if(VISPIPE_SANITIZE)
   set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${checks} -O1 -g1)
+  target_compile_options(_native PRIVATE ${checks} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
   target_link_options(_native PRIVATE ${checks})
 endif()
 

@@ -15,8 +15,8 @@ space := $() $()
 # $(call installed,EXTRAS) names a file that records the installation of those extras.
 installed = .venv/with-$(subst $(space),-,$(strip $(1) $(CUDA) $(subst $(comma),$(space),$(EXTRAS)))).done
 
-EXTENSION := vispipe/base/_native$(shell $(PYTHON) -c \
-	"import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+SUFFIX := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+EXTENSION := vispipe/base/_native$(SUFFIX)
 # The folder itself is listed so that removing a file counts as a change.
 NATIVE := CMakeLists.txt native $(wildcard native/* kernels/filters.cuh)
 
@@ -36,9 +36,9 @@ lint: $(call installed,lint)
 
 # Builds the extension with the CMake and nanobind at hand: no environment, and no network.
 in-place: compiler
-	cmake -S . -B build/in-place -G Ninja --log-level=WARNING \
+	cmake -S . -B build/in-place$(basename $(SUFFIX)) -G Ninja --log-level=WARNING \
 		-DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
-	cmake --build build/in-place
+	cmake --build build/in-place$(basename $(SUFFIX))
 
 compiler:
 	$(if $(shell command -v $(firstword $(CXX))),,$(error vispipe needs a C++17 compiler: \

@@ -1,71 +1,18 @@
-// Builds the resampling weights in the references' own f64 arithmetic. vispipe/taps.py is its twin.
+// Builds the resampling weights, in the layout of bands.cuh.
 // A block does one axis of one image, and a thread one output sample at a time.
 #include "bands.cuh"
-
-constexpr i32 BITS = 22;  // the fractional bits of Pillow's weights
-constexpr f64 PI = 3.141592653589793;
-
-// By its series: C libraries and CUDA differ in the last bit, this does not.
-DEVICE f64 sin_pi(f64 x) {
-  const f64 whole = rint(x), r = (x - whole) * PI;
-  f64 series = 1;
-#pragma unroll
-  for (i32 n = 22; n > 0; n -= 2) series = 1 - r * r * series * (1.0 / (n * (n + 1)));
-  return (i32(whole) % 2 ? -r : r) * series;
-}
-
-DEVICE f64 sinc(f64 x) { return x == 0 ? 1 : sin_pi(x) / (x * PI); }
-
-DEVICE f64 shape(i32 filter, f64 x) {
-  const f64 a = fabs(x);
-  switch (filter) {
-    case BOX: return x > -0.5 && x <= 0.5;
-    case BILINEAR: return a < 1 ? 1 - a : 0;
-    case HAMMING: return a == 0 ? 1 : a < 1 ? sinc(a) * (0.54f + 0.46f * sin_pi(a + 0.5)) : 0;
-    case BICUBIC:
-      return a < 1 ? (1.5 * a - 2.5) * a * a + 1 : a < 2 ? (((a - 5) * a + 8) * a - 4) * -0.5 : 0;
-    default: return x >= -3 && x < 3 ? sinc(x) * sinc(x / 3) : 0;
-  }
-}
-
-// The source samples that one output blends.
-struct Window {
-  i32 filter, start, stop;
-  f64 centre, shrink, total, largest;
-
-  DEVICE Window(const Axis& axis, i32 output) : filter(axis.filter), total(0), largest(0) {
-    centre = (output + 0.5) * axis.scale;
-    shrink = 1 / most(axis.scale, 1.0);
-    start = most(i32(centre - axis.support + 0.5), 0);
-    stop = least(i32(centre + axis.support + 0.5), axis.length);
-    for (i32 source = start; source < stop; source++) {
-      const f64 weight = raw(source);
-      total += weight;
-      largest = most(largest, weight);
-    }
-    if (total == 0) total = 1;
-  }
-
-  DEVICE f64 raw(i32 source) const { return shape(filter, (source - centre + 0.5) * shrink); }
-
-  DEVICE i32 fixed(i32 source, i32 bits) const {
-    const f64 weight = raw(source) / total;
-    return i32(weight * (1 << bits) + (weight < 0 ? -0.5 : 0.5));
-  }
-};
+#include "filters.cuh"
 
 // torchvision takes the most bits that keep the whole axis's largest weight in an int16.
 DEVICE i32 precision(const Axis& axis) {
   if (!axis.short_weights) return BITS;
-  if (axis.resized > axis.length || axis.filter < BOX) return 14;  // the largest is in [1, 2)
+  if (axis.resized > axis.length || axis.filter < BOX) return ENLARGING_BITS;
   __shared__ i32 shared;
   if (threadIdx.x == 0) shared = BITS;
   __syncthreads();
   i32 bits = BITS;
   for (i32 output = threadIdx.x; output < axis.resized; output += TAPS_THREADS) {
-    const Window window(axis, output);
-    const f64 largest = window.largest / window.total;
-    while (i32(0.5 + largest * (1 << bits)) >= 1 << 15) bits--;
+    bits = Window(axis, output).short_bits(bits);
   }
   atomicMin(&shared, bits);
   __syncthreads();
@@ -99,10 +46,7 @@ DEVICE void write_picks(const Axis& axis, u64 scratch) {
       for (; reached < source; reached++) position += axis.scale;
       source = i32(position);
     } else if (axis.filter != COPY) {
-      const f32 scale = f32(axis.length) / f32(axis.resized);
-      f64 exact = (source + (axis.filter == PICK_FLOOR ? 0 : 0.5)) * scale;
-      if (axis.filter == PICK_CENTRE_FUSED) exact = most(f32(exact - 0.5), 0.0f) + 0.5;
-      source = i32(f32(exact));
+      source = torch_pick(axis, source);
     }
     source = least(source, axis.length - 1);
     write_taps(axis, scratch, kept, source, source + 1, [&](i32) { return 1 << axis.bits; });

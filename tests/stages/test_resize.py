@@ -5,7 +5,6 @@ from PIL import Image
 from support import assert_same_bits, noise, on_cpu, outcomes, pixel_config, scattered, values
 
 import vispipe
-from vispipe.backends.cpu import resample as host_resample
 
 PILLOW_FILTERS = ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 TORCH_FILTERS = ["nearest", "nearest-exact", "bilinear", "bicubic", "lanczos"]
@@ -168,17 +167,6 @@ def test_a_resize_that_would_grow_too_large_fails_alone(build):
     batch = pipe([np.zeros((8, 2000, 3), np.uint8), np.zeros((8, 8, 3), np.uint8)], on_error="skip")
     assert batch.indices == [1]
     assert "input 0: its 2000x8 pixels would grow to 12,544,000" in str(batch.errors[0])
-
-
-@pytest.mark.parametrize("match", ["pillow-11", "pillow-13", "torchvision"])
-def test_the_cpu_gives_the_same_in_small_blocks(monkeypatch, match):
-    rng = np.random.default_rng(9)
-    images = [noise(rng, 90, 61), noise(rng, 33, 150), noise(rng, 70, 70)[..., 0]]
-    config = pixel_config({"op": "resize", "size": [41, 50], "filter": "bicubic", "match": match})
-    whole = on_cpu(config, images)
-    monkeypatch.setattr(host_resample, "_BLOCK_SAMPLES", 3000)
-    monkeypatch.setattr(host_resample, "_SINGLE_THREAD", 7000)
-    assert_same_bits(on_cpu(config, images), whole)
 
 
 def test_a_hundred_sizes_use_the_same_kernels_and_launches(kernels, launches):

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from vispipe.backends.interface import shape_of, sizes_of
-from vispipe.base import dtypes
+from vispipe.base import _native, dtypes
 from vispipe.base.dtypes import F32, Array
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.expr.evaluate import evaluate
-from vispipe.expr.graph import BATCH, PRIMITIVES, Fold, Leaf, leaves
+from vispipe.expr.evaluate import align, evaluate, stored
+from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, PRIMITIVES, ROW, Fold, Leaf, leaves
 from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 
@@ -37,6 +37,35 @@ def execute(
             result = _step(step, sizes_of(shapes, step.frame), memory, spread)
         memory[step.target] = result.reshape(shape_of(shapes, step.target))
     return np.asarray(memory[program.output])
+
+
+def row_writer(program: Program) -> Callable[[Array, Array], None] | None:
+    """Return a function that runs the whole program on one image, if it is just a table look-up.
+
+    The function takes rows x columns x 3 pixels, and the row of the output to write.
+    """
+    source, (step, *others) = program.source, program.steps
+    if others or not isinstance(step, Step) or (tables := _lone_tables(step)) is None:
+        return None
+    axes, image = step.target.axes, (ROW, COLUMN, CHANNEL)
+    if (
+        step.value.args[0].leaf is not source
+        or source.axes != (BATCH, *image)
+        or (axes[0], *sorted(axes[1:])) != (BATCH, *sorted(image))
+        # Another tensor's axis could stretch an image of one row or column.
+        or any(step.frame.axes[axis] != (source,) for axis in (BATCH, ROW, COLUMN))
+    ):
+        return None
+    order = [axes.index(axis) - 1 for axis in image]
+    return lambda pixels, row: _native.look_up(pixels, tables, row.transpose(order))
+
+
+def _lone_tables(step: Step) -> Array | None:
+    """Return a table for each of three channels, if the step does nothing but look bytes up."""
+    if step.reduce or step.value.op != "lookup" or not step.value.leaf:
+        return None
+    tables = stored(step.value.leaf).reshape(-1, 256)
+    return np.tile(tables, (3 // len(tables), 1)) if len(tables) in (1, 3) else None
 
 
 def _spread(
@@ -80,7 +109,10 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> 
     by_row = any(isinstance(memory.get(leaf), list) for leaf in leaves(step.value))
     # A lone lookup keeps nothing in the cache, and fewer calls suit the threads better.
     budget = 4 * _BLOCK if step.value.op == "lookup" else _BLOCK
-    block = _block_sizes(sizes, fold.axis if fold else None, by_row, budget)
+    tables = _lone_tables(step) if sizes.get(CHANNEL) == 3 and len(sizes) > 2 else None
+    # The native look-up takes whole pixels, so its blocks must not part the channels.
+    walk = order if tables is None else sorted(order, key=lambda axis: axis == CHANNEL)
+    block = _block_sizes({a: sizes[a] for a in walk}, fold.axis if fold else None, by_row, budget)
     counts = {axis: -(-size // block[axis]) for axis, size in sizes.items()}
     shape = [counts[axis] if fold and axis == fold.axis else sizes[axis] for axis in order]
     target = np.empty(shape, step.target.dtype)
@@ -104,6 +136,10 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> 
                 ...,
             ]
 
+        if tables is not None:
+            own = align(target[tuple(cuts.values())], order, walk)
+            pixels = evaluate(step.value.args[0], walk, read)
+            return _native.look_up(np.broadcast_to(pixels, own.shape), tables, own)
         values = evaluate(step.value, order, read)
         if fold:
             along = order.index(fold.axis)

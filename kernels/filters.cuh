@@ -1,0 +1,73 @@
+// The resampling filters, in the references' own f64 arithmetic, for the GPU and the CPU alike.
+// Whoever includes this declares Axis, the filters' codes and the basics of prelude.cuh first.
+#pragma once
+
+constexpr i32 BITS = 22;  // the fractional bits of Pillow's weights
+constexpr i32 ENLARGING_BITS = 14;  // torchvision's, since the largest weight is then in [1, 2)
+constexpr f64 PI = 3.141592653589793;
+
+// By its series: C libraries and CUDA differ in the last bit, this does not.
+DEVICE f64 sin_pi(f64 x) {
+  const f64 whole = rint(x), r = (x - whole) * PI;
+  f64 series = 1;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+  for (i32 n = 22; n > 0; n -= 2) series = 1 - r * r * series * (1.0 / (n * (n + 1)));
+  return (i32(whole) % 2 ? -r : r) * series;
+}
+
+DEVICE f64 sinc(f64 x) { return x == 0 ? 1 : sin_pi(x) / (x * PI); }
+
+DEVICE f64 shape(i32 filter, f64 x) {
+  const f64 a = fabs(x);
+  switch (filter) {
+    case BOX: return x > -0.5 && x <= 0.5;
+    case BILINEAR: return a < 1 ? 1 - a : 0;
+    case HAMMING: return a == 0 ? 1 : a < 1 ? sinc(a) * (0.54f + 0.46f * sin_pi(a + 0.5)) : 0;
+    case BICUBIC:
+      return a < 1 ? (1.5 * a - 2.5) * a * a + 1 : a < 2 ? (((a - 5) * a + 8) * a - 4) * -0.5 : 0;
+    default: return x >= -3 && x < 3 ? sinc(x) * sinc(x / 3) : 0;
+  }
+}
+
+// The source samples that one output blends.
+struct Window {
+  i32 filter, start, stop;
+  f64 centre, shrink, total, largest;
+
+  DEVICE Window(const Axis& axis, i32 output) : filter(axis.filter), total(0), largest(0) {
+    centre = (output + 0.5) * axis.scale;
+    shrink = 1 / most(axis.scale, 1.0);
+    start = most(i32(centre - axis.support + 0.5), 0);
+    stop = least(i32(centre + axis.support + 0.5), axis.length);
+    for (i32 source = start; source < stop; source++) {
+      const f64 weight = raw(source);
+      total += weight;
+      largest = most(largest, weight);
+    }
+    if (total == 0) total = 1;
+  }
+
+  DEVICE f64 raw(i32 source) const { return shape(filter, (source - centre + 0.5) * shrink); }
+
+  DEVICE i32 fixed(i32 source, i32 bits) const {
+    const f64 weight = raw(source) / total;
+    return i32(weight * (1 << bits) + (weight < 0 ? -0.5 : 0.5));
+  }
+
+  // The most fractional bits, up to `bits`, that keep the largest weight in an int16.
+  DEVICE i32 short_bits(i32 bits) const {
+    const f64 weight = largest / total;
+    while (i32(0.5 + weight * (1 << bits)) >= 1 << 15) bits--;
+    return bits;
+  }
+};
+
+// The source sample that one of torch's pick filters gives an output. It may lie past the end.
+DEVICE i32 torch_pick(const Axis& axis, i32 output) {
+  const f32 scale = f32(axis.length) / f32(axis.resized);
+  f64 exact = (output + (axis.filter == PICK_FLOOR ? 0 : 0.5)) * scale;
+  if (axis.filter == PICK_CENTRE_FUSED) exact = most(f32(exact - 0.5), 0.0f) + 0.5;
+  return i32(f32(exact));
+}
