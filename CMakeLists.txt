@@ -19,6 +19,8 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(_native NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)
 target_include_directories(_native PRIVATE kernels)
+find_package(Threads REQUIRED)
+target_link_libraries(_native PRIVATE Threads::Threads)
 
 # A fused multiply-add rounds once where the references round twice.
 if(MSVC)

@@ -9,7 +9,7 @@
 // Where a band reads, in octets from the axis's `low`, and its weights: for each step and each of
 // their three bytes, four words for each lane. Short weights have no middle byte.
 struct Band {
-  static constexpr i32 STEP_VECTORS = 3 * 32;
+  static constexpr i32 STEP_VECTORS = STEP_BYTES / 16;
   i32 first, last, steps, bits;
   bool is_short;
   uint4* weights;

@@ -3,6 +3,8 @@
 // The files are untrusted. Every loop below advances, every index is bounded by sizes that the host
 // derived from the header, and anything unusual sets the image's verdict, which sends it to the CPU
 // and makes the later kernels skip it.
+#include "prelude.cuh"
+#include "jpeg_records.cuh"
 #include "jpeg_state.cuh"
 // In the order of their launches:
 #include "jpeg_header.cu"

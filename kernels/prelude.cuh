@@ -13,7 +13,7 @@ using f32 = float;
 using f64 = double;
 
 #define DEVICE __device__ __forceinline__
-// Every kernel takes one struct, which backends/cuda declares beside the code that fills it.
+// Every kernel takes one struct, whose one definition the host's code shares.
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;

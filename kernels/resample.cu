@@ -2,6 +2,9 @@
 //
 // `across` is the axis that the reference resizes first and `down` the other; the comments call
 // their samples columns and rows, though a view may swap them. bands.cuh says what a warp does.
+#include "prelude.cuh"
+#include "filter_codes.cuh"
+#include "resample_records.cuh"
 #include "resample_direct.cu"
 #include "source.cuh"
 #include "taps.cu"

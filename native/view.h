@@ -2,16 +2,22 @@
 #pragma once
 
 #include <cmath>
-#include <string_view>
 
 #include "image.h"
 
 namespace vispipe {
 
-enum Filter {
-  OPENCV, COPY,
-  PICK_PILLOW, PICK_FLOOR, PICK_CENTRE, PICK_CENTRE_FUSED,
-  BOX, BILINEAR, HAMMING, BICUBIC, LANCZOS,
+#include "filter_codes.cuh"
+
+// Each Filter's name in Python, and how far from an output's centre it reads in an enlargement.
+struct FilterKind {
+  const char* name;
+  f64 radius;
+};
+constexpr FilterKind FILTERS[] = {
+    {"opencv", 0}, {"copy", 0},
+    {"pick_pillow", 0}, {"pick_floor", 0}, {"pick_centre", 0}, {"pick_centre_fused", 0},
+    {"box", 0.5}, {"bilinear", 1}, {"hamming", 1}, {"bicubic", 2}, {"lanczos", 3},
 };
 
 // Samples origin..origin+length become `resized`, of which `kept` are used, from `first`.
@@ -23,8 +29,10 @@ struct Axis {
   Filter filter = COPY;
   f64 scale = 1, support = 0;
 
-  // Sets the last three from the lengths and the filter's name in Python.
-  void set_filter(std::string_view name, bool is_fused);
+  void set_filter(Filter code) {
+    filter = code, scale = f64(length) / resized;
+    support = FILTERS[code].radius * most(scale, 1.0);
+  }
 };
 
 struct View {

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import shutil
@@ -12,7 +13,7 @@ import pytest
 from shim import SANITIZE, ShimArray, ShimDriver
 
 import vispipe
-from vispipe.backends.cuda import driver, loading, memory, workspace
+from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
 from vispipe.cli.app import main
 
 
@@ -62,7 +63,7 @@ def _builder(name, monkeypatch):
             pytest.skip("needs g++")
         monkeypatch.setattr(driver, "connect", lambda index, shim=ShimDriver(): shim)  # noqa: B008
     # Small files must not slip past the decoder that is under test.
-    monkeypatch.setattr(loading, "TINY_BATCH_BYTES", 0)
+    monkeypatch.setattr(decoders, "TINY_BATCH_BYTES", 0)
     if SANITIZE:
         _allocate_exactly(monkeypatch)
     builder = Builder(name)
@@ -79,13 +80,14 @@ def _allocate_exactly(monkeypatch):
         return arena._blocks[-1].address
 
     @contextlib.contextmanager
-    def lease(scratch, size, stream):
-        block = scratch._driver.allocate(size)
-        yield block.address
-        stream.synchronize()
+    def lease(self, size):
+        with self._lock:
+            block = self._ledger.allocate(max(size, 1))
+            yield block.address
+            self._user.stream.synchronize()
 
     monkeypatch.setattr(memory.Arena, "take", take)
-    monkeypatch.setattr(memory.Scratch, "lease", lease)
+    monkeypatch.setattr(scratch.Scratch, "lease", lease)
 
 
 @pytest.fixture(params=["cpu", "shim", "cuda"])
@@ -110,9 +112,10 @@ def launches(kernels, monkeypatch):
     """The kernels launched so far."""
     seen, launch = [], workspace.Workspace.launch
 
-    def spy(space, argument, *launches):
-        seen.extend(kernel for kernel, blocks in launches if blocks)
-        launch(space, argument, *launches)
+    def spy(space, launches, *details, **options):
+        for _, kernels, blocks in launches:
+            seen.extend(itertools.compress(kernels, blocks))
+        launch(space, launches, *details, **options)
 
     monkeypatch.setattr(workspace.Workspace, "launch", spy)
     return seen

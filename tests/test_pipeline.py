@@ -9,7 +9,7 @@ from PIL import Image
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, pixel_config, values
 
 import vispipe
-from vispipe.backends.cuda import driver, staging
+from vispipe.backends.cuda import driver
 from vispipe.base.dtypes import TYPES
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
@@ -126,8 +126,7 @@ def test_threads_can_share_a_pipeline(build):
     assert_same_bits(np.concatenate(results), on_cpu(SMALL, [x for b in batches for x in b]))
 
 
-def test_uploads_in_waves_and_shares(kernels, monkeypatch):
-    monkeypatch.setattr(staging, "_SHARE_BYTES", 6000)
+def test_uploads_in_waves_and_shares(kernels):
     rng = np.random.default_rng(3)
     items = [encode(noise(rng, *rng.integers(1, 12, 2)), "JPEG") for _ in range(60)]
     items += [SAMPLES[0], noise(rng, 150, 150), noise(rng, 99, 99)[::7, ::-1]]

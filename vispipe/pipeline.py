@@ -1,36 +1,38 @@
 """The public entry point."""
 
-import itertools
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, Self
 
-from PIL import Image
-
 from vispipe import importers
 from vispipe.backends.cpu.backend import HostBackend
 from vispipe.backends.cuda import driver
 from vispipe.backends.cuda.backend import CudaBackend
 from vispipe.backends.interface import Backend
-from vispipe.backends.limits import Limits
+from vispipe.backends.limits import Limits, seconds, whole_number
 from vispipe.base import dtypes
-from vispipe.base.errors import ConfigError, DeviceError, Error, InputError, unknown
+from vispipe.base.errors import ConfigError, DeviceError, InputError, unknown
 from vispipe.config import extras
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
 from vispipe.decode import arrays
-from vispipe.decode.headers import upright_size
-from vispipe.decode.inputs import BUFFERS, PATHS, name_of
+from vispipe.decode.inputs import PATHS, items_of, name_of
+from vispipe.decode.probe import upright_size
 from vispipe.decode.sample import sample_jpeg
 from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import Batch
-from vispipe.runtime.call import Call
+from vispipe.runtime.call import output_shape
 from vispipe.runtime.engine import Engine
+from vispipe.runtime.gate import closed
+from vispipe.runtime.requests import Requests
 from vispipe.runtime.rows import extra_shape
+from vispipe.runtime.streams import Stream, chunks_of
+from vispipe.sources import search
 
 _log = logging.getLogger("vispipe")
 OnError = Literal["raise", "skip"]
@@ -41,8 +43,8 @@ class Pipeline:
 
     `config` is a preset's name, a TOML file's path, or a mapping with such a file's content.
     `device` is "cpu", "cuda", "cuda:N", or "auto" for the GPU if it works and else the CPU.
-    `dtype` overrides the config's output type. The other arguments bound its memory and the
-    merging of submitted requests; docs/services.md explains them.
+    `dtype` overrides the config's output type. The other arguments bound its memory, its
+    threads and the merging of submitted requests; docs/services.md explains them.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Pipeline:
         max_batch_size: int = Limits.max_batch_size,
         max_wait: float = Limits.max_wait,
         max_queue: int = Limits.max_queue,
+        threads: int | None = Limits.threads,
     ) -> None:
         loaded = config if isinstance(config, Config) else configs.load(config)
         loaded = loaded.with_dtype(dtype)
@@ -67,11 +70,15 @@ class Pipeline:
             max_batch_size=max_batch_size,
             max_wait=max_wait,
             max_queue=max_queue,
+            threads=threads,
         )
         self._plan, self._wanted = Plan(loaded), str(device).lower()
-        backend = _choose(self._plan, self._wanted, self._limits)
-        self._engine, self._process = Engine(self._plan, backend, self._limits), os.getpid()
+        self._start(_choose(self._plan, self._wanted, self._limits))
         self._closed = False
+
+    def _start(self, backend: Backend) -> None:
+        self._engine, self._process = Engine(self._plan, backend), os.getpid()
+        self._requests = Requests(self._engine, self._limits)
 
     @classmethod
     def from_pretrained(
@@ -109,12 +116,14 @@ class Pipeline:
     ) -> Batch:
         """Process one batch.
 
-        `images` holds paths, bytes, PIL images or arrays. `inputs` gives the config's per-call
-        tensors. With `on_error="skip"`, bad inputs go to `Batch.errors` and the rest succeed.
+        `images` holds paths, bytes, files, PIL images or arrays. `inputs` gives the config's
+        per-call tensors. With `on_error="skip"`, bad inputs go to `Batch.errors` and the rest
+        succeed.
+
         The output is ready on `stream` (CuPy's or torch's; by default CuPy's current one).
         `out` is a buffer for the main output, or a mapping from outputs' names to buffers.
         """
-        output, items = self._plan.config.output, self._items(images)
+        output, items = self._plan.config.output, items_of(images, self._plan.config.input)
         buffers = out if isinstance(out, Mapping) else {} if out is None else {output.name: out}
         for name in buffers:
             if name != output.name and name not in output.extra:
@@ -136,22 +145,26 @@ class Pipeline:
         Positions in `indices` and `errors`, and along a per-call tensor's batch axis, count from
         the start of `items`. A batch ends early where the output's shape changes.
         """
-        if batch_size < 1:
-            raise ConfigError(f"batch_size must be at least 1, not {batch_size}")
-        rest = iter(self._items(items))
-        chunks = iter(lambda: list(itertools.islice(rest, batch_size)), [])
-        return self._open().map(chunks, _skips(on_error), inputs, stream)
+        size, skip = whole_number("batch_size", batch_size), _skips(on_error)
+        if isinstance(items, PATHS) and os.path.isdir(items):
+            items = search.find([os.fspath(items)], tensors=not self._plan.is_image)
+        chunks = chunks_of(items_of(items, self._plan.config.input), size)
+        return Stream(self._open(), chunks, stream, inputs).batches(skip)
 
     def _map_chunks(self, chunks: Iterable[list[Any]]) -> Iterator[Batch]:
         """Work as `map` does, on batches that the caller has cut. None may be empty."""
-        return self._open().map(iter(chunks), True, None, None)
+        return Stream(self._open(), iter(chunks), None, None).batches(skip=True)
 
     def submit(self, image: Any, timeout: float | None = None) -> Future[Batch]:
         """Queue one input, to share a batch with others. The result is a Batch of one.
 
         While the queue is full this waits, or raises `queue.Full` after `timeout` seconds.
         """
-        return self._open().submit(image, timeout)
+        self._open()
+        if timeout is not None:  # what is left of a deadline may be negative
+            timeout = 0 if isinstance(timeout, int | float) and timeout < 0 else timeout
+            timeout = seconds("timeout", timeout)
+        return self._requests.submit(image, timeout)
 
     def warmup(self, dtype: Any = "f32") -> None:
         """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
@@ -161,20 +174,20 @@ class Pipeline:
         programs += [(extras.MASK, extras.MASK.shapes())] * (
             "pixel_mask" in plan.config.output.extra.values()
         )
-        engine.backend.warmup(programs)
+        with engine.gate, engine.backend.active():
+            engine.backend.warmup(programs)
         if plan.is_image and not plan.passed:
             # The first launch of each kernel and the first allocations are slow too.
-            Engine(plan, engine.backend, self._limits).call([sample_jpeg()], None, True, None, {})
+            engine.batch([None], [sample_jpeg()], None, True, None, {})
 
     def stats(self) -> dict[str, Any]:
-        """Counts so far, the queue and memory now, and the latency of recent requests."""
-        engine = self._engine
-        return (
-            engine.stats.summary() | {"queue_depth": engine.batcher.depth} | engine.backend.memory()
-        )
+        """Return the counts so far, the queue and memory now, and recent latencies."""
+        backend, depth = self._engine.backend, self._requests.batcher.depth
+        with backend.active():
+            return self._engine.counters.summary() | {"queue_depth": depth} | backend.memory()
 
     def shapes(self, images: Any) -> list[dict[str, Any]]:
-        """What each image would give in a batch of its own, from its header alone.
+        """Return what each image would give in a batch of its own, from its header alone.
 
         Each entry has the `shapes` of the outputs by name, and `tokens`: the patches after any
         merging, or the tiles, or else None. A bad image raises InputError.
@@ -183,46 +196,40 @@ class Pipeline:
         if not plan.is_image:
             raise ConfigError('shapes works on images, not on kind = "tensor"')
         program, output = plan.example, plan.config.output
-        for position, item in enumerate(self._items(images)):
+        for position, item in enumerate(items_of(images, plan.config.input)):
             try:
-                facts = plan.framing.facts([plan.cut(*upright_size(item, plan.config.input))])
-                shapes = program.shapes((program.source, (1, *facts.size, 3)))
+                batch = plan.framing.alone(*upright_size(item, plan.config.input))
+                shapes = program.shapes((program.source, (1, *batch.size, 3)))
             except InputError as error:
-                raise InputError(error.cause, name_of(item, position)) from None
-            own = {output.name: Call.output_shape(program, shapes, facts)}
-            own |= {name: extra_shape(kind, facts) for name, kind in output.extra.items()}
-            counted = plan.framing.kind in ("patches", "tiles")
-            tokens = int(facts.counts[0]) // facts.merge**2 if counted else None
+                raise error.named(name_of(item, position)) from None
+            own = {output.name: output_shape(program, shapes, batch)}
+            own |= {name: extra_shape(kind, batch) for name, kind in output.extra.items()}
+            tokens = int(batch.counts[0]) // batch.merge**2 if plan.framing.piece else None
             found.append({"shapes": own, "tokens": tokens})
         return found
 
-    def _items(self, given: Any) -> Iterable[Any]:
-        """A lone input is a batch of one; an array with one axis more than an input is a stack."""
-        if isinstance(given, (*PATHS, *BUFFERS, Image.Image)):
-            return [given]
-        rank = len(self._plan.config.input.item_axes)
-        if arrays.is_array(given) and len(getattr(given, "shape", ())) <= rank:
-            return [given]
-        if not isinstance(given, Iterable):
-            raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")
-        return given
-
     def _open(self) -> Engine:
         if self._closed:
-            raise Error("the pipeline is closed")
+            raise closed()
         if self._process != os.getpid():
             if self.device != "cpu":
                 raise DeviceError(driver.FORKED)
             # Threads do not survive a fork, so the child starts its own.
-            self._engine = Engine(self._plan, HostBackend(self._plan), self._limits)
-            self._process = os.getpid()
+            self._start(HostBackend(self._plan, self._limits))
         return self._engine
 
     def close(self) -> None:
-        """Finish the submitted requests, then release threads and memory. Results stay valid."""
-        was_open, self._closed = not self._closed, True
-        if was_open and self._process == os.getpid():
-            self._engine.close()
+        """Finish the work that has begun, then release threads and memory. Results stay valid."""
+        self._closed, engine, batcher = True, self._engine, self._requests.batcher
+        if self._process != os.getpid():
+            return
+        batcher.close()
+        # A thread cannot wait for its own work, and a generator may be finalised on any thread.
+        is_finaliser = isinstance(sys.exception(), GeneratorExit)
+        if not (is_finaliser or engine.gate.is_inside() or batcher.is_serving()):
+            batcher.join()
+            engine.gate.wait()
+            engine.backend.workers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -240,7 +247,7 @@ def _skips(on_error: str) -> bool:
 def _choose(plan: Plan, device: str, limits: Limits) -> Backend:
     kind, _, number = device.partition(":")
     if device == "cpu":
-        return HostBackend(plan)
+        return HostBackend(plan, limits)
     if device not in ("auto", "cuda") and not (kind == "cuda" and number.isdecimal()):
         raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
     try:
@@ -250,6 +257,6 @@ def _choose(plan: Plan, device: str, limits: Limits) -> Backend:
             raise
         level = logging.WARNING if driver.installed_cuda() else logging.INFO
         _log.log(level, "running on the CPU: %s", error)
-        return HostBackend(plan)
+        return HostBackend(plan, limits)
     _log.info("running on %s", backend.name)
     return backend

@@ -9,6 +9,7 @@ import pytest
 from support import assert_same_bits, on_cpu, tensor_config, values
 
 from vispipe.backends.cuda import driver
+from vispipe.backends.cuda.results import Outputs
 from vispipe.backends.cuda.workspace import Workspaces
 from vispipe.backends.limits import Limits
 from vispipe.base.dtypes import TYPES
@@ -116,13 +117,14 @@ def test_every_pair_in_one_kernel(kernels):
     )
     device = driver.connect(None)
     with device.active():
-        space = Workspaces(device, Limits()).acquire()
+        space = Workspaces(device, Limits(), 1).acquire(None)
         for n, pair in enumerate(cases):
-            (given,) = space.upload_arrays([edges(pair[0])], space.kept)
-            result = device.new_outputs().new(given.shape, TYPES[pair[1]], space.stream)
+            (given,) = space.upload_arrays([edges(pair[0])], None)
+            result = Outputs(device).new(given.shape, TYPES[pair[1]], space.stream)
             argument = np.array([given.address, result.address, given.shape[0], n], np.uint64)
-            space.launch(argument.tobytes(), (driver.Kernel(source, "casts", 32), 1))
-            result.finish()
+            launch = driver.Launch(argument.tobytes(), [driver.Kernel(source, "casts", 32)], [1])
+            space.launch([launch], None, "casts")
+            result.finish(space.mark())
             assert_same_bits(result.numpy(), expected(*pair), pair)
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import multiprocessing
+import re
 import subprocess
 import sys
 import threading
@@ -9,16 +10,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_bits, noise
+from support import assert_same_bits, encode, noise
 
 import vispipe
-from vispipe.backends.cpu.resample import resample
+from vispipe.backends.cpu.pixels import resample
 from vispipe.base import _native
+from vispipe.base.table import Table
+from vispipe.geometry import records
 from vispipe.geometry.views import View
 from vispipe.stages.geometry import resized
 
 PIXELS = noise(np.random.default_rng(0), 300, 200)
 VIEW = resized(View.whole(300, 200), (100, 100), "bicubic", "pillow-13")
+RECORDS, FILES = records.pack([VIEW], 1), [encode(PIXELS, "JPEG")] * 300
 
 
 def signatures(source):
@@ -35,9 +39,19 @@ def signatures(source):
     }
 
 
+def stubbed(stub):
+    kinds = ast.FunctionDef | ast.ClassDef | ast.AnnAssign
+    return [node for node in ast.parse(stub.read_text()).body if isinstance(node, kinds)]
+
+
 def test_the_stub_says_what_the_extension_has():
     stub = Path(vispipe.__file__).with_name("base") / "_native.pyi"
-    functions = [value for name, value in vars(_native).items() if not name.startswith("__")]
+    functions = [
+        value for name, value in vars(_native).items() if hasattr(value, "__nb_signature__")
+    ]
+    declared = {getattr(node, "name", "") or node.target.id for node in stubbed(stub)}
+    assert declared == {name for name in vars(_native) if not name.startswith("__")}
+    assert re.findall(r"(\w+) = \.\.\.", stub.read_text()) == [kind.name for kind in _native.Kind]
     built = "".join(f"{function.__nb_signature__[0][0]}: ...\n" for function in functions)
     assert signatures(stub.read_text()) == signatures(built) != {}
 
@@ -52,7 +66,9 @@ def test_importing_and_help_do_not_load_it(command):
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        (_native.resample, (PIXELS, VIEW, np.empty((100, 100, 3), np.uint8))),
+        (_native.resample, (PIXELS, *RECORDS[1:])),
+        (_native.read_files, ([__file__], 10**6, 1)),
+        (_native.probe, (Table(FILES).cells, FILES, True, 10**6, 1)),
         (_native.look_up, (PIXELS, np.zeros((3, 256), np.uint8), np.empty_like(PIXELS))),
     ],
 )
@@ -62,15 +78,23 @@ def test_other_threads_run_meanwhile(function, arguments):
     try:
         threading.Thread(target=lambda: may_run.wait() and has_run.set()).start()
         may_run.set()
-        assert any(function(*arguments) or has_run.is_set() for _ in range(100_000))
+        assert any((function(*arguments), has_run.is_set())[1] for _ in range(100_000))
     finally:
         sys.setswitchinterval(interval)
+
+
+def sizes_on_threads():
+    table = Table(FILES)
+    _native.probe(table.cells, FILES, True, 10**6, 4)
+    return table.size.tolist()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_it_works_after_a_fork():
     expected = resample(PIXELS, VIEW)
+    assert sizes_on_threads() == [[300, 200]] * 300  # the parent's threads now exist
     with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(sizes_on_threads).get(60) == [[300, 200]] * 300
         assert_same_bits(pool.apply(resample, (PIXELS, VIEW)), expected)
 
 

@@ -16,10 +16,10 @@ import tempfile
 import threading
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
-from vispipe.backends.cpu.backend import HostResult
 from vispipe.backends.cuda import compiler
 from vispipe.backends.cuda.driver import Memory
 from vispipe.base.resources import KERNELS
@@ -57,10 +57,13 @@ def build(source):
     return ctypes.CDLL(str(library))
 
 
-class Queue:
+class Queue(contextlib.nullcontext):
     """Both a stream and an event: all work is done by the time it is queued."""
 
-    ptr, done = 0, True
+    ptr = 0
+
+    def is_done(self):
+        return True
 
     def synchronize(self):
         pass
@@ -88,34 +91,32 @@ class ShimArray:
         return map(ShimArray, self.array)
 
 
-class ShimResult(HostResult):
-    @property
-    def address(self):
-        return self.array.ctypes.data
-
-    def finish(self, event=None):
-        pass
-
-
-class ShimOutputs:
-    size = 0
+class ShimPool:
+    """Stands for a memory pool of CuPy's, and keeps nothing."""
 
     def __init__(self, driver):
         self.driver = driver
 
-    def new(self, shape, dtype, stream):
-        address, _, buffer = self.driver.allocate(math.prod(shape) * dtype.itemsize)
-        return ShimResult(np.ndarray(shape, dtype, buffer, address - buffer.ctypes.data))
+    def malloc(self, size):
+        memory = self.driver.allocate(size)
+        return SimpleNamespace(ptr=memory.address, mem=memory)
 
-    def within(self, buffer, shape, stream):
-        return ShimResult(buffer.owner.array[: shape[0]])
+    def total_bytes(self):
+        return 0
 
-    def release(self):
+    def free_all_blocks(self):
         pass
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
+def copy_async(target, source, size, stream):
+    ctypes.memmove(target, source, size)
+    return 0
+
+
 class ShimDriver:
-    index = 0
+    index, dlpack_device, process = 0, 1, os.getpid()
+    copy_function = ctypes.cast(copy_async, ctypes.c_void_p).value
     lock = threading.RLock()  # for all instances, since they share the libraries' static memory
 
     def __init__(self):
@@ -148,9 +149,9 @@ class ShimDriver:
     def stream(self, given=None):
         return Queue()
 
-    new_stream = stream
+    new_stream = stream_of = torch_stream = stream
 
-    def record(self, stream, timed=False):
+    def record(self, stream):
         return Queue()
 
     def seconds(self, start, stop):
@@ -162,9 +163,10 @@ class ShimDriver:
                 self.libraries[kernel.source] = build(kernel.source)
             return getattr(self.libraries[kernel.source], f"run_{kernel.name}")
 
-    def launch(self, launches, argument, stream):
-        for kernel, blocks in launches:
-            self._launch(kernel, blocks, argument)
+    def launch(self, launch, stream):
+        for kernel, blocks in zip(launch.kernels, launch.blocks, strict=True):
+            if blocks:
+                self._launch(kernel, blocks, launch.argument)
         return 0.0
 
     def _launch(self, kernel, blocks, argument):
@@ -174,12 +176,20 @@ class ShimDriver:
                 ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
                 assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
 
-    def producers(self, kinds):
-        return [Queue() for _ in kinds]
-
     def describe(self, item):
         array = item.array
         return arrays.DeviceArray(array.ctypes.data, array.shape, array.strides, array.dtype, item)
 
-    def new_outputs(self):
-        return ShimOutputs(self)
+    def new_pool(self):
+        return ShimPool(self)
+
+    def array(self, address, shape, dtype, owner):
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+        memory.owner = owner
+        return np.ndarray(shape, dtype, memory)
+
+    def download(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    def check(self, status, action):
+        assert not status

@@ -1,6 +1,7 @@
 import numpy as np
 import PIL
 import pytest
+from layouts import any_layout
 from PIL import Image
 from support import assert_same_bits, noise, on_cpu, outcomes, pixel_config, scattered, values
 
@@ -187,3 +188,13 @@ def test_a_hundred_output_sizes_compile_once(kernels, launches):
         pipe([np.ones((n, 101 - n, 3), np.uint8)])
     assert len(launches) == 100
     assert len(set(launches)) == 1
+
+
+@pytest.mark.parametrize("match", ["pillow-13", "torchvision"])
+def test_turned_and_mirrored_layouts(kernels, match):
+    rng = np.random.default_rng(10)
+    config = pixel_config({"op": "resize", "size": [19, 23], "filter": "bicubic", "match": match})
+    images = [any_layout(rng, *rng.integers(1, 90, 2)) for _ in range(kernels.count(80, 0, 2000))]
+    expected = on_cpu(config, [image.copy() for image in images])
+    for given in (images, list(map(kernels.resident, images))):
+        assert_same_bits(values(kernels(config)(given)), expected)

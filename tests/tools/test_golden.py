@@ -125,8 +125,8 @@ def test_another_decoder(check, monkeypatch):
 
 
 def test_changed_stages(check, monkeypatch):
-    resample = backend.resample
-    monkeypatch.setattr(backend, "resample", lambda *arguments: resample(*arguments) | 1)
+    sheets_of = backend.sheets_of
+    monkeypatch.setattr(backend, "sheets_of", lambda *arguments: [sheets_of(*arguments)[0] | 1])
     assert check()[:2] == (1, {Cause.STAGES})
 
 

@@ -6,15 +6,23 @@ from typing import Any, Protocol, cast
 
 from vispipe.base.dtypes import NAMES, Array, DType
 from vispipe.base.errors import InputError, shape_text
+from vispipe.base.table import Table
+from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import Tensor, dense_strides
+from vispipe.decode.arrays import DeviceRows, Tensor, dense_strides
+from vispipe.decode.inputs import Content
 from vispipe.expr.graph import Expr, Leaf
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
-from vispipe.geometry.views import View
+from vispipe.plan.framing import Sheets
 
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
-Bound = Mapping[Leaf, Tensor | list[Tensor]]
+Rows = Tensor | Sequence[Tensor] | DeviceRows
+Bound = Mapping[Leaf, Rows]
+
+
+class Postponed(InputError):
+    """An image was left undone, since decoding it on the CPU would hold up its batch."""
 
 
 class Result(Protocol):
@@ -30,30 +38,26 @@ class Result(Protocol):
 
 
 class Run(Protocol):
-    """One batch on its way through a back end. Only `load` may be called from another thread."""
+    """One batch on its way through a back end. Its methods are called within `Backend.active`."""
 
     @property
-    def sizes(self) -> Mapping[int, tuple[int, int]]:
-        """The upright size of each image that has been loaded."""
+    def contents(self) -> Sequence[Content]:
+        """The inputs, with each array on a GPU in the form that this back end reads."""
 
-    def load(self, early: bool = False) -> list[Any]:
-        """For each input an InputError, a Tensor, or a list with one for each view of its Cut.
+    def pixels(self, table: Table, patience: float) -> None:
+        """The pixels step: start to make each row's sheets, and fail the rows that have none.
 
-        If `early`, this may take for granted that the GPU can decode the files that it was given.
+        A row is Postponed if the CPU would have to decode more than `patience` pixels for it.
         """
 
-    def amended(self) -> list[Any] | None:
-        """What an early `load` should have given, if it was wrong."""
+    def settle(self) -> bool:
+        """Wait for the decoders' verdicts. Return whether they changed any row's outcome."""
 
-    def adopt(self, array: Any) -> Tensor:
-        """A per-call tensor."""
+    def sheets(self, rows: list[int]) -> Sheets[Rows]:
+        """Return the sheets of these rows, in the config's order of channels."""
 
-    def resample(self, images: list[Any], views: list[View]) -> list[Tensor]: ...
-
-    def patches(
-        self, images: list[Any], size: int, group: int, edges: list[int], timings: Timings
-    ) -> Tensor:
-        """Patches x rows x columns x 3. Image i's start at `edges[i]`; gaps hold anything."""
+    def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
+        """Return arrays in this back end's memory."""
 
     def execute(
         self,
@@ -64,35 +68,40 @@ class Run(Protocol):
         shape: Shape,
         out: Any,
     ) -> Result:
-        """`shape` is the output's, which may split the batch axis in two. `out` may be a buffer."""
+        """The program step. `shape` may split the batch axis in two, and `out` may be a buffer."""
 
     def result(self, array: Array, out: Any) -> Result:
-        """An output with the values of a dense array."""
+        """Return an output with the values of a dense array."""
 
     def close(self) -> None: ...
-    def __enter__(self) -> "Run": ...
-    def __exit__(self, *details: object) -> None: ...
 
 
 class Backend(Protocol):
+    """A device, with the threads and memory that one pipeline uses on it."""
+
     name: str
+    workers: Workers
     turn: AbstractContextManager[Any]  # held during a call, to bound how many work at once
     own_stream: Any
 
-    def writers(self, array: Any) -> Callable[[], None]:
-        """A wait, for any thread, for the work that this thread has queued on a device array."""
+    def active(self) -> AbstractContextManager[None]:
+        """Make the device current for this thread, and turn its errors into ours."""
+
+    def when_written(self, array: Any) -> Callable[[], Any]:
+        """Return a function that gives a device array, once this thread's work on it is done."""
+
+    def begin(self, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool) -> Run:
+        """Start a batch. `ahead` says that its pixels are made beside the caller's own work."""
 
     def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None: ...
     def memory(self) -> dict[str, int]: ...
 
-    def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> Run:
-        """`ahead` says that `load` will run beside the caller's own work."""
-
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the memory. No batch is in flight."""
 
 
 def shape_of(shapes: Shapes, leaf: Leaf) -> Shape:
-    """With the inputs at hand, every size is known."""
+    """Return a leaf's shape. With the inputs at hand, every size is known."""
     return cast(Shape, shapes.of(leaf))
 
 
@@ -101,7 +110,7 @@ def sizes_of(shapes: Shapes, x: Expr) -> dict[str, int]:
 
 
 def check_buffer(buffer: Tensor, shape: Shape, dtype: DType) -> None:
-    """A caller's buffer may have rows to spare, so that one serves every batch."""
+    """Raise InputError unless a caller's buffer suits an output. It may have rows to spare."""
     own, dense = buffer.shape, dense_strides(buffer.shape, dtype.itemsize)
     if buffer.dtype != dtype or own[1:] != shape[1:] or own[:1] < shape[:1]:
         found, wanted = (

@@ -1,7 +1,56 @@
-"""The C++ extension, which native/bindings.cpp defines. Images are rows x columns x 3."""
+"""The C++ extension, which the bindings in native/ define. Images are rows x columns x 3.
+
+`cells` are those of a Table. An address is trusted, so its memory must be kept alive.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum
+from typing import Any
 
 from vispipe.base.dtypes import Array
-from vispipe.geometry.views import View
+
+COLUMNS: list[str]
+FILTERS: list[str]
+JPEG_KERNELS: list[tuple[str, int]]
+JPEG_VERDICTS: list[str]
+RESIZE_KERNELS: list[tuple[str, int]]
+
+class Kind(Enum):
+    _value_: int
+    OTHER = ...
+    DEVICE_PIXELS = ...
+    HOST_PIXELS = ...
+    OTHER_FILE = ...
+    UNUSUAL_JPEG = ...
+    CMYK_JPEG = ...
+    DEEP_JPEG = ...
+    SEQUENTIAL_JPEG = ...
+    PROGRESSIVE_JPEG = ...
+    LOSSLESS_JPEG = ...
+    ARITHMETIC_JPEG = ...
+
+def read_files(names: list[str], most_bytes: int, threads: int) -> list[bytes | None]:
+    """Return each file's content, or None if it is empty, too large or cannot simply be read."""
+
+def probe(
+    cells: Array, contents: list[Any], is_oriented: bool, max_pixels: int, threads: int
+) -> list[int]:
+    """Fill the rows of JPEGs and of RGB arrays. Return the rows with no size, or a doubtful one."""
+
+def describe(cells: Array, row: int, pixels: Array) -> None:
+    """Point a row at its decoded pixels."""
+
+def jpeg_frame(file: bytes, is_oriented: bool) -> tuple[int, int, int, int] | None:
+    """Return the stored height and width, the sampling and the orientation of a JPEG."""
+
+def orientation(exif: bytes | memoryview, xmp: bytes | memoryview) -> int:
+    """Return 1 to 8. As in Pillow, XMP counts when EXIF is silent; other damage is ignored."""
+
+def arrow_bytes(capsule: Any) -> Array:
+    """Return the values of an Arrow array of bytes, or of fixed lists of them, with no copy."""
+
+def resample(pixels: Array, views: int, count: int) -> list[Array]:
+    """Return the sheets that the view records at an address make of some pixels."""
 
 def look_up(pixels: Array, tables: Array, target: Array) -> None:
     """Write each byte's entry in its channel's table (3 x 256) to the same place in `target`.
@@ -9,8 +58,62 @@ def look_up(pixels: Array, tables: Array, target: Array) -> None:
     Both arrays may have any strides, and further axes before the rows.
     """
 
-def resample(pixels: Array, view: View, target: Array) -> None:
-    """Write the view's pixels to the contiguous `target`. `pixels` is what its parent gives."""
-
 def use_vectors(wanted: bool) -> bool:
     """Choose the vector code or the portable code, for tests; return whether the first runs."""
+
+def jpeg_scratch_bytes(cells: Array, rows: Sequence[int]) -> list[int]:
+    """Return what the GPU's decoder needs for each row."""
+
+def resize_scratch_bytes(cells: Array, rows: Sequence[int], are_lasting: bool) -> list[int]:
+    """Return what the GPU's resize needs for each row."""
+
+def pack_jpegs(
+    cells: Array,
+    rows: Sequence[int],
+    uploads: Array,
+    scratch: int,
+    places: Array,
+    reserve: Callable[[int], tuple[int, int]],
+) -> tuple[bytes, list[int], int, tuple[int, int]]:
+    """Write the decoder's records and `places`.
+
+    Return the argument and blocks of its kernels, the end of its scratch memory, and the host's
+    and the GPU's address of the verdicts.
+    """
+
+def pack_resizes(
+    cells: Array,
+    rows: Sequence[int],
+    places: Array,
+    are_lasting: bool,
+    scratch: int,
+    sheets: Array,
+    reserve: Callable[[int], tuple[int, int]],
+    take: Callable[[int], int],
+) -> list[tuple[bytes, list[int]]]:
+    """Write the resize's records and `sheets`. Return the argument and blocks for each level."""
+
+def lay_out(spans: Array, offsets: Array) -> int:
+    """Write the offsets of spans that are laid end to end, and return their total size."""
+
+def upload(
+    spans: Array,
+    start: int,
+    size: int,
+    staged: int,
+    target: int,
+    copy: int,
+    stream: int,
+    threads: int,
+) -> int:
+    """Gather a part of that layout and queue it through cuMemcpyAsync. Return its status."""
+
+def launch(
+    launcher: int, grids: Sequence[tuple[int, int, int]], argument: bytes, stream: int
+) -> int:
+    """Call cuLaunchKernel for each function, blocks and threads. Return its status."""
+
+def to_dlpack(
+    address: int, shape: Sequence[int], item_bytes: int, device_type: int, device: int, owner: Any
+) -> Any:
+    """Return a DLPack capsule of dense integers, which keeps `owner` alive."""

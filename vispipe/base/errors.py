@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -22,6 +22,14 @@ class InputError(Error):
         super().__init__(cause if source is None else f"{source}: {cause}")
         self.cause = cause
         self.source = source
+
+    def named(self, source: str | None) -> Self:
+        """Return the same failure under this name, and with no traceback to keep pixels alive."""
+        return type(self)(self.cause, source)
+
+
+class ResourceError(InputError):
+    """An input failed through a passing fault of the machine, so another try may succeed."""
 
 
 class DeviceError(Error):
@@ -47,6 +55,6 @@ def attempt(function: Callable[..., T], *args: Any) -> T | InputError:
     try:
         return function(*args)
     except InputError as error:
-        return InputError(error.cause)  # a fresh one: a traceback would keep the pixels alive
+        return error.named(None)
     except MemoryError:
-        return InputError("there is not enough memory to process it")
+        return ResourceError("there is not enough memory to process it")

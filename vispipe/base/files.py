@@ -1,6 +1,7 @@
 """Reads users' files."""
 
 import os
+from typing import IO
 
 from vispipe.base.errors import InputError
 
@@ -26,3 +27,13 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             os.close(descriptor)
     except (OSError, ValueError) as error:
         raise InputError(getattr(error, "strerror", None) or str(error)) from None
+
+
+def read_stream(file: IO[bytes]) -> bytes:
+    """Return the rest of a stream, read in pieces so that an endless one is refused."""
+    pieces, total = [], 0
+    while piece := file.read(16 << 20):
+        pieces.append(piece)
+        if (total := total + len(piece)) > MAX_FILE_BYTES:
+            raise InputError(f"the file has over {MAX_FILE_BYTES:,} bytes, which is the limit")
+    return b"".join(pieces)

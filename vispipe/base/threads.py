@@ -1,34 +1,75 @@
 """The threads that work on a batch's inputs."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The files that hold a quota and its period, in the two versions of Linux's control groups.
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def cores() -> int:
-    """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process may use, within a container's quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([allowed or 1, *_quotas()])
+
+
+def _quotas() -> Iterator[int]:
+    """Yield the quota, in cores, of each control group around this process that has one."""
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_bytes().splitlines():
+            _, controllers, group = os.fsdecode(line).split(":", 2)
+            for controller in _QUOTA_FILES.keys() & controllers.split(","):
+                own = Path(group.lstrip("/"))
+                for folder in (_GROUPS / controller / level for level in (own, *own.parents)):
+                    with suppress(OSError, ValueError):  # no such file, or the quota is "max"
+                        texts = [(folder / name).read_text() for name in _QUOTA_FILES[controller]]
+                        quota, period = map(int, " ".join(texts).split())
+                        yield from [math.ceil(quota / period)] * (quota > 0)
 
 
 class Workers:
-    def __init__(self) -> None:
-        self.count = cores()
-        self.pool = ThreadPoolExecutor(self.count, thread_name_prefix="vispipe")
+    """A pool of threads, which start when they are first needed."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self.count = count or cores()
+        self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="vispipe")
 
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """Return each item's result. The threads share one iterator: a future each costs more."""
         if len(items) <= 1:
             return [function(item) for item in items]  # a hand-over would only add latency
-        return list(self.pool.map(function, items))
+        turns, results = enumerate(items), dict[int, T]()
+
+        def work() -> None:
+            for index, item in turns:
+                results[index] = function(item)
+
+        shares = [self.submit(work) for _ in range(min(self.count, len(items)))]
+        try:
+            for share in shares:
+                share.result()
+        except BaseException:
+            deque(turns, maxlen=0)
+            wait([share for share in shares if not share.cancel()])
+            raise
+        return [results[index] for index in range(len(items))]
 
     def submit(self, function: Callable[..., T], *args: Any, inline: bool = False) -> Future[T]:
+        """Run a function on the pool; or here, if no thread can start, as when Python exits."""
         if not inline:
-            return self.pool.submit(function, *args)
+            with suppress(RuntimeError):
+                return self._pool.submit(function, *args)
         future: Future[T] = Future()
         future.set_result(function(*args))
         return future
 
-    def close(self) -> None:
-        self.pool.shutdown(cancel_futures=True)
+    def close(self, wait: bool = True) -> None:
+        self._pool.shutdown(wait)

@@ -2,7 +2,7 @@
 
 import sys
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,19 +40,12 @@ class DeviceArray:
 Tensor = Array | DeviceArray
 
 
-def window(image: Tensor, top: int, left: int, height: int, width: int) -> Tensor:
-    if not isinstance(image, DeviceArray):
-        return image[top : top + height, left : left + width]
-    address = image.address + top * image.strides[0] + left * image.strides[1]
-    return DeviceArray(address, (height, width, 3), image.strides, image.dtype, image.owner)
+class DeviceRows(NamedTuple):
+    """Arrays of one shape and type in GPU memory, each with a place of its own."""
 
-
-def channels_reversed(images: Tensor) -> Tensor:
-    if not isinstance(images, DeviceArray):
-        return images[..., ::-1]
-    *others, step = images.strides
-    address = images.address + 2 * step
-    return DeviceArray(address, images.shape, (*others, -step), images.dtype, images.owner)
+    places: list[list[int]]  # each one's address, and then its strides
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 def is_array(item: Any) -> bool:
@@ -82,8 +75,16 @@ def _from_torch(dtype: Any) -> DType:
     return dtypes.LONG_NAMES[name]
 
 
+def form_of(item: Any) -> Array:
+    """Return an array with the shape and type of one on a GPU, and with no memory of its own."""
+    if not hasattr(item, "shape") or not hasattr(item, "dtype"):
+        return to_host(item)
+    dtype = torch_dtype(item) if is_torch(item) else item.dtype
+    return np.broadcast_to(tensor_files.native(np.zeros((), dtype)), item.shape)
+
+
 def to_host(item: Any) -> Array:
-    """A NumPy view of an array; one on a GPU is downloaded."""
+    """Return a NumPy view of an array. One on a GPU is downloaded."""
     if is_torch(item):
         dtype, torch = torch_dtype(item), sys.modules["torch"]
         bits = getattr(torch, f"int{8 * dtype.itemsize}")  # torch hands NumPy no bf16 or fp8

@@ -1,13 +1,170 @@
-"""Says what an input is."""
+"""Says what an input is. Every entrance asks here, so that they cannot disagree."""
 
 import os
+import re
+from collections.abc import Iterable, Mapping
+from inspect import iscoroutinefunction
 from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vispipe.base.dtypes import NAMES, U8
+from vispipe.base.errors import InputError, attempt, shape_text
+from vispipe.base.files import read_stream
+from vispipe.config.model import Input
+from vispipe.decode import arrays
+from vispipe.decode.arrays import DeviceArray, Tensor
 
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
+# An input as the steps take it. An array of another library stays as it is while it is on a GPU.
+Content = bytes | str | os.PathLike[str] | Image.Image | np.ndarray | DeviceArray | InputError
+
+_DATA_URI = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(;[^;,]*)*,", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+# How JPEG, PNG, GIF, WebP, TIFF, BMP and AVIF or HEIC files begin in base64.
+_BASE64 = re.compile(
+    r"\s*([/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|SUkq|TU0A|Qk[0-3]|AAAA..Z0eX)[\w+/=\s-]{32,}", re.ASCII
+)
+_EXPECTED = "a path, bytes, a binary file, a PIL image or an array"
+
+
+class UnusableType(InputError):
+    """An object of this type, or an array of this form, can never be an input."""
+
+
+def items_of(given: Any, policy: Input) -> Iterable[Any]:
+    """Return the inputs in an argument: a lone input is a batch of one.
+
+    An array of numbers with one axis more than an input is a stack, and is returned as it is.
+    """
+    if type(given) is list:
+        return given
+    if isinstance(given, np.ndarray) and given.dtype.kind in "OSUT":  # objects or texts
+        return list(np.atleast_1d(given))
+    if arrays.is_array(given):
+        return given if len(getattr(given, "shape", ())) > len(policy.item_axes) else [given]
+    if isinstance(given, (*PATHS, *BUFFERS, Image.Image)) or _is_stored(given) or _is_file(given):
+        return [given]
+    if not isinstance(given, Iterable):
+        raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")
+    return given
+
+
+def content_of(item: Any, policy: Input) -> Content:
+    """Return an input as the steps take it, or the error that says why it is none.
+
+    What the caller may close or reuse is read now. A path is only read later, with its batch.
+    """
+    if type(item) is bytes and policy.kind == "image":
+        return item
+    return attempt(_image if policy.kind == "image" else _tensor, item)
 
 
 def name_of(item: Any, position: int) -> str:
-    if isinstance(item, PATHS):
-        return os.fsdecode(item)
-    return os.fsdecode(getattr(item, "filename", None) or f"input {position}")
+    """Return what an error calls an input: its file's name, or else its position."""
+    name = item.get("path") if _is_stored(item) else item
+    if not isinstance(name, PATHS):
+        name = getattr(item, "filename", None) or (_is_file(item) and getattr(item, "name", None))
+        if not isinstance(name, (*PATHS, bytes)) or not name:
+            return f"input {position}"
+    text = os.fsdecode(name)
+    return f"input {position}" if _DATA_URI.match(text) or _BASE64.fullmatch(text) else text
+
+
+def explained(error: InputError, content: Content) -> InputError:
+    """Return a failure with a better cause, if the input was never meant as a path or a file."""
+    if isinstance(content, bytes) and _BASE64.fullmatch(content[:64].decode("latin-1")):
+        return InputError("these bytes look like base64 text; decode them")
+    if isinstance(content, str) and _BASE64.fullmatch(content):
+        return InputError('it looks like base64 text; decode it, or put "data:;base64," before it')
+    if isinstance(content, str) and _URL.match(content):
+        return InputError("it is a URL, and a Pipeline fetches none; pass the bytes or a path")
+    return error
+
+
+def _is_stored(item: Any) -> bool:
+    """Return whether this is how the datasets library stores an image."""
+    return isinstance(item, Mapping) and ("bytes" in item or "path" in item)
+
+
+def _is_file(item: Any) -> bool:
+    return callable(getattr(item, "read", None))
+
+
+def _image(item: Any) -> Any:
+    if arrays.is_array(item):
+        return _image_array(item)
+    if isinstance(item, str) and _DATA_URI.match(item):
+        return _from_data_uri(item)
+    if isinstance(item, (*PATHS, Image.Image, InputError)):
+        return item
+    if isinstance(item, BUFFERS):
+        return bytes(item)
+    if _is_stored(item):
+        return _image(item.get("path") if item.get("bytes") is None else item["bytes"])
+    if _is_file(item) and not iscoroutinefunction(item.read):
+        return _from_file(item)
+    raise UnusableType(f"expected {_EXPECTED}, not {type(item).__name__}")
+
+
+def _image_array(array: Any) -> Any:
+    # The probe checks an array on a GPU, once a back end has described it.
+    if arrays.on_device(array) and len(getattr(array, "shape", ())) != 1:
+        return array
+    check_image_array(array := _on_host(array))
+    return array.tobytes() if array.ndim == 1 else array
+
+
+def check_image_array(array: Tensor) -> None:
+    """Raise UnusableType unless an array holds an image's pixels, or along one axis its file."""
+    dtype, shape = array.dtype, array.shape
+    if dtype != U8:
+        raise UnusableType(
+            f"an image array must be u8, not {NAMES[dtype]}; "
+            'for other types use [input] kind = "tensor"'
+        )
+    if len(shape) not in (1, 2) and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
+        raise UnusableType(
+            f"an image array is rows x columns x 1 to 4 channels, not {shape_text(shape)}; "
+            "move a leading channel axis last, or give a stack of grey images as a list"
+        )
+
+
+def _from_data_uri(uri: str) -> bytes:
+    from urllib.request import DataHandler, Request  # it is slow to import
+
+    try:
+        return bytes(DataHandler().data_open(Request(uri)).read())
+    except ValueError as error:
+        raise InputError(f"the data: URI is damaged: {error}") from None
+
+
+def _from_file(file: Any) -> bytes:
+    """Read a file object from its start, as Pillow does, since it may just have been written."""
+    try:
+        if not isinstance(file.read(0), bytes):
+            raise UnusableType("the file is open as text; open it with the mode 'rb'")
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        return read_stream(file)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each kind of stream has its own
+        raise InputError(f"the file object cannot be read: {error}") from None
+
+
+def _tensor(item: Any) -> Any:
+    if isinstance(item, (*PATHS, InputError)) or arrays.on_device(item):
+        return item
+    if not arrays.is_array(item) and not hasattr(item, "__array__"):
+        raise UnusableType(f"expected an array or a tensor file's path, not {type(item).__name__}")
+    return _on_host(item)
+
+
+def _on_host(array: Any) -> Any:
+    try:
+        return arrays.to_host(array)
+    except InputError as error:
+        raise UnusableType(error.cause) from None

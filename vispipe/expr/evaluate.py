@@ -1,15 +1,47 @@
 """The meaning of an expression, in NumPy. It fills tables and is the CPU back end's core."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import Array
-from vispipe.expr.graph import PRIMITIVES, Expr, Leaf, nodes
+from vispipe.base.dtypes import F32, Array
+from vispipe.expr.graph import Expr, Leaf, nodes
 
 # The last axis of a lookup's table. Not an identifier, so no config can name it.
 LEVEL = "8-bit level"
+
+
+def _bits(x: Array) -> Array:
+    return np.asarray(x).view(np.int32)
+
+
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "rint": np.rint,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "where": np.where,
+    # A NaN on either side wins.
+    "min": lambda a, b: np.where((a < b) | (a != a), a, b),
+    "max": lambda a, b: np.where((a > b) | (a != a), a, b),
+    # 2^k for a whole k in -126..127. Adding 2^23 puts k + 127 in the low bits.
+    "pow2": lambda k: np.asarray(_bits(k + np.float32(8388735)) << 23).view(F32),
+    # The two fields of a positive normal f32.
+    "exponent": lambda x: ((_bits(x) >> 23) - 127).astype(F32),
+    "mantissa": lambda x: np.asarray(_bits(x) & 0x7FFFFF | 0x3F800000).view(F32),
+}
 
 
 def align(array: Array, axes: Sequence[str], order: Sequence[str]) -> Array:
@@ -38,7 +70,7 @@ def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = s
             elif node.op == "cast":
                 result = dtypes.cast(args[0], node.dtype)
             else:
-                result = PRIMITIVES[node.op].numpy(*args)
+                result = PRIMITIVES[node.op](*args)
             values[node] = np.asarray(result)
             for arg in node.args:
                 if last_reader[arg] is node:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,48 +14,7 @@ from vispipe.base.dtypes import BOOL, F32, F64, Array, DType
 BATCH, ROW, COLUMN, CHANNEL, FEATURE = "batch", "row", "column", "channel", "feature"
 
 
-class Primitive(NamedTuple):
-    numpy: Callable[..., Any]
-    cuda: str
-
-
-def _bits(x: Array) -> Array:
-    return np.asarray(x).view(np.int32)
-
-
-PRIMITIVES = {
-    "add": Primitive(np.add, "{0} + {1}"),
-    "sub": Primitive(np.subtract, "{0} - {1}"),
-    "mul": Primitive(np.multiply, "{0} * {1}"),
-    "div": Primitive(np.divide, "{0} / {1}"),
-    "neg": Primitive(np.negative, "-{0}"),
-    "abs": Primitive(np.abs, "fabsf({0})"),
-    "sqrt": Primitive(np.sqrt, "sqrtf({0})"),
-    "floor": Primitive(np.floor, "floorf({0})"),
-    "ceil": Primitive(np.ceil, "ceilf({0})"),
-    "rint": Primitive(np.rint, "nearest({0})"),
-    "lt": Primitive(np.less, "{0} < {1}"),
-    "le": Primitive(np.less_equal, "{0} <= {1}"),
-    "eq": Primitive(np.equal, "{0} == {1}"),
-    "ne": Primitive(np.not_equal, "{0} != {1}"),
-    "where": Primitive(np.where, "choose({0}, {1}, {2})"),
-    # A NaN on either side wins.
-    "min": Primitive(lambda a, b: np.where((a < b) | (a != a), a, b), "lesser({0}, {1})"),
-    "max": Primitive(lambda a, b: np.where((a > b) | (a != a), a, b), "greater({0}, {1})"),
-    # 2^k for a whole k in -126..127. Adding 2^23 puts k + 127 in the low bits.
-    "pow2": Primitive(
-        lambda k: np.asarray(_bits(k + np.float32(8388735)) << 23).view(F32),
-        "bit_cast<f32>(bit_cast<u32>({0} + 8388735.0f) << 23)",
-    ),
-    # The two fields of a positive normal f32.
-    "exponent": Primitive(
-        lambda x: ((_bits(x) >> 23) - 127).astype(F32), "f32((bit_cast<i32>({0}) >> 23) - 127)"
-    ),
-    "mantissa": Primitive(
-        lambda x: np.asarray(_bits(x) & 0x7FFFFF | 0x3F800000).view(F32),
-        "bit_cast<f32>((bit_cast<i32>({0}) & 0x7FFFFF) | 0x3F800000)",
-    ),
-}
+# What each primitive means is in `evaluate`, and each back end has its own spelling of it.
 _PREDICATES = {"lt", "le", "eq", "ne"}
 
 

@@ -1,9 +1,9 @@
 """Arithmetic on a number of one image, or equally on an array with one for each of many.
 
-Geometry and the GPU's records are written with these, and so plan a whole batch in one pass.
+Geometry is written with these, and so plans all of a batch's new sizes in one pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,23 @@ def largest(x: Any) -> int:
 
 
 def each(rule: Callable[[int, int], tuple[int, int]], height: Any, width: Any) -> tuple[Any, Any]:
-    """Applies a size rule, which may branch as it likes, to one image at a time."""
+    """Apply a size rule, which may branch as it likes, to one image at a time."""
     if type(height) is not np.ndarray:
         return rule(height, width)
     heights, widths = zip(*map(rule, height.tolist(), width.tolist()), strict=True)
     return np.array(heights), np.array(widths)
 
 
-def listed(x: Any, count: int) -> list[Any]:
-    return x.tolist() if type(x) is np.ndarray else [x] * count
+def numbers_of(table: Any) -> Any:
+    """Return the columns of an array with a row for each image; of one image, as plain numbers."""
+    return table[0].tolist() if len(table) == 1 else table.T
+
+
+def matrix(numbers: Sequence[Any], count: int) -> Any:
+    """Return an array with a row for each of `count` images, and a column for each number."""
+    if count == 1:
+        return np.array([numbers], np.int64)
+    table = np.empty((count, len(numbers)), np.int64)
+    for column, number in enumerate(numbers):
+        table[:, column] = number
+    return table

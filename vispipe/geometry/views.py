@@ -6,10 +6,8 @@ Any number here may be an array that holds one for each image of a batch: see `m
 import math
 from typing import NamedTuple
 
-from vispipe.geometry.many import choose, greater, lesser, some, truncated
+from vispipe.geometry.many import choose, greater, lesser, some
 
-# The filters that blend. Beside them are "opencv", and those that "pick" one source sample.
-RADIUS = {"box": 0.5, "bilinear": 1.0, "hamming": 1.0, "bicubic": 2.0, "lanczos": 3.0}
 MAX_SIDE = 1 << 24
 Colour = tuple[int, int, int]
 BLACK = (0, 0, 0)
@@ -48,23 +46,6 @@ class Axis(NamedTuple):
         low, high = greater(start, offset), lesser(start + extent, offset + kept)
         placed = first + low - offset, high - low, low - start, extent
         return Axis._make((origin, length, resized, *placed, *method))
-
-    def support(self) -> float:
-        """How far from its centre an output sample reads."""
-        scale: float = greater(self.length, self.resized) / self.resized
-        return RADIUS.get(self.filter, 0.0) * scale
-
-    def margin(self) -> float:
-        """`support`, and room for the pick filters, which place samples with rounding errors."""
-        margin: float = choose(self.copies, 0.0, self.support() + 1 + self.length / 2**22)
-        return margin
-
-    def reach(self) -> tuple[int, int]:
-        """A range of samples, counted from `origin`, that holds all that the kept outputs read."""
-        scale, margin = self.length / self.resized, self.margin()
-        low = truncated(self.first * scale - margin)
-        high = truncated((self.first + self.kept) * scale + margin) + (margin > 0)
-        return greater(low, 0), lesser(high, self.length)
 
 
 class View(NamedTuple):
@@ -153,10 +134,3 @@ class Tiles(NamedTuple):
     """Views that are each cut into tiles."""
 
     sheets: tuple[View, ...]
-
-
-class Cut(NamedTuple):
-    """All that is made of an upright image of `size`."""
-
-    size: tuple[int, int]
-    views: tuple[View, ...]

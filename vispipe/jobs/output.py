@@ -20,7 +20,7 @@ from vispipe.jobs.folders import Folder, Manifest
 from vispipe.jobs.layout import JOB, MANIFEST, Job
 from vispipe.jobs.summary import Summary
 from vispipe.jobs.writer import Record
-from vispipe.plan.framing import Framing
+from vispipe.plan.rules import framing_of
 from vispipe.sources.search import suffixes_of
 
 Mode = Literal["new", "resume", "overwrite"]
@@ -101,7 +101,7 @@ class Output:
             reason = "an older vispipe wrote it, and did not record its config"
         elif earlier.fingerprint != self.fingerprint:
             reason = "it was begun with a different config or --dtype"
-        elif earlier.batch_size != self.batch_size and Framing(config).depends_on_batch:
+        elif earlier.batch_size != self.batch_size and framing_of(config).depends_on_batch:
             reason = (
                 f"its padding depends on the batch, and it had --batch-size {earlier.batch_size}"
             )

@@ -1,169 +1,225 @@
-"""How a plan's images become the rows of a batch: as they are, padded, or in tiles or patches."""
+"""How a plan's sheets become the rows of a batch: whole, padded, in tiles or in patches."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
-from vispipe.base.errors import ConfigError, InputError, shape_text, unknown
-from vispipe.config.extras import EXTRAS, Facts
-from vispipe.config.model import Config, StageCall
+from vispipe.base.dtypes import I64, Array
+from vispipe.base.errors import InputError, shape_text
+from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import largest, some
-from vispipe.geometry.views import Cut, Tiles, View
-from vispipe.stages import Kind, geometry, layout, tiles
+from vispipe.geometry.views import View
+from vispipe.plan.geometry import Geometry
+from vispipe.stages.geometry import pair
+from vispipe.stages.sizes import Pair
 
-# If the geometry gives all of these one size, it gives every image that size.
-_PROBES = ((1, 1), (512, 512), (4999, 4999), (480, 640), (1001, 333), (5000, 7001))
-_FRAMING = (layout.pad, layout.patches, tiles.tiles, tiles.strips)
+Rows = TypeVar("Rows", covariant=True)
+# `map` starts another batch where padding would multiply the pixels by more than this,
+# unless they stay below the number that follows.
+_MAX_PADDING_FACTOR, _FEW_PIXELS = 4, 1 << 26
 
 
-def cut_by(calls: Sequence[StageCall], height: int, width: int) -> Cut:
-    """What these geometry stages make of an image."""
-    view: View | Tiles = View.whole(height, width)
-    for call in calls:
-        try:  # not `located`, since this runs for every new size
-            if isinstance(view, View):
-                view = call.stage.function(view, **call.arguments)
-            elif call.stage.function is not geometry.channel_order:
-                raise ConfigError("geometry cannot follow tiles")
-        except ConfigError as error:
-            raise ConfigError(f"{call.place}: {error}") from None
-    return Cut((height, width), (view,) if isinstance(view, View) else view.sheets)
+class Sheets(Protocol[Rows]):
+    """The sheets of some images in a back end's memory, and its ways to make rows of them."""
+
+    def whole(self, batch: Arrangement) -> Rows:
+        """Return each image's one sheet as a row."""
+
+    def padded(self, batch: Arrangement) -> Rows:
+        """Return each image's one sheet at its corner within a black row."""
+
+    def windows(self, corners: Array, size: Pair) -> Rows:
+        """Return a row for each line of `corners`: the image, its sheet, the top and the left."""
+
+    def patches(self, batch: Arrangement, group: int) -> Rows:
+        """Return each image's patches from its edge on. The filling may hold anything."""
 
 
 class Framing:
-    def __init__(self, config: Config) -> None:
-        self.config, self.limit = config, config.input.max_pixels
-        calls = [call for call in config.calls if call.stage.kind is Kind.GEOMETRY]
-        orders = [c.arguments["order"] for c in calls if c.stage.function is geometry.channel_order]
-        self.geometry, self.is_bgr = calls, orders[-1:] == ["bgr"]
-        self.name = " + ".join(call.stage.name for call in calls) or "copy"
-        framing = [call for call in config.calls if call.stage.function in _FRAMING]
-        self._check_order(framing)
-        # The one stage, if any, that lets images of different sizes share a batch.
-        self.kind = framing[0].stage.name.replace("strips", "tiles") if framing else ""
-        self.keys: dict[str, Any] = framing[0].arguments if framing else {}
-        self.fixed = geometry.pair(self.keys["size"]) if "size" in self.keys else None
-        self.merge: int = self.keys.get("merge", 1)
-        # Squares of this many patches a side come together in the output.
-        self.group = self.merge if self.keys.get("order") == "merged" else 1
-        self.is_stacked = bool(self.keys.get("stack") or self.keys.get("pad_to"))
-        self.depends_on_batch = bool(self.keys.get("stack")) or (
-            self.kind == "pad" and not self.fixed
-        )
-        self._check_extras()
-        self.size = self._fixed_size()
+    """Makes each image one row, so all images of a batch must come out in one size.
 
-    def _check_order(self, framing: list[StageCall]) -> None:
-        calls = self.config.calls
-        for call in self.geometry + framing:
-            if self.config.input.kind != "image":
-                raise ConfigError(f'{call.place}: it works on images, not on kind = "tensor"')
-        for call, before in zip(self.geometry, calls, strict=False):
-            if before is not call:
-                raise ConfigError(
-                    f"{call.place}: it works on 8-bit pixels; move it before {before.place}"
-                )
-            if call.start or (call.save and call is not self.geometry[-1]):
-                raise ConfigError(
-                    f"{call.place}: geometry takes no 'from', and only its last stage takes 'save'"
-                )
-        if len(framing) > 1:
-            raise ConfigError(f"{framing[1].place}: it cannot be combined with {framing[0].place}")
-        for call in framing:
-            # These would see one patch at a time, or add in an order that depends on the batch.
-            is_patches = call.stage.function is layout.patches
-            others = calls[: calls.index(call)] if is_patches else calls
-            if is_patches or call.arguments.get("align") == "center":
-                for other in others:
-                    if other.stage.kind is Kind.AXES and other.arguments.get("axis") != "channel":
-                        raise ConfigError(f"{call.place}: it cannot be combined with {other.place}")
+    Its subclasses let sizes differ. `keys` are those of the stage that asks for one.
+    """
 
-    def _check_extras(self) -> None:
-        output = self.config.output
-        for name, kind in output.extra.items():
-            if kind not in EXTRAS:
-                raise ConfigError(f"[output]: key 'extra': {unknown('kind', kind, EXTRAS)}")
-            has = ["", self.kind, f"stacked {self.kind}" * self.is_stacked]
-            if EXTRAS[kind].needs not in has or self.config.input.kind != "image":
-                raise ConfigError(f"[output]: {kind!r} needs {EXTRAS[kind].needs or 'images'}")
-            if name in (output.name, "__metadata__"):
-                raise ConfigError(f"[output]: key 'extra': the name {name!r} is taken")
+    mixes_sizes: ClassVar[bool] = False
+    plans_together: ClassVar[bool] = True  # whether `views` takes `many` sizes at once
+    piece, pieces = "", ""  # what a row is called, if it is only a part of an image
+    merge = 1
 
-    def _fixed_size(self) -> tuple[int, int] | None:
-        """The size of every row of every batch, if there is one."""
-        sizes = set()
-        for probe in _PROBES:
-            try:
-                sizes.add(cut_by(self.geometry, *probe).views[0].size)
-            except InputError:
-                continue
-        size = self.fixed or (sizes.pop() if len(sizes) == 1 and not self.kind else None)
-        if size and size[0] * size[1] > self.limit:
-            raise ConfigError(
-                f"it makes {size[1]}x{size[0]} pixels, above [input] max_pixels = {self.limit:,}"
-            )
-        return size
+    def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
+        geometry.check()
+        self.geometry, self.keys, self.limit = geometry, keys, limit
+        # The size of every row of every batch, if the config settles it.
+        self.size = pair(keys["size"]) if "size" in keys else None
+        if not self.mixes_sizes:
+            self.size = geometry.fixed_size()
+        self.is_stacked = bool(keys.get("stack") or keys.get("pad_to"))
 
-    def cut(self, height: int, width: int) -> Cut:
-        """What becomes of an upright image of this size. Raises InputError if it cannot be used."""
-        cut = cut_by(self.geometry, height, width)
-        if (peak := max([largest(view.peak_pixels()) for view in cut.views])) > self.limit:
+    @property
+    def depends_on_batch(self) -> bool:
+        """Whether an image's output depends on the other images of its batch."""
+        return False
+
+    def views(self, height: int, width: int) -> tuple[View, ...]:
+        """Return the views of an upright image. Raise InputError if its size cannot be used."""
+        views = self.geometry.views(height, width)
+        if (peak := max([largest(view.peak_pixels()) for view in views])) > self.limit:
             raise InputError(
                 f"its {width}x{height} pixels would grow to {peak:,} in the resize, "
                 f"above [input] max_pixels = {self.limit:,}"
             )
-        if self.fixed:
-            self._check_fit(cut.views[0].size, self.fixed)
-        return cut
+        return views
 
-    def _check_fit(self, size: tuple[int, int], fixed: tuple[int, int]) -> None:
-        if self.kind == "pad" and some((size[0] > fixed[0]) | (size[1] > fixed[1])):
-            raise InputError(f"it is {shape_text(size)}, larger than pad's {shape_text(fixed)}")
-        if self.kind == "patches":
-            unit, count = fixed[0] * self.merge, size[0] * size[1] // fixed[0] ** 2
-            if some(size[0] % unit + size[1] % unit):
-                raise InputError(
-                    f"it is {shape_text(size)}, but its sides must be multiples of {unit}"
-                )
-            if some(count > self.keys.get("pad_to", count)):
-                raise InputError(
-                    f"it has {count} patches, more than pad_to = {self.keys['pad_to']}"
-                )
+    def count(self, views: tuple[View, ...]) -> int:
+        """Return the number of rows that an image's views give. Raise InputError if none can."""
+        return 1
 
-    def _padded(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The size of a batch whose greatest height and width these are."""
+    def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+        """Return the places of the sheets that cannot join those before them in a batch.
+
+        Each is then left out, or with `anew` starts another batch.
+        """
+        return {}
+
+    def arrange(self, sizes: Array, lengths: Array, counts: Array) -> Arrangement:
+        """Return where the images of one batch go, given these columns of its table."""
+        size = pair(lengths[0].tolist()) if len(lengths) else self.size or (0, 0)
+        return Arrangement(sizes, lengths, counts, size)
+
+    def alone(self, height: int, width: int) -> Arrangement:
+        """Return the arrangement of a batch that holds one image."""
+        views = self.views(height, width)
+        columns = (height, width), views[0].size, self.count(views)
+        return self.arrange(*(np.array([column], I64) for column in columns))
+
+    def windows(self, height: int, width: int) -> list[tuple[int, int, int]]:
+        """Return the sheet, top and left of each picture that an image gives."""
+        return [(0, 0, 0)]
+
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        """Return the rows that the program runs over."""
+        return sheets.whole(batch)
+
+
+class Padded(Framing):
+    """Extends each image to one size: the config's, or else the largest in its batch."""
+
+    mixes_sizes = True
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return self.size is None
+
+    def count(self, views: tuple[View, ...]) -> int:
+        (height, width), size = views[0].size, self.size
+        if size and some((height > size[0]) | (width > size[1])):
+            raise InputError(
+                f"it is {shape_text(views[0].size)}, larger than pad's {shape_text(size)}"
+            )
+        return 1
+
+    def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+        found, size, count, pixels = {}, (0, 0), 0, 0
+        for place, (height, width) in enumerate([] if self.size else lengths.tolist()):
+            count, pixels = count + 1, pixels + height * width
+            try:
+                grown = self._padded(max(size[0], height), max(size[1], width))
+                most = max(_MAX_PADDING_FACTOR * pixels, _FEW_PIXELS)
+                if anew and count * grown[0] * grown[1] > most:
+                    raise InputError("its batch would be mostly padding")
+                size = grown
+            except InputError as error:
+                found[place] = error.named(None)
+                if anew:
+                    size, count, pixels = (height, width), 1, height * width
+        return found
+
+    def arrange(self, sizes: Array, lengths: Array, counts: Array) -> Arrangement:
+        size = self.size or self._padded(*lengths.max(axis=0, initial=0).tolist())
+        corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
+        return Arrangement(sizes, lengths, counts, size, corners=corners)
+
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        return sheets.padded(batch)
+
+    def _padded(self, height: int, width: int) -> Pair:
+        """Return the size of a batch whose greatest height and width these are."""
         multiple = self.keys.get("multiple", 1)
-        height, width = (side + -side % multiple for side in size)
+        height, width = height + -height % multiple, width + -width % multiple
         if height * width > self.limit:
             raise InputError(
                 f"padding gives {width}x{height} pixels, above max_pixels = {self.limit:,}"
             )
         return height, width
 
-    def misfits(self, sizes: Mapping[int, tuple[int, int]], anew: bool) -> dict[int, InputError]:
-        """The images that would make a batch's padding too large, given those before them.
 
-        Each is then left out, or with `anew` starts another batch.
-        """
-        found, greatest = {}, (0, 0)
-        for index, (height, width) in sizes.items():
-            try:
-                greatest = self._padded((max(greatest[0], height), max(greatest[1], width)))
-            except InputError as error:
-                found[index] = InputError(error.cause)
-                greatest = (height, width) if anew else greatest
-        return found
+class Tiled(Framing):
+    """Cuts each sheet into tiles, which are windows on it and cost no copy."""
 
-    def facts(self, cuts: Sequence[Cut]) -> Facts:
-        lengths = np.array([cut.views[0].size for cut in cuts], np.int64).reshape(-1, 2)
-        size = self.size or geometry.pair(lengths.max(axis=0, initial=0).tolist())
-        counts, grids, corners = np.ones(len(cuts), np.int64), lengths, lengths[:0]
-        if self.kind == "pad":
-            size = self.size or self._padded(size)
-            corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
-        elif self.kind:
-            areas = [sum(view.size[0] * view.size[1] for view in cut.views) for cut in cuts]
-            counts, grids = np.array(areas, np.int64) // (size[0] * size[1]), lengths // size
-        room = self.keys.get("pad_to", int(counts.max(initial=1))) if self.is_stacked else 0
-        return Facts(cuts, counts, room, grids, self.merge, size, corners, lengths)
+    mixes_sizes, plans_together, piece, pieces = True, False, "tile", "tiles"
+    size: Pair
+
+    def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
+        super().__init__(geometry, keys, limit)
+        self._corners = lru_cache(maxsize=4096)(lambda *size: np.array(self.windows(*size)))
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return self.is_stacked
+
+    def count(self, views: tuple[View, ...]) -> int:
+        return sum(view.size[0] * view.size[1] for view in views) // (self.size[0] * self.size[1])
+
+    def arrange(self, sizes: Array, lengths: Array, counts: Array) -> Arrangement:
+        room = int(counts.max(initial=1)) * self.is_stacked
+        return Arrangement(sizes, lengths, counts, self.size, room)
+
+    def windows(self, height: int, width: int) -> list[tuple[int, int, int]]:
+        return [
+            (sheet, top, left)
+            for sheet, view in enumerate(self.views(height, width))
+            for top in range(0, view.size[0], self.size[0])
+            for left in range(0, view.size[1], self.size[1])
+        ]
+
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        edges = batch.edges()
+        corners = np.zeros((edges[-1], 4), I64)  # the output masks the filling, so any tile will do
+        corners[:, 0] = np.repeat(range(len(batch.sizes)), np.diff(edges))
+        for first, size in zip(edges, batch.sizes.tolist(), strict=False):
+            own = self._corners(*size)
+            corners[first : first + len(own), 1:] = own
+        return sheets.windows(corners, self.size)
+
+
+class Patched(Framing):
+    """Cuts each sheet into square patches, which are gathered into one dense array."""
+
+    mixes_sizes, piece, pieces = True, "patch", "patches"
+    size: Pair
+
+    def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
+        super().__init__(geometry, keys, limit)
+        self.merge = keys.get("merge", 1)
+        # Squares of this many patches a side come together in the output.
+        self.group: int = self.merge if keys.get("order") == "merged" else 1
+
+    def count(self, views: tuple[View, ...]) -> int:
+        (height, width), unit = views[0].size, self.size[0] * self.merge
+        if some(height % unit + width % unit):
+            raise InputError(
+                f"it is {shape_text(views[0].size)}, but its sides must be multiples of {unit}"
+            )
+        count = height * width // self.size[0] ** 2
+        if some(count > self.keys.get("pad_to", count)):
+            raise InputError(f"it has {count} patches, more than pad_to = {self.keys['pad_to']}")
+        return count
+
+    def arrange(self, sizes: Array, lengths: Array, counts: Array) -> Arrangement:
+        room = self.keys.get("pad_to", 0)
+        return Arrangement(sizes, lengths, counts, self.size, room, self.merge)
+
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        return sheets.patches(batch, self.group)

@@ -2,145 +2,95 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from vispipe.backends.interface import Result
-from vispipe.base.dtypes import NAMES, U8, DType
+from vispipe.base.dtypes import NAMES
 from vispipe.base.errors import InputError, shape_text
 from vispipe.base.timings import Timings
-from vispipe.config.extras import Facts
-from vispipe.decode.arrays import Tensor
 from vispipe.decode.inputs import name_of
-from vispipe.expr.graph import BATCH
-from vispipe.expr.program import Shape
-from vispipe.runtime import rows as image_rows
 from vispipe.runtime.batch import Batch, Placement
 from vispipe.runtime.call import Call, Form
+from vispipe.runtime.rows import Loaded, extra
 
 
-@dataclass
 class Assembly:
-    """`items` are the caller's from position `first` on."""
+    """The program step for some loaded inputs. `items` are the latest that the call has."""
 
-    call: Call
-    items: Sequence[Any]
-    loaded: list[Any]
-    timings: Timings
-    skip: bool
-    first: int = 0
-
-    def __post_init__(self) -> None:
-        self.plan = self.call.plan
-        self.stacked = BATCH in self.plan.config.input.item_axes
-        own = {
-            index: (tensor.dtype, tensor.shape)
-            for index, tensor in enumerate(self.loaded)
-            if not isinstance(tensor, InputError)
-            and not self.plan.framing.kind  # else any sizes mix
-        }
-        verdicts = {form: self._judge(*form) for form in set(own.values())}
+    def __init__(
+        self, call: Call, items: Sequence[Any], loaded: Loaded, timings: Timings, skip: bool
+    ) -> None:
+        self.call, self.items, self.loaded = call, items, loaded
+        self.timings, self.skip, self.first = timings, skip, call.count - len(items)
+        self.errors = dict(loaded.errors)  # a copy, since a second attempt starts afresh
         self.forms: dict[int, Form] = {}  # left empty when all are alike and good
-        if len(verdicts) > 1 or any(isinstance(v, InputError) for v in verdicts.values()):
-            for index, form in own.items():
-                if isinstance(verdict := verdicts[form], InputError):
-                    self.loaded[index] = verdict
+        good = self._good(range(len(items)))
+        forms = loaded.forms(good)
+        distinct = forms[:1] if forms and forms.count(forms[0]) == len(forms) else set(forms)
+        faults = {form: call.mismatch(form) for form in distinct}
+        if len(faults) > 1 or any(faults.values()):
+            for place, form in zip(good, forms, strict=True):
+                if fault := faults[form]:
+                    self.errors[place] = fault
                 else:
-                    self.forms[index] = verdict
+                    self.forms[place] = form
 
-    def _judge(self, dtype: DType, shape: Shape) -> Form | InputError:
-        axes = self.plan.config.input.item_axes
-        if len(shape) != len(axes):
-            return InputError(f"shape {shape_text(shape)} does not suit axes {shape_text(axes)}")
-        form = dtype, shape[self.stacked :]
-        return self.call.mismatch(form) or form
-
-    def single(self) -> Batch:
-        """One batch, in which an input that differs from the first good one fails."""
+    def single(self) -> Iterator[Batch]:
+        """Yield one batch, in which an input that differs from the first good one fails."""
         expected = next(iter(self.forms.values()), None)
-        for index, form in self.forms.items():
+        for place, form in self.forms.items():
             if expected and form != expected:
                 found, wanted = (f"{NAMES[t]} {shape_text(s)}" for t, s in (form, expected))
-                self.loaded[index] = InputError(
+                self.errors[place] = InputError(
                     f"it is {found} here, but the batch's first input is {wanted}; "
                     "resize, crop or pad to one size, or use Pipeline.map"
                 )
-        return self._batch(range(len(self.items)))
+        yield self._batch(range(len(self.items)))
 
     def split(self) -> Iterator[Batch]:
-        """A new batch wherever the shape or type changes, or the padding would grow too large."""
-        pairs = itertools.pairwise(self.forms.items())
-        cuts = {0, *(index for (_, a), (index, b) in pairs if a != b), len(self.items)}
-        cuts.update(self._misfits(range(len(self.items)), anew=True))
+        """Yield a new batch wherever the shape or type changes, or the padding grows too large."""
+        pairs, count = itertools.pairwise(self.forms.items()), len(self.items)
+        cuts = {0, *(place for (_, a), (place, b) in pairs if a != b), count}
+        cuts.update(self.loaded.misfits(self._good(range(count)), anew=True))
         for start, stop in itertools.pairwise(sorted(cuts)):
             yield self._batch(range(start, stop))
             self.timings = Timings()  # the shared work is counted once
 
     def apart(self) -> Iterator[Batch]:
-        """A batch for each input."""
-        return (self._batch(range(index, index + 1)) for index in range(len(self.items)))
+        """Yield a batch for each input."""
+        return (self._batch(range(place, place + 1)) for place in range(len(self.items)))
 
-    def _misfits(self, span: range, anew: bool = False) -> dict[int, InputError]:
-        if (framing := self.plan.framing).kind != "pad" or framing.fixed:
-            return {}
-        images = {i: self.loaded[i] for i in span if not isinstance(self.loaded[i], InputError)}
-        return framing.misfits({index: image.shape[:2] for index, image in images.items()}, anew)
+    def _good(self, span: range) -> list[int]:
+        return [place for place in span if place not in self.errors] if self.errors else list(span)
 
     def _batch(self, span: range) -> Batch:
-        framing, output, run = self.plan.framing, self.plan.config.output, self.call.run
-        for index, error in self._misfits(span).items():
-            self.loaded[index] = error
-        good: dict[int, Any] = {}
+        call, loaded, first, output = (
+            self.call,
+            self.loaded,
+            self.first,
+            self.call.plan.config.output,
+        )
+        self.errors |= loaded.misfits(self._good(span), anew=False)
         errors = {}
-        for index in span:
-            outcome, position = self.loaded[index], self.first + index
-            if isinstance(outcome, InputError):
-                source = name_of(self.items[index], position)
-                errors[position] = InputError(outcome.cause, source)
-                if not self.skip:
-                    raise errors[position]
-            else:
-                good[position] = outcome
-        positions, rows = list(good), list(good.values())
-        sizes = [run.sizes[position - self.first] for position in good] if run.sizes else []
-        facts = None
-        if framing.kind or output.extra:
-            facts = framing.facts(list(itertools.starmap(self.plan.cut, sizes)))
-        each = edges = list(range(len(rows) + 1))
-        if facts:
-            edges = image_rows.edges(facts)
-        elif self.stacked:
-            edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in rows)]
-        result = self._execute(rows, positions, edges, facts) if rows else self.call.nothing(facts)
-
-        results, by_row = {output.name: result}, each if facts and facts.room else edges
-        splits = {output.name: list(itertools.pairwise(by_row))}
+        for place in [place for place in span if place in self.errors] if self.errors else ():
+            errors[first + place] = self.errors[place].named(
+                name_of(self.items[place], first + place)
+            )
+            if not self.skip:
+                raise errors[first + place]
+        good = self._good(span)
+        positions = [first + place for place in good] if first else good
+        batch, each = loaded.arrange(good), range(len(good) + 1)
+        source = loaded.source(good, positions, batch) if good else None
+        results = {
+            output.name: call.execute(source, self.timings) if source else call.nothing(batch)
+        }
+        edges = {output.name: source.edges if source and not (batch and batch.room) else each}
         for name, kind in output.extra.items():
-            assert facts
-            results[name] = image_rows.extra(
-                kind, facts, run, self.timings, self.call.out.get(name) if rows else None
-            )
-            splits[name] = list(itertools.pairwise(by_row if kind == "pixel_mask" else each))
-        corners = facts.corners if facts and framing.kind == "pad" else None
-        placement = Placement(framing.geometry, sizes, corners)
+            assert batch
+            out = call.out.get(name) if good else None
+            results[name] = extra(kind, batch, call.run, self.timings, out)
+            edges[name] = edges[output.name] if kind == "pixel_mask" else each
+        splits = {name: list(itertools.pairwise(own)) for name, own in edges.items()}
+        geometry = call.plan.framing.geometry
+        placement = Placement(geometry, batch.sizes, batch.corners) if batch else None
         return Batch(results, splits, positions, errors, self.timings, placement)
-
-    def _execute(
-        self, inputs: list[Any], positions: list[int], edges: list[int], facts: Facts | None
-    ) -> Result:
-        rows: Tensor | list[Tensor] = inputs
-        if facts:
-            rows = image_rows.arrange(self.plan.framing, facts, inputs, self.call.run, self.timings)
-            form = U8, (*facts.size, 3)
-        else:
-            form = inputs[0].dtype, inputs[0].shape[self.stacked :]
-        if self.stacked:
-            rows = (
-                inputs[0] if len(inputs) == 1 else [t[i] for t in inputs for i in range(t.shape[0])]
-            )
-        owners: Any = positions
-        if edges != list(range(len(edges))):
-            owners = np.repeat(positions, np.diff(edges))
-        return self.call.execute(rows, form, owners, self.timings, facts)

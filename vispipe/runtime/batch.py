@@ -1,6 +1,6 @@
 """What a pipeline returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,16 +10,15 @@ from vispipe.backends.interface import Result
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.base.timings import Timings
-from vispipe.config.model import StageCall
-from vispipe.plan.framing import cut_by
+from vispipe.plan.geometry import Geometry
 
 
 class Placement(NamedTuple):
-    """What it takes to find each image in its output. Tensors have no sizes."""
+    """What it takes to find each image in its output."""
 
-    geometry: Sequence[StageCall] = ()
-    sizes: Sequence[tuple[int, int]] = ()
-    corners: Array | None = None  # within the padding
+    geometry: Geometry
+    sizes: Array  # of the upright sources
+    corners: Array | None  # within the padding
 
     def of(self, k: int) -> "Placement":
         corners = None if self.corners is None else self.corners[k : k + 1]
@@ -42,7 +41,7 @@ class Batch(Mapping[str, Any]):
         timings: Timings,
         placement: Placement | None = None,
     ) -> None:
-        self._placement = placement or Placement()
+        self._placement = placement
         self._results = results
         self._timings = timings
         self.splits = splits
@@ -63,22 +62,24 @@ class Batch(Mapping[str, Any]):
         return f"<Batch {outputs}; {len(self.errors)} failed>"
 
     def numpy(self) -> dict[str, Array]:
-        """The outputs on the host."""
+        """Return the outputs on the host."""
         return {name: result.numpy() for name, result in self._results.items()}
 
     def torch(self) -> dict[str, Any]:
-        """The outputs as torch tensors over the same memory, ready on torch's current stream."""
+        """Return the outputs as torch tensors over the same memory, ready on torch's stream."""
         return {name: result.torch() for name, result in self._results.items()}
 
     def jax(self) -> dict[str, Any]:
-        """The outputs as JAX arrays. On the GPU they share its memory."""
+        """Return the outputs as JAX arrays. On the GPU they share its memory."""
         return {name: result.jax() for name, result in self._results.items()}
 
     @cached_property
     def _mappings(self) -> Array:
+        if self._placement is None:
+            return np.tile([1.0, 0.0], (len(self.indices), 2, 1))
         geometry, sizes, corners = self._placement
-        found = [cut_by(geometry, *size).views[0].mapping() for size in sizes]
-        mappings = np.array(found or [[(1, 0)] * 2] * len(self.indices), float).reshape(-1, 2, 2)
+        found = [geometry.views(*size)[0].mapping() for size in sizes.tolist()]
+        mappings = np.array(found, float).reshape(-1, 2, 2)
         if corners is not None:
             mappings[:, :, 1] += corners
         return mappings[:, ::-1]
@@ -90,7 +91,7 @@ class Batch(Mapping[str, Any]):
 
     @property
     def offsets(self) -> Array:
-        """See `scales`."""
+        """For each of `indices`, the (x, y) offset that goes with its `scales`."""
         return self._mappings[:, :, 1]
 
     @cached_property
@@ -103,19 +104,23 @@ class Batch(Mapping[str, Any]):
         return self._timings.summary()
 
 
-def placement_of(batch: Batch) -> Placement:
+def placement_of(batch: Batch) -> Placement | None:
     return batch._placement
 
 
-def wait_for(batch: Batch) -> None:
-    for result in batch._results.values():
+def single_inputs(batch: Batch) -> list[Batch]:
+    """Wait for a batch, and return one for each input that succeeded, over the same memory."""
+    outputs, placement, singles = batch._results.items(), batch._placement, []
+    for _, result in outputs:
         result.wait()
-
-
-def single_inputs(batch: Batch) -> Iterator[Batch]:
-    """A batch for each input that succeeded, over the same memory."""
+    if batch.indices == [0] and not batch.errors:
+        return [batch]
     for k in range(len(batch.indices)):
-        rows = {name: splits[k] for name, splits in batch.splits.items()}
-        results = {name: result.rows(*rows[name]) for name, result in batch._results.items()}
-        splits = {name: [(0, stop - start)] for name, (start, stop) in rows.items()}
-        yield Batch(results, splits, [0], {}, batch._timings, batch._placement.of(k))
+        results, splits = {}, {}
+        for name, result in outputs:
+            start, stop = batch.splits[name][k]
+            results[name], splits[name] = result.rows(start, stop), [(0, stop - start)]
+        singles.append(
+            Batch(results, splits, [0], {}, batch._timings, placement and placement.of(k))
+        )
+    return singles

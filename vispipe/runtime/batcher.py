@@ -1,102 +1,225 @@
-"""Merges concurrent requests into batches, on one thread that lives while there is work."""
+"""Merges concurrent requests into batches, on one thread that lives while there is work.
 
+It knows nothing of images. Whatever goes wrong, every request that it has taken gets an answer.
+"""
+
+import itertools
+import logging
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
+from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
+from vispipe.base.threads import Workers
+from vispipe.runtime.gate import closed
 
-T = TypeVar("T")
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
+_IN_FLIGHT = 2  # while the device works on one batch, the thread starts the next
+_log = logging.getLogger("vispipe")
+_serving = threading.local()
 
 
-class _Request(NamedTuple):
-    item: Any
-    future: Future[Any]
+class Aside(NamedTuple):
+    """In place of a result: slow work that gives it, and that must not hold up other requests."""
+
+    work: Callable[[], Any]
 
 
-class Batcher(Generic[T]):
-    """`process` gives a result or an exception for each item."""
+# Waits for a batch, and gives a result, an exception or an Aside for each of its items. It gives
+# or raises an exception if the batch has failed as a whole.
+Finish = Callable[[], Sequence[Any] | BaseException]
+
+
+class _Ticket(Future[Any]):
+    """A request's future, which gives up its place in the queue when it is cancelled."""
+
+    def __init__(self, item: Any, batcher: "Batcher") -> None:
+        super().__init__()
+        self.item, self._batcher = item, batcher
+
+    def cancel(self) -> bool:
+        if is_cancelled := super().cancel():
+            self._batcher.withdraw(self)
+        return is_cancelled
+
+
+class Batcher:
+    """`begin` starts a batch of items. `on_closed` is called once the last one has its answer."""
 
     def __init__(
-        self,
-        process: Callable[[list[Any]], Sequence[T | Exception]],
-        max_size: int,
-        max_wait: float,
-        max_queue: int,
+        self, begin: Callable[[list[Any]], Finish], on_closed: Callable[[], None], limits: Limits
     ) -> None:
-        self._process, self._max_size, self._max_wait = process, max_size, max_wait
-        self._max_queue = max_queue
-        self._queue: deque[_Request] = deque()
-        lock = threading.Lock()
-        self._arrival, self._room = threading.Condition(lock), threading.Condition(lock)
+        self._begin, self._on_closed, self._limits = begin, on_closed, limits
+        self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
+        self._side, self._aside = Workers(limits.threads), 0
+        self._lock = threading.RLock()  # a finaliser may close the pipeline within it
+        self._arrival, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._wanted = 1  # the thread is woken only when this many wait
-        self._closed = False
+        self._is_closed = False
 
     @property
     def depth(self) -> int:
         return len(self._queue)
 
-    def submit(self, item: Any, timeout: float | None) -> Future[T]:
-        future: Future[T] = Future()
-        with self._room:
-            if not self._room.wait_for(
-                lambda: self._closed or self.depth < self._max_queue, timeout
+    def submit(self, item: Any, timeout: float | None) -> Future[Any]:
+        ticket = _Ticket(item, self)
+        with self._lock:
+            # A callback cannot wait for room, since its own thread would have to make it.
+            if not (
+                self._has_room()
+                or self.is_serving()
+                or self._room.wait_for(self._has_room, timeout)
             ):
-                raise queue.Full(f"{self.depth} requests are waiting")
-            if self._closed:
-                raise Error("the pipeline is closed")
-            self._queue.append(_Request(item, future))
+                raise queue.Full(f"{self.depth + self._aside} requests are waiting")
+            if self._is_closed:
+                raise closed()
             if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="vispipe-submit")
-                self._thread.start()
-            elif self.depth >= self._wanted:
+                thread = threading.Thread(target=self._serve, name="vispipe-submit")
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    raise Error(f"no thread can serve the request: {error}") from None
+                self._thread = thread
+            self._queue[ticket] = None
+            if len(self._queue) >= self._wanted:
                 self._arrival.notify()
-        return future
+        return ticket
+
+    def withdraw(self, ticket: _Ticket) -> None:
+        with self._lock:
+            if ticket in self._queue:
+                del self._queue[ticket]
+                ticket.set_running_or_notify_cancel()  # this tells those in `futures.wait`
+                self._room.notify()
 
     def close(self) -> None:
-        """Finishes the requests that are waiting."""
-        with self._room:
-            self._closed, thread = True, self._thread
+        """Take no more requests. Those that wait are still answered."""
+        with self._lock:
+            self._is_closed, is_idle = True, self._thread is None
             self._arrival.notify()
             self._room.notify_all()
-        if thread and thread is not threading.current_thread():
+        if is_idle:
+            self._on_closed()
+
+    def is_serving(self) -> bool:
+        """Return whether this thread is one of those that answer the requests."""
+        return getattr(_serving, "batcher", None) is self
+
+    def join(self) -> None:
+        if thread := self._thread:
             thread.join()
+        self._side.close()
+
+    def _has_room(self) -> bool:
+        return self._is_closed or len(self._queue) + self._aside < self._limits.max_queue
 
     def _wait_for(self, count: int, seconds: float) -> bool:
         self._wanted = count
-        return self._arrival.wait_for(lambda: self._closed or self.depth >= count, seconds)
+        return self._arrival.wait_for(
+            lambda: len(self._queue) >= count or (self._is_closed and not self._aside), seconds
+        )
 
     def _serve(self) -> None:
-        clients = 1
-        while True:
-            with self._arrival:
-                # The last batch's clients are likely to return. A lone client waits for nobody.
-                self._wait_for(min(clients, self._max_size, self._max_queue), self._max_wait)
-                if not (self._wait_for(1, _IDLE_SECONDS) and self._queue):
-                    self._thread = None
-                    return
-                taken = [self._queue.popleft() for _ in range(min(self.depth, self._max_size))]
-                self._room.notify(len(taken))
-            clients = len(taken)
-            self._answer([r for r in taken if r.future.set_running_or_notify_cancel()])
-            del taken  # or an idle thread would keep the results alive
-
-    def _answer(self, requests: list[_Request]) -> None:
+        _serving.batcher, clients = self, 1
+        flying: deque[tuple[list[_Ticket], Finish]] = deque()
+        taken: list[_Ticket] = []
         try:
-            outcomes = self._process([request.item for request in requests]) if requests else []
-        except Exception as error:
-            outcomes = [error]
-        if len(outcomes) < len(requests):  # whose fault it is shows when each runs alone
-            for request in requests:
-                self._answer([request])
-            return
-        for (_, future), outcome in zip(requests, outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                future.set_exception(outcome)
+            while self._take(taken, clients, len(flying)):
+                if taken:
+                    clients = len(taken)
+                    flying.append((taken, self._started(taken)))
+                else:
+                    self._finish(*flying[0])
+                    flying.popleft()
+                taken = []
+        except BaseException as error:  # a fault of this loop itself, such as a MemoryError
+            with self._lock:
+                waiting, self._queue, self._thread = self._queue, {}, None
+                self._room.notify_all()
+            for ticket in (*taken, *waiting, *(own for tickets, _ in flying for own in tickets)):
+                _answer(ticket, error)
+        if self._is_closed:
+            self._on_closed()
+
+    def _take(self, taken: list[_Ticket], clients: int, flying: int) -> bool:
+        """Fill `taken` with the next batch, unless one in flight is due. False ends the thread."""
+        limits = self._limits
+        with self._lock:
+            # The last batch's clients are likely to return. A lone client waits for nobody.
+            expected = min(clients, limits.max_batch_size, limits.max_queue)
+            if flying and (flying >= _IN_FLIGHT or len(self._queue) < expected):
+                return True
+            while not taken:
+                if not flying and expected > 1:
+                    self._wait_for(expected, limits.max_wait)
+                if not flying and not (self._wait_for(1, _IDLE_SECONDS) and self._queue):
+                    if self._aside:
+                        continue
+                    self._thread = None
+                    return False
+                for ticket in list(itertools.islice(self._queue, limits.max_batch_size)):
+                    if ticket.done() and not ticket.cancelled():
+                        pass  # its owner has set a result
+                    elif ticket.set_running_or_notify_cancel():
+                        taken.append(ticket)
+                    del self._queue[ticket]
+                self._room.notify(limits.max_batch_size)
+                if flying:
+                    break
+        return True
+
+    def _started(self, tickets: list[_Ticket]) -> Finish:
+        finish = _outcome(self._begin, [ticket.item for ticket in tickets])
+        return (lambda: finish) if isinstance(finish, BaseException) else finish
+
+    def _finish(self, tickets: list[_Ticket], finish: Finish) -> None:
+        outcomes = _outcome(finish)
+        if isinstance(outcomes, BaseException):
+            if len(tickets) > 1:  # whose fault it is shows when each runs alone
+                for ticket in tickets:
+                    self._finish([ticket], self._started([ticket]))
+                return
+            outcomes = [outcomes]
+        for ticket, outcome in zip(tickets, outcomes, strict=True):
+            if type(outcome) is Aside:
+                with self._lock:
+                    self._aside += 1
+                self._side.submit(self._work_aside, ticket, outcome.work)
             else:
-                future.set_result(outcome)
+                _answer(ticket, outcome)
+
+    def _work_aside(self, ticket: _Ticket, work: Callable[[], Any]) -> None:
+        before, _serving.batcher = getattr(_serving, "batcher", None), self
+        try:
+            _answer(ticket, _outcome(work))
+        finally:
+            _serving.batcher = before
+            with self._lock:
+                self._aside -= 1
+                self._room.notify()
+                self._arrival.notify()
+
+
+def _outcome(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except BaseException as error:
+        return error
+
+
+def _answer(ticket: _Ticket, outcome: Any) -> None:
+    ticket.item = None  # or a result that is kept would keep its input
+    try:
+        if not isinstance(outcome, BaseException):
+            ticket.set_result(outcome)
+        elif isinstance(outcome, Exception):
+            ticket.set_exception(outcome)
+        else:  # such as SystemExit, which would end the thread that reads the result
+            ticket.set_exception(Error(f"the request was interrupted by {outcome!r}"))
+    except BaseException:  # its owner has answered it, or a callback tried to end this thread
+        _log.exception("a request's future could not be completed as usual")

@@ -1,30 +1,50 @@
 """Runs a plan's program for one call: checks and binds the tensors that come with it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vispipe.backends.interface import Result, Run, sizes_of
+from vispipe.backends.interface import Result, Rows, Run, sizes_of
 from vispipe.base import dtypes
 from vispipe.base.dtypes import NAMES, Array, DType
 from vispipe.base.errors import InputError, shape_text, unknown
 from vispipe.base.timings import Timings
-from vispipe.config.extras import Facts
 from vispipe.decode import arrays
 from vispipe.decode.arrays import Tensor
 from vispipe.expr.evaluate import evaluate
 from vispipe.expr.graph import BATCH, COLUMN, Inside, Leaf, Length, leaves
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import PartialShape, Shapes
-from vispipe.plan.plan import Plan, tensor_label
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.plan.plan import Plan
+from vispipe.plan.trace import tensor_label
 
 # Inputs can share a batch when they agree in type and in shape, less any batch axis of their own.
 Form = tuple[DType, Shape]
 
 
+class Source(NamedTuple):
+    """The rows that a program runs over, and which of the caller's inputs they come from."""
+
+    rows: Rows
+    form: Form
+    positions: Sequence[int]  # of the inputs
+    edges: Sequence[int]  # the first row of each input, and then the number of rows
+    arrangement: Arrangement | None = None  # if they are images
+
+
+def output_shape(program: Program, shapes: Shapes, batch: Arrangement | None) -> Shape:
+    """Return the main output's shape, with zero for any size that is not known."""
+    own = tuple([size or 0 for size in shapes.of(program.output)])
+    return (*batch.lead, *own[1:]) if batch else own
+
+
 class Call:
-    """The caller has given `count` inputs so far, and no more will follow if `complete`."""
+    """What comes with a call's inputs: its per-call tensors, and its buffers for the outputs.
+
+    The caller has given `count` inputs so far, and no more will follow if `complete`.
+    """
 
     def __init__(
         self,
@@ -52,7 +72,7 @@ class Call:
         axes, dtype, _ = self.plan.passed[name]
         if dtype is not None and isinstance(array, list | tuple | int | float):
             array = dtypes.cast(arrays.to_host(array), dtype)
-        tensor = self.run.adopt(array)
+        (tensor,) = self.run.adopt([array])
         if len(tensor.shape) != len(axes):
             raise InputError(
                 f"shape {shape_text(tensor.shape)} does not suit axes {shape_text(axes)}"
@@ -72,7 +92,7 @@ class Call:
         return found
 
     def mismatch(self, form: Form) -> InputError | None:
-        """Why the stages cannot take an input of this form, if they cannot."""
+        """Return why the stages cannot take an input of this form, if they cannot."""
         program = self.plan.program(form[0], *self.types)
         given = self._given_shapes(program, (1, *form[1]))
         try:
@@ -81,66 +101,53 @@ class Call:
             return InputError(error.cause)
         return None
 
-    @staticmethod
-    def output_shape(program: Program, shapes: Shapes, facts: Facts | None) -> Shape:
-        own = tuple(size or 0 for size in shapes.of(program.output))
-        return (*facts.lead, *own[1:]) if facts else own
-
-    def nothing(self, facts: Facts | None) -> Result:
+    def nothing(self, batch: Arrangement | None) -> Result:
+        """Return the main output of a batch in which no input succeeded."""
         program = self.plan.example
-        shape = self.output_shape(program, program.shapes((program.source, self.plan.shape)), facts)
+        shape = output_shape(program, program.shapes((program.source, self.plan.shape)), batch)
         return self.run.result(np.empty(shape, program.output.dtype), None)
 
-    def execute(
-        self,
-        rows: Tensor | list[Tensor],
-        form: Form,
-        positions: Sequence[int],
-        timings: Timings,
-        facts: Facts | None = None,
-    ) -> Result:
-        """`positions` says which of the caller's inputs each row comes from."""
-        program = self.plan.program(form[0], *self.types)
-        if self.plan.framing.is_bgr:
-            flip = arrays.channels_reversed
-            rows = list(map(flip, rows)) if isinstance(rows, list) else flip(rows)
-        shapes = program.shapes(*self._given_shapes(program, (len(positions), *form[1])))
+    def execute(self, source: Source, timings: Timings) -> Result:
+        """Run the program, and return the main output."""
+        dtype, shape = source.form
+        program = self.plan.program(dtype, *self.types)
+        shapes = program.shapes(*self._given_shapes(program, (source.edges[-1], *shape)))
         self._check(program)
         bound = {
-            leaf: rows if leaf is program.source else self._bind(leaf, shapes, positions, facts)
+            leaf: source.rows if leaf is program.source else self._bind(leaf, shapes, source)
             for leaf in program.needs
         }
-        shape = self.output_shape(program, shapes, facts)
-        return self.run.execute(
-            program, shapes, bound, timings, shape, self.out.get(self.plan.config.output.name)
-        )
+        whole = output_shape(program, shapes, source.arrangement)
+        out = self.out.get(self.plan.config.output.name)
+        return self.run.execute(program, shapes, bound, timings, whole, out)
 
-    def _bind(
-        self, leaf: Leaf, shapes: Shapes, positions: Sequence[int], facts: Facts | None
-    ) -> Tensor | list[Tensor]:
+    def _bind(self, leaf: Leaf, shapes: Shapes, source: Source) -> Rows:
+        batch = source.arrangement
         match leaf.recipe:
-            case Inside(axis) if facts:
+            case Inside(axis) if batch:
                 mask = (
-                    facts.is_real().ravel() if axis == BATCH else facts.inside(int(axis == COLUMN))
+                    batch.is_real().ravel() if axis == BATCH else batch.inside(int(axis == COLUMN))
                 )
-                return self.run.adopt(mask)
+                return self.run.adopt([mask])[0]
             case Length(of, axis):
-                padded = facts.lengths[:, int(axis == COLUMN)] if facts and leaf.axes else None
+                padded = batch.lengths[:, int(axis == COLUMN)] if batch and leaf.axes else None
                 length = sizes_of(shapes, of)[axis] if padded is None else padded
-                return self.run.adopt(np.asarray(length, leaf.dtype))
+                return self.run.adopt([np.asarray(length, leaf.dtype)])[0]
         tensor = self.tensors[leaf.label]
         if BATCH not in leaf.axes or tensor.shape[0] == 1:
             return tensor
         rows = tensor.shape[0]
-        if self.complete and self.count == 1 and rows == len(positions) and not facts:
+        if self.complete and self.count == 1 and rows == source.edges[-1] and not batch:
             return tensor  # a lone input has its own batch axis, and this matches it
         if rows != self.count if self.complete else rows < self.count:
             raise InputError(
                 f"it has {rows} rows along 'batch', for {self.count} inputs", leaf.label
             )
-        if isinstance(positions, range):
-            return tensor
-        return [tensor[int(position)] for position in positions]
+        if isinstance(source.positions, range):
+            return tensor  # the inputs came as one stack
+        return [
+            tensor[owner] for owner in np.repeat(source.positions, np.diff(source.edges)).tolist()
+        ]
 
     def _check(self, program: Program) -> None:
         def read(leaf: Leaf) -> Array:

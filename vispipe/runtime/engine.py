@@ -1,173 +1,132 @@
-"""The three ways through a back end: one call, a stream of batches, and merged requests."""
+"""What all of a pipeline's work shares, and the way of one call through it."""
 
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
 
-from vispipe.backends.interface import Backend, Run
-from vispipe.backends.limits import Limits
-from vispipe.base.errors import Error, InputError, attempt
-from vispipe.base.timings import Timings
-from vispipe.decode import arrays
-from vispipe.decode.inputs import name_of
+from vispipe.backends.interface import Backend
+from vispipe.base.errors import InputError, attempt
+from vispipe.decode.inputs import Content, content_of
 from vispipe.plan.plan import Plan
 from vispipe.runtime.assemble import Assembly
-from vispipe.runtime.batch import Batch, single_inputs, wait_for
-from vispipe.runtime.batcher import Batcher
-from vispipe.runtime.call import Call
+from vispipe.runtime.batch import Batch
+from vispipe.runtime.call import Call, Source
 from vispipe.runtime.counters import Counters
-
-T = TypeVar("T")
-Inputs = Mapping[str, Any] | None
-# Batches that `map` loads at once: while one is on the GPU, the CPU prepares the other.
-_AHEAD = 2
-
-
-class _Loading(NamedTuple):
-    run: Run
-    items: list[Any]
-    timings: Timings
-    loaded: Future[list[Any]]
-
-
-class _Request(NamedTuple):
-    item: Any
-    wait_until_written: Callable[[], None]
-    start: float
-
-
-def _hopefully(run: Run, assemble: Callable[[list[Any]], T]) -> T:
-    """The GPU seldom gives a file up, so the host need not wait to hear before it goes on."""
-    loaded = run.load(early=True)
-    try:
-        result = assemble(loaded)
-    except Error:
-        if (amended := run.amended()) is None:
-            raise
-    else:
-        if (amended := run.amended()) is None:
-            return result
-        del result  # frees its memory for the next
-    return assemble(amended)
+from vispipe.runtime.flight import Flight, PerCall
+from vispipe.runtime.gate import Gate
 
 
 class Engine:
-    def __init__(self, plan: Plan, backend: Backend, limits: Limits) -> None:
-        self.plan, self.backend, self.stats = plan, backend, Counters()
-        self.batcher = Batcher[Batch](
-            self._merged, limits.max_batch_size, limits.max_wait, limits.max_queue
-        )
+    """A plan on a back end. All work happens within `gate` and the back end's `active`."""
+
+    def __init__(self, plan: Plan, backend: Backend) -> None:
+        self.plan, self.backend, self.counters = plan, backend, Counters()
+        self.gate = Gate(self._release)
+        self._flights: set[Flight] = set()
+        # The batches of a `map` that was dropped, each with its loading. See `streams`.
+        self.abandoned: deque[tuple[Flight, Future[None]]] = deque()
+
+    def contents(self, items: Sequence[Any]) -> Sequence[Content]:
+        policy = self.plan.config.input
+        if self.plan.is_image and set(map(type, items)) == {bytes}:
+            return items
+        return [content_of(item, policy) for item in items]
+
+    def begin(
+        self, items: Sequence[Any], contents: Sequence[Content], stream: Any, ahead: bool = False
+    ) -> Flight:
+        """Return a new flight, which `end` or the closing of the pipeline closes."""
+        if self.abandoned:
+            self.end_abandoned()
+        self._flights.add(flight := Flight(self.plan, self.backend, items, contents, stream, ahead))
+        return flight
+
+    def end(self, flight: Flight) -> None:
+        if flight in self._flights:
+            self._flights.remove(flight)
+            flight.close()
+
+    def end_abandoned(self) -> None:
+        """End the abandoned flights that have finished loading."""
+        with suppress(IndexError):  # another thread has taken the rest
+            for _ in range(len(self.abandoned)):
+                flight, loading = entry = self.abandoned.popleft()
+                if loading.done():
+                    self.end(flight)
+                else:
+                    self.abandoned.append(entry)
 
     def call(
-        self, items: Any, inputs: Inputs, skip: bool, stream: Any, out: Mapping[str, Any]
+        self, items: Any, inputs: PerCall, skip: bool, stream: Any, out: Mapping[str, Any]
     ) -> Batch:
-        """`items` is a list, or an array that is a stack of them."""
+        """Process a list of inputs, or an array that is a stack of them, as one batch."""
         start = time.perf_counter()
         try:
-            with self.backend.turn:
-                batch = None if isinstance(items, list) else self._stack(items, inputs, stream, out)
-                if batch is None:
-                    batch = self._list(list(items), inputs, skip, stream, out)
+            batch = None if isinstance(items, list) else self._stack(items, inputs, stream, out)
+            if batch is None:
+                items = list(items)
+                batch = self.batch(items, self.contents(items), inputs, skip, stream, out)
         except Exception as error:
-            self.stats.count(0, [error])
+            self.counters.count(0, [error])
             raise
-        self.stats.count(len(batch.indices), batch.errors.values(), [time.perf_counter() - start])
+        self.counters.count(
+            len(batch.indices), batch.errors.values(), [time.perf_counter() - start]
+        )
         return batch
 
-    def _list(
-        self, items: list[Any], inputs: Inputs, skip: bool, stream: Any, out: Mapping[str, Any]
+    def batch(
+        self,
+        items: Sequence[Any],
+        contents: Sequence[Content],
+        inputs: PerCall,
+        skip: bool,
+        stream: Any,
+        out: Mapping[str, Any],
     ) -> Batch:
-        timings = Timings()
-        with self.backend.begin(items, timings, stream, ahead=False) as run:
-            call = Call(self.plan, run, inputs, len(items), complete=True, out=out)
-
-            def assemble(loaded: list[Any]) -> Batch:
-                return Assembly(call, items, loaded, timings, skip).single()
-
-            # A first attempt could write to rows of the caller's buffer that the result leaves.
-            return assemble(run.load()) if out else _hopefully(run, assemble)
+        """Take inputs through the four steps: probe, plan, pixels and program."""
+        with self.gate, self.backend.turn, self.backend.active():
+            flight = self.begin(items, contents, stream)
+            try:
+                call = Call(self.plan, flight.run, inputs, len(items), complete=True, out=out)
+                flight.load()
+                if out:  # a first attempt could write to rows of the buffer that the result leaves
+                    flight.run.settle()
+                flight.queue_outputs(call, skip, Assembly.single)
+                return flight.outputs()[0]
+            finally:
+                self.end(flight)
 
     def _stack(
-        self, array: Any, inputs: Inputs, stream: Any, out: Mapping[str, Any]
+        self, array: Any, inputs: PerCall, stream: Any, out: Mapping[str, Any]
     ) -> Batch | None:
-        """Inputs that need no geometry are done whole, at no cost for each row."""
-        plan, timings, (count, *shape) = self.plan, Timings(), array.shape
+        """Process inputs that need no geometry whole, at no cost for each row."""
+        plan, (count, *shape) = self.plan, array.shape
         if count == 0 or not plan.takes_stacks_of(shape):
             return None
-        with self.backend.begin([], timings, stream, ahead=False) as run:
-            call, tensor = Call(plan, run, inputs, count, True, out), attempt(run.adopt, array)
-            if isinstance(tensor, InputError) or not plan.takes_type(tensor.dtype):
-                return None
-            form, name = (tensor.dtype, tensor.shape[1:]), plan.config.output.name
-            if call.mismatch(form):
-                return None
-            result = call.execute(tensor, form, range(count), timings)
-        splits = list(itertools.pairwise(range(count + 1)))
-        return Batch({name: result}, {name: splits}, list(range(count)), {}, timings)
-
-    def map(
-        self, chunks: Iterator[list[Any]], skip: bool, inputs: Inputs, stream: Any
-    ) -> Iterator[Batch]:
-        queue: deque[_Loading] = deque()
-        first = 0
-        with ThreadPoolExecutor(_AHEAD, thread_name_prefix="vispipe-map") as loaders:
+        with self.gate, self.backend.turn, self.backend.active():
+            flight = self.begin([], [], stream)
             try:
-                while True:
-                    while len(queue) <= _AHEAD and (chunk := next(chunks, None)):
-                        timings = Timings()
-                        run = self.backend.begin(chunk, timings, stream, ahead=True)
-                        queue.append(_Loading(run, chunk, timings, loaders.submit(run.load)))
-                    if not queue:
-                        return
-                    run, chunk, timings, future = queue[0]
-                    loaded = future.result()
-                    call = Call(self.plan, run, inputs, first + len(chunk), complete=False)
-                    for batch in Assembly(call, chunk, loaded, timings, skip, first).split():
-                        self.stats.count(len(batch.indices), batch.errors.values())
-                        yield batch
-                    queue.popleft().run.close()
-                    first += len(chunk)
+                call = Call(plan, flight.run, inputs, count, True, out)
+                adopted = attempt(flight.run.adopt, [array])
+                if isinstance(adopted, InputError) or not plan.takes_type(adopted[0].dtype):
+                    return None
+                if call.mismatch(form := (adopted[0].dtype, adopted[0].shape[1:])):
+                    return None
+                source = Source(adopted[0], form, range(count), range(count + 1))
+                result, name = call.execute(source, flight.timings), plan.config.output.name
             finally:
-                wait([entry.loaded for entry in queue if not entry.loaded.cancel()])
-                for entry in queue:
-                    entry.run.close()
+                self.end(flight)
+        splits = list(itertools.pairwise(source.edges))
+        return Batch({name: result}, {name: splits}, list(range(count)), {}, flight.timings)
 
-    def submit(self, item: Any, timeout: float | None) -> Future[Batch]:
-        written = self.backend.writers(item) if arrays.on_device(item) else lambda: None
-        return self.batcher.submit(_Request(item, written, time.perf_counter()), timeout)
-
-    def _merged(self, requests: list[_Request]) -> list[Batch | Exception]:
-        items = [request.item for request in requests]
-        outcomes: dict[int, Batch | Exception] = {}
-        try:
-            for request in requests:
-                request.wait_until_written()
-            batches = self._batches(items)
-            for batch in batches:
-                wait_for(batch)  # so that it is ready on every stream
-                outcomes.update(zip(batch.indices, single_inputs(batch), strict=True))
-                for index, error in batch.errors.items():
-                    outcomes[index] = InputError(error.cause, name_of(items[index], 0))
-        except Exception as error:
-            if len(requests) > 1:
-                raise
-            outcomes[0] = error
-        errors = [outcome for outcome in outcomes.values() if isinstance(outcome, Exception)]
-        now = time.perf_counter()
-        self.stats.count(len(items) - len(errors), errors, [now - r.start for r in requests])
-        return [outcomes[index] for index in range(len(items))]
-
-    def _batches(self, items: list[Any]) -> list[Batch]:
-        backend, timings = self.backend, Timings()
-        with backend.turn, backend.begin(items, timings, backend.own_stream, False) as run:
-            call = Call(self.plan, run, None, len(items), complete=True)
-            # A request's result must not depend on its neighbours, as padding to theirs would.
-            divide = Assembly.apart if self.plan.framing.depends_on_batch else Assembly.split
-            return _hopefully(run, lambda x: list(divide(Assembly(call, items, x, timings, True))))
-
-    def close(self) -> None:
-        self.batcher.close()
-        self.backend.close()
+    def _release(self) -> None:
+        self.backend.workers.close(wait=False)
+        self.abandoned.clear()
+        with self.backend.active():
+            for flight in list(self._flights):
+                self.end(flight)
+            self.backend.close()

@@ -1,63 +1,133 @@
-"""Turns loaded images into the rows that a program runs over, and makes the extra outputs."""
+"""The inputs of one batch once they are loaded, and the rows that they give the program."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
 from vispipe.backends.interface import Result, Run
+from vispipe.base.dtypes import U8
+from vispipe.base.errors import InputError, attempt, shape_text
+from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config import extras
-from vispipe.config.extras import EXTRAS, Facts
-from vispipe.decode import arrays
-from vispipe.decode.arrays import Tensor
+from vispipe.config.extras import EXTRAS
+from vispipe.decode import host
+from vispipe.decode.arrays import DeviceArray
+from vispipe.decode.probe import probe
+from vispipe.expr.graph import BATCH
 from vispipe.expr.program import Shape
-from vispipe.geometry.views import View
-from vispipe.plan.framing import Framing
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.plan.plan import Plan
+from vispipe.runtime.call import Form, Source
 
 
-def edges(facts: Facts) -> list[int]:
-    """The first row of each image, and the number of rows."""
-    counts = [facts.room] * len(facts.cuts) if facts.room else facts.counts.tolist()
-    return [0, *itertools.accumulate(counts)]
+class Loaded(Protocol):
+    """A batch's inputs, which are known by their places in it."""
+
+    @property
+    def errors(self) -> dict[int, InputError]: ...
+
+    def forms(self, places: list[int]) -> Sequence[Form]:
+        """Return the form of each input, or none if inputs of any form can share a batch."""
+
+    def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
+        """Return the inputs that cannot join those before them, whatever their form."""
+
+    def arrange(self, places: list[int]) -> Arrangement | None: ...
+
+    def source(self, places: list[int], positions: list[int], batch: Any) -> Source:
+        """Return the rows of at least one input, given what `arrange` gave for them."""
 
 
-def arrange(
-    framing: Framing, facts: Facts, images: list[Any], run: Run, timings: Timings
-) -> Tensor | list[Tensor]:
-    """For tiles, each image is a list of sheets."""
-    height, width = facts.size
-    if framing.kind == "patches":
-        return run.patches(images, height, framing.group, edges(facts), timings)
-    if framing.kind == "pad":
-        views = [
-            View.whole(*image.shape[:2]).window(-top, -left, height, width)
-            for image, (top, left) in zip(images, facts.corners.tolist(), strict=True)
-        ]
-        return run.resample(images, views)
-    if framing.kind != "tiles":
-        return images
-    rows: list[Tensor] = []
-    for sheets in images:
-        own = [
-            arrays.window(sheet, top, left, height, width)
-            for sheet in (sheets if isinstance(sheets, list) else [sheets])
-            for top in range(0, sheet.shape[0], height)
-            for left in range(0, sheet.shape[1], width)
-        ]
-        rows += own + own[:1] * (facts.room - len(own))  # the output masks the filling
-    return rows
+class Images:
+    """Takes images through the first three steps: probe, plan and pixels."""
+
+    def __init__(
+        self, plan: Plan, run: Run, workers: Workers, timings: Timings, patience: float
+    ) -> None:
+        self._framing, self._run = plan.framing, run
+        self._table = probe(run.contents, plan.config.input, workers, timings)
+        plan.planner.fill(self._table)
+        run.pixels(self._table, patience)
+
+    @property
+    def errors(self) -> dict[int, InputError]:
+        return self._table.errors
+
+    def forms(self, places: list[int]) -> Sequence[Form]:
+        if self._framing.mixes_sizes:
+            return []
+        sizes = self._table.sheet_size.tolist()
+        return [(U8, (*sizes[place], 3)) for place in places]
+
+    def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
+        if not self._framing.depends_on_batch:
+            return {}
+        found = self._framing.misfits(self._table.sheet_size[places], anew)
+        return {places[index]: error for index, error in found.items()}
+
+    def arrange(self, places: list[int]) -> Arrangement:
+        table = self._table
+        rows = slice(None) if len(places) == len(table.cells) else np.array(places, int)
+        return self._framing.arrange(table.size[rows], table.sheet_size[rows], table.pieces[rows])
+
+    def source(self, places: list[int], positions: list[int], batch: Arrangement) -> Source:
+        rows = self._framing.rows(self._run.sheets(places), batch)
+        return Source(rows, (U8, (*batch.size, 3)), positions, batch.edges(), batch)
 
 
-def extra_shape(kind: str, facts: Facts) -> Shape:
+class Tensors:
+    """Reads tensors, and puts them in the back end's memory."""
+
+    def __init__(self, plan: Plan, run: Run, timings: Timings) -> None:
+        self._axes = plan.config.input.item_axes
+        self._is_stacked = BATCH in self._axes
+        with timings.span("read"):
+            found = dict(enumerate([attempt(self._read, content) for content in run.contents]))
+        self.errors = {p: error for p, error in found.items() if isinstance(error, InputError)}
+        good = {place: tensor for place, tensor in found.items() if place not in self.errors}
+        self._tensors = dict(zip(good, run.adopt(list(good.values()), timings), strict=True))
+
+    def _read(self, content: Any) -> Any:
+        tensor = content if isinstance(content, DeviceArray) else host.tensor(content)
+        if len(tensor.shape) != len(self._axes):
+            raise InputError(
+                f"shape {shape_text(tensor.shape)} does not suit axes {shape_text(self._axes)}"
+            )
+        return tensor
+
+    def forms(self, places: list[int]) -> Sequence[Form]:
+        tensors = map(self._tensors.__getitem__, places)
+        return [(tensor.dtype, tensor.shape[self._is_stacked :]) for tensor in tensors]
+
+    def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
+        return {}
+
+    def arrange(self, places: list[int]) -> None:
+        """Return nothing, since tensors have no sizes to arrange."""
+
+    def source(self, places: list[int], positions: list[int], batch: None) -> Source:
+        tensors, (form,) = [self._tensors[place] for place in places], self.forms(places[:1])
+        if not self._is_stacked:
+            return Source(tensors, form, positions, range(len(tensors) + 1))
+        edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in tensors)]
+        if len(tensors) == 1:
+            return Source(tensors[0], form, positions, edges)
+        return Source([t[i] for t in tensors for i in range(t.shape[0])], form, positions, edges)
+
+
+def extra_shape(kind: str, batch: Arrangement) -> Shape:
     make = EXTRAS[kind].make
-    return make(facts).shape if make else (*facts.lead, *facts.size)
+    return make(batch).shape if make else (*batch.lead, *batch.size)
 
 
-def extra(kind: str, facts: Facts, run: Run, timings: Timings, out: Any) -> Result:
+def extra(kind: str, batch: Arrangement, run: Run, timings: Timings, out: Any) -> Result:
+    """Return one of the outputs that follow from the images' sizes."""
     if make := EXTRAS[kind].make:
-        return run.result(np.ascontiguousarray(make(facts)), out)
-    masks = {extras.MASK_ROWS: facts.inside(0), extras.MASK_COLUMNS: facts.inside(1)}
+        return run.result(np.array(make(batch), order="C"), out)
+    masks = {extras.MASK_ROWS: batch.inside(0), extras.MASK_COLUMNS: batch.inside(1)}
     shapes = extras.MASK.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
-    bound = {leaf: run.adopt(mask) for leaf, mask in masks.items()}
-    return run.execute(extras.MASK, shapes, bound, timings, extra_shape(kind, facts), out)
+    bound = dict(zip(masks, run.adopt(list(masks.values())), strict=True))
+    return run.execute(extras.MASK, shapes, bound, timings, extra_shape(kind, batch), out)

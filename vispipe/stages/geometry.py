@@ -1,6 +1,6 @@
 """Geometry stages: pure functions from a View to a View, of one image or of `many`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
@@ -184,3 +184,16 @@ def letterbox(
 def channel_order(view: View, *, order: Literal["rgb", "bgr"]) -> View:
     """The order of the channels for the value stages and the output. Geometry always sees RGB."""
     return view
+
+
+def fixed_size(stage: Callable[..., Any], keys: Mapping[str, Any]) -> Pair | None:
+    """Return the size that a geometry stage gives every image, if its keys alone settle that."""
+    if "size" not in keys or keys.get("rule", "stretch") != "stretch":
+        return None
+    size, multiple = pair(keys["size"]), keys.get("multiple")
+    if multiple is None:
+        return size
+    # Halfway between two multiples, the reference's rounding errors decide for each image.
+    if stage is letterbox or any(2 * (side % multiple) == multiple for side in size):
+        return None
+    return sizes.stretch(1, 1, size=size, multiple=multiple)

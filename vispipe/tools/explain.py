@@ -9,7 +9,7 @@ from vispipe.config.model import StageCall
 from vispipe.expr.graph import Expr, load, nodes
 from vispipe.expr.program import Multiply, Step
 from vispipe.expr.shapes import Shapes
-from vispipe.plan.framing import cut_by
+from vispipe.plan.geometry import Geometry
 from vispipe.plan.plan import Plan
 
 
@@ -21,17 +21,17 @@ class Explanation:
         self.trace = plan.trace(dtypes.U8 if plan.is_image else dtypes.parse(dtype), {})
         self.program, shape = self.trace.finish(plan.framing.is_stacked), plan.shape
         if plan.is_image:
-            shape = (None, *plan.framing.facts([plan.cut(*size)]).size, 3)
+            shape = (None, *plan.framing.alone(*size).size, 3)
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:
         """The name, type and shape of the input, of each stage's result and of each output."""
         plan, source, output = self.plan, self.program.source, self.plan.config.output
-        rows, geometry = [], plan.framing.geometry
+        rows, geometry = [], plan.framing.geometry.calls
         for number, value in enumerate(self.trace.values):
             name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
             if plan.is_image and number <= len(geometry):
-                views = cut_by(geometry[:number], *self.size).views
+                views = Geometry(geometry[:number]).views(*self.size)
                 shapes = Shapes({source: (None, *max(view.size for view in views), 3)}, source)
             rows.append(_row(name, value, shapes))
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
@@ -39,8 +39,8 @@ class Explanation:
 
     def kernels(self) -> list[tuple[str, str]]:
         """The stages that each kernel runs, and its work."""
-        framing = self.plan.framing
-        resize = [(framing.name, "resampling of 8-bit pixels")] * bool(framing.geometry)
+        geometry = self.plan.framing.geometry
+        resize = [(geometry.name, "resampling of 8-bit pixels")] * bool(geometry.calls)
         return resize + [(step.name, _work(step)) for step in self.program.steps]
 
     def source(self) -> str:

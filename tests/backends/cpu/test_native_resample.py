@@ -6,7 +6,7 @@ from layouts import any_layout
 from PIL import Image
 from support import assert_same_bits
 
-from vispipe.backends.cpu.resample import resample
+from vispipe.backends.cpu.pixels import resample
 from vispipe.base import _native
 from vispipe.geometry.views import View
 from vispipe.stages.geometry import resized
@@ -128,10 +128,9 @@ def test_a_chain_in_vector_code_equals_its_steps_in_portable_code(request):
         {"resized": 0},
         {"filter": "copy"},
         {"filter": "pick_floor"},
-        {"filter": "cubic"},
     ],
 )
 def test_a_view_that_does_not_fit_is_refused(change):
     view = resized(View.whole(9, 9), (4, 4), "bicubic", "pillow-13")
-    with pytest.raises(ValueError, match=r"does not fit|unknown"):
+    with pytest.raises(ValueError, match="does not fit"):
         resample(np.zeros((9, 9, 3), np.uint8), view._replace(rows=view.rows._replace(**change)))

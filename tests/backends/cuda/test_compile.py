@@ -5,7 +5,7 @@ import os
 import pytest
 
 import vispipe
-from vispipe.backends.cuda import compiler, execute, jpeg, patches, resample
+from vispipe.backends.cuda import compiler, decoders, execute, resample, sheets
 from vispipe.base import resources
 from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as config
@@ -47,14 +47,14 @@ def generated_sources():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
     sources = {
-        jpeg.SOURCE,
+        decoders.JPEG_SOURCE,
         resample.SOURCE,
         execute.MATMUL.source,
-        patches.KERNEL.source,
+        sheets.PATCHES.source,
         *generated_sources(),
     }
     for source in sources:
-        assert compiler.compile_source(source, architecture).startswith(b"\x7fELF")
+        assert compiler.compile_source(source, f"sm_{architecture}").startswith(b"\x7fELF")
     reached = "".join([*sources, *compiler.headers().values()])
     assert [name for name in compiler.headers() if f'#include "{name}"' not in reached] == []
 
@@ -66,16 +66,29 @@ def test_the_disk_cache(tmp_path, monkeypatch):
         compiler, "compile_source", lambda *a: calls.append(a) or compile_source(*a)
     )
     source = 'extern "C" __global__ void nothing() {}'
-    code = compiler.cubin(source, 80)
-    assert (compiler.cubin(source, 80), len(calls)) == (code, 1)
+    code = compiler.compiled(source, "sm_80")
+    assert (compiler.compiled(source, "sm_80"), len(calls)) == (code, 1)
     (path,) = (tmp_path / "cache").iterdir()
     path.write_bytes(path.read_bytes()[:-9])
-    assert (compiler.cubin(source, 80), len(calls)) == (code, 2)
-    assert compiler.cubin(source, 90) != code
+    assert (compiler.compiled(source, "sm_80"), len(calls)) == (code, 2)
+    assert compiler.compiled(source, "sm_90") != code
     monkeypatch.setenv("VISPIPE_CACHE_DIR", str(path / "cannot be made"))
-    assert compiler.cubin(source, 80) == code
+    assert compiler.compiled(source, "sm_80") == code
 
 
 def test_a_compiler_error_is_a_device_error():
     with pytest.raises(vispipe.DeviceError, match="cannot compile for sm_90"):
-        compiler.compile_source("not CUDA", 90)
+        compiler.compile_source("not CUDA", "sm_90")
+
+
+def test_a_card_that_nvrtc_does_not_know():
+    known = compiler.architectures()
+    assert compiler.target_for(known[0]) == f"sm_{known[0]}"
+    target = compiler.target_for(990)
+    assert target == f"compute_{max(known)}"
+    source = 'extern "C" __global__ void f(float* x) { x[0] = x[1] * x[2] + x[3]; }'
+    ptx = compiler.compile_source(source, target)
+    # With no rounding named, the driver would be free to fuse the two.
+    assert (b"mul.rn.f32" in ptx, b"add.rn.f32" in ptx, ptx[-1]) == (True, True, 0)
+    with pytest.raises(vispipe.DeviceError, match=r"this card \(sm_35\); it needs the extra"):
+        compiler.target_for(35)

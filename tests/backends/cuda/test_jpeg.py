@@ -20,7 +20,7 @@ from support import (
 )
 
 import vispipe
-from vispipe.backends.cuda import loading
+from vispipe.backends.cuda import decoders
 
 ON_GPU = "gpu: JPEG"
 SMALL = pixel_config({"op": "resize", "size": 20})
@@ -126,7 +126,7 @@ def test_restart_markers_beyond_the_last_interval(kernels):
 
 
 def test_a_tiny_batch_is_decoded_on_the_cpu(kernels, monkeypatch):
-    monkeypatch.setattr(loading, "TINY_BATCH_BYTES", 2500)
+    monkeypatch.setattr(decoders, "TINY_BATCH_BYTES", 2500)
     icon, pipe = encode(jpeg_maker.PHOTO[:16, :16], "JPEG"), kernels(SMALL)
     one, many = pipe([icon]), pipe([icon] * 40)
     assert (one.timings["routes"], many.timings["routes"]) == ({"cpu: tiny batch": 1}, {ON_GPU: 40})

@@ -6,8 +6,10 @@ import pytest
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
 
 import vispipe
-from vispipe.backends.cuda import reading, resample, routing, staging
-from vispipe.decode import arrays
+from vispipe.backends.cuda import resample
+from vispipe.decode import arrays, probe
+from vispipe.geometry import records
+from vispipe.plan import planner
 
 SMALL = pixel_config({"op": "resize", "size": 12})
 
@@ -33,49 +35,52 @@ def any_stage(rng):
 
 
 def test_many_new_sizes_give_what_each_gives_on_the_cpu(kernels, monkeypatch):
-    together, works_for = [], routing.works_for
-    monkeypatch.setattr(routing, "works_for", lambda *a: together.append(a[1]) or works_for(*a))
+    together, pack = [], records.pack
+    monkeypatch.setattr(records, "pack", lambda *a: together.append(a[1]) or pack(*a))
     rng = np.random.default_rng(0)
     for _ in range(kernels.count(12, 0, 100)):
         config = pixel_config(*[any_stage(rng) for _ in range(rng.integers(1, 4))], max_pixels=9000)
         images = [noise(rng, *rng.choice([16, *rng.integers(2, 50, 3)], 2)) for _ in range(12)]
         files = [jpeg_maker.turned(jpeg_maker.any_file(rng), n % 8 + 1) for n in range(10)]
-        expected, _ = outcomes(vispipe.Pipeline(config, "cpu"), images + files)
+        # Batches of four are planned one size at a time.
+        expected, _ = outcomes(vispipe.Pipeline(config, "cpu"), images + files, 4)
         found, _ = outcomes(kernels(config), [*map(kernels.resident, images), *files])
         np.testing.assert_equal(found, expected, err_msg=str(config))
-    assert {1, 10, 12} <= set(together)
+    assert (min(together), max(together) > 12) == (1, True)
 
 
 def test_the_kept_plans_are_bounded(kernels, monkeypatch):
-    monkeypatch.setattr(routing, "_CACHED", 5)
+    monkeypatch.setattr(planner, "_KEPT_SIZES", 5)
     rng, pipe = np.random.default_rng(1), kernels(SMALL)
     for side in range(1, 20):
         images = [noise(rng, side, 3), noise(rng, 1, 3)]
         assert_same_bits(values(pipe(images)), on_cpu(SMALL, images))
-    assert len(pipe._engine.backend.routing._known) <= 7
+    assert len(pipe._plan.planner._known.cells) <= 7
 
 
 @pytest.mark.parametrize("limit", [1 << 30, 400_000])
-def test_files_gathered_by_threads_in_shares(kernels, monkeypatch, limit):
-    monkeypatch.setattr(staging, "_SHARE_BYTES", 8000)
-    rng, pipe = np.random.default_rng(2), kernels(SMALL, max_scratch_bytes=limit)
+def test_files_gathered_by_threads_in_shares(kernels, limit):
+    rng, pipe = np.random.default_rng(2), kernels(SMALL, max_scratch_bytes=limit, threads=4)
     files = [jpeg_maker.any_file(rng) for _ in range(30)] + [SAMPLES[0].read_bytes()]
     files.append(encode(jpeg_maker.PHOTO[:60, :80], "JPEG")[:-300] + b"\xff\xd9")
+    files.append(files[0] + bytes(3 << 20))  # this takes several threads, and several copies
     expected = on_cpu(SMALL, files)
     for _ in range(kernels.count(1, 0, 20)):
-        order = rng.choice(len(files), kernels.count(60, 0, 600))
+        order = [*rng.choice(len(files) - 1, kernels.count(60, 0, 600)), -1, 0]
         assert_same_bits(values(pipe([files[k] for k in order])), expected[order])
 
 
-@pytest.mark.parametrize("seconds", [0, 10])
-def test_files_read_alone_or_by_threads(kernels, monkeypatch, tmp_path, seconds):
-    monkeypatch.setattr(reading, "QUICK_SECONDS", seconds)
+@pytest.mark.parametrize(("threads", "kept"), [(1, 1 << 20), (4, 1 << 20), (4, 100)])
+def test_files_read_alone_or_by_threads(kernels, monkeypatch, tmp_path, threads, kept):
+    monkeypatch.setattr(probe, "KEPT_FILE_BYTES", kept)
     rng, items = np.random.default_rng(5), [tmp_path / f"{n}.jpg" for n in range(21)]
     for path in items[1:]:
         path.write_bytes(jpeg_maker.any_file(rng))
     items[4], items[9] = bytearray(items[4].read_bytes()), tmp_path
-    found, _ = outcomes(kernels(SMALL), items)
+    items[5].write_bytes(encode(noise(rng, 20, 30), "PNG"))
+    found, _ = outcomes(kernels(SMALL, threads=threads), items)
     np.testing.assert_equal(found, outcomes(vispipe.Pipeline(SMALL, "cpu"), items)[0])
+    assert_same_bits(np.stack(found[5:9]), on_cpu(SMALL, [x.read_bytes() for x in items[5:9]]))
     assert ("No such file" in found[0], "Is a directory" in found[9]) == (True, True)
 
 
@@ -93,10 +98,8 @@ def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
 
 @pytest.mark.parametrize("arch", [700, 750])
 def test_older_cards_matrix_products(gpu, monkeypatch, arch):
-    for name in ("_ACROSS", "_DOWN"):
-        kernel = getattr(resample, name)
-        older = kernel._replace(source=f"#define MMA_ARCH {arch}\n{kernel.source}")
-        monkeypatch.setattr(resample, name, older)
+    source = f"#define MMA_ARCH {arch}\n{resample.SOURCE}"
+    monkeypatch.setattr(resample, "KERNELS", [k._replace(source=source) for k in resample.KERNELS])
     rng = np.random.default_rng(3)
     images = [noise(rng, *rng.integers(1, 400, 2)) for _ in range(50)]
     config = pixel_config({"op": "resize", "size": [70, 45], "filter": "lanczos"})

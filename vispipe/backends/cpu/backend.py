@@ -2,26 +2,32 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vispipe.backends.cpu.execute import Memory, execute
-from vispipe.backends.cpu.resample import resample
-from vispipe.backends.interface import Bound, check_buffer
+from vispipe.backends.cpu.execute import Memory, execute, row_writer
+from vispipe.backends.cpu.pixels import decode, sheets_of, within_patience
+from vispipe.backends.cpu.sheets import HostSheets, Written
+from vispipe.backends.interface import Bound, check_buffer, shape_of
+from vispipe.backends.limits import Limits
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError, attempt
+from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode import arrays, host
+from vispipe.decode import arrays
 from vispipe.decode.arrays import Tensor
+from vispipe.decode.inputs import Content
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
-from vispipe.geometry.views import View
 from vispipe.plan.plan import Plan
 
 
 class HostResult(NamedTuple):
+    """An output in the host's memory."""
+
     array: Array
 
     def numpy(self) -> Array:
@@ -39,81 +45,86 @@ class HostResult(NamedTuple):
         return HostResult(self.array[start:stop])
 
     def wait(self) -> None:
-        """It is ready when it is made."""
+        """Return at once, since it is ready when it is made."""
 
 
 class HostBackend:
+    """The CPU, whose only resource is its threads."""
+
     name = "cpu"
     turn: AbstractContextManager[Any] = nullcontext()
     own_stream = None
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.workers = Workers()
+    def __init__(self, plan: Plan, limits: Limits) -> None:
+        self.plan, self.workers = plan, Workers(limits.threads)
+        # Most models' programs are one look-up, which the thread that made the pixels can do.
+        framing = plan.framing
+        is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
+        self.write_row = row_writer(plan.example) if is_plain else None
 
-    def begin(self, items: Sequence[Any], timings: Timings, stream: Any, ahead: bool) -> "HostRun":
-        return HostRun(self.plan, self.workers, timings, items, {})
+    def active(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
-    def writers(self, array: Any) -> Callable[[], None]:
-        arrays.to_host(array)  # the download waits, on this thread's stream
-        return lambda: None
+    def when_written(self, array: Any) -> Callable[[], Any]:
+        downloaded = attempt(arrays.to_host, array)  # this waits, on this thread's stream
+        return lambda: downloaded
+
+    def begin(
+        self, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+    ) -> "HostRun":
+        return HostRun(self, timings, contents)
 
     def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None:
-        """There is nothing to compile."""
+        """Do nothing, since there is nothing to compile."""
 
     def memory(self) -> dict[str, int]:
         return dict.fromkeys(("device_bytes", "pinned_bytes", "output_bytes"), 0)
 
     def close(self) -> None:
-        self.workers.close()
+        """Do nothing, since the outputs own all the memory."""
 
 
-class HostRun(NamedTuple):
-    plan: Plan
-    workers: Workers
-    timings: Timings
-    items: Sequence[Any]
-    sizes: dict[int, tuple[int, int]]
+class HostRun:
+    """One batch on the CPU."""
 
-    def load(self, early: bool = False) -> list[Any]:
-        items = self.items
-        if not self.plan.is_image:
-            return [attempt(host.tensor, item, self.timings) for item in items]
-        self.timings.route("cpu", len(items))
-        return self.workers.map(lambda index: attempt(self._image, index), range(len(items)))
+    def __init__(self, backend: HostBackend, timings: Timings, contents: Sequence[Content]) -> None:
+        self.plan, self.workers, self.timings = backend.plan, backend.workers, timings
+        self.contents = [attempt(arrays.to_host, x) if arrays.on_device(x) else x for x in contents]
+        self._write_row = backend.write_row
+        self._sheets: dict[int, list[Array]] = {}
 
-    def amended(self) -> None:
-        """Nothing is taken for granted."""
+    def pixels(self, table: Table, patience: float) -> None:
+        rows, program = within_patience(table, table.alive(), patience), self.plan.example
+        self.timings.route("cpu", len(rows))
+        if self._write_row:
+            shapes = program.shapes((program.source, (len(rows), *self.plan.shape[1:])))
+            self._output = np.empty(shape_of(shapes, program.output), program.output.dtype)
+            self._places = {row: place for place, row in enumerate(rows)}
+        failures = self.workers.map(partial(attempt, self._image, table), rows)
+        table.errors |= {row: error for row, error in zip(rows, failures, strict=True) if error}
 
-    def _image(self, index: int) -> Array | list[Array]:
-        pixels = host.pixels(self.items[index], self.plan.config.input, self.timings)
-        cut = self.plan.cut(*pixels.shape[:2])
-        self.sizes[index] = cut.size
+    def _image(self, table: Table, row: int) -> None:
+        pixels = decode(self.plan, table, row, self.timings)
+        step = -1 if self.plan.framing.geometry.is_bgr else 1
         with self.timings.span("resize"):
-            sheets = [resample(pixels, view) for view in cut.views]
-        return sheets if len(sheets) > 1 else sheets[0]
+            sheets = [sheet[..., ::step] for sheet in sheets_of(table, row, pixels)]
+        if self._write_row:
+            with self.timings.span(f"kernel: {self.plan.example.steps[0].name}"):
+                self._write_row(sheets[0], self._output[self._places[row]])
+        else:
+            self._sheets[row] = sheets
 
-    def adopt(self, array: Any) -> Tensor:
-        return arrays.to_host(array)
+    def settle(self) -> bool:
+        return False
 
-    def resample(self, images: list[Any], views: list[View]) -> list[Tensor]:
-        return list(map(resample, images, views))
+    def sheets(self, rows: list[int]) -> Any:
+        if not self._write_row:
+            return HostSheets([self._sheets[row] for row in rows], self.workers, self.timings)
+        is_all = len(rows) == len(self._output)
+        return Written(self._output if is_all else self._output[[self._places[r] for r in rows]])
 
-    def patches(
-        self, images: list[Any], size: int, group: int, edges: list[int], timings: Timings
-    ) -> Tensor:
-        patches = np.zeros((edges[-1], 3, size, size), np.uint8)
-
-        def cut(index: int) -> None:
-            height, width = (side // (size * group) for side in images[index].shape[:2])
-            squares = images[index].reshape(height, group, size, width, group, size, 3)
-            own = patches[edges[index] :][: height * width * group**2]
-            own = own.reshape(height, width, group, group, 3, size, size)
-            with timings.span("kernel: patches"):
-                own[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
-
-        self.workers.map(cut, range(len(images)))
-        return patches.transpose(0, 2, 3, 1)
+    def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
+        return list(map(arrays.to_host, tensors))
 
     def execute(
         self,
@@ -124,6 +135,8 @@ class HostRun(NamedTuple):
         shape: Shape,
         out: Any,
     ) -> HostResult:
+        if isinstance(source := bound.get(program.source), Written):
+            return self.result(source.output, out)
         memory = cast(Memory, dict(bound))
         return self.result(
             execute(program, shapes, memory, self.workers, timings).reshape(shape), out
@@ -143,10 +156,4 @@ class HostRun(NamedTuple):
         return HostResult(buffer[: len(array)])
 
     def close(self) -> None:
-        """Nothing is held between the calls."""
-
-    def __enter__(self) -> "HostRun":
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self.close()
+        self._sheets.clear()

@@ -13,8 +13,8 @@ from vispipe.base import _native, dtypes
 from vispipe.base.dtypes import F32, Array
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.expr.evaluate import align, evaluate, stored
-from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, PRIMITIVES, ROW, Fold, Leaf, leaves
+from vispipe.expr.evaluate import PRIMITIVES, align, evaluate, stored
+from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, ROW, Fold, Leaf, leaves
 from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 
@@ -154,7 +154,7 @@ def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> 
 
 def _tree(values: Array, along: int, fold: Fold) -> Array:
     """Combine neighbours in pairs until one is left. An odd one out moves up unchanged."""
-    combine = PRIMITIVES[fold.op].numpy
+    combine = PRIMITIVES[fold.op]
     values = np.moveaxis(values, along, 0)
     with np.errstate(all="ignore"):
         while len(values) > 1:

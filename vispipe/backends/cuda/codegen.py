@@ -9,13 +9,36 @@ from vispipe.backends.cuda.driver import Kernel
 from vispipe.backends.cuda.records import Record, declarations
 from vispipe.base.dtypes import BOOL, NAMES, Array, DType
 from vispipe.base.errors import ConfigError
-from vispipe.expr.graph import BATCH, CHANNEL, PRIMITIVES, Expr, Fold, Leaf, leaves, nodes
+from vispipe.expr.graph import BATCH, CHANNEL, Expr, Fold, Leaf, leaves, nodes
 
 THREADS = 256
 MAX_GROUP = 32  # the tiles or steps that one launch of a reduction combines
 _WIDTH = 4
 _MAX_STAGED_BYTES = 32 << 10
 _MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
+SPELLINGS = {
+    "cast": "cast<{type}>({0})",
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "abs": "fabsf({0})",
+    "sqrt": "sqrtf({0})",
+    "floor": "floorf({0})",
+    "ceil": "ceilf({0})",
+    "rint": "nearest({0})",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "where": "choose({0}, {1}, {2})",
+    "min": "lesser({0}, {1})",
+    "max": "greater({0}, {1})",
+    "pow2": "bit_cast<f32>(bit_cast<u32>({0} + 8388735.0f) << 23)",
+    "exponent": "f32((bit_cast<i32>({0}) >> 23) - 127)",
+    "mantissa": "bit_cast<f32>((bit_cast<i32>({0}) & 0x7FFFFF) | 0x3F800000)",
+}
 
 
 class Tiling(NamedTuple):
@@ -39,6 +62,8 @@ class Tiling(NamedTuple):
 
 
 class Compiled(NamedTuple):
+    """A generated kernel, and the records of its argument."""
+
     kernel: Kernel
     operands: list[Leaf]  # after the target, which is operand 0
     lanes: int
@@ -86,7 +111,7 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
         "}",
     ]
     if fold:
-        combine = PRIMITIVES[fold.op].cuda.format("a", "b")
+        combine = SPELLINGS[fold.op].format("a", "b")
         lines += [
             f"constexpr bool ALONG_LANES = {int(fold.axis == tiling.lane)};",
             f"DEVICE Value identity() {{ return {_literal(fold.identity)}; }}",
@@ -97,7 +122,7 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
 
 
 def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None) -> int:
-    """Enough for 16-byte accesses to the widest tensor that streams through, within reason."""
+    """Return enough lanes for 16-byte accesses to the widest tensor that streams through."""
     streamed = [leaf.dtype for leaf in operands if BATCH in leaf.axes and tiling.lane in leaf.axes]
     if not (fold and streamed):
         streamed.append(value.dtype)
@@ -120,8 +145,7 @@ def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) ->
     for node in nodes(value):
         args, leaf = [names[arg] for arg in node.args], node.leaf
         if leaf is None:
-            cast = f"cast<{NAMES[node.dtype]}>({{0}})"
-            text = (cast if node.op == "cast" else PRIMITIVES[node.op].cuda).format(*args)
+            text = SPELLINGS[node.op].format(*args, type=NAMES[node.dtype])
         elif leaf.value is not None and not leaf.axes:
             text = _literal(leaf.value)
         else:

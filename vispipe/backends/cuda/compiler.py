@@ -39,9 +39,27 @@ def nvrtc_version() -> tuple[int, int]:
     return major, minor
 
 
-def cubin(source: str, arch: int) -> bytes:
-    """Machine code for compute capability `arch`, such as 90."""
-    identity = repr((nvrtc_version(), OPTIONS, arch, headers(), source))
+def architectures() -> list[int]:
+    """Return the compute capabilities that this NVRTC knows, such as 90."""
+    from cuda.bindings import nvrtc
+
+    return [int(arch) for arch in nvrtc.nvrtcGetSupportedArchs()[1]]
+
+
+def target_for(arch: int) -> str:
+    """Return what to compile for a card: its machine code, or else PTX for the driver to finish."""
+    known, (major, minor) = architectures(), nvrtc_version()
+    if arch < min(known):
+        raise DeviceError(
+            f"NVRTC {major}.{minor} cannot compile for this card (sm_{arch}); it needs the extra "
+            "[cuda12] in place of [cuda13], and `vispipe doctor` gives the command"
+        )
+    return f"sm_{arch}" if arch in known else f"compute_{max(n for n in known if n < arch)}"
+
+
+def compiled(source: str, target: str) -> bytes:
+    """Return the code for a target such as "sm_90", from the cache if it is there."""
+    identity = repr((nvrtc_version(), OPTIONS, target, headers(), source))
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.cubin"
     try:
         stored = path.read_bytes()
@@ -50,7 +68,7 @@ def cubin(source: str, arch: int) -> bytes:
     # A digest leads the file, since the driver may crash on a damaged image.
     if stored[:32] == hashlib.sha256(stored[32:]).digest():
         return stored[32:]
-    code = compile_source(source, arch)
+    code = compile_source(source, target)
     try:
         _publish(path, hashlib.sha256(code).digest() + code)
     except OSError as error:
@@ -69,7 +87,7 @@ def _publish(path: Path, content: bytes) -> None:
             old.unlink(missing_ok=True)
 
 
-def compile_source(source: str, arch: int) -> bytes:
+def compile_source(source: str, target: str) -> bytes:
     from cuda.bindings import nvrtc
 
     def checked(status: Any, *values: Any) -> Any:
@@ -82,15 +100,16 @@ def compile_source(source: str, arch: int) -> bytes:
         *nvrtc.nvrtcCreateProgram(source.encode(), b"vispipe", len(names), texts, names)
     )
     try:
-        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{arch}")]
+        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={target}")]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             text = log.decode(errors="replace").strip("\0\n")
-            raise DeviceError(f"NVRTC cannot compile for sm_{arch}: {text}")
-        code = bytearray(checked(*nvrtc.nvrtcGetCUBINSize(program)))
-        checked(*nvrtc.nvrtcGetCUBIN(program, code))
+            raise DeviceError(f"NVRTC cannot compile for {target}: {text}")
+        form = "CUBIN" if target.startswith("sm") else "PTX"
+        code = bytearray(checked(*getattr(nvrtc, f"nvrtcGet{form}Size")(program)))
+        checked(*getattr(nvrtc, f"nvrtcGet{form}")(program, code))
         return bytes(code)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

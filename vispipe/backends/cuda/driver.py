@@ -4,19 +4,21 @@ The tests put a stand-in for `Driver` here, which runs the same kernels on the C
 """
 
 import ctypes
+import math
 import os
 import sys
 import tempfile
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple
 
 from vispipe.backends.cuda import compiler
-from vispipe.backends.cuda.results import Outputs
-from vispipe.base.dtypes import NAMES
+from vispipe.base import _native
+from vispipe.base.dtypes import NAMES, DType
 from vispipe.base.errors import DeviceError, InputError
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray
@@ -29,29 +31,45 @@ FORKED = (
 
 
 class Memory(NamedTuple):
+    """A block on the GPU or in pinned memory, which is freed with its `owner`."""
+
     address: int
     size: int
     owner: Any
 
 
 class Kernel(NamedTuple):
+    """A function in some CUDA source, and the threads in each of its blocks."""
+
     source: str
     name: str
     threads: int
 
 
+class Launch(NamedTuple):
+    """Kernels that take the same argument, each with its number of blocks, which may be none."""
+
+    argument: bytes
+    kernels: Sequence[Kernel]
+    blocks: Sequence[int]
+
+
+def _library() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def installed_cuda() -> int | None:
-    """The newest major version of CUDA that the driver runs, or None with no driver."""
+    """Return the newest major version of CUDA that the driver runs, or None with no driver."""
     version = ctypes.c_int()
     try:
-        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        library = _library()
     except OSError:
         return None
     return None if library.cuDriverGetVersion(ctypes.byref(version)) else version.value // 1000
 
 
 def connect(index: int | None) -> "Driver":
-    """The driver for one GPU; by default the current one. The error says what would mend it."""
+    """Return the driver for a GPU, by default the current one, or say what would mend it."""
     if (version := installed_cuda()) is None:
         raise DeviceError("no NVIDIA driver was found, so there is no GPU to use")
     if version < 12:
@@ -83,7 +101,7 @@ def connect(index: int | None) -> "Driver":
 
 
 def _ensure_cupy_cache() -> None:
-    """CuPy cannot be imported unless it can make its cache folder, which we never use."""
+    """Give CuPy a cache folder that it can make. It needs one to be imported; we never use it."""
     if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
         try:
             os.makedirs(os.path.expanduser("~/.cupy/kernel_cache"), exist_ok=True)
@@ -106,32 +124,28 @@ class _Handle(NamedTuple):
         return 0, self.pointer
 
 
-class _Active:
-    """A class, since a call enters several and a generator costs three times as much."""
+class Event:
+    """A point in a stream. CuPy's events are reused, since making one costs more than its use."""
 
-    __slots__ = ("before", "driver")
+    __slots__ = ("_event", "_spare", "ptr")
 
-    def __init__(self, driver: "Driver") -> None:
-        self.driver = driver
+    def __init__(self, event: Any, spare: list[Any]) -> None:
+        self._event, self._spare, self.ptr = event, spare, event.ptr
 
-    def __enter__(self) -> None:
-        driver = self.driver
-        if driver.process != os.getpid():
-            raise DeviceError(FORKED)
-        self.before = driver.cuda.runtime.getDevice()
-        if self.before != driver.index:
-            driver.cuda.runtime.setDevice(driver.index)
+    def __del__(self) -> None:
+        self._spare.append(self._event)
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        driver = self.driver
-        if self.before != driver.index:
-            driver.cuda.runtime.setDevice(self.before)
-        if isinstance(error, driver.faults):
-            raise DeviceError(f"cuda:{driver.index}: {error}") from None
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def is_done(self) -> bool:
+        return bool(self._event.done)
 
 
 class Driver:
-    """Streams and events are CuPy's. All methods but `active` must be called within `active`."""
+    """One GPU. Streams are CuPy's. Other methods are called within `active`, which may nest."""
+
+    dlpack_device = 2
 
     def __init__(self, index: int) -> None:
         import cupy
@@ -139,22 +153,59 @@ class Driver:
 
         self.cupy, self.cuda, self._api, self.index = cupy, cupy.cuda, driver, index
         self.process = os.getpid()
-        self.arch = int(cupy.cuda.Device(index).compute_capability)
+        self._target = compiler.target_for(int(cupy.cuda.Device(index).compute_capability))
         self._modules: OrderedDict[str, Any] = OrderedDict()
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Kernel, int] = {}
+        self._events: list[Any] = []
         self._compiling = threading.Lock()
-        self.faults = (
+        self._faults = (
             cupy.cuda.runtime.CUDARuntimeError,
             cupy.cuda.driver.CUDADriverError,
             cupy.cuda.memory.OutOfMemoryError,
         )
+        # Native code calls these two, so that a batch frees the interpreter's lock only once.
+        self.copy_function, self._launch_function = (
+            int(ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value or 0)
+            for name in ("cuMemcpyAsync", "cuLaunchKernel")
+        )
+        status, self._context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
+        self.check(status, "open the GPU")
+        if self._target.startswith("compute"):
+            self._try_ptx()
 
-    def active(self) -> "_Active":
-        """Makes this GPU current for a while, and turns CuPy's errors into ours."""
-        return _Active(self)
+    def _try_ptx(self) -> None:
+        try:
+            with self.active():
+                self.load(Kernel('extern "C" __global__ void nothing() {}', "nothing", 1))
+        except DeviceError as error:
+            raise DeviceError(
+                f"this NVRTC has no machine code for the card, and the driver refuses its PTX "
+                f"({error}); upgrade the package nvidia-cuda-nvrtc, or the driver"
+            ) from None
+
+    def active(self) -> AbstractContextManager[None]:
+        """Make this GPU current for a while, and turn CuPy's errors into ours."""
+        return self
+
+    def __enter__(self) -> None:
+        if self.process != os.getpid():
+            raise DeviceError(FORKED)
+        # Setting the device and then setting it back would open a context on the earlier one.
+        self.check(self._api.cuCtxPushCurrent(self._context)[0], "use the GPU")
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._api.cuCtxPopCurrent()
+        if isinstance(error, self._faults):
+            raise DeviceError(f"cuda:{self.index}: {error}") from None
+
+    def check(self, status: int, action: str) -> None:
+        """Raise DeviceError unless the driver's status is success."""
+        if status:
+            name = self._api.CUresult(status).name
+            raise DeviceError(f"cuda:{self.index}: cannot {action}: {name}")
 
     def push_range(self, name: str) -> None:
-        """Starts a range that profilers show."""
+        """Start a range that profilers show."""
         self.cuda.nvtx.RangePush(f"vispipe {name}")
 
     def pop_range(self) -> None:
@@ -189,58 +240,61 @@ class Driver:
             return self.cuda.Stream.null
         return self.cuda.Stream.from_external(_Handle(pointer, given))
 
-    def record(self, stream: Any, timed: bool = False) -> Any:
-        event = self.cuda.Event(disable_timing=not timed)
+    def stream_of(self, array: Any) -> Any:
+        """Return the stream on which the caller may still be writing an array."""
+        return self.torch_stream() if arrays.is_torch(array) else self.stream()
+
+    def torch_stream(self) -> Any:
+        return self.stream(sys.modules["torch"].cuda.current_stream(self.index))
+
+    def record(self, stream: Any) -> Event:
+        try:
+            event = self._events.pop()
+        except IndexError:
+            event = self.cuda.Event()
         event.record(stream)
-        return event
+        return Event(event, self._events)
 
-    def seconds(self, start: Any, stop: Any) -> float:
-        stop.synchronize()
-        return float(self.cuda.get_elapsed_time(start, stop)) / 1000
+    def seconds(self, start: Event, stop: Event) -> float:
+        """Return the time between two events, from any thread."""
+        with self.active():
+            stop.synchronize()
+            return float(self.cuda.get_elapsed_time(start, stop)) / 1000
 
-    def launch(self, launches: Iterable[tuple[Kernel, int]], argument: bytes, stream: Any) -> float:
-        """Gives the seconds that compiling or loading the kernels took.
+    def synchronize(self) -> None:
+        self.cuda.runtime.deviceSynchronize()
 
-        This calls the driver itself, since CuPy's launch takes twice as long.
-        """
-        pointer, queue, seconds = ctypes.c_char_p(argument), self._api.CUstream(stream.ptr), 0.0
-        arguments, launch = ctypes.addressof(pointer), self._api.cuLaunchKernel
-        for kernel, blocks in launches:
-            if (function := self._functions.get(kernel)) is None:
-                start = time.perf_counter()
-                function = self.load(kernel)
-                seconds += time.perf_counter() - start
-            (status,) = launch(function, blocks, 1, 1, kernel.threads, 1, 1, 0, queue, arguments, 0)
-            if status:
-                raise DeviceError(f"cuda:{self.index}: cannot launch {kernel.name}: {status.name}")
+    def launch(self, launch: Launch, stream: Any) -> float:
+        """Queue some kernels, and return the seconds that compiling or loading them took."""
+        grids, seconds = [], 0.0
+        for kernel, blocks in zip(launch.kernels, launch.blocks, strict=True):
+            if blocks:
+                if (function := self._functions.get(kernel)) is None:
+                    start = time.perf_counter()
+                    function = self.load(kernel)
+                    seconds += time.perf_counter() - start
+                grids.append((function, blocks, kernel.threads))
+        status = _native.launch(self._launch_function, grids, launch.argument, stream.ptr)
+        self.check(status, "launch a kernel")
         return seconds
 
-    def load(self, kernel: Kernel) -> Any:
+    def load(self, kernel: Kernel) -> int:
+        """Return a kernel's handle, compiling its source if need be."""
         with self._compiling:
             if kernel.source not in self._modules:
                 if len(self._modules) >= _MAX_MODULES:
-                    self.cuda.runtime.deviceSynchronize()  # its kernels may still be running
+                    self.synchronize()  # its kernels may still be running
                     self._modules.popitem(last=False)
                     self._functions = {}
                 module = self.cuda.Module()
-                module.load(compiler.cubin(kernel.source, self.arch))
+                module.load(compiler.compiled(kernel.source, self._target))
                 self._modules[kernel.source] = module
-            function = self._modules[kernel.source].get_function(kernel.name)
-            handle = self._functions[kernel] = self._api.CUfunction(function.ptr)
-        return handle
-
-    def producers(self, kinds: Iterable[Any]) -> list[Any]:
-        """The streams on which the caller may still be writing arrays like these."""
-        found = []
-        for item in kinds:
-            if arrays.is_torch(item):
-                found.append(self.stream(sys.modules["torch"].cuda.current_stream(self.index)))
-            else:
-                found.append(self.stream())
-        return found
+            function = int(self._modules[kernel.source].get_function(kernel.name).ptr)
+            self._functions[kernel] = function
+        return function
 
     def describe(self, item: Any) -> DeviceArray:
-        """Reads attributes where it can: a DLPack exchange costs 35 microseconds."""
+        """Return where an array lies. Attributes are read if possible, since DLPack takes 35 us."""
         if arrays.is_torch(item):
             dtype, address, index = arrays.torch_dtype(item), item.data_ptr(), item.get_device()
             size, strides = dtype.itemsize, item.stride()
@@ -262,5 +316,17 @@ class Driver:
             raise InputError(f"it is on cuda:{index}, but the pipeline runs on cuda:{self.index}")
         return DeviceArray(address, tuple(item.shape), strides, dtype, item)
 
-    def new_outputs(self) -> Outputs:
-        return Outputs(self)
+    def new_pool(self) -> Any:
+        """Return one of CuPy's memory pools, for a pipeline alone."""
+        return self.cuda.MemoryPool()
+
+    def array(self, address: int, shape: tuple[int, ...], dtype: DType, owner: Any) -> Any:
+        """Return a CuPy array over dense memory."""
+        size = dtype.itemsize * math.prod(shape)
+        memory = self.cuda.UnownedMemory(address, size, owner, self.index)
+        return self.cupy.ndarray(shape, dtype, self.cuda.MemoryPointer(memory, 0))
+
+    def download(self, target: int, source: int, size: int) -> None:
+        """Copy finished work to the host, and not behind later batches or other threads."""
+        self.copy(target, source, size, self.cuda.Stream.ptds)
+        self.cuda.Stream.ptds.synchronize()

@@ -1,24 +1,23 @@
 """Launches a program's steps."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from vispipe.backends.cuda import codegen
 from vispipe.backends.cuda.codegen import Compiled, Tiling
-from vispipe.backends.cuda.driver import Driver, Kernel
+from vispipe.backends.cuda.driver import Driver, Kernel, Launch
 from vispipe.backends.cuda.memory import Ledger
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.backends.cuda.strides import Spacing, lay_out
 from vispipe.backends.cuda.workspace import Workspace
-from vispipe.backends.interface import shape_of, sizes_of
+from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
 from vispipe.base.dtypes import DType
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import DeviceArray, dense_strides
+from vispipe.decode.arrays import DeviceArray, DeviceRows, dense_strides
 from vispipe.expr.graph import Fold, Leaf, load
 from vispipe.expr.program import Multiply, Program, Shape, Step
 from vispipe.expr.shapes import Shapes
@@ -58,7 +57,7 @@ def generate(step: Step, tiling: Tiling) -> Compiled:
 
 
 def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:
-    """Each step's name with its kernels, taking any size that is not yet known to be large."""
+    """Yield each step's name with its kernels. A size that is not yet known counts as large."""
     for step in program.steps:
         if isinstance(step, Multiply):
             yield step.name, MATMUL
@@ -70,51 +69,51 @@ def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]
 
 
 def _partial(step: Step) -> Step:
-    """The step that carries on a reduction from the partial results of the launch before."""
+    """Return the step that carries on a reduction from the partial results of the launch before."""
     assert step.reduce
     value = load(Leaf("partial results", tuple(step.frame.axes), step.value.dtype))
     return Step(step.name, step.target, value, value, step.reduce._replace(of=value))
 
 
-def stacked(rows: list[DeviceArray]) -> DeviceArray | list[DeviceArray]:
-    """Rows that are alike and evenly spaced as one array, which needs no table."""
-    if not rows:
+def _placed(rows: Rows) -> DeviceArray | DeviceRows:
+    """Return rows that are alike and evenly spaced as one array, which needs no table."""
+    if isinstance(rows, DeviceArray):
         return rows
-    first, step = rows[0], rows[1].address - rows[0].address if len(rows) > 1 else 0
-    places = [(row.address - number * step, row.strides) for number, row in enumerate(rows)]
-    if places.count(places[0]) < len(rows):
+    if not isinstance(rows, DeviceRows):
+        each = cast(Sequence[DeviceArray], rows)
+        rows = DeviceRows([[x.address, *x.strides] for x in each], each[0].shape, each[0].dtype)
+    places, (first, *strides) = rows.places, rows.places[0]
+    step = places[1][0] - first if len(places) > 1 else 0
+    if places != [[first + number * step, *strides] for number in range(len(places))]:
         return rows
-    return DeviceArray(
-        first.address, (len(rows), *first.shape), (step, *first.strides), first.dtype
-    )
+    return DeviceArray(first, (len(places), *rows.shape), (step, *strides), rows.dtype)
 
 
-@dataclass
 class Execution:
-    executor: Executor
-    space: Workspace
-    memory: dict[Leaf, Any]  # DeviceArrays, and lists of them
+    """One run of a program, with the places of its operands and of its steps' results."""
 
-    def run(self, program: Program, shapes: Shapes, output: int, timings: Timings) -> Any:
-        """Gives the event after the output's kernel, or None if the output is empty."""
+    def __init__(self, executor: Executor, space: Workspace, bound: Bound, timings: Timings):
+        self.executor, self.space, self.timings = executor, space, timings
+        self.memory = {leaf: _placed(rows) for leaf, rows in bound.items() if rows != []}
+
+    def run(self, program: Program, shapes: Shapes, output: int) -> None:
+        """Queue the steps. The last one writes to the address `output`."""
         for step in program.steps:
             shape, dtype = shape_of(shapes, step.target), step.target.dtype
             target = self._dense(shape, dtype, output if step.target is program.output else None)
-            self.memory[step.target], end = target, None
+            self.memory[step.target] = target
             if 0 in shape:
                 continue
-            with self.space.timed(timings, f"kernel: {step.name}") as span:
-                if isinstance(step, Multiply):
-                    self._multiply(step, target)
-                elif step.reduce:
-                    self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)
-                else:
-                    sizes = sizes_of(shapes, step.frame)
-                    if len(sizes) > len(shape):  # a patch's axes are not yet flat
-                        target = self._dense(tuple(sizes.values()), dtype, target.address)
-                    self._launch(step, sizes, target)
-            end = span.stop
-        return end
+            if isinstance(step, Multiply):
+                launches = [self._multiply(step, target)]
+            elif step.reduce:
+                launches = [*self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)]
+            else:
+                sizes = sizes_of(shapes, step.frame)
+                if len(sizes) > len(shape):  # a patch's axes are not yet flat
+                    target = self._dense(tuple(sizes.values()), dtype, target.address)
+                launches = [self._tiles(step, sizes, target)]
+            self.space.launch(launches, self.timings, f"kernel: {step.name}")
 
     def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
         if address is None:
@@ -127,19 +126,21 @@ class Execution:
         self.space.held.append(constant := self.executor.constant(leaf))
         return constant
 
-    def _multiply(self, step: Multiply, target: DeviceArray) -> None:
+    def _multiply(self, step: Multiply, target: DeviceArray) -> Launch:
         left, right = self._operand(step.left), self._operand(step.right)
         m, (k, n) = math.prod(left.shape[:-1]), right.shape
-        argument = _MATMUL_ARGUMENTS.pack(target.address, left.address, right.address, m, n, k)
+        argument = _MATMUL_ARGUMENTS.pack(
+            target=target.address, left=left.address, right=right.address, m=m, n=n, k=k
+        )
         blocks = blocks_for(m, _MATMUL_TILE) * blocks_for(n, _MATMUL_TILE)
-        self.space.launch(argument, (MATMUL, blocks))
+        return Launch(argument, [MATMUL], [blocks])
 
-    def _reduce(self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray) -> None:
+    def _reduce(
+        self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray
+    ) -> Iterator[Launch]:
         if sizes[fold.axis] == 0:
             filled = np.full(target.shape, fold.identity)
-            (target.address,) = self.space.upload(
-                [(filled.ctypes.data, filled.nbytes)], self.space.kept
-            )
+            target.address = self.space.upload_arrays([filled], None)[0].address
             return
         later = self.executor.partial(step)
         while True:
@@ -152,15 +153,16 @@ class Execution:
             result = self._dense(
                 tuple(left.values()), target.dtype, target.address if last else None
             )
-            self._launch(step, sizes, result, group)
+            yield self._tiles(step, sizes, result, group)
             if last:
                 return
             assert later.value.leaf
             step, sizes, self.memory[later.value.leaf] = later, left, result
 
-    def _launch(
+    def _tiles(
         self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
-    ) -> None:
+    ) -> Launch:
+        """Return the launch of a step's generated kernel."""
         reduced = step.reduce.axis if step.reduce else None
         tiling = Tiling.choose(sizes, reduced)
         compiled = self.executor.compiled(step, tiling)
@@ -168,27 +170,29 @@ class Execution:
         operands += [(leaf.axes, self._operand(leaf)) for leaf in compiled.operands]
         spacings: list[Spacing] = []
         for axes, tensor in operands:
-            if isinstance(tensor, list):
-                kinds = dict.fromkeys([row.strides for row in tensor])
-                spacings += [(axes[1:], tensor[0].shape, strides) for strides in kinds]
+            if isinstance(tensor, DeviceRows):
+                spacings += [(axes[1:], tensor.shape, own) for own in _strides_in(tensor)]
             else:
                 spacings.append((axes, tensor.shape, tensor.strides))
         shape = tuple(sizes.items())
-        launch = lay_out(
+        walk = lay_out(
             shape, tiling, compiled.lanes, compiled.rank, reduced, group, tuple(spacings)
         )
 
-        records, fields, pack = [], iter(launch.fields), compiled.operand.pack
+        records, steps, pack = [], iter(walk.operands), compiled.operand.pack
         for _, tensor in operands:
-            if isinstance(tensor, list):
-                own = dict(
-                    zip(dict.fromkeys([row.strides for row in tensor]), fields, strict=False)
-                )
-                table = b"".join([pack(row.address, 0, *own[row.strides]) for row in tensor])
-                records.append(
-                    pack(self.space.put(table, self.space.kept), 1, *[0] * (4 + compiled.rank))
-                )
+            if isinstance(tensor, DeviceRows):
+                own = dict(zip(_strides_in(tensor), steps, strict=False))
+                rows = [pack(address=a, is_table=0, **own[tuple(s)]) for a, *s in tensor.places]
+                table = self.space.put(b"".join(rows))
+                # Of a table's own record, only the address is read.
+                records.append(pack(address=table, is_table=1, **walk.operands[0]))
             else:
-                records.append(pack(tensor.address, 0, *next(fields)))
-        argument = compiled.arguments.pack(*launch.header, b"".join(records))
-        self.space.launch(argument, (compiled.kernel, launch.blocks))
+                records.append(pack(address=tensor.address, is_table=0, **next(steps)))
+        argument = compiled.arguments.pack(**walk.fields, operands=b"".join(records))
+        return Launch(argument, [compiled.kernel], [walk.blocks])
+
+
+def _strides_in(rows: DeviceRows) -> Iterable[tuple[int, ...]]:
+    """Return each kind of strides once, in the order in which the rows have them."""
+    return dict.fromkeys([tuple(place[1:]) for place in rows.places])

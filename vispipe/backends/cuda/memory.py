@@ -2,11 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
-from vispipe.backends.cuda.driver import Driver, Memory
+from vispipe.backends.cuda.driver import Memory
 from vispipe.backends.cuda.records import aligned
 from vispipe.base.errors import DeviceError
 
@@ -40,7 +38,7 @@ class Ledger:
             return sum(claim.memory.size for claim in self._claims)
 
     def allocate(self, size: int, spare: int = 0) -> Memory:
-        """`spare` bytes more are taken if there is plenty of room."""
+        """Return a block, with `spare` bytes more if there is plenty of room."""
         with self._lock:
             if self._cap is not None:
                 if self.size + size > self._cap:
@@ -85,45 +83,19 @@ class Arena:
         self._mark += size
         return self._blocks[-1].address + self._mark - size
 
+    @property
+    def block(self) -> Memory:
+        """The block that the latest piece came from."""
+        return self._blocks[-1]
+
     def free(self) -> None:
         self._blocks.clear()
 
     def rewind(self) -> None:
-        """Only when the GPU has finished with everything taken."""
+        """Take everything back. The GPU must have finished with it."""
         if not self.taken:
             return
         sizes = [block.size for block in self._blocks]
         if len(sizes) > 1 or sum(sizes) > _IDLE_BYTES >= 2 * self.taken:
             self._blocks, self._wanted = [], self.taken
         self._mark = self.taken = 0
-
-
-class Scratch:
-    """The one block in which all of a pipeline's batches decode and resize, in turn."""
-
-    def __init__(self, driver: Driver, ledger: Ledger, limit: int) -> None:
-        self._driver, self._ledger, self._limit = driver, ledger, limit
-        self._memory: Memory | None = None
-        self._free: Any = None
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def lease(self, size: int, stream: Any) -> Iterator[int]:
-        """The memory is for work that is queued on `stream` within the block."""
-        with self._lock:
-            if self._memory is None or self._memory.size < size:
-                self.release()
-                self._memory = self._ledger.allocate(
-                    size, max(min(size // 4, self._limit - size), 0)
-                )
-            elif self._free is not None:
-                stream.wait_event(self._free)
-            try:
-                yield self._memory.address
-            finally:
-                self._free = self._driver.record(stream)
-
-    def release(self) -> None:
-        if self._free is not None:
-            self._free.synchronize()
-        self._memory = self._free = None

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vispipe.backends.cuda.codegen import THREADS, Tiling
 from vispipe.backends.cuda.records import blocks_for
@@ -16,12 +16,12 @@ _MAX_EXTENT = 1 << 31  # twice a remainder must fit 32 bits
 Spacing = tuple[tuple[str, ...], Shape, tuple[int, ...]]
 
 
-class Launch(NamedTuple):
+class Walk(NamedTuple):
     """What a launch shares with every other of the same shapes and strides."""
 
     blocks: int
-    header: tuple[int, ...]
-    fields: list[tuple[int, ...]]  # for each spacing, those of an Operand from `row` on
+    fields: dict[str, Any]  # of the kernel's argument
+    operands: list[dict[str, Any]]  # for each spacing, the strides of an Operand
 
 
 @lru_cache(maxsize=256)
@@ -33,12 +33,12 @@ def lay_out(
     reduced: str | None,
     group: int,
     spacings: tuple[Spacing, ...],
-) -> Launch:
-    """Orders the dimensions that threads count through, fastest first. The target leads."""
+) -> Walk:
+    """Order the dimensions that threads count through, fastest first. The target leads."""
     sizes = dict(shape)
 
     def along(axis: str | None) -> list[int]:
-        """Each operand's stride. Broadcasting is a stride of zero."""
+        """Return each operand's stride. Broadcasting is a stride of zero."""
         return [
             strides[axes.index(axis)] if axis in axes and own[axes.index(axis)] > 1 else 0
             for axes, own, strides in spacings
@@ -78,26 +78,26 @@ def lay_out(
     rows, extents = sizes.get(BATCH, 1), [extent for extent, _ in dimensions]
     if max(extents) > _MAX_EXTENT:
         raise InputError(f"on the GPU, an axis other than the last is limited to {_MAX_EXTENT:,}")
-    reciprocals = [(2**64 - 1) // extent for extent in extents]
-    fields = zip(along(BATCH), lane, run, step, *(s for _, s in dimensions), strict=True)
-    return Launch(
-        blocks_for(rows * math.prod(extents), THREADS),
-        (
-            rows,
-            length,
-            spread,
-            sizes[reduced] if reduced else 0,
-            group,
-            bool(quick),
-            *extents,
-            *reciprocals,
-        ),
-        list(fields),
-    )
+    fields = {
+        "rows": rows,
+        "length": length,
+        "spread": spread,
+        "reduced_length": sizes[reduced] if reduced else 0,
+        "group": group,
+        "lanes_second": bool(quick),
+        "extents": extents,
+        "reciprocals": [(2**64 - 1) // extent for extent in extents],
+    }
+    outer = zip(*(strides for _, strides in dimensions), strict=True)
+    operands = [
+        dict(zip(("row", "lane", "run", "step", "strides"), own, strict=True))
+        for own in zip(along(BATCH), lane, run, step, outer, strict=True)
+    ]
+    return Walk(blocks_for(rows * math.prod(extents), THREADS), fields, operands)
 
 
 def _quicker_dimension(dimensions: list[tuple[int, list[int]]], lane: list[int]) -> int:
-    """In a transposition, the dimension along which the input is dense; otherwise 0.
+    """Return the dimension along which a transposition's input is dense, or else 0.
 
     With it first, a warp reads whole cache lines, and still writes 16 bytes at a time.
     """

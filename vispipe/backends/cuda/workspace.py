@@ -3,129 +3,172 @@
 import ctypes
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from vispipe.backends.cuda.driver import Driver, Kernel
+from vispipe.backends.cuda.driver import Driver, Event, Launch, Memory
 from vispipe.backends.cuda.memory import Arena, Ledger
-from vispipe.backends.cuda.staging import COPIERS, Part, Parts
 from vispipe.backends.limits import Limits
-from vispipe.base.dtypes import Array
+from vispipe.base import _native
+from vispipe.base.dtypes import I64, Array
 from vispipe.base.timings import Timings
 from vispipe.decode.arrays import DeviceArray
 
 _MAX_IDLE_WORKSPACES = 4
 
 
-class _Span:
-    """Times the work that is queued within it, and names it for profilers."""
+@dataclass(slots=True)
+class _Unsent:
+    """Records in pinned memory that have yet to be copied."""
 
-    __slots__ = ("phase", "space", "start", "stop", "timings")
-
-    def __init__(self, space: "Workspace", timings: Timings, phase: str) -> None:
-        self.space, self.timings, self.phase = space, timings, phase
-
-    def __enter__(self) -> "_Span":
-        space = self.space
-        space.compiling = 0.0
-        self.start = space.driver.record(space.stream, timed=True)
-        space.driver.push_range(self.phase)
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        driver, compiling, start = self.space.driver, self.space.compiling, self.start
-        driver.pop_range()
-        stop = self.stop = driver.record(self.space.stream, timed=True)
-        if compiling:
-            self.timings.add("compile", compiling)
-        self.timings.add(self.phase, lambda: max(driver.seconds(start, stop) - compiling, 0))
+    source: int
+    target: int
+    size: int
+    blocks: tuple[Memory, Memory]
 
 
 class Workspace:
     """One batch's memory, and the stream that its work currently goes to."""
 
     def __init__(self, pool: "Workspaces") -> None:
-        self.driver, self._copiers, self._wave = pool.driver, pool.copiers, pool.staging_bytes
+        self.driver, self._limits, self._threads = pool.driver, pool.limits, pool.threads
         self.own_stream = self.stream = self.driver.new_stream()
-        self.staging = Arena(pool.pinned)
-        self.mailbox = Arena(pool.pinned)  # what the GPU reports back
+        self._staging = Arena(pool.pinned)
+        self._mailbox = Arena(pool.pinned)  # records for the kernels, and what they report back
+        self._records = Arena(pool.device)
         self.inbox = Arena(pool.device)  # what one group of images needs until it is resized
         self.kept = Arena(pool.device)  # what the batch needs until it is done
-        self.done: Any = None
+        self.arenas = self._staging, self._mailbox, self._records, self.inbox, self.kept
         self.held: list[Any] = []  # objects whose memory queued work still uses
-        self.compiling = 0.0  # seconds, within the current span
+        self._unsent: list[_Unsent] = []
+        self._mark: Event | None = None  # an event that no work has been queued behind
 
-    def launch(self, argument: bytes, *launches: tuple[Kernel, int]) -> None:
-        """Each kernel with its number of blocks, which may be none."""
-        wanted = [launch for launch in launches if launch[1]]
-        self.compiling += self.driver.launch(wanted, argument, self.stream)
+    def move_to(self, stream: Any) -> None:
+        """Queue further work on this stream, behind all that has been queued."""
+        if stream.ptr != self.stream.ptr:
+            stream.wait_event(self.mark())
+            self._mark = None
+        self.stream = stream
 
-    def timed(self, timings: Timings, phase: str) -> "_Span":
-        return _Span(self, timings, phase)
+    def wait_for(self, event: Event) -> None:
+        self.stream.wait_event(event)
+        self._mark = None
 
-    def drain(self) -> None:
-        """Wait for the queued work, and so win back the memory that fed it."""
-        self.stream.synchronize()
-        self.staging.rewind()
-        self.inbox.rewind()
+    def mark(self) -> Event:
+        """Return an event that follows all the queued work."""
+        self._mark = self._mark or self.driver.record(self.stream)
+        return self._mark
+
+    def reset(self, stream: Any) -> None:
+        """Take all the memory back for a new batch, once the GPU has finished the last one."""
+        if self._mark:
+            self._mark.synchronize()
+        self.stream, self._mark, self._unsent, self.held = stream, None, [], []
+        for arena in self.arenas:
+            arena.rewind()
 
     def free(self) -> None:
-        """At once: a traceback may keep the workspace itself alive."""
-        self.done.synchronize()
-        self.held.clear()
-        for arena in (self.staging, self.mailbox, self.inbox, self.kept):
+        """Free the memory at once, since a traceback may keep the workspace itself alive."""
+        self.reset(self.own_stream)
+        for arena in self.arenas:
             arena.free()
 
-    def put(self, table: bytes, arena: Arena) -> int:
-        return self.send(table, arena.take(len(table)))
+    def launch(
+        self, launches: Sequence[Launch], timings: Timings | None, phase: str, follows: bool = False
+    ) -> None:
+        """Queue kernels as one phase, which starts where the last one ended if it `follows`."""
+        if launches:
+            self.flush()
+            start, compiling = self._begin(phase, follows), 0.0
+            try:
+                for launch in launches:
+                    compiling += self.driver.launch(launch, self.stream)
+            finally:
+                self._end(timings, phase, start, compiling)
 
-    def send(self, table: bytes, target: int) -> int:
-        if len(table) > self._wave:
-            self._stage(target, Parts([(table, len(table))], [0, len(table)]))
-            return target
-        staged = self._staging_for(len(table))
-        ctypes.memmove(staged, table, len(table))
-        self.driver.copy(target, staged, len(table), self.stream)
+    def copy(self, target: int, source: int, size: int) -> None:
+        self.driver.copy(target, source, size, self.stream)
+        self._mark = None
+
+    def reserve(self, size: int) -> tuple[int, int]:
+        """Return where to write some records, and where the next `flush` puts them on the GPU."""
+        source, target = self._mailbox.take(size), self._records.take(size)
+        blocks = self._mailbox.block, self._records.block
+        if self._unsent and (last := self._unsent[-1]).blocks == blocks:
+            last.size = source + size - last.source  # one copy serves both
+        else:
+            self._unsent.append(_Unsent(source, target, size, blocks))
+        return source, target
+
+    def put(self, records: bytes) -> int:
+        """Return the address that some records have on the GPU at the next launch."""
+        source, target = self.reserve(len(records))
+        ctypes.memmove(source, records, len(records))
         return target
 
-    def upload(self, parts: Sequence[Part], arena: Arena) -> list[int]:
-        """Copy buffers to the device, each to a multiple of 16. They may change on return."""
-        laid = Parts.of(parts)
-        target = arena.take(laid.offsets[-1])
-        self._stage(target, laid)
-        return [target + offset for offset in laid.offsets[:-1]]
+    def flush(self) -> None:
+        while self._unsent:
+            unsent = self._unsent.pop()
+            self.copy(unsent.target, unsent.source, unsent.size)
 
-    def upload_arrays(self, hosts: Sequence[Array], arena: Arena) -> list[DeviceArray]:
-        """Strides are kept where they waste little, so that no array is rearranged on the CPU."""
-        spans = [_span(array) for array in hosts]
-        addresses = self.upload([(low, size) for _, low, size in spans], arena)
+    def upload_spans(self, spans: Array, arena: Arena, timings: Timings | None) -> Array:
+        """Copy the host's memory, given as addresses and lengths, and return the new addresses.
+
+        Each is a multiple of 16. The memory may change on return.
+        """
+        addresses = np.empty(len(spans), I64)
+        if total := _native.lay_out(spans, addresses):
+            if arena is self.inbox and arena.taken > max(self._limits.scratch_bytes - total, 0):
+                self.stream.synchronize()  # the groups before have been queued
+                arena.rewind()
+            addresses += (target := arena.take(total))
+            start = self._begin("upload", follows=False)
+            try:
+                self.send(spans, total, target)
+            finally:
+                self._end(timings, "upload", start)
+        return addresses
+
+    def upload_arrays(self, hosts: Sequence[Array], timings: Timings | None) -> list[DeviceArray]:
+        """Return copies that last as long as the batch. Strides are kept if they waste little."""
+        found = [_span(array) for array in hosts]
+        spans = np.array([span for _, *span in found], I64).reshape(-1, 2)
+        addresses = self.upload_spans(spans, self.kept, timings).tolist()
         return [
             DeviceArray(address + a.ctypes.data - low, a.shape, a.strides, a.dtype)
-            for address, (a, low, _) in zip(addresses, spans, strict=True)
+            for address, (a, low, _) in zip(addresses, found, strict=True)
         ]
 
-    def _staging_for(self, size: int) -> int:
-        if self.staging.taken + size > self._wave:
-            self.stream.synchronize()
-            self.staging.rewind()
-        return self.staging.take(size)
+    def send(self, spans: Array, total: int, target: int) -> None:
+        """Gather spans in pinned memory, a wave at a time, and queue their copies to `target`."""
+        wave, copy, self._mark = self._limits.staging_bytes, self.driver.copy_function, None
+        for start in range(0, total, wave):
+            size = min(wave, total - start)
+            if self._staging.taken + size > wave:
+                self.stream.synchronize()
+                self._staging.rewind()
+            staged, stream = self._staging.take(size), self.stream.ptr
+            status = _native.upload(spans, start, size, staged, target, copy, stream, self._threads)
+            self.driver.check(status, "upload")
 
-    def _stage(self, target: int, parts: Parts) -> None:
-        total = parts.offsets[-1]
-        for start in range(0, total, self._wave):
-            span = range(start, min(start + self._wave, total))
-            base = self._staging_for(len(span)) - start
-            parts.gather(base, span, self._copiers, partial(self._send_share, target, base))
+    def _begin(self, phase: str, follows: bool) -> Event:
+        start, self._mark = (follows and self._mark) or self.driver.record(self.stream), None
+        self.driver.push_range(phase)
+        return start
 
-    def _send_share(self, target: int, base: int, low: int, high: int) -> None:
-        self.driver.copy(target + low, base + low, high - low, self.stream)
+    def _end(self, timings: Timings | None, phase: str, start: Event, compiling: float = 0) -> None:
+        driver, stop = self.driver, self.mark()
+        driver.pop_range()
+        if timings:
+            timings.add(phase, lambda: max(driver.seconds(start, stop) - compiling, 0))
+            if compiling:
+                timings.add("compile", compiling)
 
 
 def _span(array: Array) -> tuple[Array, int, int]:
-    """The array or a dense copy, and the address and size of the memory that it covers."""
+    """Return the array or a dense copy, with its memory's address and size."""
     if array.size == 0:
         return array, array.ctypes.data, 0
     low, high = np.lib.array_utils.byte_bounds(array)
@@ -135,35 +178,33 @@ def _span(array: Array) -> tuple[Array, int, int]:
 
 
 class Workspaces:
-    """A pool. A workspace is reused only when the GPU has finished its last batch."""
+    """A pool of workspaces, each reused only when the GPU has finished its last batch."""
 
-    def __init__(self, driver: Driver, limits: Limits) -> None:
-        self.driver, self.staging_bytes = driver, limits.staging_bytes
+    def __init__(self, driver: Driver, limits: Limits, threads: int) -> None:
+        self.driver, self.limits, self.threads = driver, limits, threads
         self.device = Ledger(
             driver.allocate, limits.max_device_bytes, "max_device_bytes", self.reclaim
         )
         self.pinned = Ledger(
             driver.allocate_pinned, limits.max_pinned_bytes, "max_pinned_bytes", self.reclaim
         )
-        self.copiers = ThreadPoolExecutor(COPIERS, thread_name_prefix="vispipe-copy")
         self._idle: list[Workspace] = []
         self._lock = threading.Lock()
 
-    def acquire(self) -> Workspace:
+    def acquire(self, stream: Any) -> Workspace:
+        """Return a workspace that works on this stream or, given None, on its own."""
         with self._lock:
-            if self._idle and self._idle[-1].done.done:
+            if self._idle and self._idle[-1].mark().is_done():
                 space = self._idle.pop()  # the latest is the likeliest to have the right sizes
             elif len(self._idle) >= 2:  # enough to keep the GPU fed
                 space = self._idle.pop(-2)
             else:
-                return Workspace(self)
-        space.done.synchronize()
-        space.held.clear()
-        for arena in (space.staging, space.mailbox, space.inbox, space.kept):
-            arena.rewind()
+                space = Workspace(self)
+        space.reset(space.own_stream if stream is None else stream)
         return space
 
     def release(self, space: Workspace) -> None:
+        space.mark()
         with self._lock:
             self._idle.append(space)
             surplus = self._idle.pop(0) if len(self._idle) > _MAX_IDLE_WORKSPACES else None

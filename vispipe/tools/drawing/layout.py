@@ -9,6 +9,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.geometry.views import Span, View
+from vispipe.plan.framing import Patched
 from vispipe.plan.plan import Plan
 from vispipe.stages import Kind
 
@@ -54,20 +55,20 @@ class Layout:
     def of(plan: Plan, source: tuple[int, ...]) -> "Layout":
         """For the main output, from an input of the shape `source`."""
         framing, (_, *inner) = plan.framing, plan.example.output.axes
-        lead = {"tiles": "tile", "patches": "patch"}.get(framing.kind, BATCH)
+        lead = framing.piece or BATCH
         axes = (BATCH, lead, *inner) if framing.is_stacked else (lead, *inner)
         if not plan.is_image:
             return Layout(axes)
-        cut = plan.cut(*source[:2])
+        views, batch = framing.views(*source[:2]), framing.alone(*source[:2])
         if lead == BATCH:
-            facts, view = framing.facts([cut]), cut.views[0]
-            for top, left in facts.corners.tolist():  # one, if the config pads
-                view = View.whole(*view.size, parent=view).window(-top, -left, *facts.size)
+            view = views[0]
+            if batch.corners is not None:
+                top, left = batch.corners[0].tolist()
+                view = View.whole(*view.size, parent=view).window(-top, -left, *batch.size)
             return Layout(axes, sheets=(Sheet((1, 1), view.content()),))
-        assert framing.fixed
-        height, width = framing.fixed
-        sheets = [Sheet((v.size[0] // height, v.size[1] // width), v.content()) for v in cut.views]
-        return Layout(axes, framing.kind, tuple(sheets), _patches(plan), framing.merge)
+        height, width = batch.size
+        sheets = [Sheet((v.size[0] // height, v.size[1] // width), v.content()) for v in views]
+        return Layout(axes, framing.pieces, tuple(sheets), _patches(plan), framing.merge)
 
     @staticmethod
     def guess(shape: tuple[int, ...]) -> "Layout":
@@ -124,6 +125,7 @@ def _patches(plan: Plan) -> Patches | None:
     moving = [call.stage.name for call in plan.config.calls if call.stage.kind is Kind.AXES]
     if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
         return None
+    assert isinstance(plan.framing, Patched)
     keys, group = plan.framing.keys, plan.framing.group
     return Patches(keys["size"], keys.get("frames", 1), keys.get("layout") == "chw", group)
 

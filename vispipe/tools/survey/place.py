@@ -20,7 +20,7 @@ class Place:
 
     def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
         self.config, calls = config, config.calls
-        geometry = len(Plan(config).framing.geometry)
+        geometry = len(Plan(config).framing.geometry.calls)
         self.after = _usual_place(calls) if after is None else after
         if not geometry <= self.after <= len(calls):
             raise ConfigError(

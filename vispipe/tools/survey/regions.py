@@ -23,9 +23,9 @@ class Regions:
             if plan.is_image and axis in self._axes and axis not in mixed
         }
 
-    def mask(self, xp: Any, placement: Placement, shape: tuple[int, ...]) -> Any:
-        """Of this shape, or None if every element counts."""
-        if not self._sides:
+    def mask(self, xp: Any, placement: Placement | None, shape: tuple[int, ...]) -> Any:
+        """Return a mask of this shape, or None if every element counts."""
+        if not self._sides or not placement:
             return None
         spans, mask = self._spans(placement), None
         for side, position in self._sides.items():
@@ -38,15 +38,12 @@ class Regions:
         return None if mask is None else xp.broadcast_to(mask, shape)
 
     def _spans(self, placement: Placement) -> Array:
-        """For each row of the batch, the image's start and stop down and across."""
-        spans = np.concatenate([self._of_size(*size) for size in placement.sizes])
+        """Return, for each row of the batch, the image's start and stop down and across."""
+        spans = np.concatenate([self._of_size(*size) for size in placement.sizes.tolist()])
         return spans if placement.corners is None else spans + placement.corners[..., None]
 
     def _pictures(self, height: int, width: int) -> Array:
-        found = []
-        tile = self._framing.fixed if self._framing.kind == "tiles" else None
-        for view in self._framing.cut(height, width).views:
-            (down, across), spans = tile or view.size, np.array(view.content(whole_pixels=True))
-            for top in range(0, view.size[0], down):
-                found += [spans - [[top], [left]] for left in range(0, view.size[1], across)]
-        return np.array(found)
+        views = self._framing.views(height, width)
+        contents = np.array([view.content(whole_pixels=True) for view in views])
+        windows = np.array(self._framing.windows(height, width))
+        return np.asarray(contents[windows[:, 0]] - windows[:, 1:, None])

@@ -1,0 +1,129 @@
+// The module's functions for the CUDA back end. It links no CUDA: Python passes in the addresses
+// of the two driver functions that it calls.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+
+#include "bindings.h"
+#include "gpu.h"
+
+namespace vispipe {
+namespace {
+
+using Indices = std::vector<i64>;
+using CopyFunction = int (*)(u64 target, u64 source, size_t bytes, u64 stream);
+using LaunchFunction = int (*)(u64 function, u32 blocks, u32, u32, u32 threads, u32, u32,
+                               u32 shared_bytes, u64 stream, const void** arguments, void**);
+constexpr int INVALID_VALUE = 1;
+
+gpu::Rows rows_of(const Array<Row>& table, const Indices& indices) {
+  gpu::Rows rows;
+  for (const i64 index : indices) rows.push_back(&table[index]);
+  return rows;
+}
+
+template <class T> nb::bytes bytes_of(const T& argument) { return nb::bytes(&argument, sizeof argument); }
+
+Indices jpeg_scratch_bytes(nb::handle cells, Indices rows) {
+  const Array<Row> table(cells);
+  for (i64& row : rows) row = gpu::jpeg::scratch_bytes(table[row]);
+  return rows;
+}
+
+Indices resize_scratch_bytes(nb::handle cells, Indices rows, bool are_lasting) {
+  const Array<Row> table(cells);
+  for (i64& row : rows) row = gpu::resize::scratch_bytes(table[row], are_lasting);
+  return rows;
+}
+
+nb::tuple pack_jpegs(nb::handle cells, const Indices& rows, nb::handle uploads, i64 scratch,
+                     nb::handle places, const gpu::Reserve& reserve) {
+  const Array<Row> table(cells);
+  const Array<i64> from(uploads, rows.size());
+  const Array<Place> to(places, rows.size());
+  const auto packed = gpu::jpeg::pack(rows_of(table, rows), from.data, scratch, to.data, reserve);
+  return nb::make_tuple(bytes_of(packed.launch.argument), packed.launch.blocks, packed.scratch_end,
+                        nb::make_tuple(packed.verdicts_on_host, packed.launch.argument.verdicts));
+}
+
+nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, bool are_lasting,
+                      i64 scratch, nb::handle sheets, const gpu::Reserve& reserve,
+                      const std::function<i64(i64)>& take) {
+  const Array<Row> table(cells);
+  const Array<Place> from(places, rows.size()), to(sheets);
+  std::vector<Place*> own;
+  for (const i64 row : rows) {
+    const i64 count = table[row].sheets, room = to.count / table.count;
+    if (count > room) throw std::invalid_argument("a row has more sheets than there is room for");
+    own.push_back(&to[row * room]);
+  }
+  nb::list launches;
+  for (const auto& launch :
+       gpu::resize::pack(rows_of(table, rows), from.data, are_lasting, scratch, own, reserve, take)) {
+    launches.append(nb::make_tuple(bytes_of(launch.argument), launch.blocks));
+  }
+  return launches;
+}
+
+i64 lay_out(nb::handle spans, nb::handle offsets) {
+  const Array<gpu::Span> from(spans);
+  const Indices found = gpu::lay_out(from.data, from.count);
+  std::copy_n(found.begin(), from.count, Array<i64>(offsets, from.count).data);
+  return found.back();
+}
+
+int upload(nb::handle spans, i64 start, i64 size, u64 staged, u64 target, u64 copy, u64 stream,
+           i64 threads) {
+  const Array<gpu::Span> from(spans);
+  const nb::gil_scoped_release unlocked;
+  int status = 0;
+  const auto send = [&](i64 at, i64 bytes) {
+    if (status) return;
+    status = reinterpret_cast<CopyFunction>(copy)(target + start + at, staged + at, bytes, stream);
+  };
+  gpu::gather(from.data, from.count, start, size, reinterpret_cast<u8*>(staged), threads, send);
+  return status;
+}
+
+int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb::bytes argument,
+           u64 stream) {
+  const void* pointer = argument.data();
+  const nb::gil_scoped_release unlocked;
+  for (const auto& [function, blocks, threads] : grids) {
+    if (blocks > INT32_MAX) return INVALID_VALUE;
+    const int status = reinterpret_cast<LaunchFunction>(launcher)(
+        function, u32(blocks), 1, 1, threads, 1, 1, 0, stream, &pointer, nullptr);
+    if (status) return status;
+  }
+  return 0;
+}
+
+nb::object to_dlpack(u64 address, const std::vector<size_t>& shape, u8 item_bytes, int device_type,
+                     int device, nb::handle owner) {
+  const nb::dlpack::dtype type{u8(nb::dlpack::dtype_code::Int), u8(8 * item_bytes), 1};
+  return nb::cast(nb::ndarray<>(reinterpret_cast<void*>(address), shape.size(), shape.data(), owner,
+                                nullptr, type, device_type, device));
+}
+
+}  // namespace
+
+void bind_gpu(nb::module_& module) {
+  module.attr("JPEG_KERNELS") = gpu::jpeg::KERNELS;
+  module.attr("JPEG_VERDICTS") = gpu::jpeg::VERDICTS;
+  module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
+  module.def("jpeg_scratch_bytes", jpeg_scratch_bytes, "cells"_a, "rows"_a);
+  module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
+  module.def("pack_jpegs", pack_jpegs, "cells"_a, "rows"_a, "uploads"_a, "scratch"_a, "places"_a,
+             "reserve"_a);
+  module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,
+             "scratch"_a, "sheets"_a, "reserve"_a, "take"_a);
+  module.def("lay_out", lay_out, "spans"_a, "offsets"_a);
+  module.def("upload", upload, "spans"_a, "start"_a, "size"_a, "staged"_a, "target"_a, "copy"_a,
+             "stream"_a, "threads"_a);
+  module.def("launch", launch, "launcher"_a, "grids"_a, "argument"_a, "stream"_a);
+  module.def("to_dlpack", to_dlpack, "address"_a, "shape"_a, "item_bytes"_a, "device_type"_a,
+             "device"_a, "owner"_a);
+}
+
+}  // namespace vispipe

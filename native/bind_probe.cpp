@@ -1,0 +1,154 @@
+// The module's functions for the probe step: reading files, and filling the table.
+#include <filesystem>
+#include <fstream>
+
+#include "bindings.h"
+#include "probe.h"
+#include "threads.h"
+
+namespace vispipe {
+namespace {
+
+// A thread is woken for at least so many.
+constexpr i64 THREAD_FILES = 4, THREAD_HEADERS = 64;
+constexpr i64 COMMON_SIDE = 65535;  // Python applies the limit on a side to any longer one
+
+std::string_view view_of(nb::handle bytes) {
+  return {PyBytes_AS_STRING(bytes.ptr()), size_t(PyBytes_GET_SIZE(bytes.ptr()))};
+}
+
+// Gives an empty path for a name that no file can have.
+std::filesystem::path path_of(nb::handle name) {
+  PyObject* encoded = nullptr;
+  if (!PyUnicode_FSConverter(name.ptr(), &encoded)) return PyErr_Clear(), std::filesystem::path();
+  return std::filesystem::u8path(view_of(nb::steal(encoded)));
+}
+
+// Only the lock's holder can make bytes, so the sizes are found first and the files read after.
+nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
+  struct File {
+    std::filesystem::path path;
+    i64 size = 0;
+    char* data = nullptr;
+  };
+  std::vector<File> files;
+  for (const nb::handle name : names) files.push_back({path_of(name)});
+  const auto for_each = [&](auto task) {
+    const nb::gil_scoped_release unlocked;
+    const i64 count = files.size();
+    in_parallel(count, least(threads, count / THREAD_FILES), [&](i64 i) { task(files[i]); });
+  };
+  for_each([&](File& file) {
+    std::error_code error;  // also for a pipe or a device, whose opening could wait for ever
+    const auto size = std::filesystem::file_size(file.path, error);
+    file.size = error || size > u64(most_bytes) ? 0 : size;
+  });
+  nb::list found;
+  for (File& file : files) {
+    const auto bytes = nb::steal(file.size ? PyBytes_FromStringAndSize(nullptr, file.size) : nullptr);
+    bytes.is_valid() ? void(file.data = PyBytes_AS_STRING(bytes.ptr())) : PyErr_Clear();
+    found.append(bytes.is_valid() ? bytes : nb::none());
+  }
+  for_each([](File& file) {
+    try {
+      std::filebuf stream;
+      stream.pubsetbuf(nullptr, 0);
+      const bool is_open = file.data && stream.open(file.path, std::ios::in | std::ios::binary);
+      if (is_open && stream.sgetn(file.data, file.size) == file.size) return;
+    } catch (const std::exception&) {
+    }
+    file.data = nullptr;
+  });
+  for (size_t i = 0; i < files.size(); i++) {
+    if (!files[i].data) found[i] = nb::none();
+  }
+  return found;
+}
+
+std::vector<i64> probe(nb::handle cells, nb::list contents, bool is_oriented, i64 max_pixels,
+                       i64 threads) {
+  const Array<Row> rows(cells, contents.size());
+  std::vector<std::string_view> files(rows.count);
+  for (i64 i = 0; i < rows.count; i++) {
+    const nb::object content = contents[i];
+    if (PyBytes_Check(content.ptr())) {
+      files[i] = view_of(content);
+    } else if (PyObject_CheckBuffer(content.ptr())) {
+      const Buffer pixels(content, PyBUF_STRIDED_RO);
+      if (pixels.ndim == 3 && pixels.shape[2] == 3) rows[i] = probe_pixels(pixels.image());
+    }
+  }
+  const auto probe_row = [&](i64 i) {
+    if (files[i].data()) rows[i] = probe_file(files[i], is_oriented);
+  };
+  if (rows.count < THREAD_HEADERS) {  // taking the lock back could take longer than all of this
+    in_parallel(rows.count, 1, probe_row);
+  } else {
+    const nb::gil_scoped_release unlocked;
+    in_parallel(rows.count, least(threads, rows.count / THREAD_HEADERS), probe_row);
+  }
+  std::vector<i64> left;
+  for (i64 i = 0; i < rows.count; i++) {
+    const i64 height = rows[i].height, width = rows[i].width;
+    if (!height || !width || most(height, width) > COMMON_SIDE || height * width > max_pixels) {
+      left.push_back(i);
+    }
+  }
+  return left;
+}
+
+void describe(nb::handle cells, i64 index, nb::handle pixels) {
+  Row &row = Array<Row>(cells)[index], found = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
+  std::memcpy(&row, &found, offsetof(Row, sheet_height));  // the plan's columns stay
+}
+
+nb::object jpeg_frame(nb::bytes file, bool is_oriented) {
+  const Row row = probe_file(view_of(file), is_oriented);
+  if (!row.sampling) return nb::none();
+  const bool swaps = row.turn > 4;
+  return nb::make_tuple(swaps ? row.width : row.height, swaps ? row.height : row.width,
+                        row.sampling, row.turn);
+}
+
+i64 orientation_of(nb::handle exif, nb::handle xmp) {
+  const Buffer a(exif, PyBUF_SIMPLE), b(xmp, PyBUF_SIMPLE);
+  return orientation({static_cast<char*>(a.buf), size_t(a.len)}, {static_cast<char*>(b.buf), size_t(b.len)});
+}
+
+// The start of the struct that Arrow's C data interface defines.
+struct ArrowArray {
+  i64 length, null_count, offset, n_buffers, n_children;
+  const void** buffers;
+  ArrowArray** children;
+};
+
+nb::object arrow_bytes(nb::handle capsule) {
+  auto* array = static_cast<ArrowArray*>(PyCapsule_GetPointer(capsule.ptr(), "arrow_array"));
+  if (!array) throw nb::python_error();
+  if (array->n_children == 1 && !array->offset) array = array->children[0];
+  if (array->n_children || array->n_buffers != 2 || array->offset || !array->buffers[1]) {
+    throw std::invalid_argument("the Arrow array does not hold plain bytes");
+  }
+  const size_t length = array->length;
+  return nb::cast(nb::ndarray<nb::numpy, const u8>(array->buffers[1], 1, &length, capsule));
+}
+
+}  // namespace
+
+void bind_probe(nb::module_& module) {
+  nb::enum_<Kind> kinds(module, "Kind");
+  nb::list columns;
+#define VISPIPE_ADD_KIND(name) kinds.value(#name, name);
+#define VISPIPE_ADD_COLUMN(name) columns.append(#name);
+  VISPIPE_KINDS(VISPIPE_ADD_KIND)
+  VISPIPE_COLUMNS(VISPIPE_ADD_COLUMN)
+  module.attr("COLUMNS") = columns;
+  module.def("read_files", read_files, "names"_a, "most_bytes"_a, "threads"_a);
+  module.def("probe", probe, "cells"_a, "contents"_a, "is_oriented"_a, "max_pixels"_a, "threads"_a);
+  module.def("describe", describe, "cells"_a, "row"_a, "pixels"_a);
+  module.def("jpeg_frame", jpeg_frame, "file"_a, "is_oriented"_a);
+  module.def("orientation", orientation_of, "exif"_a, "xmp"_a);
+  module.def("arrow_bytes", arrow_bytes, "capsule"_a);
+}
+
+}  // namespace vispipe

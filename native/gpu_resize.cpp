@@ -1,0 +1,148 @@
+// Turns a batch's views into the jobs of kernels/resample.cu.
+#include "gpu.h"
+
+namespace vispipe::gpu::resize {
+
+const Kernels KERNELS = {{"border", PASS_THREADS}, {"opencv", PASS_THREADS}, {"taps", TAPS_THREADS},
+                         {"across", PASS_THREADS}, {"down", PASS_THREADS}};
+
+namespace {
+
+Axis pass_of(const AxisRecord& record) {
+  const vispipe::Axis own = record.axis();
+  Axis axis{};
+  axis.scale = own.scale, axis.support = own.support;
+  // The pick filters place samples with rounding errors, so they get some room.
+  axis.margin = own.filter == COPY ? 0 : own.support + 1 + own.length / f64(1 << 22);
+  axis.origin = own.origin, axis.length = own.length, axis.resized = own.resized;
+  axis.first = own.first, axis.count = own.kept;
+  axis.filter = own.filter, axis.short_weights = own.short_weights;
+  const i64 low = most<i64>(i64(own.first * own.scale - axis.margin), 0);
+  const i64 high = i64((own.first + own.kept) * own.scale + axis.margin) + (axis.margin > 0);
+  axis.low = i32(low - (own.origin + low) % 8);  // so that an aligned image's octets are aligned
+  axis.high = i32(least<i64>(high, own.length));
+  const i64 span = i64(least(own.kept, BAND) * own.scale + 2 * axis.margin) + 2 + 7;
+  axis.steps = i32(blocks_for(least<i64>(span, axis.high - axis.low), 32));
+  return axis;
+}
+
+i64 weights_end(const Axis& axis) {
+  return axis.weights + blocks_for(axis.count, BAND) * axis.steps * STEP_BYTES;
+}
+
+i64 blocks_of(const Axis& axis, i64 lines) {
+  const i64 each = 32 * most(WARP_STEPS / axis.steps, 1);
+  return blocks_for(blocks_for(axis.count, BAND) * blocks_for(lines, each), PASS_THREADS / 32);
+}
+
+// One view's record, and what it needs of the memory and of each kernel's grid.
+struct Needs {
+  View view{};
+  i64 scratch = 0, target = 0, border = 0, opencv = 0, across = 0, down = 0;
+
+  explicit Needs(const ViewRecord& record) {
+    const AxisRecord &rows = record.rows, &columns = record.columns;
+    view.height = i32(rows.extent), view.width = i32(columns.extent);
+    view.top = i32(rows.offset), view.left = i32(columns.offset);
+    view.plane = aligned(rows.extent * columns.extent);
+    view.target_offset = rows.offset * columns.extent + columns.offset;
+    for (i64 c = 0; c < 3; c++) view.fill[c] = u32(record.fill[c]);
+    // What only the next view reads lies at the start of the scratch memory.
+    (record.depth ? scratch : target) = 3 * view.plane;
+    view.down = pass_of(rows), view.across = pass_of(columns);
+    view.down.target_stride = columns.extent, view.across.target_stride = 1;
+    view.down.weights = scratch, view.across.weights = weights_end(view.down);
+    view.between = weights_end(view.across);
+    view.swapped = record.rows_first != 0;
+    if (view.swapped) std::swap(view.across, view.down);
+    border = record.has_border() * BORDER_BLOCKS;
+    if (rows.filter == OPENCV) {
+      opencv = blocks_for(rows.kept * columns.kept, PASS_THREADS);
+    } else {
+      const i64 lines = view.down.high - view.down.low;
+      scratch = view.between + 3 * aligned(view.across.count, BAND) * aligned(lines, 8);
+      across = blocks_of(view.across, lines), down = blocks_of(view.down, view.across.count);
+    }
+  }
+};
+
+bool is_window(const Row& row, bool is_lasting) {
+  return is_lasting && row.view_count == 1 && Views(row).first->is_crop();
+}
+
+}  // namespace
+
+Window window_of(const Row& row) {
+  Window window{row.height, 0, row.width, 0};
+  bool reads_source = true;
+  for (const ViewRecord& record : Views(row)) {
+    if (reads_source) {
+      const Axis rows = pass_of(record.rows), columns = pass_of(record.columns);
+      window.top = least<i64>(window.top, rows.origin + rows.low);
+      window.bottom = most<i64>(window.bottom, rows.origin + rows.high);
+      window.left = least<i64>(window.left, columns.origin + columns.low);
+      window.right = most<i64>(window.right, columns.origin + columns.high);
+    }
+    reads_source = record.depth == 0;
+  }
+  return window;
+}
+
+i64 scratch_bytes(const Row& row, bool is_lasting) {
+  i64 total = 0;
+  for (const ViewRecord& record : Views(row)) total += Needs(record).scratch;
+  return is_window(row, is_lasting) ? 0 : total;
+}
+
+std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool are_lasting,
+                                     i64 scratch, const std::vector<Place*>& sheets,
+                                     const Reserve& reserve, const std::function<i64(i64)>& take) {
+  struct Level {
+    std::vector<Job> jobs;
+    i64 border = 0, opencv = 0, across = 0, down = 0;
+  };
+  std::vector<Level> levels;  // by depth
+  std::vector<Place*> made;
+  i64 targets = 0, count = 0;
+  for (size_t i = 0; i < rows.size(); i++) {
+    Place source = places[i], *sheet = sheets[i];
+    if (is_window(*rows[i], are_lasting)) {
+      const ViewRecord& crop = *Views(*rows[i]).first;
+      *sheet = source;
+      sheet->address += (crop.rows.origin + crop.rows.first) * source.strides[0] +
+                        (crop.columns.origin + crop.columns.first) * source.strides[1];
+      continue;
+    }
+    for (const ViewRecord& record : Views(*rows[i])) {
+      const Needs needs(record);
+      levels.resize(most<size_t>(levels.size(), record.depth + 1));
+      Level& level = levels[record.depth];
+      const Place result{record.depth ? scratch : targets, {needs.view.width, 1, needs.view.plane}};
+      level.jobs.push_back({result.address, scratch, level.border, level.opencv, level.across,
+                            level.down, source.address,
+                            {source.strides[0], source.strides[1], source.strides[2]}, needs.view});
+      level.border += needs.border, level.opencv += needs.opencv;
+      level.across += needs.across, level.down += needs.down;
+      scratch += needs.scratch, targets += needs.target, count++;
+      source = record.depth ? result : places[i];
+      if (!record.depth) *made.emplace_back(sheet++) = result;
+    }
+  }
+  if (!count) return {};
+
+  const i64 base = take(targets);
+  for (Job& job : levels[0].jobs) job.target += base;
+  for (Place* sheet : made) sheet->address += base;
+  auto [on_host, on_device] = reserve(count * sizeof(Job));
+  std::vector<Launch<Resampling>> launches;
+  for (auto level = levels.rbegin(); level != levels.rend(); ++level) {
+    const i64 jobs = level->jobs.size(), taps = level->down ? 2 * jobs : 0;
+    std::memcpy(reinterpret_cast<void*>(on_host), level->jobs.data(), jobs * sizeof(Job));
+    launches.push_back({{u64(on_device), i32(jobs)},
+                        {level->border, level->opencv, taps, level->across, level->down}});
+    on_host += jobs * sizeof(Job), on_device += jobs * sizeof(Job);
+  }
+  return launches;
+}
+
+}  // namespace vispipe::gpu::resize

@@ -1,0 +1,48 @@
+"""The pixels step on the CPU, for one row of a table. The GPU's back end falls back on it."""
+
+from collections.abc import Sequence
+
+from vispipe.backends.interface import Postponed
+from vispipe.base import _native
+from vispipe.base.dtypes import Array
+from vispipe.base.table import Table
+from vispipe.base.timings import Timings
+from vispipe.decode import host
+from vispipe.decode.arrays import DeviceArray
+from vispipe.geometry import records
+from vispipe.geometry.views import View
+from vispipe.plan.plan import Plan
+
+
+def within_patience(table: Table, rows: list[int], patience: float) -> list[int]:
+    """Return the rows of at most so many pixels, and postpone the others."""
+    sizes = table.size.tolist()
+    for row in rows:
+        if sizes[row][0] * sizes[row][1] > patience:
+            table.errors[row] = Postponed("it is slow to decode")
+    return [row for row in rows if row not in table.errors]
+
+
+def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
+    """Return a row's upright RGB. It is planned again if its header gave another size."""
+    content = table.contents[row]
+    with timings.span("decode"):
+        source = content.owner if isinstance(content, DeviceArray) else content
+        pixels = host.pixels(source, plan.config.input)
+    if table.size[row].tolist() != list(pixels.shape[:2]):
+        table.size[row] = pixels.shape[:2]
+        plan.planner.fill(table, slice(row, row + 1))
+        if row in table.errors:
+            raise table.errors[row].named(None)
+    return pixels
+
+
+def sheets_of(table: Table, row: int, pixels: Array) -> Sequence[Array]:
+    """Return the sheets that a row's views make of its pixels."""
+    return _native.resample(pixels, *table.views[row].tolist())
+
+
+def resample(pixels: Array, view: View) -> Array:
+    """Return what one view makes of rows x columns x 3, with any strides."""
+    _held, address, count = records.pack([view], 1)
+    return _native.resample(pixels, address, count)[0]

@@ -1,0 +1,63 @@
+"""Makes the rows of a batch from sheets in the host's memory."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vispipe.backends.cpu.pixels import resample
+from vispipe.base.dtypes import U8, Array
+from vispipe.base.threads import Workers
+from vispipe.base.timings import Timings
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.views import View
+
+
+class Written(NamedTuple):
+    """Stands for sheets that have already been taken through the program."""
+
+    output: Array
+
+    def whole(self, batch: Arrangement) -> "Written":
+        return self
+
+
+class HostSheets(NamedTuple):
+    """The CPU's `Sheets`."""
+
+    images: Sequence[Sequence[Array]]
+    workers: Workers
+    timings: Timings
+
+    def whole(self, batch: Arrangement) -> list[Array]:
+        return [sheets[0] for sheets in self.images]
+
+    def padded(self, batch: Arrangement) -> list[Array]:
+        def pad(image: int) -> Array:
+            assert batch.corners is not None
+            sheet, (top, left) = self.images[image][0], batch.corners[image].tolist()
+            return resample(sheet, View.whole(*sheet.shape[:2]).window(-top, -left, *batch.size))
+
+        return self.workers.map(pad, range(len(self.images)))
+
+    def windows(self, corners: Array, size: tuple[int, int]) -> list[Array]:
+        return [
+            self.images[image][sheet][top : top + size[0], left : left + size[1]]
+            for image, sheet, top, left in corners.tolist()
+        ]
+
+    def patches(self, batch: Arrangement, group: int) -> Array:
+        edges, (size, _) = batch.edges(), batch.size
+        patches = np.zeros((edges[-1], 3, size, size), U8)
+
+        def cut(image: int) -> None:
+            sheet = self.images[image][0]
+            down, across = (side // (size * group) for side in sheet.shape[:2])
+            squares = sheet.reshape(down, group, size, across, group, size, 3)
+            own = patches[edges[image] :][: down * across * group**2]
+            own = own.reshape(down, across, group, group, 3, size, size)
+            with self.timings.span("kernel: patches"):
+                own[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
+
+        self.workers.map(cut, range(len(self.images)))
+        return patches.transpose(0, 2, 3, 1)

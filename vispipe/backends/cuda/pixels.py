@@ -1,0 +1,212 @@
+"""The pixels step on the GPU: each row goes to the decoder for its kind, and then to the resize.
+
+What no decoder takes, or one gives up, is decoded by the CPU's threads and comes back as pixels.
+"""
+
+import ctypes
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from vispipe.backends.cpu import pixels as on_cpu
+from vispipe.backends.cuda import resample
+from vispipe.backends.cuda.decoders import DECODERS, Decoder, HostPixels, is_sparse
+from vispipe.backends.cuda.driver import Event
+from vispipe.backends.cuda.scratch import Scratch
+from vispipe.backends.cuda.workspace import Workspace
+from vispipe.base import _native
+from vispipe.base._native import Kind
+from vispipe.base.dtypes import I64, Array
+from vispipe.base.errors import InputError, attempt
+from vispipe.base.table import Table
+from vispipe.base.threads import Workers
+from vispipe.base.timings import Timings
+from vispipe.decode.arrays import DeviceArray
+from vispipe.plan.plan import Plan
+
+# Why a kind that has no decoder goes to the CPU.
+_REASONS = {
+    Kind.OTHER.value: "not a file",
+    Kind.OTHER_FILE.value: "not JPEG",
+    Kind.PROGRESSIVE_JPEG.value: "progressive",
+    Kind.LOSSLESS_JPEG.value: "lossless",
+    Kind.ARITHMETIC_JPEG.value: "arithmetic",
+    Kind.CMYK_JPEG.value: "CMYK",
+    Kind.DEEP_JPEG.value: "not 8-bit",
+    Kind.UNUSUAL_JPEG.value: "unusual header",
+}
+
+
+class _Share(NamedTuple):
+    """Some rows for one decoder, with the bytes that each needs on the GPU."""
+
+    decoder: Decoder
+    rows: list[int]
+    scratch: list[int]
+    needs: list[int]  # the greater of its scratch memory and its upload
+
+
+class _Unjudged(NamedTuple):
+    """A group whose verdicts are on their way to the host."""
+
+    decoder: Decoder
+    rows: list[int]
+    address: int
+    arrived: Event
+
+
+def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:
+    """Yield runs of the needs that add up to the limit or less, or else hold only one."""
+    start, room = 0, limit
+    for index, need in enumerate(needs if sum(needs) > limit else ()):
+        if need > room and index > start:
+            yield slice(start, index)
+            start, room = index, limit
+        room -= need
+    if needs:
+        yield slice(start, len(needs))
+
+
+class PixelStep:
+    """Makes the sheets of one table. `sheets[row, k]` gets the address and strides of each."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        table: Table,
+        space: Workspace,
+        scratch: Scratch,
+        workers: Workers,
+        timings: Timings,
+    ) -> None:
+        self.plan, self.table, self.space, self.scratch = plan, table, space, scratch
+        self.workers, self.timings = workers, timings
+        self.sheets = np.zeros((len(table.cells), max(table.sheets.tolist(), default=1), 4), I64)
+        self._patience = 0.0
+        self._unjudged: list[_Unjudged] = []
+        self._decoding: dict[int, Future[Array | InputError]] = {}
+
+    def start(self, patience: float) -> None:
+        """Queue all the work, and wait for the CPU's images but not for the GPU's verdicts."""
+        self._patience, kinds = patience, self.table.kind.tolist()
+        by_kind: dict[int, list[int]] = defaultdict(list)
+        for row in self.table.alive():
+            by_kind[kinds[row]].append(row)
+        shares, left = [], dict[int, str]()
+        for kind, rows in by_kind.items():
+            if kind in DECODERS:
+                decoder = DECODERS[kind](self.table, self.space)
+                left |= decoder.declines(rows)
+                shares.append(self._fitting(decoder, [r for r in rows if r not in left], left))
+            else:
+                left |= dict.fromkeys(rows, _REASONS[kind])
+        for share in shares:
+            self.timings.route(share.decoder.route, len(share.rows))
+        self._beside_the_cpu(shares, left)
+
+    def settle(self) -> bool:
+        """Wait for the verdicts, and redo the rejected rows. Return whether there were any."""
+        rejected: dict[int, str] = {}
+        while self._unjudged:
+            decoder, rows, address, arrived = self._unjudged.pop()
+            arrived.synchronize()
+            if any(verdicts := memoryview(ctypes.string_at(address, 4 * len(rows))).cast("I")):
+                own = {row: decoder.causes[v] for row, v in zip(rows, verdicts, strict=True) if v}
+                self.timings.route(decoder.route, -len(own))
+                rejected |= own
+        if rejected:
+            self._beside_the_cpu([], rejected)
+        return bool(rejected)
+
+    def cancel(self) -> None:
+        for future in self._decoding.values():
+            future.cancel()
+
+    def share(self, decoder: Decoder, rows: list[int]) -> _Share:
+        """Return these rows with what each needs for its decoding and its resize."""
+        resizes = _native.resize_scratch_bytes(self.table.cells, rows, decoder.is_lasting)
+        scratch = list(map(operator.add, decoder.scratch_bytes(rows), resizes))
+        uploads = map(self.table.length.tolist().__getitem__, rows)
+        return _Share(decoder, rows, scratch, list(map(max, scratch, uploads)))
+
+    def queue(self, share: _Share) -> None:
+        """Upload, decode and resize some rows, in groups that fit the scratch memory."""
+        decoder, space, table = share.decoder, self.space, self.table
+        for run in runs_within(self.scratch.limit, share.needs):
+            rows = share.rows[run]
+            uploads = space.upload_spans(table.span.take(rows, axis=0), space.inbox, self.timings)
+            with self.scratch.lease(sum(share.scratch[run])) as scratch:
+                places, launches, free, verdicts = decoder.prepare(rows, uploads, scratch)
+                resizes = resample.prepare(
+                    space, table, rows, places, decoder.is_lasting, free, self.sheets
+                )
+                space.flush()  # before the wait, so that no kernel waits for the bus
+                self.scratch.wait_for_turn(space)
+                # The resize does not wait for the verdicts: a rejected image is simply dropped.
+                space.launch(launches, self.timings, decoder.phase)
+                phase = f"kernel: {self.plan.framing.geometry.name}"
+                space.launch(resizes, self.timings, phase, follows=bool(launches))
+            if verdicts:
+                space.copy(*verdicts, 4 * len(rows))
+                self._unjudged.append(_Unjudged(decoder, rows, verdicts[0], space.mark()))
+
+    def _fitting(self, decoder: Decoder, rows: list[int], left: dict[int, str]) -> _Share:
+        """Return the share of the rows that fit the scratch memory, and leave the others."""
+        share, limit = self.share(decoder, rows), self.scratch.limit
+        if max(share.needs, default=0) <= limit:
+            return share
+        left |= {row: "too large" for row, n in zip(rows, share.needs, strict=True) if n > limit}
+        return self.share(decoder, [row for row in rows if row not in left])
+
+    def _beside_the_cpu(self, shares: list[_Share], left: dict[int, str]) -> None:
+        """Queue the shares while the CPU decodes what is left, two waves at a time."""
+        waves = self._waves(left) if left else []
+        is_alone = len(left) == 1 and not any(share.rows for share in shares)
+        for rows in waves[:1]:
+            self._start_decoding(rows, is_alone)
+        for share in shares:
+            self.queue(share)
+        for rows, following in zip(waves, [*waves[1:], []], strict=False):
+            self._start_decoding(following, inline=False)
+            self._take_decoded(rows)
+
+    def _waves(self, left: dict[int, str]) -> list[list[int]]:
+        """Return the rows that the CPU is to decode, in runs whose pixels fit in memory."""
+        table = self.table
+        rows = on_cpu.within_patience(table, sorted(left), self._patience)
+        for row in rows:
+            self.timings.route(f"cpu: {left[row]}")
+        if any(isinstance(table.contents[row], DeviceArray) for row in rows):
+            self.space.stream.synchronize()  # a thread that downloads knows nothing of the writer
+        needs = (4 * table.size[rows].prod(axis=1)).tolist()
+        return [rows[run] for run in runs_within(self.scratch.limit, needs)]
+
+    def _start_decoding(self, rows: list[int], inline: bool) -> None:
+        for row in rows:
+            self._decoding[row] = self.workers.submit(attempt, self._decode, row, inline=inline)
+
+    def _decode(self, row: int) -> Array:
+        pixels = on_cpu.decode(self.plan, self.table, row, self.timings)
+        low, high = np.lib.array_utils.byte_bounds(pixels)
+        return pixels.copy() if is_sparse(pixels.shape, high - low) else pixels
+
+    def _take_decoded(self, rows: list[int]) -> None:
+        """Wait for the CPU's pixels, and queue their resize. It resizes those too large for us."""
+        table, decoded, too_large = self.table, {}, dict[int, str]()
+        for row in rows:
+            if isinstance(pixels := self._decoding.pop(row).result(), InputError):
+                table.errors[row] = pixels
+            else:
+                decoded[row] = pixels
+                _native.describe(table.cells, row, pixels)
+        if (more := max(table.sheets.tolist()) - self.sheets.shape[1]) > 0:  # it was planned again
+            self.sheets = np.pad(self.sheets, [(0, 0), (0, more), (0, 0)])
+        self.queue(self._fitting(HostPixels(table, self.space), list(decoded), too_large))
+        for row in too_large:
+            sheets = on_cpu.sheets_of(table, row, decoded[row])
+            uploaded = self.space.upload_arrays(sheets, self.timings)
+            self.sheets[row, : len(sheets)] = [(own.address, *own.strides) for own in uploaded]

@@ -1,0 +1,60 @@
+"""The batch table: a row for each input, and a column for each fact that the steps find.
+
+`Row` in native/table.h defines the columns, so that Python and native code fill the same memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vispipe.base._native import COLUMNS
+from vispipe.base.dtypes import I64, Array
+from vispipe.base.errors import InputError
+
+
+def columns(first: str, last: str) -> slice:
+    """Return the run of columns from one name to another."""
+    return slice(COLUMNS.index(first), COLUMNS.index(last) + 1)
+
+
+class _Columns:
+    """An attribute of a Table that is a view of one column, or of a run of them."""
+
+    def __init__(self, first: str, last: str | None = None) -> None:
+        self._key = slice(None), columns(first, last) if last else COLUMNS.index(first)
+
+    def __get__(self, table: "Table", owner: type) -> Array:
+        return table.cells[self._key]
+
+
+class Table:
+    """What is known of a batch of images. A row that is in `errors` takes no further part.
+
+    `contents` has each input's file, PIL image or array. Addresses in the cells point into those,
+    or into objects in `held`.
+    """
+
+    # The probe fills these.
+    kind = _Columns("kind")
+    size = _Columns("height", "width")
+    length = _Columns("length")
+    span = _Columns("address", "length")
+    place = _Columns("corner", "channel_stride")
+    blocks = _Columns("blocks")
+    # The plan fills these.
+    sheet_size = _Columns("sheet_height", "sheet_width")
+    sheets = _Columns("sheets")
+    pieces = _Columns("pieces")
+    views = _Columns("views", "view_count")
+
+    def __init__(self, contents: Sequence[Any]) -> None:
+        self.contents = contents
+        self.cells = np.zeros((len(contents), len(COLUMNS)), I64)
+        self.errors: dict[int, InputError] = {}
+        self.held: list[object] = []
+
+    def alive(self) -> list[int]:
+        """Return the rows that have not failed."""
+        rows = range(len(self.contents))
+        return [row for row in rows if row not in self.errors] if self.errors else list(rows)

@@ -1,0 +1,145 @@
+"""The probe step: reads a batch's files, and fills its table from their headers alone.
+
+Native code does the common inputs all at once, and names the rows that it leaves to Python.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vispipe.base import _native
+from vispipe.base._native import Kind
+from vispipe.base.errors import InputError, attempt
+from vispipe.base.files import read_file
+from vispipe.base.table import Table, columns
+from vispipe.base.threads import Workers
+from vispipe.base.timings import Timings
+from vispipe.config.model import Input
+from vispipe.decode import arrays, pillow
+from vispipe.decode.arrays import DeviceArray, Tensor
+from vispipe.decode.inputs import (
+    PATHS,
+    Content,
+    UnusableType,
+    check_image_array,
+    content_of,
+    explained,
+)
+from vispipe.decode.shared_pixels import shared_pixels
+
+# A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
+# never in memory at once.
+KEPT_FILE_BYTES = 16 << 20
+_DESCRIBED = columns("kind", "channel_stride")
+
+
+@dataclass
+class _LargeFile(os.PathLike[str]):
+    """A file whose header has been read, and whose bytes have been let go."""
+
+    path: str
+    size: tuple[int, int]
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Timings) -> Table:
+    """Return a table with each input's kind and upright size, or its error."""
+    contents = list(given)
+    if set(map(type, given)) != {bytes}:
+        contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
+    table, devices = Table(contents), {}
+    most = min(policy.max_pixels, 1 << 62)
+    for row in _native.probe(table.cells, contents, policy.orientation, most, workers.count):
+        content = contents[row]
+        if isinstance(size := attempt(_upright_size, content, policy), InputError):
+            table.errors[row], table.size[row] = explained(size, given[row]), 0
+        elif isinstance(content, DeviceArray) and (strides := _rgb_strides(content, policy)):
+            devices[row] = Kind.DEVICE_PIXELS.value, *size, content.address, *strides
+        else:
+            table.size[row] = size
+    if devices:
+        table.cells[list(devices), _DESCRIBED] = list(devices.values())
+    return table
+
+
+def upright_size(item: Any, policy: Input) -> tuple[int, int]:
+    """Return the size of one input, as a batch's probe finds it, with no back end."""
+    content = content_of(item, policy)
+    if arrays.on_device(content):
+        content = attempt(arrays.form_of, content)
+    table = probe([content], policy, Workers(1), Timings())
+    if table.errors:
+        raise table.errors[0]
+    return int(table.size[0, 0]), int(table.size[0, 1])
+
+
+def _read(
+    given: Sequence[Content], policy: Input, workers: Workers, timings: Timings
+) -> Sequence[Content]:
+    """Return the inputs with each path replaced by its file's bytes, or by its error."""
+    paths = {row: os.fspath(own) for row, own in enumerate(given) if isinstance(own, PATHS)}
+    if not paths:
+        return given
+    with timings.span("read"):
+        found = _native.read_files(list(paths.values()), KEPT_FILE_BYTES, workers.count)
+        read: dict[int, Content] = {r: x for r, x in zip(paths, found, strict=True) if x}
+        left = [row for row in paths if row not in read]
+        rest = workers.map(partial(attempt, _read_one, policy), [paths[row] for row in left])
+    read.update(zip(left, rest, strict=True))
+    return [read.get(row, own) for row, own in enumerate(given)]
+
+
+def _read_one(policy: Input, path: str) -> Content:
+    """Read a file that is large, or say what is wrong with it."""
+    data = read_file(path)
+    if len(data) <= KEPT_FILE_BYTES or data.startswith(b"\xff\xd8"):
+        return data
+    return _LargeFile(path, _upright_size(data, policy))
+
+
+def _in_place(content: Content, policy: Input) -> Content:
+    """Return an input's upright RGB pixels if they can be had without work, and else the input."""
+    if isinstance(content, Image.Image):
+        if (
+            not getattr(content, "tile", None) and (own := shared_pixels(content)) is not None
+        ):  # TEMP
+            content = own
+    if isinstance(content, np.ndarray) and content.shape[2:] != (3,):
+        return content if _is_blended(content, policy) else pillow.as_rgb(content, policy)
+    return content
+
+
+def _is_blended(image: Tensor, policy: Input) -> bool:
+    """Return whether an array has alpha that the config lays on a background."""
+    return image.shape[2:] in ((2,), (4,)) and not isinstance(policy.alpha, str)
+
+
+def _rgb_strides(image: DeviceArray, policy: Input) -> tuple[int, ...] | None:
+    """Return the strides that repeat grey and drop alpha, if that is all that it takes."""
+    if _is_blended(image, policy):
+        return None
+    return image.strides if image.shape[2:] in ((3,), (4,)) else (*image.strides[:2], 0)
+
+
+def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
+    if isinstance(content, DeviceArray | np.ndarray):
+        check_image_array(content)
+        if len(content.shape) == 1:
+            raise UnusableType("a file's bytes in a DLPack array on the GPU must have a `shape`")
+        height, width, turn = content.shape[0], content.shape[1], 1
+    elif isinstance(content, bytes | Image.Image):
+        height, width, turn = pillow.stored_size(content, policy)
+    elif isinstance(content, InputError):
+        raise content.named(None)
+    else:
+        assert isinstance(content, _LargeFile)
+        return content.size
+    pillow.check_size(height, width, policy)
+    return (width, height) if turn > 4 else (height, width)

@@ -1,0 +1,71 @@
+"""The plan step: from the sizes in a batch's table to each image's views and rows."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vispipe.base.dtypes import I64, Array
+from vispipe.base.errors import InputError
+from vispipe.base.table import Table, columns
+from vispipe.geometry import records
+from vispipe.geometry.many import matrix, numbers_of
+from vispipe.plan.framing import Framing
+from vispipe.stages.sizes import Pair
+
+_PLANNED = columns("sheet_height", "view_count")
+_NOTHING = bytes(8 * (_PLANNED.stop - _PLANNED.start))
+_KEPT_SIZES = 8192
+_TOGETHER = 8  # fewer sizes are quicker one by one than through NumPy
+
+
+@dataclass
+class _Known:
+    """The sizes that have been planned. A row that failed its probe has the size (0, 0)."""
+
+    cells: dict[Pair, bytes] = field(default_factory=lambda: {(0, 0): _NOTHING})
+    refusals: dict[Pair, InputError] = field(default_factory=dict)
+    records: list[Array] = field(default_factory=list)  # the cells point into these
+
+
+class Planner:
+    """Plans a batch's new sizes together, and keeps the answers for later batches."""
+
+    def __init__(self, framing: Framing) -> None:
+        self._framing, self._known = framing, _Known()
+
+    def fill(self, table: Table, rows: slice = slice(None)) -> None:
+        """Fill in the plan's columns, and fail the rows whose size cannot be used."""
+        known = self._known
+        if len(known.cells) > _KEPT_SIZES:
+            known = self._known = _Known()  # batches in flight still hold the old one
+        sizes: list[Pair] = list(zip(*table.size[rows].T.tolist(), strict=True))
+        if new := set(sizes).difference(known.cells):
+            self._plan(list(new), known)
+        cells = b"".join(map(known.cells.__getitem__, sizes))
+        table.cells[rows, _PLANNED] = np.frombuffer(cells, I64).reshape(-1, len(_NOTHING) // 8)
+        table.held.append(known)
+        if known.refusals:
+            for row, size in enumerate(sizes, rows.start or 0):
+                if size in known.refusals:
+                    table.errors[row] = known.refusals[size]
+
+    def _plan(self, sizes: list[Pair], known: _Known) -> None:
+        count = len(sizes)
+        if count > 1 and (count < _TOGETHER or not self._framing.plans_together):
+            for size in sizes:
+                self._plan([size], known)
+            return
+        try:
+            views = self._framing.views(*numbers_of(np.array(sizes)))
+            pieces = self._framing.count(views)
+        except InputError as error:
+            if count > 1:  # halving finds the few that are at fault
+                self._plan(sizes[: count // 2], known)
+                self._plan(sizes[count // 2 :], known)
+            else:
+                known.refusals[sizes[0]], known.cells[sizes[0]] = error.named(None), _NOTHING
+            return
+        own, addresses, number = records.pack(views, count)
+        known.records.append(own)
+        cells = matrix([*views[0].size, len(views), pieces, addresses, number], count)
+        known.cells.update(zip(sizes, cells.view(f"V{len(_NOTHING)}")[:, 0].tolist(), strict=True))

@@ -1,0 +1,147 @@
+"""Runs a config's value stages on expressions, and so finds its program."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from vispipe.base import dtypes
+from vispipe.base.dtypes import BOOL, F32, DType
+from vispipe.base.errors import ConfigError, InputError, unknown
+from vispipe.config.model import Config, StageCall
+from vispipe.expr.evaluate import evaluate
+from vispipe.expr.graph import (
+    BATCH,
+    CHANNEL,
+    COLUMN,
+    FEATURE,
+    ROW,
+    Expr,
+    Fold,
+    Inside,
+    Leaf,
+    Product,
+    constant,
+    leaves,
+    load,
+    where,
+)
+from vispipe.expr.program import Check, Program
+from vispipe.expr.rewrite import into_choices
+from vispipe.expr.shapes import Shapes
+from vispipe.stages import Checked, Kind, Scope, layout
+
+
+def tensor_label(name: str) -> str:
+    return f"tensor {name!r}"
+
+
+class Trace:
+    """The value after each stage, found by running the stages on expressions."""
+
+    def __init__(
+        self, config: Config, source: Leaf, shapes: Shapes, passed: Mapping[str, DType]
+    ) -> None:
+        self.config, self.source, self.shapes = config, source, shapes
+        self.values = [load(source)]
+        self.tensors: dict[str, Expr] = {}
+        for name, tensor in config.tensors.items():
+            if tensor.value is None:
+                dtype = passed.get(name, tensor.dtype or F32)
+                value = load(Leaf(tensor_label(name), tensor.axes, dtype))
+                self.tensors[name] = value.to(tensor.dtype or dtype)
+            else:
+                self.tensors[name] = constant(tensor.value, tensor.axes, tensor_label(name))
+        self.axes = dict.fromkeys((*source.axes, ROW, COLUMN, CHANNEL, FEATURE))
+        self.saved: dict[str, Expr] = {}
+        self.checks: list[Check] = []
+        self.fused: dict[Expr, list[str]] = {}  # the stages since each value was last in memory
+        self.names: dict[Leaf, str] = {}
+
+    def run(self, call: StageCall) -> None:
+        if call.start not in (None, "x", *self.saved):
+            raise ConfigError(f"key 'from': {unknown('saved value', call.start, self.saved)}")
+        x = self.saved.get(call.start or "x", self.values[-1])
+        result = x if call.stage.kind is Kind.GEOMETRY else self._apply(call, x)
+        self.values.append(result)
+        if call.save in self.tensors:
+            raise ConfigError(f"key 'save': {call.save!r} is already a tensor's name")
+        if call.save:
+            self.saved[call.save] = result
+
+    def _apply(self, call: StageCall, x: Expr) -> Expr:
+        scope = Scope(x, self.tensors | self.saved, call.place)
+        subject = x.to(F32) if call.stage.kind is Kind.POINTWISE else scope
+        outcome = call.stage.function(subject, **call.arguments)
+        result, faults = outcome if isinstance(outcome, Checked) else (outcome, [])
+        assert isinstance(result, Expr)
+        whole = result if call.stage.kind is Kind.AXES else result.like(x)
+        if call.stage.kind is Kind.VALUE:
+            # Broadcasting over a misspelt axis would quietly add it to the output.
+            for axis in whole.axes:
+                if axis not in self.axes:
+                    raise ConfigError(f"an operand has an {unknown('axis', axis, self.axes)}")
+        self.axes |= dict.fromkeys(whole.axes)
+        try:
+            self.shapes.sizes(whole)
+        except InputError as error:
+            raise ConfigError(error.cause) from None
+        for fault, message in faults:
+            self._check(fault, message, call.place)
+        if call.stage.kind is not Kind.AXES:
+            whole = into_choices(result, x).like(whole).ordered(whole.axes)
+        return self._record(whole, [*self.fused.get(x, []), call.stage.name])
+
+    def _check(self, fault: Expr, message: str, place: str) -> None:
+        unknowns = [leaf for leaf in leaves(fault) if leaf.value is None]
+        if not unknowns:
+            if evaluate(fault, list(fault.axes)).any():
+                raise ConfigError(message)
+        elif all(leaf.recipe is None and leaf is not self.source for leaf in unknowns):
+            self.checks.append(Check(fault, f"{place}: {message}"))
+
+    def _record(self, result: Expr, stages: list[str]) -> Expr:
+        """Name the kernels that this stage ends."""
+        pending, ended = leaves(result), False
+        while pending:
+            leaf = pending.pop()
+            if isinstance(leaf.recipe, Fold | Product | Expr) and leaf not in self.names:
+                self.names[leaf], ended = " + ".join(stages), True
+                pending += [] if isinstance(leaf.recipe, Expr) else leaves(leaf.recipe[0])
+        if not self.config.fused:
+            return load(self._store(result, stages[-1]))
+        self.fused[result] = [] if ended else stages
+        return result
+
+    def _store(self, x: Expr, name: str) -> Leaf:
+        leaf = Leaf(
+            f"the result of {name}", tuple(x.axes), x.dtype, recipe=x, padded=x.padding(x.axes)
+        )
+        self.names[leaf] = name
+        return leaf
+
+    def finish(self, has_filling: bool) -> Program:
+        x, output = self.values[-1], self.config.output
+        stages = self.fused.get(x, [])
+        flat = x.leaf if x.op == "load" and x.leaf and self.config.fused else None
+        if flat and isinstance(flat.recipe, Expr) and tuple(x.axes) == flat.axes:
+            x, stages = flat.recipe, [self.names[flat]]  # patches go straight to the output
+        else:
+            flat = None
+        dtype = dtypes.parse(output.dtype)
+        result = into_choices(x.to(dtype), x)
+        if has_filling:
+            is_real = load(Leaf("the filling", (BATCH,), BOOL, recipe=Inside(BATCH)))
+            result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
+        functions = {call.stage.function for call in self.config.calls}
+        is_image = self.config.input.kind == "image"
+        if layout.patches not in functions and (
+            output.layout or (is_image and layout.transpose not in functions)
+        ):
+            # After a projection, its new axis plays the channel's part.
+            others = [a for a in x.axes if a not in (BATCH, ROW, COLUMN) and is_image]
+            channel = CHANNEL if CHANNEL in x.axes else next(iter(others), None)
+            if channel:
+                result = layout.arrange(result, output.layout or "chw", channel)
+        leaf = Leaf("the output", flat.axes if flat else tuple(result.axes), dtype, recipe=result)
+        self.names[leaf] = " + ".join([*stages, "output"])
+        return Program(self.source, leaf, self.names, self.checks)

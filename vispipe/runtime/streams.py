@@ -1,0 +1,128 @@
+"""`Pipeline.map`: a stream of batches, of which the next ones load while the caller works."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from vispipe.base.errors import Error, InputError
+from vispipe.base.threads import Workers
+from vispipe.decode.inputs import Content, UnusableType, content_of, name_of
+from vispipe.runtime.batch import Batch
+from vispipe.runtime.call import Call
+from vispipe.runtime.engine import Engine
+from vispipe.runtime.flight import Flight, PerCall
+
+# Batches that load at once: while one is on the GPU, the CPU prepares the other.
+_AHEAD = 2
+MAX_AHEAD_BYTES = 512 << 20  # no further batch is taken while those in flight hold this much
+
+
+class _Ahead(NamedTuple):
+    """A batch that has been taken from the caller's iterator."""
+
+    flight: Flight
+    loading: Future[None]
+    size: int  # of the files that it holds, in bytes
+
+
+class Stream:
+    """One use of `map`. `chunks` gives each batch's items, which are taken one at a time."""
+
+    def __init__(
+        self, engine: Engine, chunks: Iterator[Iterable[Any]], stream: Any, inputs: PerCall
+    ) -> None:
+        self._engine, self._chunks, self._stream, self._inputs = engine, chunks, stream, inputs
+        self._loaders, self._ahead = Workers(_AHEAD), deque[_Ahead]()
+        self._taken, self._is_open, self._is_dropped = 0, True, False
+        self._failure: Exception | None = None  # of the caller's iterator
+        self._unusable: InputError | None = None  # the first input's error, while all are such
+
+    def batches(self, skip: bool) -> Iterator[Batch]:
+        engine, done = self._engine, 0
+        try:
+            while self._take_more(skip):
+                flight, loading, _ = self._ahead[0]
+                loading.result()
+                done += len(flight.items)
+                with engine.gate, engine.backend.active():
+                    call = Call(engine.plan, flight.run, self._inputs, done, complete=False)
+                    made = flight.assembly(call, skip).split()
+                while (batch := self._next(flight, made)) is not None:
+                    engine.counters.count(len(batch.indices), batch.errors.values())
+                    yield batch
+                self._ahead.popleft()
+        except GeneratorExit:
+            # The garbage collector may raise this on any thread, one of ours included, and within
+            # any lock. So nothing here may wait: the engine's next batch ends what is in flight.
+            self._drop()
+            raise
+        except BaseException:
+            self._drop()
+            self._loaders.close()
+            with suppress(Error), engine.gate, engine.backend.active():
+                engine.end_abandoned()
+            raise
+        self._loaders.close()
+        if self._failure:
+            raise self._failure
+
+    def _next(self, flight: Flight, made: Iterator[Batch]) -> Batch | None:
+        with self._engine.gate, self._engine.backend.active():
+            if (batch := next(made, None)) is None:
+                self._engine.end(flight)
+        return batch
+
+    def _drop(self) -> None:
+        self._is_dropped = True
+        while self._ahead:
+            self._engine.abandoned.append(self._ahead.popleft()[:2])
+
+    def _take_more(self, skip: bool) -> bool:
+        """Start loading as many batches as may be in flight. Return whether there is any."""
+        ahead = self._ahead
+        while self._is_open and len(ahead) <= _AHEAD:
+            if ahead and sum(entry.size for entry in ahead) >= MAX_AHEAD_BYTES:
+                break
+            self._take()
+        if self._unusable and skip and not self._is_open and not self._failure:
+            cause = f"none of the {self._taken:,} item(s) is of a usable type: {self._unusable}"
+            raise InputError(cause)
+        return bool(ahead)
+
+    def _take(self) -> None:
+        """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
+        engine, policy = self._engine, self._engine.plan.config.input
+        items: list[Any] = []
+        contents: list[Content] = []
+        try:
+            for item in next(self._chunks, ()):
+                contents.append(content_of(item, policy))
+                items.append(item)
+        except Exception as error:
+            self._failure = error
+        self._is_open = bool(items) and not self._failure
+        if not items:
+            return
+        if not all(type(content) is UnusableType for content in contents):
+            self._unusable = None
+        elif not self._taken and isinstance(contents[0], InputError):
+            self._unusable = contents[0].named(name_of(items[0], 0))
+        self._taken += len(items)
+        size = sum([len(content) for content in contents if type(content) is bytes])
+        with engine.gate, engine.backend.active():
+            flight = engine.begin(items, contents, self._stream, ahead=True)
+            self._ahead.append(_Ahead(flight, self._loaders.submit(self._load, flight), size))
+
+    def _load(self, flight: Flight) -> None:
+        if not self._is_dropped:
+            with self._engine.gate, self._engine.backend.active():
+                flight.load()
+                flight.run.settle()
+
+
+def chunks_of(items: Iterable[Any], size: int) -> Iterator[Iterable[Any]]:
+    """Return an endless series of chunks, which are empty once the items have run out."""
+    return map(itertools.islice, itertools.repeat(iter(items)), itertools.repeat(size))
