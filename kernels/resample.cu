@@ -31,8 +31,8 @@ struct Between {
 };
 
 // A warp makes a band of columns for some rows. Its neighbours make the next bands.
-template <bool SHORT> DEVICE void pass_across(const Job& job) {
-  const Source source(job);
+template <bool SHORT, Direction DIRECTION>
+DEVICE void pass_across(const Job& job, const Source& source) {
   const Between between(job);
   const u32 warp = (blockIdx.x - job.first_across) * WARPS + threadIdx.x / 32;
   const u32 bands = between.pitch / BAND, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -41,11 +41,22 @@ template <bool SHORT> DEVICE void pass_across(const Job& job) {
   const Band band(job.view.across, job.scratch, number);
   for (i32 top = first; top < least(first + lines, source.rows); top += 32) {
     uint4 results[3];
-    const auto load = [&](i32 octet, Octets& to) { source.load(octet, top + 4 * g, to); };
+    const auto load = [&](i32 octet, Octets& to) {
+      source.load<DIRECTION>(octet, top + 4 * g, to);
+    };
     resample<SHORT>(band, results, load);
     if (top / 8 + t >= between.count) continue;
 #pragma unroll
     for (i32 c = 0; c < 3; c++) *between.at(top / 8 + t, c, BAND * number + 2 * g) = results[c];
+  }
+}
+
+template <bool SHORT> DEVICE void pass_across(const Job& job) {
+  const Source source(job);
+  switch (source.direction()) {
+    case FORWARDS: return pass_across<SHORT, FORWARDS>(job, source);
+    case BACKWARDS: return pass_across<SHORT, BACKWARDS>(job, source);
+    case TURNED: return pass_across<SHORT, TURNED>(job, source);
   }
 }
 

@@ -18,10 +18,19 @@ template <i32 N> DEVICE void load_unaligned(const u8* address, u32 (&words)[N]) 
   for (i32 i = 0; i < N; i++) words[i] = __funnelshift_r(raw[i], raw[i + 1], 8 * skew);
 }
 
-// Byte `i` of each of eight words.
-DEVICE uint2 bytes_at(const u32 (&w)[8], i32 i) {
+// Byte `i` of each of four words, and of each of eight.
+DEVICE u32 quad_at(const u32* w, i32 i) {
   const auto two = [&](i32 at) { return __byte_perm(w[at], w[at + 1], 0x40 + 0x11 * i); };
-  return {__byte_perm(two(0), two(2), 0x5410), __byte_perm(two(4), two(6), 0x5410)};
+  return __byte_perm(two(0), two(2), 0x5410);
+}
+DEVICE uint2 bytes_at(const u32 (&w)[8], i32 i) { return {quad_at(w, i), quad_at(w + 4, i)}; }
+
+DEVICE void reverse(Octets& octets) {
+#pragma unroll
+  for (i32 i = 0; i < 12; i++) {
+    uint2& own = octets[i / 4][i % 4];
+    own = {__byte_perm(own.y, 0, 0x0123), __byte_perm(own.x, 0, 0x0123)};
+  }
 }
 
 // Channel `c` of four RGB pixels.
@@ -30,10 +39,13 @@ DEVICE u32 channel_of(const u32* w, i32 c) {
   return __byte_perm(early, w[2], c == 0 ? 0x5210 : c == 1 ? 0x6210 : 0x7410);
 }
 
+// How a source's memory runs against the axis `across`.
+enum Direction { FORWARDS, BACKWARDS, TURNED };
+
 // The part of the source that a view reads. Its columns run along `across`.
 struct Source {
-  const u8 *corner, *end;    // all below `end` may be read
-  i64 column, row, channel;  // strides
+  const u8 *corner, *begin, *end;  // all from `begin` to `end` may be read
+  i64 column, row, channel;        // strides
   i32 columns, rows;
 
   DEVICE Source(const Job& job) {
@@ -46,54 +58,83 @@ struct Source {
     columns = across.high - across.low;
     rows = down.high - down.low;
     // Planes are read at the same places, so it is enough that the first one's bytes exist.
+    begin = corner + least((columns - 1) * column, 0ll) + least((rows - 1) * row, 0ll);
     end = corner + most((columns - 1) * column, 0ll) + most((rows - 1) * row, 0ll);
   }
 
+  // For memory that runs down the columns, in planes or in pixels of PIXEL bytes. One load gives
+  // a column's four rows, and then eight of those are transposed.
+  template <i32 PIXEL> DEVICE void load_turned(const u8* lowest, i32 spare, Octets& octets) const {
+    u32 quads[3][8];
+#pragma unroll
+    for (i32 i = 0; i < 8; i++) {
+      const u8* at = lowest + least(i, spare) * column;
+      u32 w[PIXEL];
+      if constexpr (PIXEL > 1) load_unaligned(at, w);
+#pragma unroll
+      for (i32 c = 0; c < 3; c++) {
+        if constexpr (PIXEL == 1) load_unaligned(at + c * channel, w), quads[c][i] = w[0];
+        if constexpr (PIXEL == 3) quads[c][i] = channel_of(w, c);
+        if constexpr (PIXEL == 4) quads[c][i] = quad_at(w, c);
+      }
+    }
+#pragma unroll
+    for (i32 i = 0; i < 12; i++) {
+      octets[i / 4][i % 4] = bytes_at(quads[i / 4], row > 0 ? i % 4 : 3 - i % 4);
+    }
+  }
+
+  // Most images run forwards along their rows, and their code is kept free of the other cases.
+  DEVICE Direction direction() const {
+    return most(row, -row) < most(column, -column) ? TURNED : column < 0 ? BACKWARDS : FORWARDS;
+  }
+
   // Samples past the edges may be anything, since their weights are zero.
-  DEVICE void load(i32 octet, i32 top, Octets& octets) const {
+  template <Direction DIRECTION> DEVICE void load(i32 octet, i32 top, Octets& octets) const {
     const i32 x = 8 * octet, spare = least(columns - 1 - x, 7);
     const u8* lines[4];
 #pragma unroll
     for (i32 j = 0; j < 4; j++) lines[j] = corner + least(top + j, rows - 1) * row + x * column;
+    const u8* lowest = least(lines[0], lines[3]);
     const i64 room = end - most(lines[0], lines[3]);
+    // A mirrored octet is read from its far end.
+    constexpr bool IS_MIRRORED = DIRECTION == BACKWARDS, IS_TURNED = DIRECTION == TURNED;
+    const i64 back = IS_MIRRORED ? 7 * column : 0, step = IS_MIRRORED ? -column : column;
+    const bool has_run = !IS_TURNED && (!IS_MIRRORED || lowest + back >= begin);
+    const bool has_rows = IS_TURNED && top + 3 < rows && room - most(spare * column, 0ll) >= 8;
 
-    if (column == 1 && room >= 16) {  // planes
+    if (has_run && step == 1 && room >= 16) {  // planes
 #pragma unroll
       for (i32 i = 0; i < 12; i++) {
         u32 w[2];
-        load_unaligned(lines[i % 4] + i / 4 * channel, w);
+        load_unaligned(lines[i % 4] + back + i / 4 * channel, w);
         octets[i / 4][i % 4] = {w[0], w[1]};
       }
-    } else if (column == 3 && channel == 1 && room >= 32) {  // RGB
+      if (IS_MIRRORED) reverse(octets);
+    } else if (has_run && step == 3 && channel == 1 && room >= 32) {  // RGB
 #pragma unroll
       for (i32 j = 0; j < 4; j++) {
         u32 w[6];
-        load_unaligned(lines[j], w);
+        load_unaligned(lines[j] + back, w);
 #pragma unroll
         for (i32 c = 0; c < 3; c++) octets[c][j] = {channel_of(w, c), channel_of(w + 3, c)};
       }
-    } else if (column == 4 && channel == 1 && room >= 40) {  // RGB and a fourth byte
+      if (IS_MIRRORED) reverse(octets);
+    } else if (has_run && step == 4 && channel == 1 && room >= 40) {  // RGB and a fourth byte
 #pragma unroll
       for (i32 j = 0; j < 4; j++) {
         u32 w[8];
-        load_unaligned(lines[j], w);
+        load_unaligned(lines[j] + back, w);
 #pragma unroll
         for (i32 c = 0; c < 3; c++) octets[c][j] = bytes_at(w, c);
       }
-    } else if ((row == 1 || row == -1) && top + 3 < rows &&
-               room - most(spare * column, 0ll) >= 8) {  // planes, turned
-#pragma unroll
-      for (i32 c = 0; c < 3; c++) {
-        u32 w[8];
-#pragma unroll
-        for (i32 i = 0; i < 8; i++) {
-          u32 word[1];
-          load_unaligned(least(lines[0], lines[3]) + least(i, spare) * column + c * channel, word);
-          w[i] = __byte_perm(word[0], 0, row == 1 ? 0x3210 : 0x0123);
-        }
-#pragma unroll
-        for (i32 j = 0; j < 4; j++) octets[c][j] = bytes_at(w, j);
-      }
+      if (IS_MIRRORED) reverse(octets);
+    } else if (has_rows && most(row, -row) == 1) {
+      load_turned<1>(lowest, spare, octets);
+    } else if (has_rows && most(row, -row) == 3 && channel == 1) {
+      load_turned<3>(lowest, spare, octets);
+    } else if (has_rows && most(row, -row) == 4 && channel == 1) {
+      load_turned<4>(lowest, spare, octets);
     } else {
 #pragma unroll
       for (i32 i = 0; i < 12; i++) octets[i / 4][i % 4] = {};
