@@ -8,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.io import ImageReadMode, decode_jpeg
 from torchvision.transforms import v2
 from transformers import CLIPImageProcessor, Qwen2VLImageProcessor
 
 import vispipe
-from benchmarks import workloads
+from benchmarks import pillow_peer, workloads
 from benchmarks.measure import Row, kernel_seconds, median, once, require
 
 SIZES = ("web", "fhd", "12mp")
@@ -32,8 +33,14 @@ _VALUES = v2.Compose(
 )
 
 
-def _hugging_face(files: list[bytes]) -> torch.Tensor:
+def new_sizes() -> Any:
+    """Return a context in which a pipeline keeps no size, so that every batch meets new ones."""
+    return mock.patch("vispipe.plan.planner._KEPT_SIZES", 0)
+
+
+def _hugging_face(files: list[bytes], is_turned: bool = False) -> torch.Tensor:
     images = [Image.open(io.BytesIO(data)) for data in files]
+    images = list(map(ImageOps.exif_transpose, images)) if is_turned else images
     return _PROCESSOR(images, return_tensors="pt")["pixel_values"].to(torch.bfloat16)
 
 
@@ -41,7 +48,9 @@ def _hugging_face(files: list[bytes]) -> torch.Tensor:
 def reference(folder: Path, name: str, edition: int = 0) -> torch.Tensor:
     with ThreadPoolExecutor() as pool:
         singles = ([data] for data in workloads.build(folder, name, edition))
-        return torch.cat(list(pool.map(_hugging_face, singles)))
+        return torch.cat(
+            list(pool.map(partial(_hugging_face, is_turned="turned" in name), singles))
+        )
 
 
 def check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
@@ -77,6 +86,14 @@ def _decoders(files: list[bytes]) -> dict[str, Callable[[], Any]]:
     return peers | {"nvImageCodec": partial(decoder.decode, files)}
 
 
+def fastest_decoder(files: list[bytes]) -> tuple[str, float]:
+    """Return the name and the images a second of the fastest route to nvJPEG."""
+    rates = {peer: len(files) / median(decode) for peer, decode in _decoders(files).items()}
+    print({peer: round(rate) for peer, rate in rates.items()})
+    peer = max(rates, key=rates.__getitem__)
+    return f"nvJPEG alone, {peer}", rates[peer]
+
+
 def _stream(pipe: vispipe.Pipeline, files: list[bytes], batches: int) -> None:
     for _ in pipe.map(itertools.chain(*[files] * batches), len(files), "raise"):
         pass
@@ -84,57 +101,60 @@ def _stream(pipe: vispipe.Pipeline, files: list[bytes], batches: int) -> None:
 
 def end_to_end(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    for name in (*SIZES, "web, 20% progressive"):
+    for name in (*SIZES, "12mp, turned", "web, 20% progressive"):
         files = workloads.build(folder, name)
         count, batch = len(files), pipe(files)
         check(batch, reference(folder, name))
         print(
             f"{name}: {sum(map(len, files)) / count / 1000:.0f} kB each, {batch.timings['routes']}"
         )
-        rate = count / median(partial(pipe, files))
-        for peer, decode in _decoders(files).items():
-            yield Row(
-                f"{name}, one call", RATE, rate, f"nvJPEG alone, {peer}", count / median(decode)
-            )
+        peer = fastest_decoder(files)
+        with new_sizes():
+            mapped = 16 * count / median(partial(_stream, pipe, files, 16))
+            rate = count / median(partial(pipe, files))
+        yield Row(f"{name}, `map`", RATE, mapped, *peer)
+        yield Row(f"{name}, one call", RATE, rate, *peer)
         theirs = count / median(partial(torchvision_files, as_tensors(files)))
         yield Row(f"{name}, one call", RATE, rate, "torchvision end to end", theirs)
-        yield Row(f"{name}, `map`", RATE, 16 * count / median(partial(_stream, pipe, files, 16)))
-    unseen = [workloads.build(folder, "web", edition) for edition in range(1, 6)]
-    seconds = statistics.median(once(partial(pipe, files)) for files in unseen)
-    check(pipe(unseen[0]), reference(folder, "web", 1))
-    yield Row("web, first pass over unseen sizes and tables", RATE, 256 / seconds)
-    for name in SIZES[1:]:
-        files = workloads.build(folder, name)
-        seconds = median(partial(_forgetting, pipe, files))
-        yield Row(f"{name}, first pass over its size", RATE, len(files) / seconds)
-
-
-def _forgetting(pipe: vispipe.Pipeline, files: list[bytes]) -> None:
-    """A call that finds nothing in the cache of sizes."""
-    pipe._engine.backend.routing._known.clear()
-    pipe(files)
+        yield Row(
+            f"{name}, one call, known sizes", RATE, count / median(partial(pipe, files)), *peer
+        )
+        if name == "web":
+            unseen = [workloads.build(folder, "web", edition) for edition in range(1, 6)]
+            seconds = statistics.median(once(partial(pipe, files)) for files in unseen)
+            check(pipe(unseen[0]), reference(folder, "web", 1))
+            yield Row("web, one call, files never read before", RATE, count / seconds, *peer)
 
 
 def latency(folder: Path) -> Iterator[Row]:
-    """The median over 16 files of each one's median."""
+    """Yield the median over 16 files of each one's median."""
     pipe = vispipe.Pipeline("clip", "cuda")
     for name in SIZES:
-        files = workloads.build(folder, name)[:16]
+        files, times = workloads.build(folder, name)[:16], []
         check(pipe(files[:1]), reference(folder, name)[:1])
-        times = [  # side by side for each file, since the host's speed drifts
-            [
-                1000 * median(call, 0.02)
-                for call in (
-                    partial(pipe, [data]),
-                    partial(_forgetting, pipe, [data]),
-                    partial(torchvision_files, [tensor]),
-                )
-            ]
-            for data, tensor in zip(files, as_tensors(files), strict=True)
-        ]
-        known, new, theirs = np.median(times, axis=0).tolist()
-        yield Row(f"{name}, one image", "ms", known, "torchvision end to end", theirs)
-        yield Row(f"{name}, one image of a new size", "ms", new, "torchvision end to end", theirs)
+        # They are timed side by side for each file, since the host's speed drifts.
+        for data, tensor in zip(files, as_tensors(files), strict=True):
+            with new_sizes():
+                new = median(partial(pipe, [data]), 0.02)
+            calls = partial(pipe, [data]), partial(torchvision_files, [tensor])
+            times.append([new, *(median(call, 0.02) for call in calls)])
+        new, known, theirs = (1000 * np.median(times, axis=0)).tolist()
+        yield Row(f"{name}, one image", "ms", new, "torchvision end to end", theirs)
+        yield Row(
+            f"{name}, one image of a known size", "ms", known, "torchvision end to end", theirs
+        )
+
+
+def loaded(folder: Path) -> Iterator[Row]:
+    pipe = vispipe.Pipeline("clip", "cuda")
+    images = [
+        Image.open(io.BytesIO(data)).convert("RGB") for data in workloads.build(folder, "web")
+    ]
+    check(pipe(images), reference(folder, "web"))
+    with new_sizes():
+        ours = median(partial(pipe, images))
+    theirs = median(partial(_PROCESSOR, images, return_tensors="pt", device="cuda"))
+    yield Row("web, loaded PIL images", RATE, 256 / ours, "Hugging Face on CUDA", 256 / theirs)
 
 
 def decoded(folder: Path) -> Iterator[Row]:
@@ -154,6 +174,13 @@ def decoded(folder: Path) -> Iterator[Row]:
         kernels = kernel_seconds(partial(pipe, images))
         total = sum(kernels[kernel] for kernel in ("taps", "across", "down", "map"))
         yield Row(f"{name}, its kernels alone", "ms", 1000 * total)
+    # The same memory as the last size's, read as a photograph that was stored on its side.
+    turned = [image.transpose(0, 1) for image in images]
+    upright = pipe([image.contiguous() for image in turned]).torch()["pixel_values"].cpu()
+    check(pipe(turned), upright)
+    kernels = kernel_seconds(partial(pipe, turned))
+    total = sum(kernels[kernel] for kernel in ("taps", "across", "down", "map"))
+    yield Row("12mp, turned, its kernels alone", "ms", 1000 * total)
 
 
 def qwen2_vl(folder: Path) -> Iterator[Row]:
@@ -175,7 +202,7 @@ def qwen2_vl(folder: Path) -> Iterator[Row]:
 
 def kernels(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    for name in SIZES:
+    for name in (*SIZES, "12mp, turned"):
         for kernel, seconds in kernel_seconds(partial(pipe, workloads.build(folder, name))).items():
             yield Row(f"{name}, `{kernel}`", "ms", 1000 * seconds)
 
@@ -183,5 +210,11 @@ def kernels(folder: Path) -> Iterator[Row]:
 def cpu(folder: Path) -> Iterator[Row]:
     pipe, files = vispipe.Pipeline("clip", "cpu"), workloads.build(folder, "web")
     check(pipe(files), reference(folder, "web"))
-    ours, theirs = median(partial(pipe, files)), median(partial(_hugging_face, files))
-    yield Row("web, CPU back end", RATE, 256 / ours, "Hugging Face's default", 256 / theirs)
+    with new_sizes():
+        ours = 256 / median(partial(pipe, files))
+    theirs = 256 / median(partial(_hugging_face, files))
+    yield Row("web, CPU back end", RATE, ours, "Hugging Face's default", theirs)
+    with pillow_peer.processes(files) as (count, run):
+        yield Row(
+            "web, CPU back end", RATE, ours, f"Pillow in {count} processes", 256 / median(run)
+        )

@@ -1,9 +1,9 @@
 """Clients that each send one image at a time and wait for it, as a server's handlers do."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +11,16 @@ import torch
 
 import vispipe
 from benchmarks import workloads
-from benchmarks.images import RATE, as_tensors, check, reference, torchvision_files
-from benchmarks.measure import Row
+from benchmarks.images import (
+    RATE,
+    as_tensors,
+    check,
+    fastest_decoder,
+    new_sizes,
+    reference,
+    torchvision_files,
+)
+from benchmarks.measure import Row, median
 
 _SECONDS = 1.5
 
@@ -37,7 +45,7 @@ def _load(request: Callable[[int], None], clients: int, seconds: float) -> list[
 
 
 def clients(folder: Path) -> Iterator[Row]:
-    """Each request ends with a torch tensor that is ready on the device."""
+    """A waiting client's request ends with a torch tensor that is ready on the device."""
     pipe, files = vispipe.Pipeline("clip", "cuda"), workloads.build(folder, "web")
     tensors = as_tensors(files)
     for index, future in enumerate([pipe.submit(data) for data in files]):
@@ -50,8 +58,21 @@ def clients(folder: Path) -> Iterator[Row]:
         torchvision_files(tensors[index : index + 1])
         torch.cuda.current_stream().synchronize()
 
+    def many() -> None:
+        flying: deque[Future[vispipe.Batch]] = deque()
+        for data in files * 32:
+            if len(flying) == 1024:
+                flying.popleft().result()
+            flying.append(pipe.submit(data))
+        for future in flying:
+            future.result()
+
+    with new_sizes():
+        rate = 32 * len(files) / median(many)
+    yield Row("one thread, 1,024 in flight", RATE, rate, *fastest_decoder(files))
     for count in (1, 8, 64):
-        results = [list(map(partial(_load, f, count), (0.3, _SECONDS)))[1] for f in (ours, theirs)]
+        with new_sizes():
+            results = [[_load(f, count, s) for s in (0.3, _SECONDS)][1] for f in (ours, theirs)]
         for (name, unit), a, b in zip(
             [("", RATE), (", p50", "ms"), (", p99", "ms")], *results, strict=True
         ):

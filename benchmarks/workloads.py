@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 _TILE = (360, 270)
 
@@ -60,12 +60,14 @@ def _small(folder: Path, seed: int) -> bytes:
     )
 
 
-def _mosaic(folder: Path, size: tuple[int, int], seed: int) -> bytes:
+def _mosaic(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> bytes:
     rng, image = random.Random(seed), Image.new("RGB", size)
     for top in range(-rng.randrange(_TILE[1]), size[1], _TILE[1]):
         for left in range(-rng.randrange(_TILE[0]), size[0], _TILE[0]):
             image.paste(_tile(folder, rng.randrange(200)), (left, top))
-    return _jpeg(image, quality=90, subsampling="4:2:0")
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = turn
+    return _jpeg(image, quality=90, subsampling="4:2:0", exif=exif if turn > 1 else b"")
 
 
 @cache
@@ -82,6 +84,7 @@ def build(folder: Path, name: str, edition: int = 0) -> list[bytes]:
         "500 pixels a side": (256, partial(_small, folder)),
         "fhd": (64, partial(_mosaic, folder, (1920, 1080))),
         "12mp": (32, partial(_mosaic, folder, (4032, 3024))),
+        "12mp, turned": (32, partial(_mosaic, folder, (4032, 3024), turn=6)),
     }[name]
     if not _photos(folder):
         raise SystemExit(f"{folder} holds no .jpg files")
