@@ -64,10 +64,25 @@ struct Window {
   }
 };
 
-// The source sample that one of torch's pick filters gives an output. It may lie past the end.
-DEVICE i32 torch_pick(const Axis& axis, i32 output) {
-  const f32 scale = f32(axis.length) / f32(axis.resized);
-  f64 exact = (output + (axis.filter == PICK_FLOOR ? 0 : 0.5)) * scale;
-  if (axis.filter == PICK_CENTRE_FUSED) exact = most(f32(exact - 0.5), 0.0f) + 0.5;
-  return i32(f32(exact));
-}
+// Finds the source sample of each output, for the filters that copy one. Outputs must not go back.
+struct Picker {
+  f64 position;
+  i32 reached;
+
+  DEVICE Picker(const Axis& axis) : position(axis.scale * 0.5), reached(0) {}
+
+  DEVICE i32 pick(const Axis& axis, i32 output) {
+    i32 source = output;
+    if (axis.filter == PICK_PILLOW) {
+      // Pillow adds the step up, and the rounding errors decide ties.
+      for (; reached < output; reached++) position += axis.scale;
+      source = i32(position);
+    } else if (axis.filter != COPY) {
+      const f32 scale = f32(axis.length) / f32(axis.resized);
+      f64 exact = (output + (axis.filter == PICK_FLOOR ? 0 : 0.5)) * scale;
+      if (axis.filter == PICK_CENTRE_FUSED) exact = most(f32(exact - 0.5), 0.0f) + 0.5;
+      source = i32(f32(exact));
+    }
+    return least(source, axis.length - 1);
+  }
+};

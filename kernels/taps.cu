@@ -37,18 +37,9 @@ DEVICE void write_taps(const Axis& axis, u64 scratch, i32 kept, i32 start, i32 s
 }
 
 DEVICE void write_picks(const Axis& axis, u64 scratch) {
-  f64 position = axis.scale * 0.5;
-  i32 reached = 0;
+  Picker picker(axis);
   for (i32 kept = threadIdx.x; kept < axis.count; kept += TAPS_THREADS) {
-    i32 source = axis.first + kept;
-    if (axis.filter == PICK_PILLOW) {
-      // Pillow adds the step up, and the rounding errors decide ties.
-      for (; reached < source; reached++) position += axis.scale;
-      source = i32(position);
-    } else if (axis.filter != COPY) {
-      source = torch_pick(axis, source);
-    }
-    source = least(source, axis.length - 1);
+    const i32 source = picker.pick(axis, axis.first + kept);
     write_taps(axis, scratch, kept, source, source + 1, [&](i32) { return 1 << axis.bits; });
   }
 }

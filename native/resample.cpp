@@ -32,17 +32,9 @@ void paint(const Image& area, const u8 (&colour)[3]) {
 // Gives the byte offset of the source sample of each kept output.
 std::vector<i64> picks(const Axis& axis, i64 step) {
   std::vector<i64> offsets(axis.kept);
-  f64 position = axis.scale * 0.5;
-  for (i32 kept = 0, reached = 0; kept < axis.kept; kept++) {
-    i32 source = axis.first + kept;
-    if (axis.filter == PICK_PILLOW) {
-      // Pillow adds the step up, and the rounding errors decide ties.
-      for (; reached < source; reached++) position += axis.scale;
-      source = i32(position);
-    } else if (axis.filter != COPY) {
-      source = torch_pick(axis, source);
-    }
-    offsets[kept] = least(source, axis.length - 1) * step;
+  Picker picker(axis);
+  for (i32 kept = 0; kept < axis.kept; kept++) {
+    offsets[kept] = picker.pick(axis, axis.first + kept) * step;
   }
   return offsets;
 }
