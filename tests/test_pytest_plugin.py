@@ -52,7 +52,7 @@ def test_it_costs_other_projects_nothing(tmp_path):
         "import sys\n"
         "def test_it():\n"
         "    assert 'vispipe.pytest_plugin' in sys.modules\n"
-        "    assert not {'numpy', 'PIL', 'msgspec', 'typer', 'vispipe.golden'} & set(sys.modules)\n"
+        "    assert not {'numpy', 'PIL', 'msgspec', 'typer', 'vispipe.tools'} & set(sys.modules)\n"
     )
     assert "1 passed" in run_pytest(tmp_path)
 

@@ -28,18 +28,15 @@ def record(
     """Record what a config gives for each input, as a golden set to commit."""
     from vispipe.config.reader import load_standalone
     from vispipe.pipeline import Pipeline
-    from vispipe.tools.golden import locations
-    from vispipe.tools.golden import record as recorder
-    from vispipe.tools.golden.index import INDEX
-    from vispipe.tools.golden.subject import Subject
+    from vispipe.tools.golden import index, locations, store, subject
 
-    if os.path.exists(output / INDEX) and not update:
+    if os.path.exists(output / index.INDEX) and not update:
         raise ConfigError(f"{output} already holds a golden set; --update replaces it")
-    loaded, given = load_standalone(config), locations.Inputs.of(inputs)
+    loaded, given = load_standalone(config), locations.InputPaths.of(inputs)
     files = given.files(loaded.input.kind == "tensor")
     origin = locations.origin_of(output, config, dtype, given)
     with Pipeline(loaded, device, dtype) as pipe:
-        size = recorder.record(output, Subject(pipe, files), origin, digests_only)
+        size = store.record(output, subject.Subject(pipe, files), origin, digests_only)
     terminal.say(f"Recorded {len(files):,} input(s) in {output}: {size / 1000:,.0f} kB")
 
 
@@ -66,33 +63,30 @@ def check(
     """
     from vispipe.config.reader import load_standalone
     from vispipe.pipeline import Pipeline
-    from vispipe.tools.golden import check as checker
-    from vispipe.tools.golden import index, locations
+    from vispipe.tools.golden import compare, index, locations, subject
     from vispipe.tools.golden import report as reports
-    from vispipe.tools.golden.compare import Tolerance
-    from vispipe.tools.golden.subject import Subject
+    from vispipe.tools.golden.locations import InputPaths
+    from vispipe.tools.golden.verdict import Verdict
 
-    tolerance = Tolerance(ulps, atol)
+    tolerance = compare.Tolerance(ulps, atol)
     if not os.path.isdir(folder):
         raise ConfigError(f"{folder} is not a folder; `vispipe golden record` makes a set")
     if not os.path.lexists(folder / index.INDEX):
         raise InputError(f"the set is empty: it has no {index.INDEX}", str(folder))
     recorded = index.read(folder / index.INDEX)
     loaded = load_standalone(config or locations.config_of(folder, recorded.origin))
-    given = locations.Inputs.of(inputs) if inputs else locations.inputs_of(folder, recorded.origin)
-    files = given.remaining_files(loaded.input.kind == "tensor")
+    given = InputPaths.of(inputs) if inputs else locations.inputs_of(folder, recorded.origin)
+    files = given.files(loaded.input.kind == "tensor", may_be_gone=True)
     page = report or reports.default_path(Path(), os.path.relpath(folder))
     with Pipeline(loaded, device, recorded.origin.dtype) as pipe:
-        subject = Subject(pipe, files)
-        verdict = checker.check(folder, recorded, subject, tolerance)
-        for line in verdict.lines():
-            print(terminal.plain(line))
+        verdict = Verdict(folder, recorded, subject.Subject(pipe, files), tolerance)
+        print(*map(terminal.plain, verdict.lines()), sep="\n")
         if verdict.passed:
             if not report:
                 reports.discard(page)
             raise typer.Exit(0)
         if not files:
             terminal.say(f"No input is in {given.base}; if they have moved, name them after DIR")
-        terminal.say(reports.write(page, verdict, subject))
+        terminal.say(reports.write(page, verdict))
     terminal.say("If the change is intended, record again with --update")
     raise typer.Exit(1)

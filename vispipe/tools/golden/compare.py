@@ -1,4 +1,4 @@
-"""How far two arrays of one type and shape are apart, and where."""
+"""Measures how far two arrays of one type and shape are apart, and where."""
 
 import math
 from collections.abc import Sequence
@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import F64, Array, DType
+from vispipe.base.dtypes import F64, U64, Array, DType
 from vispipe.base.errors import ConfigError
 from vispipe.expr.graph import BATCH
 from vispipe.tools.drawing.values import number
+from vispipe.tools.golden.packing import ordered_bits
 
-_ZERO = np.uint64(1 << 63)
 _FARTHEST = np.iinfo(np.uint64).max
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A value passes if it is within either bound. With neither, its bits must be the same."""
+    """Two bounds, within either of which a value passes. With none, its bits must not change."""
 
     ulps: int | None = None
     atol: float | None = None
@@ -46,13 +46,12 @@ class Tolerance:
         return " or ".join(bounds) or "exact"
 
 
-class Difference(NamedTuple):
-    """`largest` and `share` put the worst first."""
+class Mismatch(NamedTuple):
+    """How one output differs from the recorded one."""
 
     lines: list[str]
     fails: bool = True
-    largest: float = math.inf
-    share: float = 1.0
+    severity: tuple[float, float] = (math.inf, 1)  # the largest distance, then the share of values
 
 
 def differing(expected: Array, actual: Array) -> Array:
@@ -61,12 +60,14 @@ def differing(expected: Array, actual: Array) -> Array:
 
 
 def distances(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Absolute, and in steps of the type. NaN and infinities are endlessly far from all else."""
-    a, b = _steps(expected), _steps(actual)
-    ulps = np.maximum(a, b) - np.minimum(a, b)
-    if not dtypes.is_float(expected.dtype):
+    """Return how far apart the values are, absolutely and in ulps. NaN is endlessly far."""
+    is_float = dtypes.is_float(expected.dtype)
+    a, b = (ordered_bits(values) if is_float else values for values in (expected, actual))
+    ulps = np.maximum(a, b).astype(U64) - np.minimum(a, b).astype(U64)  # right even if it wraps
+    if not is_float:
         return ulps.astype(F64), ulps
     a, b = dtypes.cast(expected, F64), dtypes.cast(actual, F64)
+    ulps -= np.signbit(a) != np.signbit(b)  # the two zeros count as one value
     with np.errstate(all="ignore"):
         absolute = np.abs(a - b)
     unbounded, alike = ~(np.isfinite(a) & np.isfinite(b)), (a == b) | (np.isnan(a) & np.isnan(b))
@@ -75,20 +76,12 @@ def distances(expected: Array, actual: Array) -> tuple[Array, Array]:
     return absolute, ulps
 
 
-def _steps(values: Array) -> Array:
-    """Each value's place among all those of its type. The two zeros share one."""
-    if not dtypes.is_float(values.dtype):
-        is_signed = values.dtype.kind == "i"
-        return values.astype(np.int64).view(np.uint64) ^ _ZERO if is_signed else values.astype("u8")
-    bits = values.view(f"u{values.itemsize}").astype(np.uint64)
-    sign = np.uint64(1 << (8 * values.itemsize - 1))
-    return np.where(bits & sign, _ZERO - (bits & ~sign), _ZERO + bits)
-
-
 def compare(
     name: str, expected: Array, actual: Array, axes: Sequence[str], tolerance: Tolerance
-) -> Difference:
-    """For arrays that differ. If some values fail, it describes only those."""
+) -> Mismatch:
+    """Describe how two unequal arrays differ. If some values fail, only those are described."""
+    if axes[0] == BATCH and len(expected) == 1 and len(axes) > 1:
+        axes, expected, actual = axes[1:], expected[0], actual[0]
     mask = differing(expected, actual)
     absolute, ulps = distances(expected[mask], actual[mask])
     failing, verb = ~tolerance.allows(absolute, ulps), "differ"
@@ -103,11 +96,11 @@ def compare(
     was, now = _told_apart(expected[worst], actual[worst])
     lines = [
         f"{name}: {part} {verb}, {_amount(absolute, ulps, expected.dtype)}",
-        f"worst at {_place(axes, mask, [(n, n) for n in worst])}: expected {was}, got {now}",
+        f"worst at {spans_text(axes, [(n, n) for n in worst])}: expected {was}, got {now}",
     ]
     if count > 1:
-        lines.append(f"all within {_place(axes, mask, _spans(mask))}")
-    return Difference(lines, bool(failing.any()), largest, count / mask.size)
+        lines.append(f"all within {spans_text(axes, _spans(mask))}")
+    return Mismatch(lines, bool(failing.any()), (largest, count / mask.size))
 
 
 def _amount(absolute: Array, ulps: Array, dtype: DType) -> str:
@@ -119,7 +112,7 @@ def _amount(absolute: Array, ulps: Array, dtype: DType) -> str:
 
 
 def _told_apart(*values: Array) -> list[str]:
-    """With no more digits than it takes."""
+    """Return the values as text, with just enough digits to tell them apart."""
     plain = [value.item() for value in values]
     for digits in range(4, 18):
         if len(set(texts := [number(value, digits) for value in plain])) > 1:
@@ -131,12 +124,6 @@ def _spans(mask: Array) -> list[tuple[int, int]]:
     axes = range(mask.ndim)
     along = (np.flatnonzero(mask.any(tuple(a for a in axes if a != axis))) for axis in axes)
     return [(places[0], places[-1]) for places in along]
-
-
-def _place(axes: Sequence[str], mask: Array, spans: Sequence[tuple[int, int]]) -> str:
-    if axes[0] == BATCH and len(mask) == 1 and len(axes) > 1:
-        axes, spans = axes[1:], spans[1:]
-    return spans_text(axes, spans)
 
 
 def spans_text(axes: Sequence[str], spans: Sequence[tuple[int, int]]) -> str:

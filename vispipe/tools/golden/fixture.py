@@ -14,11 +14,10 @@ from vispipe.config.reader import ConfigSource
 from vispipe.decode.inputs import PATHS
 from vispipe.pipeline import Pipeline
 from vispipe.tools.golden import index, locations, report, store
-from vispipe.tools.golden.check import check
 from vispipe.tools.golden.compare import Tolerance
 from vispipe.tools.golden.index import INDEX, Origin
-from vispipe.tools.golden.record import record
 from vispipe.tools.golden.subject import Subject
+from vispipe.tools.golden.verdict import Verdict
 
 PathLike = str | os.PathLike[str]
 
@@ -55,33 +54,34 @@ class Golden:
             subject, given = self._subject(pipe, inputs)
             if self.update and only is None:
                 origin = self._origin(where, subject, given, dtype is not None or pipe is config)
-                record(where, subject, origin, digests_only)
+                store.record(where, subject, origin, digests_only)
             elif not (where / INDEX).exists():
                 self.fail(f"no golden set in {where}; record it with pytest --vispipe-update")
             else:
-                self._check(where, subject, tolerance, [only] if isinstance(only, str) else only)
+                only = [only] if isinstance(only, str) else only
+                self._announce(Verdict(where, index.read(where / INDEX), subject, tolerance, only))
 
     def _own_folder(self) -> Path:
         name = self.test_name + f"-{self.calls}" * (self.calls > 1)
         if not re.fullmatch("[a-z0-9_-]{1,64}", name):
-            name = store.safe_name(name, name)
+            name = store.safe_name(name)
         return self.test_file.parent / "goldens" / self.test_file.stem / name
 
-    def _subject(self, pipe: Pipeline, inputs: Any) -> tuple[Subject, locations.Inputs | None]:
+    def _subject(self, pipe: Pipeline, inputs: Any) -> tuple[Subject, locations.InputPaths | None]:
         if isinstance(inputs, Mapping):
-            return Subject(pipe, {locations.name_of(k): v for k, v in inputs.items()}), None
+            return Subject(pipe, {locations.normal_name(k): v for k, v in inputs.items()}), None
         is_several = isinstance(inputs, Iterable) and not isinstance(inputs, str)
         paths = list(inputs) if is_several else [inputs]
         if not all(isinstance(path, PATHS) for path in paths):
             raise ConfigError("inputs in memory need names: give a mapping from names to them")
-        given = locations.Inputs.of([os.fspath(path) for path in paths])
-        find = given.files if self.update else given.remaining_files
-        return Subject(pipe, find(not pipe._plan.is_image)), given
+        given = locations.InputPaths.of([os.fspath(path) for path in paths])
+        files = given.files(tensors=not pipe._plan.is_image, may_be_gone=not self.update)
+        return Subject(pipe, files), given
 
     def _origin(
-        self, folder: Path, subject: Subject, given: locations.Inputs | None, has_own_type: bool
+        self, folder: Path, subject: Subject, given: locations.InputPaths | None, has_own_type: bool
     ) -> Origin:
-        """For `vispipe golden check`. A path outside the project would differ on each run."""
+        """Return the origin, less the paths outside the project, which would differ on each run."""
         config = subject.plan.config
         is_file = config.name.endswith(".toml") and self._is_inside(config.name)
         return locations.origin_of(
@@ -94,10 +94,7 @@ class Golden:
     def _is_inside(self, path: str) -> bool:
         return Path(os.path.abspath(path)).is_relative_to(self.root)
 
-    def _check(
-        self, folder: Path, subject: Subject, tolerance: Tolerance, only: Collection[str] | None
-    ) -> None:
-        verdict = check(folder, index.read(folder / INDEX), subject, tolerance, only)
+    def _announce(self, verdict: Verdict) -> None:
         test = f"{os.path.relpath(self.test_file, self.root)} {self.test_name}"
         page = report.default_path(self.root, test + f" {self.calls}" * (self.calls > 1))
         if verdict.passed:
@@ -105,4 +102,4 @@ class Golden:
             print(*verdict.lines(), sep="\n")
             return
         advice = "If the change is intended, run pytest --vispipe-update"
-        self.fail("\n".join([*verdict.lines(), report.write(page, verdict, subject), advice]))
+        self.fail("\n".join([*verdict.lines(), report.write(page, verdict), advice]))

@@ -20,8 +20,14 @@ _RING = 13
 def heat_map(
     expected: Array, actual: Array, layout: Layout, span: Range, side: int
 ) -> tuple[Image.Image, float]:
-    """The picture, and the difference at the top of its ramp."""
-    levels, largest = _levels(expected, actual)
+    """Return the picture of the differences, and the one at the top of its ramp."""
+    mask = differing(expected, actual)
+    absolute, _ = distances(expected[mask], actual[mask])
+    is_finite = np.isfinite(absolute)
+    largest = float(absolute.max(initial=0, where=is_finite))
+    levels = np.zeros(mask.shape, np.uint8)
+    scaled = _LEAST + absolute / (largest or 1) * (_MOST - _LEAST)
+    levels[mask] = np.where(is_finite, scaled, _ENDLESS)
     panes, heat = layout.panes(expected), layout.panes(levels)
     hottest = max(range(len(heat)), key=lambda index: heat[index].values.max(), default=0)
 
@@ -37,14 +43,3 @@ def heat_map(
         return image
 
     return paint.compose(panes, side, draw), largest
-
-
-def _levels(expected: Array, actual: Array) -> tuple[Array, float]:
-    mask = differing(expected, actual)
-    absolute, _ = distances(expected[mask], actual[mask])
-    is_finite = np.isfinite(absolute)
-    largest = float(absolute.max(initial=0, where=is_finite))
-    levels = np.zeros(mask.shape, np.uint8)
-    scaled = _LEAST + absolute / (largest or 1) * (_MOST - _LEAST)
-    levels[mask] = np.where(is_finite, scaled, _ENDLESS)
-    return levels, largest

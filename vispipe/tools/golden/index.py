@@ -20,8 +20,8 @@ VALUES_NAME = r"[a-z0-9_-]+-[0-9a-f]{16}\.bin"
 
 _SUMMARY = rf"^({'|'.join(dtypes.TYPES)}) \[(\d+(, \d+)*)?\] [0-9a-f]{{32}}\Z"
 # An array's type, shape and digest, on one line so that a diff reads well.
-Summary = Annotated[str, msgspec.Meta(pattern=_SUMMARY)]
-Keys = dict[str, str]
+ArraySummary = Annotated[str, msgspec.Meta(pattern=_SUMMARY)]
+KeyTexts = dict[str, str]
 
 
 class Damaged(Error):
@@ -31,26 +31,26 @@ class Damaged(Error):
         )
 
 
-class Entry(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One input. An array that was given in memory has no `file`."""
+class RecordedInput(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """What a set holds about one input. An array that was given in memory has no `file`."""
 
     file: str | None = None
-    pixels: Summary
+    pixels: ArraySummary
     bands: str
-    outputs: Annotated[dict[str, Summary], msgspec.Meta(min_length=1)]
+    outputs: Annotated[dict[str, ArraySummary], msgspec.Meta(min_length=1)]
     values: Annotated[str, msgspec.Meta(pattern=rf"^{VALUES_NAME}\Z")] | None = None
 
 
-class Settings(msgspec.Struct, forbid_unknown_fields=True):
-    """The fingerprint tells whether a config has changed, and the rest tells where."""
+class RecordedConfig(msgspec.Struct, forbid_unknown_fields=True):
+    """A set's config. Its fingerprint tells whether it has changed, and the rest tells where."""
 
     fingerprint: str
-    stages: list[Keys]
-    tables: dict[str, Keys]
+    stages: list[KeyTexts]
+    tables: dict[str, KeyTexts]
 
 
 class Origin(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Where to find what was recorded. `inputs` start at `folder`, and other paths at the set."""
+    """Where a set's config and inputs are. `inputs` start at `folder`, other paths at the set."""
 
     preset: str | None = None
     config: str | None = None
@@ -62,8 +62,8 @@ class Origin(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
 class Index(msgspec.Struct, forbid_unknown_fields=True):
     format_version: int
     origin: Origin
-    settings: Settings
-    images: dict[str, Entry]
+    settings: RecordedConfig
+    images: dict[str, RecordedInput]
 
 
 def read(path: Path) -> Index:
@@ -93,14 +93,17 @@ def digest(data: bytes | memoryview) -> str:
 
 def summarise(array: Array) -> str:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return f"{dtypes.NAMES[array.dtype]} {shape_text(array.shape)} {digest(data)}"
+    return f"{form_text(array)} {digest(data)}"
 
 
-def form_text(summary: str) -> str:
-    """The type and the shape."""
+def form_text(array: Array) -> str:
+    return f"{dtypes.NAMES[array.dtype]} {shape_text(array.shape)}"
+
+
+def form_in(summary: str) -> str:
     return summary.rpartition(" ")[0]
 
 
 def form_of(summary: str) -> tuple[DType, tuple[int, ...]]:
-    name, _, shape = form_text(summary).partition(" ")
+    name, _, shape = form_in(summary).partition(" ")
     return dtypes.TYPES[name], tuple(map(int, re.findall(r"\d+", shape)))

@@ -35,7 +35,7 @@ def pack(arrays: Sequence[Array]) -> bytes:
 
 
 def unpack(data: bytes, forms: Sequence[tuple[DType, tuple[int, ...]]]) -> list[Array]:
-    """Raises ValueError unless the data holds arrays of these types and shapes."""
+    """Return the arrays of these types and shapes, or raise ValueError if the data lacks them."""
     most = sum(2 * dtype.itemsize * math.prod(shape) + 1024 for dtype, shape in forms)
     try:
         stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
@@ -48,7 +48,7 @@ def unpack(data: bytes, forms: Sequence[tuple[DType, tuple[int, ...]]]) -> list[
 
 
 def _pack(array: Array) -> _Packed:
-    keys = _keys(np.ascontiguousarray(array).reshape(-1))
+    keys = ordered_bits(np.ascontiguousarray(array).reshape(-1))
     channels, run = _channels(keys, array.shape) if keys.size else (1, 1)
     symbols, palettes = _ranked(keys.reshape(-1, channels, run).swapaxes(0, 1))
     lags: list[int] = []
@@ -77,8 +77,8 @@ def _unpack(packed: _Packed, dtype: DType, shape: tuple[int, ...]) -> Array:
     return _values(keys.swapaxes(0, 1).reshape(shape), dtype)
 
 
-def _keys(values: Array) -> Array:
-    """The bits as unsigned integers that, for floats, are in the order of the values."""
+def ordered_bits(values: Array) -> Array:
+    """Return the bits as unsigned integers that, for floats, are in the order of the values."""
     bits = values.view(f"u{values.itemsize}")
     sign = bits.dtype.type(1 << (8 * bits.itemsize - 1))
     return np.where(bits & sign, ~bits, bits | sign) if dtypes.is_float(values.dtype) else bits
@@ -91,7 +91,7 @@ def _values(keys: Array, dtype: DType) -> Array:
 
 
 def _channels(keys: Array, shape: tuple[int, ...]) -> tuple[int, int]:
-    """The split into three channels that leaves the fewest values in each, if there is one."""
+    """Return the channels and run of the split that leaves the fewest values in each channel."""
     runs = [math.prod(shape[axis + 1 :]) for axis, length in enumerate(shape) if length == 3]
     if not runs and shape[-1] % 3 == 0:
         runs = [shape[-1] // 3, 1]  # the two layouts of a patch
@@ -104,7 +104,7 @@ def _channels(keys: Array, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _ranked(channels: Array) -> tuple[Array, list[Array]]:
-    """The symbols, which are ranks in the palettes if those are narrower than the keys."""
+    """Return the symbols and palettes. Symbols are ranks if those are narrower than the keys."""
     palettes = [np.unique(channel) for channel in channels]
     narrow = np.min_scalar_type(max(map(len, palettes)) - 1)
     if channels.size == 0 or narrow.itemsize >= min(channels.itemsize, 4):

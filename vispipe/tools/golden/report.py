@@ -13,10 +13,10 @@ from vispipe.base.dtypes import Array
 from vispipe.tools.drawing import paint
 from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import number, shown_range
-from vispipe.tools.golden import heat, index, store
+from vispipe.tools.golden import heat, store
 from vispipe.tools.golden.compare import differing
-from vispipe.tools.golden.subject import Subject
-from vispipe.tools.golden.verdict import Finding, Verdict
+from vispipe.tools.golden.index import form_text
+from vispipe.tools.golden.verdict import Verdict
 
 FOLDER = "vispipe-reports"
 MAX_PICTURED, MAX_LISTED = 50, 1000
@@ -25,7 +25,7 @@ _PNG_BYTES = 48 << 10  # a photograph that needs more is stored as a JPEG
 
 
 def default_path(root: Path, name: str) -> Path:
-    return root / FOLDER / f"{store.safe_name(name, name)}.html"
+    return root / FOLDER / f"{store.safe_name(name)}.html"
 
 
 def discard(path: Path) -> None:
@@ -34,9 +34,9 @@ def discard(path: Path) -> None:
         path.unlink()
 
 
-def write(path: Path, verdict: Verdict, subject: Subject) -> str:
-    """Gives a line for the user. The check has failed whether or not this can be written."""
-    text = page(verdict, subject)
+def write(path: Path, verdict: Verdict) -> str:
+    """Write the report, and return a line for the user that says where it is or why it is not."""
+    text = _page(verdict)
     try:
         if path.parent.name == FOLDER and not path.parent.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,34 +48,25 @@ def write(path: Path, verdict: Verdict, subject: Subject) -> str:
     return f"Report: {path}"
 
 
-def page(verdict: Verdict, subject: Subject) -> str:
-    """The pictured inputs are run again, so that a check need not keep their outputs."""
+def _page(verdict: Verdict) -> str:
     sections, failures = [], verdict.failures
-    if verdict.config_changes:
-        sections.append(
-            f"<section><h2>The config changed</h2>{_list(verdict.config_changes)}</section>"
-        )
-    for place, finding in enumerate(failures[:MAX_LISTED]):
-        figures = _figures(finding.name, verdict, subject) if place < MAX_PICTURED else ""
-        sections.append(_section(finding, figures))
+    if changes := verdict.config_changes:
+        sections.append(f"<section><h2>The config changed</h2>{_list(changes)}</section>")
+    for place, change in enumerate(failures[:MAX_LISTED]):
+        causes = "".join(f'<span class="cause">{html.escape(c)}</span>' for c in change.causes)
+        header = f"<header><h2>{html.escape(change.name)}</h2>{causes}</header>"
+        figures = _figures(change.name, verdict) if place < MAX_PICTURED else ""
+        sections.append(f'<section class="input">{header}{_list(change.lines)}{figures}</section>')
     if len(failures) > MAX_LISTED:
         sections.append(f"<p>And {len(failures) - MAX_LISTED:,} more.</p>")
     pictured = f" The first {MAX_PICTURED} have pictures." * (len(failures) > MAX_PICTURED)
     return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
         headline=html.escape(verdict.headline),
         folder=html.escape(str(verdict.folder)),
-        about=f"on {subject.pipe.device}, {verdict.tolerance}. Worst first.{pictured}",
+        about=f"on {verdict.subject.pipe.device}, {verdict.tolerance}. Worst first.{pictured}",
         ramp=", ".join(f"rgb{colour}" for colour in heat.RAMP),
         nan=f"rgb{paint.NAN}",
         sections="\n".join(sections),
-    )
-
-
-def _section(finding: Finding, figures: str) -> str:
-    causes = "".join(f'<span class="cause">{html.escape(cause)}</span>' for cause in finding.causes)
-    return (
-        f'<section class="input"><header><h2>{html.escape(finding.name)}</h2>{causes}</header>'
-        f"{_list(finding.lines)}{figures}</section>"
     )
 
 
@@ -83,12 +74,13 @@ def _list(lines: list[str]) -> str:
     return "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in lines) + "</ul>"
 
 
-def _figures(name: str, verdict: Verdict, subject: Subject) -> str:
-    """Of the main output, on one scale of brightness."""
-    entry = verdict.index.images.get(name)
+def _figures(name: str, verdict: Verdict) -> str:
+    """Draw an input's main output, which is run again so that a check need not keep it."""
+    entry, subject = verdict.images.get(name), verdict.subject
+    main = subject.plan.config.output.name
     seen = subject.observe(name) if name in subject.items else None
-    expected = _main(store.expected(verdict.folder, entry), subject) if entry else None
-    actual = _main(seen.outputs, subject) if seen else None
+    expected = _main(store.expected(verdict.folder, entry), main) if entry else None
+    actual = _main(seen.outputs, main) if seen else None
     layout = subject.layout(seen) if seen and actual is not None else None
     span = shown_range(*(array for array in (expected, actual) if array is not None))
 
@@ -97,15 +89,14 @@ def _figures(name: str, verdict: Verdict, subject: Subject) -> str:
             return _absent(title, absence)
         fits = actual is not None and array.shape == actual.shape
         panes = (layout if layout and fits else Layout.guess(array.shape)).panes(array)
-        return _figure(title, paint.picture(panes, span, _SIDE), _form(array))
+        return _figure(title, paint.picture(panes, span, _SIDE), form_text(array))
 
-    figures = figure(
-        "Expected", expected, "The set holds only a digest" if entry else "Not recorded"
-    )
+    absence = "The set holds only a digest" if entry else "Not recorded"
+    figures = figure("Expected", expected, absence)
     figures += figure("Actual", actual, "It fails" if seen else "Not among the inputs")
     if expected is None or actual is None or layout is None:
         figures += _absent("Difference", "Nothing to compare")
-    elif _form(expected) != _form(actual):
+    elif form_text(expected) != form_text(actual):
         figures += _absent("Difference", "The type or the shape differs")
     else:
         image, largest = heat.heat_map(expected, actual, layout, span, _SIDE)
@@ -115,21 +106,14 @@ def _figures(name: str, verdict: Verdict, subject: Subject) -> str:
     return f'<div class="figures">{figures}</div>'
 
 
-def _main(outputs: dict[str, Array], subject: Subject) -> Array | None:
-    """The largest stands in for one that has been renamed."""
-    largest = max(outputs.values(), key=lambda array: array.size, default=None)
-    return outputs.get(subject.plan.config.output.name, largest)
-
-
-def _form(array: Array) -> str:
-    return index.form_text(index.summarise(array))
+def _main(outputs: dict[str, Array], name: str) -> Array | None:
+    """Return the output of this name or, if it has been renamed, the largest."""
+    return outputs.get(name, max(outputs.values(), key=lambda array: array.size, default=None))
 
 
 def _figure(title: str, image: Image.Image, caption: str) -> str:
-    picture = f'<img alt="{title}" src="{_address(image)}">'
-    return (
-        f"<figure><figcaption><b>{title}</b><span>{caption}</span></figcaption>{picture}</figure>"
-    )
+    heading = f"<figcaption><b>{title}</b><span>{caption}</span></figcaption>"
+    return f'<figure>{heading}<img alt="{title}" src="{_address(image)}"></figure>'
 
 
 def _absent(title: str, reason: str) -> str:

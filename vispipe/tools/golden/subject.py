@@ -15,19 +15,22 @@ from vispipe.decode import host
 from vispipe.decode.inputs import BUFFERS, PATHS, name_of
 from vispipe.pipeline import Pipeline
 from vispipe.tools.drawing.layout import Layout
-from vispipe.tools.golden import index, settings
+from vispipe.tools.golden import index, recorded_config
 
 _BANDS = 16
 
 
 @dataclass
 class Observation:
-    """As much as was seen before any `error`."""
+    """What running one input gave, up to any `error`."""
 
     file: str | None = None
     pixels: Array | None = None
     outputs: dict[str, Array] = field(default_factory=dict)
     error: InputError | None = None
+
+    def summaries(self) -> dict[str, str]:
+        return {key: index.summarise(array) for key, array in self.outputs.items()}
 
 
 class Subject:
@@ -35,7 +38,7 @@ class Subject:
         self.pipe, self.plan, self.items = pipe, pipe._plan, items
         if names := ", ".join(self.plan.passed):
             raise ConfigError(f"a golden set cannot hold per-call tensors: {names}")
-        self.settings = settings.describe(self.plan.config)
+        self.recorded_config = recorded_config.describe(self.plan.config)
 
     def observe(self, name: str) -> Observation:
         item, seen = self.items[name], Observation()
@@ -44,8 +47,7 @@ class Subject:
             if isinstance(data, BUFFERS):
                 seen.file = index.digest(bytes(data))
             if self.plan.is_image:
-                pixels = host.pixels(data, self.plan.config.input)
-                seen.pixels = np.ascontiguousarray(pixels)
+                seen.pixels = host.pixels(data, self.plan.config.input)
             else:
                 seen.pixels = data = host.tensor(item)
             # In a batch of its own, since padding depends on the neighbours.
@@ -56,7 +58,7 @@ class Subject:
         return seen
 
     def device_pixels(self, name: str) -> Array | None:
-        """What the GPU's own decoder gives, if it has a part in this pipeline."""
+        """Return what the GPU's own decoder gives, if it has a part in this pipeline."""
         if self.pipe.device == "cpu" or not self.plan.is_image:
             return None
         output = Output(layout="hwc", dtype="u8")
@@ -71,7 +73,7 @@ class Subject:
 
 
 def bands(pixels: Array) -> str:
-    """A checksum for each band of rows, then of columns: enough to tell where pixels changed."""
+    """Return a checksum for each band of rows, then of columns, to tell where pixels changed."""
     words = []
     for axis in range(min(pixels.ndim, 2)):
         parts = np.split(pixels, _edges(pixels.shape[axis])[1:-1], axis)
@@ -80,7 +82,7 @@ def bands(pixels: Array) -> str:
 
 
 def changed_spans(old: str, pixels: Array) -> list[tuple[int, int]]:
-    """The first and last row, then column, between which the pixels differ from `old` bands."""
+    """Return the first and last row, then column, where the pixels differ from `old` bands."""
     spans = []
     for was, now, length in zip(old.split(), bands(pixels).split(), pixels.shape, strict=False):
         differ = [n for n in range(_BANDS) if was[4 * n : 4 * n + 4] != now[4 * n : 4 * n + 4]]

@@ -5,36 +5,33 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from vispipe.base import dtypes
-from vispipe.config.model import Config, DeclaredTensor, Input, Output
+from vispipe.config.model import Config, Input, Output
 from vispipe.jobs.fingerprint import fingerprint
 from vispipe.tools.explain import keys_of, value_text
 from vispipe.tools.golden import index
-from vispipe.tools.golden.index import Keys, Settings
+from vispipe.tools.golden.index import KeyTexts, RecordedConfig
 
 INPUT = "[input]"
 _LONGEST = 120
 
 
-def describe(config: Config) -> Settings:
+def describe(config: Config) -> RecordedConfig:
     stages = [{"op": call.stage.name, **keys_of(call)} for call in config.calls]
     tables = {INPUT: _chosen(config.input), "[output]": _chosen(config.output)}
     tables["[output]"]["dtype"] = dtypes.NAMES[dtypes.parse(config.output.dtype)]
-    tables |= {f"tensor {name!r}": _tensor(own) for name, own in sorted(config.tensors.items())}
-    return Settings(fingerprint(config), stages, tables)
+    for name, (axes, _, value) in sorted(config.tensors.items()):
+        assert value is not None
+        tables[f"tensor {name!r}"] = {"axes": value_text(axes), "values": index.summarise(value)}
+    return RecordedConfig(fingerprint(config), stages, tables)
 
 
-def _chosen(table: Input | Output) -> Keys:
+def _chosen(table: Input | Output) -> KeyTexts:
     defaults = asdict(type(table)())
     return {key: value_text(own) for key, own in asdict(table).items() if own != defaults[key]}
 
 
-def _tensor(tensor: DeclaredTensor) -> Keys:
-    assert tensor.value is not None
-    return {"axes": value_text(tensor.axes), "values": index.summarise(tensor.value)}
-
-
-def changes(old: Settings, new: Settings) -> list[str]:
-    """A line for each stage or key that differs; none if the two mean the same."""
+def changes(old: RecordedConfig, new: RecordedConfig) -> list[str]:
+    """Return a line for each stage or key that differs, and none if the two mean the same."""
     if old.fingerprint == new.fingerprint:
         return []
     found = list(_stage_changes(old.stages, new.stages))
@@ -46,7 +43,7 @@ def changes(old: Settings, new: Settings) -> list[str]:
     return found or ["its fingerprint is not the recorded one"]
 
 
-def _stage_changes(old: list[Keys], new: list[Keys]) -> Iterator[str]:
+def _stage_changes(old: list[KeyTexts], new: list[KeyTexts]) -> Iterator[str]:
     before, after = ([keys.get("op") for keys in stages] for stages in (old, new))
     for verdict, a, a_end, b, b_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if verdict == "equal":
@@ -57,7 +54,7 @@ def _stage_changes(old: list[Keys], new: list[Keys]) -> Iterator[str]:
             yield from (f"stage {n + 1} ({after[n]}) was added" for n in range(b, b_end))
 
 
-def _key_changes(place: str, old: Keys, new: Keys) -> Iterator[str]:
+def _key_changes(place: str, old: KeyTexts, new: KeyTexts) -> Iterator[str]:
     for key in old | new:
         if old.get(key) != new.get(key):
             was, now = (_short(keys.get(key, "the default")) for keys in (old, new))
