@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +15,6 @@ from vispipe.config.text import inline
 
 if TYPE_CHECKING:
     from vispipe.tools.survey.passes import Survey
-    from vispipe.tools.survey.place import Place
 
 app = typer.Typer()
 _MAX_PERCENTILES = 16
@@ -55,7 +54,9 @@ def stats(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if it could not run.
     """
     from vispipe.config.reader import load
+    from vispipe.sources import archives, entries, search
     from vispipe.tools.survey import advice
+    from vispipe.tools.survey.passes import survey
     from vispipe.tools.survey.place import Place
 
     wanted = _percentiles(percentiles)
@@ -63,7 +64,19 @@ def stats(
         raise ConfigError("--bounds needs a name that ends in .safetensors, and two percentiles")
     for path in filter(None, (output, bounds)):
         _check_target(path, overwrite)
-    found = _survey(Place(load(config), after, axis), inputs, wanted, device, batch_size)
+    place = Place(load(config), after, axis)
+    tensors = place.config.input.kind == "tensor"
+    files = search.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
+    read = partial(entries.entries, files, search.suffixes_of(tensors))
+    total = None if any(map(archives.is_archive, files)) else len(files)
+    with terminal.progress("Measuring", total) as update:
+        found = survey(place, read, wanted, device, batch_size, lambda n: update(completed=n))
+    for error in found.summary.errors:
+        terminal.say(f"failed: {error}", "red")
+    if more := found.summary.failed - len(found.summary.errors):
+        terminal.say(f"and {more:,} more")
+    if not len(found.count):
+        raise InputError("no input gave any value to measure")
 
     stage, notes, clip = advice.normalize_stage(found), advice.notes(found), None
     if bounds:
@@ -83,7 +96,7 @@ def stats(
             raise Error(f"{output} is not written, since there is no stage to put in it")
         text = advice.normalizing_config(found, stage, output.parent)
         _write(output, text.encode(errors="backslashreplace"))
-    raise typer.Exit(1 if found.outcome.failed else 0)
+    raise typer.Exit(1 if found.summary.failed else 0)
 
 
 def _percentiles(text: str) -> list[float]:
@@ -100,7 +113,7 @@ def _percentiles(text: str) -> list[float]:
 
 
 def _check_target(path: Path, overwrite: bool) -> None:
-    """Before the long work, and not after it."""
+    """Refuse a file that cannot be written, before the long work and not after it."""
     if path.is_dir() or not path.parent.is_dir():
         raise ConfigError(f"cannot write {path}: it must be a file in a folder that exists")
     if path.exists() and not overwrite:
@@ -119,35 +132,8 @@ def _write(path: Path, content: bytes) -> None:
     terminal.say(f"Wrote {path}")
 
 
-def _survey(
-    place: "Place", inputs: list[str], percentiles: list[float], device: str, batch_size: int
-) -> "Survey":
-    from vispipe.sources import archives, search
-    from vispipe.sources import entries as reading
-    from vispipe.tools.survey.passes import survey
-
-    tensors = place.config.input.kind == "tensor"
-    files = search.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
-    total = None if any(map(archives.is_archive, files)) else len(files)
-    with terminal.progress("Measuring", total) as update:
-
-        def entries() -> Iterable[tuple[str, Any]]:
-            update(completed=0)
-            return reading.entries(files, search.suffixes_of(tensors))
-
-        found = survey(place, entries, percentiles, device, batch_size, lambda n: update(advance=n))
-    outcome = found.outcome
-    for error in outcome.errors:
-        terminal.say(f"failed: {error}", "red")
-    if outcome.failed > len(outcome.errors):
-        terminal.say(f"and {outcome.failed - len(outcome.errors):,} more")
-    if not len(found.count):
-        raise InputError("no input gave any value to measure")
-    return found
-
-
 def _show_figures(found: "Survey") -> None:
-    place, outcome = found.place, found.outcome
+    place, succeeded = found.place, found.summary.succeeded
     columns = {"Mean": found.mean, "Std": found.std, "Min": found.min}
     columns |= {f"{percentile:g}%": own for percentile, own in found.percentiles.items()}
     columns |= {"Max": found.max}
@@ -160,7 +146,7 @@ def _show_figures(found: "Survey") -> None:
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     if len(shown) < groups:
         lines.insert(1 + _SHOWN_AT_EACH_END, "...".rjust(widths[0]))
-    print(f"Measured {place}: {found.count.sum():,} from {outcome.succeeded:,} input(s)\n")
+    print(f"Measured {place}: {found.count.sum():,} from {succeeded:,} input(s)\n")
     print(*lines, "", sep="\n")
     if errors := [error for error in found.percentile_error if error > 0]:
         print(f"Percentiles are within {max(errors):.3g} of the true ones.\n")

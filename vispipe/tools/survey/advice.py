@@ -8,46 +8,36 @@ import numpy as np
 import safetensors.numpy
 
 from vispipe.base import resources
-from vispipe.base.dtypes import F32, F64, Array
+from vispipe.base.dtypes import F32, F64, cast
 from vispipe.config.reader import VERSION, read_table
 from vispipe.config.text import to_toml
 from vispipe.expr.graph import CHANNEL
 from vispipe.tools.survey.passes import Survey
 from vispipe.tools.survey.place import WHOLE
 
-Table = dict[str, Any]
 _BOUNDS = {"min": "lower_bound", "max": "upper_bound"}
 
 
-def normalize_stage(survey: Survey) -> Table | None:
-    """Gives the measured values a mean of 0 and a deviation of 1. None if f32 cannot hold them."""
+def normalize_stage(survey: Survey) -> dict[str, Any] | None:
+    """Return the stage that gives a mean of 0 and a deviation of 1, or None if f32 cannot."""
     place, replaced = survey.place, survey.place.replaces
     divisor = 255 if place.is_pixels else 1
-    mean = _in_f32(np.where(survey.count > 0, survey.mean, 0) / divisor)
-    std = _in_f32(np.where(survey.count > 0, survey.std, 0) / divisor)
+    mean, std = cast(np.where(survey.count > 0, [survey.mean, survey.std], 0) / divisor, F32)
     if not (np.isfinite(mean).all() and np.isfinite(std).all()):
         return None
-    stage: Table = {"op": "normalize", "divisor": divisor}
+    stage: dict[str, Any] = {"op": "normalize", "divisor": divisor}
     for key, values in [("mean", mean), ("std", np.where(std > 0, std, 1))]:
         numbers = [float(str(value)) for value in values]  # the fewest digits that give this f32
         stage[key] = numbers[0] if place.axis == WHOLE else numbers
     if place.axis not in (WHOLE, CHANNEL):
         stage["axis"] = place.axis
-    if replaced:
-        stage |= {
-            k: name for k, name in [("from", replaced.start), ("save", replaced.save)] if name
-        }
-    return stage
-
-
-def _in_f32(values: Array) -> Array:
-    with np.errstate(over="ignore"):
-        return values.astype(F32)
+    wiring = {"from": replaced.start, "save": replaced.save} if replaced else {}
+    return stage | {key: name for key, name in wiring.items() if name}
 
 
 def notes(survey: Survey) -> list[str]:
-    """What the user should know before relying on the figures."""
-    axis, lengths = survey.place.axis, survey.outcome.lengths
+    """Return what the user should know before relying on the figures."""
+    axis, lengths = survey.place.axis, survey.lengths
     nan, infinite = int(survey.nan.sum()), int(survey.infinite.sum())
     found = []
     if nan or infinite:
@@ -62,13 +52,11 @@ def notes(survey: Survey) -> list[str]:
         (survey.std == 0, "only one value, so the stage only subtracts it"),
     ]:
         if count := int(is_odd.sum()):
-            where = (
-                "" if axis == WHOLE else f" at {count:,} of {len(is_odd):,} places along {axis!r}"
-            )
-            found.append(f"there is {remark}{where}")
+            where = f" at {count:,} of {len(is_odd):,} places along {axis!r}"
+            found.append(f"there is {remark}{where * (axis != WHOLE)}")
     if normalize_stage(survey) is None:
         found.append("the values are too large for `normalize`, which works in f32")
-    elif ((np.spacing(_in_f32(abs(survey.mean))) > survey.std / 50) & (survey.std > 0)).any():
+    elif ((np.spacing(cast(abs(survey.mean), F32)) > survey.std / 50) & (survey.std > 0)).any():
         found.append(
             "the spread is so small beside the mean that `normalize`, which works in f32, "
             "will be coarse; subtract an offset from the data first"
@@ -77,7 +65,7 @@ def notes(survey: Survey) -> list[str]:
 
 
 def bounds_file(survey: Survey) -> bytes:
-    """The lowest and the highest of the percentiles, as safetensors."""
+    """Return the lowest and the highest of the percentiles, as safetensors."""
     tensors = {}
     for name, pick, unbounded in zip(_BOUNDS.values(), (min, max), (-np.inf, np.inf), strict=True):
         values = np.where(survey.count > 0, survey.percentiles[pick(survey.percentiles)], unbounded)
@@ -86,8 +74,8 @@ def bounds_file(survey: Survey) -> bytes:
     return safetensors.numpy.save(tensors)
 
 
-def clipping(survey: Survey, file: str) -> Table:
-    """The `stage` and the `tensors` that apply a bounds file."""
+def clipping(survey: Survey, file: str) -> dict[str, Any]:
+    """Return the `stage` and the `tensors` that apply a bounds file."""
     axes = [] if survey.place.axis == WHOLE else [survey.place.axis]
     stage = {"op": "clip", **_BOUNDS}
     tensors = {name: {"axes": axes, "file": file, "key": name} for name in _BOUNDS.values()}
@@ -97,8 +85,8 @@ def clipping(survey: Survey, file: str) -> Table:
     return {"stage": stage, "tensors": tensors}
 
 
-def normalizing_config(survey: Survey, stage: Table, folder: Path) -> str:
-    """The config with the stage in its place, as a file in `folder`."""
+def normalizing_config(survey: Survey, stage: dict[str, Any], folder: Path) -> str:
+    """Return the config with the stage in its place, as a file in `folder`."""
     place = survey.place
     origin, table = read_table(place.config.name)
     table["stages"][place.after : place.after + bool(place.replaces)] = [stage]

@@ -7,15 +7,15 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode.arrays import to_host
-from vispipe.tools.survey.keys import Keys
+from vispipe.tools.survey.keys import SortKeys
 
 MAX_BINS = 1 << 24  # of 8 bytes, over all groups
 _FEW_BINS = 4096
 CHANGED = "the inputs changed between two passes over them"
 
 
-class Windows(NamedTuple):
-    """For each group and percentile: the range of keys that holds it, and its rank in there."""
+class Brackets(NamedTuple):
+    """The range of keys that holds each percentile of each group, and its rank in there."""
 
     low: Array
     high: Array
@@ -36,30 +36,30 @@ def _count(xp: Any, counts: Any, indices: Any) -> None:
         xp.add.at(flat, indices, np.uint64(1))
 
 
-def _narrowed(windows: Windows, counts: Array, first: Array, shifts: Array) -> Windows:
-    """`counts` is groups x percentiles x bins; bin n has the keys k with k >> shift = first + n."""
-    shape = *windows.rank.shape, counts.shape[2]
+def _narrowed(brackets: Brackets, counts: Array, first: Any, shifts: Any) -> Brackets:
+    """Narrow each bracket to one of its bins, of which bin n has keys >> shift == first + n."""
+    shape = *brackets.rank.shape, counts.shape[2]
     totals = np.broadcast_to(np.cumsum(counts, axis=2, out=counts), shape)
     bins = np.stack(
-        [(totals[:, n] <= windows.rank[:, n, None]).sum(axis=1) for n in range(shape[1])], axis=1
+        [(totals[:, n] <= brackets.rank[:, n, None]).sum(axis=1) for n in range(shape[1])], axis=1
     )
-    bins = np.where(windows.rank < 0, 0, bins)
+    bins = np.where(brackets.rank < 0, 0, bins)
     if (bins == shape[2]).any():
         raise InputError(CHANGED)
     below = np.take_along_axis(totals, np.maximum(bins - 1, 0)[..., None], axis=2)[..., 0]
-    start, is_sought = (first + bins) << shifts, windows.rank >= 0
+    start, is_sought = (first + bins) << shifts, brackets.rank >= 0
     stop = start + ((1 << shifts) - 1)
-    return Windows(
-        np.where(is_sought, np.maximum(start, windows.low), windows.low),
-        np.where(is_sought, np.minimum(stop, windows.high), windows.high),
-        windows.rank - below * (bins > 0),
+    return Brackets(
+        np.where(is_sought, np.maximum(start, brackets.low), brackets.low),
+        np.where(is_sought, np.minimum(stop, brackets.high), brackets.high),
+        brackets.rank - below * (bins > 0),
     )
 
 
 class Coarse:
     """The first pass: a histogram for each group, over the leading bits of all keys."""
 
-    def __init__(self, keys: Keys, xp: Any) -> None:
+    def __init__(self, keys: SortKeys, xp: Any) -> None:
         self._keys, self._xp, self._shift = keys, xp, max(keys.bits - 16, 0)
         self._counts = xp.zeros((0, 1 << (keys.bits - self._shift)), np.uint64)
 
@@ -74,9 +74,8 @@ class Coarse:
     def counts(self) -> Array:
         return to_host(self._counts).view(np.int64)
 
-    def narrow(self, counts: Array, windows: Windows) -> Windows:
-        first, shift = np.array(self._keys.first >> self._shift), np.array(self._shift)
-        return _narrowed(windows, counts[:, None], first, shift)
+    def narrow(self, counts: Array, brackets: Brackets) -> Brackets:
+        return _narrowed(brackets, counts[:, None], self._keys.first >> self._shift, self._shift)
 
     def _grow(self, groups: int) -> None:
         if groups <= len(self._counts):
@@ -90,11 +89,11 @@ class Coarse:
 
 
 class Fine:
-    """A later pass: a histogram of each window."""
+    """A later pass: a histogram of each bracket."""
 
-    def __init__(self, windows: Windows, xp: Any) -> None:
-        self._windows, self._xp = windows, xp
-        low, high, _ = windows
+    def __init__(self, brackets: Brackets, xp: Any) -> None:
+        self._brackets, self._xp = brackets, xp
+        low, high, _ = brackets
         bins = min(1 << _bits_for(low.size), int((high - low).max()) + 1)
         self._shifts = np.zeros_like(low)
         while (too_wide := (high >> self._shifts) - (low >> self._shifts) >= bins).any():
@@ -116,6 +115,6 @@ class Fine:
             indices = (keys.take(places) >> shifts.take(owners)) + starts.take(owners)
             _count(self._xp, self._counts, indices)
 
-    def narrow(self) -> Windows:
+    def narrow(self) -> Brackets:
         counts = to_host(self._counts).view(np.int64)
-        return _narrowed(self._windows, counts, self._first, self._shifts)
+        return _narrowed(self._brackets, counts, self._first, self._shifts)

@@ -9,14 +9,14 @@ from vispipe.base.dtypes import F32, F64, U8, Array, DType
 
 
 def countable(dtype: DType) -> DType:
-    """The type in which the pipeline is to give values of this one."""
+    """Return the type in which the pipeline is to give values of this one."""
     if dtype == dtypes.BOOL:
         return U8
     return dtype if dtype.itemsize <= 2 or dtype == F32 else F64
 
 
-class Keys:
-    """`xp` is NumPy or CuPy. Only a narrow float's bits are used, since CuPy lacks its sums."""
+class SortKeys:
+    """The keys of one type. Only a narrow float's bits are used, since CuPy lacks its sums."""
 
     def __init__(self, dtype: DType, xp: Any) -> None:
         self.dtype, self.bits = dtype, 8 * dtype.itemsize
@@ -35,14 +35,14 @@ class Keys:
         return wide ^ ((wide >> (self.bits - 1)) & self.last) if self._is_float else wide
 
     def values(self, raw: Any, keys: Any) -> Any:
-        """As f64, in the arrays' own memory."""
+        """Return the values as f64, on the arrays' own device."""
         if self._table is not None:
             return self._table.take(keys - self.first)
         with np.errstate(invalid="ignore"):
             return raw.view(self.dtype).astype(F64)
 
     def to_values(self, keys: Array) -> Array:
-        """As f64, on the host."""
+        """Return the values of keys on the host, as f64."""
         raw = self.of(keys.astype(self.raw)).astype(self.raw)
         with np.errstate(invalid="ignore"):
             return np.asarray(raw.view(self.dtype).astype(F64))

@@ -6,26 +6,19 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.decode.arrays import to_host
-from vispipe.tools.survey.keys import Keys
+from vispipe.tools.survey.keys import SortKeys
 
 
 class Moments:
-    """Each member has an entry for each group. NaN and infinities are only counted."""
+    """The running figures of each group. NaN and infinities are only counted."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: SortKeys) -> None:
         self.keys = keys
         self.count = self.nan = self.infinite = self.least = self.most = np.zeros(0, np.int64)
-        self.mean = self._squares = np.zeros(0)
-
-    @property
-    def std(self) -> Array:
-        return np.sqrt(self._squares / np.maximum(self.count, 1))
+        self.mean = self.squares = np.zeros(0)
 
     def add(self, xp: Any, values: Any, keys: Any, weights: Any) -> Any:
-        """The arrays are groups x lines x elements, and `weights` are counts or a mask.
-
-        Gives the mask of the elements that counted.
-        """
+        """Take in groups x lines x elements by their counts or mask, and return which counted."""
         self._grow(len(keys))
         own = slice(len(keys))
 
@@ -52,20 +45,17 @@ class Moments:
             centre = total(offsets * finite) / np.maximum(count, 1)
             offsets = xp.where(counts, offsets - xp.asarray(centre.reshape(-1, 1, 1)), 0)
             mean = np.where(count > 0, origin + centre, 0)
-            self._merge(own, count, mean, total(offsets * offsets * finite))
+            # Chan's formula merges this piece with those before it.
+            before, gap = self.count[own], mean - self.mean[own]
+            share = count / np.maximum(before + count, 1)
+            self.squares[own] += total(offsets * offsets * finite) + (gap * before) * (gap * share)
+            self.mean[own] += gap * share
+            self.count[own] += count
         return counts
-
-    def _merge(self, own: slice, count: Array, mean: Array, squares: Array) -> None:
-        """Chan's formula."""
-        before, gap = self.count[own], mean - self.mean[own]
-        share = count / np.maximum(before + count, 1)
-        self._squares[own] += squares + (gap * before) * (gap * share)
-        self.mean[own] += gap * share
-        self.count[own] += count
 
     def _grow(self, groups: int) -> None:
         starts = {"least": self.keys.highest, "most": self.keys.lowest}
         if (more := groups - len(self.count)) > 0:
-            for name in ("count", "nan", "infinite", "least", "most", "mean", "_squares"):
+            for name in ("count", "nan", "infinite", "least", "most", "mean", "squares"):
                 start = np.full(more, starts.get(name, 0))
                 setattr(self, name, np.concatenate([getattr(self, name), start]))

@@ -1,9 +1,8 @@
 """Streams inputs through the pipeline, and hands over their values in pieces of bounded size."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
@@ -13,18 +12,19 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, F64, DType
 from vispipe.base.errors import ConfigError, DeviceError, InputError, attempt
 from vispipe.decode import host
+from vispipe.jobs.summary import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import placement_of
 from vispipe.sources.entries import Entry
-from vispipe.tools.survey.keys import Keys, countable
+from vispipe.tools.survey.keys import SortKeys, countable
 from vispipe.tools.survey.place import WHOLE, Place
 from vispipe.tools.survey.regions import Regions
 
 MAX_GROUPS = 1 << 16
 # Elements in a piece: few enough for a CPU's cache, and enough to hide a GPU's launches.
 HOST_PIECE, DEVICE_PIECE = 1 << 16, 1 << 24
-_KEPT_ERRORS = 20
+EntrySource = Callable[[], Iterable[Entry]]  # each call starts a pass
 
 
 class NeedsType(Exception):
@@ -34,21 +34,8 @@ class NeedsType(Exception):
         self.dtype = dtype
 
 
-@dataclass
-class Outcome:
-    succeeded: int = 0
-    failed: int = 0
-    errors: list[InputError] = field(default_factory=list)
-    lengths: set[int] = field(default_factory=set)  # of the measured axis
-
-    def fail(self, name: str, cause: str) -> None:
-        self.failed += 1
-        if len(self.errors) < _KEPT_ERRORS:
-            self.errors.append(InputError(cause, name))
-
-
 def _array_library(pipe: Pipeline) -> Any:
-    """NumPy or CuPy, whichever this pipeline's outputs belong to."""
+    """Return NumPy or CuPy, whichever this pipeline's outputs belong to."""
     (empty,) = pipe([]).values()
     xp = sys.modules[type(empty).__module__.partition(".")[0]]
     try:
@@ -61,58 +48,51 @@ def _array_library(pipe: Pipeline) -> Any:
     return xp
 
 
-class Reader:
-    """Gives values as `dtype`, on the pipeline's device, until `resources` is closed."""
+class PieceStream:
+    """Runs passes over the inputs, and gives their values as `dtype` until `resources` closes.
 
-    def __init__(self, place: Place, dtype: DType, device: str, batch_size: int) -> None:
-        self._place, self._dtype, self._batch_size = place, dtype, batch_size
+    `summary` and `lengths`, which are those of the measured axis, describe the latest pass.
+    """
+
+    def __init__(self, place: Place, dtype: DType, device: str, resources: ExitStack) -> None:
+        self.place, self._dtype, self._resources = place, dtype, resources
         self._types: dict[DType, DType] = {}
-        config = place.measuring(dtype)
-        self._regions = Regions(Plan(config))
+        self._regions = Regions(Plan(place.measuring(dtype)))
         self._axis = None if place.axis == WHOLE else place.axes.index(place.axis)
-        with contextlib.ExitStack() as stack:
-            self._pipe = stack.enter_context(Pipeline(config, device))
-            self.device = self._pipe.device
-            if self.device != "cpu":
-                stack.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
-            self.xp = _array_library(self._pipe)
-            self.keys = Keys(dtype, self.xp)
-            self.resources = stack.pop_all()
+        self._pipe = resources.enter_context(Pipeline(place.measuring(dtype), device))
+        self.device = self._pipe.device
+        if self.device != "cpu":
+            resources.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
+        self.xp = _array_library(self._pipe)
+        self.keys = SortKeys(dtype, self.xp)
 
     def pieces(
-        self, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
+        self, entries: EntrySource, batch_size: int, on_progress: Callable[[int], None]
     ) -> Iterator[tuple[Any, Any]]:
-        """Raw values as groups x lines x elements, each with a mask of those that count or None."""
+        """Yield raw values as groups x lines x elements, and a mask unless all of them count."""
+        self.summary, self.lengths, names = Summary(self.device), set[int](), dict[int, str]()
         # On an error or Ctrl-C, the batches in flight must end before the pipeline does.
-        pieces = self._pieces(entries, outcome, advance)
-        return self.resources.enter_context(contextlib.closing(pieces))
-
-    def _pieces(
-        self, entries: Iterable[Entry], outcome: Outcome, advance: Callable[[int], None]
-    ) -> Generator[tuple[Any, Any], None, None]:
-        names: dict[int, str] = {}
-        for batch in self._pipe.map(self._items(entries, names, outcome), self._batch_size):
+        batches: Any = self._pipe.map(self._items(entries(), names), batch_size)
+        for batch in self._resources.enter_context(closing(batches)):
             for position, error in batch.errors.items():
-                outcome.fail(names.pop(position), error.cause)
+                self.summary.add_errors([InputError(error.cause, names.pop(position))])
             for position in batch.indices:
                 del names[position]
-            outcome.succeeded += len(batch.indices)
+            self.summary.succeeded += len(batch.indices)
             (array,) = batch.values()
             if array.size:
-                outcome.lengths.add(self._groups(array.shape))
+                self.lengths.add(self._groups(array.shape))
                 mask = self._regions.mask(self.xp, placement_of(batch), array.shape)
                 yield from self._split(self._lead(array.view(self.keys.raw)), self._lead(mask))
-            advance(len(batch.indices) + len(batch.errors))
+            on_progress(self.summary.inputs)
 
-    def _items(
-        self, entries: Iterable[Entry], names: dict[int, str], outcome: Outcome
-    ) -> Iterator[Any]:
+    def _items(self, entries: Iterable[Entry], names: dict[int, str]) -> Iterator[Any]:
         position = 0
         for name, item in entries:
-            if self._place.config.input.kind == "tensor" and not isinstance(item, InputError):
+            if self.place.config.input.kind == "tensor" and not isinstance(item, InputError):
                 item = attempt(self._tensor, item)
             if isinstance(item, InputError):
-                outcome.fail(name, item.cause)
+                self.summary.add_errors([InputError(item.cause, name)])
             else:
                 names[position], position = name, position + 1
                 yield item
@@ -120,7 +100,7 @@ class Reader:
     def _tensor(self, item: Any) -> Any:
         array = host.tensor(item)
         if array.dtype not in self._types:
-            self._types[array.dtype] = countable(self._place.dtype(array.dtype))
+            self._types[array.dtype] = countable(self.place.dtype(array.dtype))
         own = self._types[array.dtype]
         if not dtypes.holds(self._dtype, own):
             both = [own] if len(self._types) == 1 else [own, self._dtype]
@@ -132,14 +112,12 @@ class Reader:
     def _groups(self, shape: tuple[int, ...]) -> int:
         groups = 1 if self._axis is None else shape[self._axis]
         if groups > MAX_GROUPS:
-            raise ConfigError(
-                f"the axis {self._place.axis!r} has {groups:,} elements; "
-                f"the limit is {MAX_GROUPS:,}"
-            )
+            axis = f"the axis {self.place.axis!r}"
+            raise ConfigError(f"{axis} has {groups:,} elements; the limit is {MAX_GROUPS:,}")
         return groups
 
     def _lead(self, array: Any) -> Any:
-        """With the groups along the first axis."""
+        """Return the array with the groups along its first axis."""
         if array is None:
             return None
         return array[None] if self._axis is None else self.xp.moveaxis(array, self._axis, 0)

@@ -16,7 +16,7 @@ _FILLING_KEYS = ("stack", "pad_to")
 
 
 class Place:
-    """After the first `after` stages. By default, where a `normalize` is or belongs."""
+    """The point after `after` stages of a config; by default where a `normalize` is or belongs."""
 
     def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
         self.config, calls = config, config.calls
@@ -27,8 +27,10 @@ class Place:
                 f"--after must be from {geometry} to {len(calls)}"
                 + ", since geometry stages come first" * bool(geometry)
             )
-        self.next = calls[self.after] if self.after < len(calls) else None
-        self.replaces = self.next if self.next and self.next.stage.name == "normalize" else None
+        following = calls[self.after] if self.after < len(calls) else None
+        self.replaces = following if following and following.stage.name == "normalize" else None
+        # Where a stage must go to receive the measured values.
+        self.position = f"before {following.place}" if following else "as the last stage"
         self._calls = _measured_calls(config, self.after, self.replaces)
         self.is_pixels = config.input.kind == "image" and all(map(_keeps_pixels, self._calls))
         if self.is_pixels:  # 8-bit values are much quicker to count
@@ -49,15 +51,8 @@ class Place:
     def __str__(self) -> str:
         if self.replaces:
             return f"the values that {self.replaces.place} receives"
-        return f"the values after {self._previous()}"
-
-    @property
-    def position(self) -> str:
-        """Where a stage must go to receive the measured values."""
-        return f"before {self.next.place}" if self.next else "as the last stage"
-
-    def _previous(self) -> str:
-        return self.config.calls[self.after - 1].place if self.after else "reading"
+        previous = self.config.calls[self.after - 1].place if self.after else "reading"
+        return f"the values after {previous}"
 
     def _usual_axis(self) -> str:
         own = self.replaces.arguments.get("axis") if self.replaces else None
@@ -66,7 +61,7 @@ class Place:
         return next((a for a in wanted if a and a != BATCH and a in self.axes), WHOLE)
 
     def dtype(self, given: DType = U8) -> DType:
-        """The type of the measured values, for inputs of this type."""
+        """Return the type of the measured values, for inputs of this type."""
         return self._plan.trace(given, {}).values[-1].dtype
 
     def measuring(self, dtype: DType) -> Config:
@@ -104,7 +99,7 @@ def _without(call: StageCall, keys: tuple[str, ...]) -> StageCall:
 
 
 def _keeps_pixels(call: StageCall) -> bool:
-    """Whether the stage leaves the levels 0 to 255 as they are."""
+    """Return whether the stage leaves the levels 0 to 255 as they are."""
     if call.start:
         return False
     if call.stage.function is stages.values.cast:

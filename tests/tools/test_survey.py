@@ -21,8 +21,7 @@ from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as configs
 from vispipe.config.text import inline
 from vispipe.decode import arrays
-from vispipe.tools.survey import advice, histograms, moments
-from vispipe.tools.survey import pieces as reading
+from vispipe.tools.survey import advice, histograms, moments, pieces
 from vispipe.tools.survey.passes import survey
 from vispipe.tools.survey.place import Place
 
@@ -41,7 +40,7 @@ def device(request, monkeypatch):
     if request.param == "cuda" and not has_gpu():
         pytest.skip("needs a GPU")
     for name in ("HOST_PIECE", "DEVICE_PIECE"):  # so that small data takes several
-        monkeypatch.setattr(reading, name, 1000)
+        monkeypatch.setattr(pieces, name, 1000)
     return request.param
 
 
@@ -133,7 +132,7 @@ def test_inputs_that_change_between_passes_are_noticed():
     passes = iter([[("a", IMAGES[0])], [("a", 0 * IMAGES[0])]])
     place = Place(configs.load({"stages": [{"op": "sqrt"}]}))
     with pytest.raises(vispipe.InputError, match="changed between two passes"):
-        survey(place, passes.__next__, [50], "cpu")
+        survey(place, passes.__next__, [50], "cpu", 64)
 
 
 NORMALIZE = {"op": "normalize", "divisor": 3, "mean": 9}
