@@ -9,7 +9,7 @@ from vispipe.base import dtypes, resources
 from vispipe.config import reader as config
 from vispipe.tools.drawing import paint
 from vispipe.tools.drawing.layout import MAX_PANES
-from vispipe.tools.preview import card, sheet, steps
+from vispipe.tools.preview import card, contact_sheet, steps
 
 PIXELS = noise(np.random.default_rng(0), 24, 36)
 
@@ -146,7 +146,7 @@ def test_the_histogram_counts_the_finite_values():
 def test_every_preset(tmp_path, preset):
     loaded = config.load(preset)
     item = np.ones((9, 64), "f4") if loaded.input.kind == "tensor" else PIXELS[:6]
-    result = sheet.preview(loaded, [saved(tmp_path, item)], 1, "cpu")
+    result = contact_sheet.preview(loaded, [saved(tmp_path, item)], 1, "cpu")
     assert (result.shown, result.errors) == (1, [])
 
 

@@ -31,11 +31,11 @@ def preview(
     """
     from vispipe.config.reader import load_standalone
     from vispipe.sources import search
-    from vispipe.tools.preview import sheet
+    from vispipe.tools.preview import contact_sheet
 
     if output.suffix.lower() != ".png":
         raise ConfigError(f"{output}: a preview is a PNG file, so end its name in .png")
-    if not overwrite and not sheet.is_replaceable(output):
+    if not overwrite and not contact_sheet.is_replaceable(output):
         raise ConfigError(f"{output} exists and is not a preview; --overwrite replaces it")
     loaded = load_standalone(config).with_dtype(dtype)
     found = search.find(inputs, loaded.input.kind == "tensor")
@@ -43,11 +43,11 @@ def preview(
     files = [file for file in found if os.path.abspath(file) != os.path.abspath(output)]
     if not files:
         raise ConfigError(f"{output} cannot be both the input and the output")
-    result = sheet.preview(loaded, files, limit, device)
+    result = contact_sheet.preview(loaded, files, limit, device)
     for failure in result.errors:
         terminal.say(f"failed: {failure}", "red")
     try:
-        sheet.save(result.image, output)
+        contact_sheet.save(result.image, output)
     except OSError as error:
         raise Error(f"cannot write {output}: {error.strerror}") from None
     terminal.say(f"Wrote {output}, with {result.shown:,} of {len(files):,} inputs")

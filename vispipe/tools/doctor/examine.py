@@ -6,8 +6,8 @@ import platform
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vispipe.base.errors import DeviceError
 from vispipe.tools.doctor import cards
@@ -46,9 +46,9 @@ def examine() -> Iterator[Finding]:
         yield _failed("GPU", error)
 
 
-def _guarded(name: str, check: Callable[[], Finding]) -> Finding:
+def _guarded(name: str, check: Callable[..., Finding], *arguments: Any) -> Finding:
     try:
-        return check()
+        return check(*arguments)
     except Exception as error:  # a broken installation raises all kinds
         return _failed(name, error)
 
@@ -100,11 +100,11 @@ def _devices() -> Iterator[Finding]:
     if all(finding.status != "problem" for finding in findings):
         findings += _toolkit(cuda, found)
     yield from findings
-    yield _guarded("cache", partial(_cache, bool(found)))
+    yield _guarded("cache", _cache, bool(found))
     yield _guarded("self-test", self_test.on_cpu)
     if all(finding.status != "problem" for finding in findings):
         for index in range(len(found)):
-            yield _guarded("self-test", partial(self_test.on_gpu, f"cuda:{index}"))
+            yield _guarded("self-test", self_test.on_gpu, f"cuda:{index}")
 
 
 def _driver(cuda: int, is_needed: bool) -> Finding:
@@ -113,14 +113,14 @@ def _driver(cuda: int, is_needed: bool) -> Finding:
     return Finding("driver", "ok", f"supports CUDA {cuda}" if cuda else "no NVIDIA driver")
 
 
-def _toolkit(cuda: int, found: list[cards.Card]) -> list[Finding]:
+def _toolkit(cuda: int, found: list[cards.GraphicsCard]) -> list[Finding]:
     newest = min((12 if card.arch < _OLDEST_FOR_CUDA_13 else cuda for card in found), default=None)
     toolkit = Toolkit(newest)
     cupy = _guarded("CuPy", toolkit.cupy)
-    return [cupy, _guarded("NVRTC", partial(toolkit.nvrtc, cupy.status == "ok"))]
+    return [cupy, _guarded("NVRTC", toolkit.nvrtc, cupy.status == "ok")]
 
 
-def _cards() -> tuple[Finding, list[cards.Card]]:
+def _cards() -> tuple[Finding, list[cards.GraphicsCard]]:
     try:
         found = cards.find()
     except DeviceError as error:
@@ -140,11 +140,7 @@ def _cache(is_needed: bool) -> Finding:
     folder = cache_folder()
     if not (cause := _unwritable(folder)):
         return Finding("cache", "ok", f"{folder}, with {len(list(folder.glob('*.cubin')))} kernels")
-    homes = [
-        os.path.expanduser("~/.cache"),
-        os.path.join(sys.prefix, "cache"),
-        tempfile.gettempdir(),
-    ]
+    homes = os.path.expanduser("~/.cache"), os.path.join(sys.prefix, "cache"), tempfile.gettempdir()
     fix = None
     if other := next((home for home in homes if not _unwritable(Path(home, "vispipe"))), None):
         setting = f"VISPIPE_CACHE_DIR={Path(other, 'vispipe').absolute()}"
@@ -154,7 +150,7 @@ def _cache(is_needed: bool) -> Finding:
 
 
 def _unwritable(folder: Path) -> str | None:
-    """Why not, if a file cannot be made in it. Nothing is left behind."""
+    """Return why no file can be made in the folder, if so. Nothing is left behind."""
     nearest = next(own for own in (folder, *folder.absolute().parents) if os.path.lexists(own))
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:

@@ -20,15 +20,13 @@ class Finding(NamedTuple):
 
 
 def command(*words: str) -> str:
-    return _for_windows(words) if os.name == "nt" else shlex.join(words)
-
-
-def _for_windows(words: tuple[str, ...]) -> str:
+    if os.name != "nt":
+        return shlex.join(words)
     return " ".join(f'"{word}"' if set(word) & set(" <>&|^()[],") else word for word in words)
 
 
 def pip(action: str, *arguments: str) -> str:
-    """For this interpreter, whose environment may have been made without pip."""
+    """Return a pip command for this interpreter, whose environment may lack pip."""
     if not importlib.util.find_spec("pip") and shutil.which("uv"):
         return command("uv", "pip", action, "--python", sys.executable, *arguments)
     agreed = ["--yes"] if action == "uninstall" else []
@@ -39,7 +37,7 @@ def pip(action: str, *arguments: str) -> str:
 
 
 def failure_of(code: str, **environment: str) -> str | None:
-    """Runs Python code in a process of its own, since a broken library may take that down."""
+    """Return why Python code fails, if it does, in a process that a broken library may crash."""
     environment |= {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
     result = subprocess.run(
         [sys.executable, "-P", "-c", code],

@@ -11,6 +11,7 @@ from vispipe.base.dtypes import Array
 from vispipe.decode.sample import sample_jpeg
 from vispipe.pipeline import Pipeline
 from vispipe.tools.doctor.findings import Finding
+from vispipe.tools.golden.compare import differing
 
 _PIXELS = {"layout": "hwc", "dtype": "u8"}
 _VALUES = [
@@ -22,7 +23,7 @@ _VALUES = [
 
 
 def on_cpu() -> Finding:
-    """With no GPU to compare with, Pillow is the reference."""
+    """Compare the CPU back end with Pillow."""
     data = _jpegs()[0]
     expected = np.asarray(Image.open(io.BytesIO(data)).resize((40, 30), Image.Resampling.BICUBIC))
     resize = {"op": "resize", "size": [30, 40], "filter": "bicubic", "match": "pillow-13"}
@@ -47,13 +48,12 @@ def on_gpu(device: str) -> Finding:
             faults.append(f"{part}: {fault}")
     if faults:
         return Finding("self-test", "problem", f"{device} against the CPU: {'; '.join(faults)}")
-    return Finding(
-        "self-test", "ok", f"JPEG decoding, resize and values on {device} equal the CPU's"
-    )
+    detail = f"JPEG decoding, resize and values on {device} equal the CPU's"
+    return Finding("self-test", "ok", detail)
 
 
 def _parts() -> Iterator[tuple[str, dict[str, Any], list[Any]]]:
-    """Only the first takes files, so that a faulty decoder does not fail them all."""
+    """Yield the parts of the test. Only one takes files, so a faulty decoder does not fail all."""
     noise = list(np.random.default_rng(0).integers(0, 256, (2, 75, 101, 3), np.uint8))
     resize = {"op": "resize", "size": [37, 128], "filter": "bicubic", "match": "torchvision"}
     yield "JPEG decoding", {"stages": [], "output": _PIXELS}, _jpegs()
@@ -70,6 +70,5 @@ def _jpegs() -> list[bytes]:
 
 
 def _difference(actual: Array, expected: Array) -> str | None:
-    bits = f"u{expected.itemsize}"
-    count = np.count_nonzero(actual.view(bits) != expected.view(bits))
+    count = np.count_nonzero(differing(expected, actual))
     return f"{count:,} of {expected.size:,} values differ" if count else None

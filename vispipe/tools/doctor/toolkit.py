@@ -13,7 +13,7 @@ _ERROR = "vispipe.base.errors.DeviceError: "
 
 
 def requirements(cuda: int) -> list[str]:
-    """Those of our extra for this major version of CUDA. CuPy comes first."""
+    """Return the requirements of our extra for this major version of CUDA. CuPy comes first."""
     return [
         f"cupy-cuda{cuda}x>={_OLDEST_CUPY}",
         f"cuda-bindings=={cuda}.*",
@@ -22,7 +22,7 @@ def requirements(cuda: int) -> list[str]:
 
 
 def installed() -> dict[str, str]:
-    """The version of each distribution."""
+    """Return the version of each distribution."""
     found: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
         metadata = distribution.metadata
@@ -32,7 +32,7 @@ def installed() -> dict[str, str]:
 
 
 class Toolkit:
-    """`newest` is the newest CUDA that the driver and the cards run, or None with no GPU."""
+    """Checks CuPy and NVRTC against the `newest` CUDA that the GPUs run, or None with no GPU."""
 
     def __init__(self, newest: int | None) -> None:
         self._newest, self._versions = newest, installed()

@@ -21,7 +21,7 @@ _CLOSEST_LINES = 4
 
 
 class Mark(NamedTuple):
-    """`masks` has one for each pane."""
+    """A colour to lay over some values, with a mask for each pane."""
 
     masks: Sequence[Array]
     colour: Colour
@@ -29,8 +29,10 @@ class Mark(NamedTuple):
 
 
 def picture(panes: list[Pane], span: Range, side: int, marks: Sequence[Mark] = ()) -> Image.Image:
-    """The values from black to white, in a square of `side` at most."""
-    every = [*marks, *_unusual(panes)]
+    """Draw the values from black to white, in a square of `side` at most."""
+    if panes and dtypes.is_float(panes[0].values.dtype):
+        for test, colour in [(np.isinf, INFINITE), (np.isnan, NAN)]:
+            marks = [*marks, Mark([test(pane.values) for pane in panes], colour)]
 
     def draw(index: int, size: Pair) -> Image.Image:
         image = shaded(panes[index].values, span, size)
@@ -38,7 +40,7 @@ def picture(panes: list[Pane], span: Range, side: int, marks: Sequence[Mark] = (
         ImageDraw.Draw(image, "RGBA").rectangle(frame, outline=(0, 0, 0, 40))  # white shows too
         _hatch_padding(image, panes[index])
         _draw_grid(image, panes[index])
-        for masks, colour, opacity in every:
+        for masks, colour, opacity in marks:
             if masks[index].any():
                 levels = visible(pooled(masks[index], size) * np.uint8(opacity))
                 image.paste(colour, mask=Image.fromarray(levels))
@@ -52,15 +54,15 @@ def compose(panes: list[Pane], side: int, draw: Callable[[int, Pair], Image.Imag
     sizes = [pane.values.shape[:2] for pane in panes] or [(1, 1)]
     scale, columns = max((_scale(sizes, n, side), n) for n in range(1, len(sizes) + 1))
     thinnest = min(_THINNEST, side // len(sizes) - _GAP)
-    sheet, top = Image.new("RGBA", (side, side)), 0
+    canvas, top = Image.new("RGBA", (side, side)), 0
     for first in range(0, len(panes), columns):
         left = bottom = 0
         for index in range(first, min(first + columns, len(panes))):
             height, width = (max(round(length * scale), thinnest) for length in sizes[index])
-            sheet.paste(draw(index, (height, width)), (left, top))
+            canvas.paste(draw(index, (height, width)), (left, top))
             left, bottom = left + width + _GAP, max(bottom, top + height)
         top = bottom + _GAP
-    return sheet.crop(sheet.getbbox() or (0, 0, 1, 1))
+    return canvas.crop(canvas.getbbox() or (0, 0, 1, 1))
 
 
 def _scale(sizes: Sequence[tuple[int, ...]], columns: int, side: int) -> float:
@@ -71,7 +73,7 @@ def _scale(sizes: Sequence[tuple[int, ...]], columns: int, side: int) -> float:
 
 
 def pooled(values: Array, size: Pair) -> Array:
-    """Scaled to `size`, where each pixel is the greatest value that it covers."""
+    """Scale to `size`, so that each pixel is the greatest value that it covers."""
     for axis, length in enumerate(size):
         starts = np.arange(length) * values.shape[axis] // length
         values = np.maximum.reduceat(values, starts, axis)
@@ -79,17 +81,10 @@ def pooled(values: Array, size: Pair) -> Array:
 
 
 def visible(levels: Array) -> Array:
-    """If hardly any pixel is above zero, those that are grow until they can be seen."""
+    """Grow the pixels that are above zero until they can be seen, if there are hardly any."""
     if not 0 < np.count_nonzero(levels) < levels.size / 1000:
         return levels
     return np.asarray(Image.fromarray(levels).filter(ImageFilter.MaxFilter(5)))
-
-
-def _unusual(panes: list[Pane]) -> list[Mark]:
-    if not panes or not dtypes.is_float(panes[0].values.dtype):
-        return []
-    values = [pane.values for pane in panes]
-    return [Mark([np.isinf(v) for v in values], INFINITE), Mark([np.isnan(v) for v in values], NAN)]
 
 
 def shaded(values: Array, span: Range, size: Pair) -> Image.Image:

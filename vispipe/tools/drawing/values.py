@@ -17,7 +17,7 @@ def floats(array: Array) -> Array:
 
 
 def finite_chunks(array: Array) -> Iterator[Array]:
-    """All values but NaN and the infinities, some at a time. Integers keep their type."""
+    """Yield all values but NaN and the infinities, some at a time. Integers keep their type."""
     flat = array.reshape(-1)
     for start in range(0, flat.size, _CHUNK):
         chunk = flat[start : start + _CHUNK]
@@ -29,13 +29,13 @@ def finite_chunks(array: Array) -> Iterator[Array]:
 
 
 def extremes(*arrays: Array) -> tuple[Any, Any] | None:
-    """The least and greatest finite value, if there is one."""
+    """Return the least and greatest finite value, if there is one."""
     ends = [(c.min().item(), c.max().item()) for a in arrays for c in finite_chunks(a)]
     return (min(low for low, _ in ends), max(high for _, high in ends)) if ends else None
 
 
 def shown_range(*arrays: Array) -> Range:
-    """The values that become black and white. 8-bit pixels are shown as they are."""
+    """Return the values that become black and white. 8-bit pixels are shown as they are."""
     if all(array.dtype == U8 for array in arrays):
         return 0, 255
     if all(array.dtype == BOOL for array in arrays):
@@ -44,13 +44,13 @@ def shown_range(*arrays: Array) -> Range:
 
 
 def widened(low: float, high: float) -> Range:
-    """If both ends are one value, the range runs from there to zero."""
+    """Return the range between two ends or, if they are one value, from there to zero."""
     low, high = float(low), float(high)
     return (low, high) if low < high else (min(low, 0), max(high, 0) if high else 1)
 
 
 def shares(values: Array, span: Range) -> Array:
-    """Each value's place in the range, from 0 to 1. NaN gives 0."""
+    """Return each value's place in the range, from 0 to 1. NaN gives 0."""
     low, high = span
     scale = max(abs(low), abs(high))  # so that no difference overflows
     with np.errstate(all="ignore"):
@@ -59,5 +59,5 @@ def shares(values: Array, span: Range) -> Array:
 
 
 def number(value: Any, digits: int = 4) -> str:
-    """A Python number as short text. Integers keep every digit."""
+    """Return a Python number as short text. Integers keep every digit."""
     return f"{value:.{digits}g}" if isinstance(value, float) else str(int(value))

@@ -1,1 +1,1 @@
-"""A contact sheet of what a config does: `steps` runs it stage by stage, and `sheet` draws that."""
+"""Shows what a config does: `steps` runs it stage by stage, and `contact_sheet` draws that."""

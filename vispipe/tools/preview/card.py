@@ -10,19 +10,11 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import BATCH, CHANNEL
 from vispipe.geometry.views import Colour
-from vispipe.tools.drawing import paint
+from vispipe.tools.drawing import paint, values
 from vispipe.tools.drawing.layout import MAX_PANES, Pane
-from vispipe.tools.drawing.values import (
-    Range,
-    extremes,
-    finite_chunks,
-    number,
-    shares,
-    shown_range,
-    widened,
-)
+from vispipe.tools.drawing.values import Range, number
 from vispipe.tools.preview import text
-from vispipe.tools.preview.steps import Step, Value
+from vispipe.tools.preview.steps import Snapshot, Value
 from vispipe.tools.preview.text import ALARM, CARD, FAINT, INK, RULE, WELL, write
 
 LOW, HIGH = (30, 110, 255), (255, 45, 30)
@@ -39,14 +31,14 @@ class Note(NamedTuple):
 
 
 class Card(NamedTuple):
-    """The parts are drawn apart, so that the cards of a row can line them up."""
+    """The three parts of a step's card, drawn apart so that the cards of a row can line them up."""
 
     head: Image.Image
     picture: Image.Image
     foot: Image.Image
 
 
-def card(step: Step, side: int) -> Card:
+def card(step: Snapshot, side: int) -> Card:
     keys = [f"{key} = {value}" for key, value in step.keys.items()]
     lines = text.wrapped(keys, 12, side, 4, ",  ")
     head = _lines([Note(line) for line in lines], side, top=26)
@@ -58,9 +50,9 @@ def card(step: Step, side: int) -> Card:
     array, layout, _ = step.value
     if 0 < array.size <= _LISTED:
         return Card(head, _numbers(array, side), _foot(step, step.value, side))
-    masks = zip(step.clipped, (LOW, HIGH), strict=True) if step.clipped else ()
+    masks = zip(step.clipped, (LOW, HIGH), strict=False)
     marks = [paint.Mark([p.values for p in layout.panes(m)], colour, 170) for m, colour in masks]
-    picture = paint.picture(layout.panes(array), shown_range(array), side, marks)
+    picture = paint.picture(layout.panes(array), values.shown_range(array), side, marks)
     return Card(head, picture, _foot(step, step.value, side))
 
 
@@ -73,7 +65,7 @@ def _numbers(array: Array, side: int) -> Image.Image:
     return image
 
 
-def _foot(step: Step, value: Value, side: int) -> Image.Image:
+def _foot(step: Snapshot, value: Value, side: int) -> Image.Image:
     sizes = dict(zip(value.layout.axes, value.array.shape, strict=True))
     if sizes.get(BATCH) == 1:
         del sizes[BATCH]
@@ -83,24 +75,23 @@ def _foot(step: Step, value: Value, side: int) -> Image.Image:
     kind = f"{dtypes.NAMES[value.array.dtype]}   {shape}"
     write(foot, (0, 0), text.fitted(kind, 15, side), 15, bold=True)
     write(foot, (0, 20), text.fitted(", ".join(sizes), 12, side), 12, FAINT)
-    if value.array.size > 1 and (ends := extremes(value.array)):
-        foot.paste(_histogram(value, widened(*ends), side), (0, top - _BARS))
+    if value.array.size > 1 and (ends := values.extremes(value.array)):
+        foot.paste(_histogram(value, values.widened(*ends), side), (0, top - _BARS))
         low, high = f"min {number(ends[0])}", f"max {number(ends[1])}"
         write(foot, (0, top + 3), low, 12)
         write(foot, (side - text.width_of(high, 12), top + 3), high, 12)
     return foot
 
 
-def notes(step: Step, value: Value) -> list[Note]:
-    """What the picture alone does not tell."""
+def notes(step: Snapshot, value: Value) -> list[Note]:
+    """Return what the picture alone does not tell."""
     array, layout, extras = value
     counted = []
     if dtypes.is_float(array.dtype):
         counted.append((np.isnan(array), "NaN", paint.NAN))
         counted.append((np.isinf(array), "infinite", paint.INFINITE))
-    if step.clipped:
-        counted.append((step.clipped.low, "clipped from below", LOW))
-        counted.append((step.clipped.high, "clipped from above", HIGH))
+    sides = "clipped from below", "clipped from above"
+    counted += zip(step.clipped, sides, (LOW, HIGH), strict=False)
     found = [
         Note(f"{count:,} {what} ({100 * count / array.size:.3g}%)", colour)
         for mask, what, colour in counted
@@ -117,8 +108,10 @@ def notes(step: Step, value: Value) -> list[Note]:
     if len(panes) == MAX_PANES:
         found.append(Note(f"the first {MAX_PANES} slices"))
     for name, extra in extras.items():
-        shape = " x ".join(map(str, extra.shape))
-        found.append(Note(f"{name}: {_listed(extra) if extra.size <= _LISTED else shape}"))
+        if extra.size <= _LISTED:
+            found.append(Note(f"{name}: {', '.join(number(own.item()) for own in extra.flat)}"))
+        else:
+            found.append(Note(f"{name}: {' x '.join(map(str, extra.shape))}"))
     return found
 
 
@@ -129,10 +122,6 @@ def _padding(panes: list[Pane]) -> float:
             whole += math.prod(pane.values.shape[:2])
             image += math.prod(max(high - low, 0) for low, high in pane.content)
     return round(1 - image / whole, 6) if whole else 0
-
-
-def _listed(array: Array) -> str:
-    return ", ".join(number(value.item()) for value in array.flat)
 
 
 def _lines(lines: list[Note], width: int, top: int = 0, colour: Colour = FAINT) -> Image.Image:
@@ -146,12 +135,11 @@ def _lines(lines: list[Note], width: int, top: int = 0, colour: Colour = FAINT) 
 
 
 def counts(array: Array, span: Range) -> Array:
-    """The finite values in each of the histogram's bins; of a large array, an even sample."""
+    """Count the finite values in each of the histogram's bins; of a large array, an even sample."""
     total = np.zeros(_BINS, np.int64)
     step = array.size // _SAMPLED_ABOVE * 6 + 1  # it must not fall in with the channels
-    for chunk in finite_chunks(array.reshape(-1)[::step]):
-        bins = (shares(chunk, span) * _BINS).astype(np.intp).clip(max=_BINS - 1)
-        total += np.bincount(bins, minlength=_BINS)
+    for chunk in values.finite_chunks(array.reshape(-1)[::step]):
+        total += np.histogram(values.shares(chunk, span), _BINS, (0, 1))[0]
     return total
 
 
@@ -161,7 +149,7 @@ def _histogram(value: Value, span: Range, width: int) -> Image.Image:
     if CHANNEL in axes and array.shape[axes.index(CHANNEL)] == 3:
         series = dict(zip(_CHANNELS, np.moveaxis(array, axes.index(CHANNEL), 0), strict=True))
     # Square roots keep the rest readable beside the spike that padding or a mask makes.
-    heights = {colour: np.sqrt(counts(values, span)) for colour, values in series.items()}
+    heights = {colour: np.sqrt(counts(own, span)) for colour, own in series.items()}
     tallest = max(max(own.max() for own in heights.values()), 1)
     wide, high = 3 * width, 3 * _BARS  # drawn large and reduced, for smooth lines
     image = Image.new("RGB", (wide, high), WELL)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from vispipe.base import dtypes
 from vispipe.base.dtypes import BOOL, Array, DType
 from vispipe.base.errors import InputError
-from vispipe.config.model import Config, Output, StageCall
+from vispipe.config.model import Config, Output
 from vispipe.decode import host
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
@@ -29,20 +30,13 @@ class Value(NamedTuple):
     extras: dict[str, Array]
 
 
-class Clipped(NamedTuple):
-    """Masks, in the shape of the value."""
-
-    low: Array
-    high: Array
-
-
-class Step(NamedTuple):
-    """`value` is a reason if there is none."""
+class Snapshot(NamedTuple):
+    """The value after one step of a config, or the reason why there is none."""
 
     title: str
     keys: dict[str, str]
     value: Value | str
-    clipped: Clipped | None = None
+    clipped: tuple[Array, ...] = ()  # masks of what was too low and too high, if it clips
 
 
 class Stepper(ExitStack):
@@ -51,32 +45,29 @@ class Stepper(ExitStack):
     def __init__(self, config: Config, device: str) -> None:
         super().__init__()
         self._plan, self._device = Plan(config), device
-        self._pipelines: dict[tuple[int, DType], tuple[Pipeline, Plan]] = {}
+        self._beginning = cache(self._open)
 
-    def steps(self, file: str) -> Iterator[Step]:
-        """The source, each stage's result, and the output. Raises InputError for a bad file."""
+    def steps(self, file: str) -> Iterator[Snapshot]:
+        """Yield the source, each stage's result and the output. A bad file raises InputError."""
         config = self._plan.config
         source = host.pixels(file, config.input) if self._plan.is_image else host.tensor(file)
         before = self._run(0, source)
-        yield Step("source", {}, before)
+        yield Snapshot("source", {}, before)
         saved: dict[str | None, Value | str] = {}
         for number, call in enumerate(config.calls, 1):
             start, before = saved.get(call.start, before), self._run(number, source)
             if call.save:
                 saved[call.save] = before
-            yield Step(
-                f"{number}  {call.stage.name}", keys_of(call), before, _clipped(start, before, call)
-            )
+            clipped = _clipped(start, before, call.stage.name)
+            yield Snapshot(f"{number}  {call.stage.name}", keys_of(call), before, clipped)
         output = self._run(len(config.calls) + 1, source)
-        yield Step("output", {"name": config.output.name}, output, _clipped(before, output, None))
+        yield Snapshot(
+            "output", {"name": config.output.name}, output, _clipped(before, output, "cast")
+        )
 
     def _run(self, count: int, source: Array) -> Value | str:
-        """The value after `count` stages; one more than there are gives the output."""
-        if (count, source.dtype) not in self._pipelines:
-            config = self._beginning(count, source.dtype)
-            pipe = self.enter_context(Pipeline(config, self._device))
-            self._pipelines[count, source.dtype] = pipe, Plan(config)
-        pipe, plan = self._pipelines[count, source.dtype]
+        """Return the value after `count` stages; one more than there are gives the output."""
+        pipe, plan = self._beginning(count, source.dtype)
         try:
             if count and plan.is_image and _bytes(pipe, plan, source) > MAX_BYTES:
                 return f"not shown, since it takes over {MAX_BYTES >> 20} MiB"
@@ -88,16 +79,15 @@ class Stepper(ExitStack):
             return error.cause
         return Value(outputs.pop(plan.config.output.name), Layout.of(plan, source.shape), outputs)
 
-    def _beginning(self, count: int, source: DType) -> Config:
-        """Its output has the type and the order of axes that the last of its stages gives."""
+    def _open(self, count: int, source: DType) -> tuple[Pipeline, Plan]:
+        """Open a pipeline of `count` stages, whose output keeps the last one's type and axes."""
         config = self._plan.config
-        if count > len(config.calls):
-            return config
-        calls = config.calls[:count]
-        dtype = self._plan.trace(source, {}).values[count].dtype
-        is_ordered = not self._plan.is_image or any(c.stage.name == "transpose" for c in calls)
-        output = Output(layout=None if is_ordered else "hwc", dtype=dtypes.NAMES[dtype])
-        return replace(config, calls=calls, output=output)
+        if count <= len(config.calls):
+            calls, dtype = config.calls[:count], self._plan.trace(source, {}).values[count].dtype
+            is_ordered = not self._plan.is_image or any(c.stage.name == "transpose" for c in calls)
+            output = Output(layout=None if is_ordered else "hwc", dtype=dtypes.NAMES[dtype])
+            config = replace(config, calls=calls, output=output)
+        return self.enter_context(Pipeline(config, self._device)), Plan(config)
 
 
 def _bytes(pipe: Pipeline, plan: Plan, source: Array) -> int:
@@ -105,25 +95,24 @@ def _bytes(pipe: Pipeline, plan: Plan, source: Array) -> int:
     return int(math.prod(shape) * plan.example.output.dtype.itemsize)
 
 
-def _clipped(before: Value | str, after: Value | str, call: StageCall | None) -> Clipped | None:
-    """What a `clip` changed, or what did not fit the type of a `cast` or of the output."""
-    stage = call.stage.name if call else "cast"
+def _clipped(before: Value | str, after: Value | str, stage: str) -> tuple[Array, ...]:
+    """Return masks of what a `clip` changed, or of what did not fit the type of a `cast`."""
     if stage not in ("clip", "cast") or isinstance(before, str) or isinstance(after, str):
-        return None
+        return ()
     old, new = _aligned(before, after), after.array
     if stage == "clip":
         old = dtypes.cast(old, new.dtype)
         with np.errstate(invalid="ignore"):  # bf16 warns of comparisons with NaN
-            return Clipped(old < new, old > new)
+            return old < new, old > new
     if new.dtype == BOOL or dtypes.holds(new.dtype, old.dtype):
-        return None
+        return ()
     low, high = (np.float64(limit) for limit in dtypes.limits(new.dtype))
     old = floats(old)
-    return Clipped(old < low, old > high)
+    return old < low, old > high
 
 
 def _aligned(before: Value, after: Value) -> Array:
-    """The earlier value in the later one's shape; an operand may have added axes."""
+    """Return the earlier value in the later one's shape; an operand may have added axes."""
     axes, wanted = before.layout.axes, after.layout.axes
     moved = before.array.transpose([axes.index(axis) for axis in wanted if axis in axes])
     added = [place for place, axis in enumerate(wanted) if axis not in axes]

@@ -16,7 +16,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def _drawable(text: str) -> str:
-    """Pillow's own font has only ASCII, and an escape says more than an empty box."""
+    """Escape all but ASCII, which alone Pillow's font has: that says more than an empty box."""
     return "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in text)
 
 
@@ -37,7 +37,7 @@ def write(
 
 
 def wrapped(parts: list[str], size: int, width: int, most: int, joint: str = " ") -> list[str]:
-    """The parts on at most `most` lines. What does not fit is cut, and ends in dots."""
+    """Set the parts on at most `most` lines. What does not fit is cut, and ends in dots."""
     lines: list[str] = []
     for part in parts:
         if lines and (len(lines) == most or width_of(lines[-1] + joint + part, size) <= width):

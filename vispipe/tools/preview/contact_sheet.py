@@ -37,7 +37,7 @@ class Preview(NamedTuple):
 
 
 def preview(config: Config, files: Sequence[str], limit: int, device: str) -> Preview:
-    """Of the first `limit` files, or fewer if the config is long."""
+    """Draw the sheet for the first `limit` files, or for fewer if the config is long."""
     count = len(config.calls) + 2
     columns = math.ceil(count / math.ceil(count / _MAX_COLUMNS))
     side = 448 if columns <= 2 else 336 if columns <= 5 else 224
@@ -66,7 +66,7 @@ def save(image: Image.Image, path: Path) -> None:
 
 
 def is_replaceable(path: Path) -> bool:
-    """Whether nothing is lost by writing there: it is absent, empty or an earlier preview."""
+    """Return whether the file is absent, empty or an earlier preview, so that nothing is lost."""
     try:
         with open(path, "rb") as file:
             start = file.read(128)
@@ -76,7 +76,7 @@ def is_replaceable(path: Path) -> bool:
 
 
 def _cards(stepper: Stepper, file: str, side: int) -> tuple[list[Card], str | None]:
-    """As many as the file gives, and why it fails if it does."""
+    """Draw as many cards as the file gives, and say why it fails if it does."""
     cards = []
     try:
         for step in stepper.steps(file):
