@@ -16,6 +16,8 @@ import vispipe
 from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
 from vispipe.cli.app import main
 
+pytest_plugins = ["skips"]
+
 
 @functools.cache
 def has_gpu():
