@@ -154,6 +154,7 @@ def test_missing_extra_and_undecodable_inputs(check):
 def test_empty_sets(check, cli):
     Path("nothing").mkdir()
     assert cli("golden", "record", "my.toml", "nothing", "-o", "new")[0] == 2
+    assert cli("golden", "record", "my.toml", "", "-o", "new")[0] == 1
     assert [check(folder=name)[0] for name in ("new", "nothing")] == [2, 1]
     INDEX.write_text(json.dumps(json.loads(INDEX.read_text()) | {"images": {}}))
     code, _, text = check("nothing")
@@ -238,6 +239,9 @@ def test_updating(check, cli):
         lambda _: edit(INDEX, '"values": "b-', '"values": "../b-'),
         lambda _: edit(INDEX, "f32 [1, 3,", "f32 [99999999999999999999, 3,"),
         lambda _: INDEX.write_text("[]"),
+        lambda _: INDEX.write_text("[" * 100_000),
+        lambda _: (INDEX.unlink(), os.mkfifo(INDEX)),
+        lambda values: (values.unlink(), os.mkfifo(values)),
     ],
 )
 def test_a_damaged_set_is_named_and_can_be_recorded_again(check, cli, damage):

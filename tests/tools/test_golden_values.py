@@ -2,6 +2,7 @@
 
 import lzma
 
+import msgspec
 import numpy as np
 import pytest
 from support import SAMPLES, assert_same_bits, on_cpu
@@ -47,6 +48,16 @@ def test_damaged_data_is_refused():
     for bad in [*flipped, *(data[:n] for n in range(len(data))), data + b"\n", lzma.compress(b"1")]:
         with pytest.raises(ValueError):
             packing.unpack(bad, forms([array]))
+
+
+def test_well_formed_nonsense_is_refused():
+    array = np.zeros(1000, "f4")
+    (fields,) = msgspec.msgpack.decode(lzma.decompress(packing.pack([array])))
+    no_channels = msgspec.msgpack.encode([[0, *fields[1:]]])
+    nested = msgspec.msgpack.encode([[*fields, None]])[:-1] + b"\x91" * 5000 + b"\0"
+    for bad in (no_channels, nested):
+        with pytest.raises(ValueError):
+            packing.unpack(lzma.compress(bad), forms([array]))
 
 
 @pytest.mark.parametrize("name", ["f8e4m3", "f8e5m2", "f16", "bf16"])

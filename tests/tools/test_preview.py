@@ -1,5 +1,7 @@
 """Making outputs viewable, and the contact sheet."""
 
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -211,7 +213,9 @@ def test_only_a_preview_is_replaced(cli, tmp_path):
     for _ in range(2):
         code, _, err = cli("preview", "none.toml", ".", "-o", "sheet.png")
         assert (code, "1 of 1 inputs" in err) == (0, True)
+    os.mkfifo("pipe.png")
     for arguments, message in [
+        (["-o", "pipe.png"], "cannot write pipe.png: File or stream is not seekable"),
         (["-o", photo], "is not a preview"),
         (["-o", photo, "--overwrite"], "both the input and the output"),
         (["-o", "sheet.jpg"], "end its name in .png"),

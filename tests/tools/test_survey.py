@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import os
 import shutil
 import sys
 import tomllib
@@ -284,6 +285,12 @@ def test_clip_loads_the_written_bounds(cli, photos, axis, over):
     np.testing.assert_array_equal(clipped, plain.clip(low, high))
 
 
+def test_a_link_to_itself_is_replaced_by_the_bounds(cli, photos):
+    os.symlink("b.safetensors", "b.safetensors")
+    assert cli("stats", "clip", "photos", "--bounds", "b.safetensors")[0] == 0
+    assert Path("b.safetensors").is_file()
+
+
 def test_bad_files_fail_alone(cli, photos):
     Path("photos/[red]bad.jpg").write_bytes(b"")
     code, printed, said = cli("stats", write_config(), "photos", "--json")
@@ -329,9 +336,12 @@ def test_tensor_files(cli):
         (["--bounds", "b.npy"], "ends in .safetensors"),
         (["-o", "photos/0.png"], "--overwrite replaces it"),
         (["-o", "no/such.toml"], "a folder that exists"),
+        (["-o", "x" * 300 + "/a.toml"], "a folder that exists"),
+        (["-o", "pipe", "--overwrite"], "it must be a file"),
     ],
 )
 def test_wrong_calls(cli, photos, options, message):
+    os.mkfifo("pipe")
     code, printed, said = cli("stats", "clip", "photos", *options)
     assert (code, printed) == (2, "")
     assert message in said

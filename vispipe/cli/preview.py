@@ -49,6 +49,6 @@ def preview(
     try:
         contact_sheet.save(result.image, output)
     except OSError as error:
-        raise Error(f"cannot write {output}: {error.strerror}") from None
+        raise Error(f"cannot write {output}: {error.strerror or error}") from None
     terminal.say(f"Wrote {output}, with {result.shown:,} of {len(files):,} inputs")
     raise typer.Exit(1 if result.errors else 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -114,9 +115,10 @@ def _percentiles(text: str) -> list[float]:
 
 def _check_target(path: Path, overwrite: bool) -> None:
     """Refuse a file that cannot be written, before the long work and not after it."""
-    if path.is_dir() or not path.parent.is_dir():
+    exists = os.path.exists(path)
+    if not (os.path.isfile(path) if exists else os.path.isdir(path.parent)):
         raise ConfigError(f"cannot write {path}: it must be a file in a folder that exists")
-    if path.exists() and not overwrite:
+    if exists and not overwrite:
         raise ConfigError(f"{path} already exists; --overwrite replaces it")
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
-from vispipe.base.errors import Error, shape_text
+from vispipe.base.errors import Error, InputError, shape_text
+from vispipe.base.files import read_file
 
 FORMAT_VERSION = 1
 INDEX = "vispipe-golden.json"
@@ -68,7 +69,7 @@ class Index(msgspec.Struct, forbid_unknown_fields=True):
 
 def read(path: Path) -> Index:
     try:
-        table = json.loads(path.read_bytes())
+        table = json.loads(read_file(path))
         version = table.get("format_version") if isinstance(table, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise Error(
@@ -76,9 +77,9 @@ def read(path: Path) -> Index:
                 f"{FORMAT_VERSION}; upgrade vispipe"
             )
         return msgspec.convert(table, Index)
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, msgspec.ValidationError) as error:
+    except InputError as error:
+        raise Error(f"cannot read {path}: {error.cause}") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise Damaged(path, error) from None
 
 

@@ -92,4 +92,4 @@ def _follow(folder: Path, route: str) -> str:
 
 
 def _relative(path: str, start: str) -> str:
-    return Path(os.path.relpath(path, start)).as_posix()
+    return Path(os.path.relpath(os.path.abspath(path), start)).as_posix()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import ConfigError, Error, InputError
+from vispipe.base.files import read_file
 from vispipe.tools.golden import index, packing
 from vispipe.tools.golden.index import FORMAT_VERSION, INDEX, Damaged, Index, Origin, RecordedInput
 from vispipe.tools.golden.subject import Subject, bands
@@ -29,9 +30,9 @@ def expected(folder: Path, entry: RecordedInput) -> dict[str, Array]:
     path, names = folder / EXPECTED / entry.values, sorted(entry.outputs)
     summaries = [entry.outputs[name] for name in names]
     try:
-        arrays = packing.unpack(path.read_bytes(), list(map(index.form_of, summaries)))
-    except OSError as error:
-        raise Damaged(path, error.strerror) from None
+        arrays = packing.unpack(read_file(path), list(map(index.form_of, summaries)))
+    except InputError as error:
+        raise Damaged(path, error.cause) from None
     except ValueError as error:
         raise Damaged(path, f"it cannot be unpacked ({error})") from None
     if list(map(index.summarise, arrays)) != summaries:
@@ -102,7 +103,7 @@ def _switch(folder: Path, staging: Path, new: Index) -> None:
 
 def _listed_files(path: Path) -> set[str]:
     """Return the files of values that an index names, even if a merge has left it unreadable."""
-    if not path.exists():
+    if not path.is_file():
         return set()
     with suppress(Damaged):
         index.read(path)  # this refuses a newer format

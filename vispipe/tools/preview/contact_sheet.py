@@ -67,11 +67,13 @@ def save(image: Image.Image, path: Path) -> None:
 
 def is_replaceable(path: Path) -> bool:
     """Return whether the file is absent, empty or an earlier preview, so that nothing is lost."""
+    if not os.path.isfile(path):
+        return True
     try:
         with open(path, "rb") as file:
             start = file.read(128)
     except OSError:
-        return not os.path.isfile(path)
+        return False
     return not start or f"Software\0{_SOFTWARE}".encode() in start
 
 

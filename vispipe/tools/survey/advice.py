@@ -98,4 +98,4 @@ def normalizing_config(survey: Survey, stage: dict[str, Any], folder: Path) -> s
 
 
 def path_from(folder: Path, file: Path) -> str:
-    return Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
+    return Path(os.path.relpath(os.path.realpath(file), os.path.realpath(folder))).as_posix()
