@@ -1,34 +1,43 @@
 """For each family of Hugging Face processors: its stages, and its extra outputs."""
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.settings import Settings, Stage
+from vispipe.importers.settings import Ratio, Settings, Stage, Whole, WholePair
 
 Recipe = tuple[list[Stage], dict[str, str]]
 
 
 def plain(s: Settings) -> Recipe:
-    size = s.size("size", s.get("default_to_square"))
-    s.refuse("use_square_size")
-    return [*s.resize_to(size), *s.center_crop(), *s.values(), *s.pad()], {}
+    return [*s.resize_to_size(), *s.center_crop(), *s.values(), *s.pad()], {}
 
 
 def convnext(s: Settings) -> Recipe:
-    (side,), share = s.sides("size", "shortest_edge", square=False), s.get("crop_pct", float)
-    geometry = s.resize(size=[side, side])
-    if geometry and side < 384 and share > 0:
-        geometry = [*s.resize(shortest=int(side / share)), *s.crop([side, side])]
+    geometry = []
+    if s.is_on("do_resize"):
+        (side,) = s.sides("size", "shortest_edge")
+        geometry = s.resize(size=[side, side])
+        if side < 384:
+            geometry = s.resize(shortest=int(side / s.get("crop_pct", Ratio))) + s.crop(
+                [side, side]
+            )
     return [*geometry, *s.center_crop(), *s.values()], {}
 
 
-def detr(s: Settings) -> Recipe:
-    size = s.size("size", s.get("default_to_square"))
-    if isinstance(s.given.get("size"), int) and s.has("max_size"):
-        size["longest_edge"] = s.get("max_size", int)
-    if s.has("pad_and_return_pixel_mask"):
-        s.defaults = s.defaults | {"do_pad": s.get("pad_and_return_pixel_mask")}
-    s.read.add("max_size")  # it counts only beside a bare number
+def rt_detr(s: Settings) -> Recipe:
+    if s.is_on("do_resize") and set(s.size("size")) == {"shortest_edge"}:
+        raise ConfigError("the option size needs a 'longest_edge' beside its 'shortest_edge'")
     pad = s.pad()
-    return [*s.resize_to(size), *s.values(), *pad], {"pixel_mask": "pixel_mask"} if pad else {}
+    return [*s.resize_to_size(), *s.values(), *pad], {"pixel_mask": "pixel_mask"} if pad else {}
+
+
+def detr(s: Settings) -> Recipe:
+    """Return RT-DETR's recipe, after reading DETR's old spellings as its constructor does."""
+    size = s.given.get("size")
+    if size is None:
+        s.options["size"] = {"shortest_edge": 800, "longest_edge": 1333}
+    elif isinstance(size, int):
+        s.options["size"] = {"shortest_edge": size, "longest_edge": s.given.get("max_size", 1333)}
+    s.options["do_pad"] = s.given.get("do_pad", s.given.get("pad_and_return_pixel_mask", True))
+    return rt_detr(s)
 
 
 def sam(s: Settings) -> Recipe:
@@ -38,63 +47,71 @@ def sam(s: Settings) -> Recipe:
 
 
 def sam2(s: Settings) -> Recipe:
-    s.refuse("do_pad")
+    s.is_pil = False  # there is no PIL class, and transformers takes the other in its place
     return plain(s)[0], {"original_sizes": "original_size"}
 
 
 def dpt(s: Settings) -> Recipe:
-    rule = "least-change" if s.get("keep_aspect_ratio") else "stretch"
-    stages = s.resize(rule=rule, size=s.sides("size"), multiple=s.get("ensure_multiple_of", int))
     s.refuse("do_center_crop")
+    rule = "least-change" if s.is_on("keep_aspect_ratio") else "stretch"
+    stages = s.resize(rule=rule, size=s.sides("size"), multiple=s.get("ensure_multiple_of"))
     stages += s.values()
-    s.read.add("size_divisor")
-    if s.get("do_pad"):
-        stages.append({"op": "pad", "multiple": s.get("size_divisor", int), "align": "center"})
+    if s.is_on("do_pad"):
+        stages.append({"op": "pad", "multiple": s.get("size_divisor"), "align": "center"})
     return stages, {}
 
 
 def siglip2(s: Settings) -> Recipe:
-    patch, count = s.get("patch_size", int), s.get("max_num_patches", int)
+    patch, count = s.get("patch_size"), s.get("max_num_patches")
     resize = s.resize(rule="patch-budget", max_pixels=count * patch**2, multiple=patch)
     stages = [*resize, *s.values(), {"op": "patches", "size": patch, "pad_to": count}]
     return stages, {"pixel_attention_mask": "patch_mask", "spatial_shapes": "grid"}
 
 
 def qwen2_vl(s: Settings) -> Recipe:
-    patch, merge = s.get("patch_size", int), s.get("merge_size", int)
-    size, limits = s.size("size"), {}
+    patch, merge = s.get("patch_size"), s.get("merge_size")
+    # The older options min_pixels and max_pixels win over the edges of the size.
+    if not s.has("size"):
+        s.options["size"] = {"shortest_edge": 3136, "longest_edge": 1003520}
+    size = dict(s.get("size", dict[str, Whole | None]))
     for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
-        limits[key] = s.get(key, int) if s.has(key) or edge not in size else size[edge]
-    resize = s.resize(rule="pixel-range", **limits, multiple=patch * merge, max_aspect=200)
-    patches = {
-        "op": "patches",
-        "size": patch,
-        "layout": "chw",
-        "frames": s.get("temporal_patch_size", int),
-    }
-    return [*resize, *s.values(), patches | {"merge": merge, "order": "merged"}], {
-        "image_grid_thw": "grid_thw"
-    }
+        if s.has(key):
+            size |= {key: None, edge: s.get(key)}
+    s.options["size"] = size
+    least, most = s.sides("size", "shortest_edge", "longest_edge")
+    resize = s.resize(
+        rule="pixel-range",
+        min_pixels=least,
+        max_pixels=most,
+        multiple=patch * merge,
+        max_aspect=200,
+    )
+    frames = s.get("temporal_patch_size")
+    patches = {"op": "patches", "size": patch, "layout": "chw", "frames": frames, "merge": merge}
+    return [*resize, *s.values(), patches | {"order": "merged"}], {"image_grid_thw": "grid_thw"}
 
 
 def gemma3(s: Settings) -> Recipe:
-    names = {
-        "min_aspect": "min_ratio_to_activate",
-        "min_length": "min_crop_size",
-        "max_strips": "max_num_crops",
-    }
-    s.read |= {f"pan_and_scan_{name}" for name in names.values()}
-    geometry = s.resize(size=s.sides("size"))
-    if s.get("do_pan_and_scan"):
-        keys = {key: s.get(f"pan_and_scan_{name}", int | float) for key, name in names.items()}
+    geometry = s.resize_to_size()
+    if s.is_on("do_pan_and_scan"):
+        s.refuse("do_resize", False)  # the two back ends disagree on what it means here
+        keys = {
+            "min_aspect": s.get("pan_and_scan_min_ratio_to_activate", Ratio),
+            "min_length": s.get("pan_and_scan_min_crop_size"),
+            "max_strips": s.get("pan_and_scan_max_num_crops"),
+        }
         geometry = [{"op": "strips", "size": s.sides("size"), **keys, **s.resampling()}]
     return [*geometry, *s.values()], {"num_crops": "crops"}
 
 
 def gemma4(s: Settings) -> Recipe:
-    patch, merge = s.get("patch_size", int), s.get("pooling_kernel_size", int)
-    count = s.get("max_soft_tokens", int) * merge**2
+    patch, merge = s.get("patch_size"), s.get("pooling_kernel_size")
+    if (tokens := s.get("max_soft_tokens")) not in (70, 140, 280, 560, 1120):
+        raise ConfigError("the option max_soft_tokens must be 70, 140, 280, 560 or 1120")
+    count = tokens * merge**2
     resize = s.resize(rule="pixel-budget", max_pixels=count * patch**2, multiple=patch * merge)
+    if resize and resize[0]["filter"] == "nearest-exact":
+        resize[0]["filter"] = "nearest"  # this class hands Pillow's number straight to torchvision
     stages = [
         *resize,
         *s.values(),
@@ -105,11 +122,16 @@ def gemma4(s: Settings) -> Recipe:
 
 def llava_next(s: Settings) -> Recipe:
     s.refuse("do_pad", False)
-    s.read |= {"do_resize", "do_center_crop"}  # with one size throughout, they do nothing
-    sides = {*s.size("size", square=False).values(), *s.sides("crop_size")}
+    # With one size throughout, do_resize and do_center_crop do nothing.
+    size = s.size("size")
+    sides = {size["shortest_edge"]} if set(size) == {"shortest_edge"} else {*s.sides("size")}
+    if s.has("crop_size"):
+        sides.update(s.sides("crop_size"))
     if len(sides) != 1:
         raise ConfigError("options 'size' and 'crop_size' that differ are not supported")
-    canvases = s.get("image_grid_pinpoints", list[list[int]])
+    canvases = s.get("image_grid_pinpoints", list[WholePair])
+    if not canvases:
+        raise ConfigError("the option 'image_grid_pinpoints' is empty")
     tiles = {
         "op": "tiles",
         "size": sides.pop(),
@@ -121,9 +143,11 @@ def llava_next(s: Settings) -> Recipe:
 
 
 def got_ocr2(s: Settings) -> Recipe:
-    counts = {"min_tiles": s.get("min_patches", int), "max_tiles": s.get("max_patches", int)}
-    geometry = s.resize(size=s.sides("size"))
-    if s.get("crop_to_patches"):
+    geometry = s.resize_to_size()
+    if s.is_on("crop_to_patches"):
+        counts = {"min_tiles": s.get("min_patches"), "max_tiles": s.get("max_patches")}
+        if counts["max_tiles"] == 1:
+            s.refuse("do_resize", False)  # the two back ends disagree on what it means here
         geometry = [
             {"op": "tiles", "size": s.sides("size"), **counts, "overview": "last", **s.resampling()}
         ]
@@ -137,7 +161,7 @@ def smolvlm(s: Settings) -> Recipe:
     if longest > 4096:
         raise ConfigError("the option size with a 'longest_edge' above 4096 is not supported")
     second: Stage = (
-        {"rule": "cover", "multiple": tile} if s.get("do_image_splitting") else {"size": tile}
+        {"rule": "cover", "multiple": tile} if s.is_on("do_image_splitting") else {"size": tile}
     )
     stages = [
         *s.resize(rule="longest-even", longest=longest),
@@ -154,4 +178,4 @@ def pixtral(s: Settings) -> Recipe:
         raise ConfigError("the option patch_size with unequal sides is not supported")
     box = size["longest_edge"] if "longest_edge" in size else s.sides("size")
     stages = [*s.resize(rule="shrink", size=box, multiple=patch.pop()), *s.values()]
-    return stages + [{"op": "pad"}] * s.get("do_pad"), {"image_sizes": "resized_size"}
+    return stages + [{"op": "pad"}] * s.is_on("do_pad"), {"image_sizes": "resized_size"}

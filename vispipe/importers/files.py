@@ -1,91 +1,152 @@
 """Finds a model's preprocessing settings: in a file, in a folder, or on the Hugging Face Hub."""
 
 import json
+import logging
 import os
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError
+from vispipe.base.schema import convert, located
 
-_PROCESSOR, _PREPROCESSOR, _MODEL = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "config.json",
-)
+_log = logging.getLogger("vispipe")
+_PROCESSOR = "processor_config.json"
+_PREPROCESSOR = "preprocessor_config.json"
+_MODEL = "config.json"
+_NAMING = ("image_processor_type", "feature_extractor_type")
+_IMAGE_MARKS = (*_NAMING, "do_resize", "image_mean", "size")
+# A config.json with 22,000 labels has about 2 MB.
+MAX_SETTINGS_BYTES = 32 << 20
 Table = dict[str, Any]
 
 
 class Found(NamedTuple):
+    source: str  # what a user would give the reference library to load these settings
     settings: Table
+    model: Table  # its config.json, if the settings are timm's or do not name their processor
     is_timm: bool = False
-    model_type: str | None = None  # old settings do not name their processor
 
 
-def find(source: str | os.PathLike[str]) -> Found:
+def find(source: str) -> Found:
+    """Return the settings that transformers or timm would take from a source."""
     path = Path(source)
-    read: Callable[[str], Table]
-    if path.is_file():
-        read = partial(_local, path.parent)
-        own = read(path.name)
-        names = [path.name] if _image_settings(own) or _timm_settings(own) else []
-        names = names or ([_PREPROCESSOR] if path.name in (_PROCESSOR, _MODEL) else [])
-    else:
-        if not path.is_dir() and (
-            path.suffix == ".json" or len(path.parts) > 2 or path.is_absolute()
-        ):
-            raise ConfigError("no such file or folder")
-        read = partial(_local, path) if path.is_dir() else partial(_hub, os.fspath(source))
-        names = [_PROCESSOR, _PREPROCESSOR, _MODEL]
-    for name in names:
-        table = read(name)
-        if settings := _timm_settings(table):
-            return Found(settings, is_timm=True)
-        if name != _MODEL and (settings := _image_settings(table)):
-            is_named = "image_processor_type" in settings or "feature_extractor_type" in settings
-            return Found(settings, model_type=None if is_named else read(_MODEL).get("model_type"))
-    raise ConfigError(
-        f"no image settings were found in a {_PREPROCESSOR}, {_PROCESSOR} or timm {_MODEL}"
-    )
+    if os.path.isdir(source):
+        return _in_repository(source, partial(_local, path))
+    if os.path.lexists(source):
+        return _in_file(path)
+    if path.suffix == ".json" or len(path.parts) > 2 or path.is_absolute():
+        raise ConfigError("no such file or folder")
+    return _in_repository(source, partial(_hub, source))
 
 
-def _image_settings(table: Table) -> Table:
-    if isinstance(nested := table.get("image_processor"), dict):
-        return nested
-    marks = ("image_processor_type", "feature_extractor_type", "do_resize", "image_mean", "size")
-    return table if any(mark in table for mark in marks) else {}
+def _in_file(path: Path) -> Found:
+    read = partial(_local, path.parent)
+    table = read(path.name) or {}
+    is_flat = any(mark in table for mark in _IMAGE_MARKS)
+    if path.name == _MODEL or (path.name == _PROCESSOR and (_nested(table) or not is_flat)):
+        return _in_repository(str(path.parent), read)  # the libraries read these only in a folder
+    if (settings := _nested(table)) is not None:
+        return _processor(str(path), settings, read)
+    return _processor(str(path), table, read) if is_flat else _timm(str(path), table)
 
 
-def _timm_settings(table: Table) -> Table:
-    settings = table.get("pretrained_cfg", table)
-    return settings if isinstance(settings, dict) and "input_size" in settings else {}
+def _in_repository(source: str, read: Callable[[str], Table | None]) -> Found:
+    read = cache(read)
+    settings = _nested(read(_PROCESSOR) or {})
+    # transformers puts timm's settings before the preprocessor's in a folder, but not on the Hub.
+    if settings is None and not (
+        os.path.isdir(source) and "pretrained_cfg" in (read(_MODEL) or {})
+    ):
+        settings = read(_PREPROCESSOR)
+    if settings is None:
+        return _timm(source, read(_MODEL) or {})
+    return _processor(source, settings, read)
 
 
-def _local(folder: Path, name: str) -> Table:
+def _nested(table: Table) -> Table | None:
+    with located("key 'image_processor'"):
+        settings: Table | None = convert(table.get("image_processor"), Table | None)
+    return settings
+
+
+def _processor(source: str, settings: Table, read: Callable[[str], Table | None]) -> Found:
+    is_named = any(settings.get(key) is not None for key in _NAMING)
+    return Found(source, settings, {} if is_named else read(_MODEL) or {})
+
+
+def _timm(source: str, model: Table) -> Found:
+    # timm's old files are flat. The config of a transformers model may have an input_size too.
+    is_old = "input_size" in model and "model_type" not in model
+    settings = model.get("pretrained_cfg", is_old and model)
+    if not settings or not isinstance(settings, dict):
+        raise ConfigError(
+            f"no image settings were found in a {_PREPROCESSOR}, under 'image_processor' in a "
+            f"{_PROCESSOR}, or in a timm {_MODEL}"
+        )
+    return Found(source, settings, model, is_timm=True)
+
+
+def _local(folder: Path, name: str) -> Table | None:
+    """Return a file's table, or None if there is no such file. A broken link is an error."""
+    path = folder / name
+    if not os.path.lexists(path):
+        return None
     try:
-        table = json.loads((folder / name).read_bytes())
-    except FileNotFoundError:
-        return {}
+        if (size := path.stat().st_size) > MAX_SETTINGS_BYTES:
+            raise ConfigError(f"{name} has {size:,} bytes; the limit is {MAX_SETTINGS_BYTES:,}")
+        if not path.is_file():
+            raise ConfigError(f"{name} is not a regular file")
+        table = json.loads(path.read_bytes())
+        json.dumps(table, ensure_ascii=False).encode()  # JSON can spell half a surrogate pair
+    except RecursionError:
+        raise ConfigError(f"{name} is nested too deeply") from None
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot read {name} as JSON: {error}") from None
-    return table if isinstance(table, dict) else {}
+    if not isinstance(table, dict):
+        raise ConfigError(f"{name} does not hold a JSON object")
+    return table
 
 
-def _hub(model: str, name: str) -> Table:
+def _hub(model: str, name: str) -> Table | None:
+    """Return the table in a model's file, or None if the model has no such file."""
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import constants, errors, hf_hub_download
     except ImportError:
         raise ConfigError(
             "no such file or folder; to fetch a model by name, install vispipe's extra [hub]"
         ) from None
     try:
         path = Path(hf_hub_download(model, name))
+    except errors.LocalEntryNotFoundError as error:
+        # The client raises this when the Hub gives no answer, but also for a mirror's plain 404.
+        response = getattr(error.__cause__, "response", None)
+        if (response is not None and response.status_code == 404) or _is_known_absent(model, name):
+            return None
+        if not constants.HF_HUB_OFFLINE:
+            raise ConfigError(
+                f"the Hugging Face Hub did not answer, and its cache does not say whether there is "
+                f"a {name}; try again, or set HF_HUB_OFFLINE=1 to use only the cached files"
+            ) from None
+        _log.warning("%s: %s is not cached; offline, the model is taken to have none", model, name)
+        return None
     except errors.EntryNotFoundError:
-        return {}
+        return None
     except Exception as error:  # its HTTP client's errors vary between versions
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(
-            f"no such file or folder, and the Hugging Face Hub says: {cause}"
+            f"no such file or folder, and the Hugging Face Hub says: {cause:.300}"
         ) from None
     return _local(path.parent, path.name)
+
+
+def _is_known_absent(model: str, name: str) -> bool:
+    """Return whether the cache records that the model lacks a file."""
+    import huggingface_hub as hub
+
+    # Only the download of a whole model, by a recent client, leaves a list of its files.
+    with suppress(Exception):
+        return all(file.path != name for file in hub.get_cached_repo_tree(model))
+    return hub.try_to_load_from_cache(model, name) is hub._CACHED_NO_EXIST

@@ -1,71 +1,90 @@
 """A Hugging Face image processor's settings, and the stages for those that all processors share."""
 
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import numpy as np
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import convert, located
+from vispipe.stages.geometry import pair
 
 Stage = dict[str, Any]
+# These bounds are far from any model's values, and keep products within f32 and 64-bit integers.
+Whole = Annotated[int, msgspec.Meta(gt=0, le=1 << 40)]
+Real = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
+Ratio = Annotated[float, msgspec.Meta(ge=1e-9, le=1e9)]
+WholePair = Annotated[list[Whole], msgspec.Meta(min_length=2, max_length=2)]
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by Pillow's numbers
+_SIZE_FORMS = (
+    {"height", "width"},
+    {"shortest_edge"},
+    {"longest_edge"},
+    {"shortest_edge", "longest_edge"},
+    {"max_height", "max_width"},
+    {"min_pixels", "max_pixels"},
+)
 
 
 class Settings:
-    """Notes which keys have been read, so that any other can be refused."""
+    """A processor's options: those given, over its class's defaults.
 
-    def __init__(self, given: dict[str, Any], defaults: dict[str, Any], backend: str) -> None:
-        self.given = {key: value for key, value in given.items() if value is not None}
-        self.defaults, self.is_pil = defaults, backend == "pil"
-        self.read: set[str] = set()
+    As in transformers, a null does not bring back the default. A null flag is off, and any other
+    null is an error once its value is needed.
+    """
 
-    def get(self, key: str, kind: Any = bool) -> Any:
-        self.read.add(key)
-        value = self.given.get(key, self.defaults.get(key, False if kind is bool else None))
-        if value is None:
-            raise ConfigError(f"the option {key!r} is missing")
+    def __init__(self, given: dict[str, Any], defaults: dict[str, Any], is_pil: bool) -> None:
+        self.given, self.options, self.is_pil = given, defaults | given, is_pil
+
+    def get(self, key: str, kind: Any = Whole) -> Any:
+        if not self.has(key):
+            raise ConfigError(f"the option {key!r} is {'null' if key in self.given else 'missing'}")
         with located(f"option {key!r}"):
-            return convert(value, kind)
+            return convert(self.options[key], kind)
 
     def has(self, key: str) -> bool:
-        return key in self.given or key in self.defaults
+        return self.options.get(key) is not None
+
+    def is_on(self, key: str) -> bool:
+        return self.has(key) and self.get(key, bool)
 
     def refuse(self, key: str, value: bool = True) -> None:
-        if self.get(key) == value:
+        if self.is_on(key) == value:
             raise ConfigError(f"the option {key} = {str(value).lower()} is not supported")
 
-    def size(self, key: str, square: bool = True) -> dict[str, int]:
-        """Old files give a bare number or a list."""
-        value = self.get(key, int | tuple[int, int] | dict[str, int | None])
-        if isinstance(value, dict):
-            return {name: side for name, side in value.items() if side is not None}
-        if isinstance(value, int) and not square:
+    def size(self, key: str) -> dict[str, int]:
+        """Return a size as a table of named sides. Old files give a bare number or a list."""
+        value = self.get(key, Whole | WholePair | dict[str, Whole | None])
+        if isinstance(value, int) and key == "size" and not self.is_on("default_to_square"):
             return {"shortest_edge": value}
-        height, width = (value, value) if isinstance(value, int) else value
-        return {"height": height, "width": width}
+        if not isinstance(value, dict):
+            return dict(zip(("height", "width"), pair(value), strict=True))
+        size = {name: side for name, side in value.items() if side is not None}
+        if set(size) not in _SIZE_FORMS:
+            raise ConfigError(f"the option {key} = {size!s:.200} is not a form of size")
+        return size
 
-    def sides(self, key: str, *names: str, square: bool = True) -> list[int]:
-        size, names = self.size(key, square), names or ("height", "width")
-        if set(size) != set(names):
+    def sides(self, key: str, *names: str) -> list[int]:
+        size, names = self.size(key), names or ("height", "width")
+        if not set(names) <= set(size):
             raise ConfigError(
                 f"the option {key} = {size} is not supported; expected {', '.join(names)}"
             )
         return [size[name] for name in names]
 
     def resampling(self) -> Stage:
-        number = self.get("resample", int)
-        if number not in range(len(_FILTERS)):
-            raise ConfigError(f"the option resample = {number} is not supported")
+        number = self.get("resample", Annotated[int, msgspec.Meta(ge=0, lt=len(_FILTERS))])
         if self.is_pil:
             return {"filter": _FILTERS[number], "match": "pillow-13"}
         return {"filter": _FILTERS[number] if number else "nearest-exact", "match": "torchvision"}
 
     def resize(self, **rule: Any) -> list[Stage]:
-        stage = {"op": "resize", **rule, **self.resampling()}
-        return [stage] if self.get("do_resize") else []
+        return [{"op": "resize", **rule, **self.resampling()}] if self.is_on("do_resize") else []
 
-    def resize_to(self, size: dict[str, int]) -> list[Stage]:
-        match size:
+    def resize_to_size(self) -> list[Stage]:
+        if not self.is_on("do_resize"):
+            return []
+        match size := self.size("size"):
             case {"shortest_edge": short, "longest_edge": long}:
                 return self.resize(shortest=short, longest=long)
             case {"shortest_edge": short}:
@@ -82,21 +101,21 @@ class Settings:
         ]
 
     def center_crop(self) -> list[Stage]:
-        self.read.add("crop_size")
-        return self.crop(self.sides("crop_size")) if self.get("do_center_crop") else []
+        return self.crop(self.sides("crop_size")) if self.is_on("do_center_crop") else []
 
     def pad(self) -> list[Stage]:
-        size = {"size": self.sides("pad_size")} if self.has("pad_size") else {}
-        return [{"op": "pad", **size}] if self.get("do_pad") else []
+        if not self.is_on("do_pad"):
+            return []
+        return [{"op": "pad"} | ({"size": self.sides("pad_size")} if self.has("pad_size") else {})]
 
     def values(self) -> list[Stage]:
-        """Rescaling and normalising, in the back end's own order of roundings."""
-        factor = self.get("rescale_factor", float)
-        rescales, normalizes = self.get("do_rescale"), self.get("do_normalize")
-        if factor <= 0:
-            raise ConfigError(f"the option rescale_factor = {factor} is not supported")
-        mean, std = (self.get(key, float | list[float]) for key in ("image_mean", "image_std"))
-        mean, std = (np.float32(x if normalizes else y) for x, y in ((mean, 0), (std, 1)))
+        """Return the stage that rescales and normalises, with the back end's own roundings."""
+        rescales, normalizes = self.is_on("do_rescale"), self.is_on("do_normalize")
+        factor = self.get("rescale_factor", Ratio) if rescales else 1
+        mean, std = (
+            np.float32(self.get(key, Real | tuple[Real, ...]) if normalizes else neutral)
+            for key, neutral in (("image_mean", 0), ("image_std", 1))
+        )
         divisor = 1.0
         if rescales and self.is_pil:
             levels, divisor = np.arange(256), 1 / factor
@@ -105,6 +124,8 @@ class Settings:
         elif rescales and normalizes:
             mean, std = mean * np.float32(1 / factor), std * np.float32(1 / factor)
         elif rescales:
+            if factor > 1 and isinstance(self.options["rescale_factor"], int):
+                raise ConfigError("a whole rescale_factor overflows the reference's 8 bits")
             return [{"op": "mul", "other": factor}]
         stage = {"op": "normalize", "divisor": divisor, "mean": mean, "std": std}
         return [{key: _shortest_digits(value) for key, value in stage.items()}] * (

@@ -1,0 +1,62 @@
+"""Which Hugging Face class a model's settings are for, decided as AutoImageProcessor decides."""
+
+import re
+from typing import Any
+
+from vispipe.base.errors import ConfigError
+from vispipe.base.schema import convert, located
+from vispipe.importers.files import Found, Table
+from vispipe.importers.hugging_face import PROCESSORS
+
+# Checkpoints carry these names, which transformers has dropped or never had.
+_OLD_NAMES = dict.fromkeys(("Qwen2_5_VL", "Qwen2_5VL", "Qwen3VL", "Qwen3_VL"), "Qwen2VL")
+# The models that borrow a class. Every other model type is its class's name.
+_BORROWERS = {
+    "CLIP": "aimv2 altclip florence2 git groupvit kosmos-2 metaclip_2 mlcd vipllava xclip",
+    "Bit": "dinov2 focalnet hiera pixio",
+    "ViT": "clipseg dinat ijepa mgp-str swiftformer swin swinv2 trocr vit_mae vit_msn",
+    "Siglip": "colpali gemma3n paligemma",
+    "ConvNext": "convnextv2 cvt regnet resnet",
+    "Detr": "omdet-turbo table-transformer",
+    "Sam": "sam_hq",
+    "DPT": "depth_anything",
+    "Qwen2VL": "colqwen2 qwen2_5_omni qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_omni_moe qwen3_vl",
+    "Gemma3": "shieldgemma2",
+    "GotOcr2": "aya_vision internvl",
+    "Pixtral": "mistral3",
+}
+_BY_MODEL_TYPE = {
+    model_type.replace("_", ""): name
+    for name in PROCESSORS
+    for model_type in (name.lower(), *_BORROWERS.get(name, "").split())
+}
+
+
+def processor_name(found: Found) -> str:
+    """Return the key in PROCESSORS of the class that the settings, or else the model, name."""
+    stated = (
+        _stated(found.settings, "image_processor_type", "AutoImageProcessor")
+        or _stated(found.settings, "feature_extractor_type", "AutoFeatureExtractor")
+        or _stated(found.model, "image_processor_type", "AutoImageProcessor")
+    )
+    if not stated:
+        if not (model_type := _entry(found.model, "model_type", str)):
+            raise ConfigError("it names no processor; keep the model's config.json beside it")
+        stated = _BY_MODEL_TYPE.get(model_type.replace("_", ""), f"the model type {model_type}")
+    name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", stated)
+    name = _OLD_NAMES.get(name, name)
+    if name not in PROCESSORS:
+        raise ConfigError(f"{stated:.80} is not supported; these are: {', '.join(PROCESSORS)}")
+    return name
+
+
+def _stated(table: Table, key: str, loader: str) -> Any:
+    """Return the class under a key, unless the model brings code of its own for that loader."""
+    if loader in (_entry(table, "auto_map", Table) or {}):
+        raise ConfigError(f"its auto_map names custom code for {loader}, which is not supported")
+    return _entry(table, key, str)
+
+
+def _entry(table: Table, key: str, kind: Any) -> Any:
+    with located(f"key {key!r}"):
+        return convert(table.get(key), kind | None)
