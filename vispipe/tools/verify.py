@@ -1,10 +1,7 @@
 """Runs a model's own preprocessing beside a pipeline, and says how and why they differ."""
 
 import os
-import tempfile
 from collections.abc import Callable
-from json import dumps
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,34 +32,47 @@ class Difference(NamedTuple):
 
 
 def load_reference(source: str, backend: str) -> Reference:
+    """Return a source's own preprocessing, loaded by its library as a user would load it."""
     found = files.find(source)
     try:
-        if found.is_timm:
-            from timm.data import create_transform, resolve_data_config
-
-            transform = create_transform(**resolve_data_config(pretrained_cfg=found.settings))
-            return lambda image: {"pixel_values": arrays.to_host(transform(image))[None]}
-        import torch  # noqa: F401 (transformers would only complain later)
-        from transformers import AutoImageProcessor
-    except ImportError as error:
+        return _timm_reference(found) if found.is_timm else _transformers_reference(found, backend)
+    except ModuleNotFoundError as error:
         raise ConfigError(
             f"verify runs the reference, so it needs {error.name} installed"
         ) from None
-    # The library reads only folders, and finds an unnamed processor by the model's type.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "preprocessor_config.json").write_text(dumps(found.settings))
-        if found.model_type:
-            Path(folder, "config.json").write_text(dumps({"model_type": found.model_type}))
-        try:
-            processor = AutoImageProcessor.from_pretrained(
-                folder, backend=backend, trust_remote_code=False
-            )
-        except (ImportError, ValueError, OSError) as error:
-            raise ConfigError(f"transformers cannot load it: {error}") from None
+    except Exception as error:  # anything that the other library raises
+        library = "timm" if found.is_timm else "transformers"
+        raise ConfigError(f"{library} cannot load it: {str(error).strip():.300}") from None
+
+
+def _transformers_reference(found: files.Found, backend: str) -> Reference:
+    import torch  # noqa: F401 (transformers would only complain later)
+    from transformers import AutoConfig, AutoImageProcessor
+
+    config = None
+    if found.model and os.path.isfile(found.source):  # it does not look beside a file by itself
+        folder = os.path.dirname(os.path.abspath(found.source))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    processor = AutoImageProcessor.from_pretrained(
+        found.source, config=config, backend=backend, trust_remote_code=False
+    )
     return lambda image: {
         name: arrays.to_host(value)
         for name, value in processor([image], return_tensors="pt").items()
     }
+
+
+def _timm_reference(found: files.Found) -> Reference:
+    import timm
+    import torch
+
+    settings = found.settings  # timm has no loader for a loose file, or without an architecture
+    if "architecture" in found.model and not os.path.isfile(found.source):
+        scheme = "local-dir" if os.path.isdir(found.source) else "hf-hub"
+        with torch.device("meta"):  # the weights are not needed
+            settings = timm.create_model(f"{scheme}:{found.source}").pretrained_cfg
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
+    return lambda image: {"pixel_values": arrays.to_host(transform(image))[None]}
 
 
 def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) -> list[Difference]:
