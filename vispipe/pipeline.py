@@ -88,14 +88,17 @@ class Pipeline:
         dtype: Any = None,
         *,
         backend: Literal["torchvision", "pil"] = "torchvision",
-        **limits: Any,
+        **keywords: Any,
     ) -> Self:
-        """The pipeline that equals a model's own preprocessing, as `vispipe import` writes it.
+        """Return the pipeline that equals a model's own preprocessing, as `vispipe import` does.
 
         `source` is a processor's or timm's JSON file, a model folder, or a Hugging Face model name.
+        A keyword is one of the constructor's limits, or overrides a setting as in transformers.
         """
-        config = configs.load(importers.convert(source, backend), name=os.fspath(source))
-        return cls(config, device, dtype, **limits)
+        names = list(asdict(Limits()))
+        table = importers.convert(source, backend, keywords, also=names)
+        limits = {name: keywords[name] for name in names if name in keywords}
+        return cls(configs.load(table, name=os.fspath(source)), device, dtype, **limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **asdict(self._limits)), (self._plan.config, self._wanted)
