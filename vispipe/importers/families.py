@@ -16,9 +16,8 @@ def convnext(s: Settings) -> Recipe:
         (side,) = s.sides("size", "shortest_edge")
         geometry = s.resize(size=[side, side])
         if side < 384:
-            geometry = s.resize(shortest=int(side / s.get("crop_pct", Ratio))) + s.crop(
-                [side, side]
-            )
+            shortest = int(side / s.get("crop_pct", Ratio))
+            geometry = [*s.resize(shortest=shortest), *s.crop([side, side])]
     return [*geometry, *s.center_crop(), *s.values()], {}
 
 
