@@ -21,7 +21,7 @@ from vispipe import importers
 transformers = pytest.importorskip("transformers")
 torchvision = pytest.importorskip("torchvision")
 
-CASES = int(os.environ.get("VISPIPE_SETTINGS_CASES", 10))
+CASES = int(os.environ.get("VISPIPE_SETTINGS_CASES", 15))
 FLAG = [True, False]
 SIZES = [
     *(32, 45, [32, 32], [40, 24], {"height": 32, "width": 32}, {"height": 24, "width": 40}),
@@ -49,6 +49,7 @@ COMMON = {
 }
 DETR = {"max_size": [50], "pad_and_return_pixel_mask": FLAG, "do_convert_annotations": FLAG}
 SMOL = {
+    "size": SIZES + [{"longest_edge": side} for side in range(30, 130, 9)],
     "max_image_size": [{"longest_edge": 32}, {"longest_edge": 20}, 32],
     **dict.fromkeys(["do_image_splitting", "return_row_col_info"], FLAG),
 }
@@ -111,6 +112,7 @@ UNSUPPORTED = [
     "^DPT: .*'size_divisor' is",
     "^(Siglip2|Gemma3|Gemma4|GotOcr2|LlavaNext|SmolVLM|Idefics3): .*'resample' is null",
     "^Gemma3: .*'pan_and_scan_[a-z_]+' is (null|missing)",  # some images never need them
+    "^GotOcr2: .*'min_patches' is null",  # the PIL class skips it if max_patches is 1
     "torchvision has no (box|hamming)",  # it runs only on images that keep their size
     "a whole rescale_factor overflows",
 ]
