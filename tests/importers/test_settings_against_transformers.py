@@ -105,19 +105,18 @@ UNSUPPORTED = [
     "^(Sam|DPT|Pixtral): .*do_center_crop = true",
     "^(LlavaNext|SmolVLM|Idefics3): .*do_pad = false",
     "^(SmolVLM|Idefics3): .*(return_row_col_info = true|expected longest_edge)",
-    "^(Gemma3|GotOcr2): .*do_resize = false",
+    "^Gemma3: .*do_resize = false",
     "^(Gemma3|LlavaNext): .*expected height, width",
     "^LlavaNext: .*(that differ|must be multiples)",
     "^Pixtral: .*unequal sides",
     "^DPT: .*'size_divisor' is",
     "^(Siglip2|Gemma3|Gemma4|GotOcr2|LlavaNext|SmolVLM|Idefics3): .*'resample' is null",
     "^Gemma3: .*'pan_and_scan_[a-z_]+' is (null|missing)",  # some images never need them
-    "^GotOcr2: .*'min_patches' is null",  # the PIL class skips it if max_patches is 1
     "torchvision has no (box|hamming)",  # it runs only on images that keep their size
     "a whole rescale_factor overflows",
 ]
 # With do_resize off, these classes still want their size options in order.
-UNSUPPORTED_UNRESIZED = ("Sam", "DPT", "Qwen2VL", "SmolVLM", "Idefics3", "Pixtral", "GotOcr2")
+UNSUPPORTED_UNRESIZED = ("Sam", "DPT", "Qwen2VL", "SmolVLM", "Idefics3", "Pixtral")
 RNG = np.random.default_rng(0)
 IMAGES = [Image.fromarray(noise(RNG, *shape)) for shape in [(37, 90), (101, 58), (48, 96)]]
 BATCHES = [*([image] for image in IMAGES), IMAGES]

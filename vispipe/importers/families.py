@@ -143,10 +143,9 @@ def llava_next(s: Settings) -> Recipe:
 
 def got_ocr2(s: Settings) -> Recipe:
     geometry = s.resize_to_size()
-    if s.is_on("crop_to_patches"):
+    # The PIL class does not tile at all when it may make only one tile.
+    if s.is_on("crop_to_patches") and not (s.is_pil and s.get("max_patches") == 1):
         counts = {"min_tiles": s.get("min_patches"), "max_tiles": s.get("max_patches")}
-        if counts["max_tiles"] == 1:
-            s.refuse("do_resize", False)  # the two back ends disagree on what it means here
         geometry = [
             {"op": "tiles", "size": s.sides("size"), **counts, "overview": "last", **s.resampling()}
         ]
