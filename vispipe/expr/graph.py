@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -98,11 +98,12 @@ class Expr:
 
     def is_canonical(self) -> bool:
         """Whether any NaN that this gives is known to be in the stored form already."""
-        sources = [self]
+        sources, seen = [self], set[Expr]()
         while sources:
             node = sources.pop()
             if node.op == "where":
-                sources += node.args[1:]
+                sources += set(node.args[1:]) - seen  # the paths to a node can be countless
+                seen.update(node.args[1:])
             elif node.op == "cast" and dtypes.is_narrow(node.dtype):
                 continue
             elif node.op != "lookup" and not (node.leaf and node.leaf.value is not None):
@@ -193,16 +194,20 @@ def value_of(x: Expr) -> Array | None:
     return x.leaf.value if x.op == "load" and x.leaf else None
 
 
-def nodes(root: Expr) -> Iterator[Expr]:
-    """Every node once, arguments first. Not recursive, since chains can be long."""
+def nodes(root: Expr, skip: Container[Expr] = ()) -> Iterator[Expr]:
+    """Yield every node once, arguments first, without entering those in `skip`.
+
+    It does not recurse, since chains can be long.
+    """
     done: set[Expr] = set()
     stack = [root]
     while stack:
-        waiting = [arg for arg in stack[-1].args if arg not in done]
-        if waiting:
+        if (node := stack[-1]) in done or node in skip:
+            stack.pop()
+        elif waiting := [arg for arg in node.args if arg not in done and arg not in skip]:
             stack.extend(reversed(waiting))
-        elif (node := stack.pop()) not in done:
-            done.add(node)
+        else:
+            done.add(stack.pop())
             yield node
 
 
