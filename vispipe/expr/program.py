@@ -1,6 +1,6 @@
 """The steps that a back end runs: one for each result of an expression that goes to memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.base.dtypes import F32
-from vispipe.expr.graph import Expr, Fold, Leaf, Product, leaves
-from vispipe.expr.rewrite import fold
+from vispipe.expr.graph import Expr, Fold, Leaf, Product, nodes
+from vispipe.expr.rewrite import Rewriter
 from vispipe.expr.shapes import PartialShape, Shapes
 
 Shape = tuple[int, ...]
@@ -45,15 +45,16 @@ class Check(NamedTuple):
 
 class Program:
     def __init__(
-        self, source: Leaf, output: Leaf, names: Mapping[Leaf, str], checks: list[Check]
+        self,
+        source: Leaf,
+        output: Leaf,
+        names: Mapping[Leaf, str],
+        checks: list[Check],
+        rewriter: Rewriter | None = None,
     ) -> None:
         self.source, self.output, self.checks = source, output, checks
-        self.steps: list[Step | Multiply] = []
-        # What the steps read, other than constants and each other's results.
-        self.needs: list[Leaf] = []
-        self._names = names
-        self._seen: set[Leaf] = set()
-        self._lower(output)
+        lowering = _Lowering(output, names, rewriter or Rewriter())
+        self.steps, self.needs = lowering.steps, lowering.needs
         self.shapes = lru_cache(maxsize=256)(self._shapes)
 
     def _shapes(self, *given: tuple[Leaf, PartialShape]) -> Shapes:
@@ -63,44 +64,64 @@ class Program:
             shapes.of(step.target)
         return shapes
 
-    def _lower(self, leaf: Leaf) -> None:
-        if leaf in self._seen or leaf.value is not None:
-            return
-        self._seen.add(leaf)
+
+class _Lowering:
+    """Finds the steps that fill a leaf, in the order in which they run.
+
+    Its methods yield the leaves that must be filled first, since recursion would go too deep.
+    """
+
+    def __init__(self, output: Leaf, names: Mapping[Leaf, str], rewriter: Rewriter) -> None:
+        self.steps: list[Step | Multiply] = []
+        # What the steps read, other than constants and each other's results.
+        self.needs: list[Leaf] = []
+        self._names, self._fold = names, rewriter.fold
+        self._ready: set[Expr] = set()  # nodes whose leaves are all filled
+        seen, stack = {output}, [self._lower(output)]
+        while stack:
+            if (leaf := next(stack[-1], None)) is None:
+                stack.pop()
+            elif leaf not in seen and leaf.value is None:
+                seen.add(leaf)
+                stack.append(self._lower(leaf))
+
+    def _lower(self, leaf: Leaf) -> Iterator[Leaf]:
         name = self._names.get(leaf, "")
         match leaf.recipe:
             case Expr() as whole:
-                self._step(name, leaf, whole)
+                yield from self._step(name, leaf, whole)
             case Fold() as reduction:
-                self._step(name, leaf, reduction.of, reduction)
+                yield from self._step(name, leaf, reduction.of, reduction)
             case Product(left, right):
-                self._product(name, leaf, left, right)
+                yield from self._product(name, leaf, left, right)
             case _:
                 self.needs.append(leaf)
 
-    def _step(self, name: str, target: Leaf, frame: Expr, reduce: Fold | None = None) -> None:
-        value = fold(frame)
-        for leaf in leaves(value):
-            self._lower(leaf)
+    def _step(
+        self, name: str, target: Leaf, frame: Expr, reduce: Fold | None = None
+    ) -> Iterator[Leaf]:
+        value = self._fold(frame)
+        for node in nodes(value, self._ready):
+            if node.leaf:
+                yield node.leaf
+            self._ready.add(node)
         self.steps.append(Step(name, target, frame, value, reduce))
 
-    def _product(self, name: str, target: Leaf, left: Expr, right: Expr) -> None:
+    def _product(self, name: str, target: Leaf, left: Expr, right: Expr) -> Iterator[Leaf]:
         inner, new = right.axes
         if _is_short(right):
             # A tile would be nearly empty. Up to three terms, a tree adds in order too.
             terms = (left * right + 0).ordered([*left.axes, new])
-            self._step(name, target, terms, Fold(terms, inner, "add", np.zeros((), F32)))
+            yield from self._step(name, target, terms, Fold(terms, inner, "add", np.zeros((), F32)))
             return
-        self.steps.append(Multiply(name, target, self._dense(name, left), self._dense(name, right)))
-
-    def _dense(self, name: str, x: Expr) -> Leaf:
-        folded = fold(x)
-        leaf = folded.leaf if folded.op == "load" else None
-        if leaf and leaf.value is not None and leaf.axes == tuple(x.axes):
-            return leaf
-        leaf = Leaf(name, tuple(x.axes), x.dtype, recipe=x)
-        self._step(f"operand of {name}", leaf, x)
-        return leaf
+        dense = []
+        for x in (left, right):
+            leaf = folded.leaf if (folded := self._fold(x)).op == "load" else None
+            if not leaf or leaf.value is None or leaf.axes != tuple(x.axes):
+                leaf = Leaf(name, tuple(x.axes), x.dtype, recipe=x)
+                yield from self._step(f"operand of {name}", leaf, x)
+            dense.append(leaf)
+        self.steps.append(Multiply(name, target, *dense))
 
 
 def _is_short(matrix: Expr) -> bool:

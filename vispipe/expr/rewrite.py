@@ -1,102 +1,144 @@
 """Moves work from the kernels to plan time. Every value keeps its bits."""
 
+import math
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from vispipe.base.dtypes import BOOL, U8, canonical
+from vispipe.base.dtypes import BOOL, U8
+from vispipe.base.errors import ConfigError, shape_text
 from vispipe.expr.evaluate import LEVEL, evaluate
-from vispipe.expr.graph import CHANNEL, Expr, Leaf, apply, constant, leaves, nodes
+from vispipe.expr.graph import CHANNEL, Expr, Leaf, apply, constant, nodes
 
 # Tables for more channels than this would not stay in the GPU's cache.
 _MAX_TABLES = 16
+# Each choice gets its own copy of a function, and a `select` can double their number.
+_MAX_CHOICES = 16
+MAX_CONSTANT = 1 << 28
 
 
-def _known(node: Expr) -> bool:
-    """Whether plan time can list all its values: it is constant, or a function of one byte."""
-    used = leaves(node)
-    unknown = [leaf for leaf in used if leaf.value is None]
-    if len(unknown) != 1:
-        return not unknown
-    return (
-        unknown[0].dtype.itemsize == 1
-        and unknown[0].dtype != BOOL
-        and all(
-            leaf.axes in ((), (CHANNEL,)) and leaf.value.size <= _MAX_TABLES
-            for leaf in used
-            if leaf.value is not None
-        )
-    )
+class Dependence(NamedTuple):
+    """What an expression reads."""
+
+    unknowns: Mapping[Leaf, Expr]  # the leaves that only a call fills, each with its first load
+    lengths: Mapping[str, int]  # of the stored tensors, broadcast together
+
+    @property
+    def is_known(self) -> bool:
+        """Whether plan time can list all its values: it is constant, or a function of one byte."""
+        if len(self.unknowns) != 1:
+            return not self.unknowns
+        (leaf,) = self.unknowns
+        is_byte = leaf.dtype.itemsize == 1 and leaf.dtype != BOOL
+        return is_byte and all(a == CHANNEL and n <= _MAX_TABLES for a, n in self.lengths.items())
+
+    def joined(self, other: "Dependence") -> "Dependence":
+        if other is self or not any(other):
+            return self
+        lengths = {a: max(n, self.lengths.get(a, 0)) for a, n in other.lengths.items()}
+        unknowns = {**other.unknowns, **self.unknowns}
+        return Dependence(unknowns, {**self.lengths, **lengths})
 
 
-def fold(root: Expr) -> Expr:
-    """Replace constant parts by their values, and functions of one byte by 256-entry tables."""
-    folded: dict[Expr, Expr] = {}
-    reached, stack = {root}, [root]
-    while stack:
-        node = stack.pop()
-        if node.args and _known(node) and not _widens_tensor(node):
-            folded[node] = _tabulate(node)
-        else:
-            stack.extend(arg for arg in node.args if arg not in reached)
-            reached.update(node.args)
-    for node in nodes(root):
-        if node in reached and node not in folded:
-            folded[node] = replace(node, args=tuple(folded[arg] for arg in node.args))
-    return folded[root]
+class Rewriter:
+    """Rewrites expressions that share nodes, and remembers each node so that it is visited once."""
+
+    def __init__(self) -> None:
+        self._dependences: dict[Expr, Dependence] = {}
+        self._folded: dict[Expr, Expr] = {}
+        self._listed: dict[Expr, Expr] = {}  # a known node's values, as a constant
+
+    def dependence(self, root: Expr) -> Dependence:
+        found = self._dependences
+        for node in nodes(root, found):
+            if not node.leaf:
+                found[node] = found[node.args[0]]
+                for arg in node.args[1:]:
+                    found[node] = found[node].joined(found[arg])
+            elif node.leaf.value is None:
+                found[node] = Dependence({node.leaf: node}, {})
+            else:
+                lengths = zip(node.leaf.axes, node.leaf.value.shape, strict=True)
+                found[node] = Dependence({}, dict(lengths))
+        return found[root]
+
+    def fold(self, root: Expr) -> Expr:
+        """Replace constant parts by their values, and functions of one byte by 256-entry tables."""
+        folded, stack = self._folded, [root]
+        while stack:
+            if (node := stack[-1]) in folded:
+                stack.pop()
+            elif node.args and self.dependence(node).is_known and not self._widens_tensor(node):
+                folded[node] = self._tabulate(node)
+            elif waiting := [arg for arg in node.args if arg not in folded]:
+                stack.extend(reversed(waiting))
+            else:
+                folded[node] = replace(node, args=tuple(folded[arg] for arg in node.args))
+        return folded[root]
+
+    def _widens_tensor(self, node: Expr) -> bool:
+        """Whether this is a widening cast, which costs the kernel less than a wider copy would."""
+        if node.op != "cast" or node.dtype.itemsize < 4 or node.args[0].dtype.itemsize >= 4:
+            return False
+        unknowns, lengths = self.dependence(node)
+        return node.args[0].op == "load" if unknowns else bool(lengths)
+
+    def _tabulate(self, node: Expr) -> Expr:
+        unknowns, lengths = self.dependence(node)
+        if math.prod(lengths.values()) > MAX_CONSTANT:
+            raise ConfigError(
+                f"its operands combine to the shape {shape_text(lengths.values())}; "
+                f"the limit is {MAX_CONSTANT:,} elements"
+            )
+        own = list(nodes(node, self._listed))
+        changes = {arg: self._listed[arg] for n in own for arg in n.args if arg in self._listed}
+        axes = tuple(axis for axis in node.axes if axis in lengths)
+        for byte in unknowns:
+            levels = constant(np.arange(256, dtype=U8).view(byte.dtype), (LEVEL,))
+            changes |= {n: levels for n in own if n.leaf is byte}
+            axes += (LEVEL,)
+        values = evaluate(_substitute(node, own, changes), axes)
+        listed = self._listed[node] = constant(values, axes, "a table")
+        if not unknowns:
+            return listed
+        return Expr("lookup", tuple(unknowns.values()), node.dtype, node.axes, listed.leaf)
+
+    def into_choices(self, result: Expr, x: Expr, earlier: Container[Expr]) -> Expr:
+        """Turn f(where(m, a, b)) into where(m, f(a), f(b)), if plan time can evaluate every f.
+
+        This keeps an activation out of the kernel when a clip or a select comes before it.
+        The nodes of f are those of `result` that are not among the `earlier` ones, as `x` is.
+        """
+        if x.op != "where" or self.dependence(x).is_known:
+            return result
+        function = list(nodes(result, earlier))
+        moved: dict[Expr, Expr] = {}
+        stack = [x]
+        while stack:
+            choice = stack[-1]
+            if len(stack) + len(moved) >= 2 * _MAX_CHOICES:  # n choices have n - 1 forks
+                return result
+            if self.dependence(choice).is_known:
+                moved[choice] = _substitute(result, function, {x: choice})
+                if not self.dependence(moved[choice]).is_known:
+                    return result
+            elif choice.op != "where":
+                return result
+            elif waiting := [side for side in choice.args[1:] if side not in moved]:
+                stack.append(waiting[0])
+                continue
+            else:
+                moved[choice] = apply("where", choice.args[0], *(moved[s] for s in choice.args[1:]))
+            stack.pop()
+        return replace(moved[x], axes=result.axes)
 
 
-def _widens_tensor(node: Expr) -> bool:
-    """Widening is cheaper in the kernel than reading a wider copy, or a table."""
-    if node.op != "cast" or node.dtype.itemsize < 4 or node.args[0].dtype.itemsize >= 4:
-        return False
-    used = leaves(node)
-    is_constant = all(leaf.value is not None for leaf in used)
-    return any(leaf.axes for leaf in used) if is_constant else node.args[0].op == "load"
-
-
-def _tabulate(node: Expr) -> Expr:
-    used = leaves(node)
-    axes = tuple(a for a in node.axes if any(a in x.axes for x in used if x.value is not None))
-    byte = next((leaf for leaf in used if leaf.value is None), None)
-    if byte is None:
-        return constant(evaluate(node, axes), axes)
-    levels = constant(np.arange(256, dtype=U8).view(byte.dtype), (LEVEL,))
-    loads = [n for n in nodes(node) if n.leaf is byte]
-    table = evaluate(substitute(node, dict.fromkeys(loads, levels)), (*axes, LEVEL))
-    leaf = Leaf("a table", (*axes, LEVEL), node.dtype, np.ascontiguousarray(canonical(table)))
-    return Expr("lookup", (loads[0],), node.dtype, node.axes, leaf)
-
-
-def substitute(root: Expr, changes: dict[Expr, Expr]) -> Expr:
+def _substitute(root: Expr, among: Iterable[Expr], changes: Mapping[Expr, Expr]) -> Expr:
+    """Return `root` with the changes made in the nodes `among`, which come arguments first."""
     new = dict(changes)
-    for node in nodes(root):
+    for node in among:
         if node not in new and any(arg in new for arg in node.args):
             new[node] = replace(node, args=tuple(new.get(arg, arg) for arg in node.args))
     return new.get(root, root)
-
-
-def into_choices(result: Expr, x: Expr) -> Expr:
-    """Turn f(where(m, a, b)) into where(m, f(a), f(b)), if plan time can then evaluate every f.
-
-    This keeps an activation out of the kernel when a clip or a select comes before it.
-    """
-    if x.op != "where" or _known(x):
-        return result
-    moved: dict[Expr, Expr] = {}
-    stack = [x]
-    while stack:
-        choice = stack[-1]
-        if _known(choice):
-            moved[choice] = substitute(result, {x: choice})
-            if not _known(moved[choice]):
-                return result
-        elif choice.op != "where":
-            return result
-        elif waiting := [side for side in choice.args[1:] if side not in moved]:
-            stack.append(waiting[0])
-            continue
-        else:
-            moved[choice] = apply("where", choice.args[0], *(moved[s] for s in choice.args[1:]))
-        stack.pop()
-    return replace(moved[x], axes=result.axes)
