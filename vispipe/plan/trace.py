@@ -21,12 +21,12 @@ from vispipe.expr.graph import (
     Leaf,
     Product,
     constant,
-    leaves,
     load,
+    nodes,
     where,
 )
 from vispipe.expr.program import Check, Program
-from vispipe.expr.rewrite import into_choices
+from vispipe.expr.rewrite import Rewriter
 from vispipe.expr.shapes import Shapes
 from vispipe.stages import Checked, Kind, Scope, layout
 
@@ -56,6 +56,9 @@ class Trace:
         self.checks: list[Check] = []
         self.fused: dict[Expr, list[str]] = {}  # the stages since each value was last in memory
         self.names: dict[Leaf, str] = {}
+        # With these two, a stage costs as much as its own nodes, however many came before.
+        self.rewriter = Rewriter()
+        self.earlier: set[Expr] = set()
 
     def run(self, call: StageCall) -> None:
         if call.start not in (None, "x", *self.saved):
@@ -88,25 +91,30 @@ class Trace:
         for fault, message in faults:
             self._check(fault, message, call.place)
         if call.stage.kind is not Kind.AXES:
-            whole = into_choices(result, x).like(whole).ordered(whole.axes)
+            moved = self.rewriter.into_choices(result, x, self.earlier)
+            whole = moved.like(whole).ordered(whole.axes)
+        self.rewriter.fold(whole)  # later stages then start from this one's tables
         return self._record(whole, [*self.fused.get(x, []), call.stage.name])
 
     def _check(self, fault: Expr, message: str, place: str) -> None:
-        unknowns = [leaf for leaf in leaves(fault) if leaf.value is None]
+        unknowns = self.rewriter.dependence(fault).unknowns
         if not unknowns:
-            if evaluate(fault, list(fault.axes)).any():
+            if evaluate(self.rewriter.fold(fault), list(fault.axes)).any():
                 raise ConfigError(message)
         elif all(leaf.recipe is None and leaf is not self.source for leaf in unknowns):
             self.checks.append(Check(fault, f"{place}: {message}"))
 
     def _record(self, result: Expr, stages: list[str]) -> Expr:
         """Name the kernels that this stage ends."""
-        pending, ended = leaves(result), False
+        pending, ended = [result], False
         while pending:
-            leaf = pending.pop()
-            if isinstance(leaf.recipe, Fold | Product | Expr) and leaf not in self.names:
-                self.names[leaf], ended = " + ".join(stages), True
-                pending += [] if isinstance(leaf.recipe, Expr) else leaves(leaf.recipe[0])
+            for node in nodes(pending.pop(), self.earlier):
+                self.earlier.add(node)
+                if not (leaf := node.leaf) or leaf in self.names:
+                    continue
+                if isinstance(leaf.recipe, Fold | Product | Expr):
+                    self.names[leaf], ended = " + ".join(stages), True
+                    pending.append(leaf.recipe if isinstance(leaf.recipe, Expr) else leaf.recipe[0])
         if not self.config.fused:
             return load(self._store(result, stages[-1]))
         self.fused[result] = [] if ended else stages
@@ -128,7 +136,7 @@ class Trace:
         else:
             flat = None
         dtype = dtypes.parse(output.dtype)
-        result = into_choices(x.to(dtype), x)
+        result = self.rewriter.into_choices(x.to(dtype), x, self.earlier)
         if has_filling:
             is_real = load(Leaf("the filling", (BATCH,), BOOL, recipe=Inside(BATCH)))
             result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
@@ -144,4 +152,4 @@ class Trace:
                 result = layout.arrange(result, output.layout or "chw", channel)
         leaf = Leaf("the output", flat.axes if flat else tuple(result.axes), dtype, recipe=result)
         self.names[leaf] = " + ".join([*stages, "output"])
-        return Program(self.source, leaf, self.names, self.checks)
+        return Program(self.source, leaf, self.names, self.checks, self.rewriter)
