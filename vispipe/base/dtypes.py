@@ -51,7 +51,7 @@ def parse(word: str) -> DType:
 
 
 def named(given: Any) -> DType:
-    """From our name, or from a NumPy or torch type."""
+    """Return the type that our name, or a NumPy or torch type, stands for."""
     return parse(str(getattr(given, "__name__", given)).removeprefix("torch."))
 
 

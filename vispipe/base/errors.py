@@ -1,10 +1,12 @@
 """The exceptions that vispipe raises, and the wording that their messages share."""
 
 import difflib
+import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
+_MAX_VALUE, _MAX_NAME, _MAX_MESSAGE = 80, 500, 1200  # characters
 
 
 class Error(Exception):
@@ -14,14 +16,17 @@ class Error(Exception):
 class ConfigError(Error):
     """The config, or an argument that stands for part of it, is wrong."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*map(shortened, args))
+
 
 class InputError(Error):
-    """An input cannot be processed. `source` names it and `cause` says why."""
+    """An input cannot be processed. `source` names it in full, and `cause` says why."""
 
     def __init__(self, cause: str, source: str | None = None) -> None:
-        super().__init__(cause if source is None else f"{source}: {cause}")
-        self.cause = cause
-        self.source = source
+        self.cause, self.source = shortened(cause), source
+        place = "" if source is None else f"{shortened(source, _MAX_NAME)}: "
+        super().__init__(place + self.cause)
 
     def named(self, source: str | None) -> Self:
         """Return the same failure under this name, and with no traceback to keep pixels alive."""
@@ -36,14 +41,30 @@ class DeviceError(Error):
     """The GPU is missing, unusable or out of memory."""
 
 
+def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:
+    """Return the text, without its middle if it is long. Its ends hold the place and the cause."""
+    whole, kept = str(text), (limit - 3) // 2
+    return whole if len(whole) <= limit else f"{whole[:kept]}...{whole[-kept:]}"
+
+
+def quoted(value: object) -> str:
+    """Return a short `repr` of a user's value, however long or deep that is."""
+    brief = reprlib.Repr()
+    brief.maxlevel, brief.maxstring, brief.maxother = 2, _MAX_VALUE, _MAX_VALUE
+    try:
+        return shortened(brief.repr(value), _MAX_VALUE)
+    except ValueError:  # Python refuses to print more than 4,300 digits
+        return "an enormous number"
+
+
 def unknown(what: str, word: object, valid: Iterable[str]) -> ConfigError:
-    """The error for a word outside a vocabulary, offering the nearest valid one."""
-    words = list(valid)
-    if nearest := difflib.get_close_matches(str(word).lower(), words, n=1):
-        hint = f"did you mean {nearest[0]!r}?"
+    """Return the error for a word outside a vocabulary, which offers the nearest valid one."""
+    words, spelling = list(valid), word if isinstance(word, str) else quoted(word)
+    if nearest := difflib.get_close_matches(spelling[:_MAX_VALUE].lower(), words, n=1):
+        hint = f"did you mean {quoted(nearest[0])}?"
     else:
         hint = f"choose from {', '.join(words)}" if words else "there is none to choose from"
-    return ConfigError(f"unknown {what} {word!r}; {hint}")
+    return ConfigError(f"unknown {what} {quoted(word)}; {hint}")
 
 
 def shape_text(shape: Iterable[object]) -> str:

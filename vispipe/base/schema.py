@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from vispipe.base.errors import ConfigError, unknown
+from vispipe.base.errors import ConfigError, quoted, shortened, unknown
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{place}: {error}") from None
+        raise ConfigError(f"{shortened(place, 300)}: {error}") from None
 
 
 def squash(word: str) -> str:
@@ -36,7 +36,7 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -> dict[str, Any]:
     """The keyword arguments that `table` gives `function`. Keys in `also` are the caller's."""
     if not isinstance(table, Mapping):
-        raise ConfigError(f"expected a table, got {table!r}")
+        raise ConfigError(f"expected a table, got {quoted(table)}")
     known = parameters(function)
     for key in table:
         if key not in known and key not in also:
@@ -67,6 +67,9 @@ def convert(value: Any, annotation: Any) -> Any:
         value = value.tolist()
     try:
         return msgspec.convert(value, annotation)
+    except UnicodeEncodeError:
+        raise ConfigError(f"{quoted(value)} is not valid Unicode") from None
     except msgspec.ValidationError as error:
         message = str(error).replace("`", "").replace(" | null", "").replace(" - at $", " at ")
-        raise ConfigError(message[0].lower() + message[1:]) from None
+        got = f", got {quoted(value)}" * (isinstance(value, int | float) and "got" not in message)
+        raise ConfigError(message[0].lower() + message[1:] + got) from None
