@@ -42,7 +42,11 @@ def build() -> Schema:
         version={"enum": [config.VERSION]},
         stages={"type": "array", "items": stage, "maxItems": config.MAX_STAGES},
         input=policy,
-        tensors={"type": "object", "additionalProperties": tensor},
+        tensors={
+            "type": "object",
+            "additionalProperties": tensor,
+            "maxProperties": config.MAX_TENSORS,
+        },
         output=_table(Output, dtype=_TYPE, extra=kinds),
     )
     definitions = {"type": _words(dtypes.TYPES, dtypes.SYNONYMS, separators="")}

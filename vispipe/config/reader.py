@@ -11,69 +11,79 @@ import numpy as np
 
 from vispipe import stages
 from vispipe.base import dtypes, resources, tensor_files
-from vispipe.base.errors import ConfigError, InputError, shape_text, unknown
+from vispipe.base.errors import ConfigError, InputError, quoted, shape_text, unknown
 from vispipe.base.schema import bind, convert, located
+from vispipe.config import bounds
 from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
 from vispipe.expr.graph import BATCH
-from vispipe.stages.registry import literal
+from vispipe.stages.registry import MAX_INTEGER, literal
 
 VERSION = 1
 MAX_RANK = 6
 MAX_STAGES = 128
+MAX_TENSORS = 1024
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load(source: ConfigSource, name: str = "config") -> Config:
-    """From a preset's name, a path, or a mapping, which errors then call `name`."""
+    """Read a config from a preset's name, a path, or a mapping, which errors call `name`."""
     if isinstance(source, Mapping):
         folder, table = Path(), source
     elif isinstance(source, str | os.PathLike):
-        name, (folder, table) = os.fspath(source), read_table(source)
+        name, (folder, table) = os.fsdecode(source), read_table(source)
     else:
-        raise ConfigError(f"a config is a preset's name, a path or a mapping, not {source!r}")
+        raise ConfigError(f"a config is a preset's name, a path or a mapping, not {quoted(source)}")
     with located(name):
+        bounds.check_table(table)
         return _config(name, folder, **bind(_config, table))
 
 
 def read_table(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any]]:
-    """The folder of a preset or a file, and its content, unchecked."""
+    """Return the folder of a preset or a file, and its content, unchecked."""
     path = _find(source)
-    with located(os.fspath(source)):
+    with located(os.fsdecode(source)):
         return path.parent, _read(path)
 
 
 def load_standalone(name: str) -> Config:
-    """A config that needs nothing but its input files."""
+    """Read a config that must need nothing but its input files."""
     config = load(name)
     for key, tensor in config.tensors.items():
         if tensor.value is None:
             raise ConfigError(
-                f"{name}: tensor {key!r} has no 'file' or 'values', and only Python can pass one"
+                f"{name}: tensor {quoted(key)} has no 'file' or 'values', "
+                "and only Python can pass one"
             )
     return config
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        return tomllib.loads(text)
-    except OSError as error:
-        raise ConfigError(error.strerror) from None
+        text = bounds.read_text(path)
     except UnicodeDecodeError:
         raise ConfigError("not UTF-8 text; save it as UTF-8") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(getattr(error, "strerror", error)) from None
+    try:
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         # Quoting shows what an editor hides, such as a no-break space.
-        place = re.search(r"at line (\d+), column (\d+)", str(error))
+        place = re.search(r"at line (\d+), column (\d+)\)$", str(error))
         rest = place and text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:40]
         raise ConfigError(f"not valid TOML: {error}" + (f": {rest!r}" if rest else "")) from None
+    except RecursionError:
+        raise ConfigError(bounds.TOO_DEEP) from None
+    except ValueError:  # Python refuses to read more than 4,300 digits
+        raise ConfigError(bounds.TOO_LARGE) from None
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
-    presets, path = resources.presets(), Path(source)
+    presets, path = resources.presets(), Path(os.fsdecode(source))
     if isinstance(source, str) and source.lower() in presets:
         return presets[source.lower()]
-    if len(path.parts) == 1 and not path.suffix and not path.is_file():
-        raise unknown("preset", os.fspath(source), presets)
+    is_file = os.path.exists(path) and not os.path.isdir(path)  # or a pipe
+    if len(path.parts) == 1 and not path.suffix and not is_file:
+        raise unknown("preset", os.fsdecode(source), presets)
     return path
 
 
@@ -93,20 +103,24 @@ def _config(
     by name.
     """
     if version != VERSION:
-        raise ConfigError(f"version {version} is not known; this vispipe reads version {VERSION}")
+        raise ConfigError(
+            f"version {quoted(version)} is not known; this vispipe reads version {VERSION}"
+        )
     if len(stages) > MAX_STAGES:
         raise ConfigError(f"it has {len(stages)} stages; the limit is {MAX_STAGES}")
+    if len(tensors or {}) > MAX_TENSORS:
+        raise ConfigError(f"it has more than {MAX_TENSORS:,} tensors")
     with located("[input]"):
-        policy = _input(input or {})
+        policy = _input({} if input is None else input)
     with located("[output]"):
-        result = Output(**bind(Output, output or {}))
+        result = Output(**bind(Output, {} if output is None else output))
         with located("key 'dtype'"):
             dtypes.parse(result.dtype)
         if result.name == "__metadata__":
             raise ConfigError("key 'name': safetensors reserves '__metadata__'")
     declared = {}
     for key, table in (tensors or {}).items():
-        with located(f"tensor {key!r}"):
+        with located(f"tensor {quoted(key)}"):
             declared[_name(key)] = _tensor(folder, **bind(_tensor, table))
     calls = [_call(number, table) for number, table in enumerate(stages, 1)]
     return Config(name, policy, declared, calls, result)
@@ -138,6 +152,8 @@ def _input(table: Any) -> Input:
             raise ConfigError(f"key {extra[0]!r} applies to images, not tensors")
     elif policy.axes is not None:
         raise ConfigError("key 'axes' needs kind = \"tensor\"")
+    if policy.max_pixels > MAX_INTEGER:
+        raise ConfigError(f"key 'max_pixels': expected int <= {MAX_INTEGER}")
     if isinstance(policy.alpha, str) and policy.alpha.lower() != "drop":
         raise ConfigError("key 'alpha': expected \"drop\" or a colour such as [255, 255, 255]")
     return policy
@@ -174,7 +190,9 @@ def _tensor(
             value = literal(values)
     else:
         with located("key 'file'"):
-            path = folder / (file if isinstance(file, os.PathLike) else convert(file, str))
+            path = folder / (
+                os.fsdecode(file) if isinstance(file, os.PathLike) else convert(file, str)
+            )
         try:
             value = tensor_files.read(path, key, declared)
         except InputError as error:

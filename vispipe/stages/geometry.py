@@ -11,15 +11,16 @@ from vispipe.base.schema import parameters
 from vispipe.geometry.many import choose, each, greater, lesser, some
 from vispipe.geometry.views import BLACK, MAX_SIDE, Axis, Colour, View
 from vispipe.stages import sizes
-from vispipe.stages.registry import Kind, Side, stage
+from vispipe.stages.registry import MAX_INTEGER, Kind, Side, stage
 from vispipe.stages.sizes import RULES, Pair
 
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
 Fill = Level | Annotated[tuple[Level, ...], msgspec.Meta(min_length=3, max_length=3)]
-Area = Annotated[int, msgspec.Meta(gt=0)]
-Offset = Annotated[int, msgspec.Meta(ge=0)]
+Area = Annotated[int, msgspec.Meta(gt=0, le=MAX_INTEGER)]
+Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
+Aspect = Annotated[float, msgspec.Meta(ge=0)]  # the bound refuses NaN
 Filter = Literal["nearest", "nearest-exact", "box", "bilinear", "hamming", "bicubic", "lanczos"]
 Match = Literal["pillow-13", "pillow-11", "torchvision", "opencv"]
 
@@ -106,7 +107,7 @@ def resize(
     multiple: Side | None = None,
     min_pixels: Area | None = None,
     max_pixels: Area | None = None,
-    max_aspect: float | None = None,
+    max_aspect: Aspect | None = None,
     filter: Filter = "bilinear",
     match: Match = "pillow-13",
 ) -> View:

@@ -20,9 +20,10 @@ from vispipe.expr.graph import (
     where,
 )
 from vispipe.stages.geometry import Size
-from vispipe.stages.registry import Kind, Operand, Scope, Side, stage
+from vispipe.stages.registry import Count, Kind, Operand, Scope, Side, stage
 
 _FRAME = "(frame)"
+_MAX_PADDED_PIXELS = 1 << 28
 
 
 @stage(Kind.AXES, "permute")
@@ -71,7 +72,7 @@ def patches(
     *,
     size: Side,
     layout: Literal["hwc", "chw"] = "hwc",
-    frames: Side = 1,
+    frames: Count = 1,
     merge: Side = 1,
     order: Literal["raster", "merged"] = "raster",
     pad_to: Side | None = None,
@@ -89,6 +90,11 @@ def patches(
         raise ConfigError("patches needs the rows, columns and channels of an image")
     if any(len(x.axes[axis]) > 1 for axis in (ROW, COLUMN)):
         raise ConfigError("a stage before it has an operand along 'row' or 'column'")
+    if pad_to and (pixels := pad_to * frames * size**2) > _MAX_PADDED_PIXELS:
+        raise ConfigError(
+            f"key 'pad_to': each image would get {pixels:,} pixels; "
+            f"the limit is {_MAX_PADDED_PIXELS:,}"
+        )
     x = x.like(constant(np.zeros(frames, bool), (_FRAME,)))
     inner = (_FRAME, ROW, COLUMN, CHANNEL) if layout == "hwc" else (CHANNEL, _FRAME, ROW, COLUMN)
     return load(Leaf(scope.place, (BATCH, FEATURE), x.dtype, recipe=x.ordered([BATCH, *inner])))

@@ -1,13 +1,17 @@
 """Functions of one f32 value. Names, parameters and defaults are ONNX's."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
+import msgspec
+
+from vispipe.base.dtypes import F32, limits
 from vispipe.expr import elementary
 from vispipe.expr.graph import Expr, apply, where
 from vispipe.stages.registry import Kind, stage
 
 pointwise = stage(Kind.POINTWISE)
+Finite = Annotated[float, msgspec.Meta(ge=limits(F32)[0], le=limits(F32)[1])]
 
 
 @pointwise
@@ -83,13 +87,13 @@ def relu(x: Expr) -> Expr:
 
 
 @pointwise
-def leaky_relu(x: Expr, *, alpha: float = 0.01) -> Expr:
+def leaky_relu(x: Expr, *, alpha: Finite = 0.01) -> Expr:
     """`alpha * x` where `x < 0`, else `x`."""
     return where(x < 0, alpha * x, x)
 
 
 @pointwise
-def hard_sigmoid(x: Expr, *, alpha: float = 0.2, beta: float = 0.5) -> Expr:
+def hard_sigmoid(x: Expr, *, alpha: Finite = 0.2, beta: Finite = 0.5) -> Expr:
     """`alpha * x + beta`, clipped to 0..1. PyTorch's has `alpha = 1/6`."""
     return elementary.clamp(alpha * x + beta, 0, 1)
 
@@ -101,7 +105,7 @@ def hard_swish(x: Expr) -> Expr:
 
 
 @stage(Kind.POINTWISE, "swish")
-def silu(x: Expr, *, alpha: float = 1.0) -> Expr:
+def silu(x: Expr, *, alpha: Finite = 1.0) -> Expr:
     """`x * sigmoid(alpha * x)`, also called `swish`."""
     return x * elementary.sigmoid(x if alpha == 1 else alpha * x)
 

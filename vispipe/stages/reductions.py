@@ -6,7 +6,7 @@ import numpy as np
 
 from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, F64
-from vispipe.base.errors import ConfigError, shape_text
+from vispipe.base.errors import ConfigError, quoted, shape_text
 from vispipe.base.schema import located
 from vispipe.expr.graph import (
     BATCH,
@@ -97,7 +97,7 @@ def max_(scope: Scope, *, over: Over | None = None) -> Expr:
 def norm(scope: Scope, *, over: Over | None = None, p: int = 2) -> Expr:
     """The square root of the `sum` of squares; with `p = 1`, the `sum` of absolute values."""
     if p not in (1, 2):
-        raise ConfigError(f"key 'p': expected 1 or 2, got {p}")
+        raise ConfigError(f"key 'p': expected 1 or 2, got {quoted(p)}")
     x = scope.x.to(F32)
     total = _total(x * x if p == 2 else abs(x), _axes(scope, over), scope.place)
     return apply("sqrt", total) if p == 2 else total
@@ -148,6 +148,6 @@ def _matrix(scope: Scope, other: Operand, axis: str) -> Expr:
     if len(matrix.axes) != 2 or len(new) != 1 or new[0] in scope.x.axes:
         raise ConfigError(
             f"key 'other': a matrix has the axis {axis!r} and one that the value lacks, "
-            f"but {other!r} has {shape_text(matrix.axes)}"
+            f"but {quoted(other)} has {shape_text(matrix.axes)}"
         )
     return matrix

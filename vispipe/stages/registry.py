@@ -18,6 +18,10 @@ from vispipe.geometry.views import MAX_SIDE
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operand = bool | int | float | str | list[Any]
 Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIDE)]
+Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+MAX_INTEGER = (1 << 63) - 1  # geometry is worked out in i64
+
+_REAL = (int, float, np.integer, np.floating, np.bool_)
 
 
 class Kind(Enum):
@@ -73,12 +77,15 @@ def find(op: str) -> Stage:
 
 
 def literal(value: Any) -> Array:
-    """Numbers from a config as an array, with 64-bit integers unharmed."""
+    """Return a config's numbers as an array, with 64-bit integers unharmed."""
     if isinstance(value, np.ndarray) and value.dtype in NAMES:
         return value.copy()
-    numbers = np.array(value, dtype=object)
+    try:
+        numbers = np.array(value, dtype=object)
+    except ValueError:  # arrays of several shapes in one list
+        numbers = np.array(None)
     kinds = {type(number) for number in numbers.flat}
-    if not all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+    if not all(issubclass(kind, _REAL) for kind in kinds):
         raise ConfigError("expected numbers, in lists of equal length")
     if kinds == {bool}:
         return numbers.astype(bool)

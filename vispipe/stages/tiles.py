@@ -7,11 +7,11 @@ import msgspec
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.geometry.views import Tiles, View
-from vispipe.stages.geometry import Filter, Match, Size, centred, pair, resized
-from vispipe.stages.registry import Kind, Side, stage
+from vispipe.stages.geometry import Aspect, Filter, Match, Size, centred, pair, resized
+from vispipe.stages.registry import Count, Kind, Side, stage
 from vispipe.stages.sizes import Pair
 
-Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+Canvases = Annotated[list[Size], msgspec.Meta(max_length=1024)]
 
 
 def _best_canvas(height: int, width: int, canvases: list[Pair]) -> tuple[Pair, Pair]:
@@ -43,7 +43,7 @@ def tiles(
     view: View,
     *,
     size: Size,
-    canvases: list[Size] | None = None,
+    canvases: Canvases | None = None,
     min_tiles: Count = 1,
     max_tiles: Count | None = None,
     overview: Literal["none", "first", "last"] = "none",
@@ -84,7 +84,7 @@ def strips(
     view: View,
     *,
     size: Size,
-    min_aspect: float,
+    min_aspect: Aspect,
     min_length: Side,
     max_strips: Count,
     filter: Filter = "bilinear",
