@@ -72,9 +72,13 @@ class Config:
     calls: list[StageCall]
     output: Output
     fused: bool = True  # otherwise each stage's result goes to memory, so that it can be timed
+    is_retyped: bool = False  # whether the output's type is the caller's, and not the config's own
 
     def with_dtype(self, given: Any) -> "Config":
-        """With another output type, unless that is None."""
+        """Return the config with another output type, unless that is None."""
         if given is None:
             return self
-        return replace(self, output=replace(self.output, dtype=dtypes.NAMES[dtypes.named(given)]))
+        dtype = dtypes.named(given)
+        output = replace(self.output, dtype=dtypes.NAMES[dtype])
+        is_retyped = self.is_retyped or dtype != dtypes.parse(self.output.dtype)
+        return replace(self, output=output, is_retyped=is_retyped)
