@@ -1,5 +1,6 @@
 """Runs a config's value stages on expressions, and so finds its program."""
 
+import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -27,6 +28,7 @@ from vispipe.expr.graph import (
 )
 from vispipe.expr.program import Check, Program
 from vispipe.expr.rewrite import Rewriter
+from vispipe.expr.ruin import ruins
 from vispipe.expr.shapes import Shapes
 from vispipe.stages import Checked, Kind, Scope, layout
 
@@ -136,6 +138,13 @@ class Trace:
         else:
             flat = None
         dtype = dtypes.parse(output.dtype)
+        if self.config.is_retyped and ruins(dtype, x, self.rewriter):
+            logging.getLogger("vispipe").warning(
+                "the output type %s holds only whole numbers from %d to %d, so it will lose much "
+                "of what the stages compute; a float type such as bf16 or f32 keeps it",
+                output.dtype,
+                *dtypes.limits(dtype),
+            )
         result = self.rewriter.into_choices(x.to(dtype), x, self.earlier)
         if has_filling:
             is_real = load(Leaf("the filling", (BATCH,), BOOL, recipe=Inside(BATCH)))
