@@ -22,7 +22,7 @@ def bench(
     device: Device = "auto",
     dtype: DType = None,
     batch_size: BatchSize = 64,
-    repeats: Annotated[int, typer.Option(min=1, help="Batches to time.")] = 10,
+    repeats: Annotated[int, typer.Option(min=1, max=1 << 20, help="Batches to time.")] = 10,
     per_stage: Annotated[
         bool, typer.Option("--per-stage", help="Run the stages unfused, to time each.")
     ] = False,
@@ -49,7 +49,8 @@ def bench(
         items = list(itertools.islice(itertools.cycle(items), batch_size))
         for batches in (3, repeats):  # the first round warms up
             summary, start = Summary(pipe.device), time.perf_counter()
-            for batch in pipe.map(items * batches, batch_size, "raise"):
+            repeated = itertools.islice(itertools.cycle(items), batches * batch_size)
+            for batch in pipe.map(repeated, batch_size, "raise"):
                 summary.add_timings(batch.timings)
                 summary.succeeded += len(batch.indices)
             summary.elapsed = time.perf_counter() - start

@@ -13,7 +13,9 @@ def explain(
     config: ConfigName,
     size: Annotated[
         tuple[int, int],
-        typer.Option(min=1, metavar="HEIGHT WIDTH", help="The size of the example image."),
+        typer.Option(
+            min=1, max=1 << 31, metavar="HEIGHT WIDTH", help="The size of the example image."
+        ),
     ] = (480, 640),
     input_dtype: Annotated[str, typer.Option(help="The type of the example tensor.")] = "f32",
     source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA.")] = False,

@@ -9,5 +9,5 @@ ConfigName = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 DType = Annotated[str | None, typer.Option(help="The output type, such as bf16 or f32.")]
-BatchSize = Annotated[int, typer.Option(min=1, help="Inputs in a batch.")]
+BatchSize = Annotated[int, typer.Option(min=1, max=1 << 20, help="Inputs in a batch.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one summary object on stdout.")]

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from vispipe.base.errors import shortened
+
 if TYPE_CHECKING:
     from vispipe.jobs.summary import Summary
 
@@ -24,14 +26,20 @@ def plain(text: object) -> str:
 
 
 def say(text: object, style: str = "") -> None:
-    stderr.print(plain(text), style=style, soft_wrap=True)
+    """Print one line on stderr, without its middle if it is very long."""
+    stderr.print(shortened(plain(text)), style=style, soft_wrap=True)
 
 
 class Notes(logging.Handler):
     """Shows what the library logs, such as why it chose the CPU."""
 
+    _last = ""
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "dim")
+        # A command may compile one config several times.
+        if (message := record.getMessage()) != self._last:
+            say(message, "yellow" if record.levelno >= logging.WARNING else "dim")
+        self._last = message
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> Table:
