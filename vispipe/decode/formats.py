@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vispipe.base.dtypes import Array
-from vispipe.base.errors import InputError
+from vispipe.base.errors import Error, InputError
 from vispipe.decode import modes, orientation, own_pillow, png, tiff
 
 # EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
@@ -38,7 +38,14 @@ def from_bytes(data: bytes) -> Picture:
     if not data:
         raise InputError("the file is empty")
     if data.startswith(png.SIGNATURE):
-        data = png.without_metadata(data)
+        return Picture(
+            "PNG", *png.header(data), lambda: _open(png.without_metadata(data)).samples()
+        )
+    return _open(data)
+
+
+def _open(data: bytes) -> Picture:
+    """Open a file with the first of Pillow's plugins that takes it."""
     failure = None
     for name, factory, accept in _plugins():
         try:
@@ -48,7 +55,7 @@ def from_bytes(data: bytes) -> Picture:
                 failure = failure or verdict
             elif verdict:
                 return _opened(factory(io.BytesIO(data), ""), data)
-        except (InputError, MemoryError):
+        except (Error, MemoryError):
             raise
         except Exception as error:  # Pillow's plugins raise all kinds on damaged files
             if accept is not None and len(data) >= 16:
@@ -61,7 +68,8 @@ def from_bytes(data: bytes) -> Picture:
 
 def from_image(image: Any) -> Picture:
     if hasattr(image, "tag_v2"):  # a TIFF, unless it has been pickled
-        turn, samples = tiff.turn(image), partial(tiff.samples, image)
+        # A caller's own has no turn, since Pillow turns it as it loads.
+        turn, samples = getattr(image, "turn", 1), partial(tiff.samples, image)
     else:
         turn, samples = orientation.from_info(image.info), partial(modes.samples, image)
     return Picture(image.format or "image", image.height, image.width, turn, samples)
@@ -141,7 +149,7 @@ def _heif(data: bytes) -> Picture:
     try:
         file = library.open_heif(io.BytesIO(data))
         width, height = file.size
-    except Exception as error:  # as in from_bytes
+    except Exception as error:  # as in _open
         raise InputError(f"cannot read the HEIF header: {error}".strip()) from None
 
     def samples() -> Array:

@@ -1,5 +1,6 @@
 """The orientation that a file's metadata asks for, and what it does to the pixels."""
 
+import contextlib
 import re
 import struct
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from vispipe.base.dtypes import Array
 
 TAG = 274
+# The keys of a PIL image's `info` that may hold an orientation.
+INFO_KEYS = ("exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp")
 _XMP = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 _FORMATS = {3: "H", 4: "I"}  # the standard says SHORT; some writers use LONG
 
@@ -32,14 +35,12 @@ def read(exif: bytes | memoryview | None, xmp: bytes | memoryview | None) -> int
 
 
 def from_info(info: dict[Any, Any]) -> int:
-    """From the `info` of a PIL image."""
-    exif, xmp = info.get("exif"), info.get("xmp") or info.get("XML:com.adobe.xmp")
-    if exif is None and (profile := info.get("Raw profile type exif")):  # ImageMagick's PNGs
-        try:
-            exif = bytes.fromhex("".join(profile.split("\n")[3:]))
-        except ValueError:
-            exif = None
-    return read(_as_bytes(exif), _as_bytes(xmp))
+    """Return the orientation that the `info` of a PIL image holds."""
+    exif, profile, xmp_text, xmp = (_as_bytes(info.get(key)) for key in INFO_KEYS)
+    if exif is None and profile:  # ImageMagick's PNGs: three lines, and then hexadecimal digits
+        with contextlib.suppress(ValueError):
+            exif = bytes.fromhex(profile.split(b"\n", 3)[-1].decode())
+    return read(exif, xmp_text or xmp)
 
 
 def _as_bytes(metadata: Any) -> bytes | None:

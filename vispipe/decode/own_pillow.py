@@ -3,6 +3,8 @@
 Pillow keeps its limits, its tolerance of truncated files and its list of formats in module
 globals, and reports odd metadata through the process-wide warnings filter. A library may neither
 change those nor let its results depend on them. In this copy they are ours.
+
+Every name that vispipe replaces, or reads although it is private, goes through `require`.
 """
 
 import contextlib
@@ -10,7 +12,6 @@ import importlib.util
 import logging
 import sys
 import threading
-import zlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import cache
@@ -19,11 +20,11 @@ from typing import Any
 
 import PIL
 
+from vispipe.base.errors import Error
 from vispipe.decode import orientation
 
 _PACKAGE = "_vispipe_pillow"
 _EXTENSIONS = ("_imaging", "_imagingcms", "_avif", "_webp")
-_MAX_TEXT_BYTES = 16 << 20
 _importing = threading.Lock()
 SizeCheck = Callable[[int, int], None]
 _size_check = ContextVar[SizeCheck]("size_check")
@@ -31,14 +32,25 @@ _size_check = ContextVar[SizeCheck]("size_check")
 
 @cache
 def package() -> Any:
-    """Stands for `PIL`, with `Image` and the plugins imported."""
+    """Return the copy of `PIL`, with `Image` and the plugins imported."""
     with _importing:  # a cache alone would let several threads import at once
         return _package()
 
 
+def require(owner: Any, name: str) -> Any:
+    """Return an attribute of Pillow's. Its absence is the installation's fault, not an input's."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise Error(
+            f"Pillow {PIL.__version__} lacks {name!r}, which vispipe needs; "
+            "upgrade vispipe, or install an older Pillow"
+        ) from None
+
+
 @contextlib.contextmanager
 def checking(check: SizeCheck) -> Iterator[None]:
-    """Has plugins pass `check` a height and width that they find, before they allocate for it."""
+    """Have plugins pass `check` a height and width that they find, before they allocate for it."""
     token = _size_check.set(check)
     try:
         yield
@@ -49,10 +61,11 @@ def checking(check: SizeCheck) -> Iterator[None]:
 @cache
 def _package() -> Any:
     copy = _import_again()
+    # Only this hook sees the size of a frame or an icon inside a file before it is allocated.
+    require(copy.Image, "_decompression_bomb_check")
     copy.Image._decompression_bomb_check = _check_size
-    copy.Image.Exif = _orientation_only(copy.Image.Exif)
-    copy.PngImagePlugin._safe_zlib_decompress = _start_of_text
-    copy.PngImagePlugin.MAX_TEXT_MEMORY = sys.maxsize
+    copy.Image.Exif = _orientation_only(require(copy.Image, "Exif"))
+    require(copy.TiffImagePlugin, "warnings")  # which stands for all the modules that warn
     for module in vars(copy).values():
         if getattr(module, "__package__", None) == _PACKAGE and hasattr(module, "warnings"):
             module.warnings = SimpleNamespace(warn=lambda *message, **options: None)
@@ -78,14 +91,14 @@ def _check_size(size: tuple[int, int], **options: Any) -> None:
 
 
 def _orientation_only(exif: Any) -> Any:
-    """Some plugins parse all of the EXIF as they open a file, and fail on damage in it."""
+    """Return an `Exif` class that reads only the orientation.
+
+    Some plugins parse all of the EXIF as they open a file, and fail on damage in it.
+    """
+    require(exif, "load")
 
     class Exif(exif):  # type: ignore[misc]
         def load(self, data: bytes) -> None:
             self[orientation.TAG] = orientation.read(data, None)
 
     return Exif
-
-
-def _start_of_text(packed: bytes) -> bytes:
-    return zlib.decompressobj().decompress(packed, _MAX_TEXT_BYTES)

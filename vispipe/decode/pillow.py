@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vispipe.base.dtypes import Array
-from vispipe.base.errors import InputError
+from vispipe.base.errors import Error, InputError
 from vispipe.config.model import Input
 from vispipe.decode import formats, jpeg, orientation, own_pillow, tiff
 from vispipe.decode.formats import Picture
@@ -107,8 +107,15 @@ def _is_only_opened(image: Any) -> bool:
     if not getattr(image, "fp", None):
         return False
     if image.format == "ICNS":
-        return bool(image._im is None and image.best_size == image.icns.bestsize())
-    return bool(image.tile) and not getattr(image, "_reduce", 0)
+        return not _has_pixels(image) and image.best_size == image.icns.bestsize()
+    return bool(image.tile) and callable(image.reduce)  # a JPEG 2000's may be set to a number
+
+
+def _has_pixels(image: Image.Image) -> bool:
+    try:
+        return image.im is not None
+    except (AssertionError, ValueError):  # it is not loaded, or it is closed
+        return False
 
 
 def _decode(picture: Picture, policy: Input) -> Array:
@@ -123,7 +130,7 @@ def _decode(picture: Picture, policy: Input) -> Array:
 def _decoding(format: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, MemoryError):
+    except (Error, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise all kinds on damaged files
         # Pillow's count of bytes would make every truncated file a cause of its own.

@@ -15,58 +15,66 @@ from vispipe.base.errors import InputError
 from vispipe.decode import modes, orientation, own_pillow
 
 _BITS, _COMPRESSION, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 259, 262, 284, 339
+_XMP = 700
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _YCBCR = 0, 1, 6
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
 _SEPARATE_PLANES, _STRAIGHT_ALPHA, _LZW = 2, 2, 5
 
 
 @cache
-def _reader() -> Any:
+def _stored_class() -> Any:
     if decode.owns_process:  # libtiff prints its errors on stderr, through a process-wide handler
         _silence_libtiff()
     plugin = own_pillow.package().TiffImagePlugin
+    layouts = own_pillow.require(plugin, "OPEN_INFO")
+    for overridden in ("_setup", "load_end"):
+        own_pillow.require(plugin.TiffImageFile, overridden)
     # The keys are byte order, photometric, sample format, fill order, bits and extra samples.
-    plugin.OPEN_INFO[b"MM", _WHITE_IS_ZERO, (_UNSIGNED,), 1, (16,), ()] = "I;16B", "I;16B"
+    layouts[b"MM", _WHITE_IS_ZERO, (_UNSIGNED,), 1, (16,), ()] = "I;16B", "I;16B"
     for order in (b"II", b"MM"):
         key = order, _BLACK_IS_ZERO, (_UNSIGNED,), 1, (16, 16), (_STRAIGHT_ALPHA,)
-        plugin.OPEN_INFO[key] = "RGBA", "RGBA"  # each pixel's four bytes, as they come
+        layouts[key] = "RGBA", "RGBA"  # each pixel's four bytes, as they come
 
-    class Reader(plugin.TiffImageFile):  # type: ignore[name-defined,misc]
+    class StoredTiff(plugin.TiffImageFile):  # type: ignore[name-defined,misc]
+        def __init__(self, file: IO[bytes], page_offset: int | None) -> None:
+            self.page_offset = page_offset
+            super().__init__(file)
+
         def _setup(self) -> None:
+            """Adjust the tags, which no public call can do before Pillow acts on them."""
             tags = self.tag_v2
+            if self.page_offset:  # `seek` would parse every page before this one
+                self.fp.seek(self.page_offset)
+                tags.load(self.fp)
             _check_range(tags)
-            self.turn = tags.pop(orientation.TAG, None)
+            self.turn = _pop_turn(tags)
             if tags.get(_COMPRESSION, 1) == 1 and _needs_libtiff(tags):
                 tags[_COMPRESSION] = _LZW  # libtiff itself still reads the file's own tag
             super()._setup()
 
         def load_end(self) -> None:
-            """Pillow's would parse the EXIF and turn the image."""
+            """Do nothing, where Pillow would parse the EXIF and turn the image."""
 
-    return Reader
+    return StoredTiff
 
 
 def open_file(file: IO[bytes], name: str = "") -> Any:
-    """The image as it is stored."""
-    return _reader()(file, name)
+    """Open a file's first page, to give its pixels as they are stored."""
+    return _stored_class()(file, None)
 
 
 def reopened(image: Any) -> Any:
-    """A caller's image that is not yet loaded, at its current page."""
+    """Open the current page of a caller's image again, to give its pixels as they are stored."""
     image.fp.seek(0)
-    own = open_file(image.fp)
-    if image.tell():
-        own._frame_pos = [image.tag_v2.offset]  # `seek` would parse every page before this one
-        own._seek(0)
-    return own
+    return _stored_class()(image.fp, image.tag_v2.offset if image.tell() else None)
 
 
-def turn(image: Any) -> int:
-    """A caller's own TIFF is turned by Pillow as it loads."""
-    tag = getattr(image, "turn", 1)
-    if tag is None:
-        return orientation.from_info(image.info)
-    return int(tag) if tag in orientation.TURNS else 1
+def _pop_turn(tags: Any) -> int:
+    """Return the orientation, and hide it from Pillow."""
+    if (tag := tags.pop(orientation.TAG, None)) is not None:
+        return int(tag) if tag in orientation.TURNS else 1
+    xmp = tags.get(_XMP)
+    return orientation.from_info({"xmp": xmp[0] if isinstance(xmp, tuple) else xmp})
 
 
 def samples(image: Any) -> Array:
@@ -98,7 +106,7 @@ def _needs_libtiff(tags: Any) -> bool:
 def _grey_with_alpha(image: Any) -> Array:
     if image.tag_v2.get(_PLANAR) == _SEPARATE_PLANES:
         raise InputError("16-bit grey with alpha in separate planes is not supported")
-    is_native = image.use_load_libtiff
+    is_native = own_pillow.require(image, "use_load_libtiff")
     is_little = sys.byteorder == "little" if is_native else image.tag_v2.prefix == b"II"
     return np.asarray(image)[..., int(is_little) :: 2]
 
