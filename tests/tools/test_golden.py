@@ -15,7 +15,7 @@ from PIL import Image
 from support import ROOT, noise
 
 from vispipe.backends.cpu import backend
-from vispipe.decode import pillow
+from vispipe.decode import libjpeg
 from vispipe.tools.golden import report
 from vispipe.tools.golden.verdict import Cause
 
@@ -116,8 +116,8 @@ def test_what_changes_nothing_passes(check):
 
 
 def test_another_decoder(check, monkeypatch):
-    decode = pillow._decode_jpeg
-    monkeypatch.setattr(pillow, "_decode_jpeg", lambda *arguments: decode(*arguments) | 1)
+    decode = libjpeg.samples
+    monkeypatch.setattr(libjpeg, "samples", lambda *arguments: decode(*arguments) | 1)
     code, causes, text = check()
     assert (code, causes, "1 of 3 inputs failed" in text) == (1, {Cause.DECODER}, True)
     assert check("--atol", 0.004)[0] == 0

@@ -18,7 +18,8 @@ class Input:
 
     `kind` is image files, or tensors of any type. `axes` names a tensor's axes. `orientation` turns
     an image as its metadata says. `alpha` is "drop", or a colour to lay the image on. `max_pixels`
-    is the largest image, before or after a resize.
+    is the largest image, before or after a resize. `truncated` says whether a JPEG that lacks some
+    of its data is refused, or filled as Pillow fills it.
     """
 
     kind: Literal["image", "tensor"] = "image"
@@ -26,6 +27,7 @@ class Input:
     orientation: bool = True
     alpha: str | tuple[Level, Level, Level] = "drop"
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
+    truncated: Literal["refuse", "fill"] = "refuse"
 
     @property
     def item_axes(self) -> tuple[str, ...]:

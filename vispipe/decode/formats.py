@@ -1,6 +1,8 @@
 """Opens a file by its content, and reads the formats that need more care than Pillow takes."""
 
+import contextlib
 import io
+import re
 import struct
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -11,15 +13,25 @@ from PIL import Image
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError
-from vispipe.decode import modes, orientation, own_pillow, png, tiff
+from vispipe.decode import gif, libjpeg, modes, orientation, own_pillow, png, tiff, webp
 
 # EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
 NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _CODESTREAM = b"\xff\x4f\xff\x51"
-_PLAINER = {
-    "not identified by this driver": "it gives no size or no kind of pixel",
-    "unknown pixel mode": "Pillow does not support its combination of channels and bits",
+_PLAINER = {"not identified by this driver": "it gives no size or no kind of pixel"}
+# How files start that are sound, but that no plugin reads.
+_UNSUPPORTED = {
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "JPEG XR": rb"II\xbc",
+    "JPEG XS": rb"\xff\x10\xff\x50|\0\0\0\x0cJXS ",
+    "SVG": rb"(?!.*<html)(\xef\xbb\xbf)?\s*(<[?!].*)?<svg",
+    "PDF": rb"%PDF-",
+    "OpenEXR": rb"v/1\x01",
+    "Radiance HDR": rb"#\?(RADIANCE|RGBE)",
+    "DICOM": rb".{128}DICM",
+    "camera raw": rb"FUJIFILMCCD-RAW|IIR[OS]|IIU\0|.{4}ftypcrx ",
+    "video": rb".{4}ftyp(iso|mp4|qt  |M4V|3gp)|\x1aE\xdf\xa3|RIFF.{4}AVI ",
 }
 
 
@@ -33,20 +45,50 @@ class Picture(NamedTuple):
     samples: Callable[[], Array]
 
 
-def from_bytes(data: bytes) -> Picture:
-    """Must be called, as must its `samples`, within `own_pillow.checking`."""
+def from_bytes(data: bytes, fill: bool) -> Picture:
+    """Open a file. Call this and `samples` within `own_pillow.checking`.
+
+    With `fill`, a JPEG that lacks some of its data is decoded all the same.
+    """
     if not data:
         raise InputError("the file is empty")
+    if data.startswith(libjpeg.SIGNATURE):
+        try:
+            head = libjpeg.header(data)
+        except InputError as error:  # the program may have added a plugin, as for JPEG-LS
+            return _open(data, error.cause)
+        samples = partial(libjpeg.samples, data, head, fill)
+        return Picture("JPEG", head.height, head.width, head.turn, samples)
     if data.startswith(png.SIGNATURE):
-        return Picture(
-            "PNG", *png.header(data), lambda: _open(png.without_metadata(data)).samples()
-        )
-    return _open(data)
+        size_and_turn = png.header(data)
+        return Picture("PNG", *size_and_turn, lambda: _open(png.without_metadata(data)).samples())
+    if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
+        return Picture("WEBP", *webp.header(data), lambda: _open(data).samples())
+    return _open(gif.without_comments(data) if data.startswith(gif.SIGNATURES) else data)
 
 
-def _open(data: bytes) -> Picture:
-    """Open a file with the first of Pillow's plugins that takes it."""
-    failure = None
+def from_image(image: Any, turn: int) -> Picture:
+    """Describe an image that Pillow is to load."""
+    read = tiff.samples if hasattr(image, "tag_v2") else modes.samples  # a pickled TIFF has none
+    return Picture(image.format or "image", image.height, image.width, turn, partial(read, image))
+
+
+@contextlib.contextmanager
+def decoding(format: str) -> Iterator[None]:
+    """Turn what Pillow raises on a damaged file into an `InputError`."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Pillow's plugins raise all kinds
+        # Pillow's count of bytes would make every truncated file a cause of its own.
+        if "truncated" in str(error).lower():
+            raise InputError(f"the {format} data is truncated") from None
+        raise InputError(f"cannot decode the {format} data: {error}".strip()) from None
+
+
+def _open(data: bytes, failure: str | None = None) -> Picture:
+    """Open a file with the first plugin that takes it. `failure` is the cause if none does."""
     for name, factory, accept in _plugins():
         try:
             # A plugin answers with text when it knows the format but lacks its codec.
@@ -57,30 +99,24 @@ def _open(data: bytes) -> Picture:
                 return _opened(factory(io.BytesIO(data), ""), data)
         except (Error, MemoryError):
             raise
-        except Exception as error:  # Pillow's plugins raise all kinds on damaged files
+        except Exception as error:  # as in `decoding`
             if accept is not None and len(data) >= 16:
                 cause = _PLAINER.get(str(error), error)
                 failure = failure or f"cannot read the {name} header: {cause}"
     if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[16:32]:
         return _heif(data)
+    for kind, start in _UNSUPPORTED.items():
+        if re.match(start, data[:1024], re.DOTALL):
+            raise modes.unsupported(kind)
     raise InputError(failure or f"not an image in a known format (it starts with {data[:12]!r})")
 
 
-def from_image(image: Any) -> Picture:
-    if hasattr(image, "tag_v2"):  # a TIFF, unless it has been pickled
-        # A caller's own has no turn, since Pillow turns it as it loads.
-        turn, samples = getattr(image, "turn", 1), partial(tiff.samples, image)
-    else:
-        turn, samples = orientation.from_info(image.info), partial(modes.samples, image)
-    return Picture(image.format or "image", image.height, image.width, turn, samples)
-
-
 def _plugins() -> Iterator[tuple[str, Any, Any]]:
-    """Pillow's own, then any that the program has added."""
+    """Yield Pillow's own plugins, and then any that the program has added."""
     own = own_pillow.package().Image.OPEN
     added = {name: plugin for name, plugin in Image.OPEN.copy().items() if name not in own}
     for name, (factory, accept) in (own | added).items():
-        if name not in NEVER_OPENED and name != "HEIF":
+        if name not in NEVER_OPENED and name not in ("HEIF", "JPEG"):
             yield name, tiff.open_file if name == "TIFF" else factory, accept
 
 
@@ -89,7 +125,8 @@ def _opened(image: Any, data: bytes) -> Picture:
         image.load()  # only this tells its size and mode
     if image.format == "JPEG2000":
         _check_jpeg2000(data)
-    picture = from_image(image)
+    turn = image.turn if image.format == "TIFF" else orientation.from_info(image.info)
+    picture = from_image(image, turn)
     if image.format == "PPM" and (top := _ppm_maximum(image)) > 255:
         return picture._replace(samples=partial(_deep_ppm, image, data, top))
     return picture
@@ -111,7 +148,7 @@ def _check_jpeg2000(data: bytes) -> None:
 
 
 def _ppm_maximum(image: Any) -> int:
-    """For the kinds that Pillow would scale by itself, rounding them, and in Python."""
+    """Return the top level of the kinds that Pillow would scale, rounding them, or else 0."""
     (tile,) = image.tile
     is_scaled = tile.codec_name != "raw" and image.mode in ("I", "RGB")
     return int(tile.args[-1]) if is_scaled else 0
@@ -134,7 +171,7 @@ def _deep_ppm(image: Any, data: bytes, top: int) -> Array:
 
 @cache
 def heif_library() -> Any:
-    """pillow-heif, if it is installed. It is not registered with Pillow, which is process-wide."""
+    """Return pillow-heif, if it is installed. To register it with Pillow would be process-wide."""
     try:
         import pillow_heif
     except ImportError:
@@ -143,13 +180,13 @@ def heif_library() -> Any:
 
 
 def _heif(data: bytes) -> Picture:
-    """libheif turns the image as its container says, and then the EXIF must be ignored."""
+    """Open a HEIF file. libheif turns it as its container says, so its EXIF must be ignored."""
     if not (library := heif_library()):
         raise InputError("this is a HEIC image; to read it, pip install pillow-heif")
     try:
         file = library.open_heif(io.BytesIO(data))
         width, height = file.size
-    except Exception as error:  # as in _open
+    except Exception as error:  # as in `decoding`
         raise InputError(f"cannot read the HEIF header: {error}".strip()) from None
 
     def samples() -> Array:

@@ -15,6 +15,10 @@ def no_range(kind: str) -> InputError:
     return InputError(f"its {kind} samples have no defined range; convert it to 8 or 16 bits")
 
 
+def unsupported(kind: str) -> InputError:
+    return InputError(f"{kind} is not supported; convert it to PNG")
+
+
 def samples(image: Any, bits: int = 16) -> Array:
     """Loads the image. `bits` is how many of a 16-bit grey sample's are in use."""
     tiles = getattr(image, "tile", None)

@@ -11,6 +11,7 @@ TAG = 274
 # The keys of a PIL image's `info` that may hold an orientation.
 INFO_KEYS = ("exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp")
 _XMP = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
+_PREFIXES = re.compile(rb"(?:Exif\0\0)++")
 _FORMATS = {3: "H", 4: "I"}  # the standard says SHORT; some writers use LONG
 
 # For each orientation: whether rows and columns swap, and then whether each runs backwards.
@@ -27,7 +28,7 @@ TURNS = {
 
 
 def read(exif: bytes | memoryview | None, xmp: bytes | memoryview | None) -> int:
-    """1 to 8. As in Pillow, XMP counts when EXIF is silent; damage elsewhere in them is ignored."""
+    """Return the orientation, from 1 to 8. As in Pillow, XMP counts when EXIF is silent."""
     value = _from_exif(exif) if exif else None
     if value is None and xmp and (match := _XMP.search(xmp)):
         value = int(match[1])
@@ -50,8 +51,8 @@ def _as_bytes(metadata: Any) -> bytes | None:
 
 
 def _from_exif(exif: bytes | memoryview) -> int | None:
-    while exif[:6] == b"Exif\0\0":
-        exif = memoryview(exif)[6:]
+    if prefixes := _PREFIXES.match(exif):
+        exif = memoryview(exif)[prefixes.end() :]
     order = {b"II": "<", b"MM": ">"}.get(bytes(exif[:2]))
     if order is None:
         return None

@@ -5,9 +5,10 @@ import zlib
 from collections.abc import Iterator
 
 from vispipe.base.errors import InputError
-from vispipe.decode import orientation
+from vispipe.decode import modes, orientation
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_MAX_CHUNKS = 1 << 20  # the largest file has half as many, at libpng's 8 kB each
 _MAX_TEXT_BYTES = 16 << 20
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 _chunk_head = struct.Struct(">I4s").unpack_from
@@ -15,6 +16,8 @@ _chunk_head = struct.Struct(">I4s").unpack_from
 
 def header(png: bytes) -> tuple[int, int, int]:
     """Return the height, the width and the orientation."""
+    if png.startswith(b"CgBI", 12):
+        raise modes.unsupported("Apple's CgBI format")
     if len(png) < 33 or not png.startswith(b"IHDR", 12):
         raise InputError("cannot read the PNG header: it does not start with a whole IHDR chunk")
     width, height = struct.unpack_from(">II", png, 16)
@@ -51,12 +54,15 @@ def without_metadata(png: bytes) -> bytes:
 def _chunks(png: bytes) -> Iterator[tuple[bytes, int, int]]:
     """Yield each chunk's kind, start and end. The last may end beyond a file that is cut."""
     at = len(SIGNATURE)
-    while at + 8 <= len(png):
+    for _ in range(_MAX_CHUNKS):
+        if at + 8 > len(png):
+            return
         length, kind = _chunk_head(png, at)
         if kind == b"IEND":
             return
         yield kind, at, at + 12 + length
         at += 12 + length
+    raise InputError(f"the PNG has more than {_MAX_CHUNKS:,} chunks")
 
 
 def _content(kind: bytes, body: bytes) -> bytes:

@@ -1,0 +1,122 @@
+"""Takes a caller's PIL image, which may be loaded, only opened, edited or closed."""
+
+from functools import partial
+from typing import Any
+
+from PIL import Image, ImageFile
+
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.decode import formats, libjpeg, modes, orientation, own_pillow, png, tiff
+from vispipe.decode.formats import Picture
+
+# Pillow's own loading gets some files of these formats wrong.
+_READ_AGAIN = ("PPM", "JPEG2000", "ICNS")
+_PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
+
+
+def is_loaded(image: Image.Image) -> bool:
+    """Return whether the image plainly holds its pixels, so that loading would change nothing."""
+    if getattr(image, "tile", None) or not _has_pixels(image):
+        return False
+    # A plugin with a `load` of its own may put off a change of frame or size until that is called.
+    is_still = image.format in ("WEBP", "AVIF", "TIFF") and not getattr(image, "is_animated", False)
+    return type(image).load in _PLAIN_LOADS or is_still
+
+
+def turn_of(image: Image.Image) -> int:
+    """Return the orientation that a loaded image's `getexif()` has now."""
+    return _held_turn(image) or orientation.from_info(image.info)
+
+
+def _held_turn(image: Image.Image) -> int | None:
+    """Return the orientation in what `getexif()` has handed out, which may have been edited.
+
+    To call it would parse all of the EXIF, warn of any damage in it, and load a PNG.
+    """
+    if (exif := own_pillow.require(image, "_exif")) is None:
+        return None
+    try:
+        tag = exif.get(orientation.TAG)
+    except Exception:  # Pillow parses a tag when it is first read, and raises all kinds
+        return None
+    return int(tag) if tag in orientation.TURNS else 1
+
+
+def picture(image: Any, fill: bool) -> Picture:
+    """Describe the image. Until it is loaded, its file is read where that gives a better result."""
+    if is_loaded(image):
+        return formats.from_image(image, turn_of(image))
+    if image.format in formats.NEVER_OPENED and getattr(image, "tile", None):
+        raise InputError(f"{image.format} is not read; load the image before passing it")
+    if not _has_file(image):
+        own = formats.from_image(image, turn_of(image))
+        return own._replace(samples=partial(_without_file, image))
+    with formats.decoding(image.format):
+        found = _from_file(image, fill)
+    return found._replace(turn=_held_turn(image) or found.turn)
+
+
+def _from_file(image: Any, fill: bool) -> Picture:
+    if image.format == "TIFF" and image.tile:
+        stored = tiff.reopened(image)
+        return formats.from_image(stored, stored.turn)
+    if image.format in _READ_AGAIN:
+        if _is_only_opened(image):
+            return formats.from_bytes(_file_bytes(image), fill)
+        image.load()  # only this tells the size that the caller has asked for
+    info = image.info
+    if image.format == "PNG" and image.tile:  # loading would add what follows the pixels
+        info = info | png.metadata(_file_bytes(image), image.tile[0].offset)
+    own = formats.from_image(image, orientation.from_info(info))
+    if image.format in ("JPEG", "MPO") and image.tile:
+        return own._replace(samples=partial(_jpeg_samples, image, fill))
+    return own
+
+
+def _jpeg_samples(image: Any, fill: bool) -> Array:
+    data = _file_bytes(image)[image.tile[0].offset :]
+    is_draft = bool(image.decoderconfig)
+    if is_draft and fill:
+        return modes.samples(image)
+    whole = libjpeg.samples(data, libjpeg.header(data), fill)
+    return modes.samples(image) if is_draft else whole  # only Pillow decodes a draft
+
+
+def _without_file(image: Image.Image) -> Array:
+    """Return the samples if the plugin has kept the file's bytes, as those of WebP and AVIF do."""
+    try:
+        image.load()
+    except (AssertionError, AttributeError, ValueError):
+        raise InputError(
+            "the PIL image is closed, or its file was closed before it was loaded"
+        ) from None
+    return modes.samples(image)
+
+
+def _is_only_opened(image: Any) -> bool:
+    """Return whether it is neither loaded nor told to load at another size."""
+    if image.format == "ICNS":
+        return not _has_pixels(image) and image.best_size == image.icns.bestsize()
+    return bool(image.tile) and callable(image.reduce)  # a JPEG 2000's may be set to a number
+
+
+def _has_pixels(image: Image.Image) -> bool:
+    try:
+        return image.im is not None
+    except (AssertionError, ValueError):  # it is not loaded, or it is closed
+        return False
+
+
+def _has_file(image: Image.Image) -> bool:
+    file = getattr(image, "fp", None)
+    return file is not None and not getattr(file, "closed", False)
+
+
+def _file_bytes(image: Any) -> bytes:
+    """Return the image's file, and leave its position as Pillow expects it."""
+    position = image.fp.tell()
+    image.fp.seek(0)
+    data: bytes = image.fp.read()
+    image.fp.seek(position)
+    return data
