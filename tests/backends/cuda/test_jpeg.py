@@ -114,14 +114,14 @@ def test_other_files_take_the_cpu_route_alone(kernels):
         "cpu: unusual header": late_exif,
         ON_GPU: plain + b"trailing bytes \xff\xd8\xff",
     }
-    routes = assert_equal_pillow(kernels(pixel_config()), list(cases.values()))
+    routes = assert_equal_pillow(kernels(pixel_config(truncated="fill")), list(cases.values()))
     assert routes == dict.fromkeys(cases, 1)
 
 
 def test_restart_markers_beyond_the_last_interval(kernels):
     plain = encode(jpeg_maker.PHOTO[:40, :40], "JPEG")
     inside, at_end = (plain[:cut] + b"\xff\xd0" + plain[cut:] for cut in (-60, -2))
-    routes = assert_equal_pillow(kernels(pixel_config()), [inside, at_end])
+    routes = assert_equal_pillow(kernels(pixel_config(truncated="fill")), [inside, at_end])
     assert routes == {"cpu: damaged": 1, ON_GPU: 1}
 
 

@@ -60,11 +60,12 @@ def test_the_kept_plans_are_bounded(kernels, monkeypatch):
 
 @pytest.mark.parametrize("limit", [1 << 30, 400_000])
 def test_files_gathered_by_threads_in_shares(kernels, limit):
-    rng, pipe = np.random.default_rng(2), kernels(SMALL, max_scratch_bytes=limit, threads=4)
+    config = SMALL | {"input": {"truncated": "fill"}}
+    rng, pipe = np.random.default_rng(2), kernels(config, max_scratch_bytes=limit, threads=4)
     files = [jpeg_maker.any_file(rng) for _ in range(30)] + [SAMPLES[0].read_bytes()]
     files.append(encode(jpeg_maker.PHOTO[:60, :80], "JPEG")[:-300] + b"\xff\xd9")
     files.append(files[0] + bytes(3 << 20))  # this takes several threads, and several copies
-    expected = on_cpu(SMALL, files)
+    expected = on_cpu(config, files)
     for _ in range(kernels.count(1, 0, 20)):
         order = [*rng.choice(len(files) - 1, kernels.count(60, 0, 600)), -1, 0]
         assert_same_bits(values(pipe([files[k] for k in order])), expected[order])
