@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import io
+import math
 import sys
 from functools import cache
 from typing import IO, Any
@@ -14,11 +16,22 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import modes, orientation, own_pillow
 
-_BITS, _COMPRESSION, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 259, 262, 284, 339
-_XMP = 700
+_WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 256, 257, 258, 259, 262
+_STRIP_OFFSETS, _BANDS, _STRIP_HEIGHT, _PLANAR = 273, 277, 278, 284
+_TILE_WIDTH, _TILE_HEIGHT, _TILE_OFFSETS = 322, 323, 324
+_EXTRA_SAMPLES, _SAMPLE_FORMAT, _XMP = 338, 339, 700
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _YCBCR = 0, 1, 6
 _UNSIGNED, _SIGNED, _FLOAT = 1, 2, 3
-_SEPARATE_PLANES, _STRAIGHT_ALPHA, _LZW = 2, 2, 5
+_SEPARATE_PLANES, _STRAIGHT_ALPHA, _LZW, _OLD_JPEG = 2, 2, 5, 6
+_CAMERA_RAW = (32803, 34892)
+_OTHER_COMPRESSIONS = {
+    **dict.fromkeys((33003, 33005, 34712), "JPEG 2000"),
+    **dict.fromkeys((50002, 52546), "JPEG XL"),
+    34661: "JBIG",
+    34887: "LERC",
+    50001: "WebP",
+}
+_SPARE_TILE_PIXELS = 1 << 24
 
 
 @cache
@@ -46,11 +59,19 @@ def _stored_class() -> Any:
             if self.page_offset:  # `seek` would parse every page before this one
                 self.fp.seek(self.page_offset)
                 tags.load(self.fp)
-            _check_range(tags)
+            _check_samples(tags)
+            _check_tiles(tags)
             self.turn = _pop_turn(tags)
-            if tags.get(_COMPRESSION, 1) == 1 and _needs_libtiff(tags):
+            if (compression := tags.get(_COMPRESSION, 1)) not in plugin.COMPRESSION_INFO:
+                raise modes.unsupported(_with_compression(compression))
+            if compression == 1 and _needs_libtiff(tags):
                 tags[_COMPRESSION] = _LZW  # libtiff itself still reads the file's own tag
-            super()._setup()
+            try:
+                super()._setup()
+            except SyntaxError as error:
+                if str(error) == "unknown pixel mode":
+                    raise modes.unsupported(_with_layout(tags)) from None
+                raise
 
         def load_end(self) -> None:
             """Do nothing, where Pillow would parse the EXIF and turn the image."""
@@ -58,9 +79,26 @@ def _stored_class() -> Any:
     return StoredTiff
 
 
-def open_file(file: IO[bytes], name: str = "") -> Any:
+class _MeteredFile(io.BytesIO):
+    """A file that may be read only a few times over, since all its tags may point at one value."""
+
+    allowance = math.inf
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            raise InputError("cannot read the TIFF header: its tags hold more than the file does")
+        return data
+
+
+def open_file(file: io.BytesIO, name: str = "") -> Any:
     """Open a file's first page, to give its pixels as they are stored."""
-    return _stored_class()(file, None)
+    metered = _MeteredFile(data := file.getvalue())
+    metered.allowance = 8 * len(data)
+    image = _stored_class()(metered, None)
+    metered.allowance = math.inf
+    return image
 
 
 def reopened(image: Any) -> Any:
@@ -79,28 +117,77 @@ def _pop_turn(tags: Any) -> int:
 
 def samples(image: Any) -> Array:
     tags = image.tag_v2
-    _check_range(tags)
+    _check_samples(tags)
     bits = tags.get(_BITS, (1,))[0]
     if image.mode == "RGBA" and tags.get(_PHOTOMETRIC) == _BLACK_IS_ZERO:
         return _grey_with_alpha(image)
-    pixels = modes.samples(image, bits)
+    try:
+        pixels = modes.samples(image, bits)
+    except OSError:
+        if tags.get(_COMPRESSION) in _OTHER_COMPRESSIONS:  # Pillow knows more than its libtiff does
+            raise modes.unsupported(_with_compression(tags[_COMPRESSION])) from None
+        raise
     # Pillow inverts only samples of 8 bits or fewer.
     return ~pixels if bits > 8 and tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else pixels
 
 
-def _check_range(tags: Any) -> None:
+def _check_samples(tags: Any) -> None:
+    """Refuse samples that have no one meaning as grey or colour."""
     formats = tags.get(_SAMPLE_FORMAT, ())
     if _FLOAT in formats:
         raise modes.no_range("floating-point")
     if _SIGNED in formats or max(tags.get(_BITS, (1,))) > 16:
         raise modes.no_range("signed or 32-bit")
+    kind, bands = tags.get(_PHOTOMETRIC, _WHITE_IS_ZERO), tags.get(_BANDS, 1)
+    if kind in _CAMERA_RAW:
+        raise modes.unsupported("camera raw")
+    is_grey = kind in (_WHITE_IS_ZERO, _BLACK_IS_ZERO) and tags.get(_COMPRESSION) != _OLD_JPEG
+    has_alpha = any(tags.get(_EXTRA_SAMPLES, ()))
+    if is_grey and bands > 1 + has_alpha:
+        raise InputError(f"the TIFF has {bands} bands that are not colours; save one, or RGB")
+
+
+def _check_tiles(tags: Any) -> None:
+    """Refuse tiles that reach far beyond the image, since each is decoded whole."""
+    width, height = tags.get(_WIDTH, 0), tags.get(_HEIGHT, 0)
+    covered = max(tags.get(_TILE_WIDTH, 0), width) * max(tags.get(_TILE_HEIGHT, 0), height)
+    if covered > 4 * width * height + _SPARE_TILE_PIXELS:
+        raise InputError("the TIFF's tiles are far larger than its image")
+
+
+def _with_compression(number: int) -> str:
+    return f"TIFF with {_OTHER_COMPRESSIONS.get(number, f'type {number}')} compression"
+
+
+def _with_layout(tags: Any) -> str:
+    bits, bands, kind = max(tags.get(_BITS, (1,))), tags.get(_BANDS, 1), tags.get(_PHOTOMETRIC)
+    return f"{bits}-bit TIFF with {bands} samples a pixel and photometric type {kind}"
 
 
 def _needs_libtiff(tags: Any) -> bool:
-    """Pillow's reader of uncompressed data knows neither deep planes nor subsampled colour."""
+    """Return whether Pillow's own reader of uncompressed data would go wrong.
+
+    It knows neither deep planes nor subsampled colour.
+    """
     bits = tags.get(_BITS, (1,))
     in_deep_planes = tags.get(_PLANAR) == _SEPARATE_PLANES and bits[0] > 8
-    return in_deep_planes or (tags.get(_PHOTOMETRIC) == _YCBCR and len(bits) == 3)
+    is_luma_and_chroma = tags.get(_PHOTOMETRIC) == _YCBCR and len(bits) == 3
+    return in_deep_planes or is_luma_and_chroma or _has_odd_pieces(tags)
+
+
+def _has_odd_pieces(tags: Any) -> bool:
+    """Return whether the strips or tiles overlap, or are too many or too few.
+
+    Pillow would read the first kind a few bytes at a time, and paint or skip rows for the others.
+    """
+    width, height = tags.get(_WIDTH, 0), tags.get(_HEIGHT, 0)
+    across = tags.get(_TILE_WIDTH) or width or 1
+    down = tags.get(_TILE_HEIGHT) or tags.get(_STRIP_HEIGHT) or height or 1
+    planes = tags.get(_BANDS, 1) if tags.get(_PLANAR) == _SEPARATE_PLANES else 1
+    offsets = sorted(tags.get(_STRIP_OFFSETS) or tags.get(_TILE_OFFSETS, ()))
+    row_bytes = across * tags.get(_BITS, (1,))[0] // 8
+    count = math.ceil(width / across) * math.ceil(height / down) * planes
+    return len(offsets) != count or bool((np.diff(offsets) < row_bytes).any())
 
 
 def _grey_with_alpha(image: Any) -> Array:
