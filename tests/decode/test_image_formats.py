@@ -19,7 +19,7 @@ from PIL import Image, ImageFile, ImageOps, features
 from support import ROOT, assert_same_bits, encode, noise, on_cpu, pillow_pixels, pixel_config
 
 import vispipe
-from vispipe.decode import formats
+from vispipe.decode import formats, gif
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -386,3 +386,102 @@ def test_a_fresh_process_is_left_as_it_was_and_libtiff_can_be_silenced(tmp_path)
     command = [sys.executable, "-W", "error", "-c", QUIET, tmp_path / "a", tmp_path / "b"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("kind", [b"pHYs", b"gAMA", b"tIME", b"sRGB", b"acTL", b"fcTL", b"prVt"])
+def test_a_bad_checksum_or_length_on_png_metadata(read, kind):
+    for body in (b"", bytes(range(1, 27))):
+        chunk = png_chunk(kind, body)[:-4] + b"oops"
+        assert_same_bits(read(image_maker.png(PIXELS, 8, chunk)), PIXELS)
+
+
+def test_a_bad_checksum_on_png_transparency_is_refused():
+    chunk = png_chunk(b"tRNS", bytes(6))[:-4] + b"oops"
+    assert "checksum" in cause_of(image_maker.png(PIXELS, 8, chunk))
+
+
+def test_orientation_in_png_texts(read):
+    exif = jpeg_maker.exif(6)
+    profile = f"\nexif\n{len(exif):8}\n{exif[:9].hex()}\n{exif[9:].hex()}\n".encode()
+    for chunk in [
+        png_chunk(b"tEXt", b"Raw profile type exif\0" + profile),
+        png_chunk(b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(profile)),
+        png_chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0en\0key\0<x tiff:Orientation="6"/>'),
+        png_chunk(b"tEXt", b"exif\0" + exif),
+        png_chunk(b"eXIf", b"Exif\0\0" * 1000 + exif),
+    ]:
+        assert_same_bits(read(image_maker.png(PIXELS, 8, chunk)), turned(PIXELS, 6))
+
+
+def test_many_compressed_texts_cost_no_more_than_one(monkeypatch):
+    chunk = png_chunk(b"zTXt", b"XML:com.adobe.xmp\0\0" + zlib.compress(bytes(2**20)))
+    inflated, start = [], zlib.decompressobj
+    monkeypatch.setattr(zlib, "decompressobj", lambda: inflated.append(1) or start())
+    for count in (1, 200):
+        on_cpu(pixel_config(), [image_maker.png(PIXELS, 8, *[chunk] * count)])
+        inflated.append(0)
+    assert inflated[0] == 1 and inflated == inflated[: inflated.index(0) + 1] * 2
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+@pytest.mark.parametrize("planar", [False, True])
+def test_a_tiff_of_several_bands_is_refused(count, planar):
+    bands = np.ones((4, 6, count), np.uint8)
+    data = image_maker.tiff(bands, GREY, "<", planar, True, {EXTRA_SAMPLES: [0] * (count - 1)})
+    assert f"has {count} bands" in cause_of(data)
+    with contextlib.suppress(OSError):  # Pillow opens only some
+        assert f"has {count} bands" in cause_of(Image.open(io.BytesIO(data)))
+
+
+def test_unsupported_kinds_are_named():
+    plain, frame = encode(PIXELS, "JPEG"), b"\xff\xc0\0\x11\x08"
+    black = "ffd8 fff7 000b 08 0004 0004 01 011100 ffda 0008 01 0100 000000 ff40 ffd9"
+    for data, kind in [
+        (bytes.fromhex(black), "JPEG-LS"),
+        (plain.replace(frame, b"\xff\xc1\0\x11\x0c"), "12-bit JPEG"),
+        (plain.replace(frame, b"\xff\xc5\0\x11\x08"), "hierarchical JPEG"),
+        (plain.replace(frame, b"\xff\xcb\0\x11\x08"), "lossless JPEG with arithmetic"),
+        (plain.replace(frame + b"\0\x0a", frame + b"\0\0"), "JPEG that gives its height after"),
+        (b"\xff\x0a" + bytes(30), "JPEG XL"),
+        (b"\0\0\0\x0cJXL \r\n\x87\n" + bytes(30), "JPEG XL"),
+        (b'<?xml version="1.0"?>\n<!-- a logo -->\n<svg width="1"/>', "SVG"),
+        (encode(PIXELS, "PDF"), "PDF"),
+        (b"\0\0\0\x18ftypmp42" + bytes(30), "video"),
+        (b"\x89PNG\r\n\x1a\n" + png_chunk(b"CgBI", bytes(4)), "Apple's CgBI"),
+        (image_maker.tiff(PIXELS, RGB, tags={259: [34887]}), "TIFF with LERC compression"),
+        (image_maker.tiff(PIXELS, RGB, tags={259: [50001]}), "TIFF with WebP compression"),
+        (image_maker.tiff(PIXELS, RGB, tags={259: [777]}), "TIFF with type 777 compression"),
+        (image_maker.tiff(DEEP[..., :3], RGB, tags={258: [12] * 3}), "12-bit TIFF with 3 samples"),
+        (image_maker.tiff(DEEP[..., :1], 32803), "camera raw"),
+    ]:
+        cause = cause_of(data)
+        assert cause.startswith(kind) and "is not supported" in cause
+    assert "not an image" in cause_of(b"<!DOCTYPE html><html><svg/></html>")
+
+
+def test_a_gifs_comments_never_reach_pillow(read):
+    plain, commented = (encode(PIXELS, "GIF", loop=0, comment=text) for text in ("", "!," * 500))
+    assert gif.without_comments(commented) == plain
+    assert_same_bits(read(commented), pillow_pixels(plain))
+
+
+def test_costs_that_outrun_the_file_are_refused():
+    entries = b"".join(struct.pack("<HHII", 40000 + n, 1, 20000, 8) for n in range(2000))
+    huge_tiles = {322: [32768], 323: [32768]}
+    assert "more than 1,048,576 chunks" in cause_of(
+        image_maker.png(PIXELS, 8, png_chunk(b"prVt", b"") * 2**20)
+    )
+    assert "tiles are far larger" in cause_of(image_maker.tiff(PIXELS, RGB, tags=huge_tiles))
+    # Later releases of Pillow skip such tags, and then miss the size.
+    cause = cause_of(b"II*\0" + struct.pack("<IH", 8, 2000) + entries + bytes(4))
+    assert ("tags hold more" if Image.__version__ < "12" else "cannot read the TIFF") in cause
+    for size in [(2**20 + 1, 1), (1, 2**20 + 1)]:
+        for item in (Image.new("L", size), encode(Image.new("1", size), "PNG")):
+            assert "the limit of 1,048,576 a side" in cause_of(item)
+    assert on_cpu(pixel_config(), [encode(Image.new("L", (2**20, 1)), "PNG")]).shape[2] == 2**20
+
+
+def test_a_tiffs_spare_strips_are_ignored_and_missing_ones_refused(read):
+    spare = {273: [8, 11], 279: [420, 420]}
+    assert_same_bits(read(image_maker.tiff(PIXELS, RGB, tags=spare)), PIXELS)
+    assert "TIFF" in cause_of(image_maker.tiff(PIXELS, RGB, tags={278: [5], 279: [210]}))
