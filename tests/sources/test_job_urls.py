@@ -23,7 +23,7 @@ from job_support import (
 )
 
 import vispipe
-from vispipe.jobs import buckets
+from vispipe.jobs import buckets, folders
 from vispipe.sources import entries as reading
 from vispipe.sources import search
 
@@ -145,7 +145,7 @@ def test_a_killed_job_in_a_bucket(cli, s3, tmp_path, monkeypatch):
 def test_a_lease_keeps_others_out_until_it_is_not_renewed(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(buckets, "RENEW_SECONDS", 0.02)
     put(tmp_path, FILES | {"c.toml": PIXELS})
-    folder = buckets.folder_at(f"memory://{uuid.uuid4().hex}/out")
+    folder = folders.folder_at(f"memory://{uuid.uuid4().hex}/out")
     arguments = ["run", "c.toml", "0000.png", "-o", folder.name, "--overwrite"]
     with folder.lock():
         code, _, err = cli(*arguments)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import StrEnum
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,7 +16,7 @@ from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType, Json
 
 if TYPE_CHECKING:
-    from vispipe.jobs.output import Output
+    from vispipe.jobs.journal import Journal
 
 _RESUME = "the same command with --resume finishes the job"
 _INTERRUPTED = 130  # as shells report Ctrl-C
@@ -68,9 +67,9 @@ def run(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
     from vispipe.config.reader import load_standalone
-    from vispipe.jobs import buckets, cluster, layout
-    from vispipe.jobs import run as here
-    from vispipe.jobs.output import Settings, opened
+    from vispipe.jobs import cluster, folders, layout
+    from vispipe.jobs.journal import opened
+    from vispipe.jobs.parts import JobSettings
     from vispipe.pipeline import Pipeline
     from vispipe.sources import archives, search
 
@@ -78,7 +77,7 @@ def run(
         raise ConfigError("give --resume or --overwrite, not both")
     if not inputs and not files_from:
         raise ConfigError("no input files: give an INPUT or --files-from")
-    loaded, folder = load_standalone(config).with_dtype(dtype), buckets.folder_at(output)
+    loaded, folder = load_standalone(config).with_dtype(dtype), folders.folder_at(output)
     with _explained(folder.name), ExitStack() as stack:
         own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
         pipe = stack.enter_context(
@@ -88,21 +87,22 @@ def run(
         own = search.OutputFolder(folder.name, layout.is_own)
         files = search.find_any(inputs or (), are_tensors, files_from or (), own)
         total = None if any(map(archives.is_archive, files)) else len(files)
-        work = (
-            stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes)).run
-            if ray
-            else partial(here.run, pipe)
-        )
+        actors = None
+        if ray:
+            actors = stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes))
         start = time.perf_counter()
         job = stack.enter_context(
             opened(folder, "resume" if resume else "overwrite" if overwrite else "new")
         )
         parts = job.begin(loaded, files, batch_size)
         stops = on_error is OnError.STOP
+        settings = JobSettings(
+            loaded, job.fingerprint, folder, job.batch_size, max_shard_bytes, stops
+        )
         with terminal.progress("Processing", total, job.summary.inputs) as update:
             job.on_progress = lambda count: update(completed=count)
-            is_through = work(
-                Settings(loaded, folder, job.batch_size, max_shard_bytes, stops), parts, job
+            is_through = (
+                actors.run(job, settings, parts) if actors else job.run(pipe, settings, parts)
             )
         job.end(is_through or job.summary.inputs == total)
         job.summary.elapsed = time.perf_counter() - start
@@ -122,7 +122,7 @@ def _explained(folder: str) -> Iterator[None]:
         raise Error(f"cannot write to {folder}: {cause}; once it can be, {_RESUME}") from None
 
 
-def _report(job: "Output", total: int | None, as_json: bool) -> None:
+def _report(job: "Journal", total: int | None, as_json: bool) -> None:
     from vispipe.jobs.layout import MANIFEST
 
     summary, manifest = job.summary, os.path.join(job.folder.name, MANIFEST)

@@ -7,70 +7,53 @@ from typing import Any, NamedTuple
 
 from vispipe.base.errors import InputError
 from vispipe.jobs import parts
+from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
 from vispipe.runtime.batch import Batch
-from vispipe.sources import entries as reading
-from vispipe.sources.entries import Entry
+from vispipe.sources.entries import Entry, entries
+from vispipe.sources.search import suffixes_of
 
 
-class Outcome(NamedTuple):
+class Stretch(NamedTuple):
     """Consecutive inputs of one batch."""
 
     batch: Batch
-    sources: list[str]
-    causes: dict[int, str]  # by place in `sources`
-    skipped: int = 0  # the batch's successes before these
-    first: int = 0  # the place of the first in its part
-
-    def between(self, start: int, stop: int) -> "Outcome":
-        causes = {place - start: c for place, c in self.causes.items() if start <= place < stop}
-        skipped = self.skipped + start - sum(place < start for place in self.causes)
-        return Outcome(self.batch, self.sources[start:stop], causes, skipped, self.first + start)
+    first: int  # the place of the first in its part
+    # Each one's name, with its number among the batch's successes or the cause of its failure.
+    inputs: list[tuple[str, int | str]]
 
 
-def outcomes(
-    pipe: Pipeline, part: parts.Part, suffixes: tuple[str, ...], size: int, stop_at_error: bool
-) -> Generator[Outcome, None, None]:
-    """A batch that was written in part is made whole again, as its padding depends on all of it."""
+def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[Stretch, None, None]:
+    """Yield the results of a part's inputs that the manifest lacks.
+
+    A batch that was written in part is made whole again, as its padding depends on all of it.
+    """
     done = len(part.done)
-    first = done - done % size
-    entries = _checked(reading.entries(part.files, suffixes), part.done)
-    for whole in _batches(pipe, itertools.islice(entries, first, None), size):
-        outcome = whole._replace(first=first)
-        if first < done:
-            outcome = outcome.between(done - first, size)
-        first += len(whole.sources)
-        if stop_at_error and outcome.causes:
-            yield outcome.between(0, min(outcome.causes) + 1)
-            return
-        if outcome.sources:
-            yield outcome
-
-
-def _checked(entries: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
-    for source in done:
-        entry = next(entries, None)
-        if entry is None or entry[0] != source:
-            raise parts.changed(source, entry[0] if entry else None)
-        yield entry
-    yield from entries
-
-
-def _batches(pipe: Pipeline, entries: Iterator[Entry], size: int) -> Iterator[Outcome]:
+    first = done - done % settings.batch_size
+    found = entries(part.files, suffixes_of(settings.config.input.kind == "tensor"))
     waiting: deque[Entry] = deque()
 
     def items() -> Iterator[Any]:
-        for entry in entries:
+        for entry in itertools.islice(_checked(found, part.done), first, None):
             waiting.append(entry)
             # An empty file fails too, and so keeps the place of one that could not be fetched.
             yield b"" if isinstance(entry[1], InputError) else entry[1]
 
-    first = 0
-    for batch in pipe.map(items(), size, "skip"):
-        taken = [waiting.popleft() for _ in range(len(batch.indices) + len(batch.errors))]
-        causes = {}
-        for position, error in batch.errors.items():
-            item = taken[position - first][1]
-            causes[position - first] = (item if isinstance(item, InputError) else error).cause
-        yield Outcome(batch, [name for name, _ in taken], causes)
-        first += len(taken)
+    for batch in pipe.map(items(), settings.batch_size, "skip"):
+        inputs, numbers = [], itertools.count()
+        for position in sorted([*batch.indices, *batch.errors]):
+            name, item = waiting.popleft()
+            error = item if isinstance(item, InputError) else batch.errors.get(position)
+            inputs.append((name, error.cause if error else next(numbers)))
+        if new := inputs[max(done - first, 0) :]:
+            yield Stretch(batch, max(done, first), new)
+        first += len(inputs)
+
+
+def _checked(found: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
+    for source in done:
+        entry = next(found, None)
+        if entry is None or entry[0] != source:
+            raise parts.changed(source, entry[0] if entry else None)
+        yield entry
+    yield from found

@@ -1,4 +1,4 @@
-"""Runs a job's parts on Ray Data. Names go out, actors write the shards, and records come back.
+"""Runs a job's parts on Ray Data. Names go out, actors write the shards, and receipts come back.
 
 Tensors never enter Ray's tables, which would turn bf16 into pickled lists. Ray restarts an actor
 that dies, and gives it its task again.
@@ -13,14 +13,15 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, DeviceError, Error, unknown
 from vispipe.jobs import layout
-from vispipe.jobs.output import Output, Settings
-from vispipe.jobs.parts import Part
-from vispipe.jobs.run import write_part
-from vispipe.jobs.writer import Record, Writer
+from vispipe.jobs.journal import Journal
+from vispipe.jobs.parts import JobSettings, Part
+from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
 
 _CONNECT_SECONDS = 30
@@ -35,48 +36,33 @@ class Cluster(NamedTuple):
     actors: int
     resources: dict[str, float]
 
-    def run(self, settings: Settings, parts: Sequence[Part], output: Output) -> bool:
-        """Gives whether it went through them all."""
-        output.summary.device = self.device
-        tasks = list(self._tasks(parts, settings.batch_size))
-        if not tasks:
+    def run(self, journal: Journal, settings: JobSettings, parts: Sequence[Part]) -> bool:
+        """Do the parts on the actors, and return whether they went through them all."""
+        journal.summary.device = self.device
+        if not parts:
             return True
+        share = settings.batch_size * self.actors * _TASKS_FOR_AN_ACTOR
+        batches = min(-(-sum(len(part.files) for part in parts) // share), _MAX_TASK_BATCHES)
+        tasks = [task for part in parts for task in part.split(batches * settings.batch_size)]
+        rows = [{"part": pickle.dumps(task)} for task in tasks]
+        results = self.ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+            _Actor,
+            fn_constructor_args=(settings, self.device, self.max_scratch_bytes, os.getcwd()),
+            compute=self.ray.data.ActorPoolStrategy(size=min(self.actors, len(rows))),
+            **self.resources,
+        )
         try:
-            for device, records, may_go_on in self._in_order(tasks, settings, output.fingerprint):
-                output.summary.device = device
-                output.commit(records)
+            for row in results.iter_rows():
+                if isinstance(result := pickle.loads(row["result"]), Exception):
+                    raise result
+                journal.summary.device, receipts, may_go_on = result
+                journal.commit(receipts)
                 if not may_go_on:
                     break
         finally:
             self.ray.shutdown()  # while the folder is still locked
-        output.sweep()  # of what killed actors left, or those that ran past a stop
+        journal.sweep()  # of what killed actors left, or those that ran past a stop
         return bool(may_go_on)
-
-    def _tasks(self, parts: Sequence[Part], batch_size: int) -> Iterator[Part]:
-        batches = sum(len(part.files) for part in parts) / batch_size
-        each = min(math.ceil(batches / (self.actors * _TASKS_FOR_AN_ACTOR)), _MAX_TASK_BATCHES)
-        for part in parts:
-            yield from part.split(each * batch_size)
-
-    def _in_order(self, tasks: list[Part], settings: Settings, fingerprint: str) -> Iterator[Any]:
-        data = self.ray.data
-        rows = [{"task": number, "part": pickle.dumps(part)} for number, part in enumerate(tasks)]
-        arguments = (settings, fingerprint, self.device, self.max_scratch_bytes, os.getcwd())
-        results = data.from_items(rows, override_num_blocks=len(rows)).map(
-            _Actor,
-            fn_constructor_args=arguments,
-            compute=data.ActorPoolStrategy(size=min(self.actors, len(tasks))),
-            **self.resources,
-        )
-        early: dict[int, bytes] = {}
-        arriving = iter(results.iter_rows())
-        for number in range(len(tasks)):
-            while number not in early:
-                row = next(arriving)
-                early[row["task"]] = row["result"]
-            if isinstance(result := pickle.loads(early.pop(number)), Exception):
-                raise result
-            yield result
 
 
 @contextmanager
@@ -95,7 +81,10 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from None
         try:
-            _quieten(ray.data.DataContext.get_current())
+            context = ray.data.DataContext.get_current()
+            context.execution_options.preserve_order = True  # the manifest is in input order
+            context.enable_progress_bars = context.print_on_execution_start = False
+            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
             yield Cluster(ray, device, max_scratch_bytes, *_actors(ray.nodes(), device))
         except ray.exceptions.RayError as error:
             raise Error(f"the cluster failed: {str(error).strip().splitlines()[-1]}") from None
@@ -104,18 +93,13 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
 
 
 def _knock(address: str) -> None:
-    """Ray itself would try a wrong HOST:PORT for many minutes."""
+    """Check that something listens. Ray itself would try a wrong HOST:PORT for many minutes."""
     if found := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):
         socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
 
 
-def _quieten(context: Any) -> None:
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-
-
 def _actors(nodes: list[dict[str, Any]], device: str) -> tuple[int, dict[str, float]]:
-    """How many there are, and what each reserves."""
+    """Return the number of actors, and what each reserves."""
     alive = [node["Resources"] for node in nodes if node["Alive"]]
     gpus = int(sum(resources.get("GPU", 0) for resources in alive))
     if gpus and device != "cpu":
@@ -126,42 +110,29 @@ def _actors(nodes: list[dict[str, Any]], device: str) -> tuple[int, dict[str, fl
     return max(count, 1), {"num_cpus": 0.5}  # whole cores would starve Ray Data on a small machine
 
 
+@dataclass
 class _Actor:
-    def __init__(
-        self, settings: Settings, fingerprint: str, device: str, scratch: int, directory: str
-    ) -> None:
-        self.settings, self.fingerprint = settings, fingerprint
-        self.device, self.scratch = device, scratch
-        self.pipe: Pipeline | None = None
-        with suppress(OSError):  # a job of URLs and absolute paths does not need it
-            os.chdir(directory)
+    settings: JobSettings
+    device: str
+    max_scratch_bytes: int
+    directory: str
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        result = self._attempt(pickle.loads(row["part"]))
-        return {"task": row["task"], "result": pickle.dumps(result)}
-
-    def _attempt(self, part: Part) -> tuple[str, list[Record], bool] | Exception:
-        """A failure that a retry would not cure is a result, so that it arrives as it is."""
-        settings, records = self.settings, list[Record]()
-
-        def name(place: int) -> str:
-            return layout.shard_name(part.first, place)  # the same at every try
-
+        """Do one task. A failure is its result, so that it arrives as it is."""
+        part, receipts = pickle.loads(row["part"]), list[Receipt]()
+        name = partial(layout.shard_name, part.first)  # the same at every try
         try:
-            self.pipe = pipe = self.pipe or self._start()
-            limit = settings.max_shard_bytes
-            with Writer(settings.folder, self.fingerprint, limit, name, records.extend) as writer:
-                may_go_on = write_part(pipe, settings, part, writer)
+            may_go_on = ShardWriter(self.settings, name, receipts.extend).run(self.pipe, [part])
         except (Error, OSError, MemoryError) as error:
-            return error
-        return pipe.device, records, may_go_on
+            return {"result": pickle.dumps(error)}
+        return {"result": pickle.dumps((self.pipe.device, receipts, may_go_on))}
 
-    def _start(self) -> Pipeline:
-        folder = self.settings.folder
-        try:
-            job = layout.decode_job(folder.read(layout.JOB), folder.name)
-        except FileNotFoundError:
-            job = None
-        if job is None or job.fingerprint != self.fingerprint:
-            raise ConfigError(f"a worker cannot see {folder.name}; use a shared folder or a URL")
-        return Pipeline(self.settings.config, self.device, max_scratch_bytes=self.scratch)
+    @cached_property
+    def pipe(self) -> Pipeline:
+        with suppress(OSError):  # a job of URLs and absolute paths does not need it
+            os.chdir(self.directory)
+        config, fingerprint, folder, *_ = self.settings
+        with suppress(FileNotFoundError):
+            if layout.decode_job(folder.read(layout.JOB), folder.name).fingerprint == fingerprint:
+                return Pipeline(config, self.device, max_scratch_bytes=self.max_scratch_bytes)
+        raise ConfigError(f"a worker cannot see {folder.name}; use a shared folder or a URL")

@@ -5,53 +5,29 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple
 
-from vispipe.base.errors import ConfigError
 from vispipe.jobs import layout
+from vispipe.jobs.buckets import Bucket, Lease
+from vispipe.sources import urls
 
 _log = logging.getLogger("vispipe")
 
 
-class Manifest(Protocol):
-    def truncate(self, size: int) -> None: ...
-    def append(self, lines: bytes) -> None: ...
-
-    def flush(self) -> None:
-        """Store any lines that were held back."""
-
-
-class Folder(Protocol):
-    """Every failure is an OSError."""
-
-    @property
-    def name(self) -> str: ...
-    def sizes(self) -> dict[str, int]: ...
-    def read(self, name: str) -> bytes: ...
-    def open(self, name: str) -> IO[bytes]: ...
-    def remove(self, names: Iterable[str]) -> None: ...
-
-    def write(self, name: str, buffers: Sequence[bytes | memoryview]) -> None:
-        """The file appears whole or not at all."""
-
-    def sync(self) -> None:
-        """Make the files written so far outlast a power cut."""
-
-    def lock(self) -> AbstractContextManager[Manifest]:
-        """Raises ConfigError if another run has the folder."""
-
-
-def in_use(folder: str) -> ConfigError:
-    return ConfigError(f"{folder} is in use by another run")
+def folder_at(place: str) -> "Folder":
+    place = urls.localized(place)
+    return Bucket(place.rstrip("/")) if urls.is_url(place) else LocalFolder(str(Path(place)))
 
 
 class LocalFolder(NamedTuple):
+    """An output folder on a disk. As with a Bucket, every failure to use it is an OSError."""
+
     name: str
 
     def sizes(self) -> dict[str, int]:
-        """Of the files with a job's names."""
+        """Return the sizes of the files that have a job's names."""
         sizes = {}
         for name in filter(layout.is_own, os.listdir(self.name)):
             with suppress(FileNotFoundError):  # a running job has renamed it
@@ -69,9 +45,10 @@ class LocalFolder(NamedTuple):
             Path(self.name, name).unlink(missing_ok=True)
 
     def write(self, name: str, buffers: Sequence[bytes | memoryview]) -> None:
+        """Store a file, which appears whole or not at all."""
         partial = os.path.join(self.name, layout.partial_name(name))
         try:
-            with open(partial, "xb", buffering=0) as file:
+            with open(partial, "xb") as file:
                 _write_through(file, buffers)
             os.replace(partial, os.path.join(self.name, name))
         except BaseException:
@@ -79,6 +56,7 @@ class LocalFolder(NamedTuple):
             raise
 
     def sync(self) -> None:
+        """Make the files written so far outlast a power cut."""
         if sys.platform == "win32":
             return
         descriptor = os.open(self.name, os.O_RDONLY)
@@ -91,14 +69,14 @@ class LocalFolder(NamedTuple):
             os.close(descriptor)
 
     @contextmanager
-    def lock(self) -> Iterator[Manifest]:
-        """The lock is on the manifest, which is never replaced. It ends with the process."""
+    def lock(self) -> Iterator["_LocalManifest"]:
+        """Keep other runs out, by a lock on the manifest that ends with the process."""
         os.makedirs(self.name, exist_ok=True)
-        with open(Path(self.name, layout.MANIFEST), "ab", buffering=0) as file:
+        with open(Path(self.name, layout.MANIFEST), "ab") as file:
             try:
                 _lock(file)
             except BlockingIOError:
-                raise in_use(self.name) from None
+                raise layout.in_use(self.name) from None
             except OSError:
                 _log.warning(f"{self.name} cannot be locked: start no second run on it")
             yield _LocalManifest(file)
@@ -115,14 +93,16 @@ class _LocalManifest(NamedTuple):
         _write_through(self.file, [lines])
 
     def flush(self) -> None:
-        """None are held back."""
+        """Do nothing, since no line is held back."""
+
+
+Folder = LocalFolder | Bucket
+Manifest = _LocalManifest | Lease
 
 
 def _write_through(file: IO[bytes], buffers: Sequence[bytes | memoryview]) -> None:
-    for buffer in buffers:
-        rest = memoryview(buffer)
-        while rest:
-            rest = rest[file.write(rest) :]
+    file.writelines(buffers)
+    file.flush()
     os.fsync(file.fileno())
 
 

@@ -3,8 +3,7 @@
 import json
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import msgspec
 
@@ -17,7 +16,7 @@ _PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json)(\.[0-9a-f]{{32}})?\.part
 
 
 class Job(msgspec.Struct, frozen=True):
-    """job.json. The first release wrote only the version."""
+    """The content of job.json. The first release wrote only the version."""
 
     format_version: int
     fingerprint: str | None = None
@@ -38,12 +37,12 @@ def shard_name(*numbers: int) -> str:
 
 
 def partial_name(name: str) -> str:
-    """Unique, since a cluster may try one shard twice at once."""
+    """Return a unique name to write under, since a cluster may try one shard twice at once."""
     return f".{name}.{uuid.uuid4().hex}.part"
 
 
 def is_data(name: str) -> bool:
-    """Whether it is a shard, or the remains of an interrupted write."""
+    """Return whether a file is a shard, or the remains of an interrupted write."""
     return bool(_SHARD.fullmatch(name) or _PARTIAL.fullmatch(name))
 
 
@@ -51,8 +50,8 @@ def is_own(name: str) -> bool:
     return name in (MANIFEST, JOB) or is_data(name)
 
 
-def encode_job(job: Job) -> bytes:
-    return json.dumps(msgspec.to_builtins(job)).encode() + b"\n"
+def in_use(folder: str) -> ConfigError:
+    return ConfigError(f"{folder} is in use by another run")
 
 
 def decode_job(data: bytes, folder: str) -> Job:
@@ -68,32 +67,12 @@ def decode_job(data: bytes, folder: str) -> Job:
         raise ConfigError(f"{folder}: its {JOB} is damaged, or is not a vispipe job's") from None
 
 
-def error_line(source: str, cause: str) -> str:
-    return json.dumps({"source": source, "error": cause}) + "\n"
-
-
-def shard_lines(
-    sources: Sequence[str], shard: str, rows: Mapping[str, Sequence[tuple[int, int]]]
-) -> list[str]:
-    """What json.dumps would give, in a fraction of its time: this runs for every input."""
-    quote = json.encoder.encode_basestring_ascii
-    columns = [
-        [f"{key}: [{start}, {stop}]" for start, stop in spans]
-        for key, spans in zip(map(quote, rows), rows.values(), strict=True)
-    ]
-    return [
-        f'{{"source": {quote(source)}, "shard": "{shard}", "rows": {{{", ".join(own)}}}}}\n'
-        for source, own in zip(sources, zip(*columns, strict=True), strict=True)
-    ]
-
-
 def decode_lines(texts: Iterable[bytes]) -> Iterator[tuple[bytes, Line | None]]:
-    """Each line's text and its meaning, which is None if the line is torn or damaged."""
+    """Yield each line's text and its meaning, which is None if the line is torn or damaged."""
     for text in texts:
         try:
             # msgspec's own parser refuses the lone surrogates that stand for undecodable bytes.
-            table: Any = json.loads(text)
-            line = msgspec.convert(table, Line)
+            line = msgspec.convert(json.loads(text), Line)
         except (ValueError, msgspec.ValidationError):
             yield text, None
         else:

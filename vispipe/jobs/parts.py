@@ -9,7 +9,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError
+from vispipe.config.model import Config
+from vispipe.jobs.folders import Folder
 from vispipe.sources.archives import is_archive
+
+
+class JobSettings(NamedTuple):
+    """All that a process needs to work on a part."""
+
+    config: Config
+    fingerprint: str
+    folder: Folder
+    batch_size: int
+    max_shard_bytes: int
+    stop_at_error: bool
 
 
 class Part(NamedTuple):
@@ -17,12 +30,8 @@ class Part(NamedTuple):
     files: Sequence[str]
     done: Sequence[str] = ()  # its first inputs, which the manifest has already
 
-    @property
-    def is_archive(self) -> bool:
-        return is_archive(self.files[0])
-
     def split(self, size: int) -> Iterator["Part"]:
-        """`size` is a multiple of the batch size."""
+        """Yield parts of `size` files, which must be a multiple of the batch size."""
         for start in range(0, len(self.files), size):
             done = self.done if start == 0 else ()
             yield Part(self.first + start, self.files[start : start + size], done)
@@ -37,14 +46,14 @@ def divide(files: Sequence[str]) -> Iterator[Part]:
 
 
 def remaining(files: Sequence[str], sources: Iterable[str], batch_size: int) -> list[Part]:
-    """`sources` are the manifest's. Only an archive in which it ends need be opened again."""
+    """Return what is left after a manifest's `sources`. No finished archive is opened again."""
     left: list[Part] = []
     recorded = iter(sources)
     source = next(recorded, None)
     for part in divide(files):
         if source is None:
             left.append(part)
-        elif part.is_archive:
+        elif is_archive(part.files[0]):
             (archive,), done = part.files, []
             while source is not None and (source + "/").startswith(archive + "/"):
                 done.append(source)

@@ -10,15 +10,14 @@ from safetensors import SafetensorError
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error
 from vispipe.jobs import layout, shards
-from vispipe.jobs.buckets import folder_at
-from vispipe.jobs.folders import Folder
+from vispipe.jobs.folders import Folder, folder_at
 from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
 
 _log = logging.getLogger("vispipe")
 
 
 def read_output(folder: str | os.PathLike[str]) -> Iterator[tuple[str, dict[str, Array]]]:
-    """Each source that succeeded in `vispipe run`, in order, with its rows of every output.
+    """Yield each source that succeeded in `vispipe run`, in order, with its rows of every output.
 
     `folder` is a path or a URL. One shard is in memory at a time. Of an unfinished job this gives
     what is done, and logs a warning. Missing or damaged files raise `vispipe.Error`.

@@ -12,7 +12,7 @@ _log = logging.getLogger("vispipe")
 
 
 def sound_lines(folder: Folder) -> int:
-    """They end with a whole shard, so that no input is stored twice."""
+    """Count the lines to keep. They end with a whole shard, so that no input is stored twice."""
     sizes = folder.sizes()
     if MANIFEST not in sizes:
         return 0

@@ -33,10 +33,10 @@ def encode(tensors: Mapping[str, Array], fingerprint: str) -> list[memoryview]:
 
 
 def header_bytes(names: Iterable[str]) -> int:
-    """No header of tensors with these names is longer."""
+    """Return a bound on the length of a header for tensors with these names."""
     return 160 + sum(len(json.dumps(name)) + 200 for name in names)
 
 
 def decode(data: bytes) -> dict[str, Array]:
-    """Not by the library's NumPy loader, which refuses fp8."""
+    """Return a shard's tensors. The library's NumPy loader would refuse fp8."""
     return {name: from_safetensors(tensor) for name, tensor in safetensors.deserialize(data)}

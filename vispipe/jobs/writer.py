@@ -1,25 +1,28 @@
 """Downloads and writes several batches at once, and commits them in order, in the background."""
 
+import json
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from vispipe.base.errors import InputError
-from vispipe.jobs import layout, shards
-from vispipe.jobs.batches import Outcome
-from vispipe.jobs.folders import Folder
+from vispipe.jobs import shards
+from vispipe.jobs.batches import Stretch, stretches
+from vispipe.jobs.parts import JobSettings, Part
+from vispipe.pipeline import Pipeline
 
 THREADS = 8
 _MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless there is only one
 _MAX_UNCOMMITTED = 64
 
 
-class Record(NamedTuple):
-    """A batch whose shards are stored."""
+class Receipt(NamedTuple):
+    """What the manifest and the summary need to know of a batch whose shards are stored."""
 
     lines: bytes
     shards: list[str]
@@ -28,40 +31,46 @@ class Record(NamedTuple):
     timings: dict[str, Any]
 
 
-class _Shard(NamedTuple):
-    name: str
-    start: int  # among the batch's successes
-    stop: int
-
-
 @dataclass
-class Writer:
-    """`name` gives a shard's name, from a place in its part that no other shard has."""
+class ShardWriter:
+    """Stores one run of parts. `name` names a shard, from a place in its part that no other has."""
 
-    folder: Folder
-    fingerprint: str
-    max_shard_bytes: int
+    settings: JobSettings
     name: Callable[[int], str]
-    commit: Callable[[list[Record]], None]
+    commit: Callable[[list[Receipt]], None]
 
     def __post_init__(self) -> None:
         self._writers = ThreadPoolExecutor(THREADS, thread_name_prefix="vispipe-write")
         self._committer = ThreadPoolExecutor(1, thread_name_prefix="vispipe-commit")
-        self._writing: deque[tuple[Future[Record], int]] = deque()
-        self._uncommitted: deque[Future[Record]] = deque()
+        self._writing: deque[tuple[Future[Receipt], int]] = deque()
+        self._uncommitted: deque[Future[Receipt]] = deque()
         self._commits: deque[Future[None]] = deque()
         self._failure: BaseException | None = None
 
-    def add(self, outcome: Outcome) -> None:
-        """Waits while too much is unwritten, and raises the failure of any earlier write."""
-        batch = outcome.batch
-        widths = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
-        size = sum(width * batch[name].shape[0] for name, width in widths.items())
-        plan = [
-            _Shard(self.name(outcome.first + start - outcome.skipped), start, stop)
-            for start, stop in self._spans(outcome, widths, size)
-        ]
-        written = self._writers.submit(self._write, outcome, plan)
+    def run(self, pipe: Pipeline, parts: Iterable[Part]) -> bool:
+        """Process and store the parts, and return whether it went through them all."""
+        with self._committer, self._writers:  # what was made is kept, also after an interrupt
+            is_through = all(self._add_part(pipe, part) for part in parts)
+        if self._failure:
+            raise self._failure
+        return is_through
+
+    def _add_part(self, pipe: Pipeline, part: Part) -> bool:
+        with closing(stretches(pipe, self.settings, part)) as made:
+            for stretch in made:
+                failed = [k for k, (_, fate) in enumerate(stretch.inputs) if isinstance(fate, str)]
+                if failed and self.settings.stop_at_error:
+                    self._add(stretch._replace(inputs=stretch.inputs[: failed[0] + 1]))
+                    return False
+                self._add(stretch)
+        return True
+
+    def _add(self, stretch: Stretch) -> None:
+        """Queue a stretch. This waits while too much is unwritten, and raises earlier failures."""
+        size = sum(a.dtype.itemsize * math.prod(a.shape) for a in stretch.batch.values())
+        spans = list(self._spans(stretch, size))
+        plan = {self.name(stretch.first + span[0] - spans[0][0]): span for span in spans}
+        written = self._writers.submit(self._write, stretch, plan)
         self._writing.append((written, size))
         self._uncommitted.append(written)
         self._commits.append(self._committer.submit(self._commit_ready))
@@ -74,67 +83,52 @@ class Writer:
         count, size = len(self._writing), sum(size for _, size in self._writing)
         return count > 2 * THREADS or (count > 1 and size > _MAX_BYTES)
 
-    def _spans(
-        self, outcome: Outcome, widths: dict[str, int], size: int
-    ) -> Iterator[tuple[int, int]]:
-        """Runs of successes that fit a shard. An input is never divided."""
-        start = outcome.skipped
-        stop = start + len(outcome.sources) - len(outcome.causes)
-        room, used = self.max_shard_bytes - shards.header_bytes(widths), 0
-        for k in range(start, stop) if size > room else ():
-            rows = {name: splits[k] for name, splits in outcome.batch.splits.items()}
-            need = sum(widths[name] * (end - first) for name, (first, end) in rows.items())
-            if used + need > room and k > start:
-                yield start, k
-                start, used = k, 0
+    def _spans(self, stretch: Stretch, size: int) -> Iterator[list[int]]:
+        """Yield runs of successes that fit a shard. An input is never divided."""
+        batch, good = stretch.batch, [fate for _, fate in stretch.inputs if isinstance(fate, int)]
+        widths = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
+        room, start, used = self.settings.max_shard_bytes - shards.header_bytes(widths), 0, 0
+        for count, k in enumerate(good) if size > room else ():
+            need = sum(widths[name] * len(range(*own[k])) for name, own in batch.splits.items())
+            if used + need > room and count > start:
+                yield good[start:count]
+                start, used = count, 0
             used += need
-        if start < stop:
-            yield start, stop
+        if good:
+            yield good[start:]
 
-    def _write(self, outcome: Outcome, plan: list[_Shard]) -> Record:
-        batch, sources, causes, skipped, _ = outcome
+    def _write(self, stretch: Stretch, plan: dict[str, list[int]]) -> Receipt:
+        batch, settings = stretch.batch, self.settings
         timings, before = batch.timings, time.perf_counter()
         arrays, downloaded = batch.numpy(), time.perf_counter()
-        good = [source for place, source in enumerate(sources) if place not in causes]
-        lines: list[str] = []
-        for name, start, stop in plan:
-            tensors, rows = {}, {}
-            for output, splits in batch.splits.items():
-                base, own = splits[start][0], splits[start:stop]
-                tensors[output] = arrays[output][base : own[-1][1]]
-                rows[output] = [(a - base, b - base) for a, b in own] if base else own
-            self.folder.write(name, shards.encode(tensors, self.fingerprint))
-            lines += layout.shard_lines(good[start - skipped : stop - skipped], name, rows)
-        errors = []
-        for place, cause in sorted(causes.items()):
-            lines.insert(place, layout.error_line(sources[place], cause))
-            errors.append(InputError(cause, sources[place]))
+        errors = [InputError(fate, name) for name, fate in stretch.inputs if isinstance(fate, str)]
+        fields: dict[int | str, Any] = {error.cause: {"error": error.cause} for error in errors}
+        for shard, span in plan.items():
+            tensors = {}
+            fields |= {k: {"shard": shard, "rows": {}} for k in span}
+            for name, splits in batch.splits.items():
+                base = splits[span[0]][0]
+                tensors[name] = arrays[name][base : splits[span[-1]][1]]
+                for k in span:
+                    fields[k]["rows"][name] = splits[k][0] - base, splits[k][1] - base
+            settings.folder.write(shard, shards.encode(tensors, settings.fingerprint))
+        lines = [json.dumps({"source": name} | fields[f]) + "\n" for name, f in stretch.inputs]
         spent = {"download": downloaded - before, "write": time.perf_counter() - downloaded}
         timings = timings | {"seconds": timings["seconds"] | spent}
-        return Record("".join(lines).encode(), [s.name for s in plan], len(good), errors, timings)
+        return Receipt("".join(lines).encode(), [*plan], len(lines) - len(errors), errors, timings)
 
     def _commit_ready(self) -> None:
-        """All that are ready share one sync. Nothing is committed after a failure."""
+        """Commit the stored batches, with one sync for all. Nothing follows a failure."""
         if self._failure:
             raise self._failure
         waiting = self._uncommitted
         try:
-            records = [waiting.popleft().result()] if waiting else []
+            receipts = [waiting.popleft().result()] if waiting else []
             while waiting and waiting[0].done() and not waiting[0].exception():
-                records.append(waiting.popleft().result())
-            if records:
-                self.folder.sync()
-                self.commit(records)
+                receipts.append(waiting.popleft().result())
+            if receipts:
+                self.settings.folder.sync()
+                self.commit(receipts)
         except BaseException as error:
             self._failure = error
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *details: object) -> None:
-        """What was made is kept, also after an interrupt."""
-        self._writers.shutdown()
-        self._committer.shutdown()
-        if self._failure and kind is None:
-            raise self._failure

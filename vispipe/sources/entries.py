@@ -19,23 +19,19 @@ Entry = tuple[str, Any]
 
 
 def entries(files: Iterable[str], suffixes: tuple[str, ...]) -> Iterator[Entry]:
-    """`suffixes` are those of the members that count as inputs."""
-    found = _fetched(files, suffixes)
-    return map(_as_tensor, found) if suffixes == tensor_files.SUFFIXES else found
-
-
-def _fetched(files: Iterable[str], suffixes: tuple[str, ...]) -> Iterator[Entry]:
-    for are_archives, group in itertools.groupby(files, archives.is_archive):
+    """Yield the inputs in these files. `suffixes` are those of the members that count."""
+    for (are_archives, are_urls), group in itertools.groupby(files, _kind):
+        names = iter(group)
+        found: Iterator[Entry] = ((name, name) for name in names)
         if are_archives:
-            for archive in group:
-                yield from archives.members(archive, suffixes)
-        else:
-            for are_urls, names in itertools.groupby(group, urls.is_url):
-                yield from (_downloads if are_urls else _paths)(names)
+            found = (member for name in names for member in archives.members(name, suffixes))
+        elif are_urls:
+            found = _downloads(names)
+        yield from map(_as_tensor, found) if suffixes == tensor_files.SUFFIXES else found
 
 
-def _paths(names: Iterator[str]) -> Iterator[Entry]:
-    return ((name, name) for name in names)
+def _kind(name: str) -> tuple[bool, bool]:
+    return archives.is_archive(name), urls.is_url(name)
 
 
 def _downloads(names: Iterator[str]) -> Iterator[Entry]:

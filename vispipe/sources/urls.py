@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, cast
 
 from vispipe.base.errors import ConfigError
@@ -43,12 +43,14 @@ def require(url: str) -> None:
         raise ConfigError(f"{url}: fsspec knows no {scheme}://") from None
 
 
-def locate(url: str) -> tuple[Any, str]:
-    """The file system, and the path in it. Listings are not kept: they grow large, and stale."""
+@contextmanager
+def located(url: str) -> Iterator[tuple[Any, str]]:
+    """Give a URL's file system and its path there, and turn their failures into OSErrors."""
     require(url)
     import fsspec
 
-    return cast(tuple[Any, str], fsspec.core.url_to_fs(url, use_listings_cache=False))
+    with as_os_errors():
+        yield fsspec.core.url_to_fs(url, use_listings_cache=False)  # they grow large, and stale
 
 
 @contextmanager
@@ -71,8 +73,7 @@ def open_url(url: str, seekable: bool = False) -> IO[bytes]:
     """Not every web server answers for a range of bytes, so none is asked to."""
     if seekable and is_web(url):
         return download(url)
-    with as_os_errors():
-        system, path = locate(url)
+    with located(url) as (system, path):
         block = 0 if is_web(url) else _BLOCK_BYTES
         return cast(IO[bytes], system.open(path, "rb", block_size=block))
 
@@ -90,8 +91,7 @@ def download(url: str) -> IO[bytes]:
 
 def children(url: str) -> list[tuple[str, bool]]:
     """The names in a folder, and whether each is a folder. A file has none."""
-    with as_os_errors():
-        system, path = locate(url)
+    with located(url) as (system, path):
         found = system.ls(path, detail=True)
     return [
         (name.rpartition("/")[2], entry["type"] == "directory")
@@ -101,10 +101,7 @@ def children(url: str) -> list[tuple[str, bool]]:
 
 
 def kind(url: str) -> str | None:
-    """One of "directory" and "file", or None if nothing is there."""
-    try:
-        with as_os_errors():
-            system, path = locate(url)
-            return "directory" if system.info(path)["type"] == "directory" else "file"
-    except FileNotFoundError:
-        return None
+    """Return what is at a URL, such as "directory" or "file", or None if nothing is."""
+    with suppress(FileNotFoundError), located(url) as (system, path):
+        return str(system.info(path)["type"])
+    return None

@@ -5,12 +5,12 @@ stored before the manifest names it, and the manifest is stored before job.json 
 """
 
 import itertools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Literal
 
-from msgspec.structs import replace
+from msgspec.structs import asdict
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import Config
@@ -19,31 +19,16 @@ from vispipe.jobs.fingerprint import fingerprint
 from vispipe.jobs.folders import Folder, Manifest
 from vispipe.jobs.layout import JOB, MANIFEST, Job
 from vispipe.jobs.summary import Summary
-from vispipe.jobs.writer import Record
+from vispipe.jobs.writer import Receipt, ShardWriter
+from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import framing_of
-from vispipe.sources.search import suffixes_of
 
 Mode = Literal["new", "resume", "overwrite"]
 BATCH_SIZE = 64
 
 
-@dataclass(frozen=True)
-class Settings:
-    """All that a process needs to work on a part."""
-
-    config: Config
-    folder: Folder
-    batch_size: int
-    max_shard_bytes: int
-    stop_at_error: bool
-
-    @property
-    def suffixes(self) -> tuple[str, ...]:
-        return suffixes_of(self.config.input.kind == "tensor")
-
-
 def earlier_job(folder: Folder, mode: Mode) -> Job | None:
-    """The job to resume. Raises ConfigError if the folder's content forbids this run."""
+    """Return the job to resume, or raise ConfigError if the folder's content forbids this run."""
     try:
         sizes = folder.sizes()
     except FileNotFoundError:
@@ -66,13 +51,15 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
 
 
 @contextmanager
-def opened(folder: Folder, mode: Mode) -> Iterator["Output"]:
+def opened(folder: Folder, mode: Mode) -> Iterator["Journal"]:
     earlier_job(folder, "overwrite")  # locking would leave a file in a folder that is not ours
     with folder.lock() as manifest:
-        yield Output(folder, manifest, earlier_job(folder, mode))
+        yield Journal(folder, manifest, earlier_job(folder, mode))
 
 
-class Output:
+class Journal:
+    """The account of what a job has stored, kept by the run that holds its folder."""
+
     def __init__(self, folder: Folder, manifest: Manifest, earlier: Job | None) -> None:
         self.folder, self.manifest, self.earlier = folder, manifest, earlier
         self.summary = Summary("")
@@ -82,7 +69,7 @@ class Output:
         self._kept_bytes = 0
 
     def begin(self, config: Config, files: Sequence[str], size: int | None) -> list[parts.Part]:
-        """The parts that are left. Nothing is changed until the job is known to be the same."""
+        """Return the parts that are left. Nothing changes until the job is known to be the same."""
         self.fingerprint = fingerprint(config)
         self.batch_size = size or (self.earlier and self.earlier.batch_size) or BATCH_SIZE
         if self.earlier:
@@ -91,9 +78,8 @@ class Output:
         self.summary.resumed = self.summary.inputs
         self.summary.succeeded_earlier = self.summary.succeeded
         self.manifest.truncate(self._kept_bytes)
-        self._job = Job(layout.FORMAT_VERSION, self.fingerprint, self.batch_size, complete=False)
         self.sweep()  # first, since the disk may be full
-        self._store(self._job)
+        self._store(None)
         return left
 
     def _check(self, earlier: Job, config: Config) -> None:
@@ -110,7 +96,7 @@ class Output:
         raise ConfigError(f"cannot resume {self.folder.name}: {reason}; --overwrite replaces it")
 
     def _recorded(self) -> Iterator[str]:
-        """The sources in the manifest, as far as it is sound, which are counted on the way."""
+        """Yield and count the sources in the manifest, as far as it is sound."""
         if not (count := recovery.sound_lines(self.folder)):
             return
         with self.folder.open(MANIFEST) as file:
@@ -124,13 +110,19 @@ class Output:
                 self._kept_bytes += len(text)
                 yield line.source
 
-    def commit(self, records: list[Record]) -> None:
-        self.manifest.append(b"".join(record.lines for record in records))
-        for record in records:
-            self.shards.update(record.shards)
-            self.summary.succeeded += record.succeeded
-            self.summary.add_errors(record.errors)
-            self.summary.add_timings(record.timings)
+    def run(self, pipe: Pipeline, settings: parts.JobSettings, left: Sequence[parts.Part]) -> bool:
+        """Do the parts in this process, and return whether it went through them all."""
+        self.summary.device = pipe.device
+        names = map(layout.shard_name, itertools.count(len(self.shards)))
+        return ShardWriter(settings, lambda place: next(names), self.commit).run(pipe, left)
+
+    def commit(self, receipts: list[Receipt]) -> None:
+        self.manifest.append(b"".join(receipt.lines for receipt in receipts))
+        for receipt in receipts:
+            self.shards.update(receipt.shards)
+            self.summary.succeeded += receipt.succeeded
+            self.summary.add_errors(receipt.errors)
+            self.summary.add_timings(receipt.timings)
         self.on_progress(self.summary.inputs)
 
     def sweep(self) -> None:
@@ -140,9 +132,13 @@ class Output:
     def end(self, is_complete: bool) -> None:
         self.manifest.flush()
         if is_complete:
-            self._store(replace(self._job, complete=True, inputs=self.summary.inputs))
+            self._store(self.summary.inputs)
         self.is_complete = is_complete
 
-    def _store(self, job: Job) -> None:
-        self.folder.write(JOB, [layout.encode_job(job)])
+    def _store(self, total: int | None) -> None:
+        """Write job.json. Only a complete job has a `total` of inputs."""
+        job = Job(
+            layout.FORMAT_VERSION, self.fingerprint, self.batch_size, total is not None, total
+        )
+        self.folder.write(JOB, [json.dumps(asdict(job)).encode() + b"\n"])
         self.folder.sync()
