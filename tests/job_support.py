@@ -99,13 +99,21 @@ def assert_same_results(actual, expected):
                 assert_same_bits(own[name], other[name], source)
 
 
-def start(folder, *arguments, prefix=(), **options):
-    """`vispipe run` in a process of its own."""
-    command = [*prefix, sys.executable, "-m", "vispipe", "run", *map(str, arguments)]
+def start(folder, *arguments, program=("-m", "vispipe"), **options):
+    """Start `vispipe run` in a process of its own."""
+    command = [sys.executable, *map(str, [*program, "run", *arguments])]
     options.setdefault("env", child_environment())
     return subprocess.Popen(
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )
+
+
+def paused(folder, count, *arguments, **options):
+    """Start a job, and return it held still at `count` inputs. `communicate` lets it go on."""
+    program = (Path(__file__).with_name("paused_job.py"), count)
+    process = start(folder, *arguments, program=program, stdin=subprocess.PIPE, **options)
+    assert process.stdout.readline() == "paused\n", process.communicate()
+    return process
 
 
 def wait_until(condition, process):

@@ -18,13 +18,13 @@ from job_support import (
     assert_same_results,
     lines,
     mixed_job,
+    paused,
     pictures,
     put,
     recorded,
     results,
     start,
     tar_of,
-    wait_until,
 )
 
 
@@ -96,10 +96,10 @@ def test_stopping_at_each_failure_in_turn(cli, job):
 def test_kills_at_random_points(cli, long_job, tmp_path):
     rng = random.Random(0)
     for count in [0, *sorted(rng.sample(range(200), 5))]:
-        process = start(tmp_path, *long_job, "-o", "out", "--resume")
-        wait_until(lambda count=count: os.path.exists("out") and recorded("out") >= count, process)
+        process = paused(tmp_path, count, *long_job, "-o", "out", "--resume")
         process.kill()
         process.communicate()
+        assert (process.returncode, recorded("out") >= count) == (-signal.SIGKILL, True)
     assert 0 < assert_resumes(cli, long_job)["resumed"] < len(lines("whole"))
 
 
@@ -107,8 +107,7 @@ def test_a_second_run_is_refused_and_ctrl_c_is_clean(cli, long_job, tmp_path):
     def listen():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
 
-    process = start(tmp_path, *long_job, "-o", "out", preexec_fn=listen)
-    wait_until(lambda: recorded("out") > 20, process)
+    process = paused(tmp_path, 21, *long_job, "-o", "out", preexec_fn=listen)
     process.send_signal(signal.SIGSTOP)
     try:
         os.waitpid(process.pid, os.WUNTRACED)

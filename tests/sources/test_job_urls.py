@@ -13,12 +13,11 @@ from job_support import (
     PIXELS,
     assert_same_results,
     mixed_job,
+    paused,
     pictures,
     put,
     results,
-    start,
     tar_of,
-    wait_until,
     zip_of,
 )
 
@@ -129,10 +128,9 @@ def test_patterns_and_missing_objects(cli, s3):
 
 def test_a_killed_job_in_a_bucket(cli, s3, tmp_path, monkeypatch):
     (system, bucket), arguments = s3, mixed_job(tmp_path, 100)
-    out, manifest = f"{bucket}/out", f"{bucket}/out/manifest.jsonl"
+    out = f"{bucket}/out"
     cli("run", *arguments, "-o", "whole")
-    process = start(tmp_path, *arguments, "-o", out)
-    wait_until(lambda: system.exists(manifest) and system.size(manifest), process)
+    process = paused(tmp_path, 50, *arguments, "-o", out)
     process.kill()
     process.communicate()
     assert system.exists(f"{out}/.vispipe-lock")
