@@ -1,23 +1,63 @@
-"""Reads users' files."""
+"""Reads users' files, and tells a file's own faults from the machine's passing ones."""
 
+import errno
 import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO
 
-from vispipe.base.errors import InputError
+from vispipe.base.errors import InputError, ResourceError
 
 # A 200-megapixel TIFF with four 16-bit samples is 1.6 GB.
 MAX_FILE_BYTES = 1 << 32
-_READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_WITHOUT_WAITING = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+# EIO is among them, since mounted buckets and network disks report a lost connection with it.
+_PASSING = {
+    *("EAGAIN", "EBUSY", "EDQUOT", "EIO", "EMFILE", "ENFILE", "ENOBUFS", "ENOMEM", "ENOSPC"),
+    *("ECONNABORTED", "ECONNREFUSED", "ECONNRESET", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN"),
+    *("ENETRESET", "ENETUNREACH", "ENOTCONN", "EREMOTEIO", "ESTALE", "ETIMEDOUT"),
+}
+
+
+def is_passing(error: OSError) -> bool:
+    """Return whether a failure is the machine's or the network's, and not the file's."""
+    return errno.errorcode.get(error.errno or 0) in _PASSING
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    """Turn a failure to read into an InputError, which is a ResourceError if it may pass."""
+    try:
+        yield
+    except OSError as error:
+        kind = ResourceError if is_passing(error) else InputError
+        raise kind(error.strerror or str(error)) from None
+    except MemoryError:
+        raise ResourceError("there is not enough memory to read it") from None
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+
+
+def open_regular(path: str | os.PathLike[str], mode: str = "rb") -> IO[bytes]:
+    """Open a file, or raise OSError at once for a pipe or a device, which might never answer."""
+    file = open(path, mode, opener=_open)  # noqa: SIM115 (the caller closes it)
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(errno.EINVAL, "a pipe or a device is in the file's place")
+    return file
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
     """Return a file's content, in four system calls where `open` makes eight."""
-    try:
-        descriptor = os.open(path, _READ_WITHOUT_WAITING)
+    with as_input_errors():
+        descriptor = _open(path, os.O_RDONLY)
         try:
             left = os.fstat(descriptor).st_size  # pipes and devices have none, and no end
-            if left > MAX_FILE_BYTES:
-                raise InputError(f"the file has {left:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+            check_file_size(left)
             pieces = []
             while left and (piece := os.read(descriptor, left)):
                 pieces.append(piece)
@@ -25,15 +65,10 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             return b"".join(pieces)
         finally:
             os.close(descriptor)
-    except (OSError, ValueError) as error:
-        raise InputError(getattr(error, "strerror", None) or str(error)) from None
 
 
-def read_stream(file: IO[bytes]) -> bytes:
-    """Return the rest of a stream, read in pieces so that an endless one is refused."""
-    pieces, total = [], 0
-    while piece := file.read(16 << 20):
-        pieces.append(piece)
-        if (total := total + len(piece)) > MAX_FILE_BYTES:
-            raise InputError(f"the file has over {MAX_FILE_BYTES:,} bytes, which is the limit")
-    return b"".join(pieces)
+def _open(path: str | os.PathLike[str], flags: int) -> int:
+    try:
+        return os.open(path, flags | _WITHOUT_WAITING, 0o666)
+    except ValueError as error:  # no file can have such a name
+        raise OSError(errno.EINVAL, str(error)) from None

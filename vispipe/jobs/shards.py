@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from vispipe.base.dtypes import Array
-from vispipe.base.tensor_files import SAFETENSORS_TYPES, from_safetensors
+from vispipe.base.tensor_files import SAFETENSORS_TYPES
 from vispipe.jobs.layout import FORMAT_VERSION
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
@@ -39,4 +39,10 @@ def header_bytes(names: Iterable[str]) -> int:
 
 def decode(data: bytes) -> dict[str, Array]:
     """Return a shard's tensors. The library's NumPy loader would refuse fp8."""
-    return {name: from_safetensors(tensor) for name, tensor in safetensors.deserialize(data)}
+    tensors = safetensors.deserialize(data)
+    if any(own["dtype"] not in SAFETENSORS_TYPES for _, own in tensors):
+        raise safetensors.SafetensorError("it has a type that vispipe does not write")
+    return {
+        name: np.frombuffer(own["data"], SAFETENSORS_TYPES[own["dtype"]]).reshape(own["shape"])
+        for name, own in tensors
+    }
