@@ -13,8 +13,8 @@ from safetensors.numpy import save
 from support import assert_same_bits, on_cpu, pillow_pixels
 
 import vispipe
-from vispipe.sources import archives, search
 from vispipe.sources import entries as reading
+from vispipe.sources import search
 
 FILES = pictures(6, side=(30, 40))
 PICTURE = FILES["0000.png"]
@@ -194,7 +194,7 @@ def test_links_and_false_sizes_in_a_tar(tmp_path):
 
 
 def test_a_zips_member_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(archives, "MAX_FILE_BYTES", 100)
+    monkeypatch.setattr("vispipe.base.files.MAX_FILE_BYTES", 100)
     members = {"big.png": bytes(101), "crc.png": b"damage", "locked.png": b"", "ok.png": bytes(100)}
     data = bytearray(zip_of(members, zipfile.ZIP_STORED).replace(b"damage", b"DAMAGE"))
     data[data.rindex(b"locked.png") - 38] |= 1  # the flags of its entry in the directory

@@ -163,7 +163,8 @@ def test_a_failed_download_fails_alone(cli, website, tmp_path):
     put(tmp_path, FILES | {"c.toml": PIXELS, "a.tgz": tar_of(FILES, "gz"), "a.zip": zip_of(FILES)})
     names = ["0000.png?size=[1]", "gone.png", "cut.png", "0001.png", "a.tgz?key=1", "a.zip"]
     put(tmp_path, {"list": "\n".join(f"{website}/{name}" for name in names)})
-    assert cli("run", "c.toml", "--files-from", "list", "-o", f"file://{tmp_path}/out")[0] == 1
+    flags = ["--files-from", "list", "--retries", 0, "--skip-unavailable"]
+    assert cli("run", "c.toml", *flags, "-o", f"file://{tmp_path}/out")[0] == 1
     cli("run", "c.toml", "0000.png", "0001.png", "a.tgz", "a.zip", "-o", "whole")
     found = results("out")
     (_, gone), (_, cut) = found.pop(1), found.pop(1)

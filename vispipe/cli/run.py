@@ -1,7 +1,6 @@
 """`vispipe run`."""
 
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +13,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.options import ConfigName, Device, DType, Json
+from vispipe.sources.patience import RETRIES, Patience, UnavailableError
 
 if TYPE_CHECKING:
     from vispipe.jobs.journal import Journal
@@ -51,6 +51,13 @@ def run(
     dtype: DType = None,
     batch_size: JobBatchSize = None,
     on_error: Annotated[OnError, typer.Option(help="What a bad input does.")] = OnError.SKIP,
+    retries: Annotated[
+        int, typer.Option(min=0, help="More tries after a failure of the network or the machine.")
+    ] = RETRIES,
+    skip_unavailable: Annotated[
+        bool,
+        typer.Option("--skip-unavailable", help="If they fail too, record the input as failed."),
+    ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Finish an earlier job.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier job.")] = False,
     ray: Annotated[
@@ -95,9 +102,9 @@ def run(
             opened(folder, "resume" if resume else "overwrite" if overwrite else "new")
         )
         parts = job.begin(loaded, files, batch_size)
-        stops = on_error is OnError.STOP
+        stops, patience = on_error is OnError.STOP, Patience(retries, skip_unavailable)
         settings = JobSettings(
-            loaded, job.fingerprint, folder, job.batch_size, max_shard_bytes, stops
+            loaded, job.fingerprint, folder, job.batch_size, max_shard_bytes, stops, patience
         )
         with terminal.progress("Processing", total, job.summary.inputs) as update:
             job.on_progress = lambda count: update(completed=count)
@@ -117,6 +124,13 @@ def _explained(folder: str) -> Iterator[None]:
     except KeyboardInterrupt:
         terminal.say(f"interrupted; {_RESUME}", "yellow")
         raise typer.Exit(_INTERRUPTED) from None
+    except UnavailableError as error:
+        raise Error(
+            f"{error}. The job is not complete: {_RESUME} once that is mended, "
+            "and with --skip-unavailable too it records such inputs as failed and goes on"
+        ) from None
+    except MemoryError:  # not in an input or a batch, so no other batch size would help
+        raise Error(f"out of memory; once more is free, {_RESUME}") from None
     except OSError as error:
         cause = error.strerror or error
         raise Error(f"cannot write to {folder}: {cause}; once it can be, {_RESUME}") from None
@@ -124,8 +138,9 @@ def _explained(folder: str) -> Iterator[None]:
 
 def _report(job: "Journal", total: int | None, as_json: bool) -> None:
     from vispipe.jobs.layout import MANIFEST
+    from vispipe.sources import urls
 
-    summary, manifest = job.summary, os.path.join(job.folder.name, MANIFEST)
+    summary, manifest = job.summary, urls.join(job.folder.name, MANIFEST)
     for failure in summary.errors:
         terminal.say(f"failed: {failure}", "red")
     if summary.failed > len(summary.errors):

@@ -1,17 +1,24 @@
-"""Takes a part of a job through the Pipeline, keeping each input's name beside it."""
+"""Takes a part of a job through the Pipeline, in batches of bounded size that every run shares."""
 
 import itertools
+import time
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, cast
 
-from vispipe.base.errors import InputError
+from vispipe.base.errors import Error, InputError, ResourceError
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
+from vispipe.plan.framing import Framing
 from vispipe.runtime.batch import Batch
 from vispipe.sources.entries import Entry, entries
+from vispipe.sources.patience import Patience
 from vispipe.sources.search import suffixes_of
+
+# Of the members and downloads in a batch. Where a cut changes the padding, cuts are kept rare.
+MAX_BYTES, MAX_PADDED_BYTES = 128 << 20, 1 << 30
 
 
 class Stretch(NamedTuple):
@@ -23,31 +30,28 @@ class Stretch(NamedTuple):
     inputs: list[tuple[str, int | str]]
 
 
+class _Chunk(NamedTuple):
+    """Inputs that go into the Pipeline together."""
+
+    first: int
+    entries: list[Entry]
+
+
 def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[Stretch, None, None]:
     """Yield the results of a part's inputs that the manifest lacks.
 
     A batch that was written in part is made whole again, as its padding depends on all of it.
     """
-    done = len(part.done)
-    first = done - done % settings.batch_size
-    found = entries(part.files, suffixes_of(settings.config.input.kind == "tensor"))
-    waiting: deque[Entry] = deque()
-
-    def items() -> Iterator[Any]:
-        for entry in itertools.islice(_checked(found, part.done), first, None):
-            waiting.append(entry)
-            # An empty file fails too, and so keeps the place of one that could not be fetched.
-            yield b"" if isinstance(entry[1], InputError) else entry[1]
-
-    for batch in pipe.map(items(), settings.batch_size, "skip"):
-        inputs, numbers = [], itertools.count()
-        for position in sorted([*batch.indices, *batch.errors]):
-            name, item = waiting.popleft()
-            error = item if isinstance(item, InputError) else batch.errors.get(position)
-            inputs.append((name, error.cause if error else next(numbers)))
-        if new := inputs[max(done - first, 0) :]:
-            yield Stretch(batch, max(done, first), new)
-        first += len(inputs)
+    config, size, done = settings.config, settings.batch_size, len(part.done)
+    is_padded = Framing(config).depends_on_batch
+    found = entries(part.files, suffixes_of(config.input.kind == "tensor"), settings.patience)
+    limit = MAX_PADDED_BYTES if is_padded else MAX_BYTES
+    chunks = _chunks(_checked(found, part.done), done - done % size, size, limit)
+    with closing(found), closing(_Feeder(pipe, settings.patience, is_padded).run(chunks)) as made:
+        for batch, first, inputs in made:
+            if new := inputs[done - first :]:  # a retry also makes inputs again
+                yield Stretch(batch, done, new)
+                done += len(new)
 
 
 def _checked(found: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
@@ -57,3 +61,94 @@ def _checked(found: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
             raise parts.changed(source, entry[0] if entry else None)
         yield entry
     yield from found
+
+
+def _chunks(found: Iterator[Entry], first: int, size: int, limit: int) -> Iterator[_Chunk]:
+    """Cut the inputs from `first` on at each multiple of `size`, and where they reach `limit`."""
+    chunk, held = _Chunk(first, []), 0
+    for count, (name, item) in enumerate(itertools.islice(found, first, None), first + 1):
+        chunk.entries.append((name, item))
+        held += len(item) if isinstance(item, bytes) else getattr(item, "nbytes", 0)
+        if count % size == 0 or held >= limit:
+            yield chunk
+            chunk, held = _Chunk(count, []), 0
+    if chunk.entries:
+        yield chunk
+
+
+class _Feeder(NamedTuple):
+    """Gives chunks to the Pipeline, and asks less of the machine after a passing failure."""
+
+    pipe: Pipeline
+    patience: Patience
+    is_padded: bool
+
+    def run(self, chunks: Iterator[_Chunk]) -> Generator[Stretch, None, None]:
+        failures: list[Exception] = []
+
+        def until_failure() -> Iterator[_Chunk]:
+            try:
+                yield from chunks
+            except (Error, MemoryError) as error:  # the chunks before it are finished first
+                failures.append(error)
+
+        sound, unfinished = until_failure(), deque[_Chunk]()
+        while (yield from self._try(sound, unfinished)):
+            while unfinished:
+                yield from self._alone(unfinished.popleft(), self.patience.pauses())
+        if failures:
+            raise failures[0]
+
+    def _alone(self, chunk: _Chunk, pauses: Iterator[float]) -> Iterator[Stretch]:
+        """Try a chunk with no other in flight: in halves if that changes nothing, else later."""
+        first, own = chunk
+        while error := (yield from self._try([chunk], deque())):
+            if (len(own) == 1 or self.is_padded) and (pause := next(pauses, None)) is not None:
+                time.sleep(pause)
+            elif len(own) > 1 and (self.patience.skips or not self.is_padded):
+                half = len(own) // 2
+                for smaller in _Chunk(first, own[:half]), _Chunk(first + half, own[half:]):
+                    yield from self._alone(
+                        smaller, pauses if self.is_padded else self.patience.pauses()
+                    )
+                return
+            else:
+                name = own[0][0] if len(own) == 1 else f"the batch from {own[0][0]} to {own[-1][0]}"
+                failure = self.patience.give_up(error.source or name, error)
+                if isinstance(own[0][1], InputError):
+                    raise MemoryError  # there is no room even to record it
+                own[0] = name, failure
+
+    def _try(
+        self, chunks: Iterable[_Chunk], unfinished: deque[_Chunk]
+    ) -> Generator[Stretch, None, ResourceError | None]:
+        """Yield results up to the first passing failure, and return that."""
+
+        def items() -> Iterator[list[Any]]:
+            for chunk in chunks:
+                unfinished.append(chunk)
+                # An empty file fails too, and so keeps the place of one that could not be fetched.
+                yield [b"" if isinstance(item, InputError) else item for _, item in chunk.entries]
+
+        start, batches = 0, self.pipe._map_chunks(items())
+        try:
+            for batch in batches:
+                inputs, numbers = list[tuple[str, int | str]](), itertools.count()
+                for place, position in enumerate(sorted([*batch.indices, *batch.errors]), start):
+                    name, item = unfinished[0].entries[place]
+                    error = item if isinstance(item, InputError) else batch.errors.get(position)
+                    if isinstance(error, ResourceError):
+                        return ResourceError(error.cause, name)
+                    inputs.append((name, error.cause if error else next(numbers)))
+                yield Stretch(batch, unfinished[0].first + start, inputs)
+                start += len(inputs)
+                if start == len(unfinished[0].entries):
+                    unfinished.popleft()
+                    start = 0
+        except MemoryError:
+            if not unfinished:
+                raise
+            return ResourceError("there is not enough memory to process it")
+        finally:
+            cast(Generator[Batch, None, None], batches).close()
+        return None

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from vispipe.base.errors import Error
 from vispipe.jobs import layout
-from vispipe.sources import urls
+from vispipe.sources import streams, urls
 
 RENEW_SECONDS, EXPIRE_SECONDS = 2.0, 30.0
 _UPLOAD_SHARE = 0.1  # of the job's time, at most, goes to uploading the manifest again
@@ -37,7 +37,7 @@ class Bucket(NamedTuple):
 
     def open(self, name: str) -> IO[bytes]:
         """Return a copy of a file, since a running job may replace the file."""
-        return urls.download(f"{self.name}/{name}")
+        return streams.download(f"{self.name}/{name}")
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:

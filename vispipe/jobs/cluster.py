@@ -53,10 +53,11 @@ class Cluster(NamedTuple):
         )
         try:
             for row in results.iter_rows():
-                if isinstance(result := pickle.loads(row["result"]), Exception):
-                    raise result
-                journal.summary.device, receipts, may_go_on = result
+                device, receipts, may_go_on = pickle.loads(row["result"])
+                journal.summary.device = device
                 journal.commit(receipts)
+                if isinstance(may_go_on, Exception):
+                    raise may_go_on
                 if not may_go_on:
                     break
         finally:
@@ -118,13 +119,13 @@ class _Actor:
     directory: str
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Do one task. A failure is its result, so that it arrives as it is."""
+        """Do one task. A failure is part of its result, so that the work before it is kept."""
         part, receipts = pickle.loads(row["part"]), list[Receipt]()
         name = partial(layout.shard_name, part.first)  # the same at every try
         try:
             may_go_on = ShardWriter(self.settings, name, receipts.extend).run(self.pipe, [part])
         except (Error, OSError, MemoryError) as error:
-            return {"result": pickle.dumps(error)}
+            return {"result": pickle.dumps((self.device, receipts, error))}
         return {"result": pickle.dumps((self.pipe.device, receipts, may_go_on))}
 
     @cached_property

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from vispipe.base.files import open_regular
 from vispipe.jobs import layout
 from vispipe.jobs.buckets import Bucket, Lease
 from vispipe.sources import urls
@@ -35,10 +36,11 @@ class LocalFolder(NamedTuple):
         return sizes
 
     def read(self, name: str) -> bytes:
-        return Path(self.name, name).read_bytes()
+        with self.open(name) as file:
+            return file.read()
 
     def open(self, name: str) -> IO[bytes]:
-        return Path(self.name, name).open("rb")
+        return open_regular(Path(self.name, name))
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -72,7 +74,7 @@ class LocalFolder(NamedTuple):
     def lock(self) -> Iterator["_LocalManifest"]:
         """Keep other runs out, by a lock on the manifest that ends with the process."""
         os.makedirs(self.name, exist_ok=True)
-        with open(Path(self.name, layout.MANIFEST), "ab") as file:
+        with open_regular(Path(self.name, layout.MANIFEST), "ab") as file:
             try:
                 _lock(file)
             except BlockingIOError:

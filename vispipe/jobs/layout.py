@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator
+from typing import Annotated
 
 import msgspec
 
@@ -20,7 +21,7 @@ class Job(msgspec.Struct, frozen=True):
 
     format_version: int
     fingerprint: str | None = None
-    batch_size: int | None = None
+    batch_size: Annotated[int, msgspec.Meta(ge=1)] | None = None
     complete: bool | None = None
     inputs: int | None = None  # once it is complete
 
@@ -63,7 +64,7 @@ def decode_job(data: bytes, folder: str) -> Job:
                 f"{FORMAT_VERSION}; upgrade it"
             )
         return msgspec.convert(table, Job)
-    except (ValueError, TypeError, KeyError, msgspec.ValidationError):
+    except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise ConfigError(f"{folder}: its {JOB} is damaged, or is not a vispipe job's") from None
 
 
@@ -73,7 +74,7 @@ def decode_lines(texts: Iterable[bytes]) -> Iterator[tuple[bytes, Line | None]]:
         try:
             # msgspec's own parser refuses the lone surrogates that stand for undecodable bytes.
             line = msgspec.convert(json.loads(text), Line)
-        except (ValueError, msgspec.ValidationError):
+        except (ValueError, RecursionError, msgspec.ValidationError):
             yield text, None
         else:
             is_whole = line.error is not None or _SHARD.fullmatch(line.shard or "")

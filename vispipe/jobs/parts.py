@@ -12,6 +12,7 @@ from vispipe.base.errors import ConfigError
 from vispipe.config.model import Config
 from vispipe.jobs.folders import Folder
 from vispipe.sources.archives import is_archive
+from vispipe.sources.patience import Patience
 
 
 class JobSettings(NamedTuple):
@@ -23,6 +24,7 @@ class JobSettings(NamedTuple):
     batch_size: int
     max_shard_bytes: int
     stop_at_error: bool
+    patience: Patience
 
 
 class Part(NamedTuple):

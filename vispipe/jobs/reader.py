@@ -12,6 +12,7 @@ from vispipe.base.errors import Error
 from vispipe.jobs import layout, shards
 from vispipe.jobs.folders import Folder, folder_at
 from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
+from vispipe.sources import urls
 
 _log = logging.getLogger("vispipe")
 
@@ -66,4 +67,4 @@ def _reading(folder: Folder, name: str) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise Error(f"cannot read {os.path.join(folder.name, name)}: {cause}") from None
+        raise Error(f"cannot read {urls.join(folder.name, name)}: {cause}") from None

@@ -1,28 +1,26 @@
 """Streams the members of tar and zip files. Whatever cannot be read comes out as an error."""
 
-import bz2
-import gzip
-import io
-import lzma
+import itertools
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import partial
 from typing import IO, Any, Self
 
-from vispipe.base.errors import InputError
-from vispipe.base.files import MAX_FILE_BYTES
-from vispipe.sources import urls
+from vispipe.base.errors import InputError, ResourceError
+from vispipe.base.files import check_file_size
+from vispipe.sources import streams, urls
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh91AY": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-}
-_PIECE_BYTES = 16 << 20
+MAX_HEADER_BYTES = 1 << 20
+MAX_HOLE_BYTES = 64 << 20
+_MAX_HOLE_RATIO = 1000  # about what gzip can reach
+_EXTENDED = (b"L", b"K", b"x", b"X", b"g")  # the types of GNU's long names and of pax headers
 
 Member = tuple[str, bytes | InputError]
-_Wanted = Callable[[str], bool]
+# The name of each file in an archive, with a function that reads it before the next is listed.
+_Listing = Generator[tuple[str, Callable[[], bytes]], None, None]
 
 
 def is_archive(file: str) -> bool:
@@ -30,77 +28,84 @@ def is_archive(file: str) -> bool:
 
 
 def plain_name(file: str) -> str:
-    """In lower case and with no query, to tell its kind by."""
+    """Return a name in lower case and with no query, to tell its kind by."""
     return (file.partition("?")[0] if urls.is_web(file) else file).lower()
 
 
-def members(archive: str, suffixes: tuple[str, ...]) -> Iterator[Member]:
-    """Each as `ARCHIVE/NAME`. A fault of the whole archive comes last, under its own name."""
+def members(
+    archive: str, suffixes: tuple[str, ...], given: int = 0, last: str | None = None
+) -> Generator[Member, None, None]:
+    """Yield each member as `ARCHIVE/NAME`, and then any fault of the whole under its own name.
+
+    A second reading passes over the members that were `given` already, up to the name `last`.
+    """
 
     def is_wanted(name: str) -> bool:
         parts = [part for part in name.split("/") if part not in (".", "..")]
         is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
         return name.lower().endswith(suffixes) and not is_hidden
 
-    is_zip, last = plain_name(archive).endswith(".zip"), None
+    is_zip, prefix = plain_name(archive).endswith(".zip"), f"{archive}/"
     try:
         with (
-            urls.open_url(archive, is_zip) if urls.is_url(archive) else open(archive, "rb") as file
+            streams.opened(archive, is_zip) as file,
+            closing((_zip if is_zip else _tar)(file)) as listing,
         ):
-            for last, data in (_zip if is_zip else _tar)(file, is_wanted):
-                yield f"{archive}/{last.removeprefix('./')}", data
-    except Exception as error:  # each decompressor and file system has its own
-        if last is None and (cause := getattr(error, "strerror", None)):
-            yield archive, InputError(cause)
-        else:
-            lost = "nothing" if last is None else f"nothing after {last}"
-            yield archive, InputError(f"{_cause(error)}; {lost} could be read")
+            wanted = ((prefix + n.removeprefix("./"), read) for n, read in listing if is_wanted(n))
+            if given and [name for name, _ in itertools.islice(wanted, given - 1, given)] != [last]:
+                raise ResourceError("the archive changed while it was read")
+            for name, read in wanted:
+                yield name, _content(read)
+                last = name
+    except Exception as error:  # each decompressor has its own
+        fault = _fault(error)
+        lost = "nothing" if last is None else f"nothing after {last.removeprefix(prefix)}"
+        is_plain = last is None and fault is error
+        yield archive, type(fault)(fault.cause + ("" if is_plain else f"; {lost} could be read"))
     else:
         if last is None:
-            yield (
-                archive,
-                InputError(f"the archive holds no input: no name ends in {', '.join(suffixes)}"),
-            )
+            endings = ", ".join(suffixes)
+            yield archive, InputError(f"the archive holds no input: no name ends in {endings}")
 
 
-def read_all(file: IO[bytes], size: int | None) -> bytes:
-    """In pieces, so that a false `size` allocates nothing."""
-    pieces: list[bytes] = []
-    total = 0
-    while max(total, size or 0) <= MAX_FILE_BYTES:
-        if not (piece := file.read(min(size or _PIECE_BYTES, _PIECE_BYTES))):
-            return b"".join(pieces)
-        pieces.append(piece)
-        total += len(piece)
-    found = f"{size:,}" if size else f"over {MAX_FILE_BYTES:,}"
-    raise InputError(f"the file has {found} bytes; the limit is {MAX_FILE_BYTES:,}")
+def _content(read: Callable[[], bytes]) -> bytes | InputError:
+    try:
+        return read()
+    except ResourceError:
+        raise  # the archive's file failed, and not this member
+    except Exception as error:
+        fault = _fault(error)
+        return type(fault)(fault.cause)
 
 
-def _cause(error: Exception) -> str:
-    return f"the archive is truncated or damaged: {str(error) or type(error).__name__}"
+def _fault(error: Exception) -> InputError:
+    if isinstance(error, MemoryError):
+        return ResourceError("there is not enough memory to read it")
+    cause = f"the archive is truncated or damaged: {str(error) or type(error).__name__}"
+    return error if isinstance(error, InputError) else InputError(cause)
 
 
-def _zip(file: IO[bytes], is_wanted: _Wanted) -> Iterator[Member]:
+def _zip(file: IO[bytes]) -> _Listing:
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
-            if is_wanted(entry.filename):
-                yield entry.filename, _zip_member(archive, entry)
+            yield entry.filename, partial(_zip_member, archive, entry)
 
 
-def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes | InputError:
+def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
     if entry.flag_bits & 1:
-        return InputError("the member is encrypted")
+        raise InputError("the member is encrypted")
+    check_file_size(entry.file_size)
     try:
         with archive.open(entry) as member:
-            return read_all(member, entry.file_size)
-    except InputError as error:
-        return InputError(error.cause)
+            return streams.read_all(member)
+    except (InputError, MemoryError):
+        raise
     except Exception as error:
-        return InputError(f"the member cannot be read: {error}")
+        raise InputError(f"the member cannot be read: {error}") from None
 
 
-class _Header(tarfile.TarInfo):
-    """tarfile takes a cut or damaged header for the archive's end, and would lose the rest."""
+class _TarHeader(tarfile.TarInfo):
+    """A header that is checked, since tarfile trusts sizes and takes damage for the end."""
 
     @classmethod
     def fromtarfile(cls, archive: Any) -> Self:
@@ -116,44 +121,47 @@ class _Header(tarfile.TarInfo):
                 raise
             raise tarfile.ReadError(f"{error} at byte {start:,}") from None
 
-
-class _Unpacked:
-    """A tar's bytes. tarfile's own decompression checks no checksum and reads only one part."""
-
-    def __init__(self, file: Any) -> None:
-        buffered = io.BufferedReader(file)
-        start = buffered.peek(8)
-        unpack = next((f for magic, f in _COMPRESSIONS.items() if start.startswith(magic)), None)
-        self.stream, self.has_ended = unpack(buffered) if unpack else buffered, False
-
-    def read(self, size: int) -> bytes:
-        if self.has_ended:  # tarfile would go on skipping through a false size
-            raise EOFError("unexpected end of data")
-        data = self.stream.read1(size)  # unlike `read`, it gives all that precedes a fault
-        self.has_ended = not data
-        return data
+    def _proc_member(self, archive: Any) -> Any:
+        """Read what follows the header. tarfile's source offers this method to subclasses."""
+        if self.type in _EXTENDED and not 0 <= self.size <= MAX_HEADER_BYTES:
+            raise InputError(f"a header has {self.size:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+        entry = super()._proc_member(archive)  # type: ignore[misc]
+        if entry.size < 0 or archive.offset < entry.offset_data:  # it would be read for ever
+            raise tarfile.ReadError(f"a negative size at byte {self.offset:,}")
+        return entry
 
 
-def _tar(file: IO[bytes], is_wanted: _Wanted) -> Iterator[Member]:
-    source: Any = _Unpacked(file)
+def _tar(file: IO[bytes]) -> _Listing:
+    # The stream modes of tarfile check no checksum, and read only the first compressed part.
     # Going on past zeros reaches the checksum, and archives that were joined with `cat`.
-    with tarfile.open(
-        fileobj=source, mode="r|", bufsize=1 << 16, tarinfo=_Header, ignore_zeros=True
-    ) as archive:
-        for entry in archive:
-            vars(archive)["members"].clear()  # it would keep every header
-            if not entry.isdir() and is_wanted(entry.name):
-                yield from _tar_member(archive, entry)
-
-
-def _tar_member(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> Iterator[Member]:
-    if not entry.isfile() or (member := archive.extractfile(entry)) is None:
-        yield entry.name, InputError("the member is a link or a device, with no data of its own")
-        return
     try:
-        yield entry.name, read_all(member, entry.size)
-    except InputError as error:
-        yield entry.name, InputError(error.cause)
+        archive = tarfile.open(fileobj=file, mode="r:*", tarinfo=_TarHeader, ignore_zeros=True)  # noqa: SIM115
+    except tarfile.ReadError:  # its text has a line for each compression that was tried
+        raise tarfile.ReadError("it does not begin with a tar header") from None
+    with archive:
+        while entry := archive.next():
+            vars(archive)["members"].clear()  # it would keep every header
+            if not entry.isdir():
+                yield entry.name, partial(_tar_member, archive, entry)
+            if fault := vars(archive).get("fault"):
+                raise fault
+
+
+def _tar_member(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> bytes:
+    if not entry.isfile() or (member := archive.extractfile(entry)) is None:
+        raise InputError("the member is a link or a device, with no data of its own")
+    check_file_size(entry.size)
+    runs: Any = entry.sparse  # the offsets and sizes of a sparse member's data
+    if runs is not None:
+        sizes, room = [size for _, size in runs], archive.offset - entry.offset_data
+        if min(sizes, default=0) < 0 or sum(sizes) > room:
+            raise InputError("the map of the sparse member is damaged")
+        if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * room:
+            raise InputError(f"the sparse member would grow from {room:,} to {entry.size:,} bytes")
+    try:
+        return streams.read_all(member)
+    except (InputError, MemoryError):
+        raise
     except Exception as error:
-        yield entry.name, InputError(_cause(error))
+        vars(archive)["fault"] = error  # a decompressor need not fail in the same way twice
         raise

@@ -35,7 +35,7 @@ def suffixes_of(tensors: bool) -> tuple[str, ...]:
 
 
 def find(paths: Iterable[str], tensors: bool) -> list[str]:
-    """Local files. One that is named is always taken; folders give those of a known kind."""
+    """Return local files. One that is named is always taken; folders give known kinds."""
     search = _Search(suffixes_of(tensors), None, is_local=True)
     return search.checked([file for path in paths for file in search.expand(path)])
 
@@ -46,7 +46,7 @@ def find_any(
     lists: Iterable[str] = (),
     output: OutputFolder | None = None,
 ) -> list[str]:
-    """As `find`, with archives, URLs, and the files that `lists` name."""
+    """Return files as `find` does, with archives, URLs, and the files that `lists` name."""
     search = _Search(suffixes_of(tensors), output, is_local=False)
     files: list[str] = []
     for path in paths:
@@ -130,7 +130,7 @@ class _Search:
 
 
 def _listed(name: str) -> list[str]:
-    """A name on each line or, if there are NULs, between those."""
+    """Return the names in a list: one on each line or, if there are NULs, between those."""
     try:
         data = sys.stdin.buffer.read() if name == STDIN else Path(name).read_bytes()
     except OSError as error:

@@ -1,40 +1,58 @@
 """Walks folders and matches patterns, in order of name, by one rule for paths and for URLs."""
 
 import fnmatch
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 
 from vispipe.base.errors import ConfigError
+from vispipe.base.files import is_passing
 from vispipe.sources import urls
 
-MAX_RANGE = 10_000_000
+MAX_RANGE, MAX_RANGE_CHARACTERS = 10_000_000, 4_000_000_000
+_MAX_PATTERN = 4096  # no path is longer
 _WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 
 # The folders that must not be entered: the output, and those that a link would lead back into.
-Barred = frozenset[str]
+Barred = frozenset[object]
+# Yields files, each with whether it matches, and further searches to be made in their places.
+_Steps = Iterator["tuple[str, bool] | _Steps"]
 
 
 def is_pattern(text: str) -> bool:
-    return _WILDCARD.search(text) is not None
+    return len(text) <= _MAX_PATTERN and _WILDCARD.search(text) is not None
 
 
 def ranges(text: str) -> list[str]:
-    """`a-{08..10}` gives `a-08`, `a-09` and `a-10`."""
-    if not (found := _RANGE.search(text)):
-        return [text]
-    first, last = found.groups()
-    step = 1 if int(first) <= int(last) else -1
-    numbers, tails = range(int(first), int(last) + step, step), ranges(text[found.end() :])
-    if len(numbers) * len(tails) > MAX_RANGE:
-        raise ConfigError(f"{text}: a range may give at most {MAX_RANGE:,} names")
-    width = max((len(end) for end in (first, last) if end.startswith("0")), default=1)
-    return [f"{text[: found.start()]}{n:0{width}}{tail}" for n in numbers for tail in tails]
+    """Return the names that a text stands for: `a-{08..10}` gives `a-08`, `a-09` and `a-10`."""
+    pieces = _RANGE.split(text)
+    ends = list(zip(pieces[1::3], pieces[2::3], strict=True))
+    count = math.prod(abs(int(last) - int(first)) + 1 for first, last in ends)
+    if count > MAX_RANGE or count * len(text) > MAX_RANGE_CHARACTERS:
+        raise ConfigError(
+            f"{text}: a range may give at most {MAX_RANGE:,} names, "
+            f"and {MAX_RANGE_CHARACTERS:,} characters in all"
+        )
+    choices = [pieces[:1]]
+    for (first, last), tail in zip(ends, pieces[3::3], strict=True):
+        step = 1 if int(first) <= int(last) else -1
+        width = max((len(end) for end in (first, last) if end.startswith("0")), default=1)
+        choices += [[f"{n:0{width}}" for n in range(int(first), int(last) + step, step)], [tail]]
+    return list(map("".join, itertools.product(*choices)))
 
 
-def identity(folder: str) -> str:
-    return folder.rstrip("/") if urls.is_url(folder) else os.path.realpath(folder)
+def identity(folder: str) -> object:
+    """Return a value that is the same for every name of a folder."""
+    if urls.is_url(folder):
+        return folder.rstrip("/")
+    try:
+        status = os.stat(folder)
+    except OSError:
+        return os.path.abspath(folder)
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
 
 
 def is_folder(path: str) -> bool:
@@ -46,51 +64,72 @@ def exists(path: str) -> bool:
 
 
 def walk(folder: str, suffixes: tuple[str, ...], barred: Barred) -> Iterator[str]:
-    """The files with these endings, at any depth."""
-    if (own := identity(folder)) in barred:
-        return
-    if (children := _children(folder)) is None:
-        yield folder  # it fails as an input, and so is reported with its cause
-        return
-    prefix = os.path.join(folder, "")
-    for name, has_children in children:
-        if name.startswith("."):
-            continue
-        if has_children:
-            yield from walk(prefix + name, suffixes, barred | {own})
-        elif name.lower().endswith(suffixes):
-            yield prefix + name
+    """Yield the files with these endings, at any depth."""
+    return (file for file, _ in _flattened(_walk(folder, suffixes, barred)))
 
 
 def glob(pattern: str, suffixes: tuple[str, ...], barred: Barred) -> Iterator[tuple[str, bool]]:
-    """Each file that matches or that `walk` finds in a folder that does, and whether it matches.
+    """Yield each file that matches or is in a folder that does, and whether it matches itself.
 
     The standard library's would go round link loops, and misread `holiday [2020]/*.jpg`.
     """
+    tried: set[tuple[str, int]] = set()  # several `**` reach one folder in very many ways
 
-    def matches(folder: str, parts: Sequence[str], barred: Barred) -> Iterator[tuple[str, bool]]:
+    def matches(folder: str, parts: Sequence[str], barred: Barred) -> _Steps:
+        if (folder, len(parts)) in tried:
+            return
+        tried.add((folder, len(parts)))
         part, *rest = parts
         if (children := _children(folder or ".")) is None:
-            yield folder, False  # as in `walk`
+            yield folder, False  # as in `_walk`
             return
         if part == "**" and rest:
-            yield from matches(folder, rest, barred)
+            yield matches(folder, rest, barred)
             rest = [*parts]
         barred |= {identity(folder or ".")}
         for name, has_children in _select(children, part):
-            path = os.path.join(folder, name)
+            path = urls.join(folder, name)
             if not has_children:
                 yield from [] if rest else [(path, True)]
             elif not rest:
-                yield from ((file, False) for file in walk(path, suffixes, barred))
+                yield _walk(path, suffixes, barred)
             elif name == ".." or identity(path) not in barred:
-                yield from matches(path, rest, barred)
+                yield matches(path, rest, barred)
 
     parts = pattern.split("/")
     fixed = next(place for place, part in enumerate(parts) if is_pattern(part))
     root = "".join(f"{part}/" for part in parts[:fixed])
     if is_folder(root or "."):
-        yield from matches(root, [part for part in parts[fixed:] if part not in ("", ".")], barred)
+        rest = [part for part in parts[fixed:] if part not in ("", ".")]
+        yield from _flattened(matches(root, rest, barred))
+
+
+def _walk(folder: str, suffixes: tuple[str, ...], barred: Barred) -> _Steps:
+    if (own := identity(folder)) in barred:
+        return
+    if (children := _children(folder)) is None:
+        yield folder, False  # it fails as an input, and so is reported with its cause
+        return
+    prefix = urls.join(folder, "")
+    for name, has_children in children:
+        if name.startswith("."):
+            continue
+        if has_children:
+            yield _walk(prefix + name, suffixes, barred | {own})
+        elif name.lower().endswith(suffixes):
+            yield prefix + name, False
+
+
+def _flattened(steps: _Steps) -> Iterator[tuple[str, bool]]:
+    """Yield the files of nested searches, which may go deeper than Python's stack."""
+    stack = [steps]
+    while stack:
+        if (step := next(stack[-1], None)) is None:
+            stack.pop()
+        elif isinstance(step, tuple):
+            yield step
+        else:
+            stack.append(step)
 
 
 def _select(children: list[tuple[str, bool]], part: str) -> list[tuple[str, bool]]:
@@ -101,7 +140,7 @@ def _select(children: list[tuple[str, bool]], part: str) -> list[tuple[str, bool
 
 
 def _children(folder: str) -> list[tuple[str, bool]] | None:
-    """None if a local folder cannot be read."""
+    """Return a folder's names and which are folders, or None if a local one cannot be read."""
     if urls.is_url(folder):
         return sorted(urls.children(folder))
     try:
@@ -110,5 +149,7 @@ def _children(folder: str) -> list[tuple[str, bool]] | None:
                 (entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir())
                 for entry in listing
             )
-    except OSError:
+    except OSError as error:
+        if is_passing(error):
+            raise  # else the folder would count as one bad input, and its files be lost
         return None

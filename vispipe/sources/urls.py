@@ -3,16 +3,18 @@
 import errno
 import os
 import re
-import shutil
-import tempfile
+import string
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, Any, cast
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import quote
 
 from vispipe.base.errors import ConfigError
 
+SILENCE_SECONDS = 60  # a transfer may take any time, as long as it goes on
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://")
 _BLOCK_BYTES = 16 << 20
+_PASSING_STATUSES = {407, 408, 425, 429, *range(500, 600)}
 
 
 def is_url(name: str) -> bool:
@@ -23,13 +25,22 @@ def is_web(name: str) -> bool:
     return name.startswith(("http://", "https://"))
 
 
+def is_ssh(name: str) -> bool:
+    return name.startswith(("sftp://", "ssh://"))
+
+
+def join(folder: str, name: str) -> str:
+    """Return the name of a file in a folder, which is a path or a URL."""
+    return f"{folder.removesuffix('/')}/{name}" if is_url(folder) else os.path.join(folder, name)
+
+
 def localized(name: str) -> str:
-    """A `file://` URL is a path, and gets a path's locks and checks."""
+    """Return a `file://` URL as a path, so that it gets a path's locks and checks."""
     return name.removeprefix("file://")
 
 
 def require(url: str) -> None:
-    """Raises ConfigError unless what serves this kind of URL is installed."""
+    """Raise ConfigError unless what serves this kind of URL is installed."""
     scheme = url.partition("://")[0]
     try:
         import fsspec
@@ -49,48 +60,69 @@ def located(url: str) -> Iterator[tuple[Any, str]]:
     require(url)
     import fsspec
 
-    with as_os_errors():
-        yield fsspec.core.url_to_fs(url, use_listings_cache=False)  # they grow large, and stale
+    with as_os_errors(url):
+        if is_web(url):
+            import aiohttp
+
+            timeout = aiohttp.ClientTimeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+            client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}
+            # A signature covers the exact text, so only what cannot be sent at all is quoted.
+            exact = quote(os.fsencode(url), safe=string.punctuation)
+            yield fsspec.filesystem("http", encoded=True, client_kwargs=client), exact
+        elif is_ssh(url):
+            system, path = fsspec.core.url_to_fs(url, timeout=SILENCE_SECONDS)
+            system.ftp.get_channel().settimeout(SILENCE_SECONDS)
+            yield system, path
+        else:
+            yield fsspec.core.url_to_fs(url, use_listings_cache=False)  # they grow large, and stale
 
 
 @contextmanager
-def as_os_errors() -> Iterator[None]:
-    """Each file system raises its own client's exceptions, which share no base."""
+def as_os_errors(url: str) -> Iterator[None]:
+    """Turn the exceptions of a URL's client, which share no base, into OSErrors.
+
+    What is not known to be the file's own fault becomes EIO, which counts as passing.
+    """
     try:
         yield
-    except FileNotFoundError as error:
-        # Over HTTP, fsspec reports every failure to open as a missing file.
-        if (cause := error.__cause__) and is_web(str(error)) and not isinstance(cause, type(error)):
-            raise OSError(errno.EIO, f"the request failed: {cause}") from None
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
-    except (ConfigError, FileExistsError):
+    except FileNotFoundError:
+        cause = "the request failed: 404, Not Found" if is_web(url) else os.strerror(errno.ENOENT)
+        raise FileNotFoundError(errno.ENOENT, cause) from None
+    except (ConfigError, FileExistsError, MemoryError):
         raise
     except Exception as error:
-        raise OSError(errno.EIO, f"the request failed: {str(error) or repr(error)}") from None
+        cause = f"the request failed: {str(error) or repr(error)}"
+        if _is_lasting(error):
+            raise OSError(errno.EINVAL, cause) from None
+        if is_ssh(url):  # fsspec would hand out the broken connection again
+            import fsspec
+
+            fsspec.get_filesystem_class("sftp").clear_instance_cache()
+        raise OSError(errno.EIO, cause) from None
 
 
-def open_url(url: str, seekable: bool = False) -> IO[bytes]:
-    """Not every web server answers for a range of bytes, so none is asked to."""
-    if seekable and is_web(url):
-        return download(url)
+def _is_lasting(error: Exception) -> bool:
+    if isinstance(status := getattr(error, "status", None), int):
+        return status not in _PASSING_STATUSES
+    if isinstance(error, PermissionError):
+        return "expired" not in str(error)  # credentials that ran out say nothing of the file
+    if isinstance(error, OSError):
+        return error.errno in (errno.EINVAL, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG)
+    return isinstance(error, ValueError)  # the URL is malformed
+
+
+def open_url(url: str) -> tuple[Any, int | None]:
+    """Return a URL's open file, and its size if that is known. A web server's cannot seek."""
     with located(url) as (system, path):
-        block = 0 if is_web(url) else _BLOCK_BYTES
-        return cast(IO[bytes], system.open(path, "rb", block_size=block))
-
-
-def download(url: str) -> IO[bytes]:
-    """A temporary copy."""
-    with ExitStack() as on_failure:
-        copy = on_failure.enter_context(tempfile.TemporaryFile())
-        with open_url(url) as file, as_os_errors():
-            shutil.copyfileobj(file, copy)
-        copy.seek(0)
-        on_failure.pop_all()
-    return copy
+        if is_web(url):
+            # Given any size, fsspec does not ask for it. Its client notices a cut body by itself.
+            return system.open(path, "rb", block_size=0, size=1), None
+        file = system.open(path, "rb", block_size=_BLOCK_BYTES)
+        return file, file.stat().st_size if is_ssh(url) else getattr(file, "size", None)
 
 
 def children(url: str) -> list[tuple[str, bool]]:
-    """The names in a folder, and whether each is a folder. A file has none."""
+    """Return the names in a folder, and whether each is a folder. A file has none."""
     with located(url) as (system, path):
         found = system.ls(path, detail=True)
     return [

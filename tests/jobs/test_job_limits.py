@@ -1,0 +1,192 @@
+"""Jobs that meet too little memory, pipes in the place of files, and absurd numbers."""
+
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from job_support import (
+    PADDED,
+    PIXELS,
+    assert_same_results,
+    lines,
+    pictures,
+    put,
+    results,
+    sources,
+    tar_of,
+    zip_of,
+)
+
+import vispipe
+from vispipe.base import files
+from vispipe.base.errors import ResourceError
+from vispipe.jobs import batches
+from vispipe.sources import patience, search, streams
+
+FILES = pictures(12, bad=[2])
+
+
+@pytest.fixture
+def run(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    put(tmp_path, {"pad.toml": PADDED, "plain.toml": PIXELS})
+    put(tmp_path, {"a.tar": tar_of(FILES), "a.zip": zip_of(FILES)})
+    put(tmp_path / "in", FILES)
+    return lambda config, *more, o="out": cli(
+        "run", f"{config}.toml", "--device", "cpu", "--batch-size", 4, "-o", o, *more
+    )
+
+
+def disturb(monkeypatch, judge):
+    """Let `judge` see each chunk. It raises, or returns an item that is to lack memory."""
+    real = vispipe.Pipeline._map_chunks
+
+    def map_chunks(pipe, chunks):
+        for chunk in chunks:
+            victim = judge(chunk)
+            for batch in real(pipe, [[b"" if item == victim else item for item in chunk]]):
+                if victim in chunk and chunk.index(victim) in batch.errors:
+                    batch.errors[chunk.index(victim)] = ResourceError("not enough memory")
+                yield batch
+
+    monkeypatch.setattr(vispipe.Pipeline, "_map_chunks", map_chunks)
+
+
+def is_complete():
+    return json.loads(Path("out/job.json").read_text())["complete"]
+
+
+@pytest.mark.parametrize("config", ["pad", "plain"])
+def test_a_passing_lack_of_memory_changes_nothing(run, monkeypatch, config):
+    run(config, "in", "a.tar", o="whole")
+    rng = np.random.default_rng(0)
+
+    def judge(chunk):
+        if (luck := rng.random()) < 0.2:
+            raise MemoryError
+        return chunk[-1] if luck < 0.4 else None
+
+    disturb(monkeypatch, judge)
+    assert run(config, "in", "a.tar", "--retries", 20)[0] == 1
+    assert_same_results(results("out"), results("whole"))
+
+
+def test_a_batch_that_is_too_large_is_divided(run, monkeypatch):
+    def judge(chunk):
+        if len(chunk) > 1:
+            raise MemoryError
+
+    run("plain", "in", o="whole")
+    disturb(monkeypatch, judge)
+    assert run("plain", "in")[0] == 1
+    assert_same_results(results("out"), results("whole"))
+
+
+@pytest.mark.parametrize("config", ["pad", "plain"])
+@pytest.mark.parametrize("raises", [True, False])
+def test_the_advice_for_an_image_that_never_fits_works(run, monkeypatch, config, raises):
+    def judge(chunk):
+        if raises and "in/0005.png" in chunk:
+            raise MemoryError
+        return "in/0005.png"
+
+    disturb(monkeypatch, judge)
+    for _ in range(2):
+        code, _, err = run(config, "in", "--resume")
+        assert (code, is_complete(), "--skip-unavailable" in err) == (2, False, True)
+        assert "enough memory" in err and 4 <= len(lines("out")) <= 5
+    assert (run(config, "in", "--resume", "--skip-unavailable")[0], is_complete()) == (1, True)
+    assert [name for name, _ in results("out")] == [f"in/{name}" for name in FILES]
+    failed = {line["source"]: line["error"] for line in lines("out") if "error" in line}
+    assert list(failed) == ["in/0002.png", "in/0005.png"] and "memory" in failed["in/0005.png"]
+
+
+@pytest.mark.parametrize("archive", ["a.tar", "a.zip"])
+def test_memory_that_runs_out_in_an_archive(run, monkeypatch, archive):
+    run("pad", archive, o="whole")
+    read_all, failures = streams.read_all, iter(range(14))
+
+    def failing(file):
+        if (data := read_all(file)) == FILES["0005.png"] and next(failures, None) is not None:
+            raise MemoryError
+        return data
+
+    monkeypatch.setattr(streams, "read_all", failing)
+    code, _, err = run("pad", archive)
+    assert (code, is_complete(), f"{archive}/0005.png: there is not" in err) == (2, False, True)
+    assert run("pad", archive, "--skip-unavailable", o="skipped")[0] == 1
+    assert sources("skipped") == sources("whole") and "memory" in lines("skipped")[5]["error"]
+    assert run("pad", archive, "--resume")[0] == 1
+    assert_same_results(results("out"), results("whole"))
+
+
+def test_batches_are_cut_by_bytes_in_the_same_places_when_resumed(run, monkeypatch):
+    monkeypatch.setattr(batches, "MAX_PADDED_BYTES", 1200)
+    chunks = []
+    disturb(monkeypatch, chunks.append)
+    run("pad", "a.tar", o="whole")
+    assert len(chunks) > 3 and all(sum(map(len, chunk[:-1])) < 1200 for chunk in chunks)
+    assert {4, 8, 12} <= set(np.cumsum([len(chunk) for chunk in chunks]))
+    for count in range(12):
+        shutil.copytree("whole", out := f"out{count}")
+        kept = Path(out, "manifest.jsonl").read_bytes().splitlines(True)[:count]
+        put(out, {"manifest.jsonl": b"".join(kept)})
+        run("pad", "a.tar", "--resume", o=out)
+        assert_same_results(results(out), results("whole"))
+
+
+def test_passing_faults_of_the_disk_are_not_the_inputs(run, monkeypatch):
+    def failing(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    for code in (errno.EMFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT, errno.EACCES):
+        with monkeypatch.context() as patch, pytest.raises(vispipe.InputError) as caught:
+            patch.setattr(os, "open", failing)
+            files.read_file("a.tar")
+        assert isinstance(caught.value, ResourceError) == (code != errno.EACCES)
+    code = errno.ESTALE
+    with monkeypatch.context() as patch, pytest.raises(vispipe.ConfigError, match="cannot list in"):
+        patch.setattr(os, "scandir", failing)
+        search.find(["in"], tensors=False)
+
+
+def test_a_pipe_or_a_device_fails_alone(run, cli):
+    for name in ("p.tar", "p.zip", "p.npy", "p.safetensors"):
+        os.mkfifo(name)
+    os.symlink("/dev/zero", "zero.tar")
+    np.save("good.npy", np.ones((3, 64), np.float32))
+    names = ["p.tar", "p.zip", "p.npy", "p.safetensors", "zero.tar", "good.npy"]
+    assert cli("run", "projection", *names, "-o", "out")[0] == 1
+    assert ["a pipe" in line.get("error", "") for line in lines("out")] == [True] * 5 + [False]
+
+
+@pytest.mark.parametrize("name", ["job.json", "manifest.jsonl", "shard-000000.safetensors"])
+def test_a_pipe_among_a_jobs_own_files(run, name):
+    run("plain", "in")
+    os.unlink(f"out/{name}")
+    os.mkfifo(f"out/{name}")
+    with pytest.raises(vispipe.Error, match="a pipe"):
+        list(vispipe.read_output("out"))
+    assert run("plain", "in", "--resume")[0] == (1 if name.startswith("shard") else 2)
+
+
+def test_a_list_may_be_a_pipe(run):
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb") as pipe:
+            pipe.write(b"in/0001.png\n")
+        assert run("plain", "--files-from", f"/dev/fd/{reading}")[0] == 0
+    assert sources("out") == ["in/0001.png"]
+
+
+@pytest.mark.parametrize(
+    "flag", ["--batch-size", "--max-shard-bytes", "--max-scratch-bytes", "--retries"]
+)
+def test_absurd_numbers(run, flag):
+    for _ in range(2):
+        assert run("pad", "in", "a.tar", flag, 10**400, "--resume")[0] == 1
+        assert len(results("out")) == 24

@@ -1,0 +1,181 @@
+"""Requests arrive as they were given, and a transfer's failure is never blamed on the input."""
+
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from job_support import PIXELS, assert_same_results, lines, pictures, put, results, tar_of, zip_of
+from servers import sftp_server, web_server
+
+import vispipe
+from vispipe.sources import entries, patience, search, urls
+
+pytest.importorskip("fsspec")
+pytest.importorskip("aiohttp")
+FILES = pictures(12)
+PICTURE = FILES["0000.png"]
+BODIES = {
+    "a.png": PICTURE,
+    "a.tar": tar_of(FILES),
+    "a.tgz": tar_of(FILES, "gz"),
+    "a.tar.bz2": tar_of(FILES, "bz2"),
+    "a.zip": zip_of(FILES),
+}
+
+
+@pytest.fixture
+def web(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    with web_server() as server:
+        server.files |= {f"/{name}": body for name, body in BODIES.items()}
+        yield server
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    put(tmp_path, BODIES | {"c.toml": PIXELS})
+    return lambda *more, o="out": cli("run", "c.toml", "--device", "cpu", "-o", o, *more)
+
+
+def fetched(*names):
+    return [item for _, item in entries.entries(names, search.suffixes_of(False))]
+
+
+def assert_same_tensors(folder, other):
+    assert_same_results(*([("", x) for _, x in vispipe.read_output(f)] for f in (folder, other)))
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_passing_failures_are_tried_again(web, name):
+    for mishaps in ([], ["cut", "drop", "cut"], [408, 429, 500, 502, 503]):
+        web.mishaps[f"/{name}"], web.requests[:] = list(mishaps), []
+        assert fetched(f"{web.url}/{name}") == ([PICTURE] if name == "a.png" else [*FILES.values()])
+        assert web.requests == [("GET", f"/{name}")] * (len(mishaps) + 1)
+
+
+def test_only_silence_ends_a_transfer(web, monkeypatch):
+    with urls.located(web.url) as (system, _):
+        assert system.client_kwargs["timeout"].total is None
+    monkeypatch.setattr(urls, "SILENCE_SECONDS", 0.3)
+    web.mishaps["/a.tar"] = ["stall"]
+    assert fetched(f"{web.url}/a.tar") == [*FILES.values()]
+
+
+def test_pauses_grow(web, monkeypatch):
+    pauses, web.mishaps["/a.tar"] = [], [503] * 9
+    monkeypatch.setattr(patience, "FIRST_PAUSE", 0.5)
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    with pytest.raises(patience.UnavailableError, match="503"):
+        fetched(f"{web.url}/a.tar")
+    assert pauses == [0.5, 1, 2, 4, 8]
+
+
+def test_a_large_tar_is_streamed_past_what_is_not_wanted(web):
+    clutter = np.random.default_rng(0).bytes(3 << 20)
+    for compression in ("", "gz"):
+        web.files["/b.tar"] = tar_of({"a.png": b"1", "b.bin": clutter, "c.png": b"2"}, compression)
+        web.mishaps["/b.tar"] = ["cut"]
+        assert fetched(f"{web.url}/b.tar") == [b"1", b"2"]
+
+
+def test_an_archive_that_changes_between_tries(web):
+    web.files["/b.tar"] = tar_of({"a.png": b"1", "b.png": bytes(8 << 20)})
+    web.mishaps["/b.tar"] = ["cut"]
+    found = entries.entries([f"{web.url}/b.tar"], (".png",))
+    assert next(found)[1] == b"1"
+    web.files["/b.tar"] = tar_of(FILES)
+    with pytest.raises(patience.UnavailableError, match="changed"):
+        next(found)
+
+
+def test_lasting_faults_are_the_inputs_at_once(web):
+    web.files["/cut.tar"], web.mishaps["/a.png"] = BODIES["a.tar"][:100], [403]
+    found = fetched(*(f"{web.url}/{name}" for name in ("gone.png", "a.png", "b.zip", "cut.tar")))
+    for error, word in zip(found, ["404", "403", "404", "damaged"], strict=True):
+        assert type(error) is vispipe.InputError and word in error.cause
+    assert len(web.requests) == 4
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tar", "a.zip"])
+def test_a_failure_that_lasts_leaves_the_job_to_resume(web, run, cli, name):
+    inputs = ["a.tgz", f"{web.url}/{name}", "a.png", "--batch-size", 4]
+    web.mishaps[f"/{name}"] = ["cut"] * 99
+    code, _, err = run(*inputs)
+    assert (code, f"{web.url}/{name}: the request failed" in err, "--resume" in err) == (2, 1, 1)
+    assert len(lines("out")) >= 12 and not any("error" in line for line in lines("out"))
+    assert not json.loads(Path("out/job.json").read_text())["complete"]
+    assert cli("stats", "c.toml", *inputs[:3])[:2] == (2, "")
+
+    assert run(*inputs, "--skip-unavailable", o="skipped")[0] == 1
+    assert [line["source"] for line in lines("skipped") if "error" in line] == [inputs[1]]
+    assert lines("skipped")[-1]["source"] == "a.png"
+
+    web.mishaps.clear()
+    assert run(*inputs, "--resume")[0] == run(*inputs, o="whole")[0] == 0
+    assert_same_results(results("out"), results("whole"))
+
+
+def test_a_signed_url_arrives_byte_for_byte(web):
+    signed = "/a%2Fb/../%7E::c.png?scope=2020%2Feu%2fget&signature=q%2Bw%3D+[1]"
+    web.files |= {signed: b"1", "/moved.png": web.url + signed, "/%C3%A9%20b.png": b"2"}
+    for target, data in {signed: b"1", "/moved.png": b"1", "/é b.png": b"2"}.items():
+        assert fetched(web.url + target) == [data]
+    assert [path for _, path in web.requests] == [signed, "/moved.png", signed, "/%C3%A9%20b.png"]
+
+
+def test_the_proxy_variables(web, monkeypatch):
+    with web_server() as proxy:
+        proxy.files[f"{web.url}/a.png"] = b"through the proxy"
+        monkeypatch.setenv("http_proxy", proxy.url)
+        assert fetched(f"{web.url}/a.png") == [b"through the proxy"]
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert fetched(f"{web.url}/a.png") == [PICTURE]
+
+
+def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
+    monkeypatch.setattr(entries, "MAX_AHEAD_BYTES", 0)
+    web.files["/b.png"] = bytes(3 << 20)
+    downloads, waiting = entries._Downloads(lambda data, name: data, patience.Patience()), set()
+
+    def wait():
+        waiting.add(threading.get_ident())
+        if len(waiting) == 3:
+            all_wait.set()
+        threading.Condition.wait(downloads.changed)
+
+    all_wait, downloads.changed.wait = threading.Event(), lambda timeout=None: wait()
+    names = [f"{web.url}/a.png", *[f"{web.url}/b.png"] * 4]
+    found = downloads.entries(iter(names), 5)
+    assert next(found)[1] == PICTURE
+    assert all_wait.wait(60)
+    assert all(downloads.held[turn] <= 1 << 20 for turn in (2, 3, 4))
+    assert [item for _, item in found] == [bytes(3 << 20)] * 4
+
+
+def test_sftp(run, tmp_path, monkeypatch):
+    paramiko = pytest.importorskip("paramiko")
+    monkeypatch.setenv("HOME", str(tmp_path))  # the client must find no keys, and no agent
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    put(tmp_path / "in", pictures(2))
+    names = ["in", "a.tgz", "a.zip", "gone.png"]
+    with sftp_server(paramiko, tmp_path) as server:
+        server.drops += [f"{tmp_path}/in/0001.png", f"{tmp_path}/a.tgz"]
+        code, _, err = run(*(f"{server.url}/{name}" for name in names), o=f"{server.url}/out")
+        assert (code, server.drops, run(*names, o="whole")[0]) == (1, [], 1), err
+        assert_same_tensors(f"{server.url}/out", "whole")
+    assert [line["error"] for line in lines("out") if "error" in line] == [os.strerror(2)]
+
+
+def test_urls_are_joined_with_slashes(monkeypatch):
+    monkeypatch.setattr(os.path, "join", lambda *parts: "\\".join(parts))
+    with urls.located("memory://slashes") as (system, path):
+        system.pipe_file(f"{path}/a/b.png", b"")
+    for given in ("memory://slashes", "memory://slashes/*/*.png"):
+        assert search.find_any([given], False) == ["memory://slashes/a/b.png"]

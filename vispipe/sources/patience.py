@@ -1,0 +1,33 @@
+"""What to do about a failure that is the network's or the machine's, and may pass."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vispipe.base.errors import Error, InputError, ResourceError
+
+RETRIES = 5
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds
+
+
+class UnavailableError(Error):
+    """A passing failure has outlasted the retries, so the work cannot go on."""
+
+
+class Patience(NamedTuple):
+    """How often to try again, and whether an input that still fails then counts as bad."""
+
+    retries: int = RETRIES
+    skips: bool = False
+
+    def pauses(self) -> Iterator[float]:
+        """Yield the seconds to wait before each retry."""
+        pause = FIRST_PAUSE
+        for _ in range(self.retries):
+            yield pause
+            pause = min(2 * pause, LONGEST_PAUSE)
+
+    def give_up(self, name: str, error: ResourceError) -> InputError:
+        """Return the failure to record for an input whose retries are spent, or end the work."""
+        if not self.skips:
+            raise UnavailableError(f"{name}: {error.cause}")
+        return InputError(error.cause)

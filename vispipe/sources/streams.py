@@ -1,0 +1,119 @@
+"""Opens a path or a URL as a file whose failures are InputErrors.
+
+Decompressors take any OSError for damage, and would blame an archive for a broken connection.
+"""
+
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from typing import IO, Any
+
+from vispipe.base.errors import ResourceError
+from vispipe.base.files import as_input_errors, check_file_size, open_regular
+from vispipe.sources import urls
+
+_PIECE_BYTES, _BUFFER_BYTES = 1 << 20, 1 << 16
+
+
+@contextmanager
+def opened(name: str, jumps: bool = False) -> Iterator[IO[bytes]]:
+    """Give a file's stream. Unless the reader `jumps`, it may go back only near the start."""
+    file: Any
+    with as_input_errors():
+        if not urls.is_url(name):
+            file, size = open_regular(name), None
+        elif urls.is_web(name) and jumps:  # not every web server answers for a range of bytes
+            file, size = download(name), None
+        else:
+            file, size = urls.open_url(name)
+            file = _Rewindable(file) if urls.is_web(name) else file
+    try:
+        yield io.BufferedReader(_Guarded(file, name, size), _BUFFER_BYTES)
+    finally:
+        with suppress(Exception):  # a broken connection may not close either
+            file.close()
+
+
+def download(url: str) -> IO[bytes]:
+    """Return a temporary copy of a URL's file, or raise OSError."""
+    with ExitStack() as on_failure:
+        copy = on_failure.enter_context(tempfile.TemporaryFile())
+        file, size = urls.open_url(url)
+        with urls.as_os_errors(url), closing(file):
+            shutil.copyfileobj(file, copy)
+            if copy.tell() < (size or 0):
+                raise EOFError("the transfer broke off")
+        copy.seek(0)
+        on_failure.pop_all()
+    return copy
+
+
+def read_all(file: IO[bytes], on_piece: Callable[[int], None] = lambda size: None) -> bytes:
+    """Return the rest of a file. It is read in pieces, so that a false size allocates nothing."""
+    content = io.BytesIO()  # unlike a join, it never holds the bytes twice
+    while piece := file.read(_PIECE_BYTES):
+        check_file_size(content.tell() + len(piece))
+        on_piece(content.write(piece))
+    return content.getvalue()
+
+
+class _Guarded(io.RawIOBase):
+    """A file that raises InputError if it cannot be read, or ends before its `size`."""
+
+    def __init__(self, file: Any, source: str, size: int | None) -> None:
+        self.file, self.source, self.size = file, source, size or 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END and self.size:  # a client may answer 0 if its connection is lost
+            offset, whence = self.size + offset, io.SEEK_SET
+        self.file.seek(offset, whence)
+        return int(self.file.tell())
+
+    def readinto(self, buffer: Any) -> int:
+        is_url = urls.is_url(self.source)
+        with as_input_errors(), urls.as_os_errors(self.source) if is_url else nullcontext():
+            data = self.file.read(len(buffer))
+        if not data and self.file.tell() < self.size:
+            raise ResourceError("the transfer broke off")
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _Rewindable:
+    """A response that seeks forward, and back within its start, as tarfile needs to detect it."""
+
+    def __init__(self, response: Any) -> None:
+        self.response, self.close = response, response.close
+        self.start, self.position, self.received = bytearray(), 0, 0
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, offset: int, whence: int) -> None:
+        position = offset + (self.position if whence == io.SEEK_CUR else 0)
+        if whence == io.SEEK_END or (len(self.start) < self.received > position):
+            raise io.UnsupportedOperation("a download cannot go back")
+        self.position = position
+
+    def read(self, size: int) -> bytes:
+        while self.received < self.position:
+            if not self._receive(min(self.position - self.received, _PIECE_BYTES)):
+                return b""
+        data = bytes(self.start[self.position : self.position + size]) or self._receive(size)
+        self.position += len(data)
+        return data
+
+    def _receive(self, size: int) -> bytes:
+        data: bytes = self.response.read(size)
+        if self.received < _PIECE_BYTES:
+            self.start += data
+        self.received += len(data)
+        return data
