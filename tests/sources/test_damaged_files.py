@@ -109,7 +109,8 @@ def test_a_damaged_archive_gives_only_members_and_input_errors(tmp_path, kind):
             found = members(tmp_path / ("a.zip" if is_zip else "a.tar"), damaged(rng, whole))
             assert found and {type(item) for item in found} <= {bytes, vispipe.InputError}, seed
             if kind != "" and all(isinstance(item, bytes) for item in found):  # it has checksums
-                assert set(found) <= set(files.values()), seed
+                # Zeros over a zip's size and checksum describe an empty file, which fails later.
+                assert set(found) <= {b"", *files.values()}, seed
 
 
 @pytest.mark.parametrize("level", [1, 5, 9])
