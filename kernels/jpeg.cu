@@ -11,3 +11,10 @@
 #include "jpeg_unstuff.cu"
 #include "jpeg_entropy.cu"
 #include "jpeg_pixels.cu"
+
+// Writes the verdicts to the host's pinned memory, which is quicker than a copy between kernels.
+KERNEL(THREADS) jpeg_report(const Decoding args) {
+  const i32 image = blockIdx.x * THREADS + threadIdx.x;
+  if (image >= args.count) return;
+  reinterpret_cast<u32*>(args.report)[image] = reinterpret_cast<const u32*>(args.verdicts)[image];
+}

@@ -7,7 +7,8 @@ constexpr i32 GROUP_CHUNKS = 180, LEAD_CHUNKS = 12;  // five such groups fit one
 // Together these cap the work that a stream which never synchronises can cause.
 constexpr i32 MAX_ROUNDS = 96, REPAIRS = 2;
 constexpr i32 TABLES_BYTES = 24560, TILE_RECORD_BYTES = 12, CHUNK_RECORD_BYTES = 12;
-constexpr i32 MAX_SEGMENTS = 4096;  // a header of 256 MB, if they are full
+constexpr i32 MAX_SEGMENTS = 4096;       // a header of 256 MB, if they are full
+constexpr i32 MAX_FILE_BYTES = 1 << 27;  // bit positions are 32-bit numbers, with room to spare
 
 // Why the kernels gave an image up. Where several apply, the last one listed is reported.
 constexpr i32 DECODED = 0, OUT_OF_RANGE = 1, DAMAGED = 2, UNSYNCHRONISED = 3;
@@ -36,6 +37,6 @@ struct File {
 };
 
 struct Decoding {
-  u64 files, verdicts, scratch, tables, tiles, chunks, streams;
+  u64 files, verdicts, report, scratch, tables, tiles, chunks, streams;
   i32 count;
 };

@@ -37,14 +37,14 @@ Indices resize_scratch_bytes(nb::handle cells, Indices rows, bool are_lasting) {
   return rows;
 }
 
-nb::tuple pack_jpegs(nb::handle cells, const Indices& rows, nb::handle uploads, i64 scratch,
+nb::tuple pack_jpegs(nb::handle cells, const Indices& rows, const Indices& uploads, i64 scratch,
                      nb::handle places, const gpu::Reserve& reserve) {
   const Array<Row> table(cells);
-  const Array<i64> from(uploads, rows.size());
+  if (uploads.size() < rows.size()) throw std::invalid_argument("a row has no upload");
   const Array<Place> to(places, rows.size());
-  const auto packed = gpu::jpeg::pack(rows_of(table, rows), from.data, scratch, to.data, reserve);
+  const auto packed = gpu::jpeg::pack(rows_of(table, rows), uploads.data(), scratch, to.data, reserve);
   return nb::make_tuple(bytes_of(packed.launch.argument), packed.launch.blocks, packed.scratch_end,
-                        nb::make_tuple(packed.verdicts_on_host, packed.launch.argument.verdicts));
+                        packed.launch.argument.report);
 }
 
 nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, bool are_lasting,
@@ -66,23 +66,35 @@ nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, 
   return launches;
 }
 
-i64 lay_out(nb::handle spans, nb::handle offsets) {
-  const Array<gpu::Span> from(spans);
-  const Indices found = gpu::lay_out(from.data, from.count);
-  std::copy_n(found.begin(), from.count, Array<i64>(offsets, from.count).data);
-  return found.back();
+nb::bytes spans_of(nb::handle cells, const Indices& rows) {
+  const Array<Row> table(cells);
+  std::vector<gpu::Span> spans;
+  for (const i64 row : rows) spans.push_back({table[row].address, table[row].length});
+  return nb::bytes(spans.data(), spans.size() * sizeof(gpu::Span));
 }
 
-int upload(nb::handle spans, i64 start, i64 size, u64 staged, u64 target, u64 copy, u64 stream,
+std::vector<gpu::Span> unpacked(nb::bytes packed) {
+  std::vector<gpu::Span> spans(packed.size() / sizeof(gpu::Span));
+  std::copy_n(packed.c_str(), spans.size() * sizeof(gpu::Span), reinterpret_cast<char*>(spans.data()));
+  return spans;
+}
+
+Indices lay_out(nb::bytes spans, i64 start) {
+  Indices found = gpu::lay_out(unpacked(spans));
+  for (i64& offset : found) offset += start;
+  return found;
+}
+
+int upload(nb::bytes spans, i64 start, i64 size, u64 staged, u64 target, u64 copy, u64 stream,
            i64 threads) {
-  const Array<gpu::Span> from(spans);
+  const std::vector<gpu::Span> from = unpacked(spans);
   const nb::gil_scoped_release unlocked;
   int status = 0;
   const auto send = [&](i64 at, i64 bytes) {
     if (status) return;
     status = reinterpret_cast<CopyFunction>(copy)(target + start + at, staged + at, bytes, stream);
   };
-  gpu::gather(from.data, from.count, start, size, reinterpret_cast<u8*>(staged), threads, send);
+  gpu::gather(from, start, size, reinterpret_cast<u8*>(staged), threads, send);
   return status;
 }
 
@@ -118,7 +130,8 @@ void bind_gpu(nb::module_& module) {
              "reserve"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,
              "scratch"_a, "sheets"_a, "reserve"_a, "take"_a);
-  module.def("lay_out", lay_out, "spans"_a, "offsets"_a);
+  module.def("lay_out", lay_out, "spans"_a, "start"_a);
+  module.def("spans_of", spans_of, "cells"_a, "rows"_a);
   module.def("upload", upload, "spans"_a, "start"_a, "size"_a, "staged"_a, "target"_a, "copy"_a,
              "stream"_a, "threads"_a);
   module.def("launch", launch, "launcher"_a, "grids"_a, "argument"_a, "stream"_a);

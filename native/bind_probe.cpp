@@ -97,17 +97,11 @@ std::vector<i64> probe(nb::handle cells, nb::list contents, bool is_oriented, i6
   return left;
 }
 
+u64 address_of(nb::handle array) { return reinterpret_cast<u64>(Buffer(array, PyBUF_SIMPLE).buf); }
+
 void describe(nb::handle cells, i64 index, nb::handle pixels) {
   Row &row = Array<Row>(cells)[index], found = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
   std::memcpy(&row, &found, offsetof(Row, sheet_height));  // the plan's columns stay
-}
-
-nb::object jpeg_frame(nb::bytes file, bool is_oriented) {
-  const Row row = probe_file(view_of(file), is_oriented);
-  if (!row.sampling) return nb::none();
-  const bool swaps = row.turn > 4;
-  return nb::make_tuple(swaps ? row.width : row.height, swaps ? row.height : row.width,
-                        row.sampling, row.turn);
 }
 
 i64 orientation_of(nb::handle exif, nb::handle xmp) {
@@ -145,8 +139,8 @@ void bind_probe(nb::module_& module) {
   module.attr("COLUMNS") = columns;
   module.def("read_files", read_files, "names"_a, "most_bytes"_a, "threads"_a);
   module.def("probe", probe, "cells"_a, "contents"_a, "is_oriented"_a, "max_pixels"_a, "threads"_a);
+  module.def("address_of", address_of, "array"_a);
   module.def("describe", describe, "cells"_a, "row"_a, "pixels"_a);
-  module.def("jpeg_frame", jpeg_frame, "file"_a, "is_oriented"_a);
   module.def("orientation", orientation_of, "exif"_a, "xmp"_a);
   module.def("arrow_bytes", arrow_bytes, "capsule"_a);
 }

@@ -56,7 +56,7 @@ extern const std::vector<std::string> VERDICTS;
 
 struct Packed {
   Launch<Decoding> launch;
-  i64 scratch_end, verdicts_on_host;
+  i64 scratch_end;
 };
 
 i64 scratch_bytes(const Row& row);
@@ -70,11 +70,11 @@ struct Span {
 };
 
 // Gives the offsets of spans that are laid end to end at multiples of 16, and then their total.
-std::vector<i64> lay_out(const Span* spans, i64 count);
+std::vector<i64> lay_out(const std::vector<Span>& spans);
 
 // Copies `size` bytes of that layout, from `start`, to `staged`. Meanwhile this thread calls
 // send(offset, bytes) for what is ready, so that the bus need not wait for the end.
-void gather(const Span* spans, i64 count, i64 start, i64 size, u8* staged, i64 threads,
+void gather(const std::vector<Span>& spans, i64 start, i64 size, u8* staged, i64 threads,
             const std::function<void(i64, i64)>& send);
 
 }  // namespace gpu

@@ -11,6 +11,7 @@ const Kernels KERNELS = {
     {"jpeg_unstuff", THREADS},      {"jpeg_guess", GROUP_THREADS}, {"jpeg_repair", GROUP_THREADS},
     {"jpeg_repair", GROUP_THREADS}, {"jpeg_place", THREADS},       {"jpeg_index", GROUP_THREADS},
     {"jpeg_dc", THREADS},           {"jpeg_idct", IDCT_THREADS},   {"jpeg_colour", THREADS},
+    {"jpeg_report", THREADS},
 };
 const std::vector<std::string> VERDICTS = {
     "", "out-of-range coefficients", "damaged", "does not synchronise", "several scans",
@@ -114,14 +115,14 @@ Packed pack(const Rows& rows, const i64* uploads, i64 scratch, Place* places, co
   }
   Decoding args{};
   args.files = on_device, args.verdicts = on_device + verdicts, args.count = i32(count);
+  args.report = on_host + verdicts;
   args.scratch = scratch, args.tables = scratch + used;
   args.streams = args.tables + count * TABLES_BYTES;
   args.tiles = args.streams + tiles * TILE_BYTES;
   args.chunks = args.tiles + tiles * TILE_RECORD_BYTES;
   return {{args, {3 * count, tiles, count, tiles, groups, groups, groups, count, groups, 3 * count,
-                  idct, colour}},
-          aligned(args.chunks + groups * GROUP_CHUNKS * CHUNK_RECORD_BYTES),
-          on_host + verdicts};
+                  idct, colour, blocks_for(count, THREADS)}},
+          aligned(args.chunks + groups * GROUP_CHUNKS * CHUNK_RECORD_BYTES)};
 }
 
 }  // namespace vispipe::gpu::jpeg

@@ -10,16 +10,16 @@ constexpr i64 PIECE_BYTES = 256 << 10;  // what a thread copies at a time
 constexpr i64 THREAD_PIECES = 3;        // fewer are not worth waking a thread for
 constexpr i64 SEND_PIECES = 8;          // smaller copies leave the bus idle between them
 
-std::vector<i64> lay_out(const Span* spans, i64 count) {
-  std::vector<i64> offsets(count + 1);
-  for (i64 i = 0; i < count; i++) offsets[i + 1] = offsets[i] + aligned(spans[i].length);
+std::vector<i64> lay_out(const std::vector<Span>& spans) {
+  std::vector<i64> offsets{0};
+  for (const Span& span : spans) offsets.push_back(offsets.back() + aligned(span.length));
   return offsets;
 }
 
-void gather(const Span* spans, i64 count, i64 start, i64 size, u8* staged, i64 threads,
+void gather(const std::vector<Span>& spans, i64 start, i64 size, u8* staged, i64 threads,
             const std::function<void(i64, i64)>& send) {
-  const std::vector<i64> offsets = lay_out(spans, count);
-  const i64 pieces = blocks_for(size, PIECE_BYTES);
+  const std::vector<i64> offsets = lay_out(spans);
+  const i64 count = spans.size(), pieces = blocks_for(size, PIECE_BYTES);
   std::vector<std::atomic<bool>> is_copied(pieces);
   const auto caller = std::this_thread::get_id();
   i64 sent = 0, ready = 0;

@@ -96,7 +96,9 @@ Kind read_frame(Bytes frame, Kind coding, Row& row) {
   row.height = row.turn > 4 ? width : height, row.width = row.turn > 4 ? height : width;
   row.sampling = sampling;
   row.blocks = blocks_for(width, 8 * most_across) * blocks_for(height, 8 * most_down) * mcu_blocks;
-  return coding;
+  if (coding != SEQUENTIAL_JPEG) return coding;
+  if (row.blocks > 4 * row.length) return SHORT_JPEG;  // a block takes two bits or more
+  return row.length > gpu::jpeg::MAX_FILE_BYTES ? LONG_JPEG : coding;
 }
 
 // Walks the segments up to the first scan, since an orientation may follow the frame header.

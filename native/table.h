@@ -5,10 +5,10 @@
 
 namespace vispipe {
 
-// What an input is. The kinds of JPEG that have a frame come last.
+// What an input is.
 #define VISPIPE_KINDS(X)                                                    \
   X(OTHER) X(DEVICE_PIXELS) X(HOST_PIXELS) X(OTHER_FILE)                    \
-  X(UNUSUAL_JPEG) X(CMYK_JPEG) X(DEEP_JPEG)                                 \
+  X(UNUSUAL_JPEG) X(CMYK_JPEG) X(DEEP_JPEG) X(SHORT_JPEG) X(LONG_JPEG)      \
   X(SEQUENTIAL_JPEG) X(PROGRESSIVE_JPEG) X(LOSSLESS_JPEG) X(ARITHMETIC_JPEG)
 
 #define VISPIPE_COLUMNS(X)                                                                     \

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
@@ -25,13 +25,13 @@ from vispipe.decode.inputs import PATHS, items_of, name_of
 from vispipe.decode.probe import upright_size
 from vispipe.decode.sample import sample_jpeg
 from vispipe.plan.plan import Plan
+from vispipe.runtime.ahead import Stream, chunks_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import output_shape
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
 from vispipe.runtime.requests import Requests
 from vispipe.runtime.rows import extra_shape
-from vispipe.runtime.streams import Stream, chunks_of
 from vispipe.sources import search
 
 _log = logging.getLogger("vispipe")
@@ -154,7 +154,7 @@ class Pipeline:
         chunks = chunks_of(items_of(items, self._plan.config.input), size)
         return Stream(self._open(), chunks, stream, inputs).batches(skip)
 
-    def _map_chunks(self, chunks: Iterable[list[Any]]) -> Iterator[Batch]:
+    def _map_chunks(self, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
         """Work as `map` does, on batches that the caller has cut. None may be empty."""
         return Stream(self._open(), iter(chunks), None, None).batches(skip=True)
 
@@ -251,7 +251,9 @@ def _choose(plan: Plan, device: str, limits: Limits) -> Backend:
     kind, _, number = device.partition(":")
     if device == "cpu":
         return HostBackend(plan, limits)
-    if device not in ("auto", "cuda") and not (kind == "cuda" and number.isdecimal()):
+    if device not in ("auto", "cuda") and not (
+        kind == "cuda" and number.isdecimal() and len(number) < 10
+    ):
         raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
     try:
         backend = CudaBackend(plan, driver.connect(int(number) if number else None), limits)

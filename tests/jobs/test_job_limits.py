@@ -25,7 +25,7 @@ import vispipe
 from vispipe.base import files
 from vispipe.base.errors import ResourceError
 from vispipe.jobs import batches
-from vispipe.sources import patience, search, streams
+from vispipe.sources import archives, patience, search
 
 FILES = pictures(12, bad=[2])
 
@@ -108,14 +108,14 @@ def test_the_advice_for_an_image_that_never_fits_works(run, monkeypatch, config,
 @pytest.mark.parametrize("archive", ["a.tar", "a.zip"])
 def test_memory_that_runs_out_in_an_archive(run, monkeypatch, archive):
     run("pad", archive, o="whole")
-    read_all, failures = streams.read_all, iter(range(14))
+    read_all, failures = archives.read_all, iter(range(14))
 
     def failing(file):
         if (data := read_all(file)) == FILES["0005.png"] and next(failures, None) is not None:
             raise MemoryError
         return data
 
-    monkeypatch.setattr(streams, "read_all", failing)
+    monkeypatch.setattr(archives, "read_all", failing)
     code, _, err = run("pad", archive)
     assert (code, is_complete(), f"{archive}/0005.png: there is not" in err) == (2, False, True)
     assert run("pad", archive, "--skip-unavailable", o="skipped")[0] == 1

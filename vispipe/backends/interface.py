@@ -44,10 +44,10 @@ class Run(Protocol):
     def contents(self) -> Sequence[Content]:
         """The inputs, with each array on a GPU in the form that this back end reads."""
 
-    def pixels(self, table: Table, patience: float) -> None:
+    def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         """The pixels step: start to make each row's sheets, and fail the rows that have none.
 
-        A row is Postponed if the CPU would have to decode more than `patience` pixels for it.
+        A row is Postponed if the CPU would have to decode more than `max_cpu_pixels` pixels for it.
         """
 
     def settle(self) -> bool:

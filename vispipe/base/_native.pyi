@@ -24,6 +24,8 @@ class Kind(Enum):
     UNUSUAL_JPEG = ...
     CMYK_JPEG = ...
     DEEP_JPEG = ...
+    SHORT_JPEG = ...
+    LONG_JPEG = ...
     SEQUENTIAL_JPEG = ...
     PROGRESSIVE_JPEG = ...
     LOSSLESS_JPEG = ...
@@ -37,11 +39,11 @@ def probe(
 ) -> list[int]:
     """Fill the rows of JPEGs and of RGB arrays. Return the rows with no size, or a doubtful one."""
 
+def address_of(array: Array) -> int:
+    """Return where a contiguous array starts, in a tenth of the time that its `ctypes` takes."""
+
 def describe(cells: Array, row: int, pixels: Array) -> None:
     """Point a row at its decoded pixels."""
-
-def jpeg_frame(file: bytes, is_oriented: bool) -> tuple[int, int, int, int] | None:
-    """Return the stored height and width, the sampling and the orientation of a JPEG."""
 
 def orientation(exif: bytes | memoryview, xmp: bytes | memoryview) -> int:
     """Return 1 to 8. As in Pillow, XMP counts when EXIF is silent; other damage is ignored."""
@@ -70,15 +72,15 @@ def resize_scratch_bytes(cells: Array, rows: Sequence[int], are_lasting: bool) -
 def pack_jpegs(
     cells: Array,
     rows: Sequence[int],
-    uploads: Array,
+    uploads: Sequence[int],
     scratch: int,
     places: Array,
     reserve: Callable[[int], tuple[int, int]],
-) -> tuple[bytes, list[int], int, tuple[int, int]]:
+) -> tuple[bytes, list[int], int, int]:
     """Write the decoder's records and `places`.
 
     Return the argument and blocks of its kernels, the end of its scratch memory, and the host's
-    and the GPU's address of the verdicts.
+    address of the verdicts.
     """
 
 def pack_resizes(
@@ -93,11 +95,14 @@ def pack_resizes(
 ) -> list[tuple[bytes, list[int]]]:
     """Write the resize's records and `sheets`. Return the argument and blocks for each level."""
 
-def lay_out(spans: Array, offsets: Array) -> int:
-    """Write the offsets of spans that are laid end to end, and return their total size."""
+def spans_of(cells: Array, rows: Sequence[int]) -> bytes:
+    """Return the address and the length of each row's memory on the host, as pairs of int64."""
+
+def lay_out(spans: bytes, start: int) -> list[int]:
+    """Return the addresses of spans that are laid end to end from `start`, and then their end."""
 
 def upload(
-    spans: Array,
+    spans: bytes,
     start: int,
     size: int,
     staged: int,

@@ -1,9 +1,10 @@
 """Reads users' files, and tells a file's own faults from the machine's passing ones."""
 
 import errno
+import io
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -65,6 +66,15 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             return b"".join(pieces)
         finally:
             os.close(descriptor)
+
+
+def read_all(file: IO[bytes], on_piece: Callable[[int], None] = lambda size: None) -> bytes:
+    """Return the rest of a file. It is read in pieces, so that a false size allocates nothing."""
+    content = io.BytesIO()  # unlike a join, it never holds the bytes twice
+    while piece := file.read(1 << 20):
+        check_file_size(content.tell() + len(piece))
+        on_piece(content.write(piece))
+    return content.getvalue()
 
 
 def _open(path: str | os.PathLike[str], flags: int) -> int:

@@ -39,7 +39,6 @@ class Table:
     kind = _Columns("kind")
     size = _Columns("height", "width")
     length = _Columns("length")
-    span = _Columns("address", "length")
     place = _Columns("corner", "channel_stride")
     blocks = _Columns("blocks")
     # The plan fills these.
@@ -58,3 +57,12 @@ class Table:
         """Return the rows that have not failed."""
         rows = range(len(self.contents))
         return [row for row in rows if row not in self.errors] if self.errors else list(rows)
+
+    def alive_by_kind(self) -> dict[int, list[int]]:
+        """Return the rows that have not failed, sorted by the value of their Kind."""
+        kinds, rows = self.kind.tolist(), self.alive()
+        if rows and kinds.count(kinds[0]) == len(kinds):
+            return {kinds[0]: rows}
+        return {
+            kind: [row for row in rows if kinds[row] == kind] for kind in {kinds[r] for r in rows}
+        }

@@ -20,7 +20,7 @@ from vispipe.cli import (
     run,
     setup,
     stats,
-    streams,
+    stdio,
     terminal,
 )
 
@@ -70,7 +70,7 @@ def main() -> None:
     log = logging.getLogger("vispipe")
     log.handlers, log.propagate = [terminal.Notes()], False
     log.setLevel(logging.INFO)
-    with streams.lenient() as stdout:
+    with stdio.lenient() as stdout:
         code = _run_command()
         stdout.flush()
         if isinstance(stdout.failure, BrokenPipeError):

@@ -10,7 +10,7 @@ import typer
 
 from vispipe.base.errors import ConfigError
 from vispipe.cli import terminal
-from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json
+from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json, Threads
 
 
 def bench(
@@ -26,6 +26,7 @@ def bench(
     per_stage: Annotated[
         bool, typer.Option("--per-stage", help="Run the stages unfused, to time each.")
     ] = False,
+    threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Time a config on one batch that is held in memory, after a warm-up."""
@@ -41,7 +42,7 @@ def bench(
     tensors = loaded.input.kind == "tensor"
     if tensors and not inputs:
         raise ConfigError(f"{config} works on tensors: name a .npy or .safetensors file to time")
-    with Pipeline(loaded, device, dtype) as pipe:
+    with Pipeline(loaded, device, dtype, threads=threads) as pipe:
         items: list[Any] = [] if inputs else [sample_jpeg()]
         for file in search.find(inputs, tensors)[:batch_size] if inputs else []:
             pipe([file])  # a bad file fails here, by its name

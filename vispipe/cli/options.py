@@ -10,4 +10,7 @@ ConfigName = Annotated[
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 DType = Annotated[str | None, typer.Option(help="The output type, such as bf16 or f32.")]
 BatchSize = Annotated[int, typer.Option(min=1, max=1 << 20, help="Inputs in a batch.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, help="CPU threads: as many as the cores that it may use.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one summary object on stdout.")]

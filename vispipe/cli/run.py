@@ -12,7 +12,7 @@ import typer
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType, Json
+from vispipe.cli.options import ConfigName, Device, DType, Json, Threads
 from vispipe.sources.patience import RETRIES, Patience, UnavailableError
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ def run(
     max_scratch_bytes: Annotated[
         int, typer.Option(min=1, help="GPU memory for decoding and resizing.")
     ] = Limits.max_scratch_bytes,
+    threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Process files into safetensors shards and a manifest.
@@ -88,7 +89,7 @@ def run(
     with _explained(folder.name), ExitStack() as stack:
         own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
         pipe = stack.enter_context(
-            Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes)
+            Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes, threads=threads)
         )
         are_tensors = loaded.input.kind == "tensor"
         own = search.OutputFolder(folder.name, layout.is_own)

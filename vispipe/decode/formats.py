@@ -60,8 +60,7 @@ def from_bytes(data: bytes, fill: bool) -> Picture:
         samples = partial(libjpeg.samples, data, head, fill)
         return Picture("JPEG", head.height, head.width, head.turn, samples)
     if data.startswith(png.SIGNATURE):
-        size_and_turn = png.header(data)
-        return Picture("PNG", *size_and_turn, lambda: _open(png.without_metadata(data)).samples())
+        return Picture("PNG", *png.header(data), partial(_png_samples, data))
     if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
         return Picture("WEBP", *webp.header(data), lambda: _open(data).samples())
     return _open(gif.without_comments(data) if data.startswith(gif.SIGNATURES) else data)
@@ -85,6 +84,10 @@ def decoding(format: str) -> Iterator[None]:
         if "truncated" in str(error).lower():
             raise InputError(f"the {format} data is truncated") from None
         raise InputError(f"cannot decode the {format} data: {error}".strip()) from None
+
+
+def _png_samples(data: bytes) -> Array:
+    return png.whole(data, _open(png.without_metadata(data)).samples())
 
 
 def _open(data: bytes, failure: str | None = None) -> Picture:

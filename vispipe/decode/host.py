@@ -23,10 +23,8 @@ def pixels(item: Any, policy: Input) -> Array:
         raise content.named(None)
     if isinstance(content, PATHS):
         content = read_file(content)
-    if isinstance(content, bytes):
-        return pillow.decode_bytes(content, policy)
-    if isinstance(content, Image.Image):
-        return pillow.decode_image(content, policy)
+    if isinstance(content, bytes | Image.Image):
+        return pillow.decode(content, policy)
     check_image_array(array := arrays.to_host(content))
     pillow.check_size(array.shape[0], array.shape[1], policy)
     return pillow.as_rgb(array, policy)

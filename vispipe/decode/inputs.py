@@ -11,7 +11,7 @@ from PIL import Image
 
 from vispipe.base.dtypes import NAMES, U8
 from vispipe.base.errors import InputError, attempt, shape_text
-from vispipe.base.files import read_stream
+from vispipe.base.files import read_all
 from vispipe.config.model import Input
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray, Tensor
@@ -148,7 +148,7 @@ def _from_file(file: Any) -> bytes:
             raise UnusableType("the file is open as text; open it with the mode 'rb'")
         if getattr(file, "seekable", bool)():
             file.seek(0)
-        return read_stream(file)
+        return read_all(file)
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each kind of stream has its own

@@ -6,6 +6,7 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
+from vispipe.decode import pil_memory
 
 # Pillow widens these PNG samples to 8 bits, but not the level that stands for transparency.
 _LEVEL_STEPS = {"L;2": 85, "L;4": 17}
@@ -29,13 +30,13 @@ def samples(image: Any, bits: int = 16) -> Array:
         deep = _deep_grey(image)
         return _keyed((deep >> (bits - 8)).astype(np.uint8), deep, key)
     if image.mode in ("1", "L", "RGB"):
-        pixels = np.asarray(image.convert("L") if image.mode == "1" else image)
+        pixels = pil_memory.samples(image.convert("L") if image.mode == "1" else image)
         return _keyed(pixels, pixels, _in_8_bits(key, image.mode, stored))
     if image.has_transparency_data:
         wanted = "LA" if image.mode in ("LA", "La") else "RGBA"
     else:
         wanted = "RGB"
-    return np.asarray(image if image.mode == wanted else image.convert(wanted))
+    return pil_memory.samples(image if image.mode == wanted else image.convert(wanted))
 
 
 def _deep_grey(image: Any) -> Array:

@@ -65,10 +65,13 @@ def _from_file(image: Any, fill: bool) -> Picture:
         if _is_only_opened(image):
             return formats.from_bytes(_file_bytes(image), fill)
         image.load()  # only this tells the size that the caller has asked for
-    info = image.info
+    own = formats.from_image(image, orientation.from_info(image.info))
     if image.format == "PNG" and image.tile:  # loading would add what follows the pixels
-        info = info | png.metadata(_file_bytes(image), image.tile[0].offset)
-    own = formats.from_image(image, orientation.from_info(info))
+        data, load = _file_bytes(image), own.samples
+        own = own._replace(
+            turn=orientation.from_info(image.info | png.metadata(data, image.tile[0].offset))
+        )
+        return own if image.tell() else own._replace(samples=lambda: png.whole(data, load()))
     if image.format in ("JPEG", "MPO") and image.tile:
         return own._replace(samples=partial(_jpeg_samples, image, fill))
     return own

@@ -30,16 +30,6 @@ def check_size(height: int, width: int, policy: Input) -> None:
         raise InputError(f"{width}x{height} pixels exceed the limit of {MAX_SOURCE_SIDE:,} a side")
 
 
-def decode_bytes(data: bytes, policy: Input) -> Array:
-    """Return a file's upright RGB pixels."""
-    return _decode(data, policy)
-
-
-def decode_image(image: Image.Image, policy: Input) -> Array:
-    """Return a PIL image's upright RGB pixels."""
-    return _decode(image, policy)
-
-
 def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int]:
     """Return the height, the width and the orientation to apply, from the header alone."""
     if not isinstance(item, bytes) and pil_images.is_loaded(item):
@@ -48,19 +38,19 @@ def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int
         return picture.height, picture.width, picture.turn if policy.orientation else 1
 
 
-def _decode(item: bytes | Image.Image, policy: Input) -> Array:
+def decode(item: bytes | Image.Image, policy: Input) -> Array:
+    """Return the upright RGB pixels of a file or a PIL image."""
     with _picture(item, policy) as picture:
         check_size(picture.height, picture.width, policy)
         with formats.decoding(picture.format):
             samples = picture.samples()
-    if samples.shape[:2] != (picture.height, picture.width):
-        raise InputError(f"the {picture.format} data is not of the size that its header gives")
+    check_size(samples.shape[0], samples.shape[1], policy)  # a header may understate it
     return orientation.upright(as_rgb(samples, policy), picture.turn if policy.orientation else 1)
 
 
 @contextlib.contextmanager
 def _picture(item: bytes | Image.Image, policy: Input) -> Iterator[formats.Picture]:
-    """Open an input under the policy's limits. Sizes and pixels both come from here, and agree."""
+    """Open an input under the policy's limits, for its size or for its pixels."""
     fill = policy.truncated == "fill"
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):

@@ -4,6 +4,9 @@ import struct
 import zlib
 from collections.abc import Iterator
 
+import numpy as np
+
+from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import modes, orientation
 
@@ -11,6 +14,18 @@ SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _MAX_CHUNKS = 1 << 20  # the largest file has half as many, at libpng's 8 kB each
 _MAX_TEXT_BYTES = 16 << 20
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
+_PALETTE, _BANDS = 3, {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the type of colour
+# Where each pass of an interlaced file starts, and its steps.
+_PASSES = [
+    (0, 0, 8, 8),
+    (4, 0, 8, 8),
+    (0, 4, 4, 8),
+    (2, 0, 4, 4),
+    (0, 2, 2, 4),
+    (1, 0, 2, 2),
+    (0, 1, 1, 2),
+]
+_PIECE_BYTES = 1 << 14  # it inflates to 16 MB at most
 _chunk_head = struct.Struct(">I4s").unpack_from
 
 
@@ -49,6 +64,29 @@ def without_metadata(png: bytes) -> bytes:
             kept.append(view[start:at])
             start = end
     return b"".join([*kept, view[start:]]) if kept else png
+
+
+def whole(png: bytes, samples: Array) -> Array:
+    """Return a file's samples, unless its stream ends early. Pillow leaves the rest at zero."""
+    width, height, bits, kind, _, _, is_interlaced = struct.unpack_from(">II5B", png, 16)
+    # An interlaced file ends with its last odd row. Only if that is blank are the bytes counted.
+    row = np.atleast_3d(samples)[-1 - (is_interlaced and height % 2 and height > 1)]
+    if height > 1 and ((row != row[0]).any() or (kind != _PALETTE and row[0, 0])):
+        return samples
+    missing, stream = 0, zlib.decompressobj()
+    for left, top, across, down in _PASSES if is_interlaced else [(0, 0, 1, 1)]:
+        if columns := len(range(left, width, across)):
+            missing += len(range(top, height, down)) * (
+                1 + (columns * bits * _BANDS[kind] + 7) // 8
+            )
+    for name, at, end in _chunks(png):
+        for start in range(at + 8, end - 4, _PIECE_BYTES) if name == b"IDAT" else ():
+            missing -= len(
+                stream.decompress(png[start : min(start + _PIECE_BYTES, end - 4)], missing)
+            )
+            if not missing:
+                return samples
+    raise InputError("the PNG data is truncated")
 
 
 def _chunks(png: bytes) -> Iterator[tuple[bytes, int, int]]:

@@ -20,7 +20,7 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import arrays, pillow
+from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.inputs import (
     PATHS,
@@ -30,7 +30,6 @@ from vispipe.decode.inputs import (
     content_of,
     explained,
 )
-from vispipe.decode.shared_pixels import shared_pixels
 
 # A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
 # never in memory at once.
@@ -106,11 +105,16 @@ def _read_one(policy: Input, path: str) -> Content:
 
 def _in_place(content: Content, policy: Input) -> Content:
     """Return an input's upright RGB pixels if they can be had without work, and else the input."""
-    if isinstance(content, Image.Image):
+    if isinstance(content, Image.Image) and pil_images.is_loaded(content):
+        # A TIFF's tags and a transparent colour may change what the bytes mean.
+        is_keyed = "transparency" in content.info and not isinstance(policy.alpha, str)
         if (
-            not getattr(content, "tile", None) and (own := shared_pixels(content)) is not None
-        ):  # TEMP
-            content = own
+            not is_keyed
+            and not hasattr(content, "tag_v2")
+            and (pixels := pil_memory.lent(content)) is not None
+        ):
+            turn = pil_images.turn_of(content) if policy.orientation else 1
+            content = orientation.upright(pixels, turn) if turn > 1 else pixels
     if isinstance(content, np.ndarray) and content.shape[2:] != (3,):
         return content if _is_blended(content, policy) else pillow.as_rgb(content, policy)
     return content

@@ -3,6 +3,7 @@
 Geometry is written with these, and so plans all of a batch's new sizes in one pass.
 """
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,3 +57,10 @@ def matrix(numbers: Sequence[Any], count: int) -> Any:
     for column, number in enumerate(numbers):
         table[:, column] = number
     return table
+
+
+def packed(numbers: Sequence[Any], count: int) -> list[bytes]:
+    """Return the rows of `matrix`, each as its bytes."""
+    if count == 1:
+        return [struct.pack(f"{len(numbers)}q", *numbers)]
+    return list(matrix(numbers, count).view(f"V{8 * len(numbers)}")[:, 0].tolist())

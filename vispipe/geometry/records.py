@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.base._native import FILTERS
+from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.geometry.many import choose, matrix
 from vispipe.geometry.views import Axis, View
 
-_CODES = {name: code for code, name in enumerate(FILTERS)}
+_CODES = {name: code for code, name in enumerate(_native.FILTERS)}
 
 
 def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
@@ -18,21 +18,17 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
 
     Each view gives a record for each resampling in its chain, starting from the source.
     """
-    chains = [view.chain() for view in views]
-    fields = [
-        number
-        for chain in chains
-        for done, step in enumerate(chain, 1)
-        for number in (
-            *(*_axis(step.rows), *_axis(step.columns)),
-            *(step.rows_first, *step.fill, len(chain) - done),
-        )
-    ]
+    fields, number = list[Any](), 0
+    for view in views:
+        chain = view.chain()
+        for done, (rows, columns, rows_first, _, fill) in enumerate(chain, 1):
+            fields += (*_axis(rows), *_axis(columns), rows_first, *fill, len(chain) - done)
+        number += len(chain)
     records = matrix(fields, count)
     offsets = np.arange(count) * records[0].nbytes if count > 1 else 0
-    return records, records.ctypes.data + offsets, sum(map(len, chains))
+    return records, _native.address_of(records) + offsets, number
 
 
 def _axis(axis: Axis) -> tuple[Any, ...]:
-    code = choose(axis.fused, _CODES["pick_centre_fused"], _CODES[axis.filter])
+    code = _CODES[axis.filter] + axis.fused  # the fused variant follows its filter
     return *axis[:7], choose(axis.copies, _CODES["copy"], code), axis.short_weights

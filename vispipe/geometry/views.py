@@ -42,10 +42,10 @@ class Axis(NamedTuple):
 
     def window(self, start: int, extent: int) -> "Axis":
         """Output samples start..start+extent, which may reach past either end."""
-        origin, length, resized, first, kept, offset, _, *method = self
+        origin, length, resized, first, kept, offset, _, filter, short_weights, fused = self
         low, high = greater(start, offset), lesser(start + extent, offset + kept)
         placed = first + low - offset, high - low, low - start, extent
-        return Axis._make((origin, length, resized, *placed, *method))
+        return Axis(origin, length, resized, *placed, filter, short_weights, fused)
 
 
 class View(NamedTuple):

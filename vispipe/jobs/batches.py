@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from vispipe.base.errors import Error, InputError, ResourceError
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
-from vispipe.plan.framing import Framing
+from vispipe.plan.rules import framing_of
 from vispipe.runtime.batch import Batch
 from vispipe.sources.entries import Entry, entries
 from vispipe.sources.patience import Patience
@@ -43,7 +43,7 @@ def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[St
     A batch that was written in part is made whole again, as its padding depends on all of it.
     """
     config, size, done = settings.config, settings.batch_size, len(part.done)
-    is_padded = Framing(config).depends_on_batch
+    is_padded = framing_of(config).depends_on_batch
     found = entries(part.files, suffixes_of(config.input.kind == "tensor"), settings.patience)
     limit = MAX_PADDED_BYTES if is_padded else MAX_BYTES
     chunks = _chunks(_checked(found, part.done), done - done % size, size, limit)
@@ -127,16 +127,14 @@ class _Feeder(NamedTuple):
         def items() -> Iterator[list[Any]]:
             for chunk in chunks:
                 unfinished.append(chunk)
-                # An empty file fails too, and so keeps the place of one that could not be fetched.
-                yield [b"" if isinstance(item, InputError) else item for _, item in chunk.entries]
+                yield [item for _, item in chunk.entries]
 
         start, batches = 0, self.pipe._map_chunks(items())
         try:
             for batch in batches:
                 inputs, numbers = list[tuple[str, int | str]](), itertools.count()
                 for place, position in enumerate(sorted([*batch.indices, *batch.errors]), start):
-                    name, item = unfinished[0].entries[place]
-                    error = item if isinstance(item, InputError) else batch.errors.get(position)
+                    name, error = unfinished[0].entries[place][0], batch.errors.get(position)
                     if isinstance(error, ResourceError):
                         return ResourceError(error.cause, name)
                     inputs.append((name, error.cause if error else next(numbers)))
@@ -150,5 +148,5 @@ class _Feeder(NamedTuple):
                 raise
             return ResourceError("there is not enough memory to process it")
         finally:
-            cast(Generator[Batch, None, None], batches).close()
+            batches.close()
         return None

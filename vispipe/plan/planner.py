@@ -8,7 +8,7 @@ from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
 from vispipe.base.table import Table, columns
 from vispipe.geometry import records
-from vispipe.geometry.many import matrix, numbers_of
+from vispipe.geometry.many import packed
 from vispipe.plan.framing import Framing
 from vispipe.stages.sizes import Pair
 
@@ -56,7 +56,8 @@ class Planner:
                 self._plan([size], known)
             return
         try:
-            views = self._framing.views(*numbers_of(np.array(sizes)))
+            numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
+            views = self._framing.views(*numbers)
             pieces = self._framing.count(views)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault
@@ -67,5 +68,5 @@ class Planner:
             return
         own, addresses, number = records.pack(views, count)
         known.records.append(own)
-        cells = matrix([*views[0].size, len(views), pieces, addresses, number], count)
-        known.cells.update(zip(sizes, cells.view(f"V{len(_NOTHING)}")[:, 0].tolist(), strict=True))
+        cells = packed([*views[0].size, len(views), pieces, addresses, number], count)
+        known.cells.update(zip(sizes, cells, strict=True))

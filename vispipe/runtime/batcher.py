@@ -7,10 +7,11 @@ import itertools
 import logging
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
@@ -19,6 +20,9 @@ from vispipe.runtime.gate import closed
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _IN_FLIGHT = 2  # while the device works on one batch, the thread starts the next
+# A lone client that waits at once does its own work, since two hand-overs would cost it half as
+# much again. While that goes on the thread is not woken, but looks at the queue this often.
+_AT_ONCE_SECONDS, _POLL_SECONDS = 200e-6, 0.005
 _log = logging.getLogger("vispipe")
 _serving = threading.local()
 
@@ -29,9 +33,8 @@ class Aside(NamedTuple):
     work: Callable[[], Any]
 
 
-# Waits for a batch, and gives a result, an exception or an Aside for each of its items. It gives
-# or raises an exception if the batch has failed as a whole.
-Finish = Callable[[], Sequence[Any] | BaseException]
+# Waits for a batch, and gives a result, an exception or an Aside for each of its items.
+Finish = Callable[[], Sequence[Any]]
 
 
 class _Ticket(Future[Any]):
@@ -39,7 +42,12 @@ class _Ticket(Future[Any]):
 
     def __init__(self, item: Any, batcher: "Batcher") -> None:
         super().__init__()
-        self.item, self._batcher = item, batcher
+        self.item, self._batcher, self._made = item, batcher, time.perf_counter()
+
+    def result(self, timeout: float | None = None) -> Any:
+        if timeout is None and time.perf_counter() < self._made + _AT_ONCE_SECONDS:
+            self._batcher.serve_here(self)
+        return super().result(timeout)
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
@@ -60,7 +68,8 @@ class Batcher:
         self._arrival, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._wanted = 1  # the thread is woken only when this many wait
-        self._is_closed = False
+        self._clients = 1  # in the last batch
+        self._is_closed = self._has_lone_client = self._is_polling = False
 
     @property
     def depth(self) -> int:
@@ -86,9 +95,25 @@ class Batcher:
                     raise Error(f"no thread can serve the request: {error}") from None
                 self._thread = thread
             self._queue[ticket] = None
-            if len(self._queue) >= self._wanted:
+            is_lone = self._is_polling and len(self._queue) + self._aside == 1
+            if len(self._queue) >= self._wanted and not is_lone:
                 self._arrival.notify()
         return ticket
+
+    def serve_here(self, ticket: _Ticket) -> None:
+        """Run a request on this thread, if it is still waiting and no other is about."""
+        with self._lock:
+            if len(self._queue) + self._aside > 1 or self._clients > 1 or ticket not in self._queue:
+                return
+            del self._queue[ticket]
+            if not ticket.set_running_or_notify_cancel():
+                return
+            self._aside, self._has_lone_client = 1, True
+        self._work_aside(ticket, lambda: self._result_of(ticket.item))
+
+    def _result_of(self, item: Any) -> Any:
+        (outcome,) = self._begin([item])()
+        return outcome.work() if type(outcome) is Aside else outcome
 
     def withdraw(self, ticket: _Ticket) -> None:
         with self._lock:
@@ -118,20 +143,29 @@ class Batcher:
     def _has_room(self) -> bool:
         return self._is_closed or len(self._queue) + self._aside < self._limits.max_queue
 
-    def _wait_for(self, count: int, seconds: float) -> bool:
-        self._wanted = count
-        return self._arrival.wait_for(
-            lambda: len(self._queue) >= count or (self._is_closed and not self._aside), seconds
-        )
+    def _wait_for_any(self) -> bool:
+        """Wait for a request, for a while. Return whether there is one."""
+        if not self._queue:
+            self._is_polling, self._has_lone_client, self._wanted = self._has_lone_client, False, 1
+            if self._is_polling:
+                self._arrival.wait(_POLL_SECONDS)
+                self._is_polling = False
+            self._arrival.wait_for(
+                lambda: (
+                    self._queue or self._has_lone_client or (self._is_closed and not self._aside)
+                ),
+                _IDLE_SECONDS,
+            )
+        return bool(self._queue)
 
     def _serve(self) -> None:
-        _serving.batcher, clients = self, 1
+        _serving.batcher = self
         flying: deque[tuple[list[_Ticket], Finish]] = deque()
         taken: list[_Ticket] = []
         try:
-            while self._take(taken, clients, len(flying)):
+            while self._take(taken, len(flying)):
                 if taken:
-                    clients = len(taken)
+                    self._clients = len(taken)
                     flying.append((taken, self._started(taken)))
                 else:
                     self._finish(*flying[0])
@@ -146,19 +180,22 @@ class Batcher:
         if self._is_closed:
             self._on_closed()
 
-    def _take(self, taken: list[_Ticket], clients: int, flying: int) -> bool:
+    def _take(self, taken: list[_Ticket], flying: int) -> bool:
         """Fill `taken` with the next batch, unless one in flight is due. False ends the thread."""
         limits = self._limits
         with self._lock:
             # The last batch's clients are likely to return. A lone client waits for nobody.
-            expected = min(clients, limits.max_batch_size, limits.max_queue)
+            expected = min(self._clients, limits.max_batch_size, limits.max_queue)
             if flying and (flying >= _IN_FLIGHT or len(self._queue) < expected):
                 return True
             while not taken:
                 if not flying and expected > 1:
-                    self._wait_for(expected, limits.max_wait)
-                if not flying and not (self._wait_for(1, _IDLE_SECONDS) and self._queue):
-                    if self._aside:
+                    self._wanted = expected
+                    self._arrival.wait_for(
+                        lambda: self._is_closed or self.depth >= expected, limits.max_wait
+                    )
+                if not flying and not self._wait_for_any():
+                    if self._aside or (self._has_lone_client and not self._is_closed):
                         continue
                     self._thread = None
                     return False
@@ -174,8 +211,9 @@ class Batcher:
         return True
 
     def _started(self, tickets: list[_Ticket]) -> Finish:
+        """Begin a batch. What it raises is kept for `_finish`, like a failure at its end."""
         finish = _outcome(self._begin, [ticket.item for ticket in tickets])
-        return (lambda: finish) if isinstance(finish, BaseException) else finish
+        return cast(Finish, (lambda: finish) if isinstance(finish, BaseException) else finish)
 
     def _finish(self, tickets: list[_Ticket], finish: Finish) -> None:
         outcomes = _outcome(finish)
@@ -196,13 +234,16 @@ class Batcher:
     def _work_aside(self, ticket: _Ticket, work: Callable[[], Any]) -> None:
         before, _serving.batcher = getattr(_serving, "batcher", None), self
         try:
-            _answer(ticket, _outcome(work))
+            _answer(ticket, outcome := _outcome(work))
+            if isinstance(outcome, KeyboardInterrupt):
+                raise outcome
         finally:
             _serving.batcher = before
             with self._lock:
                 self._aside -= 1
                 self._room.notify()
-                self._arrival.notify()
+                if self._is_closed:
+                    self._arrival.notify()
 
 
 def _outcome(function: Callable[..., Any], *args: Any) -> Any:

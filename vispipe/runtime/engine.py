@@ -27,7 +27,7 @@ class Engine:
         self.plan, self.backend, self.counters = plan, backend, Counters()
         self.gate = Gate(self._release)
         self._flights: set[Flight] = set()
-        # The batches of a `map` that was dropped, each with its loading. See `streams`.
+        # The batches of a `map` that was dropped, each with its loading. See `ahead`.
         self.abandoned: deque[tuple[Flight, Future[None]]] = deque()
 
     def contents(self, items: Sequence[Any]) -> Sequence[Content]:

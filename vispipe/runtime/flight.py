@@ -39,10 +39,10 @@ class Flight:
         self.run = backend.begin(contents, self.timings, stream, ahead)
         self._attempt: list[Batch] | Error = []
 
-    def load(self, patience: float = math.inf) -> None:
+    def load(self, max_cpu_pixels: float = math.inf) -> None:
         """Bring the inputs to the device. The GPU's decoders may yet give some of them up."""
         if self.plan.is_image:
-            self.loaded = Images(self.plan, self.run, self.workers, self.timings, patience)
+            self.loaded = Images(self.plan, self.run, self.workers, self.timings, max_cpu_pixels)
         else:
             self.loaded = Tensors(self.plan, self.run, self.timings)
 

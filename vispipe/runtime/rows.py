@@ -45,12 +45,12 @@ class Images:
     """Takes images through the first three steps: probe, plan and pixels."""
 
     def __init__(
-        self, plan: Plan, run: Run, workers: Workers, timings: Timings, patience: float
+        self, plan: Plan, run: Run, workers: Workers, timings: Timings, max_cpu_pixels: float
     ) -> None:
         self._framing, self._run = plan.framing, run
         self._table = probe(run.contents, plan.config.input, workers, timings)
         plan.planner.fill(self._table)
-        run.pixels(self._table, patience)
+        run.pixels(self._table, max_cpu_pixels)
 
     @property
     def errors(self) -> dict[int, InputError]:
@@ -59,6 +59,8 @@ class Images:
     def forms(self, places: list[int]) -> Sequence[Form]:
         if self._framing.mixes_sizes:
             return []
+        if size := self._framing.size:
+            return [(U8, (*size, 3))] * len(places)
         sizes = self._table.sheet_size.tolist()
         return [(U8, (*sizes[place], 3)) for place in places]
 

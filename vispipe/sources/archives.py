@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any, Self
 
 from vispipe.base.errors import InputError, ResourceError
-from vispipe.base.files import check_file_size
+from vispipe.base.files import check_file_size, read_all
 from vispipe.sources import streams, urls
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
@@ -97,7 +97,7 @@ def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
     check_file_size(entry.file_size)
     try:
         with archive.open(entry) as member:
-            return streams.read_all(member)
+            return read_all(member)
     except (InputError, MemoryError):
         raise
     except Exception as error:
@@ -159,7 +159,7 @@ def _tar_member(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> bytes:
         if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * room:
             raise InputError(f"the sparse member would grow from {room:,} to {entry.size:,} bytes")
     try:
-        return streams.read_all(member)
+        return read_all(member)
     except (InputError, MemoryError):
         raise
     except Exception as error:

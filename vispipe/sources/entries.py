@@ -12,7 +12,7 @@ from typing import Any
 
 from vispipe.base import tensor_files
 from vispipe.base.errors import InputError, ResourceError
-from vispipe.base.files import as_input_errors
+from vispipe.base.files import as_input_errors, read_all
 from vispipe.sources import archives, streams, urls
 from vispipe.sources.patience import Patience
 
@@ -62,7 +62,7 @@ def _tried(function: Callable[..., Any], *arguments: Any) -> Any:
         with as_input_errors():
             return function(*arguments)
     except InputError as error:
-        return type(error)(error.cause)
+        return error.named(None)
 
 
 def _members(
@@ -130,7 +130,7 @@ class _Downloads:
 
     def _download(self, turn: int, url: str) -> Any:
         with streams.opened(url) as file:
-            return self.convert(streams.read_all(file, partial(self._hold, turn)), url)
+            return self.convert(read_all(file, partial(self._hold, turn)), url)
 
     def _hold(self, turn: int, size: int) -> None:
         """Count bytes that have arrived, and wait until there is room for more."""

@@ -6,12 +6,12 @@ Decompressors take any OSError for damage, and would blame an archive for a brok
 import io
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import IO, Any
 
 from vispipe.base.errors import ResourceError
-from vispipe.base.files import as_input_errors, check_file_size, open_regular
+from vispipe.base.files import as_input_errors, open_regular
 from vispipe.sources import urls
 
 _PIECE_BYTES, _BUFFER_BYTES = 1 << 20, 1 << 16
@@ -48,15 +48,6 @@ def download(url: str) -> IO[bytes]:
         copy.seek(0)
         on_failure.pop_all()
     return copy
-
-
-def read_all(file: IO[bytes], on_piece: Callable[[int], None] = lambda size: None) -> bytes:
-    """Return the rest of a file. It is read in pieces, so that a false size allocates nothing."""
-    content = io.BytesIO()  # unlike a join, it never holds the bytes twice
-    while piece := file.read(_PIECE_BYTES):
-        check_file_size(content.tell() + len(piece))
-        on_piece(content.write(piece))
-    return content.getvalue()
 
 
 class _Guarded(io.RawIOBase):

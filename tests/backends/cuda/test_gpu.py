@@ -78,7 +78,7 @@ def test_dropped_results_survive_a_slow_reader(gpu, torch, monkeypatch, library,
     import cupy
 
     if not ordered:
-        monkeypatch.setattr(results._Lease, "__del__", lambda lease: None)
+        monkeypatch.setattr(results, "_behind", lambda *details: None)
     pipe, ours = gpu(tensor_config([{"op": "neg"}])), cupy.cuda.Stream(non_blocking=True)
     reader, sums = torch.cuda.Stream(), []
     inputs = [torch.full((512, 512), float(n), device="cuda") for n in range(40)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from vispipe.backends.cpu.execute import Memory, execute, row_writer
-from vispipe.backends.cpu.pixels import decode, sheets_of, within_patience
+from vispipe.backends.cpu.pixels import decode, sheets_of, unpostponed
 from vispipe.backends.cpu.sheets import HostSheets, Written
 from vispipe.backends.interface import Bound, check_buffer, shape_of
 from vispipe.backends.limits import Limits
@@ -93,8 +93,8 @@ class HostRun:
         self._write_row = backend.write_row
         self._sheets: dict[int, list[Array]] = {}
 
-    def pixels(self, table: Table, patience: float) -> None:
-        rows, program = within_patience(table, table.alive(), patience), self.plan.example
+    def pixels(self, table: Table, max_cpu_pixels: float) -> None:
+        rows, program = unpostponed(table, table.alive(), max_cpu_pixels), self.plan.example
         self.timings.route("cpu", len(rows))
         if self._write_row:
             shapes = program.shapes((program.source, (len(rows), *self.plan.shape[1:])))

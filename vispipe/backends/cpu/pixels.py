@@ -14,11 +14,11 @@ from vispipe.geometry.views import View
 from vispipe.plan.plan import Plan
 
 
-def within_patience(table: Table, rows: list[int], patience: float) -> list[int]:
+def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[int]:
     """Return the rows of at most so many pixels, and postpone the others."""
     sizes = table.size.tolist()
     for row in rows:
-        if sizes[row][0] * sizes[row][1] > patience:
+        if sizes[row][0] * sizes[row][1] > max_cpu_pixels:
             table.errors[row] = Postponed("it is slow to decode")
     return [row for row in rows if row not in table.errors]
 

@@ -1,8 +1,8 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -32,13 +32,28 @@ from vispipe.plan.framing import Patched
 from vispipe.plan.plan import Plan
 
 
+class _Turns:
+    """A semaphore that is made of a queue, since the standard one takes ten times as long."""
+
+    def __init__(self, count: int) -> None:
+        self._tokens: SimpleQueue[None] = SimpleQueue()
+        for _ in range(count):
+            self._tokens.put(None)
+
+    def __enter__(self) -> None:
+        self._tokens.get()
+
+    def __exit__(self, *details: object) -> None:
+        self._tokens.put(None)
+
+
 class CudaBackend:
     """One GPU, with a pipeline's memory and kernels on it."""
 
     def __init__(self, plan: Plan, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
         self.plan, self.driver = plan, driver
-        self.turn: AbstractContextManager[Any] = threading.Semaphore(CONCURRENT_CALLS)
+        self.turn: AbstractContextManager[Any] = _Turns(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
         self.workspaces = Workspaces(driver, limits, self.workers.count)
         self.scratch = Scratch(self.workspaces.device, limits.scratch_bytes)
@@ -122,12 +137,12 @@ class CudaRun:
                     space.wait_for(self.driver.record(stream))
         return described
 
-    def pixels(self, table: Table, patience: float) -> None:
+    def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         backend = self.backend
         self._step = PixelStep(
             backend.plan, table, self.space, backend.scratch, backend.workers, self.timings
         )
-        self._step.start(patience)
+        self._step.start(max_cpu_pixels)
 
     def settle(self) -> bool:
         return self._step is not None and self._step.settle()
@@ -171,7 +186,7 @@ class CudaRun:
 
     def result(self, array: Array, out: Any) -> Result:
         result = self._output(array.shape, array.dtype, out)
-        span = np.array([[array.ctypes.data, array.nbytes]], I64)
+        span = np.array([array.ctypes.data, array.nbytes], I64).tobytes()
         self.space.send(span, array.nbytes, result.address)
         result.finish(self.space.mark())
         return result

@@ -16,7 +16,7 @@ JPEG_SOURCE = '#include "jpeg.cu"\n'
 # The JPEG decoder's launches and its wait take as long as the CPU needs for about this many bytes,
 # where each 8x8 block counts as 8 bytes more.
 TINY_BATCH_BYTES = 2500
-_MAX_JPEG_BYTES = 1 << 27  # bit positions are 32-bit numbers, with room to spare
+_TINY_BATCH_FILES = 20  # more cannot be so small
 
 
 class Prepared(NamedTuple):
@@ -25,7 +25,7 @@ class Prepared(NamedTuple):
     places: Array  # for each, the address and the three strides of its upright RGB
     launches: list[Launch]
     free: int  # where the scratch memory that it leaves to the resize begins
-    verdicts: tuple[int, int] | None = None  # the host's and the GPU's address of a u32 for each
+    verdicts: int = 0  # where in pinned memory its launches leave a u32 for each, if they do
 
 
 class Decoder:
@@ -49,10 +49,10 @@ class Decoder:
         """Return the scratch memory that each row needs."""
         return [0] * len(rows)
 
-    def prepare(self, rows: list[int], uploads: Array, scratch: int) -> Prepared:
+    def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
         """Write the records for a group. `uploads` says where each row's span is on the GPU."""
         places = self.table.place.take(rows, axis=0)
-        places[:, 0] += uploads
+        places[:, 0] += uploads[:-1]
         return Prepared(places, [], scratch)
 
 
@@ -85,19 +85,16 @@ class BaselineJpeg(Decoder):
     causes: ClassVar = _native.JPEG_VERDICTS
 
     def declines(self, rows: list[int]) -> dict[int, str]:
+        if len(rows) > _TINY_BATCH_FILES:
+            return {}
         lengths, blocks = self.table.length.tolist(), self.table.blocks.tolist()
-        if sum([lengths[r] + 8 * blocks[r] for r in rows]) < TINY_BATCH_BYTES:
-            return dict.fromkeys(rows, "tiny batch")
-        return {
-            row: "too large" if lengths[row] > _MAX_JPEG_BYTES else "damaged"
-            for row in rows
-            if not blocks[row] / 4 <= lengths[row] <= _MAX_JPEG_BYTES  # a block takes two bits
-        }
+        is_tiny = sum([lengths[row] + 8 * blocks[row] for row in rows]) < TINY_BATCH_BYTES
+        return dict.fromkeys(rows, "tiny batch") if is_tiny else {}
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         return _native.jpeg_scratch_bytes(self.table.cells, rows)
 
-    def prepare(self, rows: list[int], uploads: Array, scratch: int) -> Prepared:
+    def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
         places = np.empty((len(rows), 4), I64)
         argument, blocks, free, verdicts = _native.pack_jpegs(
             self.table.cells, rows, uploads, scratch, places, self.space.reserve

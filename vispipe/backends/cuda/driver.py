@@ -156,7 +156,8 @@ class Driver:
         self._target = compiler.target_for(int(cupy.cuda.Device(index).compute_capability))
         self._modules: OrderedDict[str, Any] = OrderedDict()
         self._functions: dict[Kernel, int] = {}
-        self._events: list[Any] = []
+        # Holding all events keeps the collector from destroying one that is on its way back.
+        self._events, self._spare_events = list[Any](), list[Any]()
         self._compiling = threading.Lock()
         self._faults = (
             cupy.cuda.runtime.CUDARuntimeError,
@@ -249,11 +250,11 @@ class Driver:
 
     def record(self, stream: Any) -> Event:
         try:
-            event = self._events.pop()
+            event = self._spare_events.pop()
         except IndexError:
-            event = self.cuda.Event()
+            self._events.append(event := self.cuda.Event())
         event.record(stream)
-        return Event(event, self._events)
+        return Event(event, self._spare_events)
 
     def seconds(self, start: Event, stop: Event) -> float:
         """Return the time between two events, from any thread."""

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable
 
 from vispipe.backends.cuda.driver import Memory
-from vispipe.backends.cuda.records import aligned
 from vispipe.base.errors import DeviceError
 
 _IDLE_BYTES = 1 << 30  # a larger block is freed once batches stop needing it
@@ -69,7 +68,7 @@ class Arena:
         self.taken = 0
 
     def take(self, size: int) -> int:
-        size = aligned(max(size, 1), 256)
+        size = (size + 255) & -256 or 256
         self.taken += size
         if not self._blocks or self._mark + size > self._blocks[-1].size:
             if self._mark == 0:

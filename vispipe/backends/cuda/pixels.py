@@ -5,7 +5,6 @@ What no decoder takes, or one gives up, is decoded by the CPU's threads and come
 
 import ctypes
 import operator
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -37,6 +36,8 @@ _REASONS = {
     Kind.ARITHMETIC_JPEG.value: "arithmetic",
     Kind.CMYK_JPEG.value: "CMYK",
     Kind.DEEP_JPEG.value: "not 8-bit",
+    Kind.SHORT_JPEG.value: "damaged",
+    Kind.LONG_JPEG.value: "too large",
     Kind.UNUSUAL_JPEG.value: "unusual header",
 }
 
@@ -47,7 +48,7 @@ class _Share(NamedTuple):
     decoder: Decoder
     rows: list[int]
     scratch: list[int]
-    needs: list[int]  # the greater of its scratch memory and its upload
+    needs: list[int]  # that, or its upload if that is greater and might decide anything
 
 
 class _Unjudged(NamedTuple):
@@ -86,22 +87,20 @@ class PixelStep:
         self.plan, self.table, self.space, self.scratch = plan, table, space, scratch
         self.workers, self.timings = workers, timings
         self.sheets = np.zeros((len(table.cells), max(table.sheets.tolist(), default=1), 4), I64)
-        self._patience = 0.0
+        self._max_cpu_pixels = 0.0
         self._unjudged: list[_Unjudged] = []
         self._decoding: dict[int, Future[Array | InputError]] = {}
 
-    def start(self, patience: float) -> None:
+    def start(self, max_cpu_pixels: float) -> None:
         """Queue all the work, and wait for the CPU's images but not for the GPU's verdicts."""
-        self._patience, kinds = patience, self.table.kind.tolist()
-        by_kind: dict[int, list[int]] = defaultdict(list)
-        for row in self.table.alive():
-            by_kind[kinds[row]].append(row)
+        self._max_cpu_pixels = max_cpu_pixels
         shares, left = [], dict[int, str]()
-        for kind, rows in by_kind.items():
+        for kind, rows in self.table.alive_by_kind().items():
             if kind in DECODERS:
                 decoder = DECODERS[kind](self.table, self.space)
-                left |= decoder.declines(rows)
-                shares.append(self._fitting(decoder, [r for r in rows if r not in left], left))
+                if declined := decoder.declines(rows):
+                    left, rows = left | declined, [row for row in rows if row not in declined]
+                shares.append(self._fitting(decoder, rows, left))
             else:
                 left |= dict.fromkeys(rows, _REASONS[kind])
         for share in shares:
@@ -130,15 +129,20 @@ class PixelStep:
         """Return these rows with what each needs for its decoding and its resize."""
         resizes = _native.resize_scratch_bytes(self.table.cells, rows, decoder.is_lasting)
         scratch = list(map(operator.add, decoder.scratch_bytes(rows), resizes))
-        uploads = map(self.table.length.tolist().__getitem__, rows)
-        return _Share(decoder, rows, scratch, list(map(max, scratch, uploads)))
+        lengths = self.table.length.tolist()
+        if sum(scratch) + sum(lengths) <= self.scratch.limit:
+            return _Share(decoder, rows, scratch, scratch)
+        needs = [max(own, lengths[row]) for own, row in zip(scratch, rows, strict=True)]
+        return _Share(decoder, rows, scratch, needs)
 
     def queue(self, share: _Share) -> None:
         """Upload, decode and resize some rows, in groups that fit the scratch memory."""
         decoder, space, table = share.decoder, self.space, self.table
         for run in runs_within(self.scratch.limit, share.needs):
             rows = share.rows[run]
-            uploads = space.upload_spans(table.span.take(rows, axis=0), space.inbox, self.timings)
+            uploads = space.upload_spans(
+                _native.spans_of(table.cells, rows), space.inbox, self.timings
+            )
             with self.scratch.lease(sum(share.scratch[run])) as scratch:
                 places, launches, free, verdicts = decoder.prepare(rows, uploads, scratch)
                 resizes = resample.prepare(
@@ -148,11 +152,10 @@ class PixelStep:
                 self.scratch.wait_for_turn(space)
                 # The resize does not wait for the verdicts: a rejected image is simply dropped.
                 space.launch(launches, self.timings, decoder.phase)
+                if verdicts:
+                    self._unjudged.append(_Unjudged(decoder, rows, verdicts, space.mark()))
                 phase = f"kernel: {self.plan.framing.geometry.name}"
                 space.launch(resizes, self.timings, phase, follows=bool(launches))
-            if verdicts:
-                space.copy(*verdicts, 4 * len(rows))
-                self._unjudged.append(_Unjudged(decoder, rows, verdicts[0], space.mark()))
 
     def _fitting(self, decoder: Decoder, rows: list[int], left: dict[int, str]) -> _Share:
         """Return the share of the rows that fit the scratch memory, and leave the others."""
@@ -177,7 +180,7 @@ class PixelStep:
     def _waves(self, left: dict[int, str]) -> list[list[int]]:
         """Return the rows that the CPU is to decode, in runs whose pixels fit in memory."""
         table = self.table
-        rows = on_cpu.within_patience(table, sorted(left), self._patience)
+        rows = on_cpu.unpostponed(table, sorted(left), self._max_cpu_pixels)
         for row in rows:
             self.timings.route(f"cpu: {left[row]}")
         if any(isinstance(table.contents[row], DeviceArray) for row in rows):

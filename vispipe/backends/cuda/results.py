@@ -6,7 +6,7 @@ other. So each output notes the streams that it was handed to, and goes back onl
 
 import math
 import os
-import sys
+import weakref
 from functools import cached_property
 from typing import Any
 
@@ -68,15 +68,20 @@ class _Lease:
             self.readers[reader.ptr] = reader
             if (ready := self.ready) is not None:
                 reader.wait_event(ready)
+            # Unlike `__del__`, this keeps the streams and the block alive until it has run.
+            details = self.outputs.driver, self.stream, reader, self.block
+            weakref.finalize(self, _behind, *details).atexit = False
 
     def __del__(self) -> None:
-        driver = self.outputs.driver
         if self.has_unknown_readers and self.is_ours:
             self.outputs.quarantine.append(self.block)
-        elif self.readers and not sys.is_finalizing() and driver.process == os.getpid():
-            with driver.active():
-                for reader in self.readers.values():
-                    self.stream.wait_event(driver.record(reader))
+
+
+def _behind(driver: Driver, stream: Any, reader: Any, block: Any) -> None:
+    """Put the stream on which a block is reused behind the work of one that has read it."""
+    if driver.process == os.getpid():
+        with driver.active():
+            stream.wait_event(driver.record(reader))
 
 
 class DeviceResult:

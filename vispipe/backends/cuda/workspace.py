@@ -61,9 +61,9 @@ class Workspace:
         self._mark = self._mark or self.driver.record(self.stream)
         return self._mark
 
-    def reset(self, stream: Any) -> None:
+    def reset(self, stream: Any, is_done: bool = False) -> None:
         """Take all the memory back for a new batch, once the GPU has finished the last one."""
-        if self._mark:
+        if self._mark and not is_done:
             self._mark.synchronize()
         self.stream, self._mark, self._unsent, self.held = stream, None, [], []
         for arena in self.arenas:
@@ -88,10 +88,6 @@ class Workspace:
             finally:
                 self._end(timings, phase, start, compiling)
 
-    def copy(self, target: int, source: int, size: int) -> None:
-        self.driver.copy(target, source, size, self.stream)
-        self._mark = None
-
     def reserve(self, size: int) -> tuple[int, int]:
         """Return where to write some records, and where the next `flush` puts them on the GPU."""
         source, target = self._mailbox.take(size), self._records.take(size)
@@ -111,37 +107,38 @@ class Workspace:
     def flush(self) -> None:
         while self._unsent:
             unsent = self._unsent.pop()
-            self.copy(unsent.target, unsent.source, unsent.size)
+            self.driver.copy(unsent.target, unsent.source, unsent.size, self.stream)
+            self._mark = None
 
-    def upload_spans(self, spans: Array, arena: Arena, timings: Timings | None) -> Array:
-        """Copy the host's memory, given as addresses and lengths, and return the new addresses.
+    def upload_spans(self, spans: bytes, arena: Arena, timings: Timings | None) -> list[int]:
+        """Copy spans of the host's memory, and return their new addresses and then the end.
 
         Each is a multiple of 16. The memory may change on return.
         """
-        addresses = np.empty(len(spans), I64)
-        if total := _native.lay_out(spans, addresses):
-            if arena is self.inbox and arena.taken > max(self._limits.scratch_bytes - total, 0):
-                self.stream.synchronize()  # the groups before have been queued
-                arena.rewind()
-            addresses += (target := arena.take(total))
-            start = self._begin("upload", follows=False)
-            try:
-                self.send(spans, total, target)
-            finally:
-                self._end(timings, "upload", start)
-        return addresses
+        addresses = _native.lay_out(spans, 0)
+        if not (total := addresses[-1]):
+            return addresses
+        if arena is self.inbox and arena.taken > max(self._limits.scratch_bytes - total, 0):
+            self.stream.synchronize()  # the groups before have been queued
+            arena.rewind()
+        target, start = arena.take(total), self._begin("upload", follows=False)
+        try:
+            self.send(spans, total, target)
+        finally:
+            self._end(timings, "upload", start)
+        return _native.lay_out(spans, target)
 
     def upload_arrays(self, hosts: Sequence[Array], timings: Timings | None) -> list[DeviceArray]:
         """Return copies that last as long as the batch. Strides are kept if they waste little."""
         found = [_span(array) for array in hosts]
-        spans = np.array([span for _, *span in found], I64).reshape(-1, 2)
-        addresses = self.upload_spans(spans, self.kept, timings).tolist()
+        spans = np.array([span for _, *span in found], I64).tobytes()
+        addresses = self.upload_spans(spans, self.kept, timings)[:-1]
         return [
             DeviceArray(address + a.ctypes.data - low, a.shape, a.strides, a.dtype)
             for address, (a, low, _) in zip(addresses, found, strict=True)
         ]
 
-    def send(self, spans: Array, total: int, target: int) -> None:
+    def send(self, spans: bytes, total: int, target: int) -> None:
         """Gather spans in pinned memory, a wave at a time, and queue their copies to `target`."""
         wave, copy, self._mark = self._limits.staging_bytes, self.driver.copy_function, None
         for start in range(0, total, wave):
@@ -194,13 +191,13 @@ class Workspaces:
     def acquire(self, stream: Any) -> Workspace:
         """Return a workspace that works on this stream or, given None, on its own."""
         with self._lock:
-            if self._idle and self._idle[-1].mark().is_done():
+            if is_done := bool(self._idle) and self._idle[-1].mark().is_done():
                 space = self._idle.pop()  # the latest is the likeliest to have the right sizes
             elif len(self._idle) >= 2:  # enough to keep the GPU fed
                 space = self._idle.pop(-2)
             else:
                 space = Workspace(self)
-        space.reset(space.own_stream if stream is None else stream)
+        space.reset(space.own_stream if stream is None else stream, is_done)
         return space
 
     def release(self, space: Workspace) -> None:

@@ -10,13 +10,14 @@ import numpy as np
 from vispipe.backends.cuda import driver
 from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, F64, DType
-from vispipe.base.errors import ConfigError, DeviceError, InputError, attempt
+from vispipe.base.errors import ConfigError, DeviceError, InputError, ResourceError, attempt
 from vispipe.decode import host
 from vispipe.jobs.summary import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import placement_of
 from vispipe.sources.entries import Entry
+from vispipe.sources.patience import UnavailableError
 from vispipe.tools.survey.keys import SortKeys, countable
 from vispipe.tools.survey.place import WHOLE, Place
 from vispipe.tools.survey.regions import Regions
@@ -75,7 +76,9 @@ class PieceStream:
         batches: Any = self._pipe.map(self._items(entries(), names), batch_size)
         for batch in self._resources.enter_context(closing(batches)):
             for position, error in batch.errors.items():
-                self.summary.add_errors([InputError(error.cause, names.pop(position))])
+                if isinstance(error, ResourceError):  # the figures would silently lack a good input
+                    raise UnavailableError(f"{names[position]}: {error.cause}")
+                self.summary.add_errors([error.named(names.pop(position))])
             for position in batch.indices:
                 del names[position]
             self.summary.succeeded += len(batch.indices)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Stream:
         self._failure: Exception | None = None  # of the caller's iterator
         self._unusable: InputError | None = None  # the first input's error, while all are such
 
-    def batches(self, skip: bool) -> Iterator[Batch]:
+    def batches(self, skip: bool) -> Generator[Batch, None, None]:
         engine, done = self._engine, 0
         try:
             while self._take_more(skip):
@@ -48,6 +48,7 @@ class Stream:
                 loading.result()
                 done += len(flight.items)
                 with engine.gate, engine.backend.active():
+                    flight.run.settle()  # not on a loader, which would idle while the GPU works
                     call = Call(engine.plan, flight.run, self._inputs, done, complete=False)
                     made = flight.assembly(call, skip).split()
                 while (batch := self._next(flight, made)) is not None:
@@ -120,7 +121,6 @@ class Stream:
         if not self._is_dropped:
             with self._engine.gate, self._engine.backend.active():
                 flight.load()
-                flight.run.settle()
 
 
 def chunks_of(items: Iterable[Any], size: int) -> Iterator[Iterable[Any]]:
