@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
@@ -142,21 +142,25 @@ class Pipeline:
         *,
         inputs: Mapping[str, Any] | None = None,
         stream: Any = None,
+        key: Callable[[Any], Any] | None = None,
     ) -> Iterator[Batch]:
         """Process any number of inputs, lazily and in order, loading the next batches meanwhile.
 
         Positions in `indices` and `errors`, and along a per-call tensor's batch axis, count from
-        the start of `items`. A batch ends early where the output's shape changes.
+        the start of `items`. A batch ends early where the output's shape changes. With `key`, the
+        items are rows of any kind and `key(row)` is the input; `Batch.sources` has the rows.
         """
         size, skip = whole_number("batch_size", batch_size), _skips(on_error)
         if isinstance(items, PATHS) and os.path.isdir(items):
             items = search.find([os.fspath(items)], tensors=not self._plan.is_image)
+        if not (key is None or callable(key)):
+            raise ConfigError(f"key must be a function, not {type(key).__name__}")
         chunks = chunks_of(items_of(items, self._plan.config.input), size)
-        return Stream(self._open(), chunks, stream, inputs).batches(skip)
+        return Stream(self._open(), chunks, stream, inputs, key).batches(skip)
 
     def _map_chunks(self, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
         """Work as `map` does, on batches that the caller has cut. None may be empty."""
-        return Stream(self._open(), iter(chunks), None, None).batches(skip=True)
+        return Stream(self._open(), iter(chunks)).batches(skip=True)
 
     def submit(self, image: Any, timeout: float | None = None) -> Future[Batch]:
         """Queue one input, to share a batch with others. The result is a Batch of one.

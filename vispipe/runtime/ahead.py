@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ class _Ahead(NamedTuple):
 
     flight: Flight
     loading: Future[None]
+    rows: list[Any]  # as the caller gave them
     size: int  # of the files that it holds, in bytes
 
 
@@ -32,9 +33,15 @@ class Stream:
     """One use of `map`. `chunks` gives each batch's items, which are taken one at a time."""
 
     def __init__(
-        self, engine: Engine, chunks: Iterator[Iterable[Any]], stream: Any, inputs: PerCall
+        self,
+        engine: Engine,
+        chunks: Iterator[Iterable[Any]],
+        stream: Any = None,
+        inputs: PerCall = None,
+        key: Callable[[Any], Any] | None = None,
     ) -> None:
         self._engine, self._chunks, self._stream, self._inputs = engine, chunks, stream, inputs
+        self._key = key
         self._loaders, self._ahead = Workers(_AHEAD), deque[_Ahead]()
         self._taken, self._is_open, self._is_dropped = 0, True, False
         self._failure: Exception | None = None  # of the caller's iterator
@@ -44,13 +51,13 @@ class Stream:
         engine, done = self._engine, 0
         try:
             while self._take_more(skip):
-                flight, loading, _ = self._ahead[0]
+                flight, loading, rows, _ = self._ahead[0]
                 loading.result()
                 done += len(flight.items)
                 with engine.gate, engine.backend.active():
                     flight.run.settle()  # not on a loader, which would idle while the GPU works
                     call = Call(engine.plan, flight.run, self._inputs, done, complete=False)
-                    made = flight.assembly(call, skip).split()
+                    made = flight.assembly(call, skip, rows).split()
                 while (batch := self._next(flight, made)) is not None:
                     engine.counters.count(len(batch.indices), batch.errors.values())
                     yield batch
@@ -96,12 +103,13 @@ class Stream:
     def _take(self) -> None:
         """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
         engine, policy = self._engine, self._engine.plan.config.input
-        items: list[Any] = []
-        contents: list[Content] = []
+        rows, items, contents = list[Any](), list[Any](), list[Content]()
         try:
-            for item in next(self._chunks, ()):
+            for row in next(self._chunks, ()):
+                item = self._key(row) if self._key else row
                 contents.append(content_of(item, policy))
                 items.append(item)
+                rows.append(row)
         except Exception as error:
             self._failure = error
         self._is_open = bool(items) and not self._failure
@@ -115,7 +123,8 @@ class Stream:
         size = sum([len(content) for content in contents if type(content) is bytes])
         with engine.gate, engine.backend.active():
             flight = engine.begin(items, contents, self._stream, ahead=True)
-            self._ahead.append(_Ahead(flight, self._loaders.submit(self._load, flight), size))
+            loading = self._loaders.submit(self._load, flight)
+            self._ahead.append(_Ahead(flight, loading, rows, size))
 
     def _load(self, flight: Flight) -> None:
         if not self._is_dropped:

@@ -14,12 +14,21 @@ from vispipe.runtime.rows import Loaded, extra
 
 
 class Assembly:
-    """The program step for some loaded inputs. `items` are the latest that the call has."""
+    """The program step for some loaded inputs. `items` are the latest that the call has.
+
+    Errors are named after the `items`, and the results carry their `sources`.
+    """
 
     def __init__(
-        self, call: Call, items: Sequence[Any], loaded: Loaded, timings: Timings, skip: bool
+        self,
+        call: Call,
+        items: Sequence[Any],
+        sources: Sequence[Any],
+        loaded: Loaded,
+        timings: Timings,
+        skip: bool,
     ) -> None:
-        self.call, self.items, self.loaded = call, items, loaded
+        self.call, self.items, self.sources, self.loaded = call, items, sources, loaded
         self.timings, self.skip, self.first = timings, skip, call.count - len(items)
         self.errors = dict(loaded.errors)  # a copy, since a second attempt starts afresh
         self.forms: dict[int, Form] = {}  # left empty when all are alike and good
@@ -63,12 +72,8 @@ class Assembly:
         return [place for place in span if place not in self.errors] if self.errors else list(span)
 
     def _batch(self, span: range) -> Batch:
-        call, loaded, first, output = (
-            self.call,
-            self.loaded,
-            self.first,
-            self.call.plan.config.output,
-        )
+        call, loaded, first = self.call, self.loaded, self.first
+        output = call.plan.config.output
         self.errors |= loaded.misfits(self._good(span), anew=False)
         errors = {}
         for place in [place for place in span if place in self.errors] if self.errors else ():
@@ -93,4 +98,5 @@ class Assembly:
         splits = {name: list(itertools.pairwise(own)) for name, own in edges.items()}
         geometry = call.plan.framing.geometry
         placement = Placement(geometry, batch.sizes, batch.corners) if batch else None
-        return Batch(results, splits, positions, errors, self.timings, placement)
+        sources = [self.sources[place] for place in good]
+        return Batch(results, splits, positions, sources, errors, self.timings, placement)

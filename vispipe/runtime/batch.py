@@ -1,6 +1,6 @@
 """What a pipeline returns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,8 +28,9 @@ class Placement(NamedTuple):
 class Batch(Mapping[str, Any]):
     """The outputs by name: CuPy arrays on CUDA, NumPy arrays on the CPU. They are the caller's.
 
-    `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the
-    others to their errors. `splits[name][k]` is (start, stop) for input `indices[k]`'s rows.
+    `indices` lists the positions of the inputs that succeeded, and `sources` those inputs as they
+    were given. `errors` maps the others' positions to their errors. `splits[name][k]` is
+    (start, stop) for input `indices[k]`'s rows.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Batch(Mapping[str, Any]):
         results: dict[str, Result],
         splits: dict[str, list[tuple[int, int]]],
         indices: list[int],
+        sources: Sequence[Any],
         errors: dict[int, InputError],
         timings: Timings,
         placement: Placement | None = None,
@@ -46,6 +48,7 @@ class Batch(Mapping[str, Any]):
         self._timings = timings
         self.splits = splits
         self.indices = indices
+        self.sources = sources
         self.errors = errors
 
     def __getitem__(self, name: str) -> Any:
@@ -115,12 +118,11 @@ def single_inputs(batch: Batch) -> list[Batch]:
         result.wait()
     if batch.indices == [0] and not batch.errors:
         return [batch]
-    for k in range(len(batch.indices)):
+    for k, source in enumerate(batch.sources):
         results, splits = {}, {}
         for name, result in outputs:
             start, stop = batch.splits[name][k]
             results[name], splits[name] = result.rows(start, stop), [(0, stop - start)]
-        singles.append(
-            Batch(results, splits, [0], {}, batch._timings, placement and placement.of(k))
-        )
+        own = placement and placement.of(k)
+        singles.append(Batch(results, splits, [0], [source], {}, batch._timings, own))
     return singles

@@ -121,7 +121,7 @@ class Engine:
             finally:
                 self.end(flight)
         splits = list(itertools.pairwise(source.edges))
-        return Batch({name: result}, {name: splits}, list(range(count)), {}, flight.timings)
+        return Batch({name: result}, {name: splits}, list(range(count)), array, {}, flight.timings)
 
     def _release(self) -> None:
         self.backend.workers.close(wait=False)

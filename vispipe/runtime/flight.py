@@ -46,8 +46,8 @@ class Flight:
         else:
             self.loaded = Tensors(self.plan, self.run, self.timings)
 
-    def assembly(self, call: Call, skip: bool) -> Assembly:
-        return Assembly(call, self.items, self.loaded, self.timings, skip)
+    def assembly(self, call: Call, skip: bool, sources: Sequence[Any] | None = None) -> Assembly:
+        return Assembly(call, self.items, sources or self.items, self.loaded, self.timings, skip)
 
     def queue_outputs(self, call: Call, skip: bool, divide: Divide) -> None:
         """Queue the program before the decoders' verdicts are in, since they seldom reject."""
