@@ -1,1 +1,1 @@
-"""The CPU back end, in NumPy."""
+"""The CPU back end: images in native code, and programs in NumPy."""

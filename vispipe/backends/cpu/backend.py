@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-import numpy as np
-
 from vispipe.backends.cpu.execute import Memory, execute, row_writer
+from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import decode, sheets_of, unpostponed
 from vispipe.backends.cpu.sheets import HostSheets, Written
 from vispipe.backends.interface import Bound, check_buffer, shape_of
@@ -49,14 +48,14 @@ class HostResult(NamedTuple):
 
 
 class HostBackend:
-    """The CPU, whose only resource is its threads."""
+    """The CPU, with a pipeline's threads and its outputs' memory."""
 
     name = "cpu"
     turn: AbstractContextManager[Any] = nullcontext()
     own_stream = None
 
     def __init__(self, plan: Plan, limits: Limits) -> None:
-        self.plan, self.workers = plan, Workers(limits.threads)
+        self.plan, self.workers, self.outputs = plan, Workers(limits.threads), Outputs()
         # Most models' programs are one look-up, which the thread that made the pixels can do.
         framing = plan.framing
         is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
@@ -78,10 +77,10 @@ class HostBackend:
         """Do nothing, since there is nothing to compile."""
 
     def memory(self) -> dict[str, int]:
-        return dict.fromkeys(("device_bytes", "pinned_bytes", "output_bytes"), 0)
+        return {"device_bytes": 0, "pinned_bytes": 0, "output_bytes": self.outputs.size}
 
     def close(self) -> None:
-        """Do nothing, since the outputs own all the memory."""
+        self.outputs.release()
 
 
 class HostRun:
@@ -90,7 +89,7 @@ class HostRun:
     def __init__(self, backend: HostBackend, timings: Timings, contents: Sequence[Content]) -> None:
         self.plan, self.workers, self.timings = backend.plan, backend.workers, timings
         self.contents = [attempt(arrays.to_host, x) if arrays.on_device(x) else x for x in contents]
-        self._write_row = backend.write_row
+        self._write_row, self._outputs = backend.write_row, backend.outputs
         self._sheets: dict[int, list[Array]] = {}
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
@@ -98,7 +97,7 @@ class HostRun:
         self.timings.route("cpu", len(rows))
         if self._write_row:
             shapes = program.shapes((program.source, (len(rows), *self.plan.shape[1:])))
-            self._output = np.empty(shape_of(shapes, program.output), program.output.dtype)
+            self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
             self._places = {row: place for place, row in enumerate(rows)}
         failures = self.workers.map(partial(attempt, self._image, table), rows)
         table.errors |= {row: error for row, error in zip(rows, failures, strict=True) if error}
