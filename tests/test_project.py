@@ -1,6 +1,8 @@
 """Rules about the project itself: its layers, its public names and its manual."""
 
 import ast
+import collections
+import graphlib
 import re
 import runpy
 import subprocess
@@ -37,6 +39,15 @@ def test_imports_run_one_way():
             assert DEPTH[name[1]] < DEPTH[importer[0]], (importer, name)
         assert name[0] != "cupy" or importer == ("backends", "cuda", "driver")
         assert name[0] not in ("typer", "rich") or importer[0] == "cli"
+
+
+def test_few_modules_lie_loose_and_none_imports_its_importer():
+    assert len(list((ROOT / "vispipe").glob("*.py"))) <= 6
+    graph = collections.defaultdict(set)
+    for importer, name in imports():
+        if name[0] == "vispipe" and importer[-1] != "__init__":
+            graph[importer] |= {tuple(name[1:]), tuple(name[1:-1])} - {importer}
+    graphlib.TopologicalSorter(graph).prepare()  # this raises on a cycle
 
 
 def test_the_public_names():

@@ -7,7 +7,11 @@ import sys
 import pytest
 from support import ROOT
 
-FILES = ["backends/cpu/test_native_look_up.py", "backends/cpu/test_native_resample.py"]
+FILES = [
+    "backends/cpu/test_native_look_up.py",
+    "backends/cpu/test_native_resample.py",
+    "decode/test_probe.py",
+]
 SELECTION = "not torchvision and not opencv_library"  # importing them is too slow here
 BUILD = ROOT / "build" / f"sanitized-{sys.implementation.cache_tag}"
 # The sanitized module takes the ordinary one's place before anything imports that.

@@ -83,7 +83,7 @@ def test_every_stage_has_an_oracle(request):
     assert {name for name, stage in STAGES.items() if stage.kind is Kind.POINTWISE} == set(ORACLES)
     assert set(STAGES) == set(ORACLES).union(*ELSEWHERE.values())
     for module, names in ELSEWHERE.items():
-        text = request.path.with_name(f"{module}.py").read_text()
+        text = next(request.path.parents[1].rglob(f"{module}.py")).read_text()
         assert [name for name in names if f'"{name}"' not in text] == []
 
 

@@ -245,17 +245,15 @@ def test_the_self_test_passes_on_the_kernels(kernels):
 def test_the_self_test_finds_a_card_that_miscalculates(kernels, monkeypatch, name, parts):
     """This card gets the lowest bit wrong in the bytes that one kernel writes."""
     card = driver.connect(0)
-    launch = card.launch
+    launch = card._launch
 
-    def faulty(wanted, *arguments):
-        for one in wanted:
-            before = [(b, b.copy()) for b in list(card.live.values()) if one[0].name == name]
-            launch([one], *arguments)
-            for buffer, old in before:
-                buffer ^= (buffer != old).view(np.uint8)
-        return 0.0
+    def faulty(kernel, *arguments):
+        before = [(b, b.copy()) for b in list(card.live.values()) if kernel.name == name]
+        launch(kernel, *arguments)
+        for buffer, old in before:
+            buffer ^= (buffer != old).view(np.uint8)
 
-    monkeypatch.setattr(card, "launch", faulty)
+    monkeypatch.setattr(card, "_launch", faulty)
     finding = self_test.on_gpu("cuda:0")
     assert finding.status == "problem"
     assert re.findall(r"[:;] ([\w ]+): [\d,]+ of", finding.detail) == parts
@@ -266,4 +264,4 @@ def test_a_real_gpu_is_healthy(gpu, cli):
     assert code == 0, printed
     assert "on cuda:0 equal the CPU's" in printed
     assert "CuPy cannot compile" not in printed
-    assert cards.find()[0].arch == driver.connect(0).arch
+    assert cards.find()[0].arch == int(driver.connect(0).cuda.Device(0).compute_capability)

@@ -1,18 +1,41 @@
 """What only a real GPU can show: streams, hand-overs, and very large tensors."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import ROOT, SAMPLES, assert_same_bits, noise, on_cpu, tensor_config, values
+from support import ROOT, SAMPLES, assert_same_bits, encode, noise, on_cpu, tensor_config, values
 
 import vispipe
-from vispipe.backends.cuda import driver, results
+from vispipe.backends.cuda import compiler, driver, results
 from vispipe.base.dtypes import TYPES
 
-SLOW = 10**8  # clock cycles: about 50 ms
+
+@contextlib.contextmanager
+def held(*streams):
+    """Keep all that is queued on these torch streams from running until the block ends."""
+    import cupyx
+    from cuda.bindings import driver as api
+
+    flag = cupyx.zeros_pinned(1, np.uint32)
+    for stream in streams:
+        assert api.cuStreamWaitValue32(stream.cuda_stream, flag.ctypes.data, 1, 0) == (0,)
+    # If the block waits for the streams after all, the test is slow and does not hang.
+    rescue = threading.Timer(10, flag.fill, [1])
+    rescue.start()
+    try:
+        yield
+    finally:
+        flag[0] = 1
+        rescue.cancel()
+        for stream in streams:
+            stream.synchronize()
 
 
 @pytest.fixture
@@ -62,9 +85,7 @@ def test_inputs_are_read_after_their_writer_and_before_their_reuse(gpu, torch, m
     for delayed in (writer, ours):
         x.zero_()
         torch.cuda.synchronize()
-        with torch.cuda.stream(delayed):
-            torch.cuda._sleep(SLOW)
-        with torch.cuda.stream(writer):
+        with held(delayed), torch.cuda.stream(writer):
             x.fill_(3)
             (batch,) = pipe.map([x], stream=ours) if mapped else [pipe([x], stream=ours)]
             x.fill_(9)
@@ -80,18 +101,23 @@ def test_dropped_results_survive_a_slow_reader(gpu, torch, monkeypatch, library,
     if not ordered:
         monkeypatch.setattr(results, "_behind", lambda *details: None)
     pipe, ours = gpu(tensor_config([{"op": "neg"}])), cupy.cuda.Stream(non_blocking=True)
-    reader, sums = torch.cuda.Stream(), []
+    # Streams of one priority may share a hardware queue, and then one would hold up the other.
+    reader, sums = torch.cuda.Stream(priority=-1), []
     inputs = [torch.full((512, 512), float(n), device="cuda") for n in range(40)]
-    torch.cuda.synchronize()
-    for x in inputs:
+    for number, (x, following) in enumerate(itertools.pairwise(inputs)):
+        torch.cuda.synchronize()
         batch = pipe([x], stream=ours)
-        with torch.cuda.stream(reader), driver.connect(None).stream(reader):
-            result = batch.torch() if library == "torch" else dict(batch)
-            torch.cuda._sleep(SLOW // 10)
-            sums.append(result["pixel_values"].max())
-        del batch, result
+        ours.synchronize()
+        with held(reader) if number else contextlib.nullcontext():  # the first loads the kernels
+            with torch.cuda.stream(reader), driver.connect(None).stream(reader):
+                result = batch.torch() if library == "torch" else dict(batch)
+                sums.append(result["pixel_values"].max())
+            del batch, result
+            pipe([following], stream=ours)  # this takes the same memory
+            if not ordered:
+                ours.synchronize()
     torch.cuda.synchronize()
-    assert ([float(value) for value in sums] == [-n for n in range(40)]) == ordered
+    assert [float(value) for value in sums[1:]] == [-n - (not ordered) for n in range(1, 39)]
 
 
 def test_jax_shares_the_memory_and_keeps_it_while_it_reads(gpu, monkeypatch):
@@ -129,9 +155,10 @@ def test_out_feeds_a_cuda_graph(gpu, torch):
 def test_submit_waits_for_the_writer_of_a_device_array(gpu, torch):
     pipe, x = gpu(tensor_config([{"op": "neg"}])), torch.zeros(64, 64, device="cuda")
     pipe.submit(x).result()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(SLOW)
+    with torch.cuda.stream(writer := torch.cuda.Stream()), held(writer):
         future = pipe.submit(x.fill_(3))
+        with pytest.raises(TimeoutError):
+            future.result(0.05)
     assert (values(future.result()) == -3).all()
 
 
@@ -165,13 +192,12 @@ def test_a_read_only_home_and_no_context_on_the_cpu(gpu):
 
 def test_batches_queued_behind_a_busy_stream_keep_their_own_memory(gpu, torch):
     rng, pipe = np.random.default_rng(1), gpu("clip")
-    images = [noise(rng, 60, 70) for _ in range(12)]
+    images = [noise(rng, 60, 70) for _ in range(13)]
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
-    batches = []
-    for number, image in enumerate(images):
-        with torch.cuda.stream(streams[number % 2]):
-            torch.cuda._sleep(SLOW // 10)
-        batches.append(pipe([image], stream=streams[number % 2]))
+    batches = [pipe(images[:1])]
+    for pair in zip(images[1::2], images[2::2], strict=True):
+        with held(*streams):
+            batches += [pipe([image], stream=own) for image, own in zip(pair, streams, strict=True)]
     assert_same_bits(np.concatenate([values(batch) for batch in batches]), on_cpu("clip", images))
 
 
@@ -208,3 +234,50 @@ def test_device_errors(gpu):
     with pytest.raises(vispipe.DeviceError, match=r"(?i)out of memory"):
         pipe([huge])
     assert values(pipe([huge[:1, :2]])).tolist() == [[[1, 1]]]
+
+
+def test_no_thread_is_left_with_a_context(gpu):
+    """A thread that touched CUDA outside our GPU's context would open one on GPU 0."""
+    from cuda.bindings import driver as api
+
+    contexts, progressive = (
+        [],
+        encode(noise(np.random.default_rng(0), 99, 99), "JPEG", progressive=True),
+    )
+
+    def note(*details):
+        contexts.append(int(api.cuCtxGetCurrent()[1]))
+
+    def use():
+        pipe, items = gpu("clip", threads=1), [*SAMPLES, progressive]
+        for batch in [pipe(items), *pipe.map(items, 2)]:
+            note(batch.numpy(), batch.timings, batch["pixel_values"], pipe.stats())
+        future = pipe.submit(items[0])
+        future.add_done_callback(note)
+        note(future.result(60), pipe._engine.backend.workers.submit(note).result())
+        del batch, future
+        note(pipe.close())
+
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(use).result()
+    assert (len(contexts) >= 7, set(contexts)) == (True, {0})
+
+
+def test_a_card_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):
+    monkeypatch.setattr(compiler, "architectures", lambda: [75])
+    monkeypatch.setattr(driver, "_driver", driver.Driver)
+    assert_same_bits(values(gpu("standardize")(SAMPLES)), on_cpu("standardize", SAMPLES))
+    monkeypatch.setattr(compiler, "architectures", lambda: [990])
+    assert vispipe.Pipeline("clip", "auto").device == "cpu"
+
+
+@pytest.mark.parametrize("name", ["f8e4m3", "f8e5m2"])
+@pytest.mark.parametrize("build", ["cpu", "cuda"], indirect=True)
+def test_jax_takes_fp8(build, name, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if pytest.importorskip("jax").default_backend() != "gpu" and build.name == "cuda":
+        pytest.skip("needs JAX on the GPU")
+    batch = build(tensor_config([], dtype=name))([np.float32([[0.5, -3, 96]])])
+    assert_same_bits(
+        np.asarray(batch.jax()["pixel_values"]), np.array([[[0.5, -3, 96]]], TYPES[name])
+    )

@@ -1,0 +1,120 @@
+"""The native parsers, on sound and on damaged bytes. They also run under the sanitizers.
+
+VISPIPE_FUZZ_BATCHES sets the length of the run.
+"""
+
+import ctypes
+import io
+import os
+import struct
+
+import image_maker
+import jpeg_maker
+import numpy as np
+import pytest
+from PIL import Image
+from support import encode, noise, on_cpu, pixel_config
+
+import vispipe
+from vispipe.base import _native
+from vispipe.base.table import Table
+from vispipe.config.reader import load
+from vispipe.decode import libjpeg, orientation
+from vispipe.plan.plan import Plan
+
+SEEDS = range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", 4)))
+CLIP = Plan(load("clip"))
+
+
+def damaged(rng, data, reach):
+    """Return bytes that are cut, or changed within the first `reach`."""
+    if rng.random() < 0.3:
+        return data[: rng.integers(min(reach, len(data)))]
+    own = np.frombuffer(data, np.uint8).copy()
+    places = rng.integers(min(reach, len(own)), size=rng.integers(1, 4))
+    own[places] = rng.choice(
+        [0, 1, 2, 0x11, 0xC0, 0xDA, 0xE1, 0xFF, rng.integers(256)], len(places)
+    )
+    return own.tobytes()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_headers_agree_with_the_cpus_decoder_and_give_records(seed):
+    rng = np.random.default_rng(seed)
+    sound = [jpeg_maker.turned(jpeg_maker.any_file(rng, 40), 1 + n % 8) for n in range(16)]
+    files = sound + [damaged(rng, data, 300) for data in sound for _ in range(200)]
+    table = Table(files)
+    left = _native.probe(table.cells, files, True, 1 << 28, 3)
+    sized = sorted(set(range(len(files))) - set(left))
+    assert (sized[:16], len(left) > 500) == (list(range(16)), True)
+    for row in sized:
+        try:
+            head = libjpeg.header(files[row])
+        except vispipe.InputError as error:  # the scan's own header may be cut
+            assert "truncated" in error.cause
+            continue
+        assert table.size[row].tolist() == [head.height, head.width][:: -1 if head.turn > 4 else 1]
+    with Image.open(io.BytesIO(files[0])) as image:
+        assert table.size[0].tolist() == [image.height, image.width]
+
+    table.size[left] = 0
+    CLIP.planner.fill(table)
+    rows, memory = [row for row in sized if row not in table.errors], []
+
+    def reserve(size):
+        memory.append(np.empty(size, np.uint8))
+        return memory[-1].ctypes.data, 0
+
+    places, sheets = np.empty((len(rows), 4), np.int64), np.empty((len(files), 1, 4), np.int64)
+    _, _, used, _ = _native.pack_jpegs(table.cells, rows, [0] * len(rows), 0, places, reserve)
+    assert used <= sum(_native.jpeg_scratch_bytes(table.cells, rows))
+    assert _native.pack_resizes(table.cells, rows, places, False, used, sheets, reserve, int)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_orientations_equal_pillows_and_damage_gives_one(seed):
+    rng = np.random.default_rng(seed)
+    for turn in range(1, 9):
+        exif = Image.Exif()
+        exif.endian = "<>"[rng.integers(2)]
+        exif.update({271: "a maker", 274: turn, 305: "x" * rng.integers(40)})
+        data, xmp = exif.tobytes(), f'<a tiff:Orientation tiff:Orientation="{turn}"/>'.encode()
+        assert orientation.read(data, None) == orientation.read(None, xmp) == turn
+        found = {
+            orientation.read(damaged(rng, data, 99), damaged(rng, xmp, 99)) for _ in range(300)
+        }
+        assert {turn} <= found <= set(range(1, 9))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_gathering_equals_joining(seed):
+    rng, copies = np.random.default_rng(seed), []
+    parts = [rng.bytes(size) for size in rng.choice([0, 1, 17, 4096, 700_001], 40)]
+    spans = np.array([(_native.address_of(part), len(part)) for part in parts]).tobytes()
+    *offsets, total = _native.lay_out(spans, 0)
+    start, size = sorted(rng.integers(1, total // 2, 2).tolist())
+    staged = np.zeros(size, np.uint8)
+    copy = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)(
+        lambda target, source, count, stream: (
+            copies.append((target, ctypes.string_at(source, count))) or 0
+        )
+    )
+    address = ctypes.cast(copy, ctypes.c_void_p).value
+    assert _native.upload(spans, start, size, staged.ctypes.data, 0, address, 0, 4) == 0
+    joined = b"".join(part + bytes(-len(part) % 16) for part in parts)
+    assert b"".join(data for _, data in copies) == joined[start : start + size]
+    assert all(data == joined[target : target + len(data)] for target, data in copies)
+    assert offsets[1] == len(parts[0]) + -len(parts[0]) % 16
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "P", "LA"])
+def test_a_png_whose_stream_ends_early_is_truncated(mode):
+    pixels = noise(np.random.default_rng(0), 20, 9)
+    pixels[-3:] = 0  # a sound file that ends in black looks just the same
+    data = encode(Image.fromarray(pixels).convert(mode), "PNG")
+    assert on_cpu(pixel_config(), [data]).shape == (1, 20, 9, 3)
+    header = image_maker.png_chunk(b"IHDR", struct.pack(">II", 9, 21) + data[24:29])
+    taller = data[:8] + header + data[33:]
+    for item in (taller, Image.open(io.BytesIO(taller))):
+        with pytest.raises(vispipe.InputError, match="the PNG data is truncated"):
+            on_cpu(pixel_config(), [item])

@@ -1,0 +1,259 @@
+"""Whatever is dropped, cancelled, closed or interrupted, nothing hangs and nothing is lost."""
+
+import gc
+import math
+import os
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import numpy as np
+import pytest
+from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, values
+
+import vispipe
+from vispipe.backends.limits import Limits
+from vispipe.decode import host
+from vispipe.runtime import ahead, batcher, requests
+
+SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
+PIXELS = noise(np.random.default_rng(0), 12, 16)
+PNG = encode(PIXELS, "PNG")
+LONG = 60  # seconds, after which a test fails and does not hang
+
+
+class Hook(os.PathLike):
+    """A path that calls a function on the thread that reads it."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __fspath__(self):
+        self.function()
+        return str(SAMPLES[2])
+
+
+class Gate(Hook):
+    def __init__(self):
+        self.reached, self.open = threading.Event(), threading.Event()
+        super().__init__(lambda: self.reached.set() or self.open.wait(LONG))
+
+
+def in_background(function, *arguments):
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+@pytest.mark.parametrize("owns_pipeline", [False, True])
+def test_a_map_that_is_collected_on_its_own_loader(build, owns_pipeline):
+    pipe, may_collect, collected = build(SMALL), threading.Event(), threading.Event()
+
+    def owner(items):
+        with pipe:
+            yield from pipe.map(items, 1)
+
+    items = [PNG, Hook(lambda: (may_collect.wait(LONG), gc.collect(), collected.set())), PNG, PNG]
+    cycle = [owner(items) if owns_pipeline else pipe.map(items, 1)]
+    cycle.append(cycle)
+    gc.disable()
+    try:
+        next(cycle[0])
+        del cycle
+        may_collect.set()
+        assert collected.wait(LONG)
+    finally:
+        gc.enable()
+    if not owns_pipeline:
+        assert_same_bits(values(pipe([PNG])), on_cpu(SMALL, [PNG]))
+    in_background(pipe.close).result(LONG)
+    assert pipe.stats()["device_bytes"] == pipe.stats()["pinned_bytes"] == 0
+
+
+def test_maps_that_are_dropped_leave_nothing_behind(build):
+    pipe = build(SMALL)
+    for _ in range(30):
+        next(pipe.map([PNG] * 9, 1))
+        gc.collect(0)
+        wait([loading for _, loading in list(pipe._engine.abandoned)])
+    pipe([PNG])
+    assert not pipe._engine._flights
+    assert_same_bits(values(pipe([PNG])), on_cpu(SMALL, [PNG]))
+
+
+def test_map_gives_what_it_took_before_its_iterator_failed():
+    def items():
+        yield from [PNG] * 5
+        raise OSError("the source broke")
+
+    found = []
+    with pytest.raises(OSError, match="the source broke"):
+        found.extend(batch.indices for batch in vispipe.Pipeline(SMALL, "cpu").map(items(), 2))
+    assert found == [[0, 1], [2, 3], [4]]
+
+
+def test_map_looks_ahead_within_a_bound_in_bytes(monkeypatch):
+    monkeypatch.setattr(ahead, "MAX_AHEAD_BYTES", len(PNG))
+    items = iter([PNG] * 9)
+    next(vispipe.Pipeline(SMALL, "cpu").map(items, 2))
+    assert len(list(items)) == 7
+
+
+@pytest.mark.parametrize("way", ["call", "map", "submit"])
+def test_close_lets_the_work_that_has_begun_finish(build, way):
+    pipe, gate = build(SMALL), Gate()
+    work = {
+        "call": lambda: [pipe([gate, PNG, PNG])],
+        "map": lambda: list(pipe.map([gate, PNG, PNG], 1)),
+        "submit": lambda: [pipe.submit(gate).result(LONG)],
+    }
+    working = in_background(work[way])
+    assert gate.reached.wait(LONG)
+    closing = in_background(pipe.close)
+    assert not wait([closing], 0.05).done
+    gate.open.set()
+    closing.result(LONG)
+    if way == "map":
+        with pytest.raises(vispipe.Error, match="closed"):
+            working.result(LONG)
+    else:
+        assert_same_bits(values(working.result(LONG)[0])[:1], on_cpu(SMALL, SAMPLES[2:3]))
+
+
+def test_close_from_within_the_pipelines_own_work(build):
+    pipe = build(SMALL)
+    assert in_background(pipe, [Hook(pipe.close), PNG]).result(LONG).indices == [0, 1]
+    pipe, gate = build(SMALL, max_batch_size=1), Gate()
+    first = pipe.submit(gate)
+    first.add_done_callback(lambda future: pipe.close())
+    later = [pipe.submit(PNG) for _ in range(3)]
+    gate.open.set()
+    assert [future.result(LONG).indices for future in later] == [[0]] * 3
+
+
+def test_a_cancelled_request_gives_up_its_place():
+    pipe, gate = vispipe.Pipeline(SMALL, "cpu", max_queue=2), Gate()
+    pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    waiting = [pipe.submit(PNG), pipe.submit(PNG)]
+    blocked = in_background(pipe.submit, PNG)
+    assert all(future.cancel() for future in waiting)
+    assert wait(waiting, 0).done == set(waiting)
+    kept = [blocked.result(LONG), pipe.submit(PNG, timeout=0)]
+    gate.open.set()
+    assert [future.result(LONG).indices for future in kept] == [[0], [0]]
+
+
+def leave():
+    raise SystemExit(3)
+
+
+def test_no_future_stays_pending(monkeypatch):
+    pipe, gate = vispipe.Pipeline(SMALL, "cpu", max_queue=6), Gate()
+    pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    fatal, rude, answered, nested, good = map(pipe.submit, [Hook(leave), PNG, PNG, PNG, PNG])
+    rude.add_done_callback(lambda future: leave())
+    answered.set_result(None)
+    more = []
+    nested.add_done_callback(lambda future: more.extend(pipe.submit(PNG) for _ in range(9)))
+    gate.open.set()
+    assert "interrupted by SystemExit(3)" in str(fatal.exception(LONG))
+    assert good.result(LONG).indices == [0]  # the callbacks of those before it have run
+    assert [future.result(LONG).indices for future in more] == [[0]] * 9
+
+    with monkeypatch.context() as patch:  # a fault in the serving loop itself
+        patch.setattr(batcher.Batcher, "_finish", lambda *details: [][0])
+        assert isinstance(pipe.submit(PNG).exception(LONG), IndexError)
+    assert pipe.submit(PNG).result(LONG).indices == [0]
+
+
+def test_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    pipe = vispipe.Pipeline(SMALL, "cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(vispipe.Error, match="no thread can serve"):
+            pipe.submit(PNG)
+        assert [batch.indices for batch in pipe.map([PNG] * 3, 2)] == [[0, 1], [2]]
+    assert pipe.submit(PNG).result(LONG).indices == [0]
+
+
+def test_a_slow_image_holds_up_no_other_request(build, monkeypatch):
+    slow, gate, pixels = encode(np.tile(PIXELS, (3, 3, 1)), "PNG"), Gate(), host.pixels
+    monkeypatch.setattr(requests, "PATIENCE_PIXELS", 1000)
+    monkeypatch.setattr(
+        host,
+        "pixels",
+        lambda item, policy: (item is slow and gate.function(), pixels(item, policy))[1],
+    )
+    pipe = build(SMALL)
+    first, *others = map(pipe.submit, [slow, PNG, SAMPLES[0].read_bytes()[:9], PNG])
+    assert gate.reached.wait(LONG)
+    assert (wait(others, LONG).not_done, first.done()) == (set(), False)
+    gate.open.set()
+    pipe.close()
+    assert_same_bits(values(first.result(0)), on_cpu(SMALL, [slow]))
+    assert (pipe.stats()["succeeded"], pipe.stats()["failed"]) == (3, 1)
+
+
+def test_the_next_batch_begins_before_the_last_one_ends():
+    events, gate = [], Gate()
+
+    def begin(items):
+        events.append(f"begin {items}")
+        gate.function()
+        return lambda: events.append(f"finish {items}") or items
+
+    queue = batcher.Batcher(begin, lambda: None, Limits(max_batch_size=1))
+    futures = [queue.submit(number, None) for number in range(3)]
+    gate.open.set()
+    assert [future.result(LONG) for future in futures] == [0, 1, 2]
+    assert events[:4] == ["begin [0]", "begin [1]", "finish [0]", "begin [2]"]
+
+
+def test_clients_that_wait_at_once_and_those_that_never_do(build, monkeypatch):
+    monkeypatch.setattr(batcher, "_AT_ONCE_SECONDS", LONG)
+    pipe, expected, readers = build(SMALL), on_cpu(SMALL, SAMPLES[2:3]), set()
+    item = Hook(lambda: readers.add(threading.current_thread().name))
+
+    def client(number):
+        for turn in range(build.count(2, 12, 30)):
+            future = pipe.submit(item)
+            assert (number + turn) % 3 or wait([future], LONG).done
+            assert_same_bits(values(future.result()), expected)
+
+    for _ in range(5):
+        client(1)
+    assert {"vispipe-submit", threading.current_thread().name} >= readers
+    assert threading.current_thread().name in readers
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(client, range(3)))
+
+
+@pytest.mark.parametrize("name", [name for name in vars(Limits()) if name != "max_wait"])
+@pytest.mark.parametrize("value", [0, -1, 0.5, math.nan, "8", True, [1]])
+def test_every_limit_is_checked(name, value):
+    with pytest.raises(vispipe.ConfigError, match=f"{name} must be positive"):
+        vispipe.Pipeline(SMALL, "cpu", **{name: value})
+
+
+def test_times_and_numbers_of_other_types():
+    for options in [{"max_wait": v} for v in (-1, math.nan, None, "1")] + [{"max_queue": None}]:
+        with pytest.raises(vispipe.ConfigError, match="max_"):
+            vispipe.Pipeline(SMALL, "cpu", **options)
+    limits = {"max_batch_size": 2.0, "max_queue": np.int64(4), "max_scratch_bytes": 10**30}
+    with vispipe.Pipeline(SMALL, "cpu", max_wait=math.inf, **limits) as pipe:
+        assert pipe.submit(PNG, timeout=-1).result(LONG).indices == [0]
+        assert [batch.indices for batch in pipe.map([PNG], 10**30)] == [[0]]
+        for wrong in ("1", math.nan):
+            with pytest.raises(vispipe.ConfigError, match="timeout"):
+                pipe.submit(PNG, timeout=wrong)
