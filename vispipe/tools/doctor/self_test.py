@@ -52,9 +52,9 @@ def on_gpu(device: str) -> Finding:
     return Finding("self-test", "ok", detail)
 
 
-def _parts() -> Iterator[tuple[str, dict[str, Any], list[Any]]]:
-    """Yield the parts of the test. Only one takes files, so a faulty decoder does not fail all."""
-    noise = list(np.random.default_rng(0).integers(0, 256, (2, 75, 101, 3), np.uint8))
+def _parts() -> Iterator[tuple[str, dict[str, Any], Any]]:
+    """Yield the parts of the test. Each skips the others' kernels where it can, to name a fault."""
+    noise = np.random.default_rng(0).integers(0, 256, (2, 75, 101, 3), np.uint8)
     resize = {"op": "resize", "size": [37, 128], "filter": "bicubic", "match": "torchvision"}
     yield "JPEG decoding", {"stages": [], "output": _PIXELS}, _jpegs()
     yield "resize", {"stages": [resize], "output": _PIXELS}, noise
