@@ -23,11 +23,12 @@ gpu::Rows rows_of(const Array<Row>& table, const Indices& indices) {
   return rows;
 }
 
-template <class T> nb::bytes bytes_of(const T& argument) { return nb::bytes(&argument, sizeof argument); }
+nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-Indices jpeg_scratch_bytes(nb::handle cells, Indices rows) {
+template <auto MEASURE>
+Indices measure(const gpu::Decoder& decoder, nb::handle cells, Indices rows) {
   const Array<Row> table(cells);
-  for (i64& row : rows) row = gpu::jpeg::scratch_bytes(table[row]);
+  for (i64& row : rows) row = (decoder.*MEASURE)(table[row]);
   return rows;
 }
 
@@ -37,14 +38,14 @@ Indices resize_scratch_bytes(nb::handle cells, Indices rows, bool are_lasting) {
   return rows;
 }
 
-nb::tuple pack_jpegs(nb::handle cells, const Indices& rows, const Indices& uploads, i64 scratch,
-                     nb::handle places, const gpu::Reserve& reserve) {
+nb::tuple pack(const gpu::Decoder& decoder, nb::handle cells, const Indices& rows,
+               const Indices& uploads, i64 scratch, nb::handle places,
+               const gpu::Reserve& reserve) {
   const Array<Row> table(cells);
   if (uploads.size() < rows.size()) throw std::invalid_argument("a row has no upload");
   const Array<Place> to(places, rows.size());
-  const auto packed = gpu::jpeg::pack(rows_of(table, rows), uploads.data(), scratch, to.data, reserve);
-  return nb::make_tuple(bytes_of(packed.launch.argument), packed.launch.blocks, packed.scratch_end,
-                        packed.launch.argument.report);
+  const auto made = decoder.pack(rows_of(table, rows), uploads.data(), scratch, to.data, reserve);
+  return nb::make_tuple(to_python(made.argument), made.blocks, made.scratch_end, made.report);
 }
 
 nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, bool are_lasting,
@@ -59,9 +60,10 @@ nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, 
     own.push_back(&to[row * room]);
   }
   nb::list launches;
+  const gpu::Rows found = rows_of(table, rows);
   for (const auto& launch :
-       gpu::resize::pack(rows_of(table, rows), from.data, are_lasting, scratch, own, reserve, take)) {
-    launches.append(nb::make_tuple(bytes_of(launch.argument), launch.blocks));
+       gpu::resize::pack(found, from.data, are_lasting, scratch, own, reserve, take)) {
+    launches.append(nb::make_tuple(to_python(gpu::bytes_of(launch.argument)), launch.blocks));
   }
   return launches;
 }
@@ -75,7 +77,8 @@ nb::bytes spans_of(nb::handle cells, const Indices& rows) {
 
 std::vector<gpu::Span> unpacked(nb::bytes packed) {
   std::vector<gpu::Span> spans(packed.size() / sizeof(gpu::Span));
-  std::copy_n(packed.c_str(), spans.size() * sizeof(gpu::Span), reinterpret_cast<char*>(spans.data()));
+  char* const to = reinterpret_cast<char*>(spans.data());
+  std::copy_n(packed.c_str(), spans.size() * sizeof(gpu::Span), to);
   return spans;
 }
 
@@ -85,17 +88,33 @@ Indices lay_out(nb::bytes spans, i64 start) {
   return found;
 }
 
+// Gives a function that queues copies through cuMemcpyAsync, until `status` tells of a failure.
+gpu::Send sender(u64 staged, u64 target, u64 copy, u64 stream, int& status) {
+  return [=, &status](i64 at, i64 bytes) {
+    const auto function = reinterpret_cast<CopyFunction>(copy);
+    if (!status) status = function(target + at, staged + at, bytes, stream);
+  };
+}
+
 int upload(nb::bytes spans, i64 start, i64 size, u64 staged, u64 target, u64 copy, u64 stream,
            i64 threads) {
   const std::vector<gpu::Span> from = unpacked(spans);
   const nb::gil_scoped_release unlocked;
   int status = 0;
-  const auto send = [&](i64 at, i64 bytes) {
-    if (status) return;
-    status = reinterpret_cast<CopyFunction>(copy)(target + start + at, staged + at, bytes, stream);
-  };
+  const gpu::Send send = sender(staged, target, copy, stream, status);
   gpu::gather(from, start, size, reinterpret_cast<u8*>(staged), threads, send);
   return status;
+}
+
+std::pair<int, Indices> inflate(nb::handle cells, const Indices& rows, u64 staged, u64 target,
+                                u64 copy, u64 stream, i64 threads) {
+  const Array<Row> table(cells);
+  const gpu::Rows found = rows_of(table, rows);
+  const nb::gil_scoped_release unlocked;
+  int status = 0;
+  const gpu::Send send = sender(staged, target, copy, stream, status);
+  const Indices failed = gpu::inflate(found, reinterpret_cast<u8*>(staged), threads, send);
+  return {status, failed};
 }
 
 int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb::bytes argument,
@@ -121,13 +140,19 @@ nb::object to_dlpack(u64 address, const std::vector<size_t>& shape, u8 item_byte
 }  // namespace
 
 void bind_gpu(nb::module_& module) {
-  module.attr("JPEG_KERNELS") = gpu::jpeg::KERNELS;
-  module.attr("JPEG_VERDICTS") = gpu::jpeg::VERDICTS;
+  nb::class_<gpu::Decoder>(module, "GpuDecoder")
+      .def_ro("kernels", &gpu::Decoder::kernels)
+      .def_ro("verdicts", &gpu::Decoder::verdicts)
+      .def("upload_bytes", measure<&gpu::Decoder::upload_bytes>, "cells"_a, "rows"_a)
+      .def("scratch_bytes", measure<&gpu::Decoder::scratch_bytes>, "cells"_a, "rows"_a)
+      .def("pack", pack, "cells"_a, "rows"_a, "uploads"_a, "scratch"_a, "places"_a, "reserve"_a);
+  module.attr("SEQUENTIAL_DECODER") = gpu::SEQUENTIAL_DECODER;
+  module.attr("PROGRESSIVE_DECODER") = gpu::PROGRESSIVE_DECODER;
+  module.attr("PNG_DECODER") = gpu::PNG_DECODER;
   module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
-  module.def("jpeg_scratch_bytes", jpeg_scratch_bytes, "cells"_a, "rows"_a);
   module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
-  module.def("pack_jpegs", pack_jpegs, "cells"_a, "rows"_a, "uploads"_a, "scratch"_a, "places"_a,
-             "reserve"_a);
+  module.def("inflate", inflate, "cells"_a, "rows"_a, "staged"_a, "target"_a, "copy"_a, "stream"_a,
+             "threads"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,
              "scratch"_a, "sheets"_a, "reserve"_a, "take"_a);
   module.def("lay_out", lay_out, "spans"_a, "start"_a);

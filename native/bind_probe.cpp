@@ -1,8 +1,9 @@
-// The module's functions for the probe step: reading files, and filling the table.
+// The module's functions for inputs: reading files, filling the table, and taking pixels.
 #include <filesystem>
 #include <fstream>
 
 #include "bindings.h"
+#include "orientation.h"
 #include "probe.h"
 #include "threads.h"
 
@@ -10,7 +11,7 @@ namespace vispipe {
 namespace {
 
 // A thread is woken for at least so many.
-constexpr i64 THREAD_FILES = 4, THREAD_HEADERS = 64;
+constexpr i64 THREAD_FILES = 4, THREAD_HEADERS = 64, THREAD_BYTES = 4 << 20;
 constexpr i64 COMMON_SIDE = 65535;  // Python applies the limit on a side to any longer one
 
 std::string_view view_of(nb::handle bytes) {
@@ -45,7 +46,8 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
   });
   nb::list found;
   for (File& file : files) {
-    const auto bytes = nb::steal(file.size ? PyBytes_FromStringAndSize(nullptr, file.size) : nullptr);
+    PyObject* const made = file.size ? PyBytes_FromStringAndSize(nullptr, file.size) : nullptr;
+    const auto bytes = nb::steal(made);
     bytes.is_valid() ? void(file.data = PyBytes_AS_STRING(bytes.ptr())) : PyErr_Clear();
     found.append(bytes.is_valid() ? bytes : nb::none());
   }
@@ -65,27 +67,34 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
   return found;
 }
 
-std::vector<i64> probe(nb::handle cells, nb::list contents, bool is_oriented, i64 max_pixels,
-                       i64 threads) {
+nb::tuple probe(nb::handle cells, nb::list contents, bool is_oriented, png::Background background,
+                i64 max_pixels, i64 threads) {
   const Array<Row> rows(cells, contents.size());
   std::vector<std::string_view> files(rows.count);
+  Details* const details = new Details[rows.count];
+  const nb::capsule owner(details, [](void* all) noexcept { delete[] static_cast<Details*>(all); });
+  i64 bytes = 0;
   for (i64 i = 0; i < rows.count; i++) {
     const nb::object content = contents[i];
     if (PyBytes_Check(content.ptr())) {
-      files[i] = view_of(content);
+      files[i] = view_of(content), bytes += files[i].size();
     } else if (PyObject_CheckBuffer(content.ptr())) {
       const Buffer pixels(content, PyBUF_STRIDED_RO);
       if (pixels.ndim == 3 && pixels.shape[2] == 3) rows[i] = probe_pixels(pixels.image());
     }
   }
   const auto probe_row = [&](i64 i) {
-    if (files[i].data()) rows[i] = probe_file(files[i], is_oriented);
+    try {
+      if (files[i].data()) rows[i] = probe_file({files[i]}, is_oriented, background, details[i]);
+    } catch (const std::bad_alloc&) {  // the row is left to Python
+    }
   };
-  if (rows.count < THREAD_HEADERS) {  // taking the lock back could take longer than all of this
-    in_parallel(rows.count, 1, probe_row);
-  } else {
+  // A progressive JPEG is searched from end to end.
+  if (const i64 wanted = most(rows.count / THREAD_HEADERS, bytes / THREAD_BYTES)) {
     const nb::gil_scoped_release unlocked;
-    in_parallel(rows.count, least(threads, rows.count / THREAD_HEADERS), probe_row);
+    in_parallel(rows.count, least(threads, wanted), probe_row);
+  } else {  // taking the lock back could take longer than all of this
+    in_parallel(rows.count, 1, probe_row);
   }
   std::vector<i64> left;
   for (i64 i = 0; i < rows.count; i++) {
@@ -94,19 +103,37 @@ std::vector<i64> probe(nb::handle cells, nb::list contents, bool is_oriented, i6
       left.push_back(i);
     }
   }
-  return left;
+  return nb::make_tuple(left, owner);
 }
 
 u64 address_of(nb::handle array) { return reinterpret_cast<u64>(Buffer(array, PyBUF_SIMPLE).buf); }
 
 void describe(nb::handle cells, i64 index, nb::handle pixels) {
-  Row &row = Array<Row>(cells)[index], found = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
-  std::memcpy(&row, &found, offsetof(Row, sheet_height));  // the plan's columns stay
+  const Row found = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
+  // The plan's columns stay.
+  std::memcpy(&Array<Row>(cells)[index], &found, offsetof(Row, sheet_height));
 }
 
 i64 orientation_of(nb::handle exif, nb::handle xmp) {
   const Buffer a(exif, PyBUF_SIMPLE), b(xmp, PyBUF_SIMPLE);
-  return orientation({static_cast<char*>(a.buf), size_t(a.len)}, {static_cast<char*>(b.buf), size_t(b.len)});
+  return orientation({static_cast<char*>(a.buf), size_t(a.len)},
+                     {static_cast<char*>(b.buf), size_t(b.len)});
+}
+
+void use_libdeflate(const std::vector<u64>& addresses) {
+  if (addresses.size() * 8 != sizeof png::libdeflate) throw std::invalid_argument("it needs four");
+  std::memcpy(&png::libdeflate, addresses.data(), sizeof png::libdeflate);
+}
+
+nb::object decode_png(nb::bytes file, png::Background background) {
+  std::unique_ptr<u8[]> memory;
+  Image image;
+  {
+    const Bytes bytes{view_of(file)};
+    const nb::gil_scoped_release unlocked;
+    image = png::decode({bytes, background}, memory);
+  }
+  return image.data ? array_of(image, std::move(memory)) : nb::none();
 }
 
 // The start of the struct that Arrow's C data interface defines.
@@ -138,7 +165,10 @@ void bind_probe(nb::module_& module) {
   VISPIPE_COLUMNS(VISPIPE_ADD_COLUMN)
   module.attr("COLUMNS") = columns;
   module.def("read_files", read_files, "names"_a, "most_bytes"_a, "threads"_a);
-  module.def("probe", probe, "cells"_a, "contents"_a, "is_oriented"_a, "max_pixels"_a, "threads"_a);
+  module.def("probe", probe, "cells"_a, "contents"_a, "is_oriented"_a, "background"_a,
+             "max_pixels"_a, "threads"_a);
+  module.def("use_libdeflate", use_libdeflate, "addresses"_a);
+  module.def("decode_png", decode_png, "file"_a, "background"_a);
   module.def("address_of", address_of, "array"_a);
   module.def("describe", describe, "cells"_a, "row"_a, "pixels"_a);
   module.def("orientation", orientation_of, "exif"_a, "xmp"_a);

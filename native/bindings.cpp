@@ -44,11 +44,7 @@ nb::list resample_arrays(nb::handle pixels, i64 views, i64 count) {
     }
   }
   nb::list sheets;
-  for (auto& [image, memory] : made) {
-    const nb::capsule owner(image.data, [](void* data) noexcept { delete[] static_cast<u8*>(data); });
-    const size_t shape[] = {size_t(image.height), size_t(image.width), 3};
-    sheets.append(nb::ndarray<nb::numpy, u8>(memory.release(), 3, shape, owner));
-  }
+  for (auto& [image, memory] : made) sheets.append(array_of(image, std::move(memory)));
   return sheets;
 }
 

@@ -63,6 +63,15 @@ template <class T> struct Array {
   }
 };
 
+// Gives a NumPy array of an image, which takes over the memory that it lies in.
+inline nb::object array_of(const Image& image, std::unique_ptr<u8[]> memory) {
+  const nb::capsule owner(memory.get(), [](void* all) noexcept { delete[] static_cast<u8*>(all); });
+  memory.release();
+  const size_t shape[] = {size_t(image.height), size_t(image.width), 3};
+  const i64 strides[] = {image.row_step, image.column_step, image.channel_step};
+  return nb::cast(nb::ndarray<nb::numpy, u8>(image.data, 3, shape, owner, strides));
+}
+
 void bind_probe(nb::module_& module);
 void bind_gpu(nb::module_& module);
 

@@ -10,9 +10,6 @@
 
 namespace vispipe {
 
-inline i64 blocks_for(i64 count, i64 each) { return (count + each - 1) / each; }
-inline i64 aligned(i64 size, i64 alignment = 16) { return (size + alignment - 1) & -alignment; }
-
 namespace gpu {
 
 using Kernels = std::vector<std::pair<std::string, i32>>;  // names, with the threads in a block
@@ -48,22 +45,29 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
                                      const Reserve& reserve, const std::function<i64(i64)>& take);
 }  // namespace resize
 
-namespace jpeg {
-#include "jpeg_records.cuh"
-
-extern const Kernels KERNELS;
-extern const std::vector<std::string> VERDICTS;
-
+// What a decoder's kernels are launched with. They may leave each row's verdict at `report`.
 struct Packed {
-  Launch<Decoding> launch;
-  i64 scratch_end;
+  std::string argument;
+  std::vector<i64> blocks;
+  i64 scratch_end, report;
 };
 
-i64 scratch_bytes(const Row& row);
+// The host's part of one of the GPU's decoders.
+struct Decoder {
+  Kernels kernels;
+  std::vector<std::string> verdicts;
+  i64 (*upload_bytes)(const Row& row);
+  i64 (*scratch_bytes)(const Row& row);
+  // Row i's upload is at uploads[i] on the GPU, and places[i] gets where its upright RGB will be.
+  Packed (*pack)(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
+                 const Reserve& reserve);
+};
 
-// Row i's file is at uploads[i] on the GPU, and places[i] gets where its upright RGB will be.
-Packed pack(const Rows& rows, const i64* uploads, i64 scratch, Place* places, const Reserve& reserve);
-}  // namespace jpeg
+extern const Decoder SEQUENTIAL_DECODER, PROGRESSIVE_DECODER, PNG_DECODER;
+
+template <class Argument> std::string bytes_of(const Argument& argument) {
+  return {reinterpret_cast<const char*>(&argument), sizeof argument};
+}
 
 struct Span {
   i64 address, length;
@@ -72,10 +76,20 @@ struct Span {
 // Gives the offsets of spans that are laid end to end at multiples of 16, and then their total.
 std::vector<i64> lay_out(const std::vector<Span>& spans);
 
-// Copies `size` bytes of that layout, from `start`, to `staged`. Meanwhile this thread calls
-// send(offset, bytes) for what is ready, so that the bus need not wait for the end.
+// Queues the copy of some staged bytes to the GPU.
+using Send = std::function<void(i64 offset, i64 bytes)>;
+
+// Has several threads call make(i), which writes the staged bytes from edges[i] to edges[i + 1].
+// Meanwhile this thread sends what is ready, so that the bus need not wait for the end.
+void stage(const std::vector<i64>& edges, i64 threads, const std::function<void(i64)>& make,
+           const Send& send);
+
+// Stages `size` bytes of the spans' layout, from `start`.
 void gather(const std::vector<Span>& spans, i64 start, i64 size, u8* staged, i64 threads,
-            const std::function<void(i64, i64)>& send);
+            const Send& send);
+
+// Stages the uploads of some PNGs, end to end. Gives the numbers of those that are damaged.
+std::vector<i64> inflate(const Rows& rows, u8* staged, i64 threads, const Send& send);
 
 }  // namespace gpu
 }  // namespace vispipe

@@ -1,17 +1,17 @@
 // Fills a row of the table from an input, without touching a pixel. Files are untrusted.
 #pragma once
 
-#include <string_view>
+#include <variant>
 
-#include "table.h"
+#include "jpeg.h"
+#include "png.h"
 
 namespace vispipe {
 
-// Gives the orientation, 1 to 8. As in Pillow, XMP counts when EXIF is silent.
-i64 orientation(std::string_view exif, std::string_view xmp);
+using Details = std::variant<std::monostate, jpeg::Script, png::File>;
 
-// Gives a file's row. Only a JPEG with a frame that libjpeg takes gets its size.
-Row probe_file(std::string_view file, bool is_oriented);
+// Gives a file's row. If a decoder of ours may take it, that has a size and points to `details`.
+Row probe_file(Bytes file, bool is_oriented, png::Background background, Details& details);
 
 Row probe_pixels(const Image& pixels);
 

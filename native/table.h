@@ -5,17 +5,22 @@
 
 namespace vispipe {
 
+inline i64 blocks_for(i64 count, i64 each) { return (count + each - 1) / each; }
+inline i64 aligned(i64 size, i64 alignment = 16) { return (size + alignment - 1) & -alignment; }
+
 // What an input is.
 #define VISPIPE_KINDS(X)                                                    \
-  X(OTHER) X(DEVICE_PIXELS) X(HOST_PIXELS) X(OTHER_FILE)                    \
+  X(OTHER) X(DEVICE_PIXELS) X(HOST_PIXELS) X(OTHER_FILE) X(PNG)             \
+  X(SEQUENTIAL_JPEG) X(PROGRESSIVE_JPEG) X(LOSSLESS_JPEG)                   \
   X(UNUSUAL_JPEG) X(CMYK_JPEG) X(DEEP_JPEG) X(SHORT_JPEG) X(LONG_JPEG)      \
-  X(SEQUENTIAL_JPEG) X(PROGRESSIVE_JPEG) X(LOSSLESS_JPEG) X(ARITHMETIC_JPEG)
+  X(ARITHMETIC_JPEG) X(SEVERAL_SCANS_JPEG) X(INCOMPLETE_JPEG)
 
 #define VISPIPE_COLUMNS(X)                                                                     \
   X(kind) X(height) X(width) /* of the upright image */                                        \
   X(corner) X(row_stride) X(column_stride) X(channel_stride) /* of pixels, from `address` */   \
   X(address) X(length) /* of the host's memory that holds the file or the pixels */            \
-  X(turn) X(sampling) X(blocks) /* a JPEG's orientation, a byte for each component, its 8x8s */ \
+  X(turn) X(details) /* a file's orientation, and what else its decoder needs of the probe */  \
+  X(cpu_time) X(gpu_time) /* predicted nanoseconds of its decoding that cannot be shared */    \
   X(sheet_height) X(sheet_width) /* of the first sheet */                                      \
   X(sheets) X(pieces) /* how many sheets it gives, and how many rows of the batch */           \
   X(views) X(view_count) /* the address of its ViewRecords */

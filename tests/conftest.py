@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import os
 import shutil
 import sys
@@ -65,7 +66,7 @@ def _builder(name, monkeypatch):
             pytest.skip("needs g++")
         monkeypatch.setattr(driver, "connect", lambda index, shim=ShimDriver(): shim)  # noqa: B008
     # Small files must not slip past the decoder that is under test.
-    monkeypatch.setattr(decoders, "TINY_BATCH_BYTES", 0)
+    monkeypatch.setattr(decoders, "HANDOVER_TIME", math.inf)
     if SANITIZE:
         _allocate_exactly(monkeypatch)
     builder = Builder(name)

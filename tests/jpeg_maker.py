@@ -1,5 +1,6 @@
 """Seeded JPEG files of every kind that the GPU decodes, and damaged copies of them."""
 
+import re
 import struct
 
 import numpy as np
@@ -34,7 +35,7 @@ def size(rng, largest):
     return [int(rng.integers(1, rng.choice([6, 40, largest, largest]))) for _ in range(2)]
 
 
-def by_pillow(rng, largest=150):
+def by_pillow(rng, largest=150, progressive=False):
     """A photograph, noise or a blank page, under random settings."""
     height, width = size(rng, largest)
     photo = np.tile(PHOTO, (1 + largest // 512, 1 + largest // 512, 1))[-height:, -width:]
@@ -44,6 +45,10 @@ def by_pillow(rng, largest=150):
         options["restart_marker_blocks"] = int(rng.choice([1, 2, 7, 50]))
     # Pillow's buffer for optimised tables is too small for noise.
     options["optimize"] = bool(rng.random() < 0.5 and pixels.std() < 85)
+    if progressive:
+        options["progressive"] = True
+        if pixels.std() >= 85:
+            options["quality"] = min(options["quality"], 50)
     if rng.random() < 0.1:
         options |= {"keep_rgb": True, "subsampling": 0, "optimize": False}
     elif rng.random() < 0.15:
@@ -51,7 +56,7 @@ def by_pillow(rng, largest=150):
     return encode(np.ascontiguousarray(pixels), "JPEG", **options)
 
 
-def _table(rng, symbols):
+def table(rng, symbols):
     """A random canonical code, often with 16-bit codes. Gives its bytes and each symbol's bits."""
     lengths, room = [], 2**16 - 1
     for left in range(len(symbols), 0, -1):
@@ -67,7 +72,7 @@ def _table(rng, symbols):
     return bytes([lengths.count(n) for n in range(1, 17)] + list(symbols)), codes
 
 
-def _coded(codes, run, value):
+def coded(codes, run, value):
     bits = abs(value).bit_length()
     return codes[run << 4 | bits] + (
         f"{value + (value < 0) * (2**bits - 1):0{bits}b}" if bits else ""
@@ -75,10 +80,10 @@ def _coded(codes, run, value):
 
 
 def _block(rng, dc_codes, ac_codes, difference):
-    text, last = _coded(dc_codes, 0, difference), 0
+    text, last = coded(dc_codes, 0, difference), 0
     for k in np.flatnonzero(rng.random(64) < rng.choice([0, 0.05, 0.3, 1]))[1:].tolist():
         text += ac_codes[0xF0] * ((k - last - 1) // 16)
-        text += _coded(ac_codes, (k - last - 1) % 16, int(rng.integers(-12, 12)) or 31)
+        text += coded(ac_codes, (k - last - 1) % 16, int(rng.integers(-12, 12)) or 31)
         last = k
     return text + (ac_codes[0] if last < 63 else "")
 
@@ -90,7 +95,7 @@ def by_hand(rng, sampling=None, largest=70, gain=1):
     interval, sets = int(rng.choice([0, 0, 1, 3, 1000])), int(rng.integers(1, 4))
     ac_symbols = [0, *range(1, 6), 0xF0, *(r << 4 | s for r in range(1, 16) for s in range(1, 6))]
     tables = [
-        (_table(rng, rng.permutation(12).tolist()), _table(rng, ac_symbols)) for _ in range(sets)
+        (table(rng, rng.permutation(12).tolist()), table(rng, ac_symbols)) for _ in range(sets)
     ]
     wide = int(rng.random() < 0.3 or gain > 50)
     factors = rng.integers(1, 5, (3, 64)) * gain
@@ -118,10 +123,15 @@ def by_hand(rng, sampling=None, largest=70, gain=1):
                     rng, tables[chosen[c]][0][1], tables[chosen[c]][1][1], level - previous[c]
                 )
                 previous[c] = level
-        bits += "1" * (-len(bits) % 8)
-        data += bytes([0xFF, 0xD0 + (number - 1) % 8]) * (number > 0)
-        data += int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0")
+        data += stuffed(bits, number)
     return data + b"\xff\xd9"
+
+
+def stuffed(bits, number):
+    """A restart interval's bytes, after the marker that comes before it."""
+    bits += "1" * (-len(bits) % 8)
+    marker = bytes([0xFF, 0xD0 + (number - 1) % 8]) * (number > 0)
+    return marker + int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0")
 
 
 def any_file(rng, largest=150):
@@ -134,7 +144,7 @@ def turned(data, orientation):
 
 def mutated(rng, data):
     data, scan = bytearray(data), data.index(b"\xff\xda")
-    markers = [at for at in range(scan + 1) if data[at] == 0xFF and data[at + 1] >= 0xC0]
+    markers = [found.start() for found in re.finditer(rb"\xff[\xc0-\xcf\xd8\xda-\xfe]", data)]
     in_header = rng.random() < 0.4
     for _ in range(rng.choice([1, 1, 1, 2, 5])):
         near_marker = rng.choice(markers) + rng.integers(24)

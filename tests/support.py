@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import vispipe
 
@@ -78,6 +78,16 @@ def encode(image, kind, **options):
         buffer, kind, **options
     )
     return buffer.getvalue()
+
+
+def assert_equal_pillow(pipe, files):
+    """Compare each file's upright pixels, and return the routes that they took."""
+    results, routes = outcomes(pipe, files, 256)
+    for index, (result, data) in enumerate(zip(results, files, strict=True)):
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert not isinstance(result, str), result
+        assert_same_bits(result, np.asarray(upright.convert("RGB")), index)
+    return routes
 
 
 def pillow_pixels(data):

@@ -11,15 +11,20 @@ import struct
 import image_maker
 import jpeg_maker
 import numpy as np
+import png_maker
+import progressive_maker
 import pytest
 from PIL import Image
+from shim import ShimDriver
 from support import encode, noise, on_cpu, pixel_config
 
 import vispipe
+from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.base import _native
+from vispipe.base._native import Kind
 from vispipe.base.table import Table
 from vispipe.config.reader import load
-from vispipe.decode import libjpeg, orientation
+from vispipe.decode import orientation, pillow
 from vispipe.plan.plan import Plan
 
 SEEDS = range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", 4)))
@@ -38,37 +43,56 @@ def damaged(rng, data, reach):
     return own.tobytes()
 
 
+def any_jpeg(rng):
+    return jpeg_maker.turned(jpeg_maker.any_file(rng, 40), int(rng.integers(1, 9)))
+
+
+def any_progressive(rng):
+    return jpeg_maker.turned(progressive_maker.any_file(rng, 40), int(rng.integers(1, 9)))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_headers_agree_with_the_cpus_decoder_and_give_records(seed):
+@pytest.mark.parametrize(
+    ("make", "mutated", "kind"),
+    [
+        (any_jpeg, jpeg_maker.mutated, Kind.SEQUENTIAL_JPEG),
+        (any_progressive, jpeg_maker.mutated, Kind.PROGRESSIVE_JPEG),
+        (png_maker.made, png_maker.mutated, Kind.PNG),
+    ],
+)
+def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutated, kind):
     rng = np.random.default_rng(seed)
-    sound = [jpeg_maker.turned(jpeg_maker.any_file(rng, 40), 1 + n % 8) for n in range(16)]
+    sound = [make(rng) for _ in range(8)]
     files = sound + [damaged(rng, data, 300) for data in sound for _ in range(200)]
+    files += [mutated(rng, data) for data in sound for _ in range(40)]
     table = Table(files)
-    left = _native.probe(table.cells, files, True, 1 << 28, 3)
+    left, _details = _native.probe(table.cells, files, True, 0xABCDEF, 1 << 20, 3)
     sized = sorted(set(range(len(files))) - set(left))
-    assert (sized[:16], len(left) > 500) == (list(range(16)), True)
+    assert (sized[:8], len(left) > 300) == (list(range(8)), True)
     for row in sized:
-        try:
-            head = libjpeg.header(files[row])
-        except vispipe.InputError as error:  # the scan's own header may be cut
-            assert "truncated" in error.cause
-            continue
-        assert table.size[row].tolist() == [head.height, head.width][:: -1 if head.turn > 4 else 1]
-    with Image.open(io.BytesIO(files[0])) as image:
-        assert table.size[0].tolist() == [image.height, image.width]
+        height, width, turn = pillow.stored_size(files[row], CLIP.config.input)
+        assert table.size[row].tolist() == [height, width][:: -1 if turn > 4 else 1]
 
     table.size[left] = 0
     CLIP.planner.fill(table)
-    rows, memory = [row for row in sized if row not in table.errors], []
+    rows = [row for row in sized if row not in table.errors and table.kind[row] == kind.value]
+    decoder, memory = DECODERS[kind.value].native, []
 
     def reserve(size):
         memory.append(np.empty(size, np.uint8))
         return memory[-1].ctypes.data, 0
 
     places, sheets = np.empty((len(rows), 4), np.int64), np.empty((len(files), 1, 4), np.int64)
-    _, _, used, _ = _native.pack_jpegs(table.cells, rows, [0] * len(rows), 0, places, reserve)
-    assert used <= sum(_native.jpeg_scratch_bytes(table.cells, rows))
+    _, _, used, _ = decoder.pack(table.cells, rows, [0] * len(rows), 0, places, reserve)
+    assert used <= sum(decoder.scratch_bytes(table.cells, rows))
     assert _native.pack_resizes(table.cells, rows, places, False, used, sheets, reserve, int)
+    if kind is Kind.PNG:
+        staged, _ = reserve(sum(decoder.upload_bytes(table.cells, rows)))
+        _, failed = _native.inflate(
+            table.cells, rows, staged, staged, ShimDriver.copy_function, 0, 3
+        )
+        whole = [_native.decode_png(files[row], 0xABCDEF) is not None for row in rows]
+        assert failed == np.flatnonzero(np.logical_not(whole)).tolist()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -100,7 +124,7 @@ def test_gathering_equals_joining(seed):
         )
     )
     address = ctypes.cast(copy, ctypes.c_void_p).value
-    assert _native.upload(spans, start, size, staged.ctypes.data, 0, address, 0, 4) == 0
+    assert _native.upload(spans, start, size, staged.ctypes.data, start, address, 0, 4) == 0
     joined = b"".join(part + bytes(-len(part) % 16) for part in parts)
     assert b"".join(data for _, data in copies) == joined[start : start + size]
     assert all(data == joined[target : target + len(data)] for target, data in copies)

@@ -38,12 +38,13 @@ FLAGS += ["-fsanitize=address,bounds,shift-exponent,integer-divide-by-zero"] * S
 FLAGS += ["--param=asan-stack=0"] * SANITIZE  # it cannot follow fibers
 
 
+def expanded(source):
+    return re.sub('#include "(.+)"', lambda found: expanded(compiler.headers()[found[1]]), source)
+
+
 def build(source):
     """Fixed kernels run often and are optimised; generated ones are many and compile quickly."""
-    included = re.findall(r'#include "(\w+)\.cu"', source)
-    texts = [text for name, text in compiler.headers().items() if name.startswith(tuple(included))]
-    texts += [compiler.headers()["taps.cu"]] * ("resample" in included)
-    names = re.findall(r"^KERNEL\(.+?\) (\w+)", "\n".join([source, *texts]), re.MULTILINE)
+    names = re.findall(r"^KERNEL\(.+?\) (\w+)", expanded(source), re.MULTILINE)
     text = HEADER.read_text() + source + "".join(f"SHIM_EXPORT({name})\n" for name in names)
     flags = [*FLAGS, "-O0" if "tile.cuh" in source else "-O1"]
     key = hashlib.sha256(repr((text, flags, compiler.headers())).encode()).hexdigest()

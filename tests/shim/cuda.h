@@ -133,6 +133,8 @@ template <class T> T __ldg(const T* address) { return *address; }
 template <class T, class U> T atomicAdd(T* at, U x) { T old = *at; *at += x; return old; }
 template <class T, class U> T atomicMin(T* at, U x) { T old = *at; if (T(x) < old) *at = x; return old; }
 template <class T, class U> T atomicMax(T* at, U x) { T old = *at; if (T(x) > old) *at = x; return old; }
+template <class T, class U> T atomicOr(T* at, U x) { T old = *at; *at |= x; return old; }
+inline int __ffsll(unsigned long long x) { return __builtin_ffsll(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }

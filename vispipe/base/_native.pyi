@@ -11,9 +11,10 @@ from vispipe.base.dtypes import Array
 
 COLUMNS: list[str]
 FILTERS: list[str]
-JPEG_KERNELS: list[tuple[str, int]]
-JPEG_VERDICTS: list[str]
 RESIZE_KERNELS: list[tuple[str, int]]
+SEQUENTIAL_DECODER: GpuDecoder
+PROGRESSIVE_DECODER: GpuDecoder
+PNG_DECODER: GpuDecoder
 
 class Kind(Enum):
     _value_: int
@@ -30,14 +31,55 @@ class Kind(Enum):
     PROGRESSIVE_JPEG = ...
     LOSSLESS_JPEG = ...
     ARITHMETIC_JPEG = ...
+    SEVERAL_SCANS_JPEG = ...
+    INCOMPLETE_JPEG = ...
+    PNG = ...
+
+class GpuDecoder:
+    """The host's part of a decoder on the GPU. It takes only rows of its own Kind."""
+
+    @property
+    def kernels(self) -> list[tuple[str, int]]: ...
+    @property
+    def verdicts(self) -> list[str]: ...
+    def upload_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]: ...
+    def scratch_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]: ...
+    def pack(
+        self,
+        cells: Array,
+        rows: Sequence[int],
+        uploads: Sequence[int],
+        scratch: int,
+        places: Array,
+        reserve: Callable[[int], tuple[int, int]],
+    ) -> tuple[bytes, list[int], int, int]:
+        """Write the decoder's records and `places`.
+
+        Return the argument and blocks of its kernels, the end of its scratch memory, and the
+        host's address of the verdicts, or zero.
+        """
 
 def read_files(names: list[str], most_bytes: int, threads: int) -> list[bytes | None]:
     """Return each file's content, or None if it is empty, too large or cannot simply be read."""
 
 def probe(
-    cells: Array, contents: list[Any], is_oriented: bool, max_pixels: int, threads: int
-) -> list[int]:
-    """Fill the rows of JPEGs and of RGB arrays. Return the rows with no size, or a doubtful one."""
+    cells: Array,
+    contents: list[Any],
+    is_oriented: bool,
+    background: int,
+    max_pixels: int,
+    threads: int,
+) -> tuple[list[int], object]:
+    """Fill the rows of common files and of RGB arrays.
+
+    Return the rows with no size or a doubtful one, and the owner of what the others point to.
+    """
+
+def use_libdeflate(addresses: Sequence[int]) -> None:
+    """Give the functions of `Libdeflate` in native/png.h. Until then no PNG is read natively."""
+
+def decode_png(file: bytes, background: int) -> Array | None:
+    """Return a common PNG's RGB as it is stored, and None for a rare or a damaged one."""
 
 def address_of(array: Array) -> int:
     """Return where a contiguous array starts, in a tenth of the time that its `ctypes` takes."""
@@ -63,25 +105,8 @@ def look_up(pixels: Array, tables: Array, target: Array) -> None:
 def use_vectors(wanted: bool) -> bool:
     """Choose the vector code or the portable code, for tests; return whether the first runs."""
 
-def jpeg_scratch_bytes(cells: Array, rows: Sequence[int]) -> list[int]:
-    """Return what the GPU's decoder needs for each row."""
-
 def resize_scratch_bytes(cells: Array, rows: Sequence[int], are_lasting: bool) -> list[int]:
     """Return what the GPU's resize needs for each row."""
-
-def pack_jpegs(
-    cells: Array,
-    rows: Sequence[int],
-    uploads: Sequence[int],
-    scratch: int,
-    places: Array,
-    reserve: Callable[[int], tuple[int, int]],
-) -> tuple[bytes, list[int], int, int]:
-    """Write the decoder's records and `places`.
-
-    Return the argument and blocks of its kernels, the end of its scratch memory, and the host's
-    address of the verdicts.
-    """
 
 def pack_resizes(
     cells: Array,
@@ -112,6 +137,17 @@ def upload(
     threads: int,
 ) -> int:
     """Gather a part of that layout and queue it through cuMemcpyAsync. Return its status."""
+
+def inflate(
+    cells: Array,
+    rows: Sequence[int],
+    staged: int,
+    target: int,
+    copy: int,
+    stream: int,
+    threads: int,
+) -> tuple[int, list[int]]:
+    """Stage and queue the uploads of some PNGs. Return the status, and which are damaged."""
 
 def launch(
     launcher: int, grids: Sequence[tuple[int, int, int]], argument: bytes, stream: int

@@ -40,7 +40,8 @@ class Table:
     size = _Columns("height", "width")
     length = _Columns("length")
     place = _Columns("corner", "channel_stride")
-    blocks = _Columns("blocks")
+    cpu_time = _Columns("cpu_time")
+    gpu_time = _Columns("gpu_time")
     # The plan fills these.
     sheet_size = _Columns("sheet_height", "sheet_width")
     sheets = _Columns("sheets")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError
 from vispipe.decode import gif, libjpeg, modes, orientation, own_pillow, png, tiff, webp
@@ -45,10 +46,11 @@ class Picture(NamedTuple):
     samples: Callable[[], Array]
 
 
-def from_bytes(data: bytes, fill: bool) -> Picture:
+def from_bytes(data: bytes, fill: bool, background: int = -1) -> Picture:
     """Open a file. Call this and `samples` within `own_pillow.checking`.
 
-    With `fill`, a JPEG that lacks some of its data is decoded all the same.
+    With `fill`, a JPEG that lacks some of its data is decoded all the same. A decoder may lay
+    alpha on the `background` or drop it itself, as `png.background` says.
     """
     if not data:
         raise InputError("the file is empty")
@@ -60,9 +62,9 @@ def from_bytes(data: bytes, fill: bool) -> Picture:
         samples = partial(libjpeg.samples, data, head, fill)
         return Picture("JPEG", head.height, head.width, head.turn, samples)
     if data.startswith(png.SIGNATURE):
-        return Picture("PNG", *png.header(data), partial(_png_samples, data))
+        return Picture("PNG", *png.header(data), partial(_png_samples, data, background))
     if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
-        return Picture("WEBP", *webp.header(data), lambda: _open(data).samples())
+        return Picture("WEBP", *webp.header(data), partial(_webp_samples, data))
     return _open(gif.without_comments(data) if data.startswith(gif.SIGNATURES) else data)
 
 
@@ -86,8 +88,14 @@ def decoding(format: str) -> Iterator[None]:
         raise InputError(f"cannot decode the {format} data: {error}".strip()) from None
 
 
-def _png_samples(data: bytes) -> Array:
+def _png_samples(data: bytes, background: int) -> Array:
+    if (pixels := _native.decode_png(data, background)) is not None:
+        return pixels
     return png.whole(data, _open(png.without_metadata(data)).samples())
+
+
+def _webp_samples(data: bytes) -> Array:
+    return _open(data).samples() if (pixels := webp.plain_samples(data)) is None else pixels
 
 
 def _open(data: bytes, failure: str | None = None) -> Picture:

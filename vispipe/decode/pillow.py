@@ -11,7 +11,7 @@ from PIL import Image
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
-from vispipe.decode import formats, orientation, own_pillow, pil_images
+from vispipe.decode import formats, orientation, own_pillow, pil_images, png
 
 # Decoders and filters keep tables for each row and column, which outweigh a thin image's pixels.
 MAX_SOURCE_SIDE = 1 << 20
@@ -54,7 +54,7 @@ def _picture(item: bytes | Image.Image, policy: Input) -> Iterator[formats.Pictu
     fill = policy.truncated == "fill"
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):
-            yield formats.from_bytes(item, fill)
+            yield formats.from_bytes(item, fill, png.background(policy))
         else:
             with _LOADING[id(item) % len(_LOADING)]:
                 yield pil_images.picture(item, fill)

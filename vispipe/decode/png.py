@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode import modes, orientation
+from vispipe.config.model import Input
+from vispipe.decode import codecs, modes, orientation
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _MAX_CHUNKS = 1 << 20  # the largest file has half as many, at libpng's 8 kB each
@@ -27,6 +29,15 @@ _PASSES = [
 ]
 _PIECE_BYTES = 1 << 14  # it inflates to 16 MB at most
 _chunk_head = struct.Struct(">I4s").unpack_from
+_LIBDEFLATE = ("alloc_decompressor", "zlib_decompress", "free_decompressor", "crc32")
+_native.use_libdeflate(
+    [codecs.address(codecs.function("deflate._deflate", f"libdeflate_{n}")) for n in _LIBDEFLATE]
+)
+
+
+def background(policy: Input) -> int:
+    """Return the policy for alpha as native code takes it: a colour in one word, or else -1."""
+    return -1 if isinstance(policy.alpha, str) else int.from_bytes(policy.alpha, "little")
 
 
 def header(png: bytes) -> tuple[int, int, int]:

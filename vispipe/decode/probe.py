@@ -20,7 +20,7 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow
+from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow, png
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.inputs import (
     PATHS,
@@ -55,7 +55,11 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
     table, devices = Table(contents), {}
     most = min(policy.max_pixels, 1 << 62)
-    for row in _native.probe(table.cells, contents, policy.orientation, most, workers.count):
+    left, details = _native.probe(
+        table.cells, contents, policy.orientation, png.background(policy), most, workers.count
+    )
+    table.held.append(details)
+    for row in left:
         content = contents[row]
         if isinstance(size := attempt(_upright_size, content, policy), InputError):
             table.errors[row], table.size[row] = explained(size, given[row]), 0

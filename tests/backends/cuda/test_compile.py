@@ -47,7 +47,7 @@ def generated_sources():
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
     sources = {
-        decoders.JPEG_SOURCE,
+        *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
         resample.SOURCE,
         execute.MATMUL.source,
         sheets.PATCHES.source,

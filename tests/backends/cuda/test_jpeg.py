@@ -1,13 +1,12 @@
 """The GPU's JPEG decoder against Pillow."""
 
-import io
-
 import jpeg_maker
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 from support import (
     SAMPLES,
+    assert_equal_pillow,
     assert_same_bits,
     encode,
     noise,
@@ -21,17 +20,10 @@ from support import (
 
 import vispipe
 from vispipe.backends.cuda import decoders
+from vispipe.backends.cuda.decoders import HANDOVER_TIME
 
 ON_GPU = "gpu: JPEG"
 SMALL = pixel_config({"op": "resize", "size": 20})
-
-
-def assert_equal_pillow(pipe, files):
-    results, routes = outcomes(pipe, files, 256)
-    for index, (result, data) in enumerate(zip(results, files, strict=True)):
-        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        assert_same_bits(result, np.asarray(upright.convert("RGB")), index)
-    return routes
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -106,13 +98,13 @@ def test_other_files_take_the_cpu_route_alone(kernels):
     frame_end = plain.index(b"\xff\xc0") + 19
     late_exif = plain[:frame_end] + jpeg_maker.segment(0xE1, jpeg_maker.exif(6)) + plain[frame_end:]
     cases = {
-        "cpu: progressive": encode(photo, "JPEG", progressive=True),
+        "gpu: progressive JPEG": encode(photo, "JPEG", progressive=True),
         "cpu: CMYK": encode(Image.fromarray(photo).convert("CMYK"), "JPEG"),
-        "cpu: not JPEG": encode(photo, "PNG"),
+        "cpu: another format": encode(photo, "BMP"),
         "cpu: damaged": plain[:-300] + b"\xff\xd9",
         "cpu: out-of-range coefficients": jpeg_maker.by_hand(rng, [(1, 1)], gain=200),
-        "cpu: unusual header": late_exif,
-        ON_GPU: plain + b"trailing bytes \xff\xd8\xff",
+        "cpu: unusual header": plain[:frame_end] + b"stray" + plain[frame_end:],
+        ON_GPU: late_exif + b"trailing bytes \xff\xd8\xff",
     }
     routes = assert_equal_pillow(kernels(pixel_config(truncated="fill")), list(cases.values()))
     assert routes == dict.fromkeys(cases, 1)
@@ -126,7 +118,7 @@ def test_restart_markers_beyond_the_last_interval(kernels):
 
 
 def test_a_tiny_batch_is_decoded_on_the_cpu(kernels, monkeypatch):
-    monkeypatch.setattr(decoders, "TINY_BATCH_BYTES", 2500)
+    monkeypatch.setattr(decoders, "HANDOVER_TIME", HANDOVER_TIME)
     icon, pipe = encode(jpeg_maker.PHOTO[:16, :16], "JPEG"), kernels(SMALL)
     one, many = pipe([icon]), pipe([icon] * 40)
     assert (one.timings["routes"], many.timings["routes"]) == ({"cpu: tiny batch": 1}, {ON_GPU: 40})

@@ -19,7 +19,8 @@ _MAX_CACHED_FILES = 2048
 
 @cache
 def headers() -> dict[str, str]:
-    return {path.name: path.read_text("utf-8") for path in sorted(KERNELS.glob("*.cu*"))}
+    paths = sorted(KERNELS.rglob("*.cu*"))
+    return {path.relative_to(KERNELS).as_posix(): path.read_text("utf-8") for path in paths}
 
 
 def cache_folder() -> Path:

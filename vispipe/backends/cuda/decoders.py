@@ -1,22 +1,22 @@
 """The ways in which an image's pixels reach the GPU. Each is one class in `DECODERS`."""
 
+import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from vispipe.backends.cuda.driver import Kernel, Launch
-from vispipe.backends.cuda.workspace import Workspace
+from vispipe.backends.cuda.workspace import Workspace, runs_within
 from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.table import Table
+from vispipe.base.timings import Timings
 
-JPEG_SOURCE = '#include "jpeg.cu"\n'
-# The JPEG decoder's launches and its wait take as long as the CPU needs for about this many bytes,
-# where each 8x8 block counts as 8 bytes more.
-TINY_BATCH_BYTES = 2500
-_TINY_BATCH_FILES = 20  # more cannot be so small
+# The Python that each further image costs on the CPU's route, in nanoseconds.
+HANDOVER_TIME = 30_000.0
 
 
 class Prepared(NamedTuple):
@@ -25,7 +25,7 @@ class Prepared(NamedTuple):
     places: Array  # for each, the address and the three strides of its upright RGB
     launches: list[Launch]
     free: int  # where the scratch memory that it leaves to the resize begins
-    verdicts: int = 0  # where in pinned memory its launches leave a u32 for each, if they do
+    verdicts: int = 0  # where in pinned memory a u32 for each is left, if any is
 
 
 class Decoder:
@@ -37,6 +37,7 @@ class Decoder:
     kernels: ClassVar[list[Kernel]] = []
     causes: ClassVar[list[str]] = []  # what each verdict but zero means
     is_lasting: ClassVar[bool] = False  # whether its pixels stay until the batch ends
+    is_slow: ClassVar[bool] = False  # whether a large image takes about as long as on the CPU
 
     def __init__(self, table: Table, space: Workspace) -> None:
         self.table, self.space = table, space
@@ -45,12 +46,22 @@ class Decoder:
         """Return the rows of its kind that it leaves to the CPU, each with the reason."""
         return {}
 
+    def upload_bytes(self, rows: list[int]) -> list[int]:
+        """Return the size of each row's upload."""
+        lengths = self.table.length.tolist()
+        return [lengths[row] for row in rows]
+
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         """Return the scratch memory that each row needs."""
         return [0] * len(rows)
 
+    def upload(self, rows: list[int], timings: Timings) -> list[int]:
+        """Queue the uploads of a group. Return where each is on the GPU, and then their end."""
+        spans = _native.spans_of(self.table.cells, rows)
+        return self.space.upload_spans(spans, self.space.inbox, timings)
+
     def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
-        """Write the records for a group. `uploads` says where each row's span is on the GPU."""
+        """Write the records for the group that was uploaded last."""
         places = self.table.place.take(rows, axis=0)
         places[:, 0] += uploads[:-1]
         return Prepared(places, [], scratch)
@@ -77,31 +88,89 @@ def is_sparse(size: Sequence[int], length: int) -> bool:
     return length > 6 * size[0] * size[1]
 
 
-class BaselineJpeg(Decoder):
-    """Launches kernels/jpeg.cu: a fixed number of launches for any batch of sequential JPEGs."""
+def _kernels(file: str, native: _native.GpuDecoder) -> list[Kernel]:
+    return [Kernel(f'#include "{file}"\n', *kernel) for kernel in native.kernels]
 
-    kind, route, phase = Kind.SEQUENTIAL_JPEG, "gpu: JPEG", "kernel: JPEG decoding"
-    kernels: ClassVar = [Kernel(JPEG_SOURCE, *kernel) for kernel in _native.JPEG_KERNELS]
-    causes: ClassVar = _native.JPEG_VERDICTS
+
+class FileDecoder(Decoder):
+    """Decodes files of one format, with a fixed number of launches for any batch."""
+
+    native: ClassVar[_native.GpuDecoder]
+    if_quicker: ClassVar[str]  # the reason for a file that the CPU would be done with sooner
 
     def declines(self, rows: list[int]) -> dict[int, str]:
-        if len(rows) > _TINY_BATCH_FILES:
+        # The GPU works on all files at once, and the CPU on one for each thread.
+        on_gpu, handovers = self.table.gpu_time.tolist(), HANDOVER_TIME * len(rows)
+        if max(on_gpu) + HANDOVER_TIME <= handovers:
             return {}
-        lengths, blocks = self.table.length.tolist(), self.table.blocks.tolist()
-        is_tiny = sum([lengths[row] + 8 * blocks[row] for row in rows]) < TINY_BATCH_BYTES
-        return dict.fromkeys(rows, "tiny batch") if is_tiny else {}
+        on_cpu = self.table.cpu_time.tolist()
+        share = sum([on_cpu[row] for row in rows]) / self.space.threads
+        return {
+            row: self.if_quicker
+            for row in rows
+            if on_gpu[row] + HANDOVER_TIME > max(on_cpu[row], share) + handovers
+        }
+
+    def upload_bytes(self, rows: list[int]) -> list[int]:
+        return self.native.upload_bytes(self.table.cells, rows)
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
-        return _native.jpeg_scratch_bytes(self.table.cells, rows)
+        return self.native.scratch_bytes(self.table.cells, rows)
 
     def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
         places = np.empty((len(rows), 4), I64)
-        argument, blocks, free, verdicts = _native.pack_jpegs(
+        argument, blocks, free, verdicts = self.native.pack(
             self.table.cells, rows, uploads, scratch, places, self.space.reserve
         )
         return Prepared(places, [Launch(argument, self.kernels, blocks)], free, verdicts)
 
 
+class SequentialJpeg(FileDecoder):
+    kind, native, if_quicker = Kind.SEQUENTIAL_JPEG, _native.SEQUENTIAL_DECODER, "tiny batch"
+    route, phase = "gpu: JPEG", "kernel: JPEG decoding"
+    kernels, causes = _kernels("jpeg/sequential.cu", native), native.verdicts
+
+
+class ProgressiveJpeg(FileDecoder):
+    kind, native, if_quicker = Kind.PROGRESSIVE_JPEG, _native.PROGRESSIVE_DECODER, "progressive"
+    route, phase, is_slow = "gpu: progressive JPEG", "kernel: progressive JPEG decoding", True
+    kernels, causes = _kernels("jpeg/progressive.cu", native), native.verdicts
+
+
+class Png(FileDecoder):
+    """Inflates on the CPU's threads, straight into pinned memory, and unfilters on the GPU."""
+
+    kind, native, if_quicker = Kind.PNG, _native.PNG_DECODER, "PNG"
+    route, phase, is_slow = "gpu: PNG", "kernel: PNG decoding", True
+    kernels, causes = _kernels("png.cu", native), ["", "damaged"]
+
+    def declines(self, rows: list[int]) -> dict[int, str]:
+        sizes = zip(rows, self.upload_bytes(rows), strict=True)
+        too_large = {row: "too large" for row, size in sizes if size > self.space.wave}
+        return super().declines(rows) | too_large
+
+    def upload(self, rows: list[int], timings: Timings) -> list[int]:
+        space, sizes = self.space, self.upload_bytes(rows)
+        self._verdicts = np.zeros(len(rows), np.uint32)
+        with space.uploading(sum(sizes), space.inbox, None) as target, timings.span("inflate"):
+            uploads = list(itertools.accumulate(sizes, initial=target))
+            for run in runs_within(space.wave, sizes):
+                inflate = partial(self._inflate, rows, run)
+                space.stage(inflate, sum(sizes[run]), uploads[run.start])
+        return uploads
+
+    def _inflate(self, rows: list[int], run: slice, *destination: int) -> int:
+        status, damaged = _native.inflate(self.table.cells, rows[run], *destination)
+        self._verdicts[run][damaged] = 1
+        return status
+
+    def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
+        verdicts = self.space.note(self._verdicts.tobytes())
+        return super().prepare(rows, uploads, scratch)._replace(verdicts=verdicts)
+
+
+# Those that keep the CPU busy come last, so that the GPU works on the others meanwhile.
 DECODERS: dict[int, type[Decoder]] = {
-    decoder.kind.value: decoder for decoder in (BaselineJpeg, DevicePixels, HostPixels)
+    decoder.kind.value: decoder
+    for decoder in (DevicePixels, SequentialJpeg, ProgressiveJpeg, HostPixels, Png)
 }

@@ -5,7 +5,6 @@ What no decoder takes, or one gives up, is decoded by the CPU's threads and come
 
 import ctypes
 import operator
-from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from vispipe.backends.cuda import resample
 from vispipe.backends.cuda.decoders import DECODERS, Decoder, HostPixels, is_sparse
 from vispipe.backends.cuda.driver import Event
 from vispipe.backends.cuda.scratch import Scratch
-from vispipe.backends.cuda.workspace import Workspace
+from vispipe.backends.cuda.workspace import Workspace, runs_within
 from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.dtypes import I64, Array
@@ -30,8 +29,9 @@ from vispipe.plan.plan import Plan
 # Why a kind that has no decoder goes to the CPU.
 _REASONS = {
     Kind.OTHER.value: "not a file",
-    Kind.OTHER_FILE.value: "not JPEG",
-    Kind.PROGRESSIVE_JPEG.value: "progressive",
+    Kind.OTHER_FILE.value: "another format",
+    Kind.SEVERAL_SCANS_JPEG.value: "several scans",
+    Kind.INCOMPLETE_JPEG.value: "missing scans",
     Kind.LOSSLESS_JPEG.value: "lossless",
     Kind.ARITHMETIC_JPEG.value: "arithmetic",
     Kind.CMYK_JPEG.value: "CMYK",
@@ -48,7 +48,7 @@ class _Share(NamedTuple):
     decoder: Decoder
     rows: list[int]
     scratch: list[int]
-    needs: list[int]  # that, or its upload if that is greater and might decide anything
+    needs: list[int]  # that, or its upload if that is greater
 
 
 class _Unjudged(NamedTuple):
@@ -58,18 +58,6 @@ class _Unjudged(NamedTuple):
     rows: list[int]
     address: int
     arrived: Event
-
-
-def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:
-    """Yield runs of the needs that add up to the limit or less, or else hold only one."""
-    start, room = 0, limit
-    for index, need in enumerate(needs if sum(needs) > limit else ()):
-        if need > room and index > start:
-            yield slice(start, index)
-            start, room = index, limit
-        room -= need
-    if needs:
-        yield slice(start, len(needs))
 
 
 class PixelStep:
@@ -94,15 +82,16 @@ class PixelStep:
     def start(self, max_cpu_pixels: float) -> None:
         """Queue all the work, and wait for the CPU's images but not for the GPU's verdicts."""
         self._max_cpu_pixels = max_cpu_pixels
-        shares, left = [], dict[int, str]()
-        for kind, rows in self.table.alive_by_kind().items():
-            if kind in DECODERS:
-                decoder = DECODERS[kind](self.table, self.space)
-                if declined := decoder.declines(rows):
+        shares, kinds = [], self.table.alive_by_kind()
+        left = {row: _REASONS[kind] for kind in kinds.keys() - DECODERS for row in kinds[kind]}
+        for kind, make in DECODERS.items():
+            if rows := kinds.get(kind):
+                decoder = make(self.table, self.space)
+                if decoder.is_slow:
+                    rows = on_cpu.unpostponed(self.table, rows, max_cpu_pixels)
+                if declined := rows and decoder.declines(rows):
                     left, rows = left | declined, [row for row in rows if row not in declined]
                 shares.append(self._fitting(decoder, rows, left))
-            else:
-                left |= dict.fromkeys(rows, _REASONS[kind])
         for share in shares:
             self.timings.route(share.decoder.route, len(share.rows))
         self._beside_the_cpu(shares, left)
@@ -129,20 +118,14 @@ class PixelStep:
         """Return these rows with what each needs for its decoding and its resize."""
         resizes = _native.resize_scratch_bytes(self.table.cells, rows, decoder.is_lasting)
         scratch = list(map(operator.add, decoder.scratch_bytes(rows), resizes))
-        lengths = self.table.length.tolist()
-        if sum(scratch) + sum(lengths) <= self.scratch.limit:
-            return _Share(decoder, rows, scratch, scratch)
-        needs = [max(own, lengths[row]) for own, row in zip(scratch, rows, strict=True)]
-        return _Share(decoder, rows, scratch, needs)
+        return _Share(decoder, rows, scratch, list(map(max, scratch, decoder.upload_bytes(rows))))
 
     def queue(self, share: _Share) -> None:
         """Upload, decode and resize some rows, in groups that fit the scratch memory."""
         decoder, space, table = share.decoder, self.space, self.table
         for run in runs_within(self.scratch.limit, share.needs):
             rows = share.rows[run]
-            uploads = space.upload_spans(
-                _native.spans_of(table.cells, rows), space.inbox, self.timings
-            )
+            uploads = decoder.upload(rows, self.timings)
             with self.scratch.lease(sum(share.scratch[run])) as scratch:
                 places, launches, free, verdicts = decoder.prepare(rows, uploads, scratch)
                 resizes = resample.prepare(

@@ -2,8 +2,10 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,18 @@ from vispipe.base.timings import Timings
 from vispipe.decode.arrays import DeviceArray
 
 _MAX_IDLE_WORKSPACES = 4
+
+
+def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:
+    """Yield runs of the needs that add up to the limit or less, or else hold only one."""
+    start, room = 0, limit
+    for index, need in enumerate(needs if sum(needs) > limit else ()):
+        if need > room and index > start:
+            yield slice(start, index)
+            start, room = index, limit
+        room -= need
+    if needs:
+        yield slice(start, len(needs))
 
 
 @dataclass(slots=True)
@@ -33,7 +47,8 @@ class Workspace:
     """One batch's memory, and the stream that its work currently goes to."""
 
     def __init__(self, pool: "Workspaces") -> None:
-        self.driver, self._limits, self._threads = pool.driver, pool.limits, pool.threads
+        self.driver, self._limits, self.threads = pool.driver, pool.limits, pool.threads
+        self.wave = pool.limits.staging_bytes  # the most that is staged at once
         self.own_stream = self.stream = self.driver.new_stream()
         self._staging = Arena(pool.pinned)
         self._mailbox = Arena(pool.pinned)  # records for the kernels, and what they report back
@@ -104,6 +119,10 @@ class Workspace:
         ctypes.memmove(source, records, len(records))
         return target
 
+    def note(self, data: bytes) -> int:
+        """Return the address of a copy on the host, which lasts as long as the batch."""
+        return int(ctypes.memmove(self.reserve(len(data))[0], data, len(data)))
+
     def flush(self) -> None:
         while self._unsent:
             unsent = self._unsent.pop()
@@ -118,15 +137,21 @@ class Workspace:
         addresses = _native.lay_out(spans, 0)
         if not (total := addresses[-1]):
             return addresses
+        with self.uploading(total, arena, timings) as target:
+            self.send(spans, total, target)
+        return _native.lay_out(spans, target)
+
+    @contextmanager
+    def uploading(self, total: int, arena: Arena, timings: Timings | None) -> Iterator[int]:
+        """Give the address of memory on the GPU, and time the copies to it."""
         if arena is self.inbox and arena.taken > max(self._limits.scratch_bytes - total, 0):
             self.stream.synchronize()  # the groups before have been queued
             arena.rewind()
         target, start = arena.take(total), self._begin("upload", follows=False)
         try:
-            self.send(spans, total, target)
+            yield target
         finally:
             self._end(timings, "upload", start)
-        return _native.lay_out(spans, target)
 
     def upload_arrays(self, hosts: Sequence[Array], timings: Timings | None) -> list[DeviceArray]:
         """Return copies that last as long as the batch. Strides are kept if they waste little."""
@@ -140,15 +165,21 @@ class Workspace:
 
     def send(self, spans: bytes, total: int, target: int) -> None:
         """Gather spans in pinned memory, a wave at a time, and queue their copies to `target`."""
-        wave, copy, self._mark = self._limits.staging_bytes, self.driver.copy_function, None
-        for start in range(0, total, wave):
-            size = min(wave, total - start)
-            if self._staging.taken + size > wave:
-                self.stream.synchronize()
-                self._staging.rewind()
-            staged, stream = self._staging.take(size), self.stream.ptr
-            status = _native.upload(spans, start, size, staged, target, copy, stream, self._threads)
-            self.driver.check(status, "upload")
+        for start in range(0, total, self.wave):
+            size = min(self.wave, total - start)
+            self.stage(partial(_native.upload, spans, start, size), size, target + start)
+
+    def stage(self, fill: Callable[[int, int, int, int, int], int], size: int, target: int) -> None:
+        """Have native code fill one wave of pinned memory, and queue its copies to `target`.
+
+        It is given both addresses, the driver's copy function, the stream and the threads.
+        """
+        if self._staging.taken + size > self.wave:
+            self.stream.synchronize()
+            self._staging.rewind()
+        staged, self._mark = self._staging.take(size), None
+        status = fill(staged, target, self.driver.copy_function, self.stream.ptr, self.threads)
+        self.driver.check(status, "upload")
 
     def _begin(self, phase: str, follows: bool) -> Event:
         start, self._mark = (follows and self._mark) or self.driver.record(self.stream), None

@@ -35,41 +35,9 @@ template <i32 LOW, i32 HIGH> DEVICE bool all_within(const i32 (&values)[64]) {
 
 DEVICE uint2 saturate_octet(const i32* v) { return {saturate_quad(v), saturate_quad(v + 4)}; }
 
-// Decodes and dequantises one block into a thread's column of `pairs`. Gives a verdict.
-DEVICE u32 decode_block(const Decoding& args, const Image& image, i32 c, u32 block,
-                        u32 (&pairs)[32][IDCT_THREADS]) {
-  const u32 *stream = image.stream(args), last = image.stream_words() - 1;
-  const u32 set = image.header.set_of[c];
-  const u32 *lookups = image.tables.lookups[set].entries, *quantisers = image.tables.quantisers[c];
-  const auto word = [&](u32 i) { return __ldg(stream + least(i, last)); };
-  u32 position = image.positions()[block];
-  u32 widest = 0;
-  const auto put = [&](u32 k, i32 value) {
-    const u32 quantiser = __ldg(quantisers + k);
-    value *= i32(quantiser >> 8);
-    widest = most(widest, u32(value) + LARGEST_COEFFICIENT);
-    const i16 half = value;
-    u32* pair = &pairs[quantiser / 2 % 32][threadIdx.x];
-    memcpy(reinterpret_cast<i16*>(pair) + quantiser % 2, &half, 2);
-  };
-  put(0, image.dc_values()[block]);
-  for (u32 k = 1; k < 64;) {
-    const u32 window = __funnelshift_l(word(position / 32 + 1), word(position / 32), position);
-    u32 found = __ldg(lookups + Lookups::ac_index(window));
-    if (found == 0) found = image.tables.codes[set][1].decode(window, false);
-    k += step_advance(found);
-    if (value_size(found)) {
-      if (k > 64) return DAMAGED;
-      put(k - 1, coded_value(window, found));
-    }
-    position += step_length(found);
-  }
-  return widest > 2 * LARGEST_COEFFICIENT ? OUT_OF_RANGE : 0;
-}
-
-// A thread makes one 8 x 8 block. A block of threads stays within one component.
-KERNEL(IDCT_THREADS) jpeg_idct(const Decoding args) {
-  __shared__ u32 pairs[32][IDCT_THREADS];
+// The work of the kernel jpeg_idct, in which a thread makes one 8 x 8 block, and a block of threads
+// stays within one component. `decode` gives the dequantised coefficients, and a verdict.
+template <class Decode> DEVICE void transform(const Decoding& args, Decode decode) {
   const Image image = Image::of_block(args, &File::first_idct);
   if (image.verdict) return;
   const Frame& frame = image.frame;
@@ -79,22 +47,9 @@ KERNEL(IDCT_THREADS) jpeg_idct(const Decoding args) {
   const u32 index = (own - component.first_idct) * IDCT_THREADS + threadIdx.x;
   const u32 row = index / component.columns, column = index % component.columns;
   if (row >= u32(component.rows)) return;
-  const u32 y = component.top + row, x = component.left + column;
-  const u32 across = component.across, down = component.down;
-  const u32 mcu = y / down * frame.mcus_across + x / across;
-  const u32 in_mcu = component.first_in_mcu + y % down * across + x % across;
-  const u32 block = mcu * frame.mcu_blocks + in_mcu;
-
-#pragma unroll
-  for (i32 i = 0; i < 32; i++) pairs[i][threadIdx.x] = 0;
-  if (const u32 verdict = decode_block(args, image, c, block, pairs)) return image.reject(verdict);
   i32 v[64];
-#pragma unroll
-  for (i32 i = 0; i < 32; i++) {
-    const u32 pair = pairs[i][threadIdx.x];
-    v[2 * i] = i16(pair);
-    v[2 * i + 1] = i32(pair) >> 16;
-  }
+  const u32 verdict = decode(image, c, component.top + row, component.left + column, v);
+  if (verdict) return image.reject(verdict);
 
 #pragma unroll
   for (i32 i = 0; i < 8; i++) idct_pass<8, 11>(v + i);
@@ -159,7 +114,6 @@ KERNEL(THREADS) jpeg_colour(const Decoding args) {
   const Image image = Image::of_block(args, &File::first_colour);
   if (image.verdict) return;
   const Frame frame = image.frame;  // a copy, or each store would make the compiler read it again
-  const bool is_rgb = image.header.is_rgb;
   const u32 index = (blockIdx.x - image.file.first_colour) * THREADS + threadIdx.x;
   const u32 octets = frame.columns / 8;
   const u32 first = index / octets * COLOUR_ROWS, octet = index % octets;
@@ -171,7 +125,7 @@ KERNEL(THREADS) jpeg_colour(const Decoding args) {
       const i32 y = frame.top + row, x = frame.left + 8 * octet;
       upsample(image.scratch<u8>(0), frame.components[c], y, x, samples[c]);
     }
-    if (!is_rgb) {
+    if (!frame.is_rgb) {
 #pragma unroll
       for (i32 i = 0; i < 8; i++) {
         const i32 luma = samples[0][i] * 65536 + 32768;

@@ -1,4 +1,4 @@
-"""Damaged JPEGs: whatever the CPU back end makes of one, the GPU's makes the same.
+"""Damaged files: whatever the CPU back end makes of one, the GPU's makes the same.
 
 VISPIPE_FUZZ_BATCHES sets the length of the run.
 """
@@ -7,46 +7,54 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import jpeg_maker
 import numpy as np
+import png_maker
+import progressive_maker
 import pytest
 from shim import SANITIZE
 from support import outcomes, pixel_config
 
 import vispipe
 
-CONFIGS = [
-    pixel_config(max_pixels=10**6),
-    pixel_config(
-        {"op": "resize", "shortest": 16}, {"op": "center_crop", "size": 9}, max_pixels=10**6
-    ),
-]
+CROP = {"op": "resize", "shortest": 16}, {"op": "center_crop", "size": 9}
+CONFIGS = [pixel_config(max_pixels=10**6), pixel_config(*CROP, max_pixels=10**6, alpha=[1, 2, 3])]
+# For each route: what makes a file, what turns and damages it, and the batches on the shim.
+FORMATS = {
+    "gpu: JPEG": (partial(jpeg_maker.any_file, largest=90), jpeg_maker, 5),
+    "gpu: progressive JPEG": (partial(progressive_maker.any_file, largest=60), jpeg_maker, 2),
+    "gpu: PNG": (png_maker.made, png_maker, 2),
+}
 
 
+@pytest.mark.parametrize("route", FORMATS)
 @pytest.mark.parametrize("config", range(len(CONFIGS)))
-def test_mutations(kernels, config):
+def test_mutations(kernels, config, route):
     pipe, reference = kernels(CONFIGS[config]), vispipe.Pipeline(CONFIGS[config], "cpu")
-    seen = Counter()
-    for seed in range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", kernels.count(5, 0, 60)))):
+    (make, maker, batches), seen = FORMATS[route], Counter()
+    for seed in range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", kernels.count(batches, 0, 60)))):
         rng = np.random.default_rng([config, seed])
         files = []
         for _ in range(6):
-            sound = jpeg_maker.turned(jpeg_maker.any_file(rng, 90), int(rng.integers(1, 9)))
-            files += [sound, *(jpeg_maker.mutated(rng, sound) for _ in range(10))]
+            sound = maker.turned(make(rng), int(rng.integers(1, 9)))
+            files += [sound, *(maker.mutated(rng, sound) for _ in range(10))]
         results, routes = outcomes(pipe, files, int(rng.choice([1, 7, 66])))
         np.testing.assert_equal(results, outcomes(reference, files)[0], err_msg=f"seed {seed}")
         seen.update(routes)
     print(dict(seen))
-    assert seen["gpu: JPEG"] > seen.total() / 6  # more than the sound files
+    assert seen[route] > seen.total() / 6  # more than the sound files
     assert seen["cpu: damaged"] > 0
-    assert seen["cpu: unusual header"] > 0
+    assert seen["cpu: unusual header" if maker is jpeg_maker else "cpu: another format"] > 0
 
 
 @pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="starts the sanitized run")
 @pytest.mark.parametrize("kernels", ["shim"], indirect=True)
-@pytest.mark.parametrize("selection", ["test_mutations", "test_chains_of_resizes or large_matrix"])
-def test_under_address_sanitizer(kernels, selection, request):
+@pytest.mark.parametrize(
+    ("selection", "count"), [("test_mutations", 6), ("test_chains_of_resizes or large_matrix", 2)]
+)
+def test_under_address_sanitizer(kernels, selection, count, request):
     library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(library):
         pytest.skip("needs libasan")
@@ -60,4 +68,4 @@ def test_under_address_sanitizer(kernels, selection, request):
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr[-4000:]
-    assert "2 passed" in done.stdout
+    assert f"{count} passed" in done.stdout

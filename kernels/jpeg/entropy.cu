@@ -1,4 +1,5 @@
-// Finds where each 8 x 8 block starts in the stream, and its DC value.
+// Finds where each 8 x 8 block starts in a stream, and its DC value. This serves sequential scans,
+// and the first scan of each band in a progressive file.
 //
 // The stream is cut into chunks, one for each thread. Between two symbols, a decoder's whole state
 // is its position, the block within the MCU and the index within the block; one that starts from a
@@ -15,12 +16,12 @@ struct Chunk {
 };
 static_assert(sizeof(Chunk) == CHUNK_RECORD_BYTES);
 
-DEVICE Chunk* chunks_of(const Decoding& args, const Image& image) {
-  return reinterpret_cast<Chunk*>(args.chunks) + i64(image.file.first_group) * GROUP_CHUNKS;
+DEVICE Chunk* chunks_of(const Decoding& args, const Stream& stream) {
+  return reinterpret_cast<Chunk*>(args.chunks) + i64(stream.scan.first_group) * GROUP_CHUNKS;
 }
 
-DEVICE i32 chunk_count(const Image& image) {
-  return (image.tables.stream_bytes + CHUNK_BITS / 8 - 1) / (CHUNK_BITS / 8);
+DEVICE i32 chunk_count(const Stream& stream) {
+  return (stream.tables.stream_bytes + CHUNK_BITS / 8 - 1) / (CHUNK_BITS / 8);
 }
 
 // A block of threads works on a group of chunks, with their bits and tables in shared memory.
@@ -32,24 +33,23 @@ struct Group {
     u32 words[GROUP_THREADS][CHUNK_WORDS + 1];
   };
 
-  const Image& image;
+  const Stream& stream;
   Staged& staged;
   i32 first;  // the chunk of thread 0; negative in the first group
 
-  DEVICE Group(const Image& image, Staged& staged) : image(image), staged(staged) {
-    first = (blockIdx.x - image.file.first_group) * GROUP_CHUNKS - LEAD_CHUNKS;
+  DEVICE Group(const Stream& stream, Staged& staged) : stream(stream), staged(staged) {
+    first = (blockIdx.x - stream.scan.first_group) * GROUP_CHUNKS - LEAD_CHUNKS;
   }
 
   DEVICE void stage(const Decoding& args) const {
-    const uint4* tables = reinterpret_cast<const uint4*>(image.tables.lookups);
-    const i32 vectors = least(image.header.sets, STAGED_SETS) * sizeof(Lookups) / 16;
+    const uint4* tables = reinterpret_cast<const uint4*>(stream.tables.lookups);
+    const i32 vectors = least(stream.header.sets, STAGED_SETS) * sizeof(Lookups) / 16;
 #pragma unroll 5
     for (i32 i = threadIdx.x; i < vectors; i += GROUP_THREADS) {
       reinterpret_cast<uint4*>(staged.lookups)[i] = tables[i];
     }
-    const u32* stream = image.stream(args);
-    const u32 words = image.stream_words();
-    const auto at = [&](u32 word) { return word < words ? __ldg(stream + word) : 0; };
+    const u32 words = (stream.tables.stream_bytes + 3) / 4;
+    const auto at = [&](u32 word) { return word < words ? __ldg(stream.words + word) : 0; };
     const u32 t = threadIdx.x, base = first * CHUNK_WORDS;
     staged.words[t][CHUNK_WORDS] = at(base + (t + 1) * CHUNK_WORDS);
 #pragma unroll 16
@@ -61,8 +61,8 @@ struct Group {
   }
 
   DEVICE i32 segment_at(u32 position) const {
-    const u32* ends = image.segment_ends();
-    i32 low = 0, high = image.header.segments - 1;
+    const u32* ends = stream.segment_ends();
+    i32 low = 0, high = stream.header.segments - 1;
     while (low < high) {
       const i32 middle = (low + high) / 2;
       if (ends[middle] > position) high = middle;
@@ -74,9 +74,9 @@ struct Group {
   // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each restart.
   template <class Visitor> DEVICE Chunk walk(i32 t, u32 entry, const Visitor& visitor) const {
     const u32 origin = (first + t) * CHUNK_BITS;  // positions below count from the chunk's start
-    const i32 end = least<u32>(CHUNK_BITS, 8 * image.tables.stream_bytes - origin);
-    const u32 pattern = image.header.pattern, period = image.header.period;
-    const u32* words = staged.words[t];
+    const i32 end = least<u32>(CHUNK_BITS, 8 * stream.tables.stream_bytes - origin);
+    const u32 pattern = stream.header.pattern, period = stream.header.period;
+    const u32 *words = staged.words[t], low = stream.first(), high = stream.last();
     i32 position = entry & 255;
     // Twice the block's number in the MCU, since the pattern has two bits for each.
     u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0;
@@ -85,7 +85,7 @@ struct Group {
       return __funnelshift_l(words[u32(position) / 32 + 1], words[u32(position) / 32], position);
     };
     const auto search = [&](u32 window) {
-      return image.tables.codes[pattern >> b & 3][k != 0].decode(window, k == 0);
+      return stream.tables.codes[pattern >> b & 3][k != 0].decode(window, k == 0);
     };
     // Written without branches: threads of a warp end their blocks at different steps.
     const auto take = [&](u32 step, u32 found, u32 window) {
@@ -93,33 +93,37 @@ struct Group {
       position += step_length(step);
       k += step_advance(step);
       const u32 next = b + 2 == 2 * period ? 0 : b + 2;
-      const bool ends = k >= 64;
+      const bool ends = k > high;
+      const bool is_run = PROGRESSIVE && ends && step_advance(found) == END_OF_BLOCK;
       b = ends ? next : b;
-      blocks += ends;
-      k = ends ? 0 : k;
+      blocks += is_run ? run_length(window, found) : ends;
+      k = ends ? low : k;
     };
 
     for (u32 segment = segment_at(origin + position); position < end;) {
-      const i32 limit = least<u32>(image.segment_ends()[segment] - origin, end + 64);
+      const i32 limit = least<u32>(stream.segment_ends()[segment] - origin, end + 64);
       // A step is under 32 bits, so this loop need not look for the interval's end.
-      const i32 stop = image.header.sets <= STAGED_SETS ? least(end, limit - 31) : 0;
+      const i32 stop = stream.header.sets <= STAGED_SETS ? least(end, limit - 31) : 0;
       while (position < stop) {
         const u32 window = peek();
         u32 found = staged.lookups[pattern >> b & 1].entries[Lookups::index(window, k)];
         if (found == 0) found = search(window);
         const u32 several = long_step(found);
-        take(k + step_advance(several) % END_OF_BLOCK < 64 ? several : found, found, window);
+        const bool fits = k + step_advance(several) % END_OF_BLOCK <= high;
+        // A walk that takes single symbols must leave the chunk where this one does.
+        const bool stays = !PROGRESSIVE || position + 16 <= end;
+        take(Visitor::STRIDES && fits && stays ? several : found, found, window);
       }
       while (position < least(end, limit)) {
         const u32 window = peek(), room = limit - position;
-        u32 found = image.tables.lookups[pattern >> b & 3].entries[Lookups::index(window, k)];
+        u32 found = stream.tables.lookups[pattern >> b & 3].entries[Lookups::index(window, k)];
         if (found == 0) found = search(window);
         // A symbol that would cross the interval's end is the padding.
         take(step_length(found) <= room ? found : make_step(room, 0), found, window);
       }
-      if (position == limit && ++segment < image.header.segments) {
+      if (position == limit && ++segment < stream.header.segments) {
         visitor.restart(blocks, k, segment);
-        b = k = 0;
+        b = 0, k = low;
       }
     }
     return {entry, (position - end) | b << 8 | k << 16, blocks};
@@ -127,6 +131,7 @@ struct Group {
 };
 
 struct Guessing {
+  static constexpr bool STRIDES = true;  // whether a step may cover several symbols
   DEVICE void step(u32, u32, u32, u32, u32, u32) const {}
   DEVICE void restart(u32, u32, i32) const {}
 };
@@ -137,12 +142,12 @@ template <bool FIRST> DEVICE void synchronise(const Decoding& args) {
   __shared__ Chunk chunks[GROUP_THREADS];
   __shared__ u8 queue[GROUP_THREADS];
   __shared__ i32 queued[2];
-  const Image image = Image::of_block(args, &File::first_group);
-  if (image.block_skips()) return;
-  const Group group(image, staged);
-  const i32 t = threadIdx.x, index = group.first + t, count = chunk_count(image);
+  const Stream stream = Stream::of_block(args, &Scan::first_group);
+  if (stream.block_skips()) return;
+  const Group group(stream, staged);
+  const i32 t = threadIdx.x, index = group.first + t, count = chunk_count(stream);
   if (group.first + LEAD_CHUNKS >= count) return;
-  Chunk* stored = chunks_of(args, image);
+  Chunk* stored = chunks_of(args, stream);
   const i32 earliest = FIRST ? 0 : LEAD_CHUNKS - 1;
   const bool exists = t >= earliest && index >= 0 && index < count;
   const bool follows = exists && t > earliest && index > 0;
@@ -150,7 +155,7 @@ template <bool FIRST> DEVICE void synchronise(const Decoding& args) {
   if (t == 0) queued[0] = 0;
   if constexpr (FIRST) {
     group.stage(args);
-    if (exists) chunks[t] = group.walk(t, 0, Guessing{});
+    if (exists) chunks[t] = group.walk(t, stream.first() << 16, Guessing{});
     __syncthreads();
   } else {
     // The group before may be rewriting its last exit. Either value will do: `jpeg_place` checks.
@@ -179,13 +184,13 @@ template <bool FIRST> DEVICE void synchronise(const Decoding& args) {
 KERNEL(GROUP_THREADS) jpeg_guess(const Decoding args) { synchronise<true>(args); }
 KERNEL(GROUP_THREADS) jpeg_repair(const Decoding args) { synchronise<false>(args); }
 
-// A block for each image. If every entry is the exit before it, all are true, since the first is.
+// A block for each scan. If every entry is the exit before it, all are true, since the first is.
 KERNEL(THREADS) jpeg_place(const Decoding args) {
   constexpr i32 EACH = 8;
-  const Image image(args, blockIdx.x);
-  if (image.block_skips()) return;
-  Chunk* chunks = chunks_of(args, image);
-  const i32 count = chunk_count(image);
+  const Stream stream(args, blockIdx.x);
+  if ((PROGRESSIVE && stream.header.is_refinement) || stream.block_skips()) return;
+  Chunk* chunks = chunks_of(args, stream);
+  const i32 count = chunk_count(stream);
   u32 carried = 0;
   for (i32 base = 0; base < count; base += THREADS * EACH) {
     const i32 first = base + threadIdx.x * EACH;
@@ -197,7 +202,7 @@ KERNEL(THREADS) jpeg_place(const Decoding args) {
       own += blocks[i] = first + i < count ? chunks[index].blocks : 0;
       settled &= index == 0 || chunks[index].entry == chunks[index - 1].exit;
     }
-    if (!settled) image.reject(UNSYNCHRONISED);
+    if (!settled) stream.reject(UNSYNCHRONISED);
     u32 before = carried + sum_block<THREADS>(own, total);
 #pragma unroll
     for (i32 i = 0; i < EACH; i++) {
@@ -206,61 +211,69 @@ KERNEL(THREADS) jpeg_place(const Decoding args) {
     }
     carried += total;
   }
-  if (threadIdx.x == 0 && carried < u32(image.frame.blocks)) image.reject(DAMAGED);
+  if (threadIdx.x == 0 && carried < stream.header.blocks) stream.reject(DAMAGED);
 }
 
 // From true entries, a bad code or a miscounted interval is real damage.
 struct Indexing {
-  const Image& image;
-  u32 first, total;  // whatever follows the last block is not data
-  u32* positions;
-  i16* dc_values;
+  static constexpr bool STRIDES = !PROGRESSIVE;
+  const Stream& stream;
+  const u32 first, total = stream.header.blocks;
+  const u32 low = stream.first(), high = stream.last(), shift = stream.header.shift;
+  u32* const positions = stream.positions();
+  i16* const dc_values = stream.dc_values();
+  u64* const masks = stream.masks();
 
   DEVICE void step(u32 blocks, u32 k, u32 step, u32 found, u32 window, u32 position) const {
-    const u32 block = first + blocks;
-    if (block >= total) return;
-    if (step_advance(step) == BAD_CODE) image.reject(DAMAGED);
-    if (k == 0 && step_advance(step) == 1) {
-      positions[block] = position + step_length(step);
+    const u32 block = first + blocks, advance = step_advance(step);
+    // What follows the last block is not data, but further runs could overflow the count.
+    if (block >= total) return PROGRESSIVE && advance ? stream.reject(DAMAGED) : void();
+    if (advance == BAD_CODE) stream.reject(DAMAGED);
+    if (k == 0 && advance == 1) {
+      if (!PROGRESSIVE) positions[block] = position + step_length(step);
       dc_values[block] = coded_value(window, found);
     }
+    if (!PROGRESSIVE || k == 0 || advance == 0 || advance >= END_OF_BLOCK) return;
+    if (k == low) positions[block] = position;
+    if (value_size(found) == 0) return;
+    if (k + advance - 1 > high) return stream.reject(DAMAGED);
+    // libjpeg keeps 16 bits, and so could take a larger value for a zero.
+    if (value_size(found) + shift > 15) stream.reject(OUT_OF_RANGE);
+    atomicOr(masks + block, 1ull << (k + advance - 1));
   }
 
   DEVICE void restart(u32 blocks, u32 k, i32 segment) const {
-    const u32 expected = segment * image.header.interval * image.frame.mcu_blocks;
-    if (k != 0 || first + blocks != expected) image.reject(DAMAGED);
+    const u32 expected = segment * stream.header.interval * stream.header.mcu_blocks;
+    if (k != low || first + blocks != expected) stream.reject(DAMAGED);
   }
 };
 
 KERNEL(GROUP_THREADS) jpeg_index(const Decoding args) {
   __shared__ Group::Staged staged;
-  const Image image = Image::of_block(args, &File::first_group);
-  if (image.block_skips()) return;
-  const Group group(image, staged);
-  const i32 t = threadIdx.x, index = group.first + t, count = chunk_count(image);
+  const Stream stream = Stream::of_block(args, &Scan::first_group);
+  if (stream.block_skips()) return;
+  const Group group(stream, staged);
+  const i32 t = threadIdx.x, index = group.first + t, count = chunk_count(stream);
   if (group.first + LEAD_CHUNKS >= count) return;
   group.stage(args);
   if (t < LEAD_CHUNKS || index >= count) return;
-  const Chunk chunk = chunks_of(args, image)[index];
-  const u32 total = image.frame.blocks;
-  group.walk(t, chunk.entry,
-             Indexing{image, chunk.blocks, total, image.positions(), image.dc_values()});
+  const Chunk chunk = chunks_of(args, stream)[index];
+  group.walk(t, chunk.entry, Indexing{stream, chunk.blocks});
 }
 
 // DC values are coded as differences within a component and a restart interval. A block sums one
-// component of one image. Bit 32 of a running sum says that a restart has cut off what came before.
+// component of one scan. Bit 32 of a running sum says that a restart has cut off what came before.
 KERNEL(THREADS) jpeg_dc(const Decoding args) {
   constexpr i32 EACH = 16;
   constexpr u64 CUT = 1ull << 32;
   const auto join = [](u64 a, u64 b) { return b & CUT ? b : (a & CUT) | u32(a + b); };
-  const Image image(args, blockIdx.x / 3);
-  const Frame& frame = image.frame;
-  if (blockIdx.x % 3 >= u32(frame.component_count) || image.block_skips()) return;
-  const Component& component = frame.components[blockIdx.x % 3];
-  const u32 per_mcu = component.across * component.down, mcu_blocks = frame.mcu_blocks;
-  const u32 count = frame.blocks / mcu_blocks * per_mcu;
-  const u32 per_interval = image.header.interval * per_mcu;
-  i16* values = image.dc_values() + component.first_in_mcu;
+  const Stream stream(args, blockIdx.x / 3);
+  const Header& header = stream.header;
+  const Part part = header.parts[blockIdx.x % 3];
+  const u32 per_mcu = part.across * part.down, mcu_blocks = header.mcu_blocks;
+  if (!per_mcu || header.first || header.is_refinement || stream.block_skips()) return;
+  const u32 count = header.blocks / mcu_blocks * per_mcu, per_interval = header.interval * per_mcu;
+  i16* values = stream.dc_values() + part.first_in_mcu;
   u64 carried = 0;
   for (u32 base = 0; base < count; base += THREADS * EACH) {
     const u32 first = base + threadIdx.x * EACH;
@@ -280,7 +293,7 @@ KERNEL(THREADS) jpeg_dc(const Decoding args) {
     for (i32 i = 0; i < EACH; i++) {
       if (first + i >= count) break;
       const i32 value = u32(join(before, sums[i]));
-      if (value != i16(value)) image.reject(OUT_OF_RANGE);
+      if (value != i16(value)) stream.reject(OUT_OF_RANGE);
       values[places[i]] = value;
     }
     carried = join(carried, total);

@@ -1,16 +1,17 @@
-// Decodes a batch of sequential Huffman JPEGs to libjpeg-turbo's pixels. See docs/jpeg.md.
+// Decodes a batch of Huffman-coded JPEGs to libjpeg-turbo's pixels. See docs/jpeg.md.
+// sequential.cu and progressive.cu each set PROGRESSIVE, include this, and add their own kernels.
 //
 // The files are untrusted. Every loop below advances, every index is bounded by sizes that the host
-// derived from the header, and anything unusual sets the image's verdict, which sends it to the CPU
-// and makes the later kernels skip it.
+// derived from the headers, and anything unusual sets the image's verdict, which sends it to the
+// CPU and makes the later kernels skip it.
 #include "prelude.cuh"
-#include "jpeg_records.cuh"
-#include "jpeg_state.cuh"
+#include "jpeg/records.cuh"
+#include "jpeg/state.cuh"
 // In the order of their launches:
-#include "jpeg_header.cu"
-#include "jpeg_unstuff.cu"
-#include "jpeg_entropy.cu"
-#include "jpeg_pixels.cu"
+#include "jpeg/tables.cu"
+#include "jpeg/unstuff.cu"
+#include "jpeg/entropy.cu"
+#include "jpeg/pixels.cu"
 
 // Writes the verdicts to the host's pinned memory, which is quicker than a copy between kernels.
 KERNEL(THREADS) jpeg_report(const Decoding args) {

@@ -1,0 +1,59 @@
+// Reads the common PNGs: 8 bits or fewer, and not interlaced. Any other is left to Pillow, and so
+// is one that is at all out of order, since only Pillow can repeat its own leniency.
+#pragma once
+
+#include "bytes.h"
+#include "table.h"
+
+namespace vispipe::png {
+
+#define DEVICE inline
+#include "png_pixels.cuh"
+#include "png_records.cuh"
+#undef DEVICE
+
+// The functions of libdeflate, which comes from a wheel. Until they are given, no PNG is read.
+struct Libdeflate {
+  void* (*allocate)();
+  int (*inflate)(void* state, const void* from, size_t length, void* to, size_t size, size_t*);
+  void (*free)(void* state);
+  u32 (*crc32)(u32 start, const void* from, size_t length);
+};
+extern Libdeflate libdeflate;
+
+// A colour as a word, or DROPPED if alpha is ignored.
+using Background = i64;
+constexpr Background DROPPED = -1;
+
+class File {
+ public:
+  File(Bytes file, Background background);
+
+  // Gives whether the file is common and its orientation plain. If so, the row points to this.
+  bool describe(bool is_oriented, Row& row) const;
+  // Writes the palette, and the filtered rows. Gives whether they are whole and valid.
+  bool inflate(u32* palette, u8* rows) const noexcept;
+  i64 inflated_bytes() const { return i64(layout.height) * (layout.row_bytes + 1); }
+
+  bool is_common = false;
+  Layout layout{};
+
+ private:
+  bool read_header(Bytes header);
+  bool read_chunk(std::string_view name, Bytes body);
+  bool has_valid_colours() const;
+  void make_palette(u32* palette) const;
+
+  Background background;
+  std::string_view exif, xmp;
+  bool has_other_metadata = false;  // which may hold an orientation, and which Python reads
+  bool is_grey = false;
+  Bytes colours, alphas;
+  Bytes stream;  // the first IDAT's body; the others follow it
+  i64 stream_bytes = 0;
+};
+
+// Gives the pixels as they are stored, in `memory`, or no data if the file cannot be read here.
+Image decode(const File& file, std::unique_ptr<u8[]>& memory);
+
+}  // namespace vispipe::png

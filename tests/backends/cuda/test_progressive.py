@@ -1,0 +1,124 @@
+"""The GPU's decoder of progressive JPEG against Pillow."""
+
+import re
+
+import jpeg_maker
+import numpy as np
+import progressive_maker
+import pytest
+from support import (
+    SAMPLES,
+    assert_equal_pillow,
+    assert_same_bits,
+    encode,
+    on_cpu,
+    outcomes,
+    pixel_config,
+    values,
+)
+
+import vispipe
+from vispipe.backends.cuda import decoders
+from vispipe.backends.cuda.decoders import HANDOVER_TIME
+
+ON_GPU = "gpu: progressive JPEG"
+SMALL = pixel_config({"op": "resize", "size": 20})
+COLOUR = [(2, 2), (1, 1), (1, 1)]
+# What mozjpeg writes when it finds that refinements do not pay.
+UNREFINED = [([c], 0, 0, 0, 0) for c in range(3)]
+UNREFINED += [([c], *band, 0, 0) for c in range(3) for band in ((1, 8), (9, 63))]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_seeded_files_equal_pillow(kernels, seed):
+    rng = np.random.default_rng(seed)
+    largest = kernels.count(150, 0, 600)
+    files = [progressive_maker.any_file(rng, largest) for _ in range(kernels.count(30, 0, 300))]
+    files = [jpeg_maker.turned(data, 1 + n % 8) for n, data in enumerate(files)]
+    assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
+
+
+def test_every_sampling(kernels):
+    rng = np.random.default_rng(3)
+    sizes = [(1, 1), (41, 35)]
+    files = [progressive_maker.by_hand(rng, own, s) for own in jpeg_maker.SAMPLINGS for s in sizes]
+    assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
+
+
+def test_long_scans_long_runs_and_deep_refinements(kernels):
+    rng = np.random.default_rng(4)
+    deep = [([0], 0, 0, 0, 0), ([0], 1, 63, 0, 7)]
+    deep += [([0], 1, 63, bit + 1, bit) for bit in range(7)[::-1]]
+    files = [
+        encode(jpeg_maker.PHOTO, "JPEG", quality=99, subsampling=0, progressive=True),
+        encode(jpeg_maker.PHOTO, "JPEG", restart_marker_rows=1, progressive=True),
+        encode(np.full((1500, 1500), 200, np.uint8), "JPEG", progressive=True),
+        progressive_maker.by_hand(rng, [(1, 1)], (170, 170), deep),
+        progressive_maker.by_hand(rng, [(1, 1)], (100, 100), deep, density=[1]),
+        progressive_maker.by_hand(rng, COLOUR, (300, 300), UNREFINED, density=[0.5]),
+    ]
+    assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
+
+
+def test_decoding_only_what_the_crop_keeps(kernels):
+    rng = np.random.default_rng(5)
+    for _ in range(kernels.count(2, 0, 20)):
+        config = pixel_config({"op": "center_crop", "size": rng.integers(1, 30, 2).tolist()})
+        files = [jpeg_maker.turned(progressive_maker.any_file(rng), n) for n in range(1, 9)]
+        batch = kernels(config)(files)
+        assert batch.timings["routes"] == {ON_GPU: 8}
+        assert_same_bits(values(batch), on_cpu(config, files), config)
+
+
+@pytest.mark.parametrize("truncated", ["refuse", "fill"])
+def test_scripts_that_are_incomplete_or_out_of_order_go_to_the_cpu(kernels, truncated):
+    scripts = {
+        "cpu: missing scans": UNREFINED[:-1],
+        "cpu: unusual header": UNREFINED[::-1],
+        ON_GPU: UNREFINED,
+    }
+    rng, config = np.random.default_rng(6), pixel_config(truncated=truncated)
+    files = [progressive_maker.by_hand(rng, COLOUR, (30, 30), own) for own in scripts.values()]
+    results, routes = outcomes(kernels(config), files)
+    assert routes == dict.fromkeys(scripts, 1)
+    np.testing.assert_equal(results, outcomes(vispipe.Pipeline(config, "cpu"), files)[0])
+
+
+def test_a_cut_in_any_scan_is_seen_though_the_crop_ends_before_it(kernels):
+    data = encode(jpeg_maker.PHOTO[:96, :96], "JPEG", quality=95, progressive=True)
+    scans = re.finditer(rb"\xff\xda.*?(?=\xff[\xc4\xd9\xda])", data, re.DOTALL)
+    files = [data[: scan.end() - 4] + data[scan.end() :] for scan in scans]
+    assert len(files) == 10
+    results, routes = outcomes(kernels(pixel_config({"op": "center_crop", "size": 4})), files)
+    assert routes == {"cpu: damaged": len(files)}
+    assert all("truncated" in result for result in results)
+
+
+def test_the_predicted_time_chooses_the_route(kernels, monkeypatch):
+    monkeypatch.setattr(decoders, "HANDOVER_TIME", HANDOVER_TIME)
+    small = encode(jpeg_maker.PHOTO[:64, :64], "JPEG", progressive=True)
+    pipe = kernels(SMALL, threads=2)
+    one, many = pipe([small]), pipe([small] * 40)
+    assert one.timings["routes"] == {"cpu: progressive": 1}
+    assert many.timings["routes"] == {ON_GPU: 40}
+    assert_same_bits(values(one)[0], values(many)[39])
+
+
+def test_any_batch_takes_the_launches_of_one_file(kernels, launches):
+    rng, pipe = np.random.default_rng(7), kernels(SMALL)
+    pipe([encode(jpeg_maker.PHOTO[:64, :64], "JPEG", progressive=True)])
+    first = list(launches)
+    pipe([progressive_maker.any_file(rng) for _ in range(12)])
+    assert launches == first * 2
+
+
+def test_a_batch_over_the_scratch_limit_is_split(kernels, launches):
+    rng, limit = np.random.default_rng(8), 1_000_000
+    files = [jpeg_maker.by_pillow(rng, 100, True) for _ in range(8)]
+    files += [encode(jpeg_maker.PHOTO, "JPEG", progressive=True), SAMPLES[0]]
+    pipe = kernels(SMALL, max_scratch_bytes=limit)
+    batch = pipe(files)
+    assert batch.timings["routes"][ON_GPU] == 8
+    assert 1 < [kernel.name for kernel in launches].count("jpeg_skip") < 8
+    assert pipe._engine.backend.scratch._memory.size <= limit
+    assert_same_bits(values(batch), on_cpu(SMALL, files))
