@@ -6,39 +6,39 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-TITLES = {"web": "Web images", "fhd": "1920x1080", "12mp": "12 megapixels"}
-PEERS = {
-    "nvJPEG alone, torchvision": "nvJPEG in torchvision, decoding only",
-    "nvJPEG alone, nvImageCodec": "nvImageCodec, decoding only",
-    "torchvision end to end": "torchvision on CUDA",
+TITLES = {
+    "wild": "The web's mix of formats",
+    "web": "Baseline JPEG, web sizes",
+    "progressive": "Progressive JPEG",
+    "png": "PNG",
+    "fhd": "1920x1080 JPEG",
+    "12mp": "12-megapixel JPEG",
 }
 OURS, THEIRS = "#1f6feb", "#9aa4af"
 
 
-def rates(rows: list[dict], name: str) -> dict[str, float]:
-    calls = {row["peer"]: row for row in rows if row["measure"] == f"{name}, one call"}
-    (unseen,) = (row for row in rows if row["measure"].startswith(f"{name}, first pass"))
-    ours = {
-        "vispipe": calls["torchvision end to end"]["ours"],
-        "vispipe, sizes not seen before": unseen["ours"],
-    }
-    return ours | {label: calls[peer]["theirs"] for peer, label in PEERS.items() if peer in calls}
-
-
 def draw(figures: dict, target: str) -> None:
     plt.rcParams.update({"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "vispipe"})
-    figure, panels = plt.subplots(1, 3, figsize=(10, 2.5), sharey=True, layout="constrained")
-    for panel, (name, title) in zip(panels, TITLES.items(), strict=True):
-        own = rates(figures["groups"]["end_to_end"], name)
-        colours = [OURS if label.startswith("vispipe") else THEIRS for label in own]
-        bars = panel.barh(list(own), list(own.values()), color=colours)
-        panel.bar_label(bars, fmt="{:,.0f}", padding=3)
-        panel.set(xlim=(0, 1.3 * max(own.values())), xticks=[])
-        panel.set_title(title, loc="left", fontweight="bold", fontsize=10)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-        panel.tick_params(length=0)
-    panels[0].invert_yaxis()
-    figure.suptitle(f"Images a second from JPEG bytes to CLIP's tensor, on an {figures['card']}")
+    figure, panel = plt.subplots(figsize=(8, 4), layout="constrained")
+    found = {row["measure"]: row for row in figures["groups"]["end_to_end"]}
+    rows = [found[f"{name}, `map`"] for name in TITLES]
+    sides = [
+        ("ours", -0.2, OURS, "vispipe, from bytes to CLIP's exact tensor"),
+        ("theirs", 0.2, THEIRS, "The faster of nvImageCodec and nvJPEG, decoding only"),
+    ]
+    for side, shift, colour, label in sides:
+        places, rates = [n + shift for n in range(len(rows))], [row[side] for row in rows]
+        bars = panel.barh(places, rates, 0.4, color=colour, label=label)
+        ratios = [f" ({row['ours'] / row['theirs']:.1f}x)" * (side == "ours") for row in rows]
+        texts = [f"{rate:,.0f}{ratio}" for rate, ratio in zip(rates, ratios, strict=True)]
+        panel.bar_label(bars, texts, padding=3)
+    panel.set(xlim=(0, 1.22 * max(row["ours"] for row in rows)), xticks=[])
+    panel.set_yticks(range(len(rows)), TITLES.values())
+    panel.invert_yaxis()
+    panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panel.tick_params(length=0)
+    panel.legend(loc="lower right", frameon=False)
+    figure.suptitle(f"Images a second, on an {figures['card']}")
     figure.savefig(target, metadata={"Date": None, "Creator": None})
 
 

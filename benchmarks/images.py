@@ -1,4 +1,4 @@
-"""The `clip` preset from JPEG bytes and from decoded images, beside nvJPEG and torchvision."""
+"""The `clip` preset from files' bytes and from decoded images, beside nvJPEG and torchvision."""
 
 import io
 import itertools
@@ -20,8 +20,10 @@ from transformers import CLIPImageProcessor, Qwen2VLImageProcessor
 import vispipe
 from benchmarks import pillow_peer, workloads
 from benchmarks.measure import Row, kernel_seconds, median, once, require
+from vispipe.base.threads import cores
 
 SIZES = ("web", "fhd", "12mp")
+MIXES = ("wild", "web, 25% progressive", "progressive", "png")
 RATE = "images/s"
 _PROCESSOR = CLIPImageProcessor()
 _GEOMETRY = v2.Compose([v2.Resize(224, v2.InterpolationMode.BICUBIC), v2.CenterCrop(224)])
@@ -75,23 +77,29 @@ def torchvision_files(files: list[torch.Tensor]) -> torch.Tensor:
     return _torchvision(_nvjpeg(files))
 
 
+def _are_jpegs(files: list[bytes]) -> bool:
+    return all(data.startswith(b"\xff\xd8") for data in files)
+
+
 def _decoders(files: list[bytes]) -> dict[str, Callable[[], Any]]:
-    peers: dict[str, Callable[[], Any]] = {"torchvision": partial(_nvjpeg, as_tensors(files))}
+    peers: dict[str, Callable[[], Any]] = {}
+    if _are_jpegs(files):
+        peers["torchvision"] = partial(_nvjpeg, as_tensors(files))
     try:
         from nvidia import nvimgcodec
     except ImportError:
         return peers
-    decoder = nvimgcodec.Decoder()
+    decoder = nvimgcodec.Decoder(max_num_cpu_threads=cores())
     require(all(image is not None for image in decoder.decode(files)), "nvImageCodec failed")
     return peers | {"nvImageCodec": partial(decoder.decode, files)}
 
 
-def fastest_decoder(files: list[bytes]) -> tuple[str, float]:
-    """Return the name and the images a second of the fastest route to nvJPEG."""
+def fastest_decoder(files: list[bytes]) -> tuple[str, float | None]:
+    """Return the name and the images a second of the fastest peer that only decodes."""
     rates = {peer: len(files) / median(decode) for peer, decode in _decoders(files).items()}
     print({peer: round(rate) for peer, rate in rates.items()})
-    peer = max(rates, key=rates.__getitem__)
-    return f"nvJPEG alone, {peer}", rates[peer]
+    peer = max(rates, key=rates.__getitem__, default="none is installed")
+    return f"decoding alone, {peer}", rates.get(peer)
 
 
 def _stream(pipe: vispipe.Pipeline, files: list[bytes], batches: int) -> None:
@@ -101,7 +109,7 @@ def _stream(pipe: vispipe.Pipeline, files: list[bytes], batches: int) -> None:
 
 def end_to_end(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    for name in (*SIZES, "12mp, turned", "web, 20% progressive"):
+    for name in (*MIXES, *SIZES, "12mp, turned"):
         files = workloads.build(folder, name)
         count, batch = len(files), pipe(files)
         check(batch, reference(folder, name))
@@ -114,6 +122,8 @@ def end_to_end(folder: Path) -> Iterator[Row]:
             rate = count / median(partial(pipe, files))
         yield Row(f"{name}, `map`", RATE, mapped, *peer)
         yield Row(f"{name}, one call", RATE, rate, *peer)
+        if name in MIXES:
+            continue
         theirs = count / median(partial(torchvision_files, as_tensors(files)))
         yield Row(f"{name}, one call", RATE, rate, "torchvision end to end", theirs)
         yield Row(
@@ -121,6 +131,7 @@ def end_to_end(folder: Path) -> Iterator[Row]:
         )
         if name == "web":
             unseen = [workloads.build(folder, "web", edition) for edition in range(1, 6)]
+            median(partial(pipe, files), 0)  # the card and the threads have dozed meanwhile
             seconds = statistics.median(once(partial(pipe, files)) for files in unseen)
             check(pipe(unseen[0]), reference(folder, "web", 1))
             yield Row("web, one call, files never read before", RATE, count / seconds, *peer)
@@ -185,24 +196,26 @@ def decoded(folder: Path) -> Iterator[Row]:
 
 def qwen2_vl(folder: Path) -> Iterator[Row]:
     pipe, processor = vispipe.Pipeline("qwen2-vl", "cuda"), Qwen2VLImageProcessor()
-    files = workloads.build(folder, "fhd")
+    pool = ThreadPoolExecutor(cores())
 
-    def hugging_face(device: str) -> torch.Tensor:
-        images = [Image.open(io.BytesIO(data)) for data in files]
-        return processor(images, return_tensors="pt", device=device)["pixel_values"].to(
-            torch.bfloat16
-        )
+    def hugging_face(files: list[bytes], device: str) -> torch.Tensor:
+        images = list(pool.map(lambda data: Image.open(io.BytesIO(data)).convert("RGB"), files))
+        outputs = processor(images, return_tensors="pt", device=device)
+        return outputs["pixel_values"].to(torch.bfloat16)
 
-    check(pipe(files), hugging_face("cpu"))
-    ours, theirs = (
-        len(files) / median(f) for f in (partial(pipe, files), partial(hugging_face, "cuda"))
-    )
-    yield Row("`qwen2-vl` on fhd", RATE, ours, 'Hugging Face, `device="cuda"`', theirs)
+    for name in ("fhd", "screens"):
+        files = workloads.build(folder, name)
+        check(pipe(files), hugging_face(files, "cpu"))
+        with new_sizes():
+            ours = len(files) / median(partial(pipe, files))
+        theirs = len(files) / median(partial(hugging_face, files, "cuda"))
+        peer = f"Hugging Face on CUDA, decoding in {cores()} threads"
+        yield Row(f"`qwen2-vl` on {name}", RATE, ours, peer, theirs)
 
 
 def kernels(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    for name in (*SIZES, "12mp, turned"):
+    for name in (*SIZES, "12mp, turned", "progressive", "png"):
         for kernel, seconds in kernel_seconds(partial(pipe, workloads.build(folder, name))).items():
             yield Row(f"{name}, `{kernel}`", "ms", 1000 * seconds)
 

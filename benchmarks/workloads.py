@@ -1,6 +1,7 @@
-"""Builds the JPEG workloads from a folder of photographs, the same way each time."""
+"""Builds the workloads from a folder of photographs, the same way each time."""
 
 import io
+import itertools
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 _TILE = (360, 270)
+_PROGRESSIVE, _PNG = {"progressive": True, "quality": 90}, {"format": "PNG", "optimize": False}
+_WILD = [{}] * 10 + [_PROGRESSIVE] * 3 + [_PNG] * 5 + [{"format": "WEBP", "quality": 90}] * 2
 
 
 @cache
@@ -30,32 +33,42 @@ def _cut(folder: Path, rng: random.Random, size: tuple[int, int]) -> Image.Image
     return photo.resize(size, Image.Resampling.LANCZOS, (left, top, left + width, top + height))
 
 
-def _jpeg(image: Image.Image, **options: Any) -> bytes:
+def _saved(image: Image.Image, format: str = "JPEG", **options: Any) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", **options)
+    image.save(buffer, format, **options)
     return buffer.getvalue()
 
 
-def _web(folder: Path, progressive_share: float, seed: int) -> bytes:
+def _web(folder: Path, kinds: list[dict[str, Any]], seed: int) -> bytes:
+    """The files take turns through the `kinds`, each of which overrides the options of saving."""
     rng = random.Random(seed)
     area, aspect = (
         rng.uniform(0.12e6, 0.36e6),
         rng.choice([1, 4 / 3, 4 / 3, 3 / 2, 3 / 2, 3 / 4, 2 / 3]),
     )
     image = _cut(folder, rng, (round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))))
-    return _jpeg(
-        image,
-        quality=rng.randint(94, 99),
-        subsampling="4:2:0" if seed % 2 else "4:4:4",
-        optimize=True,
-        progressive=seed % 5 < 5 * progressive_share,
-    )
+    options = {"quality": rng.randint(94, 99), "subsampling": "4:2:0" if seed % 2 else "4:4:4"}
+    return _saved(image, **options | {"optimize": True} | kinds[seed // 2 % len(kinds)])
+
+
+def _screen(folder: Path, seed: int) -> bytes:
+    """Flat panels that are full of text, and a photograph."""
+    rng, image = random.Random(seed), Image.new("RGB", (1920, 1080), "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(15)
+    edges = [0, *sorted(rng.sample(range(200, 1800, 100), 3)), 1920]
+    for left, right in itertools.pairwise(edges):
+        draw.rectangle((left, 0, right, 1080), tuple(rng.randint(200, 255) for _ in range(3)))
+        for top in rng.sample(range(10, 1060, 22), 36):
+            text = "".join(rng.choices("etaoinshrdlucmfwyp    ", k=(right - left) // 9))
+            draw.text((left + 10, top), text, (30, 30, 40), font)
+    image.paste(_cut(folder, rng, (640, 480)), (rng.randrange(1280), rng.randrange(600)))
+    return _saved(image, "PNG")
 
 
 def _small(folder: Path, seed: int) -> bytes:
     rng = random.Random(seed)
     short = rng.choice([333, 375, 375, rng.randint(300, 500)])
-    return _jpeg(
+    return _saved(
         _cut(folder, rng, rng.choice([(500, short), (500, short), (short, 500)])), quality=95
     )
 
@@ -67,7 +80,7 @@ def _mosaic(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> by
             image.paste(_tile(folder, rng.randrange(200)), (left, top))
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = turn
-    return _jpeg(image, quality=90, subsampling="4:2:0", exif=exif if turn > 1 else b"")
+    return _saved(image, quality=90, subsampling="4:2:0", exif=exif if turn > 1 else b"")
 
 
 @cache
@@ -79,8 +92,12 @@ def _tile(folder: Path, seed: int) -> Image.Image:
 def build(folder: Path, name: str, edition: int = 0) -> list[bytes]:
     """Another `edition` has other pictures and, for web, other sizes and Huffman tables."""
     count, make = {
-        "web": (256, partial(_web, folder, 0)),
-        "web, 20% progressive": (256, partial(_web, folder, 0.2)),
+        "wild": (256, partial(_web, folder, [_WILD[7 * n % 20] for n in range(20)])),
+        "web": (256, partial(_web, folder, [{}])),
+        "web, 25% progressive": (256, partial(_web, folder, [{}, {}, {}, {"progressive": True}])),
+        "progressive": (256, partial(_web, folder, [_PROGRESSIVE])),
+        "png": (256, partial(_web, folder, [_PNG])),
+        "screens": (32, partial(_screen, folder)),
         "500 pixels a side": (256, partial(_small, folder)),
         "fhd": (64, partial(_mosaic, folder, (1920, 1080))),
         "12mp": (32, partial(_mosaic, folder, (4032, 3024))),
