@@ -69,19 +69,22 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
 
 nb::tuple probe(nb::handle cells, nb::list contents, bool is_oriented, png::Background background,
                 i64 max_pixels, i64 threads) {
-  const Array<Row> rows(cells, contents.size());
+  const Array<Row> rows(cells);
   std::vector<std::string_view> files(rows.count);
   Details* const details = new Details[rows.count];
   const nb::capsule owner(details, [](void* all) noexcept { delete[] static_cast<Details*>(all); });
   i64 bytes = 0;
   for (i64 i = 0; i < rows.count; i++) {
-    const nb::object content = contents[i];
-    if (PyBytes_Check(content.ptr())) {
-      files[i] = view_of(content), bytes += files[i].size();
+    const nb::object content = i < i64(contents.size()) ? nb::object(contents[i]) : nb::none();
+    if (rows[i].address) {
+      files[i] = {reinterpret_cast<const char*>(rows[i].address), size_t(rows[i].length)};
+    } else if (PyBytes_Check(content.ptr())) {
+      files[i] = view_of(content);
     } else if (PyObject_CheckBuffer(content.ptr())) {
       const Buffer pixels(content, PyBUF_STRIDED_RO);
       if (pixels.ndim == 3 && pixels.shape[2] == 3) rows[i] = probe_pixels(pixels.image());
     }
+    bytes += files[i].size();
   }
   const auto probe_row = [&](i64 i) {
     try {

@@ -20,6 +20,7 @@ PACKAGES = {
     "cv2": "opencv_python_headless",
     "aiohttp": "s3fs",
     "fsspec": "s3fs",
+    "pyarrow": "ray",
     "huggingface_hub": "transformers",
 }
 REMEDIES = {

@@ -20,7 +20,6 @@ from vispipe.base.errors import ConfigError, DeviceError, InputError, unknown
 from vispipe.config import extras
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
-from vispipe.decode import arrays
 from vispipe.decode.inputs import PATHS, items_of, name_of
 from vispipe.decode.probe import upright_size
 from vispipe.decode.sample import sample_jpeg
@@ -131,7 +130,6 @@ class Pipeline:
         for name in buffers:
             if name != output.name and name not in output.extra:
                 raise InputError(str(unknown("output", name, [output.name, *output.extra])), "out")
-        items = items if arrays.is_array(items) else list(items)
         return self._open().call(items, inputs, _skips(on_error), stream, buffers)
 
     def map(

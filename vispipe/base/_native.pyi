@@ -70,7 +70,7 @@ def probe(
     max_pixels: int,
     threads: int,
 ) -> tuple[list[int], object]:
-    """Fill the rows of common files and of RGB arrays.
+    """Fill the rows of common files and of RGB arrays. A row with a span needs no content.
 
     Return the rows with no size or a doubtful one, and the owner of what the others point to.
     """

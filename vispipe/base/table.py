@@ -38,6 +38,7 @@ class Table:
     # The probe fills these.
     kind = _Columns("kind")
     size = _Columns("height", "width")
+    span = _Columns("address", "length")
     length = _Columns("length")
     place = _Columns("corner", "channel_stride")
     cpu_time = _Columns("cpu_time")

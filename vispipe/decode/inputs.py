@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -15,6 +15,7 @@ from vispipe.base.files import read_all
 from vispipe.config.model import Input
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray, Tensor
+from vispipe.decode.columns import Column, Files, is_column
 
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
@@ -41,6 +42,8 @@ def items_of(given: Any, policy: Input) -> Iterable[Any]:
     """
     if type(given) is list:
         return given
+    if is_column(given):
+        return Column(given)
     if isinstance(given, np.ndarray) and given.dtype.kind in "OSUT":  # objects or texts
         return list(np.atleast_1d(given))
     if arrays.is_array(given):
@@ -60,6 +63,20 @@ def content_of(item: Any, policy: Input) -> Content:
     if type(item) is bytes and policy.kind == "image":
         return item
     return attempt(_image if policy.kind == "image" else _tensor, item)
+
+
+def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
+    """Return the content of each item. Files in memory cost nothing for each."""
+    if policy.kind == "image" and type(items) is Column and (files := items.files()):
+        return files
+    if policy.kind == "image" and are_files(items):
+        return items
+    return [content_of(item, policy) for item in items]
+
+
+def are_files(contents: Sequence[Any]) -> bool:
+    """Return whether these are all the bytes of files."""
+    return type(contents) is Files or set(map(type, contents)) == {bytes}
 
 
 def name_of(item: Any, position: int) -> str:
@@ -104,6 +121,8 @@ def _image(item: Any) -> Any:
         return bytes(item)
     if _is_stored(item):
         return _image(item.get("path") if item.get("bytes") is None else item["bytes"])
+    if hasattr(item, "as_py"):  # one value of a pyarrow column
+        return _image(item.as_py())
     if _is_file(item) and not iscoroutinefunction(item.read):
         return _from_file(item)
     raise UnusableType(f"expected {_EXPECTED}, not {type(item).__name__}")

@@ -22,10 +22,12 @@ from vispipe.base.timings import Timings
 from vispipe.config.model import Input
 from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow, png
 from vispipe.decode.arrays import DeviceArray, Tensor
+from vispipe.decode.columns import Files
 from vispipe.decode.inputs import (
     PATHS,
     Content,
     UnusableType,
+    are_files,
     check_image_array,
     content_of,
     explained,
@@ -50,13 +52,16 @@ class _LargeFile(os.PathLike[str]):
 
 def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Timings) -> Table:
     """Return a table with each input's kind and upright size, or its error."""
-    contents = list(given)
-    if set(map(type, given)) != {bytes}:
+    contents = given
+    if not are_files(given):
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
     table, devices = Table(contents), {}
+    if isinstance(contents, Files):
+        table.span[:] = contents.spans()
+    objects = [] if isinstance(contents, Files) else list(contents)
     most = min(policy.max_pixels, 1 << 62)
     left, details = _native.probe(
-        table.cells, contents, policy.orientation, png.background(policy), most, workers.count
+        table.cells, objects, policy.orientation, png.background(policy), most, workers.count
     )
     table.held.append(details)
     for row in left:

@@ -2,14 +2,15 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from vispipe.base.errors import Error, InputError
 from vispipe.base.threads import Workers
-from vispipe.decode.inputs import Content, UnusableType, content_of, name_of
+from vispipe.decode.columns import Column
+from vispipe.decode.inputs import Content, UnusableType, content_of, contents_of, name_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call
 from vispipe.runtime.engine import Engine
@@ -25,7 +26,7 @@ class _Ahead(NamedTuple):
 
     flight: Flight
     loading: Future[None]
-    rows: list[Any]  # as the caller gave them
+    rows: Sequence[Any]  # as the caller gave them
     size: int  # of the files that it holds, in bytes
 
 
@@ -100,27 +101,40 @@ class Stream:
             raise InputError(cause)
         return bool(ahead)
 
-    def _take(self) -> None:
-        """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
-        engine, policy = self._engine, self._engine.plan.config.input
+    def _read(self, chunk: Iterable[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Content]]:
+        """Return a chunk's rows, items and contents, up to any failure of the caller's code."""
+        policy = self._engine.plan.config.input
+        if type(chunk) is Column and not self._key:
+            return chunk, chunk, contents_of(chunk, policy)
         rows, items, contents = list[Any](), list[Any](), list[Content]()
         try:
-            for row in next(self._chunks, ()):
+            for row in chunk:
                 item = self._key(row) if self._key else row
                 contents.append(content_of(item, policy))
                 items.append(item)
                 rows.append(row)
         except Exception as error:
             self._failure = error
+        return rows, items, contents
+
+    def _take(self) -> None:
+        """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
+        engine, chunk = self._engine, cast(Iterable[Any], ())
+        try:
+            chunk = next(self._chunks, chunk)
+        except Exception as error:
+            self._failure = error
+        rows, items, contents = self._read(chunk)
         self._is_open = bool(items) and not self._failure
         if not items:
             return
-        if not all(type(content) is UnusableType for content in contents):
+        own = contents if type(contents) is list else []  # a column's files take no more memory
+        if not own or not all(type(content) is UnusableType for content in own):
             self._unusable = None
-        elif not self._taken and isinstance(contents[0], InputError):
-            self._unusable = contents[0].named(name_of(items[0], 0))
+        elif not self._taken and isinstance(own[0], InputError):
+            self._unusable = own[0].named(name_of(items[0], 0))
         self._taken += len(items)
-        size = sum([len(content) for content in contents if type(content) is bytes])
+        size = sum([len(content) for content in own if type(content) is bytes])
         with engine.gate, engine.backend.active():
             flight = engine.begin(items, contents, self._stream, ahead=True)
             loading = self._loaders.submit(self._load, flight)
@@ -134,4 +148,6 @@ class Stream:
 
 def chunks_of(items: Iterable[Any], size: int) -> Iterator[Iterable[Any]]:
     """Return an endless series of chunks, which are empty once the items have run out."""
+    if isinstance(items, Column):
+        return (items[start : start + size] for start in itertools.count(0, size))
     return map(itertools.islice, itertools.repeat(iter(items)), itertools.repeat(size))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from vispipe.base.dtypes import NAMES
@@ -98,5 +99,9 @@ class Assembly:
         splits = {name: list(itertools.pairwise(own)) for name, own in edges.items()}
         geometry = call.plan.framing.geometry
         placement = Placement(geometry, batch.sizes, batch.corners) if batch else None
-        sources = [self.sources[place] for place in good]
+        sources = partial(_picked, self.sources, good)
         return Batch(results, splits, positions, sources, errors, self.timings, placement)
+
+
+def _picked(items: Sequence[Any], places: list[int]) -> list[Any]:
+    return [items[place] for place in places]

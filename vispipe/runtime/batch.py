@@ -1,6 +1,6 @@
 """What a pipeline returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,9 +28,8 @@ class Placement(NamedTuple):
 class Batch(Mapping[str, Any]):
     """The outputs by name: CuPy arrays on CUDA, NumPy arrays on the CPU. They are the caller's.
 
-    `indices` lists the positions of the inputs that succeeded, and `sources` those inputs as they
-    were given. `errors` maps the others' positions to their errors. `splits[name][k]` is
-    (start, stop) for input `indices[k]`'s rows.
+    `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the
+    others to their errors. `splits[name][k]` is (start, stop) for input `indices[k]`'s rows.
     """
 
     def __init__(
@@ -38,7 +37,7 @@ class Batch(Mapping[str, Any]):
         results: dict[str, Result],
         splits: dict[str, list[tuple[int, int]]],
         indices: list[int],
-        sources: Sequence[Any],
+        sources: Callable[[], list[Any]],
         errors: dict[int, InputError],
         timings: Timings,
         placement: Placement | None = None,
@@ -48,7 +47,7 @@ class Batch(Mapping[str, Any]):
         self._timings = timings
         self.splits = splits
         self.indices = indices
-        self.sources = sources
+        self._sources = sources
         self.errors = errors
 
     def __getitem__(self, name: str) -> Any:
@@ -63,6 +62,11 @@ class Batch(Mapping[str, Any]):
     def __repr__(self) -> str:
         outputs = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in self.items())
         return f"<Batch {outputs}; {len(self.errors)} failed>"
+
+    @cached_property
+    def sources(self) -> list[Any]:
+        """For each of `indices`, the item as it was given."""
+        return self._sources()
 
     def numpy(self) -> dict[str, Array]:
         """Return the outputs on the host."""
@@ -124,5 +128,5 @@ def single_inputs(batch: Batch) -> list[Batch]:
             start, stop = batch.splits[name][k]
             results[name], splits[name] = result.rows(start, stop), [(0, stop - start)]
         own = placement and placement.of(k)
-        singles.append(Batch(results, splits, [0], [source], {}, batch._timings, own))
+        singles.append(Batch(results, splits, [0], [source].copy, {}, batch._timings, own))
     return singles

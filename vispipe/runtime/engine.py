@@ -10,7 +10,9 @@ from typing import Any
 
 from vispipe.backends.interface import Backend
 from vispipe.base.errors import InputError, attempt
-from vispipe.decode.inputs import Content, content_of
+from vispipe.decode.arrays import is_array
+from vispipe.decode.columns import Column
+from vispipe.decode.inputs import Content, contents_of
 from vispipe.plan.plan import Plan
 from vispipe.runtime.assemble import Assembly
 from vispipe.runtime.batch import Batch
@@ -29,12 +31,6 @@ class Engine:
         self._flights: set[Flight] = set()
         # The batches of a `map` that was dropped, each with its loading. See `ahead`.
         self.abandoned: deque[tuple[Flight, Future[None]]] = deque()
-
-    def contents(self, items: Sequence[Any]) -> Sequence[Content]:
-        policy = self.plan.config.input
-        if self.plan.is_image and set(map(type, items)) == {bytes}:
-            return items
-        return [content_of(item, policy) for item in items]
 
     def begin(
         self, items: Sequence[Any], contents: Sequence[Content], stream: Any, ahead: bool = False
@@ -63,13 +59,14 @@ class Engine:
     def call(
         self, items: Any, inputs: PerCall, skip: bool, stream: Any, out: Mapping[str, Any]
     ) -> Batch:
-        """Process a list of inputs, or an array that is a stack of them, as one batch."""
+        """Process some inputs, or an array that is a stack of them, as one batch."""
         start = time.perf_counter()
         try:
-            batch = None if isinstance(items, list) else self._stack(items, inputs, stream, out)
+            batch = self._stack(items, inputs, stream, out) if is_array(items) else None
             if batch is None:
-                items = list(items)
-                batch = self.batch(items, self.contents(items), inputs, skip, stream, out)
+                items = items if type(items) is Column else list(items)
+                contents = contents_of(items, self.plan.config.input)
+                batch = self.batch(items, contents, inputs, skip, stream, out)
         except Exception as error:
             self.counters.count(0, [error])
             raise
@@ -121,7 +118,14 @@ class Engine:
             finally:
                 self.end(flight)
         splits = list(itertools.pairwise(source.edges))
-        return Batch({name: result}, {name: splits}, list(range(count)), array, {}, flight.timings)
+        return Batch(
+            {name: result},
+            {name: splits},
+            list(range(count)),
+            lambda: list(array),
+            {},
+            flight.timings,
+        )
 
     def _release(self) -> None:
         self.backend.workers.close(wait=False)

@@ -18,7 +18,7 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays
 from vispipe.decode.arrays import Tensor
-from vispipe.decode.inputs import Content
+from vispipe.decode.inputs import Content, are_files
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.plan.plan import Plan
@@ -83,12 +83,16 @@ class HostBackend:
         self.outputs.release()
 
 
+def _on_host(content: Content) -> Content:
+    return attempt(arrays.to_host, content) if arrays.on_device(content) else content
+
+
 class HostRun:
     """One batch on the CPU."""
 
     def __init__(self, backend: HostBackend, timings: Timings, contents: Sequence[Content]) -> None:
         self.plan, self.workers, self.timings = backend.plan, backend.workers, timings
-        self.contents = [attempt(arrays.to_host, x) if arrays.on_device(x) else x for x in contents]
+        self.contents = contents if are_files(contents) else list(map(_on_host, contents))
         self._write_row, self._outputs = backend.write_row, backend.outputs
         self._sheets: dict[int, list[Array]] = {}
 

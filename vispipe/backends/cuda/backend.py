@@ -25,7 +25,7 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.decode.inputs import Content
+from vispipe.decode.inputs import Content, are_files
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.plan.framing import Patched
@@ -116,9 +116,7 @@ class CudaRun:
         self.space = backend.workspaces.acquire(None if ahead else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
-        self.contents = (
-            contents if set(map(type, contents)) == {bytes} else self._described(contents)
-        )
+        self.contents = contents if are_files(contents) else self._described(contents)
 
     def _described(self, items: Sequence[Any]) -> list[Any]:
         """Return the items with each array on a GPU described, and wait behind their writers."""
