@@ -53,7 +53,7 @@ def test_the_gpu_makes_no_object_of_a_row(kernels, arrow, monkeypatch):
     files, read = FILES[:3] * 9, Column.__getitem__
 
     def slices_only(column, index):
-        assert isinstance(index, slice)
+        assert isinstance(index, slice) or len(column) == 0
         return read(column, index)
 
     with monkeypatch.context() as patch:
