@@ -9,7 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from job_support import tar_of, zip_of
+from job_support import IMAGES, tar_of, zip_of
 from safetensors.numpy import load, save
 from support import assert_same_bits
 
@@ -38,7 +38,7 @@ def damaged(rng, data):
 
 def members(path, data):
     path.write_bytes(data)
-    return [item for _, item in entries.entries([str(path)], (".png",))]
+    return [item for _, item, _ in entries.entries([str(path)], IMAGES)]
 
 
 def test_tensor_files_as_numpy_writes_them():

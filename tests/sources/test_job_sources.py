@@ -8,7 +8,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from job_support import PIXELS, lines, pictures, put, results, sources, tar_of, zip_of
+from job_support import IMAGES, PIXELS, lines, pictures, put, results, sources, tar_of, zip_of
 from safetensors.numpy import save
 from support import assert_same_bits, on_cpu, pillow_pixels
 
@@ -37,8 +37,8 @@ def run(cli, tmp_path):
 
 def streamed(path, data):
     path.write_bytes(data)
-    found = reading.entries([str(path)], search.suffixes_of(tensors=False))
-    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item in found}
+    found = reading.entries([str(path)], IMAGES)
+    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, _ in found}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import uuid
 
 import pytest
 from job_support import (
+    IMAGES,
     PIXELS,
     assert_same_results,
     mixed_job,
@@ -119,9 +120,9 @@ def test_patterns_and_missing_objects(cli, s3):
     }.items():
         assert search.find_any([f"{bucket}/{given}"], False) == [f"{bucket}/{x}" for x in expected]
     files = search.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], False)
-    found = list(reading.entries(files, search.suffixes_of(False)))
-    assert [item for _, item in found[:3]] == list(FILES.values())
-    assert [item.cause for _, item in found[3:]] == ["No such file or directory"] * 2
+    found = list(reading.entries(files, IMAGES))
+    assert [item for _, item, _ in found[:3]] == list(FILES.values())
+    assert [item.cause for _, item, _ in found[3:]] == ["No such file or directory"] * 2
     code, _, err = cli("run", "clip", f"{bucket}/a", "-o", f"{bucket}-gone/out")
     assert (code, "cannot write to" in err) == (2, True)
 

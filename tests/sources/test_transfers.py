@@ -8,11 +8,22 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from job_support import PIXELS, assert_same_results, lines, pictures, put, results, tar_of, zip_of
+from job_support import (
+    IMAGES,
+    PIXELS,
+    assert_same_results,
+    lines,
+    pictures,
+    put,
+    results,
+    tar_of,
+    zip_of,
+)
 from servers import sftp_server, web_server
 
 import vispipe
 from vispipe.sources import entries, patience, search, urls
+from vispipe.sources.selection import Entry
 
 pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -44,7 +55,7 @@ def run(cli, tmp_path):
 
 
 def fetched(*names):
-    return [item for _, item in entries.entries(names, search.suffixes_of(False))]
+    return [item for _, item, _ in entries.entries(names, IMAGES)]
 
 
 def assert_same_tensors(folder, other):
@@ -87,7 +98,7 @@ def test_a_large_tar_is_streamed_past_what_is_not_wanted(web):
 def test_an_archive_that_changes_between_tries(web):
     web.files["/b.tar"] = tar_of({"a.png": b"1", "b.png": bytes(8 << 20)})
     web.mishaps["/b.tar"] = ["cut"]
-    found = entries.entries([f"{web.url}/b.tar"], (".png",))
+    found = entries.entries([f"{web.url}/b.tar"], IMAGES)
     assert next(found)[1] == b"1"
     web.files["/b.tar"] = tar_of(FILES)
     with pytest.raises(patience.UnavailableError, match="changed"):
@@ -141,7 +152,7 @@ def test_the_proxy_variables(web, monkeypatch):
 def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
     monkeypatch.setattr(entries, "MAX_AHEAD_BYTES", 0)
     web.files["/b.png"] = bytes(3 << 20)
-    downloads, waiting = entries._Downloads(lambda data, name: data, patience.Patience()), set()
+    downloads, waiting = entries._Downloads(IMAGES, patience.Patience()), set()
 
     def wait():
         waiting.add(threading.get_ident())
@@ -151,11 +162,11 @@ def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
 
     all_wait, downloads.changed.wait = threading.Event(), lambda timeout=None: wait()
     names = [f"{web.url}/a.png", *[f"{web.url}/b.png"] * 4]
-    found = downloads.entries(iter(names), 5)
+    found = downloads.entries(map(Entry, names, names), 5)
     assert next(found)[1] == PICTURE
     assert all_wait.wait(60)
     assert all(downloads.held[turn] <= 1 << 20 for turn in (2, 3, 4))
-    assert [item for _, item in found] == [bytes(3 << 20)] * 4
+    assert [item for _, item, _ in found] == [bytes(3 << 20)] * 4
 
 
 def test_sftp(run, tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as configs
 from vispipe.config.text import inline
 from vispipe.decode import arrays
+from vispipe.sources.selection import Entry
 from vispipe.tools.survey import advice, histograms, moments, pieces
 from vispipe.tools.survey.passes import survey
 from vispipe.tools.survey.place import Place
@@ -32,7 +33,7 @@ IMAGES = [noise(np.random.default_rng(n), *size) for n, size in enumerate(SIZES)
 
 
 def measure(config, items, device="cpu", percentiles=PERCENTILES, **place):
-    entries = list(zip(map(str, itertools.count()), items, strict=False))
+    entries = list(map(Entry, map(str, itertools.count()), items))
     return survey(Place(configs.load(config), **place), lambda: entries, percentiles, device, 3)
 
 

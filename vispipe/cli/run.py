@@ -12,20 +12,21 @@ import typer
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType, Json, Threads
+from vispipe.cli.options import Column, ConfigName, Device, DType, Json, Threads
 from vispipe.sources.patience import RETRIES, Patience, UnavailableError
 
 if TYPE_CHECKING:
-    from vispipe.jobs.journal import Journal
+    from vispipe.jobs.journal import Journal, Mode
 
 _RESUME = "the same command with --resume finishes the job"
+_RETRY = "the same command begins the retry anew"
 _INTERRUPTED = 130  # as shells report Ctrl-C
 
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT...",
-        help="Files, folders, patterns, archives, URLs, or - for a list on stdin.",
+        help="Files, folders, patterns, archives, tables, URLs, or - for a list on stdin.",
     ),
 ]
 Lists = Annotated[
@@ -47,6 +48,11 @@ def run(
     output: Annotated[str, typer.Option("--output", "-o", help="The folder or URL to write.")],
     inputs: Inputs = None,
     files_from: Lists = None,
+    column: Column = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Columns or extensions to copy into the manifest."),
+    ] = None,
     device: Device = "auto",
     dtype: DType = None,
     batch_size: JobBatchSize = None,
@@ -60,6 +66,9 @@ def run(
     ] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Finish an earlier job.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier job.")] = False,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Try a finished job's failed inputs again.")
+    ] = False,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Ray cluster's address, auto or local.")
     ] = None,
@@ -76,17 +85,20 @@ def run(
     """
     from vispipe.config.reader import load_standalone
     from vispipe.jobs import cluster, folders, layout
-    from vispipe.jobs.journal import opened
+    from vispipe.jobs.journal import Journal, opened
     from vispipe.jobs.parts import JobSettings
+    from vispipe.jobs.retry import Retry
     from vispipe.pipeline import Pipeline
-    from vispipe.sources import archives, search
+    from vispipe.sources import containers, search
+    from vispipe.sources.selection import Selection
 
-    if resume and overwrite:
-        raise ConfigError("give --resume or --overwrite, not both")
+    if overwrite and (resume or retry_failed):
+        flag = "--resume" if resume else "--retry-failed"
+        raise ConfigError(f"give {flag} or --overwrite, not both")
     if not inputs and not files_from:
         raise ConfigError("no input files: give an INPUT or --files-from")
     loaded, folder = load_standalone(config).with_dtype(dtype), folders.folder_at(output)
-    with _explained(folder.name), ExitStack() as stack:
+    with _explained(folder.name, _RETRY if retry_failed else _RESUME), ExitStack() as stack:
         own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
         pipe = stack.enter_context(
             Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes, threads=threads)
@@ -94,19 +106,20 @@ def run(
         are_tensors = loaded.input.kind == "tensor"
         own = search.OutputFolder(folder.name, layout.is_own)
         files = search.find_any(inputs or (), are_tensors, files_from or (), own)
-        total = None if any(map(archives.is_archive, files)) else len(files)
+        names = dict.fromkeys(name.strip() for text in keep or () for name in text.split(","))
+        selection = Selection(search.suffixes_of(are_tensors), column, tuple(filter(None, names)))
+        containers.check(files, selection)
+        total = None if any(map(containers.is_container, files)) else len(files)
         actors = None
         if ray:
             actors = stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes))
         start = time.perf_counter()
-        job = stack.enter_context(
-            opened(folder, "resume" if resume else "overwrite" if overwrite else "new")
-        )
-        parts = job.begin(loaded, files, batch_size)
-        stops, patience = on_error is OnError.STOP, Patience(retries, skip_unavailable)
-        settings = JobSettings(
-            loaded, job.fingerprint, folder, job.batch_size, max_shard_bytes, stops, patience
-        )
+        mode: Mode = "resume" if resume or retry_failed else "overwrite" if overwrite else "new"
+        job = stack.enter_context(opened(folder, mode, Retry if retry_failed else Journal))
+        parts = job.begin(loaded, files, selection, batch_size)
+        stops = on_error is OnError.STOP and not retry_failed
+        options = max_shard_bytes, stops, Patience(retries, skip_unavailable), selection
+        settings = JobSettings(loaded, job.fingerprint, folder, job.batch_size, *options)
         with terminal.progress("Processing", total, job.summary.inputs) as update:
             job.on_progress = lambda count: update(completed=count)
             is_through = (
@@ -119,22 +132,22 @@ def run(
 
 
 @contextmanager
-def _explained(folder: str) -> Iterator[None]:
+def _explained(folder: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        terminal.say(f"interrupted; {_RESUME}", "yellow")
+        terminal.say(f"interrupted; {remedy}", "yellow")
         raise typer.Exit(_INTERRUPTED) from None
     except UnavailableError as error:
         raise Error(
-            f"{error}. The job is not complete: {_RESUME} once that is mended, "
+            f"{error}. The work is not complete: {remedy} once that is mended, "
             "and with --skip-unavailable too it records such inputs as failed and goes on"
         ) from None
     except MemoryError:  # not in an input or a batch, so no other batch size would help
-        raise Error(f"out of memory; once more is free, {_RESUME}") from None
+        raise Error(f"out of memory; once more is free, {remedy}") from None
     except OSError as error:
         cause = error.strerror or error
-        raise Error(f"cannot write to {folder}: {cause}; once it can be, {_RESUME}") from None
+        raise Error(f"cannot write to {folder}: {cause}; once it can be, {remedy}") from None
 
 
 def _report(job: "Journal", total: int | None, as_json: bool) -> None:

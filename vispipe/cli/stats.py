@@ -11,7 +11,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import BatchSize, ConfigName, Device, Json
+from vispipe.cli.options import BatchSize, Column, ConfigName, Device, Json
 from vispipe.config.text import inline
 
 if TYPE_CHECKING:
@@ -26,8 +26,10 @@ _SHOWN_AT_EACH_END = 8
 def stats(
     config: ConfigName,
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Files, folders, archives and URLs.")
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Files, folders, archives, tables and URLs."),
     ],
+    column: Column = None,
     axis: Annotated[
         str | None,
         typer.Option(help="Give figures for each place along it: channel, column, ... or none."),
@@ -55,7 +57,8 @@ def stats(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if it could not run.
     """
     from vispipe.config.reader import load
-    from vispipe.sources import archives, entries, search
+    from vispipe.sources import containers, entries, search
+    from vispipe.sources.selection import Selection
     from vispipe.tools.survey import advice
     from vispipe.tools.survey.passes import survey
     from vispipe.tools.survey.place import Place
@@ -68,8 +71,9 @@ def stats(
     place = Place(load(config), after, axis)
     tensors = place.config.input.kind == "tensor"
     files = search.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
-    read = partial(entries.entries, files, search.suffixes_of(tensors))
-    total = None if any(map(archives.is_archive, files)) else len(files)
+    containers.check(files, selection := Selection(search.suffixes_of(tensors), column))
+    read = partial(entries.entries, files, selection)
+    total = None if any(map(containers.is_container, files)) else len(files)
     with terminal.progress("Measuring", total) as update:
         found = survey(place, read, wanted, device, batch_size, lambda n: update(completed=n))
     for error in found.summary.errors:

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -13,12 +13,18 @@ from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import framing_of
 from vispipe.runtime.batch import Batch
-from vispipe.sources.entries import Entry, entries
+from vispipe.sources import entries
 from vispipe.sources.patience import Patience
-from vispipe.sources.search import suffixes_of
+from vispipe.sources.selection import Entry
 
 # Of the members and downloads in a batch. Where a cut changes the padding, cuts are kept rare.
 MAX_BYTES, MAX_PADDED_BYTES = 128 << 20, 1 << 30
+
+
+class Outcome(NamedTuple):
+    name: str
+    kept: Mapping[str, Any]
+    fate: int | str  # its number among the batch's successes, or the cause of its failure
 
 
 class Stretch(NamedTuple):
@@ -26,8 +32,7 @@ class Stretch(NamedTuple):
 
     batch: Batch
     first: int  # the place of the first in its part
-    # Each one's name, with its number among the batch's successes or the cause of its failure.
-    inputs: list[tuple[str, int | str]]
+    inputs: list[Outcome]
 
 
 class _Chunk(NamedTuple):
@@ -42,11 +47,11 @@ def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[St
 
     A batch that was written in part is made whole again, as its padding depends on all of it.
     """
-    config, size, done = settings.config, settings.batch_size, len(part.done)
-    is_padded = framing_of(config).depends_on_batch
-    found = entries(part.files, suffixes_of(config.input.kind == "tensor"), settings.patience)
+    size, done = settings.batch_size, len(part.done)
+    is_padded = framing_of(settings.config).depends_on_batch
+    found = inputs_of(settings, part, done - done % size)
     limit = MAX_PADDED_BYTES if is_padded else MAX_BYTES
-    chunks = _chunks(_checked(found, part.done), done - done % size, size, limit)
+    chunks = _chunks(found, done - done % size, size, limit)
     with closing(found), closing(_Feeder(pipe, settings.patience, is_padded).run(chunks)) as made:
         for batch, first, inputs in made:
             if new := inputs[done - first :]:  # a retry also makes inputs again
@@ -54,21 +59,29 @@ def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[St
                 done += len(new)
 
 
+def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry, None, None]:
+    """Yield a part's inputs from the place `first` on."""
+    selection, patience = settings.selection, settings.patience
+    with closing(entries.listed(part.files, selection, patience, part.span)) as listed:
+        wanted = itertools.islice(part.sieve(_checked(listed, part.done)), first, None)
+        yield from entries.fetched(wanted, selection, patience)
+
+
 def _checked(found: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
     for source in done:
         entry = next(found, None)
-        if entry is None or entry[0] != source:
-            raise parts.changed(source, entry[0] if entry else None)
+        if entry is None or entry.name != source:
+            raise parts.changed(source, entry.name if entry else None)
         yield entry
     yield from found
 
 
 def _chunks(found: Iterator[Entry], first: int, size: int, limit: int) -> Iterator[_Chunk]:
-    """Cut the inputs from `first` on at each multiple of `size`, and where they reach `limit`."""
+    """Cut inputs that begin at the place `first` at each multiple of `size`, and at `limit`."""
     chunk, held = _Chunk(first, []), 0
-    for count, (name, item) in enumerate(itertools.islice(found, first, None), first + 1):
-        chunk.entries.append((name, item))
-        held += len(item) if isinstance(item, bytes) else getattr(item, "nbytes", 0)
+    for count, entry in enumerate(found, first + 1):
+        chunk.entries.append(entry)
+        held += entry.size
         if count % size == 0 or held >= limit:
             yield chunk
             chunk, held = _Chunk(count, []), 0
@@ -113,11 +126,12 @@ class _Feeder(NamedTuple):
                     )
                 return
             else:
-                name = own[0][0] if len(own) == 1 else f"the batch from {own[0][0]} to {own[-1][0]}"
+                name = own[0].name
+                name = name if len(own) == 1 else f"the batch from {name} to {own[-1].name}"
                 failure = self.patience.give_up(error.source or name, error)
-                if isinstance(own[0][1], InputError):
+                if isinstance(own[0].item, InputError):
                     raise MemoryError  # there is no room even to record it
-                own[0] = name, failure
+                own[0] = own[0]._replace(item=failure)
 
     def _try(
         self, chunks: Iterable[_Chunk], unfinished: deque[_Chunk]
@@ -127,17 +141,20 @@ class _Feeder(NamedTuple):
         def items() -> Iterator[list[Any]]:
             for chunk in chunks:
                 unfinished.append(chunk)
-                yield [item for _, item in chunk.entries]
+                yield [entry.item for entry in chunk.entries]
 
         start, batches = 0, self.pipe._map_chunks(items())
         try:
             for batch in batches:
-                inputs, numbers = list[tuple[str, int | str]](), itertools.count()
+                batch.sources = ()  # or the inputs would stay in memory until it is written
+                inputs, numbers = list[Outcome](), itertools.count()
                 for place, position in enumerate(sorted([*batch.indices, *batch.errors]), start):
-                    name, error = unfinished[0].entries[place][0], batch.errors.get(position)
-                    if isinstance(error, ResourceError):
+                    name, item, kept = unfinished[0].entries[place]
+                    if isinstance(error := batch.errors.get(position), ResourceError):
                         return ResourceError(error.cause, name)
-                    inputs.append((name, error.cause if error else next(numbers)))
+                    if error and isinstance(item, str) and error.source == item != name:
+                        error = InputError(f"{error.cause} ({item})")  # the path in a table's cell
+                    inputs.append(Outcome(name, kept, error.cause if error else next(numbers)))
                 yield Stretch(batch, unfinished[0].first + start, inputs)
                 start += len(inputs)
                 if start == len(unfinished[0].entries):

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
@@ -44,7 +44,7 @@ class Bucket(NamedTuple):
             with suppress(FileNotFoundError), urls.located(f"{self.name}/{name}") as (system, path):
                 system.rm_file(path)
 
-    def write(self, name: str, buffers: Sequence[bytes | memoryview]) -> None:
+    def write(self, name: str, buffers: Iterable[bytes | memoryview]) -> None:
         with urls.located(f"{self.name}/{name}") as (system, path):
             system.pipe_file(path, b"".join(buffers))
 
@@ -145,6 +145,12 @@ class Lease:
         self.is_ahead = True
         if time.monotonic() >= self.due:
             self.flush()
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        with open(self.copy, "wb") as copy:
+            copy.writelines(lines)
+        self.is_ahead = True
+        self.flush()
 
     def flush(self) -> None:
         if not self.is_ahead:

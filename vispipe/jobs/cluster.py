@@ -1,9 +1,10 @@
 """Runs a job's parts on Ray Data. Names go out, actors write the shards, and receipts come back.
 
 Tensors never enter Ray's tables, which would turn bf16 into pickled lists. Ray restarts an actor
-that dies, and gives it its task again.
+that dies, and gives it its task again, without end: `screening` sets the bound.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -14,19 +15,21 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, DeviceError, Error, unknown
-from vispipe.jobs import layout
+from vispipe.jobs import layout, screening
 from vispipe.jobs.journal import Journal
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
+from vispipe.sources import containers
 
 _CONNECT_SECONDS = 30
 _CORES_FOR_AN_ACTOR = 4
 _TASKS_FOR_AN_ACTOR, _MAX_TASK_BATCHES = 8, 64
+_LEDGER = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
 class Cluster(NamedTuple):
@@ -41,13 +44,12 @@ class Cluster(NamedTuple):
         journal.summary.device = self.device
         if not parts:
             return True
-        share = settings.batch_size * self.actors * _TASKS_FOR_AN_ACTOR
-        batches = min(-(-sum(len(part.files) for part in parts) // share), _MAX_TASK_BATCHES)
-        tasks = [task for part in parts for task in part.split(batches * settings.batch_size)]
-        rows = [{"part": pickle.dumps(task)} for task in tasks]
+        rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
+        ledger = self.ray.remote(screening.Ledger).options(**_LEDGER).remote()
+        details = self.device, self.max_scratch_bytes, os.getcwd()
         results = self.ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _Actor,
-            fn_constructor_args=(settings, self.device, self.max_scratch_bytes, os.getcwd()),
+            fn_constructor_args=(settings, *details, ledger),
             compute=self.ray.data.ActorPoolStrategy(size=min(self.actors, len(rows))),
             **self.resources,
         )
@@ -64,6 +66,33 @@ class Cluster(NamedTuple):
             self.ray.shutdown()  # while the folder is still locked
         journal.sweep()  # of what killed actors left, or those that ran past a stop
         return bool(may_go_on)
+
+
+def tasks(settings: JobSettings, parts: Sequence[Part], actors: int) -> Iterator[Part]:
+    """Cut the parts into tasks of whole batches. Many containers give enough tasks as they are."""
+
+    def length(batches: int) -> int:
+        return min(-(-batches // (actors * _TASKS_FOR_AN_ACTOR)), _MAX_TASK_BATCHES)
+
+    size = settings.batch_size
+    are_few = sum(containers.is_container(part.files[0]) for part in parts) < 2 * actors
+    step = size * length(-(-sum(len(part.files) for part in parts) // size))
+    for part in parts:
+        if not containers.is_container(part.files[0]):
+            for start in range(0, len(part.files), step):
+                done = () if start else part.done
+                yield Part(part.first + start, part.files[start : start + step], done)
+        elif are_few and part.sieve is iter:
+            spans, group = containers.entrances(part.files[0], settings.selection, size)
+            spans = [span for span in spans if span.start > part.span.start + len(part.done)]
+            # Each task reads its first row group from the start, so large ones call for few tasks.
+            every = max(length(len(spans) + 1), min(group // size, -(-len(spans) // actors)))
+            starts = [part.span, *spans[every - 1 :: every]]
+            for span, stop in itertools.zip_longest(starts, [own.start for own in starts[1:]]):
+                done = part.done if span is part.span else ()
+                yield Part(part.first, part.files, done, span._replace(stop=stop))
+        else:
+            yield part
 
 
 @contextmanager
@@ -117,16 +146,26 @@ class _Actor:
     device: str
     max_scratch_bytes: int
     directory: str
+    ledger: Any
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Do one task. A failure is part of its result, so that the work before it is kept."""
         part, receipts = pickle.loads(row["part"]), list[Receipt]()
-        name = partial(layout.shard_name, part.first)  # the same at every try
+
+        def name(place: int) -> str:  # the same at every try
+            return layout.shard_name(part.first, part.span.start + place)
+
         try:
+            part = screening.screened(part, self.settings, lambda: self.pipe, self._ask)
             may_go_on = ShardWriter(self.settings, name, receipts.extend).run(self.pipe, [part])
         except (Error, OSError, MemoryError) as error:
             return {"result": pickle.dumps((self.device, receipts, error))}
         return {"result": pickle.dumps((self.pipe.device, receipts, may_go_on))}
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        import ray
+
+        return ray.get(getattr(self.ledger, method).remote(*arguments))
 
     @cached_property
     def pipe(self) -> Pipeline:

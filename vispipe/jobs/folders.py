@@ -4,8 +4,8 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -46,7 +46,7 @@ class LocalFolder(NamedTuple):
         for name in names:
             Path(self.name, name).unlink(missing_ok=True)
 
-    def write(self, name: str, buffers: Sequence[bytes | memoryview]) -> None:
+    def write(self, name: str, buffers: Iterable[bytes | memoryview]) -> None:
         """Store a file, which appears whole or not at all."""
         partial = os.path.join(self.name, layout.partial_name(name))
         try:
@@ -74,18 +74,21 @@ class LocalFolder(NamedTuple):
     def lock(self) -> Iterator["_LocalManifest"]:
         """Keep other runs out, by a lock on the manifest that ends with the process."""
         os.makedirs(self.name, exist_ok=True)
-        with open_regular(Path(self.name, layout.MANIFEST), "ab") as file:
+        with ExitStack() as stack:
+            file = stack.enter_context(open_regular(Path(self.name, layout.MANIFEST), "ab"))
             try:
                 _lock(file)
             except BlockingIOError:
                 raise layout.in_use(self.name) from None
             except OSError:
                 _log.warning(f"{self.name} cannot be locked: start no second run on it")
-            yield _LocalManifest(file)
+            yield _LocalManifest(self, file, stack)
 
 
 class _LocalManifest(NamedTuple):
+    folder: LocalFolder
     file: IO[bytes]
+    locks: ExitStack
 
     def truncate(self, size: int) -> None:
         self.file.truncate(size)
@@ -93,6 +96,14 @@ class _LocalManifest(NamedTuple):
 
     def append(self, lines: bytes) -> None:
         _write_through(self.file, [lines])
+
+    def replace(self, lines: Iterable[bytes]) -> None:
+        """Put a new manifest in this one's place, at one stroke. Nothing may be appended to it."""
+        if sys.platform == "win32":  # an open file cannot be replaced there, and it holds no lock
+            self.file.close()
+        self.folder.write(layout.MANIFEST, lines)
+        self.locks.enter_context(self.folder.lock())
+        self.folder.sync()
 
     def flush(self) -> None:
         """Do nothing, since no line is held back."""
@@ -102,7 +113,7 @@ Folder = LocalFolder | Bucket
 Manifest = _LocalManifest | Lease
 
 
-def _write_through(file: IO[bytes], buffers: Sequence[bytes | memoryview]) -> None:
+def _write_through(file: IO[bytes], buffers: Iterable[bytes | memoryview]) -> None:
     file.writelines(buffers)
     file.flush()
     os.fsync(file.fileno())

@@ -5,26 +5,29 @@ stored before the manifest names it, and the manifest is stored before job.json 
 """
 
 import itertools
-import json
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
-
-from msgspec.structs import asdict
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import Config
 from vispipe.jobs import layout, parts, recovery
 from vispipe.jobs.fingerprint import fingerprint
 from vispipe.jobs.folders import Folder, Manifest
-from vispipe.jobs.layout import JOB, MANIFEST, Job
+from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
 from vispipe.jobs.summary import Summary
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import framing_of
+from vispipe.sources import containers
+from vispipe.sources.selection import Selection
 
 Mode = Literal["new", "resume", "overwrite"]
+Lines = Iterable[tuple[int, Line]]  # each with the place of its file
 BATCH_SIZE = 64
+_NAMED_CHANGES = 5
+_log = logging.getLogger("vispipe")
 
 
 def earlier_job(folder: Folder, mode: Mode) -> Job | None:
@@ -51,10 +54,10 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
 
 
 @contextmanager
-def opened(folder: Folder, mode: Mode) -> Iterator["Journal"]:
+def opened(folder: Folder, mode: Mode, kind: type["Journal"]) -> Iterator["Journal"]:
     earlier_job(folder, "overwrite")  # locking would leave a file in a folder that is not ours
     with folder.lock() as manifest:
-        yield Journal(folder, manifest, earlier_job(folder, mode))
+        yield kind(folder, manifest, earlier_job(folder, mode))
 
 
 class Journal:
@@ -68,18 +71,30 @@ class Journal:
         self.on_progress: Callable[[int], None] = lambda inputs: None
         self._kept_bytes = 0
 
-    def begin(self, config: Config, files: Sequence[str], size: int | None) -> list[parts.Part]:
+    def begin(
+        self, config: Config, files: Sequence[str], selection: Selection, size: int | None
+    ) -> list[parts.Part]:
         """Return the parts that are left. Nothing changes until the job is known to be the same."""
-        self.fingerprint = fingerprint(config)
-        self.batch_size = size or (self.earlier and self.earlier.batch_size) or BATCH_SIZE
-        if self.earlier:
-            self._check(self.earlier, config)
-        left = parts.remaining(files, self._recorded() if self.earlier else (), self.batch_size)
+        size = size or (self.earlier and self.earlier.batch_size) or BATCH_SIZE
+        self.fingerprint, self.batch_size, self.selection = fingerprint(config), size, selection
+        count, is_finished = 0, False
+        if earlier := self.earlier:
+            self._check(earlier, config)
+            count = recovery.sound_lines(self.folder)
+            is_finished = bool(earlier.complete) and count >= (earlier.inputs or 0)
+        lines = _noting_changes(files, parts.matched(files, self._recorded(count)))
+        left = self._prepare(files, lines, is_finished)
         self.summary.resumed = self.summary.inputs
         self.summary.succeeded_earlier = self.summary.succeeded
+        return left
+
+    def _prepare(self, files: Sequence[str], lines: Lines, is_finished: bool) -> list[parts.Part]:
+        """Go through the recorded lines, make the folder ready, and return the parts to do."""
+        left = parts.remaining(files, lines, self.batch_size, is_finished)
         self.manifest.truncate(self._kept_bytes)
         self.sweep()  # first, since the disk may be full
-        self._store(None)
+        if left or not is_finished:
+            self._store(None)
         return left
 
     def _check(self, earlier: Job, config: Config) -> None:
@@ -91,13 +106,18 @@ class Journal:
             reason = (
                 f"its padding depends on the batch, and it had --batch-size {earlier.batch_size}"
             )
+        elif earlier.column != self.selection.column:
+            reason = f"it had --column {earlier.column}" if earlier.column else "it had no --column"
+        elif set(earlier.keep) != set(self.selection.keep):
+            keep = ",".join(earlier.keep)
+            reason = f"it had --keep {keep}" if keep else "it had no --keep"
         else:
             return
         raise ConfigError(f"cannot resume {self.folder.name}: {reason}; --overwrite replaces it")
 
-    def _recorded(self) -> Iterator[str]:
-        """Yield and count the sources in the manifest, as far as it is sound."""
-        if not (count := recovery.sound_lines(self.folder)):
+    def _recorded(self, count: int) -> Iterator[Line]:
+        """Yield the manifest's first lines, and add them to the account."""
+        if not count:
             return
         with self.folder.open(MANIFEST) as file:
             for text, line in layout.decode_lines(itertools.islice(file, count)):
@@ -108,22 +128,26 @@ class Journal:
                 else:
                     self.summary.add_errors([InputError(line.error or "", line.source)])
                 self._kept_bytes += len(text)
-                yield line.source
+                yield line
 
     def run(self, pipe: Pipeline, settings: parts.JobSettings, left: Sequence[parts.Part]) -> bool:
         """Do the parts in this process, and return whether it went through them all."""
         self.summary.device = pipe.device
-        names = map(layout.shard_name, itertools.count(len(self.shards)))
+        numbered = map(layout.shard_name, itertools.count(len(self.shards)))
+        names = (name for name in numbered if name not in self.shards)  # retries leave gaps
         return ShardWriter(settings, lambda place: next(names), self.commit).run(pipe, left)
 
     def commit(self, receipts: list[Receipt]) -> None:
-        self.manifest.append(b"".join(receipt.lines for receipt in receipts))
+        self._append(b"".join(receipt.lines for receipt in receipts))
         for receipt in receipts:
             self.shards.update(receipt.shards)
             self.summary.succeeded += receipt.succeeded
             self.summary.add_errors(receipt.errors)
             self.summary.add_timings(receipt.timings)
         self.on_progress(self.summary.inputs)
+
+    def _append(self, lines: bytes) -> None:
+        self.manifest.append(lines)
 
     def sweep(self) -> None:
         """Remove partial files, and shards that the manifest does not name."""
@@ -137,8 +161,24 @@ class Journal:
 
     def _store(self, total: int | None) -> None:
         """Write job.json. Only a complete job has a `total` of inputs."""
-        job = Job(
-            layout.FORMAT_VERSION, self.fingerprint, self.batch_size, total is not None, total
-        )
-        self.folder.write(JOB, [json.dumps(asdict(job)).encode() + b"\n"])
+        state = self.fingerprint, self.batch_size, total is not None, total
+        job = Job(layout.FORMAT_VERSION, *state, self.selection.column, self.selection.keep)
+        self.folder.write(JOB, [layout.encode_job(job)])
         self.folder.sync()
+
+
+def _noting_changes(files: Sequence[str], lines: Lines) -> Lines:
+    """Yield the lines, and then warn of the files that have changed since they succeeded."""
+    changed, checked = [], None
+    for place, line in lines:
+        if line.stamp and line.shard and place != checked:
+            checked = place
+            if containers.stamp(files[place]) not in (None, line.stamp):
+                changed.append(files[place])
+        yield place, line
+    if changed:
+        names = ", ".join(changed[:_NAMED_CHANGES]) + ", ..." * (len(changed) > _NAMED_CHANGES)
+        _log.warning(
+            f"{len(changed):,} input file(s) have changed size or time stamp since they were "
+            f"recorded: {names}; the output keeps the earlier results, unless you --overwrite it"
+        )

@@ -4,7 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,7 +13,7 @@ from vispipe.base.errors import ConfigError
 FORMAT_VERSION = 1
 MANIFEST, JOB, LOCK = "manifest.jsonl", "job.json", ".vispipe-lock"
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
-_PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json)(\.[0-9a-f]{{32}})?\.part")
+_PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json|manifest\.jsonl)(\.[0-9a-f]{{32}})?\.part")
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -24,6 +24,8 @@ class Job(msgspec.Struct, frozen=True):
     batch_size: Annotated[int, msgspec.Meta(ge=1)] | None = None
     complete: bool | None = None
     inputs: int | None = None  # once it is complete
+    column: str | None = None
+    keep: tuple[str, ...] = ()
 
 
 class Line(msgspec.Struct):
@@ -31,6 +33,8 @@ class Line(msgspec.Struct):
     shard: str | None = None
     rows: dict[str, tuple[int, int]] = {}
     error: str | None = None
+    columns: dict[str, Any] = {}
+    stamp: tuple[int, int] | None = None
 
 
 def shard_name(*numbers: int) -> str:
@@ -53,6 +57,13 @@ def is_own(name: str) -> bool:
 
 def in_use(folder: str) -> ConfigError:
     return ConfigError(f"{folder} is in use by another run")
+
+
+def encode_job(job: Job) -> bytes:
+    """Return job.json. It names `column` and `keep` only if they were given."""
+    table = msgspec.structs.asdict(job)
+    table = {key: own for key, own in table.items() if own or key not in ("column", "keep")}
+    return json.dumps(table).encode() + b"\n"
 
 
 def decode_job(data: bytes, folder: str) -> Job:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, Literal, overload
 
 from safetensors import SafetensorError
 
@@ -12,38 +13,63 @@ from vispipe.base.errors import Error
 from vispipe.jobs import layout, shards
 from vispipe.jobs.folders import Folder, folder_at
 from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
-from vispipe.sources import urls
+from vispipe.sources import kept, urls
 
 _log = logging.getLogger("vispipe")
+_Tensors = dict[str, Array]
 
 
-def read_output(folder: str | os.PathLike[str]) -> Iterator[tuple[str, dict[str, Array]]]:
+@overload
+def read_output(
+    folder: str | os.PathLike[str], columns: Literal[False] = False
+) -> Iterator[tuple[str, _Tensors]]: ...
+@overload
+def read_output(
+    folder: str | os.PathLike[str], columns: Literal[True]
+) -> Iterator[tuple[str, _Tensors, dict[str, Any]]]: ...
+def read_output(folder: str | os.PathLike[str], columns: bool = False) -> Iterator[Any]:
     """Yield each source that succeeded in `vispipe run`, in order, with its rows of every output.
 
-    `folder` is a path or a URL. One shard is in memory at a time. Of an unfinished job this gives
-    what is done, and logs a warning. Missing or damaged files raise `vispipe.Error`.
+    With `columns`, a dict of the values that `--keep` copied comes third. `folder` is a path or a
+    URL. One shard is in memory at a time, and one more for each `--retry-failed`. Of an unfinished
+    job this gives what is done, and logs a warning. Missing or damaged files raise `vispipe.Error`.
     """
     found = folder_at(os.fspath(folder))
     with _reading(found, JOB):
         job = layout.decode_job(found.read(JOB), found.name)
     if job.complete is False:
         _log.warning(f"{found.name} holds an unfinished job; `vispipe run --resume` finishes it")
-    return _sources(found, job)
+    return (
+        (line.source, tensors, _columns(found, line)) if columns else (line.source, tensors)
+        for line, tensors in _successes(found, job)
+    )
 
 
-def _sources(folder: Folder, job: Job) -> Iterator[tuple[str, dict[str, Array]]]:
-    held, tensors = None, dict[str, Array]()
+def _successes(folder: Folder, job: Job) -> Iterator[tuple[Line, _Tensors]]:
+    held: dict[str, _Tensors] = {}  # until its last row, since retried inputs lie among the others
     for line in _lines(folder, job):
-        if line.shard is None:
+        if (shard := line.shard) is None:
             continue
-        if line.shard != held:
-            held, tensors = line.shard, {}
-            with _reading(folder, held):
-                tensors = shards.decode(folder.read(held))
-        for name, (start, stop) in line.rows.items():
-            if name not in tensors or not 0 <= start <= stop <= len(tensors[name]):
-                raise Error(f"{folder.name}: {held} lacks the rows of {line.source}")
-        yield line.source, {name: tensors[name][slice(*span)] for name, span in line.rows.items()}
+        if shard not in held:
+            with _reading(folder, shard):
+                held[shard] = shards.decode(folder.read(shard))
+        yield line, _rows(folder, line, held[shard])
+        if shards.ends_with(held[shard], line):
+            del held[shard]
+
+
+def _rows(folder: Folder, line: Line, tensors: _Tensors) -> _Tensors:
+    for name, (start, stop) in line.rows.items():
+        if name not in tensors or not 0 <= start <= stop <= len(tensors[name]):
+            raise Error(f"{folder.name}: {line.shard} lacks the rows of {line.source}")
+    return {name: tensors[name][slice(*span)] for name, span in line.rows.items()}
+
+
+def _columns(folder: Folder, line: Line) -> dict[str, Any]:
+    try:
+        return {name: kept.from_json(value) for name, value in line.columns.items()}
+    except (ValueError, TypeError, AttributeError, ArithmeticError, RecursionError):
+        raise Error(f"{folder.name}: the columns of {line.source} are damaged") from None
 
 
 def _lines(folder: Folder, job: Job) -> Iterator[Line]:

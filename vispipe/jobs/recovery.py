@@ -36,7 +36,6 @@ def sound_lines(folder: Folder) -> int:
 
 def _ends_its_shard(folder: Folder, line: Line) -> bool:
     try:
-        tensors = shards.decode(folder.read(line.shard or ""))
+        return shards.ends_with(shards.decode(folder.read(line.shard or "")), line)
     except SafetensorError:
         return False
-    return all(len(tensors.get(name, ())) == stop for name, (_, stop) in line.rows.items())

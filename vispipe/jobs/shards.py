@@ -13,7 +13,7 @@ import safetensors
 
 from vispipe.base.dtypes import Array
 from vispipe.base.tensor_files import SAFETENSORS_TYPES
-from vispipe.jobs.layout import FORMAT_VERSION
+from vispipe.jobs.layout import FORMAT_VERSION, Line
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
 
@@ -35,6 +35,11 @@ def encode(tensors: Mapping[str, Array], fingerprint: str) -> list[memoryview]:
 def header_bytes(names: Iterable[str]) -> int:
     """Return a bound on the length of a header for tensors with these names."""
     return 160 + sum(len(json.dumps(name)) + 200 for name in names)
+
+
+def ends_with(tensors: Mapping[str, Array], line: Line) -> bool:
+    """Return whether a line of the manifest has the last rows of its shard."""
+    return all(len(tensors.get(name, ())) == stop for name, (_, stop) in line.rows.items())
 
 
 def decode(data: bytes) -> dict[str, Array]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import InputError
@@ -15,10 +16,12 @@ from vispipe.jobs import shards
 from vispipe.jobs.batches import Stretch, stretches
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
+from vispipe.sources import containers
 
 THREADS = 8
 _MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless there is only one
 _MAX_UNCOMMITTED = 64
+_Stamper = Callable[[str], containers.Stamp | None]
 
 
 class Receipt(NamedTuple):
@@ -56,21 +59,24 @@ class ShardWriter:
         return is_through
 
     def _add_part(self, pipe: Pipeline, part: Part) -> bool:
+        stamp = containers.stamp
+        if containers.is_container(part.files[0]):  # its inputs all have the stamp that it has now
+            stamp = partial(lambda own, name: own, stamp(part.files[0]))
         with closing(stretches(pipe, self.settings, part)) as made:
             for stretch in made:
-                failed = [k for k, (_, fate) in enumerate(stretch.inputs) if isinstance(fate, str)]
+                failed = [k for k, own in enumerate(stretch.inputs) if isinstance(own.fate, str)]
                 if failed and self.settings.stop_at_error:
-                    self._add(stretch._replace(inputs=stretch.inputs[: failed[0] + 1]))
+                    self._add(stretch._replace(inputs=stretch.inputs[: failed[0] + 1]), stamp)
                     return False
-                self._add(stretch)
+                self._add(stretch, stamp)
         return True
 
-    def _add(self, stretch: Stretch) -> None:
+    def _add(self, stretch: Stretch, stamp: _Stamper) -> None:
         """Queue a stretch. This waits while too much is unwritten, and raises earlier failures."""
         size = sum(a.dtype.itemsize * math.prod(a.shape) for a in stretch.batch.values())
         spans = list(self._spans(stretch, size))
         plan = {self.name(stretch.first + span[0] - spans[0][0]): span for span in spans}
-        written = self._writers.submit(self._write, stretch, plan)
+        written = self._writers.submit(self._write, stretch, plan, stamp)
         self._writing.append((written, size))
         self._uncommitted.append(written)
         self._commits.append(self._committer.submit(self._commit_ready))
@@ -85,7 +91,7 @@ class ShardWriter:
 
     def _spans(self, stretch: Stretch, size: int) -> Iterator[list[int]]:
         """Yield runs of successes that fit a shard. An input is never divided."""
-        batch, good = stretch.batch, [fate for _, fate in stretch.inputs if isinstance(fate, int)]
+        batch, good = stretch.batch, [fate for *_, fate in stretch.inputs if isinstance(fate, int)]
         widths = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
         room, start, used = self.settings.max_shard_bytes - shards.header_bytes(widths), 0, 0
         for count, k in enumerate(good) if size > room else ():
@@ -97,11 +103,11 @@ class ShardWriter:
         if good:
             yield good[start:]
 
-    def _write(self, stretch: Stretch, plan: dict[str, list[int]]) -> Receipt:
+    def _write(self, stretch: Stretch, plan: dict[str, list[int]], stamp: _Stamper) -> Receipt:
         batch, settings = stretch.batch, self.settings
         timings, before = batch.timings, time.perf_counter()
         arrays, downloaded = batch.numpy(), time.perf_counter()
-        errors = [InputError(fate, name) for name, fate in stretch.inputs if isinstance(fate, str)]
+        errors = [InputError(f, name) for name, _, f in stretch.inputs if isinstance(f, str)]
         fields: dict[int | str, Any] = {error.cause: {"error": error.cause} for error in errors}
         for shard, span in plan.items():
             tensors = {}
@@ -112,7 +118,10 @@ class ShardWriter:
                 for k in span:
                     fields[k]["rows"][name] = splits[k][0] - base, splits[k][1] - base
             settings.folder.write(shard, shards.encode(tensors, settings.fingerprint))
-        lines = [json.dumps({"source": name} | fields[f]) + "\n" for name, f in stretch.inputs]
+        lines = []
+        for name, kept, fate in stretch.inputs:
+            notes = {key: own for key, own in (("columns", kept), ("stamp", stamp(name))) if own}
+            lines.append(json.dumps({"source": name} | fields[fate] | notes) + "\n")
         spent = {"download": downloaded - before, "write": time.perf_counter() - downloaded}
         timings = timings | {"seconds": timings["seconds"] | spent}
         return Receipt("".join(lines).encode(), [*plan], len(lines) - len(errors), errors, timings)

@@ -3,14 +3,15 @@
 import itertools
 import tarfile
 import zipfile
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import IO, Any, Self
+from typing import IO, Any, Literal, Self
 
-from vispipe.base.errors import InputError, ResourceError
+from vispipe.base.errors import InputError, ResourceError, attempt
 from vispipe.base.files import check_file_size, read_all
 from vispipe.sources import streams, urls
+from vispipe.sources.selection import Entry, Selection
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 MAX_HEADER_BYTES = 1 << 20
@@ -18,9 +19,8 @@ MAX_HOLE_BYTES = 64 << 20
 _MAX_HOLE_RATIO = 1000  # about what gzip can reach
 _EXTENDED = (b"L", b"K", b"x", b"X", b"g")  # the types of GNU's long names and of pax headers
 
-Member = tuple[str, bytes | InputError]
-# The name of each file in an archive, with a function that reads it before the next is listed.
-_Listing = Generator[tuple[str, Callable[[], bytes]], None, None]
+# Each file in an archive: its name, its first byte, and a function that reads it before the next.
+_Listing = Generator[tuple[str, int, Callable[[], bytes]], None, None]
 
 
 def is_archive(file: str) -> bool:
@@ -33,49 +33,50 @@ def plain_name(file: str) -> str:
 
 
 def members(
-    archive: str, suffixes: tuple[str, ...], given: int = 0, last: str | None = None
-) -> Generator[Member, None, None]:
+    archive: str, selection: Selection, offset: int = 0, given: int = 0, last: str | None = None
+) -> Generator[Entry, None, None]:
     """Yield each member as `ARCHIVE/NAME`, and then any fault of the whole under its own name.
 
     A second reading passes over the members that were `given` already, up to the name `last`.
     """
-
-    def is_wanted(name: str) -> bool:
-        parts = [part for part in name.split("/") if part not in (".", "..")]
-        is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
-        return name.lower().endswith(suffixes) and not is_hidden
-
     is_zip, prefix = plain_name(archive).endswith(".zip"), f"{archive}/"
     try:
         with (
             streams.opened(archive, is_zip) as file,
-            closing((_zip if is_zip else _tar)(file)) as listing,
+            closing(_zip(file) if is_zip else _tar(file, offset)) as listing,
         ):
-            wanted = ((prefix + n.removeprefix("./"), read) for n, read in listing if is_wanted(n))
+            wanted = ((prefix + name, read) for name, _, read in _taken(listing, selection))
             if given and [name for name, _ in itertools.islice(wanted, given - 1, given)] != [last]:
                 raise ResourceError("the archive changed while it was read")
             for name, read in wanted:
-                yield name, _content(read)
+                yield Entry(name, _content(name, read, selection))
                 last = name
     except Exception as error:  # each decompressor has its own
         fault = _fault(error)
         lost = "nothing" if last is None else f"nothing after {last.removeprefix(prefix)}"
         is_plain = last is None and fault is error
-        yield archive, type(fault)(fault.cause + ("" if is_plain else f"; {lost} could be read"))
-    else:
-        if last is None:
-            endings = ", ".join(suffixes)
-            yield archive, InputError(f"the archive holds no input: no name ends in {endings}")
+        cause = fault.cause + ("" if is_plain else f"; {lost} could be read")
+        yield Entry(archive, type(fault)(cause))
 
 
-def _content(read: Callable[[], bytes]) -> bytes | InputError:
+def offsets(tar: str, selection: Selection) -> Iterator[tuple[str, int]]:
+    """Yield the name and first byte of each member. A compressed tar raises an error."""
+    with streams.opened(tar) as file, closing(_tar(file, 0, "r:")) as listing:
+        yield from ((name, offset) for name, offset, _ in _taken(listing, selection))
+
+
+def _taken(listing: _Listing, selection: Selection) -> _Listing:
+    return ((n.removeprefix("./"), at, read) for n, at, read in listing if selection.takes(n))
+
+
+def _content(name: str, read: Callable[[], bytes], selection: Selection) -> Any:
     try:
-        return read()
+        data = read()
     except ResourceError:
         raise  # the archive's file failed, and not this member
     except Exception as error:
-        fault = _fault(error)
-        return type(fault)(fault.cause)
+        return _fault(error).named(None)
+    return data if selection.kept_as(name) else attempt(selection.item, data, name)
 
 
 def _fault(error: Exception) -> InputError:
@@ -88,7 +89,7 @@ def _fault(error: Exception) -> InputError:
 def _zip(file: IO[bytes]) -> _Listing:
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
-            yield entry.filename, partial(_zip_member, archive, entry)
+            yield entry.filename, entry.header_offset, partial(_zip_member, archive, entry)
 
 
 def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
@@ -131,18 +132,19 @@ class _TarHeader(tarfile.TarInfo):
         return entry
 
 
-def _tar(file: IO[bytes]) -> _Listing:
+def _tar(file: IO[bytes], offset: int, mode: Literal["r:*", "r:"] = "r:*") -> _Listing:
+    file.seek(offset)
     # The stream modes of tarfile check no checksum, and read only the first compressed part.
     # Going on past zeros reaches the checksum, and archives that were joined with `cat`.
     try:
-        archive = tarfile.open(fileobj=file, mode="r:*", tarinfo=_TarHeader, ignore_zeros=True)  # noqa: SIM115
+        archive = tarfile.open(fileobj=file, mode=mode, tarinfo=_TarHeader, ignore_zeros=True)  # noqa: SIM115
     except tarfile.ReadError:  # its text has a line for each compression that was tried
         raise tarfile.ReadError("it does not begin with a tar header") from None
     with archive:
         while entry := archive.next():
             vars(archive)["members"].clear()  # it would keep every header
             if not entry.isdir():
-                yield entry.name, partial(_tar_member, archive, entry)
+                yield entry.name, entry.offset, partial(_tar_member, archive, entry)
             if fault := vars(archive).get("fault"):
                 raise fault
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from vispipe.base import tensor_files
 from vispipe.base.errors import ConfigError
-from vispipe.sources import archives, trees, urls
+from vispipe.sources import archives, containers, tables, trees, urls
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic"),
@@ -46,7 +46,7 @@ def find_any(
     lists: Iterable[str] = (),
     output: OutputFolder | None = None,
 ) -> list[str]:
-    """Return files as `find` does, with archives, URLs, and the files that `lists` name."""
+    """Return files as `find` does, with containers, URLs, and the files that `lists` name."""
     search = _Search(suffixes_of(tensors), output, is_local=False)
     files: list[str] = []
     for path in paths:
@@ -56,7 +56,7 @@ def find_any(
         files += _listed(name)
     for url in {file.partition(":")[0]: file for file in files if urls.is_url(file)}.values():
         urls.require(url)
-    return search.checked(list(_archives_once(files)))
+    return search.checked(list(_containers_once(files)))
 
 
 @dataclass
@@ -68,6 +68,7 @@ class _Search:
     def __post_init__(self) -> None:
         self.barred = frozenset([trees.identity(self.output.name)] if self.output else [])
         self.known = self.suffixes + (() if self.is_local else archives.SUFFIXES)
+        self.tables = () if self.is_local else tables.SUFFIXES
 
     def expand(self, path: str) -> Iterator[str]:
         if self.is_local and urls.is_url(path):
@@ -94,30 +95,41 @@ class _Search:
                 raise ConfigError(f"no input files match {path}")
         return [path]
 
-    def _matches(self, pattern: str) -> Iterator[str]:
-        names_a_kind = not pattern.endswith("*")
-        for path, is_match in trees.glob(pattern, self.suffixes, self.barred):
-            is_wanted = names_a_kind or path.lower().endswith(self.known)
-            if not is_match or (is_wanted and not pattern.endswith("/")):
-                yield path
+    def _matches(self, pattern: str) -> list[str]:
+        found = [
+            (path, is_match)
+            for path, is_match in trees.glob(pattern, self.suffixes, self.barred)
+            if not (is_match and pattern.endswith("/"))
+        ]
+        if not pattern.endswith("*"):
+            return [path for path, _ in found]
+        known = [p for p, is_match in found if not is_match or p.lower().endswith(self.known)]
+        return known or [path for path, _ in found if path.lower().endswith(self.tables)]
 
     def _folder(self, folder: str) -> list[str]:
-        """Archives beside loose files are often their source, so they would double the inputs."""
-        found = list(trees.walk(folder, self.known, self.barred))
-        loose = [file for file in found if not archives.is_archive(file)]
-        count = len(found) - len(loose)
-        if count and loose:
-            _log.warning(f"{folder}: left out {count:,} archive(s); name them to have them read")
-        elif count:
-            _log.info(f"{folder}: reading its {count:,} archive(s), as it holds no other input")
-        return loose or found
+        """Return a folder's loose files, or else its archives, or else its tables.
+
+        Archives are often the source of the files beside them, and tables their index.
+        """
+        kinds: dict[str, list[str]] = {"file": [], "archive": [], "table": []}
+        for file in trees.walk(folder, self.known + self.tables, self.barred):
+            is_archive, is_table = archives.is_archive(file), tables.is_table(file)
+            kinds["archive" if is_archive else "table" if is_table else "file"].append(file)
+        taken, *others = [kind for kind, files in kinds.items() if files] or ["file"]
+        if taken != "file":
+            _log.info(f"{folder}: reading its {len(kinds[taken]):,} {taken}(s)")
+        for kind in others:
+            count = len(kinds[kind])
+            _log.warning(f"{folder}: left out {count:,} {kind}(s); name them to have them read")
+        return kinds[taken]
 
     def checked(self, files: list[str]) -> list[str]:
         if self.barred:
             files = [file for file in files if not self._is_output(file)]
         if not files:
             outside = " outside the output folder" if self.barred else ""
-            raise ConfigError(f"no input files: none{outside} ends in {', '.join(self.known)}")
+            endings = ", ".join(self.known + self.tables)
+            raise ConfigError(f"no input files: none{outside} ends in {endings}")
         return files
 
     def _is_output(self, file: str) -> bool:
@@ -142,11 +154,11 @@ def _listed(name: str) -> list[str]:
     return [urls.localized(os.fsdecode(line)) for line in lines if line.strip()]
 
 
-def _archives_once(files: Iterable[str]) -> Iterator[str]:
-    """The manifest could not tell where one reading of an archive ends and the next begins."""
+def _containers_once(files: Iterable[str]) -> Iterator[str]:
+    """The manifest could not tell where one reading of a container ends and the next begins."""
     seen = set()
     for file in files:
         if file not in seen:
             yield file
-            if archives.is_archive(file):
+            if containers.is_container(file):
                 seen.add(file)

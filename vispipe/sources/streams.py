@@ -14,12 +14,15 @@ from vispipe.base.errors import ResourceError
 from vispipe.base.files import as_input_errors, open_regular
 from vispipe.sources import urls
 
-_PIECE_BYTES, _BUFFER_BYTES = 1 << 20, 1 << 16
+_PIECE_BYTES, _BUFFER_BYTES, _AHEAD_BYTES = 1 << 20, 1 << 16, 16 << 20
 
 
 @contextmanager
-def opened(name: str, jumps: bool = False) -> Iterator[IO[bytes]]:
-    """Give a file's stream. Unless the reader `jumps`, it may go back only near the start."""
+def opened(name: str, jumps: bool = False, reads_ahead: bool = True) -> Iterator[IO[bytes]]:
+    """Give a file's stream. Unless the reader `jumps`, it may go back only near the start.
+
+    A reader that wants only scattered parts of a URL's file is slowed if the stream `reads_ahead`.
+    """
     file: Any
     with as_input_errors():
         if not urls.is_url(name):
@@ -27,7 +30,7 @@ def opened(name: str, jumps: bool = False) -> Iterator[IO[bytes]]:
         elif urls.is_web(name) and jumps:  # not every web server answers for a range of bytes
             file, size = download(name), None
         else:
-            file, size = urls.open_url(name)
+            file, size = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES)
             file = _Rewindable(file) if urls.is_web(name) else file
     try:
         yield io.BufferedReader(_Guarded(file, name, size), _BUFFER_BYTES)
@@ -40,7 +43,7 @@ def download(url: str) -> IO[bytes]:
     """Return a temporary copy of a URL's file, or raise OSError."""
     with ExitStack() as on_failure:
         copy = on_failure.enter_context(tempfile.TemporaryFile())
-        file, size = urls.open_url(url)
+        file, size = urls.open_url(url, _AHEAD_BYTES)
         with urls.as_os_errors(url), closing(file):
             shutil.copyfileobj(file, copy)
             if copy.tell() < (size or 0):

@@ -13,7 +13,6 @@ from vispipe.base.errors import ConfigError
 
 SILENCE_SECONDS = 60  # a transfer may take any time, as long as it goes on
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://")
-_BLOCK_BYTES = 16 << 20
 _PASSING_STATUSES = {407, 408, 425, 429, *range(500, 600)}
 
 
@@ -111,13 +110,13 @@ def _is_lasting(error: Exception) -> bool:
     return isinstance(error, ValueError)  # the URL is malformed
 
 
-def open_url(url: str) -> tuple[Any, int | None]:
+def open_url(url: str, block_bytes: int) -> tuple[Any, int | None]:
     """Return a URL's open file, and its size if that is known. A web server's cannot seek."""
     with located(url) as (system, path):
         if is_web(url):
             # Given any size, fsspec does not ask for it. Its client notices a cut body by itself.
             return system.open(path, "rb", block_size=0, size=1), None
-        file = system.open(path, "rb", block_size=_BLOCK_BYTES)
+        file = system.open(path, "rb", block_size=block_bytes)
         return file, file.stat().st_size if is_ssh(url) else getattr(file, "size", None)
 
 

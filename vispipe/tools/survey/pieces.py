@@ -16,8 +16,8 @@ from vispipe.jobs.summary import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import placement_of
-from vispipe.sources.entries import Entry
 from vispipe.sources.patience import UnavailableError
+from vispipe.sources.selection import Entry
 from vispipe.tools.survey.keys import SortKeys, countable
 from vispipe.tools.survey.place import WHOLE, Place
 from vispipe.tools.survey.regions import Regions
@@ -91,7 +91,7 @@ class PieceStream:
 
     def _items(self, entries: Iterable[Entry], names: dict[int, str]) -> Iterator[Any]:
         position = 0
-        for name, item in entries:
+        for name, item, _ in entries:
             if self.place.config.input.kind == "tensor" and not isinstance(item, InputError):
                 item = attempt(self._tensor, item)
             if isinstance(item, InputError):

@@ -1,0 +1,85 @@
+"""Finds the inputs that kill a cluster's actors, and bounds the tries at a task.
+
+A first death may be the machine's doing, so the task is simply repeated. After a second, its
+inputs are tried one at a time, while a ledger in another process is told which. One that two
+actors die of is recorded as failed. The task then runs in its usual batches, with the usual bits.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from vispipe.base.errors import Error, InputError
+from vispipe.jobs.batches import inputs_of
+from vispipe.jobs.parts import JobSettings, Part
+from vispipe.pipeline import Pipeline
+from vispipe.sources.selection import Entry
+
+_PLAIN_TRIES, _MAX_TRIES, _DEATHS_TO_BLAME = 2, 6, 2
+_Task = tuple[int, int]
+
+
+@dataclass
+class _Record:
+    tries: int = 0  # not counting those after a death that an input accounts for
+    place: int = 0  # the inputs before it have been tried alone
+    is_trying: bool = False
+    deaths: Counter[int] = field(default_factory=Counter)
+
+
+class Ledger:
+    """What became of the earlier tries at each task."""
+
+    def __init__(self) -> None:
+        self.records: dict[_Task, _Record] = defaultdict(_Record)
+
+    def begin(self, task: _Task) -> _Record:
+        record = self.records[task]
+        if record.is_trying:
+            record.deaths[record.place] += 1
+        else:
+            record.tries += 1
+        record.is_trying = False
+        return record
+
+    def note(self, task: _Task, place: int, is_trying: bool) -> None:
+        self.records[task].place, self.records[task].is_trying = place, is_trying
+
+
+def screened(
+    part: Part, settings: JobSettings, pipeline: Callable[[], Pipeline], ask: Callable[..., Any]
+) -> Part:
+    """Return the part with its fatal inputs as failures. `ask` calls a method of the Ledger."""
+    task = part.first, part.span.start
+    record: _Record = ask("begin", task)
+    if record.tries > _MAX_TRIES:
+        raise Error(
+            f"{_MAX_TRIES} actors died in the task that begins in {part.files[0]}, and no single "
+            "input is the cause; if memory is short, --resume with a smaller --batch-size"
+        )
+    if record.tries <= _PLAIN_TRIES:
+        return part
+    fatal = {place for place, count in record.deaths.items() if count >= _DEATHS_TO_BLAME}
+    part, pipe = part._replace(sieve=partial(_without, fatal, part.sieve)), pipeline()
+    if settings.config.input.kind == "image":
+        pipe.warmup()  # a machine that dies of any image must not have the inputs blamed
+    first = max(record.place, len(part.done) - len(part.done) % settings.batch_size)
+    with closing(inputs_of(settings, part, first)) as found:
+        for place, entry in enumerate(found, first):
+            if not isinstance(entry.item, InputError):
+                ask("note", task, place, True)
+                with suppress(MemoryError):
+                    pipe([entry.item], on_error="skip").numpy()
+                ask("note", task, place + 1, False)
+    return part
+
+
+def _without(
+    fatal: set[int], sieve: Callable[[Iterator[Entry]], Iterator[Entry]], found: Iterator[Entry]
+) -> Iterator[Entry]:
+    failure = InputError("it killed the actor that worked on it, twice")
+    for place, entry in enumerate(sieve(found)):
+        yield entry._replace(item=failure) if place in fatal else entry
