@@ -6,11 +6,11 @@ import os
 import subprocess
 import sys
 import tarfile
-import time
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 from support import assert_same_bits, child_environment, encode, noise
 
@@ -60,6 +60,29 @@ def zip_of(files, compression=zipfile.ZIP_DEFLATED):
     return buffer.getvalue()
 
 
+def table_of(columns, kind="parquet", rows=None, **options):
+    """A Parquet file, or an Arrow "file" or "stream", with `rows` in each group or batch."""
+    pa, buffer = pytest.importorskip("pyarrow"), io.BytesIO()
+    table = pa.table(columns)
+    if kind == "parquet":
+        pytest.importorskip("pyarrow.parquet").write_table(table, buffer, rows, **options)
+    else:
+        with getattr(pa.ipc, f"new_{kind}")(buffer, table.schema) as writer:
+            writer.write_table(table, rows)
+    return buffer.getvalue()
+
+
+def data_sets(folder, count, bad=(3, 4, 11)):
+    """The same images as a table and as WebDataset samples, each with its number as `cls`."""
+    files, members = pictures(count, bad), {}
+    for number, (name, data) in enumerate(files.items()):
+        pair = [(name, data), (name.replace("png", "cls"), b"%d" % number)]
+        members |= pair[:: 1 if number % 3 else -1]
+    table = table_of({"image": list(files.values()), "cls": range(count)}, rows=7)
+    put(folder, {"c.toml": PADDED, "t.parquet": table, "w.tar": tar_of(members)})
+    return ["c.toml", "t.parquet", "w.tar", "--keep", "cls", "--batch-size", "4", "--device", "cpu"]
+
+
 def mixed_job(folder, count=23):
     """Loose files on both sides of two archives, some of them bad. Gives `run`'s arguments."""
     files = pictures(count, bad=(3, 4, 11))
@@ -70,6 +93,19 @@ def mixed_job(folder, count=23):
 
 def lines(folder):
     return [json.loads(line) for line in Path(folder, "manifest.jsonl").read_bytes().splitlines()]
+
+
+def labels(folder):
+    return [line.get("columns") for line in lines(folder)]
+
+
+def snapshot(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def keep_lines(folder, count, tail=b""):
+    manifest = Path(folder, "manifest.jsonl")
+    manifest.write_bytes(b"".join(manifest.read_bytes().splitlines(True)[:count]) + tail)
 
 
 def sources(folder):
@@ -118,12 +154,6 @@ def paused(folder, count, *arguments, **options):
     process = start(folder, *arguments, program=program, stdin=subprocess.PIPE, **options)
     assert process.stdout.readline() == "paused\n", process.communicate()
     return process
-
-
-def wait_until(condition, process):
-    while not condition():
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.01)
 
 
 def recorded(folder):

@@ -1,32 +1,15 @@
-"""Starts a Ray cluster and disturbs a job on it. test_job_ray.py runs it, with no network."""
+"""Starts a Ray cluster, and runs a job and an example on it. test_job_ray.py runs it, offline."""
 
 import json
 import os
-import signal
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from job_support import recorded, start, wait_until
-
-
-def working_actors():
-    """Those of this cluster: only its processes have this HOME."""
-    home = f"HOME={os.environ['HOME']}\0".encode()
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if (process / "cmdline").read_bytes().startswith(b"ray::MapWorker") and home in (
-                process / "environ"
-            ).read_bytes():
-                yield int(process.name)
-        except OSError:
-            continue
-
-
-def finish(process):
-    out, err = process.communicate(timeout=240)
-    return {"code": process.returncode, "out": out, "err": err}
+from job_support import put, start, table_of
+from support import ROOT, SAMPLES
 
 
 def main(arguments):
@@ -44,14 +27,15 @@ def main(arguments):
     )
     try:
         arguments = [*arguments, "-o", "out", "--json", "--ray", cluster.address_info["address"]]
-        process = start(".", *arguments, "--resume")
-        before = recorded("out")
-        wait_until(lambda: "GPU" not in ray.available_resources(), process)  # an actor has each
-        wait_until(lambda: recorded("out") > before, process)
-        os.kill(min(working_actors()), signal.SIGKILL)
-        at = recorded("out")
-        report = finish(process) | {"killed_at": at}
-        Path("report.json").write_text(json.dumps(report))
+        os.mkfifo("meeting")
+        process = start(".", *arguments, "--resume", program=[ROOT / "tests" / "deadly_job.py"])
+        out, err = process.communicate(timeout=240)
+        put(".", {"report.json": json.dumps({"code": process.returncode, "out": out, "err": err})})
+
+        images = [b"text", *(path.read_bytes() for path in SAMPLES)]
+        put(".", {"photos.parquet": table_of({"id": range(len(images)), "image": images})})
+        sys.argv[1:] = (str(Path(name).resolve()) for name in ("photos.parquet", "means"))
+        runpy.run_path(str(ROOT / "examples" / "ray_map_batches.py"), run_name="__main__")
     finally:
         ray.shutdown()
 

@@ -1,9 +1,12 @@
 """Jobs that meet too little memory, pipes in the place of files, and absurd numbers."""
 
 import errno
+import gc
 import json
 import os
 import shutil
+import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +28,9 @@ import vispipe
 from vispipe.base import files
 from vispipe.base.errors import ResourceError
 from vispipe.jobs import batches
+from vispipe.jobs.writer import ShardWriter
 from vispipe.sources import archives, patience, search
+from vispipe.sources.selection import Selection
 
 FILES = pictures(12, bad=[2])
 
@@ -137,6 +142,33 @@ def test_batches_are_cut_by_bytes_in_the_same_places_when_resumed(run, monkeypat
         put(out, {"manifest.jsonl": b"".join(kept)})
         run("pad", "a.tar", "--resume", o=out)
         assert_same_results(results(out), results("whole"))
+
+
+def test_a_batch_that_waits_to_be_written_holds_no_input(run, monkeypatch):
+    class Tracked(np.ndarray):
+        """A file's bytes, to which a weak reference can be made."""
+
+    def item(selection, data, name):
+        alive[name] = own = np.frombuffer(data, np.uint8).view(Tracked)
+        return own
+
+    def write(writer, *details):
+        all_are_made.wait(60)
+        return real_write(writer, *details)
+
+    def add_part(writer, *details):
+        is_through = real_add_part(writer, *details)
+        gc.collect()
+        counts.append(len(alive))
+        all_are_made.set()
+        return is_through
+
+    alive, counts, all_are_made = weakref.WeakValueDictionary(), [], threading.Event()
+    real_write, real_add_part = ShardWriter._write, ShardWriter._add_part
+    monkeypatch.setattr(Selection, "item", item)
+    monkeypatch.setattr(ShardWriter, "_write", write)
+    monkeypatch.setattr(ShardWriter, "_add_part", add_part)
+    assert (run("pad", "a.tar")[0], counts, len(lines("out"))) == (1, [0], 12)
 
 
 def test_passing_faults_of_the_disk_are_not_the_inputs(run, monkeypatch):

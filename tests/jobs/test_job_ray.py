@@ -11,10 +11,13 @@ import tempfile
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
-from job_support import assert_same_results, lines, mixed_job, put, results
+from deadly_job import FATAL
+from job_support import assert_same_results, data_sets, labels, mixed_job, put, results
 from support import ROOT, SAMPLES
 
+import vispipe
 from vispipe.base.errors import DeviceError
 from vispipe.jobs import cluster
 
@@ -43,20 +46,36 @@ def isolated():
         )
 
 
-def test_a_cluster_that_loses_a_worker_resumes_a_job_and_equals_one_process(
-    cli, isolated, tmp_path
-):
-    arguments = mixed_job(tmp_path, 402)[:-2]
-    cli("run", *arguments, "-o", "whole")
+def test_a_cluster_equals_one_process_whatever_kills_its_actors(cli, isolated, tmp_path):
+    """Starting a cluster is slow, so the example for Ray Data runs on this one too."""
+    mixed_job(tmp_path, 41)
+    arguments = data_sets(tmp_path, 130)[:-2]
+    arguments[1:1] = ["in", "b.zip"]
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")  # it ends inside a batch
     isolated(ROOT / "tests" / "ray_scenario.py", *arguments)
     report = json.loads(Path("report.json").read_text())
     assert report["code"] == 1, report["err"]
-    assert report["killed_at"] < len(lines("whole"))
     summary = json.loads(report["out"])
-    assert (summary["resumed"], summary["failed"], summary["complete"]) == (5, 6, True)
-    assert_same_results(results("out"), results("whole"))
+    assert (summary["resumed"], summary["failed"], summary["complete"]) == (5, 10, True)
+
+    put(tmp_path, {FATAL: b""})
+    cli("run", *arguments, "-o", "whole")
+    killed = (FATAL, "it killed the actor that worked on it, twice")
+    expected = [killed if own[0] == FATAL else own for own in results("whole")]
+    assert_same_results(results("out"), expected)
+    assert labels("out") == labels("whole")
+    tasks = [json.loads(line) for line in Path("tasks.jsonl").read_text().splitlines()]
+    assert len({gpu for file, _, gpu in tasks if file == "t.parquet"}) == 2
+    assert len({start for file, start, _ in tasks if file == "w.tar"}) > 8
+    assert Path("lost").exists()
+
+    parquet = pytest.importorskip("pyarrow.parquet")
+    rows = parquet.read_table("means").sort_by("id").to_pydict()
+    with vispipe.Pipeline("clip", "cpu", "f32") as pipe:
+        means = pipe(SAMPLES)["pixel_values"].mean(axis=(2, 3))
+    assert rows["id"] == [1, 2, 3, 4, 5]
+    np.testing.assert_allclose(rows["mean"], means, atol=1e-4)
 
 
 def test_an_actor_for_each_gpu_or_else_for_each_four_cores():

@@ -9,6 +9,7 @@ import resource
 import shutil
 import signal
 import stat
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,9 @@ from job_support import (
     PADDED,
     PIXELS,
     assert_same_results,
+    data_sets,
+    keep_lines,
+    labels,
     lines,
     mixed_job,
     paused,
@@ -23,18 +27,10 @@ from job_support import (
     put,
     recorded,
     results,
+    snapshot,
     start,
     tar_of,
 )
-
-
-def snapshot(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
-
-
-def keep_lines(folder, count, tail=b""):
-    manifest = Path(folder, "manifest.jsonl")
-    manifest.write_bytes(b"".join(manifest.read_bytes().splitlines(True)[:count]) + tail)
 
 
 @pytest.fixture
@@ -101,6 +97,61 @@ def test_kills_at_random_points(cli, long_job, tmp_path):
         process.communicate()
         assert (process.returncode, recorded("out") >= count) == (-signal.SIGKILL, True)
     assert 0 < assert_resumes(cli, long_job)["resumed"] < len(lines("whole"))
+
+
+def test_each_row_keeps_its_own_label_through_kills(cli, tmp_path):
+    arguments, rng = data_sets(tmp_path, 90), random.Random(1)
+    cli("run", *arguments, "-o", "whole")
+    for count in sorted([*rng.sample(range(80), 2), *rng.sample(range(90, 170), 2)]):
+        process = paused(tmp_path, count, *arguments, "-o", "out", "--resume")
+        process.kill()
+        process.communicate()
+    assert 90 <= assert_resumes(cli, arguments)["resumed"] < 180
+    assert labels("out") == [{"cls": number} for number in range(90)] * 2
+
+
+def test_data_sets_from_every_line_of_the_manifest(cli, tmp_path):
+    arguments = [*data_sets(tmp_path, 14), "--max-shard-bytes", 15_000]
+    cli("run", *arguments, "-o", "whole")
+    for count in range(29):
+        keep_lines(shutil.copytree("whole", f"out{count}"), count)
+        assert count - 4 <= assert_resumes(cli, arguments, f"out{count}")["resumed"] <= count
+        assert labels(f"out{count}") == [{"cls": number} for number in range(14)] * 2
+
+
+def test_changed_inputs_are_named(cli, job, tmp_path):
+    resume = ("run", *job, "-o", "whole", "--resume")
+    before, status = snapshot("whole"), os.stat("in/0001.png")
+    assert "changed" not in cli(*resume)[2]
+    put(tmp_path, {"in/0001.png": b"shorter", "in/0003.png": b"it had failed"})
+    os.utime("in/0001.png", ns=(0, status.st_mtime_ns))
+    os.utime("a.tar", ns=(0, os.stat("a.tar").st_mtime_ns + 10**9))
+    code, _, err = cli(*resume)
+    assert "2 input file(s) have changed size or time stamp" in err
+    assert (code, ": in/0001.png, a.tar;" in err, snapshot("whole")) == (1, True, before)
+
+
+def test_a_table_that_changes_while_it_is_half_read(cli, tmp_path):
+    arguments = [word for word in data_sets(tmp_path, 14) if word != "w.tar"]
+    cli("run", *arguments, "-o", "whole")
+    keep_lines(shutil.copytree("whole", "out"), 8)
+    os.utime("t.parquet", (1, 1))
+    code, _, err = cli("run", *arguments, "-o", "whole", "--resume")
+    assert (code, "have changed" in err, len(lines("whole"))) == (1, True, 14)
+    code, _, err = cli("run", *arguments, "-o", "out", "--resume")
+    assert (code, "t.parquet has changed" in err, len(lines("out"))) == (2, True, 8)
+    subprocess.run([*err.split("`")[1].split(), "t.parquet"], check=True)  # its advice
+    assert_resumes(cli, arguments)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [([], "it had --keep cls"), (["--keep", "cls", "--column", "image"], "it had no --column")],
+)
+def test_other_columns_are_another_job(cli, tmp_path, flags, message):
+    cli("run", *data_sets(tmp_path, 2), "-o", "out")
+    code, _, err = cli("run", "c.toml", "t.parquet", "w.tar", *flags, "-o", "out", "--resume")
+    assert (code, message in err) == (2, True)
 
 
 def test_a_second_run_is_refused_and_ctrl_c_is_clean(cli, long_job, tmp_path):

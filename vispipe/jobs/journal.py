@@ -7,7 +7,7 @@ stored before the manifest names it, and the manifest is stored before job.json 
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from vispipe.base.errors import ConfigError, InputError
@@ -57,7 +57,12 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
 def opened(folder: Folder, mode: Mode, kind: type["Journal"]) -> Iterator["Journal"]:
     earlier_job(folder, "overwrite")  # locking would leave a file in a folder that is not ours
     with folder.lock() as manifest:
-        yield kind(folder, manifest, earlier_job(folder, mode))
+        journal = kind(folder, manifest, earlier_job(folder, mode))
+        try:
+            yield journal
+        finally:
+            with suppress(OSError):  # the next run sweeps them up
+                folder.remove(journal.provisional)
 
 
 class Journal:
@@ -67,6 +72,7 @@ class Journal:
         self.folder, self.manifest, self.earlier = folder, manifest, earlier
         self.summary = Summary("")
         self.shards: set[str] = set()
+        self.provisional: set[str] = set()  # the shards that only a later manifest will name
         self.is_complete = False
         self.on_progress: Callable[[int], None] = lambda inputs: None
         self._kept_bytes = 0
@@ -138,7 +144,7 @@ class Journal:
         return ShardWriter(settings, lambda place: next(names), self.commit).run(pipe, left)
 
     def commit(self, receipts: list[Receipt]) -> None:
-        self._append(b"".join(receipt.lines for receipt in receipts))
+        self._append(receipts)
         for receipt in receipts:
             self.shards.update(receipt.shards)
             self.summary.succeeded += receipt.succeeded
@@ -146,8 +152,8 @@ class Journal:
             self.summary.add_timings(receipt.timings)
         self.on_progress(self.summary.inputs)
 
-    def _append(self, lines: bytes) -> None:
-        self.manifest.append(lines)
+    def _append(self, receipts: list[Receipt]) -> None:
+        self.manifest.append(b"".join(receipt.lines for receipt in receipts))
 
     def sweep(self) -> None:
         """Remove partial files, and shards that the manifest does not name."""

@@ -19,6 +19,7 @@ from vispipe.jobs import layout, parts
 from vispipe.jobs.journal import Journal, Lines
 from vispipe.jobs.layout import MANIFEST
 from vispipe.jobs.summary import Summary
+from vispipe.jobs.writer import Receipt
 from vispipe.sources import containers
 from vispipe.sources.selection import Entry
 
@@ -47,12 +48,15 @@ class Retry(Journal):
         divided = parts.divide([own.file for own in failed], first)
         return [part._replace(sieve=sieves.get(part.files[0], iter)) for part in divided]
 
-    def _append(self, lines: bytes) -> None:
-        self._new += lines.splitlines(keepends=True)
+    def _append(self, receipts: list[Receipt]) -> None:
+        for receipt in receipts:
+            self._new += receipt.lines.splitlines(keepends=True)
+            self.provisional.update(receipt.shards)
 
     def end(self, is_complete: bool) -> None:
         if self.summary.inputs < self._total:  # a reader would take fewer lines for a loss
             self._store(self.summary.inputs)
+        self.provisional.clear()
         if self._new or self._cut:
             self.manifest.replace(self._merged())
         self._store(self.summary.inputs)

@@ -96,15 +96,14 @@ class _Search:
         return [path]
 
     def _matches(self, pattern: str) -> list[str]:
-        found = [
-            (path, is_match)
-            for path, is_match in trees.glob(pattern, self.suffixes, self.barred)
-            if not (is_match and pattern.endswith("/"))
-        ]
-        if not pattern.endswith("*"):
-            return [path for path, _ in found]
-        known = [p for p, is_match in found if not is_match or p.lower().endswith(self.known)]
-        return known or [path for path, _ in found if path.lower().endswith(self.tables)]
+        """Return what a pattern gives. Tables that it does not name count only if all are such."""
+        names_a_kind, found = not pattern.endswith("*"), []
+        for path, is_match in trees.glob(pattern, self.suffixes + self.tables, self.barred):
+            is_wanted = names_a_kind or path.lower().endswith(self.known + self.tables)
+            if not is_match or (is_wanted and not pattern.endswith("/")):
+                found.append((path, is_match and names_a_kind))
+        are_tables = all(tables.is_table(path) for path, _ in found)
+        return [path for path, named in found if named or are_tables or not tables.is_table(path)]
 
     def _folder(self, folder: str) -> list[str]:
         """Return a folder's loose files, or else its archives, or else its tables.

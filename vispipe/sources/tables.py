@@ -137,6 +137,8 @@ class _Arrow:
             for place in range(max(start - row, 0), len(batch), _PIECE_ROWS):
                 yield row + place, batch[place : place + _PIECE_ROWS]
             row += len(batch)
+        if self.open is ipc.open_stream and self.file.read(1):
+            raise ValueError("more bytes follow the end of its stream")
 
 
 def _ahead(pieces: Iterator[_Piece]) -> Generator[_Piece, None, None]:

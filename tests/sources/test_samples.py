@@ -1,0 +1,107 @@
+"""`--keep` on archives: each image gets the members of its own sample, and no other's."""
+
+import numpy as np
+import pytest
+from job_support import IMAGES, PIXELS, labels, lines, pictures, put, tar_of, zip_of
+
+import vispipe
+from vispipe.sources import containers, entries, samples
+from vispipe.sources.patience import Patience, UnavailableError
+
+PICTURE = pictures(1)["0000.png"]
+LABELLED = IMAGES._replace(keep=("cls", "txt"))
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    put(tmp_path, {"c.toml": PIXELS})
+    return lambda *more: cli("run", "c.toml", "-o", "out", "--device", "cpu", "--overwrite", *more)
+
+
+def random_samples(rng, count):
+    """Members in any order within their sample, and what each image should be given."""
+    members, expected = {}, []
+    for number in range(count):
+        key = f"v1.{number % 2}/{'long' * 30 * (number % 3)}{number // 2}"
+        own = {"cls": b"%d" % number, "txt": b"t%d" % number, "png": b"", "b.jpg": b"", "x": b""}
+        chosen = [extension for extension in rng.permutation(list(own)) if rng.random() < 0.7]
+        members |= {f"{key}.{extension}": own[extension] for extension in chosen}
+        values = {"cls": number, "txt": f"t{number}"}
+        kept = {name: value if name in chosen else None for name, value in values.items()}
+        expected += [(f"{key}.{end}", kept) for end in chosen if end in ("png", "b.jpg")]
+    return members, expected
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a.tar", tar_of), ("a.zip", zip_of)])
+def test_members_before_or_after_their_image_or_missing(run, name, pack):
+    members, expected = random_samples(np.random.default_rng(0), 200)
+    put(".", {name: pack(members)})
+    found = [(entry.name, entry.kept) for entry in entries.entries([name], LABELLED)]
+    assert found == [(f"{name}/{member}", kept) for member, kept in expected]
+
+
+@pytest.mark.parametrize("selection", [IMAGES, LABELLED], ids=["plain", "labelled"])
+@pytest.mark.parametrize("share", [1, 0.7], ids=["whole", "cut"])
+def test_the_spans_of_a_tar_add_up_to_it(run, selection, share):
+    def read(*span):
+        found = entries.listed(["a.tar"], selection, Patience(), *span)
+        return [(name, str(item), kept) for name, item, kept in found]
+
+    data = tar_of(random_samples(np.random.default_rng(1), 40)[0])
+    put(".", {"a.tar": data[: int(len(data) * share)]})
+    for step in (1, 3):
+        spans, _ = containers.entrances("a.tar", selection, step)
+        stops = [*(span.start for span in spans[1:]), None]
+        spans = [span._replace(stop=stop) for span, stop in zip(spans, stops, strict=True)]
+        assert len(spans) > 8 and [entry for span in spans for entry in read(span)] == read()
+    put(".", {"a.tar": data[:512]})
+    with pytest.raises(UnavailableError):
+        read(spans[3])
+    put(".", {"a.tar": tar_of({"a.png": b""}, "gz")})
+    assert containers.entrances("a.tar", selection, 1) == ([], 0)
+
+
+def test_the_types_of_members(run):
+    deep = b"[" * 100 + b"]" * 100
+    members = {"cls": b"7\n", "TXT": "é\n".encode(), "id": b"007", "seg.png": PICTURE}
+    members |= {"bad.json": b"{", "deep.json": deep}
+    members["meta.json"] = b'{"a": [1e999, 36893488147419103232]}'
+    put(".", {"a.tar": tar_of({f"s.{k}": v for k, v in (members | {"png": PICTURE}).items()})})
+    assert run("a.tar", "--keep", ",".join(members).lower())[0] == 0
+    ((source, _, kept),) = vispipe.read_output("out", columns=True)
+    assert source == "a.tar/s.png"
+    assert kept == {
+        "cls": 7,
+        "txt": "é\n",
+        "id": "007",
+        "seg.png": PICTURE,
+        "bad.json": "{",
+        "deep.json": deep.decode(),
+        "meta.json": {"a": [np.inf, 1 << 65]},
+    }
+
+
+def test_names_with_more_dots_and_members_that_lie_apart(run):
+    names = ["a.1.png", "a.1.txt", "a.10.png", "a.2.txt", "a.2.png", "b.png", "c.png", "b.txt"]
+    members = {name: PICTURE if "png" in name else name.encode() for name in names}
+    put(".", {"a.tar": tar_of(members), "loose.png": PICTURE})
+    code, _, err = run("a.tar", "loose.png", "--keep", "txt")
+    assert [own["txt"] for own in labels("out")] == ["a.1.txt", None, "a.2.txt", None, None, None]
+    assert (code, "a.tar: 3 of 5 have no .txt next to them" in err) == (0, True)
+
+
+def test_an_image_whose_label_is_lost_fails(run):
+    whole = tar_of({"a.png": PICTURE, "a.cls": b"1", "b.png": PICTURE, "b.cls": b"2" * 600})
+    for end in (whole.index(b"b.cls") + 9, whole.index(b"2" * 600) + 9):
+        put(".", {"a.tar": whole[:end], "b.tar": tar_of({"a.cls": b"1"})})
+        assert run("a.tar", "b.tar", "--keep", "cls")[0] == 1
+        good, lost, cut, empty = lines("out")
+        assert (good["columns"], cut["source"]) == ({"cls": 1}, "a.tar")
+        assert "its .cls cannot be read" in lost["error"] and "no input" in empty["error"]
+
+
+def test_one_endless_sample_is_not_held_in_memory():
+    taken = []
+    members = (taken.append(n) or samples.Entry(f"a/s.{n}.png", b"") for n in range(10**6))
+    assert next(samples.labelled("a", members, LABELLED)).name == "a/s.0.png"
+    assert len(taken) < 1000
