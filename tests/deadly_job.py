@@ -54,5 +54,7 @@ class DeadlyActor(cluster._Actor):
 
 
 if __name__ == "__main__":
-    cluster._Actor = DeadlyActor
+    import deadly_job  # the workers find a class by the name of its module
+
+    cluster._Actor = deadly_job.DeadlyActor
     main()
