@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,30 +42,40 @@ class _Run(NamedTuple):
     shard_sizes: list[int]
 
 
-def _build(photos: Path, folder: Path, count: int) -> list[str]:
-    web, files = workloads.build(photos, "web"), [folder / f"{n:06}.jpg" for n in range(count)]
+def write_files(jpegs: list[bytes], folder: Path) -> list[str]:
+    files = [folder / f"{n:06}.jpg" for n in range(len(jpegs))]
     folder.mkdir()
-    for number, file in enumerate(files):
-        file.write_bytes(web[number % len(web)])
+    for file, data in zip(files, jpegs, strict=True):
+        file.write_bytes(data)
         with open(file) as written:
             os.fsync(written)  # or the disk would be busy with it during the timing
     return list(map(str, files))
 
 
-def _run(photos: Path, files: list[str], device: str, out: Path) -> _Run:
-    command = [sys.executable, "-m", "vispipe", "run", "clip", os.path.dirname(files[0])]
-    command += ["-o", str(out), "--device", device, "--json"]
-    start = time.perf_counter()
+def measured(*arguments: object) -> tuple[dict[str, Any], float]:
+    """The summary of `vispipe run`, and its peak memory in megabytes."""
+    command = [sys.executable, "-m", "vispipe", "run", *map(str, arguments), "--json"]
     done = subprocess.run(
         [sys.executable, "-c", _MEASURED, *command], capture_output=True, text=True
     )
-    seconds = time.perf_counter() - start
     require(done.returncode == 0, done.stderr)
     summary, kilobytes = map(json.loads, done.stdout.splitlines())
+    return summary, kilobytes / 1024
+
+
+def _build(photos: Path, folder: Path, count: int) -> list[str]:
+    web = workloads.build(photos, "web")
+    return write_files([web[number % len(web)] for number in range(count)], folder)
+
+
+def _run(photos: Path, files: list[str], device: str, out: Path) -> _Run:
+    start = time.perf_counter()
+    summary, megabytes = measured("clip", os.path.dirname(files[0]), "-o", out, "--device", device)
+    seconds = time.perf_counter() - start
     _check(photos, files, out)
     sizes = [path.stat().st_size for path in sorted(out.glob("shard-*"))]
     shutil.rmtree(out)
-    return _Run(summary["images_per_second"], len(files) / seconds, kilobytes / 1024, sizes)
+    return _Run(summary["images_per_second"], len(files) / seconds, megabytes, sizes)
 
 
 def _check(photos: Path, files: list[str], out: Path) -> None:
