@@ -13,6 +13,7 @@ from job_support import (
     IMAGES,
     PIXELS,
     assert_same_results,
+    data_sets,
     mixed_job,
     paused,
     pictures,
@@ -106,6 +107,18 @@ def test_from_a_bucket_to_a_bucket(cli, s3, tmp_path):
     assert (code, "already holds" in err) == (2, True)
     assert cli("run", "c.toml", "b.zip", "-o", f"{bucket}/in/out", "--overwrite")[0] == 0
     assert len(system.ls(f"{bucket}/in/out")) == 3
+
+
+def test_a_table_in_a_bucket(cli, s3, tmp_path):
+    (system, bucket), (config, table, _, *flags) = s3, data_sets(tmp_path, 12)
+    cli("run", config, table, *flags, "-o", "whole")
+    system.put_file(table, f"{bucket}/set.parquet/{table}")
+    arguments = ["run", config, f"{bucket}/set.parquet", *flags, "-o", "out", "--resume"]
+    assert cli(*arguments)[0] == 1
+    expected = [(f"{bucket}/set.parquet/{name}", own) for name, own in results("whole")]
+    assert_same_results(results("out"), expected)
+    system.pipe_file(f"{bucket}/set.parquet/{table}", b"another size")
+    assert "have changed" in cli(*arguments)[2]
 
 
 def test_patterns_and_missing_objects(cli, s3):

@@ -13,7 +13,7 @@ BatchSize = Annotated[int, typer.Option(min=1, max=1 << 20, help="Inputs in a ba
 Threads = Annotated[
     int | None, typer.Option(min=1, help="CPU threads: as many as the cores that it may use.")
 ]
-Column = Annotated[
+ColumnName = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="The column of a table's images, if several may be."),
 ]

@@ -12,7 +12,7 @@ import typer
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import Column, ConfigName, Device, DType, Json, Threads
+from vispipe.cli.options import ColumnName, ConfigName, Device, DType, Json, Threads
 from vispipe.sources.patience import RETRIES, Patience, UnavailableError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def run(
     output: Annotated[str, typer.Option("--output", "-o", help="The folder or URL to write.")],
     inputs: Inputs = None,
     files_from: Lists = None,
-    column: Column = None,
+    column: ColumnName = None,
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME,...", help="Columns or extensions to copy into the manifest."),

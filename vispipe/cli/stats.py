@@ -11,7 +11,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import BatchSize, Column, ConfigName, Device, Json
+from vispipe.cli.options import BatchSize, ColumnName, ConfigName, Device, Json
 from vispipe.config.text import inline
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def stats(
         list[str],
         typer.Argument(metavar="INPUT...", help="Files, folders, archives, tables and URLs."),
     ],
-    column: Column = None,
+    column: ColumnName = None,
     axis: Annotated[
         str | None,
         typer.Option(help="Give figures for each place along it: channel, column, ... or none."),

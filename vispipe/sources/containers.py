@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
-from vispipe.sources import archives, columns, samples, tables, urls
+from vispipe.sources import archives, cells, samples, tables, urls
 from vispipe.sources.patience import Patience, UnavailableError
 from vispipe.sources.selection import Entry, Selection, Span
 
@@ -50,7 +50,7 @@ def check(files: Sequence[str], selection: Selection) -> None:
         try:
             with tables.opened(table) as reader:
                 if not seen:
-                    columns.input_column(reader, selection)
+                    cells.input_column(reader, selection)
                 seen |= dict.fromkeys(reader.schema.names)
         except ConfigError as error:
             raise ConfigError(f"{table}: {error}") from None
@@ -118,7 +118,7 @@ def entrances(file: str, selection: Selection, step: int) -> tuple[list[Span], i
     with suppress(Exception):  # the reader of the last span meets the fault, and reports it
         if tables.is_table(file) and not urls.is_web(file):
             with tables.opened(file) as reader:
-                group = max(reader.groups)
+                group = max(reader.groups, default=0)
                 spans = [Span(start) for start in range(0, sum(reader.groups), step)]
         elif file.lower().endswith(".tar") and not urls.is_url(file):
             place, sample = 0, None

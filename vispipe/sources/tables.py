@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import is_passing
-from vispipe.sources import archives, columns, streams, urls
+from vispipe.sources import archives, cells, streams, urls
 from vispipe.sources.selection import Entry, Selection
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
@@ -41,7 +41,7 @@ def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, N
     """Yield each row from `start` on as `TABLE/NUMBER`, and then any fault of the whole."""
     try:
         with opened(table) as reader:
-            chosen = columns.choose(table, reader, selection)
+            chosen = cells.choose(table, reader, selection)
             with closing(_ahead(reader.pieces(chosen.names, start))) as pieces:
                 for first, piece in pieces:
                     if isinstance(piece, InputError):
