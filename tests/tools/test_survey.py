@@ -131,7 +131,7 @@ def test_columns_with_one_value_or_none():
 
 
 def test_inputs_that_change_between_passes_are_noticed():
-    passes = iter([[("a", IMAGES[0])], [("a", 0 * IMAGES[0])]])
+    passes = iter([[Entry("a", IMAGES[0])], [Entry("a", 0 * IMAGES[0])]])
     place = Place(configs.load({"stages": [{"op": "sqrt"}]}))
     with pytest.raises(vispipe.InputError, match="changed between two passes"):
         survey(place, passes.__next__, [50], "cpu", 64)

@@ -12,7 +12,7 @@ from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import framing_of
-from vispipe.runtime.batch import Batch
+from vispipe.runtime.batch import Batch, forget_sources
 from vispipe.sources import entries
 from vispipe.sources.patience import Patience
 from vispipe.sources.selection import Entry
@@ -146,7 +146,7 @@ class _Feeder(NamedTuple):
         start, batches = 0, self.pipe._map_chunks(items())
         try:
             for batch in batches:
-                batch.sources = ()  # or the inputs would stay in memory until it is written
+                forget_sources(batch)  # it may wait long to be written
                 inputs, numbers = list[Outcome](), itertools.count()
                 for place, position in enumerate(sorted([*batch.indices, *batch.errors]), start):
                     name, item, kept = unfinished[0].entries[place]

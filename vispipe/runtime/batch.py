@@ -115,6 +115,11 @@ def placement_of(batch: Batch) -> Placement | None:
     return batch._placement
 
 
+def forget_sources(batch: Batch) -> None:
+    """Let go of a batch's inputs, which it would else keep in memory."""
+    batch._sources = list
+
+
 def single_inputs(batch: Batch) -> list[Batch]:
     """Wait for a batch, and return one for each input that succeeded, over the same memory."""
     outputs, placement, singles = batch._results.items(), batch._placement, []
