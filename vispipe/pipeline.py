@@ -82,22 +82,26 @@ class Pipeline:
     @classmethod
     def from_pretrained(
         cls,
-        source: str | os.PathLike[str],
+        source: Any,
         device: str = "auto",
         dtype: Any = None,
         *,
         backend: Literal["torchvision", "pil"] = "torchvision",
+        revision: str | None = None,
+        subfolder: str | None = None,
         **keywords: Any,
     ) -> Self:
         """Return the pipeline that equals a model's own preprocessing, as `vispipe import` does.
 
-        `source` is a processor's or timm's JSON file, a model folder, or a Hugging Face model name.
-        A keyword is one of the constructor's limits, or overrides a setting as in transformers.
+        `source` is a processor's or timm's JSON file, a model folder, or a Hugging Face model name,
+        or else a live object: a processor, a timm model, or a torchvision, timm or open_clip
+        transform. A keyword is one of the constructor's limits, or overrides a setting as in
+        transformers.
         """
         names = list(asdict(Limits()))
-        table = importers.convert(source, backend, keywords, also=names)
+        table = importers.convert(source, backend, keywords, names, revision, subfolder)
         limits = {name: keywords[name] for name in names if name in keywords}
-        return cls(configs.load(table, name=os.fspath(source)), device, dtype, **limits)
+        return cls(configs.load(table, name=importers.name_of(source)), device, dtype, **limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **asdict(self._limits)), (self._plan.config, self._wanted)

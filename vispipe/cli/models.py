@@ -29,6 +29,8 @@ def import_(
         Path | None, typer.Option("--output", "-o", help="The file to write; else stdout.")
     ] = None,
     backend: BackendOption = Backend.TORCHVISION,
+    revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
+    subfolder: Annotated[str | None, typer.Option(help="Where in the model to look.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write the config that equals a model's own preprocessing."""
@@ -36,7 +38,7 @@ def import_(
     from vispipe.config import reader as configs
     from vispipe.plan.plan import Plan
 
-    config = importers.convert(source, backend.value)
+    config = importers.convert(source, backend.value, revision=revision, subfolder=subfolder)
     Plan(configs.load(config, name=source))
     text = f"# Imported from {json.dumps(source)}.\n{to_toml(config)}"
     if output is None:

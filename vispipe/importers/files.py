@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from vispipe.base.errors import ConfigError
+from vispipe.base.errors import ConfigError, quoted
 from vispipe.base.schema import convert, located
 
 _log = logging.getLogger("vispipe")
@@ -30,8 +30,15 @@ class Found(NamedTuple):
     is_timm: bool = False
 
 
-def find(source: str) -> Found:
-    """Return the settings that transformers or timm would take from a source."""
+def find(source: str, revision: str | None = None, subfolder: str | None = None) -> Found:
+    """Return the settings that transformers or timm would take from a source.
+
+    As in transformers, a revision means nothing to local files.
+    """
+    if subfolder and os.path.lexists(source):
+        source = os.path.join(source, subfolder)
+        if not os.path.isdir(source):
+            raise ConfigError(f"it has no folder {quoted(subfolder)}")
     path = Path(source)
     if os.path.isdir(source):
         return _in_repository(source, partial(_local, path))
@@ -39,7 +46,7 @@ def find(source: str) -> Found:
         return _in_file(path)
     if path.suffix == ".json" or len(path.parts) > 2 or path.is_absolute():
         raise ConfigError("no such file or folder")
-    return _in_repository(source, partial(_hub, source))
+    return _in_repository(source, partial(_hub, source, revision, subfolder))
 
 
 def _in_file(path: Path) -> Found:
@@ -110,7 +117,7 @@ def _local(folder: Path, name: str) -> Table | None:
     return table
 
 
-def _hub(model: str, name: str) -> Table | None:
+def _hub(model: str, revision: str | None, subfolder: str | None, name: str) -> Table | None:
     """Return the table in a model's file, or None if the model has no such file."""
     try:
         from huggingface_hub import constants, errors, hf_hub_download
@@ -118,12 +125,13 @@ def _hub(model: str, name: str) -> Table | None:
         raise ConfigError(
             "no such file or folder; to fetch a model by name, install vispipe's extra [hub]"
         ) from None
+    name = str(PurePosixPath(subfolder or "", name))
     try:
-        path = Path(hf_hub_download(model, name))
+        path = Path(hf_hub_download(model, name, revision=revision))
     except errors.LocalEntryNotFoundError as error:
         # The client raises this when the Hub gives no answer, but also for a mirror's plain 404.
         response = getattr(error.__cause__, "response", None)
-        if (response is not None and response.status_code == 404) or _is_known_absent(model, name):
+        if getattr(response, "status_code", 0) == 404 or _is_known_absent(model, revision, name):
             return None
         if not constants.HF_HUB_OFFLINE:
             raise ConfigError(
@@ -142,11 +150,11 @@ def _hub(model: str, name: str) -> Table | None:
     return _local(path.parent, path.name)
 
 
-def _is_known_absent(model: str, name: str) -> bool:
+def _is_known_absent(model: str, revision: str | None, name: str) -> bool:
     """Return whether the cache records that the model lacks a file."""
     import huggingface_hub as hub
 
     # Only the download of a whole model, by a recent client, leaves a list of its files.
     with suppress(Exception):
-        return all(file.path != name for file in hub.get_cached_repo_tree(model))
-    return hub.try_to_load_from_cache(model, name) is hub._CACHED_NO_EXIST
+        return all(file.path != name for file in hub.get_cached_repo_tree(model, revision=revision))
+    return hub.try_to_load_from_cache(model, name, revision=revision) is hub._CACHED_NO_EXIST

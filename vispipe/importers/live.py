@@ -1,0 +1,119 @@
+"""Finds the settings in live objects: transformers' processors, and timm's models."""
+
+import copy
+import dataclasses
+import inspect
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import PIL
+from PIL import Image
+
+from vispipe.base.errors import ConfigError
+from vispipe.importers.files import Found, Table
+
+# A subclass may replace these, since no image passes through them.
+_HARMLESS = ("__init__", "__repr__", "post_process", "valid_kwargs")
+# The class is known, and the rest only says how its results are returned.
+_LEFT_OUT = ("auto_map", "return_row_col_info")
+
+
+class _Reached(BaseException):
+    """Ends a processor's call where its work on the images would begin, with its options."""
+
+
+def is_a(thing: Any, name: str) -> bool:
+    """Return whether an object is an instance of the class of transformers with this name."""
+    return any(kind.__name__ == name for kind in type(thing).__mro__ if _is_stock(kind))
+
+
+def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
+    """Return an object's settings, or the transform that it is or holds, and its back end.
+
+    `options` are the keywords of a call, if it is an image processor.
+    """
+    holder = source if is_a(source, "ProcessorMixin") else None
+    processor = inspect.unwrap(getattr(holder, "image_processor", None) or source)
+    if is_a(processor, "ImageProcessingMixin"):
+        name = _stock_class(processor).__name__
+        if name == "TimmWrapperImageProcessor":
+            return processor.val_transforms, "pil"
+        settings = _settings(processor, holder, options) | {"image_processor_type": name}
+        return Found(name, settings, {}), getattr(processor, "backend", "pil")
+    if isinstance(getattr(source, "pretrained_cfg", None), dict):
+        return Found("", source.pretrained_cfg, {}, is_timm=True), "pil"
+    if holder or not callable(source):
+        raise ConfigError("expected a path, a name, an image processor, a model or a transform")
+    return source, "pil"
+
+
+def for_this_pillow(config: Table) -> Table:
+    """Return a config that resizes as the installed Pillow does, which a live object would use."""
+    for stage in config["stages"]:
+        if stage.get("match") == "pillow-13" and int(PIL.__version__.split(".")[0]) < 13:
+            stage["match"] = "pillow-11"
+    return config
+
+
+def as_json(settings: Any) -> str:
+    """Return live settings as a file would hold them. What no file can hold becomes its repr."""
+
+    def plain(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):  # a size
+            return {key: side for key, side in vars(value).items() if side is not None}
+        return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+    return json.dumps(settings, default=plain)
+
+
+def _is_stock(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.")
+
+
+def _stock_class(processor: Any) -> type:
+    """Return the class of transformers whose code a processor runs, if it runs no other."""
+    stock = next(filter(_is_stock, type(processor).__mro__))
+    for owner in (processor, *(k for k in type(processor).__mro__ if k not in stock.__mro__)):
+        for name in vars(owner):
+            is_method = inspect.isroutine(getattr(stock, name, None))
+            if is_method and not name.startswith(_HARMLESS):
+                raise ConfigError(f"it replaces {stock.__name__}.{name} with code of its own")
+    return stock
+
+
+def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
+    """Return the settings of a call, once the processor's own code has merged and checked them."""
+    saved = processor.to_dict()
+    if hasattr(processor, "backend"):
+        known = processor.valid_kwargs.__annotations__
+        saved = {key: value for key, value in saved.items() if key not in known}
+        saved |= _merged(processor, holder, options)
+    else:  # the older classes merge and work in one method
+        saved |= {key: value for key, value in options.items() if value is not None}
+    return {key: value for key, value in json.loads(as_json(saved)).items() if key not in _LEFT_OUT}
+
+
+def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
+    """Call a copy of an image processor, or of what holds it and adds options, and stop it."""
+
+    def stop(*images: Any, **merged: Any) -> None:
+        raise _Reached(merged)
+
+    spy, images = copy.copy(processor), [Image.new("RGB", (64, 64))]
+    spy._preprocess_image_like_inputs = stop
+    try:
+        if holder is None:
+            spy(images, **options)
+        else:
+            holder = copy.copy(holder)
+            holder.image_processor = spy
+            with suppress(Exception):  # some demand a prompt, and others take none
+                holder(images=images, text=[getattr(holder, "image_token", None) or ""])
+            holder(images=images)
+    except _Reached as reached:
+        return dict(reached.args[0])
+    except Exception as error:  # anything that the other library raises
+        raise ConfigError(f"transformers refuses to call it: {error}") from None
+    raise ConfigError("it does not prepare images as transformers' other processors do")

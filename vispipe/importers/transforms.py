@@ -1,0 +1,129 @@
+"""The evaluation transforms of torchvision, timm and open_clip, read from their live objects."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vispipe.base.errors import ConfigError
+from vispipe.base.schema import located
+from vispipe.importers.settings import Stage
+
+# Only these libraries' own classes are known by name. A user's subclass may do anything.
+_LIBRARIES = ("torchvision", "timm", "open_clip", "clip")
+_CONTAINERS = ("Compose", "Sequential")
+_NO_EFFECT = (
+    *("Identity", "RGB", "ToPureTensor", "MaybeConvertMode"),
+    *("_convert_to_rgb", "_convert_image_to_rgb"),
+)
+_TO_LEVELS = ("PILToTensor", "MaybePILToTensor", "ToImage")
+_TO_FLOATS = ("ToTensor", "MaybeToTensor")
+_RETYPINGS = ("ConvertImageDtype", "ToDtype")
+_RESIZES, _CROPS = ("Resize", "ResizeKeepRatio"), ("CenterCrop", "CenterCropOrPad")
+# What `weights.transforms()` gives. Each does the steps whose attributes it has.
+_PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
+_DIVISION = {"op": "div", "other": 255}
+
+
+def stages(transform: Any) -> list[Stage]:
+    """Return the stages that equal a transform on an RGB PIL image.
+
+    One that works on tensors and never makes one is taken to be given an 8-bit tensor.
+    """
+    steps = list(_steps(transform))
+    names = {name for name, _ in steps}
+    takes_tensors = names & {*_RETYPINGS, "Normalize"} and not names & {*_TO_LEVELS, *_TO_FLOATS}
+    form, found = "levels" if takes_tensors else "a PIL image", []
+    for number, (name, step) in enumerate(steps, 1):
+        with located(f"step {number} ({name})"):
+            form, own = _step(name, step, form)
+        found += own
+    return found
+
+
+def _steps(step: Any) -> Iterator[tuple[str, Any]]:
+    """Yield each step with its name, without the containers around it."""
+    kind = step if hasattr(step, "__qualname__") else type(step)
+    name, module = kind.__name__, str(kind.__module__)
+    if module.partition(".")[0] not in _LIBRARIES and not module.startswith("torch.nn."):
+        yield f"{module}.{name}", step
+    elif name in _CONTAINERS:
+        for inner in getattr(step, "transforms", step):
+            yield from _steps(inner)
+    elif name in _PRESETS:
+        if size := getattr(step, "resize_size", None):
+            yield "Resize", SimpleNamespace(size=size, interpolation=step.interpolation)
+        if size := getattr(step, "crop_size", None):
+            yield "CenterCrop", SimpleNamespace(size=[size[0], size[-1]])
+        yield "ToTensor", step
+        if hasattr(step, "mean"):
+            yield "Normalize", step
+    else:
+        yield name, step
+
+
+def _step(name: str, step: Any, form: str) -> tuple[str, list[Stage]]:
+    """Return what the image is after a step (a PIL image, levels or floats), and its stages."""
+    is_v2 = ".v2." in type(step).__module__
+    if name in _NO_EFFECT:
+        _require(step, mode="RGB")
+        return form, []
+    if name in _TO_LEVELS and form != "floats":
+        return "levels", []
+    if name in _TO_FLOATS and form == "a PIL image":
+        return "floats", [_DIVISION]
+    if name in _RETYPINGS and form != "a PIL image":
+        if (dtype := str(step.dtype)) not in ("torch.float32", "torch.uint8" * (form == "levels")):
+            raise ConfigError(f"dtype = {dtype} is not supported; give the Pipeline a dtype")
+        if form == "floats" or dtype == "torch.uint8":
+            return form, []
+        scaling = {"op": "mul", "other": 1 / 255} if is_v2 else _DIVISION
+        return "floats", [scaling] if getattr(step, "scale", True) else []
+    if name == "Normalize" and form == "floats":
+        mean, std = _per_channel(step.mean), _per_channel(step.std)
+        return form, [{"op": "normalize", "divisor": 1, "mean": mean, "std": std}]
+    if name in _RESIZES and (form == "a PIL image" or (form == "levels" and is_v2)):
+        return form, [_resize(name, step, is_pil=form == "a PIL image")]
+    if name in _CROPS and form != "floats":
+        _require(step, padding_mode="constant")
+        fill = getattr(step, "fill", 0)
+        return form, [{"op": "center_crop", "size": list(step.size), "round": "even", "fill": fill}]
+    if name in _RESIZES:
+        raise ConfigError("it resizes in floating point; put it before the conversion to a tensor")
+    if name in (*_TO_LEVELS, *_TO_FLOATS, *_RETYPINGS, *_CROPS, "Normalize"):
+        raise ConfigError(f"it is not supported on {form}")
+    if name.startswith("Rand") or name.endswith(("Augment", "AugmentWide", "Jitter")):
+        raise ConfigError("it is random; pass the transform for evaluation")
+    raise ConfigError("it is not a step that vispipe knows")
+
+
+def _resize(name: str, step: Any, is_pil: bool) -> Stage:
+    _require(step, max_size=None, longest=1, random_scale_prob=0, random_aspect_prob=0)
+    size = [step.size] if isinstance(step.size, int) else list(step.size)
+    rule: Stage = {"shortest": size[0]} if len(size) == 1 else {"size": size}
+    if name == "ResizeKeepRatio":
+        rule["rule"] = "fit-ratio"
+    filter = getattr(step.interpolation, "value", step.interpolation)
+    if isinstance(filter, int):
+        filter = Image.Resampling(filter).name.lower()
+    if not isinstance(filter, str):
+        raise ConfigError(f"interpolation = {filter!r:.80} is not supported")
+    if is_pil:
+        return {"op": "resize", **rule, "filter": filter.split("-")[0], "match": "pillow-13"}
+    if not filter.startswith("nearest"):
+        _require(step, antialias=True)
+    return {"op": "resize", **rule, "filter": filter, "match": "torchvision"}
+
+
+def _require(step: Any, **values: Any) -> None:
+    """Refuse a step that has one of these attributes with another value."""
+    for key, value in values.items():
+        if getattr(step, key, value) != value:
+            raise ConfigError(f"{key} = {getattr(step, key)!r:.80} is not supported")
+
+
+def _per_channel(values: Any) -> float | list[float]:
+    found: list[float] = np.ravel(values.tolist() if hasattr(values, "tolist") else values).tolist()
+    return found[0] if len(found) == 1 else found
