@@ -17,8 +17,8 @@ import vispipe
 # A folder imports only from those before it.
 LAYERS = [
     *("base", "geometry", "expr", "stages", "config", "importers", "plan", "decode", "backends"),
-    *("runtime", "sources", "pipeline", "jobs", "tools", "pytest_plugin", "__init__", "cli"),
-    "__main__",
+    *("runtime", "sources", "pipeline", "jobs", "integrations", "tools", "pytest_plugin"),
+    *("__init__", "cli", "__main__"),
 ]
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 MANUAL = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,6 +58,7 @@ def test_the_public_names():
         "Error",
         "InputError",
         "Pipeline",
+        "accelerate",
         "read_output",
     ]
 

@@ -5,12 +5,27 @@ from typing import TYPE_CHECKING
 
 from vispipe.base.errors import ConfigError, DeviceError, Error, InputError
 
-__all__ = ["Batch", "ConfigError", "DeviceError", "Error", "InputError", "Pipeline", "read_output"]
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "Pipeline",
+    "accelerate",
+    "read_output",
+]
 
 # These load on first use, so that `--help` and the pytest plugin do not wait for NumPy.
-_HOMES = {"Batch": "runtime.batch", "Pipeline": "pipeline", "read_output": "jobs.reader"}
+_HOMES = {
+    "Batch": "runtime.batch",
+    "Pipeline": "pipeline",
+    "accelerate": "integrations.accelerated",
+    "read_output": "jobs.reader",
+}
 
 if TYPE_CHECKING:
+    from vispipe.integrations.accelerated import accelerate
     from vispipe.jobs.reader import read_output
     from vispipe.pipeline import Pipeline
     from vispipe.runtime.batch import Batch

@@ -13,6 +13,8 @@ from vispipe.decode.formats import Picture
 # Pillow's own loading gets some files of these formats wrong.
 _READ_AGAIN = ("PPM", "JPEG2000", "ICNS")
 _PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
+_PLAIN_PLUGINS = {f"PIL.{name}ImagePlugin" for name in ("Jpeg", "Mpo", "Png", "WebP")}
+_LATE_CHUNKS = {b"IDAT", b"tEXt", b"tIME", b"eXIf"}
 
 
 def is_loaded(image: Image.Image) -> bool:
@@ -41,6 +43,28 @@ def _held_turn(image: Image.Image) -> int | None:
     except Exception:  # Pillow parses a tag when it is first read, and raises all kinds
         return None
     return int(tag) if tag in orientation.TURNS else 1
+
+
+def equal_file(image: Any) -> bytes | None:
+    """Return an opened image's file, if that decodes to the pixels which loading would give.
+
+    Only the first frame of a JPEG, PNG or WebP that ends as it should is vouched for.
+    """
+    if _has_pixels(image) or not _has_file(image) or image.tell():
+        return None
+    if type(image).__module__ not in _PLAIN_PLUGINS or image.decoderconfig:  # as after `draft`
+        return None
+    data = _file_bytes(image)
+    if image.format == "PNG":
+        # Loading fails on some chunks that follow the pixels, and others change them.
+        kinds = [kind for kind, _, _ in png._chunks(data)]
+        is_whole = b"IDAT" in kinds and {*kinds[kinds.index(b"IDAT") :]} <= _LATE_CHUNKS
+        is_whole = is_whole and data.endswith(b"IEND\xaeB`\x82") and not image.is_animated
+    elif image.format == "WEBP":
+        is_whole = not image.is_animated  # opening has checked its length
+    else:
+        is_whole = data.endswith(b"\xff\xd9") or data.rfind(b"\xff\xd9") > data.rfind(b"\xff\xda")
+    return data if is_whole else None
 
 
 def picture(image: Any, fill: bool) -> Picture:

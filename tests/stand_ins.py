@@ -1,0 +1,62 @@
+"""What the tests of `accelerate` share. Import it after making sure of transformers."""
+
+import io
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import encode, noise
+
+import vispipe
+
+# The kernels under g++ compile slowly, so most tests leave them out.
+natively = pytest.mark.parametrize("build", ["cpu", "cuda"], indirect=True)
+PT = {"return_tensors": "pt"}
+
+
+def accelerate(build, processor, **options):
+    return vispipe.accelerate(processor, "cpu" if build.name == "cpu" else "cuda", **options)
+
+
+def jpegs(*sizes, seed=0):
+    rng = np.random.default_rng(seed)
+    return [encode(noise(rng, *size), "JPEG", quality=90) for size in sizes]
+
+
+def opened(files):
+    """Fresh, unloaded images, nested as their files are."""
+    if isinstance(files, list | tuple):
+        return type(files)(map(opened, files))
+    return Image.open(io.BytesIO(files)) if isinstance(files, bytes) else files
+
+
+def logged(caplog):
+    records = [r for r in caplog.records if r.name == "vispipe" and r.levelno >= logging.WARNING]
+    return [record.getMessage() for record in records]
+
+
+def assert_same(ours, theirs, place="result"):
+    """The same containers, keys, types and bits, on whatever device."""
+    assert type(ours) is type(theirs), place
+    if isinstance(theirs, Mapping):
+        assert list(ours) == list(theirs), place
+        for name in theirs:
+            assert_same(ours[name], theirs[name], name)
+    elif isinstance(theirs, list | tuple):
+        for own, other in zip(ours, theirs, strict=True):
+            assert_same(own, other, place)
+    elif isinstance(theirs, torch.Tensor | np.ndarray):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), place
+        a, b = (torch.as_tensor(x).cpu().flatten().contiguous() for x in (ours, theirs))
+        assert torch.equal(a.view(torch.uint8), b.view(torch.uint8)), place
+    else:
+        assert ours == theirs, place
+
+
+def assert_agree(fast, reference, files, *arguments, **options):
+    ours = fast(opened(files), *arguments, **options)
+    assert_same(ours, reference(opened(files), *arguments, **options))
+    return ours

@@ -1,0 +1,1 @@
+"""Stands in for the preprocessing of other libraries, inside those libraries."""

@@ -1,0 +1,147 @@
+"""Turns the images of a processor's call into a pipeline's inputs, under the processor's policy.
+
+Each image has a kind, and a kind is trusted only once samples of it have given equal results.
+"""
+
+import base64
+import io
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageFile
+
+from vispipe.base.dtypes import U8, Array
+from vispipe.decode import arrays, pil_images
+
+_LISTS, _ARRAYS = (list, tuple), (np.ndarray, torch.Tensor)
+_MODES = ("RGB", "L", "P", "LA", "RGBA")
+_FEW = 3  # processors treat any more images as they treat this many
+
+
+class Unmatched(Exception):
+    """A call cannot be shown to give the reference's result."""
+
+
+def _keyed(rgba: Array) -> Image.Image:
+    image = Image.fromarray(rgba[..., 0]).convert("P")
+    image.info["transparency"] = 0
+    return image
+
+
+# How to make an image of each kind from RGBA pixels.
+KINDS: dict[str, Callable[[Array], Any]] = {
+    **{mode: lambda rgba, mode=mode: Image.fromarray(rgba).convert(mode) for mode in _MODES},
+    "P": lambda rgba: Image.fromarray(rgba[..., :3]).convert("P"),
+    "HWC ndarray": lambda rgba: rgba[..., :3].copy(),
+    "CHW ndarray": lambda rgba: rgba.transpose(2, 0, 1)[:3].copy(),
+    "HWC Tensor": lambda rgba: torch.from_numpy(KINDS["HWC ndarray"](rgba)),
+    "CHW Tensor": lambda rgba: torch.from_numpy(KINDS["CHW ndarray"](rgba)),
+    "converted": _keyed,
+}
+
+
+class Nesting(NamedTuple):
+    """How a call holds its images: "alone", in a "list", in a "stack", or in "samples"."""
+
+    holder: str
+    lengths: tuple[int, ...]  # of the samples; any other holder is one sample
+
+    def typical(self) -> "Nesting":
+        """Return a small nesting that a processor treats as it treats this one."""
+        most, least = min(max(self.lengths), _FEW), min(self.lengths)
+        second = min(least, most - (least < max(self.lengths)))
+        return Nesting(self.holder, (most, second)[: len(self.lengths)])
+
+    def hold(self, images: list[Any]) -> Any:
+        """Return the argument that holds these images."""
+        if self.holder == "stack":
+            return (torch.stack if torch.is_tensor(images[0]) else np.stack)(images)
+        if self.holder == "samples":
+            rest = iter(images)
+            return [[next(rest) for _ in range(length)] for length in self.lengths]
+        return images[0] if self.holder == "alone" else images
+
+
+def unnest(given: Any) -> tuple[list[Any], Nesting]:
+    """Return the images in a processor's argument, and how it holds them."""
+    if isinstance(given, _LISTS) and all(isinstance(sample, _LISTS) for sample in given):
+        holder, samples = "samples", given
+    elif isinstance(given, _LISTS):
+        holder, samples = "list", [given]
+    elif isinstance(given, _ARRAYS) and given.ndim == 4:
+        holder, samples = "stack", [given]
+    else:
+        holder, samples = "alone", [[given]]
+    if not (images := [image for sample in samples for image in sample]):
+        raise Unmatched("there is no image")
+    return images, Nesting(holder, tuple(map(len, samples)))
+
+
+def as_input(image: Any, reference: Any, options: Mapping[str, Any]) -> tuple[str, Any]:
+    """Return an image's kind, and the input that has the pixels which the reference would see."""
+    kind, image = "converted", fetched(image, reference) if isinstance(image, str) else image
+    if isinstance(image, Image.Image):
+        # Deep grey, inks, a transparent colour and other formats are left to the reference's code.
+        if image.mode in _MODES and image.has_transparency_data == image.mode.endswith("A"):
+            kind = image.mode
+            if data := pil_images.equal_file(image):
+                return kind, data
+            if pil_images.is_loaded(image) and not hasattr(image, "tag_v2"):
+                return kind, image
+    elif not isinstance(image, _ARRAYS) or image.ndim != 3:
+        raise Unmatched(f"an input is a {type(image).__name__} that is not one image")
+    elif not str(image.dtype).endswith("uint8") or str(image.device) != "cpu":
+        raise Unmatched("it resizes in floating point what is not uint8 or not on the CPU")
+    else:
+        library = "Tensor" if torch.is_tensor(image) else "ndarray"
+        first, _, last = image.shape
+        if first == 3 and last > 4:
+            return f"CHW {library}", arrays.to_host(image).transpose(1, 2, 0)
+        if last == 3 and first > 4:
+            return f"HWC {library}", arrays.to_host(image)
+    if (pixels := converted(image, reference, options)) is None:
+        raise Unmatched("an image does not come to its stages as 8-bit RGB")
+    return kind, pixels
+
+
+def converted(image: Any, reference: Any, options: Mapping[str, Any]) -> Array | None:
+    """Return the 8-bit RGB that the reference's own first step makes of an image, if it does."""
+    if not hasattr(reference, "backend"):  # the older classes have no such step
+        return None
+    keys = "do_convert_rgb", "input_data_format"
+    settings = {key: options.get(key, getattr(reference, key, None)) for key in keys}
+    pixels = arrays.to_host(reference.process_image(image, **settings))
+    return pixels.transpose(1, 2, 0) if pixels.dtype == U8 and len(pixels) == 3 else None
+
+
+def fetched(given: Any, reference: Any) -> Any:
+    """Work as the reference's `fetch_images` does, but only open a JPEG where that is the same."""
+    if isinstance(given, _LISTS):
+        return [fetched(inner, reference) for inner in given]
+    if isinstance(given, str) and os.path.isfile(given) and not ImageFile.LOAD_TRUNCATED_IMAGES:
+        with suppress(Exception):  # the reference says what is wrong with it
+            image = Image.open(io.BytesIO(Path(given).read_bytes()), formats=["JPEG"])
+            is_plain = image.mode == "RGB" and pil_images.turn_of(image) == 1
+            if (
+                is_plain
+                and pil_images.equal_file(image)
+                and _decodes_as_pillow(reference.__class__)
+            ):
+                return image
+    return reference.fetch_images(given)
+
+
+@cache
+def _decodes_as_pillow(processor: Any) -> bool:
+    """Return whether a class's JPEG decoder, which may be torchvision's, gives Pillow's pixels."""
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (37, 53, 3), "u1")).save(file, "JPEG")
+    theirs = object.__new__(processor).fetch_images(base64.b64encode(file.getvalue()).decode())
+    theirs = theirs.permute(1, 2, 0) if torch.is_tensor(theirs) else theirs
+    return np.array_equal(np.asarray(theirs), np.asarray(Image.open(file)))

@@ -1,0 +1,140 @@
+"""Runs a pipeline in an image processor's place, for each sort of call that has been compared."""
+
+import itertools
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from vispipe import importers
+from vispipe.base.dtypes import F32, Array, DType
+from vispipe.base.errors import ConfigError, InputError
+from vispipe.decode import arrays
+from vispipe.integrations import images, outputs
+from vispipe.integrations.images import Nesting, Unmatched
+from vispipe.integrations.outputs import Form, Ours
+from vispipe.pipeline import Pipeline
+
+# Of the images on which it is compared: a small one, a tall one, and one above the usual limits.
+_SIZES = ((97, 104), (437, 121), (701, 1506))
+_ORDER = 0, 1, 2, 1, 1, 0  # no two samples hold the same images
+_WHITE = [255, 255, 255]
+
+
+class Refused(Unmatched):
+    """The reference itself raises on calls of some sort."""
+
+
+class _Recipe(NamedTuple):
+    """How a pipeline's outputs become a processor's result."""
+
+    dtype: DType  # of the main output
+    mapping: Any  # the type of the result, or None if that is the main output alone
+    forms: list[Form]
+    shown: set[str] | None  # the unevenness in the examples, if the forms depend on it
+
+
+class Match:
+    """An image processor's settings, with the options of a call, as a pipeline.
+
+    It keeps neither, so each method is given them again. They must not have changed.
+    """
+
+    def __init__(self, reference: Any, options: Mapping[str, Any], device: str) -> None:
+        config = importers.of_call(reference, options)
+        output = config.setdefault("output", {})
+        if any(stage.get("stack") for stage in config["stages"]):
+            output["extra"] = output.get("extra", {}) | outputs.TILING
+        # Releases of transformers differ in this, so it is shown a black, transparent image.
+        alpha: Any = "drop"
+        with suppress(ValueError):  # it takes no alpha
+            clear = images.converted(Image.new("RGBA", (8, 8)), reference, options)
+            alpha = _WHITE if clear is not None and clear.any() else alpha
+        config["input"] = config.get("input", {}) | {"orientation": False, "alpha": alpha}
+        self._config, self._name = config, output.get("name", "pixel_values")
+        self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
+        self._verdicts: dict[tuple[Nesting, str, bool], _Recipe | tuple[type, str]] = {}
+
+    def run(
+        self, reference: Any, options: Mapping[str, Any], given: Any, dtype: DType | None
+    ) -> Any:
+        """Return the result of a call, perhaps with its main output already in `dtype`."""
+        flat, nesting = images.unnest(given)
+        kinds, inputs = zip(*[images.as_input(x, reference, options) for x in flat], strict=True)
+        recipe, *_ = [self.recipe(reference, options, nesting, kind) for kind in set(kinds)]
+        pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
+        if getattr(reference, "backend", None) != "torchvision":
+            _check_sides(flat)
+        ours = Ours(pipe(list(inputs)), nesting.lengths)
+        if recipe.shown is not None and not ours.unevenness() <= recipe.shown:
+            raise Unmatched("test images do not show how it groups unequal numbers of tiles")
+        found = {form.name: form.of(ours) for form in recipe.forms}
+        return recipe.mapping(found) if recipe.mapping else found[self._name]
+
+    def recipe(
+        self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str
+    ) -> _Recipe:
+        """Return how to serve calls of one sort, which are compared when they are first seen."""
+        # With one thread, torch takes another kernel for some resizes.
+        key = nesting.typical(), kind, torch.get_num_threads() > 1
+        if key not in self._verdicts:
+            try:
+                self._verdicts[key] = self._compare(reference, options, *key[:2])
+            except (Unmatched, ConfigError, InputError) as error:
+                self._verdicts[key] = Refused if type(error) is Refused else Unmatched, str(error)
+        if not isinstance(verdict := self._verdicts[key], _Recipe):
+            raise verdict[0](verdict[1])
+        return verdict
+
+    def _compare(
+        self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str
+    ) -> _Recipe:
+        """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
+        count, samples = sum(nesting.lengths), [images.KINDS[kind](_noise(*s)) for s in _SIZES]
+        inputs = [images.as_input(image, reference, options)[1] for image in samples]
+        turns = iter(_ORDER)
+        calls = [list(itertools.islice(turns, count)) for _ in range(0, len(samples), count)]
+        with Pipeline(self._config, "cpu") as pipe:
+            if nesting.holder == "stack" or pipe(inputs, on_error="skip").errors:
+                calls = [[place] * count for place in range(len(samples))]  # sizes cannot mix
+        try:
+            theirs = [reference(nesting.hold([samples[k] for k in c]), **options) for c in calls]
+        except Exception as error:  # anything that the other library raises
+            raise Refused(f"it cannot be compared on such images: {error}") from None
+        mapping = type(theirs[0]) if isinstance(theirs[0], Mapping) else None
+        theirs = [result if mapping else {self._name: result} for result in theirs]
+        dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
+        with Pipeline(self._config, "cpu", dtype) as pipe:
+            ours = [Ours(pipe([inputs[k] for k in call]), nesting.lengths) for call in calls]
+        forms = []
+        for name in dict.fromkeys(itertools.chain(*theirs)):
+            examples = [(own, other.get(name)) for own, other in zip(ours, theirs, strict=True)]
+            if not (form := outputs.learn(name, examples)):
+                raise Unmatched(f"on test images, its {name} differs from what vispipe makes")
+            forms.append(form)
+        is_plain = all(form.grouping is Ours.whole and not form.containers for form in forms)
+        shown = None if is_plain else set[str]().union(*map(Ours.unevenness, ours))
+        return _Recipe(dtype, mapping, forms, shown)
+
+
+def _check_sides(flat: list[Any]) -> None:
+    """Refuse the shapes on which code that works through NumPy and Pillow has ways of its own.
+
+    It may take a few rows for channels, and Pillow 12 resizes a very tall image in another order.
+    """
+    for image in flat:
+        width, height = image.size if isinstance(image, Image.Image) else sorted(image.shape)[1:]
+        if min(height, width) <= 4 or height > 100 * width:
+            raise Unmatched("an image is extremely thin")
+
+
+@cache
+def _noise(height: int, width: int) -> Array:
+    """Return RGBA pixels with detail at every scale, so that it survives any shrinking."""
+    rng = np.random.default_rng(height)
+    coarse = Image.fromarray(rng.integers(0, 256, (9, 9, 4), np.uint8)).resize((width, height), 0)
+    return np.asarray(coarse ^ rng.integers(0, 128, (height, width, 4), np.uint8))

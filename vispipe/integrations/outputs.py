@@ -1,0 +1,138 @@
+"""Gives a pipeline's outputs the form that a processor's have, which is learned from examples."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from vispipe.decode import arrays
+from vispipe.runtime.batch import Batch
+
+_LISTS = (list, tuple)
+# What a config with stacked tiles is asked for besides, to tell tiles from filling.
+TILING = {"_count": "count", "_size": "resized_size"}
+
+
+class Ours:
+    """A batch's outputs as tensors, and how many images each of the call's samples has."""
+
+    def __init__(self, batch: Batch, lengths: Sequence[int]) -> None:
+        self.tensors, self.splits, self.lengths = batch.torch(), dict(batch.splits), lengths
+        self.counts = [stop - start for start, stop in next(iter(self.splits.values()))]
+        if "_count" in self.tensors:
+            counts, sizes = (self.tensors.pop(name).cpu() for name in TILING)
+            self.counts = counts.tolist()
+            tile = torch.tensor(next(iter(self.tensors.values())).shape[-2:])
+            rows, columns = (sizes // tile * (counts[:, None] > 1)).T
+            for name, tensor in {"rows": rows, "cols": columns, "num_tiles": counts}.items():
+                self.tensors.setdefault(name, tensor)
+                self.splits.setdefault(name, self.splits["_count"])
+
+    def unevenness(self) -> set[str]:
+        """Return what differs in its number of rows. Where nothing does, groupings look alike."""
+        totals = {sum(self.counts[start:stop]) for start, stop in self._samples()}
+        kinds = {"images": set(self.counts), "samples": totals}
+        return {kind for kind, counts in kinds.items() if len(counts) > 1}
+
+    def _samples(self) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise([0, *itertools.accumulate(self.lengths)])
+
+    def whole(self, name: str) -> Any:
+        return self.tensors[name]
+
+    def rows(self, name: str) -> list[Any]:
+        """Return each image's rows of an output."""
+        return [self.tensors[name][start:stop] for start, stop in self.splits[name]]
+
+    def entries(self, name: str) -> list[Any]:
+        """Return each image's entry in an output that has one for each."""
+        return list(self.tensors[name])
+
+    def tiles(self, name: str) -> list[Any]:
+        """Return each image's tiles in a stacked output, without the filling."""
+        return [own[:count] for own, count in zip(self.tensors[name], self.counts, strict=True)]
+
+    def by_sample(self, parts: list[Any]) -> list[Any]:
+        """Return the images' parts, joined for each sample."""
+        return [torch.cat([parts[0][:0], *parts[start:stop]]) for start, stop in self._samples()]
+
+    def padded(self, parts: list[Any]) -> Any:
+        """Return the images' parts, joined for each sample and filled up with zeros."""
+        return torch.nn.utils.rnn.pad_sequence(self.by_sample(parts), batch_first=True)
+
+
+Grouping = Callable[[Ours, str], Any]
+
+
+def _groupings() -> Iterator[Grouping]:
+    """Yield the ways in which processors group an output, the plainest first."""
+    yield Ours.whole
+    yield lambda ours, name: ours.tensors[name][None]
+    for parts, join in itertools.product(
+        (Ours.rows, Ours.entries, Ours.tiles), (lambda _, own: own, Ours.by_sample, Ours.padded)
+    ):
+        yield lambda ours, name, parts=parts, join=join: join(ours, parts(ours, name))  # type: ignore[misc]
+
+
+class Form(NamedTuple):
+    """How a processor returns one output."""
+
+    name: str
+    grouping: Grouping
+    containers: tuple[Any, ...]  # the types of the lists and tuples around it, from the outside in
+    leaf: type  # a tensor, an array or a number
+
+    def of(self, ours: Ours) -> Any:
+        def pour(value: Any, depth: int) -> Any:
+            if depth < len(self.containers):
+                return self.containers[depth]([pour(part, depth + 1) for part in value])
+            if self.leaf is np.ndarray:
+                return arrays.to_host(value.cpu())
+            return value if self.leaf is torch.Tensor else self.leaf(value.item())
+
+        value = self.grouping(ours, self.name)
+        is_number = self.leaf not in (torch.Tensor, np.ndarray)
+        return pour(value.cpu() if is_number and torch.is_tensor(value) else value, 0)
+
+
+def innermost(value: Any) -> tuple[tuple[type, ...], Any]:
+    """Return the types of the lists and tuples around a value's first element, and that element."""
+    containers = []
+    while isinstance(value, _LISTS) and value:
+        containers.append(type(value))
+        value = next((part for part in value if not isinstance(part, _LISTS) or part), None)
+    return tuple(containers), value
+
+
+def learn(name: str, examples: list[tuple[Ours, Any]]) -> Form | None:
+    """Return the form in which our output equals the processor's in every example, if any does."""
+    containers, leaf = innermost(examples[0][1])
+    for grouping in _groupings():
+        form = Form(name, grouping, containers, type(leaf))
+        try:
+            if all(_is_same(form.of(ours), theirs) for ours, theirs in examples):
+                return form
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            continue  # the output cannot be grouped so
+    return None
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    if type(ours) is not type(theirs):
+        return False
+    if isinstance(ours, _LISTS):
+        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+    a, b = arrays.to_host(ours), arrays.to_host(theirs)
+    bits = f"u{a.itemsize}"
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and np.array_equal(a.view(bits), b.view(bits))
+
+
+def changed(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a processor's result with a change made to each tensor and array in it."""
+    if isinstance(value, Mapping):
+        return type(value)({name: changed(own, change) for name, own in value.items()})  # type: ignore[call-arg]
+    if isinstance(value, _LISTS):
+        return type(value)([changed(part, change) for part in value])
+    return change(value) if isinstance(value, torch.Tensor | np.ndarray) else value
