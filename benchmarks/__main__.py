@@ -8,14 +8,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data_sets, images, job, service, start_up, tensors
+from benchmarks import accelerate, data_sets, images, job, service, start_up, tensors
 
 GROUPS = {
     group.__name__: group
     for group in (
         *(images.end_to_end, images.latency, images.loaded, images.decoded, images.qwen2_vl),
         *(images.kernels, images.cpu, service.clients, start_up.start_up, job.job),
-        *(tensors.single_stages, tensors.reductions, tensors.chain, data_sets.parquet),
+        *(tensors.single_stages, tensors.reductions, tensors.chain),
+        *(accelerate.accelerate, data_sets.parquet),
     )
 }
 
