@@ -112,8 +112,10 @@ def test_arrays_and_tensors(pair, caplog):
 
 
 def test_without_conversion_to_rgb(pair, caplog):
+    for processor in pair:
+        processor.do_convert_rgb = processor.do_normalize = False
     for name in ("grey", "palette", "alpha"):
-        assert_agree(*pair, AS_BYTES[name], do_convert_rgb=False, do_normalize=False, **PT)
+        assert_same_outcome(pair, lambda name=name: opened(AS_BYTES[name]), name)
     assert logged(caplog)
 
 

@@ -14,7 +14,6 @@ from vispipe.decode.formats import Picture
 _READ_AGAIN = ("PPM", "JPEG2000", "ICNS")
 _PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
 _PLAIN_PLUGINS = {f"PIL.{name}ImagePlugin" for name in ("Jpeg", "Mpo", "Png", "WebP")}
-_LATE_CHUNKS = {b"IDAT", b"tEXt", b"tIME", b"eXIf"}
 
 
 def is_loaded(image: Image.Image) -> bool:
@@ -56,10 +55,7 @@ def equal_file(image: Any) -> bytes | None:
         return None
     data = _file_bytes(image)
     if image.format == "PNG":
-        # Loading fails on some chunks that follow the pixels, and others change them.
-        kinds = [kind for kind, _, _ in png._chunks(data)]
-        is_whole = b"IDAT" in kinds and {*kinds[kinds.index(b"IDAT") :]} <= _LATE_CHUNKS
-        is_whole = is_whole and data.endswith(b"IEND\xaeB`\x82") and not image.is_animated
+        is_whole = not image.is_animated and png.ends_plainly(data)
     elif image.format == "WEBP":
         is_whole = not image.is_animated  # opening has checked its length
     else:

@@ -77,6 +77,13 @@ def without_metadata(png: bytes) -> bytes:
     return b"".join([*kept, view[start:]]) if kept else png
 
 
+def ends_plainly(png: bytes) -> bool:
+    """Return whether nothing follows the pixels on which Pillow could fail, or change them."""
+    kinds = [kind for kind, _, _ in _chunks(png)]
+    late = set(kinds[kinds.index(b"IDAT") :]) if b"IDAT" in kinds else {b""}
+    return late <= {b"IDAT", b"tEXt", b"tIME", b"eXIf"} and png.endswith(b"IEND\xaeB`\x82")
+
+
 def whole(png: bytes, samples: Array) -> Array:
     """Return a file's samples, unless its stream ends early. Pillow leaves the rest at zero."""
     width, height, bits, kind, _, _, is_interlaced = struct.unpack_from(">II5B", png, 16)

@@ -89,7 +89,9 @@ def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
     if hasattr(processor, "backend"):
         known = processor.valid_kwargs.__annotations__
         saved = {key: value for key, value in saved.items() if key not in known}
-        saved |= _merged(processor, holder, options)
+        for key, value in _merged(processor, holder, options).items():
+            if value is not None or getattr(type(processor), key, None) is not None:
+                saved[key] = value  # as in a file, a null is left out unless it undoes a default
     else:  # the older classes merge and work in one method
         saved |= {key: value for key, value in options.items() if value is not None}
     return {key: value for key, value in json.loads(as_json(saved)).items() if key not in _LEFT_OUT}

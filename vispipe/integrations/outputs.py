@@ -83,18 +83,20 @@ class Form(NamedTuple):
     grouping: Grouping
     containers: tuple[Any, ...]  # the types of the lists and tuples around it, from the outside in
     leaf: type  # a tensor, an array or a number
+    dtype: Any  # as torch names it
 
     def of(self, ours: Ours) -> Any:
         def pour(value: Any, depth: int) -> Any:
             if depth < len(self.containers):
                 return self.containers[depth]([pour(part, depth + 1) for part in value])
-            if self.leaf is np.ndarray:
-                return arrays.to_host(value.cpu())
-            return value if self.leaf is torch.Tensor else self.leaf(value.item())
+            if self.leaf is torch.Tensor:
+                return value.to(self.dtype)
+            array = arrays.to_host(value.to(self.dtype))
+            return array if self.leaf is np.ndarray else self.leaf(array.item())
 
-        value = self.grouping(ours, self.name)
-        is_number = self.leaf not in (torch.Tensor, np.ndarray)
-        return pour(value.cpu() if is_number and torch.is_tensor(value) else value, 0)
+        if self.leaf is not torch.Tensor:  # one download, and not one for each part
+            ours.tensors[self.name] = ours.tensors[self.name].cpu()
+        return pour(self.grouping(ours, self.name), 0)
 
 
 def innermost(value: Any) -> tuple[tuple[type, ...], Any]:
@@ -110,8 +112,8 @@ def learn(name: str, examples: list[tuple[Ours, Any]]) -> Form | None:
     """Return the form in which our output equals the processor's in every example, if any does."""
     containers, leaf = innermost(examples[0][1])
     for grouping in _groupings():
-        form = Form(name, grouping, containers, type(leaf))
         try:
+            form = Form(name, grouping, containers, type(leaf), torch.as_tensor(leaf).dtype)
             if all(_is_same(form.of(ours), theirs) for ours, theirs in examples):
                 return form
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
