@@ -20,7 +20,7 @@ EXTENSION := vispipe/base/_native$(SUFFIX)
 # The folder itself is listed so that removing a file counts as a change.
 NATIVE := CMakeLists.txt native $(wildcard native/* kernels/*.cuh kernels/*/*.cuh)
 
-.PHONY: demo test lint in-place compiler
+.PHONY: demo test test-vllm lint in-place compiler
 .PRECIOUS: .venv/with-%.done
 
 demo: $(call installed,base)
@@ -28,6 +28,14 @@ demo: $(call installed,base)
 
 test: $(call installed,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+# vLLM pins its own torch and transformers, and takes 9 GB, so it has an environment of its own.
+VLLM_ENV ?= build/vllm
+test-vllm: compiler
+	$(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_ENV)/bin/python -m pip install --quiet uv
+	$(VLLM_ENV)/bin/uv pip install --quiet --python $(VLLM_ENV) --reinstall-package vispipe vllm==0.35.0 .
+	$(VLLM_ENV)/bin/python tests/vllm_scenario.py
 
 lint: $(call installed,lint)
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """`accelerate` inside multimodal processors, and inside transformers' pipelines."""
 
+import inspect
 import pickle
+import sys
 
 import pytest
 from PIL import Image
@@ -13,6 +15,7 @@ import tokenizers  # noqa: E402
 from stand_ins import PT, accelerate, assert_same, jpegs, logged, natively, opened  # noqa: E402
 
 import vispipe  # noqa: E402
+from vispipe.integrations import vllm_plugin  # noqa: E402
 
 A, B, C = jpegs((90, 131), (300, 77), (64, 64))
 T = transformers
@@ -78,6 +81,7 @@ def test_multimodal_processors(build, make, tmp_path, caplog):
     reference = make()
     fast, mark = accelerate(build, reference), reference.image_token
     assert isinstance(fast, type(reference))
+    assert inspect.signature(fast.__call__) == inspect.signature(reference.__call__)
     assert type(reference.image_processor) is type(make().image_processor)
     (tmp_path / "a.jpg").write_bytes(A)
     files, text = [[A, B], [str(tmp_path / "a.jpg")]], [f"{mark} and {mark}", f"only {mark}"]
@@ -99,6 +103,30 @@ def test_multimodal_processors(build, make, tmp_path, caplog):
         processor.save_pretrained(tmp_path / name)
         saved[name] = {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
     assert saved["ours"] == saved["theirs"]
+
+
+@natively
+def test_a_real_checkpoints_chat_template(build, caplog):
+    needs_hub(model := "HuggingFaceTB/SmolVLM-256M-Instruct")
+    reference = T.AutoProcessor.from_pretrained(model, size={"longest_edge": 1024})
+    content = [{"type": "image", "path": str(path)} for path in SAMPLES[:2]]
+    chat = [{"role": "user", "content": [*content, {"type": "text", "text": "What differs?"}]}]
+    ours, theirs = (
+        processor.apply_chat_template(chat, tokenize=True, return_dict=True, **PT)
+        for processor in (accelerate(build, reference), reference)
+    )
+    assert_same(ours, theirs)
+    assert ours["pixel_values"].shape[1] > 2 and not logged(caplog)
+
+
+def test_vllms_plugin_is_off_unless_it_is_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    for switch in ("", "0"):
+        monkeypatch.setenv("VISPIPE_VLLM", switch)
+        vllm_plugin.register()
+    monkeypatch.setenv("VISPIPE_VLLM", "1")
+    with pytest.raises(ImportError, match="vllm"):  # tests/vllm_scenario.py goes on from here
+        vllm_plugin.register()
 
 
 @pytest.mark.parametrize("make", OPTIONS)

@@ -207,8 +207,15 @@ class _Holder(_StandIn):
 @functools.cache
 def _derived(stand_in: type, stock: type, target: _Target) -> Any:
     """Return a subclass that has the name of a processor's class, so that it is saved as that."""
-    members = {"__module__": stock.__module__, "__doc__": stock.__doc__}
+    members: dict[str, Any] = {"__module__": stock.__module__, "__doc__": stock.__doc__}
+    # Callers such as vLLM read these signatures, to learn which options they may pass.
+    for name in vars(stand_in).keys() & {"__call__", "preprocess"}:
+        members[name] = functools.wraps(getattr(stock, name))(_copy_of(vars(stand_in)[name]))
     return type(stock.__name__, (stand_in, stock), members | {"_parts": (stand_in, stock, target)})
+
+
+def _copy_of(method: Any) -> Any:
+    return lambda *arguments, **keywords: method(*arguments, **keywords)
 
 
 def _new(stand_in: type, stock: type, target: _Target) -> Any:
