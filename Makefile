@@ -56,10 +56,11 @@ $(BIN)/python: | compiler
 	$(PYTHON) -m venv .venv
 
 # The build's tools stay in the environment, so that it compiles only what has changed.
+# setuptools is for the dependencies that have no wheel.
 .venv/tools.done: pyproject.toml | $(BIN)/python
 	$(BIN)/python -c "import tomllib; file = open('$<', 'rb'); \
 		print(*tomllib.load(file)['build-system']['requires'], sep='\n')" > .venv/tools.txt
-	$(BIN)/python -m pip install --quiet --requirement .venv/tools.txt cmake ninja
+	$(BIN)/python -m pip install --quiet --requirement .venv/tools.txt cmake ninja "setuptools>=70.1"
 	touch $@
 
 # The installation makes the extension, and runs again if that is missing.
