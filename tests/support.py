@@ -4,10 +4,11 @@ import io
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 import vispipe
 
@@ -74,9 +75,10 @@ def noise(rng, height, width):
 
 def encode(image, kind, **options):
     buffer = io.BytesIO()
-    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(
-        buffer, kind, **options
-    )
+    image = image if isinstance(image, Image.Image) else Image.fromarray(image)
+    # Pillow's own guess at the size of a progressive JPEG is too small for noise.
+    with mock.patch.object(ImageFile, "MAXBLOCK", 1 << 22):
+        image.save(buffer, kind, **options)
     return buffer.getvalue()
 
 

@@ -155,6 +155,12 @@ def launch(
     """Call cuLaunchKernel for each function, blocks and threads. Return its status."""
 
 def to_dlpack(
-    address: int, shape: Sequence[int], item_bytes: int, device_type: int, device: int, owner: Any
+    address: int,
+    shape: Sequence[int],
+    type_code: int,
+    item_bytes: int,
+    device_type: int,
+    device: int,
+    owner: Any,
 ) -> Any:
-    """Return a DLPack capsule of dense integers, which keeps `owner` alive."""
+    """Return a DLPack capsule of a dense array, which keeps `owner` alive."""

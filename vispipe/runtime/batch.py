@@ -120,18 +120,45 @@ def forget_sources(batch: Batch) -> None:
     batch._sources = list
 
 
+class _Single(Batch):
+    """One input's part of a batch. Its members are made when they are read, and few ever are."""
+
+    def __init__(self, whole: Batch, k: int, source: Any) -> None:
+        self._whole, self._k, self._source, self._timings = whole, k, source, whole._timings
+
+    @cached_property
+    def _results(self) -> dict[str, Result]:  # type: ignore[override]
+        results, splits = self._whole._results, self._whole.splits
+        return {name: results[name].rows(*splits[name][self._k]) for name in results}
+
+    @cached_property
+    def _placement(self) -> Placement | None:  # type: ignore[override]
+        return self._whole._placement and self._whole._placement.of(self._k)
+
+    @cached_property
+    def splits(self) -> dict[str, list[tuple[int, int]]]:  # type: ignore[override]
+        own = {name: rows[self._k] for name, rows in self._whole.splits.items()}
+        return {name: [(0, stop - start)] for name, (start, stop) in own.items()}
+
+    @cached_property
+    def indices(self) -> list[int]:  # type: ignore[override]
+        return [0]
+
+    @cached_property
+    def errors(self) -> dict[int, InputError]:  # type: ignore[override]
+        return {}
+
+    @cached_property
+    def sources(self) -> list[Any]:
+        return [self._source]
+
+
 def single_inputs(batch: Batch) -> list[Batch]:
     """Wait for a batch, and return one for each input that succeeded, over the same memory."""
-    outputs, placement, singles = batch._results.items(), batch._placement, []
-    for _, result in outputs:
+    for result in batch._results.values():
         result.wait()
     if batch.indices == [0] and not batch.errors:
         return [batch]
-    for k, source in enumerate(batch.sources):
-        results, splits = {}, {}
-        for name, result in outputs:
-            start, stop = batch.splits[name][k]
-            results[name], splits[name] = result.rows(start, stop), [(0, stop - start)]
-        own = placement and placement.of(k)
-        singles.append(Batch(results, splits, [0], [source].copy, {}, batch._timings, own))
-    return singles
+    # A result must not keep its neighbours' inputs in memory.
+    whole = Batch(batch._results, batch.splits, [], list, {}, batch._timings, batch._placement)
+    return [_Single(whole, k, source) for k, source in enumerate(batch.sources)]

@@ -34,7 +34,7 @@ class Counters:
         self._latencies: deque[float] = deque(maxlen=_WINDOW)
 
     def count(
-        self, succeeded: int, errors: Iterable[Exception], seconds: Iterable[float] = ()
+        self, succeeded: int, errors: Iterable[BaseException], seconds: Iterable[float] = ()
     ) -> None:
         texts = [getattr(error, "cause", type(error).__name__) for error in errors]
         with self._lock:

@@ -108,7 +108,7 @@ class Requests:
             self._count([(requests[0], error)])
 
     def _count(self, answered: list[tuple[_Request, Any]]) -> None:
-        errors = [outcome for _, outcome in answered if type(outcome) is not Batch]
+        errors = [outcome for _, outcome in answered if isinstance(outcome, BaseException)]
         now = time.perf_counter()
         latencies = [now - request.start for request, _ in answered]
         self._engine.counters.count(len(answered) - len(errors), errors, latencies)

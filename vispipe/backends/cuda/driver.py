@@ -246,6 +246,9 @@ class Driver:
         return self.torch_stream() if arrays.is_torch(array) else self.stream()
 
     def torch_stream(self) -> Any:
+        """Return torch's current stream. This may be called outside `active`."""
+        if self.process != os.getpid():
+            raise DeviceError(FORKED)
         return self.stream(sys.modules["torch"].cuda.current_stream(self.index))
 
     def record(self, stream: Any) -> Event:

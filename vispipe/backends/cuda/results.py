@@ -14,10 +14,12 @@ import numpy as np
 
 from vispipe.backends.cuda.driver import Driver, Event
 from vispipe.base import _native
-from vispipe.base.dtypes import Array, DType
+from vispipe.base.dtypes import TYPES, Array, DType
 from vispipe.decode.arrays import DeviceArray
 
 _SPARE_BYTES = 256 << 20  # freed outputs are kept for reuse up to this, or to twice the latest size
+# The usual types. Others go as integers and are relabelled, since older torch imports few of them.
+_DLPACK_CODES = {TYPES["u8"]: 1, TYPES["f16"]: 2, TYPES["f32"]: 2, TYPES["bf16"]: 4}
 
 
 class Outputs:
@@ -67,7 +69,8 @@ class _Lease:
         if reader.ptr != self.stream.ptr and reader.ptr not in self.readers:
             self.readers[reader.ptr] = reader
             if (ready := self.ready) is not None:
-                reader.wait_event(ready)
+                with self.outputs.driver.active():
+                    reader.wait_event(ready)
             # Unlike `__del__`, this keeps the streams and the block alive until it has run.
             details = self.outputs.driver, self.stream, reader, self.block
             weakref.finalize(self, _behind, *details).atexit = False
@@ -126,12 +129,14 @@ class DeviceResult:
     def torch(self) -> Any:
         import torch
 
-        driver, size = self._driver, self.dtype.itemsize
-        with driver.active():
-            self._lease.lend(driver.torch_stream())
-        device = driver.dlpack_device, driver.index
-        capsule = _native.to_dlpack(self.address, self.shape, size, *device, self._lease)
-        return torch.from_dlpack(capsule).view(getattr(torch, self.dtype.name))
+        # Nothing here frees the interpreter's lock needlessly: among many clients that is slow.
+        driver, code = self._driver, _DLPACK_CODES.get(self.dtype)
+        self._lease.lend(driver.torch_stream())
+        kind, device = (code or 0, self.dtype.itemsize), (driver.dlpack_device, driver.index)
+        tensor = torch.from_dlpack(
+            _native.to_dlpack(self.address, self.shape, *kind, *device, self._lease)
+        )
+        return tensor if code else tensor.view(getattr(torch, self.dtype.name))
 
     def jax(self) -> Any:
         import jax
