@@ -209,11 +209,11 @@ i64 progressive_gpu_time(const Script& script) {
     for (const Header& scan : script.scans) {
       if (!scan.first || !scan.is_refinement || !scan.parts[c].across) continue;
       if (taken++ % SKIP_WARPS == 0) before += longest, longest = 0;
-      longest = most<i64>(longest, 80 * i64(scan.limit - scan.start) + 80 * i64(scan.blocks));
+      longest = most<i64>(longest, 80 * i64(scan.limit - scan.start) + 300 * i64(scan.blocks));
     }
     slowest = most(slowest, before + longest);
   }
-  return 300'000 + slowest;
+  return 150'000 + slowest;
 }
 
 }  // namespace
@@ -225,7 +225,7 @@ Kind probe(Bytes file, bool is_oriented, Row& row, Script& script) {
   set_size(row, walk.height, walk.width, is_oriented ? orientation(walk.exif, walk.xmp) : 1);
   row.details = reinterpret_cast<i64>(&script);
   const bool is_sequential = kind == SEQUENTIAL_JPEG;
-  row.cpu_time = (is_sequential ? 7 : 25) * (file.size() + 8 * walk.blocks);
+  row.cpu_time = (is_sequential ? 10 : 30) * (file.size() + 8 * walk.blocks);
   row.gpu_time = is_sequential ? 17'000 : progressive_gpu_time(script);
   return kind;
 }

@@ -132,8 +132,8 @@ bool File::describe(bool is_oriented, Row& row) const {
   row.details = reinterpret_cast<i64>(this);
   // Both inflate on the CPU. The figures are nanoseconds, measured on an H100 and its host.
   const i64 steps = blocks_for(layout.row_bytes, step_bytes(layout.channels));
-  row.cpu_time = inflated_bytes();
-  row.gpu_time = 600 * (layout.height * most<i64>(steps, THREADS) / THREADS + steps);
+  row.cpu_time = 2 * inflated_bytes();
+  row.gpu_time = 1300 * (layout.height * most<i64>(steps, THREADS) / THREADS + steps);
   return true;
 }
 

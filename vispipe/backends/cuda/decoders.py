@@ -16,7 +16,7 @@ from vispipe.base.table import Table
 from vispipe.base.timings import Timings
 
 # The Python that each further image costs on the CPU's route, in nanoseconds.
-HANDOVER_TIME = 30_000.0
+HANDOVER_TIME = 150_000.0
 
 
 class Prepared(NamedTuple):
