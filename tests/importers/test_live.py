@@ -106,6 +106,13 @@ def test_the_installed_pillow_is_matched(monkeypatch):
         assert vispipe.importers.convert(v1.Resize(9))["stages"][0]["match"] == match
 
 
+def test_lanczos_is_bicubic_where_transformers_makes_it_so(monkeypatch):
+    processor = transformers.CLIPImageProcessor(resample=1)
+    for version, name in {"0.26.0+cu130": "bicubic", "0.27.0": "lanczos"}.items():
+        monkeypatch.setattr("torchvision.__version__", version)
+        assert vispipe.importers.convert(processor)["stages"][0]["filter"] == name
+
+
 class Resize(v1.Resize):
     pass
 

@@ -38,12 +38,12 @@ def convert(
             return _config(found, backend, keywords, also)
         if revision or subfolder:
             raise ConfigError("revision and subfolder are for a model's name, not for an object")
-        return live.for_this_pillow(_config(*live.find(source), keywords, also))
+        return live.for_these_releases(_config(*live.find(source), keywords, also))
 
 
 def of_call(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of the config that equals an image processor's call with these options."""
-    return live.for_this_pillow(_config(*live.find(processor, options), {}, ()))
+    return live.for_these_releases(_config(*live.find(processor, options), {}, ()))
 
 
 def _config(

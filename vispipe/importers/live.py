@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import inspect
 import json
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -49,11 +50,19 @@ def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
     return source, "pil"
 
 
-def for_this_pillow(config: Table) -> Table:
-    """Return a config that resizes as the installed Pillow does, which a live object would use."""
+def for_these_releases(config: Table) -> Table:
+    """Return a config that resizes as the installed libraries do, which a live object would use."""
+    torchvision = getattr(sys.modules.get("torchvision"), "__version__", "0.27")
+    lacks_lanczos = [int(part) for part in torchvision.split(".")[:2]] < [0, 27]
     for stage in config["stages"]:
         if stage.get("match") == "pillow-13" and int(PIL.__version__.split(".")[0]) < 13:
             stage["match"] = "pillow-11"
+        if (
+            lacks_lanczos
+            and stage.get("match") == "torchvision"
+            and stage.get("filter") == "lanczos"
+        ):
+            stage["filter"] = "bicubic"  # transformers puts this in its place
     return config
 
 
