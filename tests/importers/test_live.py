@@ -15,6 +15,7 @@ from torchvision import transforms as v1  # noqa: E402
 from torchvision.transforms import v2  # noqa: E402
 
 import vispipe  # noqa: E402
+from vispipe import importers  # noqa: E402
 
 RNG = np.random.default_rng(0)
 IMAGES = [Image.fromarray(noise(RNG, *size)) for size in RNG.integers(9, 300, (8, 2))]
@@ -103,14 +104,14 @@ def test_a_processor_has_its_own_back_end_and_present_attributes(name):
 def test_the_installed_pillow_is_matched(monkeypatch):
     for version, match in {"11.3.0": "pillow-11", "13.0.0": "pillow-13"}.items():
         monkeypatch.setattr(PIL, "__version__", version)
-        assert vispipe.importers.convert(v1.Resize(9))["stages"][0]["match"] == match
+        assert importers.convert(v1.Resize(9))["stages"][0]["match"] == match
 
 
 def test_lanczos_is_bicubic_where_transformers_makes_it_so(monkeypatch):
     processor = transformers.CLIPImageProcessor(resample=1)
     for version, name in {"0.26.0+cu130": "bicubic", "0.27.0": "lanczos"}.items():
         monkeypatch.setattr("torchvision.__version__", version)
-        assert vispipe.importers.convert(processor)["stages"][0]["filter"] == name
+        assert importers.convert(processor)["stages"][0]["filter"] == name
 
 
 class Resize(v1.Resize):
