@@ -88,6 +88,10 @@ def test_the_stage_reference_is_current():
 def test_the_manuals_examples_and_links(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     text, names = page.read_text(), {}
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for module in re.findall(r"^from (transformers|torchvision)", text, re.MULTILINE):
+        pytest.importorskip(module)
     for language, code in re.findall(
         r"^```(python|toml)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
     ):
@@ -95,5 +99,3 @@ def test_the_manuals_examples_and_links(page, monkeypatch):
             vispipe.Pipeline(tomllib.loads(code), "cpu")
         else:
             exec(code, names)
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
