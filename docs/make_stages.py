@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vispipe.base.schema import choices, parameters
-from vispipe.stages import STAGES, Kind, Stage
-from vispipe.stages.sizes import RULES
+from vispipe.stages import STAGES, Kind, Stage, grids
+from vispipe.stages.geometry import RULES
 
 INTRODUCTION = """\
 # Stages
@@ -41,15 +41,20 @@ def _section(stage: Stage) -> str:
     return f"### `{stage.name}`\n\n{stage.doc}\n" + f"\nKeys: {keys}.\n" * bool(keys)
 
 
+def _rows(rules: dict[str, Callable[..., object]]) -> str:
+    return "|---|---|---|\n" + "".join(
+        f"| `{name}` | {_keys(rule)} | {' '.join((rule.__doc__ or '').split())} |\n"
+        for name, rule in rules.items()
+    )
+
+
 def page() -> str:
     parts = [INTRODUCTION]
     for kind in Kind:
         parts.append(f"## {kind.value}\n")
         parts += [_section(stage) for stage in STAGES.values() if stage.kind is kind]
-    rules = "".join(f"| `{name}` | {_keys(f)} | {f.__doc__} |\n" for name, f in RULES.items())
-    parts.append(
-        f"## Size rules\n\n| `rule` of `resize` | Keys | New size |\n|---|---|---|\n{rules}"
-    )
+    parts.append(f"## Size rules\n\n| `rule` of `resize` | Keys | New size |\n{_rows(RULES)}")
+    parts.append(f"## Grid rules\n\n| `rule` of `grid` | Keys | Canvas |\n{_rows(grids.RULES)}")
     return "\n".join(parts)
 
 

@@ -23,10 +23,12 @@ DEVICE f64 shape(i32 filter, f64 x) {
   const f64 a = fabs(x);
   switch (filter) {
     case BOX: return x > -0.5 && x <= 0.5;
-    case BILINEAR: return a < 1 ? 1 - a : 0;
+    case BILINEAR: case ALIASED_BILINEAR: return a < 1 ? 1 - a : 0;
     case HAMMING: return a == 0 ? 1 : a < 1 ? sinc(a) * (0.54f + 0.46f * sin_pi(a + 0.5)) : 0;
     case BICUBIC:
       return a < 1 ? (1.5 * a - 2.5) * a * a + 1 : a < 2 ? (((a - 5) * a + 8) * a - 4) * -0.5 : 0;
+    case ALIASED_BICUBIC:
+      return a < 1 ? (1.25 * a - 2.25) * a * a + 1 : a < 2 ? ((3.75 - 0.75 * a) * a - 6) * a + 3 : 0;
     default: return x >= -3 && x < 3 ? sinc(x) * sinc(x / 3) : 0;
   }
 }
@@ -41,15 +43,30 @@ struct Window {
     shrink = 1 / most(axis.scale, 1.0);
     start = most(i32(centre - axis.support + 0.5), 0);
     stop = least(i32(centre + axis.support + 0.5), axis.length);
+    if (filter >= ALIASED_BILINEAR) {
+      // Here `centre` is the place among the samples. torch finds the one before it in f32.
+      centre = filter == ALIASED_BICUBIC ? centre - 0.5 : most(centre - 0.5, 0.0);
+      const i32 before = least(i32(floorf(f32(centre))), axis.length - 1);
+      centre = most(centre, f64(before));
+      start = most(before + 1 - i32(axis.support), 0);
+      stop = least(before + 1 + i32(axis.support), axis.length);
+    }
     for (i32 source = start; source < stop; source++) {
       const f64 weight = raw(source);
       total += weight;
       largest = most(largest, weight);
     }
-    if (total == 0) total = 1;
+    if (total == 0 || filter >= ALIASED_BILINEAR) total = 1;
   }
 
-  DEVICE f64 raw(i32 source) const { return shape(filter, (source - centre + 0.5) * shrink); }
+  DEVICE f64 raw(i32 source) const {
+    if (filter < ALIASED_BILINEAR) return shape(filter, (source - centre + 0.5) * shrink);
+    f64 weight = 0;  // the samples at the ends also stand for those beyond them
+    for (i32 i = source - 2 * (source == start); i <= source + 2 * (source == stop - 1); i++) {
+      weight += shape(filter, i - centre);
+    }
+    return weight;
+  }
 
   DEVICE i32 fixed(i32 source, i32 bits) const {
     const f64 weight = raw(source) / total;
@@ -77,6 +94,13 @@ struct Picker {
       // Pillow adds the step up, and the rounding errors decide ties.
       for (; reached < output; reached++) position += axis.scale;
       source = i32(position);
+    } else if (axis.filter >= PICK_MIRROR) {
+      // A mirror follows the image and repeats its last sample. A reflection surrounds it.
+      const bool repeats = axis.filter == PICK_MIRROR;
+      const i32 period = most(2 * axis.length - 2 * !repeats, 1);
+      source -= repeats ? 0 : (axis.resized - axis.length) / 2;
+      source = most(source, -source) % period;
+      source = least(source, period - source - repeats);
     } else if (axis.filter != COPY) {
       const f32 scale = f32(axis.length) / f32(axis.resized);
       f64 exact = (output + (axis.filter == PICK_FLOOR ? 0 : 0.5)) * scale;

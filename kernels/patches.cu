@@ -17,6 +17,7 @@ KERNEL(THREADS) patches(const Patches args) {
   const i64 step = picture.strides[1];
   const u8* source = reinterpret_cast<const u8*>(
       picture.address + y * picture.strides[0] + x * step + within / size * picture.strides[2]);
-  u8* target = reinterpret_cast<u8*>(args.target) + (picture.first_patch * 3 * size + line) * size;
-  for (u32 i = 0; i < size; i++) target[i] = __ldg(source + i * step);
+  Pixel* target = reinterpret_cast<Pixel*>(args.target);
+  target += (picture.first_patch * 3 * size + line) * size;
+  for (u32 i = 0; i < size; i++) target[i] = __ldg(reinterpret_cast<const Pixel*>(source + i * step));
 }

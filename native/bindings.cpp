@@ -4,6 +4,7 @@
 #include "bindings.h"
 
 #include "blend.h"
+#include "interpolate.h"
 #include "look_up.h"
 #include "resample.h"
 
@@ -48,6 +49,19 @@ nb::list resample_arrays(nb::handle pixels, i64 views, i64 count) {
   return sheets;
 }
 
+void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb::handle blur,
+                       nb::handle target) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  const Buffer values(levels, PyBUF_C_CONTIGUOUS), weights(blur, PyBUF_C_CONTIGUOUS);
+  const Array<FloatView> record(view, 1);
+  if (values.len != 3 * 256 * 4 || weights.ndim != 2 || weights.itemsize != 4 || !weights.len) {
+    throw std::invalid_argument("the levels must be 3 x 256 of f32, and the blur a matrix of f32");
+  }
+  const Blur own{static_cast<const f32*>(weights.buf), weights.shape[0], weights.shape[1]};
+  const nb::gil_scoped_release unlocked;
+  interpolate(from.image(), record[0], static_cast<const f32*>(values.buf), own, to.image(4));
+}
+
 }  // namespace
 }  // namespace vispipe
 
@@ -55,6 +69,7 @@ NB_MODULE(_native, module) {
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
   module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a);
+  module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a, "target"_a);
   module.def("use_vectors", use_vectors, "wanted"_a);
   nb::list filters;
   for (const FilterKind& kind : FILTERS) filters.append(kind.name);

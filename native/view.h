@@ -17,7 +17,9 @@ struct FilterKind {
 constexpr FilterKind FILTERS[] = {
     {"opencv", 0}, {"copy", 0},
     {"pick_pillow", 0}, {"pick_floor", 0}, {"pick_centre", 0}, {"pick_centre_fused", 0},
+    {"pick_mirror", 0}, {"pick_reflect", 0},
     {"box", 0.5}, {"bilinear", 1}, {"hamming", 1}, {"bicubic", 2}, {"lanczos", 3},
+    {"aliased_bilinear", 1}, {"aliased_bicubic", 2},
 };
 
 // Samples origin..origin+length become `resized`, of which `kept` are used, from `first`.
@@ -31,7 +33,9 @@ struct Axis {
 
   void set_filter(Filter code) {
     filter = code, scale = f64(length) / resized;
-    support = FILTERS[code].radius * most(scale, 1.0);
+    support = FILTERS[code].radius * (code >= ALIASED_BILINEAR ? 1 : most(scale, 1.0));
+    // A mirrored border strays this far from where an enlargement would read.
+    if (code == PICK_MIRROR || code == PICK_REFLECT) support = 2.0 * (resized - length);
   }
 };
 

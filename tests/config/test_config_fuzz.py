@@ -17,7 +17,7 @@ import pytest
 import vispipe
 from vispipe.base import resources
 from vispipe.stages import STAGES
-from vispipe.stages.sizes import RULES
+from vispipe.stages.geometry import RULES
 
 SEEDS = range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", 4)))
 BATCH = 250

@@ -11,8 +11,6 @@ import pytest
 from references import PROCESSORS
 from support import ROOT, SAMPLES, encode, needs_hub
 
-import vispipe
-from vispipe import importers
 from vispipe.base import resources
 
 VIT = {"image_processor_type": "ViTImageProcessor"}
@@ -58,23 +56,6 @@ def test_presets_are_what_import_writes(cli, tmp_path, preset):
     )
 
 
-@pytest.mark.parametrize("name", importers.hugging_face.PROCESSORS)
-def test_whatever_transformers_saves_by_default_is_accepted(tmp_path, name):
-    transformers = pytest.importorskip("transformers")
-    # This class's default tiles do not divide its default canvases.
-    settings = PROCESSORS["llava-next"][1] if name == "LlavaNext" else {}
-    getattr(transformers, f"{name}ImageProcessor")(**settings).save_pretrained(tmp_path / "saved")
-    write(
-        tmp_path, preprocessor_config=settings | {"image_processor_type": f"{name}ImageProcessor"}
-    )
-    saved, bare = (
-        vispipe.Pipeline.from_pretrained(p, "cpu") for p in (tmp_path / "saved", tmp_path)
-    )
-    np.testing.assert_equal(
-        *({k: a.tobytes() for k, a in p(SAMPLES[2]).items()} for p in (saved, bare))
-    )
-
-
 def test_old_spellings_need_no_torch(tmp_path):
     write(tmp_path, preprocessor_config={"size": 32}, config={"model_type": "vit"})
     write(tmp_path, old={"feature_extractor_type": "ConvNextFeatureExtractor", "size": 28})
@@ -95,8 +76,8 @@ def test_old_spellings_need_no_torch(tmp_path):
     ("settings", "message"),
     [
         (
-            {"image_processor_type": "DINOv3ViTImageProcessor"},
-            "DINOv3ViTImageProcessor is not supported",
+            {"image_processor_type": "Pix2StructImageProcessor"},
+            "Pix2StructImageProcessor is not supported: it normalises",
         ),
         (VIT | {"do_flip_channel_order": True}, "the option 'do_flip_channel_order' of ViT"),
         (VIT | {"resample": 4}, "torchvision has no box"),

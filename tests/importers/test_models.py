@@ -167,7 +167,7 @@ def test_size_rules_equal_hugging_faces_on_many_sizes():
     models = pytest.importorskip("transformers.models")
     from importlib import import_module
 
-    from vispipe.stages import sizes, tiles
+    from vispipe.stages import areas, grids, sizes
 
     def module(name):
         return import_module(f"{models.__name__}.{name}.image_processing_{name}")
@@ -175,13 +175,13 @@ def test_size_rules_equal_hugging_faces_on_many_sizes():
     rng = np.random.default_rng(1)
     for h, w in np.exp(rng.uniform(3.5, 8.7, (3000, 2))).astype(int).tolist():
         limits = {"min_pixels": 3136, "max_pixels": 1003520}
-        assert sizes.pixel_range(h, w, multiple=28, **limits) == module("qwen2_vl").smart_resize(
+        assert areas.pixel_range(h, w, multiple=28, **limits) == module("qwen2_vl").smart_resize(
             h, w, 28, **limits
         )
-        assert sizes.patch_budget(h, w, max_pixels=65536, multiple=16) == module(
+        assert areas.patch_budget(h, w, max_pixels=65536, multiple=16) == module(
             "siglip2"
         ).get_image_size_for_max_num_patches(h, w, 16, 256)
-        assert sizes.pixel_budget(h, w, max_pixels=645120, multiple=48) == module(
+        assert areas.pixel_budget(h, w, max_pixels=645120, multiple=48) == module(
             "gemma4"
         ).get_aspect_ratio_preserving_size(h, w, 16, 2520, 3)
         assert sizes.shortest(h, w, shortest=800, longest=1333) == module(
@@ -197,7 +197,10 @@ def test_size_rules_equal_hugging_faces_on_many_sizes():
         dpt = module("dpt").get_resize_output_image_size(image, (518, 518), True, 14)
         assert sizes.least_change(h, w, size=(518, 518), multiple=14) == (dpt.height, dpt.width)
         columns, rows = module("got_ocr2").get_optimal_tiled_canvas((h, w), (448, 448), 1, 12)
-        assert tiles._nearest_grid(h, w, (448, 448), 1, 12) == (448 * rows, 448 * columns)
+        assert grids.nearest_aspect(h, w, size=448, max_tiles=12).size == (
+            448 * rows,
+            448 * columns,
+        )
 
 
 def test_a_preset_reads_files_as_it_reads_their_pixels():

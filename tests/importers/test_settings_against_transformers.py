@@ -104,10 +104,10 @@ UNSUPPORTED = [
     "^(Detr|RTDetr): .*unknown keyword '(max_size|pad_and_return_pixel_mask)'",
     "^(Sam|DPT|Pixtral): .*do_center_crop = true",
     "^(LlavaNext|SmolVLM|Idefics3): .*do_pad = false",
-    "^(SmolVLM|Idefics3): .*(return_row_col_info = true|expected longest_edge)",
+    "^(SmolVLM|Idefics3): .*expected longest_edge",
     "^Gemma3: .*do_resize = false",
     "^(Gemma3|LlavaNext): .*expected height, width",
-    "^LlavaNext: .*(that differ|must be multiples)",
+    "^LlavaNext: .*that differ",
     "^Pixtral: .*unequal sides",
     "^DPT: .*'size_divisor' is",
     "^(Siglip2|Gemma3|Gemma4|GotOcr2|LlavaNext|SmolVLM|Idefics3): .*'resample' is null",
@@ -117,6 +117,7 @@ UNSUPPORTED = [
 ]
 # With do_resize off, these classes still want their size options in order.
 UNSUPPORTED_UNRESIZED = ("Sam", "DPT", "Qwen2VL", "SmolVLM", "Idefics3", "Pixtral")
+NAMES = [*OWN, "Bit", "ViT", "Siglip", "Sam", "Sam2", "Sam3"]  # test_processors.py has the others
 RNG = np.random.default_rng(0)
 IMAGES = [Image.fromarray(noise(RNG, *shape)) for shape in [(37, 90), (101, 58), (48, 96)]]
 BATCHES = [*([image] for image in IMAGES), IMAGES]
@@ -180,7 +181,7 @@ def compare(name, folder, backend, saved, keywords):
 
 
 @pytest.mark.parametrize("backend", importers.BACKENDS)
-@pytest.mark.parametrize("name", importers.hugging_face.PROCESSORS)
+@pytest.mark.parametrize("name", NAMES)
 def test_random_settings_equal_transformers_or_are_refused(tmp_path, name, backend):
     if backend == "pil" and not Image.__version__.startswith("13."):
         pytest.skip("needs Pillow 13")

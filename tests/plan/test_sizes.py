@@ -7,7 +7,7 @@ from support import PIXELS, assert_same_bits, noise, outcomes, values
 
 import vispipe
 from vispipe.base.schema import parameters
-from vispipe.stages.sizes import RULES
+from vispipe.stages.geometry import RULES
 
 
 def any_keys(rng, rule):
@@ -18,6 +18,8 @@ def any_keys(rng, rule):
         "shortest": int(rng.integers(4, 30)),
         "longest": int(rng.integers(8, 50)),
         "multiple": int(rng.choice([1, 2, 4, 7])),
+        "patch": int(rng.choice([1, 2])),
+        "thin": str(rng.choice(["raise", "truncate", "round", "round-each"])),
         "min_pixels": area,
         "max_pixels": area * int(rng.integers(1, 3)),
         "max_aspect": float(rng.choice([1.05, 1.3, 9])),

@@ -102,6 +102,9 @@ def look_up(pixels: Array, tables: Array, target: Array) -> None:
     Both arrays may have any strides, and further axes before the rows.
     """
 
+def interpolate(pixels: Array, view: Array, levels: Array, blur: Array, target: Array) -> None:
+    """Fill the f32 planes of `target` with what a `FloatView` makes of the levels' values."""
+
 def use_vectors(wanted: bool) -> bool:
     """Choose the vector code or the portable code, for tests; return whether the first runs."""
 

@@ -1,14 +1,23 @@
 """The outputs that models take beside the pixels: sizes, grids, counts and masks."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 
-from vispipe.base.dtypes import BOOL, I64, Array
+from vispipe.base import dtypes
+from vispipe.base.dtypes import BOOL, F32, I64, Array, DType
+from vispipe.base.errors import ConfigError, unknown
+from vispipe.base.schema import bind, parameters
+from vispipe.config import token_maps
 from vispipe.expr.graph import BATCH, COLUMN, ROW, Leaf, apply, constant, load
 from vispipe.expr.program import Program
 from vispipe.geometry.arrangement import Arrangement
+from vispipe.stages.registry import Side
+
+Part = Annotated[int, msgspec.Meta(ge=0, le=1)]
 
 
 def _positions(batch: Arrangement) -> Array:
@@ -16,29 +25,146 @@ def _positions(batch: Arrangement) -> Array:
     return np.where(batch.is_real()[..., None], np.stack([across, down], -1), -1)
 
 
-class Extra(NamedTuple):
-    """A kind of extra output."""
+def _constant(batch: Arrangement, *, value: Side) -> Array:
+    return np.full(len(batch.sizes), value, I64)
 
-    needs: str  # "patches", "stacked patches", or nothing
-    make: Callable[[Arrangement], Array] | None  # None for the mask, which is made on the device
+
+def _pairs(pairs: Sequence[Any]) -> Array:
+    return np.array(pairs, I64).reshape(-1, 2)
+
+
+def _grids(batch: Arrangement) -> Array:
+    return _pairs([tiles.grid for tiles in batch.tilings()])
+
+
+def _grid_number(batch: Arrangement) -> Array:
+    """Return each grid's number, from 1, among those that fit: by rows, and then by columns."""
+    earlier = np.cumsum([0, *(batch.room // rows for rows in range(1, batch.room))])
+    return np.asarray(earlier[_grids(batch)[:, 0] - 1] + _grids(batch)[:, 1])
+
+
+def _row_ends(batch: Arrangement) -> Array:
+    numbers = np.arange(1, batch.counts.max(initial=0) + 1)
+    return np.asarray((numbers % _grids(batch)[:, 1:] == 0) & (numbers < batch.counts[:, None]))
+
+
+class Kind(NamedTuple):
+    """A kind of extra output. The keyword arguments of `make` are keys of its table."""
+
+    needs: str  # "patches" or "tiles", "stacked" or not; or nothing
+    make: Callable[..., Array | list[Array]] | None  # a list has the rows of each image
+    of_pictures: bool = False  # whether it has a row for each picture, and not for each image
+    of_batch: bool = False  # whether the other images of a batch have a say in it
+    is_pair: bool = False
 
 
 EXTRAS = {
-    "original_size": Extra("", lambda b: b.sizes),
-    "resized_size": Extra("", lambda b: b.lengths),
-    "count": Extra("", lambda b: b.counts),
-    "crops": Extra("", lambda b: b.counts - 1),
-    "pixel_mask": Extra("", None),
-    "grid": Extra("patches", lambda b: b.grids),
-    "grid_thw": Extra("patches", lambda b: np.insert(b.grids, 0, 1, axis=1)),
-    "tokens": Extra("patches", lambda b: b.counts // b.merge**2),
-    "patch_mask": Extra("stacked patches", lambda b: b.is_real().astype(np.int32)),
-    "patch_positions": Extra("stacked patches", _positions),
+    "original_size": Kind("", lambda b: b.sizes, is_pair=True),
+    "resized_size": Kind("", lambda b: b.lengths, True, is_pair=True),
+    "scale": Kind(
+        "",
+        lambda b: (b.lengths / b.sizes.repeat(b.pictures or 1, 0)).astype(F32),
+        True,
+        is_pair=True,
+    ),
+    "count": Kind("", lambda b: b.counts, True),
+    "crops": Kind("", lambda b: b.counts - 1, True),
+    "pictures": Kind("", lambda b: np.diff(b.firsts())),
+    "most_pictures": Kind("", lambda b: np.diff(b.firsts()).max(initial=0), of_batch=True),
+    "constant": Kind("", _constant),
+    "pixel_mask": Kind("", None),
+    "pixels": Kind("", None),
+    "tile_grid": Kind("", _grids, is_pair=True),
+    "split_grid": Kind(
+        "", lambda b: _grids(b) * (_grids(b).prod(1, keepdims=True) > 1), is_pair=True
+    ),
+    "overview_size": Kind("", lambda b: _pairs([t.overview for t in b.tilings()]), is_pair=True),
+    "canvas_size": Kind("tiles", lambda b: _grids(b) * b.size, is_pair=True),
+    "row_ends": Kind("tiles", _row_ends, of_batch=True),
+    "tile_mask": Kind("stacked tiles", lambda b: b.is_real().astype(I64)),
+    "grid_number": Kind("stacked tiles", _grid_number),
+    "tile_patch_mask": Kind("stacked tiles", token_maps.tile_patch_mask),
+    "tile_tokens": Kind("stacked tiles", token_maps.tile_tokens),
+    "grid": Kind("patches", lambda b: b.grids, True, is_pair=True),
+    "grid_thw": Kind("patches", lambda b: np.insert(b.grids, 0, 1, axis=1), True),
+    "tokens": Kind("patches", lambda b: b.counts // b.merge**2, True),
+    "patch_mask": Kind("stacked patches", lambda b: b.is_real().astype(np.int32), True),
+    "patch_positions": Kind("stacked patches", _positions, True),
+    "pooling": Kind("stacked patches", token_maps.pooling),
+    "pooled_grids": Kind("stacked patches", token_maps.pooled_grids),
 }
 
+
+class Extra(NamedTuple):
+    """One entry of `extra`."""
+
+    name: str  # of its kind
+    kind: Kind
+    keys: Mapping[str, Any]
+    of: str | None
+    take: Any
+    dtype: DType | None
+    nested: bool
+
+    def values(self, batch: Arrangement) -> tuple[Array, Sequence[int] | None]:
+        """Return the output, and where each image's rows start unless it has none."""
+        assert self.kind.make
+        made = self.kind.make(batch, **self.keys)
+        edges: Sequence[int] = (
+            batch.firsts() if self.kind.of_pictures else range(len(batch.sizes) + 1)
+        )
+        if isinstance(made, list):  # its first entry is empty, and gives an empty batch its shape
+            made, edges = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()
+        made = made if self.take is None else made[:, self.take]
+        made = made[:, None] if self.nested and made.ndim else made
+        return np.array(made, self.dtype, order="C"), edges if made.ndim else None
+
+
+def table(
+    *,
+    kind: str,
+    stages: list[Any] | None = None,
+    of: str | None = None,
+    take: Part | list[Part] | None = None,
+    dtype: str | None = None,
+    nested: bool = False,
+) -> None:
+    """An extra output with options.
+
+    `kind` says what it holds; or `stages` make a second output of pixels. `of` names such an output
+    for this one to describe. `take` picks from a height and width by index. `dtype` is its type.
+    `nested` adds an axis of length 1 after the first.
+    """
+
+
+def parse(spec: str | Mapping[str, Any]) -> Extra:
+    """Read a kind's name, or a table."""
+    spec = {"kind": spec} if isinstance(spec, str) else spec
+    if not isinstance(name := spec.get("kind"), str) or name not in EXTRAS:
+        raise unknown("kind", name, EXTRAS)
+    kind = EXTRAS[name]
+    common = bind(table, spec, also=tuple(parameters(kind.make)) if kind.make else ())
+    takes = {"pixels": ["stages"], "pixel_mask": ["dtype"]}.get(name, ["dtype", "nested"])
+    takes = ["kind", "of", *takes, *["take"] * kind.is_pair]
+    if odd := set(common).difference(takes) | {"stages"}.intersection(takes).difference(common):
+        raise ConfigError(f"key {min(odd)!r} does not suit the kind {name!r}")
+    keys = bind(kind.make, spec, also=tuple(spec)) if kind.make else {}
+    dtype = dtypes.parse(common["dtype"]) if "dtype" in common else None
+    return Extra(
+        name, kind, keys, common.get("of"), common.get("take"), dtype, common.get("nested", False)
+    )
+
+
 MASK_ROWS, MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (ROW, COLUMN))
-_BOTH = apply("where", load(MASK_ROWS), load(MASK_COLUMNS), constant(np.array(False)))
-_MASK = Leaf(
-    "the mask", (BATCH, ROW, COLUMN), I64, recipe=_BOTH.to(I64).ordered([BATCH, ROW, COLUMN])
-)
-MASK = Program(MASK_ROWS, _MASK, {_MASK: "pixel mask"}, [])
+
+
+@cache
+def mask_program(dtype: DType) -> Program:
+    """Return the program that makes a pixel mask from those of its rows and its columns."""
+    both = apply("where", load(MASK_ROWS), load(MASK_COLUMNS), constant(np.array(False)))
+    axes = (BATCH, ROW, COLUMN)
+    mask = Leaf("the mask", axes, dtype, recipe=both.to(dtype).ordered(axes))
+    return Program(MASK_ROWS, mask, {mask: "pixel mask"}, [])
+
+
+MASK = mask_program(I64)

@@ -11,12 +11,12 @@ import msgspec
 
 from vispipe.base import dtypes
 from vispipe.base.schema import choices, parameters, squash
+from vispipe.config import extras
 from vispipe.config import reader as config
-from vispipe.config.extras import EXTRAS
 from vispipe.config.model import Input, Output
 from vispipe.expr.graph import CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.stages import STAGES, Stage, registry, values
-from vispipe.stages.sizes import RULES
+from vispipe.stages.geometry import RULES
 
 Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
@@ -34,13 +34,17 @@ def text() -> str:
 def build() -> Schema:
     """In draft 7, and with alternatives in place of conditions, since editors complete those."""
     policy = _table(Input, alpha=_alpha())
-    kinds = {"type": "object", "additionalProperties": {"enum": list(EXTRAS)}}
     stage = {"anyOf": [{"$ref": f"#/definitions/stage.{name}"} for name in STAGES]}
+    stages = {"type": "array", "items": stage, "maxItems": config.MAX_STAGES}
+    kind = {"enum": list(extras.EXTRAS)}
+    extra = _table(extras.table, kind=kind, dtype=_TYPE, stages={"$ref": "#/properties/stages"})
+    del extra["required"], extra["additionalProperties"]  # these depend on the kind
+    kinds = {"type": "object", "additionalProperties": {"anyOf": [kind, extra]}}
     tensor = _table(config._tensor, dtype=_TYPE, file=_TEXT)
     root = _table(
         config._config,
         version={"enum": [config.VERSION]},
-        stages={"type": "array", "items": stage, "maxItems": config.MAX_STAGES},
+        stages=stages,
         input=policy,
         tensors={
             "type": "object",

@@ -39,13 +39,16 @@ class Output:
     """The outputs.
 
     `name` is the main output's key, and `dtype` its type. `layout` moves the channel axis to the
-    front or the back. `extra` adds outputs such as sizes and masks, each by its name and kind.
+    front or the back, or as "strip" lays all patches side by side. `nested` makes each image a
+    sample, with an axis for its pictures. `extra` adds outputs such as sizes and masks, each by its
+    name and its kind or table.
     """
 
     name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
-    layout: Literal["chw", "hwc"] | None = None
+    layout: Literal["chw", "hwc", "strip"] | None = None
     dtype: str = "bf16"
-    extra: dict[str, str] = field(default_factory=dict)
+    nested: bool = False
+    extra: dict[str, str | dict[str, Any]] = field(default_factory=dict)
 
 
 class DeclaredTensor(NamedTuple):

@@ -106,8 +106,6 @@ def _config(
         raise ConfigError(
             f"version {quoted(version)} is not known; this vispipe reads version {VERSION}"
         )
-    if len(stages) > MAX_STAGES:
-        raise ConfigError(f"it has {len(stages)} stages; the limit is {MAX_STAGES}")
     if len(tensors or {}) > MAX_TENSORS:
         raise ConfigError(f"it has more than {MAX_TENSORS:,} tensors")
     with located("[input]"):
@@ -118,12 +116,21 @@ def _config(
             dtypes.parse(result.dtype)
         if result.name == "__metadata__":
             raise ConfigError("key 'name': safetensors reserves '__metadata__'")
+        for key, spec in result.extra.items():
+            if isinstance(spec, dict) and "stages" in spec:
+                result.extra[key] = spec | {"kind": "pixels", "of": key}
     declared = {}
     for key, table in (tensors or {}).items():
         with located(f"tensor {quoted(key)}"):
             declared[_name(key)] = _tensor(folder, **bind(_tensor, table))
-    calls = [_call(number, table) for number, table in enumerate(stages, 1)]
-    return Config(name, policy, declared, calls, result)
+    return Config(name, policy, declared, stage_calls(stages), result)
+
+
+def stage_calls(tables: Any) -> list[StageCall]:
+    """Read a list of stages."""
+    if len(tables := convert(tables, list[Any])) > MAX_STAGES:
+        raise ConfigError(f"it has {len(tables)} stages; the limit is {MAX_STAGES}")
+    return [_call(number, table) for number, table in enumerate(tables, 1)]
 
 
 def _name(name: str) -> str:

@@ -1,48 +1,86 @@
 """Where a batch's images lie among the rows of its output."""
 
 import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vispipe.base.dtypes import Array
+from vispipe.geometry.views import Tiles
 
 
 class Arrangement(NamedTuple):
-    """What follows from the sizes of a batch's images. Each array has an entry for each image."""
+    """What follows from the sizes of a batch's images.
 
-    sizes: Array  # the height and width of the upright source
-    lengths: Array  # those of its first sheet
-    counts: Array  # its tiles or patches, or else 1
-    size: tuple[int, int]  # of a row of the batch: an image with any padding, a tile or a patch
-    room: int = 0  # the rows that each image has in a stacked output; 0 if they are concatenated
+    A picture is an image or, where tiles are padded or cut into patches, one of its tiles.
+    """
+
+    sizes: Array  # for each image, the height and width of the upright source
+    lengths: Array  # for each picture, those of its first sheet
+    counts: Array  # for each picture, its tiles or patches, or else 1
+    size: tuple[int, int]  # of a row of the batch: a picture with any padding, a tile or a patch
+    room: int = 0  # the rows that each picture has in a stacked output; 0 if they are concatenated
     merge: int = 1  # patches along the side of a token
-    corners: Array | None = None  # where it starts within its padding
+    corners: Array | None = None  # where each picture starts within its padding
+    spans: Array | None = None  # for each row and axis, where the image starts and stops
+    pictures: list[int] | None = None  # of each image, unless that is always one
+    is_nested: bool = False  # whether the output has an axis for the pictures of an image
+    tiling: Callable[[int, int], Tiles] | None = None  # gives the views for a source's size
+    branches: Mapping[str, "Arrangement"] = {}  # of the outputs that have stages of their own
 
     @property
     def grids(self) -> Array:
-        """Each image's patches, down and across."""
+        """Each picture's patches, down and across."""
         return self.lengths // self.size
 
     @property
     def lead(self) -> tuple[int, ...]:
         """The leading axes of the main output."""
-        return (len(self.counts), self.room) if self.room else (sum(self.counts.tolist()),)
+        count = len(self.counts) if self.room else sum(self.counts.tolist())
+        images = (len(self.sizes), max(self.pictures or [1])) if self.is_nested else (count,)
+        return (*images, self.room) if self.room else images
+
+    def tilings(self) -> list[Tiles]:
+        """Return the views of each image."""
+        assert self.tiling
+        return [self.tiling(*size) for size in self.sizes.tolist()]
+
+    def firsts(self) -> Sequence[int]:
+        """Return the first picture of each image, and then the number of pictures."""
+        if self.pictures is None:
+            return range(len(self.counts) + 1)
+        return [0, *itertools.accumulate(self.pictures)]
 
     def edges(self) -> list[int]:
-        """Return the first row of each image, and then the number of rows."""
+        """Return the first row of each picture, and then the number of rows."""
         counts = [self.room] * len(self.counts) if self.room else self.counts.tolist()
         return [0, *itertools.accumulate(counts)]
+
+    def image_edges(self) -> list[int]:
+        """Return the first row of each image, and then the number of rows."""
+        edges = self.edges()
+        return edges if self.pictures is None else [edges[first] for first in self.firsts()]
+
+    def splits(self) -> Sequence[int]:
+        """Return where each image starts along the output's first axis, and then its length."""
+        if self.is_nested:
+            return range(len(self.sizes) + 1)
+        return self.firsts() if self.room else self.image_edges()
 
     def is_real(self) -> Array:
         """Return, for each row of the batch, whether it is more than filling."""
         if self.room:
             return np.asarray(np.arange(self.room) < self.counts[:, None])
-        return np.ones(self.lead, bool)
+        return np.ones(sum(self.counts.tolist()), bool)
 
     def inside(self, axis: int) -> Array:
         """Return, for each row of the batch, which positions along an axis show the image."""
-        if self.corners is None:
+        if self.spans is not None:
+            starts, stops = self.spans[:, axis].T
+        elif self.corners is not None:
+            starts, stops = self.corners[:, axis], self.corners[:, axis] + self.lengths[:, axis]
+        else:
             return self.is_real().reshape(-1, 1).repeat(self.size[axis], 1)
-        places = np.arange(self.size[axis]) - self.corners[:, axis, None]
-        return np.asarray((places >= 0) & (places < self.lengths[:, axis, None]))
+        places = np.arange(self.size[axis])
+        return np.asarray((places >= starts[:, None]) & (places < stops[:, None]))

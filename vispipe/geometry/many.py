@@ -36,12 +36,11 @@ def largest(x: Any) -> int:
     return int(x.max() if type(x) is np.ndarray else x)
 
 
-def each(rule: Callable[[int, int], tuple[int, int]], height: Any, width: Any) -> tuple[Any, Any]:
+def each(rule: Callable[[int, int], tuple[int, ...]], height: Any, width: Any) -> Any:
     """Apply a size rule, which may branch as it likes, to one image at a time."""
     if type(height) is not np.ndarray:
         return rule(height, width)
-    heights, widths = zip(*map(rule, height.tolist(), width.tolist()), strict=True)
-    return np.array(heights), np.array(widths)
+    return tuple(map(np.array, zip(*map(rule, height.tolist(), width.tolist()), strict=True)))
 
 
 def numbers_of(table: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.geometry.many import choose, matrix
-from vispipe.geometry.views import Axis, View
+from vispipe.geometry.views import FLOAT_FILTERS, Axis, View
 
 _CODES = {name: code for code, name in enumerate(_native.FILTERS)}
 
@@ -27,6 +27,12 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
     records = matrix(fields, count)
     offsets = np.arange(count) * records[0].nbytes if count > 1 else 0
     return records, _native.address_of(records) + offsets, number
+
+
+def in_floats(view: View) -> tuple[int, ...]:
+    """Return a view that has no parent as a `FloatView` of kernels/interpolation.cuh."""
+    method = view.rows.filter if view.rows.filter in FLOAT_FILTERS[:-1] else "sharp_linear"
+    return *view.rows[:7], *view.columns[:7], FLOAT_FILTERS.index(method)
 
 
 def _axis(axis: Axis) -> tuple[Any, ...]:

@@ -6,12 +6,21 @@ Any number here may be an array that holds one for each image of a batch: see `m
 import math
 from typing import NamedTuple
 
+from vispipe.base.errors import InputError
 from vispipe.geometry.many import choose, greater, lesser, some
 
 MAX_SIDE = 1 << 24
+MAX_PICTURES = 4096
 Colour = tuple[int, int, int]
 BLACK = (0, 0, 0)
+Pair = tuple[int, int]
 Span = tuple[float, float]
+# The filters that give f32, in the order of `Method` in kernels/interpolation.cuh.
+# The last is `sharp_linear` after a blur.
+FLOAT_FILTERS = (
+    *("smooth_linear", "smooth_cubic", "sharp_linear", "sharp_cubic"),
+    *("corner_linear", "corner_cubic", "eleven_bits", "blurred_linear"),
+)
 
 
 class Axis(NamedTuple):
@@ -39,6 +48,13 @@ class Axis(NamedTuple):
     def copies(self) -> bool:
         """OpenCV has only one pass, and so cannot leave an axis out."""
         return self.filter != "opencv" and self.length == self.resized
+
+    def mapping(self) -> tuple[float, float]:
+        """Return the scale and the offset from input to output coordinates."""
+        scale, margin = self.resized / self.length, 0
+        if self.filter in ("pick_mirror", "pick_reflect"):
+            scale, margin = 1.0, (self.resized - self.length) // 2 * (self.filter == "pick_reflect")
+        return scale, margin - self.origin * scale - self.first + self.offset
 
     def window(self, start: int, extent: int) -> "Axis":
         """Output samples start..start+extent, which may reach past either end."""
@@ -87,9 +103,9 @@ class View(NamedTuple):
         """For rows and columns, the scale and offset from source to output coordinates."""
         result = self.parent.mapping() if self.parent else [(1.0, 0.0)] * 2
         return [
-            (scale * own, (offset - axis.origin) * own - axis.first + axis.offset)
+            (scale * own, offset * own + shift)
             for (scale, offset), axis in zip(result, (self.rows, self.columns), strict=True)
-            for own in [axis.resized / axis.length]
+            for own, shift in [axis.mapping()]
         ]
 
     def content(self, whole_pixels: bool = False) -> tuple[Span, Span]:
@@ -108,6 +124,12 @@ class View(NamedTuple):
                 span = max(span[0], low), min(span[1], high)
             spans.append(span)
         return spans[0], spans[1]
+
+    def parted(self, height: int, width: int) -> tuple["View", "View"]:
+        """Return the 8-bit part of a view on a source of this size, and the rest, in floats."""
+        if self.rows.filter in FLOAT_FILTERS:
+            return self.parent or View.whole(height, width), self._replace(parent=None)
+        return self, View.whole(*self.size)
 
     def chain(self) -> list["View"]:
         """The resamplings to run, starting from the source image."""
@@ -131,6 +153,28 @@ class View(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """Views that are each cut into tiles."""
+    """The views of one image. The one at `cut` holds a `grid` of tiles, which may overlap."""
 
     sheets: tuple[View, ...]
+    cut: int | None = None
+    grid: Pair = (1, 1)
+    tile: Pair = (0, 0)
+    overlap: int = 0
+    overview: Pair = (0, 0)  # its size, also where it is left out
+
+    def apart(self) -> "Tiles":
+        """Return the same pictures, with a view for each tile."""
+        if self.cut is None:
+            return self
+        if (count := self.grid[0] * self.grid[1]) > MAX_PICTURES:
+            raise InputError(f"it has {count:,} tiles; later stages can take {MAX_PICTURES:,}")
+        sheet, (height, width) = self.sheets[self.cut], self.tile
+        tiles = [
+            sheet.window(
+                top, left, min(height, sheet.size[0] - top), min(width, sheet.size[1] - left)
+            )
+            for top in range(0, sheet.size[0] - self.overlap, height - self.overlap)
+            for left in range(0, sheet.size[1] - self.overlap, width - self.overlap)
+        ]
+        sheets = (*self.sheets[: self.cut], *tiles, *self.sheets[self.cut + 1 :])
+        return self._replace(sheets=sheets, cut=None)

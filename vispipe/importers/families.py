@@ -1,13 +1,35 @@
-"""For each family of Hugging Face processors: its stages, and its extra outputs."""
+"""The Hugging Face processors that make one picture of an image: their stages and outputs."""
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.settings import Ratio, Settings, Stage, Whole, WholePair
+from vispipe.importers.settings import Ratio, Real, Recipe, Settings, Stage
 
-Recipe = tuple[list[Stage], dict[str, str]]
+_MASK = {"pixel_mask": "pixel_mask"}
 
 
 def plain(s: Settings) -> Recipe:
     return [*s.resize_to_size(), *s.center_crop(), *s.values(), *s.pad()], {}
+
+
+def unpadded(s: Settings) -> Recipe:
+    return plain(s.but(do_pad=False))
+
+
+def uncropped(s: Settings) -> Recipe:
+    return plain(s.but(do_pad=False, do_center_crop=False))
+
+
+def rescaled(s: Settings) -> Recipe:
+    return uncropped(s.but(do_normalize=False))
+
+
+def llava(s: Settings) -> Recipe:
+    square = {"op": "extend", "square": True, "align": "center"}
+    first = [square | {"fill": s.mean_colour()}] if s.is_on("do_pad") else []
+    return [*first, *unpadded(s)[0]], {}
+
+
+def idefics(s: Settings) -> Recipe:
+    return plain(s.but(size=[s.get("image_size")] * 2) if s.has("image_size") else s)
 
 
 def convnext(s: Settings) -> Recipe:
@@ -21,22 +43,190 @@ def convnext(s: Settings) -> Recipe:
     return [*geometry, *s.center_crop(), *s.values()], {}
 
 
+def levit(s: Settings) -> Recipe:
+    if s.is_on("do_resize") and "shortest_edge" in (size := s.size("size")):
+        s = s.but(size={"shortest_edge": int(256 / 224 * size["shortest_edge"])})
+    return plain(s)
+
+
+def poolformer(s: Settings) -> Recipe:
+    if s.is_on("do_resize") and s.has("crop_pct"):
+        side = s.size("size").get("shortest_edge") or s.square("size")
+        s = s.but(size={"shortest_edge": int(side / s.get("crop_pct", Ratio))})
+    return plain(s)
+
+
+def perceiver(s: Settings) -> Recipe:
+    crop: list[Stage] = []
+    if s.is_on("do_center_crop"):
+        parts = [a / b for a, b in zip(s.sides("size"), s.sides("crop_size"), strict=True)]
+        odd = "first" if s.is_pil else "last"
+        crop = [{"op": "center_crop", "fraction": parts, "odd_border": odd}]
+    return [*crop, *uncropped(s)[0]], {}
+
+
+def mobilevit(s: Settings) -> Recipe:
+    s = s.but(do_normalize=False)
+    values = s.bgr_values() if s.is_on("do_flip_channel_order") else s.values()
+    return [*s.resize_to_size(), *s.center_crop(), *values], {}
+
+
+def layoutlmv2(s: Settings) -> Recipe:
+    return [*s.resize_to_size(), {"op": "channel_order", "order": "bgr"}], {}
+
+
+def _offset_values(s: Settings, key: str) -> list[Stage]:
+    """Return the values of a class that may take 1 off between rescaling and normalising."""
+    if not (s.is_on(key) and s.is_on("do_rescale")):
+        return s.values()
+    first, last = s.but(do_normalize=False).values(), s.but(do_rescale=False).values()
+    return [*first, {"op": "sub", "other": 1}, *last]
+
+
+def efficientnet(s: Settings) -> Recipe:
+    stages = [*s.resize_to_size(), *s.center_crop(), *_offset_values(s, "rescale_offset")]
+    if s.is_on("include_top"):
+        stages += s.but(do_rescale=False, do_normalize=True, image_mean=0).values()
+    return stages, {}
+
+
+def vivit(s: Settings) -> Recipe:
+    if s.is_on("do_resize") and "shortest_edge" in (size := s.size("size")):
+        s = s.but(size={"shortest_edge": size["shortest_edge"]})
+    return [*s.resize_to_size(), *s.center_crop(), *_offset_values(s, "offset")], {}
+
+
+def tvp(s: Settings) -> Recipe:
+    s.require("pad_mode", "constant")
+    longest = s.size("size").get("longest_edge")
+    resize = s.resize(rule="longest-ratio", longest=longest) if longest else s.resize_to_size()
+    values = s.bgr_values() if s.is_on("do_flip_channel_order") else s.values()
+    pad = [stage | {"value": s.get("constant_values", Real)} for stage in s.pad()]
+    return [*resize, *s.center_crop(), *values, *pad], {}
+
+
 def rt_detr(s: Settings) -> Recipe:
     if s.is_on("do_resize") and set(s.size("size")) == {"shortest_edge"}:
         raise ConfigError("the option size needs a 'longest_edge' beside its 'shortest_edge'")
     pad = s.pad()
-    return [*s.resize_to_size(), *s.values(), *pad], {"pixel_mask": "pixel_mask"} if pad else {}
+    return [*s.resize_to_size(), *s.values(), *pad], _MASK if pad else {}
 
 
-def detr(s: Settings) -> Recipe:
-    """Return RT-DETR's recipe, after reading DETR's old spellings as its constructor does."""
+def detr_settings(s: Settings) -> Settings:
+    """Return the settings after reading DETR's old spellings as its constructor does."""
     size = s.given.get("size")
     if size is None:
         s.options["size"] = {"shortest_edge": 800, "longest_edge": 1333}
     elif isinstance(size, int):
         s.options["size"] = {"shortest_edge": size, "longest_edge": s.given.get("max_size", 1333)}
     s.options["do_pad"] = s.given.get("do_pad", s.given.get("pad_and_return_pixel_mask", True))
-    return rt_detr(s)
+    return s
+
+
+def detr(s: Settings) -> Recipe:
+    return rt_detr(detr_settings(s))
+
+
+def yolos(s: Settings) -> Recipe:
+    stages, _ = detr(s)
+    if stages and "longest" in stages[0]:
+        stages[0] |= {"rule": "shortest-down", "multiple": 16}
+    return stages, _MASK if s.is_on("do_pad") else {}
+
+
+def oneformer(s: Settings) -> Recipe:
+    return [*uncropped(s)[0], {"op": "pad"}], _MASK
+
+
+def maskformer(s: Settings) -> Recipe:
+    size, longest = s.options["size"] or 800, s.given.get("max_size")
+    if isinstance(size, int) and (longest or not s.given.get("size")):
+        s = s.but(size={"shortest_edge": size, "longest_edge": longest or 1333})
+    stages, _ = rt_detr(s.but(do_pad=True))
+    if s.is_on("do_resize") and s.options["size_divisor"] != 0:
+        multiple = s.get("size_divisor")
+        if "shortest" in stages[0]:
+            stages[0]["multiple"] = multiple
+        else:
+            stages[0]["size"] = [side + -side % multiple for side in s.sides("size")]
+    return stages, _MASK
+
+
+def eomt(s: Settings) -> Recipe:
+    geometry = s.resize_to_size()
+    if s.is_on("do_pad"):
+        s.refuse("do_resize", False)
+        geometry.append({"op": "extend", "size": s.square("size", "shortest_edge", "longest_edge")})
+    return [*geometry, *s.values()], {}
+
+
+def vilt(s: Settings, *crop: Stage) -> Recipe:
+    geometry: list[Stage] = []
+    if s.is_on("do_resize"):
+        (short,) = s.sides("size", "shortest_edge")
+        keys = {"longest": int(1333 / 800 * short), "multiple": s.get("size_divisor")}
+        geometry = s.resize(rule="shortest-half-up", shortest=short, **keys)
+    pads = s.is_on("do_pad")
+    return [*geometry, *crop, *s.values(), *[{"op": "pad"}] * pads], _MASK if pads else {}
+
+
+def bridgetower(s: Settings) -> Recipe:
+    crops = s.is_on("do_center_crop")
+    return vilt(s, *s.crop(s.sides("crop_size", "shortest_edge") * 2) if crops else ())
+
+
+def textnet(s: Settings) -> Recipe:
+    resize = s.resize(shortest=s.sides("size", "shortest_edge")[0], multiple=s.get("size_divisor"))
+    return [*resize, *s.center_crop(), *s.values()], {}
+
+
+def glpn(s: Settings) -> Recipe:
+    return [*s.resize(rule="round-down", multiple=s.get("size_divisor")), *s.values()], {}
+
+
+def pp_lcnet(s: Settings) -> Recipe:
+    resize = s.resize_to_size()
+    if s.has("resize_short"):
+        multiple = s.get("size_divisor") if s.has("size_divisor") else 1
+        resize = s.resize(rule="shortest-round", shortest=s.get("resize_short"), multiple=multiple)
+    return [*resize, *s.center_crop(), *s.bgr_values()], {}
+
+
+def pp_doclayout(s: Settings) -> Recipe:
+    s.match = "torchvision-aliased"
+    return plain(s)
+
+
+def sapiens2(s: Settings) -> Recipe:
+    if not (s.is_on("do_resize") and s.is_on("do_pad")):
+        return unpadded(s)
+    size = s.sides("size")
+    return [*s.resize(rule="fit-down", size=size), *s.crop(size), *s.center_crop(), *s.values()], {}
+
+
+def swin2sr(s: Settings) -> Recipe:
+    key = "pad_size" if s.has("pad_size") and "size_divisor" not in s.given else "size_divisor"
+    mirror = {"op": "extend", "multiple": s.get(key), "margin": [1, 1], "mirror": True}
+    return [*[mirror] * s.is_on("do_pad"), *s.but(do_normalize=False).values()], {}
+
+
+def donut(s: Settings) -> Recipe:
+    for key in ("do_resize", "do_thumbnail"):
+        s.refuse(key, False)
+    if isinstance(s.given.get("size"), list | tuple):  # old files have the width first
+        s = s.but(size=s.given["size"][::-1])
+    size = s.sides("size")
+    stages = [*s.resize(shortest=min(size)), *s.resize(rule="thumbnail", size=size)]
+    stages += [{"op": "extend", "size": size, "align": "center"}] * s.is_on("do_pad")
+    return [*stages, *s.center_crop(), *s.values()], {}
+
+
+def nougat(s: Settings) -> Recipe:
+    s.refuse_pil("it reduces by whole factors before it resizes")
+    s.get("size", dict[str, int | None])  # a list would not have the width first
+    stages, _ = donut(s.but(do_center_crop=False))
+    stages[1]["filter"] = "bicubic"
+    return stages, {}
 
 
 def sam(s: Settings) -> Recipe:
@@ -46,7 +236,6 @@ def sam(s: Settings) -> Recipe:
 
 
 def sam2(s: Settings) -> Recipe:
-    s.is_pil = False  # there is no PIL class, and transformers takes the other in its place
     return plain(s)[0], {"original_sizes": "original_size"}
 
 
@@ -60,120 +249,79 @@ def dpt(s: Settings) -> Recipe:
     return stages, {}
 
 
-def siglip2(s: Settings) -> Recipe:
-    patch, count = s.get("patch_size"), s.get("max_num_patches")
-    resize = s.resize(rule="patch-budget", max_pixels=count * patch**2, multiple=patch)
-    stages = [*resize, *s.values(), {"op": "patches", "size": patch, "pad_to": count}]
-    return stages, {"pixel_attention_mask": "patch_mask", "spatial_shapes": "grid"}
-
-
-def qwen2_vl(s: Settings) -> Recipe:
-    patch, merge = s.get("patch_size"), s.get("merge_size")
-    # The older options min_pixels and max_pixels win over the edges of the size.
-    if not s.has("size"):
-        s.options["size"] = {"shortest_edge": 3136, "longest_edge": 1003520}
-    size = dict(s.get("size", dict[str, Whole | None]))
-    for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
-        if s.has(key):
-            size |= {key: None, edge: s.get(key)}
-    s.options["size"] = size
-    least, most = s.sides("size", "shortest_edge", "longest_edge")
-    resize = s.resize(
-        rule="pixel-range",
-        min_pixels=least,
-        max_pixels=most,
-        multiple=patch * merge,
-        max_aspect=200,
-    )
-    frames = s.get("temporal_patch_size")
-    patches = {"op": "patches", "size": patch, "layout": "chw", "frames": frames, "merge": merge}
-    return [*resize, *s.values(), patches | {"order": "merged"}], {"image_grid_thw": "grid_thw"}
-
-
-def gemma3(s: Settings) -> Recipe:
-    geometry = s.resize_to_size()
-    if s.is_on("do_pan_and_scan"):
-        s.refuse("do_resize", False)  # the two back ends disagree on what it means here
-        keys = {
-            "min_aspect": s.get("pan_and_scan_min_ratio_to_activate", Ratio),
-            "min_length": s.get("pan_and_scan_min_crop_size"),
-            "max_strips": s.get("pan_and_scan_max_num_crops"),
-        }
-        geometry = [{"op": "strips", "size": s.sides("size"), **keys, **s.resampling()}]
-    return [*geometry, *s.values()], {"num_crops": "crops"}
-
-
-def gemma4(s: Settings) -> Recipe:
-    patch, merge = s.get("patch_size"), s.get("pooling_kernel_size")
-    if (tokens := s.get("max_soft_tokens")) not in (70, 140, 280, 560, 1120):
-        raise ConfigError("the option max_soft_tokens must be 70, 140, 280, 560 or 1120")
-    count = tokens * merge**2
-    resize = s.resize(rule="pixel-budget", max_pixels=count * patch**2, multiple=patch * merge)
-    if resize and resize[0]["filter"] == "nearest-exact":
-        resize[0]["filter"] = "nearest"  # this class hands Pillow's number straight to torchvision
-    stages = [
-        *resize,
-        *s.values(),
-        {"op": "patches", "size": patch, "merge": merge, "pad_to": count},
-    ]
-    return stages, {"image_position_ids": "patch_positions", "num_soft_tokens_per_image": "tokens"}
-
-
-def llava_next(s: Settings) -> Recipe:
-    s.refuse("do_pad", False)
-    # With one size throughout, do_resize and do_center_crop do nothing.
-    size = s.size("size")
-    sides = {size["shortest_edge"]} if set(size) == {"shortest_edge"} else {*s.sides("size")}
-    if s.has("crop_size"):
-        sides.update(s.sides("crop_size"))
-    if len(sides) != 1:
-        raise ConfigError("options 'size' and 'crop_size' that differ are not supported")
-    canvases = s.get("image_grid_pinpoints", list[WholePair])
-    if not canvases:
-        raise ConfigError("the option 'image_grid_pinpoints' is empty")
-    tiles = {
-        "op": "tiles",
-        "size": sides.pop(),
-        "canvases": canvases,
-        "overview": "first",
-        "stack": True,
-    }
-    return [tiles | s.resampling(), *s.values()], {"image_sizes": "original_size"}
-
-
-def got_ocr2(s: Settings) -> Recipe:
-    geometry = s.resize_to_size()
-    # The PIL class does not tile at all when it may make only one tile.
-    if s.is_on("crop_to_patches") and not (s.is_pil and s.get("max_patches") == 1):
-        counts = {"min_tiles": s.get("min_patches"), "max_tiles": s.get("max_patches")}
-        geometry = [
-            {"op": "tiles", "size": s.sides("size"), **counts, "overview": "last", **s.resampling()}
-        ]
-    return [*geometry, *s.values()], {"num_patches": "count"}
-
-
-def smolvlm(s: Settings) -> Recipe:
-    s.refuse("do_pad", False)
-    s.refuse("return_row_col_info")
-    (longest,), (tile,) = (s.sides(key, "longest_edge") for key in ("size", "max_image_size"))
-    if longest > 4096:
-        raise ConfigError("the option size with a 'longest_edge' above 4096 is not supported")
-    second: Stage = (
-        {"rule": "cover", "multiple": tile} if s.is_on("do_image_splitting") else {"size": tile}
-    )
-    stages = [
-        *s.resize(rule="longest-even", longest=longest),
-        {"op": "resize", **second, **s.resampling()},
-        {"op": "tiles", "size": tile, "overview": "last", "stack": True, **s.resampling()},
-    ]
-    return [*stages, *s.values()], {"pixel_attention_mask": "pixel_mask"}
+def prompt_depth_anything(s: Settings) -> Recipe:
+    return dpt(s.but(do_center_crop=False, do_pad=s.is_on("do_pad") and s.has("size_divisor")))
 
 
 def pixtral(s: Settings) -> Recipe:
     s.refuse("do_center_crop")
-    patch, size = set(s.sides("patch_size")), s.size("size")
-    if len(patch) > 1:
-        raise ConfigError("the option patch_size with unequal sides is not supported")
+    patch, size = s.square("patch_size"), s.size("size")
     box = size["longest_edge"] if "longest_edge" in size else s.sides("size")
-    stages = [*s.resize(rule="shrink", size=box, multiple=patch.pop()), *s.values()]
+    stages = [*s.resize(rule="shrink", size=box, multiple=patch), *s.values()]
     return stages + [{"op": "pad"}] * s.is_on("do_pad"), {"image_sizes": "resized_size"}
+
+
+def apertus(s: Settings) -> Recipe:
+    least, most = s.sides("size", "min_pixels", "max_pixels")
+    keys = {"min_pixels": least, "max_pixels": most, "multiple": s.get("spatial_factor")}
+    stages = [*s.resize(rule="pixel-range", **keys, max_aspect=200), *s.values()]
+    return stages + [{"op": "pad"}] * s.is_on("do_pad"), {"image_sizes": "resized_size"}
+
+
+def emu3(s: Settings) -> Recipe:
+    return apertus(
+        s.but(size={key: s.get(key) for key in ("min_pixels", "max_pixels")}, do_pad=True)
+    )
+
+
+def fuyu(s: Settings) -> Recipe:
+    s.require("padding_mode", "constant")
+    stages = s.resize(rule="fit-down", size=s.sides("size"), enlarge=False)
+    if s.is_on("do_pad"):
+        level = int(s.require("padding_value", *range(256)))
+        stages.append({"op": "pad", "size": s.sides("size"), "value": level})
+    return [*stages, *s.values()], {
+        "image_unpadded_heights": {"kind": "resized_size", "take": [0]},
+        "image_unpadded_widths": {"kind": "resized_size", "take": [1]},
+        "image_scale_factors": {"kind": "scale", "take": [0]},
+        "image_sizes": "original_size",
+    }
+
+
+def idefics2(s: Settings) -> Recipe:
+    s.refuse("do_pad", False)
+    stages = s.resize_to_size()
+    if stages and "size" not in stages[0]:
+        short, long = s.sides("size", "shortest_edge", "longest_edge")
+        stages = s.resize(rule="longest-aspect", longest=long, enlarge=False, min_side=short)
+    stages = [{"op": "quarters"}] * s.is_on("do_image_splitting") + stages
+    return [*stages, *s.values(), {"op": "pad"}], {"pixel_attention_mask": "pixel_mask"}
+
+
+def _squared(s: Settings) -> list[Stage]:
+    """Return the stages that fit an image in DeepSeek-VL's square, on the colour of the mean."""
+    stages = s.resize(rule="fit", size=s.square("size"), min_side=s.get("min_size"))
+    if s.is_on("do_pad"):
+        fill = s.mean_colour() if s.has("image_mean") else [127] * 3
+        # A live processor keeps the colour of the mean that it was made with.
+        s.require("background_color", None, fill, tuple(fill))
+        frame = {"size": s.square("size")} if stages else {"square": True}
+        stages.append({"op": "extend", **frame, "align": "center", "fill": fill})
+    return stages
+
+
+def deepseek_vl(s: Settings) -> Recipe:
+    return [*_squared(s), *s.values()], {}
+
+
+def deepseek_vl_hybrid(s: Settings) -> Recipe:
+    s.refuse("do_resize", False)
+    s.refuse("do_pad", False)
+    keys = ("size", "resample", "image_mean", "image_std", "background_color")
+    high = s.but(**{key: s.options[f"high_res_{key}"] for key in keys})
+    stages = [
+        *_squared(high),
+        *s.resize(size=max(s.square("size"), s.get("min_size"))),
+        *s.values(),
+    ]
+    return stages, {"high_res_pixel_values": {"stages": deepseek_vl(high)[0]}}

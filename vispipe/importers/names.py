@@ -6,7 +6,8 @@ from typing import Any
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import convert, located
 from vispipe.importers.files import Found, Table
-from vispipe.importers.hugging_face import PROCESSORS
+from vispipe.importers.hugging_face import REFUSED
+from vispipe.importers.processors import PROCESSORS
 
 # Checkpoints carry these names, which transformers has dropped or never had.
 _OLD_NAMES = dict.fromkeys(("Qwen2_5_VL", "Qwen2_5VL", "Qwen3VL", "Qwen3_VL"), "Qwen2VL")
@@ -46,7 +47,8 @@ def processor_name(found: Found) -> str:
     name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", stated)
     name = _OLD_NAMES.get(name, name)
     if name not in PROCESSORS:
-        raise ConfigError(f"{stated:.80} is not supported; these are: {', '.join(PROCESSORS)}")
+        reason = REFUSED.get(name, "docs/models.md lists the classes that are")
+        raise ConfigError(f"{stated:.80} is not supported: {reason}")
     return name
 
 

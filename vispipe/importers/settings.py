@@ -1,5 +1,7 @@
 """A Hugging Face image processor's settings, and the stages for those that all processors share."""
 
+import copy
+from fractions import Fraction
 from typing import Annotated, Any
 
 import msgspec
@@ -10,6 +12,7 @@ from vispipe.base.schema import convert, located
 from vispipe.stages.geometry import pair
 
 Stage = dict[str, Any]
+Recipe = tuple[list[Stage], dict[str, Any]]  # the stages, and the extra outputs
 # These bounds are far from any model's values, and keep products within f32 and 64-bit integers.
 Whole = Annotated[int, msgspec.Meta(gt=0, le=1 << 40)]
 Real = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -34,7 +37,9 @@ class Settings:
     """
 
     def __init__(self, given: dict[str, Any], defaults: dict[str, Any], is_pil: bool) -> None:
-        self.given, self.options, self.is_pil = given, defaults | given, is_pil
+        self.given, self.defaults, self.is_pil = given, defaults, is_pil
+        self.options = defaults | given
+        self.match = "torchvision"  # the arithmetic of the resizes, unless they are Pillow's
 
     def get(self, key: str, kind: Any = Whole) -> Any:
         if not self.has(key):
@@ -51,6 +56,22 @@ class Settings:
     def refuse(self, key: str, value: bool = True) -> None:
         if self.is_on(key) == value:
             raise ConfigError(f"the option {key} = {str(value).lower()} is not supported")
+
+    def refuse_pil(self, reason: str) -> None:
+        if self.is_pil:
+            raise ConfigError(f'backend = "pil" is not supported for this class: {reason}')
+
+    def require(self, key: str, *values: Any) -> Any:
+        """Return an option that is supported only with these values."""
+        if (value := self.options.get(key)) not in values:
+            raise ConfigError(f"the option {key} = {value!r:.80} is not supported")
+        return value
+
+    def but(self, **options: Any) -> "Settings":
+        """Return these settings with some options replaced."""
+        other = copy.copy(self)
+        other.options = self.options | options
+        return other
 
     def size(self, key: str) -> dict[str, int]:
         """Return a size as a table of named sides. Old files give a bare number or a list."""
@@ -72,11 +93,20 @@ class Settings:
             )
         return [size[name] for name in names]
 
+    def square(self, key: str, *names: str) -> int:
+        """Return the side of a size that must be square."""
+        if len(sides := set(self.sides(key, *names))) > 1:
+            raise ConfigError(f"the option {key} with unequal sides is not supported")
+        return sides.pop()
+
+    def mean_colour(self, key: str = "image_mean") -> list[int]:
+        return [int(255 * part) for part in self.get(key, tuple[Real, Real, Real])]
+
     def resampling(self) -> Stage:
         number = self.get("resample", Annotated[int, msgspec.Meta(ge=0, lt=len(_FILTERS))])
         if self.is_pil:
             return {"filter": _FILTERS[number], "match": "pillow-13"}
-        return {"filter": _FILTERS[number] if number else "nearest-exact", "match": "torchvision"}
+        return {"filter": _FILTERS[number] if number else "nearest-exact", "match": self.match}
 
     def resize(self, **rule: Any) -> list[Stage]:
         return [{"op": "resize", **rule, **self.resampling()}] if self.is_on("do_resize") else []
@@ -108,6 +138,27 @@ class Settings:
             return []
         return [{"op": "pad"} | ({"size": self.sides("pad_size")} if self.has("pad_size") else {})]
 
+    def tiles(self, size: Any, **keys: Any) -> Stage:
+        return {"op": "tiles", "size": size, **keys, **self.resampling()}
+
+    def in_floats(self, match: str, scales: bool = False, **keys: Any) -> list[Stage]:
+        """Return the stage after which resizes are in floats, and so make the later ones."""
+        if scales:
+            self.refuse("do_rescale", False)
+            for stage in self.but(do_normalize=False).values():
+                keys |= {"scale": stage["other"]} if "other" in stage else {"std": stage["divisor"]}
+            self.options["do_rescale"] = False
+        self.match, self.is_pil = match, False
+        return [{"op": "to_float", **keys}]
+
+    def bgr_values(self) -> list[Stage]:
+        """Return the stages of a class that reverses the channels after it has normalised them."""
+        stages = [
+            {key: own[::-1] if isinstance(own, list) else own for key, own in stage.items()}
+            for stage in self.values()
+        ]
+        return [{"op": "channel_order", "order": "bgr"}, *stages]
+
     def values(self) -> list[Stage]:
         """Return the stage that rescales and normalises, with the back end's own roundings."""
         rescales, normalizes = self.is_on("do_rescale"), self.is_on("do_normalize")
@@ -116,11 +167,9 @@ class Settings:
             np.float32(self.get(key, Real | tuple[Real, ...]) if normalizes else neutral)
             for key, neutral in (("image_mean", 0), ("image_std", 1))
         )
-        divisor = 1.0
+        times, divisor = 1, 1.0
         if rescales and self.is_pil:
-            levels, divisor = np.arange(256), 1 / factor
-            if (np.float32(levels * factor) != np.float32(levels) / np.float32(divisor)).any():
-                raise ConfigError(f"the option rescale_factor = {factor} has no exact f32 form")
+            times, divisor = _as_division(factor)
         elif rescales and normalizes:
             mean, std = mean * np.float32(1 / factor), std * np.float32(1 / factor)
         elif rescales:
@@ -128,9 +177,18 @@ class Settings:
                 raise ConfigError("a whole rescale_factor overflows the reference's 8 bits")
             return [{"op": "mul", "other": factor}]
         stage = {"op": "normalize", "divisor": divisor, "mean": mean, "std": std}
-        return [{key: _shortest_digits(value) for key, value in stage.items()}] * (
-            rescales or normalizes
-        )
+        stage = {key: _shortest_digits(value) for key, value in stage.items()}
+        return [{"op": "mul", "other": times}] * (times != 1) + [stage] * (rescales or normalizes)
+
+
+def _as_division(factor: float) -> tuple[int, float]:
+    """Return a multiplier and a divisor that in f32 give each level's product in f64."""
+    levels = np.arange(256)
+    for times, divisor in ((1, 1 / factor), Fraction(repr(factor)).as_integer_ratio()):
+        found = np.float32(levels) * np.float32(times) / np.float32(divisor)
+        if times < 1 << 16 and (found == np.float32(levels * factor)).all():
+            return times, divisor
+    raise ConfigError(f"the option rescale_factor = {factor} has no exact f32 form")
 
 
 def _shortest_digits(value: Any) -> Any:

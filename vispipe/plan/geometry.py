@@ -2,25 +2,41 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
+import numpy as np
+
+from vispipe.base.dtypes import F32, Array
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import StageCall
-from vispipe.geometry.views import Tiles, View
-from vispipe.stages.geometry import channel_order, fixed_size
-from vispipe.stages.sizes import Pair
+from vispipe.geometry.views import FLOAT_FILTERS, Pair, Tiles, View
+from vispipe.stages.geometry import FLOAT_MATCHES, channel_order, fixed_size, to_float
 
 # A stage checks its keys when it runs, and it runs only on sizes that the earlier ones accept.
 _TRIAL_SIZES = ((1, 1), (512, 512), (4999, 4999), (480, 640), (1001, 333), (5000, 7001))
 
 
 class Geometry:
-    """The stages that work on 8-bit pixels. Each view that they give makes one sheet."""
+    """The stages that work on pixels. With `is_apart`, each tile gets a view of its own."""
 
-    def __init__(self, calls: Sequence[StageCall]) -> None:
-        self.calls = calls
+    def __init__(self, calls: Sequence[StageCall], is_apart: bool = False) -> None:
+        self.calls, self.is_apart = calls, is_apart
         self.name = " + ".join(call.stage.name for call in calls) or "copy"
         orders = [call.arguments["order"] for call in calls if call.stage.function is channel_order]
         self.is_bgr = orders[-1:] == ["bgr"]
+        # The f32 value of each level in each channel, if the sheets end in floats.
+        self.levels: Array | None = None
+        for call in calls:
+            if call.stage.function is to_float and self.levels is None:
+                self.levels = _levels(**call.arguments)
+            elif call.stage.function is to_float or (
+                "match" in call.stage.keys
+                and (call.arguments.get("match") in FLOAT_MATCHES) == (self.levels is None)
+            ):
+                raise ConfigError(
+                    f"{call.place}: one to_float must come before a `match` in floats "
+                    f"({', '.join(FLOAT_MATCHES)}), and no other can follow it"
+                )
 
     def check(self) -> None:
         """Raise ConfigError for a fault in any stage's keys."""
@@ -30,21 +46,41 @@ class Geometry:
 
     def views(self, height: int, width: int) -> tuple[View, ...]:
         """Return what the stages make of an upright image, or of `many`."""
-        view: View | Tiles = View.whole(height, width)
+        return self.tiling(height, width).sheets
+
+    def tiling(self, height: int, width: int) -> Tiles:
+        """Return those views, and how they are cut."""
+        made: View | Tiles = View.whole(height, width)
         for call in self.calls:
+            function = call.stage.function
             try:  # not `located`, since this runs for every new size
-                if isinstance(view, View):
-                    view = call.stage.function(view, **call.arguments)
-                elif call.stage.function is not channel_order:
-                    raise ConfigError("geometry cannot follow tiles")
+                if isinstance(made, View):
+                    made = function(made, **call.arguments)
+                elif function not in (channel_order, to_float):
+                    views = [function(view, **call.arguments) for view in made.apart().sheets]
+                    made = made._replace(sheets=tuple(views), cut=None)
             except ConfigError as error:
                 raise ConfigError(f"{call.place}: {error}") from None
-        return (view,) if isinstance(view, View) else view.sheets
+        made = Tiles((made,)) if isinstance(made, View) else made.apart() if self.is_apart else made
+        for view in made.sheets if self.levels is not None else ():
+            *earlier, last = (own.rows.filter in FLOAT_FILTERS for own in view.chain())
+            if any(earlier) or (last and any(view.fill)):
+                raise ConfigError("only a crop or a black border can follow a resize in floats")
+        return made
 
     def fixed_size(self) -> Pair | None:
         """Return the size of every sheet, if a stage's keys settle it whatever the image."""
         for done, call in reversed(list(enumerate(self.calls, 1))):
             if size := fixed_size(call.stage.function, call.arguments):
                 with suppress(InputError):
-                    return Geometry(self.calls[done:]).views(*size)[0].size
+                    view = View.whole(*size)
+                    for later in self.calls[done:]:
+                        view = later.stage.function(view, **later.arguments)
+                    return view.size
         return None
+
+
+def _levels(scale: float = 1, mean: Any = 0, std: Any = 1) -> Array:
+    with np.errstate(all="ignore"):
+        levels = np.arange(256, dtype=F32)[:, None].repeat(3, 1) * np.float32(scale)
+        return np.ascontiguousarray(((levels - np.float32(mean)) / np.float32(std)).T)

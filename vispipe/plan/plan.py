@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from vispipe.base.dtypes import BOOL, F32, U8, DType
 from vispipe.base.schema import located
+from vispipe.config import extras
 from vispipe.config.model import Config
 from vispipe.expr.graph import (
     BATCH,
@@ -15,9 +16,9 @@ from vispipe.expr.graph import (
 )
 from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
-from vispipe.plan.framing import Padded
+from vispipe.plan.mixed import Padded
 from vispipe.plan.planner import Planner
-from vispipe.plan.rules import framing_of
+from vispipe.plan.rules import branches_of, framing_of
 from vispipe.plan.trace import Trace
 
 
@@ -31,18 +32,20 @@ class Plan:
         self.axes = (BATCH, *(axis for axis in config.input.item_axes if axis != BATCH))
         with located(config.name):
             self.framing = framing_of(config)
+            self.branches = {name: Plan(own) for name, own in branches_of(config).items()}
+        self.extras = {name: extras.parse(spec) for name, spec in config.output.extra.items()}
         self.planner = Planner(self.framing)
         self.program = lru_cache(maxsize=64)(self._program)
         self.shape: PartialShape = (None,) * len(self.axes)
         if self.is_image:
             self.shape = (None, *(self.framing.size or (None, None)), 3)
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
-        self.example = self.program(U8 if self.is_image else F32)
+        self.example = self.program(self.framing.dtype if self.is_image else F32)
 
     def takes_stacks_of(self, shape: list[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""
         framing, policy = self.framing, self.config.input
-        if framing.geometry.calls or framing.mixes_sizes or self.config.output.extra:
+        if framing.geometry.calls or framing.mixes_sizes or self.extras or framing.is_nested:
             return False
         if BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
             return False

@@ -9,8 +9,8 @@ from vispipe.base.errors import InputError
 from vispipe.base.table import Table, columns
 from vispipe.geometry import records
 from vispipe.geometry.many import packed
+from vispipe.geometry.views import Pair
 from vispipe.plan.framing import Framing
-from vispipe.stages.sizes import Pair
 
 _PLANNED = columns("sheet_height", "view_count")
 _NOTHING = bytes(8 * (_PLANNED.stop - _PLANNED.start))
@@ -58,7 +58,7 @@ class Planner:
         try:
             numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
             views = self._framing.views(*numbers)
-            pieces = self._framing.count(views)
+            pieces, sheets = self._framing.count(views), self._framing.sheets(numbers, views)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault
                 self._plan(sizes[: count // 2], known)
@@ -66,7 +66,7 @@ class Planner:
             else:
                 known.refusals[sizes[0]], known.cells[sizes[0]] = error.named(None), _NOTHING
             return
-        own, addresses, number = records.pack(views, count)
+        own, addresses, number = records.pack(sheets, count)
         known.records.append(own)
-        cells = packed([*views[0].size, len(views), pieces, addresses, number], count)
+        cells = packed([*views[0].size, len(sheets), pieces, addresses, number], count)
         known.cells.update(zip(sizes, cells, strict=True))

@@ -1,31 +1,61 @@
 """Chooses a config's framing, and refuses the stages and outputs that cannot go with it."""
 
-from vispipe.base.errors import ConfigError, unknown
-from vispipe.config.extras import EXTRAS
-from vispipe.config.model import Config, StageCall
-from vispipe.plan.framing import Framing, Padded, Patched, Tiled
+from dataclasses import replace
+
+from vispipe.base.errors import ConfigError
+from vispipe.base.schema import located
+from vispipe.config import extras, reader
+from vispipe.config.model import Config, Output, StageCall
+from vispipe.plan.framing import Framing
 from vispipe.plan.geometry import Geometry
+from vispipe.plan.mixed import Padded, Patched, Tiled
 from vispipe.stages import Kind, layout, tiles
 
-# The stages that let images of different sizes share a batch.
-_FRAMINGS: dict[object, type[Framing]] = {
-    layout.pad: Padded,
-    layout.patches: Patched,
-    tiles.tiles: Tiled,
-    tiles.strips: Tiled,
-}
+# The stages that let images of different sizes share a batch. One of each table may be used.
+_CUTS: dict[object, type[Framing]] = dict.fromkeys(
+    (tiles.tiles, tiles.strips, tiles.quarters), Tiled
+)
+_FRAMINGS: dict[object, type[Framing]] = {layout.pad: Padded, layout.patches: Patched}
+
+
+def branches_of(config: Config) -> dict[str, Config]:
+    """Return a config for each extra output that has stages of its own."""
+    found = {}
+    for name, spec in config.output.extra.items():
+        if isinstance(spec, dict) and "stages" in spec:
+            with located(f"[output]: extra {name!r}"):
+                calls = reader.stage_calls(spec["stages"])
+                for call in calls:
+                    if call.stage.kind is Kind.AXES or call.stage.function in _FRAMINGS:
+                        raise ConfigError(f"{call.place}: only the main output can have it")
+            output = Output(name=name, dtype=config.output.dtype)
+            found[name] = replace(config, name=f"extra {name!r}", calls=calls, output=output)
+    return found
 
 
 def framing_of(config: Config) -> Framing:
     """Return how a config's images become the rows of a batch."""
     geometry = [call for call in config.calls if call.stage.kind is Kind.GEOMETRY]
+    cuts = [call for call in config.calls if call.stage.function in _CUTS]
     calls = [call for call in config.calls if call.stage.function in _FRAMINGS]
+    _check_order(config, geometry, cuts)
     _check_order(config, geometry, calls)
-    kind, keys = (
-        (_FRAMINGS[calls[0].stage.function], calls[0].arguments) if calls else (Framing, {})
-    )
-    framing = kind(Geometry(geometry), keys, config.input.max_pixels)
-    _check_extras(config, framing)
+    if (
+        cuts
+        and calls
+        and ({"stack", "pad_to"} & set(cuts[0].arguments) or "align" in calls[0].arguments)
+    ):
+        raise ConfigError(f"{calls[0].place}: it cannot be combined with {cuts[0].place}")
+    kind, keys = Framing, {}
+    for call in cuts + calls:
+        kind, keys = (_CUTS | _FRAMINGS)[call.stage.function], call.arguments
+    framing = kind(Geometry(geometry, bool(cuts and calls)), keys, config.input.max_pixels)
+    framing.is_nested = config.output.nested
+    for name, branch in branches_of(config).items():
+        with located(branch.name):
+            framing.branches[name] = framing_of(branch)
+    with located("[output]"):
+        _check_output(config, framing, cuts)
     if (size := framing.size) and size[0] * size[1] > framing.limit:
         raise ConfigError(
             f"it makes {size[1]}x{size[0]} pixels, above [input] max_pixels = {framing.limit:,}"
@@ -59,12 +89,31 @@ def _check_order(config: Config, geometry: list[StageCall], framing: list[StageC
                     raise ConfigError(f"{call.place}: it cannot be combined with {other.place}")
 
 
-def _check_extras(config: Config, framing: Framing) -> None:
-    offered = ["", framing.pieces, f"stacked {framing.pieces}" * framing.is_stacked]
-    for name, kind in config.output.extra.items():
-        if kind not in EXTRAS:
-            raise ConfigError(f"[output]: key 'extra': {unknown('kind', kind, EXTRAS)}")
-        if EXTRAS[kind].needs not in offered or config.input.kind != "image":
-            raise ConfigError(f"[output]: {kind!r} needs {EXTRAS[kind].needs or 'images'}")
-        if name in (config.output.name, "__metadata__"):
-            raise ConfigError(f"[output]: key 'extra': the name {name!r} is taken")
+def _check_output(config: Config, framing: Framing, cuts: list[StageCall]) -> None:
+    output, is_image = config.output, config.input.kind == "image"
+    is_even = not framing.geometry.is_apart or cuts[0].stage.function is tiles.quarters
+    if output.nested and not (is_image and is_even and (framing.is_stacked or not framing.piece)):
+        raise ConfigError("key 'nested' needs images that all give the same number of rows")
+    last = config.calls[-1] if config.calls else None
+    if output.layout == "strip" and not (
+        last
+        and last.stage.function is layout.patches
+        and not (last.arguments.get("flatten", True) or framing.is_stacked)
+        and last.arguments.get("frames", 1) == 1
+    ):
+        raise ConfigError('layout = "strip" needs a last stage of plain, unflattened patches')
+    framing.is_shared = output.layout == "strip" or bool(framing.branches)
+    for name, spec in output.extra.items():
+        with located("key 'extra'"):
+            extra = extras.parse(spec)
+            if name in (output.name, "__metadata__"):
+                raise ConfigError(f"the name {name!r} is taken")
+            if extra.of is not None and extra.of not in framing.branches:
+                raise ConfigError(f"key 'of': {extra.of!r} is no output with stages of its own")
+        own = framing.branches[extra.of] if extra.of else framing
+        offered = ["", own.pieces, f"stacked {own.pieces}" * own.is_stacked]
+        if extra.kind.needs not in offered or not is_image:
+            raise ConfigError(f"{extra.name!r} needs {extra.kind.needs or 'images'}")
+        if own.geometry.is_bgr != framing.geometry.is_bgr or not (own.size or own is framing):
+            raise ConfigError(f"{name!r} needs one size, and the main output's order of channels")
+        framing.is_shared |= extra.kind.of_batch

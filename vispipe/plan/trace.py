@@ -151,7 +151,9 @@ class Trace:
             result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
         functions = {call.stage.function for call in self.config.calls}
         is_image = self.config.input.kind == "image"
-        if layout.patches not in functions and (
+        if output.layout == "strip":
+            result = result.ordered([CHANNEL, ROW, BATCH, COLUMN])
+        elif layout.patches not in functions and (
             output.layout or (is_image and layout.transpose not in functions)
         ):
             # After a projection, its new axis plays the channel's part.

@@ -11,7 +11,7 @@ from vispipe.base.timings import Timings
 from vispipe.decode.inputs import name_of
 from vispipe.runtime.batch import Batch, Placement
 from vispipe.runtime.call import Call, Form
-from vispipe.runtime.rows import Loaded, extra
+from vispipe.runtime.rows import Loaded, pixel_mask
 
 
 class Assembly:
@@ -61,6 +61,8 @@ class Assembly:
         pairs, count = itertools.pairwise(self.forms.items()), len(self.items)
         cuts = {0, *(place for (_, a), (place, b) in pairs if a != b), count}
         cuts.update(self.loaded.misfits(self._good(range(count)), anew=True))
+        if self.call.plan.config.output.layout == "strip":  # only then has each image its rows
+            cuts.update(range(count))
         for start, stop in itertools.pairwise(sorted(cuts)):
             yield self._batch(range(start, stop))
             self.timings = Timings()  # the shared work is counted once
@@ -85,20 +87,35 @@ class Assembly:
                 raise errors[first + place]
         good = self._good(span)
         positions = [first + place for place in good] if first else good
-        batch, each = loaded.arrange(good), range(len(good) + 1)
+        batch = loaded.arrange(good)
         source = loaded.source(good, positions, batch) if good else None
         results = {
             output.name: call.execute(source, self.timings) if source else call.nothing(batch)
         }
-        edges = {output.name: source.edges if source and not (batch and batch.room) else each}
-        for name, kind in output.extra.items():
+        edges = {output.name: batch.splits() if batch else source.edges if source else [0]}
+        if output.layout == "strip":  # its images do not lie along the first axis
+            edges = {output.name: range(len(good) + 1)} if len(good) <= 1 else {}
+        for name, extra in call.plan.extras.items():
             assert batch
-            out = call.out.get(name) if good else None
-            results[name] = extra(kind, batch, call.run, self.timings, out)
-            edges[name] = edges[output.name] if kind == "pixel_mask" else each
+            own, out = (
+                batch.branches.get(extra.of or "", batch),
+                call.out.get(name) if good else None,
+            )
+            if extra.kind.make:
+                array, starts = extra.values(own)
+                if array.size or not (extra.of and good):
+                    results[name] = call.run.result(array, out)
+                    edges |= {} if starts is None else {name: starts}
+            elif extra.name == "pixel_mask":
+                results[name] = pixel_mask(extra.dtype, own, call.run, self.timings, out)
+                edges[name] = own.splits()
+            elif own.counts.any():
+                rows = loaded.source(good, positions, own, name)
+                results[name], edges[name] = call.execute(rows, self.timings, name), own.splits()
         splits = {name: list(itertools.pairwise(own)) for name, own in edges.items()}
-        geometry = call.plan.framing.geometry
-        placement = Placement(geometry, batch.sizes, batch.corners) if batch else None
+        geometry, placement = call.plan.framing.geometry, None
+        if batch:
+            placement = Placement(geometry, batch.sizes, None if batch.pictures else batch.corners)
         sources = partial(_picked, self.sources, good)
         return Batch(results, splits, positions, sources, errors, self.timings, placement)
 

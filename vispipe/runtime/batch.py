@@ -29,7 +29,8 @@ class Batch(Mapping[str, Any]):
     """The outputs by name: CuPy arrays on CUDA, NumPy arrays on the CPU. They are the caller's.
 
     `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the
-    others to their errors. `splits[name][k]` is (start, stop) for input `indices[k]`'s rows.
+    others to their errors. `splits[name][k]` is (start, stop) for input `indices[k]`'s rows,
+    unless the output is of the batch as a whole.
     """
 
     def __init__(

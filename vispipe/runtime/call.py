@@ -37,6 +37,8 @@ class Source(NamedTuple):
 def output_shape(program: Program, shapes: Shapes, batch: Arrangement | None) -> Shape:
     """Return the main output's shape, with zero for any size that is not known."""
     own = tuple([size or 0 for size in shapes.of(program.output)])
+    if batch and program.output.axes[0] != BATCH:  # a strip of patches
+        return 1, *own[:2], batch.lead[0] * own[3]
     return (*batch.lead, *own[1:]) if batch else own
 
 
@@ -107,10 +109,10 @@ class Call:
         shape = output_shape(program, program.shapes((program.source, self.plan.shape)), batch)
         return self.run.result(np.empty(shape, program.output.dtype), None)
 
-    def execute(self, source: Source, timings: Timings) -> Result:
-        """Run the program, and return the main output."""
-        dtype, shape = source.form
-        program = self.plan.program(dtype, *self.types)
+    def execute(self, source: Source, timings: Timings, branch: str | None = None) -> Result:
+        """Run the program, and return the main output; or do so for a branch."""
+        (dtype, shape), plan = source.form, self.plan.branches[branch] if branch else self.plan
+        program = plan.program(dtype, *self.types)
         shapes = program.shapes(*self._given_shapes(program, (source.edges[-1], *shape)))
         self._check(program)
         bound = {
@@ -118,7 +120,7 @@ class Call:
             for leaf in program.needs
         }
         whole = output_shape(program, shapes, source.arrangement)
-        out = self.out.get(self.plan.config.output.name)
+        out = self.out.get(plan.config.output.name)
         return self.run.execute(program, shapes, bound, timings, whole, out)
 
     def _bind(self, leaf: Leaf, shapes: Shapes, source: Source) -> Rows:

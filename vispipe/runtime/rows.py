@@ -1,18 +1,17 @@
 """The inputs of one batch once they are loaded, and the rows that they give the program."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from vispipe.backends.interface import Result, Run
-from vispipe.base.dtypes import U8
+from vispipe.base.dtypes import I64
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config import extras
-from vispipe.config.extras import EXTRAS
 from vispipe.decode import host
 from vispipe.decode.arrays import DeviceArray
 from vispipe.decode.probe import probe
@@ -37,7 +36,9 @@ class Loaded(Protocol):
 
     def arrange(self, places: list[int]) -> Arrangement | None: ...
 
-    def source(self, places: list[int], positions: list[int], batch: Any) -> Source:
+    def source(
+        self, places: list[int], positions: list[int], batch: Any, branch: str | None = None
+    ) -> Source:
         """Return the rows of at least one input, given what `arrange` gave for them."""
 
 
@@ -60,9 +61,9 @@ class Images:
         if self._framing.mixes_sizes:
             return []
         if size := self._framing.size:
-            return [(U8, (*size, 3))] * len(places)
+            return [(self._framing.dtype, (*size, 3))] * len(places)
         sizes = self._table.sheet_size.tolist()
-        return [(U8, (*sizes[place], 3)) for place in places]
+        return [(self._framing.dtype, (*sizes[place], 3)) for place in places]
 
     def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
         if not self._framing.depends_on_batch:
@@ -75,9 +76,12 @@ class Images:
         rows = slice(None) if len(places) == len(table.cells) else np.array(places, int)
         return self._framing.arrange(table.size[rows], table.sheet_size[rows], table.pieces[rows])
 
-    def source(self, places: list[int], positions: list[int], batch: Arrangement) -> Source:
-        rows = self._framing.rows(self._run.sheets(places), batch)
-        return Source(rows, (U8, (*batch.size, 3)), positions, batch.edges(), batch)
+    def source(
+        self, places: list[int], positions: list[int], batch: Arrangement, branch: str | None = None
+    ) -> Source:
+        rows = self._framing.rows(self._run.sheets(places), batch, branch)
+        dtype = (self._framing.branches[branch] if branch else self._framing).dtype
+        return Source(rows, (dtype, (*batch.size, 3)), positions, batch.image_edges(), batch)
 
 
 class Tensors:
@@ -110,7 +114,9 @@ class Tensors:
     def arrange(self, places: list[int]) -> None:
         """Return nothing, since tensors have no sizes to arrange."""
 
-    def source(self, places: list[int], positions: list[int], batch: None) -> Source:
+    def source(
+        self, places: list[int], positions: list[int], batch: None, branch: str | None = None
+    ) -> Source:
         tensors, (form,) = [self._tensors[place] for place in places], self.forms(places[:1])
         if not self._is_stacked:
             return Source(tensors, form, positions, range(len(tensors) + 1))
@@ -120,16 +126,19 @@ class Tensors:
         return Source([t[i] for t in tensors for i in range(t.shape[0])], form, positions, edges)
 
 
-def extra_shape(kind: str, batch: Arrangement) -> Shape:
-    make = EXTRAS[kind].make
-    return make(batch).shape if make else (*batch.lead, *batch.size)
+def extra_shape(spec: str | Mapping[str, Any], batch: Arrangement) -> Shape:
+    """Return the shape of the output that an entry of `extra` asks for."""
+    extra = extras.parse(spec)
+    batch = batch.branches[extra.of] if extra.of else batch
+    if extra.kind.make:
+        return tuple(extra.values(batch)[0].shape)
+    return (*batch.lead, *[3] * (extra.name == "pixels"), *batch.size)
 
 
-def extra(kind: str, batch: Arrangement, run: Run, timings: Timings, out: Any) -> Result:
-    """Return one of the outputs that follow from the images' sizes."""
-    if make := EXTRAS[kind].make:
-        return run.result(np.array(make(batch), order="C"), out)
+def pixel_mask(dtype: Any, batch: Arrangement, run: Run, timings: Timings, out: Any) -> Result:
+    """Return the mask of the pixels that show the images."""
+    program = extras.mask_program(dtype or I64)
     masks = {extras.MASK_ROWS: batch.inside(0), extras.MASK_COLUMNS: batch.inside(1)}
-    shapes = extras.MASK.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
+    shapes = program.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
     bound = dict(zip(masks, run.adopt(list(masks.values())), strict=True))
-    return run.execute(extras.MASK, shapes, bound, timings, extra_shape(kind, batch), out)
+    return run.execute(program, shapes, bound, timings, (*batch.lead, *batch.size), out)

@@ -1,6 +1,6 @@
 """All that a stage means. Importing this package registers every stage."""
 
-from vispipe.stages import geometry, layout, pointwise, reductions, tiles, values
+from vispipe.stages import borders, geometry, layout, pointwise, reductions, tiles, values
 from vispipe.stages.registry import STAGES, Checked, Kind, Scope, Stage, find
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "Kind",
     "Scope",
     "Stage",
+    "borders",
     "find",
     "geometry",
     "layout",

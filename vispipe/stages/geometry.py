@@ -5,14 +5,14 @@ from functools import lru_cache, partial
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
 from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.base.schema import parameters
-from vispipe.geometry.many import choose, each, greater, lesser, some
-from vispipe.geometry.views import BLACK, MAX_SIDE, Axis, Colour, View
-from vispipe.stages import sizes
+from vispipe.geometry.many import choose, each, greater, lesser, some, truncated
+from vispipe.geometry.views import BLACK, MAX_SIDE, Axis, Colour, Pair, View
+from vispipe.stages import areas, sizes
 from vispipe.stages.registry import MAX_INTEGER, Kind, Side, stage
-from vispipe.stages.sizes import RULES, Pair
 
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -22,15 +22,44 @@ Area = Annotated[int, msgspec.Meta(gt=0, le=MAX_INTEGER)]
 Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
 Aspect = Annotated[float, msgspec.Meta(ge=0)]  # the bound refuses NaN
 Filter = Literal["nearest", "nearest-exact", "box", "bilinear", "hamming", "bicubic", "lanczos"]
-Match = Literal["pillow-13", "pillow-11", "torchvision", "opencv"]
+Match = Literal[
+    "pillow-13",
+    "pillow-11",
+    "torchvision",
+    "torchvision-aliased",
+    "opencv",
+    "torch",
+    "torch-aliased",
+    "torch-corners",
+    "torch-blurred",
+    "slanext",
+]
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1024)]
+Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+PerChannel = Finite | Annotated[tuple[Finite, ...], msgspec.Meta(min_length=3, max_length=3)]
 
 _BLENDING = {name: name for name in ("bilinear", "bicubic", "lanczos")}
 _PILLOW = {"nearest": "pick_pillow", "box": "box", "hamming": "hamming", **_BLENDING}
+FLOAT_MATCHES = {
+    "torch": {"bilinear": "smooth_linear", "bicubic": "smooth_cubic"},
+    "torch-aliased": {"bilinear": "sharp_linear", "bicubic": "sharp_cubic"},
+    "torch-corners": {"bilinear": "corner_linear", "bicubic": "corner_cubic"},
+    "torch-blurred": {"bilinear": "blurred_linear"},
+    "slanext": {"bilinear": "eleven_bits"},
+}
 _OFFERED = {
     "pillow-13": _PILLOW,
     "pillow-11": _PILLOW,
     "torchvision": {"nearest": "pick_floor", "nearest-exact": "pick_centre", **_BLENDING},
+    "torchvision-aliased": {"bilinear": "aliased_bilinear", "bicubic": "aliased_bicubic"},
     "opencv": {"bilinear": "opencv"},
+    **FLOAT_MATCHES,
+}
+RULES: dict[str, Callable[..., Pair]] = {
+    name.replace("_", "-"): rule
+    for module in (sizes, areas)
+    for name, rule in vars(module).items()
+    if getattr(rule, "__module__", "") == module.__name__ and parameters(rule)
 }
 
 
@@ -38,7 +67,7 @@ def pair(size: Size) -> Pair:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def _colour(fill: Fill) -> Colour:
+def colour(fill: Fill) -> Colour:
     return (fill, fill, fill) if isinstance(fill, int) else (fill[0], fill[1], fill[2])
 
 
@@ -46,6 +75,20 @@ def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
     offered = _OFFERED[match]
     if filter not in offered:
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
+    if match == "torch-blurred" and some(
+        greater(view.size[0] - 64 * new[0], view.size[1] - 64 * new[1]) > 0
+    ):
+        raise InputError("torch-blurred shrinks a side by a factor of 64 at most")
+    rows_first = match == "pillow-13" and view.size[0] - new[0] > greater(
+        2 * (view.size[1] - new[1]), 0
+    )
+    return resampled(view, new, offered[filter], match.startswith("torchvision"), rows_first)
+
+
+def resampled(
+    view: View, new: Pair, method: str, short: bool = False, rows_first: bool = False
+) -> View:
+    """Return the view that takes another to a new size, with one of the back ends' filters."""
     height, width = view.size
     if some((lesser(*new) <= 0) | (greater(*new) > MAX_SIDE)):
         raise InputError(
@@ -54,7 +97,6 @@ def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
         )
     if not some((new[0] != height) | (new[1] != width)):
         return view
-    method, short = offered[filter], match == "torchvision"
     fused = method == "pick_centre" and sum(new) > 128  # torch has another kernel for these sizes
     base = View.whole(height, width, parent=view) if some(view.is_crop == 0) else view
 
@@ -62,7 +104,6 @@ def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
         return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, method, short, fused)
 
     rows, columns = along(base.rows, height, new[0]), along(base.columns, width, new[1])
-    rows_first = match == "pillow-13" and height - new[0] > greater(2 * (width - new[1]), 0)
     return View(rows, columns, rows_first, base.parent)
 
 
@@ -108,17 +149,25 @@ def resize(
     min_pixels: Area | None = None,
     max_pixels: Area | None = None,
     max_aspect: Aspect | None = None,
+    patch: Side | None = None,
+    thin: Literal["raise", "truncate", "round", "round-each"] | None = None,
+    enlarge: bool = True,
+    min_side: Side | None = None,
     filter: Filter = "bilinear",
     match: Match = "pillow-13",
 ) -> View:
-    """Resample the 8-bit pixels, with exactly the arithmetic of the library named in `match`.
+    """Resample the pixels, with exactly the arithmetic of the library named in `match`.
 
     Give `size` (`[height, width]`, or one number for a square), `shortest` (the other side is
     truncated) or `longest` (the other is rounded), or else a [`rule`](#size-rules) with its keys.
+    With `enlarge = false`, an image stays as it is unless the rule shrinks a side. A side that is
+    then below `min_side` is raised to it.
 
     `pillow-13` and `pillow-11` (any Pillow up to 12.0) differ in which axis they resize first.
     `torchvision` is its antialiased uint8 resize on the CPU, Hugging Face's default. It has no
     `box` or `hamming`, and only it has `nearest-exact`. `opencv` is `INTER_LINEAR`, as `bilinear`.
+    `torchvision-aliased` is torchvision's with `antialias=False`. The other values of `match`
+    follow [`to_float`](#to_float).
     """
     new_size = _size_rule(
         rule,
@@ -129,15 +178,26 @@ def resize(
         min_pixels=min_pixels,
         max_pixels=max_pixels,
         max_aspect=max_aspect,
+        patch=patch,
+        thin=thin,
     )
-    return resized(view, each(new_size, *view.size), filter, match)
+    old = view.size
+    new = each(new_size, *old)
+    if not enlarge:
+        stays = (new[0] >= old[0]) & (new[1] >= old[1])
+        new = choose(stays, old[0], new[0]), choose(stays, old[1], new[1])
+    if min_side:
+        new = greater(new[0], min_side), greater(new[1], min_side)
+    return resized(view, new, filter, match)
 
 
 @stage(Kind.GEOMETRY)
 def center_crop(
     view: View,
     *,
-    size: Size,
+    size: Size | None = None,
+    fraction: Annotated[tuple[Fraction, ...], msgspec.Meta(min_length=2, max_length=2)]
+    | None = None,
     round: Literal["floor", "even"] = "floor",
     fill: Fill = 0,
     odd_border: Literal["last", "first"] = "last",
@@ -147,8 +207,16 @@ def center_crop(
     When the margins cannot be equal, `round = "floor"` rounds the offset down, as Hugging Face
     does, and `"even"` rounds it half to even, as torchvision and timm do. A smaller image is
     centred on `fill`, a level or a colour, and `odd_border` says which side gets an odd pixel.
+
+    In place of `size`, `fraction` gives the height and width as parts of the short side.
     """
-    return centred(view, pair(size), _colour(fill), round == "even", odd_border == "first")
+    if (size is None) == (fraction is None):
+        raise ConfigError("key 'size' is required, or else the key 'fraction'")
+    short = lesser(*view.size)
+    new = pair(size or tuple(truncated(part * short) for part in fraction or ()))
+    if fraction and some(lesser(*new) <= 0):
+        raise InputError(f"its short side of {short} leaves nothing to keep")
+    return centred(view, new, colour(fill), round == "even", odd_border == "first")
 
 
 @stage(Kind.GEOMETRY)
@@ -178,7 +246,7 @@ def letterbox(
     fitted = each(partial(sizes.fit, size=frame), *view.size)
     if multiple:
         frame = pair(tuple(n + (m - n) % multiple for n, m in zip(fitted, frame, strict=True)))
-    return centred(resized(view, fitted, filter, match), frame, _colour(fill))
+    return centred(resized(view, fitted, filter, match), frame, colour(fill))
 
 
 @stage(Kind.GEOMETRY)
@@ -187,9 +255,26 @@ def channel_order(view: View, *, order: Literal["rgb", "bgr"]) -> View:
     return view
 
 
+@stage(Kind.GEOMETRY)
+def to_float(view: View, *, scale: Finite = 1, mean: PerChannel = 0, std: PerChannel = 1) -> View:
+    """Turn each level into `(x * scale - mean) / std` in f32, for one last resize in floats.
+
+    That resize's `match` is `torch` (`interpolate` on the CPU with `antialias=True`),
+    `torch-aliased` (without), `torch-corners` (with `align_corners=True`), `torch-blurred` (after
+    OWLv2's Gaussian blur, if both sides shrink) or `slanext` (11-bit weights, and one rounding to
+    whole levels). Its filter is `bilinear` or, for the first three, `bicubic`.
+    Lists are in the order of `channel_order`. A border that is added later is 0.
+    """
+    if 0 in np.array(std, np.float32).ravel():
+        raise ConfigError("key 'std' holds a zero")
+    return view
+
+
 def fixed_size(stage: Callable[..., Any], keys: Mapping[str, Any]) -> Pair | None:
     """Return the size that a geometry stage gives every image, if its keys alone settle that."""
     if "size" not in keys or keys.get("rule", "stretch") != "stretch":
+        return None
+    if "min_side" in keys or not keys.get("enlarge", True):
         return None
     size, multiple = pair(keys["size"]), keys.get("multiple")
     if multiple is None:

@@ -1,9 +1,11 @@
 """Stages that arrange values: the order of axes, padding and patches."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 
+from vispipe.base.dtypes import BOOL
 from vispipe.base.errors import ConfigError, shape_text
 from vispipe.base.schema import located
 from vispipe.expr.graph import (
@@ -13,6 +15,7 @@ from vispipe.expr.graph import (
     FEATURE,
     ROW,
     Expr,
+    Inside,
     Leaf,
     common_type,
     constant,
@@ -23,6 +26,11 @@ from vispipe.stages.geometry import Size
 from vispipe.stages.registry import Count, Kind, Operand, Scope, Side, stage
 
 _FRAME = "(frame)"
+_PATCH_AXES = {
+    "hwc": (_FRAME, ROW, COLUMN, CHANNEL),
+    "chw": (CHANNEL, _FRAME, ROW, COLUMN),
+    "frames-chw": (_FRAME, CHANNEL, ROW, COLUMN),
+}
 _MAX_PADDED_PIXELS = 1 << 28
 
 
@@ -58,10 +66,14 @@ def pad(
     masks = [scope.x.inside(axis) for axis in (ROW, COLUMN) if axis in scope.x.axes]
     if not masks or None in masks:
         raise ConfigError("pad needs the rows and columns of an image")
-    fill = scope.operand("value", value, CHANNEL)
-    dtype = common_type(scope.x, scope.x, fill)
-    result, fill = scope.x.to(dtype), fill.to(dtype)
-    for mask in filter(None, masks):
+    return _outside(scope.x, filter(None, masks), scope.operand("value", value, CHANNEL))
+
+
+def _outside(x: Expr, masks: Iterable[Leaf], fill: Expr) -> Expr:
+    """Return `x` where all masks hold, and `fill` elsewhere."""
+    dtype = common_type(x, x, fill)
+    result, fill = x.to(dtype), fill.to(dtype)
+    for mask in masks:
         result = where(load(mask), result, fill)
     return result
 
@@ -71,17 +83,22 @@ def patches(
     scope: Scope,
     *,
     size: Side,
-    layout: Literal["hwc", "chw"] = "hwc",
+    layout: Literal["hwc", "chw", "frames-chw"] = "hwc",
     frames: Count = 1,
     merge: Side = 1,
     order: Literal["raster", "merged"] = "raster",
     pad_to: Side | None = None,
+    flatten: bool = True,
+    border: Operand | None = None,
 ) -> Expr:
     """Cut the image into squares of `size`, each flattened to the axis `feature`.
 
     `layout` is the order inside a patch; `frames` repeats its pixels, as frames of a video. A model
     makes a token of `merge` x `merge` patches, and `order = "merged"` keeps those together. All
     images' patches are concatenated, or each image gets `pad_to` of them, the last ones zeros.
+
+    With `flatten = false`, a patch keeps its axes. `border` is a value that replaces the border
+    that geometry has added.
 
     Stages before this one may vary only along `channel`. Those after it see a patch's `feature`.
     """
@@ -95,9 +112,15 @@ def patches(
             f"key 'pad_to': each image would get {pixels:,} pixels; "
             f"the limit is {_MAX_PADDED_PIXELS:,}"
         )
-    x = x.like(constant(np.zeros(frames, bool), (_FRAME,)))
-    inner = (_FRAME, ROW, COLUMN, CHANNEL) if layout == "hwc" else (CHANNEL, _FRAME, ROW, COLUMN)
-    return load(Leaf(scope.place, (BATCH, FEATURE), x.dtype, recipe=x.ordered([BATCH, *inner])))
+    if border is not None:
+        if pad_to or order != "raster":
+            raise ConfigError("key 'border' cannot be combined with 'pad_to' or a merged 'order'")
+        masks = [Leaf("the border", (BATCH, a), BOOL, recipe=Inside(a)) for a in (ROW, COLUMN)]
+        x = _outside(x, masks, scope.operand("border", border, CHANNEL))
+    if flatten or frames > 1:
+        x = x.like(constant(np.zeros(frames, bool), (_FRAME,)))
+    x = x.ordered([BATCH, *(axis for axis in _PATCH_AXES[layout] if axis in x.axes)])
+    return load(Leaf(scope.place, (BATCH, FEATURE), x.dtype, recipe=x)) if flatten else x
 
 
 def arrange(x: Expr, layout: Literal["chw", "hwc"], channel: str) -> Expr:

@@ -39,6 +39,12 @@ def floor(x: Expr) -> Expr:
 
 
 @pointwise
+def round_(x: Expr) -> Expr:
+    """The nearest whole number, or of two the even one."""
+    return apply("rint", x)
+
+
+@pointwise
 def sqrt(x: Expr) -> Expr:
     """The square root; NaN below zero."""
     return apply("sqrt", x)

@@ -1,42 +1,70 @@
-"""The size rules of `resize`. The order of each one's f64 arithmetic is its reference's."""
+"""Size rules that set sides. The order of each one's f64 arithmetic is its reference's."""
 
 import math
-from collections.abc import Callable
 
-from vispipe.base.errors import InputError
-
-Pair = tuple[int, int]
+from vispipe.base.errors import ConfigError
+from vispipe.geometry.views import Pair
 
 
-def _up(value: float, multiple: int) -> int:
+def up(value: float, multiple: int) -> int:
     return math.ceil(value / multiple) * multiple
 
 
-def _down(value: float, multiple: int) -> int:
+def down(value: float, multiple: int) -> int:
     return math.floor(value / multiple) * multiple
 
 
-def _nearest(value: float, multiple: int) -> int:
+def nearest(value: float, multiple: int) -> int:
     return round(value / multiple) * multiple
 
 
 def stretch(height: int, width: int, *, size: Pair, multiple: int = 1) -> Pair:
     """Exactly `size`, or the nearest multiples."""
-    return _nearest(size[0] / height * height, multiple), _nearest(
-        size[1] / width * width, multiple
-    )
+    return nearest(size[0] / height * height, multiple), nearest(size[1] / width * width, multiple)
 
 
-def shortest(height: int, width: int, *, shortest: int, longest: int | None = None) -> Pair:
-    """The short side becomes `shortest`, or less if the long one would pass `longest` (DETR)."""
+def shortest(
+    height: int, width: int, *, shortest: int, longest: int | None = None, multiple: int = 1
+) -> Pair:
+    """The short side becomes `shortest`, or less if the long one would pass `longest` (DETR).
+
+    Both are then raised to multiples (Mask2Former).
+    """
+    new = _shortest(height, width, shortest, longest, True)
+    return new if multiple == 1 else (up(new[0], multiple), up(new[1], multiple))
+
+
+def _shortest(height: int, width: int, shortest: int, longest: int | None, may_stay: bool) -> Pair:
     short, long = (height, width) if height <= width else (width, height)
     exact: float = shortest
     if longest and long / short * shortest > longest:
         exact = longest * short / long
-    if round(exact) == short:
+    if round(exact) == short and may_stay:
         return height, width
     new = round(exact), int(exact * long / short)
     return new if height <= width else (new[1], new[0])
+
+
+def shortest_down(height: int, width: int, *, shortest: int, longest: int, multiple: int) -> Pair:
+    """As `shortest`, with sides lowered to multiples (YOLOS)."""
+    new = _shortest(height, width, shortest, longest, height <= width)
+    return round_down(*new, multiple=multiple)
+
+
+def shortest_half_up(
+    height: int, width: int, *, shortest: int, longest: int, multiple: int = 1
+) -> Pair:
+    """As `shortest`, with sides rounded half up and then lowered to multiples (ViLT)."""
+    scale = shortest / min(height, width)
+    new = (shortest, scale * width) if height < width else (scale * height, shortest)
+    scale = min(longest / max(new), 1)
+    return round_down(int(new[0] * scale + 0.5), int(new[1] * scale + 0.5), multiple=multiple)
+
+
+def shortest_round(height: int, width: int, *, shortest: int, multiple: int = 1) -> Pair:
+    """As `shortest`, with sides rounded half to even and then raised to multiples (PP-LCNet)."""
+    scale = shortest / min(height, width)
+    return up(round(height * scale), multiple), up(round(width * scale), multiple)
 
 
 def longest(height: int, width: int, *, longest: int) -> Pair:
@@ -52,12 +80,41 @@ def longest_even(height: int, width: int, *, longest: int) -> Pair:
     return (other, longest) if width >= height else (longest, other)
 
 
+def longest_tiled(height: int, width: int, *, longest: int, multiple: int, max_pixels: int) -> Pair:
+    """As `longest-even`, less whole multiples until its `cover` fits `max_pixels` (UltraVBert)."""
+    if longest > 1024 * multiple:
+        raise ConfigError("key 'longest' must be at most 1,024 times 'multiple'")
+    while True:
+        new = longest_even(height, width, longest=longest)
+        if longest <= multiple or math.prod(cover(*new, multiple=multiple)) <= max_pixels:
+            return new
+        longest -= multiple
+
+
+def longest_down(height: int, width: int, *, longest: int) -> Pair:
+    """As `longest`, but the other side is truncated (Aria)."""
+    other = int(min(height, width) * (longest / max(height, width)))
+    return (other, longest) if width >= height else (longest, other)
+
+
+def longest_ratio(height: int, width: int, *, longest: int) -> Pair:
+    """As `longest-down`, multiplying `longest` by the ratio of the sides (TVP)."""
+    other = int(longest * (min(height, width) / max(height, width)))
+    return (other, longest) if width >= height else (longest, other)
+
+
+def longest_aspect(height: int, width: int, *, longest: int) -> Pair:
+    """As `longest-down`, by way of the width over the height (Idefics2)."""
+    aspect = width / height
+    return (int(longest / aspect), longest) if width >= height else (longest, int(longest * aspect))
+
+
 def cover(height: int, width: int, *, multiple: int) -> Pair:
     """The long side rises to a multiple; the other follows, and rises to one too (SmolVLM)."""
-    long, aspect = _up(max(height, width), multiple), width / height
+    long, aspect = up(max(height, width), multiple), width / height
     if width >= height:
-        return _up(int(long / aspect), multiple), long
-    return long, _up(int(long * aspect), multiple)
+        return up(int(long / aspect), multiple), long
+    return long, up(int(long * aspect), multiple)
 
 
 def fit(height: int, width: int, *, size: Pair) -> Pair:
@@ -81,65 +138,39 @@ def fit_ratio(height: int, width: int, *, size: Pair) -> Pair:
 def shrink(height: int, width: int, *, size: Pair, multiple: int = 1) -> Pair:
     """Fits `size` but never enlarges; sides are truncated, then raised to multiples (Pixtral)."""
     ratio = max(height / size[0], width / size[1], 1)
-    return _up(int(height / ratio), multiple), _up(int(width / ratio), multiple)
+    return up(int(height / ratio), multiple), up(int(width / ratio), multiple)
 
 
 def least_change(height: int, width: int, *, size: Pair, multiple: int = 1) -> Pair:
     """Of the two scales to `size`, takes the one nearer to 1, then the nearest multiples (DPT)."""
     scale = min(size[0] / height, size[1] / width, key=lambda scale: abs(1 - scale))
-    return _nearest(scale * height, multiple), _nearest(scale * width, multiple)
+    return nearest(scale * height, multiple), nearest(scale * width, multiple)
 
 
-def pixel_range(
-    height: int,
-    width: int,
-    *,
-    min_pixels: int,
-    max_pixels: int,
-    multiple: int,
-    max_aspect: float = math.inf,
-) -> Pair:
-    """The nearest multiples, scaled if need be so that the area is in range (Qwen2-VL)."""
-    if (aspect := max(height, width) / min(height, width)) > max_aspect:
-        raise InputError(f"its aspect ratio is {aspect:.1f}; the config allows {max_aspect:g}")
-    new = _nearest(height, multiple), _nearest(width, multiple)
-    if new[0] * new[1] > max_pixels:
-        ratio = math.sqrt(height * width / max_pixels)
-        new = _down(height / ratio, multiple), _down(width / ratio, multiple)
-        return max(new[0], multiple), max(new[1], multiple)
-    if new[0] * new[1] < min_pixels:
-        scale = math.sqrt(min_pixels / (height * width))
-        return _up(height * scale, multiple), _up(width * scale, multiple)
-    return new
+def least_change_down(height: int, width: int, *, size: Pair) -> Pair:
+    """As `least-change`, with sides rounded to 32nds of a pixel and truncated (ZoeDepth)."""
+    scale = min(size[0] / height, size[1] / width, key=lambda scale: abs(1 - scale))
+    return round(scale * height * 32) // 32, round(scale * width * 32) // 32
 
 
-def pixel_budget(height: int, width: int, *, max_pixels: int, multiple: int) -> Pair:
-    """Scales up or down to the area `max_pixels`, with sides lowered to multiples (Gemma 4)."""
-    scale = math.sqrt(max_pixels / (height * width))
-    new = _down(scale * height, multiple), _down(scale * width, multiple)
-    if min(new) > 0:
+def round_down(height: int, width: int, *, multiple: int) -> Pair:
+    """Each side is lowered to a multiple (GLPN)."""
+    return height - height % multiple, width - width % multiple
+
+
+def limits(height: int, width: int, *, shortest: int = 1, longest: int, multiple: int) -> Pair:
+    """Grows to `shortest`, shrinks to `longest`, then takes the nearest multiples (PP-OCR)."""
+    scale = max(shortest / min(height, width), 1)
+    height, width = int(height * scale), int(width * scale)
+    scale = min(longest / max(height, width), 1)
+    return nearest(int(height * scale), multiple), nearest(int(width * scale), multiple)
+
+
+def thumbnail(height: int, width: int, *, size: Pair) -> Pair:
+    """The long side is cut down to its side of `size`; the other follows, truncated (Donut)."""
+    new = min(height, size[0]), min(width, size[1])
+    if height == width or new == (height, width):
         return new
-    cells = min(math.floor(max(height, width) / min(height, width)), max_pixels // multiple**2)
-    return (multiple, cells * multiple) if new[0] == 0 else (cells * multiple, multiple)
-
-
-def patch_budget(height: int, width: int, *, max_pixels: int, multiple: int) -> Pair:
-    """The largest scale whose sides, raised to multiples, fit `max_pixels` (SigLIP 2 NaFlex)."""
-
-    def sides(scale: float) -> Pair:
-        return _up(height * scale, multiple), _up(width * scale, multiple)
-
-    low, high = 1e-5 / 10, 100.0
-    while high - low >= 1e-5:
-        middle = (low + high) / 2
-        low, high = (middle, high) if math.prod(sides(middle)) <= max_pixels else (low, middle)
-    return sides(low)
-
-
-RULES: dict[str, Callable[..., Pair]] = {
-    rule.__name__.replace("_", "-"): rule
-    for rule in (
-        *(stretch, shortest, longest, longest_even, cover, fit, fit_down, fit_ratio, shrink),
-        *(least_change, pixel_range, pixel_budget, patch_budget),
-    )
-}
+    if height > width:
+        return new[0], int(width * new[0] / height)
+    return int(height * new[1] / width), new[1]

@@ -1,41 +1,18 @@
 """Geometry stages that make several pictures of one size out of an image."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from vispipe.base.errors import ConfigError, InputError
+from vispipe.base.schema import bind, located
 from vispipe.geometry.views import Tiles, View
-from vispipe.stages.geometry import Aspect, Filter, Match, Size, centred, pair, resized
+from vispipe.stages import grids
+from vispipe.stages.geometry import Aspect, Filter, Match, Size, centred, pair, resize, resized
 from vispipe.stages.registry import Count, Kind, Side, stage
-from vispipe.stages.sizes import Pair
 
 Canvases = Annotated[list[Size], msgspec.Meta(max_length=1024)]
-
-
-def _best_canvas(height: int, width: int, canvases: list[Pair]) -> tuple[Pair, Pair]:
-    """The canvas that keeps the most pixels and then wastes the fewest, and the size to fit it."""
-
-    def merit(canvas: Pair) -> Pair:
-        scale = min(canvas[0] / height, canvas[1] / width)
-        kept = min(int(height * scale) * int(width * scale), height * width)
-        return kept, kept - canvas[0] * canvas[1]
-
-    canvas = tall, wide = max(canvases, key=merit)
-    if wide / width < tall / height:
-        return canvas, (min(math.ceil(height * (wide / width)), tall), wide)
-    return canvas, (tall, min(math.ceil(width * (tall / height)), wide))
-
-
-def _nearest_grid(height: int, width: int, tile: Pair, least: int, most: int) -> Pair:
-    grids = [(r, c) for c in range(1, most + 1) for r in range(1, most // c + 1) if r * c >= least]
-    best, gap = (1, 1), math.inf
-    for rows, columns in sorted(grids, key=math.prod):
-        own = abs(width / height - columns / rows)
-        if own < gap or (own == gap and 2 * height * width > math.prod(tile) * rows * columns):
-            best, gap = (rows, columns), own
-    return best[0] * tile[0], best[1] * tile[1]
 
 
 @stage(Kind.GEOMETRY)
@@ -46,8 +23,12 @@ def tiles(
     canvases: Canvases | None = None,
     min_tiles: Count = 1,
     max_tiles: Count | None = None,
-    overview: Literal["none", "first", "last"] = "none",
+    grid: dict[str, Any] | None = None,
+    ragged: bool = False,
+    overview: Literal["none", "first", "first-of-several", "last", "instead"] = "none",
+    overview_size: dict[str, Any] | None = None,
     stack: bool = False,
+    pad_to: Count | None = None,
     filter: Filter = "bilinear",
     match: Match = "pillow-13",
 ) -> Tiles:
@@ -55,28 +36,61 @@ def tiles(
 
     With `canvases`, the image is first fitted, centred on black, into the one that keeps the most
     pixels (LLaVA-NeXT). With `max_tiles`, it is stretched to the grid nearest to its aspect ratio
-    (InternVL). With neither, its sides must be multiples of `size`.
+    (InternVL). `grid` is a table with another [`rule`](#grid-rules) and its keys. With none of
+    them, its sides must be multiples of `size`, unless `ragged` lets the last tiles be smaller.
 
-    `overview` adds the whole image, stretched to `size`; `"last"` leaves it out if there is only
-    one tile. All images' tiles are concatenated, or with `stack` get an axis of their own, which is
-    filled with zeros to the batch's greatest count.
+    `overview` adds the whole image, stretched to `size` or resized by the keys of `resize` in the
+    table `overview_size`. `"last"` and `"first-of-several"` leave it out if there is only one
+    tile, and `"instead"` if there is any. All images' tiles are concatenated, or with `stack` get
+    an axis of their own, which is filled with zeros to the batch's greatest count or to `pad_to`.
     """
-    tile, sheet = pair(size), view
-    if canvases and max_tiles:
-        raise ConfigError("give the key 'canvases' or the key 'max_tiles', not both")
+    found: grids.Canvas | None = grids.Canvas(view.size)
+    if bool(canvases) + bool(max_tiles) + bool(grid) > 1:
+        raise ConfigError("give the key 'canvases' or the key 'max_tiles' or 'grid', not both")
     if canvases:
-        if any(side % own for c in canvases for side, own in zip(pair(c), tile, strict=True)):
+        sides = (
+            side % own for c in canvases for side, own in zip(pair(c), pair(size), strict=True)
+        )
+        if any(sides) and not ragged:
             raise ConfigError("key 'canvases': their sides must be multiples of 'size'")
-        canvas, fitted = _best_canvas(*view.size, [pair(canvas) for canvas in canvases])
-        sheet = centred(resized(view, fitted, filter, match), canvas)
+        found = grids.best_canvas(*view.size, [pair(canvas) for canvas in canvases])
     elif max_tiles:
-        sheet = resized(view, _nearest_grid(*view.size, tile, min_tiles, max_tiles), filter, match)
-    (height, width), small = sheet.size, resized(view, tile, filter, match)
-    if height % tile[0] or width % tile[1]:
+        found = grids.nearest_aspect(
+            *view.size, size=size, min_tiles=min_tiles, max_tiles=max_tiles
+        )
+    elif grid:
+        found = grids.rule_of({"size": size, **grid})(*view.size)
+    if overview_size:
+        with located("key 'overview_size'"):
+            keys: dict[str, Any] = {"filter": filter, "match": match}
+            small = resize(view, **keys | bind(resize, overview_size))
+    else:
+        small = resized(view, pair(size), filter, match)
+    if found is None:
+        return Tiles((small,) * (overview != "none"), overview=small.size)
+
+    sheet = resized(view, found.fitted or found.size, filter, match)
+    if found.fitted:
+        sheet = centred(sheet, found.size) if canvases else sheet.window(0, 0, *found.size)
+    (height, width), tile, shared = found.size, found.tile or pair(size), found.overlap
+    if (height % tile[0] or width % tile[1]) and not (ragged or shared):
         raise InputError(f"its {width}x{height} pixels are not whole tiles of {tile[1]}x{tile[0]}")
-    if overview == "first":
-        return Tiles((small, sheet))
-    return Tiles((sheet, small) if overview == "last" and sheet.size != tile else (sheet,))
+    counts = -((shared - height) // (tile[0] - shared)), -((shared - width) // (tile[1] - shared))
+    before = overview == "first" or (overview == "first-of-several" and counts != (1, 1))
+    after = overview == "last" and counts != (1, 1)
+    sheets = (small,) * before + (sheet,) + (small,) * after
+    cut = Tiles(sheets, int(before), counts, tile, shared, small.size)
+    return cut.apart() if shared else cut
+
+
+@stage(Kind.GEOMETRY)
+def quarters(view: View) -> Tiles:
+    """The four quarters of the image, row by row, and then the whole of it (Idefics2)."""
+    if min(view.size) < 2:
+        raise InputError("a side of one pixel cannot be halved")
+    rows, columns = ([(0, n // 2), (n // 2, n - n // 2)] for n in view.size)
+    parts = (view.window(top, left, tall, wide) for top, tall in rows for left, wide in columns)
+    return Tiles((*parts, view), grid=(2, 2))
 
 
 @stage(Kind.GEOMETRY, "pan_and_scan")

@@ -18,7 +18,7 @@ class Explanation:
 
     def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
         self.plan, self.size = plan, size
-        self.trace = plan.trace(dtypes.U8 if plan.is_image else dtypes.parse(dtype), {})
+        self.trace = plan.trace(plan.framing.dtype if plan.is_image else dtypes.parse(dtype), {})
         self.program, shape = self.trace.finish(plan.framing.is_stacked), plan.shape
         if plan.is_image:
             shape = (None, *plan.framing.alone(*size).size, 3)
@@ -35,7 +35,7 @@ class Explanation:
                 shapes = Shapes({source: (None, *max(view.size for view in views), 3)}, source)
             rows.append(_row(name, value, shapes))
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
-        return rows + [(f"output {name!r}", "", kind) for name, kind in output.extra.items()]
+        return rows + [(f"output {name!r}", "", extra.name) for name, extra in plan.extras.items()]
 
     def kernels(self) -> list[tuple[str, str]]:
         """The stages that each kernel runs, and its work."""

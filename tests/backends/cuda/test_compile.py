@@ -50,7 +50,8 @@ def test_every_kernel_compiles(architecture):
         *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
         resample.SOURCE,
         execute.MATMUL.source,
-        sheets.PATCHES.source,
+        sheets.INTERPOLATE.source,
+        *(kernel.source for kernel in sheets.PATCHES.values()),
         *generated_sources(),
     }
     for source in sources:

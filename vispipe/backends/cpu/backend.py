@@ -59,7 +59,7 @@ class HostBackend:
         # Most models' programs are one look-up, which the thread that made the pixels can do.
         framing = plan.framing
         is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
-        self.write_row = row_writer(plan.example) if is_plain else None
+        self.write_row = row_writer(plan.example) if is_plain and framing.is_direct else None
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -139,7 +139,7 @@ class HostRun:
         out: Any,
     ) -> HostResult:
         if isinstance(source := bound.get(program.source), Written):
-            return self.result(source.output, out)
+            return self.result(source.output.reshape(shape), out)
         memory = cast(Memory, dict(bound))
         return self.result(
             execute(program, shapes, memory, self.workers, timings).reshape(shape), out

@@ -1,16 +1,19 @@
 """Makes the rows of a batch from sheets in the host's memory."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vispipe.backends.cpu.pixels import resample
-from vispipe.base.dtypes import U8, Array
+from vispipe.base import _native
+from vispipe.base.dtypes import F32, Array
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
+from vispipe.geometry import blur, records
 from vispipe.geometry.arrangement import Arrangement
-from vispipe.geometry.views import View
+from vispipe.geometry.views import Pair, View
 
 
 class Written(NamedTuple):
@@ -28,6 +31,22 @@ class HostSheets(NamedTuple):
     images: Sequence[Sequence[Array]]
     workers: Workers
     timings: Timings
+
+    def regrouped(self, groups: Sequence[Sequence[Pair]]) -> "HostSheets":
+        return self._replace(images=[[self.images[i][k] for i, k in own] for own in groups])
+
+    def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "HostSheets":
+        def make(job: tuple[Array, View]) -> Array:
+            sheet, view = job
+            target = np.empty((3, *view.size), F32).transpose(1, 2, 0)
+            with self.timings.span("resize"):
+                record = np.array(records.in_floats(view))
+                _native.interpolate(sheet, record, levels, blur.kernel_of(view), target)
+            return target
+
+        jobs = zip(itertools.chain(*self.images), itertools.chain(*views), strict=True)
+        made = iter(self.workers.map(make, list(jobs)))
+        return self._replace(images=[[next(made) for _ in own] for own in views])
 
     def whole(self, batch: Arrangement) -> list[Array]:
         return [sheets[0] for sheets in self.images]
@@ -48,7 +67,7 @@ class HostSheets(NamedTuple):
 
     def patches(self, batch: Arrangement, group: int) -> Array:
         edges, (size, _) = batch.edges(), batch.size
-        patches = np.zeros((edges[-1], 3, size, size), U8)
+        patches = np.zeros((edges[-1], 3, size, size), self.images[0][0].dtype)
 
         def cut(image: int) -> None:
             sheet = self.images[image][0]

@@ -28,7 +28,7 @@ from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.inputs import Content, are_files
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
-from vispipe.plan.framing import Patched
+from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
 
 
@@ -82,7 +82,8 @@ class CudaBackend:
         kernels = [kernel for program in programs for _, kernel in kernels_of(*program)]
         if self.plan.is_image:
             kernels += [kernel for decoder in DECODERS.values() for kernel in decoder.kernels]
-            kernels += resample.KERNELS + [PATCHES] * isinstance(self.plan.framing, Patched)
+            framing = self.plan.framing
+            kernels += resample.KERNELS + [PATCHES[framing.dtype]] * isinstance(framing, Patched)
         for kernel in kernels:
             self.driver.load(kernel)
 

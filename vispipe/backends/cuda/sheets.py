@@ -1,5 +1,7 @@
 """Makes the rows of a batch from sheets in the GPU's memory."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +10,13 @@ from vispipe.backends.cuda.decoders import DevicePixels
 from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.pixels import PixelStep
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
-from vispipe.base.dtypes import U8, Array
+from vispipe.base.dtypes import F32, I64, NAMES, U8, Array, DType
 from vispipe.base.table import Table
 from vispipe.decode.arrays import DeviceArray, DeviceRows
-from vispipe.geometry import records
+from vispipe.geometry import blur, records
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import matrix, numbers_of
-from vispipe.geometry.views import View
+from vispipe.geometry.views import Pair, View
 
 _THREADS = 256
 _PICTURE = Record(
@@ -25,9 +27,24 @@ _PICTURE = Record(
     across="u32",
 )
 _ARGUMENTS = Record("Patches", pictures="u64", target="u64", count="i32", size="u32", group="u32")
-PATCHES = Kernel(
-    declarations({"THREADS": _THREADS}, _PICTURE, _ARGUMENTS) + '#include "patches.cu"\n',
-    "patches",
+_SHARED = declarations({"THREADS": _THREADS}, _PICTURE, _ARGUMENTS)
+PATCHES = {
+    dtype: Kernel(
+        f'{_SHARED}using Pixel = {NAMES[dtype]};\n#include "patches.cu"\n', "patches", _THREADS
+    )
+    for dtype in (U8, F32)
+}
+_JOB = Record(
+    "Job",
+    **dict.fromkeys(("first_block", "target", "blur"), "i64"),
+    blur_size=("i64", 2),
+    source=("i64", 4),
+    view=("i64", 15),
+)
+_JOBS = Record("Interpolation", jobs="u64", levels="u64", count="i32")
+INTERPOLATE = Kernel(
+    declarations({"THREADS": _THREADS}, _JOB, _JOBS) + '#include "interpolate.cu"\n',
+    "interpolate",
     _THREADS,
 )
 
@@ -37,9 +54,39 @@ class DeviceSheets(NamedTuple):
 
     places: Array  # for each image and each of its sheets, the address and the three strides
     step: PixelStep
+    dtype: DType = U8
+
+    def regrouped(self, groups: Sequence[Sequence[Pair]]) -> "DeviceSheets":
+        places = np.zeros((len(groups), max(map(len, groups)), 4), I64)
+        for own, group in zip(places, groups, strict=True):
+            for number, old in enumerate(group):
+                own[number] = self.places[old]
+        return self._replace(places=places)
+
+    def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "DeviceSheets":
+        space, places, jobs, blocks = self.step.space, np.zeros_like(self.places), [], 0
+        for image, own in enumerate(views):
+            for sheet, view in enumerate(own):
+                area, weights = math.prod(view.size), blur.kernel_of(view)
+                job = _JOB.pack(
+                    first_block=blocks,
+                    target=(target := space.kept.take(12 * area)),
+                    blur=space.put(weights.tobytes()) if weights.size > 1 else 0,
+                    blur_size=weights.shape,
+                    source=self.places[image, sheet].tolist(),
+                    view=records.in_floats(view),
+                )
+                jobs.append(job)
+                places[image, sheet] = target, 4 * view.size[1], 4, 4 * area
+                blocks += blocks_for(area, _THREADS)
+        table, values = space.put(b"".join(jobs)), space.put(levels.tobytes())
+        argument = _JOBS.pack(jobs=table, levels=values, count=len(jobs))
+        launch = Launch(argument, [INTERPOLATE], [blocks])
+        space.launch([launch], self.step.timings, "kernel: resize in floats")
+        return DeviceSheets(places, self.step, F32)
 
     def whole(self, batch: Arrangement) -> DeviceRows:
-        return DeviceRows(self.places[:, 0].tolist(), (*batch.size, 3), U8)
+        return DeviceRows(self.places[:, 0].tolist(), (*batch.size, 3), self.dtype)
 
     def padded(self, batch: Arrangement) -> DeviceRows:
         # Padding is one more resize, of a table whose inputs are the sheets.
@@ -55,7 +102,7 @@ class DeviceSheets(NamedTuple):
     def windows(self, corners: Array, size: tuple[int, int]) -> DeviceRows:
         places = self.places[corners[:, 0], corners[:, 1]]
         places[:, 0] += np.sum(corners[:, 2:] * places[:, 1:3], axis=1)
-        return DeviceRows(places.tolist(), (*size, 3), U8)
+        return DeviceRows(places.tolist(), (*size, 3), self.dtype)
 
     def patches(self, batch: Arrangement, group: int) -> DeviceArray:
         space, edges, (size, _) = self.step.space, batch.edges(), batch.size
@@ -73,9 +120,12 @@ class DeviceSheets(NamedTuple):
             )
             pictures.append(picture)
             blocks += blocks_for(down * across * 3 * size, _THREADS)
-        table, target = space.put(b"".join(pictures)), space.kept.take(edges[-1] * 3 * area)
+        table, width = space.put(b"".join(pictures)), self.dtype.itemsize
+        target = space.kept.take(edges[-1] * 3 * area * width)
         argument = _ARGUMENTS.pack(
             pictures=table, target=target, count=len(pictures), size=size, group=group
         )
-        space.launch([Launch(argument, [PATCHES], [blocks])], self.step.timings, "kernel: patches")
-        return DeviceArray(target, (edges[-1], size, size, 3), (3 * area, size, 1, area), U8)
+        launch = Launch(argument, [PATCHES[self.dtype]], [blocks])
+        space.launch([launch], self.step.timings, "kernel: patches")
+        strides = tuple(width * step for step in (3 * area, size, 1, area))
+        return DeviceArray(target, (edges[-1], size, size, 3), strides, self.dtype)

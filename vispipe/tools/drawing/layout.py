@@ -9,7 +9,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.geometry.views import Span, View
-from vispipe.plan.framing import Patched
+from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
 from vispipe.stages import Kind
 

@@ -1,0 +1,162 @@
+"""The framings that let images of different sizes share a batch: padding, tiles and patches."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from vispipe.base.dtypes import I64, Array
+from vispipe.base.errors import ConfigError, InputError, shape_text
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.many import some
+from vispipe.geometry.views import Pair, View
+from vispipe.plan.framing import Framing, Rows, Sheets
+from vispipe.plan.geometry import Geometry
+
+# `map` starts another batch where padding would multiply the pixels by more than this,
+# unless they stay below the number that follows.
+_MAX_PADDING_FACTOR, _FEW_PIXELS = 4, 1 << 26
+
+
+class Padded(Framing):
+    """Extends each image to one size: the config's, or else the largest in its batch."""
+
+    mixes_sizes = True
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return self.size is None or self.is_shared
+
+    def _count(self, view: View) -> int:
+        (height, width), size = view.size, self.size
+        if size and some((height > size[0]) | (width > size[1])):
+            raise InputError(f"it is {shape_text(view.size)}, larger than pad's {shape_text(size)}")
+        return 1
+
+    def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+        found, size, count, pixels = {}, (0, 0), 0, 0
+        for place, (height, width) in enumerate([] if self.size else lengths.tolist()):
+            count, pixels = count + 1, pixels + height * width
+            try:
+                grown = self._padded(max(size[0], height), max(size[1], width))
+                most = max(_MAX_PADDING_FACTOR * pixels, _FEW_PIXELS)
+                if anew and count * grown[0] * grown[1] > most:
+                    raise InputError("its batch would be mostly padding")
+                size = grown
+            except InputError as error:
+                found[place] = error.named(None)
+                if anew:
+                    size, count, pixels = (height, width), 1, height * width
+        return found
+
+    def _layout(self, batch: Arrangement) -> dict[str, Any]:
+        size = self.size or self._padded(*batch.lengths.max(axis=0, initial=0).tolist())
+        corners = (size - batch.lengths) // 2 * (self.keys.get("align") == "center")
+        return {"size": size, "corners": corners}
+
+    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        return sheets.padded(batch)
+
+    def _padded(self, height: int, width: int) -> Pair:
+        """Return the size of a batch whose greatest height and width these are."""
+        multiple = self.keys.get("multiple", 1)
+        height, width = height + -height % multiple, width + -width % multiple
+        if height * width > self.limit:
+            raise InputError(
+                f"padding gives {width}x{height} pixels, above max_pixels = {self.limit:,}"
+            )
+        return height, width
+
+
+class Tiled(Framing):
+    """Cuts each sheet into tiles, which are windows on it and cost no copy."""
+
+    mixes_sizes, piece, pieces = True, "tile", "tiles"
+    size: Pair
+
+    def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
+        super().__init__(geometry, keys, limit)
+        if not (size := geometry.fixed_size()):
+            raise ConfigError("its tiles differ in size; resize, crop or pad them to one")
+        self.size = size
+        self._corners = lru_cache(maxsize=4096)(
+            lambda *size: np.array(self.windows(*size), I64).reshape(-1, 3)
+        )
+
+    @property
+    def plans_together(self) -> bool:
+        return False
+
+    @property
+    def depends_on_batch(self) -> bool:
+        return (self.is_stacked and "pad_to" not in self.keys) or self.is_shared
+
+    def count(self, views: tuple[View, ...]) -> int:
+        if (count := super().count(views)) > self.keys.get("pad_to", count):
+            raise InputError(f"it has {count} tiles, more than pad_to = {self.keys['pad_to']}")
+        return count
+
+    def _count(self, view: View) -> int:
+        (height, width), (tall, wide) = view.size, self.size
+        if height % tall or width % wide:
+            raise InputError(f"its {width}x{height} pixels are not whole tiles of {wide}x{tall}")
+        return height * width // (tall * wide)
+
+    def _layout(self, batch: Arrangement) -> dict[str, Any]:
+        room = self.keys.get("pad_to") or int(batch.counts.max(initial=1)) * self.is_stacked
+        return {"size": self.size, "room": room}
+
+    def windows(self, height: int, width: int) -> list[tuple[int, int, int]]:
+        return [
+            (sheet, top, left)
+            for sheet, view in enumerate(self.views(height, width))
+            for top in range(0, view.size[0], self.size[0])
+            for left in range(0, view.size[1], self.size[1])
+        ]
+
+    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        edges = batch.edges()
+        corners = np.zeros((edges[-1], 4), I64)  # the output masks the filling, so any tile will do
+        corners[:, 0] = np.repeat(range(len(batch.sizes)), np.diff(edges))
+        for first, size in zip(edges, batch.sizes.tolist(), strict=False):
+            own = self._corners(*size)
+            corners[first : first + len(own), 1:] = own
+        return sheets.windows(corners, self.size)
+
+
+class Patched(Framing):
+    """Cuts each sheet into square patches, which are gathered into one dense array."""
+
+    mixes_sizes, piece, pieces = True, "patch", "patches"
+    size: Pair
+
+    def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
+        super().__init__(geometry, keys, limit)
+        self.merge = keys.get("merge", 1)
+        # Squares of this many patches a side come together in the output.
+        self.group: int = self.merge if keys.get("order") == "merged" else 1
+
+    def _count(self, view: View) -> int:
+        (height, width), unit = view.size, self.size[0] * self.merge
+        if some(height % unit + width % unit):
+            raise InputError(
+                f"it is {shape_text(view.size)}, but its sides must be multiples of {unit}"
+            )
+        count = height * width // self.size[0] ** 2
+        if some(count > self.keys.get("pad_to", count)):
+            raise InputError(f"it has {count} patches, more than pad_to = {self.keys['pad_to']}")
+        return count
+
+    def _layout(self, batch: Arrangement) -> dict[str, Any]:
+        fields = {"size": self.size, "room": self.keys.get("pad_to", 0), "merge": self.merge}
+        if "border" in self.keys:
+            spans = [np.empty((0, 2, 2), I64)]
+            for view in (v for size in batch.sizes.tolist() for v in self.tiling(*size).sheets):
+                grid = np.indices(np.floor_divide(view.size, self.size).tolist()).reshape(2, -1).T
+                spans.append(view.content(whole_pixels=True) - (grid * self.size)[..., None])
+            fields["spans"] = np.concatenate(spans)
+        return fields
+
+    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        return sheets.patches(batch, self.group)

@@ -1,0 +1,103 @@
+"""Geometry stages that put a border around the image."""
+
+import math
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from vispipe.base.errors import ConfigError, InputError
+from vispipe.geometry.many import choose, each, greater, lesser, some
+from vispipe.geometry.views import MAX_SIDE, View
+from vispipe.stages import grids
+from vispipe.stages.geometry import (
+    Aspect,
+    Fill,
+    Filter,
+    Match,
+    Size,
+    centred,
+    colour,
+    pair,
+    resampled,
+    resized,
+)
+from vispipe.stages.registry import Kind, Side, stage
+
+Length = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)]
+
+
+@stage(Kind.GEOMETRY)
+def extend(
+    view: View,
+    *,
+    size: Size | None = None,
+    square: bool = False,
+    multiple: Side | None = None,
+    margin: Annotated[tuple[Length, ...], msgspec.Meta(min_length=2, max_length=2)] = (0, 0),
+    align: Literal["top-left", "center"] = "top-left",
+    fill: Fill = 0,
+    mirror: bool = False,
+    if_aspect_above: Aspect = 0,
+    if_side_below: Side | None = None,
+) -> View:
+    """Add a border of `fill`, a level or a colour, up to `size`, a `square` or a `multiple`.
+
+    An image larger than `size` fails. `margin` is the least that the height and width grow by.
+    With `mirror`, the border is the image's mirror image, below it and to its right. A `square` is
+    made only of images that meet `if_aspect_above` and `if_side_below`.
+    """
+    if (size is not None) + square + (multiple is not None) != 1:
+        raise ConfigError("give one of the keys 'size', 'square' and 'multiple'")
+    height, width = view.size[0] + margin[0], view.size[1] + margin[1]
+    if size:
+        new = pair(size)
+        if some((height > new[0]) | (width > new[1])):
+            raise InputError(f"its {width}x{height} pixels do not fit in {new[1]}x{new[0]}")
+    elif multiple:
+        new = height + -height % multiple, width + -width % multiple
+    else:
+        short, long = lesser(height, width), greater(height, width)
+        is_due = (long / short > if_aspect_above) & (short < (if_side_below or math.inf))
+        new = choose(is_due, long, height), choose(is_due, long, width)
+    if mirror:
+        if align == "center":
+            raise ConfigError("key 'mirror' needs align = \"top-left\"")
+        return resampled(view, new, "pick_mirror")
+    if align == "center":
+        return centred(view, new, colour(fill))
+    return view.window(0, 0, *new, colour(fill))
+
+
+@stage(Kind.GEOMETRY)
+def reflect(view: View) -> View:
+    """Reflect the image about its outer pixels, by `3 * sqrt(side / 2)` at each end (ZoeDepth)."""
+
+    def grown(*sides: int) -> tuple[int, ...]:
+        return tuple(side + 2 * int(math.sqrt(side / 2) * 3) for side in sides)
+
+    return resampled(view, each(grown, *view.size), "pick_reflect")
+
+
+@stage(Kind.GEOMETRY)
+def canvas(
+    view: View,
+    *,
+    grid: dict[str, Any],
+    fill: Fill = 0,
+    filter: Filter = "bilinear",
+    match: Match = "pillow-13",
+) -> View:
+    """Fit the image into the top left of a canvas of `fill`, whose size a rule chooses.
+
+    `grid` is a table with a [`rule`](#grid-rules) and its keys.
+    """
+    rule = grids.rule_of(grid)
+
+    def sides(height: int, width: int) -> tuple[int, ...]:
+        found = rule(height, width) or grids.Canvas((height, width))
+        return (*found.size, *(found.fitted or found.size))
+
+    height, width, *fitted = each(sides, *view.size)
+    return resized(view, pair(tuple(fitted)), filter, match).window(
+        0, 0, height, width, colour(fill)
+    )
