@@ -29,13 +29,12 @@ NEXT = {"size": [SQUARE, {"shortest_edge": 32}], "crop_size": [SQUARE]}
 NEXT |= {"image_grid_pinpoints": PINPOINTS}
 MINICPM = {"scale_resolution": [40, 64], "patch_size": [2, 7], "max_slice_nums": [9, 1, 4]}
 MINICPM |= {"slice_mode": FLAG, "downsample_mode": ["4x", "16x"]}
-DONUT = {"size": [{"height": 60, "width": 44}, {"height": 40, "width": 70}], "do_thumbnail": FLAG}
+PAGES = [{"height": 60, "width": 44}, {"height": 40, "width": 70}, [44, 60]]
+DONUT = {"size": PAGES, "do_thumbnail": FLAG}
 NOUGAT = DONUT | {"do_crop_margin": [False]}
 SMOL = {"size": [{"longest_edge": 96}, {"longest_edge": 50}], "return_row_col_info": FLAG}
 SMOL |= {"max_image_size": [{"longest_edge": 32}, {"longest_edge": 20}], "do_image_splitting": FLAG}
 GEMMA4 = {"patch_size": [4, 2], "max_soft_tokens": [70, 140], "pooling_kernel_size": [2, 1, 3]}
-LINE = {"size": [{"height": 16, "width": 40}], "pad_size": [{"height": 16, "width": 40}]}
-LINE |= {"max_image_width": [100, 3200]}
 
 # The first value of each option makes the small settings. A class with no `size` here gets SIZES.
 OWN = {
@@ -126,7 +125,6 @@ OWN = {
             "limit_type": ["max", "min"],
             "max_side_limit": [200, 150],
         },
-        "PPOCRV5ServerRec PPOCRV6SmallRec": LINE,
         "Sam": {"size": [{"longest_edge": 64}], "pad_size": [{"height": 64, "width": 64}]},
         "Siglip2": {"patch_size": [8, 4], "max_num_patches": [30, 64]},
         "SLANeXt": {"pad_size": [{"height": 40, "width": 40}]},

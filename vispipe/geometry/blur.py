@@ -38,7 +38,7 @@ def _fused(a: Any, b: Any, c: Any) -> Any:
 def _weights(length: int, resized: int) -> Array:
     sigma = (np.float32(length) / np.float32(resized) - 1) / 2
     radius = math.ceil(3 * sigma)
-    end, numbers = np.float32(radius / math.sqrt(2)), np.arange(2 * radius + 1)
+    end, numbers = np.float32(radius) / np.float32(math.sqrt(2)), np.arange(2 * radius + 1)
     step = end / radius
     x = np.where(numbers < radius, _fused(step, numbers, -end), _fused(-step, numbers[::-1], end))
     x = np.square(x / sigma).min() - np.square(x / sigma)

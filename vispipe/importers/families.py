@@ -210,10 +210,10 @@ def swin2sr(s: Settings) -> Recipe:
     return [*[mirror] * s.is_on("do_pad"), *s.but(do_normalize=False).values()], {}
 
 
-def donut(s: Settings) -> Recipe:
+def donut(s: Settings, has_width_first: bool = True) -> Recipe:
     for key in ("do_resize", "do_thumbnail"):
         s.refuse(key, False)
-    if isinstance(s.given.get("size"), list | tuple):  # old files have the width first
+    if has_width_first and isinstance(s.given.get("size"), list | tuple):  # as in old files
         s = s.but(size=s.given["size"][::-1])
     size = s.sides("size")
     stages = [*s.resize(shortest=min(size)), *s.resize(rule="thumbnail", size=size)]
@@ -223,8 +223,7 @@ def donut(s: Settings) -> Recipe:
 
 def nougat(s: Settings) -> Recipe:
     s.refuse_pil("it reduces by whole factors before it resizes")
-    s.get("size", dict[str, int | None])  # a list would not have the width first
-    stages, _ = donut(s.but(do_center_crop=False))
+    stages, _ = donut(s.but(do_center_crop=False), has_width_first=False)
     stages[1]["filter"] = "bicubic"
     return stages, {}
 

@@ -17,8 +17,8 @@ _NO_PIL = """
     Apertus1p5 CHMv2 Cohere2Vision DepthPro DINOv3ViT Gemma4Unified Inkling Inkling2 Kimi_K25
     Lfm2Vl Llama4 MiniCPMOcr MiniMaxM3VL Molmo2 MuseGlimmer NemotronH_Omni_Reasoning_V3 NeoMME
     PerceptionLM Phi4Multimodal PI0 PPDocLayoutV2 PPDocLayoutV3 PPDocLayoutV4 PPFormulaNet PPLCNet
-    PPOCRV5ServerDet PPOCRV5ServerRec PPOCRV6SmallRec RfDetr Sam2 Sam3 Sapiens2 SLANeXt Step3p7
-    Tipsv2 Tipsv2Dpt UltraVBert UnlimitedOcr
+    PPOCRV5ServerDet RfDetr Sam2 Sam3 Sapiens2 SLANeXt Step3p7 Tipsv2 Tipsv2Dpt UltraVBert
+    UnlimitedOcr
 """
 ONLY_TORCHVISION = frozenset(_NO_PIL.split())
 # The options that are on by default and cannot be followed, and why.

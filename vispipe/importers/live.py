@@ -17,8 +17,6 @@ from vispipe.importers.files import Found, Table
 
 # A subclass may replace these, since no image passes through them.
 _HARMLESS = ("__init__", "__repr__", "post_process", "valid_kwargs")
-# The class is known, and the rest only says how its results are returned.
-_LEFT_OUT = ("auto_map", "return_row_col_info")
 
 
 class _Reached(BaseException):
@@ -50,11 +48,18 @@ def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
     return source, "pil"
 
 
+def stages_of(config: Table) -> list[Table]:
+    """Return the stages of a config, and those of its extra outputs."""
+    extras = config.get("output", {}).get("extra", {}).values()
+    owners = [config, *(extra for extra in extras if isinstance(extra, dict))]
+    return [stage for owner in owners for stage in owner.get("stages", ())]
+
+
 def for_these_releases(config: Table) -> Table:
     """Return a config that resizes as the installed libraries do, which a live object would use."""
     torchvision = getattr(sys.modules.get("torchvision"), "__version__", "0.27")
     lacks_lanczos = [int(part) for part in torchvision.split(".")[:2]] < [0, 27]
-    for stage in config["stages"]:
+    for stage in stages_of(config):
         if stage.get("match") == "pillow-13" and int(PIL.__version__.split(".")[0]) < 13:
             stage["match"] = "pillow-11"
         if (
@@ -103,7 +108,10 @@ def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
                 saved[key] = value  # as in a file, a null is left out unless it undoes a default
     else:  # the older classes merge and work in one method
         saved |= {key: value for key, value in options.items() if value is not None}
-    return {key: value for key, value in json.loads(as_json(saved)).items() if key not in _LEFT_OUT}
+    saved.pop("auto_map", None)  # the class is known
+    if holder is not None:
+        saved.pop("return_row_col_info", None)  # it asks for that for its tokens, not for the model
+    return dict(json.loads(as_json(saved)))
 
 
 def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:

@@ -14,9 +14,10 @@ from vispipe import importers
 from vispipe.base.dtypes import F32, Array, DType
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.decode import arrays
+from vispipe.importers import live
 from vispipe.integrations import images, outputs
 from vispipe.integrations.images import Nesting, Unmatched
-from vispipe.integrations.outputs import Form, Ours
+from vispipe.integrations.outputs import Fixed, Form, Ours
 from vispipe.pipeline import Pipeline
 
 # Of the images on which it is compared: a small one, a tall one, and one above the usual limits.
@@ -34,7 +35,7 @@ class _Recipe(NamedTuple):
 
     dtype: DType  # of the main output
     mapping: Any  # the type of the result, or None if that is the main output alone
-    forms: list[Form]
+    forms: dict[frozenset[str], list[Form | Fixed]]  # for each set of our outputs that was seen
     shown: set[str] | None  # the unevenness in the examples, if the forms depend on it
 
 
@@ -72,7 +73,9 @@ class Match:
         ours = Ours(pipe(list(inputs)), nesting.lengths)
         if recipe.shown is not None and not ours.unevenness() <= recipe.shown:
             raise Unmatched("test images do not show how it groups unequal numbers of tiles")
-        found = {form.name: form.of(ours) for form in recipe.forms}
+        if (forms := recipe.forms.get(frozenset(ours.tensors))) is None:
+            raise Unmatched("test images do not show which outputs it gives for these sizes")
+        found = {form.name: form.of(ours) for form in forms}
         return recipe.mapping(found) if recipe.mapping else found[self._name]
 
     def recipe(
@@ -94,6 +97,7 @@ class Match:
         self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str
     ) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
+        _check_torch(self._config)
         count, samples = sum(nesting.lengths), [images.KINDS[kind](_noise(*s)) for s in _SIZES]
         inputs = [images.as_input(image, reference, options)[1] for image in samples]
         turns = iter(_ORDER)
@@ -101,6 +105,8 @@ class Match:
         with Pipeline(self._config, "cpu") as pipe:
             if nesting.holder == "stack" or pipe(inputs, on_error="skip").errors:
                 calls = [[place] * count for place in range(len(samples))]  # sizes cannot mix
+            elif pipe._plan.branches and count > 1:
+                calls.append([0] * count)  # small images may leave an output out
         try:
             theirs = [reference(nesting.hold([samples[k] for k in c]), **options) for c in calls]
         except Exception as error:  # anything that the other library raises
@@ -110,15 +116,30 @@ class Match:
         dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
         with Pipeline(self._config, "cpu", dtype) as pipe:
             ours = [Ours(pipe([inputs[k] for k in call]), nesting.lengths) for call in calls]
-        forms = []
+        forms = {}
         for name in dict.fromkeys(itertools.chain(*theirs)):
             examples = [(own, other.get(name)) for own, other in zip(ours, theirs, strict=True)]
             if not (form := outputs.learn(name, examples)):
                 raise Unmatched(f"on test images, its {name} differs from what vispipe makes")
-            forms.append(form)
-        is_plain = all(form.grouping is Ours.whole and not form.containers for form in forms)
+            forms[name] = form
+        grouped = [form for form in forms.values() if isinstance(form, Form)]
+        is_plain = all(form.grouping is Ours.whole and not form.containers for form in grouped)
         shown = None if is_plain else set[str]().union(*map(Ours.unevenness, ours))
-        return _Recipe(dtype, mapping, forms, shown)
+        by_names = {
+            frozenset(own.tensors): [forms[name] for name in other]
+            for own, other in zip(ours, theirs, strict=True)
+        }
+        return _Recipe(dtype, mapping, by_names, shown)
+
+
+def _check_torch(config: dict[str, Any]) -> None:
+    """Refuse the variants of torch's float arithmetic whose differences test images can miss."""
+    for stage in live.stages_of(config):
+        match, is_linear = stage.get("match", ""), stage.get("filter") == "bilinear"
+        if match.startswith("torch-") and is_linear and torch.get_num_threads() == 1:
+            raise Unmatched("with one thread, torch rounds its resize in floats differently")
+        if match == "torch-blurred" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+            raise Unmatched("without AVX-512, torch rounds its blur differently")
 
 
 def _check_sides(flat: list[Any]) -> None:

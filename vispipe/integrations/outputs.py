@@ -12,7 +12,7 @@ from vispipe.runtime.batch import Batch
 
 _LISTS = (list, tuple)
 # What a config with stacked tiles is asked for besides, to tell tiles from filling.
-TILING = {"_count": "count", "_size": "resized_size"}
+TILING = {"_count": "count"}
 
 
 class Ours:
@@ -22,13 +22,7 @@ class Ours:
         self.tensors, self.splits, self.lengths = batch.torch(), dict(batch.splits), lengths
         self.counts = [stop - start for start, stop in next(iter(self.splits.values()))]
         if "_count" in self.tensors:
-            counts, sizes = (self.tensors.pop(name).cpu() for name in TILING)
-            self.counts = counts.tolist()
-            tile = torch.tensor(next(iter(self.tensors.values())).shape[-2:])
-            rows, columns = (sizes // tile * (counts[:, None] > 1)).T
-            for name, tensor in {"rows": rows, "cols": columns, "num_tiles": counts}.items():
-                self.tensors.setdefault(name, tensor)
-                self.splits.setdefault(name, self.splits["_count"])
+            self.counts = self.tensors.pop("_count").tolist()
 
     def unevenness(self) -> set[str]:
         """Return what differs in its number of rows. Where nothing does, groupings look alike."""
@@ -62,6 +56,12 @@ class Ours:
         """Return the images' parts, joined for each sample and filled up with zeros."""
         return torch.nn.utils.rnn.pad_sequence(self.by_sample(parts), batch_first=True)
 
+    def padded_mask(self, parts: list[Any]) -> Any:
+        """Return masks of tiles as `padded` does, but the filling has one tile (Mllama)."""
+        mask = self.padded(parts)
+        mask[..., 0] = 1
+        return mask
+
 
 Grouping = Callable[[Ours, str], Any]
 
@@ -70,9 +70,8 @@ def _groupings() -> Iterator[Grouping]:
     """Yield the ways in which processors group an output, the plainest first."""
     yield Ours.whole
     yield lambda ours, name: ours.tensors[name][None]
-    for parts, join in itertools.product(
-        (Ours.rows, Ours.entries, Ours.tiles), (lambda _, own: own, Ours.by_sample, Ours.padded)
-    ):
+    joins = lambda _, own: own, Ours.by_sample, Ours.padded, Ours.padded_mask
+    for parts, join in itertools.product((Ours.rows, Ours.entries, Ours.tiles), joins):
         yield lambda ours, name, parts=parts, join=join: join(ours, parts(ours, name))  # type: ignore[misc]
 
 
@@ -99,6 +98,16 @@ class Form(NamedTuple):
         return pour(self.grouping(ours, self.name), 0)
 
 
+class Fixed(NamedTuple):
+    """An output that no image has a say in: an empty list, or a list of one text."""
+
+    name: str
+    texts: tuple[str, ...]
+
+    def of(self, ours: Ours) -> list[str]:
+        return list(self.texts)
+
+
 def innermost(value: Any) -> tuple[tuple[type, ...], Any]:
     """Return the types of the lists and tuples around a value's first element, and that element."""
     containers = []
@@ -108,9 +117,20 @@ def innermost(value: Any) -> tuple[tuple[type, ...], Any]:
     return tuple(containers), value
 
 
-def learn(name: str, examples: list[tuple[Ours, Any]]) -> Form | None:
-    """Return the form in which our output equals the processor's in every example, if any does."""
-    containers, leaf = innermost(examples[0][1])
+def learn(name: str, examples: list[tuple[Ours, Any]]) -> Form | Fixed | None:
+    """Return the form in which our output equals the processor's in every example, if any does.
+
+    Both may lack it in the same examples, where the processor's is then None.
+    """
+    examples = [(own, other) for own, other in examples if name in own.tensors or other is not None]
+    if not examples:
+        return None
+    first = examples[0][1]
+    if type(first) is list and list(map(type, first)) in ([], [str]):
+        is_fixed = all(type(other) is list and other == first for _, other in examples)
+        if is_fixed and not any(name in own.tensors for own, _ in examples):
+            return Fixed(name, tuple(first))
+    containers, leaf = innermost(first)
     for grouping in _groupings():
         try:
             form = Form(name, grouping, containers, type(leaf), torch.as_tensor(leaf).dtype)
