@@ -30,7 +30,7 @@ from vispipe.runtime.call import output_shape
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
 from vispipe.runtime.requests import Requests
-from vispipe.runtime.rows import extra_shape
+from vispipe.runtime.rows import extra_shapes
 from vispipe.sources import search
 
 _log = logging.getLogger("vispipe")
@@ -212,8 +212,8 @@ class Pipeline:
             except InputError as error:
                 raise error.named(name_of(item, position)) from None
             own = {output.name: output_shape(program, shapes, batch)}
-            own |= {name: extra_shape(kind, batch) for name, kind in output.extra.items()}
-            tokens = int(batch.counts[0]) // batch.merge**2 if plan.framing.piece else None
+            own |= extra_shapes(plan.extras, batch)
+            tokens = int(batch.counts.sum()) // batch.merge**2 if plan.framing.piece else None
             found.append({"shapes": own, "tokens": tokens})
         return found
 

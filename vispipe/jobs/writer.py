@@ -117,6 +117,10 @@ class ShardWriter:
                 tensors[name] = arrays[name][base : splits[span[-1]][1]]
                 for k in span:
                     fields[k]["rows"][name] = splits[k][0] - base, splits[k][1] - base
+            for name in (name for name in arrays if name not in batch.splits):
+                tensors[name] = arrays[name][None]  # it describes the batch, whose inputs share it
+                for k in span:
+                    fields[k]["rows"][name] = 0, 1
             settings.folder.write(shard, shards.encode(tensors, settings.fingerprint))
         lines = []
         for name, kept, fate in stretch.inputs:

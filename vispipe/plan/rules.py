@@ -33,6 +33,14 @@ def branches_of(config: Config) -> dict[str, Config]:
     return found
 
 
+def runnable(calls: list[StageCall], framing: Framing) -> list[StageCall]:
+    """Return a config's first stages, with a `pad` if only a later one let their tiles differ."""
+    functions = {call.stage.function for call in calls}
+    if not framing.geometry.is_apart or functions.isdisjoint(_CUTS) or functions & set(_FRAMINGS):
+        return calls
+    return [*calls, *reader.stage_calls([{"op": "pad"}])]
+
+
 def framing_of(config: Config) -> Framing:
     """Return how a config's images become the rows of a batch."""
     geometry = [call for call in config.calls if call.stage.kind is Kind.GEOMETRY]

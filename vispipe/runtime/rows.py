@@ -126,13 +126,16 @@ class Tensors:
         return Source([t[i] for t in tensors for i in range(t.shape[0])], form, positions, edges)
 
 
-def extra_shape(spec: str | Mapping[str, Any], batch: Arrangement) -> Shape:
-    """Return the shape of the output that an entry of `extra` asks for."""
-    extra = extras.parse(spec)
-    batch = batch.branches[extra.of] if extra.of else batch
-    if extra.kind.make:
-        return tuple(extra.values(batch)[0].shape)
-    return (*batch.lead, *[3] * (extra.name == "pixels"), *batch.size)
+def extra_shapes(wanted: Mapping[str, extras.Extra], batch: Arrangement) -> dict[str, Shape]:
+    """Return the shapes of a batch's extra outputs. An empty one of other stages is left out."""
+    found = {}
+    for name, extra in wanted.items():
+        own = batch.branches[extra.of] if extra.of else batch
+        shape = (*own.lead, *[3] * (extra.name == "pixels"), *own.size)
+        shape = extra.values(own)[0].shape if extra.kind.make else shape
+        if all(shape) or not extra.of:
+            found[name] = shape
+    return found
 
 
 def pixel_mask(dtype: Any, batch: Arrangement, run: Run, timings: Timings, out: Any) -> Result:

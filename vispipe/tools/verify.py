@@ -1,7 +1,7 @@
 """Runs a model's own preprocessing beside a pipeline, and says how and why they differ."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,10 +56,18 @@ def _transformers_reference(found: files.Found, backend: str) -> Reference:
     processor = AutoImageProcessor.from_pretrained(
         found.source, config=config, backend=backend, trust_remote_code=False
     )
-    return lambda image: {
-        name: arrays.to_host(value)
-        for name, value in processor([image], return_tensors="pt").items()
-    }
+
+    def outputs(image: Image.Image) -> Outputs:
+        result = processor([image], return_tensors="pt")
+        named = result if isinstance(result, Mapping) else {"pixel_values": result}
+        return {name: arrays.to_host(own) for name, own in named.items() if _has_numbers(own)}
+
+    return outputs
+
+
+def _has_numbers(value: Any) -> bool:
+    """Return whether an output is more than a list of texts, or an empty one."""
+    return not isinstance(value, list) or not all(isinstance(part, str) for part in value)
 
 
 def _timm_reference(found: files.Found) -> Reference:

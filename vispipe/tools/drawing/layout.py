@@ -16,6 +16,7 @@ from vispipe.stages import Kind
 Pair = tuple[int, int]
 # An array that is many pictures, such as a video or 64 feature maps, shows only its first ones.
 MAX_PANES = 12
+_PICTURE = "picture"  # the axis that `nested` adds
 
 
 class Pane(NamedTuple):
@@ -37,7 +38,7 @@ class Sheet(NamedTuple):
 class Patches(NamedTuple):
     size: int
     frames: int
-    is_planar: bool
+    layout: str
     group: int  # squares of this many patches a side come together
 
 
@@ -56,10 +57,16 @@ class Layout:
         """For the main output, from an input of the shape `source`."""
         framing, (_, *inner) = plan.framing, plan.example.output.axes
         lead = framing.piece or BATCH
-        axes = (BATCH, lead, *inner) if framing.is_stacked else (lead, *inner)
+        axes = (lead, *inner)
+        if framing.is_stacked or framing.is_nested:
+            axes = (BATCH, *[_PICTURE] * framing.is_nested, *[lead] * framing.is_stacked, *inner)
+        if plan.config.output.layout == "strip":
+            return Layout((BATCH, CHANNEL, ROW, COLUMN))
         if not plan.is_image:
             return Layout(axes)
         views, batch = framing.views(*source[:2]), framing.alone(*source[:2])
+        if lead == BATCH and batch.pictures:  # each has its own padding
+            return Layout(axes)
         if lead == BATCH:
             view = views[0]
             if batch.corners is not None:
@@ -85,10 +92,14 @@ class Layout:
         if not self.kind:
             content = self.sheets[0].content if self.sheets and self._is_spatial() else None
             return [Pane(picture, content) for picture in _pictures(array, self.axes)]
-        inner = tuple(self.axes[1 + (self.axes[0] == BATCH) :])
+        inner = tuple(self.axes[1 + (self.axes[0] == BATCH) + (self.axes[1:2] == (_PICTURE,)) :])
         rows = array.reshape(-1, *array.shape[array.ndim - len(inner) :])
         if self.patches:
-            return [self._from_patches(rows, self.patches)]
+            counts = [math.prod(sheet.grid) for sheet in self.sheets]
+            is_filled = self.axes[0] == BATCH
+            parts = np.split(rows, len(counts) if is_filled else np.cumsum(counts[:-1], dtype=int))
+            shown = zip(parts, self.sheets[:MAX_PANES], strict=False)
+            return [self._from_patches(own, sheet, self.patches) for own, sheet in shown]
         if self.kind == "tiles" and self._is_spatial() and set(inner) <= {ROW, COLUMN, CHANNEL}:
             tiles = _arranged(rows, (BATCH, *inner), [BATCH], ROW, COLUMN, CHANNEL)
             if tiles.shape[-1] in (1, 3):
@@ -105,10 +116,12 @@ class Layout:
             panes.append(Pane(_joined(own, grid), content, (tiles.shape[1], tiles.shape[2])))
         return panes
 
-    def _from_patches(self, rows: Array, patches: Patches) -> Pane:
-        (size, frames, is_planar, group), ((down, across), content) = patches, self.sheets[0]
-        if is_planar:
+    def _from_patches(self, rows: Array, sheet: Sheet, patches: Patches) -> Pane:
+        (size, frames, layout, group), ((down, across), content) = patches, sheet
+        if layout == "chw":
             cells = np.moveaxis(rows.reshape(len(rows), -1, frames, size, size)[:, :, 0], 1, -1)
+        elif layout == "frames-chw":
+            cells = np.moveaxis(rows.reshape(len(rows), frames, -1, size, size)[:, 0], 1, -1)
         else:
             cells = rows.reshape(len(rows), frames, size, size, -1)[:, 0]
         order = np.arange(down * across).reshape(down // group, across // group, group, group)
@@ -127,7 +140,7 @@ def _patches(plan: Plan) -> Patches | None:
         return None
     assert isinstance(plan.framing, Patched)
     keys, group = plan.framing.keys, plan.framing.group
-    return Patches(keys["size"], keys.get("frames", 1), keys.get("layout") == "chw", group)
+    return Patches(keys["size"], keys.get("frames", 1), keys.get("layout", "hwc"), group)
 
 
 def _joined(cells: Array, grid: Pair) -> Array:

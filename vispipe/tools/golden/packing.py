@@ -54,7 +54,7 @@ def _pack(array: Array) -> _Packed:
     channels, run = _channels(keys, array.shape) if keys.size else (1, 1)
     symbols, palettes = _ranked(keys.reshape(-1, channels, run).swapaxes(0, 1))
     lags: list[int] = []
-    before_last, last = (1, *array.shape)[-2:]
+    before_last, last = (1, 1, *array.shape)[-2:]
     width = before_last if last == channels else last
     for lag in (symbols.size // channels, width, 1):  # the next channel, row and column
         if 0 < lag < symbols.size and symbols.size % lag == 0:
@@ -95,7 +95,7 @@ def _values(keys: Array, dtype: DType) -> Array:
 def _channels(keys: Array, shape: tuple[int, ...]) -> tuple[int, int]:
     """Return the channels and run of the split that leaves the fewest values in each channel."""
     runs = [math.prod(shape[axis + 1 :]) for axis, length in enumerate(shape) if length == 3]
-    if not runs and shape[-1] % 3 == 0:
+    if shape and not runs and shape[-1] % 3 == 0:
         runs = [shape[-1] // 3, 1]  # the two layouts of a patch
 
     def distinct(run: int) -> int:

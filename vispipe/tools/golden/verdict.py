@@ -8,6 +8,7 @@ from pathlib import Path
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.expr.graph import BATCH, COLUMN, ROW
+from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.golden import index, recorded_config, store
 from vispipe.tools.golden.compare import Mismatch, Tolerance, compare, spans_text
 from vispipe.tools.golden.index import Index, RecordedInput
@@ -160,11 +161,13 @@ class Verdict:
                 yield self._compare(key, expected[key], seen)
 
     def _compare(self, key: str, expected: Array, seen: Observation) -> Mismatch:
-        actual, kind = seen.outputs[key], self.subject.plan.config.output.extra.get(key)
-        if kind is None:
+        actual, extra = seen.outputs[key], self.subject.plan.extras.get(key)
+        if extra is None:
             return compare(key, expected, actual, self.subject.layout(seen).axes, self.tolerance)
-        axes = [BATCH, "entry", "part"][: actual.ndim]
-        if kind == "pixel_mask":
+        if extra.name == "pixels":
+            return compare(key, expected, actual, Layout.guess(actual.shape).axes, self.tolerance)
+        axes = [BATCH, "entry", "part", "element"][: actual.ndim]
+        if extra.name == "pixel_mask":
             axes = [*axes[: actual.ndim - 2], ROW, COLUMN]
         # A mask or a size that is off by one is simply wrong, so it gets no tolerance.
         return compare(key, expected, actual, axes, Tolerance())

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import BOOL, Array, DType
+from vispipe.base.dtypes import BOOL, F32, Array, DType
 from vispipe.base.errors import InputError
 from vispipe.config.model import Config, Output
 from vispipe.decode import host
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
+from vispipe.plan.rules import runnable
 from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import floats
 from vispipe.tools.explain import keys_of
@@ -61,9 +62,9 @@ class Stepper(ExitStack):
             clipped = _clipped(start, before, call.stage.name)
             yield Snapshot(f"{number}  {call.stage.name}", keys_of(call), before, clipped)
         output = self._run(len(config.calls) + 1, source)
-        yield Snapshot(
-            "output", {"name": config.output.name}, output, _clipped(before, output, "cast")
-        )
+        is_regrouped = config.output.nested or config.output.layout == "strip"
+        clipped = () if is_regrouped else _clipped(before, output, "cast")
+        yield Snapshot("output", {"name": config.output.name}, output, clipped)
 
     def _run(self, count: int, source: Array) -> Value | str:
         """Return the value after `count` stages; one more than there are gives the output."""
@@ -83,7 +84,9 @@ class Stepper(ExitStack):
         """Open a pipeline of `count` stages, whose output keeps the last one's type and axes."""
         config = self._plan.config
         if count <= len(config.calls):
-            calls, dtype = config.calls[:count], self._plan.trace(source, {}).values[count].dtype
+            calls = runnable(config.calls[:count], self._plan.framing)
+            source = F32 if any(call.stage.name == "to_float" for call in calls) else source
+            dtype = self._plan.trace(source, {}).values[count].dtype
             is_ordered = not self._plan.is_image or any(c.stage.name == "transpose" for c in calls)
             output = Output(layout=None if is_ordered else "hwc", dtype=dtypes.NAMES[dtype])
             config = replace(config, calls=calls, output=output)

@@ -9,6 +9,7 @@ from vispipe.base.errors import ConfigError, unknown
 from vispipe.config.model import Config, Output, StageCall
 from vispipe.expr.graph import BATCH, CHANNEL, COLUMN
 from vispipe.plan.plan import Plan
+from vispipe.plan.rules import runnable
 from vispipe.stages import Kind
 
 WHOLE = "none"  # in place of an axis
@@ -20,7 +21,8 @@ class Place:
 
     def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
         self.config, calls = config, config.calls
-        geometry = len(Plan(config).framing.geometry.calls)
+        framing = Plan(config).framing
+        geometry = len(framing.geometry.calls)
         self.after = _usual_place(calls) if after is None else after
         if not geometry <= self.after <= len(calls):
             raise ConfigError(
@@ -31,8 +33,9 @@ class Place:
         self.replaces = following if following and following.stage.name == "normalize" else None
         # Where a stage must go to receive the measured values.
         self.position = f"before {following.place}" if following else "as the last stage"
-        self._calls = _measured_calls(config, self.after, self.replaces)
-        self.is_pixels = config.input.kind == "image" and all(map(_keeps_pixels, self._calls))
+        self._calls = runnable(_measured_calls(config, self.after, self.replaces), framing)
+        has_levels = config.input.kind == "image" and framing.dtype == U8
+        self.is_pixels = has_levels and all(map(_keeps_pixels, self._calls))
         if self.is_pixels:  # 8-bit values are much quicker to count
             self._calls = [call for call in self._calls if call.stage.name != "cast"]
         self._plan = Plan(self.measuring(F32))
@@ -62,6 +65,7 @@ class Place:
 
     def dtype(self, given: DType = U8) -> DType:
         """Return the type of the measured values, for inputs of this type."""
+        given = self._plan.framing.dtype if self._plan.is_image else given
         return self._plan.trace(given, {}).values[-1].dtype
 
     def measuring(self, dtype: DType) -> Config:
