@@ -4,65 +4,38 @@ VISPIPE_PROCESSOR_CASES sets the number of random settings for each class and ba
 """
 
 import copy
-import importlib
-import json
-import math
-import os
 import random
-from pathlib import Path
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from packaging.version import Version
+from checkpoint_settings import CHECKPOINTS
 from PIL import Image
-from processor_cases import small, varied
-from support import assert_same_bits, noise
+from processor_cases import config_of, random_pixels, small, varied
+from support import assert_same_bits
 
 import vispipe
-from vispipe import importers
-from vispipe.importers.hugging_face import ONLY_PIL, ONLY_TORCHVISION, REFUSED, REFUSED_OPTIONS
-from vispipe.importers.processors import PROCESSORS
+from vispipe.importers.hugging_face import ONLY_PIL, ONLY_TORCHVISION, REFUSED
+from vispipe.importers.processors import LANCZOS, PROCESSORS
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
-torchvision = pytest.importorskip("torchvision")
+pytest.importorskip("torchvision")
 
-CASES = int(os.environ.get("VISPIPE_PROCESSOR_CASES", 3))
-# These take a list of samples, each a list of images.
-NESTED = {name for name, processor in PROCESSORS.items() if processor.output.get("nested")}
-NESTED |= {"GraniteDocling", "Idefics3", "SmolVLM", "UltraVBert"}
-FILES = sorted(Path(transformers.__file__).parent.glob("models/*/image_processing_*.py"))
-IS_OLDER = Version(transformers.__version__) < Version("5.27")
-# transformers 5.17 has other results for these, as docs/models.md says.
-CHANGED = {"DeepseekVL", "DeepseekVLHybrid", "Janus", "Fuyu", "MiniCPMV4_6", "RfDetr"}
-CHANGED |= {"Idefics2", "Idefics3", "SmolVLM"}
-REFUSED_WITH_PIL = {"Nougat", "Owlv2"}
+from processor_classes import (  # noqa: E402
+    CASES,
+    HAS_LANCZOS,
+    IS_OLDER,
+    NESTED,
+    class_of,
+    classes,
+    required,
+    two_threads,  # noqa: F401
+    usual_backend,
+)
 
-
-@pytest.fixture(scope="module")
-def classes():
-    """The installed classes, by their names and back ends."""
-    found, threads = {}, torch.get_num_threads()
-    for path in FILES:
-        module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
-        for name, value in vars(module).items():
-            is_own = isinstance(value, type) and value.__module__ == module.__name__
-            if is_own and issubclass(value, transformers.BaseImageProcessor):
-                base, _, suffix = name.partition("ImageProcessor")
-                found[base, "pil" if suffix or base in ONLY_PIL else "torchvision"] = value
-    torch.set_num_threads(2)  # with one, torch's bilinear resize in floats rounds differently
-    yield found
-    torch.set_num_threads(threads)
-
-
-def reference_of(classes, name, backend):
-    if IS_OLDER and (name in CHANGED or (name, backend) not in classes):
-        pytest.skip("needs a newer transformers")
-    if backend == "pil" and not Image.__version__.startswith("13."):
-        pytest.skip("needs Pillow 13")
-    if classes[name, backend].__dict__.get("resample") == 1 and torchvision.__version__ < "0.27":
-        pytest.skip("with this torchvision, transformers puts bicubic in the place of Lanczos")
-    return classes[name, backend]
+VARIANTS = [(name, "torchvision") for name in PROCESSORS if name not in ONLY_PIL]
+VARIANTS += [(n, "pil") for n in PROCESSORS if n not in {*ONLY_TORCHVISION, "Nougat", "Owlv2"}]
 
 
 def outputs_of(processor, name, images):
@@ -90,42 +63,25 @@ def assert_equal(pipe, images, expected):
     found = pipe(images).numpy()
     assert set(found) == set(expected)
     for key, array in expected.items():
-        array = array.astype(np.float32) if array.dtype == np.uint8 else array
+        array = array.astype(np.float32) if array.dtype == np.uint8 else array  # as it was asked
         assert_same_bits(found[key], array, f"{key} of {[image.size for image in images]}")
 
 
-def random_images(rng, count, low=6, high=260):
-    sizes = [
-        [int(math.exp(rng.uniform(*map(math.log, (low, high))))) for _ in "hw"]
-        for _ in range(count)
-    ]
-    pixels = np.random.default_rng(rng.getrandbits(32))
-    return [Image.fromarray(noise(pixels, *size)) for size in sizes]
+def random_images(*arguments):
+    return list(map(Image.fromarray, random_pixels(*arguments)))
 
 
-def config_of(folder, name, backend, settings):
-    file = folder / "preprocessor_config.json"
-    file.write_text(json.dumps(settings | {"image_processor_type": f"{name}ImageProcessor"}))
-    return importers.convert(folder, backend)
-
-
-def variants():
-    for name in PROCESSORS:
-        yield from [(name, "torchvision")] * (name not in ONLY_PIL)
-        yield from [(name, "pil")] * (name not in ONLY_TORCHVISION | REFUSED_WITH_PIL)
-
-
-@pytest.mark.parametrize(("name", "backend"), variants())
-def test_random_settings_and_sizes_give_equal_outputs(classes, tmp_path, name, backend):
-    kind, rng, compared = reference_of(classes, name, backend), random.Random(name + backend), 0
+@pytest.mark.parametrize(("name", "backend"), VARIANTS)
+def test_random_settings_and_sizes_give_equal_outputs(tmp_path, name, backend):
+    kind, rng, compared = class_of(name, backend), random.Random(name + backend), 0
     for case in range(CASES):
-        settings = varied(name, rng) if case else small(name)
-        try:
+        settings, processor = varied(name, rng) if case else small(name), None
+        with suppress(Exception):  # it has no error type of its own
             processor = kind.from_dict(copy.deepcopy(settings))
-        except Exception:
+        if processor is None or (settings.get("resample") == LANCZOS and not HAS_LANCZOS):
             continue
         try:
-            pipe = vispipe.Pipeline(config_of(tmp_path, name, backend, settings), "cpu", "f32")
+            pipe = vispipe.Pipeline(config_of(tmp_path, name, settings, backend), "cpu", "f32")
         except vispipe.ConfigError as error:
             assert case, error
             continue
@@ -145,24 +101,32 @@ def test_random_settings_and_sizes_give_equal_outputs(classes, tmp_path, name, b
 
 
 @pytest.mark.parametrize("name", PROCESSORS)
-def test_the_defaults_are_the_classes_and_give_equal_outputs(classes, tmp_path, name):
-    backend = "pil" if name in ONLY_PIL else "torchvision"
-    settings = dict.fromkeys(set(REFUSED_OPTIONS) & set(PROCESSORS[name].defaults), False)
-    processor = reference_of(classes, name, backend)(**settings)
-    processor.save_pretrained(tmp_path)
-    saved = vispipe.Pipeline.from_pretrained(tmp_path, "cpu", "f32")
-    bare = vispipe.Pipeline(config_of(tmp_path, name, backend, settings), "cpu", "f32")
-    images = random_images(random.Random(name), max(CASES // 3, 1), 330, 1300)
-    for image in images:
+def test_the_defaults_are_the_classes_and_give_equal_outputs(cli, tmp_path, name):
+    processor = class_of(name, usual_backend(name))(**required(name))
+    processor.save_pretrained("saved")
+    assert cli("import", "saved", "-o", "saved.toml")[0] == 0
+    pipes = [vispipe.Pipeline("saved.toml", "cpu", "f32")]
+    pipes += [vispipe.Pipeline.from_pretrained(own, "cpu", "f32") for own in ("saved", processor)]
+    if not IS_OLDER:
+        pipes.append(vispipe.Pipeline(config_of(tmp_path, name, required(name)), "cpu", "f32"))
+    for image in random_images(random.Random(name), max(CASES // 3, 1), 330, 1300):
         expected = outputs_of(processor, name, [image])
-        for pipe in [saved] + [bare] * (not IS_OLDER):
+        for pipe in pipes:
             assert_equal(pipe, [image], expected)
 
 
-def test_every_class_is_supported_or_refused_with_a_reason(classes):
-    names = {name for name, _ in classes}
+@pytest.mark.parametrize(("name", "settings"), CHECKPOINTS, ids=[name for name, _ in CHECKPOINTS])
+def test_settings_like_those_of_checkpoints(tmp_path, name, settings):
+    kind = class_of(name, usual_backend(name))
+    pipe = vispipe.Pipeline(config_of(tmp_path, name, settings), "cpu", "f32")
+    processor = kind.from_pretrained(tmp_path)
+    for image in random_images(random.Random(name), max(CASES // 3, 1), 330, 1300):
+        assert_equal(pipe, [image], outputs_of(processor, name, [image]))
+
+
+def test_every_class_is_supported_or_refused_with_a_reason():
+    names = {name for name, _ in classes()}
     assert names <= {*PROCESSORS, *REFUSED}
     if not IS_OLDER:
         assert names == {*PROCESSORS, *REFUSED}
-        without_pil = {name for name in PROCESSORS if (name, "pil") not in classes}
-        assert without_pil == ONLY_TORCHVISION
+        assert {name for name in PROCESSORS if (name, "pil") not in classes()} == ONLY_TORCHVISION

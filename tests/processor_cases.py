@@ -1,5 +1,13 @@
 """For each Hugging Face processor: small settings that work, and the values of its own options."""
 
+import json
+import math
+
+import numpy as np
+from support import noise
+
+from vispipe import importers
+
 FLAG = [True, False]
 SQUARE = {"height": 32, "width": 32}
 SIZES = [SQUARE, {"height": 24, "width": 40}, {"shortest_edge": 32}, 32]
@@ -160,3 +168,17 @@ def varied(name, rng):
     for key in rng.sample(list(COMMON), rng.randint(0, 3)):
         settings[key] = rng.choice(own.get(key, COMMON[key]))
     return settings
+
+
+def config_of(folder, name, settings, backend="torchvision"):
+    """Write a class's settings as a checkpoint has them, and import them."""
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(settings | {"image_processor_type": f"{name}ImageProcessor"}))
+    return importers.convert(folder, backend)
+
+
+def random_pixels(rng, count, low=6, high=260):
+    """Return images whose sides are spread evenly on a logarithmic scale."""
+    sides = [int(math.exp(rng.uniform(math.log(low), math.log(high)))) for _ in range(2 * count)]
+    pixels = np.random.default_rng(rng.getrandbits(32))
+    return [noise(pixels, *size) for size in zip(sides[::2], sides[1::2], strict=True)]
