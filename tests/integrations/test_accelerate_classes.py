@@ -42,6 +42,9 @@ from stand_ins import (  # noqa: E402
 A, B, C, D = jpegs((90, 131), (200, 77), (28, 30), (41, 150))
 # With the small settings, these take long to blur the test images, or leave nothing of them.
 LARGER = {"Owlv2": {"size": 400}, "Yolos": {"size": {"shortest_edge": 64, "longest_edge": 160}}}
+# With these, the smallest test image gives no tiles, and so shows what is then left out.
+LARGER |= dict.fromkeys(("DeepseekOcr2", "UnlimitedOcr"), {"tile_size": 110})
+LARGER["Step3p7"] = {"size": 110}
 
 
 def reference_of(name, settings=None):
@@ -88,6 +91,11 @@ def test_outputs_that_the_test_images_do_not_show_are_not_guessed(caplog):
     assert not logged(caplog)
     assert "pixel_values_local" in assert_agree(fast, reference, jpegs((40, 1700)), **PT)
     assert len(logged(caplog)) == 1
+
+
+def test_sizes_that_the_reference_cannot_stack_still_raise():
+    with pytest.raises(ValueError, match="equal size"):
+        vispipe.accelerate(reference_of("CHMv2"), "cpu")(opened([A, B]), **PT)
 
 
 def test_other_variants_of_torchs_floats_go_to_the_reference(monkeypatch, caplog):

@@ -16,10 +16,13 @@ TORCH = {
 
 
 def cases(seed, count):
-    """Yield a size and images for it. torch has another kernel up to a height and width of 128."""
+    """Yield a size and images for it. torch has another kernel if the sides add up to 128 or less.
+
+    No size is one pixel wide, since torch's antialiased resize then repeats its first row.
+    """
     rng = np.random.default_rng(list(seed.encode()))
     for case in range(count):
-        size = rng.integers(*[(65, 110), (1, 64)][case % 2], 2).tolist()
+        size = rng.integers(*[(65, 110), (2, 64)][case % 2], 2).tolist()
         shapes = [*rng.integers(2, 240, (4, 2)), (size[0], 150), (9, size[1]), size, (1, 1)]
         yield size, [noise(rng, *shape) for shape in shapes]
 

@@ -53,6 +53,15 @@ _ONLY_IN_FILES = (
     *("max_size", "pad_and_return_pixel_mask", "_max_size", "metadata", "class_names"),
     *("dict", "character", "character_list", "td_token", "bos_id", "eos_id", "spatial_patch_size"),
 )
+# Files of these classes have keys that their code no longer reads.
+_UNREAD = {
+    "Blip": ["size_divisor"],
+    "Cohere2Vision": ["img_size"],
+    "Fuyu": ["target_height", "target_width"],
+    "MaskFormer": ["size_divisibility"],
+    "MobileViT": ["do_flip_channels"],
+    "OwlViT": ["rescale"],
+}
 # These have an effect only with labels, or with a flag that is refused when it is on.
 _IDLE = (
     *("keypoint_heatmap_", "codebook_", "mask_group_", "input_size_patches", "total_mask_patches"),
@@ -67,14 +76,10 @@ def options(name: str) -> list[str]:
 
 def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
     """Return the stages and outputs of a class with these settings."""
-    known = {*options(name), *_ONLY_IN_FILES}
+    known = {*options(name), *_ONLY_IN_FILES, *_UNREAD.get(name, ())}
     for key, value in given.items():
-        if (
-            key not in known
-            and not key.startswith(_IDLE)
-            and value is not None
-            and value is not False
-        ):
+        is_set = value is not None and value is not False
+        if is_set and key not in known and not key.startswith(_IDLE):
             raise ConfigError(f"the option {key!r:.80} of {name}ImageProcessor is not supported")
     family, defaults, output = PROCESSORS[name]
     is_pil = name in ONLY_PIL or (backend == "pil" and name not in ONLY_TORCHVISION)

@@ -37,6 +37,7 @@ class _Recipe(NamedTuple):
     mapping: Any  # the type of the result, or None if that is the main output alone
     forms: dict[frozenset[str], list[Form | Fixed]]  # for each set of our outputs that was seen
     shown: set[str] | None  # the unevenness in the examples, if the forms depend on it
+    mixes_sizes: bool  # whether the processor took images of different sizes together
 
 
 class Match:
@@ -68,6 +69,8 @@ class Match:
         kinds, inputs = zip(*[images.as_input(x, reference, options) for x in flat], strict=True)
         recipe, *_ = [self.recipe(reference, options, nesting, kind) for kind in set(kinds)]
         pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
+        if not recipe.mixes_sizes and len({getattr(x, "shape", x.size) for x in flat}) > 1:
+            raise Unmatched("it does not take the test images of different sizes together")
         if getattr(reference, "backend", None) != "torchvision":
             _check_sides(flat)
         ours = Ours(pipe(list(inputs)), nesting.lengths)
@@ -102,15 +105,23 @@ class Match:
         inputs = [images.as_input(image, reference, options)[1] for image in samples]
         turns = iter(_ORDER)
         calls = [list(itertools.islice(turns, count)) for _ in range(0, len(samples), count)]
+        uniform, mixes_sizes = [[place] * count for place in range(len(samples))], True
         with Pipeline(self._config, "cpu") as pipe:
             if nesting.holder == "stack" or pipe(inputs, on_error="skip").errors:
-                calls = [[place] * count for place in range(len(samples))]  # sizes cannot mix
+                calls = uniform  # sizes cannot mix
             elif pipe._plan.branches and count > 1:
-                calls.append([0] * count)  # small images may leave an output out
+                calls.append(uniform[0])  # small images may leave an output out
+
+        def results(calls: list[list[int]]) -> list[Any]:
+            try:
+                return [reference(nesting.hold([samples[k] for k in c]), **options) for c in calls]
+            except Exception as error:  # anything that the other library raises
+                raise Refused(f"it cannot be compared on such images: {error}") from None
+
         try:
-            theirs = [reference(nesting.hold([samples[k] for k in c]), **options) for c in calls]
-        except Exception as error:  # anything that the other library raises
-            raise Refused(f"it cannot be compared on such images: {error}") from None
+            theirs = results(calls)
+        except Refused:  # some cannot stack what vispipe pads
+            calls, theirs, mixes_sizes = uniform, results(uniform), False
         mapping = type(theirs[0]) if isinstance(theirs[0], Mapping) else None
         theirs = [result if mapping else {self._name: result} for result in theirs]
         dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
@@ -129,7 +140,7 @@ class Match:
             frozenset(own.tensors): [forms[name] for name in other]
             for own, other in zip(ours, theirs, strict=True)
         }
-        return _Recipe(dtype, mapping, by_names, shown)
+        return _Recipe(dtype, mapping, by_names, shown, mixes_sizes)
 
 
 def _check_torch(config: dict[str, Any]) -> None:

@@ -76,7 +76,7 @@ def _unpack(packed: _Packed, dtype: DType, shape: tuple[int, ...]) -> Array:
     if packed.palettes:
         palettes = [np.frombuffer(own, f"u{dtype.itemsize}") for own in packed.palettes]
         keys = np.stack([palette[ranks] for palette, ranks in zip(palettes, keys, strict=True)])
-    return _values(keys.swapaxes(0, 1).reshape(shape), dtype)
+    return _values(keys.swapaxes(0, 1), dtype).reshape(shape)
 
 
 def ordered_bits(values: Array) -> Array:
