@@ -28,7 +28,8 @@ DEVICE f64 shape(i32 filter, f64 x) {
     case BICUBIC:
       return a < 1 ? (1.5 * a - 2.5) * a * a + 1 : a < 2 ? (((a - 5) * a + 8) * a - 4) * -0.5 : 0;
     case ALIASED_BICUBIC:
-      return a < 1 ? (1.25 * a - 2.25) * a * a + 1 : a < 2 ? ((3.75 - 0.75 * a) * a - 6) * a + 3 : 0;
+      if (a < 1) return (1.25 * a - 2.25) * a * a + 1;
+      return a < 2 ? ((3.75 - 0.75 * a) * a - 6) * a + 3 : 0;
     default: return x >= -3 && x < 3 ? sinc(x) * sinc(x / 3) : 0;
   }
 }

@@ -18,7 +18,8 @@ KERNEL(THREADS) interpolate(const Interpolation args) {
   const FloatSource from{reinterpret_cast<const u8*>(corner), place[1], place[2], place[3],
                          view.rows.length, view.columns.length,
                          reinterpret_cast<const f32*>(args.levels),
-                         reinterpret_cast<const f32*>(job.blur), job.blur_size[0], job.blur_size[1]};
+                         reinterpret_cast<const f32*>(job.blur),
+                         job.blur_size[0], job.blur_size[1]};
   f32 sums[3] = {};
   if (row >= 0 && row < view.rows.kept && column >= 0 && column < view.columns.kept) {
     const Terms y(view.rows, view.method, row), x(view.columns, view.method, column);

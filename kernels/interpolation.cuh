@@ -50,7 +50,8 @@ struct FloatSource {
     for (i64 y = 0; y < blur_rows; y++) {
       const i64 line = under(row, y, blur_rows, height);
       for (i64 x = 0; x < blur_columns; x++) {
-        sum = fmaf(plain(line, under(column, x, blur_columns, width), c), blur[y * blur_columns + x], sum);
+        const f32 sample = plain(line, under(column, x, blur_columns, width), c);
+        sum = fmaf(sample, blur[y * blur_columns + x], sum);
       }
     }
     return sum;

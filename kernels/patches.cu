@@ -19,5 +19,7 @@ KERNEL(THREADS) patches(const Patches args) {
       picture.address + y * picture.strides[0] + x * step + within / size * picture.strides[2]);
   Pixel* target = reinterpret_cast<Pixel*>(args.target);
   target += (picture.first_patch * 3 * size + line) * size;
-  for (u32 i = 0; i < size; i++) target[i] = __ldg(reinterpret_cast<const Pixel*>(source + i * step));
+  for (u32 i = 0; i < size; i++) {
+    target[i] = __ldg(reinterpret_cast<const Pixel*>(source + i * step));
+  }
 }

@@ -69,7 +69,8 @@ NB_MODULE(_native, module) {
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
   module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a);
-  module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a, "target"_a);
+  module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a,
+             "target"_a);
   module.def("use_vectors", use_vectors, "wanted"_a);
   nb::list filters;
   for (const FilterKind& kind : FILTERS) filters.append(kind.name);

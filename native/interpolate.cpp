@@ -27,7 +27,9 @@ class Across {
   }
 
   void run(i64 row, f32* line) {
-    if (from_.blur_rows == 1) return blend(line, [&](i64 x, i32 c) { return from_.plain(row, x, c); });
+    if (from_.blur_rows == 1) {
+      return blend(line, [&](i64 x, i32 c) { return from_.plain(row, x, c); });
+    }
     blur(row);
     blend(line, [&](i64 x, i32 c) { return blurred_[3 * x + c]; });
   }
@@ -86,9 +88,13 @@ void run(const FloatSource& from, const FloatView& view, const Image& to) {
   std::vector<i64> held(slots, -1);
   for (i64 row = 0; row < to.height; row++) {
     const Terms y(view.rows, view.method, row);
-    const auto plane = [&](i32 c) { return reinterpret_cast<f32*>(to.at(row, 0) + c * to.channel_step); };
+    const auto plane = [&](i32 c) {
+      return reinterpret_cast<f32*>(to.at(row, 0) + c * to.channel_step);
+    };
     for (i32 c = 0; c < 3 && view.has_one_pass(); c++) {
-      for (i64 x = 0; x < width; x++) plane(c)[x] = one_pass(from, view.method, y, across.outputs[x], c);
+      for (i64 x = 0; x < width; x++) {
+        plane(c)[x] = one_pass(from, view.method, y, across.outputs[x], c);
+      }
     }
     for (i32 i = 0; i < y.count && !view.has_one_pass(); i++) {
       const i64 source = y.source(i);
@@ -105,11 +111,12 @@ void run(const FloatSource& from, const FloatView& view, const Image& to) {
 
 #if defined(__x86_64__) && defined(__GNUC__)
 // Without the instruction, each fused step is a call to the C library, with the same result.
-__attribute__((target("avx2,fma"), flatten)) void run_fused(const FloatSource& from,
-                                                            const FloatView& view, const Image& to) {
+__attribute__((target("avx2,fma"), flatten))
+void run_fused(const FloatSource& from, const FloatView& view, const Image& to) {
   run(from, view, to);
 }
-const auto quickest = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? run_fused : run;
+const auto quickest =
+    __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? run_fused : run;
 #else
 const auto quickest = run;
 #endif

@@ -13,10 +13,14 @@ import tomllib
 
 import numpy as np
 import pytest
+from processor_cases import config_of, small
+from support import noise
 
 import vispipe
 from vispipe.base import resources
-from vispipe.stages import STAGES
+from vispipe.config.extras import EXTRAS
+from vispipe.importers.processors import PROCESSORS
+from vispipe.stages import STAGES, grids
 from vispipe.stages.geometry import RULES
 
 SEEDS = range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", 4)))
@@ -114,6 +118,26 @@ def loads(config):
 def test_mutated_tables(seed):
     rng, tables = random.Random(seed), list(map(tomllib.loads, TEXTS))
     assert 0 < sum(loads(mutated_table(rng, tables)) for _ in range(BATCH)) < BATCH
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_mutated_imports_load_and_run_or_are_refused(seed, tmp_path):
+    rng, ran = random.Random(seed), 0
+    tables = [config_of(tmp_path, name, small(name)) for name in PROCESSORS]
+    tables = [table for table in tables if "output" in table or "to_float" in str(table)]
+    images = [noise(np.random.default_rng(0), *size) for size in [(90, 41), (1, 70), (9, 9)]]
+    for _ in range(BATCH):
+        table = copy.deepcopy(rng.choice(tables))
+        target = rng.choice([own for own in containers(table) if isinstance(own, dict)])
+        key, words = rng.choice(list(target)), [*RULES, *grids.RULES, *EXTRAS]
+        if not isinstance(target[key], list | dict):
+            target[key] = rng.choice(words if isinstance(target[key], str) else NUMBERS[:7])
+        if rng.random() < 0.4:
+            table = mutated_table(rng, [table, rng.choice(tables)])
+        if loads(table := table | {"input": {"max_pixels": 1 << 18}}):
+            with vispipe.Pipeline(table, "cpu") as pipe:
+                ran += any(batch.indices for batch in pipe.map(images))
+    assert 0 < ran < BATCH
 
 
 @pytest.mark.parametrize("seed", SEEDS)

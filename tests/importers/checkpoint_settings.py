@@ -1,6 +1,6 @@
 """Settings of the kinds that published checkpoints have, with their old spellings and stray keys.
 
-They are written after those files and are not copies of them. Most leave out the mean and deviation.
+They are not copies of those files, and most leave out the mean and the deviation.
 """
 
 from vispipe.importers.processors import IMAGENET, OPENAI

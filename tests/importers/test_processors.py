@@ -36,6 +36,12 @@ from processor_classes import (  # noqa: E402
 
 VARIANTS = [(name, "torchvision") for name in PROCESSORS if name not in ONLY_PIL]
 VARIANTS += [(n, "pil") for n in PROCESSORS if n not in {*ONLY_TORCHVISION, "Nougat", "Owlv2"}]
+# These let an image overrun their padding or their tokens, where vispipe refuses it in these words.
+OVERRUNS = {
+    ("Lfm2Vl", "torchvision"): "more than pad_to",
+    ("Fuyu", "pil"): "larger than pad's",
+    ("Gemma4", "pil"): "sides must be multiples",
+}
 
 
 def outputs_of(processor, name, images):
@@ -94,8 +100,8 @@ def test_random_settings_and_sizes_give_equal_outputs(tmp_path, name, backend):
                         compared += 1
                     except (AssertionError, vispipe.Error) as error:
                         error.add_note(f"settings: {settings}")
-                        # LFM2-VL's reference lets a sliver of an image overrun its own padding.
-                        if not (name == "Lfm2Vl" and "more than pad_to" in str(error)):
+                        refusal = OVERRUNS.get((name, backend))
+                        if not (refusal and refusal in getattr(error, "cause", "")):
                             raise
     assert compared
 

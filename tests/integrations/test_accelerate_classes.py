@@ -39,11 +39,11 @@ from stand_ins import (  # noqa: E402
     opened,
 )
 
-A, B, C, D = jpegs((90, 131), (200, 77), (28, 30), (41, 150))
+A, B, C, D = jpegs((90, 131), (200, 77), (34, 36), (41, 150))
 # With the small settings, these take long to blur the test images, or leave nothing of them.
 LARGER = {"Owlv2": {"size": 400}, "Yolos": {"size": {"shortest_edge": 64, "longest_edge": 160}}}
 # With these, the smallest test image gives no tiles, and so shows what is then left out.
-LARGER |= dict.fromkeys(("DeepseekOcr2", "UnlimitedOcr"), {"tile_size": 110})
+LARGER |= {name: {"tile_size": 110} for name in ("DeepseekOcr2", "UnlimitedOcr")}
 LARGER["Step3p7"] = {"size": 110}
 
 

@@ -184,9 +184,10 @@ def test_shapes_need_only_headers():
         (with_extra({"op": "pad"}, {"op": "patches", "size": 2}), "cannot be combined"),
         (with_extra({"op": "mean"}, {"op": "patches", "size": 2}), "cannot be combined"),
         (
-            with_extra({"op": "tiles", "size": 1}, {"op": "resize", "size": 2}),
-            "cannot follow tiles",
+            with_extra({"op": "tiles", "size": 1}, {"op": "tiles", "size": 1}),
+            "cannot be combined",
         ),
+        (with_extra({"op": "resize", "size": 4}, {"op": "quarters"}), "tiles differ in size"),
         (with_extra({"op": "tiles", "size": 2, "canvases": [3]}), "multiples of 'size'"),
         (with_extra({"op": "resize", "rule": "fitt", "size": 3}), "did you mean 'fit'"),
         (with_extra(a="grid"), "'grid' needs patches"),
@@ -196,3 +197,20 @@ def test_shapes_need_only_headers():
 def test_what_cannot_work_is_refused(config, message):
     with pytest.raises(vispipe.ConfigError, match=message):
         vispipe.Pipeline(config, "cpu")
+
+
+def test_tiles_that_later_stages_enlarge_or_fill_have_limits():
+    tiles, image = {"op": "tiles", "size": 4}, grid(8, 8)
+    enlarged = pixel_config(tiles, {"op": "resize", "size": 16}, max_pixels=1023)
+    with pytest.raises(vispipe.InputError, match="its tiles would have 1,024 pixels"):
+        vispipe.Pipeline(enlarged, "cpu")([image])
+    filled = {"stages": [tiles, {"op": "patches", "size": 4, "pad_to": 1 << 23}]}
+    with pytest.raises(vispipe.InputError, match="pad_to gives an image 536,870,912 pixels"):
+        vispipe.Pipeline(filled, "cpu")([image])
+    branches = {f"copy {number}": {"stages": [tiles]} for number in range(9)}
+    for config, message in [
+        (pixel_config(tiles | {"size": 1024, "pad_to": 257}), "the limit is 268,435,456"),
+        (with_extra(tiles, **branches), "at most 8 extra outputs"),
+    ]:
+        with pytest.raises(vispipe.ConfigError, match=message):
+            vispipe.Pipeline(config, "cpu")

@@ -7,6 +7,7 @@ from support import PIXELS, assert_same_bits, noise, outcomes, values
 
 import vispipe
 from vispipe.base.schema import parameters
+from vispipe.stages import grids
 from vispipe.stages.geometry import RULES
 
 
@@ -52,6 +53,28 @@ def test_shapes_and_every_back_end_agree(build, rule):
             assert_same_bits(found, values(vispipe.Pipeline(config, "cpu")(image))[0], stages)
             compared += 1
     assert compared > 10
+
+
+@pytest.mark.parametrize("rule", grids.RULES)
+def test_shapes_and_every_back_end_agree_on_a_grid(build, rule):
+    rng, compared = np.random.default_rng(list(rule.encode())), 0
+    choices = {"size": 16, "max_tiles": 7, "min_tiles": 2, "multiple": 4, "longest": 70}
+    choices |= {"if_side_above": 30, "if_area_above": 900, "max_across": 3, "f32": True}
+    for _ in range(build.count(1, 6, 6)):
+        grid = {
+            key: choices[key]
+            for key, own in parameters(grids.RULES[rule]).items()
+            if own.default is own.empty or (key in choices and rng.integers(2))
+        }
+        stages = [{"op": "tiles", "size": 16, "grid": grid | {"rule": rule}, "overview": "first"}]
+        config = {"stages": [*stages, {"op": "resize", "size": 9}], "output": PIXELS}
+        pipe, cpu = build(config), vispipe.Pipeline(config, "cpu")
+        for image in (noise(rng, *sides) for sides in rng.integers(8, 100, (8, 2))):
+            found = values(pipe([image]))
+            assert pipe.shapes([image])[0]["shapes"]["pixel_values"] == found.shape, grid
+            assert_same_bits(found, values(cpu([image])), grid)
+            compared += len(found) > 2
+    assert compared > 2
 
 
 def test_a_size_that_only_seems_fixed(build):

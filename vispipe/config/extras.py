@@ -110,9 +110,8 @@ class Extra(NamedTuple):
         """Return the output, and where each image's rows start unless it has none."""
         assert self.kind.make
         made = self.kind.make(batch, **self.keys)
-        edges: Sequence[int] = (
-            batch.firsts() if self.kind.of_pictures else range(len(batch.sizes) + 1)
-        )
+        is_apart = self.kind.of_pictures and batch.pictures
+        edges: Sequence[int] = batch.firsts() if is_apart else range(len(batch.sizes) + 1)
         if isinstance(made, list):  # its first entry is empty, and gives an empty batch its shape
             made, edges = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()
         made = made if self.take is None else made[:, self.take]

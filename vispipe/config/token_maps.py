@@ -1,12 +1,18 @@
 """Extra outputs that tell a model how the patches of an image's tiles become its tokens."""
 
+from typing import Annotated
+
+import msgspec
 import numpy as np
 
 from vispipe.base.dtypes import F32, I64, Array
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.views import Tiles
-from vispipe.stages.geometry import Size, pair
+from vispipe.stages.geometry import pair
 from vispipe.stages.registry import Side
+
+_Few = Annotated[int, msgspec.Meta(gt=0, le=64)]
+Pool = _Few | Annotated[tuple[_Few, ...], msgspec.Meta(min_length=2, max_length=2)]
 
 
 def _shown(tiles: Tiles, size: tuple[int, int], patch: int) -> list[Array]:
@@ -36,7 +42,7 @@ def tile_tokens(batch: Arrangement, *, patch: Side) -> Array:
     return np.array([273 + down * (across + 1) for down, across in sides], I64)
 
 
-def _pooled(tiles: Tiles, batch: Arrangement, size: Size) -> list[Array]:
+def _pooled(tiles: Tiles, batch: Arrangement, size: Pool) -> list[Array]:
     """Return the numbers of the patches in each pool, for the overview and then for the tiles.
 
     Of the patches that two tiles share, each has the half that is nearer to it.
@@ -59,7 +65,7 @@ def _pooled(tiles: Tiles, batch: Arrangement, size: Size) -> list[Array]:
     return found
 
 
-def pooling(batch: Arrangement, *, size: Size) -> list[Array]:
+def pooling(batch: Arrangement, *, size: Pool) -> list[Array]:
     """Return a row for each pool of `size`, with its patches' numbers or -1 (Molmo 2)."""
     cells = pair(size)[0] * pair(size)[1]
     images = [
@@ -71,7 +77,7 @@ def pooling(batch: Arrangement, *, size: Size) -> list[Array]:
     ]
 
 
-def pooled_grids(batch: Arrangement, *, size: Size) -> Array:
+def pooled_grids(batch: Arrangement, *, size: Pool) -> Array:
     """Return the pools down and across, in the overview and then in the tiles (Molmo 2)."""
     shapes = [[part.shape[:2] for part in _pooled(t, batch, size)] for t in batch.tilings()]
     return np.array(shapes, I64).reshape(-1, 4)

@@ -52,21 +52,17 @@ class Arrangement(NamedTuple):
             return range(len(self.counts) + 1)
         return [0, *itertools.accumulate(self.pictures)]
 
-    def edges(self) -> list[int]:
-        """Return the first row of each picture, and then the number of rows."""
+    def edges(self, of_images: bool = False) -> list[int]:
+        """Return the first row of each picture or of each image, and then the number of rows."""
         counts = [self.room] * len(self.counts) if self.room else self.counts.tolist()
-        return [0, *itertools.accumulate(counts)]
-
-    def image_edges(self) -> list[int]:
-        """Return the first row of each image, and then the number of rows."""
-        edges = self.edges()
-        return edges if self.pictures is None else [edges[first] for first in self.firsts()]
+        edges = [0, *itertools.accumulate(counts)]
+        return [edges[first] for first in self.firsts()] if of_images and self.pictures else edges
 
     def splits(self) -> Sequence[int]:
         """Return where each image starts along the output's first axis, and then its length."""
         if self.is_nested:
             return range(len(self.sizes) + 1)
-        return self.firsts() if self.room else self.image_edges()
+        return self.firsts() if self.room else self.edges(of_images=True)
 
     def is_real(self) -> Array:
         """Return, for each row of the batch, whether it is more than filling."""

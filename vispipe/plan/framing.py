@@ -1,5 +1,6 @@
 """How a plan's sheets become the rows of a batch, and the plainest way: one row for each."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, Protocol, Self, TypeVar
@@ -61,13 +62,10 @@ class Framing:
             self.size = geometry.fixed_size()
         self.is_stacked = bool(keys.get("stack") or keys.get("pad_to"))
         self.branches: dict[str, Framing] = {}  # of the outputs with stages of their own
+        # Whether the sheets in memory are just the views, and an image is one picture.
+        self.is_direct = self.dtype == U8 and not geometry.is_apart
         self.tiling = lru_cache(maxsize=4096)(geometry.tiling)
         self._stored = lru_cache(maxsize=4096)(self._eight_bit_views)
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether the sheets in memory are just the views, and an image is one picture."""
-        return self.dtype == U8 and not (self.branches or self.geometry.is_apart)
 
     @property
     def plans_together(self) -> bool:
@@ -79,15 +77,26 @@ class Framing:
         """Whether an image's output depends on the other images of its batch."""
         return self.is_shared
 
+    def add_branch(self, name: str, own: "Framing") -> None:
+        """Have the pixels step also make the sheets of an output with stages of its own."""
+        self.branches[name], self.is_direct = own, False
+
     def views(self, height: int, width: int) -> tuple[View, ...]:
         """Return the views of an upright image. Raise InputError if its size cannot be used."""
-        views = self.geometry.views(height, width)
-        if (peak := max([largest(view.peak_pixels()) for view in views], default=0)) > self.limit:
+        tiling = self.geometry.tiling(height, width)
+        is_apart = self.geometry.is_apart or (tiling.tile[0] and tiling.cut is None)
+        for view in tiling.sheets:
+            if (peak := largest(view.peak_pixels())) > self.limit:
+                raise InputError(
+                    f"its {width}x{height} pixels would grow to {peak:,} in the resize, "
+                    f"above [input] max_pixels = {self.limit:,}"
+                )
+        total = sum(math.prod(view.size) for view in tiling.sheets) if is_apart else 0
+        if total > self.limit:
             raise InputError(
-                f"its {width}x{height} pixels would grow to {peak:,} in the resize, "
-                f"above [input] max_pixels = {self.limit:,}"
+                f"its tiles would have {total:,} pixels, above [input] max_pixels = {self.limit:,}"
             )
-        return views
+        return tiling.sheets
 
     def sheets(self, size: Any, views: tuple[View, ...]) -> Sequence[View]:
         """Return the 8-bit sheets that the pixels step makes, given an image's size and views."""
@@ -97,7 +106,7 @@ class Framing:
 
     def count(self, views: tuple[View, ...]) -> int:
         """Return the number of rows that an image's views give. Raise InputError if none can."""
-        return sum([self._count(view) for view in views])
+        return len(views)
 
     def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
         """Return the places of the sheets that cannot join those before them in a batch.
@@ -106,11 +115,17 @@ class Framing:
         """
         return {}
 
-    def arrange(self, sizes: Array, lengths: Array, counts: Array) -> Arrangement:
+    def arrange(
+        self, sizes: Array, lengths: Array, counts: Array, pictures: list[int] | None = None
+    ) -> Arrangement:
         """Return where the images of one batch go, given these columns of its table."""
-        if self.geometry.is_apart:
+        if self.geometry.is_apart and pictures is None:  # the table has no row for each picture
             return self._measured(sizes)
-        return self._completed(Arrangement(sizes, lengths, counts, (0, 0)))
+        fields = self._layout(sizes, lengths, counts)
+        if self.branches:
+            fields["branches"] = {name: own._measured(sizes) for name, own in self.branches.items()}
+        fields |= {"pictures": pictures, "is_nested": self.is_nested, "tiling": self.tiling}
+        return Arrangement(sizes, lengths, counts, **fields)
 
     def alone(self, height: int, width: int) -> Arrangement:
         """Return the arrangement of a batch that holds one image."""
@@ -121,10 +136,12 @@ class Framing:
         """Return the sheet, top and left of each picture that an image gives."""
         return [(sheet, 0, 0) for sheet in range(len(self.tiling(height, width).sheets))]
 
-    def rows(self, sheets: Sheets[Rows], batch: Arrangement, branch: str | None = None) -> Rows:
-        """Return the rows that the program runs over, or that of a branch."""
-        if self.is_direct:
-            return self._rows(sheets, batch)
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        """Return the rows that the program runs over, from a sheet for each view."""
+        return sheets.whole(batch)
+
+    def derived_rows(self, sheets: Sheets[Rows], batch: Arrangement, branch: str | None) -> Rows:
+        """Return the rows, or those of a branch, where the framing is not direct."""
         own = self.branches[branch] if branch else self
         groups: list[list[Pair]] = []
         rests: list[list[View]] = []
@@ -133,15 +150,13 @@ class Framing:
             for some in [[part] for part in parts] if own.geometry.is_apart else [parts]:
                 groups.append([(image, self._stored(*size)[first]) for first, _ in some])
                 rests.append([rest for _, rest in some])
-        if own.geometry.levels is None:
-            return own._rows(sheets.regrouped(groups), batch)
-        if batch.corners is None:
-            return own._rows(
-                sheets.regrouped(groups).interpolated(rests, own.geometry.levels), batch
-            )
+        sheets, levels = sheets.regrouped(groups), own.geometry.levels
+        if levels is None or batch.corners is None:
+            return own.rows(sheets if levels is None else sheets.interpolated(rests, levels), batch)
+        # In floats, the resize itself writes the padding.
         corners = zip(rests, batch.corners.tolist(), strict=True)
         rests = [[rest.window(-top, -left, *batch.size)] for (rest,), (top, left) in corners]
-        return sheets.regrouped(groups).interpolated(rests, own.geometry.levels).whole(batch)
+        return sheets.interpolated(rests, levels).whole(batch)
 
     def _eight_bit_views(self, height: int, width: int) -> dict[View, int]:
         """Return the number of each sheet that the outputs need. Equal ones are made once."""
@@ -159,22 +174,8 @@ class Framing:
             pictures, images = list(map(len, images)), [(v,) for views in images for v in views]
         lengths = np.array([views[0].size if views else (0, 0) for views in images], I64)
         counts = np.array(list(map(self.count, images)), I64)
-        batch = Arrangement(sizes, lengths.reshape(-1, 2), counts, (0, 0), pictures=pictures)
-        return self._completed(batch)
+        return self.arrange(sizes, lengths.reshape(-1, 2), counts, pictures)
 
-    def _completed(self, batch: Arrangement) -> Arrangement:
-        branches = {name: own._measured(batch.sizes) for name, own in self.branches.items()}
-        return batch._replace(
-            is_nested=self.is_nested, tiling=self.tiling, branches=branches, **self._layout(batch)
-        )
-
-    def _count(self, view: View) -> int:
-        return 1
-
-    def _layout(self, batch: Arrangement) -> dict[str, Any]:
+    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         """Return the size of a row, and the other fields of an arrangement that this settles."""
-        lengths = batch.lengths
-        return {"size": pair(lengths[0].tolist()) if len(lengths) else self.size or (0, 0)}
-
-    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
-        return sheets.whole(batch)
+        return {"size": tuple(lengths[0].tolist()) if len(lengths) else self.size or (0, 0)}

@@ -76,6 +76,8 @@ class Geometry:
                     view = View.whole(*size)
                     for later in self.calls[done:]:
                         view = later.stage.function(view, **later.arguments)
+                        if isinstance(view, Tiles):  # quarters, which differ from the whole
+                            return None
                     return view.size
         return None
 

@@ -13,10 +13,15 @@ from vispipe.geometry.many import some
 from vispipe.geometry.views import Pair, View
 from vispipe.plan.framing import Framing, Rows, Sheets
 from vispipe.plan.geometry import Geometry
+from vispipe.stages.layout import MAX_PADDED_PIXELS
 
 # `map` starts another batch where padding would multiply the pixels by more than this,
 # unless they stay below the number that follows.
 _MAX_PADDING_FACTOR, _FEW_PIXELS = 4, 1 << 26
+
+
+def _too_much_filling(pixels: int) -> str:
+    return f"pad_to gives an image {pixels:,} pixels; the limit is {MAX_PADDED_PIXELS:,}"
 
 
 class Padded(Framing):
@@ -28,11 +33,14 @@ class Padded(Framing):
     def depends_on_batch(self) -> bool:
         return self.size is None or self.is_shared
 
-    def _count(self, view: View) -> int:
-        (height, width), size = view.size, self.size
-        if size and some((height > size[0]) | (width > size[1])):
-            raise InputError(f"it is {shape_text(view.size)}, larger than pad's {shape_text(size)}")
-        return 1
+    def count(self, views: tuple[View, ...]) -> int:
+        for view in views:
+            (height, width), size = view.size, self.size
+            if size and some((height > size[0]) | (width > size[1])):
+                raise InputError(
+                    f"it is {shape_text(view.size)}, larger than pad's {shape_text(size)}"
+                )
+        return len(views)
 
     def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
         found, size, count, pixels = {}, (0, 0), 0, 0
@@ -50,12 +58,12 @@ class Padded(Framing):
                     size, count, pixels = (height, width), 1, height * width
         return found
 
-    def _layout(self, batch: Arrangement) -> dict[str, Any]:
-        size = self.size or self._padded(*batch.lengths.max(axis=0, initial=0).tolist())
-        corners = (size - batch.lengths) // 2 * (self.keys.get("align") == "center")
+    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
+        size = self.size or self._padded(*lengths.max(axis=0, initial=0).tolist())
+        corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
         return {"size": size, "corners": corners}
 
-    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
         return sheets.padded(batch)
 
     def _padded(self, height: int, width: int) -> Pair:
@@ -79,6 +87,8 @@ class Tiled(Framing):
         super().__init__(geometry, keys, limit)
         if not (size := geometry.fixed_size()):
             raise ConfigError("its tiles differ in size; resize, crop or pad them to one")
+        if (pixels := keys.get("pad_to", 0) * size[0] * size[1]) > MAX_PADDED_PIXELS:
+            raise ConfigError(_too_much_filling(pixels))
         self.size = size
         self._corners = lru_cache(maxsize=4096)(
             lambda *size: np.array(self.windows(*size), I64).reshape(-1, 3)
@@ -93,7 +103,7 @@ class Tiled(Framing):
         return (self.is_stacked and "pad_to" not in self.keys) or self.is_shared
 
     def count(self, views: tuple[View, ...]) -> int:
-        if (count := super().count(views)) > self.keys.get("pad_to", count):
+        if (count := sum(map(self._count, views))) > self.keys.get("pad_to", count):
             raise InputError(f"it has {count} tiles, more than pad_to = {self.keys['pad_to']}")
         return count
 
@@ -103,8 +113,8 @@ class Tiled(Framing):
             raise InputError(f"its {width}x{height} pixels are not whole tiles of {wide}x{tall}")
         return height * width // (tall * wide)
 
-    def _layout(self, batch: Arrangement) -> dict[str, Any]:
-        room = self.keys.get("pad_to") or int(batch.counts.max(initial=1)) * self.is_stacked
+    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
+        room = self.keys.get("pad_to") or int(counts.max(initial=1)) * self.is_stacked
         return {"size": self.size, "room": room}
 
     def windows(self, height: int, width: int) -> list[tuple[int, int, int]]:
@@ -115,7 +125,7 @@ class Tiled(Framing):
             for left in range(0, view.size[1], self.size[1])
         ]
 
-    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
         edges = batch.edges()
         corners = np.zeros((edges[-1], 4), I64)  # the output masks the filling, so any tile will do
         corners[:, 0] = np.repeat(range(len(batch.sizes)), np.diff(edges))
@@ -137,26 +147,31 @@ class Patched(Framing):
         # Squares of this many patches a side come together in the output.
         self.group: int = self.merge if keys.get("order") == "merged" else 1
 
-    def _count(self, view: View) -> int:
-        (height, width), unit = view.size, self.size[0] * self.merge
-        if some(height % unit + width % unit):
-            raise InputError(
-                f"it is {shape_text(view.size)}, but its sides must be multiples of {unit}"
-            )
-        count = height * width // self.size[0] ** 2
-        if some(count > self.keys.get("pad_to", count)):
-            raise InputError(f"it has {count} patches, more than pad_to = {self.keys['pad_to']}")
-        return count
+    def count(self, views: tuple[View, ...]) -> int:
+        total, area, room = 0, self.size[0] ** 2, self.keys.get("pad_to", 0)
+        if (pixels := len(views) * room * self.keys.get("frames", 1) * area) > MAX_PADDED_PIXELS:
+            raise InputError(_too_much_filling(pixels))
+        for view in views:
+            (height, width), unit = view.size, self.size[0] * self.merge
+            if some(height % unit + width % unit):
+                raise InputError(
+                    f"it is {shape_text(view.size)}, but its sides must be multiples of {unit}"
+                )
+            count = height * width // area
+            if room and some(count > room):
+                raise InputError(f"it has {count} patches, more than pad_to = {room}")
+            total += count
+        return total
 
-    def _layout(self, batch: Arrangement) -> dict[str, Any]:
+    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         fields = {"size": self.size, "room": self.keys.get("pad_to", 0), "merge": self.merge}
         if "border" in self.keys:
             spans = [np.empty((0, 2, 2), I64)]
-            for view in (v for size in batch.sizes.tolist() for v in self.tiling(*size).sheets):
+            for view in (v for size in sizes.tolist() for v in self.tiling(*size).sheets):
                 grid = np.indices(np.floor_divide(view.size, self.size).tolist()).reshape(2, -1).T
                 spans.append(view.content(whole_pixels=True) - (grid * self.size)[..., None])
             fields["spans"] = np.concatenate(spans)
         return fields
 
-    def _rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
         return sheets.patches(batch, self.group)

@@ -58,7 +58,8 @@ class Planner:
         try:
             numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
             views = self._framing.views(*numbers)
-            pieces, sheets = self._framing.count(views), self._framing.sheets(numbers, views)
+            pieces, is_plain = self._framing.count(views), views and self._framing.is_direct
+            sheets = views if is_plain else self._framing.sheets(numbers, views)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault
                 self._plan(sizes[: count // 2], known)

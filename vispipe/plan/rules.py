@@ -16,14 +16,17 @@ _CUTS: dict[object, type[Framing]] = dict.fromkeys(
     (tiles.tiles, tiles.strips, tiles.quarters), Tiled
 )
 _FRAMINGS: dict[object, type[Framing]] = {layout.pad: Padded, layout.patches: Patched}
+MAX_BRANCHES = 8
 
 
 def branches_of(config: Config) -> dict[str, Config]:
     """Return a config for each extra output that has stages of its own."""
-    found = {}
+    found: dict[str, Config] = {}
     for name, spec in config.output.extra.items():
         if isinstance(spec, dict) and "stages" in spec:
             with located(f"[output]: extra {name!r}"):
+                if len(found) == MAX_BRANCHES:
+                    raise ConfigError(f"at most {MAX_BRANCHES} extra outputs may have stages")
                 calls = reader.stage_calls(spec["stages"])
                 for call in calls:
                     if call.stage.kind is Kind.AXES or call.stage.function in _FRAMINGS:
@@ -61,7 +64,7 @@ def framing_of(config: Config) -> Framing:
     framing.is_nested = config.output.nested
     for name, branch in branches_of(config).items():
         with located(branch.name):
-            framing.branches[name] = framing_of(branch)
+            framing.add_branch(name, framing_of(branch))
     with located("[output]"):
         _check_output(config, framing, cuts)
     if (size := framing.size) and size[0] * size[1] > framing.limit:

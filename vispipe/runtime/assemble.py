@@ -77,7 +77,10 @@ class Assembly:
     def _batch(self, span: range) -> Batch:
         call, loaded, first = self.call, self.loaded, self.first
         output = call.plan.config.output
-        self.errors |= loaded.misfits(self._good(span), anew=False)
+        good = self._good(span)
+        if misfits := loaded.misfits(good, anew=False):
+            self.errors |= misfits
+            good = self._good(span)
         errors = {}
         for place in [place for place in span if place in self.errors] if self.errors else ():
             errors[first + place] = self.errors[place].named(
@@ -85,22 +88,21 @@ class Assembly:
             )
             if not self.skip:
                 raise errors[first + place]
-        good = self._good(span)
         positions = [first + place for place in good] if first else good
         batch = loaded.arrange(good)
         source = loaded.source(good, positions, batch) if good else None
         results = {
             output.name: call.execute(source, self.timings) if source else call.nothing(batch)
         }
-        edges = {output.name: batch.splits() if batch else source.edges if source else [0]}
+        edges = {output.name: source.edges if source else [0]}
+        if batch and (batch.room or batch.is_nested):
+            edges = {output.name: batch.splits()}
         if output.layout == "strip":  # its images do not lie along the first axis
             edges = {output.name: range(len(good) + 1)} if len(good) <= 1 else {}
         for name, extra in call.plan.extras.items():
             assert batch
-            own, out = (
-                batch.branches.get(extra.of or "", batch),
-                call.out.get(name) if good else None,
-            )
+            own = batch.branches[extra.of] if extra.of else batch
+            out = call.out.get(name) if good else None
             if extra.kind.make:
                 array, starts = extra.values(own)
                 if array.size or not (extra.of and good):

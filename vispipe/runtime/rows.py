@@ -79,9 +79,15 @@ class Images:
     def source(
         self, places: list[int], positions: list[int], batch: Arrangement, branch: str | None = None
     ) -> Source:
-        rows = self._framing.rows(self._run.sheets(places), batch, branch)
-        dtype = (self._framing.branches[branch] if branch else self._framing).dtype
-        return Source(rows, (dtype, (*batch.size, 3)), positions, batch.image_edges(), batch)
+        framing, sheets = self._framing, self._run.sheets(places)
+        if framing.is_direct:
+            rows = framing.rows(sheets, batch)
+        else:
+            rows = framing.derived_rows(sheets, batch, branch)
+        dtype = (framing.branches[branch] if branch else framing).dtype
+        return Source(
+            rows, (dtype, (*batch.size, 3)), positions, batch.edges(of_images=True), batch
+        )
 
 
 class Tensors:

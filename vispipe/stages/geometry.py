@@ -212,11 +212,12 @@ def center_crop(
     """
     if (size is None) == (fraction is None):
         raise ConfigError("key 'size' is required, or else the key 'fraction'")
-    short = lesser(*view.size)
-    new = pair(size or tuple(truncated(part * short) for part in fraction or ()))
-    if fraction and some(lesser(*new) <= 0):
-        raise InputError(f"its short side of {short} leaves nothing to keep")
-    return centred(view, new, colour(fill), round == "even", odd_border == "first")
+    if size is None:
+        short = lesser(*view.size)
+        size = tuple(truncated(part * short) for part in fraction or ())
+        if some(lesser(*size) <= 0):
+            raise InputError(f"its short side of {short} leaves nothing to keep")
+    return centred(view, pair(size), colour(fill), round == "even", odd_border == "first")
 
 
 @stage(Kind.GEOMETRY)

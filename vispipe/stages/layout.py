@@ -31,7 +31,7 @@ _PATCH_AXES = {
     "chw": (CHANNEL, _FRAME, ROW, COLUMN),
     "frames-chw": (_FRAME, CHANNEL, ROW, COLUMN),
 }
-_MAX_PADDED_PIXELS = 1 << 28
+MAX_PADDED_PIXELS = 1 << 28
 
 
 @stage(Kind.AXES, "permute")
@@ -107,10 +107,10 @@ def patches(
         raise ConfigError("patches needs the rows, columns and channels of an image")
     if any(len(x.axes[axis]) > 1 for axis in (ROW, COLUMN)):
         raise ConfigError("a stage before it has an operand along 'row' or 'column'")
-    if pad_to and (pixels := pad_to * frames * size**2) > _MAX_PADDED_PIXELS:
+    if pad_to and (pixels := pad_to * frames * size**2) > MAX_PADDED_PIXELS:
         raise ConfigError(
             f"key 'pad_to': each image would get {pixels:,} pixels; "
-            f"the limit is {_MAX_PADDED_PIXELS:,}"
+            f"the limit is {MAX_PADDED_PIXELS:,}"
         )
     if border is not None:
         if pad_to or order != "raster":

@@ -127,5 +127,5 @@ class DeviceSheets(NamedTuple):
         )
         launch = Launch(argument, [PATCHES[self.dtype]], [blocks])
         space.launch([launch], self.step.timings, "kernel: patches")
-        strides = tuple(width * step for step in (3 * area, size, 1, area))
+        strides = 3 * area * width, size * width, width, area * width
         return DeviceArray(target, (edges[-1], size, size, 3), strides, self.dtype)

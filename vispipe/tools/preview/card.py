@@ -99,7 +99,7 @@ def notes(step: Snapshot, value: Value) -> list[Note]:
     ]
     if layout.kind:
         grids = " + ".join(f"{down} x {across}" for (down, across), _ in layout.sheets)
-        tokens = math.prod(layout.sheets[0].grid) // layout.merge**2
+        tokens = sum(math.prod(sheet.grid) for sheet in layout.sheets) // layout.merge**2
         merged = f", {tokens:,} tokens" * (layout.merge > 1)
         found.append(Note(f"{grids} {layout.kind}{merged}", paint.GRID))
     panes = layout.panes(array)
