@@ -79,9 +79,10 @@ def test_help_needs_no_heavy_import():
         assert {"numpy", "PIL", "ml_dtypes"}.isdisjoint(loaded)
 
 
-def test_the_stage_reference_is_current():
-    page = runpy.run_path(str(ROOT / "docs" / "make_stages.py"))["page"]()
-    assert (ROOT / "docs" / "stages.md").read_text() == page, "run python docs/make_stages.py"
+@pytest.mark.parametrize("name", ["stages", "models"])
+def test_the_generated_pages_are_current(name):
+    page = runpy.run_path(str(ROOT / "docs" / f"make_{name}.py"))["page"]()
+    assert (ROOT / "docs" / f"{name}.md").read_text() == page, f"run python docs/make_{name}.py"
 
 
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
