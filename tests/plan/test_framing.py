@@ -214,3 +214,21 @@ def test_tiles_that_later_stages_enlarge_or_fill_have_limits():
     ]:
         with pytest.raises(vispipe.ConfigError, match=message):
             vispipe.Pipeline(config, "cpu")
+
+
+def test_quarters_and_borders(build):
+    batch = build(pixel_config({"op": "quarters"}, {"op": "pad"}))([grid(2, 3)])
+    assert values(batch)[..., 0].reshape(5, 6).tolist() == [
+        [1, 0, 0, 0, 0, 0],
+        [2, 3, 0, 0, 0, 0],
+        [4, 0, 0, 0, 0, 0],
+        [5, 6, 0, 0, 0, 0],
+        [1, 2, 3, 4, 5, 6],
+    ]
+    square = build(pixel_config({"op": "extend", "square": True, "align": "center", "fill": 9}))
+    assert values(square([grid(1, 3)]))[0, ..., 0].tolist() == [[9] * 3, [1, 2, 3], [9] * 3]
+    canvas = {"op": "canvas", "grid": {"rule": "enough", "size": 2, "max_tiles": 4}, "fill": 9}
+    assert values(build(pixel_config(canvas))([grid(2, 3)]))[0, ..., 0].tolist() == [
+        [1, 2, 3, 9],
+        [4, 5, 6, 9],
+    ]

@@ -22,6 +22,7 @@ ORACLES = {
     "neg": [({}, np.negative)],
     "ceil": [({}, np.ceil)],
     "floor": [({}, np.floor)],
+    "round": [({}, np.rint)],
     "sqrt": [({}, np.sqrt)],
     "exp": [({}, np.exp)],
     "log": [({}, np.log)],
@@ -57,7 +58,18 @@ CASES = [
 # The other stages, by the module that holds their oracles.
 ELSEWHERE = {
     "test_resize": ["resize", "center_crop"],
-    "test_framing": ["crop", "letterbox", "channel_order", "tiles", "strips", "patches"],
+    "test_framing": [
+        "crop",
+        "letterbox",
+        "channel_order",
+        "tiles",
+        "strips",
+        "patches",
+        "quarters",
+        "extend",
+        "canvas",
+    ],
+    "test_interpolation": ["to_float", "reflect"],
     "test_casts": ["cast"],
     "test_operands": ["normalize", "clip", "select", "add", "sub", "mul", "div", "transpose"],
     "test_reductions": ["sum", "mean", "min", "max", "norm", "dot", "matmul", "pad"],

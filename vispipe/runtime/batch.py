@@ -130,7 +130,7 @@ class _Single(Batch):
     @cached_property
     def _results(self) -> dict[str, Result]:  # type: ignore[override]
         results, splits = self._whole._results, self._whole.splits
-        return {name: results[name].rows(*splits[name][self._k]) for name in results}
+        return results | {name: results[name].rows(*splits[name][self._k]) for name in splits}
 
     @cached_property
     def _placement(self) -> Placement | None:  # type: ignore[override]
