@@ -25,6 +25,15 @@ _BORROWERS = {
     "Gemma3": "shieldgemma2",
     "GotOcr2": "aya_vision internvl",
     "Pixtral": "mistral3",
+    "Beit": "data2vec-vision",
+    "Blip": "blip-2 instructblip",
+    "Donut": "donut-swin",
+    "EfficientNet": "align",
+    "GroundingDino": "grounding-dino mm-grounding-dino",
+    "MobileViT": "mobilevitv2",
+    "Pvt": "pvt_v2",
+    "Segformer": "upernet",
+    "VideoMAE": "timesformer",
 }
 _BY_MODEL_TYPE = {
     model_type.replace("_", ""): name
