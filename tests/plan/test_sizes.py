@@ -77,6 +77,16 @@ def test_shapes_and_every_back_end_agree_on_a_grid(build, rule):
     assert compared > 2
 
 
+@pytest.mark.parametrize("rule", ["shortest", "stretch"])
+def test_a_rule_gives_many_sizes_what_it_gives_each(rule):
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        sides = (2 ** rng.uniform(0, rng.choice([7, 24]), (2, 200))).astype(np.int64)
+        keys = any_keys(rng, rule)
+        found = np.transpose(RULES[rule](*sides, **keys)).tolist()
+        assert found == [list(RULES[rule](*size, **keys)) for size in sides.T.tolist()], keys
+
+
 def test_a_size_that_only_seems_fixed(build):
     area = {"min_pixels": 224 * 224, "max_pixels": 224 * 224, "multiple": 28, "max_aspect": 1.3}
     resize = {"op": "resize", "rule": "pixel-range", **area}

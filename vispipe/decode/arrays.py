@@ -43,7 +43,7 @@ Tensor = Array | DeviceArray
 class DeviceRows(NamedTuple):
     """Arrays of one shape and type in GPU memory, each with a place of its own."""
 
-    places: list[list[int]]  # each one's address, and then its strides
+    places: Array  # for each, its address, and then its strides
     shape: tuple[int, ...]
     dtype: DType
 

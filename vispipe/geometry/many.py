@@ -5,9 +5,12 @@ Geometry is written with these, and so plans all of a batch's new sizes in one p
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+_AT_ONCE: set[Callable[..., Any]] = set()
 
 
 def lesser(a: Any, b: Any) -> Any:
@@ -28,6 +31,10 @@ def truncated(x: Any) -> Any:
     return x.astype(np.int64) if type(x) is np.ndarray else int(x)
 
 
+def rounded(x: Any) -> Any:
+    return np.rint(x).astype(np.int64) if type(x) is np.ndarray else round(x)
+
+
 def some(condition: Any) -> bool:
     return bool(condition.any() if type(condition) is np.ndarray else condition)
 
@@ -36,9 +43,15 @@ def largest(x: Any) -> int:
     return int(x.max() if type(x) is np.ndarray else x)
 
 
+def at_once(rule: Rule) -> Rule:
+    """Mark a size rule that takes arrays too. The commonest do, since a loop costs 1 us a size."""
+    _AT_ONCE.add(rule)
+    return rule
+
+
 def each(rule: Callable[[int, int], tuple[int, ...]], height: Any, width: Any) -> Any:
-    """Apply a size rule, which may branch as it likes, to one image at a time."""
-    if type(height) is not np.ndarray:
+    """Apply a size rule, or a `partial` of one. Most branch, and so take one image at a time."""
+    if type(height) is not np.ndarray or getattr(rule, "func", rule) in _AT_ONCE:
         return rule(height, width)
     return tuple(map(np.array, zip(*map(rule, height.tolist(), width.tolist()), strict=True)))
 

@@ -3,6 +3,7 @@
 import math
 
 from vispipe.base.errors import ConfigError
+from vispipe.geometry.many import at_once, choose, greater, lesser, rounded, truncated
 from vispipe.geometry.views import Pair
 
 
@@ -15,14 +16,17 @@ def down(value: float, multiple: int) -> int:
 
 
 def nearest(value: float, multiple: int) -> int:
-    return round(value / multiple) * multiple
+    multiples: int = rounded(value / multiple)
+    return multiples * multiple
 
 
+@at_once
 def stretch(height: int, width: int, *, size: Pair, multiple: int = 1) -> Pair:
     """Exactly `size`, or the nearest multiples."""
     return nearest(size[0] / height * height, multiple), nearest(size[1] / width * width, multiple)
 
 
+@at_once
 def shortest(
     height: int, width: int, *, shortest: int, longest: int | None = None, multiple: int = 1
 ) -> Pair:
@@ -31,18 +35,17 @@ def shortest(
     Both are then raised to multiples (Mask2Former).
     """
     new = _shortest(height, width, shortest, longest, True)
-    return new if multiple == 1 else (up(new[0], multiple), up(new[1], multiple))
+    return new[0] + -new[0] % multiple, new[1] + -new[1] % multiple
 
 
 def _shortest(height: int, width: int, shortest: int, longest: int | None, may_stay: bool) -> Pair:
-    short, long = (height, width) if height <= width else (width, height)
+    short, long = lesser(height, width), greater(height, width)
     exact: float = shortest
-    if longest and long / short * shortest > longest:
-        exact = longest * short / long
-    if round(exact) == short and may_stay:
-        return height, width
-    new = round(exact), int(exact * long / short)
-    return new if height <= width else (new[1], new[0])
+    if longest:
+        exact = choose(long / short * shortest > longest, longest * short / long, shortest)
+    new = rounded(exact)
+    other = choose((new == short) & may_stay, long, truncated(exact * long / short))
+    return choose(height <= width, new, other), choose(height <= width, other, new)
 
 
 def shortest_down(height: int, width: int, *, shortest: int, longest: int, multiple: int) -> Pair:

@@ -15,7 +15,7 @@ from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.backends.cuda.strides import Spacing, lay_out
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
-from vispipe.base.dtypes import DType
+from vispipe.base.dtypes import I64, DType
 from vispipe.base.timings import Timings
 from vispipe.decode.arrays import DeviceArray, DeviceRows, dense_strides
 from vispipe.expr.graph import Fold, Leaf, load
@@ -81,10 +81,11 @@ def _placed(rows: Rows) -> DeviceArray | DeviceRows:
         return rows
     if not isinstance(rows, DeviceRows):
         each = cast(Sequence[DeviceArray], rows)
-        rows = DeviceRows([[x.address, *x.strides] for x in each], each[0].shape, each[0].dtype)
-    places, (first, *strides) = rows.places, rows.places[0]
-    step = places[1][0] - first if len(places) > 1 else 0
-    if places != [[first + number * step, *strides] for number in range(len(places))]:
+        places = np.array([[x.address, *x.strides] for x in each], I64)
+        rows = DeviceRows(places, each[0].shape, each[0].dtype)
+    places, (first, *strides) = rows.places, rows.places[0].tolist()
+    step = int(places[1, 0]) - first if len(places) > 1 else 0
+    if len(places) > 1 and (places[1:] - places[:-1] != [step, *[0] * len(strides)]).any():
         return rows
     return DeviceArray(first, (len(places), *rows.shape), (step, *strides), rows.dtype)
 
@@ -183,7 +184,9 @@ class Execution:
         for _, tensor in operands:
             if isinstance(tensor, DeviceRows):
                 own = dict(zip(_strides_in(tensor), steps, strict=False))
-                rows = [pack(address=a, is_table=0, **own[tuple(s)]) for a, *s in tensor.places]
+                rows = [
+                    pack(address=a, is_table=0, **own[tuple(s)]) for a, *s in tensor.places.tolist()
+                ]
                 table = self.space.put(b"".join(rows))
                 # Of a table's own record, only the address is read.
                 records.append(pack(address=table, is_table=1, **walk.operands[0]))
@@ -195,4 +198,4 @@ class Execution:
 
 def _strides_in(rows: DeviceRows) -> Iterable[tuple[int, ...]]:
     """Return each kind of strides once, in the order in which the rows have them."""
-    return dict.fromkeys([tuple(place[1:]) for place in rows.places])
+    return dict.fromkeys(map(tuple, rows.places[:, 1:].tolist()))

@@ -86,7 +86,7 @@ class DeviceSheets(NamedTuple):
         return DeviceSheets(places, self.step, F32)
 
     def whole(self, batch: Arrangement) -> DeviceRows:
-        return DeviceRows(self.places[:, 0].tolist(), (*batch.size, 3), self.dtype)
+        return DeviceRows(self.places[:, 0], (*batch.size, 3), self.dtype)
 
     def padded(self, batch: Arrangement) -> DeviceRows:
         # Padding is one more resize, of a table whose inputs are the sheets.
@@ -102,7 +102,7 @@ class DeviceSheets(NamedTuple):
     def windows(self, corners: Array, size: tuple[int, int]) -> DeviceRows:
         places = self.places[corners[:, 0], corners[:, 1]]
         places[:, 0] += np.sum(corners[:, 2:] * places[:, 1:3], axis=1)
-        return DeviceRows(places.tolist(), (*size, 3), self.dtype)
+        return DeviceRows(places, (*size, 3), self.dtype)
 
     def patches(self, batch: Arrangement, group: int) -> DeviceArray:
         space, edges, (size, _) = self.step.space, batch.edges(), batch.size
