@@ -68,7 +68,7 @@ def test_importing_and_help_do_not_load_it(command):
     [
         (_native.resample, (PIXELS, *RECORDS[1:])),
         (_native.read_files, ([__file__], 10**6, 1)),
-        (_native.probe, (Table(FILES).cells, FILES, True, 10**6, 1)),
+        (_native.probe, (Table(FILES).cells, FILES, True, -1, 10**6, 1)),
         (_native.look_up, (PIXELS, np.zeros((3, 256), np.uint8), np.empty_like(PIXELS))),
     ],
 )
@@ -85,7 +85,7 @@ def test_other_threads_run_meanwhile(function, arguments):
 
 def sizes_on_threads():
     table = Table(FILES)
-    _native.probe(table.cells, FILES, True, 10**6, 4)
+    _native.probe(table.cells, FILES, True, -1, 10**6, 4)
     return table.size.tolist()
 
 

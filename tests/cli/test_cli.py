@@ -32,15 +32,9 @@ def test_run_writes_shards_and_a_manifest_in_input_order(cli, build, tmp_path):
     assert_same_bits(np.concatenate(rows), on_cpu("clip", SAMPLES))
     summary = json.loads(out)
     assert (summary["succeeded"], summary["failed"], summary["shards"]) == (5, 0, 3)
-    phases = [
-        "read",
-        "decode",
-        "kernel: normalize + output",
-        "write",
-        "Bottleneck",
-        "images a second",
-    ]
-    assert [p for p in phases + ["upload", "download"] * (device == "cuda") if p not in err] == []
+    phases = ["read", "kernel: normalize + output", "write", "Bottleneck", "images a second"]
+    phases += ["decode"] if device == "cpu" else ["inflate", "PNG decoding", "upload", "download"]
+    assert [phase for phase in phases if phase not in err] == []
     assert json.loads((tmp_path / "out" / "job.json").read_text())["format_version"] == 1
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
 

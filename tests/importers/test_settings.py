@@ -217,8 +217,8 @@ def test_verify_notices_a_misreading_of_the_settings(cli, tmp_path, monkeypatch)
     find = files.find
     wrong = {"size": 20, "input_size": [3, 20, 20]}
 
-    def misread(source):
-        found = find(source)
+    def misread(*source):
+        found = find(*source)
         key = "input_size" if found.is_timm else "size"
         return found._replace(settings=found.settings | {key: wrong[key]})
 

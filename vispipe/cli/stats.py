@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -122,6 +123,8 @@ def _check_target(path: Path, overwrite: bool) -> None:
     exists = os.path.exists(path)
     if not (os.path.isfile(path) if exists else os.path.isdir(path.parent)):
         raise ConfigError(f"cannot write {path}: it must be a file in a folder that exists")
+    with suppress(FileNotFoundError):
+        os.lstat(path)  # this raises for a name that is too long
     if exists and not overwrite:
         raise ConfigError(f"{path} already exists; --overwrite replaces it")
 

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
-_ORDER = ("read", "decode", "resize", "compile", "upload", "kernel", "download", "write")
+_PHASES = "read decode inflate resize compile upload kernel download write"
+_ORDER = {phase: place for place, phase in enumerate(_PHASES.split())}
 
 
 def plain(text: object) -> str:
@@ -62,7 +63,7 @@ def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[
 
 
 def show_timings(summary: "Summary", console: Console) -> None:
-    phases = sorted(summary.seconds, key=lambda phase: _ORDER.index(phase.split(":")[0]))
+    phases = sorted(summary.seconds, key=lambda phase: _ORDER.get(phase.split(":")[0], -1))
     each = 1000 / max(summary.inputs - summary.resumed, 1)
     rows = [(p, f"{summary.seconds[p]:.3f}", f"{summary.seconds[p] * each:.3f}") for p in phases]
     if rows:

@@ -36,7 +36,6 @@ class Decoder:
     phase: ClassVar[str] = ""
     kernels: ClassVar[list[Kernel]] = []
     causes: ClassVar[list[str]] = []  # what each verdict but zero means
-    is_lasting: ClassVar[bool] = False  # whether its pixels stay until the batch ends
     is_slow: ClassVar[bool] = False  # whether a large image takes about as long as on the CPU
 
     def __init__(self, table: Table, space: Workspace) -> None:
@@ -45,6 +44,10 @@ class Decoder:
     def declines(self, rows: list[int]) -> dict[int, str]:
         """Return the rows of its kind that it leaves to the CPU, each with the reason."""
         return {}
+
+    def lasts(self, rows: list[int]) -> bool:
+        """Return whether these rows' pixels stay until the batch ends, so a crop needs no copy."""
+        return False
 
     def upload_bytes(self, rows: list[int]) -> list[int]:
         """Return the size of each row's upload."""
@@ -58,7 +61,8 @@ class Decoder:
     def upload(self, rows: list[int], timings: Timings) -> list[int]:
         """Queue the uploads of a group. Return where each is on the GPU, and then their end."""
         spans = _native.spans_of(self.table.cells, rows)
-        return self.space.upload_spans(spans, self.space.inbox, timings)
+        arena = self.space.kept if self.lasts(rows) else self.space.inbox
+        return self.space.upload_spans(spans, arena, timings)
 
     def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
         """Write the records for the group that was uploaded last."""
@@ -70,7 +74,10 @@ class Decoder:
 class DevicePixels(Decoder):
     """Reads a caller's arrays on the GPU in place."""
 
-    kind, route, is_lasting = Kind.DEVICE_PIXELS, "gpu: array", True
+    kind, route = Kind.DEVICE_PIXELS, "gpu: array"
+
+    def lasts(self, rows: list[int]) -> bool:
+        return True
 
 
 class HostPixels(Decoder):
@@ -81,6 +88,10 @@ class HostPixels(Decoder):
     def declines(self, rows: list[int]) -> dict[int, str]:
         sizes, lengths = self.table.size.tolist(), self.table.length.tolist()
         return {r: "not a file" for r in rows if is_sparse(sizes[r], lengths[r])}
+
+    def lasts(self, rows: list[int]) -> bool:
+        # An image that keeps its size takes about the memory that its sheet would.
+        return self.table.size[rows].tobytes() == self.table.sheet_size[rows].tobytes()
 
 
 def is_sparse(size: Sequence[int], length: int) -> bool:

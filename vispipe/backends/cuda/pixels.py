@@ -116,7 +116,7 @@ class PixelStep:
 
     def share(self, decoder: Decoder, rows: list[int]) -> _Share:
         """Return these rows with what each needs for its decoding and its resize."""
-        resizes = _native.resize_scratch_bytes(self.table.cells, rows, decoder.is_lasting)
+        resizes = _native.resize_scratch_bytes(self.table.cells, rows, decoder.lasts(rows))
         scratch = list(map(operator.add, decoder.scratch_bytes(rows), resizes))
         return _Share(decoder, rows, scratch, list(map(max, scratch, decoder.upload_bytes(rows))))
 
@@ -129,7 +129,7 @@ class PixelStep:
             with self.scratch.lease(sum(share.scratch[run])) as scratch:
                 places, launches, free, verdicts = decoder.prepare(rows, uploads, scratch)
                 resizes = resample.prepare(
-                    space, table, rows, places, decoder.is_lasting, free, self.sheets
+                    space, table, rows, places, decoder.lasts(rows), free, self.sheets
                 )
                 space.flush()  # before the wait, so that no kernel waits for the bus
                 self.scratch.wait_for_turn(space)
