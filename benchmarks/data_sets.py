@@ -1,6 +1,6 @@
 """`vispipe run` over Parquet files, beside the same images as loose files in the page cache.
 
-It works in the folder for temporary files (TMPDIR), which needs 16 GB on a GPU.
+It works in the folder for temporary files (TMPDIR), which needs 8 GB on a GPU.
 """
 
 import io
@@ -58,7 +58,7 @@ def _run(config: str, source: Path, device: str) -> tuple[float, float, list[int
 
 
 def _speed(web: list[bytes], scratch: Path, small: str, device: str) -> Iterator[Row]:
-    jpegs = _distinct(web, 2_000 if device == "cpu" else 20_000)
+    jpegs = _distinct(web, 2_000 if device == "cpu" else 10_000)
     write_files(jpegs, scratch / "loose")
     sources = {"loose files": scratch / "loose"}
     for name, group in _GROUPS.items():

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,7 @@ def clients(folder: Path) -> Iterator[Row]:
         torchvision_files(tensors[index : index + 1])
         torch.cuda.current_stream().synchronize()
 
-    def many() -> None:
+    def many(pipe: vispipe.Pipeline) -> None:
         flying: deque[Future[vispipe.Batch]] = deque()
         for data in files * 32:
             if len(flying) == 1024:
@@ -67,9 +68,11 @@ def clients(folder: Path) -> Iterator[Row]:
         for future in flying:
             future.result()
 
-    with new_sizes():
-        rate = 32 * len(files) / median(many)
-    yield Row("one thread, 1,024 in flight", RATE, rate, *fastest_decoder(files))
+    peer, larger = fastest_decoder(files), vispipe.Pipeline("clip", "cuda", max_batch_size=256)
+    for label, own in {"": pipe, ", `max_batch_size=256`": larger}.items():
+        with new_sizes():
+            rate = 32 * len(files) / median(partial(many, own))
+        yield Row(f"one thread, 1,024 in flight{label}", RATE, rate, *peer)
     for count in (1, 8, 64):
         with new_sizes():
             results = [[_load(f, count, s) for s in (0.3, _SECONDS)][1] for f in (ours, theirs)]

@@ -66,6 +66,7 @@ void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb
 }  // namespace vispipe
 
 NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // a program may well exit while it holds our objects
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
   module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a);

@@ -1,6 +1,7 @@
 """What only a real GPU can show: streams, hand-overs, and very large tensors."""
 
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -257,10 +258,13 @@ def test_no_thread_is_left_with_a_context(gpu):
         note(future.result(60), pipe._engine.backend.workers.submit(note).result())
         del batch, future
         note(pipe.close())
+        del pipe, gpu.pipelines[:]
+        note(gc.collect())
 
+    gc.collect()  # of what other tests and libraries have left
     with ThreadPoolExecutor(1) as fresh:
         fresh.submit(use).result()
-    assert (len(contexts) >= 7, set(contexts)) == (True, {0})
+    assert (len(contexts) >= 8, set(contexts)) == (True, {0})
 
 
 def test_a_card_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):

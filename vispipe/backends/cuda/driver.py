@@ -124,6 +124,20 @@ class _Handle(NamedTuple):
         return 0, self.pointer
 
 
+def _stream_class(driver: "Driver") -> Any:
+    base: Any = driver.cuda.Stream
+
+    class Stream(base):  # type: ignore[misc]
+        """Any thread may drop it, and destroying it outside `active` opens a context on GPU 0."""
+
+        def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+            if not is_finalizing() and driver.process == os.getpid():
+                with driver.active():
+                    super().__del__()
+
+    return Stream
+
+
 class Event:
     """A point in a stream. CuPy's events are reused, since making one costs more than its use."""
 
@@ -158,6 +172,7 @@ class Driver:
         self._functions: dict[Kernel, int] = {}
         # Holding all events keeps the collector from destroying one that is on its way back.
         self._events, self._spare_events = list[Any](), list[Any]()
+        self._own_stream = _stream_class(self)
         self._compiling = threading.Lock()
         self._faults = (
             cupy.cuda.runtime.CUDARuntimeError,
@@ -227,7 +242,7 @@ class Driver:
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
     def new_stream(self) -> Any:
-        return self.cuda.Stream(non_blocking=True)
+        return self._own_stream(non_blocking=True)
 
     def stream(self, given: Any = None) -> Any:
         if given is None:
