@@ -137,3 +137,14 @@ def test_pil_pixels_are_taken_however_pillow_holds_them(mode, request):
         images.append(source.copy())
         assert pil_memory.lent(images[-1]) is None
         assert_same_bits(on_cpu(pixel_config(), images), np.stack([expected] * len(images)))
+
+
+def test_arrays_on_the_device_meet_the_checks_of_those_on_the_host(build):
+    config = {"stages": [{"op": "resize", "size": 4}], "input": {"max_pixels": 1 << 21}}
+    shapes = [(5, 6, 3), (0, 6, 3), (2000, 2000, 3), (1, (1 << 20) + 1, 3), (5, 6, 5), (7, 6, 3)]
+    images = [np.full(shape, 9, np.uint8) for shape in shapes] + [np.ones((5, 6, 3), np.int8)]
+    found = build(config)(list(map(build.resident, images)), on_error="skip")
+    expected = vispipe.Pipeline(config, "cpu")(images, on_error="skip")
+    assert found.indices == [0, 5]
+    assert list(map(str, found.errors.values())) == list(map(str, expected.errors.values()))
+    assert_same_bits(values(found), values(expected))

@@ -14,6 +14,7 @@ from PIL import Image
 
 from vispipe.base import _native
 from vispipe.base._native import Kind
+from vispipe.base.dtypes import U8
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.files import read_file
 from vispipe.base.table import Table, columns
@@ -53,7 +54,7 @@ class _LargeFile(os.PathLike[str]):
 def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Timings) -> Table:
     """Return a table with each input's kind and upright size, or its error."""
     contents = given
-    if not are_files(given):
+    if not are_files(given) and set(map(type, given)) != {DeviceArray}:
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
     table, devices = Table(contents), {}
     if isinstance(contents, Files):
@@ -64,7 +65,7 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
         table.cells, objects, policy.orientation, png.background(policy), most, workers.count
     )
     table.held.append(details)
-    for row in left:
+    for row in left and _beside_device_rgb(table, left, policy):
         content = contents[row]
         if isinstance(size := attempt(_upright_size, content, policy), InputError):
             table.errors[row], table.size[row] = explained(size, given[row]), 0
@@ -75,6 +76,21 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
     if devices:
         table.cells[list(devices), _DESCRIBED] = list(devices.values())
     return table
+
+
+def _beside_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int]:
+    """Describe the sound RGB arrays on a GPU all at once, and return the other rows."""
+    kind, most, side = Kind.DEVICE_PIXELS.value, policy.max_pixels, pillow.MAX_SOURCE_SIDE
+    found = {
+        row: (kind, height, width, own.address, *own.strides)
+        for row in rows
+        if type(own := table.contents[row]) is DeviceArray and own.shape[2:] == (3,)
+        for height, width, _ in [own.shape]
+        if own.dtype == U8 and 0 < height * width <= most and height <= side and width <= side
+    }
+    if found:
+        table.cells[list(found), _DESCRIBED] = list(found.values())
+    return [row for row in rows if row not in found]
 
 
 def upright_size(item: Any, policy: Input) -> tuple[int, int]:
