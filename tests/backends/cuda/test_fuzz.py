@@ -63,7 +63,16 @@ def test_under_address_sanitizer(kernels, selection, count, request):
         "LD_PRELOAD": f"{library} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    command = [sys.executable, "-m", "pytest", "-qs", request.path.parents[2]]
+    # Collecting the other files would import torch and transformers, which is slow here.
+    files = [
+        request.path.parents[2] / name
+        for name in (
+            "backends/cuda/test_fuzz.py",
+            "stages/test_operands.py",
+            "stages/test_resize.py",
+        )
+    ]
+    command = [sys.executable, "-m", "pytest", "-qs", *files]
     command += ["-k", f"shim and ({selection}) and not sanitizer"]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
     print(done.stdout)
