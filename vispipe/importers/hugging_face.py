@@ -53,7 +53,7 @@ _ONLY_IN_FILES = (
     *("max_size", "pad_and_return_pixel_mask", "_max_size", "metadata", "class_names"),
     *("dict", "character", "character_list", "td_token", "bos_id", "eos_id", "spatial_patch_size"),
 )
-# Files of these classes have keys that their code no longer reads.
+# Checkpoints of these classes have keys that their code does not read.
 _UNREAD = {
     "Blip": ["size_divisor"],
     "Cohere2Vision": ["img_size"],
