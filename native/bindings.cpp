@@ -7,6 +7,7 @@
 #include "interpolate.h"
 #include "look_up.h"
 #include "resample.h"
+#include "warp.h"
 
 namespace vispipe {
 namespace {
@@ -62,6 +63,14 @@ void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb
   interpolate(from.image(), record[0], static_cast<const f32*>(values.buf), own, to.image(4));
 }
 
+void warp_array(nb::handle pixels, nb::handle record, nb::handle target, bool is_plain) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  if (from.ndim != 3 || to.ndim != 3) throw std::invalid_argument("an image must have three axes");
+  const Warp own = Array<Warp>(record, 1)[0];
+  const nb::gil_scoped_release unlocked;
+  (is_plain ? warp_plainly : warp)(from.image(), own, to.image());
+}
+
 }  // namespace
 }  // namespace vispipe
 
@@ -72,6 +81,7 @@ NB_MODULE(_native, module) {
   module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a);
   module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a,
              "target"_a);
+  module.def("warp", warp_array, "pixels"_a, "record"_a, "target"_a, "is_plain"_a = false);
   module.def("use_vectors", use_vectors, "wanted"_a);
   nb::list filters;
   for (const FilterKind& kind : FILTERS) filters.append(kind.name);

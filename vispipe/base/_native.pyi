@@ -105,6 +105,12 @@ def look_up(pixels: Array, tables: Array, target: Array) -> None:
 def interpolate(pixels: Array, view: Array, levels: Array, blur: Array, target: Array) -> None:
     """Fill the f32 planes of `target` with what a `FloatView` makes of the levels' values."""
 
+def warp(pixels: Array, record: Array, target: Array, is_plain: bool = False) -> None:
+    """Fill the 8-bit `target` with what a `Warp` makes of some pixels.
+
+    `is_plain` makes each pixel alone as a kernel does, for tests.
+    """
+
 def use_vectors(wanted: bool) -> bool:
     """Choose the vector code or the portable code, for tests; return whether the first runs."""
 
