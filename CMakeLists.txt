@@ -27,6 +27,8 @@ if(MSVC)
   target_compile_options(_native PRIVATE /W3 /fp:strict)
 else()
   target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
+  # This changes no value, but lets GCC vectorise loops that round down or compare floats.
+  set_source_files_properties(native/warp.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()
 if(VISPIPE_SANITIZE)
   set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)

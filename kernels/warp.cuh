@@ -39,10 +39,9 @@ template <class T> struct Spot {
 // NaN gives `low`, so the result is always safe to convert.
 template <class T> DEVICE T bounded(T value, T low, T high) { return least(most(value, low), high); }
 
-// Converts as x86 does, where all that does not fit gives the lowest integer.
-template <class T> DEVICE i32 x86_integer(T whole) {
-  const T end = T(2147483648.0);
-  return i32(whole < end ? most(whole, -end) : -end);
+// NaN gives `high`, as in OpenCV's conversions.
+template <class T> DEVICE T saturated(T value, T low, T high) {
+  return most(least(value, high), low);
 }
 
 // OpenCV 5 works in f32.
@@ -70,8 +69,11 @@ template <i32 TAPS_> struct OpenCvWarp {
                         : place / sum(divisor, at);
     }
     if (TAPS == 4) place = bounded(place, -f32(most(length, 16)), 2 * f32(most(length, 16)));
-    const i32 whole = x86_integer(TAPS == 1 ? rintf(place) : floorf(place));
-    return {bounded(whole, -TAPS, length + TAPS) - (TAPS == 4), place - f32(whole)};
+    const f32 whole = TAPS == 1 ? rintf(place) : floorf(place), fraction = place - whole;
+    // A place that is not finite gets the border. OpenCV's own bilinear blends NaN there, which
+    // comes out black in 5.0 and white in 5.1.
+    return {i32(saturated<f32>(whole, -TAPS, f32(length) * 2 + TAPS)) - (TAPS == 4),
+            most(fraction, 0.0f)};
   }
 
   DEVICE static f32 cubic(f32 t, f32 a, f32 b, f32 c, f32 d) {
@@ -98,6 +100,13 @@ template <i32 TAPS_> struct OpenCv4Warp {
   using Number = i32;
   static constexpr i32 TAPS = TAPS_;
   static constexpr bool BLENDS_FILL = true;
+  static constexpr f64 END = 2147483648.0;
+
+  // Rounds as x86 does, where all that does not fit gives the lowest integer. Sums of these wrap.
+  DEVICE static u32 ten_bits(f64 place) {
+    const f64 whole = rint(place * 1024);
+    return i32(whole < END ? most(whole, -END) : -END);
+  }
 
   DEVICE static Spot<i32> locate(const Warp& warp, i32 axis, i32 length, WarpPixel at) {
     constexpr i32 BITS = TAPS == 1 ? 0 : 5;
@@ -110,10 +119,10 @@ template <i32 TAPS_> struct OpenCv4Warp {
         return (m[0] * left + m[1] * at.y + m[2]) + m[0] * (at.x - left);
       };
       const f64 divisor = sum(warp.matrix[2]), scale = divisor == 0 ? 0 : (1 << BITS) / divisor;
-      place = i32(rint(most(least(sum(row) * scale, 2147483647.0), -2147483648.0)));
+      place = i32(rint(saturated(sum(row) * scale, -END, END - 1)));
     } else {
-      const u32 start = x86_integer(rint((row[1] * at.y + row[2]) * 1024)) + (512u >> BITS);
-      place = i32(start + x86_integer(rint(row[0] * at.x * 1024))) >> (10 - BITS);
+      const u32 start = ten_bits(row[1] * at.y + row[2]) + (512u >> BITS);
+      place = i32(start + ten_bits(row[0] * at.x)) >> (10 - BITS);
     }
     return {bounded(place >> BITS, -TAPS, length + TAPS) - (TAPS == 4), place & 31};
   }
@@ -223,9 +232,9 @@ template <i32 TAPS_> struct SciPyWarp {
     const auto sum = [&](const f64* m) { return m[2] + m[1] * at.y + m[0] * at.x; };
     f64 place = sum(warp.matrix[axis]);
     if (warp.is_perspective) place /= sum(warp.matrix[2]);
-    const f64 inside = bounded<f64>(place, 0, length - 1);
-    const f64 whole = floor(TAPS == 1 ? inside + 0.5 : inside);
-    return {i32((inside == place) | (warp.replicates != 0) ? whole : -TAPS), inside - whole};
+    const bool is_kept = ((place >= 0) & (place <= length - 1)) | (warp.replicates != 0);
+    place = bounded<f64>(is_kept ? place : -TAPS, -WARP_SIDE, WARP_SIDE);
+    return {i32(floor(TAPS == 1 ? place + 0.5 : place)), place - floor(place)};
   }
 
   template <class Sample> DEVICE static i32 blend(Sample at, f64 u, f64 v) {
@@ -261,7 +270,8 @@ DEVICE void gather(const Warp& warp, const WarpSource& from, i64 top, i64 left, 
       const i64 column = bounded<i64>(left + j, 0, from.width - 1), step = from.channel_step;
       const bool is_outside = Method::BLENDS_FILL ? row != top + i || column != left + j : misses;
       const u8* red = from.pixels + (row * from.row_step + column * from.column_step);
-      keep(i, j, is_outside && !warp.replicates ? fill : *red | red[step] << 8 | red[2 * step] << 16);
+      if (is_outside && !warp.replicates) keep(i, j, fill);
+      else keep(i, j, u32(*red | red[step] << 8 | red[2 * step] << 16));
     }
   }
 }

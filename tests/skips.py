@@ -33,6 +33,7 @@ REMEDIES = {
     "needs libtiff": "use Linux, and Pillow from a wheel",
     "needs a newer transformers": "install transformers>=5.27",
     "needs a newer torchvision": "install torchvision>=0.27, which has Lanczos for tensors",
+    "needs OpenCV 5": "install opencv-python-headless>=5",
     "needs AVX2": "use an x86 processor that has it, since torch rounds otherwise without",
     "needs AVX-512": "use a processor that has it, since torch's blur rounds otherwise without",
     "needs Pillow 13": "install pillow==13.*",
