@@ -34,7 +34,8 @@ struct Between {
 template <bool SHORT, Direction DIRECTION>
 DEVICE void pass_across(const Job& job, const Source& source) {
   const Between between(job);
-  const u32 warp = (blockIdx.x - job.first_across) * WARPS + threadIdx.x / 32;
+  const u32 block = blockIdx.x - (DIRECTION == FORWARDS ? job.first_across : job.first_turned);
+  const u32 warp = block * WARPS + threadIdx.x / 32;
   const u32 bands = between.pitch / BAND, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const i32 lines = warp_lines(job.view.across);
   const i32 number = warp % bands, first = warp / bands * lines;
@@ -51,13 +52,9 @@ DEVICE void pass_across(const Job& job, const Source& source) {
   }
 }
 
-template <bool SHORT> DEVICE void pass_across(const Job& job) {
-  const Source source(job);
-  switch (source.direction()) {
-    case FORWARDS: return pass_across<SHORT, FORWARDS>(job, source);
-    case BACKWARDS: return pass_across<SHORT, BACKWARDS>(job, source);
-    case TURNED: return pass_across<SHORT, TURNED>(job, source);
-  }
+template <Direction DIRECTION> DEVICE void pass_across(const Job& job, const Source& source) {
+  job.view.across.short_weights ? pass_across<true, DIRECTION>(job, source)
+                                : pass_across<false, DIRECTION>(job, source);
 }
 
 // Up to eight pixels of one channel, `step` apart.
@@ -112,7 +109,15 @@ template <bool SHORT> DEVICE void pass_down(const Job& job) {
 KERNEL(PASS_THREADS, 4) across(const Resampling args) {
   const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
   const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_across)];
-  job.view.across.short_weights ? pass_across<true>(job) : pass_across<false>(job);
+  pass_across<FORWARDS>(job, Source(job));
+}
+
+// Turned and mirrored images have a kernel of their own, since their code slows the others'.
+KERNEL(PASS_THREADS, 4) across_turned(const Resampling args) {
+  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
+  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_turned)];
+  const Source source(job);
+  source.is_turned() ? pass_across<TURNED>(job, source) : pass_across<BACKWARDS>(job, source);
 }
 
 KERNEL(PASS_THREADS, 4) down(const Resampling args) {

@@ -26,8 +26,9 @@ struct View {
 // One resampling of one image. Each `first` field is its first block in one kernel's grid.
 struct Job {
   i64 target, scratch;
-  i64 first_border, first_opencv, first_across, first_down;
+  i64 first_border, first_opencv, first_warp, first_across, first_turned, first_down;
   i64 source, strides[3];
+  i64 warp;  // the address of its Warp, if it is one
   View view;
 };
 

@@ -84,10 +84,7 @@ struct Source {
     }
   }
 
-  // Most images run forwards along their rows, and their code is kept free of the other cases.
-  DEVICE Direction direction() const {
-    return most(row, -row) < most(column, -column) ? TURNED : column < 0 ? BACKWARDS : FORWARDS;
-  }
+  DEVICE bool is_turned() const { return most(row, -row) < most(column, -column); }
 
   // Samples past the edges may be anything, since their weights are zero.
   template <Direction DIRECTION> DEVICE void load(i32 octet, i32 top, Octets& octets) const {

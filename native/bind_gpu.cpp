@@ -57,7 +57,7 @@ nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, 
   for (const i64 row : rows) {
     const i64 count = table[row].sheets, room = to.count / table.count;
     if (count > room) throw std::invalid_argument("a row has more sheets than there is room for");
-    own.push_back(&to[row * room]);
+    own.push_back(to.data + row * room);
   }
   nb::list launches;
   const gpu::Rows found = rows_of(table, rows);

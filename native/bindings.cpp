@@ -4,9 +4,10 @@
 #include "bindings.h"
 
 #include "blend.h"
+#include "excerpts.h"
 #include "interpolate.h"
 #include "look_up.h"
-#include "resample.h"
+#include "sheets.h"
 #include "warp.h"
 
 namespace vispipe {
@@ -28,26 +29,39 @@ void look_up_arrays(nb::handle pixels, nb::handle tables, nb::handle target) {
   }
 }
 
-nb::list resample_arrays(nb::handle pixels, i64 views, i64 count) {
+nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
   const Buffer from(pixels, PyBUF_STRIDED_RO);
   if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
-  std::vector<std::pair<Image, std::unique_ptr<u8[]>>> made;
+  std::vector<Sheet> made;
   {
     const nb::gil_scoped_release unlocked;
-    bool follows = false;
-    for (const ViewRecord& record : Views(views, count)) {
-      const i64 height = record.rows.extent, width = record.columns.extent;
-      std::unique_ptr<u8[]> memory(new u8[3 * height * width]);
-      const Image target{memory.get(), height, width, 3 * width, 3, 1};
-      resample(follows ? made.back().first : from.image(), record.view(), target);
-      if (follows) made.pop_back();
-      made.emplace_back(target, std::move(memory));
-      follows = record.depth > 0;
-    }
+    made = sheets_of(from.image(), Views(views, count), threads);
   }
   nb::list sheets;
   for (auto& [image, memory] : made) sheets.append(array_of(image, std::move(memory)));
   return sheets;
+}
+
+nb::capsule join_views(nb::handle cells, nb::handle own_cells, nb::handle places,
+                       const std::vector<i64>& counts) {
+  using Records = std::vector<ViewRecord>;
+  const Array<Row> images(cells, counts.size()), own(own_cells);
+  const Array<Excerpt> excerpts(places, own.count);
+  Records& views = *new Records;
+  const nb::capsule owner(&views, [](void* all) noexcept { delete static_cast<Records*>(all); });
+  for (i64 row = 0, next = 0; row < images.count; row++) {
+    Row& image = images[row];
+    image.views = views.size(), image.sheets = 0;
+    for (const i64 end = next + counts[row]; next < end; next++) {
+      add_views(image, own[next], excerpts[next], views);
+      image.sheets += own[next].sheets;
+    }
+    image.view_count = views.size() - image.views;
+  }
+  for (i64 row = 0; row < images.count; row++) {
+    images[row].views = reinterpret_cast<i64>(views.data() + images[row].views);
+  }
+  return owner;
 }
 
 void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb::handle blur,
@@ -78,7 +92,8 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // a program may well exit while it holds our objects
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
-  module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a);
+  module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a, "threads"_a = 1);
+  module.def("join_views", join_views, "cells"_a, "own_cells"_a, "places"_a, "counts"_a);
   module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a,
              "target"_a);
   module.def("warp", warp_array, "pixels"_a, "record"_a, "target"_a, "is_plain"_a = false);

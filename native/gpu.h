@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "table.h"
+#include "orientation.h"
 
 namespace vispipe {
 
@@ -28,12 +28,8 @@ namespace resize {
 
 extern const Kernels KERNELS;
 
-struct Window {
-  i64 top, bottom, left, right;
-};
-
-// Gives the part of the upright image that a row's views read.
-Window window_of(const Row& row);
+// Gives the part of the upright image that a row's views read, which is at least one pixel.
+Rectangle window_of(const Row& row);
 
 // If the source `is_lasting`, a mere crop of it needs no work.
 i64 scratch_bytes(const Row& row, bool is_lasting);

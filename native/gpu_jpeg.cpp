@@ -3,7 +3,6 @@
 
 #include "gpu.h"
 #include "jpeg.h"
-#include "orientation.h"
 
 namespace vispipe::gpu {
 namespace {
@@ -66,15 +65,11 @@ struct Needed {
 // Gives the frame of the pixels that a row's views read. Its planes start the scratch memory.
 Frame frame_of(const Row& row, const Turn& turn, i64& idct_blocks) {
   const Script& script = script_of(row);
-  resize::Window window = resize::window_of(row);
-  if (turn.swaps) window = {window.left, window.right, window.top, window.bottom};
+  const Rectangle window = turn.stored(resize::window_of(row));
   Frame frame{};
   frame.is_rgb = script.is_rgb;
-  frame.top = i32(turn.flips_y ? turn.height - window.bottom : window.top);
-  frame.rows = i32(window.bottom - window.top);
-  frame.left = i32(turn.flips_x ? turn.width - window.right : window.left) & -8;
-  frame.columns = i32(aligned(turn.flips_x ? turn.width - window.left : window.right, 8));
-  frame.columns -= frame.left;
+  frame.top = i32(window.top), frame.rows = i32(window.bottom - window.top);
+  frame.left = i32(window.left) & -8, frame.columns = i32(aligned(window.right, 8)) - frame.left;
   for (i64 c = 0; c < 3; c++) {
     const auto [across, down, quantisers] = script.components[c];
     Component& own = frame.components[c];

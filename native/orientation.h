@@ -11,7 +11,11 @@ constexpr auto EXIF = "Exif\0\0"sv;
 // Gives the orientation, 1 to 8. As in Pillow, XMP counts when EXIF is silent.
 i64 orientation(std::string_view exif, std::string_view xmp);
 
-// How the stored axes of a row's image run in the upright one.
+struct Rectangle {
+  i64 top, bottom, left, right;
+};
+
+// How the stored axes of an image run in the upright one. They are flipped first, then swapped.
 struct Turn {
   const bool swaps, flips_y, flips_x;
   const i64 height, width;  // as it is stored
@@ -23,12 +27,37 @@ struct Turn {
         height(swaps ? row.width : row.height),
         width(swaps ? row.height : row.width) {}
 
+  // The turn with which a view reads an input of this size.
+  Turn(const ViewRecord& view, i64 height, i64 width)
+      : swaps(view.turn & 4), flips_y(view.turn & 1), flips_x(view.turn & 2),
+        height(height), width(width) {}
+
   Place upright(Place place) const {
     auto& [down, right, channel] = place.strides;
     if (flips_y) place.address += (height - 1) * down, down = -down;
     if (flips_x) place.address += (width - 1) * right, right = -right;
     if (swaps) std::swap(down, right);
     return place;
+  }
+
+  Image upright(const Image& image) const {
+    const auto [address, steps] = upright(Place{
+        reinterpret_cast<i64>(image.data), {image.row_step, image.column_step, image.channel_step}});
+    return {reinterpret_cast<u8*>(address), swaps ? width : height, swaps ? height : width,
+            steps[0], steps[1], steps[2]};
+  }
+
+  Rectangle upright(const Rectangle& stored) const { return swapped(flipped(stored)); }
+  Rectangle stored(const Rectangle& upright) const { return flipped(swapped(upright)); }
+
+ private:
+  Rectangle swapped(const Rectangle& r) const {
+    return swaps ? Rectangle{r.left, r.right, r.top, r.bottom} : r;
+  }
+  Rectangle flipped(Rectangle r) const {
+    if (flips_y) r = {height - r.bottom, height - r.top, r.left, r.right};
+    if (flips_x) r = {r.top, r.bottom, width - r.right, width - r.left};
+    return r;
   }
 };
 

@@ -20,6 +20,7 @@ from vispipe.base.errors import ConfigError, DeviceError, InputError, unknown
 from vispipe.config import extras
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
+from vispipe.decode.excerpts import Argument
 from vispipe.decode.inputs import PATHS, items_of, name_of
 from vispipe.decode.probe import upright_size
 from vispipe.decode.sample import sample_jpeg
@@ -27,6 +28,7 @@ from vispipe.plan.plan import Plan
 from vispipe.runtime.ahead import Stream, chunks_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import output_shape
+from vispipe.runtime.decoded import Decoded
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
 from vispipe.runtime.requests import Requests
@@ -72,7 +74,7 @@ class Pipeline:
             threads=threads,
         )
         self._plan, self._wanted = Plan(loaded), str(device).lower()
-        self._start(_choose(self._plan, self._wanted, self._limits))
+        self._start(_choose(self._wanted, self._limits))
         self._closed = False
 
     def _start(self, backend: Backend) -> None:
@@ -119,6 +121,8 @@ class Pipeline:
         stream: Any = None,
         *,
         out: Any = None,
+        boxes: Any = None,
+        transforms: Any = None,
     ) -> Batch:
         """Process one batch.
 
@@ -128,13 +132,27 @@ class Pipeline:
 
         The output is ready on `stream` (CuPy's or torch's; by default CuPy's current one).
         `out` is a buffer for the main output, or a mapping from outputs' names to buffers.
+
+        With `boxes` (n x 4 for each image, as x0, y0, x1, y1) or `transforms` (n x 2 x 3 or
+        n x 3 x 3, for a `warp` stage), each image gives n rows.
         """
         output, items = self._plan.config.output, items_of(images, self._plan.config.input)
         buffers = out if isinstance(out, Mapping) else {} if out is None else {output.name: out}
         for name in buffers:
             if name != output.name and name not in output.extra:
                 raise InputError(str(unknown("output", name, [output.name, *output.extra])), "out")
-        return self._open().call(items, inputs, _skips(on_error), stream, buffers)
+        excerpts = self._excerpts(boxes, transforms)
+        return self._open().call(items, inputs, _skips(on_error), stream, buffers, excerpts)
+
+    def decode(self, images: Any, on_error: OnError = "raise", stream: Any = None) -> Decoded:
+        """Return a list of upright u8 arrays of rows x columns x 3, on the pipeline's device.
+
+        Of the config, only `[input]` applies. The arguments are those of a call, and the list has
+        a Batch's `indices`, `errors`, `numpy`, `torch` and `jax`.
+        """
+        self._need_images("decode")
+        items = items_of(images, self._plan.config.input)
+        return self._open().decode(items, _skips(on_error), stream)
 
     def map(
         self,
@@ -145,12 +163,15 @@ class Pipeline:
         inputs: Mapping[str, Any] | None = None,
         stream: Any = None,
         key: Callable[[Any], Any] | None = None,
+        boxes: Any = None,
+        transforms: Any = None,
     ) -> Iterator[Batch]:
         """Process any number of inputs, lazily and in order, loading the next batches meanwhile.
 
         Positions in `indices` and `errors`, and along a per-call tensor's batch axis, count from
         the start of `items`. A batch ends early where the output's shape changes. With `key`, the
         items are rows of any kind and `key(row)` is the input; `Batch.sources` has the rows.
+        `boxes` and `transforms` are iterables in step with the items, or functions like `key`.
         """
         size, skip = whole_number("batch_size", batch_size), _skips(on_error)
         if isinstance(items, PATHS) and os.path.isdir(items):
@@ -158,22 +179,28 @@ class Pipeline:
         if not (key is None or callable(key)):
             raise ConfigError(f"key must be a function, not {type(key).__name__}")
         chunks = chunks_of(items_of(items, self._plan.config.input), size)
-        return Stream(self._open(), chunks, stream, inputs, key).batches(skip)
+        excerpts = self._excerpts(boxes, transforms)
+        series = excerpts.of_stream() if excerpts else None
+        return Stream(self._open(), chunks, stream, inputs, key, series).batches(skip)
 
     def _map_chunks(self, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
         """Work as `map` does, on batches that the caller has cut. None may be empty."""
         return Stream(self._open(), iter(chunks)).batches(skip=True)
 
-    def submit(self, image: Any, timeout: float | None = None) -> Future[Batch]:
+    def submit(
+        self, image: Any, timeout: float | None = None, *, boxes: Any = None, transforms: Any = None
+    ) -> Future[Batch]:
         """Queue one input, to share a batch with others. The result is a Batch of one.
 
         While the queue is full this waits, or raises `queue.Full` after `timeout` seconds.
+        `boxes` and `transforms` are this image's own.
         """
         self._open()
         if timeout is not None:  # what is left of a deadline may be negative
             timeout = 0 if isinstance(timeout, int | float) and timeout < 0 else timeout
             timeout = seconds("timeout", timeout)
-        return self._requests.submit(image, timeout)
+        excerpts = self._excerpts(boxes, transforms)
+        return self._requests.submit(image, timeout, excerpts.of_one() if excerpts else None)
 
     def warmup(self, dtype: Any = "f32") -> None:
         """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
@@ -184,7 +211,7 @@ class Pipeline:
             "pixel_mask" in plan.config.output.extra.values()
         )
         with engine.gate, engine.backend.active():
-            engine.backend.warmup(programs)
+            engine.backend.warmup(plan, programs)
         if plan.is_image and not plan.passed:
             # The first launch of each kernel and the first allocations are slow too.
             engine.batch([None], [sample_jpeg()], None, True, None, {})
@@ -202,8 +229,7 @@ class Pipeline:
         merging, or the tiles, or else None. A bad image raises InputError.
         """
         plan, found = self._plan, []
-        if not plan.is_image:
-            raise ConfigError('shapes works on images, not on kind = "tensor"')
+        self._need_images("shapes")
         program, output = plan.example, plan.config.output
         for position, item in enumerate(items_of(images, plan.config.input)):
             try:
@@ -217,6 +243,22 @@ class Pipeline:
             found.append({"shapes": own, "tokens": tokens})
         return found
 
+    def _need_images(self, name: str) -> None:
+        if not self._plan.is_image:
+            raise ConfigError(f'{name} works on images, not on kind = "tensor"')
+
+    def _excerpts(self, boxes: Any, transforms: Any) -> Argument | None:
+        if transforms is None:
+            if boxes is None:
+                return None
+            self._need_images("`boxes`")
+            return Argument("boxes", boxes)
+        if boxes is not None:
+            raise ConfigError("give `boxes` or `transforms`, not both")
+        if not self._plan.framing.geometry.warp:
+            raise ConfigError("`transforms` needs a config whose first stage is `warp`")
+        return Argument("transforms", transforms)
+
     def _open(self) -> Engine:
         if self._closed:
             raise closed()
@@ -224,7 +266,7 @@ class Pipeline:
             if self.device != "cpu":
                 raise DeviceError(driver.FORKED)
             # Threads do not survive a fork, so the child starts its own.
-            self._start(HostBackend(self._plan, self._limits))
+            self._start(HostBackend(self._limits))
         return self._engine
 
     def close(self) -> None:
@@ -253,21 +295,21 @@ def _skips(on_error: str) -> bool:
     return on_error == "skip"
 
 
-def _choose(plan: Plan, device: str, limits: Limits) -> Backend:
+def _choose(device: str, limits: Limits) -> Backend:
     kind, _, number = device.partition(":")
     if device == "cpu":
-        return HostBackend(plan, limits)
+        return HostBackend(limits)
     if device not in ("auto", "cuda") and not (
         kind == "cuda" and number.isdecimal() and len(number) < 10
     ):
         raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
     try:
-        backend = CudaBackend(plan, driver.connect(int(number) if number else None), limits)
+        backend = CudaBackend(driver.connect(int(number) if number else None), limits)
     except DeviceError as error:
         if device != "auto":
             raise
         level = logging.WARNING if driver.installed_cuda() else logging.INFO
         _log.log(level, "running on the CPU: %s", error)
-        return HostBackend(plan, limits)
+        return HostBackend(limits)
     _log.info("running on %s", backend.name)
     return backend

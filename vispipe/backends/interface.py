@@ -15,6 +15,7 @@ from vispipe.expr.graph import Expr, Leaf
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.plan.framing import Sheets
+from vispipe.plan.plan import Plan
 
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
 Rows = Tensor | Sequence[Tensor] | DeviceRows
@@ -56,6 +57,9 @@ class Run(Protocol):
     def sheets(self, rows: list[int]) -> Sheets[Rows]:
         """Return the sheets of these rows, in the config's order of channels."""
 
+    def images(self, rows: list[int], sizes: Array) -> list[Result]:
+        """Return each row's one sheet, whose size is given, as a dense array for the caller."""
+
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         """Return arrays in this back end's memory."""
 
@@ -90,10 +94,12 @@ class Backend(Protocol):
     def when_written(self, array: Any) -> Callable[[], Any]:
         """Return a function that gives a device array, once this thread's work on it is done."""
 
-    def begin(self, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool) -> Run:
+    def begin(
+        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+    ) -> Run:
         """Start a batch. `ahead` says that its pixels are made beside the caller's own work."""
 
-    def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None: ...
+    def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None: ...
     def memory(self) -> dict[str, int]: ...
 
     def close(self) -> None:

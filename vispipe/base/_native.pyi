@@ -93,8 +93,11 @@ def orientation(exif: bytes | memoryview, xmp: bytes | memoryview) -> int:
 def arrow_bytes(capsule: Any) -> Array:
     """Return the values of an Arrow array of bytes, or of fixed lists of them, with no copy."""
 
-def resample(pixels: Array, views: int, count: int) -> list[Array]:
+def resample(pixels: Array, views: int, count: int, threads: int = 1) -> list[Array]:
     """Return the sheets that the view records at an address make of some pixels."""
+
+def join_views(cells: Array, own_cells: Array, places: Array, counts: Sequence[int]) -> object:
+    """Give each image the views of so many excerpts, and return the owner of their records."""
 
 def look_up(pixels: Array, tables: Array, target: Array) -> None:
     """Write each byte's entry in its channel's table (3 x 256) to the same place in `target`.

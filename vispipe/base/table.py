@@ -3,7 +3,7 @@
 `Row` in native/table.h defines the columns, so that Python and native code fill the same memory.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,9 @@ import numpy as np
 from vispipe.base._native import COLUMNS
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
+
+# What is asked of one input: n x 4 boxes, n x 3 x 3 matrices, or with None the whole image.
+Wanted = Array | InputError | None
 
 
 def columns(first: str, last: str) -> slice:
@@ -48,6 +51,7 @@ class Table:
     sheets = _Columns("sheets")
     pieces = _Columns("pieces")
     views = _Columns("views", "view_count")
+    replan: Callable[["Table", slice], None]  # fills them again, for rows whose size has changed
 
     def __init__(self, contents: Sequence[Any]) -> None:
         self.contents = contents

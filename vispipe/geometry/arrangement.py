@@ -13,7 +13,8 @@ from vispipe.geometry.views import Tiles
 class Arrangement(NamedTuple):
     """What follows from the sizes of a batch's images.
 
-    A picture is an image or, where tiles are padded or cut into patches, one of its tiles.
+    A picture is an image or, where tiles are padded or cut into patches, one of its tiles. Where
+    the caller gives boxes or matrices, each excerpt counts as an image.
     """
 
     sizes: Array  # for each image, the height and width of the upright source
@@ -28,6 +29,8 @@ class Arrangement(NamedTuple):
     is_nested: bool = False  # whether the output has an axis for the pictures of an image
     tiling: Callable[[int, int], Tiles] | None = None  # gives the views for a source's size
     branches: Mapping[str, "Arrangement"] = {}  # of the outputs that have stages of their own
+    excerpts: Sequence[int] | None = None  # each input's first one, and then their number
+    origins: Array | None = None  # for each excerpt, the matrix from its input to it
 
     @property
     def grids(self) -> Array:
@@ -63,6 +66,10 @@ class Arrangement(NamedTuple):
         if self.is_nested:
             return range(len(self.sizes) + 1)
         return self.firsts() if self.room else self.edges(of_images=True)
+
+    def by_input(self, edges: Sequence[int]) -> Sequence[int]:
+        """Return where each input starts, given where each image does."""
+        return edges if self.excerpts is None else [edges[first] for first in self.excerpts]
 
     def is_real(self) -> Array:
         """Return, for each row of the batch, whether it is more than filling."""

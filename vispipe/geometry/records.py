@@ -21,8 +21,8 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
     fields, number = list[Any](), 0
     for view in views:
         chain = view.chain()
-        for done, (rows, columns, rows_first, _, fill) in enumerate(chain, 1):
-            fields += (*_axis(rows), *_axis(columns), rows_first, *fill, len(chain) - done)
+        for done, (rows, columns, rows_first, _, fill, turn) in enumerate(chain, 1):
+            fields += (*_axis(rows), *_axis(columns), rows_first, *fill, turn, 0, len(chain) - done)
         number += len(chain)
     records = matrix(fields, count)
     offsets = np.arange(count) * records[0].nbytes if count > 1 else 0

@@ -4,8 +4,12 @@ Any number here may be an array that holds one for each image of a batch: see `m
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.geometry.many import choose, greater, lesser, some
 
@@ -15,6 +19,8 @@ Colour = tuple[int, int, int]
 BLACK = (0, 0, 0)
 Pair = tuple[int, int]
 Span = tuple[float, float]
+# The bits of a view's `turn`. The flips come before the swap.
+FLIP_ROWS, FLIP_COLUMNS, SWAP = 1, 2, 4
 # The filters that give f32, in the order of `Method` in kernels/interpolation.cuh.
 # The last is `sharp_linear` after a blur.
 FLOAT_FILTERS = (
@@ -56,6 +62,10 @@ class Axis(NamedTuple):
             scale, margin = 1.0, (self.resized - self.length) // 2 * (self.filter == "pick_reflect")
         return scale, margin - self.origin * scale - self.first + self.offset
 
+    def flipped(self) -> "Axis":
+        """Return the same crop of the reversed samples."""
+        return self._replace(first=self.length - self.first - self.kept)
+
     def window(self, start: int, extent: int) -> "Axis":
         """Output samples start..start+extent, which may reach past either end."""
         origin, length, resized, first, kept, offset, _, filter, short_weights, fused = self
@@ -65,13 +75,14 @@ class Axis(NamedTuple):
 
 
 class View(NamedTuple):
-    """One separable resampling, of the source image or of what `parent` gives."""
+    """One separable resampling, of the source image or of what `parent` gives, after a `turn`."""
 
     rows: Axis
     columns: Axis
     rows_first: bool = False
     parent: "View | None" = None
     fill: Colour = BLACK
+    turn: int = 0
 
     @staticmethod
     def whole(height: int, width: int, parent: "View | None" = None) -> "View":
@@ -97,20 +108,44 @@ class View(NamedTuple):
             fill != self.fill or some(lesser(rows.kept, columns.kept) <= 0)
         ):
             return View.whole(*self.size, parent=self).window(top, left, height, width, fill)
-        return View(rows, columns, self.rows_first, self.parent, fill)
+        return View(rows, columns, self.rows_first, self.parent, fill, self.turn)
 
-    def mapping(self) -> list[tuple[float, float]]:
-        """For rows and columns, the scale and offset from source to output coordinates."""
-        result = self.parent.mapping() if self.parent else [(1.0, 0.0)] * 2
-        return [
-            (scale * own, offset * own + shift)
-            for (scale, offset), axis in zip(result, (self.rows, self.columns), strict=True)
-            for own, shift in [axis.mapping()]
-        ]
+    def turned(self, turn: int) -> "View":
+        """Return the view whose output is this one's, flipped and then swapped."""
+        view = View.whole(*self.size, parent=self) if some(self.is_crop == 0) else self
+        rows = view.rows.flipped() if turn & FLIP_ROWS else view.rows
+        columns = view.columns.flipped() if turn & FLIP_COLUMNS else view.columns
+        if turn & SWAP:
+            rows, columns = columns, rows
+        if view.turn & SWAP and turn % SWAP in (FLIP_ROWS, FLIP_COLUMNS):
+            turn ^= FLIP_ROWS | FLIP_COLUMNS  # its rows are the input's columns
+        return view._replace(rows=rows, columns=columns, turn=view.turn ^ turn)
+
+    def matrix(self, height: int, width: int) -> Array:
+        """Return the matrix from (x, y, 1) in a source of this size to the output."""
+        matrix = np.eye(3)
+        for view in self.chain():
+            if view.turn & FLIP_ROWS:
+                matrix[1] = height * matrix[2] - matrix[1]
+            if view.turn & FLIP_COLUMNS:
+                matrix[0] = width * matrix[2] - matrix[0]
+            if view.turn & SWAP:
+                matrix = matrix[[1, 0, 2]]
+            for own, axis in zip(matrix, (view.columns, view.rows), strict=False):
+                scale, offset = axis.mapping()
+                own[:] = own * scale + offset * matrix[2]
+            height, width = view.size
+        return matrix
 
     def content(self, whole_pixels: bool = False) -> tuple[Span, Span]:
         """The rows and columns that show the image, and not a border of this view or a parent."""
-        earlier = self.parent.content(whole_pixels) if self.parent else (None, None)
+        earlier: Sequence[Span | None] = [None, None]
+        if self.parent:
+            sides = zip(self.parent.content(whole_pixels), self.parent.size, strict=True)
+            earlier = [
+                (side - high, side - low) if self.turn & flip else (low, high)
+                for flip, ((low, high), side) in enumerate(sides, FLIP_ROWS)
+            ][:: -1 if self.turn & SWAP else 1]
         spans = []
         for before, axis in zip(earlier, (self.rows, self.columns), strict=True):
             span: Span = axis.offset, axis.offset + axis.kept

@@ -21,8 +21,11 @@ Rows = TypeVar("Rows", covariant=True)
 class Sheets(Protocol[Rows]):
     """The sheets of some images in a back end's memory, and its ways to make rows of them."""
 
-    def regrouped(self, groups: Sequence[Sequence[Pair]]) -> Self:
-        """Return the sheets of other images, each of which lists an image and sheet of these."""
+    def regrouped(self, picks: Array, counts: Array) -> Self:
+        """Return the sheets of other images, which in turn take `counts` of the `picks`.
+
+        A pick is the number of one of these images, and then of one of its sheets.
+        """
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> Self:
         """Return what a view for each sheet makes of it in f32, from the values of its levels."""
@@ -143,14 +146,15 @@ class Framing:
     def derived_rows(self, sheets: Sheets[Rows], batch: Arrangement, branch: str | None) -> Rows:
         """Return the rows, or those of a branch, where the framing is not direct."""
         own = self.branches[branch] if branch else self
-        groups: list[list[Pair]] = []
+        picks: list[Pair] = []
         rests: list[list[View]] = []
         for image, size in enumerate(batch.sizes.tolist()):
             parts = [view.parted(*size) for view in own.tiling(*size).sheets]
             for some in [[part] for part in parts] if own.geometry.is_apart else [parts]:
-                groups.append([(image, self._stored(*size)[first]) for first, _ in some])
+                picks += [(image, self._stored(*size)[first]) for first, _ in some]
                 rests.append([rest for _, rest in some])
-        sheets, levels = sheets.regrouped(groups), own.geometry.levels
+        sheets = sheets.regrouped(np.array(picks), np.array(list(map(len, rests))))
+        levels = own.geometry.levels
         if levels is None or batch.corners is None:
             return own.rows(sheets if levels is None else sheets.interpolated(rests, levels), batch)
         # In floats, the resize itself writes the padding.

@@ -11,6 +11,7 @@ from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import StageCall
 from vispipe.geometry.views import FLOAT_FILTERS, Pair, Tiles, View
 from vispipe.stages.geometry import FLOAT_MATCHES, channel_order, fixed_size, to_float
+from vispipe.stages.warps import Warp, warp
 
 # A stage checks its keys when it runs, and it runs only on sizes that the earlier ones accept.
 _TRIAL_SIZES = ((1, 1), (512, 512), (4999, 4999), (480, 640), (1001, 333), (5000, 7001))
@@ -24,6 +25,11 @@ class Geometry:
         self.name = " + ".join(call.stage.name for call in calls) or "copy"
         orders = [call.arguments["order"] for call in calls if call.stage.function is channel_order]
         self.is_bgr = orders[-1:] == ["bgr"]
+        self.warp: Warp | None = None
+        for call in (call for call in calls if call.stage.function is warp):
+            if call is not calls[0]:
+                raise ConfigError(f"{call.place}: it must be the first stage")
+            self.warp = Warp(call.arguments)
         # The f32 value of each level in each channel, if the sheets end in floats.
         self.levels: Array | None = None
         for call in calls:

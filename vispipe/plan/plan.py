@@ -1,12 +1,12 @@
 """Compiles a config into a Plan: a size rule for the pixels and a program for the values."""
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from vispipe.base.dtypes import BOOL, F32, U8, DType
 from vispipe.base.schema import located
 from vispipe.config import extras
-from vispipe.config.model import Config
+from vispipe.config.model import Config, Output
 from vispipe.expr.graph import (
     BATCH,
     COLUMN,
@@ -41,6 +41,11 @@ class Plan:
             self.shape = (None, *(self.framing.size or (None, None)), 3)
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
         self.example = self.program(self.framing.dtype if self.is_image else F32)
+
+    @cached_property
+    def bare(self) -> "Plan":
+        """The plan that only decodes this one's images."""
+        return Plan(Config(self.config.name, self.config.input, {}, [], Output()))
 
     def takes_stacks_of(self, shape: list[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""

@@ -31,7 +31,7 @@ class Planner:
     """Plans a batch's new sizes together, and keeps the answers for later batches."""
 
     def __init__(self, framing: Framing) -> None:
-        self._framing, self._known = framing, _Known()
+        self.framing, self._known = framing, _Known()
 
     def fill(self, table: Table, rows: slice = slice(None)) -> None:
         """Fill in the plan's columns, and fail the rows whose size cannot be used."""
@@ -51,15 +51,15 @@ class Planner:
 
     def _plan(self, sizes: list[Pair], known: _Known) -> None:
         count = len(sizes)
-        if count > 1 and (count < _TOGETHER or not self._framing.plans_together):
+        if count > 1 and (count < _TOGETHER or not self.framing.plans_together):
             for size in sizes:
                 self._plan([size], known)
             return
         try:
             numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
-            views = self._framing.views(*numbers)
-            pieces, is_plain = self._framing.count(views), views and self._framing.is_direct
-            sheets = views if is_plain else self._framing.sheets(numbers, views)
+            views = self.framing.views(*numbers)
+            pieces, is_plain = self.framing.count(views), views and self.framing.is_direct
+            sheets = views if is_plain else self.framing.sheets(numbers, views)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault
                 self._plan(sizes[: count // 2], known)

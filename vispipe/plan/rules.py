@@ -10,6 +10,7 @@ from vispipe.plan.framing import Framing
 from vispipe.plan.geometry import Geometry
 from vispipe.plan.mixed import Padded, Patched, Tiled
 from vispipe.stages import Kind, layout, tiles
+from vispipe.stages.warps import warp
 
 # The stages that let images of different sizes share a batch. One of each table may be used.
 _CUTS: dict[object, type[Framing]] = dict.fromkeys(
@@ -29,7 +30,7 @@ def branches_of(config: Config) -> dict[str, Config]:
                     raise ConfigError(f"at most {MAX_BRANCHES} extra outputs may have stages")
                 calls = reader.stage_calls(spec["stages"])
                 for call in calls:
-                    if call.stage.kind is Kind.AXES or call.stage.function in _FRAMINGS:
+                    if call.stage.kind is Kind.AXES or call.stage.function in (*_FRAMINGS, warp):
                         raise ConfigError(f"{call.place}: only the main output can have it")
             output = Output(name=name, dtype=config.output.dtype)
             found[name] = replace(config, name=f"extra {name!r}", calls=calls, output=output)

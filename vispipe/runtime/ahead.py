@@ -8,8 +8,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
 from vispipe.base.errors import Error, InputError
+from vispipe.base.table import Wanted
 from vispipe.base.threads import Workers
 from vispipe.decode.columns import Column
+from vispipe.decode.excerpts import Series
 from vispipe.decode.inputs import Content, UnusableType, content_of, contents_of, name_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call
@@ -30,6 +32,15 @@ class _Ahead(NamedTuple):
     size: int  # of the files that it holds, in bytes
 
 
+class _Chunk(NamedTuple):
+    """The inputs of one batch, in each of their forms."""
+
+    rows: Sequence[Any]
+    items: Sequence[Any]
+    contents: Sequence[Content]
+    wanted: Sequence[Wanted]
+
+
 class Stream:
     """One use of `map`. `chunks` gives each batch's items, which are taken one at a time."""
 
@@ -40,9 +51,10 @@ class Stream:
         stream: Any = None,
         inputs: PerCall = None,
         key: Callable[[Any], Any] | None = None,
+        excerpts: Series | None = None,
     ) -> None:
         self._engine, self._chunks, self._stream, self._inputs = engine, chunks, stream, inputs
-        self._key = key
+        self._key, self._excerpts = key, excerpts
         self._loaders, self._ahead = Workers(_AHEAD), deque[_Ahead]()
         self._taken, self._is_open, self._is_dropped = 0, True, False
         self._failure: Exception | None = None  # of the caller's iterator
@@ -101,21 +113,26 @@ class Stream:
             raise InputError(cause)
         return bool(ahead)
 
-    def _read(self, chunk: Iterable[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Content]]:
-        """Return a chunk's rows, items and contents, up to any failure of the caller's code."""
-        policy = self._engine.plan.config.input
-        if type(chunk) is Column and not self._key:
-            return chunk, chunk, contents_of(chunk, policy)
-        rows, items, contents = list[Any](), list[Any](), list[Content]()
+    def _read(self, chunk: Iterable[Any]) -> _Chunk:
+        """Return a chunk's inputs, up to any failure of the caller's code."""
+        policy, excerpts = self._engine.plan.config.input, self._excerpts
+        if type(chunk) is Column and not (self._key or excerpts):
+            return _Chunk(chunk, chunk, contents_of(chunk, policy), [])
+        rows, items, contents, wanted = list[Any](), list[Any](), list[Content](), list[Wanted]()
         try:
             for row in chunk:
                 item = self._key(row) if self._key else row
-                contents.append(content_of(item, policy))
+                content = content_of(item, policy)
+                if excerpts:
+                    wanted.append(excerpts.take(row))
+                contents.append(content)
                 items.append(item)
                 rows.append(row)
+            if excerpts and not rows and not self._failure:
+                excerpts.check_end()
         except Exception as error:
             self._failure = error
-        return rows, items, contents
+        return _Chunk(rows, items, contents, wanted)
 
     def _take(self) -> None:
         """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
@@ -124,7 +141,7 @@ class Stream:
             chunk = next(self._chunks, chunk)
         except Exception as error:
             self._failure = error
-        rows, items, contents = self._read(chunk)
+        rows, items, contents, wanted = self._read(chunk)
         self._is_open = bool(items) and not self._failure
         if not items:
             return
@@ -136,7 +153,7 @@ class Stream:
         self._taken += len(items)
         size = sum([len(content) for content in own if type(content) is bytes])
         with engine.gate, engine.backend.active():
-            flight = engine.begin(items, contents, self._stream, ahead=True)
+            flight = engine.begin(items, contents, self._stream, ahead=True, wanted=wanted)
             loading = self._loaders.submit(self._load, flight)
             self._ahead.append(_Ahead(flight, loading, rows, size))
 

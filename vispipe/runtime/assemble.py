@@ -1,16 +1,19 @@
 """Makes batches of loaded inputs: sorts out the failures, and keeps unlike shapes apart."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from vispipe.backends.interface import Result
 from vispipe.base.dtypes import NAMES
 from vispipe.base.errors import InputError, shape_text
 from vispipe.base.timings import Timings
 from vispipe.decode.inputs import name_of
-from vispipe.runtime.batch import Batch, Placement
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call, Form
+from vispipe.runtime.placement import Placement
 from vispipe.runtime.rows import Loaded, pixel_mask
 
 
@@ -75,51 +78,62 @@ class Assembly:
         return [place for place in span if place not in self.errors] if self.errors else list(span)
 
     def _batch(self, span: range) -> Batch:
-        call, loaded, first = self.call, self.loaded, self.first
-        output = call.plan.config.output
-        good = self._good(span)
+        loaded, first, good = self.loaded, self.first, self._good(span)
         if misfits := loaded.misfits(good, anew=False):
             self.errors |= misfits
             good = self._good(span)
-        errors = {}
-        for place in [place for place in span if place in self.errors] if self.errors else ():
-            errors[first + place] = self.errors[place].named(
-                name_of(self.items[place], first + place)
-            )
-            if not self.skip:
-                raise errors[first + place]
+        failed = {p: self.errors[p] for p in span if p in self.errors} if self.errors else {}
+        errors = named_errors(failed, self.items, self.skip, first)
         positions = [first + place for place in good] if first else good
-        batch = loaded.arrange(good)
-        source = loaded.source(good, positions, batch) if good else None
-        results = {
-            output.name: call.execute(source, self.timings) if source else call.nothing(batch)
-        }
-        edges = {output.name: source.edges if source else [0]}
-        if batch and (batch.room or batch.is_nested):
-            edges = {output.name: batch.splits()}
+        batch, results, splits = loaded.arrange(good), {}, {}
+        for name, result, edges in self._outputs(good, positions, batch):
+            results[name] = result
+            if edges is not None:
+                splits[name] = list(itertools.pairwise(edges))
+        placement = Placement.of_batch(self.call.plan.framing.geometry, batch) if batch else None
+        sources = partial(_picked, self.sources, good)
+        return Batch(results, splits, positions, sources, errors, self.timings, placement)
+
+    def _outputs(
+        self, good: list[int], positions: list[int], batch: Arrangement | None
+    ) -> Iterator[tuple[str, Result, Sequence[int] | None]]:
+        """Yield each output, with where each input starts in it unless it is of the whole batch."""
+        call, output = self.call, self.call.plan.config.output
+        has_rows = bool(len(batch.sizes) if batch else good)
+        source = self.loaded.source(good, positions, batch) if has_rows else None
+        edges: Sequence[int] | None = source.edges if source else [0] * (len(good) + 1)
         if output.layout == "strip":  # its images do not lie along the first axis
-            edges = {output.name: range(len(good) + 1)} if len(good) <= 1 else {}
+            edges = range(len(good) + 1) if len(good) <= 1 else None
+        elif batch and (batch.room or batch.is_nested):
+            edges = batch.by_input(batch.splits())
+        main = call.execute(source, self.timings) if source else call.nothing(batch)
+        yield output.name, main, edges
         for name, extra in call.plan.extras.items():
             assert batch
             own = batch.branches[extra.of] if extra.of else batch
-            out = call.out.get(name) if good else None
+            out = call.out.get(name) if has_rows else None
             if extra.kind.make:
                 array, starts = extra.values(own)
-                if array.size or not (extra.of and good):
-                    results[name] = call.run.result(array, out)
-                    edges |= {} if starts is None else {name: starts}
+                if array.size or not (extra.of and has_rows):
+                    yield name, call.run.result(array, out), starts and batch.by_input(starts)
             elif extra.name == "pixel_mask":
-                results[name] = pixel_mask(extra.dtype, own, call.run, self.timings, out)
-                edges[name] = own.splits()
+                mask = pixel_mask(extra.dtype, own, call.run, self.timings, out)
+                yield name, mask, batch.by_input(own.splits())
             elif own.counts.any():
-                rows = loaded.source(good, positions, own, name)
-                results[name], edges[name] = call.execute(rows, self.timings, name), own.splits()
-        splits = {name: list(itertools.pairwise(own)) for name, own in edges.items()}
-        geometry, placement = call.plan.framing.geometry, None
-        if batch:
-            placement = Placement(geometry, batch.sizes, None if batch.pictures else batch.corners)
-        sources = partial(_picked, self.sources, good)
-        return Batch(results, splits, positions, sources, errors, self.timings, placement)
+                rows = self.loaded.source(good, positions, batch, name)
+                yield name, call.execute(rows, self.timings, name), batch.by_input(own.splits())
+
+
+def named_errors(
+    errors: Mapping[int, InputError], items: Sequence[Any], skip: bool, first: int = 0
+) -> dict[int, InputError]:
+    """Return the errors of some items, whose positions start at `first`; or raise the earliest."""
+    named = {}
+    for place in sorted(errors):
+        named[first + place] = errors[place].named(name_of(items[place], first + place))
+        if not skip:
+            raise named[first + place]
+    return named
 
 
 def _picked(items: Sequence[Any], places: list[int]) -> list[Any]:

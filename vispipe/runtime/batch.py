@@ -1,28 +1,18 @@
 """What a pipeline returns."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from vispipe.backends.interface import Result
 from vispipe.base.dtypes import Array
-from vispipe.base.errors import InputError
+from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
-from vispipe.plan.geometry import Geometry
-
-
-class Placement(NamedTuple):
-    """What it takes to find each image in its output."""
-
-    geometry: Geometry
-    sizes: Array  # of the upright sources
-    corners: Array | None  # within the padding
-
-    def of(self, k: int) -> "Placement":
-        corners = None if self.corners is None else self.corners[k : k + 1]
-        return Placement(self.geometry, self.sizes[k : k + 1], corners)
+from vispipe.decode import arrays
+from vispipe.runtime.placement import Placement
 
 
 class Batch(Mapping[str, Any]):
@@ -82,25 +72,43 @@ class Batch(Mapping[str, Any]):
         return {name: result.jax() for name, result in self._results.items()}
 
     @cached_property
-    def _mappings(self) -> Array:
+    def _matrices(self) -> Array:
         if self._placement is None:
-            return np.tile([1.0, 0.0], (len(self.indices), 2, 1))
-        geometry, sizes, corners = self._placement
-        found = [geometry.views(*size)[0].mapping() for size in sizes.tolist()]
-        mappings = np.array(found, float).reshape(-1, 2, 2)
-        if corners is not None:
-            mappings[:, :, 1] += corners
-        return mappings[:, ::-1]
+            return np.tile(np.eye(3), (len(self.indices), 1, 1))
+        return self._placement.matrices()
+
+    @property
+    def _upright_matrices(self) -> Array:
+        if self._matrices[:, [0, 1, 2, 2], [1, 0, 0, 1]].any():
+            raise Error("no scales and offsets describe a turn or a warp; use `to_source`")
+        return self._matrices / self._matrices[:, 2:, 2:]
 
     @property
     def scales(self) -> Array:
-        """For each of `indices`, (x, y) such that output = upright source * scale + offset."""
-        return self._mappings[:, :, 0]
+        """For each of `indices`, (x, y) such that output = upright source * scale + offset.
+
+        With boxes or transforms there is one for each of those.
+        """
+        return self._upright_matrices[:, [0, 1], [0, 1]]
 
     @property
     def offsets(self) -> Array:
-        """For each of `indices`, the (x, y) offset that goes with its `scales`."""
-        return self._mappings[:, :, 1]
+        """The (x, y) offset that goes with each of `scales`."""
+        return self._upright_matrices[:, :2, 2]
+
+    def to_source(self, points: Any) -> Array:
+        """Return where points of the outputs lie in the upright sources, as (x, y) on the host.
+
+        `points` has an entry for each of `scales`, any further axes, and then x and y.
+        """
+        given, count = arrays.to_host(points).astype(float), len(self._matrices)
+        if given.ndim < 2 or (len(given), given.shape[-1]) != (count, 2):
+            wanted = shape_text((count, "...", 2))
+            raise InputError(f"shape {shape_text(given.shape)} is not {wanted}", "points")
+        flat = given.reshape(count, math.prod(given.shape[1:-1]), 2)
+        found = np.insert(flat, 2, 1, axis=2) @ np.linalg.inv(self._matrices).mT
+        with np.errstate(all="ignore"):  # a point may lie on a perspective's horizon
+            return np.asarray(found[..., :2] / found[..., 2:]).reshape(given.shape)
 
     @cached_property
     def timings(self) -> dict[str, Any]:

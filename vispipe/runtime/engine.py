@@ -3,23 +3,29 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from vispipe.backends.interface import Backend
 from vispipe.base.errors import InputError, attempt
+from vispipe.base.table import Wanted
 from vispipe.decode.arrays import is_array
 from vispipe.decode.columns import Column
+from vispipe.decode.excerpts import Argument
 from vispipe.decode.inputs import Content, contents_of
 from vispipe.plan.plan import Plan
-from vispipe.runtime.assemble import Assembly
+from vispipe.runtime.assemble import Assembly, named_errors
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call, Source
 from vispipe.runtime.counters import Counters
+from vispipe.runtime.decoded import Decoded
 from vispipe.runtime.flight import Flight, PerCall
 from vispipe.runtime.gate import Gate
+from vispipe.runtime.images import Images
+
+Outcome = TypeVar("Outcome", Batch, Decoded)
 
 
 class Engine:
@@ -33,12 +39,19 @@ class Engine:
         self.abandoned: deque[tuple[Flight, Future[None]]] = deque()
 
     def begin(
-        self, items: Sequence[Any], contents: Sequence[Content], stream: Any, ahead: bool = False
+        self,
+        items: Sequence[Any],
+        contents: Sequence[Content],
+        stream: Any,
+        ahead: bool = False,
+        wanted: Sequence[Wanted] | None = None,
+        plan: Plan | None = None,
     ) -> Flight:
         """Return a new flight, which `end` or the closing of the pipeline closes."""
         if self.abandoned:
             self.end_abandoned()
-        self._flights.add(flight := Flight(self.plan, self.backend, items, contents, stream, ahead))
+        flight = Flight(plan or self.plan, self.backend, items, contents, stream, ahead, wanted)
+        self._flights.add(flight)
         return flight
 
     def end(self, flight: Flight) -> None:
@@ -57,23 +70,62 @@ class Engine:
                     self.abandoned.append(entry)
 
     def call(
-        self, items: Any, inputs: PerCall, skip: bool, stream: Any, out: Mapping[str, Any]
+        self,
+        items: Any,
+        inputs: PerCall,
+        skip: bool,
+        stream: Any,
+        out: Mapping[str, Any],
+        excerpts: Argument | None,
     ) -> Batch:
         """Process some inputs, or an array that is a stack of them, as one batch."""
+        return self._counted(self._call, items, inputs, skip, stream, out, excerpts)
+
+    def decode(self, items: Any, skip: bool, stream: Any) -> Decoded:
+        """Take inputs through the first three steps of a plan that has no stages."""
+        return self._counted(self._decode, items, skip, stream)
+
+    def _counted(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
         start = time.perf_counter()
         try:
-            batch = self._stack(items, inputs, stream, out) if is_array(items) else None
-            if batch is None:
-                items = items if type(items) is Column else list(items)
-                contents = contents_of(items, self.plan.config.input)
-                batch = self.batch(items, contents, inputs, skip, stream, out)
+            made = work(*arguments)
         except Exception as error:
             self.counters.count(0, [error])
             raise
-        self.counters.count(
-            len(batch.indices), batch.errors.values(), [time.perf_counter() - start]
-        )
-        return batch
+        self.counters.count(len(made.indices), made.errors.values(), [time.perf_counter() - start])
+        return made
+
+    def _call(
+        self,
+        items: Any,
+        inputs: PerCall,
+        skip: bool,
+        stream: Any,
+        out: Mapping[str, Any],
+        excerpts: Argument | None,
+    ) -> Batch:
+        is_stack = is_array(items) and not excerpts
+        if is_stack and (batch := self._stack(items, inputs, stream, out)) is not None:
+            return batch
+        items = items if type(items) is Column else list(items)
+        contents = contents_of(items, self.plan.config.input)
+        wanted = excerpts.of_batch(len(items)) if excerpts else None
+        return self.batch(items, contents, inputs, skip, stream, out, wanted)
+
+    def _decode(self, items: Any, skip: bool, stream: Any) -> Decoded:
+        items = items if type(items) is Column else list(items)
+        contents = contents_of(items, self.plan.config.input)
+        with self.gate, self.backend.turn, self.backend.active():
+            flight = self.begin(items, contents, stream, plan=self.plan.bare)
+            try:
+                flight.load()
+                flight.run.settle()
+                table = cast(Images, flight.loaded).table
+                errors, good = named_errors(table.errors, items, skip), table.alive()
+                results = flight.run.images(good, table.size[good]) if good else []
+            finally:
+                self.end(flight)
+            return Decoded(results, good, errors)
 
     def batch(
         self,
@@ -83,10 +135,11 @@ class Engine:
         skip: bool,
         stream: Any,
         out: Mapping[str, Any],
+        wanted: Sequence[Wanted] | None = None,
     ) -> Batch:
         """Take inputs through the four steps: probe, plan, pixels and program."""
         with self.gate, self.backend.turn, self.backend.active():
-            flight = self.begin(items, contents, stream)
+            flight = self.begin(items, contents, stream, wanted=wanted)
             try:
                 call = Call(self.plan, flight.run, inputs, len(items), complete=True, out=out)
                 flight.load()

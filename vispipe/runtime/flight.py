@@ -6,13 +6,15 @@ from typing import Any
 
 from vispipe.backends.interface import Backend
 from vispipe.base.errors import Error
+from vispipe.base.table import Wanted
 from vispipe.base.timings import Timings
 from vispipe.decode.inputs import Content
 from vispipe.plan.plan import Plan
 from vispipe.runtime.assemble import Assembly
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call
-from vispipe.runtime.rows import Images, Loaded, Tensors
+from vispipe.runtime.images import Excerpted, Images
+from vispipe.runtime.rows import Loaded, Tensors
 
 Divide = Callable[[Assembly], Iterator[Batch]]
 PerCall = Mapping[str, Any] | None
@@ -21,7 +23,8 @@ PerCall = Mapping[str, Any] | None
 class Flight:
     """Holds a batch's place on the device until `close`. It is used within `Backend.active`.
 
-    `items` are the inputs as they were given, by which errors name them.
+    `items` are the inputs as they were given, by which errors name them. `wanted` has each one's
+    boxes or matrices, if any input has those.
     """
 
     loaded: Loaded
@@ -34,17 +37,22 @@ class Flight:
         contents: Sequence[Content],
         stream: Any,
         ahead: bool = False,
+        wanted: Sequence[Wanted] | None = None,
     ) -> None:
         self.plan, self.workers, self.items, self.timings = plan, backend.workers, items, Timings()
-        self.run = backend.begin(contents, self.timings, stream, ahead)
+        self.run = backend.begin(plan, contents, self.timings, stream, ahead)
+        warp = plan.framing.geometry.warp
+        self._wanted = wanted or [None] * len(items) * bool(warp and warp.follows_boxes)
         self._attempt: list[Batch] | Error = []
 
     def load(self, max_cpu_pixels: float = math.inf) -> None:
         """Bring the inputs to the device. The GPU's decoders may yet give some of them up."""
-        if self.plan.is_image:
-            self.loaded = Images(self.plan, self.run, self.workers, self.timings, max_cpu_pixels)
-        else:
+        if not self.plan.is_image:
             self.loaded = Tensors(self.plan, self.run, self.timings)
+            return
+        shared = self.plan, self.run, self.workers, self.timings
+        self.loaded = images = Excerpted(*shared, self._wanted) if self._wanted else Images(*shared)
+        images.load(max_cpu_pixels)
 
     def assembly(self, call: Call, skip: bool, sources: Sequence[Any] | None = None) -> Assembly:
         return Assembly(call, self.items, sources or self.items, self.loaded, self.timings, skip)

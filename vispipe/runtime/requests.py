@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from vispipe.backends.interface import Postponed
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import attempt
+from vispipe.base.table import Wanted
 from vispipe.decode import arrays, host
 from vispipe.decode.inputs import Content, content_of, name_of
 from vispipe.runtime.assemble import Assembly
@@ -29,6 +30,12 @@ class _Request(NamedTuple):
     content: Content
     when_written: Callable[[], Content] | None  # for an array on a GPU
     start: float
+    wanted: Wanted
+
+
+def _wanted(requests: list[_Request]) -> list[Wanted] | None:
+    wanted = [request.wanted for request in requests]
+    return None if all(own is None for own in wanted) else wanted
 
 
 class Requests:
@@ -40,19 +47,21 @@ class Requests:
         # A request's result must not depend on its neighbours, as padding to theirs would.
         self._divide = Assembly.apart if engine.plan.framing.depends_on_batch else Assembly.split
 
-    def submit(self, item: Any, timeout: float | None) -> Future[Batch]:
+    def submit(self, item: Any, timeout: float | None, wanted: Wanted) -> Future[Batch]:
         backend, written = self._engine.backend, None
         content = content_of(item, self._engine.plan.config.input)
         if type(content) is not bytes and arrays.on_device(content):
             with backend.active():
                 written = backend.when_written(content)
-        return self.batcher.submit(_Request(item, content, written, time.perf_counter()), timeout)
+        request = _Request(item, content, written, time.perf_counter(), wanted)
+        return self.batcher.submit(request, timeout)
 
     def _begin(self, requests: list[_Request]) -> Finish:
         engine, backend = self._engine, self._engine.backend
         with engine.gate, backend.active():
             contents = [r.when_written() if r.when_written else r.content for r in requests]
-            flight = engine.begin([r.item for r in requests], contents, backend.own_stream)
+            items, wanted = [r.item for r in requests], _wanted(requests)
+            flight = engine.begin(items, contents, backend.own_stream, wanted=wanted)
             try:
                 flight.load(PATIENCE_PIXELS)
                 call = Call(engine.plan, flight.run, None, len(requests), complete=True)
@@ -92,9 +101,8 @@ class Requests:
         try:
             # Decoding comes first, so that it holds none of the device's turns.
             pixels = attempt(host.pixels, content, engine.plan.config.input)
-            batch = engine.batch(
-                [request.item], [pixels], None, False, engine.backend.own_stream, {}
-            )
+            stream, wanted = engine.backend.own_stream, _wanted([request])
+            batch = engine.batch([request.item], [pixels], None, False, stream, {}, wanted)
             (outcome,) = single_inputs(batch)
         except Exception as error:
             outcome = error

@@ -4,17 +4,13 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from vispipe.backends.interface import Result, Run
 from vispipe.base.dtypes import I64
 from vispipe.base.errors import InputError, attempt, shape_text
-from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config import extras
 from vispipe.decode import host
 from vispipe.decode.arrays import DeviceArray
-from vispipe.decode.probe import probe
 from vispipe.expr.graph import BATCH
 from vispipe.expr.program import Shape
 from vispipe.geometry.arrangement import Arrangement
@@ -40,54 +36,6 @@ class Loaded(Protocol):
         self, places: list[int], positions: list[int], batch: Any, branch: str | None = None
     ) -> Source:
         """Return the rows of at least one input, given what `arrange` gave for them."""
-
-
-class Images:
-    """Takes images through the first three steps: probe, plan and pixels."""
-
-    def __init__(
-        self, plan: Plan, run: Run, workers: Workers, timings: Timings, max_cpu_pixels: float
-    ) -> None:
-        self._framing, self._run = plan.framing, run
-        self._table = probe(run.contents, plan.config.input, workers, timings)
-        plan.planner.fill(self._table)
-        run.pixels(self._table, max_cpu_pixels)
-
-    @property
-    def errors(self) -> dict[int, InputError]:
-        return self._table.errors
-
-    def forms(self, places: list[int]) -> Sequence[Form]:
-        if self._framing.mixes_sizes:
-            return []
-        if size := self._framing.size:
-            return [(self._framing.dtype, (*size, 3))] * len(places)
-        sizes = self._table.sheet_size.tolist()
-        return [(self._framing.dtype, (*sizes[place], 3)) for place in places]
-
-    def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
-        if not self._framing.depends_on_batch:
-            return {}
-        found = self._framing.misfits(self._table.sheet_size[places], anew)
-        return {places[index]: error for index, error in found.items()}
-
-    def arrange(self, places: list[int]) -> Arrangement:
-        table = self._table
-        rows = slice(None) if len(places) == len(table.cells) else np.array(places, int)
-        return self._framing.arrange(table.size[rows], table.sheet_size[rows], table.pieces[rows])
-
-    def source(
-        self, places: list[int], positions: list[int], batch: Arrangement, branch: str | None = None
-    ) -> Source:
-        framing, sheets = self._framing, self._run.sheets(places)
-        if framing.is_direct:
-            rows = framing.rows(sheets, batch)
-        else:
-            rows = framing.derived_rows(sheets, batch, branch)
-        dtype = (framing.branches[branch] if branch else framing).dtype
-        return Source(
-            rows, (dtype, (*batch.size, 3)), positions, batch.edges(of_images=True), batch
-        )
 
 
 class Tensors:

@@ -1,6 +1,16 @@
 """All that a stage means. Importing this package registers every stage."""
 
-from vispipe.stages import borders, geometry, layout, pointwise, reductions, tiles, values
+from vispipe.stages import (
+    borders,
+    geometry,
+    layout,
+    pointwise,
+    reductions,
+    tiles,
+    turns,
+    values,
+    warps,
+)
 from vispipe.stages.registry import STAGES, Checked, Kind, Scope, Stage, find
 
 __all__ = [
@@ -16,5 +26,7 @@ __all__ = [
     "pointwise",
     "reductions",
     "tiles",
+    "turns",
     "values",
+    "warps",
 ]

@@ -10,7 +10,7 @@ import numpy as np
 from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.base.schema import parameters
 from vispipe.geometry.many import choose, each, greater, lesser, some, truncated
-from vispipe.geometry.views import BLACK, MAX_SIDE, Axis, Colour, Pair, View
+from vispipe.geometry.views import BLACK, FLOAT_FILTERS, MAX_SIDE, Axis, Colour, Pair, View
 from vispipe.stages import areas, sizes
 from vispipe.stages.registry import MAX_INTEGER, Kind, Side, stage
 
@@ -98,13 +98,14 @@ def resampled(
     if not some((new[0] != height) | (new[1] != width)):
         return view
     fused = method == "pick_centre" and sum(new) > 128  # torch has another kernel for these sizes
-    base = View.whole(height, width, parent=view) if some(view.is_crop == 0) else view
+    is_apart = some(view.is_crop == 0) or (view.turn and method in FLOAT_FILTERS)
+    base = View.whole(height, width, parent=view) if is_apart else view
 
     def along(axis: Axis, n: int, m: int) -> Axis:
         return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, method, short, fused)
 
     rows, columns = along(base.rows, height, new[0]), along(base.columns, width, new[1])
-    return View(rows, columns, rows_first, base.parent)
+    return View(rows, columns, rows_first, base.parent, turn=base.turn)
 
 
 def centred(

@@ -120,6 +120,11 @@ def cover(height: int, width: int, *, multiple: int) -> Pair:
     return long, up(int(long * aspect), multiple)
 
 
+def line(height: int, width: int, *, size: Pair) -> Pair:
+    """The height of `size`; the width follows, rounded up, to at most its width (PaddleOCR)."""
+    return size[0], min(math.ceil(size[0] * (width / height)), size[1])
+
+
 def fit(height: int, width: int, *, size: Pair) -> Pair:
     """The largest that fits in `size`, with sides rounded half to even (YOLO)."""
     scale = min(size[0] / height, size[1] / width)

@@ -48,9 +48,10 @@ def generated_sources():
 def test_every_kernel_compiles(architecture):
     sources = {
         *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
-        resample.SOURCE,
+        *(kernel.source for kernel in resample.KERNELS),
         execute.MATMUL.source,
         sheets.INTERPOLATE.source,
+        sheets.INTERLEAVE.source,
         *(kernel.source for kernel in sheets.PATCHES.values()),
         *generated_sources(),
     }

@@ -1,15 +1,16 @@
 """Runs batches on the CPU: each thread takes an image from its file to its final pixels."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
 from vispipe.backends.cpu.execute import Memory, execute, row_writer
 from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import decode, sheets_of, unpostponed
 from vispipe.backends.cpu.sheets import HostSheets, Written
-from vispipe.backends.interface import Bound, check_buffer, shape_of
+from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError, attempt
@@ -54,12 +55,9 @@ class HostBackend:
     turn: AbstractContextManager[Any] = nullcontext()
     own_stream = None
 
-    def __init__(self, plan: Plan, limits: Limits) -> None:
-        self.plan, self.workers, self.outputs = plan, Workers(limits.threads), Outputs()
-        # Most models' programs are one look-up, which the thread that made the pixels can do.
-        framing = plan.framing
-        is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
-        self.write_row = row_writer(plan.example) if is_plain and framing.is_direct else None
+    def __init__(self, limits: Limits) -> None:
+        self.workers, self.outputs = Workers(limits.threads), Outputs()
+        self.row_writer = cache(_row_writer)
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -69,11 +67,11 @@ class HostBackend:
         return lambda: downloaded
 
     def begin(
-        self, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
     ) -> "HostRun":
-        return HostRun(self, timings, contents)
+        return HostRun(self, plan, timings, contents)
 
-    def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None:
+    def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None:
         """Do nothing, since there is nothing to compile."""
 
     def memory(self) -> dict[str, int]:
@@ -87,22 +85,33 @@ def _on_host(content: Content) -> Content:
     return attempt(arrays.to_host, content) if arrays.on_device(content) else content
 
 
+def _row_writer(plan: Plan) -> Callable[[Array, Array], None] | None:
+    """Most models' programs are one look-up, which the thread that made the pixels can do."""
+    framing = plan.framing
+    is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
+    return row_writer(plan.example) if is_plain and framing.is_direct else None
+
+
 class HostRun:
     """One batch on the CPU."""
 
-    def __init__(self, backend: HostBackend, timings: Timings, contents: Sequence[Content]) -> None:
-        self.plan, self.workers, self.timings = backend.plan, backend.workers, timings
+    def __init__(
+        self, backend: HostBackend, plan: Plan, timings: Timings, contents: Sequence[Content]
+    ) -> None:
+        self.plan, self.workers, self.timings = plan, backend.workers, timings
         self.contents = contents if are_files(contents) else list(map(_on_host, contents))
-        self._write_row, self._outputs = backend.write_row, backend.outputs
+        self._write_row, self._outputs = backend.row_writer(plan), backend.outputs
         self._sheets: dict[int, list[Array]] = {}
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         rows, program = unpostponed(table, table.alive(), max_cpu_pixels), self.plan.example
         self.timings.route("cpu", len(rows))
+        self._threads = self.workers.count // max(len(rows), 1)  # for one image's sheets
         if self._write_row:
-            shapes = program.shapes((program.source, (len(rows), *self.plan.shape[1:])))
+            edges = [0, *itertools.accumulate(table.sheets[rows].tolist())]
+            shapes = program.shapes((program.source, (edges[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
-            self._places = {row: place for place, row in enumerate(rows)}
+            self._places = dict(zip(rows, map(range, edges, edges[1:]), strict=True))
         failures = self.workers.map(partial(attempt, self._image, table), rows)
         table.errors |= {row: error for row, error in zip(rows, failures, strict=True) if error}
 
@@ -110,10 +119,11 @@ class HostRun:
         pixels = decode(self.plan, table, row, self.timings)
         step = -1 if self.plan.framing.geometry.is_bgr else 1
         with self.timings.span("resize"):
-            sheets = [sheet[..., ::step] for sheet in sheets_of(table, row, pixels)]
+            sheets = [sheet[..., ::step] for sheet in sheets_of(table, row, pixels, self._threads)]
         if self._write_row:
             with self.timings.span(f"kernel: {self.plan.example.steps[0].name}"):
-                self._write_row(sheets[0], self._output[self._places[row]])
+                for sheet, place in zip(sheets, self._places[row], strict=True):
+                    self._write_row(sheet, self._output[place])
         else:
             self._sheets[row] = sheets
 
@@ -123,8 +133,12 @@ class HostRun:
     def sheets(self, rows: list[int]) -> Any:
         if not self._write_row:
             return HostSheets([self._sheets[row] for row in rows], self.workers, self.timings)
-        is_all = len(rows) == len(self._output)
-        return Written(self._output if is_all else self._output[[self._places[r] for r in rows]])
+        if len(rows) == len(self._places):
+            return Written(self._output)
+        return Written(self._output[[place for row in rows for place in self._places[row]]])
+
+    def images(self, rows: list[int], sizes: Array) -> list[Result]:
+        return [HostResult(self._sheets[row][0]) for row in rows]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         return list(map(arrays.to_host, tensors))

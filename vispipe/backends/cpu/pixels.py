@@ -31,15 +31,16 @@ def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
         pixels = host.pixels(source, plan.config.input)
     if table.size[row].tolist() != list(pixels.shape[:2]):
         table.size[row] = pixels.shape[:2]
-        plan.planner.fill(table, slice(row, row + 1))
+        table.replan(table, slice(row, row + 1))
         if row in table.errors:
             raise table.errors[row].named(None)
     return pixels
 
 
-def sheets_of(table: Table, row: int, pixels: Array) -> Sequence[Array]:
+def sheets_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
     """Return the sheets that a row's views make of its pixels."""
-    return _native.resample(pixels, *table.views[row].tolist())
+    address, count = table.views[row].tolist()
+    return _native.resample(pixels, address, count, threads)
 
 
 def resample(pixels: Array, view: View) -> Array:

@@ -13,13 +13,17 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.geometry import blur, records
 from vispipe.geometry.arrangement import Arrangement
-from vispipe.geometry.views import Pair, View
+from vispipe.geometry.views import View
 
 
 class Written(NamedTuple):
     """Stands for sheets that have already been taken through the program."""
 
     output: Array
+
+    def regrouped(self, picks: Array, counts: Array) -> "Written":
+        """Return the same rows, since each sheet has its own and their order stays."""
+        return self
 
     def whole(self, batch: Arrangement) -> "Written":
         return self
@@ -32,8 +36,9 @@ class HostSheets(NamedTuple):
     workers: Workers
     timings: Timings
 
-    def regrouped(self, groups: Sequence[Sequence[Pair]]) -> "HostSheets":
-        return self._replace(images=[[self.images[i][k] for i, k in own] for own in groups])
+    def regrouped(self, picks: Array, counts: Array) -> "HostSheets":
+        picked = (self.images[image][sheet] for image, sheet in picks.tolist())
+        return self._replace(images=[list(itertools.islice(picked, n)) for n in counts.tolist()])
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "HostSheets":
         def make(job: tuple[Array, View]) -> Array:

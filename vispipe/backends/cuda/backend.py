@@ -1,5 +1,6 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
@@ -12,13 +13,14 @@ from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.backends.cuda.driver import Driver
 from vispipe.backends.cuda.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.pixels import PixelStep
+from vispipe.backends.cuda.records import aligned
 from vispipe.backends.cuda.results import DeviceResult, Outputs
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.sheets import PATCHES, DeviceSheets
 from vispipe.backends.cuda.workspace import Workspaces
 from vispipe.backends.interface import Bound, Result, check_buffer
 from vispipe.backends.limits import CONCURRENT_CALLS, Limits
-from vispipe.base.dtypes import I64, Array, DType
+from vispipe.base.dtypes import I64, U8, Array, DType
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
@@ -50,9 +52,9 @@ class _Turns:
 class CudaBackend:
     """One GPU, with a pipeline's memory and kernels on it."""
 
-    def __init__(self, plan: Plan, driver: Driver, limits: Limits) -> None:
+    def __init__(self, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
-        self.plan, self.driver = plan, driver
+        self.driver = driver
         self.turn: AbstractContextManager[Any] = _Turns(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
         self.workspaces = Workspaces(driver, limits, self.workers.count)
@@ -74,16 +76,17 @@ class CudaBackend:
         return wait
 
     def begin(
-        self, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
     ) -> "CudaRun":
-        return CudaRun(self, contents, timings, self.driver.stream(stream), ahead)
+        return CudaRun(self, plan, contents, timings, self.driver.stream(stream), ahead)
 
-    def warmup(self, programs: Sequence[tuple[Program, Shapes]]) -> None:
+    def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None:
         kernels = [kernel for program in programs for _, kernel in kernels_of(*program)]
-        if self.plan.is_image:
+        if plan.is_image:
             kernels += [kernel for decoder in DECODERS.values() for kernel in decoder.kernels]
-            framing = self.plan.framing
-            kernels += resample.KERNELS + [PATCHES[framing.dtype]] * isinstance(framing, Patched)
+            framing = plan.framing
+            kernels += [k for k in resample.KERNELS if k.name != "warp" or framing.geometry.warp]
+            kernels += [PATCHES[framing.dtype]] * isinstance(framing, Patched)
         for kernel in kernels:
             self.driver.load(kernel)
 
@@ -107,12 +110,13 @@ class CudaRun:
     def __init__(
         self,
         backend: CudaBackend,
+        plan: Plan,
         contents: Sequence[Content],
         timings: Timings,
         stream: Any,
         ahead: bool,
     ) -> None:
-        self.backend, self.driver = backend, backend.driver
+        self.backend, self.driver, self.plan = backend, backend.driver, plan
         self.timings, self.stream = timings, stream
         self.space = backend.workspaces.acquire(None if ahead else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
@@ -139,7 +143,7 @@ class CudaRun:
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         backend = self.backend
         self._step = PixelStep(
-            backend.plan, table, self.space, backend.scratch, backend.workers, self.timings
+            self.plan, table, self.space, backend.scratch, backend.workers, self.timings
         )
         self._step.start(max_cpu_pixels)
 
@@ -150,10 +154,22 @@ class CudaRun:
         assert self._step
         self.space.move_to(self.stream)
         places = self._step.sheets.take(rows, axis=0)
-        if self.backend.plan.framing.geometry.is_bgr:
+        if self.plan.framing.geometry.is_bgr:
             places[..., 0] += 2 * places[..., 3]
             places[..., 3] *= -1
         return DeviceSheets(places, self._step)
+
+    def images(self, rows: list[int], sizes: Array) -> list[Result]:
+        starts = [
+            0,
+            *itertools.accumulate(aligned(3 * aligned(sizes.prod(axis=1), 4), 256).tolist()),
+        ]
+        block = self._output((starts[-1],), U8, None)
+        self.sheets(rows).interleave(sizes, block.address + np.array(starts[:-1]))
+        block.finish(self.space.mark())
+        return [
+            block.part(at, (*size, 3)) for at, size in zip(starts, sizes.tolist(), strict=False)
+        ]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         found = self._described(tensors)

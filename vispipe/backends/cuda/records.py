@@ -47,7 +47,7 @@ def declarations(constants: Mapping[str, int], *records: Record) -> str:
     return '#include "prelude.cuh"\n' + numbers + "".join(structs)
 
 
-def aligned(size: int, alignment: int = 16) -> int:
+def aligned(size: Any, alignment: int = 16) -> Any:
     return (size + (alignment - 1)) & -alignment
 
 

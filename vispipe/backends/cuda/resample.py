@@ -7,7 +7,11 @@ from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 
 SOURCE = '#include "resample.cu"\n'
-KERNELS = [Kernel(SOURCE, name, threads) for name, threads in _native.RESIZE_KERNELS]
+# Few configs warp, so the others need not compile that.
+KERNELS = [
+    Kernel('#include "warp.cu"\n' if name == "warp" else SOURCE, name, threads)
+    for name, threads in _native.RESIZE_KERNELS
+]
 
 
 def prepare(

@@ -105,8 +105,12 @@ class DeviceResult:
             self._lease.ready = None  # so that nobody need wait again
 
     def rows(self, start: int, stop: int) -> "DeviceResult":
-        address = self.address + start * self.dtype.itemsize * math.prod(self.shape[1:])
-        return DeviceResult(self._lease, address, (stop - start, *self.shape[1:]), self.dtype)
+        return self.part(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
+
+    def part(self, first: int, shape: tuple[int, ...]) -> "DeviceResult":
+        """Return the elements from `first` on, in another shape."""
+        address = self.address + first * self.dtype.itemsize
+        return DeviceResult(self._lease, address, shape, self.dtype)
 
     @cached_property
     def _array(self) -> Any:

@@ -16,7 +16,7 @@ from vispipe.decode.arrays import DeviceArray, DeviceRows
 from vispipe.geometry import blur, records
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import matrix, numbers_of
-from vispipe.geometry.views import Pair, View
+from vispipe.geometry.views import View
 
 _THREADS = 256
 _PICTURE = Record(
@@ -47,6 +47,13 @@ INTERPOLATE = Kernel(
     "interpolate",
     _THREADS,
 )
+_IMAGE = Record("Image", first_block="i64", target="i64", size=("i64", 2), source=("i64", 4))
+_IMAGES = Record("Images", images="u64", count="i32")
+INTERLEAVE = Kernel(
+    declarations({"THREADS": _THREADS}, _IMAGE, _IMAGES) + '#include "interleave.cu"\n',
+    "interleave",
+    _THREADS,
+)
 
 
 class DeviceSheets(NamedTuple):
@@ -56,11 +63,9 @@ class DeviceSheets(NamedTuple):
     step: PixelStep
     dtype: DType = U8
 
-    def regrouped(self, groups: Sequence[Sequence[Pair]]) -> "DeviceSheets":
-        places = np.zeros((len(groups), max(map(len, groups)), 4), I64)
-        for own, group in zip(places, groups, strict=True):
-            for number, old in enumerate(group):
-                own[number] = self.places[old]
+    def regrouped(self, picks: Array, counts: Array) -> "DeviceSheets":
+        places = np.zeros((len(counts), counts.max(), 4), I64)
+        places[np.arange(places.shape[1]) < counts[:, None]] = self.places[picks[:, 0], picks[:, 1]]
         return self._replace(places=places)
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "DeviceSheets":
@@ -84,6 +89,15 @@ class DeviceSheets(NamedTuple):
         launch = Launch(argument, [INTERPOLATE], [blocks])
         space.launch([launch], self.step.timings, "kernel: resize in floats")
         return DeviceSheets(places, self.step, F32)
+
+    def interleave(self, sizes: Array, targets: Array) -> None:
+        """Write each image's one sheet as packed RGB, at an address that is a multiple of 4."""
+        space, edges = self.step.space, np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS)))
+        edges = edges.cumsum()
+        images = np.column_stack([edges[:-1], targets, sizes, self.places[:, 0]])
+        argument = _IMAGES.pack(images=space.put(images.tobytes()), count=len(images))
+        launch = Launch(argument, [INTERLEAVE], [int(edges[-1])])
+        space.launch([launch], self.step.timings, "kernel: interleave")
 
     def whole(self, batch: Arrangement) -> DeviceRows:
         return DeviceRows(self.places[:, 0], (*batch.size, 3), self.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import COLUMN, ROW
 from vispipe.plan.plan import Plan
-from vispipe.runtime.batch import Placement
+from vispipe.runtime.placement import Placement
 
 
 class Regions:

@@ -1,0 +1,59 @@
+"""The geometry stage that takes a matrix for each row."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import ConfigError
+from vispipe.geometry import warps
+from vispipe.geometry.pose import pose_matrices
+from vispipe.geometry.views import View
+from vispipe.stages.geometry import Fill, Size, colour, pair, resized
+from vispipe.stages.registry import Kind, stage
+
+
+@stage(Kind.GEOMETRY)
+def warp(
+    view: View,
+    *,
+    size: Size,
+    filter: Literal["nearest", "bilinear", "bicubic"] = "bilinear",
+    match: Literal["opencv", "opencv-4", "pillow", "scipy"] = "opencv",
+    border: Literal["constant", "replicate"] = "constant",
+    fill: Fill = 0,
+    boxes: Literal["crop", "vitpose"] = "crop",
+) -> View:
+    """Make `size` through each affine or perspective matrix in the call's `transforms`.
+
+    It is the first stage. [Second stages](second-stages.md#warps) says what each `match` equals.
+    Outside the image it reads `fill`, a level or a colour, or with `border = "replicate"` the
+    nearest pixel.
+
+    An image or a box that has no matrix is stretched to `size` by OpenCV's bilinear resize. With
+    `boxes = "vitpose"` it gets ViTPose's matrix instead, which keeps its shape and adds a margin.
+    """
+    if filter not in warps.MATCHES[match]:
+        offered = ", ".join(warps.MATCHES[match])
+        raise ConfigError(f"key 'filter': {match} has no {filter}; it has {offered}")
+    # An excerpt that a matrix has made has this size already.
+    return resized(view, pair(size), "bilinear", "opencv")
+
+
+class Warp:
+    """What a `warp` stage with these keys makes of a call's matrices and boxes."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self._keys = keys = {**warp.__kwdefaults__, **given}  # type: ignore[dict-item]
+        self.size, self.follows_boxes = pair(keys["size"]), keys["boxes"] != "crop"
+
+    def around(self, boxes: Array) -> Array:
+        """Return the matrix for each box."""
+        return pose_matrices(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), self.size)
+
+    def records(self, matrices: Array) -> tuple[Array, Array]:
+        """Return the back ends' record for each matrix, and whether it is unusable."""
+        match, filter, border = (self._keys[key] for key in ("match", "filter", "border"))
+        made = warps.records(matrices, match, filter, border, colour(self._keys["fill"]), self.size)
+        return made, warps.unusable(matrices, match)
