@@ -17,8 +17,10 @@ from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode import arrays
+from vispipe.decode import arrays, frames
 from vispipe.decode.arrays import Tensor
+from vispipe.decode.clips import Clip
+from vispipe.decode.frames import Frames, Picks
 from vispipe.decode.inputs import Content, are_files
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
@@ -65,6 +67,9 @@ class HostBackend:
     def when_written(self, array: Any) -> Callable[[], Any]:
         downloaded = attempt(arrays.to_host, array)  # this waits, on this thread's stream
         return lambda: downloaded
+
+    def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
+        return frames.decode(clips, picks, self.workers)
 
     def begin(
         self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool

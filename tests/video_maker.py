@@ -1,0 +1,113 @@
+"""Encodes small clips with PyAV, and decodes them whole as an oracle."""
+
+import functools
+import io
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+av = pytest.importorskip("av")
+
+# For each codec: its encoder, and options that make it quick, quiet and repeatable.
+ENCODERS = {
+    "h264": ("libx264", {"preset": "veryfast", "x264-params": "scenecut=0:b-adapt=0"}),
+    "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"}),
+    "vp8": ("libvpx", {"cpu-used": "8"}),
+    "vp9": ("libvpx-vp9", {"cpu-used": "8"}),
+    "av1": ("libsvtav1", {"preset": "12"}),
+    "mpeg2": ("mpeg2video", {"bf": "2"}),
+    "mpeg4": ("mpeg4", {"bf": "2"}),
+    "mjpeg": ("mjpeg", {}),
+    "ffv1": ("ffv1", {}),
+}
+MATRICES = {None: 2, "bt709": 1, "bt601": 6, "smpte240m": 7, "bt2020": 9}
+
+
+def pictures(count, size=(48, 64), seed=0):
+    """Return count x rows x columns x 3 of a drifting pattern, in which no two frames are alike."""
+    height, width = size
+    rng = np.random.default_rng(seed)
+    coarse = rng.integers(0, 256, (height // 8 + 1, width // 8 + 1, 3), np.uint8)
+    scene = coarse.repeat(8, 0).repeat(8, 1)
+    frames = np.stack([np.roll(scene, (i, 2 * i), (0, 1))[:height, :width] for i in range(count)])
+    frames[:, :8, :8] = rng.integers(0, 256, (count, 1, 1, 3))
+    return frames
+
+
+@functools.cache
+def clip(count=30, size=(48, 64), seed=0, **settings):
+    """Return the file of a clip with so many frames. The settings are those of `encode`."""
+    return encode(pictures(count, size, seed), **settings)
+
+
+def encode(
+    frames,
+    rate=30,
+    codec="h264",
+    container="mp4",
+    pixels="yuv420p",
+    keyframes=12,
+    matrix=None,
+    full_range=False,
+    rotation=0,
+    times=None,
+    skip=0,
+    tuning="",
+    flags=None,
+    sound=False,
+):
+    """Return the file of some RGB frames.
+
+    `keyframes` is their interval, and `rotation` is in degrees against the clock. `times` gives
+    each frame's time in frames, for a variable rate. An MP4's edit list hides the first `skip`.
+    `tuning` adds to x264's or x265's parameters, and `flags` are an MP4's `movflags`.
+    """
+    encoder, options = ENCODERS[codec]
+    options = {k: f"{v}:{tuning}" if tuning and "params" in k else v for k, v in options.items()}
+    file, rate = io.BytesIO(), Fraction(rate).limit_denominator(1001)
+    with av.open(file, "w", container, {"movflags": flags} if flags else {}) as output:
+        stream = output.add_stream(encoder, rate, options | {"g": str(keyframes), "threads": "1"})
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt, context = pixels, stream.codec_context
+        context.colorspace = MATRICES[matrix]
+        if full_range:
+            context.color_range = 2
+        if rotation:
+            stream.set_display_rotation(rotation)
+        if sound:
+            _add_silence(output, len(frames) / rate)
+        for picture, time in zip(frames, times or range(len(frames)), strict=True):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
+            frame = frame.reformat(format=pixels, threads=1)
+            frame.pts, frame.time_base = time - skip, 1 / rate
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def sound_only():
+    """Return an MP4 with no video stream."""
+    file = io.BytesIO()
+    with av.open(file, "w", "mp4") as output:
+        _add_silence(output, 0.2)
+    return file.getvalue()
+
+
+def decoded(data, rotate=True):
+    """Return every frame of a clip in RGB, by PyAV's own decoding and conversion."""
+    with av.open(io.BytesIO(data)) as container:
+        return np.stack(
+            [
+                np.rot90(frame.to_ndarray(format="rgb24", threads=1), rotate * frame.rotation // 90)
+                for frame in container.decode(video=0)
+            ]
+        )
+
+
+def _add_silence(output, seconds):
+    stream = output.add_stream("aac", 8000, layout="mono")
+    silence = np.zeros((1, int(8000 * seconds)), np.float32)
+    frame = av.AudioFrame.from_ndarray(silence, "fltp", "mono")
+    frame.sample_rate, frame.pts = 8000, 0
+    output.mux(stream.encode(frame) + stream.encode())
