@@ -21,10 +21,13 @@ from vispipe.config import extras
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
 from vispipe.decode.excerpts import Argument
-from vispipe.decode.inputs import PATHS, items_of, name_of
+from vispipe.decode.footage import Footage
+from vispipe.decode.inputs import PATHS, Content, items_of, name_of
 from vispipe.decode.probe import upright_size
 from vispipe.decode.sample import sample_jpeg
+from vispipe.geometry.arrangement import Sample
 from vispipe.plan.plan import Plan
+from vispipe.runtime import clips
 from vispipe.runtime.ahead import Stream, chunks_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import output_shape
@@ -37,6 +40,7 @@ from vispipe.sources import search
 
 _log = logging.getLogger("vispipe")
 OnError = Literal["raise", "skip"]
+_WARM_FRAMES = 4
 
 
 class Pipeline:
@@ -157,7 +161,7 @@ class Pipeline:
     def map(
         self,
         items: Iterable[Any],
-        batch_size: int = 64,
+        batch_size: int | None = None,
         on_error: OnError = "skip",
         *,
         inputs: Mapping[str, Any] | None = None,
@@ -172,13 +176,16 @@ class Pipeline:
         the start of `items`. A batch ends early where the output's shape changes. With `key`, the
         items are rows of any kind and `key(row)` is the input; `Batch.sources` has the rows.
         `boxes` and `transforms` are iterables in step with the items, or functions like `key`.
+        Unless `batch_size` is given, a batch has 64 inputs, or 4 clips.
         """
-        size, skip = whole_number("batch_size", batch_size), _skips(on_error)
+        policy = self._plan.config.input
+        size = policy.batch_size if batch_size is None else batch_size
+        size, skip = whole_number("batch_size", size), _skips(on_error)
         if isinstance(items, PATHS) and os.path.isdir(items):
-            items = search.find([os.fspath(items)], tensors=not self._plan.is_image)
+            items = search.find([os.fspath(items)], policy.kind)
         if not (key is None or callable(key)):
             raise ConfigError(f"key must be a function, not {type(key).__name__}")
-        chunks = chunks_of(items_of(items, self._plan.config.input), size)
+        chunks = chunks_of(items_of(items, policy), size)
         excerpts = self._excerpts(boxes, transforms)
         series = excerpts.of_stream() if excerpts else None
         return Stream(self._open(), chunks, stream, inputs, key, series).batches(skip)
@@ -214,7 +221,10 @@ class Pipeline:
             engine.backend.warmup(plan, programs)
         if plan.is_image and not plan.passed:
             # The first launch of each kernel and the first allocations are slow too.
-            engine.batch([None], [sample_jpeg()], None, True, None, {})
+            content: Content = sample_jpeg()
+            if plan.is_video:
+                content = Footage("images", [content] * _WARM_FRAMES, Sample.of_all(_WARM_FRAMES))
+            engine.batch([None], [content], None, True, None, {})
 
     def stats(self) -> dict[str, Any]:
         """Return the counts so far, the queue and memory now, and recent latencies."""
@@ -226,26 +236,33 @@ class Pipeline:
         """Return what each image would give in a batch of its own, from its header alone.
 
         Each entry has the `shapes` of the outputs by name, and `tokens`: the patches after any
-        merging, or the tiles, or else None. A bad image raises InputError.
+        merging, or the tiles, or else None. A clip's also has `clip`, as in `Batch.clips`. A bad
+        input raises InputError.
         """
-        plan, found = self._plan, []
-        self._need_images("shapes")
+        plan, found = self._plan, list[dict[str, Any]]()
+        if not plan.is_image:
+            raise ConfigError('shapes works on images and clips, not on kind = "tensor"')
         program, output = plan.example, plan.config.output
         for position, item in enumerate(items_of(images, plan.config.input)):
             try:
-                batch = plan.framing.alone(*upright_size(item, plan.config.input))
-                shapes = program.shapes((program.source, (1, *batch.size, 3)))
+                if plan.is_video:
+                    _, batch = clips.examined(plan, item)
+                else:
+                    batch = plan.framing.alone(*upright_size(item, plan.config.input))
+                shapes = program.shapes((program.source, (1, *plan.framing.form(batch.size)[1])))
             except InputError as error:
                 raise error.named(name_of(item, position)) from None
             own = {output.name: output_shape(program, shapes, batch)}
             own |= extra_shapes(plan.extras, batch)
             tokens = int(batch.counts.sum()) // batch.merge**2 if plan.framing.piece else None
             found.append({"shapes": own, "tokens": tokens})
+            if batch.clips:
+                found[-1]["clip"] = batch.clips[0]
         return found
 
     def _need_images(self, name: str) -> None:
-        if not self._plan.is_image:
-            raise ConfigError(f'{name} works on images, not on kind = "tensor"')
+        if (kind := self._plan.config.input.kind) != "image":
+            raise ConfigError(f'{name} works on images, not on kind = "{kind}"')
 
     def _excerpts(self, boxes: Any, transforms: Any) -> Argument | None:
         if transforms is None:

@@ -183,7 +183,7 @@ def test_passing_faults_of_the_disk_are_not_the_inputs(run, monkeypatch):
     code = errno.ESTALE
     with monkeypatch.context() as patch, pytest.raises(vispipe.ConfigError, match="cannot list in"):
         patch.setattr(os, "scandir", failing)
-        search.find(["in"], tensors=False)
+        search.find(["in"], "image")
 
 
 def test_a_pipe_or_a_device_fails_alone(run, cli):

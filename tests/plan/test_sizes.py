@@ -24,6 +24,8 @@ def any_keys(rng, rule):
         "min_pixels": area,
         "max_pixels": area * int(rng.integers(1, 3)),
         "max_aspect": float(rng.choice([1.05, 1.3, 9])),
+        "frame_multiple": 1,
+        "cap_pixels": area + 50,
     }
     known = parameters(RULES[rule])
     return {

@@ -91,6 +91,9 @@ class ShimArray:
     def __iter__(self):
         return map(ShimArray, self.array)
 
+    def __getitem__(self, key):
+        return ShimArray(self.array[key])
+
 
 class ShimPool:
     """Stands for a memory pool of CuPy's, and keeps nothing."""

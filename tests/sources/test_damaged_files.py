@@ -158,7 +158,7 @@ def test_a_folder_deeper_than_the_stack(tmp_path, monkeypatch):
         os.mkdir(level)
     os.mkfifo(file := f"{levels[-1]}a.png")
     try:
-        assert search.find(["d"], False) == search.find(["**/a.png"], False) == [file]
+        assert search.find(["d"], "image") == search.find(["**/a.png"], "image") == [file]
     finally:  # rmtree recurses
         os.unlink(file)
         for level in reversed(levels):
@@ -169,8 +169,8 @@ def test_absurd_patterns_and_ranges(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     os.makedirs("d/" * 25)
     os.mkfifo(file := "d/" * 25 + "a.png")
-    assert search.find(["**/" * 25 + "a.png"], False) == [file]
-    assert search.find(["{1..1}" * 5000, "[" * 100_000], False) == ["1" * 5000, "[" * 100_000]
+    assert search.find(["**/" * 25 + "a.png"], "image") == [file]
+    assert search.find(["{1..1}" * 5000, "[" * 100_000], "image") == ["1" * 5000, "[" * 100_000]
     for text in ("{0..9}" * 5000, "x" * 100_000 + "{0..999999}"):
         with pytest.raises(vispipe.ConfigError, match="a range may give at most"):
-            search.find([text], False)
+            search.find([text], "image")

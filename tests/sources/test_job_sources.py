@@ -63,8 +63,8 @@ def streamed(path, data):
     ],
 )
 def test_folders_patterns_and_ranges(tree, tmp_path, given, expected):
-    assert search.find([given], tensors=False) == expected
-    assert search.find([f"{tmp_path}/{given}"], False) == [f"{tmp_path}/{x}" for x in expected]
+    assert search.find([given], "image") == expected
+    assert search.find([f"{tmp_path}/{given}"], "image") == [f"{tmp_path}/{x}" for x in expected]
 
 
 @pytest.mark.parametrize(

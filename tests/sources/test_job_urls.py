@@ -131,8 +131,10 @@ def test_patterns_and_missing_objects(cli, s3):
         "a/[1].png": ["a/[1].png"],
         "*.tar": ["s-0.tar"],
     }.items():
-        assert search.find_any([f"{bucket}/{given}"], False) == [f"{bucket}/{x}" for x in expected]
-    files = search.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], False)
+        assert search.find_any([f"{bucket}/{given}"], "image") == [
+            f"{bucket}/{x}" for x in expected
+        ]
+    files = search.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], "image")
     found = list(reading.entries(files, IMAGES))
     assert [item for _, item, _ in found[:3]] == list(FILES.values())
     assert [item.cause for _, item, _ in found[3:]] == ["No such file or directory"] * 2

@@ -154,10 +154,10 @@ def test_tables_with_differing_schemas(run):
 def test_tables_beside_other_inputs_are_only_their_index(run):
     put("d", {"0.parquet/part.parquet": b"", "1.parquet": b""})
     for given in ("d", "d/*", "d/*.parquet"):
-        assert search.find_any([given], False) == ["d/0.parquet/part.parquet", "d/1.parquet"]
+        assert search.find_any([given], "image") == ["d/0.parquet/part.parquet", "d/1.parquet"]
     put("d", {"1.tar": tar_of(FILES)})
-    assert search.find_any(["d"], False) == search.find_any(["d/*"], False) == ["d/1.tar"]
-    assert search.find_any(["d/1*.parquet"] * 2, False) == ["d/1.parquet"]
+    assert search.find_any(["d"], "image") == search.find_any(["d/*"], "image") == ["d/1.tar"]
+    assert search.find_any(["d/1*.parquet"] * 2, "image") == ["d/1.parquet"]
 
 
 def test_values_that_json_lacks_come_back(run):

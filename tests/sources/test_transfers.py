@@ -189,4 +189,4 @@ def test_urls_are_joined_with_slashes(monkeypatch):
     with urls.located("memory://slashes") as (system, path):
         system.pipe_file(f"{path}/a/b.png", b"")
     for given in ("memory://slashes", "memory://slashes/*/*.png"):
-        assert search.find_any([given], False) == ["memory://slashes/a/b.png"]
+        assert search.find_any([given], "image") == ["memory://slashes/a/b.png"]

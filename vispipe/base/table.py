@@ -47,6 +47,7 @@ class Table:
     cpu_time = _Columns("cpu_time")
     gpu_time = _Columns("gpu_time")
     # The plan fills these.
+    planned = _Columns("sheet_height", "view_count")
     sheet_size = _Columns("sheet_height", "sheet_width")
     sheets = _Columns("sheets")
     pieces = _Columns("pieces")

@@ -10,7 +10,7 @@ import typer
 
 from vispipe.base.errors import ConfigError
 from vispipe.cli import terminal
-from vispipe.cli.options import BatchSize, ConfigName, Device, DType, Json, Threads
+from vispipe.cli.options import ConfigName, Device, DType, Json, Threads
 
 
 def bench(
@@ -21,7 +21,9 @@ def bench(
     ] = None,
     device: Device = "auto",
     dtype: DType = None,
-    batch_size: BatchSize = 64,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, max=1 << 20, help="Inputs in a batch: 64, or 4 clips.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, max=1 << 20, help="Batches to time.")] = 10,
     per_stage: Annotated[
         bool, typer.Option("--per-stage", help="Run the stages unfused, to time each.")
@@ -39,14 +41,16 @@ def bench(
     from vispipe.sources import search
 
     loaded = replace(load_standalone(config), fused=not per_stage)
-    tensors = loaded.input.kind == "tensor"
-    if tensors and not inputs:
+    kind, batch_size = loaded.input.kind, batch_size or loaded.input.batch_size
+    if kind == "tensor" and not inputs:
         raise ConfigError(f"{config} works on tensors: name a .npy or .safetensors file to time")
+    if kind == "video" and not inputs:
+        raise ConfigError(f"{config} works on clips: name one to time")
     with Pipeline(loaded, device, dtype, threads=threads) as pipe:
         items: list[Any] = [] if inputs else [sample_jpeg()]
-        for file in search.find(inputs, tensors)[:batch_size] if inputs else []:
+        for file in search.find(inputs, kind)[:batch_size] if inputs else []:
             pipe([file])  # a bad file fails here, by its name
-            items.append(host.tensor(file) if tensors else read_file(file))
+            items.append(host.tensor(file) if kind == "tensor" else read_file(file))
         items = list(itertools.islice(itertools.cycle(items), batch_size))
         for batches in (3, repeats):  # the first round warms up
             summary, start = Summary(pipe.device), time.perf_counter()

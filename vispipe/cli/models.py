@@ -72,7 +72,7 @@ def verify(
     from vispipe.tools import verify as verifier
 
     with Pipeline(load_standalone(config), device, dtype) as pipe:
-        files = search.find(inputs, tensors=False)
+        files = search.find(inputs, "image")
         with located(against):
             reference = verifier.load_reference(against, backend.value)
         equal = 0

@@ -34,7 +34,8 @@ Lists = Annotated[
     typer.Option("--files-from", metavar="FILE", help="A list of inputs, one on each line."),
 ]
 JobBatchSize = Annotated[
-    int | None, typer.Option(min=1, help="Inputs in a batch: 64, or as the resumed job had.")
+    int | None,
+    typer.Option(min=1, help="Inputs in a batch: 64, 4 clips, or as the resumed job had."),
 ]
 
 
@@ -103,11 +104,11 @@ def run(
         pipe = stack.enter_context(
             Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes, threads=threads)
         )
-        are_tensors = loaded.input.kind == "tensor"
+        kind = loaded.input.kind
         own = search.OutputFolder(folder.name, layout.is_own)
-        files = search.find_any(inputs or (), are_tensors, files_from or (), own)
+        files = search.find_any(inputs or (), kind, files_from or (), own)
         names = dict.fromkeys(name.strip() for text in keep or () for name in text.split(","))
-        selection = Selection(search.suffixes_of(are_tensors), column, tuple(filter(None, names)))
+        selection = Selection(search.SUFFIXES[kind], column, tuple(filter(None, names)))
         containers.check(files, selection)
         total = None if any(map(containers.is_container, files)) else len(files)
         actors = None

@@ -70,9 +70,9 @@ def stats(
     for path in filter(None, (output, bounds)):
         _check_target(path, overwrite)
     place = Place(load(config), after, axis)
-    tensors = place.config.input.kind == "tensor"
-    files = search.find_any(inputs, tensors)  # once, since a list on stdin cannot be read twice
-    containers.check(files, selection := Selection(search.suffixes_of(tensors), column))
+    kind = place.config.input.kind
+    files = search.find_any(inputs, kind)  # once, since a list on stdin cannot be read twice
+    containers.check(files, selection := Selection(search.SUFFIXES[kind], column))
     read = partial(entries.entries, files, selection)
     total = None if any(map(containers.is_container, files)) else len(files)
     with terminal.progress("Measuring", total) as update:

@@ -8,13 +8,13 @@ import msgspec
 import numpy as np
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import BOOL, F32, I64, Array, DType
+from vispipe.base.dtypes import BOOL, F32, F64, I64, Array, DType
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import bind, parameters
 from vispipe.config import token_maps
 from vispipe.expr.graph import BATCH, COLUMN, ROW, Leaf, apply, constant, load
 from vispipe.expr.program import Program
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.arrangement import Arrangement, Sample
 from vispipe.stages.registry import Side
 
 Part = Annotated[int, msgspec.Meta(ge=0, le=1)]
@@ -56,6 +56,7 @@ class Kind(NamedTuple):
     of_pictures: bool = False  # whether it has a row for each picture, and not for each image
     of_batch: bool = False  # whether the other images of a batch have a say in it
     is_pair: bool = False
+    of_clips: bool = False  # whether its rows are for each clip, and not for each frame
 
 
 EXTRAS = {
@@ -95,6 +96,42 @@ EXTRAS = {
 }
 
 
+def _of_clips(needs: str, make: Callable[..., Array | list[Array]], **flags: bool) -> Kind:
+    return Kind(needs, make, of_clips=True, **flags)
+
+
+def _firsts(batch: Arrangement) -> Array:
+    """Return the first picture of each clip, and then the number of pictures."""
+    return np.array(batch.by_input(batch.firsts()), I64)
+
+
+def _clip_grids(batch: Arrangement) -> Array:
+    firsts = _firsts(batch)
+    return np.column_stack([np.diff(firsts), batch.grids[firsts[:-1]]])
+
+
+def _clip_tokens(batch: Arrangement) -> Array:
+    return np.diff(np.append(0, batch.counts.cumsum())[_firsts(batch)]) // batch.merge**2
+
+
+def _each_clip(dtype: DType, value: Callable[[Sample], Any]) -> Kind:
+    return _of_clips("", lambda b: np.array([value(own) for own in b.clips], dtype))
+
+
+# These are for clips alone, where they take the place of any kind above that has their name.
+CLIP_EXTRAS = {
+    "frame_indices": _of_clips("", lambda b: [np.empty(0, I64), *(c.indices for c in b.clips)]),
+    "frames": _each_clip(I64, lambda clip: len(clip.indices)),
+    "total_frames": _each_clip(I64, lambda clip: clip.total_frames),
+    "fps": _each_clip(F64, lambda clip: clip.fps or np.nan),
+    "original_size": _of_clips("", lambda b: b.sizes[b.excerpts[:-1]], is_pair=True),
+    "resized_size": _of_clips("", lambda b: b.lengths[_firsts(b)[:-1]], is_pair=True),
+    "grid_thw": _of_clips("patches", _clip_grids),
+    "tokens": _of_clips("patches", _clip_tokens),
+    "frame_tokens": _of_clips("patches", lambda b: b.counts[_firsts(b)[:-1]] // b.merge**2),
+}
+
+
 class Extra(NamedTuple):
     """One entry of `extra`."""
 
@@ -107,11 +144,12 @@ class Extra(NamedTuple):
     nested: bool
 
     def values(self, batch: Arrangement) -> tuple[Array, Sequence[int] | None]:
-        """Return the output, and where each image's rows start unless it has none."""
+        """Return the output, and where each image's or clip's rows start unless it has none."""
         assert self.kind.make
         made = self.kind.make(batch, **self.keys)
         is_apart = self.kind.of_pictures and batch.pictures
-        edges: Sequence[int] = batch.firsts() if is_apart else range(len(batch.sizes) + 1)
+        count = len(batch.clips or ()) if self.kind.of_clips else len(batch.sizes)
+        edges: Sequence[int] = batch.firsts() if is_apart else range(count + 1)
         if isinstance(made, list):  # its first entry is empty, and gives an empty batch its shape
             made, edges = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()
         made = made if self.take is None else made[:, self.take]
@@ -136,12 +174,15 @@ def table(
     """
 
 
-def parse(spec: str | Mapping[str, Any]) -> Extra:
+def parse(spec: str | Mapping[str, Any], is_video: bool = False) -> Extra:
     """Read a kind's name, or a table."""
     spec = {"kind": spec} if isinstance(spec, str) else spec
-    if not isinstance(name := spec.get("kind"), str) or name not in EXTRAS:
-        raise unknown("kind", name, EXTRAS)
-    kind = EXTRAS[name]
+    kinds = EXTRAS | CLIP_EXTRAS if is_video else EXTRAS
+    if not isinstance(name := spec.get("kind"), str) or name not in kinds:
+        if isinstance(name, str) and name in CLIP_EXTRAS:
+            raise ConfigError(f'{name!r} needs [input] kind = "video"')
+        raise unknown("kind", name, kinds)
+    kind = kinds[name]
     common = bind(table, spec, also=tuple(parameters(kind.make)) if kind.make else ())
     takes = {"pixels": ["stages"], "pixel_mask": ["dtype"]}.get(name, ["dtype", "nested"])
     takes = ["kind", "of", *takes, *["take"] * kind.is_pair]

@@ -36,7 +36,7 @@ def build() -> Schema:
     policy = _table(Input, alpha=_alpha())
     stage = {"anyOf": [{"$ref": f"#/definitions/stage.{name}"} for name in STAGES]}
     stages = {"type": "array", "items": stage, "maxItems": config.MAX_STAGES}
-    kind = {"enum": list(extras.EXTRAS)}
+    kind = {"enum": list(extras.EXTRAS | extras.CLIP_EXTRAS)}
     extra = _table(extras.table, kind=kind, dtype=_TYPE, stages={"$ref": "#/properties/stages"})
     del extra["required"], extra["additionalProperties"]  # these depend on the kind
     kinds = {"type": "object", "additionalProperties": {"anyOf": [kind, extra]}}

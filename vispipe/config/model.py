@@ -9,25 +9,47 @@ from vispipe import stages
 from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
 from vispipe.expr.graph import CHANNEL, COLUMN, ROW
-from vispipe.stages.geometry import Level
+from vispipe.stages.geometry import Area, Level
+from vispipe.stages.sampling import MAX_FRAMES
+
+Frames = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
+Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Input:
     """What the inputs are, and how images are decoded.
 
-    `kind` is image files, or tensors of any type. `axes` names a tensor's axes. `orientation` turns
-    an image as its metadata says. `alpha` is "drop", or a colour to lay the image on. `max_pixels`
-    is the largest image, before or after a resize. `truncated` says whether a JPEG that lacks some
-    of its data is refused, or filled as Pillow fills it.
+    `kind` is images, clips of video, or tensors of any type. `axes` names a tensor's axes.
+    `orientation` turns an image as its metadata says. `alpha` is "drop", or a colour to lay the
+    image on. `max_pixels` is the largest image, before or after a resize. `truncated` says whether
+    a JPEG that lacks some of its data is refused, or filled as Pillow fills it.
+
+    `sampling` is the rule that chooses a clip's frames. It takes so many `frames`, or `fps` in each
+    second, or else all. `min_frames`, `max_frames` and `frame_multiple` bound their number.
+    `assumed_fps` is the rate of decoded frames that come without one. `max_clip_pixels` is the most
+    in all the frames that are taken of a clip.
     """
 
-    kind: Literal["image", "tensor"] = "image"
+    kind: Literal["image", "video", "tensor"] = "image"
     axes: tuple[str, ...] | None = None
     orientation: bool = True
     alpha: str | tuple[Level, Level, Level] = "drop"
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
     truncated: Literal["refuse", "fill"] = "refuse"
+    sampling: Literal["starts", "grouped", "middles", "ends", "trimmed"] = "starts"
+    frames: Frames | None = None
+    fps: Rate | None = None
+    min_frames: Frames | None = None
+    max_frames: Frames | None = None
+    frame_multiple: Frames | None = None
+    assumed_fps: Rate | None = None
+    max_clip_pixels: Area = 1 << 32
+
+    @property
+    def batch_size(self) -> int:
+        """The inputs in a batch, unless the caller says. One clip may take a gigabyte."""
+        return 4 if self.kind == "video" else 64
 
     @property
     def item_axes(self) -> tuple[str, ...]:
@@ -40,14 +62,16 @@ class Output:
 
     `name` is the main output's key, and `dtype` its type. `layout` moves the channel axis to the
     front or the back, or as "strip" lays all patches side by side. `nested` makes each image a
-    sample, with an axis for its pictures. `extra` adds outputs such as sizes and masks, each by its
-    name and its kind or table.
+    sample, with an axis for its pictures, and each clip one with an axis for its frames. With
+    `pad_frames`, shorter clips then gain frames of zeros. `extra` adds outputs such as sizes and
+    masks, each by its name and its kind or table.
     """
 
     name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
     layout: Literal["chw", "hwc", "strip"] | None = None
     dtype: str = "bf16"
     nested: bool = False
+    pad_frames: bool = False
     extra: dict[str, str | dict[str, Any]] = field(default_factory=dict)
 
 

@@ -12,16 +12,19 @@ import numpy as np
 from vispipe import stages
 from vispipe.base import dtypes, resources, tensor_files
 from vispipe.base.errors import ConfigError, InputError, quoted, shape_text, unknown
-from vispipe.base.schema import bind, convert, located
+from vispipe.base.schema import bind, convert, located, parameters
 from vispipe.config import bounds
 from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
 from vispipe.expr.graph import BATCH
+from vispipe.stages import sampling
 from vispipe.stages.registry import MAX_INTEGER, literal
 
 VERSION = 1
 MAX_RANK = 6
 MAX_STAGES = 128
 MAX_TENSORS = 1024
+_SAMPLING_KEYS = {key for rule in sampling.RULES.values() for key in parameters(rule)}
+_VIDEO_KEYS = {*_SAMPLING_KEYS, "sampling", "assumed_fps", "max_clip_pixels"}
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -159,11 +162,25 @@ def _input(table: Any) -> Input:
             raise ConfigError(f"key {extra[0]!r} applies to images, not tensors")
     elif policy.axes is not None:
         raise ConfigError("key 'axes' needs kind = \"tensor\"")
+    if policy.kind == "video":
+        _check_sampling(policy.sampling, _SAMPLING_KEYS.intersection(given))
+    elif extra := sorted(_VIDEO_KEYS.intersection(given)):
+        raise ConfigError(f'key {extra[0]!r} needs kind = "video"')
     if policy.max_pixels > MAX_INTEGER:
         raise ConfigError(f"key 'max_pixels': expected int <= {MAX_INTEGER}")
     if isinstance(policy.alpha, str) and policy.alpha.lower() != "drop":
         raise ConfigError("key 'alpha': expected \"drop\" or a colour such as [255, 255, 255]")
     return policy
+
+
+def _check_sampling(rule: str, given: set[str]) -> None:
+    known = parameters(sampling.RULES[rule])
+    required = {key for key, parameter in known.items() if parameter.default is parameter.empty}
+    if not required <= given <= set(known):
+        takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
+        raise ConfigError(f"the sampling rule {rule!r} takes the keys {takes}")
+    if {"frames", "fps"} <= given:
+        raise ConfigError("give the key 'frames' or the key 'fps', not both")
 
 
 def _tensor(

@@ -11,14 +11,14 @@ from vispipe.base.errors import InputError
 from vispipe.base.files import read_file
 from vispipe.config.model import Input
 from vispipe.decode import arrays, pillow
-from vispipe.decode.inputs import PATHS, check_image_array, content_of
+from vispipe.decode.inputs import PATHS, check_image_array, content_of, image_of
 
 _TENSORS = Input(kind="tensor")
 
 
 def pixels(item: Any, policy: Input) -> Array:
     """Return an image as upright RGB, in rows x columns x 3."""
-    content = content_of(item, policy)
+    content = image_of(item)
     if isinstance(content, InputError):
         raise content.named(None)
     if isinstance(content, PATHS):

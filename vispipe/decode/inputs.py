@@ -10,17 +10,21 @@ import numpy as np
 from PIL import Image
 
 from vispipe.base.dtypes import NAMES, U8
-from vispipe.base.errors import InputError, attempt, shape_text
+from vispipe.base.errors import ConfigError, InputError, attempt, shape_text
 from vispipe.base.files import read_all
-from vispipe.config.model import Input
+from vispipe.base.schema import bind
+from vispipe.config.model import Input, Rate
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.columns import Column, Files, is_column
+from vispipe.decode.footage import Footage, channel_axis, frames_in, sample_of
 
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
 # An input as the steps take it. An array of another library stays as it is while it is on a GPU.
-Content = bytes | str | os.PathLike[str] | Image.Image | np.ndarray | DeviceArray | InputError
+Content = (
+    bytes | str | os.PathLike[str] | Image.Image | np.ndarray | DeviceArray | Footage | InputError
+)
 
 _DATA_URI = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(;[^;,]*)*,", re.IGNORECASE)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
@@ -29,6 +33,7 @@ _BASE64 = re.compile(
     r"\s*([/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|SUkq|TU0A|Qk[0-3]|AAAA..Z0eX)[\w+/=\s-]{32,}", re.ASCII
 )
 _EXPECTED = "a path, bytes, a binary file, a PIL image or an array"
+_EXPECTED_CLIP = "a path, bytes, a binary file, an array of frames or a list of images"
 
 
 class UnusableType(InputError):
@@ -40,6 +45,8 @@ def items_of(given: Any, policy: Input) -> Iterable[Any]:
 
     An array of numbers with one axis more than an input is a stack, and is returned as it is.
     """
+    if policy.kind == "video" and _is_one_clip(given):
+        return [given]
     if type(given) is list:
         return given
     if is_column(given):
@@ -62,7 +69,14 @@ def content_of(item: Any, policy: Input) -> Content:
     """
     if type(item) is bytes and policy.kind == "image":
         return item
+    if policy.kind == "video":
+        return attempt(_clip, item, policy)
     return attempt(_image if policy.kind == "image" else _tensor, item)
+
+
+def image_of(item: Any) -> Content:
+    """Return the content of an image, which may be a frame of a clip."""
+    return item if type(item) is bytes else attempt(_image, item)
 
 
 def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
@@ -172,6 +186,65 @@ def _from_file(file: Any) -> bytes:
         raise
     except Exception as error:  # each kind of stream has its own
         raise InputError(f"the file object cannot be read: {error}") from None
+
+
+def _is_one_clip(given: Any) -> bool:
+    """Return whether an argument is the decoded frames of one clip, and not several clips."""
+    if isinstance(given, list | tuple):
+        return isinstance(given, Footage) or (len(given) > 0 and all(map(_is_frame, given)))
+    if isinstance(given, Mapping):
+        return "frames" in given
+    return arrays.is_array(given) and len(getattr(given, "shape", ())) == 4
+
+
+def _is_frame(item: Any) -> bool:
+    is_array = arrays.is_array(item) and len(getattr(item, "shape", ())) in (2, 3)
+    return is_array or isinstance(item, Image.Image)
+
+
+def _clip(item: Any, policy: Input) -> Footage:
+    if isinstance(item, Footage):
+        return item
+    if isinstance(item, InputError):
+        raise item
+    if isinstance(item, Mapping) and "frames" in item:
+        try:
+            return _decoded(policy, **bind(_decoded, item))
+        except ConfigError as error:
+            raise InputError(str(error)) from None
+    if isinstance(item, list | tuple) or len(getattr(item, "shape", ())) > 1:
+        return _decoded(policy, frames=item)
+    try:
+        file = _image(item)
+    except UnusableType:
+        file = None
+    if not isinstance(file, (*PATHS, bytes)):
+        raise UnusableType(f"expected {_EXPECTED_CLIP}, not {type(item).__name__}")
+    return Footage("file", [file])
+
+
+def _decoded(
+    policy: Input, *, frames: Any, fps: Rate | None = None, duration: Rate | None = None
+) -> Footage:
+    """Return a clip of decoded frames. Of a list, only those that are taken are looked at."""
+    is_list = isinstance(frames, list | tuple)
+    if not is_list:
+        if not (arrays.is_array(frames) and hasattr(frames, "shape")):
+            raise UnusableType(f"expected {_EXPECTED_CLIP}, not {type(frames).__name__}")
+        frames = frames if arrays.on_device(frames) else _on_host(frames)
+        if channel_axis(frames.shape) is None:
+            raise UnusableType(
+                "a clip's array is frames x rows x columns x 1 to 4 channels, or has its channels "
+                f"second; this one is {shape_text(frames.shape)}"
+            )
+    if not (total := len(frames) if is_list else frames.shape[0]):
+        raise InputError("it has no frames")
+    sample = sample_of(policy, total, fps, duration)
+    if not is_list:
+        check_image_array(frames_in(arrays.form_of(frames), sample.indices[:1])[0])
+        return Footage("stack", [frames], sample)
+    images = {index: image_of(frames[index]) for index in set(sample.indices.tolist())}
+    return Footage("images", [images[index] for index in sample.indices.tolist()], sample)
 
 
 def _tensor(item: Any) -> Any:

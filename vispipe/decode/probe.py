@@ -30,8 +30,8 @@ from vispipe.decode.inputs import (
     UnusableType,
     are_files,
     check_image_array,
-    content_of,
     explained,
+    image_of,
 )
 
 # A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
@@ -95,7 +95,7 @@ def _beside_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int
 
 def upright_size(item: Any, policy: Input) -> tuple[int, int]:
     """Return the size of one input, as a batch's probe finds it, with no back end."""
-    content = content_of(item, policy)
+    content = image_of(item)
     if arrays.on_device(content):
         content = attempt(arrays.form_of, content)
     table = probe([content], policy, Workers(1), Timings())

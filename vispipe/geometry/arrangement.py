@@ -10,11 +10,26 @@ from vispipe.base.dtypes import Array
 from vispipe.geometry.views import Tiles
 
 
+class Sample(NamedTuple):
+    """The frames that are taken of a clip, and what a prompt needs to give their times."""
+
+    indices: Array  # among all of its frames
+    fps: float | None  # the clip's own rate, if that is known
+    total_frames: int
+    duration: float | None  # in seconds
+
+    @staticmethod
+    def of_all(frames: int) -> "Sample":
+        """Return the sample that takes every frame of a clip whose rate is not known."""
+        return Sample(np.arange(frames), None, frames, None)
+
+
 class Arrangement(NamedTuple):
     """What follows from the sizes of a batch's images.
 
     A picture is an image or, where tiles are padded or cut into patches, one of its tiles. Where
-    the caller gives boxes or matrices, each excerpt counts as an image.
+    the caller gives boxes or matrices, each excerpt counts as an image. So does each frame of a
+    clip, or each run of the frames that share their patches.
     """
 
     sizes: Array  # for each image, the height and width of the upright source
@@ -31,6 +46,8 @@ class Arrangement(NamedTuple):
     branches: Mapping[str, "Arrangement"] = {}  # of the outputs that have stages of their own
     excerpts: Sequence[int] | None = None  # each input's first one, and then their number
     origins: Array | None = None  # for each excerpt, the matrix from its input to it
+    clips: Sequence[Sample] | None = None  # of each input, if those are clips
+    clip_length: int = 0  # the images of each clip, if the output has an axis for them
 
     @property
     def grids(self) -> Array:
@@ -42,6 +59,8 @@ class Arrangement(NamedTuple):
         """The leading axes of the main output."""
         count = len(self.counts) if self.room else sum(self.counts.tolist())
         images = (len(self.sizes), max(self.pictures or [1])) if self.is_nested else (count,)
+        if self.clip_length:
+            images = count // self.clip_length, self.clip_length
         return (*images, self.room) if self.room else images
 
     def tilings(self) -> list[Tiles]:
@@ -70,6 +89,19 @@ class Arrangement(NamedTuple):
     def by_input(self, edges: Sequence[int]) -> Sequence[int]:
         """Return where each input starts, given where each image does."""
         return edges if self.excerpts is None else [edges[first] for first in self.excerpts]
+
+    def input_splits(self, own: "Arrangement") -> Sequence[int]:
+        """Return where each input starts in the output of `own`, which is this or a branch."""
+        return range(self.lead[0] + 1) if self.clip_length else self.by_input(own.splits())
+
+    def has_values(self) -> Array:
+        """Return, for each row of the batch, whether it is neither filling nor an added frame."""
+        is_real = self.is_real().ravel()
+        if not (self.clip_length and self.clips):
+            return is_real
+        taken = np.array([[len(sample.indices)] for sample in self.clips])
+        is_taken = (np.arange(self.clip_length) < taken).ravel()
+        return np.asarray(is_real & is_taken.repeat(len(is_real) // len(is_taken)))
 
     def is_real(self) -> Array:
         """Return, for each row of the batch, whether it is more than filling."""

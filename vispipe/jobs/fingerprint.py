@@ -34,7 +34,7 @@ def _stage(call: StageCall) -> dict[str, Any]:
 def _output(config: Config) -> dict[str, Any]:
     keys = _keys(Output, vars(config.output))
     is_transposed = any(call.stage.name == "transpose" for call in config.calls)
-    if keys.get("layout") == "chw" and config.input.kind == "image" and not is_transposed:
+    if keys.get("layout") == "chw" and config.input.kind != "tensor" and not is_transposed:
         del keys["layout"]
     if not config.output.extra:
         keys.pop("extra", None)

@@ -25,7 +25,6 @@ from vispipe.sources.selection import Selection
 
 Mode = Literal["new", "resume", "overwrite"]
 Lines = Iterable[tuple[int, Line]]  # each with the place of its file
-BATCH_SIZE = 64
 _NAMED_CHANGES = 5
 _log = logging.getLogger("vispipe")
 
@@ -81,7 +80,7 @@ class Journal:
         self, config: Config, files: Sequence[str], selection: Selection, size: int | None
     ) -> list[parts.Part]:
         """Return the parts that are left. Nothing changes until the job is known to be the same."""
-        size = size or (self.earlier and self.earlier.batch_size) or BATCH_SIZE
+        size = size or (self.earlier and self.earlier.batch_size) or config.input.batch_size
         self.fingerprint, self.batch_size, self.selection = fingerprint(config), size, selection
         count, is_finished = 0, False
         if earlier := self.earlier:

@@ -64,7 +64,7 @@ def screened(
         return part
     fatal = {place for place, count in record.deaths.items() if count >= _DEATHS_TO_BLAME}
     part, pipe = part._replace(sieve=partial(_without, fatal, part.sieve)), pipeline()
-    if settings.config.input.kind == "image":
+    if settings.config.input.kind != "tensor":
         pipe.warmup()  # a machine that dies of any image must not have the inputs blamed
     first = max(record.place, len(part.done) - len(part.done) % settings.batch_size)
     with closing(inputs_of(settings, part, first)) as found:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
 
-from vispipe.base.dtypes import F32, I64, U8, Array
+from vispipe.base.dtypes import F32, I64, U8, Array, DType
 from vispipe.base.errors import InputError
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import largest
@@ -42,6 +42,12 @@ class Sheets(Protocol[Rows]):
     def patches(self, batch: Arrangement, group: int) -> Rows:
         """Return each image's patches from its edge on. The filling may hold anything."""
 
+    def tubes(self, batch: Arrangement, group: int, depth: int) -> Rows:
+        """Return `patches` with a second axis, along which lie `depth` consecutive images.
+
+        Each such run is one image of `batch`.
+        """
+
 
 class Framing:
     """Makes each image one row, so all images of a batch must come out in one size.
@@ -52,6 +58,7 @@ class Framing:
     mixes_sizes: ClassVar[bool] = False
     piece, pieces = "", ""  # what a row is called, if it is only a part of an image
     merge = 1
+    depth = 1  # the frames of a clip that one row spans
     is_nested = False
     is_shared = False  # whether an output describes the whole batch, or may be absent from it
 
@@ -84,9 +91,13 @@ class Framing:
         """Have the pixels step also make the sheets of an output with stages of its own."""
         self.branches[name], self.is_direct = own, False
 
-    def views(self, height: int, width: int) -> tuple[View, ...]:
+    def form(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
+        """Return the type and shape of a row that has this size."""
+        return self.dtype, (*[self.depth] * (self.depth > 1), *size, 3)
+
+    def views(self, height: int, width: int, frames: int = 1) -> tuple[View, ...]:
         """Return the views of an upright image. Raise InputError if its size cannot be used."""
-        tiling = self.geometry.tiling(height, width)
+        tiling = self.geometry.tiling(height, width, frames)
         is_apart = self.geometry.is_apart or (tiling.tile[0] and tiling.cut is None)
         for view in tiling.sheets:
             if (peak := largest(view.peak_pixels())) > self.limit:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,18 @@ from vispipe.base.dtypes import F32, Array
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import StageCall
 from vispipe.geometry.views import FLOAT_FILTERS, Pair, Tiles, View
-from vispipe.stages.geometry import FLOAT_MATCHES, channel_order, fixed_size, to_float
+from vispipe.stages.geometry import (
+    COUNTING_RULES,
+    FLOAT_MATCHES,
+    channel_order,
+    fixed_size,
+    to_float,
+)
 from vispipe.stages.warps import Warp, warp
 
 # A stage checks its keys when it runs, and it runs only on sizes that the earlier ones accept.
 _TRIAL_SIZES = ((1, 1), (512, 512), (4999, 4999), (480, 640), (1001, 333), (5000, 7001))
+_TRIAL_FRAMES = 1024
 
 
 class Geometry:
@@ -25,6 +33,8 @@ class Geometry:
         self.name = " + ".join(call.stage.name for call in calls) or "copy"
         orders = [call.arguments["order"] for call in calls if call.stage.function is channel_order]
         self.is_bgr = orders[-1:] == ["bgr"]
+        # Whether a size depends on how many frames are taken of a clip.
+        self.counts_frames = any(map(_counts_frames, calls))
         self.warp: Warp | None = None
         for call in (call for call in calls if call.stage.function is warp):
             if call is not calls[0]:
@@ -48,18 +58,20 @@ class Geometry:
         """Raise ConfigError for a fault in any stage's keys."""
         for size in _TRIAL_SIZES:
             with suppress(InputError):
-                self.views(*size)
+                self.views(*size, _TRIAL_FRAMES)
 
-    def views(self, height: int, width: int) -> tuple[View, ...]:
-        """Return what the stages make of an upright image, or of `many`."""
-        return self.tiling(height, width).sheets
+    def views(self, height: int, width: int, frames: int = 1) -> tuple[View, ...]:
+        """Return what the stages make of an upright image or `many`, each one of so many frames."""
+        return self.tiling(height, width, frames).sheets
 
-    def tiling(self, height: int, width: int) -> Tiles:
+    def tiling(self, height: int, width: int, frames: int = 1) -> Tiles:
         """Return those views, and how they are cut."""
         made: View | Tiles = View.whole(height, width)
         for call in self.calls:
             function = call.stage.function
             try:  # not `located`, since this runs for every new size
+                if self.counts_frames and _counts_frames(call):
+                    function = partial(function, frames=frames)
                 if isinstance(made, View):
                     made = function(made, **call.arguments)
                 elif function not in (channel_order, to_float):
@@ -86,6 +98,10 @@ class Geometry:
                             return None
                     return view.size
         return None
+
+
+def _counts_frames(call: StageCall) -> bool:
+    return call.arguments.get("rule") in COUNTING_RULES
 
 
 def _levels(scale: float = 1, mean: Any = 0, std: Any = 1) -> Array:

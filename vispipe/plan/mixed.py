@@ -174,4 +174,6 @@ class Patched(Framing):
         return fields
 
     def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+        if self.depth > 1:
+            return sheets.tubes(batch, self.group, self.depth)
         return sheets.patches(batch, self.group)

@@ -16,10 +16,13 @@ from vispipe.expr.graph import (
 )
 from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
+from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.plan.clips import ClipPlanner
 from vispipe.plan.mixed import Padded
 from vispipe.plan.planner import Planner
 from vispipe.plan.rules import branches_of, framing_of
 from vispipe.plan.trace import Trace
+from vispipe.stages.layout import FRAME
 
 
 class Plan:
@@ -27,18 +30,23 @@ class Plan:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.is_image = config.input.kind == "image"
+        self.is_image = config.input.kind != "tensor"  # a clip's frames are images too
+        self.is_video = config.input.kind == "video"
         self.passed = {name: t for name, t in config.tensors.items() if t.value is None}
         self.axes = (BATCH, *(axis for axis in config.input.item_axes if axis != BATCH))
         with located(config.name):
             self.framing = framing_of(config)
             self.branches = {name: Plan(own) for name, own in branches_of(config).items()}
-        self.extras = {name: extras.parse(spec) for name, spec in config.output.extra.items()}
+        if self.framing.depth > 1:
+            self.axes = (BATCH, FRAME, *self.axes[1:])
+        specs = config.output.extra.items()
+        self.extras = {name: extras.parse(spec, self.is_video) for name, spec in specs}
         self.planner = Planner(self.framing)
+        self.has_filling = self.framing.is_stacked or config.output.pad_frames
         self.program = lru_cache(maxsize=64)(self._program)
         self.shape: PartialShape = (None,) * len(self.axes)
         if self.is_image:
-            self.shape = (None, *(self.framing.size or (None, None)), 3)
+            self.shape = (None, *self.framing.form(self.framing.size or (None, None))[1])
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
         self.example = self.program(self.framing.dtype if self.is_image else F32)
 
@@ -47,12 +55,22 @@ class Plan:
         """The plan that only decodes this one's images."""
         return Plan(Config(self.config.name, self.config.input, {}, [], Output()))
 
+    @cached_property
+    def clips(self) -> ClipPlanner:
+        return ClipPlanner(self.config, self.planner)
+
+    def alone(self, height: int, width: int, frames: int) -> Arrangement:
+        """Return the arrangement of one image, or of one clip that gives so many frames."""
+        if self.is_video:
+            return self.clips.alone(Sample.of_all(frames), (height, width))
+        return self.framing.alone(height, width)
+
     def takes_stacks_of(self, shape: list[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""
         framing, policy = self.framing, self.config.input
         if framing.geometry.calls or framing.mixes_sizes or self.extras or framing.is_nested:
             return False
-        if BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
+        if self.is_video or BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
             return False
         return not self.is_image or (shape[2] == 3 and 0 < shape[0] * shape[1] <= policy.max_pixels)
 
@@ -62,7 +80,7 @@ class Plan:
     def _program(self, dtype: DType, *passed: tuple[str, DType]) -> Program:
         """Return the program for these types of the input and of the per-call tensors."""
         with located(self.config.name):
-            return self.trace(dtype, dict(passed)).finish(self.framing.is_stacked)
+            return self.trace(dtype, dict(passed)).finish(self.has_filling)
 
     def trace(self, dtype: DType, passed: Mapping[str, DType]) -> Trace:
         padded = {

@@ -28,10 +28,13 @@ class _Known:
 
 
 class Planner:
-    """Plans a batch's new sizes together, and keeps the answers for later batches."""
+    """Plans a batch's new sizes together, and keeps the answers for later batches.
 
-    def __init__(self, framing: Framing) -> None:
-        self.framing, self._known = framing, _Known()
+    Each image is one of so many `frames`.
+    """
+
+    def __init__(self, framing: Framing, frames: int = 1) -> None:
+        self.framing, self._frames, self._known = framing, frames, _Known()
 
     def fill(self, table: Table, rows: slice = slice(None)) -> None:
         """Fill in the plan's columns, and fail the rows whose size cannot be used."""
@@ -57,7 +60,7 @@ class Planner:
             return
         try:
             numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
-            views = self.framing.views(*numbers)
+            views = self.framing.views(numbers[0], numbers[1], self._frames)
             pieces, is_plain = self.framing.count(views), views and self.framing.is_direct
             sheets = views if is_plain else self.framing.sheets(numbers, views)
         except InputError as error:

@@ -62,7 +62,11 @@ def framing_of(config: Config) -> Framing:
     for call in cuts + calls:
         kind, keys = (_CUTS | _FRAMINGS)[call.stage.function], call.arguments
     framing = kind(Geometry(geometry, bool(cuts and calls)), keys, config.input.max_pixels)
-    framing.is_nested = config.output.nested
+    if config.input.kind == "video":
+        framing.depth = keys.get("frames", 1)
+        _check_video(config, framing, cuts)
+    else:
+        framing.is_nested = config.output.nested
     for name, branch in branches_of(config).items():
         with located(branch.name):
             framing.add_branch(name, framing_of(branch))
@@ -75,10 +79,25 @@ def framing_of(config: Config) -> Framing:
     return framing
 
 
+def _check_video(config: Config, framing: Framing, cuts: list[StageCall]) -> None:
+    geometry, output = framing.geometry, config.output
+    if geometry.warp or output.layout == "strip" or branches_of(config):
+        raise ConfigError(
+            'kind = "video" cannot be combined with `warp`, layout = "strip" '
+            "or outputs with stages of their own"
+        )
+    is_plain = framing.is_direct and not cuts and "border" not in framing.keys
+    if (geometry.counts_frames or framing.depth > 1) and not is_plain:
+        raise ConfigError(
+            "a size rule that counts frames, or a patch of several, cannot be combined with tiles, "
+            "a resize in floats or a patch's border"
+        )
+
+
 def _check_order(config: Config, geometry: list[StageCall], framing: list[StageCall]) -> None:
     calls = config.calls
     for call in geometry + framing:
-        if config.input.kind != "image":
+        if config.input.kind == "tensor":
             raise ConfigError(f'{call.place}: it works on images, not on kind = "tensor"')
     for call, before in zip(geometry, calls, strict=False):
         if before is not call:
@@ -102,7 +121,12 @@ def _check_order(config: Config, geometry: list[StageCall], framing: list[StageC
 
 
 def _check_output(config: Config, framing: Framing, cuts: list[StageCall]) -> None:
-    output, is_image = config.output, config.input.kind == "image"
+    output, is_image = config.output, config.input.kind != "tensor"
+    is_video = config.input.kind == "video"
+    if output.pad_frames and not (is_video and output.nested and framing.depth == 1):
+        raise ConfigError("key 'pad_frames' needs clips that are `nested`, and single frames")
+    if output.nested and is_video and framing.geometry.is_apart:
+        raise ConfigError("key 'nested' needs frames that each give one picture")
     is_even = not framing.geometry.is_apart or cuts[0].stage.function is tiles.quarters
     if output.nested and not (is_image and is_even and (framing.is_stacked or not framing.piece)):
         raise ConfigError("key 'nested' needs images that all give the same number of rows")
@@ -114,10 +138,10 @@ def _check_output(config: Config, framing: Framing, cuts: list[StageCall]) -> No
         and last.arguments.get("frames", 1) == 1
     ):
         raise ConfigError('layout = "strip" needs a last stage of plain, unflattened patches')
-    framing.is_shared = output.layout == "strip" or bool(framing.branches)
+    framing.is_shared = output.layout == "strip" or bool(framing.branches) or output.pad_frames
     for name, spec in output.extra.items():
         with located("key 'extra'"):
-            extra = extras.parse(spec)
+            extra = extras.parse(spec, is_video)
             if name in (output.name, "__metadata__"):
                 raise ConfigError(f"the name {name!r} is taken")
             if extra.of is not None and extra.of not in framing.branches:

@@ -150,7 +150,7 @@ class Trace:
             is_real = load(Leaf("the filling", (BATCH,), BOOL, recipe=Inside(BATCH)))
             result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
         functions = {call.stage.function for call in self.config.calls}
-        is_image = self.config.input.kind == "image"
+        is_image = self.config.input.kind != "tensor"
         if output.layout == "strip":
             result = result.ordered([CHANNEL, ROW, BATCH, COLUMN])
         elif layout.patches not in functions and (

@@ -15,6 +15,7 @@ from vispipe.decode.excerpts import Series
 from vispipe.decode.inputs import Content, UnusableType, content_of, contents_of, name_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call
+from vispipe.runtime.clips import parts_of
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.flight import Flight, PerCall
 
@@ -151,7 +152,8 @@ class Stream:
         elif not self._taken and isinstance(own[0], InputError):
             self._unusable = own[0].named(name_of(items[0], 0))
         self._taken += len(items)
-        size = sum([len(content) for content in own if type(content) is bytes])
+        parts = parts_of(own) if engine.plan.is_video else own
+        size = sum([len(part) for part in parts if type(part) is bytes])
         with engine.gate, engine.backend.active():
             flight = engine.begin(items, contents, self._stream, ahead=True, wanted=wanted)
             loading = self._loaders.submit(self._load, flight)

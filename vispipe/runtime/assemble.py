@@ -104,8 +104,8 @@ class Assembly:
         edges: Sequence[int] | None = source.edges if source else [0] * (len(good) + 1)
         if output.layout == "strip":  # its images do not lie along the first axis
             edges = range(len(good) + 1) if len(good) <= 1 else None
-        elif batch and (batch.room or batch.is_nested):
-            edges = batch.by_input(batch.splits())
+        elif batch and (batch.room or batch.is_nested or batch.clip_length):
+            edges = batch.input_splits(batch)
         main = call.execute(source, self.timings) if source else call.nothing(batch)
         yield output.name, main, edges
         for name, extra in call.plan.extras.items():
@@ -115,13 +115,15 @@ class Assembly:
             if extra.kind.make:
                 array, starts = extra.values(own)
                 if array.size or not (extra.of and has_rows):
-                    yield name, call.run.result(array, out), starts and batch.by_input(starts)
+                    if starts and not extra.kind.of_clips:
+                        starts = batch.by_input(starts)
+                    yield name, call.run.result(array, out), starts
             elif extra.name == "pixel_mask":
                 mask = pixel_mask(extra.dtype, own, call.run, self.timings, out)
-                yield name, mask, batch.by_input(own.splits())
+                yield name, mask, batch.input_splits(own)
             elif own.counts.any():
                 rows = self.loaded.source(good, positions, batch, name)
-                yield name, call.execute(rows, self.timings, name), batch.by_input(own.splits())
+                yield name, call.execute(rows, self.timings, name), batch.input_splits(own)
 
 
 def named_errors(

@@ -12,6 +12,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays
+from vispipe.geometry.arrangement import Sample
 from vispipe.runtime.placement import Placement
 
 
@@ -58,6 +59,11 @@ class Batch(Mapping[str, Any]):
     def sources(self) -> list[Any]:
         """For each of `indices`, the item as it was given."""
         return self._sources()
+
+    @property
+    def clips(self) -> list[Sample]:
+        """For each of `indices`, if it is a clip: the frames that were taken, and its rate."""
+        return list(self._placement.clips or ()) if self._placement else []
 
     def numpy(self) -> dict[str, Array]:
         """Return the outputs on the host."""

@@ -127,9 +127,7 @@ class Call:
         batch = source.arrangement
         match leaf.recipe:
             case Inside(axis) if batch:
-                mask = (
-                    batch.is_real().ravel() if axis == BATCH else batch.inside(int(axis == COLUMN))
-                )
+                mask = batch.has_values() if axis == BATCH else batch.inside(int(axis == COLUMN))
                 return self.run.adopt([mask])[0]
             case Length(of, axis):
                 padded = batch.lengths[:, int(axis == COLUMN)] if batch and leaf.axes else None

@@ -13,6 +13,7 @@ from vispipe.plan.plan import Plan
 from vispipe.runtime.assemble import Assembly
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.call import Call
+from vispipe.runtime.clips import Clips, parts_of
 from vispipe.runtime.images import Excerpted, Images
 from vispipe.runtime.rows import Loaded, Tensors
 
@@ -40,7 +41,9 @@ class Flight:
         wanted: Sequence[Wanted] | None = None,
     ) -> None:
         self.plan, self.workers, self.items, self.timings = plan, backend.workers, items, Timings()
-        self.run = backend.begin(plan, contents, self.timings, stream, ahead)
+        self._backend, self._contents = backend, contents
+        parts = parts_of(contents) if plan.is_video else contents
+        self.run = backend.begin(plan, parts, self.timings, stream, ahead)
         warp = plan.framing.geometry.warp
         self._wanted = wanted or [None] * len(items) * bool(warp and warp.follows_boxes)
         self._attempt: list[Batch] | Error = []
@@ -49,6 +52,11 @@ class Flight:
         """Bring the inputs to the device. The GPU's decoders may yet give some of them up."""
         if not self.plan.is_image:
             self.loaded = Tensors(self.plan, self.run, self.timings)
+            return
+        if self.plan.is_video:
+            clips = Clips(self.plan, self._backend, self.run, self.timings, self._contents)
+            self.loaded = clips
+            clips.load()
             return
         shared = self.plan, self.run, self.workers, self.timings
         self.loaded = images = Excerpted(*shared, self._wanted) if self._wanted else Images(*shared)

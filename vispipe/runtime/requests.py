@@ -11,6 +11,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base.errors import attempt
 from vispipe.base.table import Wanted
 from vispipe.decode import arrays, host
+from vispipe.decode.footage import Footage
 from vispipe.decode.inputs import Content, content_of, name_of
 from vispipe.runtime.assemble import Assembly
 from vispipe.runtime.batch import Batch, single_inputs
@@ -48,13 +49,21 @@ class Requests:
         self._divide = Assembly.apart if engine.plan.framing.depends_on_batch else Assembly.split
 
     def submit(self, item: Any, timeout: float | None, wanted: Wanted) -> Future[Batch]:
-        backend, written = self._engine.backend, None
         content = content_of(item, self._engine.plan.config.input)
-        if type(content) is not bytes and arrays.on_device(content):
-            with backend.active():
-                written = backend.when_written(content)
+        written = None if type(content) is bytes else self._when_written(content)
         request = _Request(item, content, written, time.perf_counter(), wanted)
         return self.batcher.submit(request, timeout)
+
+    def _when_written(self, content: Content) -> Callable[[], Content] | None:
+        """Return a function that gives an input on a GPU, once this thread's work on it is done."""
+        backend = self._engine.backend
+        if isinstance(content, Footage):
+            parts = [(part, self._when_written(part)) for part in content.parts]
+            return lambda: content._replace(parts=[wait() if wait else own for own, wait in parts])
+        if not arrays.on_device(content):
+            return None
+        with backend.active():
+            return backend.when_written(content)
 
     def _begin(self, requests: list[_Request]) -> Finish:
         engine, backend = self._engine, self._engine.backend

@@ -19,6 +19,12 @@ IMAGE_SUFFIXES = (
     *(".heif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k"),
     *(".tga", ".qoi"),
 )
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".ts", ".mts", ".m2ts"),
+    *(".mpg", ".mpeg"),
+)
+# For each kind of input, the endings of the files that a folder gives.
+SUFFIXES = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "tensor": tensor_files.SUFFIXES}
 STDIN = "-"
 _log = logging.getLogger("vispipe")
 
@@ -30,24 +36,20 @@ class OutputFolder(NamedTuple):
     owns: Callable[[str], bool]
 
 
-def suffixes_of(tensors: bool) -> tuple[str, ...]:
-    return tensor_files.SUFFIXES if tensors else IMAGE_SUFFIXES
-
-
-def find(paths: Iterable[str], tensors: bool) -> list[str]:
+def find(paths: Iterable[str], kind: str) -> list[str]:
     """Return local files. One that is named is always taken; folders give known kinds."""
-    search = _Search(suffixes_of(tensors), None, is_local=True)
+    search = _Search(SUFFIXES[kind], None, is_local=True)
     return search.checked([file for path in paths for file in search.expand(path)])
 
 
 def find_any(
     paths: Iterable[str],
-    tensors: bool,
+    kind: str,
     lists: Iterable[str] = (),
     output: OutputFolder | None = None,
 ) -> list[str]:
     """Return files as `find` does, with containers, URLs, and the files that `lists` name."""
-    search = _Search(suffixes_of(tensors), output, is_local=False)
+    search = _Search(SUFFIXES[kind], output, is_local=False)
     files: list[str] = []
     for path in paths:
         is_stdin = path == STDIN and not os.path.lexists(path)

@@ -43,6 +43,20 @@ def pixel_range(
     (LFM2-VL), and follows with `truncate` (GLM), `round-each` (PaddleOCR-VL) or `round` (Ovis2.5),
     which also cuts the aspect ratio down to `max_aspect`.
     """
+    return in_range(height, width, 1, min_pixels, max_pixels, multiple, max_aspect, thin)
+
+
+def in_range(
+    height: int,
+    width: int,
+    frames: int,
+    min_pixels: int,
+    max_pixels: int,
+    multiple: int,
+    max_aspect: float,
+    thin: str | None,
+) -> Pair:
+    """Return the size by `pixel_range`, where the limits are for so many frames together."""
     if thin and min(height, width) < multiple:
         height, width = _thickened(height, width, multiple, thin)
     elif thin == "round":
@@ -53,12 +67,12 @@ def pixel_range(
     new = nearest(height, multiple), nearest(width, multiple)
     if thin == "raise":
         new = max(new[0], multiple), max(new[1], multiple)
-    if new[0] * new[1] > max_pixels:
-        ratio = math.sqrt(height * width / max_pixels)
+    if frames * new[0] * new[1] > max_pixels:
+        ratio = math.sqrt(frames * height * width / max_pixels)
         new = down(height / ratio, multiple), down(width / ratio, multiple)
         return max(new[0], multiple), max(new[1], multiple)
-    if new[0] * new[1] < min_pixels:
-        scale = math.sqrt(min_pixels / (height * width))
+    if frames * new[0] * new[1] < min_pixels:
+        scale = math.sqrt(min_pixels / (frames * height * width))
         return up(height * scale, multiple), up(width * scale, multiple)
     return new
 

@@ -11,8 +11,8 @@ from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.base.schema import parameters
 from vispipe.geometry.many import choose, each, greater, lesser, some, truncated
 from vispipe.geometry.views import BLACK, FLOAT_FILTERS, MAX_SIDE, Axis, Colour, Pair, View
-from vispipe.stages import areas, sizes
-from vispipe.stages.registry import MAX_INTEGER, Kind, Side, stage
+from vispipe.stages import areas, clip_sizes, sizes
+from vispipe.stages.registry import MAX_INTEGER, Count, Kind, Side, stage
 
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -57,10 +57,11 @@ _OFFERED = {
 }
 RULES: dict[str, Callable[..., Pair]] = {
     name.replace("_", "-"): rule
-    for module in (sizes, areas)
+    for module in (sizes, areas, clip_sizes)
     for name, rule in vars(module).items()
     if getattr(rule, "__module__", "") == module.__name__ and parameters(rule)
 }
+COUNTING_RULES = {name for name, rule in RULES.items() if rule.__module__ == clip_sizes.__name__}
 
 
 def pair(size: Size) -> Pair:
@@ -120,7 +121,7 @@ def centred(
 
 
 @lru_cache(maxsize=64)
-def _size_rule(rule: str | None, **keys: Any) -> Callable[[int, int], Pair]:
+def _size_rule(rule: str | None, frames: int, **keys: Any) -> Callable[[int, int], Pair]:
     given = {key: value for key, value in keys.items() if value is not None}
     if rule is None:
         rule = "stretch" if "size" in given else next((k for k in given if k in RULES), None)
@@ -133,6 +134,8 @@ def _size_rule(rule: str | None, **keys: Any) -> Callable[[int, int], Pair]:
     if not required <= set(given) <= set(known):
         takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
         raise ConfigError(f"the rule {rule!r} takes the keys {takes}")
+    if rule in COUNTING_RULES:
+        given["frames"] = frames
     return partial(
         RULES[rule], **given | ({"size": pair(given["size"])} if "size" in given else {})
     )
@@ -141,6 +144,7 @@ def _size_rule(rule: str | None, **keys: Any) -> Callable[[int, int], Pair]:
 @stage(Kind.GEOMETRY)
 def resize(
     view: View,
+    frames: int = 1,
     *,
     size: Size | None = None,
     shortest: Side | None = None,
@@ -152,6 +156,8 @@ def resize(
     max_aspect: Aspect | None = None,
     patch: Side | None = None,
     thin: Literal["raise", "truncate", "round", "round-each"] | None = None,
+    frame_multiple: Count | None = None,
+    cap_pixels: Area | None = None,
     enlarge: bool = True,
     min_side: Side | None = None,
     filter: Filter = "bilinear",
@@ -172,6 +178,7 @@ def resize(
     """
     new_size = _size_rule(
         rule,
+        frames,
         size=size,
         shortest=shortest,
         longest=longest,
@@ -181,6 +188,8 @@ def resize(
         max_aspect=max_aspect,
         patch=patch,
         thin=thin,
+        frame_multiple=frame_multiple,
+        cap_pixels=cap_pixels,
     )
     old = view.size
     new = each(new_size, *old)

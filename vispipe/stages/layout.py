@@ -25,11 +25,11 @@ from vispipe.expr.graph import (
 from vispipe.stages.geometry import Size
 from vispipe.stages.registry import Count, Kind, Operand, Scope, Side, stage
 
-_FRAME = "(frame)"
+FRAME = "(frame)"
 _PATCH_AXES = {
-    "hwc": (_FRAME, ROW, COLUMN, CHANNEL),
-    "chw": (CHANNEL, _FRAME, ROW, COLUMN),
-    "frames-chw": (_FRAME, CHANNEL, ROW, COLUMN),
+    "hwc": (FRAME, ROW, COLUMN, CHANNEL),
+    "chw": (CHANNEL, FRAME, ROW, COLUMN),
+    "frames-chw": (FRAME, CHANNEL, ROW, COLUMN),
 }
 MAX_PADDED_PIXELS = 1 << 28
 
@@ -93,9 +93,10 @@ def patches(
 ) -> Expr:
     """Cut the image into squares of `size`, each flattened to the axis `feature`.
 
-    `layout` is the order inside a patch; `frames` repeats its pixels, as frames of a video. A model
-    makes a token of `merge` x `merge` patches, and `order = "merged"` keeps those together. All
-    images' patches are concatenated, or each image gets `pad_to` of them, the last ones zeros.
+    `layout` is the order inside a patch. A patch spans so many `frames` of a clip, whose last frame
+    is repeated to fill it, as an image is. A model makes a token of `merge` x `merge` patches, and
+    `order = "merged"` keeps those together. All images' patches are concatenated, or each image
+    gets `pad_to` of them, the last ones zeros.
 
     With `flatten = false`, a patch keeps its axes. `border` is a value that replaces the border
     that geometry has added.
@@ -103,7 +104,7 @@ def patches(
     Stages before this one may vary only along `channel`. Those after it see a patch's `feature`.
     """
     x = scope.x
-    if set(x.axes) != {BATCH, ROW, COLUMN, CHANNEL}:
+    if set(x.axes) - {FRAME} != {BATCH, ROW, COLUMN, CHANNEL}:
         raise ConfigError("patches needs the rows, columns and channels of an image")
     if any(len(x.axes[axis]) > 1 for axis in (ROW, COLUMN)):
         raise ConfigError("a stage before it has an operand along 'row' or 'column'")
@@ -118,7 +119,7 @@ def patches(
         masks = [Leaf("the border", (BATCH, a), BOOL, recipe=Inside(a)) for a in (ROW, COLUMN)]
         x = _outside(x, masks, scope.operand("border", border, CHANNEL))
     if flatten or frames > 1:
-        x = x.like(constant(np.zeros(frames, bool), (_FRAME,)))
+        x = x.like(constant(np.zeros(frames, bool), (FRAME,)))
     x = x.ordered([BATCH, *(axis for axis in _PATCH_AXES[layout] if axis in x.axes)])
     return load(Leaf(scope.place, (BATCH, FEATURE), x.dtype, recipe=x)) if flatten else x
 

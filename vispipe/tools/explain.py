@@ -12,16 +12,19 @@ from vispipe.expr.shapes import Shapes
 from vispipe.plan.geometry import Geometry
 from vispipe.plan.plan import Plan
 
+_FRAMES = 16  # of the example clip, unless the config gives their number
+
 
 class Explanation:
-    """For an image of `size`, or else a tensor whose type is `dtype`."""
+    """For an image or a clip of `size`, or else a tensor whose type is `dtype`."""
 
     def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
         self.plan, self.size = plan, size
+        self.frames = (plan.config.input.frames or _FRAMES) if plan.is_video else 1
         self.trace = plan.trace(plan.framing.dtype if plan.is_image else dtypes.parse(dtype), {})
-        self.program, shape = self.trace.finish(plan.framing.is_stacked), plan.shape
+        self.program, shape = self.trace.finish(plan.has_filling), plan.shape
         if plan.is_image:
-            shape = (None, *plan.framing.alone(*size).size, 3)
+            shape = (None, *plan.framing.form(plan.alone(*size, self.frames).size)[1])
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:
@@ -31,8 +34,9 @@ class Explanation:
         for number, value in enumerate(self.trace.values):
             name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
             if plan.is_image and number <= len(geometry):
-                views = Geometry(geometry[:number]).views(*self.size)
-                shapes = Shapes({source: (None, *max(view.size for view in views), 3)}, source)
+                views = Geometry(geometry[:number]).views(*self.size, self.frames)
+                _, shape = plan.framing.form(max(view.size for view in views))
+                shapes = Shapes({source: (None, *shape)}, source)
             rows.append(_row(name, value, shapes))
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
         return rows + [(f"output {name!r}", "", extra.name) for name, extra in plan.extras.items()]

@@ -71,17 +71,20 @@ class HostSheets(NamedTuple):
         ]
 
     def patches(self, batch: Arrangement, group: int) -> Array:
+        return self.tubes(batch, group, 1)[:, 0]
+
+    def tubes(self, batch: Arrangement, group: int, depth: int) -> Array:
         edges, (size, _) = batch.edges(), batch.size
-        patches = np.zeros((edges[-1], 3, size, size), self.images[0][0].dtype)
+        patches = np.zeros((depth, edges[-1], 3, size, size), self.images[0][0].dtype)
 
         def cut(image: int) -> None:
             sheet = self.images[image][0]
             down, across = (side // (size * group) for side in sheet.shape[:2])
             squares = sheet.reshape(down, group, size, across, group, size, 3)
-            own = patches[edges[image] :][: down * across * group**2]
+            own = patches[image % depth, edges[image // depth] :][: down * across * group**2]
             own = own.reshape(down, across, group, group, 3, size, size)
             with self.timings.span("kernel: patches"):
                 own[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
 
         self.workers.map(cut, range(len(self.images)))
-        return patches.transpose(0, 2, 3, 1)
+        return patches.transpose(1, 0, 3, 4, 2)

@@ -119,8 +119,7 @@ class DeviceSheets(NamedTuple):
         return DeviceRows(places, (*size, 3), self.dtype)
 
     def patches(self, batch: Arrangement, group: int) -> DeviceArray:
-        space, edges, (size, _) = self.step.space, batch.edges(), batch.size
-        pictures, blocks, area = [], 0, size * size
+        edges, (size, _), pictures, blocks = batch.edges(), batch.size, [], 0
         for (address, *strides), (down, across), first in zip(
             self.places[:, 0].tolist(), batch.grids.tolist(), edges, strict=False
         ):
@@ -134,12 +133,33 @@ class DeviceSheets(NamedTuple):
             )
             pictures.append(picture)
             blocks += blocks_for(down * across * 3 * size, _THREADS)
-        table, width = space.put(b"".join(pictures)), self.dtype.itemsize
-        target = space.kept.take(edges[-1] * 3 * area * width)
+        return self._gathered(b"".join(pictures), blocks, edges[-1], size, group)
+
+    def tubes(self, batch: Arrangement, group: int, depth: int) -> DeviceArray:
+        # The patches of all the runs' first frames come first, then those of their second ones.
+        edges, (size, _) = np.array(batch.edges()), batch.size
+        down, across = batch.grids.repeat(depth, axis=0).T
+        blocks = np.append(0, (-(-down * across * 3 * size // _THREADS)).cumsum())
+        firsts = (edges[:-1, None] + edges[-1] * np.arange(depth)).ravel()
+        counts = np.column_stack([down * across, across]).astype(np.uint32).view(I64)
+        pictures = np.column_stack([blocks[:-1], firsts, self.places[:, 0], counts])
+        count = int(edges[-1])
+        own = self._gathered(pictures.tobytes(), int(blocks[-1]), count * depth, size, group)
+        step, *inner = own.strides
+        shape, strides = (count, depth, *own.shape[1:]), (step, count * step, *inner)
+        return DeviceArray(own.address, shape, strides, self.dtype)
+
+    def _gathered(
+        self, pictures: bytes, blocks: int, count: int, size: int, group: int
+    ) -> DeviceArray:
+        """Return the `count` patches that some records of pictures describe."""
+        space, area, width = self.step.space, size * size, self.dtype.itemsize
+        table, target = space.put(pictures), space.kept.take(count * 3 * area * width)
+        number = len(pictures) // _PICTURE.size
         argument = _ARGUMENTS.pack(
-            pictures=table, target=target, count=len(pictures), size=size, group=group
+            pictures=table, target=target, count=number, size=size, group=group
         )
         launch = Launch(argument, [PATCHES[self.dtype]], [blocks])
         space.launch([launch], self.step.timings, "kernel: patches")
         strides = 3 * area * width, size * width, width, area * width
-        return DeviceArray(target, (edges[-1], size, size, 3), strides, self.dtype)
+        return DeviceArray(target, (count, size, size, 3), strides, self.dtype)

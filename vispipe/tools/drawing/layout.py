@@ -51,6 +51,7 @@ class Layout:
     sheets: tuple[Sheet, ...] = ()
     patches: Patches | None = None
     merge: int = 1
+    runs: int = 1  # a clip's frames, or its runs of those that share their patches
 
     @staticmethod
     def of(plan: Plan, source: tuple[int, ...]) -> "Layout":
@@ -58,13 +59,14 @@ class Layout:
         framing, (_, *inner) = plan.framing, plan.example.output.axes
         lead = framing.piece or BATCH
         axes = (lead, *inner)
-        if framing.is_stacked or framing.is_nested:
-            axes = (BATCH, *[_PICTURE] * framing.is_nested, *[lead] * framing.is_stacked, *inner)
+        if (is_nested := plan.config.output.nested) or framing.is_stacked:
+            axes = (BATCH, *[_PICTURE] * is_nested, *[lead] * framing.is_stacked, *inner)
         if plan.config.output.layout == "strip":
             return Layout((BATCH, CHANNEL, ROW, COLUMN))
         if not plan.is_image:
             return Layout(axes)
-        views, batch = framing.views(*source[:2]), framing.alone(*source[:2])
+        frames, size = source[0] if plan.is_video else 1, source[plan.is_video :][:2]
+        views, batch = framing.views(size[0], size[1], frames), plan.alone(size[0], size[1], frames)
         if lead == BATCH and batch.pictures:  # each has its own padding
             return Layout(axes)
         if lead == BATCH:
@@ -75,7 +77,8 @@ class Layout:
             return Layout(axes, sheets=(Sheet((1, 1), view.content()),))
         height, width = batch.size
         sheets = [Sheet((v.size[0] // height, v.size[1] // width), v.content()) for v in views]
-        return Layout(axes, framing.pieces, tuple(sheets), _patches(plan), framing.merge)
+        runs = len(batch.sizes)
+        return Layout(axes, framing.pieces, (*sheets,) * runs, _patches(plan), framing.merge, runs)
 
     @staticmethod
     def guess(shape: tuple[int, ...]) -> "Layout":

@@ -75,7 +75,7 @@ class Golden:
         if not all(isinstance(path, PATHS) for path in paths):
             raise ConfigError("inputs in memory need names: give a mapping from names to them")
         given = locations.InputPaths.of([os.fspath(path) for path in paths])
-        files = given.files(tensors=not pipe._plan.is_image, may_be_gone=not self.update)
+        files = given.files(pipe._plan.config.input.kind, may_be_gone=not self.update)
         return Subject(pipe, files), given
 
     def _origin(

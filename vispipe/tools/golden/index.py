@@ -1,10 +1,12 @@
 """The text file that describes a golden set. Every later release must read what this writes."""
 
 import hashlib
+import io
 import json
+import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import msgspec
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import Error, InputError, shape_text
-from vispipe.base.files import read_file
+from vispipe.base.files import as_input_errors, open_regular, read_file
 
 FORMAT_VERSION = 1
 INDEX = "vispipe-golden.json"
@@ -90,6 +92,12 @@ def encode(index: Index) -> bytes:
 
 def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+def file_digest(path: str | os.PathLike[str]) -> str:
+    """Return the `digest` of a file, which is never in memory whole."""
+    with as_input_errors(), open_regular(path) as file:
+        return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()[:32]
 
 
 def summarise(array: Array) -> str:

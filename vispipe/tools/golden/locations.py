@@ -25,11 +25,11 @@ class InputPaths(NamedTuple):
         folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in whole]
         return InputPaths(paths, os.path.commonpath(folders or [os.getcwd()]))
 
-    def files(self, tensors: bool, may_be_gone: bool = False) -> dict[str, str]:
+    def files(self, kind: str, may_be_gone: bool = False) -> dict[str, str]:
         """Return the files by name. To a check, those that are gone are no wrong call."""
         paths = [path for path in self.paths if os.path.lexists(path) or not may_be_gone]
         try:
-            files = search.find(paths, tensors)
+            files = search.find(paths, kind)
         except ConfigError:
             if not may_be_gone:
                 raise

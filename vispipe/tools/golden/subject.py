@@ -9,13 +9,12 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import ConfigError, InputError
-from vispipe.base.files import read_file
 from vispipe.config.model import Output
-from vispipe.decode import host
 from vispipe.decode.inputs import BUFFERS, PATHS, name_of
 from vispipe.pipeline import Pipeline
 from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.golden import index, recorded_config
+from vispipe.tools.stills import source_of
 
 _BANDS = 16
 
@@ -43,15 +42,13 @@ class Subject:
     def observe(self, name: str) -> Observation:
         item, seen = self.items[name], Observation()
         try:
-            data = read_file(item) if isinstance(item, PATHS) else item
-            if isinstance(data, BUFFERS):
-                seen.file = index.digest(bytes(data))
-            if self.plan.is_image:
-                seen.pixels = host.pixels(data, self.plan.config.input)
-            else:
-                seen.pixels = data = host.tensor(item)
+            if isinstance(item, PATHS):
+                seen.file = index.file_digest(item)
+            elif isinstance(item, BUFFERS):
+                seen.file = index.digest(bytes(item))
+            seen.pixels = source_of(self.plan, item)[0]
             # In a batch of its own, since padding depends on the neighbours.
-            seen.outputs = self.pipe([data]).numpy()
+            seen.outputs = self.pipe([item]).numpy()
         except InputError as error:
             source = name_of(item, 0) if isinstance(item, PATHS) else name
             seen.error = InputError(error.cause, source)
@@ -65,7 +62,12 @@ class Subject:
         config = replace(self.plan.config, calls=[], tensors={}, output=output)
         with Pipeline(config, self.pipe.device) as decoder:
             images = decoder([self.items[name]], on_error="skip").numpy()[output.name]
-        return images[0] if len(images) else None
+        return None if not len(images) else images if self.plan.is_video else images[0]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The names of the axes of an input's pixels."""
+        return ("frame",) * self.plan.is_video + self.plan.config.input.item_axes
 
     def layout(self, seen: Observation) -> Layout:
         assert seen.pixels is not None

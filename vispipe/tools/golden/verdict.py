@@ -139,7 +139,7 @@ class Verdict:
     def _source_change(self, entry: RecordedInput, pixels: Array) -> str:
         if (was := index.form_in(entry.pixels)) != (now := index.form_text(pixels)):
             return f"the source was {was}, and is now {now}"
-        axes, spans = self.subject.plan.config.input.item_axes, changed_spans(entry.bands, pixels)
+        axes, spans = self.subject.axes, changed_spans(entry.bands, pixels)
         return "the source differs" + f" within {spans_text(axes, spans)}" * bool(spans)
 
     def _mismatches(

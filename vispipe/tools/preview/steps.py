@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +13,13 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import BOOL, F32, Array, DType
 from vispipe.base.errors import InputError
 from vispipe.config.model import Config, Output
-from vispipe.decode import host
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
 from vispipe.plan.rules import runnable
 from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import floats
 from vispipe.tools.explain import keys_of
+from vispipe.tools.stills import source_of
 
 # A 100-megapixel image is 300 MB as it is decoded.
 MAX_BYTES = 1 << 29
@@ -40,6 +40,13 @@ class Snapshot(NamedTuple):
     clipped: tuple[Array, ...] = ()  # masks of what was too low and too high, if it clips
 
 
+class _Source(NamedTuple):
+    """An input that has been decoded."""
+
+    values: Array
+    item: Any
+
+
 class Stepper(ExitStack):
     """Holds a pipeline for each beginning of the config, and closes them on leaving."""
 
@@ -51,7 +58,7 @@ class Stepper(ExitStack):
     def steps(self, file: str) -> Iterator[Snapshot]:
         """Yield the source, each stage's result and the output. A bad file raises InputError."""
         config = self._plan.config
-        source = host.pixels(file, config.input) if self._plan.is_image else host.tensor(file)
+        source = _Source(*source_of(self._plan, file))
         before = self._run(0, source)
         yield Snapshot("source", {}, before)
         saved: dict[str | None, Value | str] = {}
@@ -66,19 +73,20 @@ class Stepper(ExitStack):
         clipped = () if is_regrouped else _clipped(before, output, "cast")
         yield Snapshot("output", {"name": config.output.name}, output, clipped)
 
-    def _run(self, count: int, source: Array) -> Value | str:
+    def _run(self, count: int, source: _Source) -> Value | str:
         """Return the value after `count` stages; one more than there are gives the output."""
-        pipe, plan = self._beginning(count, source.dtype)
+        pipe, plan = self._beginning(count, source.values.dtype)
         try:
             if count and plan.is_image and _bytes(pipe, plan, source) > MAX_BYTES:
                 return f"not shown, since it takes over {MAX_BYTES >> 20} MiB"
-            outputs = pipe([source]).numpy()
+            outputs = pipe([source.item]).numpy()
         except InputError as error:
             # A later crop may save an image that is too large here, so only the end can fail it.
             if count in (0, len(self._plan.config.calls) + 1):
                 raise
             return error.cause
-        return Value(outputs.pop(plan.config.output.name), Layout.of(plan, source.shape), outputs)
+        layout = Layout.of(plan, source.values.shape)
+        return Value(outputs.pop(plan.config.output.name), layout, outputs)
 
     def _open(self, count: int, source: DType) -> tuple[Pipeline, Plan]:
         """Open a pipeline of `count` stages, whose output keeps the last one's type and axes."""
@@ -93,8 +101,8 @@ class Stepper(ExitStack):
         return self.enter_context(Pipeline(config, self._device)), Plan(config)
 
 
-def _bytes(pipe: Pipeline, plan: Plan, source: Array) -> int:
-    shape = pipe.shapes([source])[0]["shapes"][plan.config.output.name]
+def _bytes(pipe: Pipeline, plan: Plan, source: _Source) -> int:
+    shape = pipe.shapes([source.item])[0]["shapes"][plan.config.output.name]
     return int(math.prod(shape) * plan.example.output.dtype.itemsize)
 
 

@@ -21,6 +21,8 @@ class Place:
 
     def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
         self.config, calls = config, config.calls
+        if config.input.kind == "video":
+            raise ConfigError('stats measures images and tensors, not kind = "video"')
         framing = Plan(config).framing
         geometry = len(framing.geometry.calls)
         self.after = _usual_place(calls) if after is None else after

@@ -1,0 +1,127 @@
+"""Rules that choose a clip's frames. The order of each one's arithmetic is its reference's."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from vispipe.base.dtypes import F32, I64, Array
+from vispipe.base.errors import InputError
+
+MAX_FRAMES = 1 << 14  # that are taken of one clip
+_LANES = 8  # in a vector of torch's `arange`
+
+
+class Timeline(NamedTuple):
+    """How many frames a clip has, and how long they take, if that is known."""
+
+    total: int
+    fps: float | None
+    duration: float | None
+
+    @property
+    def rate(self) -> float:
+        if self.fps is None:
+            raise InputError(
+                'its rate is not known; give it as {"frames": ..., "fps": ...}, '
+                "or set [input] assumed_fps"
+            )
+        return self.fps
+
+    def frames_at(self, fps: float) -> float:
+        """Return how many frames it would have at another rate."""
+        return self.total / self.rate * fps
+
+
+def check_count(count: int) -> int:
+    """Return a number of frames to take, if it is within the limit."""
+    if count > MAX_FRAMES:
+        raise InputError(
+            f"{count:,} of its frames would be taken; the limit is {MAX_FRAMES:,}, "
+            "so set or lower [input] frames or fps"
+        )
+    return count
+
+
+def _available(clip: Timeline, count: int) -> int:
+    if not 0 < count <= clip.total:
+        raise InputError(f"it has {clip.total:,} frame(s), of which {count:,} cannot be taken")
+    return check_count(count)
+
+
+def _stepped(first: float, total: int, count: int) -> Array:
+    """Return torch's `arange(first, total, total / count).int()`, less any index past the end.
+
+    It works in f32, and rounds twice in its pairs of whole vectors.
+    """
+    step, numbers = total / count, np.arange(count)
+    lanes = np.where(numbers < count - count % (2 * _LANES), numbers % _LANES, 0)
+    bases = (first + step * (numbers - lanes)).astype(F32)
+    return np.asarray(np.minimum((bases + step * lanes).astype(F32).astype(I64), total - 1))
+
+
+def starts(
+    clip: Timeline,
+    *,
+    frames: int | None = None,
+    fps: float | None = None,
+    max_frames: int | None = None,
+) -> Array:
+    """The first frame of each of n equal parts (LLaVA-OneVision). A rate gives at least one."""
+    count = frames or (max(int(clip.frames_at(fps)), 1) if fps else clip.total)
+    count = _available(clip, min(count, max_frames or count))
+    return np.arange(count) * clip.total // count
+
+
+def grouped(
+    clip: Timeline,
+    *,
+    frames: int | None = None,
+    fps: float | None = None,
+    min_frames: int = 1,
+    max_frames: int | None = None,
+    frame_multiple: int = 1,
+) -> Array:
+    """As `starts`, with a count rounded and a rate's count lowered to a multiple (Qwen2-VL)."""
+    count = round(frames / frame_multiple) * frame_multiple if frames else clip.total
+    if fps:
+        most = min(max_frames or clip.total, clip.total)
+        count = math.floor(min(max(clip.frames_at(fps), min_frames), most) / frame_multiple)
+        count *= frame_multiple
+    return _stepped(0, clip.total, _available(clip, count))
+
+
+def middles(clip: Timeline, *, frames: int | None = None, fps: float | None = None) -> Array:
+    """The middle frame of each of n equal parts (InternVL)."""
+    count = _available(clip, frames or (int(clip.frames_at(fps)) if fps else clip.total))
+    return _stepped(clip.total / count / 2, clip.total, count)
+
+
+def ends(
+    clip: Timeline,
+    *,
+    frames: int | None = None,
+    fps: float | None = None,
+    min_frames: int = 1,
+    max_frames: int | None = None,
+) -> Array:
+    """Even steps from the first frame to the last, rounded; frames may repeat (Qwen3-VL)."""
+    count = max(int(clip.frames_at(fps)) if fps else clip.total, min_frames)
+    count = frames or min(count, max_frames or count, clip.total if fps else count)
+    return np.linspace(0, clip.total - 1, check_count(count)).round().astype(I64)
+
+
+def trimmed(clip: Timeline, *, fps: float, max_frames: int) -> Array:
+    """As `ends`, truncated and with no repeats; long clips lose a second at each end (SmolVLM)."""
+    rate, first, last = clip.rate, 0, clip.total - 1
+    duration = clip.duration or clip.total / rate
+    if duration - 2 > max_frames * fps and int(rate) < min(int(clip.total - rate), last):
+        first, last = int(rate), min(int(clip.total - rate), last)
+    count = max(min(round(fps * duration), max_frames), 1)
+    return np.unique(np.linspace(first, last, check_count(count), dtype=I64))
+
+
+RULES: dict[str, Callable[..., Array]] = {
+    rule.__name__: rule for rule in (starts, grouped, middles, ends, trimmed)
+}

@@ -1,0 +1,38 @@
+"""Decodes an input on the host, for the tools that show or record what the stages start from."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from vispipe.backends.cpu.backend import HostBackend
+from vispipe.backends.limits import Limits
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.decode import arrays, footage, host
+from vispipe.decode.footage import Footage
+from vispipe.plan.plan import Plan
+from vispipe.runtime import clips
+
+
+def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
+    """Return an input's values, and an input that gives the same outputs with no more decoding.
+
+    A clip's values are the frames that are taken of it.
+    """
+    if not plan.is_video:
+        values = host.pixels(item, plan.config.input) if plan.is_image else host.tensor(item)
+        return values, values
+    clip = clips.examined(plan, item)[0]
+    assert clip.sample
+    frames: Any = clip.parts
+    if clip.form == "stack":
+        frames = footage.frames_in(arrays.to_host(frames[0]), clip.sample.indices)
+    elif clip.form == "file":
+        backend = HostBackend(Limits())
+        with closing(backend.workers):
+            (frames,) = backend.frames(frames, [clip.sample.indices.tolist()])
+        if isinstance(frames, InputError):
+            raise frames
+    stack = np.stack([host.pixels(frame, plan.config.input) for frame in frames])
+    return stack, Footage("images", list(stack), clip.sample)
