@@ -25,12 +25,12 @@ from vispipe.base.threads import cores
 SIZES = ("web", "fhd", "12mp")
 MIXES = ("wild", "web, 25% progressive", "progressive", "png")
 RATE = "images/s"
-_PROCESSOR = CLIPImageProcessor()
+PROCESSOR = CLIPImageProcessor()
 _GEOMETRY = v2.Compose([v2.Resize(224, v2.InterpolationMode.BICUBIC), v2.CenterCrop(224)])
-_VALUES = v2.Compose(
+VALUES = v2.Compose(
     [
         v2.ToDtype(torch.float32, scale=True),
-        v2.Normalize(_PROCESSOR.image_mean, _PROCESSOR.image_std),
+        v2.Normalize(PROCESSOR.image_mean, PROCESSOR.image_std),
     ]
 )
 
@@ -43,7 +43,7 @@ def new_sizes() -> Any:
 def _hugging_face(files: list[bytes], is_turned: bool = False) -> torch.Tensor:
     images = [Image.open(io.BytesIO(data)) for data in files]
     images = list(map(ImageOps.exif_transpose, images)) if is_turned else images
-    return _PROCESSOR(images, return_tensors="pt")["pixel_values"].to(torch.bfloat16)
+    return PROCESSOR(images, return_tensors="pt")["pixel_values"].to(torch.bfloat16)
 
 
 @cache
@@ -61,6 +61,10 @@ def check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
     )
 
 
+def _decoded(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data)).convert("RGB")
+
+
 def as_tensors(files: list[bytes]) -> list[torch.Tensor]:
     return [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files]
 
@@ -70,7 +74,7 @@ def _nvjpeg(files: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _torchvision(images: list[torch.Tensor]) -> torch.Tensor:
-    return torch.as_tensor(_VALUES(torch.stack([_GEOMETRY(x) for x in images]))).to(torch.bfloat16)
+    return torch.as_tensor(VALUES(torch.stack([_GEOMETRY(x) for x in images]))).to(torch.bfloat16)
 
 
 def torchvision_files(files: list[torch.Tensor]) -> torch.Tensor:
@@ -158,13 +162,11 @@ def latency(folder: Path) -> Iterator[Row]:
 
 def loaded(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    images = [
-        Image.open(io.BytesIO(data)).convert("RGB") for data in workloads.build(folder, "web")
-    ]
+    images = list(map(_decoded, workloads.build(folder, "web")))
     check(pipe(images), reference(folder, "web"))
     with new_sizes():
         ours = median(partial(pipe, images))
-    theirs = median(partial(_PROCESSOR, images, return_tensors="pt", device="cuda"))
+    theirs = median(partial(PROCESSOR, images, return_tensors="pt", device="cuda"))
     yield Row("web, loaded PIL images", RATE, 256 / ours, "Hugging Face on CUDA", 256 / theirs)
 
 
@@ -182,16 +184,17 @@ def decoded(folder: Path) -> Iterator[Row]:
         yield Row(
             f"{name}, decoded on the device", RATE, count / ours, "torchvision", count / theirs
         )
-        kernels = kernel_seconds(partial(pipe, images))
-        total = sum(kernels[kernel] for kernel in ("taps", "across", "down", "map"))
-        yield Row(f"{name}, its kernels alone", "ms", 1000 * total)
+        yield Row(f"{name}, its kernels alone", "ms", _kernels_alone(partial(pipe, images)))
     # The same memory as the last size's, read as a photograph that was stored on its side.
     turned = [image.transpose(0, 1) for image in images]
     upright = pipe([image.contiguous() for image in turned]).torch()["pixel_values"].cpu()
     check(pipe(turned), upright)
-    kernels = kernel_seconds(partial(pipe, turned))
-    total = sum(kernels[kernel] for kernel in ("taps", "across", "down", "map"))
-    yield Row("12mp, turned, its kernels alone", "ms", 1000 * total)
+    yield Row("12mp, turned, its kernels alone", "ms", _kernels_alone(partial(pipe, turned)))
+
+
+def _kernels_alone(call: Callable[[], Any]) -> float:
+    times = kernel_seconds(call).items()
+    return 1000 * sum(seconds for name, seconds in times if not name.startswith("Mem"))
 
 
 def qwen2_vl(folder: Path) -> Iterator[Row]:
@@ -199,7 +202,7 @@ def qwen2_vl(folder: Path) -> Iterator[Row]:
     pool = ThreadPoolExecutor(cores())
 
     def hugging_face(files: list[bytes], device: str) -> torch.Tensor:
-        images = list(pool.map(lambda data: Image.open(io.BytesIO(data)).convert("RGB"), files))
+        images = list(pool.map(_decoded, files))
         outputs = processor(images, return_tensors="pt", device=device)
         return outputs["pixel_values"].to(torch.bfloat16)
 
@@ -227,7 +230,7 @@ def cpu(folder: Path) -> Iterator[Row]:
         ours = 256 / median(partial(pipe, files))
     theirs = 256 / median(partial(_hugging_face, files))
     yield Row("web, CPU back end", RATE, ours, "Hugging Face's default", theirs)
-    with pillow_peer.processes(files) as (count, run):
+    with pillow_peer.processes([partial(_decoded, data) for data in files]) as (count, run):
         yield Row(
             "web, CPU back end", RATE, ours, f"Pillow in {count} processes", 256 / median(run)
         )

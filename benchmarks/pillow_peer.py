@@ -1,6 +1,5 @@
 """The `clip` preset's work in plain Pillow and NumPy, in a process for each core."""
 
-import io
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator
@@ -12,12 +11,13 @@ import numpy as np
 from PIL import Image
 
 _MEAN, _STD = np.float32([0.4815, 0.4578, 0.4082]), np.float32([0.2686, 0.2613, 0.2758])
-_files: list[bytes] = []
+Source = Callable[[], Image.Image]
+_sources: list[Source] = []
 
 
 def _process(index: int) -> None:
-    """The files are inherited and the result is dropped, so the peer pays for no transfer."""
-    image = Image.open(io.BytesIO(_files[index])).convert("RGB")
+    """The sources are inherited and the result is dropped, so the peer pays for no transfer."""
+    image = _sources[index]()
     width, height = (int(224 * side / min(image.size)) for side in image.size)
     left, top = (width - 224) // 2, (height - 224) // 2
     image = image.resize((width, height), Image.Resampling.BICUBIC)
@@ -26,8 +26,8 @@ def _process(index: int) -> None:
 
 
 @contextmanager
-def processes(files: list[bytes]) -> Iterator[tuple[int, Callable[[], Any]]]:
-    """Give the number of processes, and a function that takes them through all the files."""
-    _files[:], count = files, len(os.sched_getaffinity(0))
+def processes(sources: list[Source]) -> Iterator[tuple[int, Callable[[], Any]]]:
+    """Give the number of processes, and a function that takes them through all the images."""
+    _sources[:], count = sources, len(os.sched_getaffinity(0))
     with multiprocessing.get_context("fork").Pool(count) as pool:
-        yield count, partial(pool.map, _process, range(len(files)), chunksize=2)
+        yield count, partial(pool.map, _process, range(len(sources)), chunksize=2)

@@ -125,6 +125,16 @@ def launches(kernels, monkeypatch):
 
 
 @pytest.fixture
+def without_ipp():
+    """Has OpenCV run its own code, since 5.1 hands some warps to Intel's IPP."""
+    ipp = pytest.importorskip("cv2").ipp
+    used = ipp.useIPP()
+    ipp.setUseIPP(False)
+    yield
+    ipp.setUseIPP(used)
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Runs the command in an empty folder, and gives its exit code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)

@@ -117,3 +117,13 @@ def needs_hub(model):
         hub.hf_hub_download(model, "config.json")
     except OSError:
         pytest.skip("needs the Hugging Face Hub")
+
+
+def opencv(release):
+    """Return OpenCV of this release or a later one, if it has the warps that vispipe equals."""
+    cv2 = pytest.importorskip("cv2")
+    if release == 5 and cv2.__version__ < "5":
+        pytest.skip("needs OpenCV 5")
+    if release == 5 and "AVX2" not in cv2.getCPUFeaturesLine().replace("*", "").split():
+        pytest.skip("needs AVX2")
+    return cv2

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from PIL import Image
+from support import noise, opencv
 
 from vispipe.base import _native
 from vispipe.geometry import warps
@@ -24,10 +25,6 @@ def warp(pixels, matrix, match, filter, border, size):
     _native.warp(pixels, record, plain, is_plain=True)
     np.testing.assert_array_equal(quick, plain)
     return quick
-
-
-def noise(rng, height, width):
-    return rng.integers(0, 256, (height, width, 3), np.uint8)
 
 
 def cases(seed, count):
@@ -90,23 +87,6 @@ def by_scipy(ndimage, pixels, matrix, filter, border, size):
     return np.dstack([function(p, *arguments, order=order, mode=mode, cval=c) for p, c in planes])
 
 
-@pytest.fixture
-def cv2():
-    """OpenCV with its own code, since 5.1 hands some warps to Intel's IPP."""
-    cv2 = pytest.importorskip("cv2")
-    used = cv2.ipp.useIPP()
-    cv2.ipp.setUseIPP(False)
-    yield cv2
-    cv2.ipp.setUseIPP(used)
-
-
-def need_opencv_5(cv2):
-    if cv2.__version__ < "5":
-        pytest.skip("needs OpenCV 5")
-    if "AVX2" not in cv2.getCPUFeaturesLine().replace("*", "").split():
-        pytest.skip("needs AVX2")
-
-
 def on_horizon(matrix, size):
     """Return which of an output's pixels come from infinity, in OpenCV's coordinates."""
     (y, x), (a, b, c) = np.indices(size), np.linalg.inv(matrix)[2]
@@ -155,8 +135,8 @@ def test_pillows_replicated_border_is_its_warp_of_a_padded_image(filter):
 
 @pytest.mark.parametrize("border", warps.BORDERS)
 @pytest.mark.parametrize("filter", warps.FILTERS)
-def test_opencv(cv2, filter, border):
-    need_opencv_5(cv2)
+def test_opencv(without_ipp, filter, border):
+    cv2 = opencv(5)
     for pixels, matrix, size in cases(4, 300):
         expected = by_opencv(cv2, pixels, matrix, filter, border, size)
         if filter == "bilinear" and (infinite := on_horizon(matrix, size)).any():
@@ -170,8 +150,9 @@ def test_opencv(cv2, filter, border):
 
 @pytest.mark.parametrize("border", warps.BORDERS)
 @pytest.mark.parametrize("filter", warps.FILTERS[:2])
-def test_opencv_4(cv2, filter, border):
+def test_opencv_4(without_ipp, filter, border):
     """OpenCV 5 keeps the older arithmetic of these filters for images of two channels."""
+    cv2 = opencv(4)
     for pixels, matrix, size in cases(5, 300):
         expected = by_opencv(cv2, pixels[..., :2].copy(), matrix, filter, border, size)
         made = warp(pixels, matrix, "opencv-4", filter, border, size)
@@ -188,7 +169,8 @@ def digest_of_cubics(function):
     return digest.hexdigest()[:16]
 
 
-def test_opencv_4s_cubic(cv2):
+def test_opencv_4s_cubic():
+    cv2 = opencv(4)
     recorded = "f07fba3f98526f66"  # from OpenCV 4.10 to 4.14, since 5 has lost this arithmetic
     assert digest_of_cubics(lambda p, m, *rest: warp(p, m, "opencv-4", *rest)) == recorded
     if cv2.__version__ < "5":
@@ -204,30 +186,20 @@ def test_scipy(filter, border):
         np.testing.assert_array_equal(made, by_scipy(ndimage, pixels, matrix, filter, border, size))
 
 
-@pytest.mark.parametrize("name", ["VitPoseImageProcessor", "VitPoseImageProcessorPil"])
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int64"])
-def test_vitpose(name, dtype):
-    pytest.importorskip("scipy")
-    processor = getattr(pytest.importorskip("transformers"), name)(do_rescale=False)
+def test_vitposes_matrices(dtype):
     reference = pytest.importorskip("transformers.models.vitpose.image_processing_vitpose")
     rng = np.random.default_rng(7)
-    pixels, boxes = noise(rng, 120, 160), rng.uniform((-20, -20, 1, 1), 130, (300, 4)).astype(dtype)
+    boxes = rng.uniform((-20, -20, 1, 1), 130, (300, 4)).astype(dtype)
     boxes[0] = 10, 20, 48, 64
-    for size, factor in ((256, 192), 200.0), ((31, 47), 170.0):
-        matrices = pose_matrices(boxes, size, factor)
+    for size in (256, 192), (31, 47):
+        matrices = pose_matrices(boxes, size)
         for box, matrix in zip(boxes, matrices, strict=True):
-            centre, scale = reference.box_to_center_and_scale(box, *size[::-1], factor)
+            centre, scale = reference.box_to_center_and_scale(box, *size[::-1])
             theirs = reference.get_warp_matrix(
                 0, centre * 2, np.array(size[::-1]) - 1.0, scale * 200
             )
             np.testing.assert_array_equal(matrix, [*theirs, (0, 0, 1)])
-        options = {"size": {"height": size[0], "width": size[1]}, "normalize_factor": factor}
-        expected = processor(Image.fromarray(pixels), [boxes[:6]], do_normalize=False, **options)
-        rows = warps.records(matrices[:6], "scipy", "bilinear", "constant", (0, 0, 0), size)
-        for record, planes in zip(rows, expected["pixel_values"], strict=True):
-            made = np.empty((3, *size), np.uint8)
-            _native.warp(pixels, record, made.transpose(1, 2, 0))
-            np.testing.assert_array_equal(made, planes)
 
 
 @pytest.mark.parametrize(("match", "filter"), KINDS)

@@ -1,6 +1,7 @@
 """`vispipe import` and `vispipe verify`."""
 
 import json
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -8,11 +9,13 @@ import tomllib
 import jpeg_maker
 import numpy as np
 import pytest
+from PIL import Image
 from references import PROCESSORS
 from support import ROOT, SAMPLES, encode, needs_hub
 
 from vispipe.base import resources
 
+CAT = ROOT / "sample_images" / "chelsea.jpg"
 VIT = {"image_processor_type": "ViTImageProcessor"}
 MODELS = [
     "google/vit-base-patch16-224",
@@ -36,10 +39,35 @@ def test_real_checkpoints(cli, model):
     assert (code, out) == (0, "5 of 5 images equal the reference in every output\n")
 
 
-def test_a_real_model_gives_equal_logits():
+@pytest.fixture
+def example(monkeypatch, capsys):
+    """Runs an example in this process, which spares importing transformers again."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+        return capsys.readouterr()
+
+    return run
+
+
+def test_a_real_model_gives_equal_logits(example):
     needs_hub("microsoft/resnet-50")
-    command = [sys.executable, ROOT / "examples" / "same_logits.py", *SAMPLES[:2]]
-    assert subprocess.check_output(command, text=True).endswith("The logits are equal.\n")
+    assert example("same_logits.py", *SAMPLES[:2]).out.endswith("The logits are equal.\n")
+
+
+def test_the_example_of_two_stages_equals_transformers_own(example):
+    needs_hub("facebook/detr-resnet-50")
+    from transformers import pipeline
+
+    out, err = example("detect_then_classify.py", __file__, CAT)
+    assert "not an image" in err
+    ((file, box, kind, name),) = (line.split("\t") for line in out.splitlines())
+    (found,) = pipeline("object-detection", "facebook/detr-resnet-50")(str(CAT), threshold=0.9)
+    assert (file, kind) == (str(CAT), found["label"])
+    assert json.loads(box) == pytest.approx(list(found["box"].values()), abs=1)  # it truncates
+    crop = Image.open(CAT).crop(json.loads(box))
+    assert name == pipeline("image-classification", "microsoft/resnet-50")(crop)[0]["label"]
 
 
 @pytest.mark.parametrize("preset", sorted(set(PROCESSORS) - {"clip"}))

@@ -46,8 +46,10 @@ OVERRUNS = {
 
 def outputs_of(processor, name, images):
     """Return the reference's outputs as arrays, or None if it fails."""
+    beside = {"boxes": [[[0, 0, *x.size]] for x in images]} if name == "VitPose" else {}
     try:
-        result = processor([[x] for x in images] if name in NESTED else images, return_tensors="pt")
+        images = [[x] for x in images] if name in NESTED else images
+        result = processor(images, return_tensors="pt", **beside)
     except Exception:  # it has no error type of its own
         return None
     result = {"pixel_values": result} if torch.is_tensor(result) else dict(result)

@@ -47,6 +47,10 @@ LARGER |= {name: {"tile_size": 110} for name in ("DeepseekOcr2", "UnlimitedOcr")
 LARGER["Step3p7"] = {"size": 110}
 
 
+# ViTPose wants boxes, and has tests of its own.
+NAMES = [name for name in PROCESSORS if name != "VitPose"]
+
+
 def reference_of(name, settings=None):
     settings = small(name) | LARGER.get(name, {}) if settings is None else settings
     return class_of(name, usual_backend(name)).from_dict(copy.deepcopy(settings))
@@ -54,7 +58,7 @@ def reference_of(name, settings=None):
 
 @natively
 @pytest.mark.parametrize("settings", ["small", "defaults"][: 1 + (CASES > 3)])
-@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_class_takes_vispipes_path(build, name, settings, caplog):
     reference = reference_of(name, required(name) if settings == "defaults" else None)
     fast, compared = accelerate(build, reference), 0
@@ -109,7 +113,7 @@ def test_other_variants_of_torchs_floats_go_to_the_reference(monkeypatch, caplog
     assert "without AVX-512" in blur and "with one thread" in threads
 
 
-@pytest.mark.parametrize("name", PROCESSORS if CASES > 3 else sorted(CHANGED))
+@pytest.mark.parametrize("name", NAMES if CASES > 3 else sorted(CHANGED))
 def test_random_calls_never_differ(name):
     """This holds in any release, also where vispipe equals another variant of the class."""
     rng, compared = random.Random(name), 0

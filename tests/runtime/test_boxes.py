@@ -187,7 +187,9 @@ def test_wrong_arguments():
     with pytest.raises(vispipe.ConfigError, match="not both"):
         pipe([GRID], boxes=[BOXES], transforms=[np.eye(3)])
     with pytest.raises(vispipe.ConfigError, match="`boxes` works on images"):
-        vispipe.Pipeline({"stages": [], "input": {"kind": "tensor", "axes": ["row"]}}, "cpu")([], boxes=[])
+        vispipe.Pipeline({"stages": [], "input": {"kind": "tensor", "axes": ["row"]}}, "cpu")(
+            [], boxes=[]
+        )
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import support
 from layouts import any_layout
 from PIL import Image
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, pixel_config, values
@@ -24,7 +25,7 @@ def matrices(rng, count, is_perspective):
 
 
 def opencv(image, matrix, filter, border):
-    cv2 = pytest.importorskip("cv2", minversion="5")
+    cv2 = support.opencv(5)
     flags = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
     mode = cv2.BORDER_CONSTANT if border == "constant" else cv2.BORDER_REPLICATE
     is_affine = not matrix[2, :2].any()
@@ -49,7 +50,7 @@ def stage(**keys):
 @pytest.mark.parametrize(
     ("oracle", "border"), [(opencv, "constant"), (opencv, "replicate"), (pillow, "constant")]
 )
-def test_it_equals_the_reference(build, oracle, border, filter):
+def test_it_equals_the_reference(build, without_ipp, oracle, border, filter):
     rng = np.random.default_rng(len(filter))
     pipe = build(pixel_config(stage(match=oracle.__name__, filter=filter, border=border)))
     arrays = [any_layout(rng, *rng.integers(1, 50, 2)) for _ in range(3)]
@@ -147,8 +148,8 @@ def test_a_misplaced_warp(config, cause):
         vispipe.Pipeline(config, "cpu")
 
 
-def test_the_face_preset_equals_opencvs_blob(build):
-    cv2 = pytest.importorskip("cv2", minversion="5")
+def test_the_face_preset_equals_opencvs_blob(build, without_ipp):
+    cv2 = support.opencv(5)
     image = np.asarray(Image.open(SAMPLES[0]).convert("RGB"))
     given = np.array([[[0.7, 0.1, -110], [-0.1, 0.7, -5]], [[0.3, -0.2, 9], [0.2, 0.3, -70]]])
     faces = [cv2.warpAffine(image, matrix, (112, 112), borderValue=0.0) for matrix in given]

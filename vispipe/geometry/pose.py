@@ -5,11 +5,10 @@ import numpy as np
 from vispipe.base.dtypes import F32, F64, Array
 
 _PADDING = 1.25
-# The processor divides by its `normalize_factor`, but always multiplies by this.
-_UNIT = 200.0
+_UNIT = 200.0  # the processor divides by this and multiplies again, which rounds
 
 
-def pose_matrices(boxes: Array, size: tuple[int, int], normalize_factor: float = _UNIT) -> Array:
+def pose_matrices(boxes: Array, size: tuple[int, int]) -> Array:
     """Return the n x 3 x 3 matrices from a source to outputs of a height and width.
 
     A box is its left, top, width and height. It grows about its centre to the output's shape, and
@@ -24,7 +23,7 @@ def pose_matrices(boxes: Array, size: tuple[int, int], normalize_factor: float =
             np.where(width < aspect * height, height * aspect, width),
             np.where(width > aspect * height, width / aspect, height),
         )
-        extent = (np.stack(grown, 1) / normalize_factor).astype(F32) * _PADDING * _UNIT
+        extent = (np.stack(grown, 1) / _UNIT).astype(F32) * _PADDING * _UNIT
         scale = (np.array(size[::-1]) - 1.0) / extent
         matrices = np.zeros((len(boxes), 3, 3), F32)
         matrices[:, (0, 1), (0, 1)] = scale

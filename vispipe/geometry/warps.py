@@ -86,7 +86,7 @@ def _by_cofactors(matrices: Array, is_affine: Array) -> Array:
     shifts = -found[:, :2, 0] * first[:, 2:] - found[:, :2, 1] * second[:, 2:]
     found[is_affine, :2, 2] = shifts[is_affine]
     found[np.isinf(determinant)] = np.nan
-    return found
+    return np.asarray(found)
 
 
 def _pillow_nearest(rows: Array, height: int | Array, width: int | Array) -> tuple[Array, Array]:

@@ -324,3 +324,10 @@ def deepseek_vl_hybrid(s: Settings) -> Recipe:
         *s.values(),
     ]
     return stages, {"high_res_pixel_values": {"stages": deepseek_vl(high)[0]}}
+
+
+def vitpose(s: Settings) -> Recipe:
+    s.refuse("do_affine_transform", False)
+    s.require("normalize_factor", 200)
+    warp = {"op": "warp", "size": s.sides("size"), "match": "scipy", "boxes": "vitpose"}
+    return [warp, *s.values()], {}

@@ -36,7 +36,6 @@ REFUSED = {
     "TimmWrapper": "import the model's timm config.json in its place",
     "UVDoc": "it also gives a list of the images at their own sizes",
     "VitMatte": "it takes a trimap beside each image",
-    "VitPose": "it takes boxes beside each image",
 }
 # These concern labels, text, or how results are returned. Our images are always RGB.
 _NO_EFFECT = (

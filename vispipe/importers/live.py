@@ -7,6 +7,7 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import PIL
@@ -26,6 +27,12 @@ class _Reached(BaseException):
 def is_a(thing: Any, name: str) -> bool:
     """Return whether an object is an instance of the class of transformers with this name."""
     return any(kind.__name__ == name for kind in type(thing).__mro__ if _is_stock(kind))
+
+
+@cache
+def takes_boxes(processor: Any) -> bool:
+    """Return whether an image processor's class takes boxes after its images."""
+    return list(inspect.signature(processor.preprocess).parameters)[2:3] == ["boxes"]
 
 
 def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
@@ -124,7 +131,7 @@ def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
     spy._preprocess_image_like_inputs = stop
     try:
         if holder is None:
-            spy(images, **options)
+            spy(images, *[None] * takes_boxes(spy.__class__), **options)
         else:
             holder = copy.copy(holder)
             holder.image_processor = spy

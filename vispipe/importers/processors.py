@@ -295,6 +295,9 @@ PROCESSORS: dict[str, Processor] = {
     "VideoMAE": _p(f.unpadded, BILINEAR, HALVES, (224,), 224).giving(nested=True),
     "Vilt": _p(f.vilt, BICUBIC, HALVES, (384,), size_divisor=32, do_pad=True),
     "ViT": _p(f.plain, BILINEAR, HALVES, 224),
+    "VitPose": _p(f.vitpose, None, IMAGENET, [256, 192]).but(
+        do_affine_transform=True, normalize_factor=200
+    ),
     "Vivit": _p(
         f.vivit, BILINEAR, HALVES, (256,), 224, rescale_factor=1 / 127.5, offset=True
     ).giving(nested=True),

@@ -85,13 +85,16 @@ class _Server:
             match = self._match(reference, options, device)
             match.recipe(reference, options, Nesting("list", (3,)), "RGB")
         except Refused:
-            pass  # it may want pairs, or boxes
+            pass  # it may want pairs
         except _UNMATCHED as error:
             self._warn(reference, error)
 
     def call(self, reference: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         options, returned, (device, place) = dict(keywords), _returned.get(), self._place()
         given, *others = arguments or [options.pop("images", None)]
+        people = None
+        if live.takes_boxes(reference.__class__):
+            people = others.pop(0) if others else options.pop("boxes", None)
         # A multimodal processor casts afterwards, since some read the pixels through NumPy.
         target = self._target if returned is None else _Target(device, None)
         if (asked := options.get("device", getattr(reference, "device", None))) is not None:
@@ -102,7 +105,7 @@ class _Server:
             if asked is not None and place.type != "cpu":
                 raise Unmatched("given a device, it resizes in floating point; leave `device` out")
             match = self._match(reference, options, device)
-            result = match.run(reference, options, given, target.dtype)
+            result = match.run(reference, options, given, people, target.dtype)
         except _UNMATCHED as error:
             result = error
         if isinstance(result, _UNMATCHED):  # outside the handler, so that its errors stand alone

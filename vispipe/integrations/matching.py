@@ -15,7 +15,7 @@ from vispipe.base.dtypes import F32, Array, DType
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.decode import arrays
 from vispipe.importers import live
-from vispipe.integrations import images, outputs
+from vispipe.integrations import boxes, images, outputs
 from vispipe.integrations.images import Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Form, Ours
 from vispipe.pipeline import Pipeline
@@ -59,10 +59,16 @@ class Match:
         config["input"] = config.get("input", {}) | {"orientation": False, "alpha": alpha}
         self._config, self._name = config, output.get("name", "pixel_values")
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
+        self._takes_boxes = live.takes_boxes(reference.__class__)
         self._verdicts: dict[tuple[Nesting, str, bool], _Recipe | tuple[type, str]] = {}
 
     def run(
-        self, reference: Any, options: Mapping[str, Any], given: Any, dtype: DType | None
+        self,
+        reference: Any,
+        options: Mapping[str, Any],
+        given: Any,
+        people: Any,
+        dtype: DType | None,
     ) -> Any:
         """Return the result of a call, perhaps with its main output already in `dtype`."""
         flat, nesting = images.unnest(given)
@@ -73,13 +79,19 @@ class Match:
             raise Unmatched("it does not take the test images of different sizes together")
         if getattr(reference, "backend", None) != "torchvision":
             _check_sides(flat)
-        ours = Ours(pipe(list(inputs)), nesting.lengths)
+        ours = self._ours(pipe, list(inputs), people, nesting)
         if recipe.shown is not None and not ours.unevenness() <= recipe.shown:
             raise Unmatched("test images do not show how it groups unequal numbers of tiles")
         if (forms := recipe.forms.get(frozenset(ours.tensors))) is None:
             raise Unmatched("test images do not show which outputs it gives for these sizes")
         found = {form.name: form.of(ours) for form in forms}
         return recipe.mapping(found) if recipe.mapping else found[self._name]
+
+    def _ours(self, pipe: Pipeline, inputs: list[Any], people: Any, nesting: Nesting) -> Ours:
+        transforms = None
+        if self._takes_boxes:
+            transforms = boxes.transforms(people, len(inputs), self._config["stages"][0]["size"])
+        return Ours(pipe(inputs, transforms=transforms), nesting.lengths)
 
     def recipe(
         self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str
@@ -112,21 +124,25 @@ class Match:
             elif pipe._plan.branches and count > 1:
                 calls.append(uniform[0])  # small images may leave an output out
 
-        def results(calls: list[list[int]]) -> list[Any]:
+        def people(call: list[int]) -> list[Any]:
+            return [boxes.SAMPLES[k:] for k in call]
+
+        def result(call: list[int]) -> Any:
+            beside = [people(call)] * self._takes_boxes
             try:
-                return [reference(nesting.hold([samples[k] for k in c]), **options) for c in calls]
+                return reference(nesting.hold([samples[k] for k in call]), *beside, **options)
             except Exception as error:  # anything that the other library raises
                 raise Refused(f"it cannot be compared on such images: {error}") from None
 
         try:
-            theirs = results(calls)
+            theirs = list(map(result, calls))
         except Refused:  # some cannot stack what vispipe pads
-            calls, theirs, mixes_sizes = uniform, results(uniform), False
+            calls, theirs, mixes_sizes = uniform, list(map(result, uniform)), False
         mapping = type(theirs[0]) if isinstance(theirs[0], Mapping) else None
-        theirs = [result if mapping else {self._name: result} for result in theirs]
+        theirs = [own if mapping else {self._name: own} for own in theirs]
         dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
         with Pipeline(self._config, "cpu", dtype) as pipe:
-            ours = [Ours(pipe([inputs[k] for k in call]), nesting.lengths) for call in calls]
+            ours = [self._ours(pipe, [inputs[k] for k in c], people(c), nesting) for c in calls]
         forms = {}
         for name in dict.fromkeys(itertools.chain(*theirs)):
             examples = [(own, other.get(name)) for own, other in zip(ours, theirs, strict=True)]

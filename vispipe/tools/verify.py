@@ -11,7 +11,7 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import F64, Array
 from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.decode import arrays
-from vispipe.importers import files
+from vispipe.importers import files, live
 from vispipe.pipeline import Pipeline
 
 Outputs = dict[str, Array]
@@ -58,7 +58,8 @@ def _transformers_reference(found: files.Found, backend: str) -> Reference:
     )
 
     def outputs(image: Image.Image) -> Outputs:
-        result = processor([image], return_tensors="pt")
+        whole = [[[[0, 0, *image.size]]]] * live.takes_boxes(processor.__class__)
+        result = processor([image], *whole, return_tensors="pt")
         named = result if isinstance(result, Mapping) else {"pixel_values": result}
         return {name: arrays.to_host(own) for name, own in named.items() if _has_numbers(own)}
 

@@ -99,8 +99,8 @@ def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
 
 @pytest.mark.parametrize("arch", [700, 750])
 def test_older_cards_matrix_products(gpu, monkeypatch, arch):
-    source = f"#define MMA_ARCH {arch}\n{resample.SOURCE}"
-    monkeypatch.setattr(resample, "KERNELS", [k._replace(source=source) for k in resample.KERNELS])
+    older = [k._replace(source=f"#define MMA_ARCH {arch}\n{k.source}") for k in resample.KERNELS]
+    monkeypatch.setattr(resample, "KERNELS", older)
     rng = np.random.default_rng(3)
     images = [noise(rng, *rng.integers(1, 400, 2)) for _ in range(50)]
     config = pixel_config({"op": "resize", "size": [70, 45], "filter": "lanczos"})
