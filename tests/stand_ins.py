@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
+import transformers
 from PIL import Image
 from support import encode, noise
 
@@ -19,6 +21,16 @@ PT = {"return_tensors": "pt"}
 
 def accelerate(build, processor, **options):
     return vispipe.accelerate(processor, "cpu" if build.name == "cpu" else "cuda", **options)
+
+
+def tokenizer(*words, **named):
+    """It knows only special tokens, which is enough to count each image's."""
+    model = tokenizers.models.WordLevel({"?": 0, "<pad>": 1}, unk_token="?")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(model),
+        pad_token="<pad>",
+        **({"extra_special_tokens": named} if named else {"additional_special_tokens": [*words]}),
+    )
 
 
 def jpegs(*sizes, seed=0):

@@ -44,7 +44,7 @@ _WARM_FRAMES = 4
 
 
 class Pipeline:
-    """Runs the stages of a config on images or tensors. Any number of threads may share one.
+    """Runs the stages of a config on images, clips or tensors. Any number of threads may share one.
 
     `config` is a preset's name, a TOML file's path, or a mapping with such a file's content.
     `device` is "cpu", "cuda", "cuda:N", or "auto" for the GPU if it works and else the CPU.
@@ -93,6 +93,7 @@ class Pipeline:
         dtype: Any = None,
         *,
         backend: Literal["torchvision", "pil"] = "torchvision",
+        kind: Literal["image", "video"] = "image",
         revision: str | None = None,
         subfolder: str | None = None,
         **keywords: Any,
@@ -101,11 +102,11 @@ class Pipeline:
 
         `source` is a processor's or timm's JSON file, a model folder, or a Hugging Face model name,
         or else a live object: a processor, a timm model, or a torchvision, timm or open_clip
-        transform. A keyword is one of the constructor's limits, or overrides a setting as in
-        transformers.
+        transform. With `kind="video"` it is the model's video processor that is equalled. A keyword
+        is one of the constructor's limits, or overrides a setting as in transformers.
         """
         names = list(asdict(Limits()))
-        table = importers.convert(source, backend, keywords, names, revision, subfolder)
+        table = importers.convert(source, backend, keywords, names, revision, subfolder, kind)
         limits = {name: keywords[name] for name in names if name in keywords}
         return cls(configs.load(table, name=importers.name_of(source)), device, dtype, **limits)
 

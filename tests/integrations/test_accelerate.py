@@ -283,8 +283,8 @@ def test_the_workers_of_a_data_loader():
 
 def test_wrong_arguments():
     for arguments, message in [
-        (("clip",), "expected a processor of images from transformers, not str"),
-        ((transformers.Qwen2VLVideoProcessor(),), "not Qwen2VLVideoProcessor"),
+        (("clip",), "expected a processor of images or video from transformers, not str"),
+        ((transformers.Qwen2VLVideoProcessor(), "gpu"), "unknown device 'gpu'"),
         ((CLIP(), "gpu"), "unknown device 'gpu'"),
         ((CLIP(), "cpu", "u8"), "dtype must be a float"),
     ]:

@@ -11,24 +11,13 @@ from support import SAMPLES, needs_hub
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-import tokenizers  # noqa: E402
-from stand_ins import PT, accelerate, assert_same, jpegs, logged, natively, opened  # noqa: E402
+from stand_ins import PT, accelerate, assert_same, jpegs, logged, natively, opened, tokenizer  # noqa: E402
 
 import vispipe  # noqa: E402
 from vispipe.integrations import vllm_plugin  # noqa: E402
 
 A, B, C = jpegs((90, 131), (300, 77), (64, 64))
 T = transformers
-
-
-def tokenizer(*words, **named):
-    """It knows only special tokens, which is enough to count each image's."""
-    model = tokenizers.models.WordLevel({"?": 0, "<pad>": 1}, unk_token="?")
-    return T.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(model),
-        pad_token="<pad>",
-        **({"extra_special_tokens": named} if named else {"additional_special_tokens": [*words]}),
-    )
 
 
 def qwen2_vl():

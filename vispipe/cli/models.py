@@ -20,6 +20,11 @@ class Backend(StrEnum):
     PIL = "pil"
 
 
+class Kind(StrEnum):
+    IMAGE = "image"
+    VIDEO = "video"
+
+
 BackendOption = Annotated[Backend, typer.Option(help="Which of Hugging Face's back ends to equal.")]
 
 
@@ -29,6 +34,7 @@ def import_(
         Path | None, typer.Option("--output", "-o", help="The file to write; else stdout.")
     ] = None,
     backend: BackendOption = Backend.TORCHVISION,
+    kind: Annotated[Kind, typer.Option(help="Which of its processors to equal.")] = Kind.IMAGE,
     revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
     subfolder: Annotated[str | None, typer.Option(help="Where in the model to look.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
@@ -38,7 +44,7 @@ def import_(
     from vispipe.config import reader as configs
     from vispipe.plan.plan import Plan
 
-    config = importers.convert(source, backend.value, revision=revision, subfolder=subfolder)
+    config = importers.convert(source, backend.value, {}, (), revision, subfolder, kind.value)
     Plan(configs.load(config, name=source))
     text = f"# Imported from {json.dumps(source)}.\n{to_toml(config)}"
     if output is None:
@@ -61,7 +67,7 @@ def verify(
     device: Device = "auto",
     dtype: DType = None,
 ) -> None:
-    """Compare a config with the installed reference library, on your own images.
+    """Compare a config with the installed reference library, on your own images or clips.
 
     Exits with 0 if all outputs are equal, and 1 if any differs or a file cannot be compared.
     """
@@ -72,9 +78,10 @@ def verify(
     from vispipe.tools import verify as verifier
 
     with Pipeline(load_standalone(config), device, dtype) as pipe:
-        files = search.find(inputs, "image")
+        kind = "video" if pipe._plan.is_video else "image"
+        files = search.find(inputs, kind)
         with located(against):
-            reference = verifier.load_reference(against, backend.value)
+            reference = verifier.load_reference(against, backend.value, kind)
         equal = 0
         for file in files:
             try:
@@ -84,5 +91,6 @@ def verify(
             for line in lines:
                 print(terminal.plain(f"{file}: {line}"))
             equal += not lines
-    print(f"{equal:,} of {len(files):,} images equal the reference in every output")
+    what = "clips" if kind == "video" else "images"
+    print(f"{equal:,} of {len(files):,} {what} equal the reference in every output")
     raise typer.Exit(0 if equal == len(files) else 1)

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import located
-from vispipe.importers import files, hugging_face, live, names, timm, transforms
+from vispipe.importers import files, hugging_face, live, names, timm, transforms, videos
 
 BACKENDS = ("torchvision", "pil")
+KINDS = ("image", "video")
 _PATHS = (str, os.PathLike)
 
 
@@ -24,6 +26,7 @@ def convert(
     also: Collection[str] = (),
     revision: str | None = None,
     subfolder: str | None = None,
+    kind: str = "image",
 ) -> dict[str, Any]:
     """Return the content of the config that equals a source's preprocessing.
 
@@ -32,12 +35,21 @@ def convert(
     """
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
+    if kind not in KINDS:
+        raise unknown("kind", kind, KINDS)
+    is_video = kind == "video" or live.is_a(source, "BaseVideoProcessor")
     with located(name_of(source)):
+        if is_video and backend == "pil":
+            raise ConfigError('video processors have no backend = "pil"')
         if isinstance(source, _PATHS):
-            found = files.find(os.fspath(source), revision, subfolder)
+            found = files.find(os.fspath(source), revision, subfolder, kind)
+            if is_video:
+                return _video_config(found, keywords, also, is_live=False)
             return _config(found, backend, keywords, also)
         if revision or subfolder:
             raise ConfigError("revision and subfolder are for a model's name, not for an object")
+        if is_video:
+            return live.for_these_releases(_video_config(live.find_video(source), keywords, also))
         return live.for_these_releases(_config(*live.find(source), keywords, also))
 
 
@@ -46,17 +58,41 @@ def of_call(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     return live.for_these_releases(_config(*live.find(processor, options), {}, ()))
 
 
+def check_video_class(processor: Any) -> None:
+    """Raise ConfigError unless a live video processor runs the code of a supported class."""
+    name = live.stock_class(processor).__name__
+    names.video_processor_name(files.Found(name, {"video_processor_type": name}, {}))
+
+
+def of_video_call(processor: Any, merged: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the content of the config that equals a video processor's work on sampled frames."""
+    found = live.video_settings(processor, {**merged, "do_sample_frames": False})
+    return live.for_these_releases(_video_config(found, {}, ()))
+
+
+def _overrides(
+    keywords: Mapping[str, Any], also: Collection[str], options: Collection[str]
+) -> dict[str, Any]:
+    """Return the keywords that replace settings."""
+    for key in keywords:
+        if key not in options and key not in also:
+            raise unknown("keyword", key, [*options, *also])
+    return {key: value for key, value in keywords.items() if key not in also}
+
+
+def _video_config(
+    found: files.Found, keywords: Mapping[str, Any], also: Collection[str], is_live: bool = True
+) -> dict[str, Any]:
+    name = names.video_processor_name(found)
+    overrides = _overrides(keywords, also, videos.options(name))
+    return {"version": 1, **videos.convert(name, found.settings, overrides, is_live)}
+
+
 def _config(
     found: Any, backend: str, keywords: Mapping[str, Any], also: Collection[str]
 ) -> dict[str, Any]:
     """Return the content of the config for some settings, or else for a transform."""
-
-    def overrides(options: Collection[str]) -> dict[str, Any]:
-        for key in keywords:
-            if key not in options and key not in also:
-                raise unknown("keyword", key, [*options, *also])
-        return {key: value for key, value in keywords.items() if key not in also}
-
+    overrides = partial(_overrides, keywords, also)
     if not isinstance(found, files.Found):
         overrides(())
         return {"version": 1, "stages": transforms.stages(found)}

@@ -15,6 +15,7 @@ from vispipe.base.schema import convert, located
 _log = logging.getLogger("vispipe")
 _PROCESSOR = "processor_config.json"
 _PREPROCESSOR = "preprocessor_config.json"
+_VIDEO_PREPROCESSOR = "video_preprocessor_config.json"
 _MODEL = "config.json"
 _NAMING = ("image_processor_type", "feature_extractor_type")
 _IMAGE_MARKS = (*_NAMING, "do_resize", "image_mean", "size")
@@ -30,7 +31,9 @@ class Found(NamedTuple):
     is_timm: bool = False
 
 
-def find(source: str, revision: str | None = None, subfolder: str | None = None) -> Found:
+def find(
+    source: str, revision: str | None = None, subfolder: str | None = None, kind: str = "image"
+) -> Found:
     """Return the settings that transformers or timm would take from a source.
 
     As in transformers, a revision means nothing to local files.
@@ -40,13 +43,14 @@ def find(source: str, revision: str | None = None, subfolder: str | None = None)
         if not os.path.isdir(source):
             raise ConfigError(f"it has no folder {quoted(subfolder)}")
     path = Path(source)
+    in_repository = _for_video if kind == "video" else _in_repository
     if os.path.isdir(source):
-        return _in_repository(source, partial(_local, path))
+        return in_repository(source, partial(_local, path))
     if os.path.lexists(source):
-        return _in_file(path)
+        return _video_file(path) if kind == "video" else _in_file(path)
     if path.suffix == ".json" or len(path.parts) > 2 or path.is_absolute():
         raise ConfigError("no such file or folder")
-    return _in_repository(source, partial(_hub, source, revision, subfolder))
+    return in_repository(source, partial(_hub, source, revision, subfolder))
 
 
 def _in_file(path: Path) -> Found:
@@ -73,9 +77,33 @@ def _in_repository(source: str, read: Callable[[str], Table | None]) -> Found:
     return _processor(source, settings, read)
 
 
-def _nested(table: Table) -> Table | None:
-    with located("key 'image_processor'"):
-        settings: Table | None = convert(table.get("image_processor"), Table | None)
+def _video_file(path: Path) -> Found:
+    read = partial(_local, path.parent)
+    if path.name in (_MODEL, _PROCESSOR):  # transformers reads these only in a folder
+        return _for_video(str(path.parent), read)
+    return _video_processor(str(path), read(path.name) or {}, read)
+
+
+def _for_video(source: str, read: Callable[[str], Table | None]) -> Found:
+    settings = _nested(read(_PROCESSOR) or {}, "video_processor")
+    for name in _VIDEO_PREPROCESSOR, _PREPROCESSOR:
+        settings = read(name) if settings is None else settings
+    if settings is None:
+        raise ConfigError(
+            f"no video settings were found under 'video_processor' in a {_PROCESSOR}, "
+            f"in a {_VIDEO_PREPROCESSOR}, or in a {_PREPROCESSOR}"
+        )
+    return _video_processor(source, settings, read)
+
+
+def _video_processor(source: str, settings: Table, read: Callable[[str], Table | None]) -> Found:
+    is_named = settings.get("video_processor_type") is not None
+    return Found(source, settings, {} if is_named else read(_MODEL) or {})
+
+
+def _nested(table: Table, key: str = "image_processor") -> Table | None:
+    with located(f"key {key!r}"):
+        settings: Table | None = convert(table.get(key), Table | None)
     return settings
 
 

@@ -6,7 +6,7 @@ from vispipe.base.errors import ConfigError
 from vispipe.importers.processors import PROCESSORS
 from vispipe.importers.settings import Settings
 
-_COMMON = {
+COMMON = {
     **dict.fromkeys(("do_resize", "do_rescale", "default_to_square"), True),
     **dict.fromkeys(("do_pad", "pad_size")),
     "rescale_factor": 1 / 255,
@@ -38,7 +38,7 @@ REFUSED = {
     "VitMatte": "it takes a trimap beside each image",
 }
 # These concern labels, text, or how results are returned. Our images are always RGB.
-_NO_EFFECT = (
+NO_EFFECT = (
     *("do_convert_rgb", "return_tensors", "device", "disable_grouping", "input_data_format"),
     *("data_format", "format", "do_convert_annotations", "do_reduce_labels", "mask_size"),
     *("mask_pad_size", "image_seq_length", "ignore_index", "num_labels", "num_text", "repo_path"),
@@ -70,19 +70,23 @@ _IDLE = (
 
 def options(name: str) -> list[str]:
     """Return the names of a class's options, which keywords may override."""
-    return [*(_COMMON | PROCESSORS[name].defaults), *_NO_EFFECT]
+    return [*(COMMON | PROCESSORS[name].defaults), *NO_EFFECT]
+
+
+def check_known(given: dict[str, Any], known: set[str], processor: str) -> None:
+    """Refuse any setting that might have an effect which is not known here."""
+    for key, value in given.items():
+        is_set = value is not None and value is not False
+        if is_set and not (key in known or key in _ONLY_IN_FILES or key.startswith(_IDLE)):
+            raise ConfigError(f"the option {key!r:.80} of {processor} is not supported")
 
 
 def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
     """Return the stages and outputs of a class with these settings."""
-    known = {*options(name), *_ONLY_IN_FILES, *_UNREAD.get(name, ())}
-    for key, value in given.items():
-        is_set = value is not None and value is not False
-        if is_set and key not in known and not key.startswith(_IDLE):
-            raise ConfigError(f"the option {key!r:.80} of {name}ImageProcessor is not supported")
+    check_known(given, {*options(name), *_UNREAD.get(name, ())}, f"{name}ImageProcessor")
     family, defaults, output = PROCESSORS[name]
     is_pil = name in ONLY_PIL or (backend == "pil" and name not in ONLY_TORCHVISION)
-    settings = Settings(given, _COMMON | defaults, is_pil)
+    settings = Settings(given, COMMON | defaults, is_pil)
     for key, reason in REFUSED_OPTIONS.items():
         if settings.is_on(key):
             raise ConfigError(f"the option {key} = true is not supported: {reason}")

@@ -5,11 +5,12 @@ import dataclasses
 import inspect
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+import numpy as np
 import PIL
 from PIL import Image
 
@@ -43,7 +44,7 @@ def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
     holder = source if is_a(source, "ProcessorMixin") else None
     processor = inspect.unwrap(getattr(holder, "image_processor", None) or source)
     if is_a(processor, "ImageProcessingMixin"):
-        name = _stock_class(processor).__name__
+        name = stock_class(processor).__name__
         if name == "TimmWrapperImageProcessor":
             return processor.val_transforms, "pil"
         settings = _settings(processor, holder, options) | {"image_processor_type": name}
@@ -53,6 +54,39 @@ def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
     if holder or not callable(source):
         raise ConfigError("expected a path, a name, an image processor, a model or a transform")
     return source, "pil"
+
+
+def find_video(source: Any) -> Found:
+    """Return the settings of a video processor, or of the one that a multimodal processor holds."""
+    holder = source if is_a(source, "ProcessorMixin") else None
+    processor = inspect.unwrap(getattr(holder, "video_processor", None) or source)
+    if not is_a(processor, "BaseVideoProcessor"):
+        raise ConfigError('with kind = "video", expected a path, a name or a video processor')
+    clips, options = [np.zeros((4, 64, 64, 3), np.uint8)], {}
+    if holder is not None:  # it may add options of its own
+        holder = copy.copy(inspect.unwrap(holder))
+        holder.video_processor = spy = copy.copy(processor)
+        spy.preprocess = _stop
+        text = [getattr(holder, "video_token", None) or ""]
+        options = _reached(lambda: holder(videos=clips, text=text), "clips")
+    spy = copy.copy(processor)
+    spy._preprocess = _stop
+    merged = _reached(lambda: spy(clips, **options | {"do_sample_frames": False}), "clips")
+    samples = options.get("do_sample_frames", getattr(processor, "do_sample_frames", None))
+    return video_settings(processor, merged | {"do_sample_frames": samples})
+
+
+def video_settings(processor: Any, merged: Mapping[str, Any]) -> Found:
+    """Return the settings of a video processor's call, from the options that it has merged."""
+    name, known = stock_class(processor).__name__, processor.valid_kwargs.__annotations__
+    saved = {key: value for key, value in processor.to_dict().items() if key not in known}
+    for key, value in merged.items():
+        if key != "videos" and (
+            value is not None or getattr(type(processor), key, None) is not None
+        ):
+            saved[key] = value
+    saved.pop("auto_map", None)  # the class is known
+    return Found(name, json.loads(as_json(saved)) | {"video_processor_type": name}, {})
 
 
 def stages_of(config: Table) -> list[Table]:
@@ -93,7 +127,7 @@ def _is_stock(kind: type) -> bool:
     return kind.__module__.startswith("transformers.")
 
 
-def _stock_class(processor: Any) -> type:
+def stock_class(processor: Any) -> type:
     """Return the class of transformers whose code a processor runs, if it runs no other."""
     stock = next(filter(_is_stock, type(processor).__mro__))
     for owner in (processor, *(k for k in type(processor).__mro__ if k not in stock.__mro__)):
@@ -123,23 +157,31 @@ def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
 
 def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
     """Call a copy of an image processor, or of what holds it and adds options, and stop it."""
-
-    def stop(*images: Any, **merged: Any) -> None:
-        raise _Reached(merged)
-
     spy, images = copy.copy(processor), [Image.new("RGB", (64, 64))]
-    spy._preprocess_image_like_inputs = stop
+    spy._preprocess_image_like_inputs = _stop
+    if holder is None:
+        return _reached(lambda: spy(images, *[None] * takes_boxes(spy.__class__), **options))
+    holder = copy.copy(holder)
+    holder.image_processor = spy
+
+    def call() -> None:
+        with suppress(Exception):  # some demand a prompt, and others take none
+            holder(images=images, text=[getattr(holder, "image_token", None) or ""])
+        holder(images=images)
+
+    return _reached(call)
+
+
+def _stop(*inputs: Any, **merged: Any) -> None:
+    raise _Reached(merged)
+
+
+def _reached(call: Callable[[], object], inputs: str = "images") -> Table:
+    """Return the options with which a call reaches `_stop`."""
     try:
-        if holder is None:
-            spy(images, *[None] * takes_boxes(spy.__class__), **options)
-        else:
-            holder = copy.copy(holder)
-            holder.image_processor = spy
-            with suppress(Exception):  # some demand a prompt, and others take none
-                holder(images=images, text=[getattr(holder, "image_token", None) or ""])
-            holder(images=images)
+        call()
     except _Reached as reached:
         return dict(reached.args[0])
     except Exception as error:  # anything that the other library raises
         raise ConfigError(f"transformers refuses to call it: {error}") from None
-    raise ConfigError("it does not prepare images as transformers' other processors do")
+    raise ConfigError(f"it does not prepare {inputs} as transformers' other processors do")

@@ -5,6 +5,7 @@ from typing import Any
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import convert, located
+from vispipe.importers import videos
 from vispipe.importers.files import Found, Table
 from vispipe.importers.hugging_face import REFUSED
 from vispipe.importers.processors import PROCESSORS
@@ -40,6 +41,41 @@ _BY_MODEL_TYPE = {
     for name in PROCESSORS
     for model_type in (name.lower(), *_BORROWERS.get(name, "").split())
 }
+_VIDEO_BORROWERS = {
+    "Qwen2VL": "exaone4_5 hyperclovax_vision_v2 llava_onevision1_5 qwen2_5_omni qwen2_5_vl "
+    "qwen3_omni_moe",
+    "Qwen3VL": "cosmos3_omni dots3_note lfm3_vl qwen3_5 qwen3_5_moe qwen3_vl_moe qwen4 qwen4_exp "
+    "qwen4_moe",
+    "InstructBlipVideo": "instructblip",
+    "LlavaOnevision": "videoprism",
+    "MuseGlimmer": "muse_spark",
+}
+_VIDEO_NAMES = [*videos.VIDEO_PROCESSORS, *videos.REFUSED]
+_VIDEO_BY_MODEL_TYPE = {
+    model_type.replace("_", ""): name
+    for name in _VIDEO_NAMES
+    for model_type in (name.lower(), *_VIDEO_BORROWERS.get(name, "").split())
+}
+
+
+def video_processor_name(found: Found) -> str:
+    """Return the key in VIDEO_PROCESSORS of the class that AutoVideoProcessor would load."""
+    stated = _stated(found.settings, "video_processor_type", "AutoVideoProcessor")
+    if not stated:
+        images = _stated(found.settings, "image_processor_type", "AutoImageProcessor") or ""
+        stated = images.removesuffix("ImageProcessor")
+        if stated not in _VIDEO_NAMES:
+            stated = _stated(found.model, "video_processor_type", "AutoVideoProcessor")
+    if not stated:
+        if not (model_type := _entry(found.model, "model_type", str)):
+            raise ConfigError("it names no video processor; keep the model's config.json beside it")
+        stated = _VIDEO_BY_MODEL_TYPE.get(
+            model_type.replace("_", ""), f"the model type {model_type}"
+        )
+    if (name := str(stated).removesuffix("VideoProcessor")) not in videos.VIDEO_PROCESSORS:
+        reason = videos.REFUSED.get(name, "docs/models.md lists the video processors that are")
+        raise ConfigError(f"{stated:.80} is not supported: {reason}")
+    return name
 
 
 def processor_name(found: Found) -> str:

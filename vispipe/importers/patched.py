@@ -43,7 +43,7 @@ def gemma4_unified(s: Settings) -> Recipe:
     ], extra
 
 
-def _areas(s: Settings) -> list[int]:
+def areas(s: Settings) -> list[int]:
     """Return the least and most pixels. The older options for them win over the size's edges."""
     size = dict(s.get("size", dict[str, Whole | None]) if s.has("size") else s.defaults["size"])
     for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge")):
@@ -52,13 +52,13 @@ def _areas(s: Settings) -> list[int]:
     return s.but(size=size).sides("size", "shortest_edge", "longest_edge")
 
 
-def _unit(s: Settings) -> int:
+def unit(s: Settings) -> int:
     """Return the side of a token in pixels."""
     factor = s.get("patch_expand_factor") if "patch_expand_factor" in s.defaults else 1
     return int(s.get("patch_size") * s.get("merge_size") * factor)
 
 
-def _patches(s: Settings, **keys: Any) -> list[Stage]:
+def patches(s: Settings, **keys: Any) -> list[Stage]:
     """Return Qwen2-VL's values and patches, with some keys changed."""
     stage = {"op": "patches", "size": s.get("patch_size"), "layout": "chw"}
     stage |= {
@@ -70,15 +70,15 @@ def _patches(s: Settings, **keys: Any) -> list[Stage]:
 
 
 def _pixel_range(s: Settings, frames: int = 1, **keys: Any) -> list[Stage]:
-    least, most = _areas(s)
+    least, most = areas(s)
     if least % frames or most % frames:
         raise ConfigError("a size that temporal_patch_size does not divide is not supported")
     limits = {"min_pixels": least // frames, "max_pixels": most // frames}
-    return s.resize(rule="pixel-range", **limits, multiple=_unit(s), max_aspect=200, **keys)
+    return s.resize(rule="pixel-range", **limits, multiple=unit(s), max_aspect=200, **keys)
 
 
 def qwen2_vl(s: Settings) -> Recipe:
-    return [*_pixel_range(s), *_patches(s)], _THW
+    return [*_pixel_range(s), *patches(s)], _THW
 
 
 def minimax(s: Settings) -> Recipe:
@@ -91,12 +91,12 @@ def video_llama3(s: Settings) -> Recipe:
 
 
 def hunyuan_vl(s: Settings) -> Recipe:
-    return [*_pixel_range(s.but(resample=3)), *_patches(s, order="raster")], _THW
+    return [*_pixel_range(s.but(resample=3)), *patches(s, order="raster")], _THW
 
 
 def glm4v(s: Settings, **keys: Any) -> Recipe:
     resize = _pixel_range(s, s.get("temporal_patch_size"), thin="truncate")
-    return [*resize, *_patches(s, **keys)], _THW
+    return [*resize, *patches(s, **keys)], _THW
 
 
 def glmga(s: Settings) -> Recipe:
@@ -109,30 +109,30 @@ def cosmos3(s: Settings) -> Recipe:
 
 
 def ovis2_5(s: Settings) -> Recipe:
-    return [*_pixel_range(s, thin="round"), *_patches(s)], _THW
+    return [*_pixel_range(s, thin="round"), *patches(s)], _THW
 
 
 def paddleocr_vl(s: Settings) -> Recipe:
     s.require("temporal_patch_size", 1)
-    return [*_pixel_range(s, thin="round-each"), *_patches(s, order="raster", flatten=False)], _THW
+    return [*_pixel_range(s, thin="round-each"), *patches(s, order="raster", flatten=False)], _THW
 
 
 def glm_image(s: Settings) -> Recipe:
-    short, long = (round(math.sqrt(area)) for area in _areas(s))
-    keys = {"shortest": short, "longest": long, "multiple": _unit(s), "max_aspect": 4}
-    return [*s.resize(rule="half-range", **keys), *_patches(s)], _THW
+    short, long = (round(math.sqrt(area)) for area in areas(s))
+    keys = {"shortest": short, "longest": long, "multiple": unit(s), "max_aspect": 4}
+    return [*s.resize(rule="half-range", **keys), *patches(s)], _THW
 
 
 def glm5_next(s: Settings) -> Recipe:
     counts = {"min_tiles": s.get("min_image_tokens"), "max_tiles": s.get("max_image_tokens")}
-    canvas = {"op": "canvas", "grid": {"rule": "token-range", "size": _unit(s), **counts}}
-    return [*[canvas | s.resampling()] * s.is_on("do_resize"), *_patches(s)], _THW
+    canvas = {"op": "canvas", "grid": {"rule": "token-range", "size": unit(s), **counts}}
+    return [*[canvas | s.resampling()] * s.is_on("do_resize"), *patches(s)], _THW
 
 
 def muse_glimmer(s: Settings) -> Recipe:
-    most = s.get("max_image_tokens") * _unit(s) ** 2
-    resize = s.resize(rule="nearest-aspect", max_pixels=most, multiple=_unit(s))
-    return [*resize, *_patches(s, layout="frames-chw", order="raster")], _THW
+    most = s.get("max_image_tokens") * unit(s) ** 2
+    resize = s.resize(rule="nearest-aspect", max_pixels=most, multiple=unit(s))
+    return [*resize, *patches(s, layout="frames-chw", order="raster")], _THW
 
 
 def kimi(s: Settings) -> Recipe:
@@ -141,9 +141,9 @@ def kimi(s: Settings) -> Recipe:
     limits = {"max_pixels": s.get("max_patches") * patch**2, "longest": side * patch}
     stages = [
         *s.resize(rule="patch-cap", **limits, patch=patch),
-        {"op": "extend", "multiple": _unit(s)},
+        {"op": "extend", "multiple": unit(s)},
     ]
-    return [*stages, *_patches(s.but(temporal_patch_size=1), order="raster", flatten=False)], _THW
+    return [*stages, *patches(s.but(temporal_patch_size=1), order="raster", flatten=False)], _THW
 
 
 def neomme(s: Settings) -> Recipe:
@@ -176,9 +176,9 @@ def _inkling(s: Settings, margin: int, frames: int) -> list[Stage]:
     s.refuse("do_normalize", False)
     size, (values,) = s.square("size"), s.values()
     border = (np.float32(-1) - np.float32(values["mean"])) / np.float32(values["std"])
-    patches = {"op": "patches", "size": size, "frames": frames, "flatten": False}
+    cut = {"op": "patches", "size": size, "frames": frames, "flatten": False}
     extend = {"op": "extend", "multiple": size, "margin": [0, margin]}
-    return [extend, values, patches | {"border": border.tolist()}]
+    return [extend, values, cut | {"border": border.tolist()}]
 
 
 def inkling(s: Settings) -> Recipe:

@@ -29,7 +29,7 @@ class Processor(NamedTuple):
         return self._replace(output=output)
 
 
-def _p(
+def class_with(
     family: Callable[[Settings], Recipe],
     resample: int | None,
     norm: tuple[Any, Any] | None,
@@ -39,7 +39,10 @@ def _p(
     /,
     **defaults: Any,
 ) -> Processor:
-    """A number as `size` is a square, or in a tuple the short side and perhaps the long one."""
+    """Return a class with these defaults.
+
+    A number as `size` is a square, or in a tuple the short side and perhaps the long one.
+    """
     own = dict.fromkeys(unset.split()) | {"resample": resample}
     own |= dict(zip(("image_mean", "image_std"), norm or (None, None), strict=True))
     if isinstance(size, tuple):
@@ -49,6 +52,7 @@ def _p(
     return Processor(family, own | {"crop_size": crop, "do_center_crop": bool(crop)} | defaults)
 
 
+_p = class_with
 _SHORT = {"default_to_square": False}
 _CLIP = _p(f.plain, BICUBIC, OPENAI, (224,), 224)
 _DETR = _p(f.detr, BILINEAR, IMAGENET)

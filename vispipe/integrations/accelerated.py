@@ -1,4 +1,4 @@
-"""Makes transformers' processors do their work on images through vispipe."""
+"""Makes transformers' processors do their work on images and clips through vispipe."""
 
 import copy
 import functools
@@ -6,17 +6,18 @@ import inspect
 import logging
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
+from vispipe import importers
 from vispipe.base import dtypes
 from vispipe.base.dtypes import DType
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.importers import live
-from vispipe.integrations import images, outputs
+from vispipe.integrations import images, outputs, videos
 from vispipe.integrations.images import Nesting, Unmatched
 from vispipe.integrations.matching import Match, Refused
 from vispipe.pipeline import Pipeline
@@ -24,34 +25,41 @@ from vispipe.pipeline import Pipeline
 T = TypeVar("T")
 _log = logging.getLogger("vispipe")
 _MAX_MATCHES = 16  # the sets of options for which a processor keeps a pipeline
+_PARTS = ("image_processor", "video_processor")
 _UNMATCHED = (Unmatched, ConfigError, InputError)
-# While a multimodal processor is at work, the names that its image processor has returned.
+# While a multimodal processor is at work, the names that its parts have returned.
 _returned: ContextVar[set[str] | None] = ContextVar("returned", default=None)
 
 
 def accelerate(processor: T, device: str = "auto", dtype: Any = None) -> T:
     """Return a copy of a transformers processor that gives the same results, through vispipe.
 
-    `processor` is an image processor, or a multimodal one that holds one. Tensors are returned on
-    `device`, with floats in `dtype` if that is given. A call that vispipe cannot match goes to the
-    processor's own code, and each cause of that is logged once.
+    `processor` is an image or video processor, or a multimodal one that holds such. Tensors are
+    returned on `device`, with floats in `dtype` if that is given. A call that vispipe cannot match
+    goes to the processor's own code, and each cause of that is logged once.
     """
     target = _Target(str(device).lower(), None if dtype is None else dtypes.named(dtype))
     if target.dtype is not None and not dtypes.is_float(target.dtype):
         raise ConfigError("dtype must be a float; for uint8, turn off do_rescale and do_normalize")
     stock = inspect.unwrap(processor)  # type: ignore[arg-type]
-    if live.is_a(stock, "ProcessorMixin") and hasattr(stock, "image_processor"):
+    parts = [name for name in _PARTS if getattr(stock, name, None) is not None]
+    if live.is_a(stock, "ProcessorMixin") and parts:
         fast = _new(_Holder, type(stock), target)
         vars(fast).update(vars(stock))
-        fast.image_processor = accelerate(stock.image_processor, device, dtype)
-    elif live.is_a(stock, "BaseImageProcessor") and not live.is_a(stock, "BaseVideoProcessor"):
+        for name in parts:
+            if name == "image_processor" or live.is_a(getattr(stock, name), "BaseImageProcessor"):
+                setattr(fast, name, accelerate(getattr(stock, name), device, dtype))
+    elif live.is_a(stock, "BaseVideoProcessor"):
+        fast = _new(_VideoProcessor, type(stock), target)
+        vars(fast).update(copy.deepcopy(vars(stock)))
+        fast._server._place()  # a wrong device is refused now
+    elif live.is_a(stock, "BaseImageProcessor"):
         fast = _new(_ImageProcessor, type(stock), target)
         vars(fast).update(copy.deepcopy(vars(stock)))
         fast._server.compare(fast.__wrapped__)
     else:
-        raise ConfigError(
-            f"expected a processor of images from transformers, not {type(processor).__name__}"
-        )
+        found = type(processor).__name__
+        raise ConfigError(f"expected a processor of images or video from transformers, not {found}")
     return fast  # type: ignore[no-any-return]
 
 
@@ -72,9 +80,11 @@ class _Target(NamedTuple):
 class _Server:
     """Serves one image processor's calls, and remembers what it has compared and logged."""
 
+    _inputs = "images"  # the name of a call's first argument
+
     def __init__(self, target: _Target) -> None:
         self._target, self._lock = target, threading.Lock()
-        self._matches: dict[tuple[str, str], Match] = {}
+        self._matches: dict[tuple[str, str], Any] = {}
         self._logged: set[str] = set()
         self._places = functools.cache(_place)
 
@@ -91,21 +101,15 @@ class _Server:
 
     def call(self, reference: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         options, returned, (device, place) = dict(keywords), _returned.get(), self._place()
-        given, *others = arguments or [options.pop("images", None)]
-        people = None
-        if live.takes_boxes(reference.__class__):
-            people = others.pop(0) if others else options.pop("boxes", None)
+        inputs = list(arguments) or [options.pop(self._inputs, None)]
         # A multimodal processor casts afterwards, since some read the pixels through NumPy.
         target = self._target if returned is None else _Target(device, None)
         if (asked := options.get("device", getattr(reference, "device", None))) is not None:
             device, place = "cpu", torch.device(asked)
         try:
-            if any(other is not None for other in others):
-                raise Unmatched("it is given more than images")
             if asked is not None and place.type != "cpu":
                 raise Unmatched("given a device, it resizes in floating point; leave `device` out")
-            match = self._match(reference, options, device)
-            result = match.run(reference, options, given, people, target.dtype)
+            result = self._run(reference, options, inputs, device, target.dtype)
         except _UNMATCHED as error:
             result = error
         if isinstance(result, _UNMATCHED):  # outside the handler, so that its errors stand alone
@@ -123,6 +127,17 @@ class _Server:
 
         return outputs.changed(result, deliver)
 
+    def _run(
+        self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
+    ) -> Any:
+        """Return the result of a call, or raise one of `_UNMATCHED`."""
+        given, people, others = inputs[0], None, inputs[1:]
+        if live.takes_boxes(reference.__class__):
+            people = others.pop(0) if others else options.pop("boxes", None)
+        if any(other is not None for other in others):
+            raise Unmatched("it is given more than images")
+        return self._match(reference, options, device).run(reference, options, given, people, dtype)
+
     def _place(self) -> tuple[str, Any]:
         """Return the device under vispipe's name and under torch's."""
         device = self._target.device
@@ -137,8 +152,14 @@ class _Server:
             is_setting = name in reference.valid_kwargs.__annotations__ or name in vars(reference)
             if value is not None and not is_setting:
                 raise Unmatched(f"it is given {name}")
+        return self._kept(Match, reference, options, device)
+
+    def _kept(
+        self, make: Callable[..., T], reference: Any, options: Mapping[str, Any], device: str
+    ) -> T:
+        """Return the match for some options, which is made when they are first seen."""
         key = live.as_json([vars(reference), options]), device  # attributes may have been set
-        match = self._matches.get(key) or Match(reference, options, device)
+        match: T = self._matches.get(key) or make(reference, options, device)
         with self._lock:
             self._matches.pop(key, None)
             self._matches[key] = match
@@ -151,6 +172,25 @@ class _Server:
         if (topic := re.sub(r"\d+", "", cause)) not in self._logged:
             self._logged.add(topic)
             _log.warning("%s runs without vispipe: %s", type(reference).__name__, cause)
+
+
+class _VideoServer(_Server):
+    """Serves a video processor's calls. It compares at the first, since many never come."""
+
+    _inputs = "videos"
+
+    def _run(
+        self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
+    ) -> Any:
+        def run(clips: Any, merged: Mapping[str, Any]) -> Any:
+            # The sampling is over, so calls that differ only in that share a pipeline.
+            own = {key: None if key in videos.SAMPLING else value for key, value in merged.items()}
+            return self._kept(videos.VideoMatch, reference, own, device).run(clips, dtype)
+
+        if len(inputs) > 1:
+            raise Unmatched("it is given more than clips")
+        importers.check_video_class(reference)
+        return videos.call(reference, inputs[0], options, run)
 
 
 def _place(device: str) -> tuple[str, Any]:
@@ -175,17 +215,27 @@ class _StandIn:
         return _new, self._parts, vars(self)
 
 
-class _ImageProcessor(_StandIn):
+class _Served(_StandIn):
     __slots__ = ("_server",)
     _server: _Server
+    _serving: ClassVar[type[_Server]] = _Server
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_ImageProcessor":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Served":
         self = object.__new__(cls)
-        self._server = _Server(cls._parts[2])
+        self._server = cls._serving(cls._parts[2])
         return self
 
     def preprocess(self, *arguments: Any, **keywords: Any) -> Any:
         return self._server.call(self.__wrapped__, arguments, keywords)
+
+
+class _VideoProcessor(_Served):
+    __slots__ = ()
+    _serving = _VideoServer
+
+
+class _ImageProcessor(_Served):
+    __slots__ = ()
 
     def fetch_images(self, given: Any) -> Any:
         if _returned.get() is None:
@@ -202,6 +252,8 @@ class _Holder(_StandIn):
             result = super().__call__(*arguments, **keywords)  # type: ignore[misc]
         finally:
             _returned.reset(token)
+        if "pixel_values_videos" in names:
+            names.add("pixel_values")  # InternVL puts the frames there
         for name in names.intersection(result if isinstance(result, Mapping) else ()):
             result[name] = outputs.changed(result[name], self._parts[2].cast)
         return result
@@ -212,8 +264,8 @@ def _derived(stand_in: type, stock: type, target: _Target) -> Any:
     """Return a subclass that has the name of a processor's class, so that it is saved as that."""
     members: dict[str, Any] = {"__module__": stock.__module__, "__doc__": stock.__doc__}
     # Callers such as vLLM read these signatures, to learn which options they may pass.
-    for name in vars(stand_in).keys() & {"__call__", "preprocess"}:
-        members[name] = functools.wraps(getattr(stock, name))(_copy_of(vars(stand_in)[name]))
+    name = "__call__" if stand_in is _Holder else "preprocess"
+    members[name] = functools.wraps(getattr(stock, name))(_copy_of(getattr(stand_in, name)))
     return type(stock.__name__, (stand_in, stock), members | {"_parts": (stand_in, stock, target)})
 
 

@@ -113,7 +113,7 @@ class Match:
     ) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
         _check_torch(self._config)
-        count, samples = sum(nesting.lengths), [images.KINDS[kind](_noise(*s)) for s in _SIZES]
+        count, samples = sum(nesting.lengths), [images.KINDS[kind](noise(*s)) for s in _SIZES]
         inputs = [images.as_input(image, reference, options)[1] for image in samples]
         turns = iter(_ORDER)
         calls = [list(itertools.islice(turns, count)) for _ in range(0, len(samples), count)]
@@ -181,7 +181,7 @@ def _check_sides(flat: list[Any]) -> None:
 
 
 @cache
-def _noise(height: int, width: int) -> Array:
+def noise(height: int, width: int) -> Array:
     """Return RGBA pixels with detail at every scale, so that it survives any shrinking."""
     rng = np.random.default_rng(height)
     coarse = Image.fromarray(rng.integers(0, 256, (9, 9, 4), np.uint8)).resize((width, height), 0)

@@ -1,5 +1,6 @@
 """Gives a pipeline's outputs the form that a processor's have, which is learned from examples."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -153,7 +154,7 @@ def _is_same(ours: Any, theirs: Any) -> bool:
 
 def changed(value: Any, change: Callable[[Any], Any]) -> Any:
     """Return a processor's result with a change made to each tensor and array in it."""
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):  # not a clip's metadata
         return type(value)({name: changed(own, change) for name, own in value.items()})  # type: ignore[call-arg]
     if isinstance(value, _LISTS):
         return type(value)([changed(part, change) for part in value])

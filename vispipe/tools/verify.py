@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,20 @@ from PIL import Image, ImageOps
 
 from vispipe.base import dtypes
 from vispipe.base.dtypes import F64, Array
-from vispipe.base.errors import ConfigError, InputError, shape_text
-from vispipe.decode import arrays
+from vispipe.base.errors import ConfigError, InputError, quoted, shape_text
+from vispipe.config.model import Input
+from vispipe.decode import arrays, demux
+from vispipe.decode.clips import open_clip
+from vispipe.decode.footage import Footage
+from vispipe.geometry.arrangement import Sample
 from vispipe.importers import files, live
 from vispipe.pipeline import Pipeline
 
+_OF_IMAGES = "decoding: see orientation and alpha under [input], or 16-bit samples"
+_OF_CLIPS = "decoding: decoders agree only on 8-bit 4:2:0 or 4:2:2 with an even height"
 Outputs = dict[str, Array]
-Reference = Callable[[Image.Image], Outputs]
+# It takes a file's path, and returns an input with the pixels that it saw, and its outputs.
+Reference = Callable[[str | os.PathLike[str]], tuple[Any, Outputs]]
 
 
 class Difference(NamedTuple):
@@ -31,11 +39,14 @@ class Difference(NamedTuple):
         return f"{self.output}: {amount}likely cause: {self.cause}"
 
 
-def load_reference(source: str, backend: str) -> Reference:
+def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
     """Return a source's own preprocessing, loaded by its library as a user would load it."""
-    found = files.find(source)
+    found = files.find(source, kind=kind)
     try:
-        return _timm_reference(found) if found.is_timm else _transformers_reference(found, backend)
+        if kind == "video":
+            return _video_reference(found)
+        own = _timm_reference(found) if found.is_timm else _transformers_reference(found, backend)
+        return partial(_of_image, own)
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"verify runs the reference, so it needs {error.name} installed"
@@ -45,17 +56,64 @@ def load_reference(source: str, backend: str) -> Reference:
         raise ConfigError(f"{library} cannot load it: {str(error).strip():.300}") from None
 
 
-def _transformers_reference(found: files.Found, backend: str) -> Reference:
-    import torch  # noqa: F401 (transformers would only complain later)
-    from transformers import AutoConfig, AutoImageProcessor
+def _of_image(
+    outputs: Callable[[Image.Image], Outputs], path: str | os.PathLike[str]
+) -> tuple[Any, Outputs]:
+    with Image.open(path) as stored:  # as transformers' own `load_image` does
+        image = ImageOps.exif_transpose(stored).convert("RGB")
+    return np.asarray(image), outputs(image)
 
-    config = None
+
+def _loaded(found: files.Found, loader: str, **options: Any) -> Any:
+    """Return the processor that one of transformers' automatic classes loads."""
+    import torch  # noqa: F401 (transformers would only complain later)
+    import transformers
+
     if found.model and os.path.isfile(found.source):  # it does not look beside a file by itself
         folder = os.path.dirname(os.path.abspath(found.source))
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    processor = AutoImageProcessor.from_pretrained(
-        found.source, config=config, backend=backend, trust_remote_code=False
-    )
+        options["config"] = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    load = getattr(transformers, loader).from_pretrained
+    return load(found.source, trust_remote_code=False, **options)
+
+
+def _video_reference(found: files.Found) -> Reference:
+    from transformers.video_utils import VideoMetadata
+
+    processor = _loaded(found, "AutoVideoProcessor")
+
+    def outputs(path: str | os.PathLike[str]) -> tuple[Any, Outputs]:
+        # The reference chooses its own frames, and then gets only those.
+        clip = open_clip(path, Input(kind="video"))
+        metadata = VideoMetadata(clip.count, clip.rate, duration=clip.duration)
+        indices = np.arange(clip.count)
+        if getattr(processor, "do_sample_frames", None):
+            options = {
+                k: getattr(processor, k, None) for k in processor.valid_kwargs.__annotations__
+            }
+            indices = np.asarray(processor.sample_frames(metadata=metadata, **options))
+        frames = _frames_by_pyav(path, indices)
+        result = processor([frames], do_sample_frames=False, return_tensors="pt")
+        named = {
+            name: arrays.to_host(own) for name, own in result.items() if name != "video_metadata"
+        }
+        sample = Sample(indices, clip.rate, clip.count, clip.duration)
+        return Footage("images", list(frames), sample), named
+
+    return outputs
+
+
+def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
+    """Decode a whole clip, and return some upright frames in FFmpeg's own RGB."""
+    found, wanted = {}, set(indices.tolist())
+    with demux.file_of(path) as file, demux.video_stream(file, Input.max_pixels) as stream:
+        for index, frame in enumerate(stream.container.decode(stream)):
+            if index in wanted:
+                found[index] = np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
+    return np.stack([found[index] for index in indices.tolist()])
+
+
+def _transformers_reference(found: files.Found, backend: str) -> Callable[[Image.Image], Outputs]:
+    processor = _loaded(found, "AutoImageProcessor", backend=backend)
 
     def outputs(image: Image.Image) -> Outputs:
         whole = [[[[0, 0, *image.size]]]] * live.takes_boxes(processor.__class__)
@@ -71,7 +129,7 @@ def _has_numbers(value: Any) -> bool:
     return not isinstance(value, list) or not all(isinstance(part, str) for part in value)
 
 
-def _timm_reference(found: files.Found) -> Reference:
+def _timm_reference(found: files.Found) -> Callable[[Image.Image], Outputs]:
     import timm
     import torch
 
@@ -88,9 +146,7 @@ def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) 
     """Floats are compared in the pipeline's output type. Raises InputError if both sides refuse."""
     batch = pipe([path], on_error="skip")
     try:
-        with Image.open(path) as stored:  # as transformers' own `load_image` does
-            image = ImageOps.exif_transpose(stored).convert("RGB")
-        theirs = reference(image)
+        pixels, theirs = reference(path)
     except Exception as error:  # anything that the other library raises
         if batch.errors:
             raise batch.errors[0] from None
@@ -98,6 +154,9 @@ def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) 
     if batch.errors:
         return [Difference("all", f"only vispipe refuses this file: {batch.errors[0].cause}")]
     ours = batch.numpy()
+    if batch.clips and not np.array_equal(batch.clips[0].indices, pixels.sample.indices):
+        taken = (quoted(own.indices.tolist()) for own in (batch.clips[0], pixels.sample))
+        return [Difference("all", "the sampling: frames {} against {}".format(*taken))]
     differences = [
         Difference(name, f"only {'vispipe' if name in ours else 'the reference'} has this output")
         for name in sorted(set(ours) ^ set(theirs))
@@ -105,12 +164,11 @@ def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) 
     for name in (name for name in ours if name in theirs):
         if difference := _difference(name, ours[name], theirs[name]):
             try:
-                from_their_pixels = pipe([np.asarray(image)]).numpy()[name]
+                from_their_pixels = pipe([pixels]).numpy()[name]
             except InputError:
                 from_their_pixels = ours[name]
             if not _difference(name, from_their_pixels, theirs[name]):
-                cause = "decoding: see orientation and alpha under [input], or 16-bit samples"
-                difference = difference._replace(cause=cause)
+                difference = difference._replace(cause=_OF_CLIPS if batch.clips else _OF_IMAGES)
             differences.append(difference)
     return differences
 

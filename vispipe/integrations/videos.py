@@ -1,0 +1,208 @@
+"""Runs a pipeline within a video processor's call, which still reads its options and samples."""
+
+import copy
+import platform
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers.image_utils import infer_channel_dimension_format
+from transformers.video_utils import VideoMetadata
+
+from vispipe import importers
+from vispipe.base.dtypes import F32, I64, DType
+from vispipe.base.errors import ConfigError, InputError
+from vispipe.config.model import Input
+from vispipe.decode import arrays, demux
+from vispipe.decode.clips import open_clip
+from vispipe.decode.footage import Footage
+from vispipe.geometry.arrangement import Sample
+from vispipe.importers import live
+from vispipe.integrations import outputs
+from vispipe.integrations.images import Unmatched
+from vispipe.integrations.matching import noise
+from vispipe.integrations.outputs import Fixed, Form, Ours
+from vispipe.pipeline import Pipeline
+from vispipe.stages.sampling import check_count
+
+Options = Mapping[str, Any]
+SAMPLING = ("num_frames", "fps")
+# On these, and an even height, FFmpeg's conversion to RGB on x86-64 is ours.
+_AGREED_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+_RENAMING = ("Timesformer", "VideoMAE", "Vivit")  # these name their output afterwards
+_SIZES = ((97, 104), (437, 121), (360, 640))  # of the clips on which it is compared
+
+
+def call(reference: Any, given: Any, options: Options, run: Callable[..., Any]) -> Any:
+    """Call a copy of a video processor that decodes nothing and copies no frame.
+
+    `run` takes the place of its work on the pixels, and gets the clips and the merged options.
+    """
+    spy = copy.copy(reference)
+    spy.fetch_videos = _opened
+    spy._decode_and_sample_videos = partial(_sampled, spy)
+    spy._prepare_input_videos = _prepared
+    spy._preprocess = lambda videos, **merged: run(videos, merged)
+    return spy.preprocess(given, **options)
+
+
+def _opened(given: Any, sample_indices_fn: Any = None) -> Any:
+    """Work as `fetch_videos` does with torchcodec, but leave the frames in their file."""
+    if isinstance(given, list):
+        return list(zip(*[_opened(own, sample_indices_fn) for own in given], strict=True))
+    if not isinstance(given, str) or given.startswith(("http://", "https://")):
+        raise Unmatched("a clip is neither a local file nor decoded frames")
+    policy = Input(kind="video")
+    clip = open_clip(given, policy)
+    with demux.file_of(given) as file, demux.video_stream(file, policy.max_pixels) as stream:
+        is_agreed = stream.codec_context.pix_fmt in _AGREED_FORMATS and clip.stored_size[0] % 2 == 0
+    if not is_agreed or platform.machine() not in ("x86_64", "AMD64"):
+        raise Unmatched(
+            "decoders agree only on x86-64, for 8-bit 4:2:0 or 4:2:2 with an even height"
+        )
+    height, width = clip.size
+    metadata = VideoMetadata(clip.count, clip.rate, width, height, clip.duration, "torchcodec")
+    indices = sample_indices_fn(metadata=metadata) if sample_indices_fn else np.arange(clip.count)
+    metadata.frames_indices = indices
+    return Footage("file", [clip], _sample(indices, clip.count)), metadata
+
+
+def _sampled(
+    spy: Any, videos: Any, video_metadata: Any, do_sample_frames: Any, sample_indices_fn: Any
+) -> tuple[list[Footage], Any]:
+    """Work as `_decode_and_sample_videos` does, but only note which decoded frames are taken."""
+    videos, metadata = type(spy)._decode_and_sample_videos(
+        spy, videos, video_metadata, do_sample_frames=False, sample_indices_fn=sample_indices_fn
+    )
+    clips = []
+    for video, own in zip(videos, metadata, strict=True):
+        if not isinstance(video, Footage):
+            indices = np.arange(len(video))
+            if do_sample_frames:
+                indices = own.frames_indices = sample_indices_fn(metadata=own)
+            video = Footage("stack", [video], _sample(indices, len(video)))
+        clips.append(video)
+    return clips, metadata
+
+
+def _sample(indices: Any, total: int) -> Sample:
+    taken = np.asarray(indices, I64)
+    if not (len(taken) and 0 <= taken[0] <= taken[-1] < total and (np.diff(taken) >= 0).all()):
+        raise Unmatched("it samples no frame, one that is not there, or frames out of order")
+    check_count(len(taken))
+    return Sample(taken, None, total, None)
+
+
+def _prepared(videos: list[Footage], input_data_format: Any = None, **others: Any) -> list[Footage]:
+    """Return the clips with each stack of frames as an array that has three channels second."""
+
+    def planar(stack: Any) -> Any:
+        if not str(stack.dtype).endswith("uint8") or str(stack.device) != "cpu":
+            raise Unmatched("it resizes in floating point what is not uint8 or not on the CPU")
+        is_last = (input_data_format or infer_channel_dimension_format(stack)) == "channels_last"
+        array = arrays.to_host(stack).transpose((0, 3, 1, 2) if is_last else (0, 1, 2, 3))
+        if array.shape[1] != 3:
+            raise Unmatched("a clip's frames are not RGB")
+        return array
+
+    return [
+        own._replace(parts=[planar(*own.parts)]) if own.form == "stack" else own for own in videos
+    ]
+
+
+class _Recipe(NamedTuple):
+    """How a pipeline's outputs become a processor's result."""
+
+    dtype: DType  # of the main output
+    mapping: Any  # the type of the result
+    forms: list[Form | Fixed]
+
+
+class VideoMatch:
+    """A video processor's merged options as a pipeline, which is compared before it is used.
+
+    It keeps a copy of the processor, whose attributes must not have changed.
+    """
+
+    def __init__(self, reference: Any, merged: Options, device: str) -> None:
+        config = importers.of_video_call(reference, merged)
+        output = config["output"]
+        if merged.get("return_tensors") is None and not output.get("pad_frames"):
+            output["nested"] = False  # it gives a list, whose clips may differ in length
+        if any(live.is_a(reference, f"{name}VideoProcessor") for name in _RENAMING):
+            output["name"] = "pixel_values_videos"
+        self._config, self._name = config, output["name"]
+        self._theirs = partial(copy.copy(reference)._preprocess, **merged)
+        self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
+        self._verdicts: dict[bool, _Recipe | str] = {}
+        self._agrees_on_size = lru_cache(maxsize=4096)(self._compare_size)
+
+    def run(self, clips: list[Footage], dtype: DType | None) -> Any:
+        """Return the result for some clips, perhaps with its main output already in `dtype`."""
+        framing = self._pipeline(F32)._plan.framing
+        shapes = list(map(_shape, clips))
+        recipe = self._recipe(any(count % framing.depth for count, _, _ in shapes))
+        if framing.geometry.counts_frames and not all(map(self._agrees_on_size, shapes)):
+            raise Unmatched("for some numbers of frames, this release of it has another size")
+        pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
+        ours = Ours(pipe(clips), [1] * len(clips))
+        return recipe.mapping({form.name: form.of(ours) for form in recipe.forms})
+
+    def _recipe(self, is_ragged: bool) -> _Recipe:
+        """Return how to serve clips whose frames fill their last patches, or do not."""
+        if is_ragged not in self._verdicts:
+            try:
+                self._verdicts[is_ragged] = self._compare(is_ragged)
+            except (Unmatched, ConfigError, InputError) as error:
+                self._verdicts[is_ragged] = str(error)
+        if isinstance(verdict := self._verdicts[is_ragged], str):
+            raise Unmatched(verdict)
+        return verdict
+
+    def _compare(self, is_ragged: bool) -> _Recipe:
+        """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
+        with Pipeline(self._config, "cpu") as pipe:
+            depth = pipe._plan.framing.depth
+            counts = [runs * depth + is_ragged for runs in (3, 2, 1)]
+            a, b, c = (_test_clip(*own) for own in zip(counts, _SIZES, strict=True))
+            calls = [[a, a[::-1].copy()] if pipe([a, b], on_error="skip").errors else [a, b], [c]]
+        try:
+            theirs = [self._theirs(videos=list(map(torch.from_numpy, own))) for own in calls]
+        except Exception as error:  # anything that the other library raises
+            raise Unmatched(f"it cannot be compared on such clips: {error}") from None
+        dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
+        with Pipeline(self._config, "cpu", dtype) as pipe:
+            ours = [Ours(pipe(own), [1] * len(own)) for own in calls]
+        forms = []
+        for name in theirs[0]:
+            examples = [(own, other[name]) for own, other in zip(ours, theirs, strict=True)]
+            if not (form := outputs.learn(name, examples)):
+                raise Unmatched(f"on test clips, its {name} differs from what vispipe makes")
+            forms.append(form)
+        return _Recipe(dtype, type(theirs[0]), forms)
+
+    def _compare_size(self, shape: tuple[int, int, int]) -> bool:
+        """Ask both for a clip's grid, without any pixels. Releases differ in few of them."""
+        count, height, width = shape
+        blank = torch.empty((count, 3, height, width), dtype=torch.uint8, device="meta")
+        plan = self._pipeline(F32)._plan
+        ours, _ = plan.extras["video_grid_thw"].values(plan.alone(height, width, count))
+        try:
+            return np.array_equal(self._theirs(videos=[blank])["video_grid_thw"], ours)
+        except Exception:  # anything that the other library raises
+            return False
+
+
+def _shape(clip: Footage) -> tuple[int, int, int]:
+    """Return the number of frames that are taken of a clip, and their height and width."""
+    assert clip.sample
+    height, width = clip.parts[0].size if clip.form == "file" else clip.parts[0].shape[2:]
+    return len(clip.sample.indices), height, width
+
+
+def _test_clip(count: int, size: tuple[int, int]) -> Any:
+    """Return frames that all differ, with their channels first."""
+    frame = noise(*size)[..., :3].transpose(2, 0, 1)
+    return np.stack([np.roll(frame, 7 * number, axis=2) for number in range(count)])
