@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accelerate, boxes, data_sets, images, job, service, start_up, tensors
+from benchmarks import accelerate, boxes, data_sets, images, job, service, start_up, tensors, video
 
 GROUPS = {
     group.__name__: group
@@ -17,6 +17,7 @@ GROUPS = {
         *(images.kernels, images.cpu, service.clients, start_up.start_up, job.job),
         *(tensors.single_stages, tensors.reductions, tensors.chain),
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
+        *(video.video, video.video_on_cpu),
     )
 }
 
@@ -32,7 +33,7 @@ print(f"{card} with {len(os.sched_getaffinity(0))} cores")
 packages = ("torch", "torchvision", "transformers", "pillow")
 print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
 groups = {}
-for name in arguments.only or (GROUPS if has_gpu else ["cpu", "boxes_on_cpu"]):
+for name in arguments.only or (GROUPS if has_gpu else ["cpu", "boxes_on_cpu", "video_on_cpu"]):
     rows = list(GROUPS[name](arguments.photos))
     print(f"\n### {name}\n\n| Measure | vispipe | Peer | Its figure | Ratio |")
     print("|---|--:|---|--:|--:|", *(row.line() for row in rows), sep="\n", flush=True)

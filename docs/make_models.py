@@ -8,13 +8,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vispipe.importers import hugging_face
+from vispipe.importers import hugging_face, video_families, videos
 from vispipe.importers.hugging_face import REFUSED, REFUSED_OPTIONS
 from vispipe.importers.processors import PROCESSORS
 from vispipe.stages import STAGES, Kind
 
 PAGE = Path(__file__).with_name("models.md")
 MARK = "<!-- docs/make_models.py writes the rest of this page. -->\n"
+VIDEO = (
+    f"These are {len(videos.VIDEO_PROCESSORS)} classes. One with a sampling rule of its own is imported "
+    "only with\n`do_sample_frames` off, but [`accelerate`](video.md#accelerate) follows that rule too."
+)
 
 
 def _code(words: Iterable[str]) -> str:
@@ -33,7 +37,21 @@ def _stage(stage: dict[str, Any]) -> str:
 
 
 def _supported(name: str) -> str:
-    config = hugging_face.convert(name, dict.fromkeys(_refused_options(name), False), "torchvision")
+    off = dict.fromkeys(_refused_options(name), False)
+    return _described(hugging_face.convert(name, off, "torchvision"))
+
+
+def _supported_video(name: str) -> str:
+    rule = videos.VIDEO_PROCESSORS[name].sampling
+    sampling = "Its own" if rule is video_families.own_sampling else f"`{rule.__name__}`"
+    return f"{sampling} | {_described(videos.convert(name, {'do_sample_frames': False}))}"
+
+
+def _reasons(refused: dict[str, str]) -> str:
+    return _table("Reason", {name: f"{why[0].upper()}{why[1:]}." for name, why in refused.items()})
+
+
+def _described(config: dict[str, Any]) -> str:
     shown = [
         stage
         for stage in config["stages"]
@@ -58,13 +76,16 @@ def page() -> str:
         for name in PROCESSORS
         for key in _refused_options(name)
     }
-    reasons = {name: f"{why[0].upper()}{why[1:]}." for name, why in refused.items()}
+    clips = {name: _supported_video(name) for name in videos.VIDEO_PROCESSORS}
     supported = {name: _supported(name) for name in PROCESSORS}
     return (
         f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n"
-        f"### Refused\n\n{_table('Reason', reasons)}\n"
+        f"### Refused\n\n{_reasons(refused)}\n"
         f"### Supported\n\nThese are {len(PROCESSORS)} classes, with their default settings.\n\n"
-        f"{_table('Geometry | Other outputs', supported)}"
+        f"{_table('Geometry | Other outputs', supported)}\n"
+        f"### Video processors\n\n{VIDEO}\n\n"
+        f"{_table('Sampling | Geometry | Other outputs', clips)}\n"
+        f"These are refused:\n\n{_reasons(videos.REFUSED)}"
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vispipe.base.schema import choices, parameters
-from vispipe.stages import STAGES, Kind, Stage, grids
+from vispipe.stages import STAGES, Kind, Stage, grids, sampling
 from vispipe.stages.geometry import RULES
 
 INTRODUCTION = """\
@@ -55,6 +55,8 @@ def page() -> str:
         parts += [_section(stage) for stage in STAGES.values() if stage.kind is kind]
     parts.append(f"## Size rules\n\n| `rule` of `resize` | Keys | New size |\n{_rows(RULES)}")
     parts.append(f"## Grid rules\n\n| `rule` of `grid` | Keys | Canvas |\n{_rows(grids.RULES)}")
+    rules = _rows(sampling.RULES)
+    parts.append(f"## Sampling rules\n\n| `sampling` of `[input]` | Keys | Frames |\n{rules}")
     return "\n".join(parts)
 
 

@@ -58,5 +58,5 @@ def frames(seed, count, height=60, width=84):
 def metadata(clip, fps):
     """Return what torchcodec would say of a clip with these frames."""
     return transformers.video_utils.VideoMetadata(
-        len(clip), fps, clip.shape[2], clip.shape[1], len(clip) / fps, "torchcodec"
+        len(clip), float(fps), clip.shape[2], clip.shape[1], len(clip) / fps, "torchcodec"
     )

@@ -68,7 +68,7 @@ def find_video(source: Any) -> Found:
         holder.video_processor = spy = copy.copy(processor)
         spy.preprocess = _stop
         text = [getattr(holder, "video_token", None) or ""]
-        options = _reached(lambda: holder(videos=clips, text=text), "clips")
+        options = _reached(lambda: holder(videos=[clips], text=text), "clips")
     spy = copy.copy(processor)
     spy._preprocess = _stop
     merged = _reached(lambda: spy(clips, **options | {"do_sample_frames": False}), "clips")

@@ -1,0 +1,116 @@
+"""Sixteen one-minute 1080p clips through Qwen3-VL's video processor, at its default sampling."""
+
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+from transformers import Qwen3VLVideoProcessor
+from transformers.video_utils import VideoMetadata
+
+import vispipe
+from benchmarks.clips import long_clip
+from benchmarks.measure import Row, median, once, require
+
+_CLIPS, _RATE = 16, "clips/s"
+_CORES = len(os.sched_getaffinity(0))
+_HAS_TORCHCODEC = find_spec("torchcodec") is not None
+_PEER = f"Hugging Face with {'torchcodec' if _HAS_TORCHCODEC else 'PyAV'}, {_CORES} threads"
+
+
+def video(folder: Path) -> Iterator[Row]:
+    """Yield the figures on the GPU: from files, and from the sampled frames on the device."""
+    processor = Qwen3VLVideoProcessor(cap_pixels_per_frame=False)
+    with _files() as paths:
+        theirs, expected = _peer(processor, paths, "cpu")
+        ours = _ours(processor, paths, "cuda", expected, repeats=3)
+        yield Row("files", _RATE, ours, f"{_PEER}, resizing on the CPU", theirs)
+        frames = _sampled(processor, paths[0]).cuda().contiguous()
+        processor(frames, do_sample_frames=False)  # this warms its kernels up
+        yield Row("files", _RATE, ours, f"{_PEER}, on CUDA", _peer(processor, paths, "cuda")[0])
+
+    clips = [frames.clone() for _ in range(_CLIPS)]
+    processor.do_sample_frames = False
+    with vispipe.Pipeline.from_pretrained(processor, "cuda", "f32") as pipe:
+        _check(pipe(clips), expected)
+        ours = _CLIPS / median(lambda: pipe(clips))
+    # One call would hold all the frames in f32, which is 48 GB.
+    theirs = _CLIPS / median(lambda: [processor(clip, return_tensors="pt") for clip in clips])
+    yield Row(f"{len(frames)} frames on the device", _RATE, ours, "Hugging Face on CUDA", theirs)
+
+
+def video_on_cpu(folder: Path) -> Iterator[Row]:
+    """Yield the figure from files without a GPU. Each side has all the cores that are allowed."""
+    processor = Qwen3VLVideoProcessor(cap_pixels_per_frame=False)
+    with _files() as paths:
+        theirs, expected = _peer(processor, paths, "cpu")
+        ours = _ours(processor, paths, "cpu", expected, repeats=1)
+    yield Row(f"files, {_CORES} cores", _RATE, ours, _PEER, theirs)
+
+
+@contextmanager
+def _files() -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        paths, data = [Path(folder, f"{number}.mp4") for number in range(_CLIPS)], long_clip()
+        for path in paths:
+            path.write_bytes(data)
+        yield list(map(str, paths))
+
+
+def _ours(processor: Any, paths: list[str], device: str, expected: list[Any], repeats: int) -> float:
+    """Return the clips a second of one call. Each call's output is checked afterwards."""
+    times, batches = [], list[vispipe.Batch]()
+    with vispipe.Pipeline.from_pretrained(processor, device, "f32") as pipe:
+        pipe.warmup()
+        for _ in range(repeats):
+            times.append(once(lambda: batches.append(pipe(paths))))
+            _check(batches.pop(), expected)
+    return len(paths) / statistics.median(times)
+
+
+def _check(batch: vispipe.Batch, expected: list[Any]) -> None:
+    for name, found in batch.torch().items():
+        whole = torch.cat([result[name] for result in expected])
+        require(torch.equal(found.cpu(), whole), f"{name} differs from Hugging Face's")
+
+
+def _peer(processor: Any, paths: list[str], device: str) -> tuple[float, list[Any]]:
+    """Return the clips a second and the results, with a clip on each core. It is timed once."""
+
+    def one(path: str) -> Any:
+        torch.set_num_threads(1)  # the other clips have the other cores
+        if _HAS_TORCHCODEC:
+            return processor(path, device=device, return_tensors="pt")
+        frames = _sampled(processor, path).to(device)
+        return processor(frames, do_sample_frames=False, return_tensors="pt")
+
+    results, threads = list[Any](), torch.get_num_threads()
+    with ThreadPoolExecutor(_CORES) as pool:
+        seconds = once(lambda: results.extend(pool.map(one, paths)))
+    torch.set_num_threads(threads)
+    return len(paths) / seconds, results
+
+
+def _sampled(processor: Any, path: str) -> Any:
+    """Return the frames that the processor takes, as transformers' loaders get them.
+
+    Every keyframe's run holds some, so all frames are decoded. Only those taken become RGB.
+    """
+    with av.open(path) as container:
+        stream = container.streams.video[0]
+        stream.thread_count = 1
+        metadata = VideoMetadata(stream.frames, float(stream.average_rate))
+        places = {index: k for k, index in enumerate(processor.sample_frames(metadata).tolist())}
+        frames = np.empty((len(places), stream.height, stream.width, 3), np.uint8)
+        for index, frame in enumerate(container.decode(stream)):
+            if index in places:
+                frames[places[index]] = frame.to_ndarray(format="rgb24", threads=1)
+    return torch.from_numpy(frames).permute(0, 3, 1, 2)
