@@ -59,12 +59,10 @@ class Excerpts:
             for bad in np.flatnonzero(is_warped)[is_unusable].tolist():
                 faults.setdefault(bad, "it is not finite, or has no inverse")
         corners[list(faults)] = 0
-        places[:, :2], table.size[span] = (
-            corners[:, 1::-1],
-            (corners[:, 2:] - corners[:, :2])[:, ::-1],
-        )
+        places[:, :2] = corners[:, 1::-1]
+        table.size[span] = corners[:, :1:-1] - corners[:, 1::-1]
         matrices[~is_warped, :2, 2] = -corners[~is_warped, :2]
-        self._planner.fill(table, span)
+        self._planner.fill_afresh(table, span)
         for row, error in list(table.errors.items()):
             if span.start <= row < span.stop:
                 faults.setdefault(row - span.start, error.cause)
@@ -121,8 +119,9 @@ class Excerpts:
 def _faults(boxes: Array, limit: float) -> dict[int, str]:
     """Return what is wrong with each box that cannot be used."""
     with np.errstate(all="ignore"):
-        width, height = (boxes[:, 2:] - boxes[:, :2]).T
-        reach, short = np.abs(boxes).max(1), np.minimum(width, height)
+        sides = boxes.T.copy()  # NumPy is slow along a short last axis
+        width, height = sides[2:] - sides[:2]
+        reach, short = np.abs(sides).max(0), np.minimum(width, height)
         causes = {
             "it is not finite": ~np.isfinite(reach),
             "it is inverted; give x0, y0, x1, y1": short < 0,

@@ -1,6 +1,8 @@
 """The plan step: from the sizes in a batch's table to each image's views and rows."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
 from vispipe.base.table import Table, columns
 from vispipe.geometry import records
-from vispipe.geometry.many import packed
+from vispipe.geometry.many import matrix, packed
 from vispipe.geometry.views import Pair
 from vispipe.plan.framing import Framing
 
@@ -49,6 +51,25 @@ class Planner:
                 if size in known.refusals:
                     table.errors[row] = known.refusals[size]
 
+    def fill_afresh(self, table: Table, rows: slice) -> None:
+        """Work as `fill` does, on sizes that seldom return. Keeping those costs more than this."""
+        sizes = table.size[rows]
+        if len(sizes) >= _TOGETHER and self.framing.plans_together and sizes.all():
+            with suppress(InputError):  # `fill` finds those at fault
+                own, cells = self._planned(sizes.T.copy(), len(sizes))
+                table.cells[rows, _PLANNED] = matrix(cells, len(sizes))
+                table.held.append(own)
+                return
+        self.fill(table, rows)
+
+    def _planned(self, numbers: Any, count: int) -> tuple[Array, list[Any]]:
+        """Return the records of so many heights and widths, and the values of their columns."""
+        views = self.framing.views(*numbers)
+        pieces, is_plain = self.framing.count(views), views and self.framing.is_direct
+        sheets = views if is_plain else self.framing.sheets(numbers, views)
+        own, addresses, number = records.pack(sheets, count)
+        return own, [*views[0].size, len(sheets), pieces, addresses, number]
+
     def _plan(self, sizes: list[Pair], known: _Known) -> None:
         count = len(sizes)
         if count > 1 and (count < _TOGETHER or not self.framing.plans_together):
@@ -57,9 +78,7 @@ class Planner:
             return
         try:
             numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
-            views = self.framing.views(*numbers)
-            pieces, is_plain = self.framing.count(views), views and self.framing.is_direct
-            sheets = views if is_plain else self.framing.sheets(numbers, views)
+            own, cells = self._planned(numbers, count)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault
                 self._plan(sizes[: count // 2], known)
@@ -67,7 +86,5 @@ class Planner:
             else:
                 known.refusals[sizes[0]], known.cells[sizes[0]] = error.named(None), _NOTHING
             return
-        own, addresses, number = records.pack(sheets, count)
         known.records.append(own)
-        cells = packed([*views[0].size, len(sheets), pieces, addresses, number], count)
-        known.cells.update(zip(sizes, cells, strict=True))
+        known.cells.update(zip(sizes, packed(cells, count), strict=True))
