@@ -65,7 +65,9 @@ def _files() -> Iterator[list[str]]:
         yield list(map(str, paths))
 
 
-def _ours(processor: Any, paths: list[str], device: str, expected: list[Any], repeats: int) -> float:
+def _ours(
+    processor: Any, paths: list[str], device: str, expected: list[Any], repeats: int
+) -> float:
     """Return the clips a second of one call. Each call's output is checked afterwards."""
     times, batches = [], list[vispipe.Batch]()
     with vispipe.Pipeline.from_pretrained(processor, device, "f32") as pipe:
