@@ -16,8 +16,9 @@ from vispipe.stages import STAGES, Kind
 PAGE = Path(__file__).with_name("models.md")
 MARK = "<!-- docs/make_models.py writes the rest of this page. -->\n"
 VIDEO = (
-    f"These are {len(videos.VIDEO_PROCESSORS)} classes. One with a sampling rule of its own is imported "
-    "only with\n`do_sample_frames` off, but [`accelerate`](video.md#accelerate) follows that rule too."
+    f"These are {len(videos.VIDEO_PROCESSORS)} classes. One with a sampling rule of its own is "
+    "imported only with\n`do_sample_frames` off, but [`accelerate`](video.md#accelerate) follows "
+    "that rule too."
 )
 
 

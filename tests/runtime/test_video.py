@@ -155,6 +155,7 @@ def test_a_clip_fails_alone(build, tmp_path):
             "frame 2 has 28x9 pixels, but frame 0 has 28x20",
         ),
         (good[:1], "it has 1 frame(s), of which 2 cannot be taken"),
+        (build.resident(np.broadcast_to(good[:, :1, :1], (4, 2000, 2000, 3))), "max_pixels"),
         (good[:0], "it has no frames"),
         (good.astype(np.float32), "must be u8, not f32"),
         (np.zeros((4, 9, 9, 9), np.uint8), "this one is [4, 9, 9, 9]"),
@@ -164,7 +165,7 @@ def test_a_clip_fails_alone(build, tmp_path):
         (7, "not int"),
     ]
     items = [own for bad, _ in causes for own in (bad, good)]
-    pipe = build(config(RESIZE, frames=2))
+    pipe = build(config(RESIZE, frames=2, max_pixels=10**6))
     batch = pipe(items, on_error="skip")
     assert_same_bits(values(batch), np.tile(resized(good[::2]), (len(causes), 1, 1, 1)))
     for k, (bad, cause) in enumerate(causes):

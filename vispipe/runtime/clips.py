@@ -19,7 +19,8 @@ from vispipe.decode import arrays, footage
 from vispipe.decode.clips import Clip, open_clip
 from vispipe.decode.footage import Footage
 from vispipe.decode.inputs import Content, content_of, explained
-from vispipe.decode.probe import probe, upright_size
+from vispipe.decode.probe import upright_size
+from vispipe.decode.stacks import probe_frames
 from vispipe.geometry.arrangement import Arrangement, Sample
 from vispipe.plan.plan import Plan
 from vispipe.runtime.call import Form, Source
@@ -90,24 +91,21 @@ class Clips:
         clips, parts = dict[int, Footage](), iter(run.contents)
         for place, own in enumerate(contents):
             if isinstance(own, Footage):
-                clips[place] = own._replace(parts=list(itertools.islice(parts, len(own.parts))))
+                own = own._replace(parts=list(itertools.islice(parts, len(own.parts))))
+                if own.form == "stack" and isinstance(own.parts[0], InputError):
+                    own = own.parts[0]  # the back end cannot read it
+            if isinstance(own, Footage):
+                clips[place] = own
             else:
                 assert isinstance(own, InputError)
                 self._errors[place] = own
-        frames: list[Content] = []
+        clips, start = self._decoded(clips, backend, timings), 0
         self._taken: dict[int, _Taken] = {}
-        for place, clip in self._decoded(clips, backend, timings).items():
-            assert clip.sample
-            own_frames = clip.parts
-            if clip.form == "stack":
-                if isinstance(clip.parts[0], InputError):
-                    self._errors[place] = clip.parts[0]
-                    continue
-                own_frames = footage.frames_in(clip.parts[0], clip.sample.indices)
-            rows = slice(len(frames), len(frames) + len(own_frames))
-            self._taken[place] = _Taken(clip.sample, rows)
-            frames += own_frames
-        self.table = probe(frames, plan.config.input, backend.workers, timings)
+        for place, (_, _, sample) in clips.items():
+            assert sample
+            self._taken[place] = _Taken(sample, slice(start, start + len(sample.indices)))
+            start += len(sample.indices)
+        self.table = probe_frames(list(clips.values()), plan.config.input, backend.workers, timings)
 
     def _decoded(
         self, clips: dict[int, Footage], backend: Backend, timings: Timings
@@ -159,6 +157,10 @@ class Clips:
     @property
     def errors(self) -> dict[int, InputError]:
         table, found, bad = self.table, dict(self._errors), sorted(self.table.errors)
+        # The rows whose size differs from that of the row before.
+        changes = (np.flatnonzero(np.diff(table.size, axis=0)) // 2 + 1).tolist()
+        if not bad and {own.rows.start for own in self._taken.values()}.issuperset(changes):
+            return found
         for place, (sample, rows) in self._taken.items():
             if place in found:
                 continue
