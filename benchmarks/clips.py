@@ -44,8 +44,9 @@ def _scene(size: tuple[int, int]) -> bytes:
     file = io.BytesIO()
     with av.open(file, "w", "mp4") as output:
         stream = output.add_stream("libx264", RATE, {"preset": "veryfast", "g": str(count)})
-        stream.height, stream.width, stream.thread_type = height, width, "FRAME"
-        stream.bit_rate = int(BITS_PER_PIXEL * height * width * RATE)
+        context = stream.codec_context
+        context.height, context.width, context.thread_type = height, width, "FRAME"
+        context.bit_rate = int(BITS_PER_PIXEL * height * width * RATE)
         for i in range(count):
             view = np.ascontiguousarray(pixels[2 * i : 2 * i + height, 3 * i : 3 * i + width])
             output.mux(stream.encode(av.VideoFrame.from_ndarray(view, "rgb24")))

@@ -27,6 +27,7 @@ PACKAGES = {
 REMEDIES = {
     "needs a GPU": "run make test on a machine with an NVIDIA GPU",
     "needs NVRTC": "make test EXTRAS=cuda12, which needs no GPU",
+    "needs NVDEC": "make test EXTRAS=nvdec, where the driver has its video libraries",
     "needs JAX on the GPU": "install jax[cuda12] or jax[cuda13]",
     "needs g++": "install g++",
     "needs libasan": "install the libasan of your g++",

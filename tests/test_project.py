@@ -58,6 +58,7 @@ def test_the_public_names():
         "Error",
         "InputError",
         "Pipeline",
+        "Planes",
         "accelerate",
         "read_output",
     ]
@@ -66,7 +67,7 @@ def test_the_public_names():
 def test_the_cpu_needs_no_heavy_import():
     code = "import sys, vispipe; vispipe.Pipeline('clip', 'cpu')([]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
-    assert {"cupy", "torch", "typer", "rich"}.isdisjoint(loaded)
+    assert {"av", "cupy", "torch", "typer", "rich"}.isdisjoint(loaded)
 
 
 def test_help_needs_no_heavy_import():

@@ -2,12 +2,14 @@
 
 import functools
 import io
+import os
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
 av = pytest.importorskip("av")
+os.environ.setdefault("SVT_LOG", "1")  # the encoder of AV1 then prints only errors
 
 # For each codec: its encoder, and options that make it quick, quiet and repeatable.
 ENCODERS = {
@@ -68,9 +70,9 @@ def encode(
     file, rate = io.BytesIO(), Fraction(rate).limit_denominator(1001)
     with av.open(file, "w", container, {"movflags": flags} if flags else {}) as output:
         stream = output.add_stream(encoder, rate, options | {"g": str(keyframes), "threads": "1"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt, context = pixels, stream.codec_context
-        context.colorspace = MATRICES[matrix]
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape[:2]
+        context.pix_fmt, context.colorspace = pixels, MATRICES[matrix]
         if full_range:
             context.color_range = 2
         if rotation:
@@ -103,6 +105,28 @@ def decoded(data, rotate=True):
                 for frame in container.decode(video=0)
             ]
         )
+
+
+def packets(data):
+    """Return the bytes of each video packet, in the order of decoding."""
+    with av.open(io.BytesIO(data)) as container:
+        return [bytes(packet) for packet in container.demux(video=0) if packet.size]
+
+
+def joined(*clips, container="matroska"):
+    """Return some MPEG-TS or WebM clips of 30 frames a second as one stream, unchanged."""
+    file, frames = io.BytesIO(), 0
+    with av.open(file, "w", container) as output:
+        for data in clips:
+            with av.open(io.BytesIO(data)) as source:
+                own = source.streams.video[0]
+                stream = output.streams[0] if frames else output.add_stream_from_template(own, True)
+                shift = round(Fraction(frames + 9, 30) / own.time_base) - own.start_time
+                for packet in filter(lambda packet: packet.size, source.demux(own)):
+                    packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                    packet.stream, frames = stream, frames + 1
+                    output.mux(packet)
+    return file.getvalue()
 
 
 def _add_silence(output, seconds):

@@ -12,6 +12,7 @@ __all__ = [
     "Error",
     "InputError",
     "Pipeline",
+    "Planes",
     "accelerate",
     "read_output",
 ]
@@ -20,11 +21,13 @@ __all__ = [
 _HOMES = {
     "Batch": "runtime.batch",
     "Pipeline": "pipeline",
+    "Planes": "decode.planes",
     "accelerate": "integrations.accelerated",
     "read_output": "jobs.reader",
 }
 
 if TYPE_CHECKING:
+    from vispipe.decode.planes import Planes
     from vispipe.integrations.accelerated import accelerate
     from vispipe.jobs.reader import read_output
     from vispipe.pipeline import Pipeline

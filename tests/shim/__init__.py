@@ -119,7 +119,7 @@ def copy_async(target, source, size, stream):
 
 
 class ShimDriver:
-    index, dlpack_device, process = 0, 1, os.getpid()
+    index, context, dlpack_device, process = 0, 0, 1, os.getpid()
     copy_function = ctypes.cast(copy_async, ctypes.c_void_p).value
     lock = threading.RLock()  # for all instances, since they share the libraries' static memory
 
@@ -146,6 +146,9 @@ class ShimDriver:
         return Memory(buffer.ctypes.data + guard, size, buffer)
 
     allocate_pinned = allocate
+
+    def free_bytes(self):
+        return 1 << 32
 
     def copy(self, target, source, size, stream):
         ctypes.memmove(target, source, size)

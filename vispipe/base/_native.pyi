@@ -15,6 +15,13 @@ RESIZE_KERNELS: list[tuple[str, int]]
 SEQUENTIAL_DECODER: GpuDecoder
 PROGRESSIVE_DECODER: GpuDecoder
 PNG_DECODER: GpuDecoder
+# The traits of a video packet, which native/packets.h explains.
+PACKET_BROKEN: int
+PACKET_DISPENSABLE: int
+PACKET_FRESH: int
+PACKET_PARAMETERS: int
+PACKET_UNUSUAL: int
+PACKET_LAYER: int
 
 class Kind(Enum):
     _value_: int
@@ -34,6 +41,7 @@ class Kind(Enum):
     ARITHMETIC_JPEG = ...
     SEVERAL_SCANS_JPEG = ...
     INCOMPLETE_JPEG = ...
+    PLANES = ...
 
 class GpuDecoder:
     """The host's part of a decoder on the GPU. It takes only rows of its own Kind."""
@@ -176,3 +184,12 @@ def to_dlpack(
     owner: Any,
 ) -> Any:
     """Return a DLPack capsule of a dense array, which keeps `owner` alive."""
+
+def inspect_packet(packet: Any, codec: str, prefix: int) -> tuple[int, bytes]:
+    """Return a video packet's traits, and the bytes with which it sets the pictures' format.
+
+    `prefix` is the size of the length before each NAL unit, or zero if start codes divide them.
+    """
+
+def planes_to_rgb(record: Array) -> Array:
+    """Return the RGB of the planes that a `Frame` of kernels/planes.cuh describes."""

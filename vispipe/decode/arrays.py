@@ -1,8 +1,10 @@
 """Describes callers' arrays (NumPy, torch, CuPy, anything with DLPack) without copying them."""
 
+import copy
 import sys
+from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -48,6 +50,28 @@ class DeviceRows(NamedTuple):
     dtype: DType
 
 
+class Bundle:
+    """An input that is made of several arrays."""
+
+    parts: tuple[Any, ...]
+
+    def mapped(self, function: Callable[[Any], Any]) -> Self:
+        """Return a copy in which each array is replaced by the function's result."""
+        other = copy.copy(self)
+        other.parts = tuple(map(function, self.parts))
+        return other
+
+
+def each(function: Callable[[Any], Any], item: Any) -> Any:
+    """Return the function's result for an array, or a bundle of its results for a bundle."""
+    return item.mapped(function) if isinstance(item, Bundle) else function(item)
+
+
+def lead(item: Any) -> Any:
+    """Return an array, or the one that stands for a bundle."""
+    return item.parts[0] if isinstance(item, Bundle) else item
+
+
 def is_array(item: Any) -> bool:
     return hasattr(item, "__dlpack__")
 
@@ -58,6 +82,8 @@ def is_torch(item: Any) -> bool:
 
 
 def on_device(item: Any) -> bool:
+    if isinstance(item, Bundle):
+        return on_device(item.parts[0])
     if is_torch(item):
         return bool(item.is_cuda)
     return is_array(item) and item.__dlpack_device__()[0] not in _DLPACK_HOST

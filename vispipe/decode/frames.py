@@ -1,33 +1,127 @@
-"""Decodes chosen frames of clips with PyAV."""
+"""Decodes chosen frames of clips with PyAV.
 
-from collections.abc import Sequence
+A clip is first tried in short runs, on many threads. If anything about those is not as expected,
+it is decoded from its start with no packet left out, and only that can fail it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.threads import Workers
-from vispipe.decode import demux, orientation
+from vispipe.decode import demux, orientation, planes, runs
 from vispipe.decode.clips import Clip
+from vispipe.decode.demux import damaged
 from vispipe.decode.inputs import Content
+from vispipe.decode.planes import Planes
+from vispipe.decode.runs import Job, Run
 
 Picks = Sequence[Sequence[int]]
 Frames = list[list[Content] | InputError]
+_MOST_REORDERED = 16  # frames, in H.264
 
 
-def decode(clips: Sequence[Clip], picks: Picks, workers: Workers) -> Frames:
-    """Return each clip's frames at some ascending indices, or its error."""
-    return workers.map(lambda i: attempt(_frames, clips[i], picks[i]), range(len(clips)))
+def decode(
+    clips: Sequence[Clip],
+    picks: Picks,
+    workers: Workers,
+    head_start: Callable[[list[Job]], None] = lambda jobs: None,
+) -> Frames:
+    """Return each clip's frames at some indices, or its error. `head_start` may do some jobs."""
+    shares = [runs.jobs_of(clip, own) for clip, own in zip(clips, picks, strict=True)]
+    jobs = sorted((job for share in shares for job in share), key=lambda job: -job.pixels)
+    head_start(jobs)
+    workers.map(work, [job for job in jobs if job.frames is None])
+
+    def finish(place: int) -> list[Content]:
+        found = {i: frame for job in shares[place] for i, frame in (job.frames or {}).items()}
+        if not all(index in found for index in picks[place]):
+            found.clear()
+            shares[place].clear()
+            found = _from_the_start(clips[place], picks[place])
+        return [found[index] for index in picks[place]]
+
+    jobs.clear()
+    return workers.map(partial(attempt, finish), range(len(clips)))
 
 
-def _frames(clip: Clip, picks: Sequence[int]) -> list[Content]:
-    found, wanted = dict[int, Content](), set(picks)
-    height, width = clip.stored_size
-    with demux.file_of(clip.source) as file, demux.video_stream(file, height * width) as stream:
-        for index, frame in enumerate(stream.container.decode(stream)):
-            if frame.is_corrupt:
-                raise demux.damaged(f"frame {index:,} has errors")
+def work(job: Job) -> None:
+    """Do a job. If it meets anything unexpected, it ends with no frames."""
+    found = attempt(_in_runs, job)
+    job.frames = {} if isinstance(found, InputError) else found
+
+
+def _in_runs(job: Job) -> dict[int, Content]:
+    clip, found = job.clip, {}
+    with demux.video_stream(clip.source, _area(clip)) as (stream, _):
+        for run in job.runs:
+            ranks = []
+            for frame in _decoded(stream, clip, run):
+                ranks.append(frame.pts)
+                if frame.pts in run.wanted:
+                    found[run.wanted[frame.pts]] = _content(frame, clip.turn)
+            if ranks != run.expected():
+                return {}
+    return found
+
+
+def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
+    run, found, count, last = runs.whole_run(clip, picks), {}, 0, -1
+    indices = set(picks)
+    with demux.video_stream(clip.source, _area(clip)) as (stream, _):
+        for count, frame in enumerate(_decoded(stream, clip, run), 1):
+            index = count - 1
+            if clip.is_timed:
+                if frame.pts is None or frame.pts <= last:
+                    raise damaged("its frames come in another order than their times")
+                index, last = run.wanted.get(frame.pts, -1), frame.pts
+            if index in indices:
+                found[index] = _content(frame, clip.turn)
+    if not clip.is_timed and count != clip.count:
+        raise damaged(f"{count:,} of its {clip.count:,} frames can be decoded")
+    if missing := indices - found.keys():
+        raise damaged(f"frame {min(missing):,} cannot be decoded")
+    return found
+
+
+def _area(clip: Clip) -> int:
+    """Return a bound on the pixels that lets a change of size be told from damage."""
+    return max(clip.stored_size[0] * clip.stored_size[1], 1 << 24)
+
+
+def _decoded(stream: Any, clip: Clip, run: Run) -> Iterator[Any]:
+    """Yield a run's frames, and raise InputError for one that has errors or another size."""
+    context = stream.codec_context
+    if demux.codec_of(stream) == "h264":
+        # Unless the stream states this, the decoder learns it by losing a frame.
+        places = np.argsort(run.ranks[run.ranks >= 0])
+        depth = int((places - np.arange(len(places))).max()) if clip.is_timed else _MOST_REORDERED
+        context.reorder_depth = min(max(depth, context.reorder_depth), _MOST_REORDERED)
+    for packet in demux.with_end(runs.packets_of(stream, clip, run)):
+        for frame in context.decode(packet):
+            if run.start and frame.pts is not None and frame.pts < run.ranks[0]:
+                continue
             if (frame.height, frame.width) != clip.stored_size:
-                raise InputError("its frames change size")
-            if index in wanted:
-                found[index] = orientation.upright(frame.to_ndarray(format="rgb24"), clip.turn)
-            if len(found) == len(wanted):
-                return [found[index] for index in picks]
-    raise demux.damaged("some frames are missing")
+                height, width = clip.stored_size
+                raise InputError(
+                    f"its frames change size, from {width}x{height} to {frame.width}x{frame.height}"
+                )
+            if frame.is_corrupt:
+                raise damaged("a frame has errors")
+            yield frame
+    context.flush_buffers()
+
+
+def _content(frame: Any, turn: int) -> Content:
+    """Return a frame's planes where they lie, or if the formula is not for it, FFmpeg's RGB."""
+    if not (colours := demux.colours_of(frame)):
+        return orientation.upright(frame.to_ndarray(format="rgb24", threads=1), turn)
+    dtype = np.dtype(np.uint8 if colours.bits == 8 else np.uint16)
+    parts = tuple(
+        np.ndarray((own.height, own.width), dtype, own, 0, (own.line_size, dtype.itemsize))
+        for own in frame.planes
+    )
+    return planes.turned(Planes(parts, "i420", **colours._asdict()), turn)

@@ -14,16 +14,25 @@ from vispipe.base.errors import ConfigError, InputError, attempt, shape_text
 from vispipe.base.files import read_all
 from vispipe.base.schema import bind
 from vispipe.config.model import Input, Rate
-from vispipe.decode import arrays
+from vispipe.decode import arrays, planes
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.columns import Column, Files, is_column
 from vispipe.decode.footage import Footage, channel_axis, frames_in, sample_of
+from vispipe.decode.planes import Planes
 
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
 # An input as the steps take it. An array of another library stays as it is while it is on a GPU.
 Content = (
-    bytes | str | os.PathLike[str] | Image.Image | np.ndarray | DeviceArray | Footage | InputError
+    bytes
+    | str
+    | os.PathLike[str]
+    | Image.Image
+    | np.ndarray
+    | DeviceArray
+    | Planes
+    | Footage
+    | InputError
 )
 
 _DATA_URI = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(;[^;,]*)*,", re.IGNORECASE)
@@ -55,7 +64,11 @@ def items_of(given: Any, policy: Input) -> Iterable[Any]:
         return list(np.atleast_1d(given))
     if arrays.is_array(given):
         return given if len(getattr(given, "shape", ())) > len(policy.item_axes) else [given]
-    if isinstance(given, (*PATHS, *BUFFERS, Image.Image)) or _is_stored(given) or _is_file(given):
+    if (
+        isinstance(given, (*PATHS, *BUFFERS, Image.Image, Planes))
+        or _is_stored(given)
+        or _is_file(given)
+    ):
         return [given]
     if not isinstance(given, Iterable):
         raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")
@@ -131,6 +144,9 @@ def _image(item: Any) -> Any:
         return _from_data_uri(item)
     if isinstance(item, (*PATHS, Image.Image, InputError)):
         return item
+    if isinstance(item, Planes):
+        is_resident = arrays.on_device(item) or type(arrays.lead(item)) is DeviceArray
+        return item if is_resident else item.mapped(planes.on_host)
     if isinstance(item, BUFFERS):
         return bytes(item)
     if _is_stored(item):
@@ -199,7 +215,7 @@ def _is_one_clip(given: Any) -> bool:
 
 def _is_frame(item: Any) -> bool:
     is_array = arrays.is_array(item) and len(getattr(item, "shape", ())) in (2, 3)
-    return is_array or isinstance(item, Image.Image)
+    return is_array or isinstance(item, Image.Image | Planes)
 
 
 def _clip(item: Any, policy: Input) -> Footage:
@@ -248,7 +264,7 @@ def _decoded(
 
 
 def _tensor(item: Any) -> Any:
-    if isinstance(item, (*PATHS, InputError)) or arrays.on_device(item):
+    if isinstance(item, (*PATHS, InputError)) or (arrays.is_array(item) and arrays.on_device(item)):
         return item
     if not arrays.is_array(item) and not hasattr(item, "__array__"):
         raise UnusableType(f"expected an array or a tensor file's path, not {type(item).__name__}")

@@ -21,7 +21,7 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow, png
+from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow, planes, png
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.columns import Files
 from vispipe.decode.inputs import (
@@ -33,6 +33,7 @@ from vispipe.decode.inputs import (
     explained,
     image_of,
 )
+from vispipe.decode.planes import Planes
 
 # A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
 # never in memory at once.
@@ -73,6 +74,8 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
             devices[row] = Kind.DEVICE_PIXELS.value, *size, content.address, *strides
         else:
             table.size[row] = size
+            if isinstance(content, Planes):
+                table.kind[row] = Kind.PLANES.value
     if devices:
         table.cells[list(devices), _DESCRIBED] = list(devices.values())
     return table
@@ -97,7 +100,7 @@ def upright_size(item: Any, policy: Input) -> tuple[int, int]:
     """Return the size of one input, as a batch's probe finds it, with no back end."""
     content = image_of(item)
     if arrays.on_device(content):
-        content = attempt(arrays.form_of, content)
+        content = attempt(arrays.each, arrays.form_of, content)
     table = probe([content], policy, Workers(1), Timings())
     if table.errors:
         raise table.errors[0]
@@ -163,6 +166,8 @@ def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
         if len(content.shape) == 1:
             raise UnusableType("a file's bytes in a DLPack array on the GPU must have a `shape`")
         height, width, turn = content.shape[0], content.shape[1], 1
+    elif isinstance(content, Planes):
+        (height, width), turn = planes.stored_size(content), planes.turn_of(content)
     elif isinstance(content, bytes | Image.Image):
         height, width, turn = pillow.stored_size(content, policy)
     elif isinstance(content, InputError):

@@ -65,7 +65,9 @@ class HostBackend:
         return nullcontext()
 
     def when_written(self, array: Any) -> Callable[[], Any]:
-        downloaded = attempt(arrays.to_host, array)  # this waits, on this thread's stream
+        downloaded = attempt(
+            arrays.each, arrays.to_host, array
+        )  # this waits, on this thread's stream
         return lambda: downloaded
 
     def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
@@ -87,7 +89,7 @@ class HostBackend:
 
 
 def _on_host(content: Content) -> Content:
-    return attempt(arrays.to_host, content) if arrays.on_device(content) else content
+    return attempt(arrays.each, arrays.to_host, content) if arrays.on_device(content) else content
 
 
 def _row_writer(plan: Plan) -> Callable[[Array, Array], None] | None:

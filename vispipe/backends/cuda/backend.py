@@ -12,6 +12,7 @@ from vispipe.backends.cuda import resample
 from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.backends.cuda.driver import Driver
 from vispipe.backends.cuda.execute import Execution, Executor, kernels_of
+from vispipe.backends.cuda.nvdec import Nvdec
 from vispipe.backends.cuda.pixels import PixelStep
 from vispipe.backends.cuda.records import aligned
 from vispipe.backends.cuda.results import DeviceResult, Outputs
@@ -62,6 +63,7 @@ class CudaBackend:
         self.workspaces = Workspaces(driver, limits, self.workers.count)
         self.scratch = Scratch(self.workspaces.device, limits.scratch_bytes)
         self.executor = Executor(driver, self.workspaces.device)
+        self.nvdec = Nvdec(driver, self.workspaces.device, limits.max_device_bytes, self.workers)
         with driver.active():
             self.outputs, self.own_stream = Outputs(driver), driver.new_stream()
 
@@ -69,7 +71,7 @@ class CudaBackend:
         return self.driver.active()
 
     def when_written(self, array: Any) -> Callable[[], Any]:
-        written = self.driver.record(self.driver.stream_of(array))
+        written = self.driver.record(self.driver.stream_of(arrays.lead(array)))
 
         def wait() -> Any:
             written.synchronize()
@@ -78,7 +80,7 @@ class CudaBackend:
         return wait
 
     def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
-        return frames.decode(clips, picks, self.workers)
+        return frames.decode(clips, picks, self.workers, self.nvdec.work)
 
     def begin(
         self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
@@ -103,6 +105,7 @@ class CudaBackend:
         }
 
     def close(self) -> None:
+        self.nvdec.close()
         self.workspaces.reclaim()
         self.scratch.release()
         self.executor.constant.cache_clear()
@@ -133,9 +136,10 @@ class CudaRun:
         described, libraries, space = list(items), {}, self.space
         for index, item in enumerate(items):
             if arrays.on_device(item):
-                own = described[index] = attempt(self.driver.describe, item)
-                libraries[type(item)] = item
-                if getattr(own, "owner", item) is not item:
+                own = described[index] = attempt(arrays.each, self.driver.describe, item)
+                array = arrays.lead(item)
+                libraries[type(array)] = array
+                if getattr(arrays.lead(own), "owner", array) is not array:
                     space.held.append(own)  # DLPack's lender knows no streams
         if libraries:
             writers = {own.ptr: own for own in map(self.driver.stream_of, libraries.values())}

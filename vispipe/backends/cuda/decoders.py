@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from vispipe.backends.cuda import planes
 from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.workspace import Workspace, runs_within
 from vispipe.base import _native
@@ -92,6 +93,34 @@ class HostPixels(Decoder):
     def lasts(self, rows: list[int]) -> bool:
         # An image that keeps its size takes about the memory that its sheet would.
         return self.table.size[rows].tobytes() == self.table.sheet_size[rows].tobytes()
+
+
+class Yuv(Decoder):
+    """Turns planes into RGB. Those on the GPU are read in place, and the others are uploaded."""
+
+    kind, kernels = Kind.PLANES, planes.KERNELS
+    route, phase = "gpu: planes", "kernel: planes"
+
+    def upload_bytes(self, rows: list[int]) -> list[int]:
+        parts = [self.table.contents[row].parts for row in rows]
+        return [sum(part.nbytes for part in own if isinstance(part, np.ndarray)) for own in parts]
+
+    def scratch_bytes(self, rows: list[int]) -> list[int]:
+        return [planes.rgb_bytes(self.table.contents[row]) for row in rows]
+
+    def upload(self, rows: list[int], timings: Timings) -> list[int]:
+        frames = [self.table.contents[row] for row in rows]
+        hosts = [part for own in frames for part in own.parts if isinstance(part, np.ndarray)]
+        sent = iter(self.space.upload_arrays(hosts, timings, self.space.inbox))
+        self._frames = [
+            own.mapped(lambda part: next(sent) if isinstance(part, np.ndarray) else part)
+            for own in frames
+        ]
+        return []
+
+    def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
+        places, launch, free = planes.prepare(self.space, self._frames, scratch)
+        return Prepared(places, [launch], free)
 
 
 def is_sparse(size: Sequence[int], length: int) -> bool:
@@ -183,5 +212,5 @@ class Png(FileDecoder):
 # Those that keep the CPU busy come last, so that the GPU works on the others meanwhile.
 DECODERS: dict[int, type[Decoder]] = {
     decoder.kind.value: decoder
-    for decoder in (DevicePixels, SequentialJpeg, ProgressiveJpeg, HostPixels, Png)
+    for decoder in (DevicePixels, SequentialJpeg, ProgressiveJpeg, Yuv, HostPixels, Png)
 }

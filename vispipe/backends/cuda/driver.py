@@ -186,6 +186,7 @@ class Driver:
         )
         status, self._context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
         self.check(status, "open the GPU")
+        self.context = int(self._context)
         if self._target.startswith("compute"):
             self._try_ptx()
 
@@ -231,6 +232,9 @@ class Driver:
         with self.active():
             memory = self.cuda.Memory(size)  # not from a pool, which would keep it after `close`
         return Memory(memory.ptr, size, memory)
+
+    def free_bytes(self) -> int:
+        return int(self.cuda.runtime.memGetInfo()[0])
 
     def allocate_pinned(self, size: int) -> Memory:
         with self.active():

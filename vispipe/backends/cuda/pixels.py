@@ -23,7 +23,7 @@ from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import DeviceArray
+from vispipe.decode.arrays import DeviceArray, lead
 from vispipe.plan.plan import Plan
 
 # Why a kind that has no decoder goes to the CPU.
@@ -166,7 +166,7 @@ class PixelStep:
         rows = on_cpu.unpostponed(table, sorted(left), self._max_cpu_pixels)
         for row in rows:
             self.timings.route(f"cpu: {left[row]}")
-        if any(isinstance(table.contents[row], DeviceArray) for row in rows):
+        if any(isinstance(lead(table.contents[row]), DeviceArray) for row in rows):
             self.space.stream.synchronize()  # a thread that downloads knows nothing of the writer
         needs = (4 * table.size[rows].prod(axis=1)).tolist()
         return [rows[run] for run in runs_within(self.scratch.limit, needs)]

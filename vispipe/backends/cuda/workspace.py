@@ -153,11 +153,13 @@ class Workspace:
         finally:
             self._end(timings, "upload", start)
 
-    def upload_arrays(self, hosts: Sequence[Array], timings: Timings | None) -> list[DeviceArray]:
-        """Return copies that last as long as the batch. Strides are kept if they waste little."""
+    def upload_arrays(
+        self, hosts: Sequence[Array], timings: Timings | None, arena: Arena | None = None
+    ) -> list[DeviceArray]:
+        """Return copies, by default for the whole batch. Strides are kept if they waste little."""
         found = [_span(array) for array in hosts]
         spans = np.array([span for _, *span in found], I64).tobytes()
-        addresses = self.upload_spans(spans, self.kept, timings)[:-1]
+        addresses = self.upload_spans(spans, arena or self.kept, timings)[:-1]
         return [
             DeviceArray(address + a.ctypes.data - low, a.shape, a.strides, a.dtype)
             for address, (a, low, _) in zip(addresses, found, strict=True)

@@ -1,0 +1,45 @@
+// The arithmetic that turns 4:2:0 planes into RGB, for the GPU and the CPU alike. It is that of
+// swscale on x86. Whoever includes this declares the basics of prelude.cuh first.
+#pragma once
+
+struct Plane {
+  i64 address, row_step, column_step;  // in bytes
+};
+
+// The numbers of one matrix and range. All but `black` have 13 fractional bits.
+struct Matrix {
+  i64 black, luma, red_v, green_u, green_v, blue_u;
+};
+
+// vispipe/decode/planes.py writes this, in this order of fields.
+struct Frame {
+  i64 height, width;
+  i64 extra_bits;  // if there are any, a sample takes two bytes
+  Plane y, u, v;
+  Matrix matrix;
+};
+
+// What a pair of chroma samples adds to the luma of its 2x2 pixels.
+struct Tint {
+  i32 red, green, blue;
+};
+
+// Gives a sample in 8 bits. A deeper one is rounded to the nearest, with halves upwards.
+DEVICE i32 sample(const Plane& plane, i32 extra_bits, i64 row, i64 column) {
+  const i64 address = plane.address + row * plane.row_step + column * plane.column_step;
+  if (!extra_bits) return *reinterpret_cast<const u8*>(address);
+  const i32 deep = *reinterpret_cast<const u16*>(address);
+  return least((deep + (1 << (extra_bits - 1))) >> extra_bits, 255);
+}
+
+// Gives (a * b) >> 13, written as the high half of a 16-bit product so that it vectorises as one.
+DEVICE i16 scaled(i32 a, i64 b) { return i16((i16(8 * a) * i16(b)) >> 16); }
+
+DEVICE i16 brightness(const Matrix& m, i32 y) { return scaled(y - i32(m.black), m.luma); }
+
+DEVICE Tint tint_of(const Matrix& m, i32 u, i32 v) {
+  return {scaled(v - 128, m.red_v), scaled(u - 128, m.green_u) + scaled(v - 128, m.green_v),
+          scaled(u - 128, m.blue_u)};
+}
+
+DEVICE u8 level(i16 luma, i16 tint) { return u8(least<i16>(most<i16>(luma + tint, 0), 255)); }

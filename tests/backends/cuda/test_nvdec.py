@@ -1,0 +1,125 @@
+"""The card's video engines give PyAV's frames, and leave to it what they cannot do exactly."""
+
+import numpy as np
+import pytest
+import video_maker as maker
+from shim import video_codec
+from support import assert_same_bits, pixel_config, values
+
+from vispipe import InputError
+from vispipe.backends.cuda import nvdec
+from vispipe.base.threads import Workers
+from vispipe.config.model import Input
+from vispipe.decode import arrays, frames, host, runs
+from vispipe.decode.clips import open_clip
+
+SIZE = (144, 176)  # cards take nothing much smaller
+PICKS = [0, 1, 7, 7, 11, 14, 23, 24]
+
+
+@pytest.fixture
+def engines(kernels, monkeypatch):
+    """`kernels`, where the engines get every job that they can do, however small."""
+    if kernels.name == "shim":
+        monkeypatch.setattr(nvdec, "library", lambda: video_codec)
+    elif not nvdec.library():
+        pytest.skip("needs NVDEC")
+    monkeypatch.setattr(nvdec, "SESSION_PIXELS", 1)
+    monkeypatch.setattr(nvdec, "ENGINE_CORES", 1000)
+    monkeypatch.setattr(runs, "_JOB_PIXELS", 12 * SIZE[0] * SIZE[1])
+    return kernels
+
+
+def compare(pipe, files, picks=PICKS):
+    """Assert the CPU's outcome for each clip, and return how many of its frames the card made."""
+    clips, counts = [open_clip(data, Input()) for data in files], []
+    found = pipe._engine.backend.frames(clips, [picks] * len(clips))
+    for own, wanted in zip(
+        found, frames.decode(clips, [picks] * len(clips), Workers(1)), strict=True
+    ):
+        if isinstance(wanted, InputError):
+            assert str(own) == str(wanted)
+            counts.append(None)
+        else:
+            assert_same_bits(values(pipe(own)), np.stack([host.pixels(x, Input()) for x in wanted]))
+            counts.append(sum(type(arrays.lead(frame)) is arrays.DeviceArray for frame in own))
+    return counts
+
+
+def test_the_engines_give_pyavs_frames(engines):
+    settings = [
+        {},
+        {"seed": 1, "rotation": 90, "skip": 5},
+        {"container": "mpegts", "matrix": "bt709", "full_range": True},
+        {"container": "matroska", "size": (150, 178)},
+        {"codec": "hevc"},
+        {"codec": "hevc", "pixels": "yuv420p10le", "container": "mpegts"},
+        {"codec": "vp9", "container": "webm"},
+    ]
+    files = [maker.clip(**{"size": SIZE} | own) for own in settings]
+    assert compare(engines(pixel_config()), files) == [len(PICKS)] * len(files)
+
+
+def test_what_they_would_get_wrong_is_left_to_pyav(engines):
+    settings = [
+        {"tuning": "interlaced=1"},
+        {"pixels": "yuv444p"},
+        {"pixels": "yuv420p10le", "size": (48, 64)},
+        {"container": "avi"},
+        {"codec": "mpeg2"},
+        {"codec": "vp9", "size": (145, 177)},
+        {"size": (32, 32)},
+    ]
+    files = [maker.clip(**{"size": SIZE} | own) for own in settings]
+    for codec, container in [("h264", "mpegts"), ("vp9", "webm")]:
+        sizes = [SIZE, (128, 160)]
+        files += [
+            maker.joined(*(maker.clip(15, z, codec=codec, container=container) for z in sizes))
+        ]
+    assert compare(engines(pixel_config()), files) == [0] * len(settings) + [None, None]
+
+
+def test_a_picture_that_never_comes_gets_pyavs_verdict(engines):
+    sound = maker.clip(size=SIZE)
+    at = sound.index(maker.packets(sound)[13]) + 5
+    data = sound[:at] + b"\x80\x10\x01" + sound[at + 3 :]  # no slice has such a type
+    assert compare(engines(pixel_config()), [data, sound]) == [None, len(PICKS)]
+
+
+def test_sessions_are_kept_and_frames_are_not(engines, monkeypatch):
+    opened, create = [], nvdec.library().CreateDecoder
+    spy = lambda **given: opened.append(given) or create(**given)  # noqa: E731
+    monkeypatch.setattr(nvdec.library(), "CreateDecoder", spy)
+    pipe, files = engines(pixel_config()), [maker.clip(size=SIZE, seed=seed) for seed in (0, 1)]
+    assert [compare(pipe, [data], [5]) for data in files] == [[1], [1]]
+    assert len(opened) == 1
+    backend = pipe._engine.backend
+    before = backend.memory()["device_bytes"]
+    found = backend.frames([open_clip(files[0], Input())], [[2, 2, 9]])
+    assert backend.memory()["device_bytes"] == before + 2 * SIZE[0] * SIZE[1] * 3 // 2
+    del found
+    assert backend.memory()["device_bytes"] == before
+
+
+def test_frames_beyond_their_share_of_a_cap_stay_on_the_host(engines):
+    pipe = engines(pixel_config(), max_device_bytes=8 << 20)
+    (count,) = compare(pipe, [maker.clip(48, SIZE)], list(range(48)))
+    assert count == 24
+
+
+def test_the_cpu_shares_a_long_queue(engines, monkeypatch):
+    monkeypatch.setattr(nvdec, "ENGINE_CORES", 0)
+    monkeypatch.setattr(runs, "_JOB_PIXELS", 1)
+    helped, work, decode = nvdec.threading.Event(), frames.work, nvdec._Session.decode
+    monkeypatch.setattr(frames, "work", lambda job: (work(job), helped.set()))
+    monkeypatch.setattr(nvdec._Session, "decode", lambda *a: helped.wait(60) and decode(*a))
+    counts = compare(engines(pixel_config(), threads=4), [maker.clip(size=SIZE)] * 4)
+    assert sum(counts) < 4 * len(PICKS)
+
+
+def test_small_batches_and_a_missing_library_use_pyav(kernels, monkeypatch):
+    monkeypatch.setattr(nvdec, "library", lambda: pytest.fail("it is slow to import"))
+    assert compare(kernels(pixel_config()), [maker.clip(size=SIZE)]) == [0]
+    monkeypatch.setattr(nvdec, "SESSION_PIXELS", 1)
+    monkeypatch.setattr(nvdec, "library", lambda: None)
+    assert compare(kernels(pixel_config()), [maker.clip(size=SIZE)]) == [0]

@@ -1,0 +1,247 @@
+"""Decodes runs of packets on the card's video engines, through PyNvVideoCodec.
+
+Its own demuxer is never used, so the containers, the frames' numbers and the packets are those of
+the CPU's way. Whatever it cannot do exactly is left to PyAV, whose threads also work beside it.
+"""
+
+import math
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from vispipe.backends.cuda.driver import Driver, Memory
+from vispipe.backends.cuda.memory import Ledger
+from vispipe.backends.limits import CONCURRENT_CALLS
+from vispipe.base import _native
+from vispipe.base.errors import DeviceError, InputError
+from vispipe.base.threads import Workers
+from vispipe.decode import demux, frames, planes, runs
+from vispipe.decode.arrays import DeviceArray, dense_strides
+from vispipe.decode.clips import Format
+from vispipe.decode.inputs import Content
+from vispipe.decode.planes import Planes
+from vispipe.decode.runs import Job, Run
+
+# The codecs whose standards fix every bit, and whose changes of size native/packets.cpp can see.
+CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
+# Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
+SESSION_PIXELS = 1 << 27
+ENGINE_CORES = 4  # an engine decodes about as quickly as so many cores
+_ENGINES_PER_CORE = 3  # one core can feed so many
+
+
+@cache
+def library() -> Any:
+    """Return PyNvVideoCodec, or None if it or the driver's video libraries are missing."""
+    try:
+        import PyNvVideoCodec
+    except (ImportError, OSError, RuntimeError):
+        return None
+    return PyNvVideoCodec
+
+
+class _Refused(Exception):
+    """The card does not decode this format, or gives pictures of another size."""
+
+
+class _Session:
+    """A hardware decoder for one format. Given another size, it would rescale and not say so."""
+
+    def __init__(self, driver: Driver, format: Format) -> None:
+        self.format, self._driver, self._stream = format, driver, driver.new_stream()
+        self._decoder = library().CreateDecoder(
+            gpuid=driver.index,
+            codec=getattr(library().cudaVideoCodec, CODECS[format.codec]),
+            cudacontext=driver.context,
+            cudastream=self._stream.ptr,
+            usedevicememory=True,
+        )
+
+    def decode(self, job: Job, memory: Memory) -> dict[int, Content] | None:
+        """Return a job's frames in this memory, or None if others came than were expected."""
+        found: dict[int, Content] = {}
+        (height, width), size = self.format.size, _frame_bytes(self.format)
+        try:
+            with demux.video_stream(job.clip.source, height * width) as (stream, _):
+                for run in job.runs:
+                    ranks = []
+                    for rank, picture in self._pictures(stream, job, run):
+                        if (*picture.shape, picture.framesize()) != (height * 3 // 2, width, size):
+                            raise _Refused
+                        ranks.append(rank)
+                        if rank in run.wanted and run.wanted[rank] not in found:
+                            target = memory.address + len(found) * size
+                            self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
+                            found[run.wanted[rank]] = self._planes(target, memory, job.clip.turn)
+                    if ranks != run.expected():
+                        return None
+        finally:
+            self._stream.synchronize()
+        return found
+
+    def _pictures(self, stream: Any, job: Job, run: Run) -> Iterator[tuple[int, Any]]:
+        """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
+        convert = demux.self_contained(stream)
+        packets = (own for one in runs.packets_of(stream, job.clip, run) for own in convert(one))
+        for packet in demux.with_end(packets):
+            data = library().PacketData()
+            data.bsl_data, data.bsl = (0, 0) if packet is None else (packet.buffer_ptr, packet.size)
+            data.pts = 0 if packet is None else packet.pts + 1  # zero stands for no time
+            for picture in self._decoder.Decode(data):
+                if (rank := picture.getPTS() - 1) >= run.ranks[0]:
+                    yield rank, picture
+
+    def _planes(self, address: int, memory: Memory, turn: int) -> Planes:
+        (height, width), colours = self.format.size, self.format.colours
+        # The card puts deeper samples in the high bits of 16.
+        colours = colours._replace(bits=8 if colours.bits == 8 else 16)
+        shape, dtype = (height * 3 // 2, width), np.dtype(f"u{colours.bits // 8}")
+        owner = self._driver.array(address, shape, dtype, memory)
+        data = DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype, owner)
+        return planes.turned(Planes(data, "nv12", **colours._asdict()), turn)
+
+
+def _frame_bytes(format: Format) -> int:
+    return math.prod(format.size) * 3 // 2 * (1 if format.colours.bits == 8 else 2)
+
+
+def _job_bytes(job: Job) -> int:
+    assert job.clip.format
+    return _frame_bytes(job.clip.format) * sum(len(run.wanted) for run in job.runs)
+
+
+class Nvdec:
+    """A card's video engines, with the sessions that one pipeline keeps open on them."""
+
+    def __init__(self, driver: Driver, ledger: Ledger, cap: int | None, workers: Workers) -> None:
+        self._driver, self._ledger, self._cap, self._workers = driver, ledger, cap, workers
+        self._engines: int | None = None
+        self._idle: list[_Session] = []
+        self._refused: deque[Format] = deque(maxlen=64)
+        self._lock = threading.Lock()
+
+    def work(self, jobs: list[Job]) -> None:
+        """Do jobs, the largest first, on the engines and the CPU. Some may be left undone."""
+        queues = self._queues(jobs)
+        if not queues:
+            return
+        lanes = [
+            (format, queue)
+            for format, queue in queues.items()
+            for _ in range(self._sessions_for(format, queue))
+        ]
+        engines, queued = min(len(lanes), self._count()), {j for q in queues.values() for j in q}
+        others = deque(job for job in jobs if job not in queued)
+        cores = self._workers.count - engines // _ENGINES_PER_CORE
+        try:
+            helpers = [
+                self._workers.submit(_help, others, list(queues.values()), engines)
+                for _ in range(cores)
+            ]
+            with closing(Workers(engines)) as feeders:
+                try:
+                    feeders.map(lambda lane: self._feed(*lane), lanes)
+                finally:
+                    for queue in queues.values():
+                        queue.clear()
+        finally:
+            others.clear()
+        for helper in helpers:
+            helper.result()
+
+    def close(self) -> None:
+        with self._lock:
+            self._idle.clear()
+
+    def _count(self) -> int:
+        """Return the number of the card's engines, which may be none."""
+        if self._engines is None:
+            self._engines, own = 0, library()
+            with suppress(Exception):  # it has no base class for its errors
+                codec, chroma = own.cudaVideoCodec.H264, getattr(own.cudaVideoChromaFormat, "420")
+                caps = own.GetDecoderCaps(self._driver.index, codec, chroma, 8)
+                self._engines = caps["num_decoder_engines"] if caps["supported"] else 0
+        return self._engines
+
+    def _queues(self, jobs: list[Job]) -> dict[Format, deque[Job]]:
+        """Return the jobs that suit the engines and fit in memory, by their format."""
+        suited = defaultdict[Format, deque[Job]](deque)
+        for job in filter(self._suits, jobs):
+            assert job.clip.format
+            suited[job.clip.format].append(job)
+        queues = {own: queue for own, queue in suited.items() if self._sessions_for(own, queue)}
+        if not queues:
+            return {}
+        with self._driver.active():
+            room = self._driver.free_bytes() // 2
+        if self._cap:
+            room = min(room, self._cap // (2 * CONCURRENT_CALLS))
+        for queue in queues.values():
+            for job in [queue.popleft() for _ in range(len(queue))]:
+                if _job_bytes(job) <= room:
+                    queue.append(job)
+                    room -= _job_bytes(job)
+        return {own: queue for own, queue in queues.items() if self._sessions_for(own, queue)}
+
+    def _suits(self, job: Job) -> bool:
+        format, traits = job.clip.format, job.clip.packets.traits
+        return (
+            format is not None
+            and format.codec in CODECS
+            and format.colours.bits <= 10
+            and not any(side % 2 for side in format.size)
+            and format not in self._refused
+            and all(traits[run.start] & _native.PACKET_FRESH for run in job.runs)
+        )
+
+    def _sessions_for(self, format: Format, queue: deque[Job]) -> int:
+        worth = min(sum(job.pixels for job in queue) // SESSION_PIXELS, len(queue))
+        return worth and min(worth, self._count())
+
+    def _feed(self, format: Format, queue: deque[Job]) -> None:
+        """Keep one engine busy. After any surprise its session goes, and PyAV has the job."""
+        with self._driver.active():
+            session = self._take(format)
+            for job in _drained(queue):
+                try:
+                    session = session or _Session(self._driver, format)
+                    # Freeing this waits for the device, so it outlasts the kernels that read it.
+                    job.frames = session.decode(job, self._ledger.allocate(_job_bytes(job)))
+                except (InputError, DeviceError, MemoryError):
+                    pass
+                except Exception:  # its errors have no base class
+                    self._refused.append(format)
+                    return
+                session = None if job.frames is None else session
+            with self._lock:
+                self._idle += [session] if session else []
+                del self._idle[: -self._count()]
+
+    def _take(self, format: Format) -> _Session | None:
+        with self._lock:
+            for place, session in enumerate(self._idle):
+                if session.format == format:
+                    return self._idle.pop(place)
+        return None
+
+
+def _drained(queue: deque[Job]) -> Iterator[Job]:
+    """Yield the jobs of a queue from which other threads take too."""
+    with suppress(IndexError):
+        while True:
+            yield queue.popleft()
+
+
+def _help(own: deque[Job], shared: list[deque[Job]], engines: int) -> None:
+    """Do the CPU's jobs, and then the engines' smallest while they would not be done sooner."""
+    for job in _drained(own):
+        frames.work(job)
+    while len(shared) and sum(map(len, shared)) > engines * ENGINE_CORES:
+        with suppress(IndexError):
+            job = max(shared, key=len).pop()
+            frames.work(job)
