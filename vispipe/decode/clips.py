@@ -35,6 +35,7 @@ class Clip:
     duration: float  # in seconds
     stored_size: tuple[int, int]
     turn: int  # the EXIF orientation that makes its frames upright
+    pixel_format: str  # as FFmpeg names it
     packets: Packets = field(repr=False)
     is_timed: bool  # whether the packets' times give the order of their frames
     format: Format | None = field(repr=False)  # if it is one that all decoders agree about
@@ -70,6 +71,7 @@ def open_clip(content: Source, policy: Input) -> Clip:
             duration,
             stored_size=(first.height, first.width),
             turn=_TURNS[round(first.rotation / 90) % 4] if policy.orientation else 1,
+            pixel_format=first.format.name,
             packets=packets,
             is_timed=_is_timed(packets, bool(context.has_b_frames), demux.container_of(stream)),
             format=_format_of(stream, found, first),

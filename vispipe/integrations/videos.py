@@ -15,7 +15,7 @@ from vispipe import importers
 from vispipe.base.dtypes import F32, I64, DType
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import Input
-from vispipe.decode import arrays, demux
+from vispipe.decode import arrays
 from vispipe.decode.clips import open_clip
 from vispipe.decode.footage import Footage
 from vispipe.geometry.arrangement import Sample
@@ -30,7 +30,7 @@ from vispipe.stages.sampling import check_count
 Options = Mapping[str, Any]
 SAMPLING = ("num_frames", "fps")
 # On these, and an even height, FFmpeg's conversion to RGB on x86-64 is ours.
-_AGREED_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p")
+_AGREED_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
 _RENAMING = ("Timesformer", "VideoMAE", "Vivit")  # these name their output afterwards
 _SIZES = ((97, 104), (437, 121), (360, 640))  # of the clips on which it is compared
 
@@ -54,14 +54,10 @@ def _opened(given: Any, sample_indices_fn: Any = None) -> Any:
         return list(zip(*[_opened(own, sample_indices_fn) for own in given], strict=True))
     if not isinstance(given, str) or given.startswith(("http://", "https://")):
         raise Unmatched("a clip is neither a local file nor decoded frames")
-    policy = Input(kind="video")
-    clip = open_clip(given, policy)
-    with demux.file_of(given) as file, demux.video_stream(file, policy.max_pixels) as stream:
-        is_agreed = stream.codec_context.pix_fmt in _AGREED_FORMATS and clip.stored_size[0] % 2 == 0
+    clip = open_clip(given, Input(kind="video"))
+    is_agreed = clip.pixel_format in _AGREED_FORMATS and clip.stored_size[0] % 2 == 0
     if not is_agreed or platform.machine() not in ("x86_64", "AMD64"):
-        raise Unmatched(
-            "decoders agree only on x86-64, for 8-bit 4:2:0 or 4:2:2 with an even height"
-        )
+        raise Unmatched("decoders agree only on x86-64, for 8-bit YUV with an even height")
     height, width = clip.size
     metadata = VideoMetadata(clip.count, clip.rate, width, height, clip.duration, "torchcodec")
     indices = sample_indices_fn(metadata=metadata) if sample_indices_fn else np.arange(clip.count)

@@ -21,7 +21,6 @@ IMAGE_SUFFIXES = (
 )
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".ts", ".mts", ".m2ts"),
-    *(".mpg", ".mpeg"),
 )
 # For each kind of input, the endings of the files that a folder gives.
 SUFFIXES = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "tensor": tensor_files.SUFFIXES}

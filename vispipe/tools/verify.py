@@ -20,7 +20,7 @@ from vispipe.importers import files, live
 from vispipe.pipeline import Pipeline
 
 _OF_IMAGES = "decoding: see orientation and alpha under [input], or 16-bit samples"
-_OF_CLIPS = "decoding: decoders agree only on 8-bit 4:2:0 or 4:2:2 with an even height"
+_OF_CLIPS = "decoding: decoders agree only on 8-bit video with an even height"
 Outputs = dict[str, Array]
 # It takes a file's path, and returns an input with the pixels that it saw, and its outputs.
 Reference = Callable[[str | os.PathLike[str]], tuple[Any, Outputs]]
@@ -41,7 +41,7 @@ class Difference(NamedTuple):
 
 def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
     """Return a source's own preprocessing, loaded by its library as a user would load it."""
-    found = files.find(source, kind=kind)
+    found = files.find(source, None, None, kind)
     try:
         if kind == "video":
             return _video_reference(found)
@@ -105,10 +105,11 @@ def _video_reference(found: files.Found) -> Reference:
 def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
     """Decode a whole clip, and return some upright frames in FFmpeg's own RGB."""
     found, wanted = {}, set(indices.tolist())
-    with demux.file_of(path) as file, demux.video_stream(file, Input.max_pixels) as stream:
+    with demux.video_stream(path, Input.max_pixels) as (stream, _):
         for index, frame in enumerate(stream.container.decode(stream)):
             if index in wanted:
-                found[index] = np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90)
+                pixels = frame.to_ndarray(format="rgb24", threads=1)
+                found[index] = np.rot90(pixels, frame.rotation // 90)
     return np.stack([found[index] for index in indices.tolist()])
 
 
