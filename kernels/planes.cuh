@@ -42,4 +42,4 @@ DEVICE Tint tint_of(const Matrix& m, i32 u, i32 v) {
           scaled(u - 128, m.blue_u)};
 }
 
-DEVICE u8 level(i16 luma, i16 tint) { return u8(least<i16>(most<i16>(luma + tint, 0), 255)); }
+DEVICE i16 level(i16 luma, i16 tint) { return least<i16>(most<i16>(luma + tint, 0), 255); }

@@ -20,7 +20,8 @@ void convert(const Frame frame, u8* target) {
   const i64 width = frame.width, pairs = (width + 1) / 2;
   const i32 extra = i32(frame.extra_bits);
   std::vector<u8> room(2 * pairs);
-  std::vector<i16> tints(6 * pairs);
+  std::vector<i16> tints(6 * pairs), luma_row(width);
+  i16* const lumas = luma_row.data();
   i16 *const red = tints.data(), *const green = red + 2 * pairs, *const blue = green + 2 * pairs;
   for (i64 row = 0; row < frame.height; row++) {
     if (row % 2 == 0) {
@@ -35,10 +36,11 @@ void convert(const Frame frame, u8* target) {
     }
     const u8* __restrict y = row_of(frame.y, extra, row, width, room.data());
     u8* __restrict to = target + 4 * width * row;
+    for (i64 i = 0; i < width; i++) lumas[i] = brightness(frame.matrix, y[i]);
     for (i64 i = 0; i < width; i++) {
-      const i16 luma = brightness(frame.matrix, y[i]);
-      to[4 * i] = level(luma, red[i]), to[4 * i + 1] = level(luma, green[i]);
-      to[4 * i + 2] = level(luma, blue[i]), to[4 * i + 3] = 0;
+      const u16 low = u16(level(lumas[i], red[i]) | level(lumas[i], green[i]) << 8);
+      const u16 high = level(lumas[i], blue[i]);
+      std::memcpy(to + 4 * i, &low, 2), std::memcpy(to + 4 * i + 2, &high, 2);
     }
   }
 }
