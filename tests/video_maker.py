@@ -11,9 +11,10 @@ import pytest
 av = pytest.importorskip("av")
 os.environ.setdefault("SVT_LOG", "1")  # the encoder of AV1 then prints only errors
 
-# For each codec: its encoder, and options that make it quick, quiet and repeatable.
+# For each codec: its encoder, and options that make it quick, quiet and repeatable. With AVX-512,
+# the `mbtree` of x264 reads memory that it has not written.
 ENCODERS = {
-    "h264": ("libx264", {"preset": "veryfast", "x264-params": "scenecut=0:b-adapt=0"}),
+    "h264": ("libx264", {"preset": "veryfast", "x264-params": "scenecut=0:b-adapt=0:mbtree=0"}),
     "hevc": ("libx265", {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"}),
     "vp8": ("libvpx", {"cpu-used": "8"}),
     "vp9": ("libvpx-vp9", {"cpu-used": "8"}),
