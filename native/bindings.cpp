@@ -103,4 +103,5 @@ NB_MODULE(_native, module) {
   module.attr("FILTERS") = filters;
   bind_probe(module);
   bind_gpu(module);
+  bind_terms(module);
 }

@@ -1,4 +1,4 @@
-"""`build` makes a pipeline on each back end in turn: the CPU, the kernels under g++, a real GPU."""
+"""`build` makes a pipeline on each back end in turn: the CPU, the kernels under g++, CUDA, wgpu."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,9 +16,12 @@ from shim import SANITIZE, ShimArray, ShimDriver
 
 import vispipe
 from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
+from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
 
 pytest_plugins = ["skips"]
+# The tests whose `build` also gives wgpu. It decodes as the CPU does, so the others would repeat.
+ON_WGPU = ("stages", "plan", "base/test_casts.py", "test_presets.py")
 
 
 @functools.cache
@@ -31,23 +35,35 @@ def has_gpu():
     return True
 
 
+def has_real_adapter():
+    """Whether wgpu has a card, and not only software such as lavapipe."""
+    pytest.importorskip("wgpu")
+    if not adapters():
+        if os.environ.get("CI"):
+            pytest.fail("CI may not skip the tests of wgpu, which finds no adapter")
+        pytest.skip("needs an adapter")
+    return adapters()[0].kind != "software"
+
+
 class Builder:
     def __init__(self, name):
         self.name, self.pipelines = name, []
+        # Whether the kernels run on the CPU, where they are slow.
+        self.is_emulated = name == "shim" or (name == "wgpu" and not has_real_adapter())
 
     def __call__(self, config, **options):
-        device = "cpu" if self.name == "cpu" else "cuda"
+        device = "cuda" if self.name == "shim" else self.name
         self.pipelines.append(vispipe.Pipeline(config, device, **options))
         return self.pipelines[-1]
 
     def count(self, shim, cpu, cuda):
         """How many cases a property test can afford here."""
-        return {"shim": shim, "cpu": cpu, "cuda": cuda}[self.name]
+        return shim if self.is_emulated else cpu if self.name == "cpu" else cuda
 
     def resident(self, array):
         """The array, with the same strides and offset, in this back end's own memory."""
         if self.name != "cuda":
-            return array if self.name == "cpu" else ShimArray(array)
+            return ShimArray(array) if self.name == "shim" else array
         import cupy
 
         base = array
@@ -93,7 +109,16 @@ def _allocate_exactly(monkeypatch):
     monkeypatch.setattr(scratch.Scratch, "lease", lease)
 
 
-@pytest.fixture(params=["cpu", "shim", "cuda"])
+def pytest_collection_modifyitems(items):
+    def is_wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        parts = (Path(__file__).parent / part for part in ON_WGPU)
+        return params.get("build") != "wgpu" or any(map(item.path.is_relative_to, parts))
+
+    items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(params=["cpu", "shim", "cuda", "wgpu"])
 def build(request, monkeypatch):
     yield from _builder(request.param, monkeypatch)
 
@@ -101,6 +126,18 @@ def build(request, monkeypatch):
 @pytest.fixture(params=["shim", "cuda"])
 def kernels(request, monkeypatch):
     """`build`, for tests that compare the kernels with the CPU back end."""
+    yield from _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["shim", "cuda", "wgpu"])
+def any_kernels(request, monkeypatch):
+    """`kernels`, for the comparisons that need nothing of CUDA's own."""
+    yield from _builder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["wgpu"])
+def portable(request, monkeypatch):
+    """`build`, for the tests of the wgpu back end itself."""
     yield from _builder(request.param, monkeypatch)
 
 

@@ -28,6 +28,7 @@ REMEDIES = {
     "needs a GPU": "run make test on a machine with an NVIDIA GPU",
     "needs NVRTC": "make test EXTRAS=cuda12, which needs no GPU",
     "needs JAX on the GPU": "install jax[cuda12] or jax[cuda13]",
+    "needs an adapter": "install a Vulkan driver, such as Debian's mesa-vulkan-drivers",
     "needs g++": "install g++",
     "needs libasan": "install the libasan of your g++",
     "needs libtiff": "use Linux, and Pillow from a wheel",

@@ -28,7 +28,7 @@ def test_goldens(build, vispipe_golden, preset):
     # With `only`, a set is checked even during an update, so the CPU alone records.
     only = None if build.name == "cpu" else [path.name for path in SAMPLES]
     dtypes = ["bf16", "f32"]
-    if build.name == "shim" and preset not in ("clip", "demo"):  # it is slow on large outputs
+    if build.is_emulated and preset not in ("clip", "demo"):  # it is slow on large outputs
         only, dtypes = ["coffee.jpg"], ["f32"]
     for dtype in dtypes:
         folder = GOLDENS / f"{preset}-{dtype}"

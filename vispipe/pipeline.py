@@ -15,6 +15,8 @@ from vispipe.backends.cuda import driver
 from vispipe.backends.cuda.backend import CudaBackend
 from vispipe.backends.interface import Backend
 from vispipe.backends.limits import Limits, seconds, whole_number
+from vispipe.backends.wgpu.backend import WgpuBackend
+from vispipe.backends.wgpu.driver import FORKED
 from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError, DeviceError, InputError, unknown
 from vispipe.config import extras
@@ -43,7 +45,8 @@ class Pipeline:
     """Runs the stages of a config on images or tensors. Any number of threads may share one.
 
     `config` is a preset's name, a TOML file's path, or a mapping with such a file's content.
-    `device` is "cpu", "cuda", "cuda:N", or "auto" for the GPU if it works and else the CPU.
+    `device` is "cpu", "cuda", "cuda:N", or "auto" for CUDA if it works and else the CPU;
+    "wgpu" and "wgpu:N" are for other makes of GPU.
     `dtype` overrides the config's output type. The other arguments bound its memory, its
     threads and the merging of submitted requests; docs/services.md explains them.
     """
@@ -110,7 +113,7 @@ class Pipeline:
 
     @property
     def device(self) -> str:
-        """Where it runs: "cpu" or "cuda:N"."""
+        """Where it runs: "cpu", "cuda:N" or "wgpu:N"."""
         return self._engine.backend.name
 
     def __call__(
@@ -264,7 +267,7 @@ class Pipeline:
             raise closed()
         if self._process != os.getpid():
             if self.device != "cpu":
-                raise DeviceError(driver.FORKED)
+                raise DeviceError(FORKED if self.device.startswith("wgpu") else driver.FORKED)
             # Threads do not survive a fork, so the child starts its own.
             self._start(HostBackend(self._limits))
         return self._engine
@@ -299,10 +302,12 @@ def _choose(device: str, limits: Limits) -> Backend:
     kind, _, number = device.partition(":")
     if device == "cpu":
         return HostBackend(limits)
-    if device not in ("auto", "cuda") and not (
-        kind == "cuda" and number.isdecimal() and len(number) < 10
+    if device not in ("auto", "cuda", "wgpu") and not (
+        kind in ("cuda", "wgpu") and number.isdecimal() and len(number) < 10
     ):
-        raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N"))
+        raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N", "wgpu", "wgpu:N"))
+    if kind == "wgpu":
+        return WgpuBackend(int(number or 0), limits)
     try:
         backend = CudaBackend(driver.connect(int(number) if number else None), limits)
     except DeviceError as error:

@@ -127,13 +127,13 @@ def test_small_results_are_accurate_too(op):
 
 
 @pytest.mark.parametrize(("stage", "oracle"), CASES)
-def test_kernels_give_the_cpus_bits(kernels, stage, oracle):
+def test_kernels_give_the_cpus_bits(any_kernels, stage, oracle):
     with np.errstate(all="ignore"):
         inputs = [(np.concatenate([EVERY_BF16.astype(np.float32), seeded_f32()]), "f32")]
-    inputs += [(EVERY_BF16, "bf16")] * (kernels.name == "cuda")
+    inputs += [(EVERY_BF16, "bf16")] * (not any_kernels.is_emulated)
     for x, dtype in inputs:
         config = tensor_config([stage], ["column"], dtype)
-        assert_same_bits(values(kernels(config)([x])), on_cpu(config, [x]))
+        assert_same_bits(values(any_kernels(config)([x])), on_cpu(config, [x]))
 
 
 @pytest.mark.parametrize("spelling", ["HardSigmoid", "hard_sigmoid", "HARD-SIGMOID"])

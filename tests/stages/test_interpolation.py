@@ -68,15 +68,15 @@ def test_8_bits_without_antialiasing_equal_torchvisions(build, torch, filter):
 
 
 @pytest.mark.parametrize("match", FLOAT_MATCHES)
-def test_the_kernels_floats_equal_the_cpus_between_crops(kernels, match):
-    for size, images in cases(match, kernels.count(2, 0, 20)):
+def test_the_kernels_floats_equal_the_cpus_between_crops(any_kernels, match):
+    for size, images in cases(match, any_kernels.count(2, 0, 20)):
         config = in_floats(
             {"op": "center_crop", "size": [3 * size[0] + 1, 2 * size[1] + 5], "fill": 9},
             {"op": "resize", "size": size, "match": match},
             {"op": "center_crop", "size": [40, 90]},
         )
-        images = images[: kernels.count(2, 0, 8)]
-        assert_same_bits(values(kernels(config)(images)), on_cpu(config, images), size)
+        images = images[: any_kernels.count(2, 0, 8)]
+        assert_same_bits(values(any_kernels(config)(images)), on_cpu(config, images), size)
 
 
 def test_mirrored_borders_equal_numpys(build):

@@ -7,7 +7,7 @@ import typer
 ConfigName = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a TOML file.")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, wgpu or wgpu:N.")]
 DType = Annotated[str | None, typer.Option(help="The output type, such as bf16 or f32.")]
 BatchSize = Annotated[int, typer.Option(min=1, max=1 << 20, help="Inputs in a batch.")]
 Threads = Annotated[

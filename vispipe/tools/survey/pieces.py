@@ -62,7 +62,7 @@ class PieceStream:
         self._axis = None if place.axis == WHOLE else place.axes.index(place.axis)
         self._pipe = resources.enter_context(Pipeline(place.measuring(dtype), device))
         self.device = self._pipe.device
-        if self.device != "cpu":
+        if self.device.startswith("cuda"):
             resources.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
         self.xp = _array_library(self._pipe)
         self.keys = SortKeys(dtype, self.xp)

@@ -1,0 +1,165 @@
+"""Runs a program's steps."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from vispipe.backends.interface import shape_of, sizes_of
+from vispipe.backends.wgpu import codegen
+from vispipe.backends.wgpu.codegen import GROUP, Generated
+from vispipe.backends.wgpu.kernels import MAX_TURNS, Kernel
+from vispipe.backends.wgpu.launch import Launch, words
+from vispipe.backends.wgpu.runner import Runner
+from vispipe.backends.wgpu.tensors import Box, Stack, Strided, shape_of_box
+from vispipe.base.dtypes import F32
+from vispipe.base.timings import Timings
+from vispipe.expr.evaluate import stored
+from vispipe.expr.graph import Expr, Fold, Leaf, leaves, load
+from vispipe.expr.program import Multiply, Program, Step
+from vispipe.expr.shapes import Shapes
+
+Operand = Strided | Stack
+_MATRICES = {name: (name, f"{name}_down", f"{name}_across") for name in ("sums", "left", "right")}
+MATMUL = Kernel(("matmul",), ("columns", "terms", *sum(_MATRICES.values(), ())), F32)
+
+
+def kernels_of(program: Program) -> Iterator[tuple[str, Kernel]]:
+    """Yield each step's name with its kernels, which depend on no size."""
+    for step in program.steps:
+        if isinstance(step, Multiply):
+            yield step.name, MATMUL
+        else:
+            yield from ((step.name, own.kernel) for own in _generate(step))
+
+
+def _generate(step: Step) -> list[Generated]:
+    """Return a step's kernel, and for a reduction the one that carries on from its results."""
+    axes, values = tuple(step.frame.axes), [step.value]
+    if step.reduce:
+        values.append(load(Leaf("partial results", axes, step.value.dtype)))
+    return [codegen.generate(value, axes, step.reduce) for value in values]
+
+
+class Executor:
+    """Holds a pipeline's generated kernels, and its constants on the adapter."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self._generated = runner, lru_cache(maxsize=256)(_generate)
+        self.constant = lru_cache(maxsize=1024)(
+            lambda leaf: runner.resident(Strided.of(stored(leaf)), Timings())
+        )
+
+    def run(
+        self, program: Program, shapes: Shapes, bound: Mapping[Leaf, Any], timings: Timings
+    ) -> Strided:
+        """Return the dense output. Inputs are arrays, lists of rows, or stacks."""
+        reads = [_reads(step) for step in program.steps]
+        readers = Counter(leaf for own in reads for leaf in own)
+        memory = {leaf: self._bind(x, readers[leaf] > 1, timings) for leaf, x in bound.items()}
+        for step, own in zip(program.steps, reads, strict=True):
+            tensors: dict[Leaf, Any] = {
+                leaf: memory[leaf] if leaf.value is None else self.constant(leaf) for leaf in own
+            }
+            shape = shape_of(shapes, step.target)
+            if 0 in shape:
+                result = Strided.of(np.empty(shape, step.target.dtype))
+            elif isinstance(step, Multiply):
+                result = self._multiply(tensors[step.left], tensors[step.right], timings, step.name)
+            else:
+                result = self._step(step, sizes_of(shapes, step.frame), tensors, timings)
+            memory[step.target] = last = result.reshaped(shape)
+            readers.subtract(own)
+            memory = {leaf: tensor for leaf, tensor in memory.items() if readers[leaf]}
+        return last
+
+    def _bind(self, rows: Any, is_shared: bool, timings: Timings) -> Operand:
+        def adopt(array: Any) -> Strided:
+            tensor = Strided.of(array)
+            return self.runner.resident(tensor, timings) if is_shared else tensor
+
+        if isinstance(rows, Stack):
+            return rows
+        return Stack([adopt(x).as_row() for x in rows]) if isinstance(rows, list) else adopt(rows)
+
+    def _step(
+        self, step: Step, sizes: dict[str, int], tensors: Mapping[Leaf, Operand], timings: Timings
+    ) -> Strided:
+        fold, (own, *later) = step.reduce, self._generated(step)
+        if fold and sizes[fold.axis] == 0:
+            return Strided.of(np.full([*(sizes | {fold.axis: 1}).values()], fold.identity))
+        while True:
+            left = sizes | {fold.axis: math.ceil(sizes[fold.axis] / GROUP)} if fold else sizes
+            describe = partial(_launch, own, sizes, tensors, fold)
+            result = self.runner.make(tuple(left.values()), describe, timings, step.name)
+            if not fold or left[fold.axis] == 1:
+                return result
+            own, sizes, tensors = later[0], left, {later[0].operands[0]: result}
+
+    def _multiply(self, left: Strided, right: Strided, timings: Timings, name: str) -> Strided:
+        m, (k, n) = math.prod(left.shape[:-1]), right.shape
+        left = left.reshaped((m, k))
+        sums = Strided.of(np.broadcast_to(np.float32(0), (m, n)) if k else np.zeros((m, n), F32))
+        for first in range(0, k, MAX_TURNS):
+            terms = slice(first, first + MAX_TURNS)
+            describe = partial(_product, sums, left.cut(slice(None), terms), right.cut(terms))
+            sums = self.runner.make((m, n), describe, timings, name)
+        return sums
+
+
+def copied(runner: Runner, tensor: Strided, timings: Timings, name: str) -> Strided:
+    """Return a dense copy of a tensor."""
+    sizes = {str(axis): size for axis, size in enumerate(tensor.shape)}
+    value: Expr = load(leaf := Leaf(name, tuple(sizes), tensor.dtype))
+    own = codegen.generate(value, leaf.axes, None)
+    return runner.make(
+        tensor.shape, partial(_launch, own, sizes, {leaf: tensor}, None), timings, name
+    )
+
+
+def _reads(step: Step | Multiply) -> list[Leaf]:
+    return [step.left, step.right] if isinstance(step, Multiply) else leaves(step.value)
+
+
+def _launch(
+    own: Generated,
+    sizes: dict[str, int],
+    tensors: Mapping[Leaf, Operand],
+    fold: Fold | None,
+    box: Box,
+) -> Launch:
+    """Return the launch of a generated kernel for a part of its target."""
+    shape, cuts = shape_of_box(box), dict(zip(sizes, box, strict=True))
+    launch = Launch(own.kernel, shape, GROUP if fold else 1)
+    launch.set(**{f"extent_{number}": extent for number, extent in enumerate(shape)})
+    if fold:
+        along, groups = list(sizes).index(fold.axis), cuts[fold.axis]
+        start, stop = groups.start * GROUP, min(groups.stop * GROUP, sizes[fold.axis])
+        cuts[fold.axis] = slice(start, stop)
+        launch.set(inner=math.prod(shape[along + 1 :]), groups=shape[along], length=stop - start)
+    for number, leaf in enumerate(own.operands):
+        lengths = zip(leaf.axes, tensors[leaf].shape, strict=True)
+        kept = [cuts[axis] if size > 1 and axis in cuts else slice(None) for axis, size in lengths]
+        tensor = tensors[leaf].cut(*kept)
+        parts = tensor.parts if isinstance(tensor, Stack) else [tensor]
+        records, pitch = np.array([launch.place(part) for part in parts]), 0
+        if len(parts) > 1:
+            # Each row gets its part's record, whose address is where row zero would be.
+            counts, pitch = np.array([part.shape[0] for part in parts]), 4 * records.shape[1]
+            records[:, 0] -= (counts.cumsum() - counts) * records[:, 1]
+            records = records.repeat(counts, axis=0)
+        launch.set(**{f"records_{number}": launch.put(words(records)), f"pitch_{number}": pitch})
+    return launch
+
+
+def _product(sums: Strided, left: Strided, right: Strided, box: Box) -> Launch:
+    (rows, columns), terms = box, right.shape[0]
+    launch = Launch(MATMUL, shape_of_box(box), terms)
+    launch.set(columns=launch.shape[1], terms=terms)
+    parts = sums.cut(rows, columns), left.cut(rows), right.cut(slice(None), columns)
+    for names, part in zip(_MATRICES.values(), parts, strict=True):
+        launch.set(**dict(zip(names, launch.place(part), strict=True)))
+    return launch

@@ -1,0 +1,86 @@
+"""Tries an adapter against the CPU before it is trusted, and remembers the verdict.
+
+The kernels compute in integers, which no card may round. So what can fail here is its compiler.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
+
+import numpy as np
+
+from vispipe.backends.cuda.compiler import cache_folder
+from vispipe.backends.limits import Limits
+from vispipe.backends.wgpu.driver import Driver, library
+from vispipe.backends.wgpu.execute import Executor, kernels_of
+from vispipe.backends.wgpu.runner import Runner
+from vispipe.base import dtypes
+from vispipe.base.dtypes import F32, F64, I64, TYPES, Array
+from vispipe.base.timings import Timings
+from vispipe.expr.evaluate import evaluate
+from vispipe.expr.graph import BATCH, Expr, Leaf, apply, load, where
+from vispipe.expr.program import Program
+
+_log = logging.getLogger("vispipe")
+_COUNT = 4096
+_LEAVES = [Leaf(name, (BATCH,), F32) for name in "xyz"]
+
+
+def _trials() -> Iterator[tuple[str, Expr, Program]]:
+    x, y, z = map(load, _LEAVES)
+    hazards = {
+        "a product and a sum": x * y + z,
+        "a quotient": x / y,
+        "a square root": apply("sqrt", abs(x)),
+        "a subnormal product": x * 2.0**-130,
+        "f64 arithmetic": x.to(F64) * y.to(F64) + z.to(F64),
+        "a cast to f16": where(x < y, x, y).to(TYPES["f16"]),
+        "a cast to i64": apply("rint", x * 2.0**20).to(I64),
+    }
+    for name, value in hazards.items():
+        output = Leaf(name, (BATCH,), value.dtype, recipe=value)
+        yield name, value, Program(_LEAVES[0], output, {}, [])
+
+
+def _operands() -> dict[Leaf, Array]:
+    """Return values of like sizes, whose results need rounding, and then any bits at all."""
+    rng, half = np.random.default_rng(0), (len(_LEAVES), _COUNT // 2)
+    any_bits = rng.integers(0, 1 << 32, half, np.uint32).view(F32)
+    return dict(zip(_LEAVES, np.hstack([rng.standard_normal(half, F32), any_bits]), strict=True))
+
+
+def _fault(driver: Driver) -> str:
+    operands, faults, timings = _operands(), [], Timings()
+
+    def read(leaf: Leaf) -> Array:
+        return operands[leaf] if leaf.value is None else leaf.value
+
+    with closing(Runner(driver, Limits())) as runner:
+        for name, value, program in _trials():
+            shapes = program.shapes(*((leaf, (_COUNT,)) for leaf in _LEAVES))
+            found = runner.fetch(Executor(runner).run(program, shapes, operands, timings), timings)
+            expected = dtypes.canonical(evaluate(value, [BATCH], read))
+            bits = f"u{found.itemsize}"
+            if wrong := np.count_nonzero(found.view(bits) != expected.view(bits)):
+                faults.append(f"{name} differs from the CPU's for {wrong:,} of {_COUNT:,} values")
+    return "; ".join(faults)
+
+
+@lru_cache(maxsize=16)
+def verdict(driver: Driver) -> str:
+    """Return what is wrong with an adapter, or an empty text if it can be trusted."""
+    sources = [kernel.source() for *_, program in _trials() for _, kernel in kernels_of(program)]
+    identity = repr((str(driver.adapter), library().__version__, sources))
+    path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.verdict"
+    with suppress(OSError, ValueError, LookupError, TypeError):  # it is missing or damaged
+        return str(json.loads(path.read_bytes())["fault"])
+    fault = _fault(driver)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"adapter": str(driver.adapter), "fault": fault}))
+    except OSError as error:
+        _log.info("the adapter's verdict is not remembered: %s", error)
+    return fault
