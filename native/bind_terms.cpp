@@ -78,10 +78,21 @@ nb::tuple float_terms(const std::vector<i64>& fields) {
   return nb::make_tuple(along(view.rows), along(view.columns), view.has_one_pass());
 }
 
-std::vector<std::vector<i64>> view_records(i64 views, i64 count) {
-  std::vector<std::vector<i64>> records;
-  for (const ViewRecord& record : Views(views, count)) {
-    std::memcpy(records.emplace_back(sizeof record / sizeof(i64)).data(), &record, sizeof record);
+std::vector<i64> fields_of(const AxisRecord& axis) {
+  std::vector<i64> fields(sizeof axis / sizeof(i64));
+  std::memcpy(fields.data(), &axis, sizeof axis);
+  return fields;
+}
+
+nb::list view_records(i64 views, i64 count) {
+  nb::list records;
+  for (const ViewRecord& own : Views(views, count)) {
+    nb::dict record;
+    record["rows"] = fields_of(own.rows), record["columns"] = fields_of(own.columns);
+    record["rows_first"] = own.rows_first != 0, record["turn"] = own.turn;
+    record["fill"] = nb::make_tuple(own.fill[0], own.fill[1], own.fill[2]);
+    record["is_warp"] = own.warp != 0, record["ends_sheet"] = own.depth == 0;
+    records.append(record);
   }
   return records;
 }

@@ -194,7 +194,9 @@ def test_a_hundred_output_sizes_compile_once(kernels, launches):
 def test_turned_and_mirrored_layouts(any_kernels, match):
     rng = np.random.default_rng(10)
     config = pixel_config({"op": "resize", "size": [19, 23], "filter": "bicubic", "match": match})
-    images = [any_layout(rng, *rng.integers(1, 90, 2)) for _ in range(any_kernels.count(80, 0, 2000))]
+    images = [
+        any_layout(rng, *rng.integers(1, 90, 2)) for _ in range(any_kernels.count(80, 0, 2000))
+    ]
     expected = on_cpu(config, [image.copy() for image in images])
     for given in (images, list(map(any_kernels.resident, images))):
         assert_same_bits(values(any_kernels(config)(given)), expected)

@@ -114,8 +114,8 @@ def warp(pixels: Array, record: Array, target: Array, is_plain: bool = False) ->
     `is_plain` makes each pixel alone as a kernel does, for tests.
     """
 
-def view_records(views: int, count: int) -> list[list[int]]:
-    """Return the fields of the view records at an address."""
+def view_records(views: int, count: int) -> list[dict[str, Any]]:
+    """Return the view records at an address, with their fields by name."""
 
 def integer_terms(axis: Sequence[int]) -> Array:
     """Return the lines of native/bind_terms.cpp for an `AxisRecord` that is not OpenCV's."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,12 @@ from vispipe.base.timings import Timings
 from vispipe.geometry import blur, records
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.views import View
+
+
+def regroup(images: Sequence[Sequence[Any]], picks: Array, counts: Array) -> list[list[Any]]:
+    """Return the picked sheets, each known by its image and its number, in groups of `counts`."""
+    picked = (images[image][sheet] for image, sheet in picks.tolist())
+    return [list(itertools.islice(picked, count)) for count in counts.tolist()]
 
 
 class Written(NamedTuple):
@@ -37,8 +43,7 @@ class HostSheets(NamedTuple):
     timings: Timings
 
     def regrouped(self, picks: Array, counts: Array) -> "HostSheets":
-        picked = (self.images[image][sheet] for image, sheet in picks.tolist())
-        return self._replace(images=[list(itertools.islice(picked, n)) for n in counts.tolist()])
+        return self._replace(images=regroup(self.images, picks, counts))
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "HostSheets":
         def make(job: tuple[Array, View]) -> Array:

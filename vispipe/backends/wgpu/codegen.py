@@ -55,6 +55,7 @@ class Generated(NamedTuple):
 
     kernel: Kernel
     operands: list[Leaf]
+    cost: int  # the operations for one element of the target
 
 
 def generate(value: Expr, axes: tuple[str, ...], fold: Fold | None) -> Generated:
@@ -83,7 +84,8 @@ def generate(value: Expr, axes: tuple[str, ...], fold: Fold | None) -> Generated
         lines.append(f"const GROUP = {GROUP}u;")
         fields += ["inner", "groups", "length"]
     files = ("reduce",) if fold else ("map",)
-    return Generated(Kernel(files, tuple(fields), value.dtype, "\n".join(lines)), operands)
+    kernel = Kernel(files, tuple(fields), value.dtype, "\n".join(lines))
+    return Generated(kernel, operands, len(names) * (GROUP if fold else 1))
 
 
 def _spelling(op: str, given: DType, made: DType, *args: str) -> str:

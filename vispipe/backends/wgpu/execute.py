@@ -133,7 +133,7 @@ def _launch(
 ) -> Launch:
     """Return the launch of a generated kernel for a part of its target."""
     shape, cuts = shape_of_box(box), dict(zip(sizes, box, strict=True))
-    launch = Launch(own.kernel, shape, GROUP if fold else 1)
+    launch = Launch(own.kernel, shape, own.cost)
     launch.set(**{f"extent_{number}": extent for number, extent in enumerate(shape)})
     if fold:
         along, groups = list(sizes).index(fold.axis), cuts[fold.axis]

@@ -30,13 +30,13 @@ class Piece(NamedTuple):
 
 
 class Launch:
-    """One kernel's work, which copies nothing until it is run. An element takes `turns` of a loop.
+    """One kernel's work, which copies nothing until it is run. An element takes `cost` operations.
 
     The source buffer starts with the values of the kernel's arguments, which its maker sets.
     """
 
-    def __init__(self, kernel: Kernel, shape: Shape, turns: int = 1) -> None:
-        self.kernel, self.shape, self.turns, self.pieces = kernel, shape, turns, list[Piece]()
+    def __init__(self, kernel: Kernel, shape: Shape, cost: int) -> None:
+        self.kernel, self.shape, self.cost, self.pieces = kernel, shape, cost, list[Piece]()
         self.arguments = {"first_thread": 0, "count": math.prod(shape)}
         self.head = self.source_bytes = aligned(4 * len(kernel.arguments), 16)
         self.target_bytes = aligned(math.prod(shape) * kernel.dtype.itemsize)
@@ -53,7 +53,10 @@ class Launch:
         shape = [n if step else 1 for n, step in zip(tensor.shape, tensor.strides, strict=True)]
         tensor = tensor._replace(shape=tuple(shape))
         if tensor.is_on_host and high - low > 2 * tensor.nbytes:
-            piece, placed = Piece(address, tensor.nbytes, tensor, None), tensor.reshaped(tensor.shape)
+            piece, placed = (
+                Piece(address, tensor.nbytes, tensor, None),
+                tensor.reshaped(tensor.shape),
+            )
         else:
             low -= low % ALIGNMENT
             piece = Piece(address, high - low, tensor, low)

@@ -9,14 +9,14 @@ import numpy as np
 from vispipe.backends.wgpu import terms
 from vispipe.backends.wgpu.kernels import MAX_TURNS, Kernel
 from vispipe.backends.wgpu.launch import Launch
-from vispipe.backends.wgpu.runner import Runner, TooLarge
+from vispipe.backends.wgpu.runner import Declined, Runner
 from vispipe.backends.wgpu.tensors import Box, Strided, shape_of_box
 from vispipe.backends.wgpu.terms import Terms
 from vispipe.base import _native
 from vispipe.base.dtypes import F32, U8, Array, DType
 from vispipe.base.timings import Timings
 from vispipe.geometry import blur, records
-from vispipe.geometry.views import BLACK, Axis, View
+from vispipe.geometry.views import BLACK, FLIP_COLUMNS, FLIP_ROWS, SWAP, Axis, Colour, View
 
 _TABLES = ("levels", "weights")
 _FIELDS = (
@@ -33,6 +33,18 @@ def _kernel(file: str, dtype: DType, **switches: bool) -> Kernel:
 RESAMPLE, OPENCV = (_kernel("resample", U8, IS_OPENCV=is_on) for is_on in (False, True))
 CORNERS, ELEVEN_BITS = (_kernel("corners", F32, HAS_ELEVEN_BITS=is_on) for is_on in (False, True))
 INTERPOLATE, BLUR = _kernel("interpolate", F32), _kernel("blur", F32)
+
+
+class Record(NamedTuple):
+    """A `ViewRecord` of native/table.h. Each axis has the fields of an `AxisRecord`."""
+
+    rows: list[int]
+    columns: list[int]
+    rows_first: bool
+    fill: Colour
+    turn: int
+    is_warp: bool
+    ends_sheet: bool
 
 
 class Pass(NamedTuple):
@@ -61,7 +73,7 @@ class Pass(NamedTuple):
 
 
 class Resizer(NamedTuple):
-    """Makes sheets. Its methods raise TooLarge if one output blends too many samples."""
+    """Makes sheets. It declines warps, and outputs that blend too many samples."""
 
     runner: Runner
     timings: Timings
@@ -69,15 +81,16 @@ class Resizer(NamedTuple):
 
     def sheets(self, pixels: Strided, views: int, count: int) -> list[Strided]:
         """Return the sheets that the view records at an address make of some pixels."""
-        found, made = [], None
-        chains = _native.view_records(views, count)
-        if sum(record[-1] == 0 for record in chains) > 1:
+        found, source = [], None
+        chains = [Record(**fields) for fields in _native.view_records(views, count)]
+        if any(record.is_warp for record in chains):
+            raise Declined("a warp takes f64 at every pixel")
+        if sum(record.ends_sheet for record in chains) > 1:
             pixels = self.runner.resident(pixels, self.timings)
-        for *record, depth in chains:
-            made = self._resampled(made or pixels, record[:9], record[9:18], *record[18:])
-            if depth == 0:
-                found.append(made)
-                made = None
+        for record in chains:
+            made = self._resampled(_turned(source or pixels, record.turn), record)
+            source = None if record.ends_sheet else made
+            found += [made] * record.ends_sheet
         return found
 
     def interpolated(self, sheet: Strided, view: View, levels: Array) -> Strided:
@@ -95,9 +108,8 @@ class Resizer(NamedTuple):
         kernel = ELEVEN_BITS if rows.filter == "eleven_bits" else CORNERS
         return self._run(Pass(kernel, sheet, *both, BLACK, table))
 
-    def _resampled(
-        self, source: Strided, down: list[int], across: list[int], rows_first: int, *fill: int
-    ) -> Strided:
+    def _resampled(self, source: Strided, record: Record) -> Strided:
+        down, across, fill = record.rows, record.columns, record.fill
         rows, columns = (Axis(*own[:7], _native.FILTERS[own[7]]) for own in (down, across))
         if min(rows.kept, columns.kept) <= 0:
             return Strided.of(np.broadcast_to(np.array(fill, U8), (rows.extent, columns.extent, 3)))
@@ -108,7 +120,7 @@ class Resizer(NamedTuple):
         x = terms.in_integers(across, is_across=True).bordered(columns)
         if rows.filter == "opencv":
             return self._run(Pass(OPENCV, source, y, x, fill))
-        return self._in_turn(Pass(RESAMPLE, source, y, x, fill), bool(rows_first))
+        return self._in_turn(Pass(RESAMPLE, source, y, x, fill), record.rows_first)
 
     def _in_turn(self, both: Pass, rows_first: bool) -> Strided:
         """Resize one axis and then the other. The first pass makes only what the second reads."""
@@ -127,6 +139,12 @@ class Resizer(NamedTuple):
 
     def _run(self, work: Pass) -> Strided:
         if (turns := work.rows.longest * work.columns.longest) > MAX_TURNS:
-            raise TooLarge(f"an output of the resize blends {turns:,} pixels")
+            raise Declined(f"an output of the resize blends {turns:,} pixels")
         shape = len(work.rows.lines), len(work.columns.lines), 3
         return self.runner.make(shape, work.launch, self.timings, self.name)
+
+
+def _turned(pixels: Strided, turn: int) -> Strided:
+    flips = (slice(None, None, -1 if turn & flip else 1) for flip in (FLIP_ROWS, FLIP_COLUMNS))
+    flipped = pixels.cut(*flips)
+    return flipped.transposed(1, 0, 2) if turn & SWAP else flipped

@@ -21,19 +21,19 @@ from vispipe.base.timings import Timings
 from vispipe.expr.program import Shape
 
 _MAX_BINDING = 256 << 20  # larger ones are no faster, and integrated cards have little memory
-_MAX_WORK = 1 << 30  # loop turns in one dispatch, since a driver resets a card after some seconds
+_MAX_WORK = 1 << 30  # operations in one dispatch, since a driver resets a card after some seconds
 _CHUNK = 8 << 20  # one thread copies this much at a time
 _COPIERS = 8
 _SMALL = 64 << 10  # less than this is gathered on the host, since a call to wgpu costs more
 Describe = Callable[[Box], Launch]  # gives the launch that makes a part of a target
 
 
-class TooLarge(DeviceError):
-    """The work for a single element passes a limit, so no splitting can help."""
+class Declined(DeviceError):
+    """No kernel can do some work, however it is split. For a resize, the CPU then does it."""
 
 
 class Runner:
-    """A pipeline's use of an adapter. What it keeps there fits a binding; the rest is on the host."""
+    """A pipeline's use of an adapter. A tensor that does not fit a binding stays on the host."""
 
     def __init__(self, driver: Driver, limits: Limits) -> None:
         self.driver, self._cap = driver, limits.max_device_bytes
@@ -110,14 +110,14 @@ class Runner:
                 sides = slice(middle, own.stop), slice(own.start, middle)
                 parts = [(*box[:axis], side, *box[axis + 1 :]) for side in sides]
                 choices.append([(part, describe(part)) for part in parts])
-                if _cost(choices[-1][0][1]) < 0.8 * _cost(launch):
+                if _bytes(choices[-1][0][1]) < 0.8 * _bytes(launch):
                     return choices[-1]
         if not choices:
-            raise TooLarge(
+            raise Declined(
                 f"{self.driver.name}: one element needs {launch.source_bytes:,} bytes, "
                 f"but the adapter and the pipeline's limits allow {self._room:,}"
             )
-        return min(choices, key=lambda halves: _cost(halves[0][1]))
+        return min(choices, key=lambda halves: _bytes(halves[0][1]))
 
     def _allocate(self, size: int) -> Any:
         with self._lock:
@@ -161,7 +161,7 @@ class Runner:
         driver, dtype = self.driver, launch.kernel.dtype
         each = max(4 // dtype.itemsize, 1)
         groups = math.ceil(math.prod(launch.shape) / (each * THREADS))
-        most = min(driver.adapter.workgroups, _MAX_WORK // (launch.turns * each * THREADS))
+        most = min(driver.adapter.workgroups, _MAX_WORK // (launch.cost * each * THREADS) or 1)
         with self._turns, driver.errors():
             shader = driver.shader(launch.kernel)
             with timings.span("upload"):
@@ -175,5 +175,5 @@ class Runner:
         return Strided.dense(target, launch.shape, dtype)
 
 
-def _cost(launch: Launch) -> int:
+def _bytes(launch: Launch) -> int:
     return launch.source_bytes + launch.target_bytes

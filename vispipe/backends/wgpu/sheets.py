@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vispipe.backends.cpu.sheets import HostSheets
+from vispipe.backends.cpu.sheets import HostSheets, regroup
 from vispipe.backends.wgpu.execute import copied
 from vispipe.backends.wgpu.resize import Resizer
-from vispipe.backends.wgpu.runner import TooLarge
+from vispipe.backends.wgpu.runner import Declined
 from vispipe.backends.wgpu.tensors import Stack, Strided
 from vispipe.base.dtypes import Array
 from vispipe.base.threads import Workers
@@ -23,9 +23,8 @@ class AdapterSheets(NamedTuple):
     resizer: Resizer
     workers: Workers
 
-    def regrouped(self, groups: Sequence[Sequence[Pair]]) -> "AdapterSheets":
-        images = self.images
-        return self._replace(images=[[images[i][sheet] for i, sheet in own] for own in groups])
+    def regrouped(self, picks: Array, counts: Array) -> "AdapterSheets":
+        return self._replace(images=regroup(self.images, picks, counts))
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "AdapterSheets":
         runner, timings, _ = resizer = self.resizer._replace(name="resize in floats")
@@ -33,7 +32,7 @@ class AdapterSheets(NamedTuple):
         def make(sheet: Strided, view: View) -> Strided:
             try:
                 return resizer.interpolated(sheet, view, levels)
-            except TooLarge:
+            except Declined:
                 host = HostSheets([[runner.fetch(sheet, timings)]], self.workers, timings)
                 return Strided.of(host.interpolated([[view]], levels).images[0][0])
 
