@@ -8,7 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accelerate, boxes, data_sets, images, job, service, start_up, tensors
+from benchmarks import (
+    accelerate,
+    boxes,
+    data_sets,
+    images,
+    job,
+    portable,
+    service,
+    start_up,
+    tensors,
+)
 
 GROUPS = {
     group.__name__: group
@@ -17,6 +27,7 @@ GROUPS = {
         *(images.kernels, images.cpu, service.clients, start_up.start_up, job.job),
         *(tensors.single_stages, tensors.reductions, tensors.chain),
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
+        portable.wgpu,
     )
 }
 

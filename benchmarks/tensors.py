@@ -13,6 +13,14 @@ from benchmarks.measure import Row, kernel_seconds, queued, require
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 ROWS, COLUMNS = 32768, 16384  # 1 GiB of bf16
+CHAIN = [
+    {"op": "cast", "to": "bf16"},
+    {"op": "normalize", "divisor": 255, "mean": MEAN, "std": STD},
+    {"op": "clip", "min": "low", "max": 2.5},
+    {"op": "select", "mask": "keep", "else": 0.0},
+    {"op": "gelu"},
+]
+CHAIN_TENSORS: dict[str, Any] = {"low": {"axes": ["column"]}, "keep": {"axes": ["row", "column"]}}
 Check = Callable[[torch.Tensor, torch.Tensor], Any]
 
 
@@ -47,19 +55,12 @@ def chain(folder: Path) -> Iterator[Row]:
         x = torch.where(keep[:, :, None], torch.maximum(x, low[:, None]).clamp(max=2.5), 0)
         return torch.nn.functional.gelu(x).to(torch.bfloat16)
 
-    stages = [
-        {"op": "cast", "to": "bf16"},
-        {"op": "normalize", "divisor": 255, "mean": MEAN, "std": STD},
-        {"op": "clip", "min": "low", "max": 2.5},
-        {"op": "select", "mask": "keep", "else": 0.0},
-        {"op": "gelu"},
-    ]
-    declared: dict[str, Any] = {"low": {"axes": ["column"]}, "keep": {"axes": ["row", "column"]}}
+    declared = CHAIN_TENSORS
     stored = {
         name: declared[name] | {"values": tensor.cpu().numpy()}
         for name, tensor in {"low": low, "keep": keep}.items()
     }
-    config = {"stages": stages, "output": {"layout": "hwc"}}
+    config = {"stages": CHAIN, "output": {"layout": "hwc"}}
     exact = vispipe.Pipeline(config | {"tensors": stored}, "cpu")(images[:1]).torch()[
         "pixel_values"
     ]

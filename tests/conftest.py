@@ -21,7 +21,7 @@ from vispipe.cli.app import main
 
 pytest_plugins = ["skips"]
 # The tests whose `build` also gives wgpu. It decodes as the CPU does, so the others would repeat.
-ON_WGPU = ("stages", "plan", "base/test_casts.py", "test_presets.py")
+ON_WGPU = ("stages", "plan", "base/test_casts.py", "test_presets.py", "runtime", "test_pipeline.py")
 
 
 @functools.cache

@@ -158,6 +158,7 @@ def doctor(cli, site, monkeypatch, tmp_path):
     """Runs it on a machine with this driver, and gives the exit code and the checks by name."""
     monkeypatch.setenv("VISPIPE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(examine, "_adapters", list)  # the tests of wgpu cover these
     for module in (examine, toolkit):  # other tests start the processes
         monkeypatch.setattr(module, "failure_of", lambda code, **environment: None)
 

@@ -18,7 +18,8 @@ def explain(
         ),
     ] = (480, 640),
     input_dtype: Annotated[str, typer.Option(help="The type of the example tensor.")] = "f32",
-    source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA.")] = False,
+    source: Annotated[bool, typer.Option("--source", help="Print the generated code.")] = False,
+    device: Annotated[str, typer.Option(help="Whose code to print: cuda or wgpu.")] = "cuda",
 ) -> None:
     """Show each stage's type and shape, and which stages share a kernel."""
     from vispipe.config import reader as configs
@@ -29,7 +30,7 @@ def explain(
     terminal.stdout.print(terminal.table(("Stage", "Type", "Shape"), found.stages()))
     terminal.stdout.print(terminal.table(("Fused stages", "Kernel"), found.kernels()))
     if source:
-        print(found.source())
+        print(found.source(device))
 
 
 def list_() -> None:

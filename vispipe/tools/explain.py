@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 from vispipe.backends.cuda.execute import kernels_of
+from vispipe.backends.wgpu import execute as wgpu
 from vispipe.base import dtypes
+from vispipe.base.errors import unknown
 from vispipe.config.model import StageCall
 from vispipe.expr.graph import Expr, load, nodes
 from vispipe.expr.program import Multiply, Step
@@ -43,9 +45,15 @@ class Explanation:
         resize = [(geometry.name, "resampling of 8-bit pixels")] * bool(geometry.calls)
         return resize + [(step.name, _work(step)) for step in self.program.steps]
 
-    def source(self) -> str:
-        kernels = kernels_of(self.program, self.shapes)
-        return "\n".join(f"// {name}\n{kernel.source}" for name, kernel in kernels)
+    def source(self, device: str) -> str:
+        """Return the code that is generated for a kind of device."""
+        if (kind := device.partition(":")[0]) == "wgpu":
+            texts = [(name, own.own_text()) for name, own in wgpu.kernels_of(self.program)]
+        elif kind == "cuda":
+            texts = [(name, own.source) for name, own in kernels_of(self.program, self.shapes)]
+        else:
+            raise unknown("device with source", device, ("cuda", "wgpu"))
+        return "\n".join(f"// {name}\n{text}" for name, text in texts)
 
 
 def _row(name: str, x: Expr, shapes: Shapes) -> tuple[str, str, str]:

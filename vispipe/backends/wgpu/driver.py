@@ -18,6 +18,7 @@ FORKED = (
     "wgpu cannot be used in a process that was forked after it started; use the 'spawn' start "
     'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'
 )
+NO_ADAPTER = "wgpu finds no adapter; it needs a Vulkan, Metal or DX12 driver"
 _KINDS = {"DiscreteGPU": "discrete", "IntegratedGPU": "integrated", "CPU": "software"}
 _MAX_SHADERS = 512
 _lock = threading.Lock()
@@ -87,7 +88,7 @@ def connect(index: int) -> "Driver":
     """Return the process's one driver for an adapter, or a new one if that has been lost."""
     with _lock:
         if not (found := adapters()):
-            raise DeviceError("wgpu finds no adapter; it needs a Vulkan, Metal or DX12 driver")
+            raise DeviceError(NO_ADAPTER)
         if index >= len(found):
             raise DeviceError(f"there is no wgpu:{index}; `vispipe doctor` lists the adapters")
         if index not in _drivers or _drivers[index].is_lost:
@@ -112,6 +113,7 @@ class Driver:
 
     def __init__(self, name: str, adapter: Adapter) -> None:
         self.name, self.adapter, self.is_lost, self._wgpu = name, adapter, False, library()
+        self.verdict: str | None = None  # the probe's, once it is known
         self.shader = lru_cache(maxsize=_MAX_SHADERS)(self._compile)
         with self.errors():
             self.device = adapter.handle.request_device_sync()

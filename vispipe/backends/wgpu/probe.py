@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 
@@ -69,18 +69,27 @@ def _fault(driver: Driver) -> str:
     return "; ".join(faults)
 
 
-@lru_cache(maxsize=16)
 def verdict(driver: Driver) -> str:
     """Return what is wrong with an adapter, or an empty text if it can be trusted."""
-    sources = [kernel.source() for *_, program in _trials() for _, kernel in kernels_of(program)]
-    identity = repr((str(driver.adapter), library().__version__, sources))
-    path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.verdict"
-    with suppress(OSError, ValueError, LookupError, TypeError):  # it is missing or damaged
-        return str(json.loads(path.read_bytes())["fault"])
-    fault = _fault(driver)
+    if driver.verdict is None:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # it is missing or damaged
+            driver.verdict = str(json.loads(_path(driver).read_bytes())["fault"])
+    return renewed_verdict(driver) if driver.verdict is None else driver.verdict
+
+
+def renewed_verdict(driver: Driver) -> str:
+    """Run the probe whatever is remembered, and remember its verdict."""
+    driver.verdict, path = _fault(driver), _path(driver)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"adapter": str(driver.adapter), "fault": fault}))
+        path.write_text(json.dumps({"adapter": str(driver.adapter), "fault": driver.verdict}))
     except OSError as error:
         _log.info("the adapter's verdict is not remembered: %s", error)
-    return fault
+    return driver.verdict
+
+
+def _path(driver: Driver) -> Path:
+    """Return a verdict's file. Another driver, wgpu or kernel has another."""
+    sources = [kernel.source() for *_, program in _trials() for _, kernel in kernels_of(program)]
+    identity = repr((str(driver.adapter), library().__version__, sources))
+    return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.verdict"

@@ -40,10 +40,11 @@ def examine() -> Iterator[Finding]:
         return
     yield _guarded("codecs", _codecs)
     yield _guarded("HEIC", _heic)
-    try:
-        yield from _devices()
-    except Exception as error:  # as in _guarded
-        yield _failed("GPU", error)
+    for name, checks in (("GPU", _devices), ("wgpu", _adapters)):
+        try:
+            yield from checks()
+        except Exception as error:  # as in _guarded
+            yield _failed(name, error)
 
 
 def _guarded(name: str, check: Callable[..., Finding], *arguments: Any) -> Finding:
@@ -105,6 +106,12 @@ def _devices() -> Iterator[Finding]:
     if all(finding.status != "problem" for finding in findings):
         for index in range(len(found)):
             yield _guarded("self-test", self_test.on_gpu, f"cuda:{index}")
+
+
+def _adapters() -> Iterator[Finding]:
+    from vispipe.tools.doctor import adapters
+
+    return adapters.examine()
 
 
 def _driver(cuda: int, is_needed: bool) -> Finding:

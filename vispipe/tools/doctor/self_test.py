@@ -35,8 +35,17 @@ def on_cpu() -> Finding:
 
 
 def on_gpu(device: str) -> Finding:
+    return _compared(device, list(_parts()), "JPEG decoding, resize and values")
+
+
+def on_adapter(device: str) -> Finding:
+    """Leave the decoding out, which is the CPU's own there."""
+    return _compared(device, list(_parts())[1:], "resize and values")
+
+
+def _compared(device: str, parts: list[tuple[str, dict[str, Any], Any]], names: str) -> Finding:
     faults = []
-    for part, config, items in _parts():
+    for part, config, items in parts:
         with Pipeline(config, device) as gpu, Pipeline(config, "cpu") as cpu:
             batch = gpu(items)
             fault = _difference(batch.numpy()["pixel_values"], cpu(items)["pixel_values"])
@@ -48,8 +57,7 @@ def on_gpu(device: str) -> Finding:
             faults.append(f"{part}: {fault}")
     if faults:
         return Finding("self-test", "problem", f"{device} against the CPU: {'; '.join(faults)}")
-    detail = f"JPEG decoding, resize and values on {device} equal the CPU's"
-    return Finding("self-test", "ok", detail)
+    return Finding("self-test", "ok", f"{names} on {device} equal the CPU's")
 
 
 def _parts() -> Iterator[tuple[str, dict[str, Any], Any]]:
