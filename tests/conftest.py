@@ -8,9 +8,9 @@ import math
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
+import on_wgpu
 import pytest
 from shim import SANITIZE, ShimArray, ShimDriver
 
@@ -20,8 +20,6 @@ from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
 
 pytest_plugins = ["skips"]
-# The tests whose `build` also gives wgpu. It decodes as the CPU does, so the others would repeat.
-ON_WGPU = ("stages", "plan", "base/test_casts.py", "test_presets.py", "runtime", "test_pipeline.py")
 
 
 @functools.cache
@@ -110,12 +108,7 @@ def _allocate_exactly(monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    def is_wanted(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        parts = (Path(__file__).parent / part for part in ON_WGPU)
-        return params.get("build") != "wgpu" or any(map(item.path.is_relative_to, parts))
-
-    items[:] = filter(is_wanted, items)
+    items[:] = filter(on_wgpu.is_wanted, items)
 
 
 @pytest.fixture(params=["cpu", "shim", "cuda", "wgpu"])

@@ -71,7 +71,7 @@ def split_cases():
     yield "long matmul", MATMUL, [long[:2]], {"w": long.T}
 
 
-@pytest.mark.parametrize("case", split_cases(), ids=lambda case: case[0])
+@pytest.mark.parametrize("case", list(split_cases()), ids=lambda case: case[0])
 def test_work_that_passes_the_limits_is_split(portable, small, case):
     _, config, items, inputs = case
     assert_same_bits(values(portable(config)(items, inputs)), on_cpu(config, items, inputs=inputs))

@@ -62,7 +62,7 @@ def count(portable):
 def patterns(dtype, count, operands):
     """Return operands of which a quarter are any bits, and the rest where rounding is hard."""
     rng, width, bits = np.random.default_rng(0), 8 * dtype.itemsize, f"u{dtype.itemsize}"
-    if dtype == bool:
+    if dtype == TYPES["bool"]:
         return rng.random((operands, count)) < 0.5
     found = rng.integers(0, 1 << width, (4, operands, count // 4), bits)
     _, short, near, small = found
