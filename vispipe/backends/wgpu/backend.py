@@ -76,7 +76,7 @@ class WgpuRun(HostRun):
         channels = slice(None, None, -1 if self.plan.framing.geometry.is_bgr else 1)
         self._resized[row] = [sheet.cut(slice(None), slice(None), channels) for sheet in sheets]
 
-    def sheets(self, rows: list[int]) -> AdapterSheets:
+    def sheets(self, rows: list[int]) -> Any:
         return AdapterSheets([self._resized[row] for row in rows], self._resizer, self.workers)
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:

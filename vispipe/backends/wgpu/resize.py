@@ -16,7 +16,7 @@ from vispipe.base import _native
 from vispipe.base.dtypes import F32, U8, Array, DType
 from vispipe.base.timings import Timings
 from vispipe.geometry import blur, records
-from vispipe.geometry.views import BLACK, FLIP_COLUMNS, FLIP_ROWS, SWAP, Axis, Colour, View
+from vispipe.geometry.views import BLACK, FLIP_COLUMNS, FLIP_ROWS, SWAP, Colour, View
 
 _TABLES = ("levels", "weights")
 _FIELDS = (
@@ -99,7 +99,7 @@ class Resizer(NamedTuple):
         rows, columns = view.rows, view.columns
         table: Array | None = levels
         if (weights := blur.kernel_of(view)).size > 1:
-            under = map(terms.around, (rows, columns), weights.shape)
+            under = terms.around(rows, len(weights)), terms.around(columns, weights.shape[1])
             sheet, table = self._run(Pass(BLUR, sheet, *under, BLACK, levels, weights)), None
             rows, columns = rows._replace(origin=0), columns._replace(origin=0)
         both = Terms(down).bordered(rows), Terms(across).bordered(columns)
@@ -110,7 +110,7 @@ class Resizer(NamedTuple):
 
     def _resampled(self, source: Strided, record: Record) -> Strided:
         down, across, fill = record.rows, record.columns, record.fill
-        rows, columns = (Axis(*own[:7], _native.FILTERS[own[7]]) for own in (down, across))
+        rows, columns = terms.axis_of(down), terms.axis_of(across)
         if min(rows.kept, columns.kept) <= 0:
             return Strided.of(np.broadcast_to(np.array(fill, U8), (rows.extent, columns.extent, 3)))
         if all(axis.filter == "copy" and axis.kept == axis.extent for axis in (rows, columns)):

@@ -50,7 +50,7 @@ class AdapterSheets(NamedTuple):
 
         def pad(image: int) -> Strided:
             sheet, (top, left) = self.images[image][0], corners[image]
-            view = View.whole(*sheet.shape[:2]).window(-top, -left, *batch.size)
+            view = View.whole(sheet.shape[0], sheet.shape[1]).window(-top, -left, *batch.size)
             _held, address, count = records.pack([view], 1)
             return resizer.sheets(sheet, address, count)[0].as_row()
 

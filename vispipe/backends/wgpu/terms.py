@@ -53,12 +53,18 @@ def unchanged(count: int, earlier: Terms | None = None, *, in_floats: bool) -> T
     return own
 
 
+def axis_of(record: Sequence[int]) -> Axis:
+    """Return an `AxisRecord` as an axis."""
+    origin, length, resized, first, kept, offset, extent, code, _ = record
+    return Axis(origin, length, resized, first, kept, offset, extent, _native.FILTERS[code])
+
+
 def in_integers(record: Sequence[int], is_across: bool) -> Terms:
     """Return the terms of an `AxisRecord`'s kept outputs."""
-    _, length, resized, first, kept, _, _, code, _ = record
-    if _native.FILTERS[code] != "opencv":
+    if (axis := axis_of(record)).filter != "opencv":
         return Terms(_native.integer_terms(record))
-    places = ((np.arange(kept) + first + 0.5) * (1 / (resized / length)) - 0.5).astype(F32)
+    length, scale = axis.length, 1 / (axis.resized / axis.length)
+    places = ((np.arange(axis.kept) + axis.first + 0.5) * scale - 0.5).astype(F32)
     starts = np.floor(places)
     fractions = places - starts
     if is_across:  # only there does OpenCV give a sample beyond the edge no weight
