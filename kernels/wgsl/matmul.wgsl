@@ -1,5 +1,5 @@
-// Adds some terms to each sum of a matrix product, in order. The arithmetic takes some thirty
-// times as long as the loads, so tiles in workgroup memory would gain nothing.
+// Adds some terms to each sum of a matrix product, in order. A term is two loads and many
+// integer instructions, so the operands are not tiled in workgroup memory.
 
 fn element(index: u32) -> Bits {
   let row = index / args.columns;
