@@ -8,7 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accelerate, boxes, data_sets, images, job, service, start_up, tensors, video
+from benchmarks import (
+    accelerate,
+    boxes,
+    data_sets,
+    images,
+    job,
+    portable,
+    service,
+    start_up,
+    tensors,
+    video,
+)
 
 GROUPS = {
     group.__name__: group
@@ -18,6 +29,7 @@ GROUPS = {
         *(tensors.single_stages, tensors.reductions, tensors.chain),
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
         *(video.video, video.video_on_cpu),
+        portable.wgpu,
     )
 }
 

@@ -71,6 +71,20 @@ def test_a_lone_clip_needs_no_list_around_it(build):
         assert_same_bits(values(batch), frames)
 
 
+def test_a_list_of_planes_is_a_clip(build):
+    arrays = np.random.default_rng(0).integers(0, 256, (6, 30, 28), np.uint8)
+    expected = on_cpu(
+        {"stages": [RESIZE], "output": PIXELS}, list(map(vispipe.Planes, arrays[::2]))
+    )
+    pipe, clip = (
+        build(config(RESIZE, frames=3)),
+        [vispipe.Planes(build.resident(a)) for a in arrays],
+    )
+    assert_same_bits(values(pipe(clip)), expected)
+    assert_same_bits(values(pipe.submit({"frames": clip, "fps": 30}).result()), expected)
+    assert pipe.shapes(clip)[0]["shapes"] == {"pixel_values": expected.shape}
+
+
 def test_grey_and_transparent_frames_are_taken_as_images_are(build):
     rgba = np.random.default_rng(0).integers(0, 256, (3, 9, 10, 4), np.uint8)
     pipe, alpha = build(config(alpha=[9, 99, 199])), {"alpha": [9, 99, 199]}

@@ -118,6 +118,8 @@ def _open(data: bytes, failure: str | None = None) -> Picture:
         return _heif(data)
     for kind, start in _UNSUPPORTED.items():
         if re.match(start, data[:1024], re.DOTALL):
+            if kind == "video":
+                raise InputError('video is not supported as an image; use [input] kind = "video"')
             raise modes.unsupported(kind)
     raise InputError(failure or f"not an image in a known format (it starts with {data[:12]!r})")
 
