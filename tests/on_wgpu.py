@@ -17,6 +17,7 @@ ALWAYS = (
     r"test_resize.py::test_(center|chains|equals_pillow.*13|equals_torchvision.*bicubic|nearest)",
     r"test_interpolation.py::test_(mirrored|the_kernels)",
     r"test_(boxes|decode|framing|turns|warp).py",
+    r"test_video.py::test_(patches_span|a_call_map)",
 )
 ON_REQUEST = (
     "stages/",
