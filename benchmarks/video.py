@@ -3,10 +3,10 @@
 import os
 import statistics
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from importlib.util import find_spec
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,7 @@ from benchmarks.measure import Row, median, once, require
 
 _CLIPS, _RATE = 16, "clips/s"
 _CORES = len(os.sched_getaffinity(0))
-_HAS_TORCHCODEC = find_spec("torchcodec") is not None
-_PEER = f"Hugging Face with {'torchcodec' if _HAS_TORCHCODEC else 'PyAV'}, {_CORES} threads"
+_PEER = f"Hugging Face with PyAV, {_CORES} threads"
 
 
 def video(folder: Path) -> Iterator[Row]:
@@ -89,11 +88,12 @@ def _peer(processor: Any, paths: list[str], device: str) -> tuple[float, list[An
 
     def one(path: str) -> Any:
         torch.set_num_threads(1)  # the other clips have the other cores
-        if _HAS_TORCHCODEC:
-            return processor(path, device=device, return_tensors="pt")
         frames = _sampled(processor, path).to(device)
-        return processor(frames, do_sample_frames=False, return_tensors="pt")
+        with turn:
+            return processor(frames, do_sample_frames=False, return_tensors="pt")
 
+    # A GPU takes the clips in turn anyway, and all of them in f32 might not fit.
+    turn = threading.Lock() if device == "cuda" else nullcontext()
     results, threads = list[Any](), torch.get_num_threads()
     with ThreadPoolExecutor(_CORES) as pool:
         seconds = once(lambda: results.extend(pool.map(one, paths)))
