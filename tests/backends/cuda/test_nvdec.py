@@ -1,5 +1,7 @@
 """The card's video engines give PyAV's frames, and leave to it what they cannot do exactly."""
 
+import threading
+
 import numpy as np
 import pytest
 import video_maker as maker
@@ -110,10 +112,10 @@ def test_frames_beyond_their_share_of_a_cap_stay_on_the_host(engines):
 def test_the_cpu_shares_a_long_queue(engines, monkeypatch):
     monkeypatch.setattr(nvdec, "ENGINE_CORES", 0)
     monkeypatch.setattr(runs, "_JOB_PIXELS", 1)
-    helped, work, decode = nvdec.threading.Event(), frames.work, nvdec._Session.decode
+    helped, work, decode = threading.Event(), frames.work, nvdec._Session.decode
     monkeypatch.setattr(frames, "work", lambda job: (work(job), helped.set()))
     monkeypatch.setattr(nvdec._Session, "decode", lambda *a: helped.wait(60) and decode(*a))
-    counts = compare(engines(pixel_config(), threads=4), [maker.clip(size=SIZE)] * 4)
+    counts = compare(engines(pixel_config(), threads=12), [maker.clip(size=SIZE)] * 4)
     assert sum(counts) < 4 * len(PICKS)
 
 

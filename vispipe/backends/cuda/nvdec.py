@@ -32,7 +32,6 @@ CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27
 ENGINE_CORES = 4  # an engine decodes about as quickly as so many cores
-_ENGINES_PER_CORE = 3  # one core can feed so many
 
 
 @cache
@@ -137,7 +136,8 @@ class Nvdec:
         ]
         engines, queued = min(len(lanes), self._count()), {j for q in queues.values() for j in q}
         others = deque(job for job in jobs if job not in queued)
-        cores = self._workers.count - engines // _ENGINES_PER_CORE
+        # A feeder needs little of a core, but if it has to wait for one, its engine stands still.
+        cores = self._workers.count - engines
         try:
             helpers = [
                 self._workers.submit(_help, others, list(queues.values()), engines)
@@ -241,7 +241,7 @@ def _help(own: deque[Job], shared: list[deque[Job]], engines: int) -> None:
     """Do the CPU's jobs, and then the engines' smallest while they would not be done sooner."""
     for job in _drained(own):
         frames.work(job)
-    while len(shared) and sum(map(len, shared)) > engines * ENGINE_CORES:
+    while sum(map(len, shared)) > engines * ENGINE_CORES:
         with suppress(IndexError):
             job = max(shared, key=len).pop()
             frames.work(job)
