@@ -244,15 +244,16 @@ template <i32 TAPS_> struct SciPyWarp {
   }
 };
 
+template <template <i32> class Method, class Visit> DEVICE auto with_taps(i64 taps, Visit visit) {
+  return taps == 1 ? visit(Method<1>()) : taps == 2 ? visit(Method<2>()) : visit(Method<4>());
+}
+
 // Calls `visit` with a value of the struct that does a warp's arithmetic.
-template <class Visit> DEVICE void with_method(const Warp& warp, Visit visit) {
-  const auto choose = [&](auto nearest, auto bilinear, auto bicubic) {
-    warp.taps == 1 ? visit(nearest) : warp.taps == 2 ? visit(bilinear) : visit(bicubic);
-  };
+template <class Visit> DEVICE auto with_method(const Warp& warp, Visit visit) {
   switch (warp.method) {
-    case WARP_OPENCV: return choose(OpenCvWarp<1>(), OpenCvWarp<2>(), OpenCvWarp<4>());
-    case WARP_OPENCV_4: return choose(OpenCv4Warp<1>(), OpenCv4Warp<2>(), OpenCv4Warp<4>());
-    case WARP_PILLOW: return choose(PillowWarp<1>(), PillowWarp<2>(), PillowWarp<4>());
+    case WARP_OPENCV: return with_taps<OpenCvWarp>(warp.taps, visit);
+    case WARP_OPENCV_4: return with_taps<OpenCv4Warp>(warp.taps, visit);
+    case WARP_PILLOW: return with_taps<PillowWarp>(warp.taps, visit);
     case WARP_SCIPY: return warp.taps == 1 ? visit(SciPyWarp<1>()) : visit(SciPyWarp<2>());
     default: return visit(PillowStepsWarp());
   }
@@ -289,17 +290,23 @@ template <class Method, class Colour, class T> DEVICE u32 blend_colours(Colour c
   }
 }
 
-// Gives one pixel of an output: red in the lowest byte, then green, blue and zero.
-DEVICE u32 warp_pixel(const Warp& warp, const WarpSource& from, WarpPixel at) {
-  u32 result = 0;
-  with_method(warp, [&](auto method) {
-    using Method = decltype(method);
+// One pixel of an output. NVRTC refuses the generic lambda that this stands for.
+struct OnePixel {
+  const Warp& warp;
+  const WarpSource& from;
+  WarpPixel at;
+
+  template <class Method> DEVICE u32 operator()(Method) const {
     const auto x = Method::locate(warp, 0, i32(from.width), at);
     const auto y = Method::locate(warp, 1, i32(from.height), at);
     u32 square[Method::TAPS][Method::TAPS];
     gather<Method>(warp, from, y.first, x.first, [&](i32 i, i32 j, u32 c) { square[i][j] = c; });
-    result = blend_colours<Method>([&](i32 i, i32 j) { return square[i][j]; }, x.fraction,
-                                   y.fraction);
-  });
-  return result;
+    const auto colour = [&](i32 i, i32 j) { return square[i][j]; };
+    return blend_colours<Method>(colour, x.fraction, y.fraction);
+  }
+};
+
+// Gives one pixel of an output: red in the lowest byte, then green, blue and zero.
+DEVICE u32 warp_pixel(const Warp& warp, const WarpSource& from, WarpPixel at) {
+  return with_method(warp, OnePixel{warp, from, at});
 }

@@ -53,6 +53,7 @@ def test_the_stub_says_what_the_extension_has():
     assert declared == {name for name in vars(_native) if not name.startswith("__")}
     assert re.findall(r"(\w+) = \.\.\.", stub.read_text()) == [kind.name for kind in _native.Kind]
     built = "".join(f"{function.__nb_signature__[0][0]}: ...\n" for function in functions)
+    built = re.sub(r" = \\\d+", "", built)  # nanobind numbers the defaults
     assert signatures(stub.read_text()) == signatures(built) != {}
 
 
