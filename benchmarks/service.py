@@ -68,8 +68,8 @@ def clients(folder: Path) -> Iterator[Row]:
         for future in flying:
             future.result()
 
-    peer, larger = fastest_decoder(files), vispipe.Pipeline("clip", "cuda", max_batch_size=256)
-    for label, own in {"": pipe, ", `max_batch_size=256`": larger}.items():
+    peer, smaller = fastest_decoder(files), vispipe.Pipeline("clip", "cuda", max_batch_size=64)
+    for label, own in {"": pipe, ", `max_batch_size=64`": smaller}.items():
         with new_sizes():
             rate = 32 * len(files) / median(partial(many, own))
         yield Row(f"one thread, 1,024 in flight{label}", RATE, rate, *peer)

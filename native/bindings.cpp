@@ -3,6 +3,8 @@
 // nanobind turns std::bad_alloc into MemoryError, and std::invalid_argument into ValueError.
 #include "bindings.h"
 
+#include <chrono>
+
 #include "blend.h"
 #include "excerpts.h"
 #include "interpolate.h"
@@ -40,6 +42,37 @@ nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
   nb::list sheets;
   for (auto& [image, memory] : made) sheets.append(array_of(image, std::move(memory)));
   return sheets;
+}
+
+nb::tuple write_sheets(nb::handle pixels, i64 views, i64 count, i64 threads, bool is_bgr,
+                       nb::handle tables, nb::handle target) {
+  using Clock = std::chrono::steady_clock;
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  const Buffer entries(tables, PyBUF_C_CONTIGUOUS);
+  const i64 size = entries.itemsize;
+  if (from.ndim != 3 || to.ndim != 4 || entries.len != 3 * 256 * size) {
+    throw std::invalid_argument("expected one image, tables of 3 x 256, and a stack of targets");
+  }
+  std::chrono::duration<f64> resizing, writing;
+  {
+    const nb::gil_scoped_release unlocked;
+    const auto start = Clock::now();
+    std::vector<Sheet> made = sheets_of(from.image(), Views(views, count), threads);
+    resizing = Clock::now() - start;
+    const auto fits = [&](const Sheet& sheet) {
+      return sheet.image.height == to.shape[1] && sheet.image.width == to.shape[2];
+    };
+    if (i64(made.size()) != to.shape[0] || !std::all_of(made.begin(), made.end(), fits)) {
+      throw std::invalid_argument("the target must have the sheets' shape");
+    }
+    for (i64 i = 0; i < to.shape[0]; i++) {
+      Image& sheet = made[i].image;
+      if (is_bgr) sheet.data += 2, sheet.channel_step = -1;
+      look_up(sheet, static_cast<const u8*>(entries.buf), size, to.image(size, i));
+    }
+    writing = Clock::now() - start - resizing;
+  }
+  return nb::make_tuple(resizing.count(), writing.count());
 }
 
 nb::capsule join_views(nb::handle cells, nb::handle own_cells, nb::handle places,
@@ -93,6 +126,8 @@ NB_MODULE(_native, module) {
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
   module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a, "threads"_a = 1);
+  module.def("write_sheets", write_sheets, "pixels"_a, "views"_a, "count"_a, "threads"_a,
+             "is_bgr"_a, "tables"_a, "target"_a);
   module.def("join_views", join_views, "cells"_a, "own_cells"_a, "places"_a, "counts"_a);
   module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a,
              "target"_a);

@@ -64,7 +64,7 @@ class Pipeline:
         max_scratch_bytes: int = Limits.max_scratch_bytes,
         max_device_bytes: int | None = Limits.max_device_bytes,
         max_pinned_bytes: int = Limits.max_pinned_bytes,
-        max_batch_size: int = Limits.max_batch_size,
+        max_batch_size: int | None = Limits.max_batch_size,
         max_wait: float = Limits.max_wait,
         max_queue: int = Limits.max_queue,
         threads: int | None = Limits.threads,

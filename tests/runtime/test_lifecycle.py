@@ -137,6 +137,25 @@ def test_close_from_within_the_pipelines_own_work(build):
     assert [future.result(LONG).indices for future in later] == [[0]] * 3
 
 
+@pytest.mark.parametrize(
+    ("config", "limits", "batches"),
+    [
+        (SMALL, {}, 2),
+        (SMALL, {"max_batch_size": 100}, 3),
+        (SMALL, {"max_device_bytes": 1 << 30}, 5),
+        ({"stages": []}, {}, 5),
+    ],
+)
+def test_more_requests_share_a_batch_where_their_rows_are_small(kernels, config, limits, batches):
+    pipe, gate = kernels(config, **limits), Gate()
+    first = pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    futures = [pipe.submit(PIXELS) for _ in range(260)]
+    gate.open.set()
+    assert all(future.result(LONG).indices == [0] for future in (first, *futures))
+    assert pipe.stats()["batches"] == 1 + batches
+
+
 def test_a_cancelled_request_gives_up_its_place():
     pipe, gate = vispipe.Pipeline(SMALL, "cpu", max_queue=2), Gate()
     pipe.submit(gate)
@@ -213,7 +232,7 @@ def test_the_next_batch_begins_before_the_last_one_ends():
         gate.function()
         return lambda: events.append(f"finish {items}") or items
 
-    queue = batcher.Batcher(begin, lambda: None, Limits(max_batch_size=1))
+    queue = batcher.Batcher(begin, lambda: None, Limits(), size=1)
     futures = [queue.submit(number, None) for number in range(3)]
     gate.open.set()
     assert [future.result(LONG) for future in futures] == [0, 1, 2]

@@ -89,6 +89,7 @@ class Backend(Protocol):
     workers: Workers
     turn: AbstractContextManager[Any]  # held during a call, to bound how many work at once
     own_stream: Any
+    merges_many: bool  # whether a batch costs much beside its inputs, so that large ones pay
 
     def active(self) -> AbstractContextManager[None]:
         """Make the device current for this thread, and turn its errors into ours."""

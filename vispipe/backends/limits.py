@@ -38,7 +38,7 @@ class Limits:
     max_scratch_bytes: int = 2 << 30
     max_device_bytes: int | None = None
     max_pinned_bytes: int = 2 << 30
-    max_batch_size: int = 64
+    max_batch_size: int | None = None
     max_wait: float = 0.002
     max_queue: int = 1024
     threads: int | None = None

@@ -104,6 +104,11 @@ def arrow_bytes(capsule: Any) -> Array:
 def resample(pixels: Array, views: int, count: int, threads: int = 1) -> list[Array]:
     """Return the sheets that the view records at an address make of some pixels."""
 
+def write_sheets(
+    pixels: Array, views: int, count: int, threads: int, is_bgr: bool, tables: Array, target: Array
+) -> tuple[float, float]:
+    """Do `resample` and then `look_up` with one release of the lock. Return the seconds of each."""
+
 def join_views(cells: Array, own_cells: Array, places: Array, counts: Sequence[int]) -> object:
     """Give each image the views of so many excerpts, and return the owner of their records."""
 

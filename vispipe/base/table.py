@@ -44,6 +44,7 @@ class Table:
     span = _Columns("address", "length")
     length = _Columns("length")
     place = _Columns("corner", "channel_stride")
+    turn = _Columns("turn")
     cpu_time = _Columns("cpu_time")
     gpu_time = _Columns("gpu_time")
     # The plan fills these.

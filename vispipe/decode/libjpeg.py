@@ -113,6 +113,19 @@ def samples(data: bytes, head: JpegHeader, fill: bool) -> Array:
     return np.asarray(inks.convert("RGB"))
 
 
+def sound_samples(data: bytes, height: int, width: int, turn: int) -> Array | None:
+    """Return the upright RGB of a file whose header is known to be sound, or None after a warning.
+
+    It has this size once it is turned. Reading the header again would hold up the other threads.
+    """
+    pixels = np.empty((width, height, 3) if turn > 4 else (height, width, 3), np.uint8)
+    try:
+        simplejpeg.decode_jpeg(data, "RGB", buffer=pixels, strict=True)
+    except ValueError:
+        return None
+    return orientation.upright(pixels, turn)
+
+
 def _survey(data: bytes, head: JpegHeader) -> tuple[int, bool]:
     """Return the start of the last scan's data, and whether no scan is missing.
 

@@ -56,12 +56,16 @@ class _Ticket(Future[Any]):
 
 
 class Batcher:
-    """`begin` starts a batch of items. `on_closed` is called once the last one has its answer."""
+    """`begin` starts a batch of up to `size` items. `on_closed` follows the last one's answer."""
 
     def __init__(
-        self, begin: Callable[[list[Any]], Finish], on_closed: Callable[[], None], limits: Limits
+        self,
+        begin: Callable[[list[Any]], Finish],
+        on_closed: Callable[[], None],
+        limits: Limits,
+        size: int,
     ) -> None:
-        self._begin, self._on_closed, self._limits = begin, on_closed, limits
+        self._begin, self._on_closed, self._limits, self._size = begin, on_closed, limits, size
         self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
         self._side, self._aside = Workers(limits.threads), 0
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
@@ -185,7 +189,7 @@ class Batcher:
         limits = self._limits
         with self._lock:
             # The last batch's clients are likely to return. A lone client waits for nobody.
-            expected = min(self._clients, limits.max_batch_size, limits.max_queue)
+            expected = min(self._clients, self._size, limits.max_queue)
             if flying and (flying >= _IN_FLIGHT or len(self._queue) < expected):
                 return True
             while not taken:
@@ -199,13 +203,13 @@ class Batcher:
                         continue
                     self._thread = None
                     return False
-                for ticket in list(itertools.islice(self._queue, limits.max_batch_size)):
+                for ticket in list(itertools.islice(self._queue, self._size)):
                     if ticket.done() and not ticket.cancelled():
                         pass  # its owner has set a result
                     elif ticket.set_running_or_notify_cancel():
                         taken.append(ticket)
                     del self._queue[ticket]
-                self._room.notify(limits.max_batch_size)
+                self._room.notify(self._size)
                 if flying:
                     break
         return True

@@ -1,5 +1,6 @@
 """`Pipeline.submit`: runs merged requests as one batch, and gives each its own part."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -22,6 +23,7 @@ from vispipe.runtime.flight import Flight
 
 # An image with more pixels that the CPU must decode gets a thread and a batch of its own.
 PATIENCE_PIXELS = 1 << 20
+_MOST_MERGED, _MERGED_PIXELS = 256, 1 << 24
 
 
 class _Request(NamedTuple):
@@ -39,12 +41,22 @@ def _wanted(requests: list[_Request]) -> list[Wanted] | None:
     return None if all(own is None for own in wanted) else wanted
 
 
+def _batch_size(engine: Engine, limits: Limits) -> int:
+    """Return how many requests share a batch. More do where their rows are known to be small."""
+    framing, policy = engine.plan.framing, engine.plan.config.input
+    is_known = policy.kind == "image" and not (framing.mixes_sizes or framing.branches)
+    if not (is_known and framing.size and engine.backend.merges_many) or limits.max_device_bytes:
+        return policy.batch_size
+    return max(min(_MERGED_PIXELS // math.prod(framing.size), _MOST_MERGED), policy.batch_size)
+
+
 class Requests:
     """The submitted requests of one engine."""
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
-        self.batcher = Batcher(self._begin, engine.gate.shut, limits)
+        size = limits.max_batch_size or _batch_size(engine, limits)
+        self.batcher = Batcher(self._begin, engine.gate.shut, limits, size)
         # A request's result must not depend on its neighbours, as padding to theirs would.
         self._divide = Assembly.apart if engine.plan.framing.depends_on_batch else Assembly.split
 

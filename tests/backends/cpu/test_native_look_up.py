@@ -6,7 +6,7 @@ import pytest
 from layouts import any_layout
 from support import assert_same_bits, noise, on_cpu, scattered
 
-from vispipe.backends.cpu.execute import row_writer
+from vispipe.backends.cpu.execute import look_up_of
 from vispipe.base import _native
 from vispipe.config.reader import load
 from vispipe.plan.plan import Plan
@@ -60,11 +60,12 @@ def test_a_lone_look_up_writes_an_image_to_its_row(layout):
     expected = (pixels - MEAN) / np.float32(7)
     expected = expected.transpose(2, 0, 1) if layout == "chw" else expected
     row = np.empty(expected.shape, np.float32)
-    row_writer(Plan(load(config)).example)(pixels, row)
+    tables, order = look_up_of(Plan(load(config)).example)
+    _native.look_up(pixels[None], tables, row[None].transpose(order))
     assert_same_bits(row, expected)
     assert_same_bits(on_cpu(config, [pixels])[0], expected)
 
 
 @pytest.mark.parametrize("preset", ["demo", "detr", "luma", "min-max", "qwen2-vl"])
-def test_other_programs_have_no_row_writer(preset):
-    assert row_writer(Plan(load(preset)).example) is None
+def test_other_programs_are_no_look_up(preset):
+    assert look_up_of(Plan(load(preset)).example) is None

@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
-from vispipe.backends.cpu.execute import Memory, execute, row_writer
+from vispipe.backends.cpu.execute import LookUp, Memory, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import decode, sheets_of, unpostponed
 from vispipe.backends.cpu.sheets import HostSheets, Written
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
+from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
@@ -55,19 +56,17 @@ class HostBackend:
 
     name = "cpu"
     turn: AbstractContextManager[Any] = nullcontext()
-    own_stream = None
+    own_stream, merges_many = None, False
 
     def __init__(self, limits: Limits) -> None:
         self.workers, self.outputs = Workers(limits.threads), Outputs()
-        self.row_writer = cache(_row_writer)
+        self.look_up = cache(_look_up)
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def when_written(self, array: Any) -> Callable[[], Any]:
-        downloaded = attempt(
-            arrays.each, arrays.to_host, array
-        )  # this waits, on this thread's stream
+        downloaded = _on_host(array)  # this waits, on this thread's stream
         return lambda: downloaded
 
     def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
@@ -92,11 +91,11 @@ def _on_host(content: Content) -> Content:
     return attempt(arrays.each, arrays.to_host, content) if arrays.on_device(content) else content
 
 
-def _row_writer(plan: Plan) -> Callable[[Array, Array], None] | None:
+def _look_up(plan: Plan) -> LookUp | None:
     """Most models' programs are one look-up, which the thread that made the pixels can do."""
     framing = plan.framing
     is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
-    return row_writer(plan.example) if is_plain and framing.is_direct else None
+    return look_up_of(plan.example) if is_plain and framing.is_direct else None
 
 
 class HostRun:
@@ -107,14 +106,14 @@ class HostRun:
     ) -> None:
         self.plan, self.workers, self.timings = plan, backend.workers, timings
         self.contents = contents if are_files(contents) else list(map(_on_host, contents))
-        self._write_row, self._outputs = backend.row_writer(plan), backend.outputs
+        self._look_up, self._outputs = backend.look_up(plan), backend.outputs
         self._sheets: dict[int, list[Array]] = {}
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         rows, program = unpostponed(table, table.alive(), max_cpu_pixels), self.plan.example
         self.timings.route("cpu", len(rows))
         self._threads = self.workers.count // max(len(rows), 1)  # for one image's sheets
-        if self._write_row:
+        if self._look_up:
             edges = [0, *itertools.accumulate(table.sheets[rows].tolist())]
             shapes = program.shapes((program.source, (edges[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
@@ -124,21 +123,24 @@ class HostRun:
 
     def _image(self, table: Table, row: int) -> None:
         pixels = decode(self.plan, table, row, self.timings)
-        step = -1 if self.plan.framing.geometry.is_bgr else 1
+        is_bgr = self.plan.framing.geometry.is_bgr
+        if self._look_up:
+            (tables, order), own = self._look_up, self._places[row]
+            target = self._output[own.start : own.stop].transpose(order)
+            (views, count), threads = table.views[row].tolist(), self._threads
+            seconds = _native.write_sheets(pixels, views, count, threads, is_bgr, tables, target)
+            self.timings.add("resize", seconds[0])
+            self.timings.add(f"kernel: {self.plan.example.steps[0].name}", seconds[1])
+            return
         with self.timings.span("resize"):
-            sheets = [sheet[..., ::step] for sheet in sheets_of(table, row, pixels, self._threads)]
-        if self._write_row:
-            with self.timings.span(f"kernel: {self.plan.example.steps[0].name}"):
-                for sheet, place in zip(sheets, self._places[row], strict=True):
-                    self._write_row(sheet, self._output[place])
-        else:
-            self._sheets[row] = sheets
+            sheets = sheets_of(table, row, pixels, self._threads)
+        self._sheets[row] = [sheet[..., :: -1 if is_bgr else 1] for sheet in sheets]
 
     def settle(self) -> bool:
         return False
 
     def sheets(self, rows: list[int]) -> Any:
-        if not self._write_row:
+        if not self._look_up:
             return HostSheets([self._sheets[row] for row in rows], self.workers, self.timings)
         if len(rows) == len(self._places):
             return Written(self._output)

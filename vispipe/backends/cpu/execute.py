@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,11 +39,15 @@ def execute(
     return np.asarray(memory[program.output])
 
 
-def row_writer(program: Program) -> Callable[[Array, Array], None] | None:
-    """Return a function that runs the whole program on one image, if it is just a table look-up.
+class LookUp(NamedTuple):
+    """A whole program that only looks each byte up. `order` makes its output images of HWC."""
 
-    The function takes rows x columns x 3 pixels, and the row of the output to write.
-    """
+    tables: Array
+    order: list[int]
+
+
+def look_up_of(program: Program) -> LookUp | None:
+    """Return a program as a look-up, if it is no more than that."""
     source, (step, *others) = program.source, program.steps
     if others or not isinstance(step, Step) or (tables := _lone_tables(step)) is None:
         return None
@@ -56,8 +60,7 @@ def row_writer(program: Program) -> Callable[[Array, Array], None] | None:
         or any(step.frame.axes[axis] != (source,) for axis in (BATCH, ROW, COLUMN))
     ):
         return None
-    order = [axes.index(axis) - 1 for axis in image]
-    return lambda pixels, row: _native.look_up(pixels, tables, row.transpose(order))
+    return LookUp(tables, [0, *map(axes.index, image)])
 
 
 def _lone_tables(step: Step) -> Array | None:

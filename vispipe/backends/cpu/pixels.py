@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 from vispipe.backends.interface import Postponed
 from vispipe.base import _native
+from vispipe.base._native import Kind
 from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 from vispipe.base.timings import Timings
-from vispipe.decode import host
+from vispipe.decode import host, libjpeg
 from vispipe.decode.arrays import DeviceArray
 from vispipe.geometry import records
 from vispipe.geometry.views import View
 from vispipe.plan.plan import Plan
+
+_SOUND_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
 
 
 def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[int]:
@@ -25,11 +28,15 @@ def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[in
 
 def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
     """Return a row's upright RGB. It is planned again if its header gave another size."""
-    content = table.contents[row]
+    content, (height, width) = table.contents[row], table.size[row].tolist()
     with timings.span("decode"):
+        if table.kind.item(row) in _SOUND_JPEGS:
+            pixels = libjpeg.sound_samples(content, height, width, table.turn.item(row))
+            if pixels is not None:
+                return pixels
         source = content.owner if isinstance(content, DeviceArray) else content
         pixels = host.pixels(source, plan.config.input)
-    if table.size[row].tolist() != list(pixels.shape[:2]):
+    if pixels.shape[:2] != (height, width):
         table.size[row] = pixels.shape[:2]
         table.replan(table, slice(row, row + 1))
         if row in table.errors:

@@ -55,6 +55,8 @@ class _Turns:
 class CudaBackend:
     """One GPU, with a pipeline's memory and kernels on it."""
 
+    merges_many = True
+
     def __init__(self, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
         self.driver = driver

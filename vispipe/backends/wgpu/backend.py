@@ -62,7 +62,7 @@ class WgpuRun(HostRun):
         self, backend: WgpuBackend, plan: Plan, timings: Timings, contents: Sequence[Content]
     ) -> None:
         super().__init__(backend, plan, timings, contents)
-        self._write_row = None  # the program is the adapter's work, however simple it is
+        self._look_up = None  # the program is the adapter's work, however simple it is
         self._backend, self._resized = backend, dict[int, list[Strided]]()
         self._resizer = Resizer(backend.runner, timings, self.plan.framing.geometry.name)
 
