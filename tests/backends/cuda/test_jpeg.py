@@ -125,9 +125,10 @@ def test_a_tiny_batch_is_decoded_on_the_cpu(kernels, monkeypatch):
     assert_same_bits(values(one)[0], values(many)[39])
 
 
-def test_a_mixed_batch_takes_the_launches_of_one_file(kernels, launches):
-    rng, pipe = np.random.default_rng(5), kernels(SMALL)
-    pipe([SAMPLES[0]])
+def test_a_mixed_batch_takes_the_launches_of_an_upright_and_a_turned_file(kernels, launches):
+    rng, pipe, exif = np.random.default_rng(5), kernels(SMALL), Image.Exif()
+    exif[274] = 6
+    pipe([SAMPLES[0], encode(jpeg_maker.PHOTO, "JPEG", exif=exif)])
     first = list(launches)
     pipe([jpeg_maker.any_file(rng) for _ in range(30)])
     assert launches == first * 2
