@@ -108,6 +108,6 @@ def test_recorded_on_the_cpu_it_passes_on_the_gpu(
     vispipe_golden(kernels(config), items, folder)
 
     other, begin = [encode(noise(rng, 24, 40), "JPEG")], CudaBackend.begin
-    monkeypatch.setattr(CudaBackend, "begin", lambda self, _, *a, **k: begin(self, other, *a, **k))
+    monkeypatch.setattr(CudaBackend, "begin", lambda s, plan, _, *a: begin(s, plan, other, *a))
     with pytest.raises(pytest.fail.Exception, match="the GPU decodes it unlike the CPU"):
         vispipe_golden(kernels(config), items, folder)

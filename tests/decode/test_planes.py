@@ -38,7 +38,9 @@ def every_triple():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="FFmpeg rounds otherwise elsewhere")
 @pytest.mark.parametrize(("matrix", "range"), COLOURS)
 def test_every_triple_gives_ffmpegs_colour(build, matrix, range):
-    av, maker = pytest.importorskip("av"), pytest.importorskip("video_maker")
+    av = pytest.importorskip("av")
+    import video_maker as maker
+
     y, u, v = every_triple()
     if build.name == "shim":  # which is slow, and compiles the CPU's own arithmetic
         y, u, v = y.reshape(2048, 2, -1)[::128].reshape(32, -1), u[::128], v[::128]

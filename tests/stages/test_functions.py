@@ -57,6 +57,8 @@ CASES = [
 ]
 # The other stages, by the module that holds their oracles.
 ELSEWHERE = {
+    "test_turns": ["turn", "flip"],
+    "test_warp": ["warp"],
     "test_resize": ["resize", "center_crop"],
     "test_framing": [
         "crop",

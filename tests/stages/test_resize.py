@@ -173,7 +173,7 @@ def test_a_resize_that_would_grow_too_large_fails_alone(build):
 def test_a_hundred_sizes_use_the_same_kernels_and_launches(kernels, launches):
     rng = np.random.default_rng(7)
     pipe = kernels(pixel_config({"op": "resize", "size": 16}))
-    pipe([noise(rng, 20, 30)])
+    pipe([noise(rng, 20, 30), noise(rng, 20, 30)[:, ::-1]])  # a mirrored one has its own first pass
     first = list(launches)
     pipe([noise(rng, 10 + n, 110 - n) for n in range(100)])
     assert launches == first * 2

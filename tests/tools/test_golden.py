@@ -116,8 +116,13 @@ def test_what_changes_nothing_passes(check):
 
 
 def test_another_decoder(check, monkeypatch):
-    decode = libjpeg.samples
-    monkeypatch.setattr(libjpeg, "samples", lambda *arguments: decode(*arguments) | 1)
+    decode = libjpeg.simplejpeg.decode_jpeg
+
+    def other(*arguments, buffer, **options):
+        decode(*arguments, buffer=buffer, **options)
+        buffer |= 1
+
+    monkeypatch.setattr(libjpeg.simplejpeg, "decode_jpeg", other)
     code, causes, text = check()
     assert (code, causes, "1 of 3 inputs failed" in text) == (1, {Cause.DECODER}, True)
     assert check("--atol", 0.004)[0] == 0
@@ -125,8 +130,8 @@ def test_another_decoder(check, monkeypatch):
 
 
 def test_changed_stages(check, monkeypatch):
-    sheets_of = backend.sheets_of
-    monkeypatch.setattr(backend, "sheets_of", lambda *arguments: [sheets_of(*arguments)[0] | 1])
+    write = backend._native.write_sheets
+    monkeypatch.setattr(backend._native, "write_sheets", lambda x, *rest: write(x | 1, *rest))
     assert check()[:2] == (1, {Cause.STAGES})
 
 

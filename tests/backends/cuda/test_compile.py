@@ -27,8 +27,8 @@ def nvrtc():
     assert str(major) == (required or str(major))
 
 
-def generated_sources():
-    programs = [Plan(config.load(name)).example for name in resources.presets()]
+def generated_sources(presets):
+    programs = [Plan(config.load(name)).example for name in presets]
     functions = [{"op": name} for name, stage in STAGES.items() if stage.kind is Kind.POINTWISE]
     casts = [{"op": "cast", "to": name} for name in TYPES]
     for stages, dtype in [
@@ -53,7 +53,8 @@ def test_every_kernel_compiles(architecture):
         sheets.INTERPOLATE.source,
         sheets.INTERLEAVE.source,
         *(kernel.source for kernel in sheets.PATCHES.values()),
-        *generated_sources(),
+        # The presets differ only in their expressions, which are the same for every card.
+        *generated_sources(resources.presets() if architecture == 90 else ["demo", "standardize"]),
     }
     for source in sources:
         assert compiler.compile_source(source, f"sm_{architecture}").startswith(b"\x7fELF")

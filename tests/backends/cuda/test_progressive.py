@@ -6,6 +6,7 @@ import jpeg_maker
 import numpy as np
 import progressive_maker
 import pytest
+from PIL import Image
 from support import (
     SAMPLES,
     assert_equal_pillow,
@@ -104,9 +105,10 @@ def test_the_predicted_time_chooses_the_route(kernels, monkeypatch):
     assert_same_bits(values(one)[0], values(many)[39])
 
 
-def test_any_batch_takes_the_launches_of_one_file(kernels, launches):
-    rng, pipe = np.random.default_rng(7), kernels(SMALL)
-    pipe([encode(jpeg_maker.PHOTO[:64, :64], "JPEG", progressive=True)])
+def test_any_batch_takes_the_launches_of_an_upright_and_a_turned_file(kernels, launches):
+    rng, pipe, exif = np.random.default_rng(7), kernels(SMALL), Image.Exif()
+    exif[274], photo = 6, jpeg_maker.PHOTO[:64, :64]
+    pipe([encode(photo, "JPEG", progressive=True, exif=own) for own in (b"", exif)])
     first = list(launches)
     pipe([progressive_maker.any_file(rng) for _ in range(12)])
     assert launches == first * 2
