@@ -22,9 +22,9 @@ RATE, EACH = "boxes/s", 32
 
 
 def _workload(folder: Path, count: int) -> tuple[list[Image.Image], Any]:
-    """Return images, and boxes within them whose sides are 32 to 512 pixels, evenly in the log."""
+    """Return images, and boxes within them with sides of 32 to 512 pixels, in ratios up to 2."""
     files, rng = workloads.build(folder, "fhd")[:count], np.random.default_rng(0)
-    sides = 2 ** rng.uniform(5, 9, (count, EACH, 2))
+    sides = 2 ** (rng.uniform(5, 8, (count, EACH, 1)) + rng.random((count, EACH, 2)))
     corners = rng.uniform(0, np.array([1920, 1080]) - sides)
     images = [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
     return images, np.concatenate([corners, corners + sides], 2).astype(np.float32)
