@@ -67,6 +67,26 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
   return found;
 }
 
+nb::list copy_spans(nb::handle spans) {
+  struct Span {
+    i64 address, length;
+  };
+  const Array<Span> given(spans);
+  std::vector<char*> targets;
+  nb::list copies;
+  for (i64 i = 0; i < given.count; i++) {
+    const auto bytes = nb::steal(PyBytes_FromStringAndSize(nullptr, given[i].length));
+    if (!bytes.is_valid()) throw nb::python_error();
+    targets.push_back(PyBytes_AS_STRING(bytes.ptr()));
+    copies.append(bytes);
+  }
+  const nb::gil_scoped_release unlocked;
+  for (i64 i = 0; i < given.count; i++) {
+    std::copy_n(reinterpret_cast<const char*>(given[i].address), given[i].length, targets[i]);
+  }
+  return copies;
+}
+
 nb::tuple probe(nb::handle cells, nb::list contents, bool is_oriented, png::Background background,
                 i64 max_pixels, i64 threads) {
   const Array<Row> rows(cells);
@@ -168,6 +188,7 @@ void bind_probe(nb::module_& module) {
   VISPIPE_COLUMNS(VISPIPE_ADD_COLUMN)
   module.attr("COLUMNS") = columns;
   module.def("read_files", read_files, "names"_a, "most_bytes"_a, "threads"_a);
+  module.def("copy_spans", copy_spans, "spans"_a);
   module.def("probe", probe, "cells"_a, "contents"_a, "is_oriented"_a, "background"_a,
              "max_pixels"_a, "threads"_a);
   module.def("use_libdeflate", use_libdeflate, "addresses"_a);

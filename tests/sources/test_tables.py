@@ -242,16 +242,17 @@ def test_any_span_gives_its_own_rows(tmp_path, kind):
             ]
 
 
-def test_a_huge_row_group_is_read_a_little_at_a_time(tmp_path, monkeypatch):
+@pytest.mark.parametrize("distinct", [16_000, 1])
+def test_a_huge_row_group_is_read_a_little_at_a_time(tmp_path, monkeypatch, distinct):
     monkeypatch.setattr(tables, "_PIECES_AHEAD", 2)
     rng, path = np.random.default_rng(0), str(tmp_path / "t.parquet")
-    cells = [rng.bytes(4000) for _ in range(16_000)]
+    cells = [rng.bytes(4000) for _ in range(distinct)] * (16_000 // distinct)
     put(".", {path: table_of({"x": cells}, compression="none", write_batch_size=64)})
     before, most = pa.total_allocated_bytes(), 0
     for entry, cell in zip(entries.entries([path], IMAGES), cells, strict=True):
         most = max(most, pa.total_allocated_bytes() - before)
         assert entry.item == cell
-    assert 0 < most < os.path.getsize(path) / 4
+    assert 0 < most < sum(map(len, cells)) / 4
 
 
 def test_a_remote_table_is_read_in_part_and_again_after_a_passing_failure(run, monkeypatch):

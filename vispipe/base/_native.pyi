@@ -70,6 +70,9 @@ class GpuDecoder:
 def read_files(names: list[str], most_bytes: int, threads: int) -> list[bytes | None]:
     """Return each file's content, or None if it is empty, too large or cannot simply be read."""
 
+def copy_spans(spans: Array) -> list[bytes]:
+    """Return the bytes at each address and length."""
+
 def probe(
     cells: Array,
     contents: list[Any],

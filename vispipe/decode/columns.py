@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 
 
@@ -57,3 +58,7 @@ class Files(Column):
             edges = np.frombuffer(offsets, I64, len(chunk) + 1, 8 * chunk.offset)
             found.append(np.stack([edges[:-1] + (data.address if data else 0), np.diff(edges)], 1))
         return np.concatenate(found)
+
+    def copies(self) -> list[bytes]:
+        """Return the files. pyarrow would hold the interpreter's lock while it copies them."""
+        return _native.copy_spans(self.spans())

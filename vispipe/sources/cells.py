@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, quoted, unknown
+from vispipe.decode.columns import Column
 from vispipe.sources import archives, kept, urls
 from vispipe.sources.selection import Entry, Selection
 
@@ -80,13 +81,15 @@ class Chosen(NamedTuple):
         keep, table = self.selection.keep, self.table
         folder = os.path.dirname(table.partition("?")[0] if urls.is_web(table) else table)
         others = {name: batch.column(name) for name in keep if name in self.names}
-        for place, cell in enumerate(batch.column(self.names[0])):
+        inputs = batch.column(self.names[0])
+        files = Column(inputs).files()
+        for place, data in enumerate(files.copies() if files else [None] * len(inputs)):
             values = dict.fromkeys(keep)
             try:
                 for name, column in others.items():
                     values[name] = kept.to_json(column[place].as_py())
                 name = self.names[0]
-                item = self._item(cell.as_py(), folder)
+                item = self._item(data or inputs[place].as_py(), folder)
             except InputError as error:
                 item = error.named(None)
             except (ValueError, ArithmeticError) as error:

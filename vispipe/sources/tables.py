@@ -6,10 +6,12 @@ pyarrow is optional, so it is imported only once there is a table to read.
 import os
 import re
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from typing import IO, Any
+from functools import partial
+from itertools import accumulate, chain, islice, pairwise, repeat, starmap
+from typing import IO, Any, TypeVar
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import is_passing
@@ -20,10 +22,14 @@ SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
 _PIECE_ROWS, _PIECE_BYTES = 64, 8 << 20
 # Writers put up to 1,024 images in one page, whose reading must overlap the work on the last.
 _PIECES_AHEAD = 16
+# One thread reads less than a disk can write, so several each take a row group, if those are small.
+# The rows count too, since a dictionary stores equal images only once.
+_READERS, _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 3, 32 << 20, 256
 _BUFFER_BYTES = 4 << 20  # without a buffer, pyarrow reads a row group's whole column at once
 
 # The number of a first row, with a record batch or else the errors of rows that are lost.
 _Piece = tuple[int, Any]
+T = TypeVar("T")
 
 
 def is_table(file: str) -> bool:
@@ -42,14 +48,19 @@ def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, N
     try:
         with opened(table) as reader:
             chosen = cells.choose(table, reader, selection)
-            with closing(_ahead(reader.pieces(chosen.names, start))) as pieces:
-                for first, piece in pieces:
-                    if isinstance(piece, InputError):
-                        yield Entry(f"{table}/{first}", piece)
-                    else:
-                        yield from chosen.entries(first, piece)
+            with (
+                closing(reader.pieces(chosen.names, start)) as pieces,
+                closing(_ahead(starmap(partial(_entries, chosen), pieces), _PIECES_AHEAD)) as found,
+            ):
+                yield from chain.from_iterable(found)
     except Exception as error:
         yield Entry(table, fault_of(error))
+
+
+def _entries(chosen: cells.Chosen, first: int, piece: Any) -> list[Entry]:
+    if isinstance(piece, InputError):
+        return [Entry(f"{chosen.table}/{first}", piece)]
+    return list(chosen.entries(first, piece))
 
 
 @contextmanager
@@ -61,9 +72,10 @@ def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
         file = stack.enter_context(streams.opened(table, jumps=True, reads_ahead=False))
         magic = file.read(6)
         file.seek(0)
-        if not urls.is_url(table):  # this saves two copies of every byte
+        if is_local := not urls.is_url(table):  # this saves two copies of every byte
             file = stack.enter_context(pa.OSFile(os.fsencode(table)))
-        yield _Parquet(file) if magic.startswith(b"PAR") else _Arrow(file, magic == b"ARROW1")
+        is_parquet = magic.startswith(b"PAR")
+        yield _Parquet(file, is_local) if is_parquet else _Arrow(file, magic == b"ARROW1")
 
 
 def fault_of(error: Exception) -> InputError:
@@ -83,7 +95,7 @@ def fault_of(error: Exception) -> InputError:
 class _Parquet:
     """A Parquet file, with the number of rows in each of its row `groups`."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], is_local: bool) -> None:
         from pyarrow.parquet import ParquetFile
 
         self.file = ParquetFile(
@@ -93,24 +105,39 @@ class _Parquet:
         self.groups = [self.footer.row_group(n).num_rows for n in range(self.file.num_row_groups)]
         if sum(self.groups) != self.footer.num_rows or min(self.groups, default=0) < 0:
             raise ValueError("its counts of rows disagree")
+        self._sizes = [self.footer.row_group(n).total_byte_size for n in range(len(self.groups))]
+        self._is_shared = is_local and all(
+            size <= _SMALL_GROUP_BYTES and count <= _SMALL_GROUP_ROWS
+            for size, count in zip(self._sizes, self.groups, strict=True)
+        )
 
-    def pieces(self, names: Sequence[str], start: int) -> Iterator[_Piece]:
-        """Yield the rows from `start` on. Damage costs only the rest of its row group."""
-        end = 0
-        for group, count in enumerate(self.groups):
-            row, end = end, end + count
-            if end <= max(row, start):
-                continue
-            fitting = _PIECE_BYTES * count // max(self.footer.row_group(group).total_byte_size, 1)
-            size, fault = min(fitting + 1, _PIECE_ROWS), fault_of(ValueError("rows are missing"))
-            try:
-                for batch in self.file.iter_batches(size, [group], names, use_threads=False):
-                    if (row := row + len(batch)) > start:
-                        yield max(row - len(batch), start), batch[-(row - start) :]
-            except Exception as error:
-                if isinstance(fault := fault_of(error), ResourceError):
-                    raise
-            yield from ((lost, fault) for lost in range(max(row, start), end))
+    def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
+        """Yield the rows from `start` on, which other threads read meanwhile."""
+        groups = (
+            self._group(group, names, row, start)
+            for group, (row, end) in enumerate(pairwise(accumulate(self.groups, initial=0)))
+            if end > max(row, start)
+        )
+        if self._is_shared:
+            tasks = (partial(list[_Piece], group) for group in groups)
+            with closing(_in_order(tasks, _READERS, _READERS)) as found:
+                yield from chain.from_iterable(found)
+        else:
+            yield from _ahead(chain.from_iterable(groups), 2)
+
+    def _group(self, group: int, names: Sequence[str], row: int, start: int) -> Iterator[_Piece]:
+        """Yield from `start` on the rows of the group at `row`. Damage costs only its rest."""
+        count = self.groups[group]
+        end, fitting = row + count, _PIECE_BYTES * count // max(self._sizes[group], 1)
+        size, fault = min(fitting + 1, _PIECE_ROWS), fault_of(ValueError("rows are missing"))
+        try:
+            for batch in self.file.iter_batches(size, [group], names, use_threads=False):
+                if (row := row + len(batch)) > start:
+                    yield max(row - len(batch), start), batch[-(row - start) :]
+        except Exception as error:
+            if isinstance(fault := fault_of(error), ResourceError):
+                raise
+        yield from ((lost, fault) for lost in range(max(row, start), end))
 
 
 class _Arrow:
@@ -122,7 +149,7 @@ class _Arrow:
         self.file, self.open = file, ipc.open_file if has_footer else ipc.open_stream
         self.schema, self.groups = self.open(file).schema, list[int]()
 
-    def pieces(self, names: Sequence[str], start: int) -> Iterator[_Piece]:
+    def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
         """Yield the rows from `start` on."""
         from pyarrow import ipc
 
@@ -141,13 +168,23 @@ class _Arrow:
             raise ValueError("more bytes follow the end of its stream")
 
 
-def _ahead(pieces: Iterator[_Piece]) -> Generator[_Piece, None, None]:
-    """Yield pieces that another thread has read meanwhile."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="vispipe-table")
+def _ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """Yield items of which another thread has made up to `depth` meanwhile."""
+    with closing(_in_order(repeat(partial(next, items, None)), 1, depth)) as found:
+        while (item := next(found)) is not None:
+            yield item
+
+
+def _in_order(
+    tasks: Iterator[Callable[[], Any]], threads: int, depth: int
+) -> Generator[Any, None, None]:
+    """Yield the results of tasks, of which `depth` are begun before they are wanted."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="vispipe-table")
     try:
-        asked = deque(pool.submit(next, pieces, None) for _ in range(_PIECES_AHEAD))
-        while piece := asked.popleft().result():
-            asked.append(pool.submit(next, pieces, None))
-            yield piece
+        asked = deque(map(pool.submit, islice(tasks, depth)))
+        while asked:
+            result = asked.popleft().result()
+            asked.extend(map(pool.submit, islice(tasks, 1)))
+            yield result
     finally:
         pool.shutdown(cancel_futures=True)
