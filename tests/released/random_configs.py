@@ -1,0 +1,125 @@
+"""Random configs that use the stages and keys of config format 1, as release 0.1.0 has them."""
+
+RESIZES = {
+    "pillow-13": ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"],
+    "pillow-11": ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"],
+    "torchvision": ["nearest", "nearest-exact", "bilinear", "bicubic", "lanczos"],
+    "opencv": ["bilinear"],
+}
+FUNCTIONS = ["abs", "neg", "ceil", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid"]
+FUNCTIONS += ["relu", "hard_swish", "softplus"]
+TYPES = ["bool", "u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f16", "bf16", "f32", "f64"]
+TYPES += ["f8e4m3", "f8e5m2"]
+EXTRAS = ["original_size", "resized_size", "count", "crops", "pixel_mask", "grid", "grid_thw"]
+EXTRAS += ["tokens", "patch_mask", "patch_positions"]
+AXES = ["row", "column", "channel"]
+
+
+def random_config(rng):
+    """Return a config, which may break a rule between its parts."""
+    geometry = [_geometry(rng) for _ in range(rng.randint(0, 2))]
+    if rng.random() < 0.6:
+        geometry.append({"op": rng.choice(["resize", "center_crop"]), "size": _size(rng)})
+    values = [_value(rng) for _ in range(rng.randint(0, 3))]
+    kind = rng.randrange(7)
+    if kind < 2:
+        geometry.append(_pieces(rng))
+    elif kind == 2:
+        keys = _some(rng, size=96, multiple=8, align="center", value=_number(rng))
+        values.insert(rng.randint(0, len(values)), {"op": "pad", **keys})
+    elif kind == 3:
+        geometry.append({"op": "resize", "rule": "cover", "multiple": 8})
+        keys = _some(rng, layout="chw", frames=2, merge=2, order="merged", pad_to=600)
+        values.append({"op": "patches", "size": 4, **keys})
+    extra = {name: name for name in rng.sample(EXTRAS, rng.choice([0, 1, 1, 2]))}
+    output = _some(rng, name="y", layout=rng.choice(["chw", "hwc"]), dtype=rng.choice(TYPES))
+    return {"stages": geometry + values, "output": {"dtype": "f32"} | output | {"extra": extra}}
+
+
+def _some(rng, **keys):
+    return {key: value for key, value in keys.items() if rng.random() < 0.4}
+
+
+def _size(rng):
+    return rng.choice([rng.randint(1, 40), [rng.randint(1, 40), rng.randint(1, 40)]])
+
+
+def _number(rng):
+    return rng.choice([rng.randint(-3, 200), round(rng.uniform(-2, 2), 2)])
+
+
+def _operand(rng):
+    return rng.choice([_number(rng), [_number(rng) for _ in range(3)]])
+
+
+def _arithmetic(rng):
+    match = rng.choice(list(RESIZES))
+    return rng.choice([{}, *[{"match": match, "filter": rng.choice(RESIZES[match])}] * 3])
+
+
+def _rule(rng):
+    size, side, multiple = _size(rng), rng.randint(1, 50), rng.choice([1, 2, 7, 8])
+    area = {"max_pixels": rng.randint(200, 3000), "multiple": multiple}
+    rules = {
+        "shortest": {"shortest": side, **_some(rng, longest=side + rng.randrange(30))},
+        "cover": {"multiple": multiple},
+        "pixel-range": {"min_pixels": rng.randint(1, 200), **area, **_some(rng, max_aspect=4)},
+    }
+    rules |= {name: {"longest": side} for name in ("longest", "longest-even")}
+    rules |= {name: {"size": size} for name in ("fit", "fit-down", "fit-ratio")}
+    rules |= dict.fromkeys(["pixel-budget", "patch-budget"], area)
+    for name in ("stretch", "shrink", "least-change"):
+        rules[name] = {"size": size, **_some(rng, multiple=multiple)}
+    name = rng.choice(list(rules))
+    return rng.choice([{"rule": name, **rules[name]}] * 6 + [{"shortest": side}, {"longest": side}])
+
+
+def _geometry(rng):
+    size, fill = _size(rng), rng.choice([7, [1, 2, 250]])
+    centred = _some(rng, round="even", fill=fill, odd_border="first")
+    boxed = _some(rng, fill=fill, multiple=8) | _arithmetic(rng)
+    return rng.choice(
+        [
+            *[{"op": "resize", **_rule(rng), **_arithmetic(rng)}] * 5,
+            {"op": "center_crop", "size": size, **centred},
+            {"op": "crop", "size": size, **_some(rng, top=3, left=5)},
+            {"op": "letterbox", "size": size, **boxed},
+            {"op": "channel_order", "order": rng.choice(["rgb", "bgr"])},
+        ]
+    )
+
+
+def _pieces(rng):
+    side, overview = rng.randint(4, 16), rng.choice(["first", "last"])
+    canvases = [[side * rng.randint(1, 3), side * rng.randint(1, 3)] for _ in range(3)]
+    tiles = {"op": "tiles", "size": side, **_some(rng, overview=overview, stack=True)}
+    strips = {"min_aspect": 1.2, "min_length": rng.randint(2, 20), "max_strips": rng.randint(2, 5)}
+    return _arithmetic(rng) | rng.choice(
+        [
+            tiles | {"canvases": canvases},
+            tiles | {"max_tiles": rng.randint(2, 9), **_some(rng, min_tiles=2)},
+            {"op": "strips", "size": _size(rng), **strips},
+        ]
+    )
+
+
+def _value(rng):
+    test = {rng.choice(["lt", "le", "gt", "ge", "eq", "ne"]): _number(rng)}
+    over = _some(rng, over=rng.sample(AXES, rng.randint(1, 2)))
+    return rng.choice(
+        [
+            *[{"op": "normalize", "divisor": 255, **_some(rng, mean=_operand(rng), std=0.25)}] * 3,
+            *[{"op": rng.choice(FUNCTIONS)}] * 4,
+            *[{"op": rng.choice(["add", "sub", "mul", "div"]), "other": _operand(rng)}] * 2,
+            {"op": rng.choice(["leaky_relu", "silu", "hard_sigmoid"]), **_some(rng, alpha=0.3)},
+            {"op": "gelu", **_some(rng, approximate="tanh")},
+            {"op": "cast", "to": rng.choice(TYPES)},
+            {"op": "clip", "min": _operand(rng), **_some(rng, max=220)},
+            {"op": "select", "mask": test, rng.choice(["then", "else"]): _operand(rng)},
+            {"op": "transpose", "axes": rng.sample(AXES, 3)},
+            *[{"op": rng.choice(["sum", "mean", "min", "max"]), **over}] * 2,
+            {"op": "norm", **over, **_some(rng, p=1)},
+            {"op": "dot", "other": [_number(rng) for _ in range(3)]},
+            {"op": "matmul", "other": [[_number(rng), _number(rng)] for _ in range(3)]},
+        ]
+    )

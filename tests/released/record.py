@@ -1,0 +1,133 @@
+"""Records what a release promises: its interface, and its results for random configs.
+
+Run it once, with that release installed: `python record.py > VERSION.jsonl`. A record is never
+made again. The first line is the interface, and each other line is a config with its outcome.
+"""
+
+import contextlib
+import enum
+import hashlib
+import inspect
+import io
+import json
+import random
+import sys
+import typing
+
+import numpy as np
+import typer
+from random_configs import random_config
+
+import vispipe
+from vispipe.cli.app import app
+from vispipe.jobs.fingerprint import fingerprint
+
+CASES = 200
+
+
+def python_interface():
+    """Yield each public name, and each way in which an argument may be passed or left out."""
+    for name in vispipe.__all__:
+        value = getattr(vispipe, name)
+        members = {name: value}
+        if inspect.isclass(value):
+            yield from (f"{name} is a {base.__name__}" for base in value.__mro__)
+            members = {f"{name}.{key}": getattr(value, key) for key in vars(value)}
+        for path, member in members.items():
+            # Users make no Batch themselves.
+            if "._" not in path or path in ("Pipeline.__init__", "Pipeline.__call__"):
+                yield path
+                if inspect.isfunction(member) or inspect.ismethod(member):
+                    yield from (f"{path}: {fact}" for fact in _arguments(member))
+
+
+def _arguments(function):
+    for place, own in enumerate(inspect.signature(function).parameters.values()):
+        if own.kind is own.VAR_KEYWORD:
+            yield "takes any keyword"
+            continue
+        yield f"takes {own.name}="
+        if own.kind is own.POSITIONAL_OR_KEYWORD:
+            yield f"argument {place} is {own.name}"
+        if own.default is not own.empty:
+            yield f"{own.name} is optional"
+
+
+def command_line(command=None, path="vispipe"):
+    """Yield each command, with its flags, their choices and the order of its arguments."""
+    command = command or typer.main.get_command(app)
+    yield path
+    arguments = [own for own in command.params if own.param_type_name == "argument"]
+    types = typing.get_type_hints(command.callback) if command.callback else {}
+    for own in command.params:
+        choices = types[own.name] if isinstance(types.get(own.name), enum.EnumType) else ()
+        names = [f"argument {arguments.index(own)}"] if own in arguments else own.opts
+        for name in [*names, *own.secondary_opts]:
+            yield f"{path} {name}{'' if getattr(own, 'is_flag', False) else ' VALUE'}"
+            yield from (f"{path} {name} {choice}" for choice in choices)
+            if not own.required:
+                yield f"{path} {name} is optional"
+    for name, child in getattr(command, "commands", {}).items():
+        yield from command_line(child, f"{path} {name}")
+
+
+def config_keys():
+    """Yield the words that `vispipe schema` allows, each after the keys or the stage above it."""
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        app(["schema"], standalone_mode=False)
+    schema = json.loads(text.getvalue())
+    for path, node in {"config": schema, **schema["definitions"]}.items():
+        yield from _words(node, path)
+
+
+def _words(node, path):
+    yield from (f"{path} = {word}" for word in node.get("enum", ()))
+    for key, child in node.get("properties", {}).items():
+        yield f"{path}.{key}"
+        yield from _words(child, f"{path}.{key}")
+    for child in [*node.get("anyOf", ()), node.get("items"), node.get("additionalProperties")]:
+        if isinstance(child, dict):
+            yield from _words(child, path)
+
+
+def interface():
+    return sorted({*python_interface(), *command_line(), *config_keys()})
+
+
+def image(height, width):
+    """Return noise that no library's release can change."""
+    data = hashlib.shake_128(b"%d %d" % (height, width)).digest(height * width * 3)
+    return np.frombuffer(data, np.uint8).reshape(height, width, 3)
+
+
+def outcome(pipe, sizes):
+    """Return what a program can see of a call on images of these sizes."""
+    batch = pipe([image(*size) for size in sizes], on_error="skip")
+    found = {"indices": list(batch.indices), "fingerprint": fingerprint(pipe._plan.config)[:12]}
+    if batch.indices:
+        for name, array in batch.numpy().items():
+            rows = [list(map(int, pair)) for pair in batch.splits[name]]
+            found[name] = [array.dtype.name, list(array.shape), rows, _digest(array)]
+        # An offset's last digits depend on the order of its sums, and adding zero clears -0.
+        found["places"] = _digest(np.round([batch.scales, batch.offsets], 9) + 0.0)
+    return found
+
+
+def _digest(array):
+    return hashlib.sha256(array.tobytes()).hexdigest()[:12]
+
+
+def cases(rng):
+    """Yield random configs that the release takes, with their outcomes."""
+    while True:
+        config = random_config(rng)
+        sizes = [[rng.randint(1, 90), rng.randint(1, 90)] for _ in range(3)]
+        with contextlib.suppress(vispipe.ConfigError), vispipe.Pipeline(config, "cpu") as pipe:
+            yield {"config": config, "sizes": sizes, "outcome": outcome(pipe, sizes)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(interface()))
+    count = int(sys.argv[1]) if sys.argv[1:] else CASES
+    for _, case in zip(range(count), cases(random.Random(0)), strict=False):
+        print(json.dumps(case, separators=(",", ":")))
