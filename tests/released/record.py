@@ -9,6 +9,7 @@ import enum
 import hashlib
 import inspect
 import io
+import itertools
 import json
 import random
 import sys
@@ -129,5 +130,5 @@ def cases(rng):
 if __name__ == "__main__":
     print(json.dumps(interface()))
     count = int(sys.argv[1]) if sys.argv[1:] else CASES
-    for _, case in zip(range(count), cases(random.Random(0)), strict=False):
+    for case in itertools.islice(cases(random.Random(0)), count):
         print(json.dumps(case, separators=(",", ":")))
