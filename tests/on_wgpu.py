@@ -16,10 +16,11 @@ ALWAYS = (
     r"test_reductions.py::test_(extremes|matmul|norm|on_a_padded|reductions|special|sums)",
     r"test_resize.py::test_(center|chains|equals_pillow.*13|equals_torchvision.*bicubic|nearest)",
     r"test_interpolation.py::test_(mirrored|the_kernels)",
-    r"test_(boxes|decode|framing|turns|warp).py",
+    r"test_(boxes|choices|decode|framing|turns|warp).py",
     r"test_video.py::test_(patches_span|a_call_map)",
 )
 ON_REQUEST = (
+    "expr/",
     "stages/",
     "plan/",
     "runtime/",

@@ -86,7 +86,7 @@ class _Lowering:
                 stack.append(self._lower(leaf))
 
     def _lower(self, leaf: Leaf) -> Iterator[Leaf]:
-        name = self._names.get(leaf, "")
+        name = self._names.get(leaf, leaf.label)
         match leaf.recipe:
             case Expr() as whole:
                 yield from self._step(name, leaf, whole)

@@ -10,12 +10,14 @@ import numpy as np
 from vispipe.base.dtypes import BOOL, U8
 from vispipe.base.errors import ConfigError, shape_text
 from vispipe.expr.evaluate import LEVEL, evaluate
-from vispipe.expr.graph import CHANNEL, Expr, Leaf, apply, constant, nodes
+from vispipe.expr.graph import BATCH, CHANNEL, Expr, Leaf, apply, constant, load, nodes
 
 # Tables for more channels than this would not stay in the GPU's cache.
 _MAX_TABLES = 16
 # Each choice gets its own copy of a function, and a `select` can double their number.
 _MAX_CHOICES = 16
+# A function of more nodes than this is worth a launch of its own for a short per-call tensor.
+_CHEAP_NODES = 16
 MAX_CONSTANT = 1 << 28
 
 
@@ -33,6 +35,15 @@ class Dependence(NamedTuple):
         (leaf,) = self.unknowns
         is_byte = leaf.dtype.itemsize == 1 and leaf.dtype != BOOL
         return is_byte and all(a == CHANNEL and n <= _MAX_TABLES for a, n in self.lengths.items())
+
+    @property
+    def axes(self) -> set[str]:
+        return {*self.lengths, *(axis for leaf in self.unknowns for axis in leaf.axes)}
+
+    @property
+    def is_few(self) -> bool:
+        """Whether it has far fewer values than a batch: it is known, or one line's worth."""
+        return self.is_known or (BATCH not in self.axes and len(self.axes - {CHANNEL}) <= 1)
 
     def joined(self, other: "Dependence") -> "Dependence":
         if other is self or not any(other):
@@ -106,7 +117,7 @@ class Rewriter:
         return Expr("lookup", tuple(unknowns.values()), node.dtype, node.axes, listed.leaf)
 
     def into_choices(self, result: Expr, x: Expr, earlier: Container[Expr]) -> Expr:
-        """Turn f(where(m, a, b)) into where(m, f(a), f(b)), if plan time can evaluate every f.
+        """Turn f(where(m, a, b)) into where(m, f(a), f(b)), if a, b and f have few values.
 
         This keeps an activation out of the kernel when a clip or a select comes before it.
         The nodes of f are those of `result` that are not among the `earlier` ones, as `x` is.
@@ -120,9 +131,9 @@ class Rewriter:
             choice = stack[-1]
             if len(stack) + len(moved) >= 2 * _MAX_CHOICES:  # n choices have n - 1 forks
                 return result
-            if self.dependence(choice).is_known:
-                moved[choice] = _substitute(result, function, {x: choice})
-                if not self.dependence(moved[choice]).is_known:
+            if self.dependence(choice).is_few:
+                moved[choice] = self._applied(result, function, x, choice)
+                if not self.dependence(moved[choice]).is_few:
                     return result
             elif choice.op != "where":
                 return result
@@ -133,6 +144,17 @@ class Rewriter:
                 moved[choice] = apply("where", choice.args[0], *(moved[s] for s in choice.args[1:]))
             stack.pop()
         return replace(moved[x], axes=result.axes)
+
+    def _applied(self, result: Expr, function: list[Expr], x: Expr, choice: Expr) -> Expr:
+        """Return f(choice). If that is costly and needs a call's tensor, a step stores it first."""
+        is_costly = len(function) > _CHEAP_NODES
+        if choice.leaf and isinstance(choice.leaf.recipe, Expr):  # one step serves all the stages
+            choice, is_costly = choice.leaf.recipe, True
+        value = _substitute(result, function, {x: choice})
+        if (reads := self.dependence(value)).is_known or not is_costly:
+            return value
+        axes = tuple(axis for axis in value.axes if axis in reads.axes)
+        return load(Leaf("per-call operand", axes, value.dtype, recipe=value.ordered(axes)))
 
 
 def _substitute(root: Expr, among: Iterable[Expr], changes: Mapping[Expr, Expr]) -> Expr:

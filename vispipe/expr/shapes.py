@@ -34,9 +34,9 @@ class Shapes:
     def _derive(self, leaf: Leaf) -> PartialShape:
         match leaf.recipe:
             case Expr() as whole:
+                if len(leaf.axes) == len(whole.axes):
+                    return tuple(self.sizes(whole).values())
                 first, *rest = self.sizes(whole).values()
-                if len(leaf.axes) > len(rest):
-                    return (first, *rest)
                 return first, None if None in rest else math.prod(filter(None, rest))  # a patch
             case Fold(of, folded):
                 return tuple(size for axis, size in self.sizes(of).items() if axis != folded)

@@ -114,7 +114,7 @@ class Trace:
                 self.earlier.add(node)
                 if not (leaf := node.leaf) or leaf in self.names:
                     continue
-                if isinstance(leaf.recipe, Fold | Product | Expr):
+                if isinstance(leaf.recipe, Fold | Product | Expr) and BATCH in leaf.axes:
                     self.names[leaf], ended = " + ".join(stages), True
                     pending.append(leaf.recipe if isinstance(leaf.recipe, Expr) else leaf.recipe[0])
         if not self.config.fused:
