@@ -23,7 +23,7 @@ RATE, EACH = "boxes/s", 32
 
 def _workload(folder: Path, count: int) -> tuple[list[Image.Image], Any]:
     """Return images, and boxes within them with sides of 32 to 512 pixels, in ratios up to 2."""
-    files, rng = workloads.build(folder, "fhd")[:count], np.random.default_rng(0)
+    files, rng = workloads.build(folder, "1920x1080")[:count], np.random.default_rng(0)
     sides = 2 ** (rng.uniform(5, 8, (count, EACH, 1)) + rng.random((count, EACH, 2)))
     corners = rng.uniform(0, np.array([1920, 1080]) - sides)
     images = [Image.open(io.BytesIO(data)).convert("RGB") for data in files]

@@ -25,7 +25,7 @@ from vispipe.base.threads import cores
 SIZES = ("web", "fhd", "12mp")
 MIXES = ("wild", "web, 25% progressive", "progressive", "png")
 RATE = "images/s"
-PROCESSOR = CLIPImageProcessor()
+PROCESSOR, POOL = CLIPImageProcessor(), ThreadPoolExecutor(cores())
 _GEOMETRY = v2.Compose([v2.Resize(224, v2.InterpolationMode.BICUBIC), v2.CenterCrop(224)])
 VALUES = v2.Compose(
     [
@@ -46,13 +46,23 @@ def _hugging_face(files: list[bytes], is_turned: bool = False) -> torch.Tensor:
     return PROCESSOR(images, return_tensors="pt")["pixel_values"].to(torch.bfloat16)
 
 
+def in_shares(function: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
+    """Return the results for a share of the items on each core, as a peer's user could get them."""
+
+    def share(first: int) -> Any:
+        torch.set_num_threads(1)  # the other shares have the other cores
+        return function(items[first :: cores()])
+
+    threads = torch.get_num_threads()
+    results = list(POOL.map(share, range(cores())))
+    torch.set_num_threads(threads)
+    return results
+
+
 @cache
 def reference(folder: Path, name: str, edition: int = 0) -> torch.Tensor:
-    with ThreadPoolExecutor() as pool:
-        singles = ([data] for data in workloads.build(folder, name, edition))
-        return torch.cat(
-            list(pool.map(partial(_hugging_face, is_turned="turned" in name), singles))
-        )
+    singles = ([data] for data in workloads.build(folder, name, edition))
+    return torch.cat(list(POOL.map(partial(_hugging_face, is_turned="turned" in name), singles)))
 
 
 def check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
@@ -166,7 +176,8 @@ def loaded(folder: Path) -> Iterator[Row]:
     check(pipe(images), reference(folder, "web"))
     with new_sizes():
         ours = median(partial(pipe, images))
-    theirs = median(partial(PROCESSOR, images, return_tensors="pt", device="cuda"))
+    process = partial(PROCESSOR, return_tensors="pt", device="cuda")
+    theirs = min(median(partial(process, images)), median(partial(in_shares, process, images)))
     yield Row("web, loaded PIL images", RATE, 256 / ours, "Hugging Face on CUDA", 256 / theirs)
 
 
@@ -174,8 +185,7 @@ def decoded(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
     for name in ("500 pixels a side", *SIZES):
         files = workloads.build(folder, name)
-        with ThreadPoolExecutor() as pool:
-            pixels = list(pool.map(lambda data: np.array(Image.open(io.BytesIO(data))), files))
+        pixels = list(POOL.map(lambda data: np.array(Image.open(io.BytesIO(data))), files))
         images = [torch.from_numpy(array).cuda() for array in pixels]
         planar = [image.permute(2, 0, 1).contiguous() for image in images]
         check(pipe(images), reference(folder, name))
@@ -199,14 +209,14 @@ def _kernels_alone(call: Callable[[], Any]) -> float:
 
 def qwen2_vl(folder: Path) -> Iterator[Row]:
     pipe, processor = vispipe.Pipeline("qwen2-vl", "cuda"), Qwen2VLImageProcessor()
-    pool = ThreadPoolExecutor(cores())
 
     def hugging_face(files: list[bytes], device: str) -> torch.Tensor:
-        images = list(pool.map(_decoded, files))
+        images = list(POOL.map(_decoded, files))
         outputs = processor(images, return_tensors="pt", device=device)
         return outputs["pixel_values"].to(torch.bfloat16)
 
-    for name in ("fhd", "screens"):
+    # The peer resizes images of one size together, so one size favours it.
+    for name in ("1920x1080", "screens"):
         files = workloads.build(folder, name)
         check(pipe(files), hugging_face(files, "cpu"))
         with new_sizes():
@@ -218,7 +228,7 @@ def qwen2_vl(folder: Path) -> Iterator[Row]:
 
 def kernels(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    for name in (*SIZES, "12mp, turned", "progressive", "png"):
+    for name in (*SIZES, "12mp, turned", "progressive", "png", "wild"):
         for kernel, seconds in kernel_seconds(partial(pipe, workloads.build(folder, name))).items():
             yield Row(f"{name}, `{kernel}`", "ms", 1000 * seconds)
 
@@ -230,6 +240,8 @@ def cpu(folder: Path) -> Iterator[Row]:
         ours = 256 / median(partial(pipe, files))
     theirs = 256 / median(partial(_hugging_face, files))
     yield Row("web, CPU back end", RATE, ours, "Hugging Face's default", theirs)
+    theirs = 256 / median(partial(in_shares, _hugging_face, files))
+    yield Row("web, CPU back end", RATE, ours, f"Hugging Face in {cores()} threads", theirs)
     with pillow_peer.processes([partial(_decoded, data) for data in files]) as (count, run):
         yield Row(
             "web, CPU back end", RATE, ours, f"Pillow in {count} processes", 256 / median(run)

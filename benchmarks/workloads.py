@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
-_TILE = (360, 270)
+_TILE, _GOLDEN = (360, 270), (math.sqrt(5) - 1) / 2
 _PROGRESSIVE, _PNG = {"progressive": True, "quality": 90}, {"format": "PNG", "optimize": False}
 _WILD = [{}] * 10 + [_PROGRESSIVE] * 3 + [_PNG] * 5 + [{"format": "WEBP", "quality": 90}] * 2
 
@@ -83,6 +83,12 @@ def _mosaic(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> by
     return _saved(image, quality=90, subsampling="4:2:0", exif=exif if turn > 1 else b"")
 
 
+def _about(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> bytes:
+    """A mosaic with the area of this size, whose sides differ from it by up to a tenth."""
+    stretch = 1.1 ** (seed * _GOLDEN % 1 * 2 - 1)  # no two seeds come close
+    return _mosaic(folder, (round(size[0] * stretch), round(size[1] / stretch)), seed, turn)
+
+
 @cache
 def _tile(folder: Path, seed: int) -> Image.Image:
     return _cut(folder, random.Random(seed), _TILE)
@@ -90,7 +96,7 @@ def _tile(folder: Path, seed: int) -> Image.Image:
 
 @cache
 def build(folder: Path, name: str, edition: int = 0) -> list[bytes]:
-    """Another `edition` has other pictures and, for web, other sizes and Huffman tables."""
+    """Another `edition` has other pictures and sizes and, for web, other Huffman tables."""
     count, make = {
         "wild": (256, partial(_web, folder, [_WILD[7 * n % 20] for n in range(20)])),
         "web": (256, partial(_web, folder, [{}])),
@@ -99,9 +105,10 @@ def build(folder: Path, name: str, edition: int = 0) -> list[bytes]:
         "png": (256, partial(_web, folder, [_PNG])),
         "screens": (32, partial(_screen, folder)),
         "500 pixels a side": (256, partial(_small, folder)),
-        "fhd": (64, partial(_mosaic, folder, (1920, 1080))),
-        "12mp": (32, partial(_mosaic, folder, (4032, 3024))),
-        "12mp, turned": (32, partial(_mosaic, folder, (4032, 3024), turn=6)),
+        "fhd": (64, partial(_about, folder, (1920, 1080))),
+        "1920x1080": (64, partial(_mosaic, folder, (1920, 1080))),
+        "12mp": (32, partial(_about, folder, (4032, 3024))),
+        "12mp, turned": (32, partial(_about, folder, (4032, 3024), turn=6)),
     }[name]
     if not _photos(folder):
         raise SystemExit(f"{folder} holds no .jpg files")
