@@ -156,6 +156,15 @@ def test_missing_extra_and_undecodable_inputs(check):
     assert check()[:2] == (1, {Cause.MISSING})
 
 
+def test_an_output_with_no_axes(check, cli):
+    edit("my.toml", '"original_size"', '"most_pictures"')
+    assert cli(*RECORD, "--update")[0] == 0
+    edit("my.toml", '"center_crop", size = 16', '"quarters" }, { op = "pad"')
+    code, causes, text = check()
+    assert (code, causes) == (1, {Cause.CONFIG}), text
+    assert "expected 1, got 5" in text
+
+
 def test_empty_sets(check, cli):
     Path("nothing").mkdir()
     assert cli("golden", "record", "my.toml", "nothing", "-o", "new")[0] == 2

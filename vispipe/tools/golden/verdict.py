@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
+import numpy as np
+
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.expr.graph import BATCH, COLUMN, ROW
@@ -161,8 +163,9 @@ class Verdict:
                 yield self._compare(key, expected[key], seen)
 
     def _compare(self, key: str, expected: Array, seen: Observation) -> Mismatch:
-        actual, extra = seen.outputs[key], self.subject.plan.extras.get(key)
-        if extra is None:
+        # An extra that describes the whole batch may have no axes.
+        expected, actual = np.atleast_1d(expected, seen.outputs[key])
+        if (extra := self.subject.plan.extras.get(key)) is None:
             return compare(key, expected, actual, self.subject.layout(seen).axes, self.tolerance)
         if extra.name == "pixels":
             return compare(key, expected, actual, Layout.guess(actual.shape).axes, self.tolerance)
