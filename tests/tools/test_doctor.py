@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+import tomllib
 from functools import partial
 from types import SimpleNamespace
 
@@ -216,8 +217,15 @@ def test_an_unwritable_cache(doctor, monkeypatch, tmp_path):
     assert doctor(None)[1]["cache"]["status"] == "ok"
 
 
-def test_a_broken_numpy_is_reported_with_no_traceback(tmp_path):
-    (tmp_path / "numpy.py").write_text("raise ImportError('libopenblas is missing')")
+def test_every_dependency_is_checked():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    names = {line.partition(">")[0].replace("_", "-") for line in project["dependencies"]}
+    assert set(examine._PACKAGES) == names - {"rich", "typer"}  # no command starts without these
+
+
+@pytest.mark.parametrize("name", ["numpy", "simplejpeg"])
+def test_a_broken_package_is_reported_with_no_traceback(tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("raise ImportError('a library is missing')")
     result = subprocess.run(
         [sys.executable, "-m", "vispipe", "doctor"],
         cwd=ROOT,
@@ -226,8 +234,8 @@ def test_a_broken_numpy_is_reported_with_no_traceback(tmp_path):
         text=True,
     )
     assert (result.returncode, result.stderr) == (1, "")
-    assert "numpy cannot be loaded: ImportError: libopenblas is missing" in result.stdout
-    assert "--force-reinstall --no-deps numpy" in result.stdout
+    assert f"{name} cannot be loaded: ImportError: a library is missing" in result.stdout
+    assert f"--force-reinstall --no-deps {name}" in result.stdout
 
 
 def test_the_self_test_passes_on_the_kernels(kernels):

@@ -20,6 +20,8 @@ _PACKAGES = {
     "msgspec": "msgspec",
     "pillow": "PIL.Image",
     "safetensors": "safetensors",
+    "simplejpeg": "simplejpeg",
+    "deflate": "deflate",
 }
 _CODECS = {
     "JPEG": "jpg",
