@@ -175,6 +175,43 @@ def test_a_lease_keeps_others_out_until_it_is_not_renewed(cli, tmp_path, monkeyp
     assert [source for source, _ in vispipe.read_output(folder.name)] == ["0000.png"]
 
 
+def test_a_lease_is_not_lost_to_its_own_renewal(monkeypatch):
+    """SFTP, unlike an object store, shows a file empty while it is being written."""
+    is_empty, may_finish, write = threading.Event(), threading.Event(), buckets.Lease._write
+
+    def write_slowly(lease, count, *mode):
+        if count == 1:
+            lease.bucket.write(".vispipe-lock", [])
+            is_empty.set()
+            may_finish.wait(60)
+        write(lease, count, *mode)
+
+    class Guard:
+        """A lock that lets the renewal finish once another thread has come to wait for it."""
+
+        lock = threading.RLock()
+
+        def __enter__(self):
+            if is_empty.is_set():
+                may_finish.set()
+            self.lock.acquire()
+
+        def __exit__(self, *details):
+            self.lock.release()
+
+    monkeypatch.setattr(buckets, "RENEW_SECONDS", 0.001)
+    monkeypatch.setattr(buckets.Lease, "_write", write_slowly)
+    monkeypatch.setattr(buckets, "RLock", Guard)
+    folder = folders.folder_at(f"memory://{uuid.uuid4().hex}/out")
+    with folder.lock() as manifest:
+        assert is_empty.wait(60)
+        try:
+            manifest.append(b"{}\n")
+        finally:
+            may_finish.set()
+    assert folder.read("manifest.jsonl") == b"{}\n"
+
+
 def test_a_failed_download_fails_alone(cli, website, tmp_path):
     put(tmp_path, FILES | {"c.toml": PIXELS, "a.tgz": tar_of(FILES, "gz"), "a.zip": zip_of(FILES)})
     names = ["0000.png?size=[1]", "gone.png", "cut.png", "0001.png", "a.tgz?key=1", "a.zip"]

@@ -6,11 +6,11 @@ import os
 import shutil
 import socket
 import tempfile
-import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from threading import Event, RLock, Thread
 from typing import IO, Any, NamedTuple
 
 from vispipe.base.errors import Error
@@ -71,10 +71,11 @@ class Lease:
     """
 
     def __init__(self, bucket: Bucket, copy: str) -> None:
-        self.bucket, self.copy, self.ended = bucket, copy, threading.Event()
+        self.bucket, self.copy, self.ended = bucket, copy, Event()
         self.holder = {"host": socket.gethostname(), "pid": os.getpid(), "run": uuid.uuid4().hex}
-        self.renewer = threading.Thread(target=self._renew, name="vispipe-lease", daemon=True)
+        self.renewer = Thread(target=self._renew, name="vispipe-lease", daemon=True)
         self.is_ahead, self.due = False, 0.0
+        self.renewing = RLock()  # over SFTP, the file is empty while it is being written
 
     def take(self) -> None:
         if found := self._read():
@@ -95,7 +96,8 @@ class Lease:
                 self.bucket.remove([layout.LOCK])
 
     def is_held(self) -> bool:
-        return self._read().get("run") == self.holder["run"]
+        with self.renewing:
+            return self._read().get("run") == self.holder["run"]
 
     def _outwait(self, found: dict[str, Any]) -> None:
         is_here = found.get("host") == self.holder["host"] and os.path.isdir("/proc/self")
@@ -111,7 +113,7 @@ class Lease:
     def _renew(self) -> None:
         count = 0
         while not self.ended.wait(RENEW_SECONDS):
-            with suppress(OSError):
+            with suppress(OSError), self.renewing:
                 if not self.is_held():
                     return
                 self._write(count := count + 1)
