@@ -9,7 +9,6 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-import tomllib
 from functools import partial
 from types import SimpleNamespace
 

@@ -43,6 +43,7 @@ app.command("list")(explain.list_)
 app.command("import")(models.import_)
 app.command()(models.verify)
 app.add_typer(golden.app, name="golden", no_args_is_help=True)
+# The help lists groups last, so the commands that follow `golden` are in nameless groups.
 for module in (preview, stats, setup):
     app.add_typer(module.app)
 

@@ -8,7 +8,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.cli.options import ConfigName, Device, DType, LocalInputs
 
 app = typer.Typer(help="Pin a config's output on your images, and check it later.")
 
@@ -16,7 +16,7 @@ app = typer.Typer(help="Pin a config's output on your images, and check it later
 @app.command()
 def record(
     config: ConfigName,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    inputs: LocalInputs,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the set.")],
     device: Device = "auto",
     dtype: DType = None,

@@ -9,7 +9,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.cli.options import ConfigName, Device, DType, LocalInputs
 from vispipe.config.text import to_toml
 
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
@@ -61,7 +61,7 @@ def import_(
 
 def verify(
     config: ConfigName,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    inputs: LocalInputs,
     against: Annotated[str, typer.Option(metavar="SOURCE", help=_SOURCE)],
     backend: BackendOption = Backend.TORCHVISION,
     device: Device = "auto",

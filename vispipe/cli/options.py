@@ -7,9 +7,9 @@ import typer
 ConfigName = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a TOML file.")
 ]
+LocalInputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, wgpu or wgpu:N.")]
 DType = Annotated[str | None, typer.Option(help="The output type, such as bf16 or f32.")]
-BatchSize = Annotated[int, typer.Option(min=1, max=1 << 20, help="Inputs in a batch.")]
 Threads = Annotated[
     int | None, typer.Option(min=1, help="CPU threads: as many as the cores that it may use.")
 ]

@@ -8,7 +8,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType
+from vispipe.cli.options import ConfigName, Device, DType, LocalInputs
 
 app = typer.Typer()
 
@@ -16,7 +16,7 @@ app = typer.Typer()
 @app.command()
 def preview(
     config: ConfigName,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")],
+    inputs: LocalInputs,
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")],
     limit: Annotated[int, typer.Option(min=1, help="Show at most this many inputs.")] = 8,
     device: Device = "cpu",

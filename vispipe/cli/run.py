@@ -122,7 +122,7 @@ def run(
         options = max_shard_bytes, stops, Patience(retries, skip_unavailable), selection
         settings = JobSettings(loaded, job.fingerprint, folder, job.batch_size, *options)
         with terminal.progress("Processing", total, job.summary.inputs) as update:
-            job.on_progress = lambda count: update(completed=count)
+            job.on_progress = update
             is_through = (
                 actors.run(job, settings, parts) if actors else job.run(pipe, settings, parts)
             )
@@ -156,10 +156,7 @@ def _report(job: "Journal", total: int | None, as_json: bool) -> None:
     from vispipe.sources import urls
 
     summary, manifest = job.summary, urls.join(job.folder.name, MANIFEST)
-    for failure in summary.errors:
-        terminal.say(f"failed: {failure}", "red")
-    if summary.failed > len(summary.errors):
-        terminal.say(f"and {summary.failed - len(summary.errors):,} more: see {manifest}")
+    terminal.show_failures(summary, f": see {manifest}")
     causes = dict(summary.causes.counts.most_common())
     if causes:
         terminal.stderr.print(terminal.table(("Cause", "Inputs"), causes.items(), numbers=1))

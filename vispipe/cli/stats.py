@@ -1,6 +1,5 @@
 """`vispipe stats`."""
 
-import contextlib
 import json
 import os
 from contextlib import suppress
@@ -12,7 +11,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import BatchSize, ColumnName, ConfigName, Device, Json
+from vispipe.cli.options import ColumnName, ConfigName, Device, Json
 from vispipe.config.text import inline
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ def stats(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace these files.")] = False,
     device: Device = "auto",
-    batch_size: BatchSize = 64,
+    batch_size: Annotated[int, typer.Option(min=1, max=1 << 20, help="Inputs in a batch.")] = 64,
     as_json: Json = False,
 ) -> None:
     """Measure a data set, and write a normalize stage and clip bounds for it.
@@ -76,11 +75,8 @@ def stats(
     read = partial(entries.entries, files, selection)
     total = None if any(map(containers.is_container, files)) else len(files)
     with terminal.progress("Measuring", total) as update:
-        found = survey(place, read, wanted, device, batch_size, lambda n: update(completed=n))
-    for error in found.summary.errors:
-        terminal.say(f"failed: {error}", "red")
-    if more := found.summary.failed - len(found.summary.errors):
-        terminal.say(f"and {more:,} more")
+        found = survey(place, read, wanted, device, batch_size, update)
+    terminal.show_failures(found.summary)
     if not len(found.count):
         raise InputError("no input gave any value to measure")
 
@@ -135,7 +131,7 @@ def _write(path: Path, content: bytes) -> None:
         part.write_bytes(content)
         part.replace(path)
     except OSError as error:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             part.unlink()
         raise Error(f"cannot write {path}: {error.strerror}") from None
     terminal.say(f"Wrote {path}")

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -44,7 +43,7 @@ class Notes(logging.Handler):
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> Table:
-    """The last `numbers` columns are aligned right."""
+    """Return a table whose last `numbers` columns are aligned right."""
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for position, header in enumerate(headers):
         is_number = position >= len(headers) - numbers
@@ -55,11 +54,20 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
 
 
 @contextmanager
-def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """A bar, if stderr is a terminal. The function takes `completed=` or `advance=`."""
+def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Show a bar if stderr is a terminal, and give a function that takes the count so far."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
-        yield partial(bar.update, bar.add_task(label, total=total, completed=done))
+        task = bar.add_task(label, total=total, completed=done)
+        yield lambda count: bar.update(task, completed=count)
+
+
+def show_failures(summary: "Summary", hint: str = "") -> None:
+    """Print the first failures, and the number of the others with a `hint` where they are."""
+    for error in summary.errors:
+        say(f"failed: {error}", "red")
+    if more := summary.failed - len(summary.errors):
+        say(f"and {more:,} more{hint}")
 
 
 def show_timings(summary: "Summary", console: Console) -> None:
