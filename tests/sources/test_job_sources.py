@@ -13,8 +13,7 @@ from safetensors.numpy import save
 from support import assert_same_bits, on_cpu, pillow_pixels
 
 import vispipe
-from vispipe.sources import entries as reading
-from vispipe.sources import search
+from vispipe.sources import entries, search
 
 FILES = pictures(6, side=(30, 40))
 PICTURE = FILES["0000.png"]
@@ -37,7 +36,7 @@ def run(cli, tmp_path):
 
 def streamed(path, data):
     path.write_bytes(data)
-    found = reading.entries([str(path)], IMAGES)
+    found = entries.entries([str(path)], IMAGES)
     return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, _ in found}
 
 

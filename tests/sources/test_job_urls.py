@@ -25,8 +25,7 @@ from job_support import (
 
 import vispipe
 from vispipe.jobs import buckets, folders
-from vispipe.sources import entries as reading
-from vispipe.sources import search
+from vispipe.sources import entries, search
 
 fsspec = pytest.importorskip("fsspec")
 FILES = pictures(3)
@@ -135,7 +134,7 @@ def test_patterns_and_missing_objects(cli, s3):
             f"{bucket}/{x}" for x in expected
         ]
     files = search.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], "image")
-    found = list(reading.entries(files, IMAGES))
+    found = list(entries.entries(files, IMAGES))
     assert [item for _, item, _ in found[:3]] == list(FILES.values())
     assert [item.cause for _, item, _ in found[3:]] == ["No such file or directory"] * 2
     code, _, err = cli("run", "clip", f"{bucket}/a", "-o", f"{bucket}-gone/out")

@@ -24,12 +24,7 @@ _Listing = Generator[tuple[str, int, Callable[[], bytes]], None, None]
 
 
 def is_archive(file: str) -> bool:
-    return plain_name(file).endswith(SUFFIXES)
-
-
-def plain_name(file: str) -> str:
-    """Return a name in lower case and with no query, to tell its kind by."""
-    return (file.partition("?")[0] if urls.is_web(file) else file).lower()
+    return urls.plain_name(file).endswith(SUFFIXES)
 
 
 def members(
@@ -39,7 +34,7 @@ def members(
 
     A second reading passes over the members that were `given` already, up to the name `last`.
     """
-    is_zip, prefix = plain_name(archive).endswith(".zip"), f"{archive}/"
+    is_zip, prefix = urls.plain_name(archive).endswith(".zip"), f"{archive}/"
     try:
         with (
             streams.opened(archive, is_zip) as file,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, quoted, unknown
 from vispipe.decode.columns import Column
-from vispipe.sources import archives, kept, urls
+from vispipe.sources import kept, urls
 from vispipe.sources.selection import Entry, Selection
 
 _BYTES = ("binary", "large_binary", "binary_view")
@@ -65,7 +65,7 @@ def _naming_files(reader: Any, names: list[str], suffixes: tuple[str, ...]) -> l
     return [
         name
         for name, texts in cells.items()
-        if any(archives.plain_name(text or "").endswith(suffixes) for text in texts)
+        if any(urls.plain_name(text or "").endswith(suffixes) for text in texts)
     ]
 
 
@@ -79,7 +79,7 @@ class Chosen(NamedTuple):
     def entries(self, first: int, batch: Any) -> Iterator[Entry]:
         """Yield the rows of a record batch. A cell that cannot be converted fails its row alone."""
         keep, table = self.selection.keep, self.table
-        folder = os.path.dirname(table.partition("?")[0] if urls.is_web(table) else table)
+        folder = os.path.dirname(urls.without_query(table))
         others = {name: batch.column(name) for name in keep if name in self.names}
         inputs = batch.column(self.names[0])
         files = Column(inputs).files()

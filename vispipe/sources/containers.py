@@ -14,7 +14,7 @@ Stamp = tuple[int, int]  # a file's size, and the nanosecond of its last change
 
 
 def is_container(file: str) -> bool:
-    return archives.plain_name(file).endswith(archives.SUFFIXES + tables.SUFFIXES)
+    return urls.plain_name(file).endswith(archives.SUFFIXES + tables.SUFFIXES)
 
 
 def holds(container: str, source: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
-from vispipe.sources import archives, containers, streams, urls
+from vispipe.sources import containers, streams, urls
 from vispipe.sources.patience import Patience
 from vispipe.sources.selection import WHOLE, Entry, Selection, Span
 
@@ -106,7 +106,7 @@ class _Downloads:
         try:
             with as_input_errors(), streams.opened(url) as file:
                 data = read_all(file, partial(self._hold, turn))
-                return self.selection.item(data, archives.plain_name(url))
+                return self.selection.item(data, urls.plain_name(url))
         except InputError as error:
             return error.named(None)
         except ConfigError as error:  # a table's cell may name any scheme

@@ -15,7 +15,7 @@ from typing import IO, Any, TypeVar
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import is_passing
-from vispipe.sources import archives, cells, streams, urls
+from vispipe.sources import cells, streams, urls
 from vispipe.sources.selection import Entry, Selection
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 def is_table(file: str) -> bool:
-    return archives.plain_name(file).endswith(SUFFIXES)
+    return urls.plain_name(file).endswith(SUFFIXES)
 
 
 def require(table: str) -> None:
@@ -54,7 +54,7 @@ def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, N
             ):
                 yield from chain.from_iterable(found)
     except Exception as error:
-        yield Entry(table, fault_of(error))
+        yield Entry(table, _fault(error))
 
 
 def _entries(chosen: cells.Chosen, first: int, piece: Any) -> list[Entry]:
@@ -78,7 +78,7 @@ def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
         yield _Parquet(file, is_local) if is_parquet else _Arrow(file, magic == b"ARROW1")
 
 
-def fault_of(error: Exception) -> InputError:
+def _fault(error: Exception) -> InputError:
     """Return what a failure to read a table means. pyarrow raises OSError for damage too."""
     if isinstance(error, InputError):
         return error.named(None)
@@ -129,13 +129,13 @@ class _Parquet:
         """Yield from `start` on the rows of the group at `row`. Damage costs only its rest."""
         count = self.groups[group]
         end, fitting = row + count, _PIECE_BYTES * count // max(self._sizes[group], 1)
-        size, fault = min(fitting + 1, _PIECE_ROWS), fault_of(ValueError("rows are missing"))
+        size, fault = min(fitting + 1, _PIECE_ROWS), _fault(ValueError("rows are missing"))
         try:
             for batch in self.file.iter_batches(size, [group], names, use_threads=False):
                 if (row := row + len(batch)) > start:
                     yield max(row - len(batch), start), batch[-(row - start) :]
         except Exception as error:
-            if isinstance(fault := fault_of(error), ResourceError):
+            if isinstance(fault := _fault(error), ResourceError):
                 raise
         yield from ((lost, fault) for lost in range(max(row, start), end))
 

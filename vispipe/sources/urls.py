@@ -33,6 +33,15 @@ def join(folder: str, name: str) -> str:
     return f"{folder.removesuffix('/')}/{name}" if is_url(folder) else os.path.join(folder, name)
 
 
+def without_query(name: str) -> str:
+    return name.partition("?")[0] if is_web(name) else name
+
+
+def plain_name(name: str) -> str:
+    """Return a path or a URL in lower case and with no query, to tell its kind by."""
+    return without_query(name).lower()
+
+
 def localized(name: str) -> str:
     """Return a `file://` URL as a path, so that it gets a path's locks and checks."""
     return name.removeprefix("file://")
