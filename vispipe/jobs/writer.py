@@ -8,20 +8,22 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
+from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.jobs import shards
 from vispipe.jobs.batches import Stretch, stretches
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
+from vispipe.runtime.batch import Batch
 from vispipe.sources import containers
 
 THREADS = 8
 _MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless there is only one
 _MAX_UNCOMMITTED = 64
 _Stamper = Callable[[str], containers.Stamp | None]
+_Rows = dict[str, tuple[int, int]]  # where an input starts and stops in each tensor
 
 
 class Receipt(NamedTuple):
@@ -59,9 +61,7 @@ class ShardWriter:
         return is_through
 
     def _add_part(self, pipe: Pipeline, part: Part) -> bool:
-        stamp = containers.stamp
-        if containers.is_container(part.files[0]):  # its inputs all have the stamp that it has now
-            stamp = partial(lambda own, name: own, stamp(part.files[0]))
+        stamp = _stamper(part.files[0])
         with closing(stretches(pipe, self.settings, part)) as made:
             for stretch in made:
                 failed = [k for k, own in enumerate(stretch.inputs) if isinstance(own.fate, str)]
@@ -104,24 +104,15 @@ class ShardWriter:
             yield good[start:]
 
     def _write(self, stretch: Stretch, plan: dict[str, list[int]], stamp: _Stamper) -> Receipt:
-        batch, settings = stretch.batch, self.settings
+        batch = stretch.batch
         timings, before = batch.timings, time.perf_counter()
         arrays, downloaded = batch.numpy(), time.perf_counter()
         errors = [InputError(f, name) for name, _, f in stretch.inputs if isinstance(f, str)]
         fields: dict[int | str, Any] = {error.cause: {"error": error.cause} for error in errors}
         for shard, span in plan.items():
-            tensors = {}
-            fields |= {k: {"shard": shard, "rows": {}} for k in span}
-            for name, splits in batch.splits.items():
-                base = splits[span[0]][0]
-                tensors[name] = arrays[name][base : splits[span[-1]][1]]
-                for k in span:
-                    fields[k]["rows"][name] = splits[k][0] - base, splits[k][1] - base
-            for name in (name for name in arrays if name not in batch.splits):
-                tensors[name] = arrays[name][None]  # it describes the batch, whose inputs share it
-                for k in span:
-                    fields[k]["rows"][name] = 0, 1
-            settings.folder.write(shard, shards.encode(tensors, settings.fingerprint))
+            tensors, rows = _cut(batch, arrays, span)
+            self.settings.folder.write(shard, shards.encode(tensors, self.settings.fingerprint))
+            fields |= {k: {"shard": shard, "rows": own} for k, own in rows.items()}
         lines = []
         for name, kept, fate in stretch.inputs:
             notes = {key: own for key, own in (("columns", kept), ("stamp", stamp(name))) if own}
@@ -145,3 +136,28 @@ class ShardWriter:
         except BaseException as error:
             self._failure = error
             raise
+
+
+def _stamper(file: str) -> _Stamper:
+    """Return what gives the stamps of a part's inputs. Those in a container share its own."""
+    if not containers.is_container(file):
+        return containers.stamp
+    shared = containers.stamp(file)
+    return lambda name: shared
+
+
+def _cut(
+    batch: Batch, arrays: dict[str, Array], span: list[int]
+) -> tuple[dict[str, Array], dict[int, _Rows]]:
+    """Return the tensors of a shard for a run of successes, and the rows that each has there."""
+    tensors, rows = {}, {k: _Rows() for k in span}
+    for name, splits in batch.splits.items():
+        base = splits[span[0]][0]
+        tensors[name] = arrays[name][base : splits[span[-1]][1]]
+        for k in span:
+            rows[k][name] = splits[k][0] - base, splits[k][1] - base
+    for name in (name for name in arrays if name not in batch.splits):
+        tensors[name] = arrays[name][None]  # it describes the batch, whose inputs share it
+        for k in span:
+            rows[k][name] = 0, 1
+    return tensors, rows
