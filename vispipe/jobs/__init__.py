@@ -1,1 +1,5 @@
-"""Batch jobs: from files and folders to shards and a manifest, through the public Pipeline."""
+"""Batch jobs: from files and folders to shards and a manifest.
+
+`layout` and `shards` are the format. A job is divided into `parts`, which `batches` runs and
+`writer` stores, in this process or on a `cluster`. The `journal` then commits the results.
+"""

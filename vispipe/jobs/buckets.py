@@ -23,6 +23,8 @@ _log = logging.getLogger("vispipe")
 
 
 class Bucket(NamedTuple):
+    """An output folder at a URL, with the methods of a LocalFolder."""
+
     name: str
 
     def sizes(self) -> dict[str, int]:

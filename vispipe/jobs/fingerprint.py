@@ -16,7 +16,7 @@ _EXACT_IN_F32 = 1 << 24
 
 
 def fingerprint(config: Config) -> str:
-    """The same for configs that differ only in path, comments, key order or spelling."""
+    """Return a digest of a config that ignores its path, comments, key order and spelling."""
     meaning = {
         "input": _keys(Input, vars(config.input)),
         "tensors": {name: _tensor(tensor) for name, tensor in config.tensors.items()},
@@ -52,7 +52,7 @@ def _tensor(tensor: DeclaredTensor) -> dict[str, Any]:
 
 
 def _keys(schema: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that differ from their defaults, each in its one spelling."""
+    """Return the keys that differ from their defaults, each in its one spelling."""
     found = {}
     for key, parameter in parameters(schema).items():
         if arguments.get(parameter.name) is not None:
@@ -64,7 +64,7 @@ def _keys(schema: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str,
 
 
 def _plain(value: Any) -> Any:
-    """As JSON's types, with 255.0 as 255."""
+    """Return a value as JSON's types, with 255.0 as 255."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):

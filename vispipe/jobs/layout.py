@@ -17,7 +17,7 @@ _PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json|manifest\.jsonl)(\.[0-9a-
 
 
 class Job(msgspec.Struct, frozen=True):
-    """The content of job.json. The first release wrote only the version."""
+    """The content of job.json. Without a fingerprint, a job can be read but not resumed."""
 
     format_version: int
     fingerprint: str | None = None
@@ -29,6 +29,8 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Line(msgspec.Struct):
+    """One line of the manifest: an input with its rows in a shard, or else with its error."""
+
     source: str
     shard: str | None = None
     rows: dict[str, tuple[int, int]] = {}

@@ -15,7 +15,7 @@ _KEPT_ERRORS = 20  # the manifest has them all
 
 @dataclass
 class Summary:
-    """The counts are the whole job's. The times are this run's, which began after `resumed`."""
+    """The counts of a whole job, and the times of this run, which began after `resumed` inputs."""
 
     device: str
     succeeded: int = 0

@@ -1,1 +1,1 @@
-"""Finds and fetches inputs: folders, patterns, lists, archives and URLs."""
+"""Finds and fetches inputs: folders, patterns, lists, archives, tables and URLs."""

@@ -133,7 +133,7 @@ class _Search:
         return files
 
     def _is_output(self, file: str) -> bool:
-        """A shell's pattern may name a job's own files."""
+        """Return whether a file is the job's own output, which a shell's pattern may name."""
         folder, name = os.path.split(file)
         return (
             bool(self.output and self.output.owns(name))
@@ -155,7 +155,7 @@ def _listed(name: str) -> list[str]:
 
 
 def _containers_once(files: Iterable[str]) -> Iterator[str]:
-    """The manifest could not tell where one reading of a container ends and the next begins."""
+    """Yield the files with no container twice, since a manifest could not tell the two apart."""
     seen = set()
     for file in files:
         if file not in seen:

@@ -18,7 +18,7 @@ _FRAMES = 16  # of the example clip, unless the config gives their number
 
 
 class Explanation:
-    """For an image or a clip of `size`, or else a tensor whose type is `dtype`."""
+    """What a plan does to an image or a clip of `size`, or to a tensor of the type `dtype`."""
 
     def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
         self.plan, self.size = plan, size
@@ -30,7 +30,7 @@ class Explanation:
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:
-        """The name, type and shape of the input, of each stage's result and of each output."""
+        """Return the name, type and shape of the input, each stage's result and each output."""
         plan, source, output = self.plan, self.program.source, self.plan.config.output
         rows, geometry = [], plan.framing.geometry.calls
         for number, value in enumerate(self.trace.values):
@@ -44,7 +44,7 @@ class Explanation:
         return rows + [(f"output {name!r}", "", extra.name) for name, extra in plan.extras.items()]
 
     def kernels(self) -> list[tuple[str, str]]:
-        """The stages that each kernel runs, and its work."""
+        """Return the stages that each kernel runs, and its work."""
         geometry = self.plan.framing.geometry
         resize = [(geometry.name, "resampling of 8-bit pixels")] * bool(geometry.calls)
         return resize + [(step.name, _work(step)) for step in self.program.steps]
@@ -76,7 +76,7 @@ def _work(step: Step | Multiply) -> str:
 
 
 def keys_of(call: StageCall) -> dict[str, str]:
-    """The keys that a stage was given, with their values as text."""
+    """Return the keys that a stage was given, with their values as text."""
     given = {name.rstrip("_"): value for name, value in call.arguments.items()}
     given |= {"from": call.start, "save": call.save}
     return {key: value_text(value) for key, value in given.items() if value is not None}

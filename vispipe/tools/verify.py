@@ -144,7 +144,10 @@ def _timm_reference(found: files.Found) -> Callable[[Image.Image], Outputs]:
 
 
 def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) -> list[Difference]:
-    """Floats are compared in the pipeline's output type. Raises InputError if both sides refuse."""
+    """Return how the two sides differ on a file, or raise InputError if both refuse it.
+
+    Floats are compared in the pipeline's output type.
+    """
     batch = pipe([path], on_error="skip")
     try:
         pixels, theirs = reference(path)

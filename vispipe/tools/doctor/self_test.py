@@ -39,7 +39,7 @@ def on_gpu(device: str) -> Finding:
 
 
 def on_adapter(device: str) -> Finding:
-    """Leave the decoding out, which is the CPU's own there."""
+    """Compare a wgpu adapter with the CPU, apart from the decoding, which they share."""
     return _compared(device, list(_parts())[1:], "resize and values")
 
 

@@ -55,7 +55,7 @@ class Layout:
 
     @staticmethod
     def of(plan: Plan, source: tuple[int, ...]) -> "Layout":
-        """For the main output, from an input of the shape `source`."""
+        """Return the layout of the main output, for an input of the shape `source`."""
         framing, (_, *inner) = plan.framing, plan.example.output.axes
         lead = framing.piece or BATCH
         axes = (lead, *inner)
@@ -82,14 +82,14 @@ class Layout:
 
     @staticmethod
     def guess(shape: tuple[int, ...]) -> "Layout":
-        """For an array whose axes have no known names."""
+        """Return a likely layout for an array whose axes have no known names."""
         axes = [f"axis {number}" for number in range(len(shape))]
         if len(shape) >= 4 and 3 in (shape[-3], shape[-1]):
             axes[-3:] = (CHANNEL, ROW, COLUMN) if shape[-3] == 3 else (ROW, COLUMN, CHANNEL)
         return Layout(tuple(axes))
 
     def panes(self, array: Array) -> list[Pane]:
-        """Any array of the output's shape will do, such as a mask or a difference."""
+        """Return the pictures in any array of the output's shape, such as a mask."""
         if array.size == 0:
             return []
         if not self.kind:
@@ -137,7 +137,7 @@ class Layout:
 
 
 def _patches(plan: Plan) -> Patches | None:
-    """None unless the rows of the output still hold the pixels of patches."""
+    """Return the form of the patches, if the rows of the output still hold their pixels."""
     moving = [call.stage.name for call in plan.config.calls if call.stage.kind is Kind.AXES]
     if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
         return None
@@ -153,14 +153,14 @@ def _joined(cells: Array, grid: Pair) -> Array:
 
 
 def _arranged(array: Array, axes: tuple[str, ...], outer: list[str], *inner: str) -> Array:
-    """With the axes `outer` as one, then `inner`, of which those that it lacks have length 1."""
+    """Return the array with the axes `outer` as one, then `inner`. A missing axis has length 1."""
     sizes = dict(zip(axes, array.shape, strict=True))
     moved = array.transpose([axes.index(axis) for axis in (*outer, *inner) if axis in axes])
     return moved.reshape(-1, *(sizes.get(axis, 1) for axis in inner))
 
 
 def _pictures(array: Array, axes: tuple[str, ...]) -> list[Array]:
-    """Axes keep the part that their names give them, and the last of the others fill the gaps."""
+    """Return an array's first pictures. Its last spare axes stand in for rows and columns."""
     sizes = dict(zip(axes, array.shape, strict=True))
     is_colour = sizes.get(CHANNEL) == 3
     spare = [a for a in axes if a not in (ROW, COLUMN) and not (a == CHANNEL and is_colour)]

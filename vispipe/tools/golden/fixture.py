@@ -24,6 +24,8 @@ PathLike = str | os.PathLike[str]
 
 @dataclass
 class Golden:
+    """The fixture of one test. A call checks a golden set or, with `update`, records it."""
+
     root: Path
     test_file: Path
     test_name: str

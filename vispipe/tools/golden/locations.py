@@ -26,7 +26,7 @@ class InputPaths(NamedTuple):
         return InputPaths(paths, os.path.commonpath(folders or [os.getcwd()]))
 
     def files(self, kind: str, may_be_gone: bool = False) -> dict[str, str]:
-        """Return the files by name. To a check, those that are gone are no wrong call."""
+        """Return the files by name. With `may_be_gone`, missing paths are left out, not refused."""
         paths = [path for path in self.paths if os.path.lexists(path) or not may_be_gone]
         try:
             files = search.find(paths, kind)
