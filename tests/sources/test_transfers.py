@@ -74,6 +74,8 @@ def test_only_silence_ends_a_transfer(web, monkeypatch):
     with urls.located(web.url) as (system, _):
         assert system.client_kwargs["timeout"].total is None
     monkeypatch.setattr(urls, "SILENCE_SECONDS", 0.3)
+    # The pause before a retry restores the limit, so that a slow machine cannot fail that too.
+    monkeypatch.setattr(time, "sleep", lambda pause: setattr(urls, "SILENCE_SECONDS", 60))
     web.mishaps["/a.tar"] = ["stall"]
     assert fetched(f"{web.url}/a.tar") == [*FILES.values()]
 
