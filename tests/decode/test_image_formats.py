@@ -134,6 +134,21 @@ def test_samples_with_no_range_are_refused(dtype, channels):
     assert "no defined range" in cause_of(data)
 
 
+def test_fits_is_read_in_8_bits_and_refused_in_its_signed_16(read):
+    def file(samples):
+        cards = ["SIMPLE  = T", f"BITPIX  = {8 * samples.itemsize}", "NAXIS   = 2"]
+        cards += ["NAXIS1  = 14", "NAXIS2  = 10", "END"]
+        header = "".join(card.ljust(80) for card in cards).ljust(2880)
+        return header.encode() + samples[::-1].tobytes().ljust(2880, b"\0")
+
+    assert_same_bits(read(file(HIGH[..., :1])), colour(HIGH[..., :1]))
+    signed = file((DEEP[..., :1] ^ 0x8000).astype(">i2"))
+    loaded = Image.open(io.BytesIO(signed))
+    loaded.load()
+    for item in (signed, Image.open(io.BytesIO(signed)), loaded):
+        assert "signed samples have no defined range" in cause_of(item)
+
+
 @pytest.mark.parametrize(("bits", "channels"), [(1, 1), (2, 1), (4, 1), (8, 3), (16, 1), (16, 3)])
 def test_a_transparent_level_or_colour(read, bits, channels):
     stored = DEEP[..., :channels] >> (16 - bits)

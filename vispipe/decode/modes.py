@@ -40,7 +40,9 @@ def samples(image: Any, bits: int = 16) -> Array:
 
 
 def _deep_grey(image: Any) -> Array:
-    """Pillow's own conversion would clip it to white."""
+    """Return grey samples of more than 8 bits, which Pillow's own conversion would clip."""
+    if image.format == "FITS" and image.mode == "I;16":  # Pillow takes them to be unsigned
+        raise no_range("signed")
     # Pillow gives a 16-bit PGM the mode of 32-bit integers.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
         return np.asarray(image)
