@@ -127,6 +127,20 @@ def test_deep_jpeg_2000_is_right_or_refused(read):
         assert cause in cause_of(Image.open(io.BytesIO(data)))
 
 
+@pytest.mark.parametrize("no_jp2", [False, True])
+@pytest.mark.parametrize(
+    "grid",
+    [{}, {"tile_size": (8, 4)}, {"tile_size": (8, 8), "tile_offset": (2, 1), "offset": (3, 6)}],
+)
+def test_a_jpeg_2000_that_lacks_a_tile_is_refused(read, grid, no_jp2):
+    data = encode(PIXELS, "JPEG2000", no_jp2=no_jp2, num_resolutions=1, **grid)
+    assert_same_bits(read(data), PIXELS)
+    last = data.rindex(b"\xff\x90\0\x0a")
+    for cut in (data[: last + 2], data[:last] + b"\xff\xd9"):
+        for item in (cut, Image.open(io.BytesIO(cut))):
+            assert "JPEG" in cause_of(item)
+
+
 @pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "u4", "f2", "f4", "f8"])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_samples_with_no_range_are_refused(dtype, channels):

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import re
-import struct
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,12 +13,11 @@ from PIL import Image
 from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError
-from vispipe.decode import gif, libjpeg, modes, orientation, own_pillow, png, tiff, webp
+from vispipe.decode import gif, jpeg2000, libjpeg, modes, orientation, own_pillow, png, tiff, webp
 
 # EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
 NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_CODESTREAM = b"\xff\x4f\xff\x51"
 _PLAINER = {"not identified by this driver": "it gives no size or no kind of pixel"}
 # How files start that are sound, but that no plugin reads.
 _UNSUPPORTED = {
@@ -136,28 +134,14 @@ def _plugins() -> Iterator[tuple[str, Any, Any]]:
 def _opened(image: Any, data: bytes) -> Picture:
     if image.format == "ICNS":
         image.load()  # only this tells its size and mode
-    if image.format == "JPEG2000":
-        _check_jpeg2000(data)
     turn = image.turn if image.format == "TIFF" else orientation.from_info(image.info)
     picture = from_image(image, turn)
+    if image.format == "JPEG2000":
+        jpeg2000.check_depth(data)
+        return picture._replace(samples=partial(jpeg2000.samples, image, data))
     if image.format == "PPM" and (top := _ppm_maximum(image)) > 255:
         return picture._replace(samples=partial(_deep_ppm, image, data, top))
     return picture
-
-
-def _check_jpeg2000(data: bytes) -> None:
-    if (start := data.find(_CODESTREAM)) < 0:
-        raise InputError("the JPEG 2000 data is truncated")
-    count, depth = struct.unpack_from(">HB", data, start + 40)
-    if depth & 0x80:
-        raise modes.no_range("signed")
-    if depth >= 16:
-        raise modes.no_range(f"{depth + 1}-bit")
-    if count > 1 and depth >= 8:
-        raise InputError(
-            f"Pillow turns the brightest samples of {depth + 1}-bit JPEG 2000 black, unless it is "
-            "plain grey; convert it to PNG or TIFF"
-        )
 
 
 def _ppm_maximum(image: Any) -> int:
@@ -168,6 +152,7 @@ def _ppm_maximum(image: Any) -> int:
 
 
 def _deep_ppm(image: Any, data: bytes, top: int) -> Array:
+    """Return the high bytes of a file's samples, once `top` has been stretched to 65,535."""
     (tile,) = image.tile
     shape = image.height, image.width, len(image.getbands())
     count = shape[0] * shape[1] * shape[2]
