@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from vispipe.base.errors import unknown
+from vispipe.base.errors import InputError, unknown
 
 Array = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]
@@ -53,6 +53,15 @@ def parse(word: str) -> DType:
 def named(given: Any) -> DType:
     """Return the type that our name, or a NumPy or torch type, stands for."""
     return parse(str(getattr(given, "__name__", given)).removeprefix("torch."))
+
+
+def usable(array: Array) -> Array:
+    """Return the array in the machine's byte order and alignment, if its type is one of ours."""
+    if not array.dtype.isnative or not array.flags.aligned:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in NAMES:
+        raise InputError(f"type {array.dtype} is not supported")
+    return array
 
 
 def is_float(dtype: DType) -> bool:

@@ -83,7 +83,7 @@ def _load(file: Any, suffix: str, key: str | None, untyped_as: DType | None) -> 
         file.seek(start)
         if file.readinto(values) < size:
             raise ValueError("it was cut short while it was read")
-        return native(np.ndarray(shape, dtype, values, order=order))
+        return dtypes.usable(np.ndarray(shape, dtype, values, order=order))
     except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
         raise InputError(f"not a readable {suffix} file: {error}") from None
 
@@ -131,12 +131,3 @@ def _safetensor(file: IO[bytes], length: int, key: str | None) -> _Stored:
     if len(tensor.shape) > 64 or math.prod(tensor.shape) * dtype.itemsize != end - first:
         raise ValueError("a tensor's shape does not suit its size")
     return _Stored(start + first, dtype, tensor.shape)
-
-
-def native(array: Array) -> Array:
-    """Return the array in the machine's byte order and alignment, if its type is one of ours."""
-    if not array.dtype.isnative or not array.flags.aligned:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype not in dtypes.NAMES:
-        raise InputError(f"type {array.dtype} is not supported")
-    return array

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from vispipe.base import dtypes, tensor_files
+from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import InputError
 
@@ -106,7 +106,7 @@ def form_of(item: Any) -> Array:
     if not hasattr(item, "shape") or not hasattr(item, "dtype"):
         return to_host(item)
     dtype = torch_dtype(item) if is_torch(item) else item.dtype
-    return np.broadcast_to(tensor_files.native(np.zeros((), dtype)), item.shape)
+    return np.broadcast_to(dtypes.usable(np.zeros((), dtype)), item.shape)
 
 
 def to_host(item: Any) -> Array:
@@ -120,7 +120,7 @@ def to_host(item: Any) -> Array:
     elif is_array(item) and not hasattr(item, "__array__"):
         item = np.from_dlpack(item, device="cpu")
     try:
-        return tensor_files.native(np.asarray(item))
+        return dtypes.usable(np.asarray(item))
     except ValueError as error:
         raise InputError(f"not an array: {error}") from None
 
