@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -15,24 +16,15 @@ from vispipe.base.errors import InputError
 _DLPACK_HOST = (1, 3)  # plain and pinned memory
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class DeviceArray:
     """Elements in GPU memory. Strides are in bytes, and `owner` keeps the memory alive."""
 
-    __slots__ = ("address", "dtype", "owner", "shape", "strides")
-
-    def __init__(
-        self,
-        address: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: DType,
-        owner: Any = None,
-    ) -> None:
-        self.address = address
-        self.shape = shape
-        self.strides = strides
-        self.dtype = dtype
-        self.owner = owner
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    owner: Any = None
 
     def __getitem__(self, row: int) -> "DeviceArray":
         address = self.address + row * self.strides[0]
