@@ -12,7 +12,7 @@ def function(module: str, name: str) -> Any:
     """
     try:
         return getattr(ctypes.CDLL(importlib.import_module(module).__file__), name, None)
-    except ImportError:  # Pillow can be built without a codec
+    except (ImportError, OSError):  # Pillow can be built without a codec
         return None
 
 

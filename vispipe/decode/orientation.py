@@ -28,6 +28,11 @@ def read(exif: bytes | memoryview | None, xmp: bytes | memoryview | None) -> int
     return _native.orientation(exif or b"", xmp or b"")
 
 
+def from_tag(value: Any) -> int:
+    """Return the orientation for a tag that Pillow has parsed, which may hold anything."""
+    return int(value) if value in TURNS else 1
+
+
 def from_info(info: dict[Any, Any]) -> int:
     """Return the orientation that the `info` of a PIL image holds."""
     exif, profile, xmp_text, xmp = (_as_bytes(info.get(key)) for key in INFO_KEYS)

@@ -41,7 +41,7 @@ def _held_turn(image: Image.Image) -> int | None:
         tag = exif.get(orientation.TAG)
     except Exception:  # Pillow parses a tag when it is first read, and raises all kinds
         return None
-    return int(tag) if tag in orientation.TURNS else 1
+    return orientation.from_tag(tag)
 
 
 def equal_file(image: Any) -> bytes | None:

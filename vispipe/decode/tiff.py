@@ -1,7 +1,5 @@
 """TIFF, where Pillow turns images by itself and misreads some layouts."""
 
-import contextlib
-import ctypes
 import io
 import math
 import sys
@@ -9,12 +7,11 @@ from functools import cache
 from typing import IO, Any
 
 import numpy as np
-from PIL import _imaging
 
 from vispipe import decode
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode import modes, orientation, own_pillow
+from vispipe.decode import codecs, modes, orientation, own_pillow
 
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 256, 257, 258, 259, 262
 _STRIP_OFFSETS, _BANDS, _STRIP_HEIGHT, _PLANAR = 273, 277, 278, 284
@@ -36,8 +33,11 @@ _SPARE_TILE_PIXELS = 1 << 24
 
 @cache
 def _stored_class() -> Any:
-    if decode.owns_process:  # libtiff prints its errors on stderr, through a process-wide handler
-        _silence_libtiff()
+    # libtiff prints its errors on stderr, through a process-wide handler.
+    if decode.owns_process and (
+        set_handler := codecs.function("PIL._imaging", "TIFFSetErrorHandler")
+    ):
+        set_handler(None)
     plugin = own_pillow.package().TiffImagePlugin
     layouts = own_pillow.require(plugin, "OPEN_INFO")
     for overridden in ("_setup", "load_end"):
@@ -110,7 +110,7 @@ def reopened(image: Any) -> Any:
 def _pop_turn(tags: Any) -> int:
     """Return the orientation, and hide it from Pillow."""
     if (tag := tags.pop(orientation.TAG, None)) is not None:
-        return int(tag) if tag in orientation.TURNS else 1
+        return orientation.from_tag(tag)
     xmp = tags.get(_XMP)
     return orientation.from_info({"xmp": xmp[0] if isinstance(xmp, tuple) else xmp})
 
@@ -196,8 +196,3 @@ def _grey_with_alpha(image: Any) -> Array:
     is_native = own_pillow.require(image, "use_load_libtiff")
     is_little = sys.byteorder == "little" if is_native else image.tag_v2.prefix == b"II"
     return np.asarray(image)[..., int(is_little) :: 2]
-
-
-def _silence_libtiff() -> None:
-    with contextlib.suppress(OSError, AttributeError):  # not exported where it is linked statically
-        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
