@@ -39,6 +39,6 @@ def tensor(item: Any) -> Array:
     content = content_of(item, _TENSORS)
     if isinstance(content, InputError):
         raise content.named(None)
-    return (
-        tensor_files.read(Path(content)) if isinstance(content, PATHS) else arrays.to_host(content)
-    )
+    if isinstance(content, PATHS):
+        return tensor_files.read(Path(content))
+    return arrays.to_host(content)

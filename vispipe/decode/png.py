@@ -94,14 +94,12 @@ def whole(png: bytes, samples: Array) -> Array:
     missing, stream = 0, zlib.decompressobj()
     for left, top, across, down in _PASSES if is_interlaced else [(0, 0, 1, 1)]:
         if columns := len(range(left, width, across)):
-            missing += len(range(top, height, down)) * (
-                1 + (columns * bits * _BANDS[kind] + 7) // 8
-            )
+            row_bytes = 1 + (columns * bits * _BANDS[kind] + 7) // 8
+            missing += len(range(top, height, down)) * row_bytes
     for name, at, end in _chunks(png):
         for start in range(at + 8, end - 4, _PIECE_BYTES) if name == b"IDAT" else ():
-            missing -= len(
-                stream.decompress(png[start : min(start + _PIECE_BYTES, end - 4)], missing)
-            )
+            piece = png[start : min(start + _PIECE_BYTES, end - 4)]
+            missing -= len(stream.decompress(piece, missing))
             if not missing:
                 return samples
     raise InputError("the PNG data is truncated")

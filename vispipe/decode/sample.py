@@ -7,12 +7,10 @@ from PIL import Image
 
 
 def sample_jpeg() -> bytes:
-    """Smooth shapes with grain, which compress about as well as a photograph."""
+    """Return a JPEG of smooth shapes with grain, which compress about as well as a photograph."""
     rng = np.random.default_rng(0)
     shapes = Image.fromarray(rng.integers(20, 236, (24, 32, 3), np.uint8)).resize((640, 480))
     grain = rng.normal(0, 5, (480, 640, 1))
-    buffer = io.BytesIO()
-    Image.fromarray(np.clip(np.asarray(shapes) + grain, 0, 255).astype(np.uint8)).save(
-        buffer, "JPEG", quality=90
-    )
+    pixels, buffer = np.clip(np.asarray(shapes) + grain, 0, 255).astype(np.uint8), io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
     return buffer.getvalue()

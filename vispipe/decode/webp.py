@@ -41,27 +41,35 @@ def header(webp: bytes) -> tuple[int, int, int]:
 def plain_samples(webp: bytes) -> Array | None:
     """Decode a sound, still image straight into an array, by the libwebp that Pillow uses."""
     chunks = list(itertools.islice(_chunks(webp), 8))
-    kinds, end = [kind for kind, _, _ in chunks], 8 + int.from_bytes(webp[4:8], "little")
-    if not _PLAIN_CHUNKS.fullmatch(b"".join(kinds)) or not _even(chunks[-1][2]) == end <= len(webp):
+    kinds = [kind for kind, _, _ in chunks]
+    if not _PLAIN_CHUNKS.fullmatch(b"".join(kinds)):
+        return None
+    if not _even(chunks[-1][2]) == _stated_length(webp) <= len(webp):
         return None
     parts = [(start - 8, _even(stop)) for kind, start, stop in chunks if kind in _PIXEL_CHUNKS]
     first, (last, end) = parts[0][0], parts[-1]
-    has_alpha = b"ALPH" in kinds or (b"VP8L" in kinds and _flags(webp, last + 12) & _ALPHA > 0)
-    flags = _flags(webp, 20) & (_ALPHA | _ANIMATED_OR_RESERVED)
-    (height, width, _), frame = header(webp), webp[:12] + webp[last : last + 18].ljust(18)
-    if b"VP8X" in kinds and (flags, header(frame)[:2]) != (_ALPHA * has_alpha, (height, width)):
-        return None
+    has_alpha = b"ALPH" in kinds or (b"VP8L" in kinds and _byte(webp, last + 12) & _ALPHA > 0)
+    height, width, _ = header(webp)
+    if b"VP8X" in kinds:  # libwebp is given only the frame, so the header must agree with that
+        flags = _byte(webp, 20) & (_ALPHA | _ANIMATED_OR_RESERVED)
+        frame = webp[:12] + webp[last : last + 18].ljust(18)
+        if header(frame)[:2] != (height, width) or flags != _ALPHA * has_alpha:
+            return None
     pixels, decode = np.empty((height, width, 3 + has_alpha), U8), _decoder(has_alpha)
     source = _native.address_of(np.frombuffer(webp, U8)) + first, end - first
     target = _native.address_of(pixels), pixels.size, pixels.strides[0]
     return pixels if decode and decode(*source, *target) else None
 
 
+def _stated_length(webp: bytes) -> int:
+    return 8 + int.from_bytes(webp[4:8], "little")
+
+
 def _even(number: int) -> int:
     return number + number % 2
 
 
-def _flags(webp: bytes, at: int) -> int:
+def _byte(webp: bytes, at: int) -> int:
     return int.from_bytes(webp[at : at + 1])
 
 
@@ -81,7 +89,7 @@ def _chunk(webp: bytes, wanted: bytes) -> memoryview | None:
 
 def _chunks(webp: bytes) -> Iterator[tuple[bytes, int, int]]:
     """Yield each chunk's kind, and its body's start and end."""
-    at, end = 12, min(8 + int.from_bytes(webp[4:8], "little"), len(webp))
+    at, end = 12, min(_stated_length(webp), len(webp))
     for _ in range(_MAX_CHUNKS):
         if at + 8 > end:
             return

@@ -163,10 +163,8 @@ class HostRun:
     ) -> HostResult:
         if isinstance(source := bound.get(program.source), Written):
             return self.result(source.output.reshape(shape), out)
-        memory = cast(Memory, dict(bound))
-        return self.result(
-            execute(program, shapes, memory, self.workers, timings).reshape(shape), out
-        )
+        output = execute(program, shapes, cast(Memory, dict(bound)), self.workers, timings)
+        return self.result(output.reshape(shape), out)
 
     def result(self, array: Array, out: Any) -> HostResult:
         if out is None:

@@ -81,10 +81,8 @@ class WgpuRun(HostRun):
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
         def copied(row: int) -> Result:
-            """A sheet with no stages may be the caller's own array."""
-            return HostResult(
-                self._backend.runner.fetch(self._resized[row][0], self.timings).copy()
-            )
+            sheet = self._backend.runner.fetch(self._resized[row][0], self.timings)
+            return HostResult(sheet.copy())  # with no stages, it may be the caller's own array
 
         return self.workers.map(copied, rows)
 

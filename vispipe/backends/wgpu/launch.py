@@ -53,10 +53,8 @@ class Launch:
         shape = [n if step else 1 for n, step in zip(tensor.shape, tensor.strides, strict=True)]
         tensor = tensor._replace(shape=tuple(shape))
         if tensor.is_on_host and high - low > 2 * tensor.nbytes:
-            piece, placed = (
-                Piece(address, tensor.nbytes, tensor, None),
-                tensor.reshaped(tensor.shape),
-            )
+            piece = Piece(address, tensor.nbytes, tensor, None)
+            placed = tensor.reshaped(tensor.shape)
         else:
             low -= low % ALIGNMENT
             piece = Piece(address, high - low, tensor, low)
