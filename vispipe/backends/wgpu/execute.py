@@ -11,7 +11,7 @@ import numpy as np
 from vispipe.backends.interface import shape_of, sizes_of
 from vispipe.backends.wgpu import codegen
 from vispipe.backends.wgpu.codegen import GROUP, Generated
-from vispipe.backends.wgpu.kernels import MAX_TURNS, Kernel
+from vispipe.backends.wgpu.kernels import MAX_TERMS, Kernel
 from vispipe.backends.wgpu.launch import Launch, words
 from vispipe.backends.wgpu.runner import Runner
 from vispipe.backends.wgpu.tensors import Box, Stack, Strided, shape_of_box
@@ -103,8 +103,8 @@ class Executor:
         m, (k, n) = math.prod(left.shape[:-1]), right.shape
         left = left.reshaped((m, k))
         sums = Strided.of(np.broadcast_to(np.float32(0), (m, n)) if k else np.zeros((m, n), F32))
-        for first in range(0, k, MAX_TURNS):
-            terms = slice(first, first + MAX_TURNS)
+        for first in range(0, k, MAX_TERMS):
+            terms = slice(first, first + MAX_TERMS)
             describe = partial(_product, sums, left.cut(slice(None), terms), right.cut(terms))
             sums = self.runner.make((m, n), describe, timings, name)
         return sums

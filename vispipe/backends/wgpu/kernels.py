@@ -12,8 +12,8 @@ from vispipe.base.dtypes import NAMES, TYPES, Array, DType
 from vispipe.base.resources import KERNELS
 
 THREADS = 128  # the most that WebGPU promises everywhere
-# Drivers stop a thread that runs for long, and lavapipe silently ends its loops after 65,535 turns.
-MAX_TURNS = 4096
+# Drivers stop a thread that runs for long, and lavapipe silently ends its loops after 65,535 steps.
+MAX_TERMS = 4096
 _SHARED = ("bits", "number", "single", "launch")
 
 

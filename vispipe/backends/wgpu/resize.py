@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.backends.wgpu import terms
-from vispipe.backends.wgpu.kernels import MAX_TURNS, Kernel
+from vispipe.backends.wgpu.kernels import MAX_TERMS, Kernel
 from vispipe.backends.wgpu.launch import Launch
 from vispipe.backends.wgpu.runner import Declined, Runner
 from vispipe.backends.wgpu.tensors import Box, Strided, shape_of_box
@@ -35,7 +35,7 @@ CORNERS, ELEVEN_BITS = (_kernel("corners", F32, HAS_ELEVEN_BITS=is_on) for is_on
 INTERPOLATE, BLUR = _kernel("interpolate", F32), _kernel("blur", F32)
 
 
-class Record(NamedTuple):
+class ViewRecord(NamedTuple):
     """A `ViewRecord` of native/table.h. Each axis has the fields of an `AxisRecord`."""
 
     rows: list[int]
@@ -82,7 +82,7 @@ class Resizer(NamedTuple):
     def sheets(self, pixels: Strided, views: int, count: int) -> list[Strided]:
         """Return the sheets that the view records at an address make of some pixels."""
         found, source = [], None
-        chains = [Record(**fields) for fields in _native.view_records(views, count)]
+        chains = [ViewRecord(**fields) for fields in _native.view_records(views, count)]
         if any(record.is_warp for record in chains):
             raise Declined("a warp takes f64 at every pixel")
         if sum(record.ends_sheet for record in chains) > 1:
@@ -104,11 +104,12 @@ class Resizer(NamedTuple):
             rows, columns = rows._replace(origin=0), columns._replace(origin=0)
         both = Terms(down).bordered(rows), Terms(across).bordered(columns)
         if not has_one_pass:
-            return self._in_turn(Pass(INTERPOLATE, sheet, *both, BLACK, table), rows_first=False)
+            work = Pass(INTERPOLATE, sheet, *both, BLACK, table)
+            return self._in_two_passes(work, rows_first=False)
         kernel = ELEVEN_BITS if rows.filter == "eleven_bits" else CORNERS
         return self._run(Pass(kernel, sheet, *both, BLACK, table))
 
-    def _resampled(self, source: Strided, record: Record) -> Strided:
+    def _resampled(self, source: Strided, record: ViewRecord) -> Strided:
         down, across, fill = record.rows, record.columns, record.fill
         rows, columns = terms.axis_of(down), terms.axis_of(across)
         if min(rows.kept, columns.kept) <= 0:
@@ -120,9 +121,9 @@ class Resizer(NamedTuple):
         x = terms.in_integers(across, is_across=True).bordered(columns)
         if rows.filter == "opencv":
             return self._run(Pass(OPENCV, source, y, x, fill))
-        return self._in_turn(Pass(RESAMPLE, source, y, x, fill), record.rows_first)
+        return self._in_two_passes(Pass(RESAMPLE, source, y, x, fill), record.rows_first)
 
-    def _in_turn(self, both: Pass, rows_first: bool) -> Strided:
+    def _in_two_passes(self, both: Pass, rows_first: bool) -> Strided:
         """Resize one axis and then the other. The first pass makes only what the second reads."""
         if min(both.rows.longest, both.columns.longest) == 1 and not rows_first:
             return self._run(both)
@@ -138,8 +139,8 @@ class Resizer(NamedTuple):
         return self._run(Pass(both.kernel, between, *second, both.fill))
 
     def _run(self, work: Pass) -> Strided:
-        if (turns := work.rows.longest * work.columns.longest) > MAX_TURNS:
-            raise Declined(f"an output of the resize blends {turns:,} pixels")
+        if (count := work.rows.longest * work.columns.longest) > MAX_TERMS:
+            raise Declined(f"an output of the resize blends {count:,} pixels")
         shape = len(work.rows.lines), len(work.columns.lines), 3
         return self.runner.make(shape, work.launch, self.timings, self.name)
 

@@ -40,7 +40,7 @@ class Runner:
         self._room = min(driver.adapter.binding_bytes, limits.scratch_bytes, _MAX_BINDING)
         self._chunk = min(_CHUNK, limits.staging_bytes // 8 * 8)
         self._copiers = Workers(min(limits.threads or cores(), _COPIERS))
-        self._turns = threading.Semaphore(CONCURRENT_CALLS)
+        self._launching = threading.Semaphore(CONCURRENT_CALLS)
         self._lock, self._buffers = threading.Lock(), weakref.WeakSet[Any]()
         self._readable = deque[Any](maxlen=_COPIERS)
 
@@ -162,7 +162,7 @@ class Runner:
         each = max(4 // dtype.itemsize, 1)
         groups = math.ceil(math.prod(launch.shape) / (each * THREADS))
         most = min(driver.adapter.workgroups, _MAX_WORK // (launch.cost * each * THREADS) or 1)
-        with self._turns, driver.errors():
+        with self._launching, driver.errors():
             shader = driver.shader(launch.kernel)
             with timings.span("upload"):
                 self._fill(source := self._allocate(launch.source_bytes), launch)
