@@ -69,13 +69,13 @@ def is_float(dtype: DType) -> bool:
 
 
 def is_narrow(dtype: DType) -> bool:
-    """Whether this is a float type that f32 holds with room to spare."""
+    """Return whether this is a float type that f32 holds with room to spare."""
     return is_float(dtype) and dtype.itemsize < 4
 
 
 @cache
 def limits(dtype: DType) -> tuple[Any, Any]:
-    """The lowest and highest finite value, as Python numbers."""
+    """Return the lowest and highest finite value, as Python numbers."""
     if is_float(dtype):
         top = float(ml_dtypes.finfo(dtype).max)
         return -top, top
@@ -84,7 +84,7 @@ def limits(dtype: DType) -> tuple[Any, Any]:
 
 @cache
 def holds(target: DType, source: DType) -> bool:
-    """Whether every value of `source` is a value of `target`."""
+    """Return whether every value of `source` is a value of `target`."""
     (low, high), (least, most) = limits(target), limits(source)
     if least < low or most > high:
         return False
@@ -95,7 +95,7 @@ def holds(target: DType, source: DType) -> bool:
 
 
 def fits(values: Array, target: DType) -> bool:
-    """Whether these particular values survive a cast to `target`."""
+    """Return whether these particular values survive a cast to `target`."""
     if holds(target, values.dtype):
         return True
     before, after = (
@@ -133,7 +133,7 @@ def cast(values: Array, target: DType) -> Array:
 
 
 def _round_to_odd(values: Array) -> Array:
-    """To f32, marking any loss in the last bit, so that a second rounding is still right."""
+    """Convert to f32 and mark any loss in the last bit, so that a second rounding is right."""
     if holds(F32, values.dtype):
         return values.astype(F32, copy=False)
     if values.dtype in (I64, U64):
@@ -146,7 +146,7 @@ def _round_to_odd(values: Array) -> Array:
 
 
 def canonical(values: Array) -> Array:
-    """The same values, with every NaN in the one stored form: positive, quiet, no payload."""
+    """Return the values with every NaN in the one stored form: positive, quiet, no payload."""
     if not is_float(values.dtype):
         return values
     with np.errstate(all="ignore"):

@@ -22,19 +22,19 @@ def located(place: str) -> Iterator[None]:
 
 
 def squash(word: str) -> str:
-    """One form for `hard_sigmoid`, `HardSigmoid` and `hard-sigmoid`."""
+    """Return a word without case and separators, so that `hard_swish` equals `HardSwish`."""
     return re.sub("[-_ ]", "", word.lower())
 
 
 @cache
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """The keyword-only parameters by their keys. `else_` stands for `else`."""
+    """Return a function's keyword-only parameters by their keys. `else_` stands for `else`."""
     found = inspect.signature(function, eval_str=True).parameters.values()
     return {p.name.rstrip("_"): p for p in found if p.kind is p.KEYWORD_ONLY}
 
 
 def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The keyword arguments that `table` gives `function`. Keys in `also` are the caller's."""
+    """Return the keyword arguments that a table gives. Keys in `also` are left to the caller."""
     if not isinstance(table, Mapping):
         raise ConfigError(f"expected a table, got {quoted(table)}")
     known = parameters(function)
@@ -52,12 +52,13 @@ def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -
 
 
 def choices(annotation: Any) -> tuple[str, ...]:
-    """The words of a `Literal`, optional or not."""
+    """Return the words of a `Literal`, optional or not."""
     options = (annotation, *get_args(annotation))
     return next((get_args(option) for option in options if get_origin(option) is Literal), ())
 
 
 def convert(value: Any, annotation: Any) -> Any:
+    """Return a config's value as the annotated type, or raise ConfigError."""
     if words := choices(annotation):
         for word in words:
             if isinstance(value, str) and squash(word) == squash(value):

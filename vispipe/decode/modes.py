@@ -1,4 +1,4 @@
-"""From any of Pillow's modes to 8-bit grey or RGB, with alpha last if there is any."""
+"""Turns any of Pillow's modes into 8-bit grey or RGB, with alpha last if there is any."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def unsupported(kind: str) -> InputError:
 
 
 def samples(image: Any, bits: int = 16) -> Array:
-    """Loads the image. `bits` is how many of a 16-bit grey sample's are in use."""
+    """Load an image, and return its 8-bit samples. Of 16-bit grey, so many `bits` are in use."""
     tiles = getattr(image, "tile", None)
     stored = tiles[0].args if tiles and image.format == "PNG" else None
     image.load()
@@ -50,6 +50,7 @@ def _deep_grey(image: Any) -> Array:
 
 
 def _in_8_bits(key: Any, mode: str, stored: Any) -> Any:
+    """Return the level or colour that stands for transparency, as 8-bit pixels hold it."""
     if mode == "1" and isinstance(key, int):
         return 255 * bool(key)
     if mode == "L" and isinstance(key, int):
@@ -60,7 +61,7 @@ def _in_8_bits(key: Any, mode: str, stored: Any) -> Any:
 
 
 def _keyed(pixels: Array, stored: Array, key: Any) -> Array:
-    """With an alpha channel, if `key` is a level or colour that stands for transparency."""
+    """Return the pixels with an alpha channel, if a level or colour stands for transparency."""
     if key is None:
         return pixels
     opaque = (np.atleast_3d(stored) != key).any(axis=2)

@@ -1,4 +1,4 @@
-"""TIFF, where Pillow turns images by itself and misreads some layouts."""
+"""Reads TIFFs as they are stored, since Pillow turns them by itself and misreads some layouts."""
 
 import io
 import math
@@ -33,6 +33,7 @@ _SPARE_TILE_PIXELS = 1 << 24
 
 @cache
 def _stored_class() -> Any:
+    """Return a subclass of Pillow's TIFF reader that turns nothing, and knows more layouts."""
     # libtiff prints its errors on stderr, through a process-wide handler.
     if decode.owns_process and (
         set_handler := codecs.function("PIL._imaging", "TIFFSetErrorHandler")
@@ -116,6 +117,7 @@ def _pop_turn(tags: Any) -> int:
 
 
 def samples(image: Any) -> Array:
+    """Load a TIFF, and return its 8-bit samples as its tags define them."""
     tags = image.tag_v2
     _check_samples(tags)
     bits = tags.get(_BITS, (1,))[0]

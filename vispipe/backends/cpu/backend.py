@@ -92,7 +92,7 @@ def _on_host(content: Content) -> Content:
 
 
 def _look_up(plan: Plan) -> LookUp | None:
-    """Most models' programs are one look-up, which the thread that made the pixels can do."""
+    """Return a plan's program as one look-up, if the thread that made the pixels can do that."""
     framing = plan.framing
     is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
     return look_up_of(plan.example) if is_plain and framing.is_direct else None

@@ -21,7 +21,7 @@ from vispipe.expr.shapes import Shapes
 _BLOCK = 1 << 16
 _FOLD_BLOCK = 64  # a block spans at least this much of a reduced axis, to keep partial results few
 Memory = dict[Leaf, Array | list[Array]]
-# Runs a function on each block, giving a thread at least so many.
+# This is `_spread` with its first three arguments given.
 Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
 
 
@@ -79,11 +79,11 @@ def _spread(
     blocks: Sequence[Any],
     least: int,
 ) -> None:
-    """Timed within the threads, where waiting behind the next batches' images does not count."""
+    """Run a function on each block, and give each thread at least so many."""
     size = max(-(-len(blocks) // workers.count), least)
 
     def share(start: int) -> None:
-        with timings.span(phase):
+        with timings.span(phase):  # here, waiting behind the next batches' images does not count
             for block in blocks[start : start + size]:
                 run(block)
 
@@ -93,7 +93,10 @@ def _spread(
 def _block_sizes(
     sizes: dict[str, int], folded: str | None, by_row: bool, budget: int
 ) -> dict[str, int]:
-    """Whole axes from the last one on, then a power of two, which is a subtree of a reduction."""
+    """Return a block's size along each axis, for about `budget` elements.
+
+    The last axes are whole. One that is cut gets a power of two, which is a subtree of a reduction.
+    """
     block = dict.fromkeys(sizes, 1)
     if folded:
         block[folded] = min(_FOLD_BLOCK, 1 << (sizes[folded] - 1).bit_length())
@@ -105,6 +108,7 @@ def _block_sizes(
 
 
 def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> Array:
+    """Evaluate a step block by block. A reduction combines each block, and then their results."""
     order, fold = list(sizes), step.reduce
     if 0 in sizes.values():
         shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
@@ -167,7 +171,7 @@ def _tree(values: Array, along: int, fold: Fold) -> Array:
 
 
 def _multiply(left: Array, right: Array, spread: Spread) -> Array:
-    """BLAS would fuse and reorder the sums."""
+    """Return a matrix product whose terms are added in order. BLAS would fuse and reorder them."""
     rows = left.reshape(math.prod(left.shape[:-1]), len(right))
     result = np.zeros((len(rows), right.shape[1]), F32)
     height = max(_BLOCK // max(right.shape[1], 1), 1)

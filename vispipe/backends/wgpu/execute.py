@@ -1,4 +1,4 @@
-"""Runs a program's steps."""
+"""Runs a program's steps on the adapter."""
 
 import math
 from collections import Counter
