@@ -34,10 +34,8 @@ _SPARE_TILE_PIXELS = 1 << 24
 @cache
 def _stored_class() -> Any:
     """Return a subclass of Pillow's TIFF reader that turns nothing, and knows more layouts."""
-    # libtiff prints its errors on stderr, through a process-wide handler.
-    if decode.owns_process and (
-        set_handler := codecs.function("PIL._imaging", "TIFFSetErrorHandler")
-    ):
+    set_handler = codecs.function("PIL._imaging", "TIFFSetErrorHandler")
+    if set_handler and decode.owns_process:  # libtiff's handler prints, and is process-wide
         set_handler(None)
     plugin = own_pillow.package().TiffImagePlugin
     layouts = own_pillow.require(plugin, "OPEN_INFO")
