@@ -15,6 +15,10 @@ from vispipe.stages import STAGES, Kind
 
 PAGE = Path(__file__).with_name("models.md")
 MARK = "<!-- docs/make_models.py writes the rest of this page. -->\n"
+IMAGES = (
+    f"These are {len(PROCESSORS)} classes, with their default settings but for the options that "
+    "are refused above."
+)
 VIDEO = (
     f"These are {len(videos.VIDEO_PROCESSORS)} classes. One with a sampling rule of its own is "
     "imported only with\n`do_sample_frames` off, but [`accelerate`](video.md#accelerate) follows "
@@ -82,7 +86,7 @@ def page() -> str:
     return (
         f"{PAGE.read_text().partition(MARK)[0]}{MARK}\n"
         f"### Refused\n\n{_reasons(refused)}\n"
-        f"### Supported\n\nThese are {len(PROCESSORS)} classes, with their default settings.\n\n"
+        f"### Supported\n\n{IMAGES}\n\n"
         f"{_table('Geometry | Other outputs', supported)}\n"
         f"### Video processors\n\n{VIDEO}\n\n"
         f"{_table('Sampling | Geometry | Other outputs', clips)}\n"
