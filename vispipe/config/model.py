@@ -10,7 +10,7 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
 from vispipe.expr.graph import CHANNEL, COLUMN, ROW
 from vispipe.stages.geometry import Area, Level
-from vispipe.stages.sampling import MAX_FRAMES
+from vispipe.stages.sampling import MAX_FRAMES, RULES
 
 Frames = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
@@ -37,7 +37,7 @@ class Input:
     alpha: str | tuple[Level, Level, Level] = "drop"
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
     truncated: Literal["refuse", "fill"] = "refuse"
-    sampling: Literal["starts", "grouped", "middles", "ends", "trimmed"] = "starts"
+    sampling: Literal[*RULES] = "starts"  # type: ignore[valid-type]
     frames: Frames | None = None
     fps: Rate | None = None
     min_frames: Frames | None = None

@@ -17,7 +17,7 @@ from vispipe.config import bounds
 from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
 from vispipe.expr.graph import BATCH
 from vispipe.stages import sampling
-from vispipe.stages.registry import MAX_INTEGER, literal
+from vispipe.stages.registry import MAX_INTEGER, check_keys, literal
 
 VERSION = 1
 MAX_RANK = 6
@@ -174,11 +174,7 @@ def _input(table: Any) -> Input:
 
 
 def _check_sampling(rule: str, given: set[str]) -> None:
-    known = parameters(sampling.RULES[rule])
-    required = {key for key, parameter in known.items() if parameter.default is parameter.empty}
-    if not required <= given <= set(known):
-        takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
-        raise ConfigError(f"the sampling rule {rule!r} takes the keys {takes}")
+    check_keys(f"sampling rule {rule!r}", sampling.RULES[rule], given)
     if {"frames", "fps"} <= given:
         raise ConfigError("give the key 'frames' or the key 'fps', not both")
 

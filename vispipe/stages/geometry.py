@@ -8,11 +8,10 @@ import msgspec
 import numpy as np
 
 from vispipe.base.errors import ConfigError, InputError, unknown
-from vispipe.base.schema import parameters
 from vispipe.geometry.many import choose, each, greater, lesser, some, truncated
 from vispipe.geometry.views import BLACK, FLOAT_FILTERS, MAX_SIDE, Axis, Colour, Pair, View
 from vispipe.stages import areas, clip_sizes, sizes
-from vispipe.stages.registry import MAX_INTEGER, Count, Kind, Side, stage
+from vispipe.stages.registry import MAX_INTEGER, Count, Kind, Side, check_keys, rules_in, stage
 
 # Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -55,13 +54,10 @@ _OFFERED = {
     "opencv": {"bilinear": "opencv"},
     **FLOAT_MATCHES,
 }
-RULES: dict[str, Callable[..., Pair]] = {
-    name.replace("_", "-"): rule
-    for module in (sizes, areas, clip_sizes)
-    for name, rule in vars(module).items()
-    if getattr(rule, "__module__", "") == module.__name__ and parameters(rule)
-}
-COUNTING_RULES = {name for name, rule in RULES.items() if rule.__module__ == clip_sizes.__name__}
+COUNTING_RULES = rules_in(vars(clip_sizes))
+RULES: dict[str, Callable[..., Pair]] = (
+    rules_in(vars(sizes)) | rules_in(vars(areas)) | COUNTING_RULES
+)
 
 
 def pair(size: Size) -> Pair:
@@ -129,16 +125,12 @@ def _size_rule(rule: str | None, frames: int, **keys: Any) -> Callable[[int, int
         raise ConfigError("give the key 'size', 'shortest', 'longest' or 'rule'")
     if rule not in RULES:
         raise unknown("rule", rule, RULES)
-    known = parameters(RULES[rule])
-    required = {key for key, parameter in known.items() if parameter.default is parameter.empty}
-    if not required <= set(given) <= set(known):
-        takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
-        raise ConfigError(f"the rule {rule!r} takes the keys {takes}")
+    check_keys(f"rule {rule!r}", RULES[rule], given)
     if rule in COUNTING_RULES:
         given["frames"] = frames
-    return partial(
-        RULES[rule], **given | ({"size": pair(given["size"])} if "size" in given else {})
-    )
+    if "size" in given:
+        given["size"] = pair(given["size"])
+    return partial(RULES[rule], **given)
 
 
 @stage(Kind.GEOMETRY)

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from vispipe.base.errors import ConfigError, unknown
-from vispipe.base.schema import bind, located, parameters
+from vispipe.base.schema import bind, located
 from vispipe.geometry.views import Pair
 from vispipe.stages import areas
 from vispipe.stages.geometry import Area, Offset, Size, pair
-from vispipe.stages.registry import Count, Side
+from vispipe.stages.registry import Count, Side, rules_in
 from vispipe.stages.sizes import fit_down, nearest, up
 
 Few = Annotated[int, msgspec.Meta(gt=0, le=128)]
@@ -226,11 +226,7 @@ def token_range(height: int, width: int, *, size: Side, min_tiles: Area, max_til
     return Canvas((tall, wide), (max(int(height * scale), 1), max(int(width * scale), 1)))
 
 
-RULES: dict[str, Callable[..., Canvas | None]] = {
-    name.replace("_", "-"): rule
-    for name, rule in dict(globals()).items()
-    if getattr(rule, "__module__", "") == __name__ and "size" in parameters(rule)
-}
+RULES: dict[str, Callable[..., Canvas | None]] = rules_in(globals())
 
 
 def rule_of(table: Mapping[str, Any]) -> Callable[[int, int], Canvas | None]:

@@ -1,7 +1,7 @@
 """The table of stages, and the operands that their keys can name."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -74,6 +74,24 @@ def find(op: str) -> Stage:
     if squash(op) not in SPELLINGS:
         raise unknown("op", op, STAGES)
     return SPELLINGS[squash(op)]
+
+
+def rules_in(module: Mapping[str, Any]) -> dict[str, Callable[..., Any]]:
+    """Return the rules among a module's globals: its own functions that have keyword-only keys."""
+    return {
+        name.replace("_", "-"): rule
+        for name, rule in module.items()
+        if getattr(rule, "__module__", "") == module["__name__"] and parameters(rule)
+    }
+
+
+def check_keys(name: str, rule: Callable[..., Any], given: Collection[str]) -> None:
+    """Refuse a key that a rule does not take, or the lack of one that it needs."""
+    known = parameters(rule)
+    required = {key for key, parameter in known.items() if parameter.default is parameter.empty}
+    if not required <= set(given) <= set(known):
+        takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
+        raise ConfigError(f"the {name} takes the keys {takes}")
 
 
 def literal(value: Any) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from vispipe.base.dtypes import F32, I64, Array
 from vispipe.base.errors import InputError
+from vispipe.stages.registry import rules_in
 
 MAX_FRAMES = 1 << 14  # that are taken of one clip
 _LANES = 8  # in a vector of torch's `arange`
@@ -122,6 +123,4 @@ def trimmed(clip: Timeline, *, fps: float, max_frames: int) -> Array:
     return np.unique(np.linspace(first, last, check_count(count), dtype=I64))
 
 
-RULES: dict[str, Callable[..., Array]] = {
-    rule.__name__: rule for rule in (starts, grouped, middles, ends, trimmed)
-}
+RULES: dict[str, Callable[..., Array]] = rules_in(globals())
