@@ -9,10 +9,10 @@ from vispipe.base.dtypes import F32, I64, Array
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.views import Tiles
 from vispipe.stages.geometry import pair
-from vispipe.stages.registry import Side
+from vispipe.stages.registry import Side, Two
 
 _Few = Annotated[int, msgspec.Meta(gt=0, le=64)]
-Pool = _Few | Annotated[tuple[_Few, ...], msgspec.Meta(min_length=2, max_length=2)]
+Pool = _Few | Two[_Few]
 
 
 def _shown(tiles: Tiles, size: tuple[int, int], patch: int) -> list[Array]:

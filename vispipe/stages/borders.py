@@ -21,7 +21,7 @@ from vispipe.stages.geometry import (
     resampled,
     resized,
 )
-from vispipe.stages.registry import Kind, Side, stage
+from vispipe.stages.registry import Kind, Side, Two, stage
 
 Length = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)]
 
@@ -33,7 +33,7 @@ def extend(
     size: Size | None = None,
     square: bool = False,
     multiple: Side | None = None,
-    margin: Annotated[tuple[Length, ...], msgspec.Meta(min_length=2, max_length=2)] = (0, 0),
+    margin: Two[Length] = (0, 0),
     align: Literal["top-left", "center"] = "top-left",
     fill: Fill = 0,
     mirror: bool = False,

@@ -11,12 +11,21 @@ from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.geometry.many import choose, each, greater, lesser, some, truncated
 from vispipe.geometry.views import BLACK, FLOAT_FILTERS, MAX_SIDE, Axis, Colour, Pair, View
 from vispipe.stages import areas, clip_sizes, sizes
-from vispipe.stages.registry import MAX_INTEGER, Count, Kind, Side, check_keys, rules_in, stage
+from vispipe.stages.registry import (
+    MAX_INTEGER,
+    Count,
+    Kind,
+    Side,
+    Three,
+    Two,
+    check_keys,
+    rules_in,
+    stage,
+)
 
-# Not tuple[Side, Side]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
-Size = Side | Annotated[tuple[Side, ...], msgspec.Meta(min_length=2, max_length=2)]
+Size = Side | Two[Side]
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
-Fill = Level | Annotated[tuple[Level, ...], msgspec.Meta(min_length=3, max_length=3)]
+Fill = Level | Three[Level]
 Area = Annotated[int, msgspec.Meta(gt=0, le=MAX_INTEGER)]
 Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
 Aspect = Annotated[float, msgspec.Meta(ge=0)]  # the bound refuses NaN
@@ -35,7 +44,7 @@ Match = Literal[
 ]
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1024)]
 Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
-PerChannel = Finite | Annotated[tuple[Finite, ...], msgspec.Meta(min_length=3, max_length=3)]
+PerChannel = Finite | Three[Finite]
 
 _BLENDING = {name: name for name in ("bilinear", "bicubic", "lanczos")}
 _PILLOW = {"nearest": "pick_pillow", "box": "box", "hamming": "hamming", **_BLENDING}
@@ -198,8 +207,7 @@ def center_crop(
     view: View,
     *,
     size: Size | None = None,
-    fraction: Annotated[tuple[Fraction, ...], msgspec.Meta(min_length=2, max_length=2)]
-    | None = None,
+    fraction: Two[Fraction] | None = None,
     round: Literal["floor", "even"] = "floor",
     fill: Fill = 0,
     odd_border: Literal["last", "first"] = "last",

@@ -16,7 +16,11 @@ from vispipe.expr.graph import BATCH, Expr, constant
 from vispipe.geometry.views import MAX_SIDE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+T = TypeVar("T")
 Operand = bool | int | float | str | list[Any]
+# Not tuple[T, T]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
+Two = Annotated[tuple[T, ...], msgspec.Meta(min_length=2, max_length=2)]
+Three = Annotated[tuple[T, ...], msgspec.Meta(min_length=3, max_length=3)]
 Side = Annotated[int, msgspec.Meta(gt=0, le=MAX_SIDE)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 MAX_INTEGER = (1 << 63) - 1  # geometry is worked out in i64
