@@ -8,6 +8,7 @@ from vispipe.base import resources
 from vispipe.base.dtypes import TYPES
 
 RESIZE = {"op": "resize", "size": 4}
+TILES = {"op": "tiles", "size": 4, "overview": "first"}
 
 
 def stages(*entries, **rest):
@@ -43,6 +44,16 @@ def stages(*entries, **rest):
         (
             stages({"op": "relu"}, RESIZE),
             "stage 2 (resize): it works on 8-bit pixels; move it before stage 1",
+        ),
+        (
+            stages(TILES | {"overview_size": {"size": 4, "match": "torch"}}),
+            "stage 1 (tiles): key 'overview_size': its 'match' can be in floats only if",
+        ),
+        (
+            stages(
+                TILES | {"grid": {"rule": "least-scale", "max_tiles": 2, "size": 8, "overlap": 4}}
+            ),
+            "stage 1 (tiles): key 'grid': its 'overlap' must be below the 'size' of the tiles",
         ),
         (stages({"op": "normalize", "mean": 0.5}), "key 'divisor' is required"),
         (stages({"op": "normalize", "divisor": 255, "std": [1, 0, 1]}), "key 'std' holds a zero"),

@@ -9,7 +9,17 @@ from vispipe.base.errors import ConfigError, InputError
 from vispipe.base.schema import bind, located
 from vispipe.geometry.views import Tiles, View
 from vispipe.stages import grids
-from vispipe.stages.geometry import Aspect, Filter, Match, Size, centred, pair, resize, resized
+from vispipe.stages.geometry import (
+    FLOAT_MATCHES,
+    Aspect,
+    Filter,
+    Match,
+    Size,
+    centred,
+    pair,
+    resize,
+    resized,
+)
 from vispipe.stages.registry import Count, Kind, Side, stage
 
 Canvases = Annotated[list[Size], msgspec.Meta(max_length=1024)]
@@ -61,9 +71,7 @@ def tiles(
     elif grid:
         found = grids.rule_of({"size": size, **grid})(*view.size)
     if overview_size:
-        with located("key 'overview_size'"):
-            keys: dict[str, Any] = {"filter": filter, "match": match}
-            small = resize(view, **keys | bind(resize, overview_size))
+        small = _overview(view, overview_size, filter, match)
     else:
         small = resized(view, pair(size), filter, match)
     if found is None:
@@ -73,6 +81,8 @@ def tiles(
     if found.fitted:
         sheet = centred(sheet, found.size) if canvases else sheet.window(0, 0, *found.size)
     (height, width), tile, shared = found.size, found.tile or pair(size), found.overlap
+    if shared >= min(tile):
+        raise ConfigError("key 'grid': its 'overlap' must be below the 'size' of the tiles")
     if (height % tile[0] or width % tile[1]) and not (ragged or shared):
         raise InputError(f"its {width}x{height} pixels are not whole tiles of {tile[1]}x{tile[0]}")
     counts = -((shared - height) // (tile[0] - shared)), -((shared - width) // (tile[1] - shared))
@@ -81,6 +91,16 @@ def tiles(
     sheets = (small,) * before + (sheet,) + (small,) * after
     cut = Tiles(sheets, int(before), counts, tile, shared, small.size)
     return cut.apart() if shared else cut
+
+
+def _overview(view: View, table: dict[str, Any], filter: Filter, match: Match) -> View:
+    """Return the view that `overview_size` asks for, by default with the tiles' resampling."""
+    with located("key 'overview_size'"):
+        keys: dict[str, Any] = {"filter": filter, "match": match} | bind(resize, table)
+        # The plan looks for a to_float only by the stage's own `match`.
+        if keys["match"] in FLOAT_MATCHES and match not in FLOAT_MATCHES:
+            raise ConfigError("its 'match' can be in floats only if that of the tiles is")
+        return resize(view, **keys)
 
 
 @stage(Kind.GEOMETRY)
