@@ -92,6 +92,11 @@ def stages(*entries, **rest):
         (stages(input={"kind": "tensor"}), "key 'axes' is required"),
         (stages(RESIZE, input={"kind": "tensor", "axes": []}), "it works on images"),
         (stages(output={"layout": "nchw"}), "[output]: key 'layout': unknown value 'nchw'"),
+        (stages(output={"extra": {"a": "pixels"}}), "the kind 'pixels' needs the key 'stages'"),
+        (
+            stages(output={"extra": {"a": {"kind": "count", "take": 0}}}),
+            "key 'take' does not suit the kind 'count'",
+        ),
     ],
 )
 def test_errors_say_where_and_why(config, message):

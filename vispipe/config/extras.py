@@ -29,6 +29,10 @@ def _constant(batch: Arrangement, *, value: Side) -> Array:
     return np.full(len(batch.sizes), value, I64)
 
 
+def _scales(batch: Arrangement) -> Array:
+    return np.asarray(batch.lengths / batch.sizes.repeat(batch.pictures or 1, 0), F32)
+
+
 def _pairs(pairs: Sequence[Any]) -> Array:
     return np.array(pairs, I64).reshape(-1, 2)
 
@@ -57,24 +61,20 @@ class Kind(NamedTuple):
     of_batch: bool = False  # whether the other images of a batch have a say in it
     is_pair: bool = False
     of_clips: bool = False  # whether its rows are for each clip, and not for each frame
+    options: tuple[str, ...] = ("dtype", "nested")  # which keys of `table` suit it
 
 
 EXTRAS = {
     "original_size": Kind("", lambda b: b.sizes, is_pair=True),
-    "resized_size": Kind("", lambda b: b.lengths, True, is_pair=True),
-    "scale": Kind(
-        "",
-        lambda b: (b.lengths / b.sizes.repeat(b.pictures or 1, 0)).astype(F32),
-        True,
-        is_pair=True,
-    ),
-    "count": Kind("", lambda b: b.counts, True),
-    "crops": Kind("", lambda b: b.counts - 1, True),
+    "resized_size": Kind("", lambda b: b.lengths, of_pictures=True, is_pair=True),
+    "scale": Kind("", _scales, of_pictures=True, is_pair=True),
+    "count": Kind("", lambda b: b.counts, of_pictures=True),
+    "crops": Kind("", lambda b: b.counts - 1, of_pictures=True),
     "pictures": Kind("", lambda b: np.diff(b.firsts())),
     "most_pictures": Kind("", lambda b: np.diff(b.firsts()).max(initial=0), of_batch=True),
     "constant": Kind("", _constant),
-    "pixel_mask": Kind("", None),
-    "pixels": Kind("", None),
+    "pixel_mask": Kind("", None, options=("dtype",)),
+    "pixels": Kind("", None, options=("stages",)),
     "tile_grid": Kind("", _grids, is_pair=True),
     "split_grid": Kind(
         "", lambda b: _grids(b) * (_grids(b).prod(1, keepdims=True) > 1), is_pair=True
@@ -86,18 +86,18 @@ EXTRAS = {
     "grid_number": Kind("stacked tiles", _grid_number),
     "tile_patch_mask": Kind("stacked tiles", token_maps.tile_patch_mask),
     "tile_tokens": Kind("stacked tiles", token_maps.tile_tokens),
-    "grid": Kind("patches", lambda b: b.grids, True, is_pair=True),
-    "grid_thw": Kind("patches", lambda b: np.insert(b.grids, 0, 1, axis=1), True),
-    "tokens": Kind("patches", lambda b: b.counts // b.merge**2, True),
-    "patch_mask": Kind("stacked patches", lambda b: b.is_real().astype(np.int32), True),
-    "patch_positions": Kind("stacked patches", _positions, True),
+    "grid": Kind("patches", lambda b: b.grids, of_pictures=True, is_pair=True),
+    "grid_thw": Kind("patches", lambda b: np.insert(b.grids, 0, 1, axis=1), of_pictures=True),
+    "tokens": Kind("patches", lambda b: b.counts // b.merge**2, of_pictures=True),
+    "patch_mask": Kind("stacked patches", lambda b: b.is_real().astype(np.int32), of_pictures=True),
+    "patch_positions": Kind("stacked patches", _positions, of_pictures=True),
     "pooling": Kind("stacked patches", token_maps.pooling),
     "pooled_grids": Kind("stacked patches", token_maps.pooled_grids),
 }
 
 
-def _of_clips(needs: str, make: Callable[..., Array | list[Array]], **flags: bool) -> Kind:
-    return Kind(needs, make, of_clips=True, **flags)
+def _of_clips(needs: str, make: Callable[..., Array | list[Array]], is_pair: bool = False) -> Kind:
+    return Kind(needs, make, is_pair=is_pair, of_clips=True)
 
 
 def _firsts(batch: Arrangement) -> Array:
@@ -184,10 +184,10 @@ def parse(spec: str | Mapping[str, Any], is_video: bool = False) -> Extra:
         raise unknown("kind", name, kinds)
     kind = kinds[name]
     common = bind(table, spec, also=tuple(parameters(kind.make)) if kind.make else ())
-    takes = {"pixels": ["stages"], "pixel_mask": ["dtype"]}.get(name, ["dtype", "nested"])
-    takes = ["kind", "of", *takes, *["take"] * kind.is_pair]
-    if odd := set(common).difference(takes) | {"stages"}.intersection(takes).difference(common):
+    if odd := set(common) - {"kind", "of", *kind.options, *["take"] * kind.is_pair}:
         raise ConfigError(f"key {min(odd)!r} does not suit the kind {name!r}")
+    if "stages" in kind.options and "stages" not in common:
+        raise ConfigError(f"the kind {name!r} needs the key 'stages'")
     keys = bind(kind.make, spec, also=tuple(spec)) if kind.make else {}
     dtype = dtypes.parse(common["dtype"]) if "dtype" in common else None
     return Extra(
