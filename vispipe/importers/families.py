@@ -112,26 +112,22 @@ def rt_detr(s: Settings) -> Recipe:
     return [*s.resize_to_size(), *s.values(), *pad], _MASK if pad else {}
 
 
-def detr_settings(s: Settings) -> Settings:
-    """Return the settings after reading DETR's old spellings as its constructor does."""
+def detr(s: Settings) -> Recipe:
+    # Its constructor reads these old spellings.
     size = s.given.get("size")
     if size is None:
         s.options["size"] = {"shortest_edge": 800, "longest_edge": 1333}
     elif isinstance(size, int):
         s.options["size"] = {"shortest_edge": size, "longest_edge": s.given.get("max_size", 1333)}
     s.options["do_pad"] = s.given.get("do_pad", s.given.get("pad_and_return_pixel_mask", True))
-    return s
-
-
-def detr(s: Settings) -> Recipe:
-    return rt_detr(detr_settings(s))
+    return rt_detr(s)
 
 
 def yolos(s: Settings) -> Recipe:
-    stages, _ = detr(s)
+    stages, extra = detr(s)
     if stages and "longest" in stages[0]:
         stages[0] |= {"rule": "shortest-down", "multiple": 16}
-    return stages, _MASK if s.is_on("do_pad") else {}
+    return stages, extra
 
 
 def oneformer(s: Settings) -> Recipe:

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
@@ -18,10 +18,12 @@ _PREPROCESSOR = "preprocessor_config.json"
 _VIDEO_PREPROCESSOR = "video_preprocessor_config.json"
 _MODEL = "config.json"
 _NAMING = ("image_processor_type", "feature_extractor_type")
+_VIDEO_NAMING = ("video_processor_type",)
 _IMAGE_MARKS = (*_NAMING, "do_resize", "image_mean", "size")
 # A config.json with 22,000 labels has about 2 MB.
 MAX_SETTINGS_BYTES = 32 << 20
 Table = dict[str, Any]
+Reader = Callable[[str], Table | None]  # from a file's name to its table, if there is that file
 
 
 class Found(NamedTuple):
@@ -64,7 +66,7 @@ def _in_file(path: Path) -> Found:
     return _processor(str(path), table, read) if is_flat else _timm(str(path), table)
 
 
-def _in_repository(source: str, read: Callable[[str], Table | None]) -> Found:
+def _in_repository(source: str, read: Reader) -> Found:
     read = cache(read)
     settings = _nested(read(_PROCESSOR) or {})
     # transformers puts timm's settings before the preprocessor's in a folder, but not on the Hub.
@@ -81,10 +83,10 @@ def _video_file(path: Path) -> Found:
     read = partial(_local, path.parent)
     if path.name in (_MODEL, _PROCESSOR):  # transformers reads these only in a folder
         return _for_video(str(path.parent), read)
-    return _video_processor(str(path), read(path.name) or {}, read)
+    return _processor(str(path), read(path.name) or {}, read, _VIDEO_NAMING)
 
 
-def _for_video(source: str, read: Callable[[str], Table | None]) -> Found:
+def _for_video(source: str, read: Reader) -> Found:
     settings = _nested(read(_PROCESSOR) or {}, "video_processor")
     for name in _VIDEO_PREPROCESSOR, _PREPROCESSOR:
         settings = read(name) if settings is None else settings
@@ -93,12 +95,7 @@ def _for_video(source: str, read: Callable[[str], Table | None]) -> Found:
             f"no video settings were found under 'video_processor' in a {_PROCESSOR}, "
             f"in a {_VIDEO_PREPROCESSOR}, or in a {_PREPROCESSOR}"
         )
-    return _video_processor(source, settings, read)
-
-
-def _video_processor(source: str, settings: Table, read: Callable[[str], Table | None]) -> Found:
-    is_named = settings.get("video_processor_type") is not None
-    return Found(source, settings, {} if is_named else read(_MODEL) or {})
+    return _processor(source, settings, read, _VIDEO_NAMING)
 
 
 def _nested(table: Table, key: str = "image_processor") -> Table | None:
@@ -107,8 +104,10 @@ def _nested(table: Table, key: str = "image_processor") -> Table | None:
     return settings
 
 
-def _processor(source: str, settings: Table, read: Callable[[str], Table | None]) -> Found:
-    is_named = any(settings.get(key) is not None for key in _NAMING)
+def _processor(
+    source: str, settings: Table, read: Reader, naming: Iterable[str] = _NAMING
+) -> Found:
+    is_named = any(settings.get(key) is not None for key in naming)
     return Found(source, settings, {} if is_named else read(_MODEL) or {})
 
 

@@ -78,13 +78,8 @@ def find_video(source: Any) -> Found:
 
 def video_settings(processor: Any, merged: Mapping[str, Any]) -> Found:
     """Return the settings of a video processor's call, from the options that it has merged."""
-    name, known = stock_class(processor).__name__, processor.valid_kwargs.__annotations__
-    saved = {key: value for key, value in processor.to_dict().items() if key not in known}
-    for key, value in merged.items():
-        if key != "videos" and (
-            value is not None or getattr(type(processor), key, None) is not None
-        ):
-            saved[key] = value
+    name = stock_class(processor).__name__
+    saved = _saved_with(processor, {key: own for key, own in merged.items() if key != "videos"})
     saved.pop("auto_map", None)  # the class is known
     return Found(name, json.loads(as_json(saved)) | {"video_processor_type": name}, {})
 
@@ -140,19 +135,24 @@ def stock_class(processor: Any) -> type:
 
 def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
     """Return the settings of a call, once the processor's own code has merged and checked them."""
-    saved = processor.to_dict()
     if hasattr(processor, "backend"):
-        known = processor.valid_kwargs.__annotations__
-        saved = {key: value for key, value in saved.items() if key not in known}
-        for key, value in _merged(processor, holder, options).items():
-            if value is not None or getattr(type(processor), key, None) is not None:
-                saved[key] = value  # as in a file, a null is left out unless it undoes a default
+        saved = _saved_with(processor, _merged(processor, holder, options))
     else:  # the older classes merge and work in one method
-        saved |= {key: value for key, value in options.items() if value is not None}
+        saved = processor.to_dict() | {key: own for key, own in options.items() if own is not None}
     saved.pop("auto_map", None)  # the class is known
     if holder is not None:
         saved.pop("return_row_col_info", None)  # it asks for that for its tokens, not for the model
     return dict(json.loads(as_json(saved)))
+
+
+def _saved_with(processor: Any, merged: Mapping[str, Any]) -> Table:
+    """Return what a processor would save if its options were these."""
+    known = processor.valid_kwargs.__annotations__
+    saved = {key: value for key, value in processor.to_dict().items() if key not in known}
+    for key, value in merged.items():
+        if value is not None or getattr(type(processor), key, None) is not None:
+            saved[key] = value  # as in a file, a null is left out unless it undoes a default
+    return saved
 
 
 def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:

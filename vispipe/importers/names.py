@@ -1,6 +1,7 @@
 """Which Hugging Face class a model's settings are for, decided as AutoImageProcessor decides."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from vispipe.base.errors import ConfigError
@@ -36,11 +37,6 @@ _BORROWERS = {
     "Segformer": "upernet",
     "VideoMAE": "timesformer",
 }
-_BY_MODEL_TYPE = {
-    model_type.replace("_", ""): name
-    for name in PROCESSORS
-    for model_type in (name.lower(), *_BORROWERS.get(name, "").split())
-}
 _VIDEO_BORROWERS = {
     "Qwen2VL": "exaone4_5 hyperclovax_vision_v2 llava_onevision1_5 qwen2_5_omni qwen2_5_vl "
     "qwen3_omni_moe",
@@ -51,11 +47,6 @@ _VIDEO_BORROWERS = {
     "MuseGlimmer": "muse_spark",
 }
 _VIDEO_NAMES = [*videos.VIDEO_PROCESSORS, *videos.REFUSED]
-_VIDEO_BY_MODEL_TYPE = {
-    model_type.replace("_", ""): name
-    for name in _VIDEO_NAMES
-    for model_type in (name.lower(), *_VIDEO_BORROWERS.get(name, "").split())
-}
 
 
 def video_processor_name(found: Found) -> str:
@@ -66,13 +57,10 @@ def video_processor_name(found: Found) -> str:
         stated = images.removesuffix("ImageProcessor")
         if stated not in _VIDEO_NAMES:
             stated = _stated(found.model, "video_processor_type", "AutoVideoProcessor")
-    if not stated:
-        if not (model_type := _entry(found.model, "model_type", str)):
-            raise ConfigError("it names no video processor; keep the model's config.json beside it")
-        stated = _VIDEO_BY_MODEL_TYPE.get(
-            model_type.replace("_", ""), f"the model type {model_type}"
-        )
-    if (name := str(stated).removesuffix("VideoProcessor")) not in videos.VIDEO_PROCESSORS:
+    stated = stated or _by_model_type(
+        found.model, _VIDEO_NAMES, _VIDEO_BORROWERS, "video processor"
+    )
+    if (name := stated.removesuffix("VideoProcessor")) not in videos.VIDEO_PROCESSORS:
         reason = videos.REFUSED.get(name, "docs/models.md lists the video processors that are")
         raise ConfigError(f"{stated:.80} is not supported: {reason}")
     return name
@@ -84,17 +72,26 @@ def processor_name(found: Found) -> str:
         _stated(found.settings, "image_processor_type", "AutoImageProcessor")
         or _stated(found.settings, "feature_extractor_type", "AutoFeatureExtractor")
         or _stated(found.model, "image_processor_type", "AutoImageProcessor")
+        or _by_model_type(found.model, PROCESSORS, _BORROWERS, "processor")
     )
-    if not stated:
-        if not (model_type := _entry(found.model, "model_type", str)):
-            raise ConfigError("it names no processor; keep the model's config.json beside it")
-        stated = _BY_MODEL_TYPE.get(model_type.replace("_", ""), f"the model type {model_type}")
     name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", stated)
     name = _OLD_NAMES.get(name, name)
     if name not in PROCESSORS:
         reason = REFUSED.get(name, "docs/models.md lists the classes that are")
         raise ConfigError(f"{stated:.80} is not supported: {reason}")
     return name
+
+
+def _by_model_type(model: Table, names: Iterable[str], borrowers: dict[str, str], what: str) -> str:
+    """Return the class that a model's type implies, or else words for that type."""
+    if not (model_type := _entry(model, "model_type", str)):
+        raise ConfigError(f"it names no {what}; keep the model's config.json beside it")
+    classes = {
+        own.replace("_", ""): name
+        for name in names
+        for own in (name.lower(), *borrowers.get(name, "").split())
+    }
+    return classes.get(model_type.replace("_", ""), f"the model type {model_type}")
 
 
 def _stated(table: Table, key: str, loader: str) -> Any:

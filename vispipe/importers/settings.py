@@ -99,8 +99,8 @@ class Settings:
             raise ConfigError(f"the option {key} with unequal sides is not supported")
         return sides.pop()
 
-    def mean_colour(self, key: str = "image_mean") -> list[int]:
-        return [int(255 * part) for part in self.get(key, tuple[Real, Real, Real])]
+    def mean_colour(self) -> list[int]:
+        return [int(255 * part) for part in self.get("image_mean", tuple[Real, Real, Real])]
 
     def resampling(self) -> Stage:
         number = self.get("resample", Annotated[int, msgspec.Meta(ge=0, lt=len(_FILTERS))])
@@ -142,7 +142,10 @@ class Settings:
         return {"op": "tiles", "size": size, **keys, **self.resampling()}
 
     def in_floats(self, match: str, scales: bool = False, **keys: Any) -> list[Stage]:
-        """Return the stage after which resizes are in floats, and so make the later ones."""
+        """Return a `to_float` stage, and change these settings so that later resizes use `match`.
+
+        With `scales`, the stage also does the rescaling, which later stages then leave out.
+        """
         if scales:
             self.refuse("do_rescale", False)
             for stage in self.but(do_normalize=False).values():
