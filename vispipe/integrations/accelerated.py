@@ -18,7 +18,7 @@ from vispipe.base.dtypes import DType
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.importers import live
 from vispipe.integrations import images, outputs, videos
-from vispipe.integrations.images import Nesting, Unmatched
+from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.matching import Match, Refused
 from vispipe.pipeline import Pipeline
 
@@ -26,7 +26,6 @@ T = TypeVar("T")
 _log = logging.getLogger("vispipe")
 _MAX_MATCHES = 16  # the sets of options for which a processor keeps a pipeline
 _PARTS = ("image_processor", "video_processor")
-_UNMATCHED = (Unmatched, ConfigError, InputError)
 # While a multimodal processor is at work, the names that its parts have returned.
 _returned: ContextVar[set[str] | None] = ContextVar("returned", default=None)
 
@@ -96,7 +95,7 @@ class _Server:
             match.recipe(reference, options, Nesting("list", (3,)), "RGB")
         except Refused:
             pass  # it may want pairs
-        except _UNMATCHED as error:
+        except UNMATCHED as error:
             self._warn(reference, error)
 
     def call(self, reference: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -110,9 +109,9 @@ class _Server:
             if asked is not None and place.type != "cpu":
                 raise Unmatched("given a device, it resizes in floating point; leave `device` out")
             result = self._run(reference, options, inputs, device, target.dtype)
-        except _UNMATCHED as error:
+        except UNMATCHED as error:
             result = error
-        if isinstance(result, _UNMATCHED):  # outside the handler, so that its errors stand alone
+        if isinstance(result, UNMATCHED):  # outside the handler, so that its errors stand alone
             cause, result = result, reference.preprocess(*arguments, **keywords)
             self._warn(reference, cause)
         if returned is not None and isinstance(result, Mapping):
@@ -130,7 +129,7 @@ class _Server:
     def _run(
         self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
     ) -> Any:
-        """Return the result of a call, or raise one of `_UNMATCHED`."""
+        """Return the result of a call, or raise one of `UNMATCHED`."""
         given, people, others = inputs[0], None, inputs[1:]
         if live.takes_boxes(reference.__class__):
             people = others.pop(0) if others else options.pop("boxes", None)

@@ -17,6 +17,7 @@ import torch
 from PIL import Image, ImageFile
 
 from vispipe.base.dtypes import U8, Array
+from vispipe.base.errors import ConfigError, InputError
 from vispipe.decode import arrays, pil_images
 
 _LISTS, _ARRAYS = (list, tuple), (np.ndarray, torch.Tensor)
@@ -26,6 +27,10 @@ _FEW = 3  # processors treat any more images as they treat this many
 
 class Unmatched(Exception):
     """A call cannot be shown to give the reference's result."""
+
+
+# What sends a call to the reference's own code.
+UNMATCHED = (Unmatched, ConfigError, InputError)
 
 
 def _keyed(rgba: Array) -> Image.Image:
@@ -96,9 +101,8 @@ def as_input(image: Any, reference: Any, options: Mapping[str, Any]) -> tuple[st
                 return kind, image
     elif not isinstance(image, _ARRAYS) or image.ndim != 3:
         raise Unmatched(f"an input is a {type(image).__name__} that is not one image")
-    elif not str(image.dtype).endswith("uint8") or str(image.device) != "cpu":
-        raise Unmatched("it resizes in floating point what is not uint8 or not on the CPU")
     else:
+        check_levels(image)
         library = "Tensor" if torch.is_tensor(image) else "ndarray"
         first, _, last = image.shape
         if first == 3 and last > 4:
@@ -108,6 +112,12 @@ def as_input(image: Any, reference: Any, options: Mapping[str, Any]) -> tuple[st
     if (pixels := converted(image, reference, options)) is None:
         raise Unmatched("an image does not come to its stages as 8-bit RGB")
     return kind, pixels
+
+
+def check_levels(array: Any) -> None:
+    """Refuse an array or a tensor that the reference would not resize in 8 bits."""
+    if not str(array.dtype).endswith("uint8") or str(array.device) != "cpu":
+        raise Unmatched("it resizes in floating point what is not uint8 or not on the CPU")
 
 
 def converted(image: Any, reference: Any, options: Mapping[str, Any]) -> Array | None:

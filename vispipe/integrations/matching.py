@@ -12,15 +12,13 @@ from PIL import Image
 
 from vispipe import importers
 from vispipe.base.dtypes import F32, Array, DType
-from vispipe.base.errors import ConfigError, InputError
-from vispipe.decode import arrays
 from vispipe.importers import live
 from vispipe.integrations import boxes, images, outputs
-from vispipe.integrations.images import Nesting, Unmatched
+from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Form, Ours
 from vispipe.pipeline import Pipeline
 
-# Of the images on which it is compared: a small one, a tall one, and one above the usual limits.
+# The test images are a small one, a tall one, and one above the usual limits.
 _SIZES = ((97, 104), (437, 121), (701, 1506))
 _ORDER = 0, 1, 2, 1, 1, 0  # no two samples hold the same images
 _WHITE = [255, 255, 255]
@@ -102,7 +100,7 @@ class Match:
         if key not in self._verdicts:
             try:
                 self._verdicts[key] = self._compare(reference, options, *key[:2])
-            except (Unmatched, ConfigError, InputError) as error:
+            except UNMATCHED as error:
                 self._verdicts[key] = Refused if type(error) is Refused else Unmatched, str(error)
         if not isinstance(verdict := self._verdicts[key], _Recipe):
             raise verdict[0](verdict[1])
@@ -140,15 +138,10 @@ class Match:
             calls, theirs, mixes_sizes = uniform, list(map(result, uniform)), False
         mapping = type(theirs[0]) if isinstance(theirs[0], Mapping) else None
         theirs = [own if mapping else {self._name: own} for own in theirs]
-        dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
+        dtype = outputs.dtype_of(theirs[0].get(self._name, 0))
         with Pipeline(self._config, "cpu", dtype) as pipe:
             ours = [self._ours(pipe, [inputs[k] for k in c], people(c), nesting) for c in calls]
-        forms = {}
-        for name in dict.fromkeys(itertools.chain(*theirs)):
-            examples = [(own, other.get(name)) for own, other in zip(ours, theirs, strict=True)]
-            if not (form := outputs.learn(name, examples)):
-                raise Unmatched(f"on test images, its {name} differs from what vispipe makes")
-            forms[name] = form
+        forms = outputs.learn(ours, theirs, "images")
         grouped = [form for form in forms.values() if isinstance(form, Form)]
         is_plain = all(form.grouping is Ours.whole and not form.containers for form in grouped)
         shown = None if is_plain else set[str]().union(*map(Ours.unevenness, ours))

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vispipe.base.dtypes import DType
 from vispipe.decode import arrays
+from vispipe.integrations.images import Unmatched
 from vispipe.runtime.batch import Batch
 
 _LISTS = (list, tuple)
@@ -109,7 +111,7 @@ class Fixed(NamedTuple):
         return list(self.texts)
 
 
-def innermost(value: Any) -> tuple[tuple[type, ...], Any]:
+def _innermost(value: Any) -> tuple[tuple[type, ...], Any]:
     """Return the types of the lists and tuples around a value's first element, and that element."""
     containers = []
     while isinstance(value, _LISTS) and value:
@@ -118,7 +120,23 @@ def innermost(value: Any) -> tuple[tuple[type, ...], Any]:
     return tuple(containers), value
 
 
-def learn(name: str, examples: list[tuple[Ours, Any]]) -> Form | Fixed | None:
+def dtype_of(output: Any) -> DType:
+    """Return the type of the numbers in a processor's output."""
+    return arrays.to_host(_innermost(output)[1]).dtype
+
+
+def learn(ours: list[Ours], theirs: list[Any], inputs: str) -> dict[str, Form | Fixed]:
+    """Return the form of each output in a processor's results, from ours for the same calls."""
+    forms = {}
+    for name in dict.fromkeys(itertools.chain(*theirs)):
+        examples = [(own, other.get(name)) for own, other in zip(ours, theirs, strict=True)]
+        if not (form := _form(name, examples)):
+            raise Unmatched(f"on test {inputs}, its {name} differs from what vispipe makes")
+        forms[name] = form
+    return forms
+
+
+def _form(name: str, examples: list[tuple[Ours, Any]]) -> Form | Fixed | None:
     """Return the form in which our output equals the processor's in every example, if any does.
 
     Both may lack it in the same examples, where the processor's is then None.
@@ -131,7 +149,7 @@ def learn(name: str, examples: list[tuple[Ours, Any]]) -> Form | Fixed | None:
         is_fixed = all(type(other) is list and other == first for _, other in examples)
         if is_fixed and not any(name in own.tensors for own, _ in examples):
             return Fixed(name, tuple(first))
-    containers, leaf = innermost(first)
+    containers, leaf = _innermost(first)
     for grouping in _groupings():
         try:
             form = Form(name, grouping, containers, type(leaf), torch.as_tensor(leaf).dtype)

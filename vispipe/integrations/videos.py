@@ -13,7 +13,6 @@ from transformers.video_utils import VideoMetadata
 
 from vispipe import importers
 from vispipe.base.dtypes import F32, I64, DType
-from vispipe.base.errors import ConfigError, InputError
 from vispipe.config.model import Input
 from vispipe.decode import arrays
 from vispipe.decode.clips import open_clip
@@ -21,7 +20,7 @@ from vispipe.decode.footage import Footage
 from vispipe.geometry.arrangement import Sample
 from vispipe.importers import live
 from vispipe.integrations import outputs
-from vispipe.integrations.images import Unmatched
+from vispipe.integrations.images import UNMATCHED, Unmatched, check_levels
 from vispipe.integrations.matching import noise
 from vispipe.integrations.outputs import Fixed, Form, Ours
 from vispipe.pipeline import Pipeline
@@ -95,8 +94,7 @@ def _prepared(videos: list[Footage], input_data_format: Any = None, **others: An
     """Return the clips with each stack of frames as an array that has three channels second."""
 
     def planar(stack: Any) -> Any:
-        if not str(stack.dtype).endswith("uint8") or str(stack.device) != "cpu":
-            raise Unmatched("it resizes in floating point what is not uint8 or not on the CPU")
+        check_levels(stack)
         is_last = (input_data_format or infer_channel_dimension_format(stack)) == "channels_last"
         array = arrays.to_host(stack).transpose((0, 3, 1, 2) if is_last else (0, 1, 2, 3))
         if array.shape[1] != 3:
@@ -151,7 +149,7 @@ class VideoMatch:
         if is_ragged not in self._verdicts:
             try:
                 self._verdicts[is_ragged] = self._compare(is_ragged)
-            except (Unmatched, ConfigError, InputError) as error:
+            except UNMATCHED as error:
                 self._verdicts[is_ragged] = str(error)
         if isinstance(verdict := self._verdicts[is_ragged], str):
             raise Unmatched(verdict)
@@ -168,16 +166,11 @@ class VideoMatch:
             theirs = [self._theirs(videos=list(map(torch.from_numpy, own))) for own in calls]
         except Exception as error:  # anything that the other library raises
             raise Unmatched(f"it cannot be compared on such clips: {error}") from None
-        dtype = arrays.to_host(outputs.innermost(theirs[0].get(self._name, 0))[1]).dtype
+        dtype = outputs.dtype_of(theirs[0].get(self._name, 0))
         with Pipeline(self._config, "cpu", dtype) as pipe:
             ours = [Ours(pipe(own), [1] * len(own)) for own in calls]
-        forms = []
-        for name in theirs[0]:
-            examples = [(own, other[name]) for own, other in zip(ours, theirs, strict=True)]
-            if not (form := outputs.learn(name, examples)):
-                raise Unmatched(f"on test clips, its {name} differs from what vispipe makes")
-            forms.append(form)
-        return _Recipe(dtype, type(theirs[0]), forms)
+        forms = outputs.learn(ours, theirs, "clips")
+        return _Recipe(dtype, type(theirs[0]), list(forms.values()))
 
     def _compare_size(self, shape: tuple[int, int, int]) -> bool:
         """Ask both for a clip's grid, without any pixels. Releases differ in few of them."""
