@@ -11,8 +11,7 @@ import msgspec
 
 from vispipe.base import dtypes
 from vispipe.base.schema import choices, parameters, squash
-from vispipe.config import extras
-from vispipe.config import reader as config
+from vispipe.config import extras, reader
 from vispipe.config.model import Input, Output
 from vispipe.expr.graph import CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.stages import STAGES, Stage, registry, values
@@ -32,24 +31,24 @@ def text() -> str:
 
 
 def build() -> Schema:
-    """In draft 7, and with alternatives in place of conditions, since editors complete those."""
+    """Return the schema in draft 7. It has alternatives, not conditions: editors complete those."""
     policy = _table(Input, alpha=_alpha())
     stage = {"anyOf": [{"$ref": f"#/definitions/stage.{name}"} for name in STAGES]}
-    stages = {"type": "array", "items": stage, "maxItems": config.MAX_STAGES}
+    stages = {"type": "array", "items": stage, "maxItems": reader.MAX_STAGES}
     kind = {"enum": list(extras.EXTRAS | extras.CLIP_EXTRAS)}
     extra = _table(extras.table, kind=kind, dtype=_TYPE, stages={"$ref": "#/properties/stages"})
     del extra["required"], extra["additionalProperties"]  # these depend on the kind
     kinds = {"type": "object", "additionalProperties": {"anyOf": [kind, extra]}}
-    tensor = _table(config._tensor, dtype=_TYPE, file=_TEXT)
+    tensor = _table(reader._tensor, dtype=_TYPE, file=_TEXT)
     root = _table(
-        config._config,
-        version={"enum": [config.VERSION]},
+        reader._config,
+        version={"enum": [reader.VERSION]},
         stages=stages,
         input=policy,
         tensors={
             "type": "object",
             "additionalProperties": tensor,
-            "maxProperties": config.MAX_TENSORS,
+            "maxProperties": reader.MAX_TENSORS,
         },
         output=_table(Output, dtype=_TYPE, extra=kinds),
     )
@@ -75,7 +74,7 @@ def _stage(stage: Stage) -> Schema:
 
 
 def _checked_by_the_stage(name: str) -> dict[str, Schema]:
-    """Keys whose signature says less than the stage asks of them."""
+    """Return the schemas of the keys whose signature says less than the stage asks of them."""
     operand = _annotated(registry.Operand)
     tests = dict.fromkeys(values.COMPARISONS, operand) | {"of": _TEXT}
     comparison = {"type": "object", "properties": tests, "additionalProperties": False}
@@ -93,7 +92,7 @@ def _alpha() -> Schema:
 
 
 def _table(function: Callable[..., Any], **exact: Schema) -> Schema:
-    """For the table that `bind` would check against this signature. `exact` overrides keys."""
+    """Return the schema of a table that `bind` checks against a function. `exact` replaces keys."""
     doc, known, properties = inspect.getdoc(function) or "", parameters(function), {}
     for key, parameter in known.items():
         own = exact.get(key) or _annotated(parameter.annotation)
@@ -123,7 +122,7 @@ def _annotated(annotation: Any) -> Schema:
 
 
 def _for_toml(schema: Schema) -> Schema:
-    """Without null, which TOML lacks, and with tuples as draft 7 writes them."""
+    """Return a schema without null, which TOML lacks, and with tuples as draft 7 writes them."""
     if "anyOf" in schema:
         forms = [_for_toml(form) for form in schema["anyOf"] if form != {"type": "null"}]
         if len(forms) > 1 and all(list(form) == ["type"] for form in forms):
@@ -137,7 +136,7 @@ def _for_toml(schema: Schema) -> Schema:
 def _words(
     usual: Iterable[str], synonyms: Iterable[str] = (), separators: str = "[-_ ]*"
 ) -> Schema:
-    """The usual words are offered. Synonyms and any letter case are accepted too."""
+    """Return a schema that offers the usual words, and accepts synonyms and any letter case."""
 
     def spelling(word: str) -> str:
         letters = squash(word) if separators else word

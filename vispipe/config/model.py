@@ -76,7 +76,7 @@ class Output:
 
 
 class DeclaredTensor(NamedTuple):
-    """With no `value`, it is passed with each call."""
+    """One entry of `tensors`. With no `value`, it is passed with each call."""
 
     axes: tuple[str, ...]
     dtype: DType | None

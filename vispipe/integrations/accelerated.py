@@ -51,7 +51,7 @@ def accelerate(processor: T, device: str = "auto", dtype: Any = None) -> T:
     elif live.is_a(stock, "BaseVideoProcessor"):
         fast = _new(_VideoProcessor, type(stock), target)
         vars(fast).update(copy.deepcopy(vars(stock)))
-        fast._server._place()  # a wrong device is refused now
+        fast._server.devices()  # a wrong device is refused now
     elif live.is_a(stock, "BaseImageProcessor"):
         fast = _new(_ImageProcessor, type(stock), target)
         vars(fast).update(copy.deepcopy(vars(stock)))
@@ -85,11 +85,11 @@ class _Server:
         self._target, self._lock = target, threading.Lock()
         self._matches: dict[tuple[str, str], Any] = {}
         self._logged: set[str] = set()
-        self._places = functools.cache(_place)
+        self._resolved = functools.cache(_resolve)
 
     def compare(self, reference: Any) -> None:
         """Compare the usual sort of call now, so that a user hears of a difference at once."""
-        options, (device, _) = {"return_tensors": "pt"}, self._place()
+        options, (device, _) = {"return_tensors": "pt"}, self.devices()
         try:
             match = self._match(reference, options, device)
             match.recipe(reference, options, Nesting("list", (3,)), "RGB")
@@ -99,7 +99,7 @@ class _Server:
             self._warn(reference, error)
 
     def call(self, reference: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        options, returned, (device, place) = dict(keywords), _returned.get(), self._place()
+        options, returned, (device, place) = dict(keywords), _returned.get(), self.devices()
         inputs = list(arguments) or [options.pop(self._inputs, None)]
         # A multimodal processor casts afterwards, since some read the pixels through NumPy.
         target = self._target if returned is None else _Target(device, None)
@@ -137,14 +137,14 @@ class _Server:
             raise Unmatched("it is given more than images")
         return self._match(reference, options, device).run(reference, options, given, people, dtype)
 
-    def _place(self) -> tuple[str, Any]:
+    def devices(self) -> tuple[str, Any]:
         """Return the device under vispipe's name and under torch's."""
         device = self._target.device
         if device == "auto" and (
             torch.utils.data.get_worker_info() or not torch.cuda.is_available()
         ):
             device = "cpu"
-        return self._places(device)
+        return self._resolved(device)
 
     def _match(self, reference: Any, options: Mapping[str, Any], device: str) -> Match:
         for name, value in options.items():
@@ -192,7 +192,8 @@ class _VideoServer(_Server):
         return videos.call(reference, inputs[0], options, run)
 
 
-def _place(device: str) -> tuple[str, Any]:
+def _resolve(device: str) -> tuple[str, Any]:
+    """Return the device that a pipeline takes for this name, and where its tensors lie."""
     with Pipeline({"stages": []}, device) as pipe:
         return pipe.device, pipe([]).torch()["pixel_values"].device
 
@@ -269,6 +270,7 @@ def _derived(stand_in: type, stock: type, target: _Target) -> Any:
 
 
 def _copy_of(method: Any) -> Any:
+    """Return a new function that calls a method, since `wraps` changes the one that it is given."""
     return lambda *arguments, **keywords: method(*arguments, **keywords)
 
 

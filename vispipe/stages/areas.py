@@ -103,10 +103,9 @@ def patch_budget(height: int, width: int, *, max_pixels: int, multiple: int) -> 
 def area(height: int, width: int, *, size: Pair, multiple: int) -> Pair:
     """Scales up or down to the area of a square `size`, then the nearest multiples (MiniCPM-V)."""
     aspect = width / height
-    new = int(size[0] / math.sqrt(aspect))
-    return max(nearest(new, multiple), multiple), max(
-        nearest(int(new * aspect), multiple), multiple
-    )
+    tall = int(size[0] / math.sqrt(aspect))
+    wide = int(tall * aspect)
+    return max(nearest(tall, multiple), multiple), max(nearest(wide, multiple), multiple)
 
 
 def patch_cap(height: int, width: int, *, max_pixels: int, longest: int, patch: int) -> Pair:

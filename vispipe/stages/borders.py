@@ -98,6 +98,5 @@ def canvas(
         return (*found.size, *(found.fitted or found.size))
 
     height, width, *fitted = each(sides, *view.size)
-    return resized(view, pair(tuple(fitted)), filter, match).window(
-        0, 0, height, width, colour(fill)
-    )
+    inner = resized(view, pair(tuple(fitted)), filter, match)
+    return inner.window(0, 0, height, width, colour(fill))

@@ -78,16 +78,14 @@ def colour(fill: Fill) -> Colour:
 
 
 def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
+    """Return the view that takes another to a new size, as the library in `match` would."""
     offered = _OFFERED[match]
     if filter not in offered:
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
-    if match == "torch-blurred" and some(
-        greater(view.size[0] - 64 * new[0], view.size[1] - 64 * new[1]) > 0
-    ):
+    height, width = view.size
+    if match == "torch-blurred" and some((height > 64 * new[0]) | (width > 64 * new[1])):
         raise InputError("torch-blurred shrinks a side by a factor of 64 at most")
-    rows_first = match == "pillow-13" and view.size[0] - new[0] > greater(
-        2 * (view.size[1] - new[1]), 0
-    )
+    rows_first = match == "pillow-13" and height - new[0] > greater(2 * (width - new[1]), 0)
     return resampled(view, new, offered[filter], match.startswith("torchvision"), rows_first)
 
 
@@ -117,6 +115,8 @@ def resampled(
 def centred(
     view: View, size: Pair, fill: Colour = BLACK, to_even: bool = False, odd_first: bool = False
 ) -> View:
+    """Return the middle of a view, with a border of `fill` where it is smaller than `size`."""
+
     def offset(spare: int) -> int:
         is_rounded_up: bool = choose(spare < 0, not odd_first, to_even and spare % 4 == 3)
         return (spare + is_rounded_up) // 2

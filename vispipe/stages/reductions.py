@@ -29,7 +29,7 @@ _RESULT = "(result)"
 
 
 def _axes(scope: Scope, over: Over | None) -> list[str]:
-    """In the value's own order, so that the order in the config does not change the bits."""
+    """Return the axes to reduce in the value's own order, so that the config's changes no bit."""
     if over is None:
         return [axis for axis in scope.x.axes if axis != BATCH]
     with located("key 'over'"):

@@ -137,7 +137,7 @@ class Scope:
         return name
 
     def operand(self, key: str, value: Operand, axis: str) -> Expr:
-        """A number, a list along `axis`, or a name."""
+        """Return the expression for a key's value: a number, a list along `axis`, or a name."""
         with located(f"key {key!r}"):
             if isinstance(value, str):
                 names = {**self.names, "x": self.x}
