@@ -8,6 +8,7 @@
 
 constexpr i32 CHUNK_WORDS = CHUNK_BITS / 32, GROUP_THREADS = GROUP_CHUNKS + LEAD_CHUNKS;
 constexpr u32 STAGED_SETS = 2;  // a third set of tables is rare, and stays in global memory
+constexpr i32 STEPS_IN_A_ROW = 4;
 
 // A state is the bits past the chunk's start, then the MCU's block << 8, then the index << 16.
 struct Chunk {
@@ -31,6 +32,7 @@ struct Group {
     Lookups lookups[STAGED_SETS];
     // Each chunk with the first word of the next, which also spreads the chunks over the banks.
     u32 words[GROUP_THREADS][CHUNK_WORDS + 1];
+    u32 slack[3];  // a walk reads ahead, and ignores what lies past that word
   };
 
   const Stream& stream;
@@ -72,7 +74,9 @@ struct Group {
   }
 
   // Decodes thread `t`'s chunk from `entry`. The visitor hears of each step and each restart.
-  template <class Visitor> DEVICE Chunk walk(i32 t, u32 entry, const Visitor& visitor) const {
+  // With STRIDES, a step may cover several symbols.
+  template <bool STRIDES, class Visitor>
+  DEVICE Chunk walk(i32 t, u32 entry, Visitor&& visitor) const {
     const u32 origin = (first + t) * CHUNK_BITS;  // positions below count from the chunk's start
     const i32 end = least<u32>(CHUNK_BITS, 8 * stream.tables.stream_bytes - origin);
     const u32 pattern = stream.header.pattern, period = stream.header.period;
@@ -81,8 +85,9 @@ struct Group {
     // Twice the block's number in the MCU, since the pattern has two bits for each.
     u32 b = entry >> 8 & 255, k = entry >> 16, blocks = 0;
 
-    const auto peek = [&] {
-      return __funnelshift_l(words[u32(position) / 32 + 1], words[u32(position) / 32], position);
+    const auto peek = [&](i32 words_ahead = 0) {
+      const u32* at = words + u32(position) / 32 + words_ahead;
+      return __funnelshift_l(at[1], at[0], position);
     };
     const auto search = [&](u32 window) {
       return stream.tables.codes[pattern >> b & 3][k != 0].decode(window, k == 0);
@@ -104,15 +109,26 @@ struct Group {
       const i32 limit = least<u32>(stream.segment_ends()[segment] - origin, end + 64);
       // A step is under 32 bits, so this loop need not look for the interval's end.
       const i32 stop = stream.header.sets <= STAGED_SETS ? least(end, limit - 31) : 0;
-      while (position < stop) {
-        const u32 window = peek();
-        u32 found = staged.lookups[pattern >> b & 1].entries[Lookups::index(window, k)];
-        if (found == 0) found = search(window);
-        const u32 several = long_step(found);
-        const bool fits = k + step_advance(several) % END_OF_BLOCK <= high;
-        // A walk that takes single symbols must leave the chunk where this one does.
-        const bool stays = !PROGRESSIVE || position + 16 <= end;
-        take(Visitor::STRIDES && fits && stays ? several : found, found, window);
+      // A round lasts as long as this chain of steps, and a branch costs as much as a step. So
+      // several go in a row: past `stop` or at a long code the entry is zero, which does nothing.
+      for (u32 window = peek(), found; position < stop;) {
+#pragma unroll
+        for (i32 i = 0; i < STEPS_IN_A_ROW; i++) {
+          const u32 following = peek(1);
+          const u32* entries = staged.lookups[pattern >> b & 1].entries;
+          found = entries[Lookups::index(window, k)] & (position - stop) >> 31;
+          // A walk that takes single symbols must leave the chunk where this one does.
+          const bool stays = !PROGRESSIVE || position + 16 <= end;
+          const bool strides = STRIDES && stays && long_step_fits(found, high - k);
+          const u32 step = strides ? long_step(found) : found;
+          take(step, found, window);
+          window = __funnelshift_l(following, window, step);
+        }
+        if (found == 0 && position < stop) {
+          found = search(window);
+          take(found, found, window);
+          window = peek();
+        }
       }
       while (position < least(end, limit)) {
         const u32 window = peek(), room = limit - position;
@@ -131,7 +147,6 @@ struct Group {
 };
 
 struct Guessing {
-  static constexpr bool STRIDES = true;  // whether a step may cover several symbols
   DEVICE void step(u32, u32, u32, u32, u32, u32) const {}
   DEVICE void restart(u32, u32, i32) const {}
 };
@@ -155,7 +170,7 @@ template <bool FIRST> DEVICE void synchronise(const Decoding& args) {
   if (t == 0) queued[0] = 0;
   if constexpr (FIRST) {
     group.stage(args);
-    if (exists) chunks[t] = group.walk(t, stream.first() << 16, Guessing{});
+    if (exists) chunks[t] = group.walk<true>(t, stream.first() << 16, Guessing{});
     __syncthreads();
   } else {
     // The group before may be rewriting its last exit. Either value will do: `jpeg_place` checks.
@@ -175,7 +190,9 @@ template <bool FIRST> DEVICE void synchronise(const Decoding& args) {
     __syncthreads();
     const i32 stale = queued[round % 2];
     if (stale == 0) break;
-    if (t < stale) chunks[queue[t]] = group.walk(queue[t], chunks[queue[t]].entry, Guessing{});
+    if (t < stale) {
+      chunks[queue[t]] = group.walk<true>(queue[t], chunks[queue[t]].entry, Guessing{});
+    }
     __syncthreads();
   }
   if (exists && t >= LEAD_CHUNKS) stored[index] = chunks[t];
@@ -214,37 +231,52 @@ KERNEL(THREADS) jpeg_place(const Decoding args) {
   if (threadIdx.x == 0 && carried < stream.header.blocks) stream.reject(DAMAGED);
 }
 
+// The compiler would branch around a store and the making of its value.
+template <class T> DEVICE void store_if(bool is_due, T* target, T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}"
+                 :: "r"(u32(is_due)), "l"(target), "r"(value));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
+                 :: "r"(u32(is_due)), "l"(target), "h"(value));
+  }
+#else
+  if (is_due) *target = value;
+#endif
+}
+
 // From true entries, a bad code or a miscounted interval is real damage.
 struct Indexing {
-  static constexpr bool STRIDES = !PROGRESSIVE;
   const Stream& stream;
   const u32 first, total = stream.header.blocks;
   const u32 low = stream.first(), high = stream.last(), shift = stream.header.shift;
   u32* const positions = stream.positions();
   i16* const dc_values = stream.dc_values();
   u64* const masks = stream.masks();
+  u32 verdict = DECODED;
 
-  DEVICE void step(u32 blocks, u32 k, u32 step, u32 found, u32 window, u32 position) const {
+  DEVICE void reject_if(bool is_wrong, u32 reason) { verdict = most(verdict, is_wrong * reason); }
+
+  DEVICE void step(u32 blocks, u32 k, u32 step, u32 found, u32 window, u32 position) {
     const u32 block = first + blocks, advance = step_advance(step);
     // What follows the last block is not data, but further runs could overflow the count.
-    if (block >= total) return PROGRESSIVE && advance ? stream.reject(DAMAGED) : void();
-    if (advance == BAD_CODE) stream.reject(DAMAGED);
-    if (k == 0 && advance == 1) {
-      if (!PROGRESSIVE) positions[block] = position + step_length(step);
-      dc_values[block] = coded_value(window, found);
-    }
-    if (!PROGRESSIVE || k == 0 || advance == 0 || advance >= END_OF_BLOCK) return;
+    const bool is_data = block < total, is_dc = is_data & (k == 0) & (advance == 1);
+    reject_if(is_data ? advance == BAD_CODE : PROGRESSIVE && advance, DAMAGED);
+    if (!PROGRESSIVE) store_if(is_dc, positions + block, position + step_length(step));
+    store_if(is_dc, dc_values + block, i16(coded_value(window, found)));
+    if (!PROGRESSIVE || !is_data || k == 0 || advance == 0 || advance >= END_OF_BLOCK) return;
     if (k == low) positions[block] = position;
     if (value_size(found) == 0) return;
-    if (k + advance - 1 > high) return stream.reject(DAMAGED);
+    if (k + advance - 1 > high) return reject_if(true, DAMAGED);
     // libjpeg keeps 16 bits, and so could take a larger value for a zero.
-    if (value_size(found) + shift > 15) stream.reject(OUT_OF_RANGE);
+    reject_if(value_size(found) + shift > 15, OUT_OF_RANGE);
     atomicOr(masks + block, 1ull << (k + advance - 1));
   }
 
-  DEVICE void restart(u32 blocks, u32 k, i32 segment) const {
+  DEVICE void restart(u32 blocks, u32 k, i32 segment) {
     const u32 expected = segment * stream.header.interval * stream.header.mcu_blocks;
-    if (k != low || first + blocks != expected) stream.reject(DAMAGED);
+    reject_if(k != low || first + blocks != expected, DAMAGED);
   }
 };
 
@@ -258,7 +290,9 @@ KERNEL(GROUP_THREADS) jpeg_index(const Decoding args) {
   group.stage(args);
   if (t < LEAD_CHUNKS || index >= count) return;
   const Chunk chunk = chunks_of(args, stream)[index];
-  group.walk(t, chunk.entry, Indexing{stream, chunk.blocks});
+  Indexing indexing{stream, chunk.blocks};
+  group.walk<!PROGRESSIVE>(t, chunk.entry, indexing);
+  if (indexing.verdict) stream.reject(indexing.verdict);
 }
 
 // DC values are coded as differences within a component and a restart interval. A block sums one

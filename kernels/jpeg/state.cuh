@@ -11,6 +11,8 @@ constexpr u32 END_OF_BLOCK = 128, BAD_CODE = 255;
 DEVICE u32 step_length(u32 step) { return step & 31; }
 DEVICE u32 step_advance(u32 step) { return step >> 5 & 255; }
 DEVICE u32 long_step(u32 entry) { return entry >> 13; }
+// Gives whether the long step advances by at most so much, apart from any END_OF_BLOCK.
+DEVICE bool long_step_fits(u32 entry, u32 room) { return (entry & 127 << 18) <= room << 18; }
 DEVICE u32 value_size(u32 entry) { return entry >> 26; }
 DEVICE u32 make_step(u32 length, u32 advance) { return length | advance << 5; }
 DEVICE u32 make_entry(u32 step, u32 size) { return step | step << 13 | size << 26; }
@@ -158,7 +160,7 @@ struct Reader {
 
 // The bits that follow the code at the top of `window`.
 DEVICE u32 value_bits(u32 window, u32 entry) {
-  return window >> (32 - step_length(entry)) & ((1u << value_size(entry)) - 1);
+  return __funnelshift_l(window, 0, entry) & ((1u << value_size(entry)) - 1);
 }
 
 // The number of blocks that an END_OF_BLOCK ends.
