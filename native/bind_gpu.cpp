@@ -25,10 +25,9 @@ gpu::Rows rows_of(const Array<Row>& table, const Indices& indices) {
 
 nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-template <auto MEASURE>
-Indices measure(const gpu::Decoder& decoder, nb::handle cells, Indices rows) {
+Indices scratch_bytes(const gpu::Decoder& decoder, nb::handle cells, Indices rows) {
   const Array<Row> table(cells);
-  for (i64& row : rows) row = (decoder.*MEASURE)(table[row]);
+  for (i64& row : rows) row = decoder.scratch_bytes(table[row]);
   return rows;
 }
 
@@ -88,33 +87,17 @@ Indices lay_out(nb::bytes spans, i64 start) {
   return found;
 }
 
-// Gives a function that queues copies through cuMemcpyAsync, until `status` tells of a failure.
-gpu::Send sender(u64 staged, u64 target, u64 copy, u64 stream, int& status) {
-  return [=, &status](i64 at, i64 bytes) {
-    const auto function = reinterpret_cast<CopyFunction>(copy);
-    if (!status) status = function(target + at, staged + at, bytes, stream);
-  };
-}
-
+// Gives the status of the first call of cuMemcpyAsync that fails, or zero.
 int upload(nb::bytes spans, i64 start, i64 size, u64 staged, u64 target, u64 copy, u64 stream,
            i64 threads) {
   const std::vector<gpu::Span> from = unpacked(spans);
+  const auto function = reinterpret_cast<CopyFunction>(copy);
   const nb::gil_scoped_release unlocked;
   int status = 0;
-  const gpu::Send send = sender(staged, target, copy, stream, status);
-  gpu::gather(from, start, size, reinterpret_cast<u8*>(staged), threads, send);
+  gpu::gather(from, start, size, reinterpret_cast<u8*>(staged), threads, [&](i64 at, i64 bytes) {
+    if (!status) status = function(target + at, staged + at, bytes, stream);
+  });
   return status;
-}
-
-std::pair<int, Indices> inflate(nb::handle cells, const Indices& rows, u64 staged, u64 target,
-                                u64 copy, u64 stream, i64 threads) {
-  const Array<Row> table(cells);
-  const gpu::Rows found = rows_of(table, rows);
-  const nb::gil_scoped_release unlocked;
-  int status = 0;
-  const gpu::Send send = sender(staged, target, copy, stream, status);
-  const Indices failed = gpu::inflate(found, reinterpret_cast<u8*>(staged), threads, send);
-  return {status, failed};
 }
 
 int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb::bytes argument,
@@ -143,16 +126,13 @@ void bind_gpu(nb::module_& module) {
   nb::class_<gpu::Decoder>(module, "GpuDecoder")
       .def_ro("kernels", &gpu::Decoder::kernels)
       .def_ro("verdicts", &gpu::Decoder::verdicts)
-      .def("upload_bytes", measure<&gpu::Decoder::upload_bytes>, "cells"_a, "rows"_a)
-      .def("scratch_bytes", measure<&gpu::Decoder::scratch_bytes>, "cells"_a, "rows"_a)
+      .def("scratch_bytes", scratch_bytes, "cells"_a, "rows"_a)
       .def("pack", pack, "cells"_a, "rows"_a, "uploads"_a, "scratch"_a, "places"_a, "reserve"_a);
   module.attr("SEQUENTIAL_DECODER") = gpu::SEQUENTIAL_DECODER;
   module.attr("PROGRESSIVE_DECODER") = gpu::PROGRESSIVE_DECODER;
   module.attr("PNG_DECODER") = gpu::PNG_DECODER;
   module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
   module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
-  module.def("inflate", inflate, "cells"_a, "rows"_a, "staged"_a, "target"_a, "copy"_a, "stream"_a,
-             "threads"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,
              "scratch"_a, "sheets"_a, "reserve"_a, "take"_a);
   module.def("lay_out", lay_out, "spans"_a, "start"_a);

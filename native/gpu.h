@@ -52,9 +52,8 @@ struct Packed {
 struct Decoder {
   Kernels kernels;
   std::vector<std::string> verdicts;
-  i64 (*upload_bytes)(const Row& row);
   i64 (*scratch_bytes)(const Row& row);
-  // Row i's upload is at uploads[i] on the GPU, and places[i] gets where its upright RGB will be.
+  // Row i's file is at uploads[i] on the GPU, and places[i] gets where its upright RGB will be.
   Packed (*pack)(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
                  const Reserve& reserve);
 };
@@ -75,17 +74,10 @@ std::vector<i64> lay_out(const std::vector<Span>& spans);
 // Queues the copy of some staged bytes to the GPU.
 using Send = std::function<void(i64 offset, i64 bytes)>;
 
-// Has several threads call make(i), which writes the staged bytes from edges[i] to edges[i + 1].
-// Meanwhile this thread sends what is ready, so that the bus need not wait for the end.
-void stage(const std::vector<i64>& edges, i64 threads, const std::function<void(i64)>& make,
-           const Send& send);
-
-// Stages `size` bytes of the spans' layout, from `start`.
+// Has several threads stage `size` bytes of the spans' layout, from `start`. Meanwhile this thread
+// sends what is ready, so that the bus need not wait for the end.
 void gather(const std::vector<Span>& spans, i64 start, i64 size, u8* staged, i64 threads,
             const Send& send);
-
-// Stages the uploads of some PNGs, end to end. Gives the numbers of those that are damaged.
-std::vector<i64> inflate(const Rows& rows, u8* staged, i64 threads, const Send& send);
 
 }  // namespace gpu
 }  // namespace vispipe

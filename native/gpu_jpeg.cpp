@@ -166,7 +166,7 @@ template <bool PROGRESSIVE> Decoder decoder() {
   }
   return {kernels,
           {"", "out-of-range coefficients", "damaged", "does not synchronise", "unusual header"},
-          [](const Row& row) { return row.length; }, scratch_bytes, pack<PROGRESSIVE>};
+          scratch_bytes, pack<PROGRESSIVE>};
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ File::File(Bytes file, Background background) : background(background) {
     } else if (name == "IDAT") {
       if (stream.data.data() && last != name) return;
       if (last != name) stream = body;
-      stream_bytes += length;
+      stream_bytes += length, pieces += blocks_for(length, PIECE_BYTES);
     } else if (name == "IEND") {
       is_common = inflated_bytes() <= MAX_RATIO * stream_bytes && has_valid_colours();
       layout.is_indexed |= is_grey && alphas.size() && background != DROPPED;
@@ -100,19 +100,13 @@ void File::make_palette(u32* palette) const {
   }
 }
 
-bool File::inflate(u32* palette, u8* rows) const noexcept {
-  if (layout.is_indexed) make_palette(palette);
+bool File::inflate(u8* rows) const noexcept {
   // libdeflate takes its input in one piece.
   std::unique_ptr<char[]> joined;
   if (stream.size() < stream_bytes) {
     joined.reset(new (std::nothrow) char[stream_bytes]);
     if (!joined) return false;
-    const char* chunk = stream.data.data() - 8;
-    for (i64 done = 0; done < stream_bytes;) {
-      const i64 length = Bytes{{chunk, 4}}.number(0, 4);
-      std::memcpy(joined.get() + done, chunk + 8, length);
-      done += length, chunk += 12 + length;
-    }
+    each_chunk([&](std::string_view body, i64 at) { body.copy(joined.get() + at, body.size()); });
   }
   const char* from = joined ? joined.get() : stream.data.data();
   const std::unique_ptr<void, void (*)(void*)> state(libdeflate.allocate(), libdeflate.free);
@@ -130,10 +124,11 @@ bool File::describe(bool is_oriented, Row& row) const {
   if (!is_common || (is_oriented && has_other_metadata)) return false;
   set_size(row, layout.height, layout.width, is_oriented ? orientation(exif, xmp) : 1);
   row.details = reinterpret_cast<i64>(this);
-  // Both inflate on the CPU. The figures are nanoseconds, measured on an H100 and its host.
+  // The figures are nanoseconds, measured on an H100 and its host.
   const i64 steps = blocks_for(layout.row_bytes, step_bytes(layout.channels));
-  row.cpu_time = 2 * inflated_bytes();
-  row.gpu_time = 1300 * (layout.height * most<i64>(steps, THREADS) / THREADS + steps);
+  row.cpu_time = 5 * stream_bytes + 2 * inflated_bytes();
+  row.gpu_time = 4 * stream_bytes + inflated_bytes() / 2 + 100 * pieces +
+                 1300 * (layout.height * most<i64>(steps, THREADS) / THREADS + steps);
   return true;
 }
 

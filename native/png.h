@@ -8,8 +8,8 @@
 namespace vispipe::png {
 
 #define DEVICE inline
-#include "png_pixels.cuh"
-#include "png_records.cuh"
+#include "png/arithmetic.cuh"
+#include "png/records.cuh"
 #undef DEVICE
 
 // The functions of libdeflate, which comes from a wheel. Until they are given, no PNG is read.
@@ -31,18 +31,29 @@ class File {
 
   // Gives whether the file is common and its orientation plain. If so, the row points to this.
   bool describe(bool is_oriented, Row& row) const;
-  // Writes the palette, and the filtered rows. Gives whether they are whole and valid.
-  bool inflate(u32* palette, u8* rows) const noexcept;
+  void make_palette(u32* palette) const;
+  // Writes the filtered rows. Gives whether they are whole and valid.
+  bool inflate(u8* rows) const noexcept;
   i64 inflated_bytes() const { return i64(layout.height) * (layout.row_bytes + 1); }
+
+  // Calls visit(body, place) for each chunk of pixel data, with its place in the stream.
+  template <class Visit> void each_chunk(Visit visit) const {
+    const char* chunk = stream.data.data() - 8;
+    for (i64 done = 0; done < stream_bytes;) {
+      const i64 length = Bytes{{chunk, 4}}.number(0, 4);
+      visit(std::string_view(chunk + 8, length), done);
+      done += length, chunk += 12 + length;
+    }
+  }
 
   bool is_common = false;
   Layout layout{};
+  i64 stream_bytes = 0, pieces = 0;  // the GPU joins the stream from so many
 
  private:
   bool read_header(Bytes header);
   bool read_chunk(std::string_view name, Bytes body);
   bool has_valid_colours() const;
-  void make_palette(u32* palette) const;
 
   Background background;
   std::string_view exif, xmp;
@@ -50,7 +61,6 @@ class File {
   bool is_grey = false;
   Bytes colours, alphas;
   Bytes stream;  // the first IDAT's body; the others follow it
-  i64 stream_bytes = 0;
 };
 
 // Gives the pixels as they are stored, in `memory`, or no data if the file cannot be read here.

@@ -32,7 +32,8 @@ Image decode(const File& file, std::unique_ptr<u8[]>& memory) {
   if (!file.is_common) return {};
   u32 palette[PALETTE_BYTES / 4];
   memory.reset(new u8[file.inflated_bytes()]);
-  if (!file.inflate(palette, memory.get())) return {};
+  if (!file.inflate(memory.get())) return {};
+  if (layout.is_indexed) file.make_palette(palette);
   const Image stored{memory.get() + 1, height, width, stride, layout.channels, layout.channels > 2};
   const std::vector<u8> zeros(stride);
   for (i64 y = 0; y < height; y++) {

@@ -33,7 +33,7 @@ def test_run_writes_shards_and_a_manifest_in_input_order(cli, build, tmp_path):
     summary = json.loads(out)
     assert (summary["succeeded"], summary["failed"], summary["shards"]) == (5, 0, 3)
     phases = ["read", "kernel: normalize + output", "write", "Bottleneck", "images a second"]
-    phases += ["decode"] if device == "cpu" else ["inflate", "PNG decoding", "upload", "download"]
+    phases += ["decode"] if device == "cpu" else ["PNG decoding", "upload", "download"]
     assert [phase for phase in phases if phase not in err] == []
     assert json.loads((tmp_path / "out" / "job.json").read_text())["format_version"] == 1
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

@@ -137,6 +137,11 @@ template <class T, class U> T atomicOr(T* at, U x) { T old = *at; *at |= x; retu
 inline int __ffsll(unsigned long long x) { return __builtin_ffsll(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }
+inline unsigned __brev(unsigned x) {
+  unsigned reversed = 0;
+  for (int i = 0; i < 32; i++) reversed |= (x >> i & 1) << (31 - i);
+  return reversed;
+}
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned long long joined(unsigned low, unsigned high) { return (high + 0ull) << 32 | low; }

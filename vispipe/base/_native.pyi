@@ -50,7 +50,6 @@ class GpuDecoder:
     def kernels(self) -> list[tuple[str, int]]: ...
     @property
     def verdicts(self) -> list[str]: ...
-    def upload_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]: ...
     def scratch_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]: ...
     def pack(
         self,
@@ -174,17 +173,6 @@ def upload(
     threads: int,
 ) -> int:
     """Gather a part of that layout and queue it through cuMemcpyAsync. Return its status."""
-
-def inflate(
-    cells: Array,
-    rows: Sequence[int],
-    staged: int,
-    target: int,
-    copy: int,
-    stream: int,
-    threads: int,
-) -> tuple[int, list[int]]:
-    """Stage and queue the uploads of some PNGs. Return the status, and which are damaged."""
 
 def launch(
     launcher: int, grids: Sequence[tuple[int, int, int]], argument: bytes, stream: int

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
-_PHASES = "read decode inflate resize compile upload kernel download write"
+_PHASES = "read decode resize compile upload kernel download write"
 _ORDER = {phase: place for place, phase in enumerate(_PHASES.split())}
 
 

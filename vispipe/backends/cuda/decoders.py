@@ -1,15 +1,13 @@
 """The ways in which an image's pixels reach the GPU. Each is one class in `DECODERS`."""
 
-import itertools
 from collections.abc import Sequence
-from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from vispipe.backends.cuda import planes
 from vispipe.backends.cuda.driver import Kernel, Launch
-from vispipe.backends.cuda.workspace import Workspace, runs_within
+from vispipe.backends.cuda.workspace import Workspace
 from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.dtypes import I64, Array
@@ -151,9 +149,6 @@ class FileDecoder(Decoder):
             if on_gpu[row] + HANDOVER_TIME > max(on_cpu[row], share) + handovers
         }
 
-    def upload_bytes(self, rows: list[int]) -> list[int]:
-        return self.native.upload_bytes(self.table.cells, rows)
-
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         return self.native.scratch_bytes(self.table.cells, rows)
 
@@ -178,39 +173,13 @@ class ProgressiveJpeg(FileDecoder):
 
 
 class Png(FileDecoder):
-    """Inflates on the CPU's threads, straight into pinned memory, and unfilters on the GPU."""
-
     kind, native, if_quicker = Kind.PNG, _native.PNG_DECODER, "PNG"
     route, phase, is_slow = "gpu: PNG", "kernel: PNG decoding", True
-    kernels, causes = _kernels("png.cu", native), ["", "damaged"]
-
-    def declines(self, rows: list[int]) -> dict[int, str]:
-        sizes = zip(rows, self.upload_bytes(rows), strict=True)
-        too_large = {row: "too large" for row, size in sizes if size > self.space.wave}
-        return super().declines(rows) | too_large
-
-    def upload(self, rows: list[int], timings: Timings) -> list[int]:
-        space, sizes = self.space, self.upload_bytes(rows)
-        self._verdicts = np.zeros(len(rows), np.uint32)
-        with space.uploading(sum(sizes), space.inbox, None) as target, timings.span("inflate"):
-            uploads = list(itertools.accumulate(sizes, initial=target))
-            for run in runs_within(space.wave, sizes):
-                inflate = partial(self._inflate, rows, run)
-                space.stage(inflate, sum(sizes[run]), uploads[run.start])
-        return uploads
-
-    def _inflate(self, rows: list[int], run: slice, *destination: int) -> int:
-        status, damaged = _native.inflate(self.table.cells, rows[run], *destination)
-        self._verdicts[run][damaged] = 1
-        return status
-
-    def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
-        verdicts = self.space.note(self._verdicts.tobytes())
-        return super().prepare(rows, uploads, scratch)._replace(verdicts=verdicts)
+    kernels, causes = _kernels("png/decoder.cu", native), native.verdicts
 
 
-# Those that keep the CPU busy come last, so that the GPU works on the others meanwhile.
+# Those with large uploads come last, so that the GPU works on the others meanwhile.
 DECODERS: dict[int, type[Decoder]] = {
     decoder.kind.value: decoder
-    for decoder in (DevicePixels, SequentialJpeg, ProgressiveJpeg, Yuv, HostPixels, Png)
+    for decoder in (DevicePixels, SequentialJpeg, ProgressiveJpeg, Png, Yuv, HostPixels)
 }

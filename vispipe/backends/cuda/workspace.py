@@ -2,10 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -47,8 +45,9 @@ class Workspace:
     """One batch's memory, and the stream that its work currently goes to."""
 
     def __init__(self, pool: "Workspaces") -> None:
-        self.driver, self._limits, self.threads = pool.driver, pool.limits, pool.threads
-        self.wave = pool.limits.staging_bytes  # the most that is staged at once
+        self.driver, self.threads = pool.driver, pool.threads
+        self._scratch_bytes = pool.limits.scratch_bytes
+        self._wave = pool.limits.staging_bytes  # the most that is staged at once
         self.own_stream = self.stream = self.driver.new_stream()
         self._staging = Arena(pool.pinned)
         self._mailbox = Arena(pool.pinned)  # records for the kernels, and what they report back
@@ -119,10 +118,6 @@ class Workspace:
         ctypes.memmove(source, records, len(records))
         return target
 
-    def note(self, data: bytes) -> int:
-        """Return the address of a copy on the host, which lasts as long as the batch."""
-        return int(ctypes.memmove(self.reserve(len(data))[0], data, len(data)))
-
     def flush(self) -> None:
         while self._unsent:
             unsent = self._unsent.pop()
@@ -137,21 +132,15 @@ class Workspace:
         addresses = _native.lay_out(spans, 0)
         if not (total := addresses[-1]):
             return addresses
-        with self.uploading(total, arena, timings) as target:
-            self.send(spans, total, target)
-        return _native.lay_out(spans, target)
-
-    @contextmanager
-    def uploading(self, total: int, arena: Arena, timings: Timings | None) -> Iterator[int]:
-        """Give the address of memory on the GPU, and time the copies to it."""
-        if arena is self.inbox and arena.taken > max(self._limits.scratch_bytes - total, 0):
+        if arena is self.inbox and arena.taken > max(self._scratch_bytes - total, 0):
             self.stream.synchronize()  # the groups before have been queued
             arena.rewind()
         target, start = arena.take(total), self._begin("upload", follows=False)
         try:
-            yield target
+            self.send(spans, total, target)
         finally:
             self._end(timings, "upload", start)
+        return _native.lay_out(spans, target)
 
     def upload_arrays(
         self, hosts: Sequence[Array], timings: Timings | None, arena: Arena | None = None
@@ -167,21 +156,14 @@ class Workspace:
 
     def send(self, spans: bytes, total: int, target: int) -> None:
         """Gather spans in pinned memory, a wave at a time, and queue their copies to `target`."""
-        for start in range(0, total, self.wave):
-            size = min(self.wave, total - start)
-            self.stage(partial(_native.upload, spans, start, size), size, target + start)
-
-    def stage(self, fill: Callable[[int, int, int, int, int], int], size: int, target: int) -> None:
-        """Have native code fill one wave of pinned memory, and queue its copies to `target`.
-
-        It is given both addresses, the driver's copy function, the stream and the threads.
-        """
-        if self._staging.taken + size > self.wave:
-            self.stream.synchronize()
-            self._staging.rewind()
-        staged, self._mark = self._staging.take(size), None
-        status = fill(staged, target, self.driver.copy_function, self.stream.ptr, self.threads)
-        self.driver.check(status, "upload")
+        for start in range(0, total, self._wave):
+            size = min(self._wave, total - start)
+            if self._staging.taken + size > self._wave:
+                self.stream.synchronize()
+                self._staging.rewind()
+            staged, self._mark = self._staging.take(size), None
+            copy = staged, target + start, self.driver.copy_function, self.stream.ptr
+            self.driver.check(_native.upload(spans, start, size, *copy, self.threads), "upload")
 
     def _begin(self, phase: str, follows: bool) -> Event:
         start, self._mark = (follows and self._mark) or self.driver.record(self.stream), None
