@@ -1,6 +1,6 @@
 """The steps that a back end runs: one for each result of an expression that goes to memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class Check(NamedTuple):
 
     fault: Expr
     message: str
+    reads: Collection[Leaf]  # those tensors
 
 
 class Program:
@@ -52,9 +53,10 @@ class Program:
         checks: list[Check],
         rewriter: Rewriter | None = None,
     ) -> None:
-        self.source, self.output, self.checks = source, output, checks
+        self.source, self.output = source, output
         lowering = _Lowering(output, names, rewriter or Rewriter())
         self.steps, self.needs = lowering.steps, lowering.needs
+        self.checks = [check for check in checks if set(self.needs).issuperset(check.reads)]
         self.shapes = lru_cache(maxsize=256)(self._shapes)
 
     def _shapes(self, *given: tuple[Leaf, PartialShape]) -> Shapes:

@@ -58,7 +58,7 @@ def each(rule: Callable[[int, int], tuple[int, ...]], height: Any, width: Any) -
 
 def numbers_of(table: Any) -> Any:
     """Return the columns of an array with a row for each image; of one image, as plain numbers."""
-    return table[0].tolist() if len(table) == 1 else table.T
+    return table[0].tolist() if len(table) == 1 else table.T.copy()
 
 
 def matrix(numbers: Sequence[Any], count: int) -> Any:

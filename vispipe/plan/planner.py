@@ -10,12 +10,13 @@ from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
 from vispipe.base.table import Table, columns
 from vispipe.geometry import records
-from vispipe.geometry.many import matrix, packed
-from vispipe.geometry.views import Pair
+from vispipe.geometry.many import matrix, numbers_of, packed
 from vispipe.plan.framing import Framing
 
 _PLANNED = columns("sheet_height", "view_count")
 _NOTHING = bytes(8 * (_PLANNED.stop - _PLANNED.start))
+Size = bytes  # the two cells of a height and a width, which cost less than a tuple
+_SIZE = np.dtype("V16")
 _KEPT_SIZES = 8192
 _TOGETHER = 8  # fewer sizes are quicker one by one than through NumPy
 
@@ -24,8 +25,8 @@ _TOGETHER = 8  # fewer sizes are quicker one by one than through NumPy
 class _Known:
     """The sizes that have been planned. A row that failed its probe has the size (0, 0)."""
 
-    cells: dict[Pair, bytes] = field(default_factory=lambda: {(0, 0): _NOTHING})
-    refusals: dict[Pair, InputError] = field(default_factory=dict)
+    cells: dict[Size, bytes] = field(default_factory={bytes(16): _NOTHING}.copy)
+    refusals: dict[Size, InputError] = field(default_factory=dict)
     records: list[Array] = field(default_factory=list)  # the cells point into these
 
 
@@ -43,7 +44,7 @@ class Planner:
         known = self._known
         if len(known.cells) > _KEPT_SIZES:
             known = self._known = _Known()  # batches in flight still hold the old one
-        sizes: list[Pair] = list(zip(*table.size[rows].T.tolist(), strict=True))
+        sizes: list[Size] = table.size[rows].view(_SIZE).ravel().tolist()
         if new := set(sizes).difference(known.cells):
             self._plan(list(new), known)
         cells = b"".join(map(known.cells.__getitem__, sizes))
@@ -59,7 +60,7 @@ class Planner:
         sizes = table.size[rows]
         if len(sizes) >= _TOGETHER and self.framing.plans_together and sizes.all():
             with suppress(InputError):  # `fill` finds those at fault
-                own, cells = self._planned(sizes.T.copy(), len(sizes))
+                own, cells = self._planned(numbers_of(sizes), len(sizes))
                 table.cells[rows, _PLANNED] = matrix(cells, len(sizes))
                 table.held.append(own)
                 return
@@ -73,14 +74,14 @@ class Planner:
         own, addresses, number = records.pack(sheets, count)
         return own, [*views[0].size, len(sheets), pieces, addresses, number]
 
-    def _plan(self, sizes: list[Pair], known: _Known) -> None:
+    def _plan(self, sizes: list[Size], known: _Known) -> None:
         count = len(sizes)
         if count > 1 and (count < _TOGETHER or not self.framing.plans_together):
             for size in sizes:
                 self._plan([size], known)
             return
         try:
-            numbers = np.array(list(zip(*sizes, strict=True))) if count > 1 else sizes[0]
+            numbers = numbers_of(np.frombuffer(b"".join(sizes), I64).reshape(-1, 2))
             own, cells = self._planned(numbers, count)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault

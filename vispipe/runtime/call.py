@@ -13,7 +13,7 @@ from vispipe.base.timings import Timings
 from vispipe.decode import arrays
 from vispipe.decode.arrays import Tensor
 from vispipe.expr.evaluate import evaluate
-from vispipe.expr.graph import BATCH, COLUMN, Inside, Leaf, Length, leaves
+from vispipe.expr.graph import BATCH, COLUMN, Inside, Leaf, Length
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import PartialShape, Shapes
 from vispipe.geometry.arrangement import Arrangement
@@ -150,10 +150,8 @@ class Call:
         ]
 
     def _check(self, program: Program) -> None:
-        def read(leaf: Leaf) -> Array:
-            return arrays.to_host(self.given[leaf.label]) if leaf.value is None else leaf.value
-
-        for fault, message in program.checks:
-            used = all(x in program.needs for x in leaves(fault) if x.value is None)
-            if used and evaluate(fault, list(fault.axes), read).any():
+        values: dict[Leaf, Array] = {}
+        for fault, message, reads in program.checks:
+            values |= {x: arrays.to_host(self.given[x.label]) for x in reads if x not in values}
+            if evaluate(fault, list(fault.axes), lambda leaf: values.get(leaf, leaf.value)).any():
                 raise InputError(message, "inputs")

@@ -92,9 +92,7 @@ class Arena:
 
     def rewind(self) -> None:
         """Take everything back. The GPU must have finished with it."""
-        if not self.taken:
-            return
-        sizes = [block.size for block in self._blocks]
-        if len(sizes) > 1 or sum(sizes) > _IDLE_BYTES >= 2 * self.taken:
+        blocks = self._blocks
+        if len(blocks) > 1 or (blocks and blocks[0].size > _IDLE_BYTES >= 2 * self.taken > 0):
             self._blocks, self._wanted = [], self.taken
         self._mark = self.taken = 0

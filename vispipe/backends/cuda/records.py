@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 _CODES = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f64": "d"}
@@ -12,16 +13,16 @@ class Record:
 
     def __init__(self, name: str, /, **fields: "str | Record | tuple[str | Record, int]") -> None:
         self.name, self.texts = name, list[str]()
-        self._is_sequence: dict[str, bool] = {}
+        self._values, self._sequences = itemgetter(*fields), list[int]()
         lines, layout = "", ""
-        for field, spec in fields.items():
+        for place, (field, spec) in enumerate(fields.items()):
             kind, count = spec if isinstance(spec, tuple) else (spec, None)
             if isinstance(kind, Record):
                 self.texts += kind.texts
                 layout += f"0q{kind.size * (count or 1)}s"
             else:
                 layout += f"{count or 1}{_CODES[kind]}"
-            self._is_sequence[field] = isinstance(kind, str) and count is not None
+                self._sequences[:0] = [place] * (count is not None)  # the last comes first
             lines += f"  {getattr(kind, 'name', kind)} {field}{f'[{count}]' * bool(count)};\n"
         self._struct = struct.Struct(f"{layout}0q")
         self.size: int = self._struct.size
@@ -32,9 +33,9 @@ class Record:
 
     def pack(self, **fields: Any) -> bytes:
         """Return the struct's bytes. A nested record, or an array of them, is given as bytes."""
-        values: list[Any] = []
-        for field, is_sequence in self._is_sequence.items():
-            values += fields[field] if is_sequence else [fields[field]]
+        values = list(self._values(fields))
+        for place in self._sequences:
+            values[place : place + 1] = values[place]
         return self._struct.pack(*values)
 
 
