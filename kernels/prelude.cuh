@@ -43,6 +43,21 @@ DEVICE u32 saturate_quad(const i32* v) {
   return word;
 }
 
+// Stores 16 or 32 bits in global memory. For a plain `if`, the compiler would branch.
+template <class T> DEVICE void store_if(bool is_due, T* target, T value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}"
+                 :: "r"(u32(is_due)), "l"(target), "r"(value));
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
+                 :: "r"(u32(is_due)), "l"(target), "h"(value));
+  }
+#else
+  if (is_due) *target = value;
+#endif
+}
+
 // A launch serves a whole batch: each job owns a run of blocks, which starts at its `first` field.
 template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i64 Job::*first) {
   const auto has_begun = [&](i32 job) { return u32(jobs[job].*first) <= blockIdx.x; };

@@ -231,21 +231,6 @@ KERNEL(THREADS) jpeg_place(const Decoding args) {
   if (threadIdx.x == 0 && carried < stream.header.blocks) stream.reject(DAMAGED);
 }
 
-// The compiler would branch around a store and the making of its value.
-template <class T> DEVICE void store_if(bool is_due, T* target, T value) {
-#ifdef __CUDA_ARCH__
-  if constexpr (sizeof(T) == 4) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}"
-                 :: "r"(u32(is_due)), "l"(target), "r"(value));
-  } else {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
-                 :: "r"(u32(is_due)), "l"(target), "h"(value));
-  }
-#else
-  if (is_due) *target = value;
-#endif
-}
-
 // From true entries, a bad code or a miscounted interval is real damage.
 struct Indexing {
   const Stream& stream;

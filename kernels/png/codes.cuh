@@ -1,77 +1,87 @@
 // Deflate's Huffman codes, which all the threads of a block build together in shared memory.
 #pragma once
 
-enum Alphabet { CODE_LENGTHS, LITERALS, DISTANCES };
+// Each inflated byte gets a token. The bytes of a match after its first get CONTINUED.
+constexpr u32 CONTINUED = 0, LITERAL = 1, DISTANCE = 256;
+
+enum Alphabet { LITERALS, DISTANCES, CODE_LENGTHS };
+constexpr u32 LOOKUP_BITS = 11, LOOKUPS = 1 << LOOKUP_BITS;
 
 // An entry has 5 bits for the length of a code with its extra bits, 4 for that of the code alone,
-// these flags, and in its upper half the value to which the extra bits add. Zero is no entry.
-constexpr u32 MATCH = 1 << 9, END = 1 << 10, INVALID = 1 << 11;
+// these flags, and in its upper half the value to which the extra bits add. The value is a token,
+// or with COUNTS a length. SWITCHES changes between the tables of literals and of distances.
+constexpr u32 SINGLE = 1 << 9, COUNTS = 1 << 10, SWITCHES = LOOKUPS;
+constexpr u32 END = 1 << 12, INVALID = 1 << 13, ZEROS = 1 << 14;
 DEVICE u32 bits_of(u32 entry) { return entry & 31; }
+DEVICE u32 code_bits_of(u32 entry) { return entry >> 5 & 15; }
 DEVICE u32 value_of(u32 entry, u32 window) {
-  return (entry >> 16) + ((window & ((1u << bits_of(entry)) - 1)) >> (entry >> 5 & 15));
+  return (entry >> 16) + ((window & ((1u << bits_of(entry)) - 1)) >> code_bits_of(entry));
 }
 
-template <Alphabet ALPHABET> DEVICE u32 entry_of(u32 symbol, u32 length) {
-  u32 value = symbol, extra = 0, flags = 0;
-  if (ALPHABET == DISTANCES) {
-    extra = most<i32>(symbol / 2 - 1, 0), flags = symbol < 30 ? 0 : INVALID;
-    value = 1 + (symbol < 4 ? symbol : (2 + symbol % 2) << extra);
-  } else if (ALPHABET == LITERALS && symbol >= 256) {
-    const u32 n = symbol - 257;
-    extra = n < 28 ? most<i32>(n / 4 - 1, 0) : 0;
-    value = n < 8 ? 3 + n : n < 28 ? 3 + ((4 + n % 4) << extra) : 258;
-    flags = symbol == 256 ? END : n <= 28 ? MATCH : END | INVALID;
+DEVICE u32 entry_of(Alphabet alphabet, u32 symbol, u32 length) {
+  const auto entry = [&](u32 flags, u32 value, u32 extra = 0) {
+    return (length + extra) | length << 5 | flags | value << 16;
+  };
+  if (alphabet == CODE_LENGTHS) {
+    if (symbol < 16) return entry(SINGLE, symbol);
+    return symbol == 16 ? entry(0, 3, 2) : symbol == 17 ? entry(ZEROS, 3, 3) : entry(ZEROS, 11, 7);
   }
-  return (length + extra) | length << 5 | flags | value << 16;
+  if (alphabet == DISTANCES) {
+    const u32 extra = most<i32>(symbol / 2 - 1, 0);
+    const u32 distance = 1 + (symbol < 4 ? symbol : (2 + symbol % 2) << extra);
+    return symbol < 30 ? entry(SWITCHES, DISTANCE + distance, extra) : END | INVALID;
+  }
+  if (symbol <= 256) return symbol < 256 ? entry(SINGLE, LITERAL + symbol) : entry(END, 0);
+  const u32 n = symbol - 257, extra = n < 28 ? most<i32>(n / 4 - 1, 0) : 0;
+  const u32 count = n < 8 ? 3 + n : n < 28 ? 3 + ((4 + n % 4) << extra) : 258;
+  return n <= 28 ? entry(COUNTS | SWITCHES, count, extra) : END | INVALID;
 }
 
-// Codes of up to BITS bits are looked up, and the others are searched for.
-template <Alphabet ALPHABET, i32 BITS> struct Code {
+// A canonical Huffman code.
+struct __align__(16) Code {
   static constexpr u32 FULL = 1 << 15;
-  u32 entries[1 << BITS];
   u32 limits[16];   // for each length, the first code beyond it, at the top of 15 bits
   i32 offsets[16];  // from a code of that length to its symbol's index
-  u16 symbols[ALPHABET == LITERALS ? 288 : 32];
+  u16 symbols[288];
 
-  // Gives whether the lengths make a code that every decoder accepts.
-  DEVICE bool build(const u8* lengths, u32 count) {
-    if (const u32 own = threadIdx.x; own >= 1 && own <= 15) {
-      u32 shorter = 0, first = 0;
-      for (u32 s = 0; s < count; s++) {
-        const bool is_shorter = lengths[s] - 1u < own - 1;
-        shorter += is_shorter, first += is_shorter ? FULL >> lengths[s] : 0;
-      }
-      u32 next = shorter;
-      for (u32 s = 0; s < count; s++) {
-        if (lengths[s] == own) symbols[next++] = s;
-      }
-      limits[own] = first + (next - shorter) * (FULL >> own);
-      offsets[own] = shorter - (first >> (15 - own));
+  // Gives whether the lengths make a code that every decoder accepts. The entries for a longer
+  // code than they have room for, and for the end, are zero.
+  DEVICE bool build(Alphabet alphabet, const u8* lengths, u32 count, u32* entries) {
+    constexpr u32 PARTS = THREADS / 16;  // so many threads share the symbols of one length
+    const u32 own = threadIdx.x / PARTS, share = (count + PARTS - 1) / PARTS;
+    const u32 from = threadIdx.x % PARTS * share, to = own ? least(from + share, count) : 0;
+    u32 found = 0;
+    for (u32 s = from; s < to; s++) found += lengths[s] == own;
+    // The lower half counts the symbols before these, and the upper their part of all the codes.
+    u64 total;
+    const u64 before = sum_block<THREADS>(found | u64(found * (FULL >> own)) << 32, total);
+    u32 next = u32(before);
+    if (own && from == 0) {
+      limits[own - 1] = before >> 32, offsets[own] = next - (before >> 32 >> (15 - own));
+    }
+    if (own == 0 && from == 0) limits[15] = total >> 32;
+    for (u32 s = from; s < to; s++) {
+      if (lengths[s] == own) symbols[next++] = s;
     }
     __syncthreads();
     // A block with one distance or none has a code with gaps.
-    const bool is_lone = ALPHABET == DISTANCES && limits[15] == limits[1] && limits[1] < FULL;
+    const bool is_lone = alphabet == DISTANCES && limits[15] == limits[1] && limits[1] < FULL;
     if (limits[15] != FULL && !is_lone) return false;
-    for (u32 i = threadIdx.x; i < 1 << BITS; i += THREADS) {
-      const u32 entry = search<1>(i);
-      entries[i] = (entry >> 5 & 15) <= BITS ? entry : 0;
+    for (u32 i = threadIdx.x; i < (alphabet == CODE_LENGTHS ? 128 : LOOKUPS); i += THREADS) {
+      const u32 entry = search(alphabet, i);
+      entries[i] = code_bits_of(entry) > LOOKUP_BITS || entry & END ? 0 : entry;
     }
     __syncthreads();
     return true;
   }
 
-  template <i32 SHORTEST> DEVICE u32 search(u32 window) const {
+  // Gives the entry for the code at the bottom of `window`, without a look-up table.
+  DEVICE u32 search(Alphabet alphabet, u32 window) const {
     const u32 code = __brev(window) >> 17;
-    u32 length = SHORTEST;
+    u32 length = 1;
 #pragma unroll
-    for (i32 i = SHORTEST; i <= 15; i++) length += code >= limits[i];
+    for (i32 i = 1; i <= 15; i++) length += code >= limits[i];
     if (length > 15) return END | INVALID;
-    return entry_of<ALPHABET>(symbols[offsets[length] + (code >> (15 - length))], length);
-  }
-
-  // Gives the entry for the code at the bottom of `window`.
-  DEVICE u32 decode(u32 window) const {
-    const u32 entry = entries[window % (1 << BITS)];
-    return entry ? entry : search<BITS + 1>(window);
+    return entry_of(alphabet, symbols[offsets[length] + (code >> (15 - length))], length);
   }
 };

@@ -4,9 +4,9 @@
 // earlier tile is known at once. Any other points at a cell of this tile, and takes over what that
 // cell holds until it is known, which halves every chain in each round.
 
-constexpr u32 KNOWN = 1 << 15;  // such a cell holds a byte, and any other the number of a cell
+constexpr u32 POINTER = 256;  // a cell holds a byte, or this plus the number of another cell
 constexpr u32 ADLER = 65521;
-static_assert(TILE_BYTES < KNOWN && COPY_BYTES % 8 == 0);
+static_assert(POINTER + TILE_BYTES < 1 << 16 && COPY_BYTES % 8 == 0);
 
 // Makes cells of a thread's tokens. `run` is the place and the value of the last token before them.
 DEVICE void point(u32 (&cells)[COPY_BYTES], u32 run, const u8* tile) {
@@ -19,28 +19,31 @@ DEVICE void point(u32 (&cells)[COPY_BYTES], u32 run, const u8* tile) {
     if (cells[i] != CONTINUED) start = first + i, token = cells[i], behind = 0;
     if (behind == 0) behind = token - DISTANCE;
     const i32 source = start - behind;
-    const bool is_literal = token <= i32(DISTANCE), is_earlier = !is_literal && source < 0;
-    cells[i] = is_literal ? KNOWN | (token - LITERAL) : source;
-    if (is_earlier) cells[i] = KNOWN | tile[source];
+    cells[i] = token <= i32(DISTANCE) ? token - LITERAL : source < 0 ? source : POINTER + source;
+  }
+  // In a loop of their own, the loads do not wait for each other.
+#pragma unroll
+  for (i32 i = 0; i < COPY_BYTES; i++) {
+    if (i32(cells[i]) < 0) cells[i] = tile[i32(cells[i])];
   }
 }
 
 DEVICE void resolve(u32 (&cells)[COPY_BYTES]) {
   __shared__ uint4 shared[TILE_BYTES / 8];
   for (;;) {
-    u32 common = KNOWN;
+    u32 any = 0;
 #pragma unroll
     for (i32 i = 0; i < COPY_BYTES; i += 8) {
       const auto pair = [&](i32 j) {
-        common &= cells[i + j] & cells[i + j + 1];
+        any |= cells[i + j] | cells[i + j + 1];
         return cells[i + j] | cells[i + j + 1] << 16;
       };
       shared[(threadIdx.x * COPY_BYTES + i) / 8] = {pair(0), pair(2), pair(4), pair(6)};
     }
-    if (!__syncthreads_or(!common)) return;
+    if (!__syncthreads_or(any >= POINTER)) return;
 #pragma unroll
     for (i32 i = 0; i < COPY_BYTES; i++) {
-      if (cells[i] < KNOWN) cells[i] = reinterpret_cast<const u16*>(shared)[cells[i]];
+      if (cells[i] >= POINTER) cells[i] = reinterpret_cast<const u16*>(shared)[cells[i] - POINTER];
     }
     __syncthreads();
   }
@@ -79,7 +82,7 @@ KERNEL(THREADS) png_copy(const Decoding args) {
       u32 words[2] = {};
 #pragma unroll
       for (i32 j = 0; j < 8; j++) {
-        const u32 byte = i + j < count ? cells[i + j] & 255 : 0;
+        const u32 byte = i + j < count ? cells[i + j] : 0;
         words[j / 4] |= byte << j % 4 * 8, sum += byte, moment += (i + j) * byte;
       }
       *reinterpret_cast<uint2*>(tile + first + i) = {words[0], words[1]};

@@ -5,24 +5,21 @@
 // decoded from a guess, and again whenever its predecessor's exit differs from its own entry.
 #include "png/codes.cuh"
 
-// Each inflated byte gets a token. The bytes of a match after its first get CONTINUED.
-constexpr u32 CONTINUED = 0, LITERAL = 1, DISTANCE = 256;
-
 constexpr u32 CHUNK_WORDS = 17, CHUNK_BITS = 32 * CHUNK_WORDS;  // an odd number spreads the banks
-constexpr u32 STAGED_WORDS = THREADS * CHUNK_WORDS + 4;
+constexpr u32 STAGED_WORDS = THREADS * CHUNK_WORDS + 4, STEPS_IN_A_ROW = 4;
 // An exit is a bit of the stretch, with these if the chunk has met the end of Deflate's block.
 constexpr u32 ENDED = 1 << 30, BROKEN = 1 << 31;
 
 struct Workbench {
   u32 words[STAGED_WORDS];
-  Code<LITERALS, 11> literals;
-  Code<DISTANCES, 10> distances;
-  Code<CODE_LENGTHS, 7> code_lengths;
+  u32 entries[2 * LOOKUPS];  // of the literals, and then of the distances
+  Code codes[2];
   u8 lengths[288 + 32];
   u32 exits[THREADS], last, header_end;
 
-  DEVICE u32 peek(u32 bit) const {
-    return __funnelshift_r(words[bit / 32], words[bit / 32 + 1], bit);
+  DEVICE u32 peek(u32 bit, u32 words_ahead = 0) const {
+    const u32* at = words + bit / 32 + words_ahead;
+    return __funnelshift_r(at[0], at[1], bit);
   }
 };
 
@@ -37,7 +34,7 @@ struct Inflater {
   const u64 stream_bytes, size;
   u16* const tokens;
   u64 position = 0, made = 0, cleared = 0;
-  // Tiny blocks, or bits that never fall into step, would hold up the batch for longer than the CPU.
+  // Tiny blocks, or bits that never fall into step, take longer here than on the CPU.
   i64 rounds_left = 64 + stream_bytes / 512 + size / 32768;
 
   // Stages the stretch that starts here, and gives this position within it.
@@ -68,18 +65,34 @@ struct Inflater {
     return true;
   }
 
-  // Decodes this thread's chunk. `emit` gets the place and the value of each token.
+  // Decodes this thread's chunk. `emit` hears of each step, which may give a token.
   template <class Emit> DEVICE Walked walk(u32 bit, Emit emit) const {
-    u32 bytes = 0;
-    while (bit < (threadIdx.x + 1) * CHUNK_BITS) {
-      const u32 window = bench.peek(bit), entry = bench.literals.decode(window);
-      const u32 later = bench.peek(bit += bits_of(entry)), second = bench.distances.decode(later);
-      const u32 distance = entry & MATCH ? second : 0, value = value_of(entry, window);
-      if ((entry | distance) & (END | INVALID)) {
-        return {bit | ENDED | ((entry | distance) & INVALID ? BROKEN : 0), bytes};
+    const u32 end = (threadIdx.x + 1) * CHUNK_BITS;
+    u32 bytes = 0, place = 0, table = 0, window = bench.peek(bit), entry;
+    const auto take = [&] {
+      const u32 value = value_of(entry, window);
+      place = table ? place : bytes;
+      emit(entry && !(entry & COUNTS), place, value);
+      bytes += entry & COUNTS ? value : entry / SINGLE & 1;
+      bit += bits_of(entry), table ^= entry & SWITCHES;
+    };
+    const auto goes_on = [&] { return (bit < end) | (table != 0); };
+    // A branch costs as much as a step, so several go in a row. An entry of zero does nothing.
+    while (goes_on()) {
+#pragma unroll
+      for (u32 i = 0; i < STEPS_IN_A_ROW; i++) {
+        const u32 following = bench.peek(bit, 1);
+        entry = bench.entries[table | window % LOOKUPS] & -u32(goes_on());
+        take();
+        window = __funnelshift_r(window, following, entry);
       }
-      emit(bytes, distance ? DISTANCE + value_of(distance, later) : LITERAL + value);
-      bit += bits_of(distance), bytes += distance ? value : 1;
+      if (entry == 0 && goes_on()) {
+        entry = bench.codes[table != 0].search(table ? DISTANCES : LITERALS, window);
+        if (entry & INVALID) return {ENDED | BROKEN, bytes};
+        if (entry & END) return {ENDED | (bit + bits_of(entry)), bytes};
+        take();
+        window = bench.peek(bit);
+      }
     }
     return {bit, bytes};
   }
@@ -89,7 +102,7 @@ struct Inflater {
     const u32 t = threadIdx.x;
     Walked own{};
     for (bool is_stale = true; rounds_left-- > 0;) {
-      if (is_stale) own = walk(entry, [](u32, u32) {});
+      if (is_stale) own = walk(entry, [](bool, u32, u32) {});
       if (t == 0) bench.last = THREADS - 1;
       bench.exits[t] = own.exit;
       __syncthreads();
@@ -113,10 +126,11 @@ struct Inflater {
       const u64 first = made + sum_block<THREADS>(is_data ? own.bytes : 0, total);
       exit = bench.exits[bench.last];
       if (exit & BROKEN || !advance_to(exit & ~ENDED) || !make_room(total)) return false;
+      const u32 reach = DISTANCE + least<u64>(first, 1 << 15);
       bool is_too_far = false;
-      const auto emit = [&](u32 at, u32 token) {
-        tokens[first + at] = token;
-        is_too_far |= token > DISTANCE + first + at;
+      const auto emit = [&](bool is_token, u32 place, u32 token) {
+        store_if(is_token, tokens + first + place, u16(token));
+        is_too_far |= is_token & (token > reach + place);
       };
       if (is_data) walk(entry, emit);
       if (__syncthreads_or(is_too_far)) return false;
@@ -154,7 +168,7 @@ struct Inflater {
     const u32 symbol = t < 3 ? 16 + t : t == 3 ? 0 : t % 2 ? 8 - (t - 3) / 2 : 6 + t / 2;
     if (t < 19) bench.lengths[symbol] = t < given ? bench.peek(bit + 14 + 3 * t) & 7 : 0;
     __syncthreads();
-    if (!bench.code_lengths.build(bench.lengths, 19)) return false;
+    if (!bench.codes[0].build(CODE_LENGTHS, bench.lengths, 19, bench.entries)) return false;
     if (t == 0) bench.header_end = read_lengths(bit + 14 + 3 * given, literals + distances);
     __syncthreads();
     return bench.header_end && advance_to(bench.header_end) && build(literals, distances);
@@ -163,21 +177,21 @@ struct Inflater {
   // Gives the bit after so many lengths of codes, or zero.
   DEVICE u32 read_lengths(u32 bit, u32 count) const {
     for (u32 done = 0, length = 0; done < count;) {
-      const u32 window = bench.peek(bit), entry = bench.code_lengths.decode(window);
-      const u32 symbol = entry >> 16, extra = symbol < 16 ? 0 : symbol == 18 ? 7 : symbol - 14;
-      const u32 more = window >> bits_of(entry) & ((1u << extra) - 1);
-      const u32 repeats = more + (symbol < 16 ? 1 : symbol == 18 ? 11 : 3);
-      if (done + repeats > count || (symbol == 16 && done == 0)) return 0;
-      length = symbol < 16 ? symbol : symbol == 16 ? length : 0;
-      for (u32 i = 0; i < repeats; i++) bench.lengths[done++] = length;
-      bit += bits_of(entry) + extra;
+      const u32 window = bench.peek(bit), entry = bench.entries[window % 128];
+      const u32 value = value_of(entry, window), stop = done + (entry & SINGLE ? 1 : value);
+      if (stop > count || (done == 0 && !(entry & (SINGLE | ZEROS)))) return 0;
+      length = entry & SINGLE ? value : entry & ZEROS ? 0 : length, bit += bits_of(entry);
+#pragma unroll 1
+      do bench.lengths[done++] = length;
+      while (done < stop);
     }
     return bit;
   }
 
   DEVICE bool build(u32 literals, u32 distances) {
-    return bench.literals.build(bench.lengths, literals) &&
-           bench.distances.build(bench.lengths + literals, distances);
+    const u8* lengths = bench.lengths;
+    return bench.codes[0].build(LITERALS, lengths, literals, bench.entries) &&
+           bench.codes[1].build(DISTANCES, lengths + literals, distances, bench.entries + LOOKUPS);
   }
 
   DEVICE bool run(u32& checksum) {
@@ -204,5 +218,6 @@ KERNEL(THREADS) png_tokens(const Decoding args) {
   Inflater inflater{bench, reinterpret_cast<const u32*>(picture.stream), picture.stream_bytes,
                     picture.size, reinterpret_cast<u16*>(picture.rows)};
   const bool is_whole = inflater.run(picture.checksum);
-  if (!is_whole && threadIdx.x == 0) picture.verdict = inflater.rounds_left < 0 ? TOO_SLOW : DAMAGED;
+  if (is_whole || threadIdx.x) return;
+  picture.verdict = inflater.rounds_left < 0 ? TOO_SLOW : DAMAGED;
 }
