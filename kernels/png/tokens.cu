@@ -67,7 +67,7 @@ struct Inflater {
 
   // Decodes this thread's chunk. `emit` hears of each step, which may give a token.
   template <class Emit> DEVICE Walked walk(u32 bit, Emit emit) const {
-    const u32 end = (threadIdx.x + 1) * CHUNK_BITS;
+    u32 end = (threadIdx.x + 1) * CHUNK_BITS, ending = 0;
     u32 bytes = 0, place = 0, table = 0, window = bench.peek(bit), entry;
     const auto take = [&] {
       const u32 value = value_of(entry, window);
@@ -88,13 +88,16 @@ struct Inflater {
       }
       if (entry == 0 && goes_on()) {
         entry = bench.codes[table != 0].search(table ? DISTANCES : LITERALS, window);
-        if (entry & INVALID) return {ENDED | BROKEN, bytes};
-        if (entry & END) return {ENDED | (bit + bits_of(entry)), bytes};
+        // A `return` here would keep the warp's threads from meeting again after this branch.
+        if (entry & END) {
+          ending = entry & INVALID ? ENDED | BROKEN : ENDED, bit += bits_of(entry);
+          entry = end = table = 0;
+        }
         take();
         window = bench.peek(bit);
       }
     }
-    return {bit, bytes};
+    return {bit | ending, bytes};
   }
 
   // Gives this thread's true entry and its walk from there, unless its chunk lies past `last`.
