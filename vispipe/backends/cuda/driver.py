@@ -54,8 +54,8 @@ class Launch(NamedTuple):
     blocks: Sequence[int]
 
 
-def _library() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+def _library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
+    return kind("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 def installed_cuda() -> int | None:
@@ -184,9 +184,12 @@ class Driver:
             int(ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value or 0)
             for name in ("cuMemcpyAsync", "cuLaunchKernel")
         )
-        status, self._context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
+        status, context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
         self.check(status, "open the GPU")
-        self.context = int(self._context)
+        self.context = int(context)
+        # These two never wait, so they keep the interpreter's lock, which is slow to win back.
+        locked, self._handle = _library(ctypes.PyDLL), ctypes.c_void_p(self.context)
+        self._push, self._pop = locked.cuCtxPushCurrent_v2, locked.cuCtxPopCurrent_v2
         if self._target.startswith("compute"):
             self._try_ptx()
 
@@ -208,10 +211,10 @@ class Driver:
         if self.process != os.getpid():
             raise DeviceError(FORKED)
         # Setting the device and then setting it back would open a context on the earlier one.
-        self.check(self._api.cuCtxPushCurrent(self._context)[0], "use the GPU")
+        self.check(self._push(self._handle), "use the GPU")
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._api.cuCtxPopCurrent()
+        self._pop(None)
         if isinstance(error, self._faults):
             raise DeviceError(f"cuda:{self.index}: {error}") from None
 
