@@ -48,7 +48,7 @@ FROM_THE_START = [
 
 def taken(data, picks, **policy):
     """Return the RGB of some frames, or the error."""
-    (found,) = frames.decode([open_clip(data, Input(**policy))], [picks], Workers(1))
+    (found,) = frames.decode([(open_clip(data, Input(**policy)), picks)], Workers(1))
     return found if isinstance(found, InputError) else np.stack([rgb(own) for own in found])
 
 
@@ -93,8 +93,8 @@ def test_where_loaders_disagree_the_formula_decides(settings, bits):
 def test_each_back_end_gives_frames_that_it_takes_as_images(build):
     files = [maker.clip(rotation=turn, size=(46, 62)) for turn in (0, 90, 180, -90)]
     pipe, picks = build(pixel_config()), [0, 13, 13, 29]
-    clips = [open_clip(data, Input()) for data in files]
-    for data, own in zip(files, pipe._engine.backend.frames(clips, [picks] * 4), strict=True):
+    requests = [(open_clip(data, Input()), picks) for data in files]
+    for data, own in zip(files, pipe._engine.backend.frames(requests), strict=True):
         assert_same_bits(pipe(own).numpy()["pixel_values"], maker.decoded(data)[picks])
 
 
@@ -111,7 +111,7 @@ def test_a_long_clip_is_split_among_the_threads(monkeypatch):
     monkeypatch.setattr(runs, "_JOB_PIXELS", 10 * 48 * 64)
     clip, picks = open_clip(maker.clip(72), Input()), list(range(3, 72, 4))
     assert [len(job.runs) for job in runs.jobs_of(clip, picks)] == [2, 2, 2]
-    (found,) = frames.decode([clip], [picks], Workers(3))
+    (found,) = frames.decode([(clip, picks)], Workers(3))
     assert_same_bits(np.stack([rgb(own) for own in found]), maker.decoded(maker.clip(72))[picks])
 
 
@@ -138,7 +138,7 @@ def test_damage_in_a_picture_fails_the_frames_that_need_it_and_only_that_clip(se
     at, noise = sound.index(packet) + 100, np.random.default_rng(0).integers(1, 256, 300, np.uint8)
     data = sound[:at] + noise.tobytes() + sound[at + 300 :]
     clips = [open_clip(own, Input()) for own in (data, sound, data)]
-    bad, good, spared = frames.decode(clips, [[3, 15], [3, 15], [3]], Workers(2))
+    bad, good, spared = frames.decode(zip(clips, [[3, 15], [3, 15], [3]], strict=True), Workers(2))
     assert "damaged" in str(bad)
     assert_same_bits(np.stack([*map(rgb, good + spared)]), maker.decoded(sound)[[3, 15, 3]])
 
@@ -147,6 +147,6 @@ def test_a_file_that_changes_after_it_is_opened_fails(tmp_path):
     (path := tmp_path / "clip.mp4").write_bytes(maker.clip())
     clip = open_clip(path, Input())
     path.write_bytes(maker.clip(seed=1))
-    assert "has changed" in str(frames.decode([clip], [[20]], Workers(1))[0])
+    assert "has changed" in str(frames.decode([(clip, [20])], Workers(1))[0])
     path.unlink()
-    assert "No such file" in str(frames.decode([clip], [[20]], Workers(1))[0])
+    assert "No such file" in str(frames.decode([(clip, [20])], Workers(1))[0])

@@ -221,7 +221,7 @@ def test_a_rate_needs_the_clips_own():
 
 def test_limits_and_shapes_need_no_decoding(monkeypatch):
     asked = []
-    monkeypatch.setattr(HostBackend, "frames", lambda _, clips, picks: asked.extend(clips) or [])
+    monkeypatch.setattr(HostBackend, "frames", lambda _, requests: asked.extend(requests) or [])
     data = video_maker.clip(30)
     many = np.broadcast_to(np.uint8(0), (16385, 2, 2, 3))
     for settings, clip, cause in [

@@ -1,6 +1,6 @@
 """What the runtime asks of a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
@@ -10,8 +10,7 @@ from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode.arrays import DeviceRows, Tensor, dense_strides
-from vispipe.decode.clips import Clip
-from vispipe.decode.frames import Frames, Picks
+from vispipe.decode.frames import Frames, Request
 from vispipe.decode.inputs import Content
 from vispipe.expr.graph import Expr, Leaf
 from vispipe.expr.program import Program, Shape
@@ -97,10 +96,11 @@ class Backend(Protocol):
     def when_written(self, array: Any) -> Callable[[], Any]:
         """Return a function that gives a device array, once this thread's work on it is done."""
 
-    def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
-        """Return each clip's frames at some ascending indices, which may repeat, or its error.
+    def frames(self, requests: Iterable[Request]) -> Frames:
+        """Return each clip's frames at its ascending indices, or its error.
 
-        A frame is an input for `begin`. This uses `workers`, so none of them may call it.
+        Decoding may start before the last request has come. A frame is an input for `begin`. This
+        uses `workers`, so none of them may call it.
         """
 
     def begin(

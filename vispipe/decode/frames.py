@@ -4,7 +4,7 @@ A clip is first tried in short runs, on many threads. If anything about those is
 it is decoded from its start with no packet left out, and only that can fail it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,33 +19,40 @@ from vispipe.decode.inputs import Content
 from vispipe.decode.planes import Planes
 from vispipe.decode.runs import Job, Run
 
-Picks = Sequence[Sequence[int]]
+Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
 Frames = list[list[Content] | InputError]
 _MOST_REORDERED = 16  # frames, in H.264
 
 
 def decode(
-    clips: Sequence[Clip],
-    picks: Picks,
+    requests: Iterable[Request],
     workers: Workers,
-    head_start: Callable[[list[Job]], None] = lambda jobs: None,
+    head_start: Callable[[Iterator[list[Job]]], object] = list,
 ) -> Frames:
-    """Return each clip's frames at some indices, or its error. `head_start` may do some jobs."""
-    shares = [runs.jobs_of(clip, own) for clip, own in zip(clips, picks, strict=True)]
-    jobs = sorted((job for share in shares for job in share), key=lambda job: -job.pixels)
-    head_start(jobs)
-    workers.map(work, [job for job in jobs if job.frames is None])
+    """Return the frames of each request, or its clip's error.
 
-    def finish(place: int) -> list[Content]:
-        found = {i: frame for job in shares[place] for i, frame in (job.frames or {}).items()}
-        if not all(index in found for index in picks[place]):
+    `head_start` goes through each clip's jobs as its request comes, and may do some of them.
+    """
+    shares: list[tuple[Request, list[Job]]] = []
+
+    def arriving() -> Iterator[list[Job]]:
+        for request in requests:
+            shares.append((request, runs.jobs_of(*request)))
+            yield shares[-1][1]
+
+    def finish(share: tuple[Request, list[Job]]) -> list[Content]:
+        (clip, picks), jobs = share
+        found = {index: frame for job in jobs for index, frame in (job.frames or {}).items()}
+        jobs.clear()
+        if not all(index in found for index in picks):
             found.clear()
-            shares[place].clear()
-            found = _from_the_start(clips[place], picks[place])
-        return [found[index] for index in picks[place]]
+            found = _from_the_start(clip, picks)
+        return [found[index] for index in picks]
 
-    jobs.clear()
-    return workers.map(partial(attempt, finish), range(len(clips)))
+    head_start(arriving())
+    undone = (job for _, jobs in shares for job in jobs if job.frames is None)
+    workers.map(work, sorted(undone, key=lambda job: -job.pixels))
+    return workers.map(partial(attempt, finish), shares)
 
 
 def work(job: Job) -> None:

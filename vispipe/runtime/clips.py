@@ -3,7 +3,8 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import as_completed
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from vispipe.config.model import Input
 from vispipe.decode import arrays, footage
 from vispipe.decode.clips import Clip, open_clip
 from vispipe.decode.footage import Footage
+from vispipe.decode.frames import Request
 from vispipe.decode.inputs import Content, content_of, explained
 from vispipe.decode.probe import upright_size
 from vispipe.decode.stacks import probe_frames
@@ -114,26 +116,34 @@ class Clips:
         places = [place for place, clip in clips.items() if clip.form == "file"]
         if not places:
             return clips
-        with timings.span("read"):
-            found = backend.workers.map(partial(attempt, self._open), [clips[p] for p in places])
-        files: dict[int, tuple[Clip, Sample]] = {}
-        for place, own in zip(places, found, strict=True):
-            if isinstance(own, InputError):
-                self._errors[place] = own
-            else:
-                files[place] = own
-        picks = [sample.indices.tolist() for _, sample in files.values()]
-        with timings.span("decode clips"):
-            decoded = backend.frames([file for file, _ in files.values()], picks)
-        for (place, (_, sample)), frames in zip(files.items(), decoded, strict=True):
+        submit = partial(backend.workers.submit, attempt, self._open, inline=len(places) == 1)
+        opening = {submit(clips[place], timings): place for place in places}
+        samples: dict[int, Sample] = {}
+
+        def requests() -> Iterator[Request]:
+            for future in as_completed(opening):
+                if isinstance(own := future.result(), InputError):
+                    self._errors[opening[future]] = own
+                else:
+                    file, samples[opening[future]] = own
+                    yield file, own[1].indices.tolist()
+
+        try:
+            with timings.span("decode clips"):
+                decoded = backend.frames(requests())
+        finally:
+            for future in opening:
+                future.cancel()
+        for (place, sample), frames in zip(samples.items(), decoded, strict=True):
             if isinstance(frames, InputError):
                 self._errors[place] = frames
             else:
                 clips[place] = Footage("images", frames, sample)
         return {place: clip for place, clip in clips.items() if place not in self._errors}
 
-    def _open(self, clip: Footage) -> tuple[Clip, Sample]:
-        _, (file,), sample = opened(self._plan.config.input, clip)
+    def _open(self, clip: Footage, timings: Timings) -> tuple[Clip, Sample]:
+        with timings.span("read"):
+            _, (file,), sample = opened(self._plan.config.input, clip)
         assert sample
         self._plan.clips.checked(sample, file.size)
         return file, sample

@@ -31,7 +31,7 @@ def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     elif clip.form == "file":
         backend = HostBackend(Limits())
         with closing(backend.workers):
-            (frames,) = backend.frames(frames, [clip.sample.indices.tolist()])
+            (frames,) = backend.frames([(frames[0], clip.sample.indices.tolist())])
         if isinstance(frames, InputError):
             raise frames
     stack = np.stack([host.pixels(frame, plan.config.input) for frame in frames])

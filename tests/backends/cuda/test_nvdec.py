@@ -34,11 +34,9 @@ def engines(kernels, monkeypatch):
 
 def compare(pipe, files, picks=PICKS):
     """Assert the CPU's outcome for each clip, and return how many of its frames the card made."""
-    clips, counts = [open_clip(data, Input()) for data in files], []
-    found = pipe._engine.backend.frames(clips, [picks] * len(clips))
-    for own, wanted in zip(
-        found, frames.decode(clips, [picks] * len(clips), Workers(1)), strict=True
-    ):
+    requests, counts = [(open_clip(data, Input()), picks) for data in files], []
+    found = pipe._engine.backend.frames(requests)
+    for own, wanted in zip(found, frames.decode(requests, Workers(1)), strict=True):
         if isinstance(wanted, InputError):
             assert str(own) == str(wanted)
             counts.append(None)
@@ -97,10 +95,25 @@ def test_sessions_are_kept_and_frames_are_not(engines, monkeypatch):
     assert len(opened) == 1
     backend = pipe._engine.backend
     before = backend.memory()["device_bytes"]
-    found = backend.frames([open_clip(files[0], Input())], [[2, 2, 9]])
+    found = backend.frames([(open_clip(files[0], Input()), [2, 2, 9])])
     assert backend.memory()["device_bytes"] == before + 2 * SIZE[0] * SIZE[1] * 3 // 2
     del found
     assert backend.memory()["device_bytes"] == before
+
+
+def test_the_engines_start_while_later_clips_are_still_being_opened(engines, monkeypatch):
+    started, decode = threading.Event(), nvdec._Session.decode
+    monkeypatch.setattr(nvdec._Session, "decode", lambda *a: started.set() or decode(*a))
+    clip = open_clip(maker.clip(size=SIZE), Input())
+
+    def requests():
+        yield clip, PICKS
+        assert started.wait(60)
+        yield clip, [3]
+
+    first, second = engines(pixel_config())._engine.backend.frames(requests())
+    kinds = [type(arrays.lead(frame)) for frame in first + second]
+    assert kinds == [arrays.DeviceArray] * (len(PICKS) + 1)
 
 
 def test_frames_beyond_their_share_of_a_cap_stay_on_the_host(engines):

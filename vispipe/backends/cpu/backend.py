@@ -1,7 +1,7 @@
 """Runs batches on the CPU: each thread takes an image from its file to its final pixels."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
@@ -20,8 +20,7 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays, frames
 from vispipe.decode.arrays import Tensor
-from vispipe.decode.clips import Clip
-from vispipe.decode.frames import Frames, Picks
+from vispipe.decode.frames import Frames, Request
 from vispipe.decode.inputs import Content, are_files
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
@@ -69,8 +68,8 @@ class HostBackend:
         downloaded = _on_host(array)  # this waits, on this thread's stream
         return lambda: downloaded
 
-    def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
-        return frames.decode(clips, picks, self.workers)
+    def frames(self, requests: Iterable[Request]) -> Frames:
+        return frames.decode(requests, self.workers)
 
     def begin(
         self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool

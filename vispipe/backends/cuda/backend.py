@@ -1,7 +1,7 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any
@@ -28,8 +28,7 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays, frames
 from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.decode.clips import Clip
-from vispipe.decode.frames import Frames, Picks
+from vispipe.decode.frames import Frames, Request
 from vispipe.decode.inputs import Content, are_files
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
@@ -81,8 +80,8 @@ class CudaBackend:
 
         return wait
 
-    def frames(self, clips: Sequence[Clip], picks: Picks) -> Frames:
-        return frames.decode(clips, picks, self.workers, self.nvdec.work)
+    def frames(self, requests: Iterable[Request]) -> Frames:
+        return frames.decode(requests, self.workers, self.nvdec.work)
 
     def begin(
         self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool

@@ -7,9 +7,11 @@ the CPU's way. Whatever it cannot do exactly is left to PyAV, whose threads also
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from functools import cache
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -31,7 +33,9 @@ from vispipe.decode.runs import Job, Run
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27
-ENGINE_CORES = 4  # an engine decodes about as quickly as so many cores
+ENGINE_CORES = 5  # an engine decodes about as quickly as so many cores
+Queue = list[Job]  # in ascending order of their pixels
+_PIXELS = attrgetter("pixels")
 
 
 @cache
@@ -124,35 +128,37 @@ class Nvdec:
         self._refused: deque[Format] = deque(maxlen=64)
         self._lock = threading.Lock()
 
-    def work(self, jobs: list[Job]) -> None:
-        """Do jobs, the largest first, on the engines and the CPU. Some may be left undone."""
-        queues = self._queues(jobs)
-        if not queues:
-            return
-        lanes = [
-            (format, queue)
-            for format, queue in queues.items()
-            for _ in range(self._sessions_for(format, queue))
-        ]
-        engines, queued = min(len(lanes), self._count()), {j for q in queues.values() for j in q}
-        others = deque(job for job in jobs if job not in queued)
-        # A feeder needs little of a core, but if it has to wait for one, its engine stands still.
-        cores = self._workers.count - engines
+    def work(self, shares: Iterable[list[Job]]) -> None:
+        """Do each clip's jobs as they come, on the engines and the CPU. Some may be left undone."""
+        queues, others, fed = defaultdict[Format | None, Queue](list), list[Job](), set[Format]()
+        room, feeders = self._room(), cache(lambda: Workers(self._count()))
+        tasks: list[Future[None]] = []
         try:
-            helpers = [
-                self._workers.submit(_help, others, list(queues.values()), engines)
-                for _ in range(cores)
-            ]
-            with closing(Workers(engines)) as feeders:
-                try:
-                    feeders.map(lambda lane: self._feed(*lane), lanes)
-                finally:
-                    for queue in queues.values():
-                        queue.clear()
+            for jobs in filter(None, shares):
+                queue = queues[format := jobs[0].clip.format]
+                for job in jobs:
+                    is_taken = self._suits(job) and _job_bytes(job) <= room
+                    room -= is_taken and _job_bytes(job)
+                    (queue if is_taken else others).append(job)
+                queue.sort(key=_PIXELS)
+                for _ in range(max(self._sessions_for(queue), format in fed)):
+                    assert format
+                    fed.add(format)
+                    tasks.append(feeders().submit(self._feed, format, queue))
+            if fed:  # the CPU joins in only now, since it would slow the opening of the clips
+                others += [job for format in queues.keys() - fed for job in queues.pop(format)]
+                others.sort(key=_PIXELS)
+                engines = min(len(tasks), self._count())
+                help = partial(_help, others, list(queues.values()), engines)
+                # A feeder needs little of a core, but if it has to wait, its engine stands still.
+                tasks += [self._workers.submit(help) for _ in range(self._workers.count - engines)]
+            for task in tasks:
+                task.result()
         finally:
-            others.clear()
-        for helper in helpers:
-            helper.result()
+            for queue in (others, *queues.values()):
+                queue.clear()
+            if fed:
+                feeders().close()
 
     def close(self) -> None:
         with self._lock:
@@ -168,25 +174,11 @@ class Nvdec:
                 self._engines = caps["num_decoder_engines"] if caps["supported"] else 0
         return self._engines
 
-    def _queues(self, jobs: list[Job]) -> dict[Format, deque[Job]]:
-        """Return the jobs that suit the engines and fit in memory, by their format."""
-        suited = defaultdict[Format, deque[Job]](deque)
-        for job in filter(self._suits, jobs):
-            assert job.clip.format
-            suited[job.clip.format].append(job)
-        queues = {own: queue for own, queue in suited.items() if self._sessions_for(own, queue)}
-        if not queues:
-            return {}
+    def _room(self) -> int:
+        """Return how many bytes of frames one batch may keep on the card."""
         with self._driver.active():
             room = self._driver.free_bytes() // 2
-        if self._cap:
-            room = min(room, self._cap // (2 * CONCURRENT_CALLS))
-        for queue in queues.values():
-            for job in [queue.popleft() for _ in range(len(queue))]:
-                if _job_bytes(job) <= room:
-                    queue.append(job)
-                    room -= _job_bytes(job)
-        return {own: queue for own, queue in queues.items() if self._sessions_for(own, queue)}
+        return min(room, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else room
 
     def _suits(self, job: Job) -> bool:
         format, traits = job.clip.format, job.clip.packets.traits
@@ -199,11 +191,11 @@ class Nvdec:
             and all(traits[run.start] & _native.PACKET_FRESH for run in job.runs)
         )
 
-    def _sessions_for(self, format: Format, queue: deque[Job]) -> int:
+    def _sessions_for(self, queue: Queue) -> int:
         worth = min(sum(job.pixels for job in queue) // SESSION_PIXELS, len(queue))
         return worth and min(worth, self._count())
 
-    def _feed(self, format: Format, queue: deque[Job]) -> None:
+    def _feed(self, format: Format, queue: Queue) -> None:
         """Keep one engine busy. After any surprise its session goes, and PyAV has the job."""
         with self._driver.active():
             session = self._take(format)
@@ -230,18 +222,18 @@ class Nvdec:
         return None
 
 
-def _drained(queue: deque[Job]) -> Iterator[Job]:
-    """Yield the jobs of a queue from which other threads take too."""
+def _drained(queue: Queue) -> Iterator[Job]:
+    """Yield the jobs of a queue from which other threads take too, the largest first."""
     with suppress(IndexError):
         while True:
-            yield queue.popleft()
+            yield queue.pop()
 
 
-def _help(own: deque[Job], shared: list[deque[Job]], engines: int) -> None:
+def _help(own: Queue, shared: list[Queue], engines: int) -> None:
     """Do the CPU's jobs, and then the engines' smallest while they would not be done sooner."""
     for job in _drained(own):
         frames.work(job)
     while sum(map(len, shared)) > engines * ENGINE_CORES:
         with suppress(IndexError):
-            job = max(shared, key=len).pop()
+            job = max(shared, key=len).pop(0)
             frames.work(job)
