@@ -141,6 +141,93 @@ def test_a_jpeg_2000_that_lacks_a_tile_is_refused(read, grid, no_jp2):
             assert "JPEG" in cause_of(item)
 
 
+def causes_of(data):
+    return {cause_of(item) for item in (data, Image.open(io.BytesIO(data)))}
+
+
+def tile_parts(states_count, lists_lengths=False, no_jp2=True):
+    """The header of a JPEG 2000 of two tiles, and their parts in turn, each with one packet."""
+    data = encode(PIXELS, "JPEG2000", no_jp2=no_jp2, num_resolutions=1, tile_size=(7, 10), plt=True)
+    head, *tiles = data[:-2].split(b"\xff\x90\0\x0a")
+    parts = {}
+    for tile, own in enumerate(tiles):
+        lengths, packets = own[13:16], io.BytesIO(own[18:])
+        assert own[16:18] == b"\xff\x93"  # each of the three lengths takes one byte
+        for index, length in enumerate(lengths):
+            start = struct.pack(">HHHIBB", 0xFF90, 10, tile, 14 + length, index, 3 * states_count)
+            parts[index, tile] = start + b"\xff\x93" + packets.read(length)
+    if lists_lengths:
+        head += b"\xff\x55\0\x16\0\x10"
+        head += b"".join(struct.pack(">BH", key[1], len(parts[key])) for key in sorted(parts))
+    if not no_jp2:
+        box = head.index(b"jp2c")
+        head = head[: box - 4] + bytes(4) + head[box:]  # it takes the rest of the file
+    return head, [parts[key] for key in sorted(parts)]
+
+
+@pytest.mark.parametrize("no_jp2", [False, True])
+@pytest.mark.parametrize("told_by", [(True, False), (False, True)], ids=["count", "lengths"])
+def test_a_jpeg_2000_that_lacks_a_part_of_a_tile_is_refused(read, told_by, no_jp2):
+    head, parts = tile_parts(*told_by, no_jp2)
+    assert_same_bits(read(b"".join([head, *parts, b"\xff\xd9"])), PIXELS)
+    for lost in range(len(parts)):
+        for kept in (parts[:lost], parts[:lost] + parts[lost + 1 :]):
+            assert all("JPEG" in own for own in causes_of(b"".join([head, *kept, b"\xff\xd9"])))
+    cut = b"".join([head, *parts[:-1], b"\xff\xd9"])
+    assert causes_of(cut) == {"the JPEG 2000 data is truncated"}
+
+
+@pytest.mark.parametrize("lost", [1, 2, 3, 20])
+def test_a_jpeg_2000_that_ends_before_a_parts_length_is_refused(lost):
+    head, parts = tile_parts(states_count=False)
+    for count in range(1, len(parts) + 1):
+        cut = b"".join([head, *parts[:count]])[:-lost] + b"\xff\xd9"
+        assert all("JPEG" in own for own in causes_of(cut))
+
+
+def test_a_sound_jpeg_2000_may_state_little_and_hold_anything(read):
+    head, parts = tile_parts(states_count=False)
+    open_ended = parts[-1][:6] + bytes(4) + parts[-1][10:]
+    false_part = struct.pack(">HHHIBB", 0xFF90, 10, 0, 14, 7, 9)
+    for pieces in [
+        [*parts, b"\xff\xd9"],
+        [*parts[:-1], open_ended, b"\xff\xd9"],
+        [b"\xff\x64\0\x10\0\0", false_part, *parts, b"\xff\xd9"],  # in a comment
+        [b"\xff\x30\xff\x64\0\x05\0\1a", *parts, b"\xff\xd9"],  # a marker with no length
+        [*parts, b"\xff\xd9", false_part],
+    ]:
+        assert_same_bits(read(b"".join([head, *pieces])), PIXELS)
+
+
+@pytest.mark.parametrize("lead", [b"", struct.pack("<3I", 0x3ADE68B1, 12, 0)], ids=["PCX", "DCX"])
+@pytest.mark.parametrize("size", [(40, 30), (301, 290)])
+def test_a_pcx_that_is_cut_in_its_palette_is_refused(read, size, lead):
+    image = Image.fromarray(noise(RNG, *size)).quantize()
+    data = lead + encode(np.asarray(image), "PCX")[:-768] + bytes(image.getpalette())
+    assert_same_bits(read(data), np.asarray(image.convert("RGB")))
+    # Pillow takes whatever lies 769 bytes before the end for a palette, if that is a 12.
+    for lost in (1, 300, 768, len(data) - 769 - data.rindex(12, 0, -769)):
+        if lost <= 768:
+            assert causes_of(data[:-lost]) == {"the PCX data is truncated"}
+
+
+def test_a_later_page_of_a_dcx():
+    pages = [encode(page, "PCX") for page in (PIXELS, ~PIXELS)]
+    data = struct.pack("<4I", 0x3ADE68B1, 16, 16 + len(pages[0]), 0) + b"".join(pages)
+    image = Image.open(io.BytesIO(data))
+    image.seek(1)
+    assert_same_bits(on_cpu(pixel_config(), [data, image]), np.stack([PIXELS, ~PIXELS]))
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (40, 31)])
+def test_a_grey_pcx_needs_no_palette(read, shape):
+    grey = np.full(shape, 200, np.uint8)
+    grey[-1, -1] = 12
+    data = encode(grey, "PCX")
+    for own in (data, data[:-769], data[:-769] + b"\x1a" * 50):
+        assert_same_bits(read(own), colour(grey[..., None]))
+
+
 @pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "u4", "f2", "f4", "f8"])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_samples_with_no_range_are_refused(dtype, channels):

@@ -13,7 +13,18 @@ from PIL import Image
 from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError
-from vispipe.decode import gif, jpeg2000, libjpeg, modes, orientation, own_pillow, png, tiff, webp
+from vispipe.decode import (
+    gif,
+    jpeg2000,
+    libjpeg,
+    modes,
+    orientation,
+    own_pillow,
+    pcx,
+    png,
+    tiff,
+    webp,
+)
 
 # EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
 NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}
@@ -139,6 +150,8 @@ def _opened(image: Any, data: bytes) -> Picture:
     if image.format == "JPEG2000":
         jpeg2000.check_depth(data)
         return picture._replace(samples=partial(jpeg2000.samples, image, data))
+    if image.format in pcx.FORMATS:
+        return picture._replace(samples=partial(pcx.samples, image, data))
     if image.format == "PPM" and (top := _ppm_maximum(image)) > 255:
         return picture._replace(samples=partial(_deep_ppm, image, data, top))
     return picture

@@ -1,8 +1,8 @@
 """Refuses the JPEG 2000 files that Pillow would misread in silence."""
 
 import math
-import re
 import struct
+from collections import Counter
 from typing import Any
 
 from vispipe.base.dtypes import Array
@@ -10,8 +10,10 @@ from vispipe.base.errors import InputError
 from vispipe.decode import modes
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
-# Each part of a tile starts with this marker and the tile's number. Coded data never holds it.
-_TILE_PART = re.compile(rb"\xff\x90\0\x0a(..)", re.DOTALL)
+_TILE_PART, _PART_LENGTHS, _END = b"\xff\x90", b"\xff\x55", b"\xff\xd9"  # SOT, TLM and EOC
+_FIRST_WITH_LENGTH = b"\xff\x50"
+# What a part of a tile starts with: the tile's number, its own length, and the tile's parts or 0.
+_PART_HEADER = struct.Struct(">4xHIxB")
 
 
 def check_depth(data: bytes) -> None:
@@ -29,14 +31,40 @@ def check_depth(data: bytes) -> None:
 
 
 def samples(image: Any, data: bytes) -> Array:
-    """Load an opened file, unless it lacks a tile, which Pillow would leave black."""
+    """Load an opened file, unless it lacks a tile or a part of one, which Pillow passes over."""
     start = _start(data)
     right, bottom, _, _, width, height, left, top = struct.unpack_from(">8I", data, start + 8)
     pixels = modes.samples(image)  # first, since the decoder refuses a grid that makes no sense
-    tiles = {found[1] for found in _TILE_PART.finditer(data, start)}
-    if len(tiles) < math.ceil((right - left) / width) * math.ceil((bottom - top) / height):
+    tiles = math.ceil((right - left) / width) * math.ceil((bottom - top) / height)
+    first, listed = _main_header(data, start)
+    found, stated = _parts(data, first)
+    if len(found) < tiles or found.total() < listed or not stated <= found:
         raise _truncated()
     return pixels
+
+
+def _main_header(data: bytes, at: int) -> tuple[int, int]:
+    """Return where the main header ends, and how many parts of tiles it lists the lengths of."""
+    listed = 0
+    while at + 6 <= len(data) and (marker := data[at : at + 2]) != _TILE_PART:
+        length, form = struct.unpack_from(">HxB", data, at + 2)
+        if marker == _PART_LENGTHS:
+            listed += (length - 4) // ((form >> 4 & 3) + (4 if form & 0x40 else 2))
+        at += 2 + (length if marker >= _FIRST_WITH_LENGTH else 0)
+    return at, listed
+
+
+def _parts(data: bytes, at: int) -> tuple[Counter[int], Counter[int]]:
+    """Return how many parts each tile has, and how many they say that it has."""
+    found, stated = Counter[int](), Counter[int]()
+    while data.startswith(_TILE_PART, at) and at + _PART_HEADER.size <= len(data):
+        tile, length, count = _PART_HEADER.unpack_from(data, at)
+        if at + length > len(data) - len(_END) * data.endswith(_END):
+            raise _truncated()
+        found[tile] += 1
+        stated[tile] = max(stated[tile], count)
+        at += length or len(data)  # the last part need not state its length
+    return found, stated
 
 
 def _start(data: bytes) -> int:

@@ -7,11 +7,11 @@ from PIL import Image, ImageFile
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode import formats, libjpeg, modes, orientation, own_pillow, png, tiff
+from vispipe.decode import formats, libjpeg, modes, orientation, own_pillow, pcx, png, tiff
 from vispipe.decode.formats import Picture
 
 # Pillow's own loading gets some files of these formats wrong.
-_READ_AGAIN = ("PPM", "JPEG2000", "ICNS")
+_READ_AGAIN = ("PPM", "JPEG2000", "ICNS", *pcx.FORMATS)
 _PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
 _PLAIN_PLUGINS = {f"PIL.{name}ImagePlugin" for name in ("Jpeg", "Mpo", "Png", "WebP")}
 
@@ -118,10 +118,11 @@ def _without_file(image: Image.Image) -> Array:
 
 
 def _is_only_opened(image: Any) -> bool:
-    """Return whether it is neither loaded nor told to load at another size."""
+    """Return whether it is neither loaded nor told to load another size or frame."""
     if image.format == "ICNS":
         return not _has_pixels(image) and image.best_size == image.icns.bestsize()
-    return bool(image.tile) and callable(image.reduce)  # a JPEG 2000's may be set to a number
+    is_reduced = not callable(image.reduce)  # a JPEG 2000's may be set to a number
+    return bool(image.tile) and not (is_reduced or image.tell())
 
 
 def _has_pixels(image: Image.Image) -> bool:
