@@ -7,7 +7,9 @@ import os
 import shutil
 import threading
 import weakref
+from functools import partialmethod
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -23,8 +25,11 @@ from job_support import (
     tar_of,
     zip_of,
 )
+from shim import ShimDriver
 
 import vispipe
+from vispipe.backends.cuda import driver
+from vispipe.backends.wgpu import driver as wgpu
 from vispipe.base import files
 from vispipe.base.errors import ResourceError
 from vispipe.jobs import batches
@@ -33,6 +38,7 @@ from vispipe.sources import archives, patience, search
 from vispipe.sources.selection import Selection
 
 FILES = pictures(12, bad=[2])
+THREE = ["in/0000.png", "in/0001.png", "in/0003.png"]
 
 
 @pytest.fixture
@@ -108,6 +114,75 @@ def test_the_advice_for_an_image_that_never_fits_works(run, monkeypatch, config,
     assert [name for name, _ in results("out")] == [f"in/{name}" for name in FILES]
     failed = {line["source"]: line["error"] for line in lines("out") if "error" in line}
     assert list(failed) == ["in/0002.png", "in/0005.png"] and "memory" in failed["in/0005.png"]
+
+
+@pytest.fixture
+def capped(kernels, run, cli, monkeypatch):
+    """Runs a job on a GPU with so many bytes. An image needs over 1 MB there."""
+    put(".", {"large.toml": PIXELS.replace("[]", '[{ op = "resize", size = 600 }]')})
+    start = vispipe.Pipeline.__init__
+
+    def capped(cap, *more):
+        monkeypatch.setattr(
+            vispipe.Pipeline, "__init__", partialmethod(start, max_device_bytes=cap)
+        )
+        return cli("run", "large.toml", *THREE, "-o", "out", "--device", "cuda", *more)
+
+    return capped
+
+
+def test_a_batch_that_is_too_large_for_the_gpu_is_divided(run, capped):
+    run("large", *THREE, o="whole")
+    assert capped(3_000_000)[0] == 0
+    assert len({line["shard"] for line in lines("out")}) > 1
+    assert_same_results(results("out"), results("whole"))
+
+
+def test_the_advice_for_an_image_that_never_fits_the_gpu_works(capped):
+    code, _, err = capped(500_000)
+    assert (code, is_complete(), "--skip-unavailable" in err) == (2, False, True)
+    assert "in/0000.png: there is not enough GPU memory" in err
+    assert (capped(500_000, "--resume", "--skip-unavailable")[0], is_complete()) == (1, True)
+    assert ["GPU memory" in line["error"] for line in lines("out")] == [True] * 3
+
+
+class CudaError(Exception):
+    def __init__(self, status):
+        self.status = status
+
+
+@pytest.mark.parametrize("kernels", ["shim"], indirect=True)
+@pytest.mark.parametrize(
+    ("fault", "code"), [(CudaError(2), 1), (MemoryError(), 1), (CudaError(700), 2)]
+)
+def test_only_the_drivers_lack_of_memory_passes(run, kernels, monkeypatch, fault, code):
+    def allocate(shim, size):
+        if next(failures, None) is not None:
+            card.__exit__(type(fault), fault, None)
+        return real(shim, size)
+
+    card, real, failures = object.__new__(driver.Driver), ShimDriver.allocate, iter(range(6))
+    vars(card).update(index=0, _api=Mock(), _faults=(CudaError, MemoryError))
+    run("pad", "in", o="whole")
+    monkeypatch.setattr(ShimDriver, "allocate", allocate)
+    assert run("pad", "in", "--device", "cuda")[0] == code
+    if code == 1:
+        assert_same_results(results("out"), results("whole"))
+
+
+def test_an_adapters_lack_of_memory_passes(run, portable, monkeypatch):
+    def create_buffer(**options):
+        if next(failures, None) is not None:
+            raise wgpu.library().GPUOutOfMemoryError("Caused by:\n  Not enough memory left.")
+        return real(**options)
+
+    run("pad", *THREE, o="whole")
+    portable("pad.toml")  # the adapter is tried before it fails
+    device, failures = wgpu.connect(0).device, iter(range(3))
+    real = device.create_buffer
+    monkeypatch.setattr(device, "create_buffer", create_buffer)
+    assert (run("pad", *THREE, "--device", "wgpu")[0], list(failures)) == (0, [])
+    assert_same_results(results("out"), results("whole"))
 
 
 @pytest.mark.parametrize("archive", ["a.tar", "a.zip"])

@@ -41,6 +41,10 @@ class DeviceError(Error):
     """The GPU is missing, unusable or out of memory."""
 
 
+class DeviceMemoryError(DeviceError):
+    """The GPU is out of memory, so a smaller batch or a later try may succeed."""
+
+
 def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:
     """Return the text, without its middle if it is long. Its ends hold the place and the cause."""
     whole, kept = str(text), (limit - 3) // 2

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from vispipe.base.errors import Error, InputError, ResourceError
+from vispipe.base.errors import DeviceMemoryError, Error, InputError, ResourceError
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
@@ -160,10 +160,11 @@ class _Feeder(NamedTuple):
                 if start == len(unfinished[0].entries):
                     unfinished.popleft()
                     start = 0
-        except MemoryError:
+        except (MemoryError, DeviceMemoryError) as lack:
             if not unfinished:
                 raise
-            return ResourceError("there is not enough memory to process it")
+            memory = "memory" if isinstance(lack, MemoryError) else "GPU memory"
+            return ResourceError(f"there is not enough {memory} to process it")
         finally:
             batches.close()
         return None

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from vispipe.base.errors import Error, InputError
+from vispipe.base.errors import DeviceMemoryError, Error, InputError
 from vispipe.jobs.batches import inputs_of
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
@@ -71,7 +71,7 @@ def screened(
         for place, entry in enumerate(found, first):
             if not isinstance(entry.item, InputError):
                 ask("note", task, place, True)
-                with suppress(MemoryError):
+                with suppress(MemoryError, DeviceMemoryError):
                     pipe([entry.item], on_error="skip").numpy()
                 ask("note", task, place + 1, False)
     return part

@@ -9,6 +9,7 @@ from support import SAMPLES, assert_same_bits, noise, on_cpu, pixel_config, tens
 
 import vispipe
 from vispipe.backends.wgpu import driver, kernels, probe, runner
+from vispipe.base.errors import DeviceMemoryError
 from vispipe.tools.doctor import adapters as doctor
 
 RESIZE = pixel_config({"op": "resize", "size": [90, 70], "filter": "bicubic"})
@@ -96,8 +97,10 @@ def test_the_cpu_makes_an_output_that_blends_too_many_pixels(portable):
 def test_passing_the_cap_on_memory_costs_only_that_call(portable):
     config = pixel_config({"op": "resize", "size": 150})
     pipe, images = portable(config, max_device_bytes=1 << 20), [np.ones((9, 9, 3), np.uint8)]
-    with pytest.raises(vispipe.DeviceError, match=r"out of memory.*max_device_bytes"):
+    with pytest.raises(vispipe.DeviceError, match=r"out of memory.*max_device_bytes") as caught:
         pipe(images * 20)
+    assert caught.type is DeviceMemoryError  # so a job tries again
+    del caught  # its traceback holds the call's buffers
     assert values(pipe(images)).min() == 1
 
 

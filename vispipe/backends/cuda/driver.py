@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from vispipe.backends.cuda import compiler
 from vispipe.base import _native
 from vispipe.base.dtypes import NAMES, DType
-from vispipe.base.errors import DeviceError, InputError
+from vispipe.base.errors import DeviceError, DeviceMemoryError, InputError
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray
 
@@ -216,7 +216,10 @@ class Driver:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._pop(None)
         if isinstance(error, self._faults):
-            raise DeviceError(f"cuda:{self.index}: {error}") from None
+            # The pool raises a MemoryError; the runtime and the driver report the status 2.
+            is_full = isinstance(error, MemoryError) or getattr(error, "status", None) == 2
+            fault = DeviceMemoryError if is_full else DeviceError
+            raise fault(f"cuda:{self.index}: {error}") from None
 
     def check(self, status: int, action: str) -> None:
         """Raise DeviceError unless the driver's status is success."""
