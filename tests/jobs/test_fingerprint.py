@@ -76,6 +76,44 @@ def test_meaning_does(of, old, new):
     assert of(TEXT.replace(old, new)) != of(TEXT)
 
 
+EXTRAS = """
+stages = [{ op = "resize", size = 8 }]
+[output.extra]
+small = { stages = [{ op = "resize", size = 4 }, { op = "cast", to = "f16" }] }
+size = { kind = "resized_size", of = "small", take = 0, dtype = "f32" }
+count = "count"
+seven = { kind = "constant", value = 7 }
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("size = 4", "size = [4, 4]", True),
+        ("size = 4", 'size = 4, filter = "Bilinear"', True),
+        ('"cast", to = "f16"', '"Cast", to = "float16"', True),
+        ("{ stages", '{ kind = "pixels", stages', True),
+        ('"f32"', '"float32", nested = false', True),
+        ('"count"', '{ kind = "count" }', True),
+        ("size = 4", "size = [4, 5]", False),
+        ('"f16"', '"bf16"', False),
+        ('of = "small", ', "", False),
+        ("take = 0", "take = [0]", False),
+        ("take = 0, ", "", False),
+        ('"f32"', '"f64"', False),
+        ('"count"', '{ kind = "count", nested = true }', False),
+        ("value = 7", "value = 8", False),
+    ],
+)
+def test_only_the_meaning_of_an_extra_output_counts(of, old, new, is_same):
+    assert old in EXTRAS
+    assert (of(EXTRAS.replace(old, new)) == of(EXTRAS)) == is_same
+
+
+def test_that_of_extra_outputs_never_changes(of):
+    assert of(EXTRAS) == "71341c697f975faf4e218ff473433c3eab09179958529517b6f78715ba391be8"
+
+
 def test_a_new_optional_key_does_not_count(of, monkeypatch):
     def add(scope, *, other: float, axis: str = "channel", saturate: bool = False):
         raise NotImplementedError

@@ -10,7 +10,9 @@ from typing import Any
 
 from vispipe.base import dtypes
 from vispipe.base.schema import parameters, squash
+from vispipe.config import extras
 from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
+from vispipe.plan.rules import branches_of
 
 _EXACT_IN_F32 = 1 << 24
 
@@ -36,9 +38,21 @@ def _output(config: Config) -> dict[str, Any]:
     is_transposed = any(call.stage.name == "transpose" for call in config.calls)
     if keys.get("layout") == "chw" and config.input.kind != "tensor" and not is_transposed:
         del keys["layout"]
-    if not config.output.extra:
-        keys.pop("extra", None)
+    del keys["extra"]
+    if config.output.extra:
+        keys["extra"] = {name: _extra(config, name) for name in config.output.extra}
     return keys
+
+
+def _extra(config: Config, name: str) -> Any:
+    """Return an extra output's stages, or its kind with any options."""
+    if branch := branches_of(config).get(name):
+        return [_stage(call) for call in branch.calls]
+    extra = extras.parse(config.output.extra[name], config.input.kind == "video")
+    dtype = None if extra.dtype is None else dtypes.NAMES[extra.dtype]
+    common = {"of": extra.of, "take": extra.take, "dtype": dtype, "nested": extra.nested}
+    options = _keys(extras.table, common) | dict(extra.keys)
+    return {"kind": extra.name, **options} if options else extra.name
 
 
 def _tensor(tensor: DeclaredTensor) -> dict[str, Any]:
