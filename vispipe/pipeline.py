@@ -19,7 +19,6 @@ from vispipe.backends.wgpu.backend import WgpuBackend
 from vispipe.backends.wgpu.driver import FORKED
 from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError, DeviceError, InputError, unknown
-from vispipe.config import extras
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
 from vispipe.decode.excerpts import Argument
@@ -37,7 +36,7 @@ from vispipe.runtime.decoded import Decoded
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
 from vispipe.runtime.requests import Requests
-from vispipe.runtime.rows import extra_shapes
+from vispipe.runtime.rows import extra_shapes, mask_program
 from vispipe.sources import search
 
 _log = logging.getLogger("vispipe")
@@ -218,9 +217,11 @@ class Pipeline:
         plan, engine = self._plan, self._open()
         program = plan.example if plan.is_image else plan.program(dtypes.named(dtype))
         programs = [(program, program.shapes((program.source, plan.shape)))]
-        programs += [(extras.MASK, extras.MASK.shapes())] * (
-            "pixel_mask" in plan.config.output.extra.values()
-        )
+        for own in plan.branches.values():
+            programs.append((own.example, own.example.shapes((own.example.source, own.shape))))
+        for extra in plan.extras.values():
+            if extra.name == "pixel_mask":
+                programs.append((mask := mask_program(extra.dtype), mask.shapes()))
         with engine.gate, engine.backend.active():
             engine.backend.warmup(plan, programs)
         if plan.is_image and not plan.passed:

@@ -167,7 +167,19 @@ def test_out_receives_the_outputs(build):
         pipe(SAMPLES[:2], out={"sizes": sizes})
 
 
-@pytest.mark.parametrize("config", ["standardize", "ycbcr", "detr", "siglip2-naflex", "projection"])
+def padded(extra):
+    return {"stages": [{"op": "pad"}], "output": {"extra": {"own": extra}}}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        *("standardize", "ycbcr", "detr", "siglip2-naflex", "projection"),
+        padded({"kind": "pixel_mask"}),
+        padded({"kind": "pixel_mask", "dtype": "bool"}),
+        padded({"stages": [{"op": "resize", "size": 8}, {"op": "neg"}]}),
+    ],
+)
 def test_nothing_compiles_after_warmup(kernels, config, launches, monkeypatch):
     pipe, loaded = kernels(config), set()
     driver = pipe._engine.backend.driver

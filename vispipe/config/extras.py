@@ -1,19 +1,16 @@
 """The outputs that models take beside the pixels: sizes, grids, counts and masks."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import BOOL, F32, F64, I64, Array, DType
+from vispipe.base.dtypes import F32, F64, I64, Array, DType
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import bind, parameters
 from vispipe.config import token_maps
-from vispipe.expr.graph import BATCH, COLUMN, ROW, Leaf, apply, constant, load
-from vispipe.expr.program import Program
 from vispipe.geometry.arrangement import Arrangement, Sample
 from vispipe.stages.registry import Side
 
@@ -193,18 +190,3 @@ def parse(spec: str | Mapping[str, Any], is_video: bool = False) -> Extra:
     return Extra(
         name, kind, keys, common.get("of"), common.get("take"), dtype, common.get("nested", False)
     )
-
-
-MASK_ROWS, MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (ROW, COLUMN))
-
-
-@cache
-def mask_program(dtype: DType) -> Program:
-    """Return the program that makes a pixel mask from those of its rows and its columns."""
-    both = apply("where", load(MASK_ROWS), load(MASK_COLUMNS), constant(np.array(False)))
-    axes = (BATCH, ROW, COLUMN)
-    mask = Leaf("the mask", axes, dtype, recipe=both.to(dtype).ordered(axes))
-    return Program(MASK_ROWS, mask, {mask: "pixel mask"}, [])
-
-
-MASK = mask_program(I64)

@@ -2,20 +2,25 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, Protocol
 
+import numpy as np
+
 from vispipe.backends.interface import Result, Run
-from vispipe.base.dtypes import I64
+from vispipe.base.dtypes import BOOL, I64, DType
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.timings import Timings
 from vispipe.config import extras
 from vispipe.decode import host
 from vispipe.decode.arrays import DeviceArray
-from vispipe.expr.graph import BATCH
-from vispipe.expr.program import Shape
+from vispipe.expr.graph import BATCH, COLUMN, ROW, Leaf, apply, constant, load
+from vispipe.expr.program import Program, Shape
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.plan.plan import Plan
 from vispipe.runtime.call import Form, Source
+
+_MASK_ROWS, _MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (ROW, COLUMN))
 
 
 class Loaded(Protocol):
@@ -92,10 +97,19 @@ def extra_shapes(wanted: Mapping[str, extras.Extra], batch: Arrangement) -> dict
     return found
 
 
+@cache
+def mask_program(dtype: DType | None) -> Program:
+    """Return the program that makes a pixel mask from those of its rows and its columns."""
+    both = apply("where", load(_MASK_ROWS), load(_MASK_COLUMNS), constant(np.array(False)))
+    axes, dtype = (BATCH, ROW, COLUMN), I64 if dtype is None else dtype
+    mask = Leaf("the mask", axes, dtype, recipe=both.to(dtype).ordered(axes))
+    return Program(_MASK_ROWS, mask, {mask: "pixel mask"}, [])
+
+
 def pixel_mask(dtype: Any, batch: Arrangement, run: Run, timings: Timings, out: Any) -> Result:
     """Return the mask of the pixels that show the images."""
-    program = extras.mask_program(dtype or I64)
-    masks = {extras.MASK_ROWS: batch.inside(0), extras.MASK_COLUMNS: batch.inside(1)}
+    program = mask_program(dtype)
+    masks = {_MASK_ROWS: batch.inside(0), _MASK_COLUMNS: batch.inside(1)}
     shapes = program.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
     bound = dict(zip(masks, run.adopt(list(masks.values())), strict=True))
     return run.execute(program, shapes, bound, timings, (*batch.lead, *batch.size), out)
