@@ -94,6 +94,14 @@ def stages(*entries, **rest):
         (stages(output={"layout": "nchw"}), "[output]: key 'layout': unknown value 'nchw'"),
         (stages(output={"extra": {"a": "pixels"}}), "the kind 'pixels' needs the key 'stages'"),
         (
+            stages(output={"extra": {"a": {"kind": "count", "stages": [RESIZE]}}}),
+            "[output]: extra 'a': kind = 'count' cannot be combined with the key 'stages'",
+        ),
+        (
+            stages(output={"extra": {"a": {"of": "b", "stages": [RESIZE]}}}),
+            "[output]: extra 'a': of = 'b' cannot be combined with the key 'stages'",
+        ),
+        (
             stages(output={"extra": {"a": {"kind": "count", "take": 0}}}),
             "key 'take' does not suit the kind 'count'",
         ),

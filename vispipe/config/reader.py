@@ -121,12 +121,22 @@ def _config(
             raise ConfigError("key 'name': safetensors reserves '__metadata__'")
         for key, spec in result.extra.items():
             if isinstance(spec, dict) and "stages" in spec:
-                result.extra[key] = spec | {"kind": "pixels", "of": key}
+                with located(f"extra {quoted(key)}"):
+                    result.extra[key] = _branch(key, spec)
     declared = {}
     for key, table in (tensors or {}).items():
         with located(f"tensor {quoted(key)}"):
             declared[_name(key)] = _tensor(folder, **bind(_tensor, table))
     return Config(name, policy, declared, stage_calls(stages), result)
+
+
+def _branch(name: str, table: dict[str, Any]) -> dict[str, Any]:
+    """Return the table of an extra output that has stages, with the keys that those imply."""
+    implied = {"kind": "pixels", "of": name}
+    for key, word in implied.items():
+        if (given := table.get(key)) is not None and not (isinstance(given, str) and given == word):
+            raise ConfigError(f"{key} = {quoted(given)} cannot be combined with the key 'stages'")
+    return table | implied
 
 
 def stage_calls(tables: Any) -> list[StageCall]:
