@@ -86,12 +86,24 @@ def test_the_generated_pages_are_current(name):
     assert (ROOT / "docs" / f"{name}.md").read_text() == page, f"run python docs/make_{name}.py"
 
 
+def anchors(page):
+    """The anchors that GitHub gives a page's headings. A repeated one gains a number."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    counts = collections.Counter(
+        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+    )
+    return {f"{name}-{n}" if n else name for name, count in counts.items() for n in range(count)}
+
+
 @pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_the_manuals_examples_and_links(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     text, names = page.read_text(), {}
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
     for module in re.findall(r"^from (transformers|torchvision)", text, re.MULTILINE):
         pytest.importorskip(module)
     for language, code in re.findall(
