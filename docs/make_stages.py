@@ -22,14 +22,13 @@ rounded. Names ignore letter case, hyphens and underscores, so ONNX's `HardSigmo
 
 
 def _key(name: str, parameter: inspect.Parameter) -> str:
-    if parameter.default is parameter.empty:
-        return f"`{name}` (required)"
-    if parameter.default in (None, math.inf):
-        return f"`{name}`"
-    others = [f"`{word}`" for word in choices(parameter.annotation) if word != parameter.default]
-    return f"`{name} = {json.dumps(parameter.default)}`" + f" (or {', '.join(others)})" * bool(
-        others
-    )
+    default = parameter.default
+    words = ", ".join(f"`{word}`" for word in choices(parameter.annotation) if word != default)
+    if default is parameter.empty:
+        return f"`{name}` (required: one of {words})" if words else f"`{name}` (required)"
+    if default in (None, math.inf):
+        return f"`{name}`" + f" (one of {words})" * bool(words)
+    return f"`{name} = {json.dumps(default)}`" + f" (or {words})" * bool(words)
 
 
 def _keys(function: Callable[..., object]) -> str:

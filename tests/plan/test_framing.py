@@ -216,6 +216,11 @@ def test_tiles_that_later_stages_enlarge_or_fill_have_limits():
             vispipe.Pipeline(config, "cpu")
 
 
+def test_min_tiles_above_max_tiles_gives_one_tile():
+    config = pixel_config({"op": "tiles", "size": 4, "min_tiles": 6, "max_tiles": 4})
+    assert values(vispipe.Pipeline(config, "cpu")([grid(8, 16)])).shape == (1, 4, 4, 3)
+
+
 def test_quarters_and_borders(build):
     batch = build(pixel_config({"op": "quarters"}, {"op": "pad"}))([grid(2, 3)])
     assert values(batch)[..., 0].reshape(5, 6).tolist() == [

@@ -46,8 +46,9 @@ def tiles(
 
     With `canvases`, the image is first fitted, centred on black, into the one that keeps the most
     pixels (LLaVA-NeXT). With `max_tiles`, it is stretched to the grid nearest to its aspect ratio
-    (InternVL). `grid` is a table with another [`rule`](#grid-rules) and its keys. With none of
-    them, its sides must be multiples of `size`, unless `ragged` lets the last tiles be smaller.
+    (InternVL). A `min_tiles` above that gives one tile. `grid` is a table with another
+    [`rule`](#grid-rules) and its keys. With none of them, its sides must be multiples of `size`,
+    unless `ragged` lets the last tiles be smaller.
 
     `overview` adds the whole image, stretched to `size` or resized by the keys of `resize` in the
     table `overview_size`. `"last"` and `"first-of-several"` leave it out if there is only one
