@@ -25,7 +25,7 @@ from vispipe.decode.excerpts import Argument
 from vispipe.decode.footage import Footage
 from vispipe.decode.inputs import PATHS, Content, items_of, name_of
 from vispipe.decode.probe import upright_size
-from vispipe.decode.sample import sample_jpeg
+from vispipe.decode.synthetic import synthetic_jpeg
 from vispipe.geometry.arrangement import Sample
 from vispipe.plan.plan import Plan
 from vispipe.runtime import clips
@@ -226,7 +226,7 @@ class Pipeline:
             engine.backend.warmup(plan, programs)
         if plan.is_image and not plan.passed:
             # The first launch of each kernel and the first allocations are slow too.
-            content: Content = sample_jpeg()
+            content: Content = synthetic_jpeg()
             if plan.is_video:
                 content = Footage("images", [content] * _WARM_FRAMES, Sample.of_all(_WARM_FRAMES))
             engine.batch([None], [content], None, True, None, {})

@@ -35,7 +35,7 @@ def bench(
     from vispipe.base.files import read_file
     from vispipe.config.reader import load_standalone
     from vispipe.decode import host
-    from vispipe.decode.sample import sample_jpeg
+    from vispipe.decode.synthetic import synthetic_jpeg
     from vispipe.jobs.summary import Summary
     from vispipe.pipeline import Pipeline
     from vispipe.sources import search
@@ -47,7 +47,7 @@ def bench(
     if kind == "video" and not inputs:
         raise ConfigError(f"{config} works on clips: name one to time")
     with Pipeline(loaded, device, dtype, threads=threads) as pipe:
-        items: list[Any] = [] if inputs else [sample_jpeg()]
+        items: list[Any] = [] if inputs else [synthetic_jpeg()]
         for file in search.find(inputs, kind)[:batch_size] if inputs else []:
             pipe([file])  # a bad file fails here, by its name
             items.append(host.tensor(file) if kind == "tensor" else read_file(file))

@@ -8,7 +8,7 @@ import pytest
 from support import SAMPLES, assert_same_bits, noise, on_cpu, pixel_config, tensor_config, values
 
 import vispipe
-from vispipe.backends.wgpu import driver, kernels, probe, runner
+from vispipe.backends.wgpu import driver, kernels, runner, trust
 from vispipe.base.errors import DeviceMemoryError
 from vispipe.tools.doctor import adapters as doctor
 
@@ -57,8 +57,8 @@ def fresh(portable, monkeypatch, tmp_path):
 @pytest.fixture
 def one_trial(monkeypatch):
     """Each device compiles the probe anew, which takes software long."""
-    trials = [trial for trial in probe._trials() if "subnormal" in trial[0]]
-    monkeypatch.setattr(probe, "_trials", lambda: trials)
+    trials = [trial for trial in trust._trials() if "subnormal" in trial[0]]
+    monkeypatch.setattr(trust, "_trials", lambda: trials)
 
 
 def split_cases():
@@ -126,8 +126,8 @@ def test_a_lost_device_is_an_error_and_a_new_pipeline_works(portable, fresh, one
 
 
 def test_a_verdict_is_remembered_for_its_driver(portable, fresh, one_trial, monkeypatch, tmp_path):
-    probed, fault = [], probe._fault
-    monkeypatch.setattr(probe, "_fault", lambda card: probed.append(card) or fault(card))
+    probed, fault = [], trust._fault
+    monkeypatch.setattr(trust, "_fault", lambda card: probed.append(card) or fault(card))
     for _ in range(2):
         portable(RESIZE)
         fresh()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vispipe.base.errors import DeviceError
-from vispipe.base.resources import KERNELS
+from vispipe.base.resources import KERNELS, cache_folder
 
 _log = logging.getLogger("vispipe")
 # The numeric contract. CuPy's own compile step would add -ftz=true after these.
@@ -21,12 +21,6 @@ _MAX_CACHED_FILES = 2048
 def headers() -> dict[str, str]:
     paths = sorted(KERNELS.rglob("*.cu*"))
     return {path.relative_to(KERNELS).as_posix(): path.read_text("utf-8") for path in paths}
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("VISPIPE_CACHE_DIR"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vispipe")
 
 
 @cache

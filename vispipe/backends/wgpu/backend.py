@@ -7,7 +7,7 @@ from vispipe.backends.cpu.backend import HostBackend, HostResult, HostRun
 from vispipe.backends.cpu.pixels import decode, sheets_of
 from vispipe.backends.interface import Bound, Result
 from vispipe.backends.limits import Limits
-from vispipe.backends.wgpu import driver, probe
+from vispipe.backends.wgpu import driver, trust
 from vispipe.backends.wgpu.execute import Executor, kernels_of
 from vispipe.backends.wgpu.resize import RESAMPLE, Resizer
 from vispipe.backends.wgpu.runner import Declined, Runner
@@ -24,11 +24,11 @@ from vispipe.plan.plan import Plan
 
 
 class WgpuBackend(HostBackend):
-    """An adapter that has passed the probe, with a pipeline's threads and memory."""
+    """An adapter that has passed its trials, with a pipeline's threads and memory."""
 
     def __init__(self, index: int, limits: Limits) -> None:
         self.driver = driver.connect(index)
-        if fault := probe.verdict(self.driver):
+        if fault := trust.verdict(self.driver):
             raise DeviceError(f"{self.driver.name}, {self.driver.adapter}, is refused: {fault}")
         super().__init__(limits)
         self.name = self.driver.name

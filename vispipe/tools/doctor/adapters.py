@@ -1,9 +1,9 @@
-"""Lists wgpu's adapters, with their limits and the probe's verdicts."""
+"""Lists wgpu's adapters, with their limits and the verdicts of their trials."""
 
 import importlib.util
 from collections.abc import Iterator
 
-from vispipe.backends.wgpu import driver, probe
+from vispipe.backends.wgpu import driver, trust
 from vispipe.base.errors import DeviceError
 from vispipe.tools.doctor import self_test
 from vispipe.tools.doctor.findings import Finding, failure_of, pip
@@ -26,7 +26,7 @@ def examine() -> Iterator[Finding]:
 def _adapter(index: int) -> Finding:
     adapter = driver.adapters()[index]
     try:
-        fault = probe.renewed_verdict(driver.connect(index))
+        fault = trust.renewed_verdict(driver.connect(index))
     except DeviceError as error:
         fault = str(error)
     limits = f"{adapter.binding_bytes / 2**20:,.0f} MiB a binding"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vispipe.base.errors import DeviceError
+from vispipe.base.resources import cache_folder
 from vispipe.tools.doctor import cards
 from vispipe.tools.doctor.findings import Finding, Status, command, failure_of, pip
 from vispipe.tools.doctor.toolkit import Toolkit, installed
@@ -144,8 +145,6 @@ def _cards() -> tuple[Finding, list[cards.GraphicsCard]]:
 
 
 def _cache(is_needed: bool) -> Finding:
-    from vispipe.backends.cuda.compiler import cache_folder
-
     folder = cache_folder()
     if not (cause := _unwritable(folder)):
         return Finding("cache", "ok", f"{folder}, with {len(list(folder.glob('*.cubin')))} kernels")

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from vispipe.base.dtypes import Array
-from vispipe.decode.sample import sample_jpeg
+from vispipe.decode.synthetic import synthetic_jpeg
 from vispipe.pipeline import Pipeline
 from vispipe.tools.doctor.findings import Finding
 from vispipe.tools.golden.compare import differing
@@ -70,7 +70,7 @@ def _parts() -> Iterator[tuple[str, dict[str, Any], Any]]:
 
 
 def _jpegs() -> list[bytes]:
-    image, files = Image.open(io.BytesIO(sample_jpeg())).crop((0, 0, 161, 117)), []
+    image, files = Image.open(io.BytesIO(synthetic_jpeg())).crop((0, 0, 161, 117)), []
     for options in ({"subsampling": "4:2:0"}, {"subsampling": "4:4:4", "restart_marker_rows": 1}):
         image.save(buffer := io.BytesIO(), "JPEG", quality=90, **options)
         files.append(buffer.getvalue())

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 
-def sample_jpeg() -> bytes:
+def synthetic_jpeg() -> bytes:
     """Return a JPEG of smooth shapes with grain, which compress about as well as a photograph."""
     rng = np.random.default_rng(0)
     shapes = Image.fromarray(rng.integers(20, 236, (24, 32, 3), np.uint8)).resize((640, 480))

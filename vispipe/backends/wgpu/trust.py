@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from vispipe.backends.cuda.compiler import cache_folder
 from vispipe.backends.limits import Limits
 from vispipe.backends.wgpu.driver import Driver, library
 from vispipe.backends.wgpu.execute import Executor, kernels_of
 from vispipe.backends.wgpu.runner import Runner
 from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, F64, I64, TYPES, Array
+from vispipe.base.resources import cache_folder
 from vispipe.base.timings import Timings
 from vispipe.expr.evaluate import evaluate
 from vispipe.expr.graph import BATCH, Expr, Leaf, apply, load, where
@@ -78,7 +78,7 @@ def verdict(driver: Driver) -> str:
 
 
 def renewed_verdict(driver: Driver) -> str:
-    """Run the probe whatever is remembered, and remember its verdict."""
+    """Run the trials whatever is remembered, and remember their verdict."""
     driver.verdict, path = _fault(driver), _path(driver)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
