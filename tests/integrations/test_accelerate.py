@@ -265,7 +265,7 @@ def test_subclasses_and_patches(caplog):
 
 
 def test_threads_share_one_with_more_options_than_it_keeps(monkeypatch):
-    monkeypatch.setattr("vispipe.integrations.accelerated._MAX_MATCHES", 2)
+    monkeypatch.setattr("vispipe.integrations.servers._MAX_MATCHES", 2)
     fast = vispipe.accelerate(CLIP(), "cpu")
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda k: assert_agree(fast, CLIP(), FILES, crop_size=9 + k % 4), range(12)))

@@ -1,0 +1,163 @@
+"""Serves a processor's calls through vispipe, or by its own code if they cannot be matched."""
+
+import functools
+import logging
+import re
+import threading
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from vispipe import importers
+from vispipe.base import dtypes
+from vispipe.base.dtypes import DType
+from vispipe.base.errors import InputError
+from vispipe.importers import live
+from vispipe.integrations import outputs, videos
+from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
+from vispipe.integrations.matching import Match, Refused
+from vispipe.pipeline import Pipeline
+
+T = TypeVar("T")
+_log = logging.getLogger("vispipe")
+_MAX_MATCHES = 16  # the sets of options for which a processor keeps a pipeline
+# While a multimodal processor is at work, the names that its parts have returned.
+returned_names: ContextVar[set[str] | None] = ContextVar("returned", default=None)
+
+
+class Target(NamedTuple):
+    """Where results go, and the type of their floats."""
+
+    device: str
+    dtype: DType | None
+
+    def cast(self, value: Any) -> Any:
+        if self.dtype is None:
+            return value
+        if not torch.is_tensor(value):
+            return dtypes.cast(value, self.dtype) if value.dtype.kind == "f" else value
+        return value.to(getattr(torch, self.dtype.name)) if value.is_floating_point() else value
+
+
+class Server:
+    """Serves one image processor's calls, and remembers what it has compared and logged."""
+
+    _inputs = "images"  # the name of a call's first argument
+
+    def __init__(self, target: Target) -> None:
+        self._target, self._lock = target, threading.Lock()
+        self._matches: dict[tuple[str, str], Any] = {}
+        self._logged: set[str] = set()
+        self._resolved = functools.cache(_resolve)
+
+    def compare(self, reference: Any) -> None:
+        """Compare the usual sort of call now, so that a user hears of a difference at once."""
+        options, (device, _) = {"return_tensors": "pt"}, self.devices()
+        try:
+            match = self._match(reference, options, device)
+            match.recipe(reference, options, Nesting("list", (3,)), "RGB")
+        except Refused:
+            pass  # it may want pairs
+        except UNMATCHED as error:
+            self._warn(reference, error)
+
+    def call(self, reference: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        options, returned, (device, place) = dict(keywords), returned_names.get(), self.devices()
+        inputs = list(arguments) or [options.pop(self._inputs, None)]
+        # A multimodal processor casts afterwards, since some read the pixels through NumPy.
+        target = self._target if returned is None else Target(device, None)
+        if (asked := options.get("device", getattr(reference, "device", None))) is not None:
+            device, place = "cpu", torch.device(asked)
+        try:
+            if asked is not None and place.type != "cpu":
+                raise Unmatched("given a device, it resizes in floating point; leave `device` out")
+            result = self._run(reference, options, inputs, device, target.dtype)
+        except UNMATCHED as error:
+            result = error
+        if isinstance(result, UNMATCHED):  # outside the handler, so that its errors stand alone
+            cause, result = result, reference.preprocess(*arguments, **keywords)
+            self._warn(reference, cause)
+        if returned is not None and isinstance(result, Mapping):
+            returned.update(result)
+
+        def deliver(value: Any) -> Any:
+            if torch.is_tensor(value):
+                # A multimodal processor reads sizes and counts one by one, for its tokens.
+                is_read = returned is not None and value.ndim < 3 and value.dtype != torch.uint8
+                value = value.to("cpu" if is_read and not value.is_floating_point() else place)
+            return target.cast(value)
+
+        return outputs.changed(result, deliver)
+
+    def _run(
+        self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
+    ) -> Any:
+        """Return the result of a call, or raise one of `UNMATCHED`."""
+        given, people, others = inputs[0], None, inputs[1:]
+        if live.takes_boxes(reference.__class__):
+            people = others.pop(0) if others else options.pop("boxes", None)
+        if any(other is not None for other in others):
+            raise Unmatched("it is given more than images")
+        return self._match(reference, options, device).run(reference, options, given, people, dtype)
+
+    def devices(self) -> tuple[str, Any]:
+        """Return the device under vispipe's name and under torch's."""
+        device = self._target.device
+        if device == "auto" and (
+            torch.utils.data.get_worker_info() or not torch.cuda.is_available()
+        ):
+            device = "cpu"
+        return self._resolved(device)
+
+    def _match(self, reference: Any, options: Mapping[str, Any], device: str) -> Match:
+        for name, value in options.items():
+            is_setting = name in reference.valid_kwargs.__annotations__ or name in vars(reference)
+            if value is not None and not is_setting:
+                raise Unmatched(f"it is given {name}")
+        return self._kept(Match, reference, options, device)
+
+    def _kept(
+        self, make: Callable[..., T], reference: Any, options: Mapping[str, Any], device: str
+    ) -> T:
+        """Return the match for some options, which is made when they are first seen."""
+        key = live.as_json([vars(reference), options]), device  # attributes may have been set
+        match: T = self._matches.get(key) or make(reference, options, device)
+        with self._lock:
+            self._matches.pop(key, None)
+            self._matches[key] = match
+            if len(self._matches) > _MAX_MATCHES:
+                del self._matches[next(iter(self._matches))]
+        return match
+
+    def _warn(self, reference: Any, error: Exception) -> None:
+        cause = error.cause if isinstance(error, InputError) else str(error)
+        if (topic := re.sub(r"\d+", "", cause)) not in self._logged:
+            self._logged.add(topic)
+            _log.warning("%s runs without vispipe: %s", type(reference).__name__, cause)
+
+
+class VideoServer(Server):
+    """Serves a video processor's calls. It compares at the first, since many never come."""
+
+    _inputs = "videos"
+
+    def _run(
+        self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
+    ) -> Any:
+        def run(clips: Any, merged: Mapping[str, Any]) -> Any:
+            # The sampling is over, so calls that differ only in that share a pipeline.
+            own = {key: None if key in videos.SAMPLING else value for key, value in merged.items()}
+            return self._kept(videos.VideoMatch, reference, own, device).run(clips, dtype)
+
+        if len(inputs) > 1:
+            raise Unmatched("it is given more than clips")
+        importers.check_video_class(reference)
+        return videos.call(reference, inputs[0], options, run)
+
+
+def _resolve(device: str) -> tuple[str, Any]:
+    """Return the device that a pipeline takes for this name, and where its tensors lie."""
+    with Pipeline({"stages": []}, device) as pipe:
+        return pipe.device, pipe([]).torch()["pixel_values"].device
