@@ -40,9 +40,23 @@ class ResourceError(InputError):
 class DeviceError(Error):
     """The GPU is missing, unusable or out of memory."""
 
+    _is_out_of_memory = False  # not a subclass, since statistics show an error's class by name
 
-class DeviceMemoryError(DeviceError):
-    """The GPU is out of memory, so a smaller batch or a later try may succeed."""
+
+def out_of_memory(message: str) -> DeviceError:
+    """Return the error for a GPU that is full, so that less work or a later try may succeed."""
+    error = DeviceError(message)
+    error._is_out_of_memory = True
+    return error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an error is a lack of memory, on the host or on the GPU."""
+    return (
+        error._is_out_of_memory
+        if isinstance(error, DeviceError)
+        else isinstance(error, MemoryError)
+    )
 
 
 def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from vispipe.base.errors import DeviceMemoryError, Error, InputError, ResourceError
+from vispipe.base.errors import DeviceError, Error, InputError, ResourceError, is_out_of_memory
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
@@ -160,10 +160,10 @@ class _Feeder(NamedTuple):
                 if start == len(unfinished[0].entries):
                     unfinished.popleft()
                     start = 0
-        except (MemoryError, DeviceMemoryError) as lack:
-            if not unfinished:
+        except (MemoryError, DeviceError) as fault:
+            if not (unfinished and is_out_of_memory(fault)):
                 raise
-            memory = "memory" if isinstance(lack, MemoryError) else "GPU memory"
+            memory = "memory" if isinstance(fault, MemoryError) else "GPU memory"
             return ResourceError(f"there is not enough {memory} to process it")
         finally:
             batches.close()

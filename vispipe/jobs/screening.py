@@ -7,12 +7,12 @@ actors die of is recorded as failed. The task then runs in its usual batches, wi
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from vispipe.base.errors import DeviceMemoryError, Error, InputError
+from vispipe.base.errors import DeviceError, Error, InputError, is_out_of_memory
 from vispipe.jobs.batches import inputs_of
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
@@ -71,8 +71,11 @@ def screened(
         for place, entry in enumerate(found, first):
             if not isinstance(entry.item, InputError):
                 ask("note", task, place, True)
-                with suppress(MemoryError, DeviceMemoryError):
+                try:
                     pipe([entry.item], on_error="skip").numpy()
+                except (MemoryError, DeviceError) as fault:
+                    if not is_out_of_memory(fault):
+                        raise
                 ask("note", task, place + 1, False)
     return part
 

@@ -9,7 +9,7 @@ from support import SAMPLES, assert_same_bits, noise, on_cpu, pixel_config, tens
 
 import vispipe
 from vispipe.backends.wgpu import driver, kernels, runner, trust
-from vispipe.base.errors import DeviceMemoryError
+from vispipe.base.errors import is_out_of_memory
 from vispipe.tools.doctor import adapters as doctor
 
 RESIZE = pixel_config({"op": "resize", "size": [90, 70], "filter": "bicubic"})
@@ -99,7 +99,7 @@ def test_passing_the_cap_on_memory_costs_only_that_call(portable):
     pipe, images = portable(config, max_device_bytes=1 << 20), [np.ones((9, 9, 3), np.uint8)]
     with pytest.raises(vispipe.DeviceError, match=r"out of memory.*max_device_bytes") as caught:
         pipe(images * 20)
-    assert caught.type is DeviceMemoryError  # so a job tries again
+    assert is_out_of_memory(caught.value)  # so a job tries again
     del caught  # its traceback holds the call's buffers
     assert values(pipe(images)).min() == 1
 

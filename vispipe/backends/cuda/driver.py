@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from vispipe.backends.cuda import compiler
 from vispipe.base import _native
 from vispipe.base.dtypes import NAMES, DType
-from vispipe.base.errors import DeviceError, DeviceMemoryError, InputError
+from vispipe.base.errors import DeviceError, InputError, out_of_memory
 from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray
 
@@ -218,7 +218,7 @@ class Driver:
         if isinstance(error, self._faults):
             # The pool raises a MemoryError; the runtime and the driver report the status 2.
             is_full = isinstance(error, MemoryError) or getattr(error, "status", None) == 2
-            fault = DeviceMemoryError if is_full else DeviceError
+            fault = out_of_memory if is_full else DeviceError
             raise fault(f"cuda:{self.index}: {error}") from None
 
     def check(self, status: int, action: str) -> None:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 
 from vispipe.backends.cuda.driver import Memory
-from vispipe.base.errors import DeviceError, DeviceMemoryError
+from vispipe.base.errors import DeviceError, out_of_memory
 
 _IDLE_BYTES = 1 << 30  # a larger block is freed once batches stop needing it
 
@@ -43,7 +43,7 @@ class Ledger:
                 if self.size + size > self._cap:
                     self._reclaim()
                 if (room := self._cap - self.size - size) < 0:
-                    raise DeviceMemoryError(
+                    raise out_of_memory(
                         f"out of memory: {size:,} more bytes would exceed {self._name} = "
                         f"{self._cap:,}; raise it, or use smaller batches"
                     )

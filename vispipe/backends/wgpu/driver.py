@@ -12,7 +12,7 @@ import numpy as np
 
 from vispipe.backends.wgpu.kernels import Kernel
 from vispipe.base.dtypes import U8, Array
-from vispipe.base.errors import DeviceError, DeviceMemoryError
+from vispipe.base.errors import DeviceError, out_of_memory
 
 FORKED = (
     "wgpu cannot be used in a process that was forked after it started; use the 'spawn' start "
@@ -135,7 +135,7 @@ class Driver:
                 self.is_lost, cause = True, f"the device was lost; make a new Pipeline ({cause})"
             elif "memory" in cause.lower():
                 cause = f"out of memory; use smaller batches ({cause})"
-                raise DeviceMemoryError(f"{self.name}: {cause}") from None
+                raise out_of_memory(f"{self.name}: {cause}") from None
             raise DeviceError(f"{self.name}: {cause}") from None
 
     def _compile(self, kernel: Kernel) -> Any:

@@ -15,7 +15,7 @@ from vispipe.backends.wgpu.kernels import THREADS
 from vispipe.backends.wgpu.launch import Launch, aligned, words
 from vispipe.backends.wgpu.tensors import Box, Strided, whole_box
 from vispipe.base.dtypes import U8, Array
-from vispipe.base.errors import DeviceError, DeviceMemoryError
+from vispipe.base.errors import DeviceError, out_of_memory
 from vispipe.base.threads import Workers, cores
 from vispipe.base.timings import Timings
 from vispipe.expr.program import Shape
@@ -122,7 +122,7 @@ class Runner:
     def _allocate(self, size: int) -> Any:
         with self._lock:
             if self._cap and sum(buffer.size for buffer in self._buffers) + size > self._cap:
-                raise DeviceMemoryError(
+                raise out_of_memory(
                     f"out of memory: a buffer of {size:,} bytes would pass max_device_bytes = "
                     f"{self._cap:,}; raise it, or use smaller batches"
                 )
