@@ -151,7 +151,11 @@ class Call:
 
     def _check(self, program: Program) -> None:
         values: dict[Leaf, Array] = {}
+
+        def read(leaf: Leaf) -> Array:
+            return values[leaf] if leaf.value is None else leaf.value
+
         for fault, message, reads in program.checks:
             values |= {x: arrays.to_host(self.given[x.label]) for x in reads if x not in values}
-            if evaluate(fault, list(fault.axes), lambda leaf: values.get(leaf, leaf.value)).any():
+            if evaluate(fault, list(fault.axes), read).any():
                 raise InputError(message, "inputs")

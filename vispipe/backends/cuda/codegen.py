@@ -65,11 +65,12 @@ class Compiled(NamedTuple):
     """A generated kernel, and the records of its argument."""
 
     kernel: Kernel
+    tiling: Tiling
     operands: list[Leaf]  # after the target, which is operand 0
     lanes: int
     rank: int
-    operand: Record
-    arguments: Record
+    operand: Record  # it starts with the address
+    arguments: Record  # they end with the operands
 
 
 def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | None) -> Compiled:
@@ -118,7 +119,8 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
             f"DEVICE Value combine(Value a, Value b) {{ return {combine}; }}",
         ]
     source = "\n".join([*lines, f'#include "{name}.cu"\n'])
-    return Compiled(Kernel(source, name, THREADS), operands, lanes, rank, operand, arguments)
+    kernel = Kernel(source, name, THREADS)
+    return Compiled(kernel, tiling, operands, lanes, rank, operand, arguments)
 
 
 def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None) -> int:

@@ -1,8 +1,9 @@
 """Launches a program's steps."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from vispipe.backends.cuda.codegen import Compiled, Tiling
 from vispipe.backends.cuda.driver import Driver, Kernel, Launch
 from vispipe.backends.cuda.memory import Ledger
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
-from vispipe.backends.cuda.strides import Spacing, lay_out
+from vispipe.backends.cuda.strides import Spacing, Walk, lay_out
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
 from vispipe.base.dtypes import I64, DType
@@ -22,6 +23,8 @@ from vispipe.expr.graph import Fold, Leaf, load
 from vispipe.expr.program import Multiply, Program, Shape, Step
 from vispipe.expr.shapes import Shapes
 
+Sizes = tuple[tuple[str, int], ...]
+_address = struct.Struct("Q").pack
 _MATMUL_TILE, _MATMUL_THREADS = 128, 256
 _MATMUL_ARGUMENTS = Record(
     "Matmul", **dict.fromkeys(("target", "left", "right"), "u64"), m="i64", n="i64", k="i64"
@@ -40,7 +43,8 @@ class Executor:
     def __init__(self, driver: Driver, ledger: Ledger) -> None:
         self._driver, self._ledger = driver, ledger
         self.constant = lru_cache(maxsize=1024)(self._upload)
-        self.compiled = lru_cache(maxsize=256)(generate)
+        self.compiled = lru_cache(maxsize=256)(partial(_compiled, lru_cache(maxsize=256)(generate)))
+        self.walk = lru_cache(maxsize=256)(partial(_walk, self.compiled))
         self.partial = lru_cache(maxsize=256)(_partial)
 
     def _upload(self, leaf: Leaf) -> DeviceArray:
@@ -56,16 +60,30 @@ def generate(step: Step, tiling: Tiling) -> Compiled:
     return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
 
 
+def _compiled(generate: Callable[[Step, Tiling], Compiled], step: Step, sizes: Sizes) -> Compiled:
+    return generate(step, Tiling.choose(dict(sizes), step.reduce.axis if step.reduce else None))
+
+
+def _walk(
+    compiled: Callable[[Step, Sizes], Compiled],
+    step: Step,
+    sizes: Sizes,
+    group: int,
+    spacings: tuple[Spacing, ...],
+) -> Walk:
+    reduced = step.reduce.axis if step.reduce else None
+    return lay_out(compiled(step, sizes), dict(sizes), reduced, group, spacings)
+
+
 def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:
     """Yield each step's name with its kernels. A size that is not yet known counts as large."""
     for step in program.steps:
         if isinstance(step, Multiply):
             yield step.name, MATMUL
             continue
-        sizes = {axis: size or 1024 for axis, size in shapes.sizes(step.frame).items()}
-        tiling = Tiling.choose(sizes, step.reduce.axis if step.reduce else None)
+        sizes = tuple((axis, size or 1024) for axis, size in shapes.sizes(step.frame).items())
         for own in (step, _partial(step)) if step.reduce else (step,):
-            yield step.name, generate(own, tiling).kernel
+            yield step.name, _compiled(generate, own, sizes).kernel
 
 
 def _partial(step: Step) -> Step:
@@ -145,8 +163,8 @@ class Execution:
             return
         later = self.executor.partial(step)
         while True:
-            tiling = Tiling.choose(sizes, fold.axis)
-            lanes = self.executor.compiled(step, tiling).lanes if fold.axis == tiling.lane else 1
+            compiled = self.executor.compiled(step, tuple(sizes.items()))
+            lanes = compiled.lanes if fold.axis == compiled.tiling.lane else 1
             tiles = blocks_for(sizes[fold.axis], lanes)
             group = min(1 << (tiles - 1).bit_length(), codegen.MAX_GROUP)
             left = sizes | {fold.axis: blocks_for(tiles, group)}
@@ -164,9 +182,7 @@ class Execution:
         self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
     ) -> Launch:
         """Return the launch of a step's generated kernel."""
-        reduced = step.reduce.axis if step.reduce else None
-        tiling = Tiling.choose(sizes, reduced)
-        compiled = self.executor.compiled(step, tiling)
+        compiled = self.executor.compiled(step, shape := tuple(sizes.items()))
         operands: list[tuple[tuple[str, ...], Any]] = [(tuple(sizes), target)]
         operands += [(leaf.axes, self._operand(leaf)) for leaf in compiled.operands]
         spacings: list[Spacing] = []
@@ -175,25 +191,17 @@ class Execution:
                 spacings += [(axes[1:], tensor.shape, own) for own in _strides_in(tensor)]
             else:
                 spacings.append((axes, tensor.shape, tensor.strides))
-        shape = tuple(sizes.items())
-        walk = lay_out(
-            shape, tiling, compiled.lanes, compiled.rank, reduced, group, tuple(spacings)
-        )
+        walk = self.executor.walk(step, shape, group, tuple(spacings))
 
-        records, steps, pack = [], iter(walk.operands), compiled.operand.pack
+        parts, tails = [walk.head], iter(walk.tails)
         for _, tensor in operands:
             if isinstance(tensor, DeviceRows):
-                own = dict(zip(_strides_in(tensor), steps, strict=False))
-                rows = [
-                    pack(address=a, is_table=0, **own[tuple(s)]) for a, *s in tensor.places.tolist()
-                ]
-                table = self.space.put(b"".join(rows))
-                # Of a table's own record, only the address is read.
-                records.append(pack(address=table, is_table=1, **walk.operands[0]))
+                own = dict(zip(_strides_in(tensor), tails, strict=False))
+                rows = [_address(at) + own[tuple(rest)] for at, *rest in tensor.places.tolist()]
+                parts += _address(self.space.put(b"".join(rows))), walk.table_tail
             else:
-                records.append(pack(address=tensor.address, is_table=0, **next(steps)))
-        argument = compiled.arguments.pack(**walk.fields, operands=b"".join(records))
-        return Launch(argument, [compiled.kernel], [walk.blocks])
+                parts += _address(tensor.address), next(tails)
+        return Launch(b"".join(parts), [compiled.kernel], [walk.blocks])
 
 
 def _strides_in(rows: DeviceRows) -> Iterable[tuple[int, ...]]:

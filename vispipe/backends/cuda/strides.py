@@ -1,10 +1,9 @@
 """Lays a step's tensors out as the dimensions and strides that kernels/tile.cuh walks."""
 
 import math
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from vispipe.backends.cuda.codegen import THREADS, Tiling
+from vispipe.backends.cuda.codegen import THREADS, Compiled
 from vispipe.backends.cuda.records import blocks_for
 from vispipe.base.errors import InputError
 from vispipe.expr.graph import BATCH
@@ -20,22 +19,20 @@ class Walk(NamedTuple):
     """What a launch shares with every other of the same shapes and strides."""
 
     blocks: int
-    fields: dict[str, Any]  # of the kernel's argument
-    operands: list[dict[str, Any]]  # for each spacing, the strides of an Operand
+    head: bytes  # the kernel's argument, up to its operands
+    tails: list[bytes]  # for each spacing, an Operand after its address
+    table_tail: bytes  # the same for a table of rows
 
 
-@lru_cache(maxsize=256)
 def lay_out(
-    shape: tuple[tuple[str, int], ...],
-    tiling: Tiling,
-    lanes: int,
-    rank: int,
+    compiled: Compiled,
+    sizes: dict[str, int],
     reduced: str | None,
     group: int,
     spacings: tuple[Spacing, ...],
 ) -> Walk:
     """Order the dimensions that threads count through, fastest first. The target leads."""
-    sizes = dict(shape)
+    tiling, lanes, rank = compiled.tiling, compiled.lanes, compiled.rank
 
     def along(axis: str | None) -> list[int]:
         """Return each operand's stride. Broadcasting is a stride of zero."""
@@ -78,22 +75,26 @@ def lay_out(
     rows, extents = sizes.get(BATCH, 1), [extent for extent, _ in dimensions]
     if max(extents) > _MAX_EXTENT:
         raise InputError(f"on the GPU, an axis other than the last is limited to {_MAX_EXTENT:,}")
-    fields = {
-        "rows": rows,
-        "length": length,
-        "spread": spread,
-        "reduced_length": sizes[reduced] if reduced else 0,
-        "group": group,
-        "lanes_second": bool(quick),
-        "extents": extents,
-        "reciprocals": [(2**64 - 1) // extent for extent in extents],
-    }
+    head = compiled.arguments.pack(
+        rows=rows,
+        length=length,
+        spread=spread,
+        reduced_length=sizes[reduced] if reduced else 0,
+        group=group,
+        lanes_second=bool(quick),
+        extents=extents,
+        reciprocals=[(2**64 - 1) // extent for extent in extents],
+        operands=b"",
+    )[: -compiled.operand.size * (len(compiled.operands) + 1)]
+
+    def tail(is_table: bool, *own: object) -> bytes:
+        fields = dict(zip(("row", "lane", "run", "step", "strides"), own, strict=True))
+        return compiled.operand.pack(address=0, is_table=is_table, **fields)[8:]
+
     outer = zip(*(strides for _, strides in dimensions), strict=True)
-    operands = [
-        dict(zip(("row", "lane", "run", "step", "strides"), own, strict=True))
-        for own in zip(along(BATCH), lane, run, step, outer, strict=True)
-    ]
-    return Walk(blocks_for(rows * math.prod(extents), THREADS), fields, operands)
+    operands = list(zip(along(BATCH), lane, run, step, outer, strict=True))
+    blocks = blocks_for(rows * math.prod(extents), THREADS)
+    return Walk(blocks, head, [tail(False, *own) for own in operands], tail(True, *operands[0]))
 
 
 def _quicker_dimension(dimensions: list[tuple[int, list[int]]], lane: list[int]) -> int:
