@@ -144,7 +144,7 @@ class Pipeline:
         n x 3 x 3, for a `warp` stage), each image gives n rows.
         """
         output, items = self._plan.config.output, items_of(images, self._plan.config.input)
-        buffers = out if isinstance(out, Mapping) else {} if out is None else {output.name: out}
+        buffers = {} if out is None else out if isinstance(out, Mapping) else {output.name: out}
         for name in buffers:
             if name != output.name and name not in output.extra:
                 raise InputError(str(unknown("output", name, [output.name, *output.extra])), "out")

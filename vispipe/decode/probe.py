@@ -58,9 +58,10 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
     if not are_files(given) and set(map(type, given)) != {DeviceArray}:
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
     table, devices = Table(contents), {}
-    if isinstance(contents, Files):
-        table.span[:] = contents.spans()
-    objects = [] if isinstance(contents, Files) else list(contents)
+    if type(contents) is Files:
+        table.span[:], objects = contents.spans(), []
+    else:
+        objects = list(contents)
     most = min(policy.max_pixels, 1 << 62)
     left, details = _native.probe(
         table.cells, objects, policy.orientation, png.background(policy), most, workers.count

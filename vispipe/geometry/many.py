@@ -36,7 +36,7 @@ def rounded(x: Any) -> Any:
 
 
 def some(condition: Any) -> bool:
-    return bool(condition.any() if type(condition) is np.ndarray else condition)
+    return bool(np.count_nonzero(condition) if type(condition) is np.ndarray else condition)
 
 
 def largest(x: Any) -> int:

@@ -52,7 +52,7 @@ class Axis(NamedTuple):
 
     @property
     def copies(self) -> bool:
-        """OpenCV has only one pass, and so cannot leave an axis out."""
+        """Whether it leaves the samples as they are. OpenCV's one pass cannot skip an axis."""
         return self.filter != "opencv" and self.length == self.resized
 
     def mapping(self) -> tuple[float, float]:
@@ -62,12 +62,17 @@ class Axis(NamedTuple):
             scale, margin = 1.0, (self.resized - self.length) // 2 * (self.filter == "pick_reflect")
         return scale, margin - self.origin * scale - self.first + self.offset
 
+    def lines_read(self) -> int:
+        """Return about how many of its input's samples it reads. A first pass makes only those."""
+        lines: int = lesser(self.length, (self.kept + 8) * (self.length // self.resized + 1))
+        return lines
+
     def flipped(self) -> "Axis":
         """Return the same crop of the reversed samples."""
         return self._replace(first=self.length - self.first - self.kept)
 
     def window(self, start: int, extent: int) -> "Axis":
-        """Output samples start..start+extent, which may reach past either end."""
+        """Return the output samples start..start+extent, which may reach past either end."""
         origin, length, resized, first, kept, offset, _, filter, short_weights, fused = self
         low, high = greater(start, offset), lesser(start + extent, offset + kept)
         placed = first + low - offset, high - low, low - start, extent
@@ -102,7 +107,7 @@ class View(NamedTuple):
         return self.rows.copies & self.columns.copies & (self.has_border == 0)
 
     def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
-        """What lies past the edges gets the colour `fill`."""
+        """Return a part of this view. What lies past its edges gets the colour `fill`."""
         rows, columns = self.rows.window(top, height), self.columns.window(left, width)
         if some(self.has_border) and (
             fill != self.fill or some(lesser(rows.kept, columns.kept) <= 0)
@@ -138,7 +143,7 @@ class View(NamedTuple):
         return matrix
 
     def content(self, whole_pixels: bool = False) -> tuple[Span, Span]:
-        """The rows and columns that show the image, and not a border of this view or a parent."""
+        """Return the rows and columns that show the image, and no view's border."""
         earlier: Sequence[Span | None] = [None, None]
         if self.parent:
             sides = zip(self.parent.content(whole_pixels), self.parent.size, strict=True)
@@ -167,24 +172,16 @@ class View(NamedTuple):
         return self, View.whole(*self.size)
 
     def chain(self) -> list["View"]:
-        """The resamplings to run, starting from the source image."""
+        """Return the resamplings to run, starting from the source image."""
         return [*self.parent.chain(), self] if self.parent else [self]
 
     def peak_pixels(self) -> int:
-        """About the largest image that is made on the way."""
-
-        def between(first: Axis, second: Axis) -> int:
-            """Only the lines that the second pass reads are kept."""
-            lines: int = lesser(
-                second.length, (second.kept + 8) * (second.length // second.resized + 1)
-            )
-            return first.kept * lines
-
+        """Return about the pixels of the largest image that is made on the way."""
         rows, columns = self.rows, self.columns
-        own = choose(self.rows_first, between(rows, columns), between(columns, rows))
-        earlier = self.parent.peak_pixels() if self.parent else 0
-        peak: int = greater(greater(own, rows.extent * columns.extent), earlier)
-        return peak
+        between = rows.kept * columns.lines_read(), columns.kept * rows.lines_read()
+        own = choose(self.rows_first, *between)
+        peak: int = greater(own, rows.extent * columns.extent)
+        return greater(peak, self.parent.peak_pixels()) if self.parent else peak
 
 
 class Tiles(NamedTuple):

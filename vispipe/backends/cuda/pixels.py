@@ -84,16 +84,14 @@ class PixelStep:
         self._max_cpu_pixels = max_cpu_pixels
         shares, kinds = [], self.table.alive_by_kind()
         left = {row: _REASONS[kind] for kind in kinds.keys() - DECODERS for row in kinds[kind]}
-        for kind, make in DECODERS.items():
-            if rows := kinds.get(kind):
-                decoder = make(self.table, self.space)
-                if decoder.is_slow:
-                    rows = on_cpu.unpostponed(self.table, rows, max_cpu_pixels)
-                if declined := rows and decoder.declines(rows):
-                    left, rows = left | declined, [row for row in rows if row not in declined]
-                shares.append(self._fitting(decoder, rows, left))
-        for share in shares:
-            self.timings.route(share.decoder.route, len(share.rows))
+        for kind in filter(kinds.__contains__, DECODERS):
+            decoder, rows = DECODERS[kind](self.table, self.space), kinds[kind]
+            if decoder.is_slow:
+                rows = on_cpu.unpostponed(self.table, rows, max_cpu_pixels)
+            if declined := rows and decoder.declines(rows):
+                left, rows = left | declined, [row for row in rows if row not in declined]
+            shares.append(share := self._fitting(decoder, rows, left))
+            self.timings.route(decoder.route, len(share.rows))
         self._beside_the_cpu(shares, left)
 
     def settle(self) -> bool:
