@@ -16,14 +16,18 @@ class Row(NamedTuple):
     peer: str = ""
     theirs: float | None = None
 
+    @property
+    def ratio(self) -> float:
+        """Our speed over the peer's, whether the unit is a rate or a time."""
+        return self.ours / self.theirs if self.unit.endswith("/s") else self.theirs / self.ours
+
     def line(self) -> str:
         def number(value: float) -> str:
             return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
         cells = [self.measure, f"{number(self.ours)} {self.unit}", self.peer, "", ""]
         if self.theirs is not None:
-            ratio = self.ours / self.theirs if self.unit.endswith("/s") else self.theirs / self.ours
-            cells[3:] = number(self.theirs), f"{ratio:.2f}x"
+            cells[3:] = number(self.theirs), f"{self.ratio:.2f}x"
         return "| " + " | ".join(cells) + " |"
 
 

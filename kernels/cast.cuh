@@ -1,5 +1,5 @@
 // The narrow float types, and the one rule that converts between any two types.
-// vispipe/dtypes.py is its twin. The integer code defines the narrow types; where a card has
+// vispipe/base/dtypes.py is its twin. The integer code defines the narrow types; where a card has
 // an instruction with the same results, it takes that code's place.
 #pragma once
 #include "prelude.cuh"
@@ -133,7 +133,7 @@ template <class T, i32 N> DEVICE void make_canonical(T (&values)[N]) {
   for (i32 i = 0; i < N; i++) values[i] = canonical(values[i]);
 }
 
-// The primitives of vispipe/expr.py that C++ cannot spell directly.
+// The primitives of vispipe/expr/evaluate.py that C++ cannot spell directly.
 template <class T> DEVICE T choose(bool first, T a, T b) { return first ? a : b; }
 // In the top half of a register, where comparisons have put it already.
 DEVICE bf16 choose(bool first, bf16 a, bf16 b) {

@@ -35,7 +35,7 @@ struct Inflater {
   u16* const tokens;
   u64 position = 0, made = 0, cleared = 0;
   // Tiny blocks, or bits that never fall into step, take longer here than on the CPU.
-  i64 rounds_left = 64 + stream_bytes / 512 + size / 32768;
+  i64 rounds_left = 64 + stream_bytes / 1024 + size / 32768;
 
   // Stages the stretch that starts here, and gives this position within it.
   DEVICE u32 stage() {

@@ -16,7 +16,9 @@ from functools import partial
 
 import jpeg_maker
 import numpy as np
+import png_maker
 import pytest
+from PIL import Image
 from support import (
     ROOT,
     SAMPLES,
@@ -30,6 +32,7 @@ from support import (
 )
 
 import vispipe
+from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.runtime import batcher
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
@@ -265,27 +268,55 @@ def resident_bytes():
         return int(statm.read().split()[1]) * resource.getpagesize()
 
 
+def mixed_inputs(rng, count, largest):
+    """Inputs for every decoder, of which each 101st is cut. Half of them are sequential JPEGs."""
+
+    def pixels():
+        return noise(rng, *2 * rng.integers(1, min(largest, 200) // 2, 2))
+
+    def planes():
+        luma = pixels()[..., 0]
+        return vispipe.Planes(np.concatenate([luma, luma[::2]]), "nv12")
+
+    others = [
+        lambda: jpeg_maker.by_pillow(rng, largest, progressive=True),
+        lambda: png_maker.made(rng, size=pixels().shape[:2]),
+        lambda: encode(pixels() // 32, "PNG"),
+        lambda: encode(pixels(), str(rng.choice(["WEBP", "GIF", "TIFF", "BMP"]))),
+        lambda: Image.fromarray(pixels()),
+        pixels,
+        planes,
+    ]
+    inputs = [
+        others[n // 2 % len(others)]() if n % 2 else jpeg_maker.by_pillow(rng, largest)
+        for n in range(count)
+    ]
+    cut = [n for n in range(0, count, 101) if type(inputs[n]) is bytes]
+    for n in cut:
+        inputs[n] = inputs[n][: len(inputs[n]) // 2]
+    return inputs, len(cut)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_soak(build):
-    """32 threads, random sizes, 1% bad. The first fifth of the requests is the warm-up."""
+    """32 threads, random sizes, every decoder. The first fifth of the requests is the warm-up."""
     requests, rng = build.count(320, 4000, 100_000), np.random.default_rng(2)
     config = pixel_config({"op": "resize", "shortest": 40}, {"op": "center_crop", "size": 40}) | {
         "output": {}
     }
-    files = [
-        jpeg_maker.by_pillow(rng, build.count(40, 200, 700))
-        for _ in range(min(requests // 4, 4000))
-    ]
-    files[::25] = [encode(noise(rng, *rng.integers(1, 200, 2)), "PNG") for _ in files[::25]]
-    files[::100] = [data[: len(data) // 2] for data in files[::100]]
-    pipe, reference = build(config), vispipe.Pipeline(config, "cpu")
+    files, cut = mixed_inputs(rng, min(requests // 4, 4000), build.count(40, 200, 700))
+    pipe, reference, routes = build(config), vispipe.Pipeline(config, "cpu"), set()
 
     def answer(future):
-        error = future.exception()
-        return str(error) if error else hashlib.sha256(values(future.result()).tobytes()).digest()
+        if error := future.exception():
+            return str(error)
+        routes.update(future.result().timings["routes"])
+        return hashlib.sha256(values(future.result()).tobytes()).digest()
 
     expected = [answer(future) for future in [reference.submit(data) for data in files]]
-    assert sum(isinstance(outcome, str) for outcome in expected) == len(files[::100])
+    assert sum(isinstance(outcome, str) for outcome in expected) == cut > 0
+    for n in [n for n, item in enumerate(files) if type(item) is np.ndarray][::2]:
+        files[n] = build.resident(files[n])
     memory = []
     with ThreadPoolExecutor(32) as pool:
         for _ in range(5):
@@ -305,6 +336,8 @@ def test_soak(build):
             )
     print(np.array(memory) >> 20, stats)
     assert stats["succeeded"] + stats["failed"] == requests
+    if build.name in ("shim", "cuda"):
+        assert routes >= {"cpu: another format", *(own.route for own in DECODERS.values())}
     assert (np.subtract(memory[-1], memory[0]) < 48 << 20).all(), memory
 
 
