@@ -2,6 +2,7 @@
 
 Run it once, with that release installed: `python record.py > VERSION.jsonl`. A record is never
 made again. The first line is the interface, and each other line is a config with its outcome.
+An argument gives the number of configs, which is 0 while `random_configs` has nothing new.
 """
 
 import contextlib
@@ -24,6 +25,7 @@ from vispipe.cli.app import app
 from vispipe.jobs.fingerprint import fingerprint
 
 CASES = 200
+INTERNAL = ("InputError.named", "Planes is a Bundle")  # these are visible, but in no page
 
 
 def python_interface():
@@ -92,7 +94,8 @@ def _words(node, path):
 
 
 def interface():
-    return sorted({*python_interface(), *command_line(), *config_keys()})
+    facts = {*python_interface(), *command_line(), *config_keys()}
+    return sorted(fact for fact in facts if not fact.startswith(INTERNAL))
 
 
 def image(height, width):
