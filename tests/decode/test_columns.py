@@ -1,12 +1,18 @@
 """A pyarrow column as a sequence of inputs, and rows of any kind through `key`."""
 
+import operator
+
 import jpeg_maker
 import numpy as np
 import pytest
 from support import assert_same_bits, encode, on_cpu, pixel_config, values
 
 import vispipe
+from vispipe.base.threads import Workers
+from vispipe.base.timings import Timings
+from vispipe.config.model import Input
 from vispipe.decode.columns import Column
+from vispipe.decode.probe import probe
 
 SMALL = pixel_config({"op": "resize", "size": [8, 8]})
 KINDS = ["JPEG", "PNG", "JPEG", "WEBP", "JPEG", "JPEG"]
@@ -34,6 +40,16 @@ def test_every_form_equals_a_list(build, arrow):
         assert_same_bits(values(pipe(column)), expected)
         assert_same_bits(np.concatenate([values(b) for b in pipe.map(column, 4)]), expected)
         assert len(pipe.shapes(column)) == len(FILES)
+
+
+def test_the_table_keeps_the_files_that_it_points_into(arrow):
+    """A column of a dictionary makes new bytes each time that a row is read."""
+    column = Column(arrow.array(FILES).dictionary_encode())
+    table = probe(column, Input(), Workers(1), Timings())
+    kept = list(table.contents)
+    assert kept == FILES
+    assert all(map(operator.is_, kept, table.contents))
+    assert table.span[:, 0].tolist() == [np.frombuffer(data, "u1").ctypes.data for data in kept]
 
 
 def test_bad_rows_fail_alone(build, arrow, tmp_path):

@@ -96,9 +96,10 @@ def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
     """Return the content of each item. Files in memory cost nothing for each."""
     if policy.kind == "image" and type(items) is Column and (files := items.files()):
         return files
-    if policy.kind == "image" and are_files(items):
-        return items
-    return [content_of(item, policy) for item in items]
+    taken = list(items)  # a sequence may make its items anew each time that it is read
+    if policy.kind == "image" and are_files(taken):
+        return taken
+    return [content_of(item, policy) for item in taken]
 
 
 def are_files(contents: Sequence[Any]) -> bool:

@@ -57,11 +57,11 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
     contents = given
     if not are_files(given) and set(map(type, given)) != {DeviceArray}:
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
-    table, devices = Table(contents), {}
+    # The cells will point into these very objects, which a sequence may make anew each time.
+    objects = [] if type(contents) is Files else list(contents)
+    table, devices = Table(objects or contents), {}
     if type(contents) is Files:
-        table.span[:], objects = contents.spans(), []
-    else:
-        objects = list(contents)
+        table.span[:] = contents.spans()
     most = min(policy.max_pixels, 1 << 62)
     left, details = _native.probe(
         table.cells, objects, policy.orientation, png.background(policy), most, workers.count
