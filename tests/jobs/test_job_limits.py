@@ -162,7 +162,7 @@ def test_only_the_drivers_lack_of_memory_passes(run, kernels, monkeypatch, fault
         return real(shim, size)
 
     card, real, failures = object.__new__(driver.Driver), ShimDriver.allocate, iter(range(6))
-    vars(card).update(index=0, _api=Mock(), _faults=(CudaError, MemoryError))
+    vars(card).update(index=0, _pop=Mock(), _faults=(CudaError, MemoryError))
     run("pad", "in", o="whole")
     monkeypatch.setattr(ShimDriver, "allocate", allocate)
     assert run("pad", "in", "--device", "cuda")[0] == code
