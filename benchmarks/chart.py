@@ -42,14 +42,14 @@ def draw(figures: dict, target: str) -> None:
     colours = [FASTER if ratio >= 1 else SLOWER for ratio in ratios]
     bars = panel.barh(range(len(BARS)), [ratio - 1 for ratio in ratios], 0.7, 1, color=colours)
     panel.bar_label(bars, [f"{ratio:.2g}x" for ratio in ratios], padding=3)
-    panel.set(xscale="log", xlim=(0.65 * min(ratios), 1.4 * max(ratios)))
+    panel.set(xscale="log", xlim=(0.5 * min(ratios), 1.4 * max(ratios)))
     panel.axvline(1, color="#57606a", linewidth=1)
     panel.xaxis.set_visible(False)
     panel.set_yticks(range(len(BARS)), [f"{title}, beside {peer}" for title, peer, *_ in BARS])
     panel.invert_yaxis()
     panel.spines[:].set_visible(False)
     panel.tick_params(length=0)
-    figure.suptitle(f"vispipe's speed as a multiple of its peer's, on an {figures['card']}")
+    figure.suptitle(f"Speed as a multiple of the peer's (log scale), on an {figures['card']}")
     figure.savefig(target, metadata={"Date": None, "Creator": None})
 
 
