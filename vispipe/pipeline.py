@@ -1,6 +1,5 @@
 """The public entry point."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -9,16 +8,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, Self
 
-from vispipe import importers
-from vispipe.backends.cpu.backend import HostBackend
-from vispipe.backends.cuda import driver
-from vispipe.backends.cuda.backend import CudaBackend
+from vispipe.backends import choice
 from vispipe.backends.interface import Backend
 from vispipe.backends.limits import Limits, seconds, whole_number
-from vispipe.backends.wgpu.backend import WgpuBackend
-from vispipe.backends.wgpu.driver import FORKED
 from vispipe.base import dtypes
-from vispipe.base.errors import ConfigError, DeviceError, InputError, unknown
+from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
 from vispipe.decode.excerpts import Argument
@@ -37,9 +31,7 @@ from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
 from vispipe.runtime.requests import Requests
 from vispipe.runtime.rows import extra_shapes, mask_program
-from vispipe.sources import search
 
-_log = logging.getLogger("vispipe")
 OnError = Literal["raise", "skip"]
 _WARM_FRAMES = 4
 
@@ -80,7 +72,7 @@ class Pipeline:
             threads=threads,
         )
         self._plan, self._wanted = Plan(loaded), str(device).lower()
-        self._start(_choose(self._wanted, self._limits))
+        self._start(choice.choose(self._wanted, self._limits))
         self._closed = False
 
     def _start(self, backend: Backend) -> None:
@@ -107,6 +99,8 @@ class Pipeline:
         transform. With `kind="video"` it is the model's video processor that is equalled. A keyword
         is one of the constructor's limits, or overrides a setting as in transformers.
         """
+        from vispipe import importers  # a process that has its config need not wait for these
+
         names = list(asdict(Limits()))
         table = importers.convert(source, backend, keywords, names, revision, subfolder, kind)
         limits = {name: keywords[name] for name in names if name in keywords}
@@ -185,6 +179,8 @@ class Pipeline:
         size = policy.batch_size if batch_size is None else batch_size
         size, skip = whole_number("batch_size", size), _skips(on_error)
         if isinstance(items, PATHS) and os.path.isdir(items):
+            from vispipe.sources import search  # it brings the readers of archives and tables
+
             items = search.find([os.fspath(items)], policy.kind)
         if not (key is None or callable(key)):
             raise ConfigError(f"key must be a function, not {type(key).__name__}")
@@ -285,10 +281,8 @@ class Pipeline:
         if self._closed:
             raise closed()
         if self._process != os.getpid():
-            if self.device != "cpu":
-                raise DeviceError(FORKED if self.device.startswith("wgpu") else driver.FORKED)
             # Threads do not survive a fork, so the child starts its own.
-            self._start(HostBackend(self._limits))
+            self._start(choice.after_fork(self.device, self._limits))
         return self._engine
 
     def close(self) -> None:
@@ -315,25 +309,3 @@ def _skips(on_error: str) -> bool:
     if on_error not in ("raise", "skip"):
         raise unknown("on_error", on_error, ("raise", "skip"))
     return on_error == "skip"
-
-
-def _choose(device: str, limits: Limits) -> Backend:
-    kind, _, number = device.partition(":")
-    if device == "cpu":
-        return HostBackend(limits)
-    if device not in ("auto", "cuda", "wgpu") and not (
-        kind in ("cuda", "wgpu") and number.isdecimal() and len(number) < 10
-    ):
-        raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N", "wgpu", "wgpu:N"))
-    if kind == "wgpu":
-        return WgpuBackend(int(number or 0), limits)
-    try:
-        backend = CudaBackend(driver.connect(int(number) if number else None), limits)
-    except DeviceError as error:
-        if device != "auto":
-            raise
-        level = logging.WARNING if driver.installed_cuda() else logging.INFO
-        _log.log(level, "running on the CPU: %s", error)
-        return HostBackend(limits)
-    _log.info("running on %s", backend.name)
-    return backend
