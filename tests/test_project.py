@@ -68,6 +68,8 @@ def test_the_cpu_needs_no_heavy_import():
     code = "import sys, vispipe; vispipe.Pipeline('clip', 'cpu')([]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert {"av", "cupy", "torch", "typer", "rich"}.isdisjoint(loaded)
+    unused = "importers", "sources", "backends.wgpu", "backends.cuda.backend"
+    assert {f"vispipe.{name}" for name in unused}.isdisjoint(loaded)
 
 
 def test_help_needs_no_heavy_import():
