@@ -2,8 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -43,9 +43,17 @@ class Executor:
     def __init__(self, driver: Driver, ledger: Ledger) -> None:
         self._driver, self._ledger = driver, ledger
         self.constant = lru_cache(maxsize=1024)(self._upload)
-        self.compiled = lru_cache(maxsize=256)(partial(_compiled, lru_cache(maxsize=256)(generate)))
-        self.walk = lru_cache(maxsize=256)(partial(_walk, self.compiled))
+        self.compiled = lru_cache(maxsize=256)(self._compiled)
+        self.walk = lru_cache(maxsize=256)(self._walk)
         self.partial = lru_cache(maxsize=256)(_partial)
+        self._generate = lru_cache(maxsize=256)(generate)
+
+    def _compiled(self, step: Step, sizes: Sizes) -> Compiled:
+        return self._generate(step, _tiling(step, sizes))
+
+    def _walk(self, step: Step, sizes: Sizes, group: int, spacings: tuple[Spacing, ...]) -> Walk:
+        reduced = step.reduce.axis if step.reduce else None
+        return lay_out(self.compiled(step, sizes), dict(sizes), reduced, group, spacings)
 
     def _upload(self, leaf: Leaf) -> DeviceArray:
         assert leaf.value is not None
@@ -60,19 +68,8 @@ def generate(step: Step, tiling: Tiling) -> Compiled:
     return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
 
 
-def _compiled(generate: Callable[[Step, Tiling], Compiled], step: Step, sizes: Sizes) -> Compiled:
-    return generate(step, Tiling.choose(dict(sizes), step.reduce.axis if step.reduce else None))
-
-
-def _walk(
-    compiled: Callable[[Step, Sizes], Compiled],
-    step: Step,
-    sizes: Sizes,
-    group: int,
-    spacings: tuple[Spacing, ...],
-) -> Walk:
-    reduced = step.reduce.axis if step.reduce else None
-    return lay_out(compiled(step, sizes), dict(sizes), reduced, group, spacings)
+def _tiling(step: Step, sizes: Sizes) -> Tiling:
+    return Tiling.choose(dict(sizes), step.reduce.axis if step.reduce else None)
 
 
 def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:
@@ -83,7 +80,7 @@ def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]
             continue
         sizes = tuple((axis, size or 1024) for axis, size in shapes.sizes(step.frame).items())
         for own in (step, _partial(step)) if step.reduce else (step,):
-            yield step.name, _compiled(generate, own, sizes).kernel
+            yield step.name, generate(own, _tiling(own, sizes)).kernel
 
 
 def _partial(step: Step) -> Step:
