@@ -97,6 +97,9 @@ DEVICE void resample(const Band& band, uint4 (&results)[3], Load load) {
     const uint4* at = band.weights + i64(step) * Band::STEP_VECTORS + lane;
     const uint4 low = __ldg(at), high = __ldg(at + 64);
     const uint4 middle = SHORT ? uint4{} : __ldg(at + 32);
+    // The compiler moves those loads behind the samples', to spare registers.
+    prefetch(at), prefetch(at + 64);
+    if (!SHORT) prefetch(at + 32);
     Octets octets;
     load(least(band.first + 4 * step + lane % 4, band.last), octets);  // beyond it, weights are 0
 #pragma unroll

@@ -58,6 +58,23 @@ template <class T> DEVICE void store_if(bool is_due, T* target, T value) {
 #endif
 }
 
+// Reads eight constant bytes, and has the L2 cache fetch the rest of their line.
+DEVICE uint2 load_with_line(const uint2* source) {
+#if __CUDA_ARCH__ >= 750
+  uint2 pair;
+  asm("ld.global.nc.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(pair.x), "=r"(pair.y) : "l"(source));
+  return pair;
+#else
+  return __ldg(source);
+#endif
+}
+
+DEVICE void prefetch(const void* source) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" :: "l"(source));
+#endif
+}
+
 // A launch serves a whole batch: each job owns a run of blocks, which starts at its `first` field.
 template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i64 Job::*first) {
   const auto has_begun = [&](i32 job) { return u32(jobs[job].*first) <= blockIdx.x; };

@@ -9,7 +9,7 @@ template <i32 N> DEVICE void load_unaligned(const u8* address, u32 (&words)[N]) 
   u32 raw[N / 2 * 2 + 4];
 #pragma unroll
   for (i32 i = 0; 8 * i < 7 + 4 * N; i++) {
-    const uint2 pair = 8 * i < skew + 4 * N ? __ldg(aligned + i) : uint2{};
+    const uint2 pair = 8 * i < skew + 4 * N ? load_with_line(aligned + i) : uint2{};
     raw[2 * i] = pair.x, raw[2 * i + 1] = pair.y;
   }
 #pragma unroll
