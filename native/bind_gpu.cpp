@@ -113,13 +113,6 @@ int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb
   return 0;
 }
 
-nb::object to_dlpack(u64 address, const std::vector<size_t>& shape, u8 type_code, u8 item_bytes,
-                     int device_type, int device, nb::handle owner) {
-  const nb::dlpack::dtype type{type_code, u8(8 * item_bytes), 1};
-  return nb::cast(nb::ndarray<>(reinterpret_cast<void*>(address), shape.size(), shape.data(), owner,
-                                nullptr, type, device_type, device));
-}
-
 }  // namespace
 
 void bind_gpu(nb::module_& module) {
@@ -140,8 +133,6 @@ void bind_gpu(nb::module_& module) {
   module.def("upload", upload, "spans"_a, "start"_a, "size"_a, "staged"_a, "target"_a, "copy"_a,
              "stream"_a, "threads"_a);
   module.def("launch", launch, "launcher"_a, "grids"_a, "argument"_a, "stream"_a);
-  module.def("to_dlpack", to_dlpack, "address"_a, "shape"_a, "type_code"_a, "item_bytes"_a,
-             "device_type"_a, "device"_a, "owner"_a);
 }
 
 }  // namespace vispipe

@@ -140,4 +140,5 @@ NB_MODULE(_native, module) {
   bind_gpu(module);
   bind_terms(module);
   bind_video(module);
+  bind_dlpack(module);
 }

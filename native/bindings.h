@@ -76,5 +76,6 @@ void bind_probe(nb::module_& module);
 void bind_gpu(nb::module_& module);
 void bind_terms(nb::module_& module);
 void bind_video(nb::module_& module);
+void bind_dlpack(nb::module_& module);
 
 }  // namespace vispipe

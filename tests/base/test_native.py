@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,29 @@ def test_a_failed_allocation_is_a_memory_error():
     pixels = np.zeros((side, 2, 3), np.uint8)
     with pytest.raises(MemoryError, match=r"(?i)bad.alloc"):
         resample(pixels, view)
+
+
+class Lent:
+    def __init__(self, array, reference):
+        self.capsule = _native.to_dlpack(array.ctypes.data, array.shape, 2, 4, 1, 0, reference)
+
+    def __dlpack__(self, **details):
+        return self.capsule
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (2, 3, 4)])
+def test_lent_memory_lives_until_its_last_borrower_lets_go(shape):
+    owner = np.random.default_rng(0).random(shape, np.float32)
+    expected, alive, reference = owner.copy(), weakref.ref(owner), _native.shared_reference(owner)
+    untaken, borrowers = Lent(owner, reference), [np.from_dlpack(Lent(owner, reference))]
+    del owner, reference, untaken
+    assert_same_bits(borrowers[0], expected)
+    assert alive() is not None
+    (other := threading.Thread(target=borrowers.clear)).start()
+    other.join()
+    assert alive() is None
+
+
+def test_only_a_shared_reference_can_own_lent_memory():
+    with pytest.raises(ValueError, match="PyCapsule"):
+        Lent(PIXELS, PIXELS)

@@ -179,6 +179,9 @@ def launch(
 ) -> int:
     """Call cuLaunchKernel for each function, blocks and threads. Return its status."""
 
+def shared_reference(owner: Any) -> Any:
+    """Return a capsule that keeps an object alive, as do the arrays that are lent with it."""
+
 def to_dlpack(
     address: int,
     shape: Sequence[int],
@@ -188,7 +191,7 @@ def to_dlpack(
     device: int,
     owner: Any,
 ) -> Any:
-    """Return a DLPack capsule of a dense array, which keeps `owner` alive."""
+    """Return a DLPack capsule of a dense array, whose `owner` is a `shared_reference`."""
 
 def inspect_packet(packet: Any, codec: str, prefix: int) -> tuple[int, bytes]:
     """Return a video packet's traits, and the bytes with which it sets the pictures' format.

@@ -228,6 +228,17 @@ def test_a_second_process_compiles_nothing(gpu, tmp_path):
         subprocess.run([sys.executable, "-c", code], env=environment, cwd=ROOT, check=True)
 
 
+def test_a_result_may_be_the_first_thing_that_torch_meets_on_the_gpu(gpu, torch):
+    code = (
+        "import sys, vispipe\n"
+        "batch = vispipe.Pipeline('clip', 'cuda')(sys.argv[1])\n"
+        "kept = batch.torch()['pixel_values']\n"
+        "assert kept.float().cpu().tolist() == batch.numpy()['pixel_values'].tolist()\n"
+    )
+    done = subprocess.run([sys.executable, "-c", code, SAMPLES[0]], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_device_errors(gpu):
     with pytest.raises(vispipe.DeviceError, match="no GPU number 99"):
         vispipe.Pipeline("clip", "cuda:99")

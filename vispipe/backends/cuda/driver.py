@@ -274,7 +274,8 @@ class Driver:
         """Return torch's current stream. This may be called outside `active`."""
         if self.process != os.getpid():
             raise DeviceError(FORKED)
-        return self.stream(sys.modules["torch"].cuda.current_stream(self.index))
+        # This is what Triton calls. The public `current_stream` takes many times as long.
+        return self.stream(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.index))
 
     def record(self, stream: Any) -> Event:
         try:

@@ -90,8 +90,11 @@ def _behind(driver: Driver, stream: Any, reader: Any, block: Any) -> None:
 class DeviceResult:
     """An output in the GPU's memory."""
 
-    def __init__(self, lease: _Lease, address: int, shape: tuple[int, ...], dtype: DType) -> None:
+    def __init__(
+        self, lease: _Lease, address: int, shape: tuple[int, ...], dtype: DType, owner: Any = None
+    ) -> None:
         self._lease, self._driver = lease, lease.outputs.driver
+        self._owner = owner or _native.shared_reference(lease)  # one for all of an output's parts
         self.address, self.shape, self.dtype = address, shape, dtype
 
     def finish(self, event: Event) -> None:
@@ -110,7 +113,7 @@ class DeviceResult:
     def part(self, first: int, shape: tuple[int, ...]) -> "DeviceResult":
         """Return the elements from `first` on, in another shape."""
         address = self.address + first * self.dtype.itemsize
-        return DeviceResult(self._lease, address, shape, self.dtype)
+        return DeviceResult(self._lease, address, shape, self.dtype, self._owner)
 
     @cached_property
     def _array(self) -> Any:
@@ -138,7 +141,7 @@ class DeviceResult:
         self._lease.lend(driver.torch_stream())
         kind, device = (code or 0, self.dtype.itemsize), (driver.dlpack_device, driver.index)
         tensor = torch.from_dlpack(
-            _native.to_dlpack(self.address, self.shape, *kind, *device, self._lease)
+            _native.to_dlpack(self.address, self.shape, *kind, *device, self._owner)
         )
         return tensor if code else tensor.view(getattr(torch, self.dtype.name))
 
