@@ -11,12 +11,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from threading import main_thread
 from typing import Any, NamedTuple, cast
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
 from vispipe.base.threads import Workers
 from vispipe.runtime.gate import closed
+from vispipe.runtime.relay import Relay
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _IN_FLIGHT = 2  # while the device works on one batch, the thread starts the next
@@ -43,11 +45,27 @@ class _Ticket(Future[Any]):
     def __init__(self, item: Any, batcher: "Batcher") -> None:
         super().__init__()
         self.item, self._batcher, self._made = item, batcher, time.perf_counter()
+        self._has_callback = False
 
     def result(self, timeout: float | None = None) -> Any:
         if timeout is None and time.perf_counter() < self._made + _AT_ONCE_SECONDS:
             self._batcher.serve_here(self)
-        return super().result(timeout)
+        return super().result(self._wait_in_line(timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._wait_in_line(timeout))
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        self._has_callback = True
+        super().add_done_callback(fn)
+
+    def _wait_in_line(self, timeout: float | None) -> float | None:
+        """Wait through the relay where that is safe, and return how long is left to wait."""
+        # An earlier callback may block, and a signal could make the main thread break the line.
+        if self.done() or self._has_callback or threading.current_thread() is main_thread():
+            return timeout
+        self._batcher.relay.wait(self, timeout)
+        return 0
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
@@ -67,7 +85,7 @@ class Batcher:
     ) -> None:
         self._begin, self._on_closed, self._limits, self._size = begin, on_closed, limits, size
         self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
-        self._side, self._aside = Workers(limits.threads), 0
+        self._side, self._aside, self.relay = Workers(limits.threads), 0, Relay()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
