@@ -1,6 +1,5 @@
 """`build` makes a pipeline on each back end in turn: the CPU, the kernels under g++, CUDA, wgpu."""
 
-import contextlib
 import functools
 import itertools
 import logging
@@ -96,15 +95,14 @@ def _allocate_exactly(monkeypatch):
         arena._blocks.append(arena._allocate(-(-max(size, 1) // 4) * 4))
         return arena._blocks[-1].address
 
-    @contextlib.contextmanager
-    def lease(self, size):
-        with self._lock:
-            block = self._ledger.allocate(max(size, 1))
-            yield block.address
-            self._user.stream.synchronize()
+    def choose(self, size):
+        self.release()
+        memory = self._ledger.allocate(size)
+        self._blocks.append(scratch._Block(memory, self._driver.new_stream()))
+        return self._blocks[-1]
 
     monkeypatch.setattr(memory.Arena, "take", take)
-    monkeypatch.setattr(scratch.Scratch, "lease", lease)
+    monkeypatch.setattr(scratch.Scratch, "_choose", choose)
 
 
 def pytest_collection_modifyitems(items):

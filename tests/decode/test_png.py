@@ -114,5 +114,5 @@ def test_a_batch_over_the_limits_is_split(kernels, launches):
     batch = pipe(files, on_error="skip")
     assert batch.timings["routes"] == {ON_GPU: 30, "cpu: too large": 1, "cpu: damaged": 1}
     assert 1 < [kernel.name for kernel in launches].count("png_unfilter") < 30
-    assert pipe._engine.backend.scratch._memory.size <= 300_000
+    assert pipe._engine.backend.scratch.size <= 300_000
     assert_same_bits(values(batch), on_cpu(SMALL, files, on_error="skip"))

@@ -141,7 +141,7 @@ def test_a_batch_over_the_scratch_limit_is_split(kernels, launches):
     batch = pipe(files)
     assert batch.timings["routes"] == {ON_GPU: 20, "cpu: too large": 1, "cpu: not a file": 1}
     assert 1 < [kernel.name for kernel in launches].count("jpeg_idct") < 20
-    assert pipe._engine.backend.scratch._memory.size <= limit
+    assert pipe._engine.backend.scratch.size <= limit
     assert_same_bits(values(batch), on_cpu(SMALL, files))
 
 

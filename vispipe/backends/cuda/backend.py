@@ -62,7 +62,7 @@ class CudaBackend:
         self.turn: AbstractContextManager[Any] = _Turns(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
         self.workspaces = Workspaces(driver, limits, self.workers.count)
-        self.scratch = Scratch(self.workspaces.device, limits.scratch_bytes)
+        self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
         self.executor = Executor(driver, self.workspaces.device)
         self.nvdec = Nvdec(driver, self.workspaces.device, limits.max_device_bytes, self.workers)
         with driver.active():

@@ -35,7 +35,7 @@ class Decoder:
     phase: ClassVar[str] = ""
     kernels: ClassVar[list[Kernel]] = []
     causes: ClassVar[list[str]] = []  # what each verdict but zero means
-    is_slow: ClassVar[bool] = False  # whether a large image takes about as long as on the CPU
+    is_slow: ClassVar[bool] = False  # whether few threads work on an image, for as long as a CPU
 
     def __init__(self, table: Table, space: Workspace) -> None:
         self.table, self.space = table, space
@@ -178,8 +178,8 @@ class Png(FileDecoder):
     kernels, causes = _kernels("png/decoder.cu", native), native.verdicts
 
 
-# Those with large uploads come last, so that the GPU works on the others meanwhile.
+# The slow ones start early, and those with large uploads late, so that the GPU works meanwhile.
 DECODERS: dict[int, type[Decoder]] = {
     decoder.kind.value: decoder
-    for decoder in (DevicePixels, SequentialJpeg, ProgressiveJpeg, Png, Yuv, HostPixels)
+    for decoder in (DevicePixels, ProgressiveJpeg, Png, SequentialJpeg, Yuv, HostPixels)
 }

@@ -130,7 +130,7 @@ class PixelStep:
                     space, table, rows, places, decoder.lasts(rows), free, self.sheets
                 )
                 space.flush()  # before the wait, so that no kernel waits for the bus
-                self.scratch.wait_for_turn(space)
+                self.scratch.wait_for_turn(space, decoder.is_slow)
                 # The resize does not wait for the verdicts: a rejected image is simply dropped.
                 space.launch(launches, self.timings, decoder.phase)
                 if verdicts:
@@ -157,6 +157,7 @@ class PixelStep:
         for rows, following in zip(waves, [*waves[1:], []], strict=False):
             self._start_decoding(following, inline=False)
             self._take_decoded(rows)
+        self.space.join()
 
     def _waves(self, left: dict[int, str]) -> list[list[int]]:
         """Return the rows that the CPU is to decode, in runs whose pixels fit in memory."""

@@ -1,45 +1,91 @@
-"""The one block in which all of a pipeline's batches decode and resize, in turn."""
+"""The blocks in which all of a pipeline's batches decode and resize.
+
+One block serves all quick work, in turn. A slow decoder leaves most of the GPU idle, so it runs on
+its block's own stream, and other work meanwhile takes another block.
+"""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
-from vispipe.backends.cuda.driver import Event, Memory
+from vispipe.backends.cuda.driver import Driver, Event, Memory
 from vispipe.backends.cuda.memory import Ledger
 from vispipe.backends.cuda.workspace import Workspace
 
+_MAX_BLOCKS = 6
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    """Some scratch memory, and the last work that it was given."""
+
+    memory: Memory
+    stream: Any
+    free: Event | None = None
+    is_slow: bool = False
+
+    def is_held_up(self) -> bool:
+        return self.is_slow and self.free is not None and not self.free.is_done()
+
 
 class Scratch:
-    """Threads take turns through a lock, and their streams through an event."""
+    """Blocks of `limit` bytes in all. Threads take turns by a lock, and streams by events."""
 
-    def __init__(self, ledger: Ledger, limit: int) -> None:
-        self._ledger, self.limit = ledger, limit
-        self._memory: Memory | None = None
-        self._user: Workspace | None = None
-        self._free: Event | None = None
+    def __init__(self, driver: Driver, ledger: Ledger, limit: int) -> None:
+        self._driver, self._ledger, self.limit = driver, ledger, limit
+        self._blocks: list[_Block] = []  # the one that was leased last comes last
+        self._user: tuple[Workspace, Any] | None = None  # with the stream that it came from
         self._lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        return sum(block.memory.size for block in self._blocks)
 
     @contextmanager
     def lease(self, size: int) -> Iterator[int]:
-        """Give the memory's address, for work that is queued within, after `wait_for_turn`."""
+        """Give a block's address, for work that is queued within, after `wait_for_turn`."""
         with self._lock:
-            if self._memory is None or self._memory.size < size:
-                self.release()
-                spare = max(min(size // 4, self.limit - size), 0)
-                self._memory = self._ledger.allocate(max(size, 1), spare)
+            block = self._choose(max(size, 1))
+            self._blocks.remove(block)
+            self._blocks.append(block)
             try:
-                yield self._memory.address
+                yield block.memory.address
             finally:
                 if self._user:
-                    self._free, self._user = self._user.mark(), None
+                    (space, stream), self._user = self._user, None
+                    block.free = space.mark()
+                    space.return_to(stream)
 
-    def wait_for_turn(self, space: Workspace) -> None:
-        """Put a workspace's further work behind that of the last lease."""
-        if self._free:
-            space.wait_for(self._free)
-        self._user = space
+    def wait_for_turn(self, space: Workspace, is_slow: bool) -> None:
+        """Put a workspace's further work behind the last that the leased block was given."""
+        block, stream = self._blocks[-1], space.stream
+        if is_slow:
+            space.move_to(block.stream)
+        if block.free:
+            space.wait_for(block.free)
+        self._user, block.is_slow = (space, stream), is_slow
 
-    def release(self) -> None:
-        if self._free:
-            self._free.synchronize()
-        self._memory = self._free = None
+    def release(self, keep: Sequence[_Block] = ()) -> None:
+        for block in self._blocks:
+            if block.free and block not in keep:
+                block.free.synchronize()
+        self._blocks = list(keep)
+
+    def _choose(self, size: int) -> _Block:
+        """Return the smallest block that is large enough and not held up, or else a new one."""
+        held = [block for block in self._blocks if block.is_held_up()]
+        fitting = [block for block in self._blocks if block.memory.size >= size]
+        if ready := [block for block in fitting if block not in held]:
+            return min(ready, key=lambda block: block.memory.size)
+        room = self.limit - sum(block.memory.size for block in held)
+        # A further block only saves time, so it must not take the last of the card's memory.
+        if held and (len(held) >= _MAX_BLOCKS or size > min(room, self._driver.free_bytes() // 4)):
+            if fitting:
+                return fitting[0]
+            held, room = [], self.limit
+        self.release(keep=held)
+        memory = self._ledger.allocate(size, max(min(size // 4, room - size), 0))
+        self._blocks.append(_Block(memory, self._driver.new_stream()))
+        return self._blocks[-1]

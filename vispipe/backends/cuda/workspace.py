@@ -58,6 +58,7 @@ class Workspace:
         self.held: list[Any] = []  # objects whose memory queued work still uses
         self._unsent: list[_Unsent] = []
         self._mark: Event | None = None  # an event that no work has been queued behind
+        self._apart: list[Event] = []  # the ends of work that `stream` does not yet wait for
 
     def move_to(self, stream: Any) -> None:
         """Queue further work on this stream, behind all that has been queued."""
@@ -65,6 +66,16 @@ class Workspace:
             stream.wait_event(self.mark())
             self._mark = None
         self.stream = stream
+
+    def return_to(self, stream: Any) -> None:
+        """Undo `move_to`. Further work runs beside what was queued meanwhile, until `join`."""
+        if stream is not self.stream:
+            self._apart.append(self.mark())
+            self.stream, self._mark = stream, None
+
+    def join(self) -> None:
+        while self._apart:
+            self.wait_for(self._apart.pop())
 
     def wait_for(self, event: Event) -> None:
         self.stream.wait_event(event)
@@ -133,6 +144,7 @@ class Workspace:
         if not (total := addresses[-1]):
             return addresses
         if arena is self.inbox and arena.taken > max(self._scratch_bytes - total, 0):
+            self.join()
             self.stream.synchronize()  # the groups before have been queued
             arena.rewind()
         target, start = arena.take(total), self._begin("upload", follows=False)
@@ -216,6 +228,7 @@ class Workspaces:
         return space
 
     def release(self, space: Workspace) -> None:
+        space.join()
         space.mark()
         with self._lock:
             self._idle.append(space)
