@@ -2,50 +2,73 @@
 
 import queue
 import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 from vispipe.backends.limits import Limits
 from vispipe.runtime.batcher import Batcher
-from vispipe.runtime.relay import Relay
+from vispipe.runtime.relay import Relay, Relayed
 
 LONG = 60  # seconds, after which a test fails and does not hang
 
 
-class WatchedRelay(Relay):
-    """Tells when a thread has begun to wait, and lets a woken one leave only with a permit."""
+class Watched(Relay):
+    """Tells when a thread wakes, and lets it go on only with a permit."""
 
     def __init__(self):
         super().__init__()
-        self.arrived, self.woken, self.permits = queue.Queue(), queue.Queue(), queue.Queue()
+        self.woken, self.permits = queue.Queue(), queue.Queue()
 
-    def wait(self, future, timeout):
-        def add_done_callback(function):
-            future.add_done_callback(function)
-            self.arrived.put(None)
-
-        super().wait(type("Watched", (), {"add_done_callback": add_done_callback}), timeout)
-
-    def _leave(self, bell):
-        self.woken.put(threading.current_thread().name)
+    def _leave(self, future, bell):
+        self.woken.put(future)
         self.permits.get(timeout=LONG)
-        super()._leave(bell)
+        super()._leave(future, bell)
+
+
+class Uncalled(Relayed):
+    """Keeps its client from seeing the call, so that one who is late to sleep still sleeps."""
+
+    is_called = property(lambda self: False, lambda self, value: None)
 
 
 def test_each_thread_is_woken_by_the_one_before():
-    relay, futures = WatchedRelay(), {name: Future() for name in "abcd"}
-    for name, future in futures.items():
-        threading.Thread(target=relay.wait, args=(future, None), name=name, daemon=True).start()
-        relay.arrived.get(timeout=LONG)
-    for name in "cadb":
-        futures[name].set_result(None)
-    for turn, name in enumerate("cadb"):
-        assert relay.woken.get(timeout=LONG) == name
-        assert len(relay._due) == 4 - turn
-        assert all(bell.locked() for bell in relay._due)
-        relay.permits.put(None)
+    relay = Watched()
+    futures = [Uncalled(relay) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        answers = [pool.submit(future.result, LONG) for future in futures]
+        while len(relay._sleepers) < 4:
+            assert not wait(answers, 0.001).done
+        for number in (2, 0, 3, 1):
+            futures[number].set_result(number)
+        for number in (2, 0, 3, 1):
+            assert relay.woken.get(timeout=LONG) is futures[number]
+            with pytest.raises(queue.Empty):
+                relay.woken.get(timeout=0.02)
+            relay.permits.put(None)
+        assert [answer.result() for answer in answers] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda future: future.set_result(None),
+        lambda future: future.set_exception(ValueError()),
+        lambda future: future.cancel(),
+    ],
+    ids=["result", "exception", "cancelled"],
+)
+def test_it_ends_for_all_its_waiters_as_a_standard_future_does(end):
+    def outcomes(future):
+        with ThreadPoolExecutor(3) as pool:
+            early = pool.submit(future.result, 0.01).exception()
+            waiters = [pool.submit(way) for way in (future.result, future.exception, future.result)]
+            assert not wait(waiters, 0.02).done
+            end(future)
+            return [type(early), *(type(own.exception(LONG) or own.result()) for own in waiters)]
+
+    assert outcomes(Relayed(Relay())) == outcomes(Future())
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -76,7 +99,7 @@ def test_timeouts_and_cancellations_strand_nobody(seed):
     with ThreadPoolExecutor(12) as pool:
         assert min(pool.map(client, range(12), timeout=LONG / 2)) > 50
     batcher.close()
-    assert (batcher.relay._due, batcher.relay._waiting) == ([], set())
+    assert (batcher.relay._line, batcher.relay._sleepers) == ([], {})
 
 
 def test_a_callback_may_wait_for_the_client_of_its_own_request():

@@ -136,15 +136,13 @@ def forget_sources(batch: Batch) -> None:
 
 
 class _Single(Batch):
-    """One input's part of a batch. Its members are made when they are read, and few ever are."""
+    """One input's part of a batch. Few members but the outputs are read, so they are made late."""
 
     def __init__(self, whole: Batch, k: int, source: Any) -> None:
         self._whole, self._k, self._source, self._timings = whole, k, source, whole._timings
-
-    @cached_property
-    def _results(self) -> dict[str, Result]:  # type: ignore[override]
-        results, splits = self._whole._results, self._whole.splits
-        return results | {name: results[name].rows(*splits[name][self._k]) for name in splits}
+        self._results = results = whole._results.copy()
+        for name, rows in whole.splits.items():
+            results[name] = results[name].rows(*rows[k])
 
     @cached_property
     def _placement(self) -> Placement | None:  # type: ignore[override]

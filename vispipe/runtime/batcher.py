@@ -11,14 +11,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from threading import main_thread
 from typing import Any, NamedTuple, cast
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
 from vispipe.base.threads import Workers
 from vispipe.runtime.gate import closed
-from vispipe.runtime.relay import Relay
+from vispipe.runtime.relay import Relay, Relayed
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _IN_FLIGHT = 2  # while the device works on one batch, the thread starts the next
@@ -39,33 +38,19 @@ class Aside(NamedTuple):
 Finish = Callable[[], Sequence[Any]]
 
 
-class _Ticket(Future[Any]):
+class _Ticket(Relayed):
     """A request's future, which gives up its place in the queue when it is cancelled."""
 
-    def __init__(self, item: Any, batcher: "Batcher") -> None:
-        super().__init__()
-        self.item, self._batcher, self._made = item, batcher, time.perf_counter()
-        self._has_callback = False
+    def __init__(self, batcher: "Batcher") -> None:
+        super().__init__(batcher.relay)
+        self._batcher = batcher
+        self.item: Any = None
+        self.at_once_until = 0.0  # until then, a lone client that waits does its own work
 
     def result(self, timeout: float | None = None) -> Any:
-        if timeout is None and time.perf_counter() < self._made + _AT_ONCE_SECONDS:
+        if timeout is None and self.at_once_until and time.perf_counter() < self.at_once_until:
             self._batcher.serve_here(self)
-        return super().result(self._wait_in_line(timeout))
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._wait_in_line(timeout))
-
-    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
-        self._has_callback = True
-        super().add_done_callback(fn)
-
-    def _wait_in_line(self, timeout: float | None) -> float | None:
-        """Wait through the relay where that is safe, and return how long is left to wait."""
-        # An earlier callback may block, and a signal could make the main thread break the line.
-        if self.done() or self._has_callback or threading.current_thread() is main_thread():
-            return timeout
-        self._batcher.relay.wait(self, timeout)
-        return 0
+        return Relayed.result(self, timeout)
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
@@ -85,6 +70,7 @@ class Batcher:
     ) -> None:
         self._begin, self._on_closed, self._limits, self._size = begin, on_closed, limits, size
         self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
+        self._spare: list[_Ticket] = []  # made in one go, which is quicker than on each client
         self._side, self._aside, self.relay = Workers(limits.threads), 0, Relay()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -98,8 +84,11 @@ class Batcher:
         return len(self._queue)
 
     def submit(self, item: Any, timeout: float | None) -> Future[Any]:
-        ticket = _Ticket(item, self)
         with self._lock:
+            ticket = self._spare.pop() if self._spare else _Ticket(self)
+            ticket.item = item
+            if self._clients == 1:
+                ticket.at_once_until = time.perf_counter() + _AT_ONCE_SECONDS
             # A callback cannot wait for room, since its own thread would have to make it.
             if not (
                 self._has_room()
@@ -189,6 +178,7 @@ class Batcher:
                 if taken:
                     self._clients = len(taken)
                     flying.append((taken, self._started(taken)))
+                    self._spare += [_Ticket(self) for _ in range(len(taken) - len(self._spare))]
                 else:
                     self._finish(*flying[0])
                     flying.popleft()

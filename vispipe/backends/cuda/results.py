@@ -108,7 +108,8 @@ class DeviceResult:
             self._lease.ready = None  # so that nobody need wait again
 
     def rows(self, start: int, stop: int) -> "DeviceResult":
-        return self.part(start * math.prod(self.shape[1:]), (stop - start, *self.shape[1:]))
+        inner = self.shape[1:]
+        return self.part(start * math.prod(inner), (stop - start, *inner))
 
     def part(self, first: int, shape: tuple[int, ...]) -> "DeviceResult":
         """Return the elements from `first` on, in another shape."""
