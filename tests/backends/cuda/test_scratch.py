@@ -65,7 +65,7 @@ def work(blocks, space, name, size, is_slow):
     ("is_slow", "limit", "free", "count"),
     [
         (False, 10_000, 1 << 32, 1),
-        (True, 10_000, 1 << 32, 6),
+        (True, 10_000, 1 << 32, 4),
         (True, 300, 1 << 32, 2),
         (True, 10_000, 300, 1),
     ],

@@ -14,7 +14,7 @@ from vispipe.backends.cuda.driver import Driver, Event, Memory
 from vispipe.backends.cuda.memory import Ledger
 from vispipe.backends.cuda.workspace import Workspace
 
-_MAX_BLOCKS = 6
+_MAX_BLOCKS = 4
 
 
 @dataclass(slots=True, eq=False)
