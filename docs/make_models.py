@@ -11,7 +11,7 @@ from typing import Any
 from vispipe.importers import hugging_face, video_families, videos
 from vispipe.importers.hugging_face import REFUSED, REFUSED_OPTIONS
 from vispipe.importers.processors import PROCESSORS
-from vispipe.stages import STAGES, Kind
+from vispipe.stages import STAGES, StageKind
 
 PAGE = Path(__file__).with_name("models.md")
 MARK = "<!-- docs/make_models.py writes the rest of this page. -->\n"
@@ -60,7 +60,7 @@ def _described(config: dict[str, Any]) -> str:
     shown = [
         stage
         for stage in config["stages"]
-        if STAGES[stage["op"]].kind is Kind.GEOMETRY or stage["op"] in ("pad", "patches")
+        if STAGES[stage["op"]].kind is StageKind.GEOMETRY or stage["op"] in ("pad", "patches")
     ]
     extras = config.get("output", {}).get("extra", {})
     return f"{', '.join(map(_stage, shown))} | {_code(extras)}"

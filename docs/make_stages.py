@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vispipe.base.schema import choices, parameters
-from vispipe.stages import STAGES, Kind, Stage, grids, sampling
+from vispipe.stages import STAGES, Stage, StageKind, grids, sampling
 from vispipe.stages.geometry import RULES
 
 INTRODUCTION = """\
@@ -49,7 +49,7 @@ def _rows(rules: dict[str, Callable[..., object]]) -> str:
 
 def page() -> str:
     parts = [INTRODUCTION]
-    for kind in Kind:
+    for kind in StageKind:
         parts.append(f"## {kind.value}\n")
         parts += [_section(stage) for stage in STAGES.values() if stage.kind is kind]
     parts.append(f"## Size rules\n\n| `rule` of `resize` | Keys | New size |\n{_rows(RULES)}")

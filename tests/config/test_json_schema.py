@@ -13,7 +13,7 @@ import vispipe
 from vispipe.base import dtypes, resources
 from vispipe.config import json_schema
 from vispipe.config import reader as configs
-from vispipe.stages import STAGES, Kind, Stage, registry
+from vispipe.stages import STAGES, Stage, StageKind, registry
 
 SCHEMA = json_schema.build()
 is_valid = jsonschema.Draft7Validator(SCHEMA).is_valid
@@ -100,7 +100,7 @@ def test_a_new_stage_needs_no_further_edit(monkeypatch):
     def blur(x, *, radius: float, edge: Literal["wrap", "zero"] = "zero"):
         """Softens. `radius` is in pixels. With `edge = "wrap"`, it wraps."""
 
-    monkeypatch.setitem(STAGES, "blur", Stage("blur", Kind.POINTWISE, blur))
+    monkeypatch.setitem(STAGES, "blur", Stage("blur", StageKind.POINTWISE, blur))
     schema = json_schema.build()
     jsonschema.validate(stages({"op": "blur", "radius": 2}), schema)
     own = schema["definitions"]["stage.blur"]

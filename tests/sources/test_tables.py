@@ -29,7 +29,7 @@ from support import assert_same_bits, on_cpu, pillow_pixels
 import vispipe
 from vispipe.base.errors import ResourceError
 from vispipe.sources import entries, patience, search, streams, tables
-from vispipe.sources.selection import Span
+from vispipe.sources.selection import Stretch
 
 pa = pytest.importorskip("pyarrow")
 FILES = pictures(5)
@@ -236,7 +236,7 @@ def test_any_span_gives_its_own_rows(tmp_path, kind):
             (300, None),
             *np.sort(rng.choice(301, (6, 2), False)).tolist(),
         ]:
-            found = entries.listed([path], IMAGES, patience.Patience(), Span(start, stop))
+            found = entries.listed([path], IMAGES, patience.Patience(), Stretch(start, stop))
             assert [e[:2] for e in found] == [(f"{path}/{n}", cells[n]) for n in range(300)][
                 start:stop
             ]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import assert_same_bits, on_cpu, tensor_config, values
 
-from vispipe.stages import STAGES, Kind
+from vispipe.stages import STAGES, StageKind
 
 erfc = np.vectorize(math.erfc)
 
@@ -94,7 +94,9 @@ def seeded_f32():
 
 
 def test_every_stage_has_an_oracle(request):
-    assert {name for name, stage in STAGES.items() if stage.kind is Kind.POINTWISE} == set(ORACLES)
+    assert {name for name, stage in STAGES.items() if stage.kind is StageKind.POINTWISE} == set(
+        ORACLES
+    )
     assert set(STAGES) == set(ORACLES).union(*ELSEWHERE.values())
     for module, names in ELSEWHERE.items():
         text = next(request.path.parents[1].rglob(f"{module}.py")).read_text()

@@ -35,7 +35,7 @@ def explain(
 
 def list_() -> None:
     """List the presets and the stages."""
-    from vispipe.stages import STAGES, Kind
+    from vispipe.stages import STAGES, StageKind
 
     presets = [
         (name, path.read_text("utf-8").partition("\n")[0].lstrip("# "))
@@ -44,7 +44,7 @@ def list_() -> None:
     terminal.stdout.print(terminal.table(("Preset", "What it does"), presets))
     stages = [
         (stage.name, ", ".join(stage.keys), stage.doc.partition("\n")[0].replace("`", ""))
-        for kind in Kind
+        for kind in StageKind
         for stage in STAGES.values()
         if stage.kind is kind
     ]

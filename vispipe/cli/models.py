@@ -15,17 +15,19 @@ from vispipe.config.text import to_toml
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
 
 
-class Backend(StrEnum):
+class BackendChoice(StrEnum):
     TORCHVISION = "torchvision"
     PIL = "pil"
 
 
-class Kind(StrEnum):
+class KindChoice(StrEnum):
     IMAGE = "image"
     VIDEO = "video"
 
 
-BackendOption = Annotated[Backend, typer.Option(help="Which of Hugging Face's back ends to equal.")]
+BackendOption = Annotated[
+    BackendChoice, typer.Option(help="Which of Hugging Face's back ends to equal.")
+]
 
 
 def import_(
@@ -33,8 +35,10 @@ def import_(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="The file to write; else stdout.")
     ] = None,
-    backend: BackendOption = Backend.TORCHVISION,
-    kind: Annotated[Kind, typer.Option(help="Which of its processors to equal.")] = Kind.IMAGE,
+    backend: BackendOption = BackendChoice.TORCHVISION,
+    kind: Annotated[
+        KindChoice, typer.Option(help="Which of its processors to equal.")
+    ] = KindChoice.IMAGE,
     revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
     subfolder: Annotated[str | None, typer.Option(help="Where in the model to look.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
@@ -63,7 +67,7 @@ def verify(
     config: ConfigName,
     inputs: LocalInputs,
     against: Annotated[str, typer.Option(metavar="SOURCE", help=_SOURCE)],
-    backend: BackendOption = Backend.TORCHVISION,
+    backend: BackendOption = BackendChoice.TORCHVISION,
     device: Device = "auto",
     dtype: DType = None,
 ) -> None:

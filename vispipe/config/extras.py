@@ -14,7 +14,7 @@ from vispipe.config import token_maps
 from vispipe.geometry.arrangement import Arrangement, Sample
 from vispipe.stages.registry import Side
 
-Part = Annotated[int, msgspec.Meta(ge=0, le=1)]
+SideIndex = Annotated[int, msgspec.Meta(ge=0, le=1)]
 
 
 def _positions(batch: Arrangement) -> Array:
@@ -49,7 +49,7 @@ def _row_ends(batch: Arrangement) -> Array:
     return np.asarray((numbers % _grids(batch)[:, 1:] == 0) & (numbers < batch.counts[:, None]))
 
 
-class Kind(NamedTuple):
+class ExtraKind(NamedTuple):
     """A kind of extra output. The keyword arguments of `make` are keys of its table."""
 
     needs: str  # "patches" or "tiles", "stacked" or not; or nothing
@@ -62,39 +62,45 @@ class Kind(NamedTuple):
 
 
 EXTRAS = {
-    "original_size": Kind("", lambda b: b.sizes, is_pair=True),
-    "resized_size": Kind("", lambda b: b.lengths, of_pictures=True, is_pair=True),
-    "scale": Kind("", _scales, of_pictures=True, is_pair=True),
-    "count": Kind("", lambda b: b.counts, of_pictures=True),
-    "crops": Kind("", lambda b: b.counts - 1, of_pictures=True),
-    "pictures": Kind("", lambda b: np.diff(b.firsts())),
-    "most_pictures": Kind("", lambda b: np.diff(b.firsts()).max(initial=0), of_batch=True),
-    "constant": Kind("", _constant),
-    "pixel_mask": Kind("", None, options=("dtype",)),
-    "pixels": Kind("", None, options=("stages",)),
-    "tile_grid": Kind("", _grids, is_pair=True),
-    "split_grid": Kind(
+    "original_size": ExtraKind("", lambda b: b.sizes, is_pair=True),
+    "resized_size": ExtraKind("", lambda b: b.lengths, of_pictures=True, is_pair=True),
+    "scale": ExtraKind("", _scales, of_pictures=True, is_pair=True),
+    "count": ExtraKind("", lambda b: b.counts, of_pictures=True),
+    "crops": ExtraKind("", lambda b: b.counts - 1, of_pictures=True),
+    "pictures": ExtraKind("", lambda b: np.diff(b.firsts())),
+    "most_pictures": ExtraKind("", lambda b: np.diff(b.firsts()).max(initial=0), of_batch=True),
+    "constant": ExtraKind("", _constant),
+    "pixel_mask": ExtraKind("", None, options=("dtype",)),
+    "pixels": ExtraKind("", None, options=("stages",)),
+    "tile_grid": ExtraKind("", _grids, is_pair=True),
+    "split_grid": ExtraKind(
         "", lambda b: _grids(b) * (_grids(b).prod(1, keepdims=True) > 1), is_pair=True
     ),
-    "overview_size": Kind("", lambda b: _pairs([t.overview for t in b.tilings()]), is_pair=True),
-    "canvas_size": Kind("tiles", lambda b: _grids(b) * b.size, is_pair=True),
-    "row_ends": Kind("tiles", _row_ends, of_batch=True),
-    "tile_mask": Kind("stacked tiles", lambda b: b.is_real().astype(I64)),
-    "grid_number": Kind("stacked tiles", _grid_number),
-    "tile_patch_mask": Kind("stacked tiles", token_maps.tile_patch_mask),
-    "tile_tokens": Kind("stacked tiles", token_maps.tile_tokens),
-    "grid": Kind("patches", lambda b: b.grids, of_pictures=True, is_pair=True),
-    "grid_thw": Kind("patches", lambda b: np.insert(b.grids, 0, 1, axis=1), of_pictures=True),
-    "tokens": Kind("patches", lambda b: b.counts // b.merge**2, of_pictures=True),
-    "patch_mask": Kind("stacked patches", lambda b: b.is_real().astype(np.int32), of_pictures=True),
-    "patch_positions": Kind("stacked patches", _positions, of_pictures=True),
-    "pooling": Kind("stacked patches", token_maps.pooling),
-    "pooled_grids": Kind("stacked patches", token_maps.pooled_grids),
+    "overview_size": ExtraKind(
+        "", lambda b: _pairs([t.overview for t in b.tilings()]), is_pair=True
+    ),
+    "canvas_size": ExtraKind("tiles", lambda b: _grids(b) * b.size, is_pair=True),
+    "row_ends": ExtraKind("tiles", _row_ends, of_batch=True),
+    "tile_mask": ExtraKind("stacked tiles", lambda b: b.is_real().astype(I64)),
+    "grid_number": ExtraKind("stacked tiles", _grid_number),
+    "tile_patch_mask": ExtraKind("stacked tiles", token_maps.tile_patch_mask),
+    "tile_tokens": ExtraKind("stacked tiles", token_maps.tile_tokens),
+    "grid": ExtraKind("patches", lambda b: b.grids, of_pictures=True, is_pair=True),
+    "grid_thw": ExtraKind("patches", lambda b: np.insert(b.grids, 0, 1, axis=1), of_pictures=True),
+    "tokens": ExtraKind("patches", lambda b: b.counts // b.merge**2, of_pictures=True),
+    "patch_mask": ExtraKind(
+        "stacked patches", lambda b: b.is_real().astype(np.int32), of_pictures=True
+    ),
+    "patch_positions": ExtraKind("stacked patches", _positions, of_pictures=True),
+    "pooling": ExtraKind("stacked patches", token_maps.pooling),
+    "pooled_grids": ExtraKind("stacked patches", token_maps.pooled_grids),
 }
 
 
-def _of_clips(needs: str, make: Callable[..., Array | list[Array]], is_pair: bool = False) -> Kind:
-    return Kind(needs, make, is_pair=is_pair, of_clips=True)
+def _of_clips(
+    needs: str, make: Callable[..., Array | list[Array]], is_pair: bool = False
+) -> ExtraKind:
+    return ExtraKind(needs, make, is_pair=is_pair, of_clips=True)
 
 
 def _firsts(batch: Arrangement) -> Array:
@@ -111,7 +117,7 @@ def _clip_tokens(batch: Arrangement) -> Array:
     return np.diff(np.append(0, batch.counts.cumsum())[_firsts(batch)]) // batch.merge**2
 
 
-def _each_clip(dtype: DType, value: Callable[[Sample], Any]) -> Kind:
+def _each_clip(dtype: DType, value: Callable[[Sample], Any]) -> ExtraKind:
     return _of_clips("", lambda b: np.array([value(own) for own in b.clips], dtype))
 
 
@@ -133,7 +139,7 @@ class Extra(NamedTuple):
     """One entry of `extra`."""
 
     name: str  # of its kind
-    kind: Kind
+    kind: ExtraKind
     keys: Mapping[str, Any]
     of: str | None
     take: Any
@@ -159,7 +165,7 @@ def table(
     kind: str,
     stages: list[Any] | None = None,
     of: str | None = None,
-    take: Part | list[Part] | None = None,
+    take: SideIndex | list[SideIndex] | None = None,
     dtype: str | None = None,
     nested: bool = False,
 ) -> None:

@@ -12,7 +12,7 @@ from vispipe.expr.graph import CHANNEL, COLUMN, ROW
 from vispipe.stages.geometry import Area, Level
 from vispipe.stages.sampling import MAX_FRAMES, RULES
 
-Frames = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
+FrameCount = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 
 
@@ -38,11 +38,11 @@ class Input:
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
     truncated: Literal["refuse", "fill"] = "refuse"
     sampling: Literal[*RULES] = "starts"  # type: ignore[valid-type]
-    frames: Frames | None = None
+    frames: FrameCount | None = None
     fps: Rate | None = None
-    min_frames: Frames | None = None
-    max_frames: Frames | None = None
-    frame_multiple: Frames | None = None
+    min_frames: FrameCount | None = None
+    max_frames: FrameCount | None = None
+    frame_multiple: FrameCount | None = None
     assumed_fps: Rate | None = None
     max_clip_pixels: Area = 1 << 32
 

@@ -9,7 +9,7 @@ from vispipe.base import _native
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode import demux, pillow, wholeness
-from vispipe.decode.demux import Colours, Source, damaged
+from vispipe.decode.demux import Colours, VideoFile, damaged
 from vispipe.decode.packets import Packets, Scan, check_count, scan
 
 # For each quarter turn against the clock, the EXIF orientation that does the same.
@@ -29,7 +29,7 @@ class Format(NamedTuple):
 class Clip:
     """A video stream whose frames have been counted. It keeps no file open."""
 
-    source: Source = field(repr=False)
+    source: VideoFile = field(repr=False)
     count: int
     rate: float  # frames a second, on average
     duration: float  # in seconds
@@ -47,7 +47,7 @@ class Clip:
         return (width, height) if self.turn > 4 else (height, width)
 
 
-def open_clip(content: Source, policy: Input) -> Clip:
+def open_clip(content: VideoFile, policy: Input) -> Clip:
     """Return the clip in some bytes or at a path, or raise InputError."""
     with demux.video_stream(content, policy.max_pixels, guesses_rate=True) as (stream, file):
         check_count(stream.frames)

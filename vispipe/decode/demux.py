@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 from vispipe.base.errors import InputError
 from vispipe.base.files import as_input_errors, open_regular
 
-Source = bytes | str | os.PathLike[str]
+VideoFile = bytes | str | os.PathLike[str]
 # FFmpeg's name for each container that holds its own frames. A playlist names other files.
 CONTAINERS = {
     "mov": "MP4, MOV",
@@ -64,7 +64,7 @@ class _Nameless:
 
 @contextmanager
 def video_stream(
-    source: Source, max_pixels: int, guesses_rate: bool = False
+    source: VideoFile, max_pixels: int, guesses_rate: bool = False
 ) -> Iterator[tuple[Any, IO[bytes]]]:
     """Give the stream that FFmpeg thinks best, as torchcodec does, and its file.
 

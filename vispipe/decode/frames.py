@@ -17,7 +17,7 @@ from vispipe.decode.clips import Clip
 from vispipe.decode.demux import damaged
 from vispipe.decode.inputs import Content
 from vispipe.decode.planes import Planes
-from vispipe.decode.runs import Job, Run
+from vispipe.decode.runs import PacketRun, Portion
 
 Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
 Frames = list[list[Content] | InputError]
@@ -27,44 +27,46 @@ _MOST_REORDERED = 16  # frames, in H.264
 def decode(
     requests: Iterable[Request],
     workers: Workers,
-    head_start: Callable[[Iterator[list[Job]]], object] = list,
+    head_start: Callable[[Iterator[list[Portion]]], object] = list,
 ) -> Frames:
     """Return the frames of each request, or its clip's error.
 
-    `head_start` goes through each clip's jobs as its request comes, and may do some of them.
+    `head_start` goes through each clip's portions as its request comes, and may do some of them.
     """
-    shares: list[tuple[Request, list[Job]]] = []
+    shares: list[tuple[Request, list[Portion]]] = []
 
-    def arriving() -> Iterator[list[Job]]:
+    def arriving() -> Iterator[list[Portion]]:
         for request in requests:
-            shares.append((request, runs.jobs_of(*request)))
+            shares.append((request, runs.portions_of(*request)))
             yield shares[-1][1]
 
-    def finish(share: tuple[Request, list[Job]]) -> list[Content]:
-        (clip, picks), jobs = share
-        found = {index: frame for job in jobs for index, frame in (job.frames or {}).items()}
-        jobs.clear()
+    def finish(share: tuple[Request, list[Portion]]) -> list[Content]:
+        (clip, picks), portions = share
+        found = {
+            index: frame for portion in portions for index, frame in (portion.frames or {}).items()
+        }
+        portions.clear()
         if not all(index in found for index in picks):
             found.clear()
             found = _from_the_start(clip, picks)
         return [found[index] for index in picks]
 
     head_start(arriving())
-    undone = (job for _, jobs in shares for job in jobs if job.frames is None)
-    workers.map(work, sorted(undone, key=lambda job: -job.pixels))
+    undone = (portion for _, portions in shares for portion in portions if portion.frames is None)
+    workers.map(work, sorted(undone, key=lambda portion: -portion.pixels))
     return workers.map(partial(attempt, finish), shares)
 
 
-def work(job: Job) -> None:
-    """Do a job. If it meets anything unexpected, it ends with no frames."""
-    found = attempt(_in_runs, job)
-    job.frames = {} if isinstance(found, InputError) else found
+def work(portion: Portion) -> None:
+    """Do a portion. If it meets anything unexpected, it ends with no frames."""
+    found = attempt(_in_runs, portion)
+    portion.frames = {} if isinstance(found, InputError) else found
 
 
-def _in_runs(job: Job) -> dict[int, Content]:
-    clip, found = job.clip, {}
+def _in_runs(portion: Portion) -> dict[int, Content]:
+    clip, found = portion.clip, {}
     with demux.video_stream(clip.source, _area(clip)) as (stream, _):
-        for run in job.runs:
+        for run in portion.runs:
             ranks = []
             for frame in _decoded(stream, clip, run):
                 ranks.append(frame.pts)
@@ -99,7 +101,7 @@ def _area(clip: Clip) -> int:
     return max(clip.stored_size[0] * clip.stored_size[1], 1 << 24)
 
 
-def _decoded(stream: Any, clip: Clip, run: Run) -> Iterator[Any]:
+def _decoded(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
     """Yield a run's frames, and raise InputError for one that has errors or another size."""
     context = stream.codec_context
     if demux.codec_of(stream) == "h264":

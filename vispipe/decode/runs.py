@@ -13,10 +13,10 @@ from vispipe.decode.demux import damaged
 from vispipe.decode.inputs import Content
 
 # Opening a file costs as much as a few million pixels, so short runs are done together.
-_JOB_PIXELS = 1 << 26
+_PORTION_PIXELS = 1 << 26
 
 
-class Run(NamedTuple):
+class PacketRun(NamedTuple):
     """Packets that a fresh decoder takes in turn. A rank is a place in the order of showing."""
 
     start: int  # the number of its first packet
@@ -29,11 +29,11 @@ class Run(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Portion:
     """Some runs of one clip, which one thread decodes."""
 
     clip: Clip
-    runs: list[Run]
+    runs: list[PacketRun]
     pixels: int  # in all the pictures that it decodes
     frames: dict[int, Content] | None = None  # by their indices, once it is done
 
@@ -48,13 +48,13 @@ def _ranked(clip: Clip, picks: Sequence[int]) -> tuple[Array, Array, dict[int, i
     return order, np.argsort(order), dict(zip(ranks.tolist(), indices, strict=True))
 
 
-def whole_run(clip: Clip, picks: Sequence[int]) -> Run:
+def whole_run(clip: Clip, picks: Sequence[int]) -> PacketRun:
     """Return a run from the first packet that leaves none out."""
     order, ranks, wanted = _ranked(clip, picks)
-    return Run(0, ranks[: order[list(wanted)].max() + 1] if clip.is_timed else ranks, wanted)
+    return PacketRun(0, ranks[: order[list(wanted)].max() + 1] if clip.is_timed else ranks, wanted)
 
 
-def jobs_of(clip: Clip, picks: Sequence[int]) -> list[Job]:
+def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
     """Return the least work that gives some frames, or none if only `whole_run` can."""
     (order, ranks, wanted), entries = _ranked(clip, picks), clip.packets.entries()
     if not clip.is_timed or not wanted or (np.diff(ranks[entries]) < 0).any():
@@ -63,7 +63,7 @@ def jobs_of(clip: Clip, picks: Sequence[int]) -> list[Job]:
     groups = np.searchsorted(ranks[entries], asked, side="right") - 1
     if groups[0] < 0 or (order[asked] < entries[groups]).any():
         return []
-    jobs: list[Job] = []
+    portions: list[Portion] = []
     is_spare, (height, width) = clip.packets.dispensable(), clip.stored_size
     is_spare[entries] = False
     numbers, firsts = np.unique(groups, return_index=True)
@@ -71,14 +71,16 @@ def jobs_of(clip: Clip, picks: Sequence[int]) -> list[Job]:
         span = slice(start, order[own].max() + 1)
         fed = np.where(is_spare[span], -1, ranks[span])
         fed[order[own] - start] = own
-        if not jobs or jobs[-1].pixels >= _JOB_PIXELS:
-            jobs.append(Job(clip, [], 0))
-        jobs[-1].runs.append(Run(start, fed, {rank: wanted[rank] for rank in own.tolist()}))
-        jobs[-1].pixels += int((fed >= 0).sum()) * height * width
-    return jobs
+        if not portions or portions[-1].pixels >= _PORTION_PIXELS:
+            portions.append(Portion(clip, [], 0))
+        portions[-1].runs.append(
+            PacketRun(start, fed, {rank: wanted[rank] for rank in own.tolist()})
+        )
+        portions[-1].pixels += int((fed >= 0).sum()) * height * width
+    return portions
 
 
-def packets_of(stream: Any, clip: Clip, run: Run) -> Iterator[Any]:
+def packets_of(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
     """Yield a run's packets, each with its rank for a time. A run from 0 needs a fresh stream."""
     packets = _from(stream, clip, run.start) if run.start else demux.packets(stream)
     sizes = clip.packets.sizes[run.start : run.start + len(run.ranks)]

@@ -1,7 +1,7 @@
 """The Hugging Face processors that make one picture of an image: their stages and outputs."""
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.settings import Ratio, Real, Recipe, Settings, Stage
+from vispipe.importers.settings import Ratio, Real, Recipe, Settings, StageTable
 
 _MASK = {"pixel_mask": "pixel_mask"}
 
@@ -57,7 +57,7 @@ def poolformer(s: Settings) -> Recipe:
 
 
 def perceiver(s: Settings) -> Recipe:
-    crop: list[Stage] = []
+    crop: list[StageTable] = []
     if s.is_on("do_center_crop"):
         parts = [a / b for a, b in zip(s.sides("size"), s.sides("crop_size"), strict=True)]
         odd = "first" if s.is_pil else "last"
@@ -75,7 +75,7 @@ def layoutlmv2(s: Settings) -> Recipe:
     return [*s.resize_to_size(), {"op": "channel_order", "order": "bgr"}], {}
 
 
-def _offset_values(s: Settings, key: str) -> list[Stage]:
+def _offset_values(s: Settings, key: str) -> list[StageTable]:
     """Return the values of a class that may take 1 off between rescaling and normalising."""
     if not (s.is_on(key) and s.is_on("do_rescale")):
         return s.values()
@@ -156,8 +156,8 @@ def eomt(s: Settings) -> Recipe:
     return [*geometry, *s.values()], {}
 
 
-def vilt(s: Settings, *crop: Stage) -> Recipe:
-    geometry: list[Stage] = []
+def vilt(s: Settings, *crop: StageTable) -> Recipe:
+    geometry: list[StageTable] = []
     if s.is_on("do_resize"):
         (short,) = s.sides("size", "shortest_edge")
         keys = {"longest": int(1333 / 800 * short), "multiple": s.get("size_divisor")}
@@ -293,7 +293,7 @@ def idefics2(s: Settings) -> Recipe:
     return [*stages, *s.values(), {"op": "pad"}], {"pixel_attention_mask": "pixel_mask"}
 
 
-def _squared(s: Settings) -> list[Stage]:
+def _squared(s: Settings) -> list[StageTable]:
     """Return the stages that fit an image in DeepSeek-VL's square, on the colour of the mean."""
     stages = s.resize(rule="fit", size=s.square("size"), min_side=s.get("min_size"))
     if s.is_on("do_pad"):

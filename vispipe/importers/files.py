@@ -22,14 +22,14 @@ _VIDEO_NAMING = ("video_processor_type",)
 _IMAGE_MARKS = (*_NAMING, "do_resize", "image_mean", "size")
 # A config.json with 22,000 labels has about 2 MB.
 MAX_SETTINGS_BYTES = 32 << 20
-Table = dict[str, Any]
-Reader = Callable[[str], Table | None]  # from a file's name to its table, if there is that file
+JsonObject = dict[str, Any]
+Reader = Callable[[str], JsonObject | None]  # from a file's name to its content, if it exists
 
 
 class Found(NamedTuple):
     source: str  # what a user would give the reference library to load these settings
-    settings: Table
-    model: Table  # its config.json, if the settings are timm's or do not name their processor
+    settings: JsonObject
+    model: JsonObject  # its config.json, if the settings are timm's or do not name their processor
     is_timm: bool = False
 
 
@@ -98,20 +98,20 @@ def _for_video(source: str, read: Reader) -> Found:
     return _processor(source, settings, read, _VIDEO_NAMING)
 
 
-def _nested(table: Table, key: str = "image_processor") -> Table | None:
+def _nested(table: JsonObject, key: str = "image_processor") -> JsonObject | None:
     with located(f"key {key!r}"):
-        settings: Table | None = convert(table.get(key), Table | None)
+        settings: JsonObject | None = convert(table.get(key), JsonObject | None)
     return settings
 
 
 def _processor(
-    source: str, settings: Table, read: Reader, naming: Iterable[str] = _NAMING
+    source: str, settings: JsonObject, read: Reader, naming: Iterable[str] = _NAMING
 ) -> Found:
     is_named = any(settings.get(key) is not None for key in naming)
     return Found(source, settings, {} if is_named else read(_MODEL) or {})
 
 
-def _timm(source: str, model: Table) -> Found:
+def _timm(source: str, model: JsonObject) -> Found:
     # timm's old files are flat. The config of a transformers model may have an input_size too.
     is_old = "input_size" in model and "model_type" not in model
     settings = model.get("pretrained_cfg", is_old and model)
@@ -123,7 +123,7 @@ def _timm(source: str, model: Table) -> Found:
     return Found(source, settings, model, is_timm=True)
 
 
-def _local(folder: Path, name: str) -> Table | None:
+def _local(folder: Path, name: str) -> JsonObject | None:
     """Return a file's table, or None if there is no such file. A broken link is an error."""
     path = folder / name
     if not os.path.lexists(path):
@@ -144,7 +144,7 @@ def _local(folder: Path, name: str) -> Table | None:
     return table
 
 
-def _hub(model: str, revision: str | None, subfolder: str | None, name: str) -> Table | None:
+def _hub(model: str, revision: str | None, subfolder: str | None, name: str) -> JsonObject | None:
     """Return the table in a model's file, or None if the model has no such file."""
     try:
         from huggingface_hub import constants, errors, hf_hub_download

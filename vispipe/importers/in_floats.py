@@ -2,12 +2,12 @@
 
 from vispipe.base.errors import ConfigError
 from vispipe.importers import families
-from vispipe.importers.settings import Recipe, Settings, Stage, WholePair
+from vispipe.importers.settings import Recipe, Settings, StageTable, WholePair
 
-_TO_LEVELS: list[Stage] = [{"op": "round"}, {"op": "cast", "to": "u8"}]
+_TO_LEVELS: list[StageTable] = [{"op": "round"}, {"op": "cast", "to": "u8"}]
 
 
-def _normalized_first(s: Settings, match: str) -> list[Stage]:
+def _normalized_first(s: Settings, match: str) -> list[StageTable]:
     """Return the stage of a class that normalises before it resizes."""
     s.refuse("do_normalize", False)
     (values,) = s.values()

@@ -15,7 +15,7 @@ import PIL
 from PIL import Image
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.files import Found, Table
+from vispipe.importers.files import Found, JsonObject
 
 # A subclass may replace these, since no image passes through them.
 _HARMLESS = ("__init__", "__repr__", "post_process", "valid_kwargs")
@@ -84,14 +84,14 @@ def video_settings(processor: Any, merged: Mapping[str, Any]) -> Found:
     return Found(name, json.loads(as_json(saved)) | {"video_processor_type": name}, {})
 
 
-def stages_of(config: Table) -> list[Table]:
+def stages_of(config: JsonObject) -> list[JsonObject]:
     """Return the stages of a config, and those of its extra outputs."""
     extras = config.get("output", {}).get("extra", {}).values()
     owners = [config, *(extra for extra in extras if isinstance(extra, dict))]
     return [stage for owner in owners for stage in owner.get("stages", ())]
 
 
-def for_these_releases(config: Table) -> Table:
+def for_these_releases(config: JsonObject) -> JsonObject:
     """Return a config that resizes as the installed libraries do, which a live object would use."""
     torchvision = getattr(sys.modules.get("torchvision"), "__version__", "0.27")
     lacks_lanczos = [int(part) for part in torchvision.split(".")[:2]] < [0, 27]
@@ -133,7 +133,7 @@ def stock_class(processor: Any) -> type:
     return stock
 
 
-def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
+def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> JsonObject:
     """Return the settings of a call, once the processor's own code has merged and checked them."""
     if hasattr(processor, "backend"):
         saved = _saved_with(processor, _merged(processor, holder, options))
@@ -145,7 +145,7 @@ def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
     return dict(json.loads(as_json(saved)))
 
 
-def _saved_with(processor: Any, merged: Mapping[str, Any]) -> Table:
+def _saved_with(processor: Any, merged: Mapping[str, Any]) -> JsonObject:
     """Return what a processor would save if its options were these."""
     known = processor.valid_kwargs.__annotations__
     saved = {key: value for key, value in processor.to_dict().items() if key not in known}
@@ -155,7 +155,7 @@ def _saved_with(processor: Any, merged: Mapping[str, Any]) -> Table:
     return saved
 
 
-def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> Table:
+def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> JsonObject:
     """Call a copy of an image processor, or of what holds it and adds options, and stop it."""
     spy, images = copy.copy(processor), [Image.new("RGB", (64, 64))]
     spy._preprocess_image_like_inputs = _stop
@@ -176,7 +176,7 @@ def _stop(*inputs: Any, **merged: Any) -> None:
     raise _Reached(merged)
 
 
-def _reached(call: Callable[[], object], inputs: str = "images") -> Table:
+def _reached(call: Callable[[], object], inputs: str = "images") -> JsonObject:
     """Return the options with which a call reaches `_stop`."""
     try:
         call()

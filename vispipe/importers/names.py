@@ -7,7 +7,7 @@ from typing import Any
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import convert, located
 from vispipe.importers import videos
-from vispipe.importers.files import Found, Table
+from vispipe.importers.files import Found, JsonObject
 from vispipe.importers.hugging_face import REFUSED
 from vispipe.importers.processors import PROCESSORS
 
@@ -82,7 +82,9 @@ def processor_name(found: Found) -> str:
     return name
 
 
-def _by_model_type(model: Table, names: Iterable[str], borrowers: dict[str, str], what: str) -> str:
+def _by_model_type(
+    model: JsonObject, names: Iterable[str], borrowers: dict[str, str], what: str
+) -> str:
     """Return the class that a model's type implies, or else words for that type."""
     if not (model_type := _entry(model, "model_type", str)):
         raise ConfigError(f"it names no {what}; keep the model's config.json beside it")
@@ -94,13 +96,13 @@ def _by_model_type(model: Table, names: Iterable[str], borrowers: dict[str, str]
     return classes.get(model_type.replace("_", ""), f"the model type {model_type}")
 
 
-def _stated(table: Table, key: str, loader: str) -> Any:
+def _stated(table: JsonObject, key: str, loader: str) -> Any:
     """Return the class under a key, unless the model brings code of its own for that loader."""
-    if loader in (_entry(table, "auto_map", Table) or {}):
+    if loader in (_entry(table, "auto_map", JsonObject) or {}):
         raise ConfigError(f"its auto_map names custom code for {loader}, which is not supported")
     return _entry(table, key, str)
 
 
-def _entry(table: Table, key: str, kind: Any) -> Any:
+def _entry(table: JsonObject, key: str, kind: Any) -> Any:
     with located(f"key {key!r}"):
         return convert(table.get(key), kind | None)

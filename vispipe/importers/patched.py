@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.settings import Ratio, Recipe, Settings, Stage, Whole
+from vispipe.importers.settings import Ratio, Recipe, Settings, StageTable, Whole
 
 _THW = {"image_grid_thw": "grid_thw"}
 
@@ -58,7 +58,7 @@ def unit(s: Settings) -> int:
     return int(s.get("patch_size") * s.get("merge_size") * factor)
 
 
-def patches(s: Settings, **keys: Any) -> list[Stage]:
+def patches(s: Settings, **keys: Any) -> list[StageTable]:
     """Return Qwen2-VL's values and patches, with some keys changed."""
     stage = {"op": "patches", "size": s.get("patch_size"), "layout": "chw"}
     stage |= {
@@ -69,7 +69,7 @@ def patches(s: Settings, **keys: Any) -> list[Stage]:
     return [*s.values(), stage | keys]
 
 
-def _pixel_range(s: Settings, frames: int = 1, **keys: Any) -> list[Stage]:
+def _pixel_range(s: Settings, frames: int = 1, **keys: Any) -> list[StageTable]:
     least, most = areas(s)
     if least % frames or most % frames:
         raise ConfigError("a size that temporal_patch_size does not divide is not supported")
@@ -171,7 +171,7 @@ def nemotron(s: Settings) -> Recipe:
     return stages, {"image_grid_hw": "grid"}
 
 
-def _inkling(s: Settings, margin: int, frames: int) -> list[Stage]:
+def _inkling(s: Settings, margin: int, frames: int) -> list[StageTable]:
     """Return the stages that pad with the level -1, which 8 bits cannot hold."""
     s.refuse("do_normalize", False)
     size, (values,) = s.square("size"), s.values()

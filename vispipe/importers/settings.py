@@ -11,8 +11,8 @@ from vispipe.base.errors import ConfigError
 from vispipe.base.schema import convert, located
 from vispipe.stages.geometry import pair
 
-Stage = dict[str, Any]
-Recipe = tuple[list[Stage], dict[str, Any]]  # the stages, and the extra outputs
+StageTable = dict[str, Any]
+Recipe = tuple[list[StageTable], dict[str, Any]]  # the stages, and the extra outputs
 # These bounds are far from any model's values, and keep products within f32 and 64-bit integers.
 Whole = Annotated[int, msgspec.Meta(gt=0, le=1 << 40)]
 Real = Annotated[float, msgspec.Meta(ge=-1e9, le=1e9)]
@@ -102,16 +102,16 @@ class Settings:
     def mean_colour(self) -> list[int]:
         return [int(255 * part) for part in self.get("image_mean", tuple[Real, Real, Real])]
 
-    def resampling(self) -> Stage:
+    def resampling(self) -> StageTable:
         number = self.get("resample", Annotated[int, msgspec.Meta(ge=0, lt=len(_FILTERS))])
         if self.is_pil:
             return {"filter": _FILTERS[number], "match": "pillow-13"}
         return {"filter": _FILTERS[number] if number else "nearest-exact", "match": self.match}
 
-    def resize(self, **rule: Any) -> list[Stage]:
+    def resize(self, **rule: Any) -> list[StageTable]:
         return [{"op": "resize", **rule, **self.resampling()}] if self.is_on("do_resize") else []
 
-    def resize_to_size(self) -> list[Stage]:
+    def resize_to_size(self) -> list[StageTable]:
         if not self.is_on("do_resize"):
             return []
         match size := self.size("size"):
@@ -125,23 +125,23 @@ class Settings:
                 return self.resize(size=[height, width])
         raise ConfigError(f"the option size = {size} is not supported")
 
-    def crop(self, size: list[int]) -> list[Stage]:
+    def crop(self, size: list[int]) -> list[StageTable]:
         return [
             {"op": "center_crop", "size": size} | ({"odd_border": "first"} if self.is_pil else {})
         ]
 
-    def center_crop(self) -> list[Stage]:
+    def center_crop(self) -> list[StageTable]:
         return self.crop(self.sides("crop_size")) if self.is_on("do_center_crop") else []
 
-    def pad(self) -> list[Stage]:
+    def pad(self) -> list[StageTable]:
         if not self.is_on("do_pad"):
             return []
         return [{"op": "pad"} | ({"size": self.sides("pad_size")} if self.has("pad_size") else {})]
 
-    def tiles(self, size: Any, **keys: Any) -> Stage:
+    def tiles(self, size: Any, **keys: Any) -> StageTable:
         return {"op": "tiles", "size": size, **keys, **self.resampling()}
 
-    def in_floats(self, match: str, scales: bool = False, **keys: Any) -> list[Stage]:
+    def in_floats(self, match: str, scales: bool = False, **keys: Any) -> list[StageTable]:
         """Return a `to_float` stage, and change these settings so that later resizes use `match`.
 
         With `scales`, the stage also does the rescaling, which later stages then leave out.
@@ -154,7 +154,7 @@ class Settings:
         self.match, self.is_pil = match, False
         return [{"op": "to_float", **keys}]
 
-    def bgr_values(self) -> list[Stage]:
+    def bgr_values(self) -> list[StageTable]:
         """Return the stages of a class that reverses the channels after it has normalised them."""
         stages = [
             {key: own[::-1] if isinstance(own, list) else own for key, own in stage.items()}
@@ -162,7 +162,7 @@ class Settings:
         ]
         return [{"op": "channel_order", "order": "bgr"}, *stages]
 
-    def values(self) -> list[Stage]:
+    def values(self) -> list[StageTable]:
         """Return the stage that rescales and normalises, with the back end's own roundings."""
         rescales, normalizes = self.is_on("do_rescale"), self.is_on("do_normalize")
         factor = self.get("rescale_factor", Ratio) if rescales else 1

@@ -6,7 +6,7 @@ import numpy as np
 
 from vispipe.base.dtypes import TYPES
 from vispipe.base.errors import ConfigError
-from vispipe.importers.settings import Ratio, Real, Recipe, Settings, Stage, WholePair
+from vispipe.importers.settings import Ratio, Real, Recipe, Settings, StageTable, WholePair
 
 _LOCAL = "pixel_values_local"
 
@@ -109,10 +109,10 @@ def smolvlm(s: Settings) -> Recipe:
     (longest,), (tile,) = (s.sides(key, "longest_edge") for key in ("size", "max_image_size"))
     if longest > 4096:
         raise ConfigError("the option size with a 'longest_edge' above 4096 is not supported")
-    second: Stage = (
+    second: StageTable = (
         {"rule": "cover", "multiple": tile} if s.is_on("do_image_splitting") else {"size": tile}
     )
-    first: Stage = {"rule": "longest-even"}
+    first: StageTable = {"rule": "longest-even"}
     if "max_image_tiles" in s.defaults and s.is_on("do_image_splitting"):
         most = s.get("max_image_tiles") * tile**2
         first = {"rule": "longest-tiled", "multiple": tile, "max_pixels": most}

@@ -9,7 +9,7 @@ from PIL import Image
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import located
-from vispipe.importers.settings import Stage
+from vispipe.importers.settings import StageTable
 
 # Only these libraries' own classes are known by name. A user's subclass may do anything.
 _LIBRARIES = ("torchvision", "timm", "open_clip", "clip")
@@ -27,7 +27,7 @@ _PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
 _DIVISION = {"op": "div", "other": 255}
 
 
-def stages(transform: Any) -> list[Stage]:
+def stages(transform: Any) -> list[StageTable]:
     """Return the stages that equal a transform on an RGB PIL image.
 
     One that works on tensors and never makes one is taken to be given an 8-bit tensor.
@@ -64,7 +64,7 @@ def _steps(step: Any) -> Iterator[tuple[str, Any]]:
         yield name, step
 
 
-def _step(name: str, step: Any, form: str) -> tuple[str, list[Stage]]:
+def _step(name: str, step: Any, form: str) -> tuple[str, list[StageTable]]:
     """Return what the image is after a step (a PIL image, levels or floats), and its stages."""
     is_v2 = ".v2." in type(step).__module__
     if name in _NO_EFFECT:
@@ -99,10 +99,10 @@ def _step(name: str, step: Any, form: str) -> tuple[str, list[Stage]]:
     raise ConfigError("it is not a step that vispipe knows")
 
 
-def _resize(name: str, step: Any, is_pil: bool) -> Stage:
+def _resize(name: str, step: Any, is_pil: bool) -> StageTable:
     _require(step, max_size=None, longest=1, random_scale_prob=0, random_aspect_prob=0)
     size = [step.size] if isinstance(step.size, int) else list(step.size)
-    rule: Stage = {"shortest": size[0]} if len(size) == 1 else {"size": size}
+    rule: StageTable = {"shortest": size[0]} if len(size) == 1 else {"size": size}
     if name == "ResizeKeepRatio":
         rule["rule"] = "fit-ratio"
     filter = getattr(step.interpolation, "value", step.interpolation)

@@ -15,7 +15,7 @@ from vispipe.base.dtypes import F32, Array, DType
 from vispipe.importers import live
 from vispipe.integrations import boxes, images, outputs
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
-from vispipe.integrations.outputs import Fixed, Form, Ours
+from vispipe.integrations.outputs import Fixed, Ours, OutputForm
 from vispipe.pipeline import Pipeline
 
 # The test images are a small one, a tall one, and one above the usual limits.
@@ -33,12 +33,12 @@ class _Recipe(NamedTuple):
 
     dtype: DType  # of the main output
     mapping: Any  # the type of the result, or None if that is the main output alone
-    forms: dict[frozenset[str], list[Form | Fixed]]  # for each set of our outputs that was seen
+    forms: dict[frozenset[str], list[OutputForm | Fixed]]  # for each set of our outputs so far
     shown: set[str] | None  # the unevenness in the examples, if the forms depend on it
     mixes_sizes: bool  # whether the processor took images of different sizes together
 
 
-class Match:
+class Equivalent:
     """An image processor's settings, with the options of a call, as a pipeline.
 
     It keeps neither, so each method is given them again. They must not have changed.
@@ -142,7 +142,7 @@ class Match:
         with Pipeline(self._config, "cpu", dtype) as pipe:
             ours = [self._ours(pipe, [inputs[k] for k in c], people(c), nesting) for c in calls]
         forms = outputs.learn(ours, theirs, "images")
-        grouped = [form for form in forms.values() if isinstance(form, Form)]
+        grouped = [form for form in forms.values() if isinstance(form, OutputForm)]
         is_plain = all(form.grouping is Ours.whole and not form.containers for form in grouped)
         shown = None if is_plain else set[str]().union(*map(Ours.unevenness, ours))
         by_names = {

@@ -78,7 +78,7 @@ def _groupings() -> Iterator[Grouping]:
         yield lambda ours, name, parts=parts, join=join: join(ours, parts(ours, name))  # type: ignore[misc]
 
 
-class Form(NamedTuple):
+class OutputForm(NamedTuple):
     """How a processor returns one output."""
 
     name: str
@@ -125,7 +125,7 @@ def dtype_of(output: Any) -> DType:
     return arrays.to_host(_innermost(output)[1]).dtype
 
 
-def learn(ours: list[Ours], theirs: list[Any], inputs: str) -> dict[str, Form | Fixed]:
+def learn(ours: list[Ours], theirs: list[Any], inputs: str) -> dict[str, OutputForm | Fixed]:
     """Return the form of each output in a processor's results, from ours for the same calls."""
     forms = {}
     for name in dict.fromkeys(itertools.chain(*theirs)):
@@ -136,7 +136,7 @@ def learn(ours: list[Ours], theirs: list[Any], inputs: str) -> dict[str, Form | 
     return forms
 
 
-def _form(name: str, examples: list[tuple[Ours, Any]]) -> Form | Fixed | None:
+def _form(name: str, examples: list[tuple[Ours, Any]]) -> OutputForm | Fixed | None:
     """Return the form in which our output equals the processor's in every example, if any does.
 
     Both may lack it in the same examples, where the processor's is then None.
@@ -152,7 +152,7 @@ def _form(name: str, examples: list[tuple[Ours, Any]]) -> Form | Fixed | None:
     containers, leaf = _innermost(first)
     for grouping in _groupings():
         try:
-            form = Form(name, grouping, containers, type(leaf), torch.as_tensor(leaf).dtype)
+            form = OutputForm(name, grouping, containers, type(leaf), torch.as_tensor(leaf).dtype)
             if all(_is_same(form.of(ours), theirs) for ours, theirs in examples):
                 return form
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):

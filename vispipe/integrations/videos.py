@@ -22,7 +22,7 @@ from vispipe.importers import live
 from vispipe.integrations import outputs
 from vispipe.integrations.images import UNMATCHED, Unmatched, check_levels
 from vispipe.integrations.matching import noise
-from vispipe.integrations.outputs import Fixed, Form, Ours
+from vispipe.integrations.outputs import Fixed, Ours, OutputForm
 from vispipe.pipeline import Pipeline
 from vispipe.stages.sampling import check_count
 
@@ -111,7 +111,7 @@ class _Recipe(NamedTuple):
 
     dtype: DType  # of the main output
     mapping: Any  # the type of the result
-    forms: list[Form | Fixed]
+    forms: list[OutputForm | Fixed]
 
 
 class VideoMatch:

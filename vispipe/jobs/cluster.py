@@ -45,7 +45,7 @@ class Cluster(NamedTuple):
         if not parts:
             return True
         rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
-        ledger = self.ray.remote(screening.Ledger).options(**_LEDGER).remote()
+        ledger = self.ray.remote(screening.TaskLedger).options(**_LEDGER).remote()
         details = self.device, self.max_scratch_bytes, os.getcwd()
         results = self.ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _Actor,

@@ -14,7 +14,7 @@ from vispipe.jobs.folders import Folder
 from vispipe.jobs.layout import Line
 from vispipe.sources import containers, tables
 from vispipe.sources.patience import Patience
-from vispipe.sources.selection import WHOLE, Entry, Selection, Span
+from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
 
 class JobSettings(NamedTuple):
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     first: int  # its first file's place among the job's
     files: Sequence[str]
     done: Sequence[str] = ()  # its first inputs, which the manifest has already
-    span: Span = WHOLE  # of a container, from the start of a batch
+    span: Stretch = WHOLE  # of a container, from the start of a batch
     # Changes which inputs the part has, or what they hold. It must survive pickling.
     sieve: Callable[[Iterator[Entry]], Iterator[Entry]] = iter
 
@@ -100,7 +100,7 @@ def _rest_of_table(part: Part, last: Line, batch_size: int) -> Part:
         )
     count = int(row) + 1
     start = count - count % batch_size
-    return part._replace(done=[f"{table}/{n}" for n in range(start, count)], span=Span(start))
+    return part._replace(done=[f"{table}/{n}" for n in range(start, count)], span=Stretch(start))
 
 
 def changed(recorded: str | None, found: str | None) -> ConfigError:

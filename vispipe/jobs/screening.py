@@ -30,7 +30,7 @@ class _Record:
     deaths: Counter[int] = field(default_factory=Counter)
 
 
-class Ledger:
+class TaskLedger:
     """What became of the earlier tries at each task."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Ledger:
 def screened(
     part: Part, settings: JobSettings, pipeline: Callable[[], Pipeline], ask: Callable[..., Any]
 ) -> Part:
-    """Return the part with its fatal inputs as failures. `ask` calls a method of the Ledger."""
+    """Return the part with its fatal inputs as failures. `ask` calls a method of the ledger."""
     task = part.first, part.span.start
     record: _Record = ask("begin", task)
     if record.tries > _MAX_TRIES:

@@ -15,7 +15,7 @@ from vispipe.plan.framing import Framing
 
 _PLANNED = columns("sheet_height", "view_count")
 _NOTHING = bytes(8 * (_PLANNED.stop - _PLANNED.start))
-Size = bytes  # the two cells of a height and a width, which cost less than a tuple
+SizeKey = bytes  # the two cells of a height and a width, which cost less than a tuple
 _SIZE = np.dtype("V16")
 _KEPT_SIZES = 8192
 _TOGETHER = 8  # fewer sizes are quicker one by one than through NumPy
@@ -25,8 +25,8 @@ _TOGETHER = 8  # fewer sizes are quicker one by one than through NumPy
 class _Known:
     """The sizes that have been planned. A row that failed its probe has the size (0, 0)."""
 
-    cells: dict[Size, bytes] = field(default_factory={bytes(16): _NOTHING}.copy)
-    refusals: dict[Size, InputError] = field(default_factory=dict)
+    cells: dict[SizeKey, bytes] = field(default_factory={bytes(16): _NOTHING}.copy)
+    refusals: dict[SizeKey, InputError] = field(default_factory=dict)
     records: list[Array] = field(default_factory=list)  # the cells point into these
 
 
@@ -44,7 +44,7 @@ class Planner:
         known = self._known
         if len(known.cells) > _KEPT_SIZES:
             known = self._known = _Known()  # batches in flight still hold the old one
-        sizes: list[Size] = table.size[rows].view(_SIZE).ravel().tolist()
+        sizes: list[SizeKey] = table.size[rows].view(_SIZE).ravel().tolist()
         if new := set(sizes).difference(known.cells):
             self._plan(list(new), known)
         cells = b"".join(map(known.cells.__getitem__, sizes))
@@ -74,7 +74,7 @@ class Planner:
         own, addresses, number = records.pack(sheets, count)
         return own, [*views[0].size, len(sheets), pieces, addresses, number]
 
-    def _plan(self, sizes: list[Size], known: _Known) -> None:
+    def _plan(self, sizes: list[SizeKey], known: _Known) -> None:
         count = len(sizes)
         if count > 1 and (count < _TOGETHER or not self.framing.plans_together):
             for size in sizes:

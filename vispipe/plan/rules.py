@@ -9,7 +9,7 @@ from vispipe.config.model import Config, Output, StageCall
 from vispipe.plan.framing import Framing
 from vispipe.plan.geometry import Geometry
 from vispipe.plan.mixed import Padded, Patched, Tiled
-from vispipe.stages import Kind, layout, tiles
+from vispipe.stages import StageKind, layout, tiles
 from vispipe.stages.warps import warp
 
 # The stages that let images of different sizes share a batch. One of each table may be used.
@@ -30,7 +30,10 @@ def branches_of(config: Config) -> dict[str, Config]:
                     raise ConfigError(f"at most {MAX_BRANCHES} extra outputs may have stages")
                 calls = reader.stage_calls(spec["stages"])
                 for call in calls:
-                    if call.stage.kind is Kind.AXES or call.stage.function in (*_FRAMINGS, warp):
+                    if call.stage.kind is StageKind.AXES or call.stage.function in (
+                        *_FRAMINGS,
+                        warp,
+                    ):
                         raise ConfigError(f"{call.place}: only the main output can have it")
             output = Output(name=name, dtype=config.output.dtype)
             found[name] = replace(config, name=f"extra {name!r}", calls=calls, output=output)
@@ -47,7 +50,7 @@ def runnable(calls: list[StageCall], framing: Framing) -> list[StageCall]:
 
 def framing_of(config: Config) -> Framing:
     """Return how a config's images become the rows of a batch."""
-    geometry = [call for call in config.calls if call.stage.kind is Kind.GEOMETRY]
+    geometry = [call for call in config.calls if call.stage.kind is StageKind.GEOMETRY]
     cuts = [call for call in config.calls if call.stage.function in _CUTS]
     calls = [call for call in config.calls if call.stage.function in _FRAMINGS]
     _check_order(config, geometry, cuts)
@@ -116,7 +119,7 @@ def _check_order(config: Config, geometry: list[StageCall], framing: list[StageC
         others = calls[: calls.index(call)] if is_patches else calls
         if is_patches or call.arguments.get("align") == "center":
             for other in others:
-                if other.stage.kind is Kind.AXES and other.arguments.get("axis") != "channel":
+                if other.stage.kind is StageKind.AXES and other.arguments.get("axis") != "channel":
                     raise ConfigError(f"{call.place}: it cannot be combined with {other.place}")
 
 

@@ -30,7 +30,7 @@ from vispipe.expr.program import Check, Program
 from vispipe.expr.rewrite import Rewriter
 from vispipe.expr.ruin import ruins
 from vispipe.expr.shapes import Shapes
-from vispipe.stages import Checked, Kind, Scope, layout
+from vispipe.stages import Checked, Scope, StageKind, layout
 
 
 def tensor_label(name: str) -> str:
@@ -66,7 +66,7 @@ class Trace:
         if call.start not in (None, "x", *self.saved):
             raise ConfigError(f"key 'from': {unknown('saved value', call.start, self.saved)}")
         x = self.saved.get(call.start or "x", self.values[-1])
-        result = x if call.stage.kind is Kind.GEOMETRY else self._apply(call, x)
+        result = x if call.stage.kind is StageKind.GEOMETRY else self._apply(call, x)
         self.values.append(result)
         if call.save in self.tensors:
             raise ConfigError(f"key 'save': {call.save!r} is already a tensor's name")
@@ -75,12 +75,12 @@ class Trace:
 
     def _apply(self, call: StageCall, x: Expr) -> Expr:
         scope = Scope(x, self.tensors | self.saved, call.place)
-        subject = x.to(F32) if call.stage.kind is Kind.POINTWISE else scope
+        subject = x.to(F32) if call.stage.kind is StageKind.POINTWISE else scope
         outcome = call.stage.function(subject, **call.arguments)
         result, faults = outcome if isinstance(outcome, Checked) else (outcome, [])
         assert isinstance(result, Expr)
-        whole = result if call.stage.kind is Kind.AXES else result.like(x)
-        if call.stage.kind is Kind.VALUE:
+        whole = result if call.stage.kind is StageKind.AXES else result.like(x)
+        if call.stage.kind is StageKind.VALUE:
             # Broadcasting over a misspelt axis would quietly add it to the output.
             for axis in whole.axes:
                 if axis not in self.axes:
@@ -92,7 +92,7 @@ class Trace:
             raise ConfigError(error.cause) from None
         for fault, message in faults:
             self._check(fault, message, call.place)
-        if call.stage.kind is not Kind.AXES:
+        if call.stage.kind is not StageKind.AXES:
             moved = self.rewriter.into_choices(result, x, self.earlier)
             whole = moved.like(whole).ordered(whole.axes)
         self.rewriter.fold(whole)  # later stages then start from this one's tables

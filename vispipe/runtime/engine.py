@@ -25,7 +25,7 @@ from vispipe.runtime.flight import Flight, PerCall
 from vispipe.runtime.gate import Gate
 from vispipe.runtime.images import Images
 
-Outcome = TypeVar("Outcome", Batch, Decoded)
+Made = TypeVar("Made", Batch, Decoded)
 
 
 class Engine:
@@ -85,7 +85,7 @@ class Engine:
         """Take inputs through the first three steps of a plan that has no stages."""
         return self._counted(self._decode, items, skip, stream)
 
-    def _counted(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+    def _counted(self, work: Callable[..., Made], *arguments: Any) -> Made:
         start = time.perf_counter()
         try:
             made = work(*arguments)

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
 from vispipe.sources import archives, cells, samples, tables, urls
 from vispipe.sources.patience import Patience, UnavailableError
-from vispipe.sources.selection import Entry, Selection, Span
+from vispipe.sources.selection import Entry, Selection, Stretch
 
 Stamp = tuple[int, int]  # a file's size, and the nanosecond of its last change
 
@@ -62,7 +62,7 @@ def check(files: Sequence[str], selection: Selection) -> None:
         raise unknown("column for --keep", unseen[0], seen)
 
 
-def contents(file: str, selection: Selection, patience: Patience, span: Span) -> Iterator[Entry]:
+def contents(file: str, selection: Selection, patience: Patience, span: Stretch) -> Iterator[Entry]:
     """Yield the inputs in a span of a container, and then any fault under its own name."""
     if tables.is_table(file):
         found = _patiently(lambda n, _: tables.rows(file, selection, span.start + n), patience)
@@ -109,17 +109,17 @@ def _patiently(
         time.sleep(pause)
 
 
-def entrances(file: str, selection: Selection, step: int) -> tuple[list[Span], int]:
+def entrances(file: str, selection: Selection, step: int) -> tuple[list[Stretch], int]:
     """Return the spans to the end from each `step`-th input, if reading can begin there.
 
     With them comes the most inputs that such a reading may have to pass over.
     """
-    spans, group = list[Span](), 0
+    spans, group = list[Stretch](), 0
     with suppress(Exception):  # the reader of the last span meets the fault, and reports it
         if tables.is_table(file) and not urls.is_web(file):
             with tables.opened(file) as reader:
                 group = max(reader.groups, default=0)
-                spans = [Span(start) for start in range(0, sum(reader.groups), step)]
+                spans = [Stretch(start) for start in range(0, sum(reader.groups), step)]
         elif file.lower().endswith(".tar") and not urls.is_url(file):
             place, sample = 0, None
             for name, offset in archives.offsets(file, selection):
@@ -127,6 +127,6 @@ def entrances(file: str, selection: Selection, step: int) -> tuple[list[Span], i
                     sample_offset, sample_place = offset, place
                 if not selection.kept_as(name):
                     if place % step == 0:
-                        spans.append(Span(place, None, sample_offset, place - sample_place))
+                        spans.append(Stretch(place, None, sample_offset, place - sample_place))
                     place += 1
     return spans, group

@@ -12,7 +12,7 @@ from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
 from vispipe.sources import containers, streams, urls
 from vispipe.sources.patience import Patience
-from vispipe.sources.selection import WHOLE, Entry, Selection, Span
+from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
 MAX_AHEAD_BYTES = 256 << 20  # of the downloads that are not yet wanted
 _DOWNLOADS = 32
@@ -31,7 +31,7 @@ def entries(
 
 
 def listed(
-    files: Iterable[str], selection: Selection, patience: Patience, span: Span = WHOLE
+    files: Iterable[str], selection: Selection, patience: Patience, span: Stretch = WHOLE
 ) -> Generator[Entry, None, None]:
     """Yield the inputs with their URLs not yet downloaded, so that passing over one is cheap."""
     nothing = dict.fromkeys(selection.keep)

@@ -29,7 +29,7 @@ class Selection(NamedTuple):
         return tensor_files.from_bytes(data, name.lower()) if is_tensor else data
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """Some consecutive inputs of a container, by their places in it."""
 
     start: int = 0
@@ -38,7 +38,7 @@ class Span(NamedTuple):
     lead: int = 0  # the inputs between that byte and `start`
 
 
-WHOLE = Span()
+WHOLE = Stretch()
 
 
 class Entry(NamedTuple):

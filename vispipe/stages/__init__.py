@@ -11,14 +11,14 @@ from vispipe.stages import (
     values,
     warps,
 )
-from vispipe.stages.registry import STAGES, Checked, Kind, Scope, Stage, find
+from vispipe.stages.registry import STAGES, Checked, Scope, Stage, StageKind, find
 
 __all__ = [
     "STAGES",
     "Checked",
-    "Kind",
     "Scope",
     "Stage",
+    "StageKind",
     "borders",
     "find",
     "geometry",

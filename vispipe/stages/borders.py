@@ -21,19 +21,19 @@ from vispipe.stages.geometry import (
     resampled,
     resized,
 )
-from vispipe.stages.registry import Kind, Side, Two, stage
+from vispipe.stages.registry import Side, StageKind, Two, stage
 
-Length = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)]
+Thickness = Annotated[int, msgspec.Meta(ge=0, le=MAX_SIDE)]
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def extend(
     view: View,
     *,
     size: Size | None = None,
     square: bool = False,
     multiple: Side | None = None,
-    margin: Two[Length] = (0, 0),
+    margin: Two[Thickness] = (0, 0),
     align: Literal["top-left", "center"] = "top-left",
     fill: Fill = 0,
     mirror: bool = False,
@@ -68,7 +68,7 @@ def extend(
     return view.window(0, 0, *new, colour(fill))
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def reflect(view: View) -> View:
     """Reflect the image about its outer pixels, by `3 * sqrt(side / 2)` at each end (ZoeDepth)."""
 
@@ -78,7 +78,7 @@ def reflect(view: View) -> View:
     return resampled(view, each(grown, *view.size), "pick_reflect")
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def canvas(
     view: View,
     *,

@@ -14,8 +14,8 @@ from vispipe.stages import areas, clip_sizes, sizes
 from vispipe.stages.registry import (
     MAX_INTEGER,
     Count,
-    Kind,
     Side,
+    StageKind,
     Three,
     Two,
     check_keys,
@@ -43,8 +43,8 @@ Match = Literal[
     "slanext",
 ]
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1024)]
-Finite = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
-PerChannel = Finite | Three[Finite]
+Moderate = Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)]
+PerChannel = Moderate | Three[Moderate]
 
 _BLENDING = {name: name for name in ("bilinear", "bicubic", "lanczos")}
 _PILLOW = {"nearest": "pick_pillow", "box": "box", "hamming": "hamming", **_BLENDING}
@@ -142,7 +142,7 @@ def _size_rule(rule: str | None, frames: int, **keys: Any) -> Callable[[int, int
     return partial(RULES[rule], **given)
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def resize(
     view: View,
     frames: int = 1,
@@ -202,7 +202,7 @@ def resize(
     return resized(view, new, filter, match)
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def center_crop(
     view: View,
     *,
@@ -230,7 +230,7 @@ def center_crop(
     return centred(view, pair(size), colour(fill), round == "even", odd_border == "first")
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def crop(view: View, *, top: Offset = 0, left: Offset = 0, size: Size) -> View:
     """Keep `size` from `top` and `left`. An image that is too small for that fails."""
     (height, width), (rows, columns) = pair(size), view.size
@@ -239,7 +239,7 @@ def crop(view: View, *, top: Offset = 0, left: Offset = 0, size: Size) -> View:
     return view.window(top, left, height, width)
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def letterbox(
     view: View,
     *,
@@ -260,14 +260,14 @@ def letterbox(
     return centred(resized(view, fitted, filter, match), frame, colour(fill))
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def channel_order(view: View, *, order: Literal["rgb", "bgr"]) -> View:
     """The order of the channels for the value stages and the output. Geometry always sees RGB."""
     return view
 
 
-@stage(Kind.GEOMETRY)
-def to_float(view: View, *, scale: Finite = 1, mean: PerChannel = 0, std: PerChannel = 1) -> View:
+@stage(StageKind.GEOMETRY)
+def to_float(view: View, *, scale: Moderate = 1, mean: PerChannel = 0, std: PerChannel = 1) -> View:
     """Turn each level into `(x * scale - mean) / std` in f32, for one last resize in floats.
 
     That resize's `match` is `torch` (`interpolate` on the CPU with `antialias=True`),

@@ -23,7 +23,7 @@ from vispipe.expr.graph import (
     where,
 )
 from vispipe.stages.geometry import Size
-from vispipe.stages.registry import Count, Kind, Operand, Scope, Side, stage
+from vispipe.stages.registry import Count, Operand, Scope, Side, StageKind, stage
 
 FRAME = "(frame)"
 _PATCH_AXES = {
@@ -34,7 +34,7 @@ _PATCH_AXES = {
 MAX_PADDED_PIXELS = 1 << 28
 
 
-@stage(Kind.AXES, "permute")
+@stage(StageKind.AXES, "permute")
 def transpose(scope: Scope, *, axes: list[str]) -> Expr:
     """Put the axes in this order. `batch` stays first and need not be listed.
 
@@ -48,7 +48,7 @@ def transpose(scope: Scope, *, axes: list[str]) -> Expr:
     return scope.x.ordered([BATCH, *order])
 
 
-@stage(Kind.VALUE)
+@stage(StageKind.VALUE)
 def pad(
     scope: Scope,
     *,
@@ -78,7 +78,7 @@ def _outside(x: Expr, masks: Iterable[Leaf], fill: Expr) -> Expr:
     return result
 
 
-@stage(Kind.AXES, "patchify")
+@stage(StageKind.AXES, "patchify")
 def patches(
     scope: Scope,
     *,

@@ -8,9 +8,9 @@ import msgspec
 from vispipe.base.dtypes import F32, limits
 from vispipe.expr import elementary
 from vispipe.expr.graph import Expr, apply, where
-from vispipe.stages.registry import Kind, stage
+from vispipe.stages.registry import StageKind, stage
 
-pointwise = stage(Kind.POINTWISE)
+pointwise = stage(StageKind.POINTWISE)
 Finite = Annotated[float, msgspec.Meta(ge=limits(F32)[0], le=limits(F32)[1])]
 
 
@@ -110,7 +110,7 @@ def hard_swish(x: Expr) -> Expr:
     return x * (elementary.clamp(x + 3, 0, 6) / 6)  # x + 3 is exact where it cancels
 
 
-@stage(Kind.POINTWISE, "swish")
+@stage(StageKind.POINTWISE, "swish")
 def silu(x: Expr, *, alpha: Finite = 1.0) -> Expr:
     """`x * sigmoid(alpha * x)`, also called `swish`."""
     return x * elementary.sigmoid(x if alpha == 1 else alpha * x)

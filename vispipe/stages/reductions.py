@@ -21,7 +21,7 @@ from vispipe.expr.graph import (
     load,
     where,
 )
-from vispipe.stages.registry import Kind, Operand, Scope, literal, stage
+from vispipe.stages.registry import Operand, Scope, StageKind, literal, stage
 
 Over = str | list[str]
 # The second axis of a matrix given as a list. No config can spell it.
@@ -61,7 +61,7 @@ def _extreme(scope: Scope, over: Over | None, op: str) -> Expr:
     return _fold(x, _axes(scope, over), op, high if op == "min" else low, scope.place)
 
 
-@stage(Kind.AXES, "reduce_sum")
+@stage(StageKind.AXES, "reduce_sum")
 def sum_(scope: Scope, *, over: Over | None = None) -> Expr:
     """The sum, in f32, over the named axes, which the result lacks. By default, all but `batch`.
 
@@ -71,7 +71,7 @@ def sum_(scope: Scope, *, over: Over | None = None) -> Expr:
     return _total(scope.x.to(F32), _axes(scope, over), scope.place)
 
 
-@stage(Kind.AXES, "reduce_mean")
+@stage(StageKind.AXES, "reduce_mean")
 def mean(scope: Scope, *, over: Over | None = None) -> Expr:
     """`sum`, divided by the number of elements."""
     count = constant(np.array(1.0))
@@ -81,19 +81,19 @@ def mean(scope: Scope, *, over: Over | None = None) -> Expr:
     return sum_(scope, over=over) / count.to(F32)
 
 
-@stage(Kind.AXES, "reduce_min")
+@stage(StageKind.AXES, "reduce_min")
 def min_(scope: Scope, *, over: Over | None = None) -> Expr:
     """The least value over the named axes, or NaN if there is one. Exact for every type."""
     return _extreme(scope, over, "min")
 
 
-@stage(Kind.AXES, "reduce_max")
+@stage(StageKind.AXES, "reduce_max")
 def max_(scope: Scope, *, over: Over | None = None) -> Expr:
     """The greatest value over the named axes, or NaN if there is one. Exact for every type."""
     return _extreme(scope, over, "max")
 
 
-@stage(Kind.AXES)
+@stage(StageKind.AXES)
 def norm(scope: Scope, *, over: Over | None = None, p: int = 2) -> Expr:
     """The square root of the `sum` of squares; with `p = 1`, the `sum` of absolute values."""
     if p not in (1, 2):
@@ -103,7 +103,7 @@ def norm(scope: Scope, *, over: Over | None = None, p: int = 2) -> Expr:
     return apply("sqrt", total) if p == 2 else total
 
 
-@stage(Kind.AXES)
+@stage(StageKind.AXES)
 def dot(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     """The `sum` of `x * other` along `axis`, which the result lacks."""
     with located("key 'axis'"):
@@ -114,7 +114,7 @@ def dot(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     return _total((scope.x.to(F32) * vector.to(F32)).like(scope.x), [axis], scope.place)
 
 
-@stage(Kind.AXES)
+@stage(StageKind.AXES)
 def matmul(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     """The product with a matrix along `axis`: `result[j]` is the sum of `x[i] * other[i][j]`.
 

@@ -28,7 +28,7 @@ MAX_INTEGER = (1 << 63) - 1  # geometry is worked out in i64
 _REAL = (int, float, np.integer, np.floating, np.bool_)
 
 
-class Kind(Enum):
+class StageKind(Enum):
     """What a stage works on. The values head the sections of docs/stages.md."""
 
     GEOMETRY = "Geometry"  # takes a View
@@ -39,7 +39,7 @@ class Kind(Enum):
 
 class Stage(NamedTuple):
     name: str
-    kind: Kind
+    kind: StageKind
     function: Callable[..., Any]
 
     @property
@@ -62,7 +62,7 @@ STAGES: dict[str, Stage] = {}
 SPELLINGS: dict[str, Stage] = {}
 
 
-def stage(kind: Kind, *synonyms: str) -> Callable[[Function], Function]:
+def stage(kind: StageKind, *synonyms: str) -> Callable[[Function], Function]:
     """Register a function under its name, less any trailing underscore."""
 
     def register(function: Function) -> Function:

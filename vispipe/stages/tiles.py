@@ -20,12 +20,12 @@ from vispipe.stages.geometry import (
     resize,
     resized,
 )
-from vispipe.stages.registry import Count, Kind, Side, stage
+from vispipe.stages.registry import Count, Side, StageKind, stage
 
 Canvases = Annotated[list[Size], msgspec.Meta(max_length=1024)]
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def tiles(
     view: View,
     *,
@@ -104,7 +104,7 @@ def _overview(view: View, table: dict[str, Any], filter: Filter, match: Match) -
         return resize(view, **keys)
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def quarters(view: View) -> Tiles:
     """The four quarters of the image, row by row, and then the whole of it (Idefics2)."""
     if min(view.size) < 2:
@@ -114,7 +114,7 @@ def quarters(view: View) -> Tiles:
     return Tiles((*parts, view), grid=(2, 2))
 
 
-@stage(Kind.GEOMETRY, "pan_and_scan")
+@stage(StageKind.GEOMETRY, "pan_and_scan")
 def strips(
     view: View,
     *,

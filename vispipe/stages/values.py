@@ -8,12 +8,12 @@ from vispipe.base.dtypes import BOOL, F32
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import convert, located
 from vispipe.expr.graph import CHANNEL, Expr, common_type, compare, where
-from vispipe.stages.registry import Checked, Kind, Operand, Scope, stage
+from vispipe.stages.registry import Checked, Operand, Scope, StageKind, stage
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
-@stage(Kind.VALUE)
+@stage(StageKind.VALUE)
 def cast(scope: Scope, *, to: str) -> Expr:
     """Convert to another type.
 
@@ -24,7 +24,7 @@ def cast(scope: Scope, *, to: str) -> Expr:
         return scope.x.to(dtypes.parse(to))
 
 
-@stage(Kind.VALUE, "normalise")
+@stage(StageKind.VALUE, "normalise")
 def normalize(
     scope: Scope, *, divisor: Operand, mean: Operand = 0, std: Operand = 1, axis: str = CHANNEL
 ) -> Checked:
@@ -41,7 +41,7 @@ def normalize(
     return Checked((scope.x.to(F32) / d - m) / s, zero)
 
 
-@stage(Kind.VALUE, "clamp")
+@stage(StageKind.VALUE, "clamp")
 def clip(
     scope: Scope, *, min: Operand | None = None, max: Operand | None = None, axis: str = CHANNEL
 ) -> Checked:
@@ -73,7 +73,7 @@ def clip(
     return Checked(result, faults)
 
 
-@stage(Kind.VALUE, "where")
+@stage(StageKind.VALUE, "where")
 def select(
     scope: Scope,
     *,
@@ -120,25 +120,25 @@ def _other(scope: Scope, other: Operand, axis: str) -> Expr:
     return scope.operand("other", other, axis).to(F32)
 
 
-@stage(Kind.VALUE)
+@stage(StageKind.VALUE)
 def add(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     """`x + other`, in f32."""
     return scope.x.to(F32) + _other(scope, other, axis)
 
 
-@stage(Kind.VALUE, "subtract")
+@stage(StageKind.VALUE, "subtract")
 def sub(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     """`x - other`, in f32."""
     return scope.x.to(F32) - _other(scope, other, axis)
 
 
-@stage(Kind.VALUE, "multiply")
+@stage(StageKind.VALUE, "multiply")
 def mul(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     """`x * other`, in f32."""
     return scope.x.to(F32) * _other(scope, other, axis)
 
 
-@stage(Kind.VALUE, "divide")
+@stage(StageKind.VALUE, "divide")
 def div(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
     """`x / other`, in f32."""
     return scope.x.to(F32) / _other(scope, other, axis)

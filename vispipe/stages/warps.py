@@ -11,10 +11,10 @@ from vispipe.geometry import warps
 from vispipe.geometry.pose import pose_matrices
 from vispipe.geometry.views import View
 from vispipe.stages.geometry import Fill, Size, colour, pair, resized
-from vispipe.stages.registry import Kind, stage
+from vispipe.stages.registry import StageKind, stage
 
 
-@stage(Kind.GEOMETRY)
+@stage(StageKind.GEOMETRY)
 def warp(
     view: View,
     *,

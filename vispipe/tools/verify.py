@@ -21,9 +21,9 @@ from vispipe.pipeline import Pipeline
 
 _OF_IMAGES = "decoding: see orientation and alpha under [input], or 16-bit samples"
 _OF_CLIPS = "decoding: decoders agree only on 8-bit video with an even height"
-Outputs = dict[str, Array]
+NamedArrays = dict[str, Array]
 # It takes a file's path, and returns an input with the pixels that it saw, and its outputs.
-Reference = Callable[[str | os.PathLike[str]], tuple[Any, Outputs]]
+Reference = Callable[[str | os.PathLike[str]], tuple[Any, NamedArrays]]
 
 
 class Difference(NamedTuple):
@@ -57,8 +57,8 @@ def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
 
 
 def _of_image(
-    outputs: Callable[[Image.Image], Outputs], path: str | os.PathLike[str]
-) -> tuple[Any, Outputs]:
+    outputs: Callable[[Image.Image], NamedArrays], path: str | os.PathLike[str]
+) -> tuple[Any, NamedArrays]:
     with Image.open(path) as stored:  # as transformers' own `load_image` does
         image = ImageOps.exif_transpose(stored).convert("RGB")
     return np.asarray(image), outputs(image)
@@ -81,7 +81,7 @@ def _video_reference(found: files.Found) -> Reference:
 
     processor = _loaded(found, "AutoVideoProcessor")
 
-    def outputs(path: str | os.PathLike[str]) -> tuple[Any, Outputs]:
+    def outputs(path: str | os.PathLike[str]) -> tuple[Any, NamedArrays]:
         # The reference chooses its own frames, and then gets only those.
         clip = open_clip(path, Input(kind="video"))
         metadata = VideoMetadata(clip.count, clip.rate, duration=clip.duration)
@@ -113,10 +113,12 @@ def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
     return np.stack([found[index] for index in indices.tolist()])
 
 
-def _transformers_reference(found: files.Found, backend: str) -> Callable[[Image.Image], Outputs]:
+def _transformers_reference(
+    found: files.Found, backend: str
+) -> Callable[[Image.Image], NamedArrays]:
     processor = _loaded(found, "AutoImageProcessor", backend=backend)
 
-    def outputs(image: Image.Image) -> Outputs:
+    def outputs(image: Image.Image) -> NamedArrays:
         whole = [[[[0, 0, *image.size]]]] * live.takes_boxes(processor.__class__)
         result = processor([image], *whole, return_tensors="pt")
         named = result if isinstance(result, Mapping) else {"pixel_values": result}
@@ -130,7 +132,7 @@ def _has_numbers(value: Any) -> bool:
     return not isinstance(value, list) or not all(isinstance(part, str) for part in value)
 
 
-def _timm_reference(found: files.Found) -> Callable[[Image.Image], Outputs]:
+def _timm_reference(found: files.Found) -> Callable[[Image.Image], NamedArrays]:
     import timm
     import torch
 

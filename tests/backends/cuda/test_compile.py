@@ -10,7 +10,7 @@ from vispipe.base import resources
 from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as config
 from vispipe.plan.plan import Plan
-from vispipe.stages import STAGES, Kind
+from vispipe.stages import STAGES, StageKind
 
 ARCHITECTURES = [75, 80, 90, 100]
 
@@ -29,7 +29,9 @@ def nvrtc():
 
 def generated_sources(presets):
     programs = [Plan(config.load(name)).example for name in presets]
-    functions = [{"op": name} for name, stage in STAGES.items() if stage.kind is Kind.POINTWISE]
+    functions = [
+        {"op": name} for name, stage in STAGES.items() if stage.kind is StageKind.POINTWISE
+    ]
     casts = [{"op": "cast", "to": name} for name in TYPES]
     for stages, dtype in [
         (functions, "f16"),

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
 
-from vispipe.backends.cpu.execute import LookUp, Memory, execute, look_up_of
+from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import decode, sheets_of, unpostponed
 from vispipe.backends.cpu.sheets import HostSheets, Written
@@ -162,7 +162,7 @@ class HostRun:
     ) -> HostResult:
         if isinstance(source := bound.get(program.source), Written):
             return self.result(source.output.reshape(shape), out)
-        output = execute(program, shapes, cast(Memory, dict(bound)), self.workers, timings)
+        output = execute(program, shapes, cast(Operands, dict(bound)), self.workers, timings)
         return self.result(output.reshape(shape), out)
 
     def result(self, array: Array, out: Any) -> HostResult:

@@ -20,13 +20,13 @@ from vispipe.expr.shapes import Shapes
 
 _BLOCK = 1 << 16
 _FOLD_BLOCK = 64  # a block spans at least this much of a reduced axis, to keep partial results few
-Memory = dict[Leaf, Array | list[Array]]
+Operands = dict[Leaf, Array | list[Array]]
 # This is `_spread` with its first three arguments given.
 Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
 
 
 def execute(
-    program: Program, shapes: Shapes, memory: Memory, workers: Workers, timings: Timings
+    program: Program, shapes: Shapes, memory: Operands, workers: Workers, timings: Timings
 ) -> Array:
     for step in program.steps:
         spread = partial(_spread, workers, timings, f"kernel: {step.name}")
@@ -107,7 +107,7 @@ def _block_sizes(
     return block
 
 
-def _step(step: Step, sizes: dict[str, int], memory: Memory, spread: Spread) -> Array:
+def _step(step: Step, sizes: dict[str, int], memory: Operands, spread: Spread) -> Array:
     """Evaluate a step block by block. A reduction combines each block, and then their results."""
     order, fold = list(sizes), step.reduce
     if 0 in sizes.values():

@@ -27,14 +27,14 @@ from vispipe.decode.arrays import DeviceArray, dense_strides
 from vispipe.decode.clips import Format
 from vispipe.decode.inputs import Content
 from vispipe.decode.planes import Planes
-from vispipe.decode.runs import Job, Run
+from vispipe.decode.runs import PacketRun, Portion
 
 # The codecs whose standards fix every bit, and whose changes of size native/packets.cpp can see.
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27
 ENGINE_CORES = 5  # an engine decodes about as quickly as so many cores
-Queue = list[Job]  # in ascending order of their pixels
+Queue = list[Portion]  # in ascending order of their pixels
 _PIXELS = attrgetter("pixels")
 
 
@@ -65,32 +65,36 @@ class _Session:
             usedevicememory=True,
         )
 
-    def decode(self, job: Job, memory: Memory) -> dict[int, Content] | None:
-        """Return a job's frames in this memory, or None if others came than were expected."""
+    def decode(self, portion: Portion, memory: Memory) -> dict[int, Content] | None:
+        """Return a portion's frames in this memory, or None if others came than were expected."""
         found: dict[int, Content] = {}
         (height, width), size = self.format.size, _frame_bytes(self.format)
         try:
-            with demux.video_stream(job.clip.source, height * width) as (stream, _):
-                for run in job.runs:
+            with demux.video_stream(portion.clip.source, height * width) as (stream, _):
+                for run in portion.runs:
                     ranks = []
-                    for rank, picture in self._pictures(stream, job, run):
+                    for rank, picture in self._pictures(stream, portion, run):
                         if (*picture.shape, picture.framesize()) != (height * 3 // 2, width, size):
                             raise _Refused
                         ranks.append(rank)
                         if rank in run.wanted and run.wanted[rank] not in found:
                             target = memory.address + len(found) * size
                             self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
-                            found[run.wanted[rank]] = self._planes(target, memory, job.clip.turn)
+                            found[run.wanted[rank]] = self._planes(
+                                target, memory, portion.clip.turn
+                            )
                     if ranks != run.expected():
                         return None
         finally:
             self._stream.synchronize()
         return found
 
-    def _pictures(self, stream: Any, job: Job, run: Run) -> Iterator[tuple[int, Any]]:
+    def _pictures(self, stream: Any, portion: Portion, run: PacketRun) -> Iterator[tuple[int, Any]]:
         """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
         convert = demux.self_contained(stream)
-        packets = (own for one in runs.packets_of(stream, job.clip, run) for own in convert(one))
+        packets = (
+            own for one in runs.packets_of(stream, portion.clip, run) for own in convert(one)
+        )
         for packet in demux.with_end(packets):
             data = library().PacketData()
             data.bsl_data, data.bsl = (0, 0) if packet is None else (packet.buffer_ptr, packet.size)
@@ -113,9 +117,9 @@ def _frame_bytes(format: Format) -> int:
     return math.prod(format.size) * 3 // 2 * (1 if format.colours.bits == 8 else 2)
 
 
-def _job_bytes(job: Job) -> int:
-    assert job.clip.format
-    return _frame_bytes(job.clip.format) * sum(len(run.wanted) for run in job.runs)
+def _portion_bytes(portion: Portion) -> int:
+    assert portion.clip.format
+    return _frame_bytes(portion.clip.format) * sum(len(run.wanted) for run in portion.runs)
 
 
 class Nvdec:
@@ -128,25 +132,31 @@ class Nvdec:
         self._refused: deque[Format] = deque(maxlen=64)
         self._lock = threading.Lock()
 
-    def work(self, shares: Iterable[list[Job]]) -> None:
-        """Do each clip's jobs as they come, on the engines and the CPU. Some may be left undone."""
-        queues, others, fed = defaultdict[Format | None, Queue](list), list[Job](), set[Format]()
+    def work(self, shares: Iterable[list[Portion]]) -> None:
+        """Do each clip's portions as they come, on the engines and the CPU. Some may be left."""
+        queues, others, fed = (
+            defaultdict[Format | None, Queue](list),
+            list[Portion](),
+            set[Format](),
+        )
         room, feeders = self._room(), cache(lambda: Workers(self._count()))
         tasks: list[Future[None]] = []
         try:
-            for jobs in filter(None, shares):
-                queue = queues[format := jobs[0].clip.format]
-                for job in jobs:
-                    is_taken = self._suits(job) and _job_bytes(job) <= room
-                    room -= is_taken and _job_bytes(job)
-                    (queue if is_taken else others).append(job)
+            for portions in filter(None, shares):
+                queue = queues[format := portions[0].clip.format]
+                for portion in portions:
+                    is_taken = self._suits(portion) and _portion_bytes(portion) <= room
+                    room -= is_taken and _portion_bytes(portion)
+                    (queue if is_taken else others).append(portion)
                 queue.sort(key=_PIXELS)
                 for _ in range(max(self._sessions_for(queue), format in fed)):
                     assert format
                     fed.add(format)
                     tasks.append(feeders().submit(self._feed, format, queue))
             if fed:  # the CPU joins in only now, since it would slow the opening of the clips
-                others += [job for format in queues.keys() - fed for job in queues.pop(format)]
+                others += [
+                    portion for format in queues.keys() - fed for portion in queues.pop(format)
+                ]
                 others.sort(key=_PIXELS)
                 engines = min(len(tasks), self._count())
                 help = partial(_help, others, list(queues.values()), engines)
@@ -180,36 +190,38 @@ class Nvdec:
             room = self._driver.free_bytes() // 2
         return min(room, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else room
 
-    def _suits(self, job: Job) -> bool:
-        format, traits = job.clip.format, job.clip.packets.traits
+    def _suits(self, portion: Portion) -> bool:
+        format, traits = portion.clip.format, portion.clip.packets.traits
         return (
             format is not None
             and format.codec in CODECS
             and format.colours.bits <= 10
             and not any(side % 2 for side in format.size)
             and format not in self._refused
-            and all(traits[run.start] & _native.PACKET_FRESH for run in job.runs)
+            and all(traits[run.start] & _native.PACKET_FRESH for run in portion.runs)
         )
 
     def _sessions_for(self, queue: Queue) -> int:
-        worth = min(sum(job.pixels for job in queue) // SESSION_PIXELS, len(queue))
+        worth = min(sum(portion.pixels for portion in queue) // SESSION_PIXELS, len(queue))
         return worth and min(worth, self._count())
 
     def _feed(self, format: Format, queue: Queue) -> None:
-        """Keep one engine busy. After any surprise its session goes, and PyAV has the job."""
+        """Keep one engine busy. After any surprise its session goes, and PyAV has the portion."""
         with self._driver.active():
             session = self._take(format)
-            for job in _drained(queue):
+            for portion in _drained(queue):
                 try:
                     session = session or _Session(self._driver, format)
                     # Freeing this waits for the device, so it outlasts the kernels that read it.
-                    job.frames = session.decode(job, self._ledger.allocate(_job_bytes(job)))
+                    portion.frames = session.decode(
+                        portion, self._ledger.allocate(_portion_bytes(portion))
+                    )
                 except (InputError, DeviceError, MemoryError):
                     pass
                 except Exception:  # its errors have no base class
                     self._refused.append(format)
                     return
-                session = None if job.frames is None else session
+                session = None if portion.frames is None else session
             with self._lock:
                 self._idle += [session] if session else []
                 del self._idle[: -self._count()]
@@ -222,18 +234,18 @@ class Nvdec:
         return None
 
 
-def _drained(queue: Queue) -> Iterator[Job]:
-    """Yield the jobs of a queue from which other threads take too, the largest first."""
+def _drained(queue: Queue) -> Iterator[Portion]:
+    """Yield the portions of a queue from which other threads take too, the largest first."""
     with suppress(IndexError):
         while True:
             yield queue.pop()
 
 
 def _help(own: Queue, shared: list[Queue], engines: int) -> None:
-    """Do the CPU's jobs, and then the engines' smallest while they would not be done sooner."""
-    for job in _drained(own):
-        frames.work(job)
+    """Do the CPU's portions, and then the engines' smallest while they would not be done sooner."""
+    for portion in _drained(own):
+        frames.work(portion)
     while sum(map(len, shared)) > engines * ENGINE_CORES:
         with suppress(IndexError):
-            job = max(shared, key=len).pop(0)
-            frames.work(job)
+            portion = max(shared, key=len).pop(0)
+            frames.work(portion)

@@ -22,7 +22,7 @@ from vispipe.expr.graph import Expr, Fold, Leaf, leaves, load
 from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 
-Operand = Strided | Stack
+Readable = Strided | Stack
 _MATRICES = {name: (name, f"{name}_down", f"{name}_across") for name in ("sums", "left", "right")}
 MATMUL = Kernel(("matmul",), ("columns", "terms", *sum(_MATRICES.values(), ())), F32)
 
@@ -76,7 +76,7 @@ class Executor:
             memory = {leaf: tensor for leaf, tensor in memory.items() if readers[leaf]}
         return last
 
-    def _bind(self, rows: Any, is_shared: bool, timings: Timings) -> Operand:
+    def _bind(self, rows: Any, is_shared: bool, timings: Timings) -> Readable:
         def adopt(array: Any) -> Strided:
             tensor = Strided.of(array)
             return self.runner.resident(tensor, timings) if is_shared else tensor
@@ -86,7 +86,7 @@ class Executor:
         return Stack([adopt(x).as_row() for x in rows]) if isinstance(rows, list) else adopt(rows)
 
     def _step(
-        self, step: Step, sizes: dict[str, int], tensors: Mapping[Leaf, Operand], timings: Timings
+        self, step: Step, sizes: dict[str, int], tensors: Mapping[Leaf, Readable], timings: Timings
     ) -> Strided:
         fold, (own, *later) = step.reduce, self._generated(step)
         if fold and sizes[fold.axis] == 0:
@@ -127,7 +127,7 @@ def _reads(step: Step | Multiply) -> list[Leaf]:
 def _launch(
     own: Generated,
     sizes: dict[str, int],
-    tensors: Mapping[Leaf, Operand],
+    tensors: Mapping[Leaf, Readable],
     fold: Fold | None,
     box: Box,
 ) -> Launch:

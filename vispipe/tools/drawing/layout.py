@@ -11,7 +11,7 @@ from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.geometry.views import Span, View
 from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
-from vispipe.stages import Kind
+from vispipe.stages import StageKind
 
 Pair = tuple[int, int]
 # An array that is many pictures, such as a video or 64 feature maps, shows only its first ones.
@@ -138,7 +138,7 @@ class Layout:
 
 def _patches(plan: Plan) -> Patches | None:
     """Return the form of the patches, if the rows of the output still hold their pixels."""
-    moving = [call.stage.name for call in plan.config.calls if call.stage.kind is Kind.AXES]
+    moving = [call.stage.name for call in plan.config.calls if call.stage.kind is StageKind.AXES]
     if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
         return None
     assert isinstance(plan.framing, Patched)

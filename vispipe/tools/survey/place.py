@@ -10,7 +10,7 @@ from vispipe.config.model import Config, Output, StageCall
 from vispipe.expr.graph import BATCH, CHANNEL, COLUMN
 from vispipe.plan.plan import Plan
 from vispipe.plan.rules import runnable
-from vispipe.stages import Kind
+from vispipe.stages import StageKind
 
 WHOLE = "none"  # in place of an axis
 _FILLING_KEYS = ("stack", "pad_to")
@@ -94,7 +94,7 @@ def _measured_calls(config: Config, after: int, replaces: StageCall | None) -> l
     for call in config.calls[len(calls) :]:
         if call.stage.name == "pad":
             early = _without(call, ("value",))._replace(start=None, save=None)
-            calls.insert(sum(own.stage.kind is Kind.GEOMETRY for own in calls), early)
+            calls.insert(sum(own.stage.kind is StageKind.GEOMETRY for own in calls), early)
     return calls
 
 
@@ -110,4 +110,8 @@ def _keeps_pixels(call: StageCall) -> bool:
         return False
     if call.stage.function is stages.values.cast:
         return not call.save and dtypes.holds(dtypes.parse(call.arguments["to"]), U8)
-    return call.stage.kind is Kind.GEOMETRY or call.stage.name in ("pad", "patches", "transpose")
+    return call.stage.kind is StageKind.GEOMETRY or call.stage.name in (
+        "pad",
+        "patches",
+        "transpose",
+    )
