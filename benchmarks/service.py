@@ -23,7 +23,7 @@ from benchmarks.images import (
 )
 from benchmarks.measure import Row, median
 
-_SECONDS = 1.5
+_SECONDS, _ROUNDS = 1.5, 3
 
 
 def _load(request: Callable[[int], None], clients: int, seconds: float) -> list[float]:
@@ -75,7 +75,10 @@ def clients(folder: Path) -> Iterator[Row]:
         yield Row(f"one thread, 1,024 in flight{label}", RATE, rate, *peer)
     for count in (1, 8, 64):
         with new_sizes():
-            results = [[_load(f, count, s) for s in (0.3, _SECONDS)][1] for f in (ours, theirs)]
+            # They take turns, since the host's speed drifts. The first round is the warm-up.
+            lengths = 0.3, *[_SECONDS] * _ROUNDS
+            rounds = [[_load(f, count, seconds) for f in (ours, theirs)] for seconds in lengths]
+        results = np.median(rounds[1:], axis=0).tolist()
         for (name, unit), a, b in zip(
             [("", RATE), (", p50", "ms"), (", p99", "ms")], *results, strict=True
         ):
