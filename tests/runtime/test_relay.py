@@ -117,3 +117,25 @@ def test_a_callback_may_wait_for_the_client_of_its_own_request():
     with ThreadPoolExecutor(1) as pool:
         assert (pool.submit(client).result(), seen.get(timeout=LONG)) == (3, True)
     batcher.close()
+
+
+@pytest.mark.parametrize("max_wait", [0, 1e-3])
+def test_a_batch_waits_while_the_last_ones_clients_are_being_woken(monkeypatch, max_wait):
+    sizes, release = queue.Queue(), threading.Event()
+
+    def begin(items):
+        sizes.put(len(items))
+        return lambda: release.wait(LONG) and items
+
+    batcher = Batcher(begin, list, Limits(max_wait=max_wait), 8)
+    monkeypatch.setattr(Relay, "is_running", True)
+    batcher.submit(1, None)
+    assert sizes.get(timeout=LONG) == 1
+    together = [batcher.submit(n, None) for n in (2, 3, 4)]
+    release.set()
+    assert (sizes.get(timeout=LONG), together[-1].result(LONG)) == (3, 4)
+    late = batcher.submit(5, None)
+    assert bool(wait([late], 0.05 if max_wait else LONG).done) == (not max_wait)
+    monkeypatch.undo()
+    assert late.result(LONG) == 5
+    batcher.close()

@@ -154,6 +154,14 @@ class Batcher:
     def _has_room(self) -> bool:
         return self._is_closed or len(self._queue) + self._aside < self._limits.max_queue
 
+    def _wait_for_many(self, count: int) -> None:
+        """Wait for so many requests, for `max_wait` and while clients are still being woken."""
+        self._wanted, seconds = count, self._limits.max_wait
+        # Those clients keep the interpreter busy, and a small batch would only delay them.
+        while not self._arrival.wait_for(lambda: self._is_closed or self.depth >= count, seconds):
+            if not (seconds and self.relay.is_running):
+                return
+
     def _wait_for_any(self) -> bool:
         """Wait for a request, for a while. Return whether there is one."""
         if not self._queue:
@@ -202,10 +210,7 @@ class Batcher:
                 return True
             while not taken:
                 if not flying and expected > 1:
-                    self._wanted = expected
-                    self._arrival.wait_for(
-                        lambda: self._is_closed or self.depth >= expected, limits.max_wait
-                    )
+                    self._wait_for_many(expected)
                 if not flying and not self._wait_for_any():
                     if self._aside or (self._has_lone_client and not self._is_closed):
                         continue

@@ -23,6 +23,10 @@ class Relay:
         self._line: list[threading.Lock] = []
         self._main = threading.main_thread().ident  # a signal could make it break the line
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._line)
+
     def wait(self, future: "Relayed", timeout: float | None) -> float | None:
         """Sleep until the future is called and it is this thread's turn. Return the time left.
 
