@@ -11,6 +11,7 @@ import pytest
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, values
 
 import vispipe
+from vispipe.backends.cpu.backend import HostResult
 from vispipe.backends.limits import Limits
 from vispipe.decode import host
 from vispipe.runtime import ahead, batcher, requests
@@ -276,3 +277,22 @@ def test_times_and_numbers_of_other_types():
         for wrong in ("1", math.nan):
             with pytest.raises(vispipe.ConfigError, match="timeout"):
                 pipe.submit(PNG, timeout=wrong)
+
+
+@pytest.mark.parametrize("are_awaited", [False, True])
+def test_parts_are_made_ahead_only_for_clients_that_wait(monkeypatch, are_awaited):
+    """Made for all that are in flight, they would set off the garbage collector at each batch."""
+    made, rows = [], HostResult.rows
+    monkeypatch.setattr(HostResult, "rows", lambda *own: made.append(own) or rows(*own))
+    with vispipe.Pipeline(SMALL, "cpu") as pipe:
+        pipe.submit(gate := Gate())
+        assert gate.reached.wait(LONG)
+        futures = [pipe.submit(PNG) for _ in range(3)]
+        clients = [in_background(future.result) for future in futures if are_awaited]
+        while pipe._requests.batcher.relay.sleepers < len(clients):
+            assert not wait(clients, 0.001).done
+        gate.open.set()
+        results = [future.result(LONG) for future in futures]
+    assert len(made) == 3 * are_awaited
+    assert_same_bits(np.concatenate(list(map(values, results))), on_cpu(SMALL, [PNG] * 3))
+    assert len(made) == 3

@@ -38,7 +38,7 @@ def test_each_thread_is_woken_by_the_one_before():
     futures = [Uncalled(relay) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         answers = [pool.submit(future.result, LONG) for future in futures]
-        while len(relay._sleepers) < 4:
+        while relay.sleepers < 4:
             assert not wait(answers, 0.001).done
         for number in (2, 0, 3, 1):
             futures[number].set_result(number)

@@ -136,13 +136,16 @@ def forget_sources(batch: Batch) -> None:
 
 
 class _Single(Batch):
-    """One input's part of a batch. Few members but the outputs are read, so they are made late."""
+    """One input's part of a batch. Its members are made when they are read, and few ever are."""
 
     def __init__(self, whole: Batch, k: int, source: Any) -> None:
         self._whole, self._k, self._source, self._timings = whole, k, source, whole._timings
-        self._results = results = whole._results.copy()
-        for name, rows in whole.splits.items():
-            results[name] = results[name].rows(*rows[k])
+
+    def _own_results(self) -> dict[str, Result]:
+        results, splits = self._whole._results, self._whole.splits
+        return results | {name: results[name].rows(*splits[name][self._k]) for name in splits}
+
+    _results = cached_property(_own_results)
 
     @cached_property
     def _placement(self) -> Placement | None:  # type: ignore[override]
@@ -166,7 +169,7 @@ class _Single(Batch):
         return [self._source]
 
 
-def single_inputs(batch: Batch) -> list[Batch]:
+def single_inputs(batch: Batch, are_awaited: bool = False) -> list[Batch]:
     """Wait for a batch, and return one for each input that succeeded, over the same memory."""
     for result in batch._results.values():
         result.wait()
@@ -174,4 +177,9 @@ def single_inputs(batch: Batch) -> list[Batch]:
         return [batch]
     # A result must not keep its neighbours' inputs in memory.
     whole = Batch(batch._results, batch.splits, [], list, {}, batch._timings, batch._placement)
-    return [_Single(whole, k, source) for k, source in enumerate(batch.sources)]
+    singles = [_Single(whole, k, source) for k, source in enumerate(batch.sources)]
+    # This is quicker here than on a thread that has just woken. For results that nobody awaits,
+    # so many new objects at once would set off the garbage collector.
+    for single in singles if are_awaited else ():
+        single._results = single._own_results()
+    return [*singles]

@@ -41,14 +41,13 @@ Finish = Callable[[], Sequence[Any]]
 class _Ticket(Relayed):
     """A request's future, which gives up its place in the queue when it is cancelled."""
 
-    def __init__(self, batcher: "Batcher") -> None:
+    def __init__(self, item: Any, batcher: "Batcher", is_lone: bool) -> None:
         super().__init__(batcher.relay)
-        self._batcher = batcher
-        self.item: Any = None
-        self.at_once_until = 0.0  # until then, a lone client that waits does its own work
+        self.item, self._batcher = item, batcher
+        self._at_once_until = is_lone and time.perf_counter() + _AT_ONCE_SECONDS
 
     def result(self, timeout: float | None = None) -> Any:
-        if timeout is None and self.at_once_until and time.perf_counter() < self.at_once_until:
+        if timeout is None and self._at_once_until and time.perf_counter() < self._at_once_until:
             self._batcher.serve_here(self)
         return Relayed.result(self, timeout)
 
@@ -70,7 +69,6 @@ class Batcher:
     ) -> None:
         self._begin, self._on_closed, self._limits, self._size = begin, on_closed, limits, size
         self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
-        self._spare: list[_Ticket] = []  # made in one go, which is quicker than on each client
         self._side, self._aside, self.relay = Workers(limits.threads), 0, Relay()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -84,11 +82,8 @@ class Batcher:
         return len(self._queue)
 
     def submit(self, item: Any, timeout: float | None) -> Future[Any]:
+        ticket = _Ticket(item, self, is_lone=self._clients == 1)
         with self._lock:
-            ticket = self._spare.pop() if self._spare else _Ticket(self)
-            ticket.item = item
-            if self._clients == 1:
-                ticket.at_once_until = time.perf_counter() + _AT_ONCE_SECONDS
             # A callback cannot wait for room, since its own thread would have to make it.
             if not (
                 self._has_room()
@@ -186,7 +181,6 @@ class Batcher:
                 if taken:
                     self._clients = len(taken)
                     flying.append((taken, self._started(taken)))
-                    self._spare += [_Ticket(self) for _ in range(len(taken) - len(self._spare))]
                 else:
                     self._finish(*flying[0])
                     flying.popleft()

@@ -27,6 +27,10 @@ class Relay:
     def is_running(self) -> bool:
         return bool(self._line)
 
+    @property
+    def sleepers(self) -> int:
+        return len(self._sleepers)
+
     def wait(self, future: "Relayed", timeout: float | None) -> float | None:
         """Sleep until the future is called and it is this thread's turn. Return the time left.
 

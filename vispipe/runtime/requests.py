@@ -99,7 +99,8 @@ class Requests:
         with engine.gate, engine.backend.active():
             try:
                 for batch in flight.outputs():
-                    outcomes.update(zip(batch.indices, single_inputs(batch), strict=True))
+                    singles = single_inputs(batch, 2 * self.batcher.relay.sleepers > len(requests))
+                    outcomes.update(zip(batch.indices, singles, strict=True))
                     for place, error in batch.errors.items():
                         outcomes[place] = error.named(name_of(requests[place].item, 0))
             except BaseException as error:
