@@ -1,4 +1,4 @@
-"""TaskLedger a finished job's failed inputs again.
+"""Tries a finished job's failed inputs again.
 
 Their shards are stored beside the others, and then a new manifest takes the old one's place at one
 stroke. Until then the output is what it was, so any moment is safe to stop at.

@@ -1,4 +1,4 @@
-"""TaskLedger an adapter against the CPU before it is trusted, and remembers the verdict.
+"""Tries an adapter against the CPU before it is trusted, and remembers the verdict.
 
 The kernels compute in integers, which no card may round. So what can fail here is its compiler.
 """
