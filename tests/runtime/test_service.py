@@ -189,9 +189,8 @@ def test_nothing_compiles_after_warmup(kernels, config, launches, monkeypatch):
     monkeypatch.setattr(
         driver, "load", lambda kernel, load=driver.load: loaded.add(kernel.source) or load(kernel)
     )
-    monkeypatch.setattr(
-        vispipe.pipeline, "synthetic_jpeg", lambda: b""
-    )  # the sample would hide a gap
+    # The sample would hide a gap.
+    monkeypatch.setattr(vispipe.pipeline, "synthetic_jpeg", lambda: b"")
     pipe.warmup()
     ahead = set(loaded)
     pipe([np.ones((9, 64), np.float32) if config == "projection" else SAMPLES[0]])

@@ -38,7 +38,7 @@ class _Recipe(NamedTuple):
     mixes_sizes: bool  # whether the processor took images of different sizes together
 
 
-class Equivalent:
+class ImageMatch:
     """An image processor's settings, with the options of a call, as a pipeline.
 
     It keeps neither, so each method is given them again. They must not have changed.

@@ -17,7 +17,7 @@ from vispipe.base.errors import InputError
 from vispipe.importers import live
 from vispipe.integrations import outputs, videos
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
-from vispipe.integrations.matching import Equivalent, Refused
+from vispipe.integrations.matching import ImageMatch, Refused
 from vispipe.pipeline import Pipeline
 
 T = TypeVar("T")
@@ -111,12 +111,12 @@ class Server:
             device = "cpu"
         return self._resolved(device)
 
-    def _match(self, reference: Any, options: Mapping[str, Any], device: str) -> Equivalent:
+    def _match(self, reference: Any, options: Mapping[str, Any], device: str) -> ImageMatch:
         for name, value in options.items():
             is_setting = name in reference.valid_kwargs.__annotations__ or name in vars(reference)
             if value is not None and not is_setting:
                 raise Unmatched(f"it is given {name}")
-        return self._kept(Equivalent, reference, options, device)
+        return self._kept(ImageMatch, reference, options, device)
 
     def _kept(
         self, make: Callable[..., T], reference: Any, options: Mapping[str, Any], device: str

@@ -30,10 +30,8 @@ def branches_of(config: Config) -> dict[str, Config]:
                     raise ConfigError(f"at most {MAX_BRANCHES} extra outputs may have stages")
                 calls = reader.stage_calls(spec["stages"])
                 for call in calls:
-                    if call.stage.kind is StageKind.AXES or call.stage.function in (
-                        *_FRAMINGS,
-                        warp,
-                    ):
+                    stage = call.stage
+                    if stage.kind is StageKind.AXES or stage.function in (*_FRAMINGS, warp):
                         raise ConfigError(f"{call.place}: only the main output can have it")
             output = Output(name=name, dtype=config.output.dtype)
             found[name] = replace(config, name=f"extra {name!r}", calls=calls, output=output)

@@ -1,7 +1,7 @@
 """What a pipeline returns."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -169,7 +169,7 @@ class _Single(Batch):
         return [self._source]
 
 
-def single_inputs(batch: Batch, are_awaited: bool = False) -> list[Batch]:
+def single_inputs(batch: Batch, are_awaited: bool = False) -> Sequence[Batch]:
     """Wait for a batch, and return one for each input that succeeded, over the same memory."""
     for result in batch._results.values():
         result.wait()
@@ -182,4 +182,4 @@ def single_inputs(batch: Batch, are_awaited: bool = False) -> list[Batch]:
     # so many new objects at once would set off the garbage collector.
     for single in singles if are_awaited else ():
         single._results = single._own_results()
-    return [*singles]
+    return singles

@@ -63,9 +63,8 @@ def test_calls_maps_and_requests_at_once(portable):
 def test_nothing_compiles_after_warmup(portable, monkeypatch):
     pipe, card, used = portable("demo"), driver.connect(0), set()
     monkeypatch.setattr(card, "shader", lambda kernel, f=card.shader: used.add(kernel) or f(kernel))
-    monkeypatch.setattr(
-        vispipe.pipeline, "synthetic_jpeg", lambda: b""
-    )  # the sample would hide a gap
+    # The sample would hide a gap.
+    monkeypatch.setattr(vispipe.pipeline, "synthetic_jpeg", lambda: b"")
     pipe.warmup()
     ahead = set(used)
     pipe(SAMPLES[:1])

@@ -35,7 +35,8 @@ class Decoder:
     phase: ClassVar[str] = ""
     kernels: ClassVar[list[Kernel]] = []
     causes: ClassVar[list[str]] = []  # what each verdict but zero means
-    is_slow: ClassVar[bool] = False  # whether few threads work on an image, for as long as a CPU
+    # Whether a large image takes about as long as on the CPU, while most of the GPU is idle.
+    is_slow: ClassVar[bool] = False
 
     def __init__(self, table: Table, space: Workspace) -> None:
         self.table, self.space = table, space

@@ -134,11 +134,8 @@ class Nvdec:
 
     def work(self, shares: Iterable[list[Portion]]) -> None:
         """Do each clip's portions as they come, on the engines and the CPU. Some may be left."""
-        queues, others, fed = (
-            defaultdict[Format | None, Queue](list),
-            list[Portion](),
-            set[Format](),
-        )
+        queues = defaultdict[Format | None, Queue](list)
+        others, fed = list[Portion](), set[Format]()
         room, feeders = self._room(), cache(lambda: Workers(self._count()))
         tasks: list[Future[None]] = []
         try:

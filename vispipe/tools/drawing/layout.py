@@ -8,12 +8,11 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, FEATURE, ROW
-from vispipe.geometry.views import Span, View
+from vispipe.geometry.views import Pair, Span, View
 from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
 from vispipe.stages import StageKind
 
-Pair = tuple[int, int]
 # An array that is many pictures, such as a video or 64 feature maps, shows only its first ones.
 MAX_PANES = 12
 _PICTURE = "picture"  # the axis that `nested` adds

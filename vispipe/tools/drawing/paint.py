@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from vispipe.base import dtypes
 from vispipe.base.dtypes import Array
-from vispipe.geometry.views import Colour
-from vispipe.tools.drawing.layout import Pair, Pane
+from vispipe.geometry.views import Colour, Pair
+from vispipe.tools.drawing.layout import Pane
 from vispipe.tools.drawing.values import Range, shares
 
 NAN, INFINITE = (255, 0, 220), (0, 225, 90)

@@ -4,8 +4,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from vispipe.base.dtypes import Array
+from vispipe.geometry.views import Pair
 from vispipe.tools.drawing import paint
-from vispipe.tools.drawing.layout import Layout, Pair
+from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import Range
 from vispipe.tools.golden.compare import differing, distances
 

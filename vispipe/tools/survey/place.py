@@ -110,8 +110,5 @@ def _keeps_pixels(call: StageCall) -> bool:
         return False
     if call.stage.function is stages.values.cast:
         return not call.save and dtypes.holds(dtypes.parse(call.arguments["to"]), U8)
-    return call.stage.kind is StageKind.GEOMETRY or call.stage.name in (
-        "pad",
-        "patches",
-        "transpose",
-    )
+    only_moves = call.stage.name in ("pad", "patches", "transpose")
+    return call.stage.kind is StageKind.GEOMETRY or only_moves
