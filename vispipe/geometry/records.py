@@ -18,7 +18,8 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
 
     Each view gives a record for each resampling in its chain, starting from the source.
     """
-    fields, number = list[Any](), 0
+    fields: list[Any] = []
+    number = 0
     for view in views:
         chain = view.chain()
         for done, (rows, columns, rows_first, _, fill, turn) in enumerate(chain, 1):

@@ -95,7 +95,8 @@ class Requests:
     def _finish(
         self, flight: Flight, requests: list[_Request], contents: list[Content]
     ) -> list[Any]:
-        engine, outcomes = self._engine, dict[int, Any]()
+        engine = self._engine
+        outcomes: dict[int, Any] = {}
         with engine.gate, engine.backend.active():
             try:
                 for batch in flight.outputs():

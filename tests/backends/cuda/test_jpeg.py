@@ -1,5 +1,7 @@
 """The GPU's JPEG decoder against Pillow."""
 
+import gc
+
 import jpeg_maker
 import numpy as np
 import pytest
@@ -132,6 +134,20 @@ def test_a_mixed_batch_takes_the_launches_of_an_upright_and_a_turned_file(kernel
     first = list(launches)
     pipe([jpeg_maker.any_file(rng) for _ in range(30)])
     assert launches == first * 2
+
+
+def test_batches_of_new_lengths_leave_the_collector_nothing(kernels):
+    """A full collection stops every client, for a third of a second once torch is loaded."""
+    icon, pipe = encode(jpeg_maker.PHOTO[:16, :16], "JPEG"), kernels(SMALL)
+    pipe([icon] * 9)
+    gc.collect()
+    gc.disable()
+    try:
+        for count in range(2, 9):
+            assert pipe([icon] * count).timings["routes"] == {ON_GPU: count}
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
 
 
 def test_a_batch_over_the_scratch_limit_is_split(kernels, launches):

@@ -100,7 +100,8 @@ class PixelStep:
         while self._unjudged:
             decoder, rows, address, arrived = self._unjudged.pop()
             arrived.synchronize()
-            if any(verdicts := (ctypes.c_uint32 * len(rows)).from_address(address)[:]):
+            # An array of ctypes would make a class for each length, which only the collector frees.
+            if any(verdicts := memoryview(ctypes.string_at(address, 4 * len(rows))).cast("I")):
                 own = {row: decoder.causes[v] for row, v in zip(rows, verdicts, strict=True) if v}
                 self.timings.route(decoder.route, -len(own))
                 rejected |= own
