@@ -105,8 +105,13 @@ def _allocate_exactly(monkeypatch):
     monkeypatch.setattr(scratch.Scratch, "_choose", choose)
 
 
+@pytest.hookimpl(tryfirst=True)  # `-m` reads the marks in this same hook
 def pytest_collection_modifyitems(items):
     items[:] = filter(on_wgpu.is_wanted, items)
+    for item in items:
+        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(own, str) and own == "cuda" for own in params):
+            item.add_marker("cuda")
 
 
 @pytest.fixture(params=["cpu", "shim", "cuda", "wgpu"])

@@ -28,6 +28,10 @@ def public_files(pattern):
     return sorted(folder.glob(pattern)) or pytest.skip(f"no {pattern} in {folder}")
 
 
+def bytes_in(scratch):
+    return sum(block.memory.size for block in scratch._blocks)
+
+
 def pixel_config(*stages, **policy):
     return {"stages": list(stages), "input": policy, "output": PIXELS}
 

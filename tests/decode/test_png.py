@@ -11,6 +11,7 @@ from PIL import Image
 from support import (
     assert_equal_pillow,
     assert_same_bits,
+    bytes_in,
     on_cpu,
     outcomes,
     pixel_config,
@@ -114,5 +115,5 @@ def test_a_batch_over_the_limits_is_split(kernels, launches):
     batch = pipe(files, on_error="skip")
     assert batch.timings["routes"] == {ON_GPU: 30, "cpu: too large": 1, "cpu: damaged": 1}
     assert 1 < [kernel.name for kernel in launches].count("png_unfilter") < 30
-    assert pipe._engine.backend.scratch.size <= 300_000
+    assert bytes_in(pipe._engine.backend.scratch) <= 300_000
     assert_same_bits(values(batch), on_cpu(SMALL, files, on_error="skip"))

@@ -25,6 +25,10 @@ class Step:
     value: Expr
     reduce: Fold | None = None
 
+    @property
+    def reduced_axis(self) -> str | None:
+        return self.reduce.axis if self.reduce else None
+
 
 @dataclass(frozen=True, eq=False)
 class Multiply:

@@ -11,6 +11,7 @@ from support import (
     SAMPLES,
     assert_equal_pillow,
     assert_same_bits,
+    bytes_in,
     encode,
     on_cpu,
     outcomes,
@@ -122,5 +123,5 @@ def test_a_batch_over_the_scratch_limit_is_split(kernels, launches):
     batch = pipe(files)
     assert batch.timings["routes"][ON_GPU] == 8
     assert 1 < [kernel.name for kernel in launches].count("jpeg_skip") < 8
-    assert pipe._engine.backend.scratch.size <= limit
+    assert bytes_in(pipe._engine.backend.scratch) <= limit
     assert_same_bits(values(batch), on_cpu(SMALL, files))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from shim import SANITIZE, Queue, ShimDriver
-from support import assert_same_bits, encode, noise, on_cpu, values
+from support import assert_same_bits, bytes_in, encode, noise, on_cpu, values
 
 from vispipe.backends.cuda import scratch
 from vispipe.backends.cuda.workspace import Workspace, Workspaces
@@ -86,7 +86,7 @@ def test_a_block_serves_one_piece_of_work_at_a_time_within_the_limit(seed):
         for name in names:
             size = int(rng.choice([50, 200, 1000]) * rng.random())
             own = work(blocks, space, name, size, rng.random() < 0.7)
-            assert size <= own.block.memory.size and blocks.size <= 1000
+            assert size <= own.block.memory.size and bytes_in(blocks) <= 1000
             assert own.block not in last or last[own.block] in own.before | card.finished
             last[own.block] = name
             assert all(last[x] in card.finished for x in last.keys() - set(blocks._blocks))
@@ -137,4 +137,4 @@ def test_mixed_batches_in_flight(kernels, limit):
     pipe = kernels(SMALL, max_scratch_bytes=limit)
     found = np.concatenate([values(batch) for batch in list(pipe.map(files, 10, "raise"))])
     assert_same_bits(found, on_cpu(SMALL, files))
-    assert pipe._engine.backend.scratch.size <= limit
+    assert bytes_in(pipe._engine.backend.scratch) <= limit

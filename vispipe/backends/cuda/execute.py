@@ -52,8 +52,7 @@ class Executor:
         return self._generate(step, _tiling(step, sizes))
 
     def _walk(self, step: Step, sizes: Sizes, group: int, spacings: tuple[Spacing, ...]) -> Walk:
-        reduced = step.reduce.axis if step.reduce else None
-        return lay_out(self.compiled(step, sizes), dict(sizes), reduced, group, spacings)
+        return lay_out(self.compiled(step, sizes), dict(sizes), step.reduced_axis, group, spacings)
 
     def _upload(self, leaf: Leaf) -> DeviceArray:
         assert leaf.value is not None
@@ -69,7 +68,7 @@ def generate(step: Step, tiling: Tiling) -> Compiled:
 
 
 def _tiling(step: Step, sizes: Sizes) -> Tiling:
-    return Tiling.choose(dict(sizes), step.reduce.axis if step.reduce else None)
+    return Tiling.choose(dict(sizes), step.reduced_axis)
 
 
 def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:

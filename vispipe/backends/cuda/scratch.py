@@ -39,10 +39,6 @@ class Scratch:
         self._user: tuple[Workspace, Any] | None = None  # with the stream that it came from
         self._lock = threading.Lock()
 
-    @property
-    def size(self) -> int:
-        return sum(block.memory.size for block in self._blocks)
-
     @contextmanager
     def lease(self, size: int) -> Iterator[int]:
         """Give a block's address, for work that is queued within, after `wait_for_turn`."""
