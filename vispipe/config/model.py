@@ -28,7 +28,8 @@ class Input:
     `sampling` is the rule that chooses a clip's frames. It takes so many `frames`, or `fps` in each
     second, or else all. `min_frames`, `max_frames` and `frame_multiple` bound their number.
     `assumed_fps` is the rate of decoded frames that come without one. `max_clip_pixels` is the most
-    in all the frames that are taken of a clip.
+    in all the frames that are taken of a clip. `hdr` says whether a clip in PQ or HLG is
+    tone-mapped, or keeps its signal's levels.
     """
 
     kind: Literal["image", "video", "tensor"] = "image"
@@ -45,6 +46,7 @@ class Input:
     frame_multiple: FrameCount | None = None
     assumed_fps: Rate | None = None
     max_clip_pixels: Area = 1 << 32
+    hdr: Literal["tone-map", "keep"] = "tone-map"
 
     @property
     def batch_size(self) -> int:

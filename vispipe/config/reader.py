@@ -24,7 +24,7 @@ MAX_RANK = 6
 MAX_STAGES = 128
 MAX_TENSORS = 1024
 _SAMPLING_KEYS = {key for rule in sampling.RULES.values() for key in parameters(rule)}
-_VIDEO_KEYS = {*_SAMPLING_KEYS, "sampling", "assumed_fps", "max_clip_pixels"}
+_VIDEO_KEYS = {*_SAMPLING_KEYS, "sampling", "assumed_fps", "max_clip_pixels", "hdr"}
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
