@@ -157,13 +157,15 @@ def test_the_face_preset_equals_opencvs_blob(build, without_ipp):
     assert_same_bits(values(build("face", dtype="f32")(SAMPLES[0], transforms=given)), expected)
 
 
-def test_the_text_line_preset(build):
+@pytest.mark.parametrize("longest", [[0, 0, 90, 17], [0, 0, 500, 17], [0, 0, 330, 48]])
+def test_the_text_line_preset_widens_to_its_longest_line(build, longest):
     cv2 = pytest.importorskip("cv2")
     image = np.asarray(Image.open(SAMPLES[0]).convert("RGB"))
-    boxes = [[10, 20, 101, 43], [0, 0, 500, 17], [7, 7, 9, 200], [30, 30, 130, 78]]
-    expected = np.zeros((len(boxes), 3, 48, 320), np.float32)
+    boxes = [[10, 20, 101, 43], longest, [7, 7, 9, 200], [30, 30, 130, 78]]
+    widest = int(48 * max(320 / 48, longest[2] / longest[3]))
+    expected = np.zeros((len(boxes), 3, 48, widest), np.float32)
     for row, (x0, y0, x1, y1) in zip(expected, boxes, strict=True):
-        width = min(math.ceil(48 * ((x1 - x0) / (y1 - y0))), 320)
+        width = min(math.ceil(48 * ((x1 - x0) / (y1 - y0))), widest)
         line = cv2.resize(image[y0:y1, x0:x1, ::-1], (width, 48)).astype(np.float32)
         row[..., :width] = (line.transpose(2, 0, 1) / 255 - 0.5) / 0.5
     assert_same_bits(values(build("text-line", dtype="f32")(SAMPLES[0], boxes=boxes)), expected)

@@ -13,6 +13,7 @@ from vispipe.geometry.many import some
 from vispipe.geometry.views import Pair, View
 from vispipe.plan.framing import Framing, Rows, Sheets
 from vispipe.plan.geometry import Geometry
+from vispipe.stages.geometry import pair
 from vispipe.stages.layout import MAX_PADDED_PIXELS
 
 # `map` starts another batch where padding would multiply the pixels by more than this,
@@ -68,7 +69,8 @@ class Padded(Framing):
 
     def _padded(self, height: int, width: int) -> Pair:
         """Return the size of a batch whose greatest height and width these are."""
-        multiple = self.keys.get("multiple", 1)
+        least, multiple = pair(self.keys.get("min_size", 0)), self.keys.get("multiple", 1)
+        height, width = max(height, least[0]), max(width, least[1])
         height, width = height + -height % multiple, width + -width % multiple
         if height * width > self.limit:
             raise InputError(

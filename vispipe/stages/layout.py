@@ -53,16 +53,21 @@ def pad(
     scope: Scope,
     *,
     size: Size | None = None,
+    min_size: Size | None = None,
     multiple: Side = 1,
     align: Literal["top-left", "center"] = "top-left",
     value: Operand = 0,
 ) -> Expr:
     """Extend each image to `size`, or else to the batch's largest sides, raised to a `multiple`.
 
+    `min_size` is the least that those sides count as.
+
     The padding is `value` at this point of the chain, so later stages change it: put `pad` before
     `normalize` to pad with a pixel value, and last to pad with an output value. Reductions and
     products, before or after, see only the image. An image larger than `size` fails.
     """
+    if size and min_size:
+        raise ConfigError("give the key 'size' or the key 'min_size', not both")
     masks = [scope.x.inside(axis) for axis in (ROW, COLUMN) if axis in scope.x.axes]
     if not masks or None in masks:
         raise ConfigError("pad needs the rows and columns of an image")

@@ -125,6 +125,12 @@ def line(height: int, width: int, *, size: Pair) -> Pair:
     return size[0], min(math.ceil(size[0] * (width / height)), size[1])
 
 
+def line_widening(height: int, width: int, *, size: Pair) -> Pair:
+    """As `line`, but a longer line keeps its shape, with its width truncated (RapidOCR)."""
+    widest = int(size[0] * max(size[1] / size[0], width / height))
+    return line(height, width, size=(size[0], widest))
+
+
 def fit(height: int, width: int, *, size: Pair) -> Pair:
     """The largest that fits in `size`, with sides rounded half to even (YOLO)."""
     scale = min(size[0] / height, size[1] / width)
