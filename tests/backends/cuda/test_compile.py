@@ -12,7 +12,7 @@ from vispipe.config import reader as config
 from vispipe.plan.plan import Plan
 from vispipe.stages import STAGES, StageKind
 
-ARCHITECTURES = [75, 80, 90, 100]
+ARCHITECTURES = [compiler.OLDEST_ARCHITECTURE, 75, 80, 90, 100]
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +48,8 @@ def generated_sources(presets):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
+    if architecture not in compiler.architectures():
+        pytest.skip("needs NVRTC: release 12 compiles for this card")
     sources = {
         *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
         *(kernel.source for kernel in resample.KERNELS),
@@ -88,12 +90,24 @@ def test_a_compiler_error_is_a_device_error():
 
 def test_a_card_that_nvrtc_does_not_know():
     known = compiler.architectures()
-    assert compiler.target_for(known[0]) == f"sm_{known[0]}"
+    assert compiler.target_for(known[-1]) == f"sm_{known[-1]}"
     target = compiler.target_for(990)
     assert target == f"compute_{max(known)}"
     source = 'extern "C" __global__ void f(float* x) { x[0] = x[1] * x[2] + x[3]; }'
     ptx = compiler.compile_source(source, target)
     # With no rounding named, the driver would be free to fuse the two.
     assert (b"mul.rn.f32" in ptx, b"add.rn.f32" in ptx, ptx[-1]) == (True, True, 0)
-    with pytest.raises(vispipe.DeviceError, match=r"this card \(sm_35\); it needs the extra"):
-        compiler.target_for(35)
+
+
+@pytest.mark.parametrize("architecture", [35, 50, 52, 60])
+def test_a_card_without_dp4a_is_refused_though_nvrtc_knows_it(monkeypatch, architecture):
+    monkeypatch.setattr(compiler, "architectures", lambda: [50, 52, 60, 61, 70, 90])
+    assert compiler.target_for(61) == "sm_61"
+    with pytest.raises(vispipe.DeviceError, match=rf"\(sm_{architecture}\) is too old"):
+        compiler.target_for(architecture)
+
+
+def test_a_card_that_only_nvrtc_12_knows(monkeypatch):
+    monkeypatch.setattr(compiler, "architectures", lambda: [75, 90])
+    with pytest.raises(vispipe.DeviceError, match=r"this card \(sm_70\); it needs the extra"):
+        compiler.target_for(70)

@@ -7,7 +7,9 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -284,6 +286,84 @@ def test_a_card_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):
     assert_same_bits(values(gpu("standardize")(SAMPLES)), on_cpu("standardize", SAMPLES))
     monkeypatch.setattr(compiler, "architectures", lambda: [990])
     assert vispipe.Pipeline("clip", "auto").device == "cpu"
+
+
+def test_auto_takes_the_cpu_if_the_driver_refuses_the_compilers_code(gpu, monkeypatch):
+    import cupy
+
+    monkeypatch.setattr(driver, "_driver", driver.Driver)
+    monkeypatch.setattr(compiler, "target_for", lambda architecture: "sm_75")
+    if cupy.cuda.Device().compute_capability == "75":
+        pytest.skip("this card runs that code")
+    assert vispipe.Pipeline("clip", "auto").device == "cpu"
+
+
+def test_a_result_of_one_threads_default_stream_is_ready_on_anothers(gpu, torch):
+    import cupy
+
+    pipe, x = gpu(tensor_config([{"op": "neg"}])), cupy.zeros((512, 512), "f4")
+    own_stream, gate = cupy.cuda.Stream.ptds, torch.cuda.Stream()
+
+    def write(value):
+        with own_stream:
+            own_stream.wait_event(driver.connect(None).stream(gate).record())
+            x.fill(value)
+            return pipe([x])
+
+    def read(batch):
+        with own_stream:
+            return batch["pixel_values"].copy()
+
+    with ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as reader:
+        reader.submit(read, writer.submit(write, 1).result()).result()  # this loads the kernels
+        torch.cuda.synchronize()
+        with held(gate):
+            batch = writer.submit(write, 3).result()
+            copied = reader.submit(read, batch).result()
+            time.sleep(0.05)  # a copy that does not wait has run by now
+    torch.cuda.synchronize()
+    assert (copied.get() == -3).all()
+
+
+@pytest.mark.parametrize("way", ["map", "submit", "call"])
+def test_other_threads_leave_a_graph_whole_while_it_is_captured(gpu, torch, way):
+    rng, pipe, is_capturing = np.random.default_rng(0), gpu("clip"), threading.Event()
+    kinds = ["JPEG", "PNG", "WEBP"] * 2
+    files = [encode(noise(rng, 300 * n, 200 * n), kind) for n, kind in enumerate(kinds, 1)]
+    pipe(files[:3])
+
+    def work():
+        assert is_capturing.wait(60)
+        stream = torch.cuda.Stream()
+        if way == "submit":
+            return [future.result() for future in list(map(pipe.submit, files))]
+        return (
+            list(pipe.map(files, 2, stream=stream))
+            if way == "map"
+            else [pipe(files, stream=stream)]
+        )
+
+    x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as other:
+        working = other.submit(work)
+        with torch.cuda.graph(graph):
+            doubled = x * 2
+            is_capturing.set()
+            batches = working.result(60)
+    graph.replay()
+    assert doubled.tolist() == [2] * 8
+    assert_same_bits(np.concatenate(list(map(values, batches))), on_cpu("clip", files))
+
+
+def test_a_library_without_cuda_is_named(gpu, torch, monkeypatch):
+    batch = gpu("clip")(SAMPLES[0])
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(vispipe.DeviceError, match=r"this torch \S+ has no CUDA"):
+        batch.torch()
+    jax = SimpleNamespace(default_backend=lambda: "cpu", __version__="1.0")
+    monkeypatch.setitem(sys.modules, "jax", jax)
+    with pytest.raises(vispipe.DeviceError, match=r"this JAX 1\.0 has no CUDA"):
+        batch.jax()
 
 
 @pytest.mark.parametrize("name", ["f8e4m3", "f8e5m2"])

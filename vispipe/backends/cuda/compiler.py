@@ -15,6 +15,7 @@ _log = logging.getLogger("vispipe")
 # The numeric contract. CuPy's own compile step would add -ftz=true after these.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true")
 _MAX_CACHED_FILES = 2048
+OLDEST_ARCHITECTURE = 61  # the resize needs its instruction dp4a
 
 
 @cache
@@ -43,6 +44,10 @@ def architectures() -> list[int]:
 
 def target_for(arch: int) -> str:
     """Return what to compile for a card: its machine code, or else PTX for the driver to finish."""
+    if arch < OLDEST_ARCHITECTURE:
+        raise DeviceError(
+            f"this card (sm_{arch}) is too old; the kernels need sm_{OLDEST_ARCHITECTURE} or later"
+        )
     known, (major, minor) = architectures(), nvrtc_version()
     if arch < min(known):
         raise DeviceError(

@@ -24,6 +24,8 @@ from vispipe.decode import arrays
 from vispipe.decode.arrays import DeviceArray
 
 _MAX_MODULES = 512
+_PER_THREAD_STREAM = 2  # CUDA's handle for each thread's own default stream
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 FORKED = (
     "CUDA cannot be used in a process that was forked after it started; use the 'spawn' start "
     'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'
@@ -52,6 +54,14 @@ class Launch(NamedTuple):
     argument: bytes
     kernels: Sequence[Kernel]
     blocks: Sequence[int]
+
+
+def no_cuda_in(library: str) -> DeviceError:
+    """Return the error for a library that was built without CUDA, and so cannot take a result."""
+    return DeviceError(
+        f"the result is on the GPU, but this {library} has no CUDA; install its CUDA build, "
+        'use `numpy()`, or give the pipeline device="cpu"'
+    )
 
 
 def _library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
@@ -156,6 +166,13 @@ class Event:
         return bool(self._event.done)
 
 
+class _CaptureModes(threading.local):
+    """The modes that a thread had before each `Driver.active` that it is within."""
+
+    def __init__(self) -> None:
+        self.earlier: list[ctypes.c_int] = []
+
+
 class Driver:
     """One GPU. Streams are CuPy's. Other methods are called within `active`, which may nest."""
 
@@ -187,20 +204,22 @@ class Driver:
         status, context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
         self.check(status, "open the GPU")
         self.context = int(context)
-        # These two never wait, so they keep the interpreter's lock, which is slow to win back.
+        # These three never wait, so they keep the interpreter's lock, which is slow to win back.
         locked, self._handle = _library(ctypes.PyDLL), ctypes.c_void_p(self.context)
         self._push, self._pop = locked.cuCtxPushCurrent_v2, locked.cuCtxPopCurrent_v2
-        if self._target.startswith("compute"):
-            self._try_ptx()
+        self._swap_capture_mode = locked.cuThreadExchangeStreamCaptureMode
+        self._capture_modes = _CaptureModes()
+        self._try_a_kernel()
 
-    def _try_ptx(self) -> None:
+    def _try_a_kernel(self) -> None:
+        """Fail now if NVRTC and the driver do not suit the card, so that "auto" takes the CPU."""
         try:
             with self.active():
                 self.load(Kernel('extern "C" __global__ void nothing() {}', "nothing", 1))
         except DeviceError as error:
             raise DeviceError(
-                f"this NVRTC has no machine code for the card, and the driver refuses its PTX "
-                f"({error}); upgrade the package nvidia-cuda-nvrtc, or the driver"
+                f"a kernel cannot be compiled and loaded for {self._target} ({error}); "
+                "upgrade the package nvidia-cuda-nvrtc, or the driver"
             ) from None
 
     def active(self) -> AbstractContextManager[None]:
@@ -212,8 +231,13 @@ class Driver:
             raise DeviceError(FORKED)
         # Setting the device and then setting it back would open a context on the earlier one.
         self.check(self._push(self._handle), "use the GPU")
+        # Otherwise an allocation or a wait here would break a graph that another thread captures.
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        self._swap_capture_mode(ctypes.byref(mode))
+        self._capture_modes.earlier.append(mode)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._swap_capture_mode(ctypes.byref(self._capture_modes.earlier.pop()))
         self._pop(None)
         if isinstance(error, self._faults):
             # The pool raises a MemoryError; the runtime and the driver report the status 2.
@@ -255,16 +279,18 @@ class Driver:
         return self._own_stream(non_blocking=True)
 
     def stream(self, given: Any = None) -> Any:
+        """Return CuPy's form of a stream, by default the current one. Any thread may use it."""
         if given is None:
-            return self.cuda.get_current_stream()
-        if hasattr(given, "ptr"):
-            return given
-        pointer = getattr(given, "cuda_stream", given)
+            given = self.cuda.get_current_stream()
+        is_cupy = hasattr(given, "ptr")
+        pointer = given.ptr if is_cupy else getattr(given, "cuda_stream", given)
         if not isinstance(pointer, int):
             raise DeviceError(f"expected a CuPy or torch stream, not {type(given).__name__}")
-        if pointer == 0:
+        # The per-thread handle names another stream on each thread. CUDA orders the legacy default
+        # stream with all of those, in both directions, so it stands in for them.
+        if pointer in (0, _PER_THREAD_STREAM):
             return self.cuda.Stream.null
-        return self.cuda.Stream.from_external(_Handle(pointer, given))
+        return given if is_cupy else self.cuda.Stream.from_external(_Handle(pointer, given))
 
     def stream_of(self, array: Any) -> Any:
         """Return the stream on which the caller may still be writing an array."""
@@ -274,8 +300,11 @@ class Driver:
         """Return torch's current stream. This may be called outside `active`."""
         if self.process != os.getpid():
             raise DeviceError(FORKED)
+        torch = sys.modules["torch"]
+        if torch.version.cuda is None:
+            raise no_cuda_in(f"torch {torch.__version__}")
         # This is what Triton calls. The public `current_stream` takes many times as long.
-        return self.stream(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.index))
+        return self.stream(torch._C._cuda_getCurrentRawStream(self.index))
 
     def record(self, stream: Any) -> Event:
         try:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.backends.cuda.driver import Driver, Event
+from vispipe.backends.cuda.driver import Driver, Event, no_cuda_in
 from vispipe.base import _native
 from vispipe.base.dtypes import TYPES, Array, DType
 from vispipe.decode.arrays import DeviceArray
@@ -149,6 +149,8 @@ class DeviceResult:
     def jax(self) -> Any:
         import jax
 
+        if jax.default_backend() == "cpu":
+            raise no_cuda_in(f"JAX {jax.__version__}")
         self._lease.has_unknown_readers = True
         is_fp8 = self.dtype.name.startswith("float8")  # CuPy exports none, so JAX relabels bytes
         with self._driver.active(), self._lease.stream:
