@@ -27,8 +27,11 @@ struct Loan {
 
 void let_go(PyObject* object) {
   if (!nb::is_alive()) return;
-  const nb::gil_scoped_acquire locked;
-  Py_DECREF(object);
+  or_wait_for_exit([object] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    Py_DECREF(object);
+    PyGILState_Release(state);
+  });
 }
 
 nb::capsule shared_reference(nb::handle object) {

@@ -92,7 +92,7 @@ int upload(nb::bytes spans, i64 start, i64 size, u64 staged, u64 target, u64 cop
            i64 threads) {
   const std::vector<gpu::Span> from = unpacked(spans);
   const auto function = reinterpret_cast<CopyFunction>(copy);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   int status = 0;
   gpu::gather(from, start, size, reinterpret_cast<u8*>(staged), threads, [&](i64 at, i64 bytes) {
     if (!status) status = function(target + at, staged + at, bytes, stream);
@@ -103,7 +103,7 @@ int upload(nb::bytes spans, i64 start, i64 size, u64 staged, u64 target, u64 cop
 int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb::bytes argument,
            u64 stream) {
   const void* pointer = argument.data();
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   for (const auto& [function, blocks, threads] : grids) {
     if (blocks > INT32_MAX) return INVALID_VALUE;
     const int status = reinterpret_cast<LaunchFunction>(launcher)(

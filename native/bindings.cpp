@@ -25,7 +25,7 @@ void look_up_arrays(nb::handle pixels, nb::handle tables, nb::handle target) {
   }
   const Image first = from.image();
   const i64 count = from.len ? from.len / (3 * first.height * first.width) : 0;
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   for (i64 i = 0; i < count; i++) {
     look_up(from.image(1, i), static_cast<const u8*>(entries.buf), size, to.image(size, i));
   }
@@ -36,7 +36,7 @@ nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
   if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
   std::vector<Sheet> made;
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     made = sheets_of(from.image(), Views(views, count), threads);
   }
   nb::list sheets;
@@ -55,7 +55,7 @@ nb::tuple write_sheets(nb::handle pixels, i64 views, i64 count, i64 threads, boo
   }
   std::chrono::duration<f64> resizing, writing;
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const auto start = Clock::now();
     std::vector<Sheet> made = sheets_of(from.image(), Views(views, count), threads);
     resizing = Clock::now() - start;
@@ -106,7 +106,7 @@ void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb
     throw std::invalid_argument("the levels must be 3 x 256 of f32, and the blur a matrix of f32");
   }
   const Blur own{static_cast<const f32*>(weights.buf), weights.shape[0], weights.shape[1]};
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   interpolate(from.image(), record[0], static_cast<const f32*>(values.buf), own, to.image(4));
 }
 
@@ -114,7 +114,7 @@ void warp_array(nb::handle pixels, nb::handle record, nb::handle target, bool is
   const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
   if (from.ndim != 3 || to.ndim != 3) throw std::invalid_argument("an image must have three axes");
   const Warp own = Array<Warp>(record, 1)[0];
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   (is_plain ? warp_plainly : warp)(from.image(), own, to.image());
 }
 

@@ -5,7 +5,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
 #include <stdexcept>
+#include <thread>
 
 #include "table.h"
 
@@ -13,6 +15,29 @@ namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace vispipe {
+
+// Calls a function that takes the GIL. While Python exits, it ends a daemon thread that asks for
+// the GIL by unwinding its stack, which C++ code answers with an abort. So the thread stops here
+// and waits for the process to end, as it would in Python 3.14.
+template <class Function> void or_wait_for_exit(Function take) noexcept {
+  try {
+    take();
+  } catch (...) {
+    while (true) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+}
+
+// Releases the GIL for its own lifetime.
+class WithoutGil {
+  PyThreadState* const state = PyEval_SaveThread();
+
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    or_wait_for_exit([this] { PyEval_RestoreThread(state); });
+  }
+};
 
 // Holds an object's memory in place. Declare it before the lock is freed, since it needs the lock
 // to let go. It asks for no format, because NumPy has none for bf16.

@@ -3,16 +3,20 @@
 import gc
 import math
 import os
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
-from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, values
+from support import ROOT, SAMPLES, assert_same_bits, encode, noise, on_cpu, values
 
 import vispipe
 from vispipe.backends.cpu.backend import HostResult
 from vispipe.backends.limits import Limits
+from vispipe.base import _native, threads
 from vispipe.decode import host
 from vispipe.runtime import ahead, batcher, requests
 
@@ -296,3 +300,49 @@ def test_parts_are_made_ahead_only_for_clients_that_wait(monkeypatch, are_awaite
     assert len(made) == 3 * are_awaited
     assert_same_bits(np.concatenate(list(map(values, results))), on_cpu(SMALL, [PNG] * 3))
     assert len(made) == 3
+
+
+def interrupt_main():
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+
+@pytest.mark.parametrize("way", ["call", "map"])
+@pytest.mark.parametrize(("images", "boxes"), [(60, 1), (1, 2000), (2, 2000)])
+def test_ctrl_c_stops_the_work_that_has_not_begun(monkeypatch, way, images, boxes):
+    pipe, begun = vispipe.Pipeline("clip", "cpu", threads=1), []
+    is_cancelled, cancel = threading.Event(), threads.CancelScope.cancel
+
+    def write_sheets(*arguments, real=_native.write_sheets):
+        begun.append(len(arguments[-1]))
+        if len(begun) == 1:
+            interrupt_main()
+            assert is_cancelled.wait(LONG)
+        return real(*arguments)
+
+    monkeypatch.setattr(_native, "write_sheets", write_sheets)
+    monkeypatch.setattr(threads.CancelScope, "cancel", lambda s: (cancel(s), is_cancelled.set()))
+    given = {"boxes": [[[0, 0, 9, 9]] * boxes] * images}
+    with pytest.raises(KeyboardInterrupt):
+        pipe([PNG] * images, **given) if way == "call" else list(pipe.map([PNG] * images, **given))
+    pipe.close()
+    assert begun == [min(boxes, 16)]
+
+
+@pytest.mark.parametrize("work", ["pipe([frame] * 8)", "pipe([png])", "list(pipe.map([png] * 4))"])
+def test_a_program_exits_while_its_daemon_threads_are_at_work(work):
+    program = f"""
+import sys, threading, numpy, vispipe
+pipe, frame = vispipe.Pipeline("clip", "cpu"), numpy.zeros((600, 800, 3), "u1")
+png, has_begun = open(sys.argv[1], "rb").read(), threading.Event()
+def forever():
+    while True:
+        {work}
+        has_begun.set()
+for _ in range(4):
+    threading.Thread(target=forever, daemon=True).start()
+has_begun.wait()
+sys.exit(7)
+"""
+    png = next(path for path in SAMPLES if path.suffix == ".png")
+    done = subprocess.run([sys.executable, "-c", program, png], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (7, b"")

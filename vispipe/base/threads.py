@@ -1,10 +1,10 @@
-"""The threads that work on a batch's inputs."""
+"""The threads that work on a batch's inputs, and the way to stop their work early."""
 
 import math
 import os
-from collections import deque
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +35,45 @@ def _quotas() -> Iterator[int]:
                         yield from [math.ceil(quota / period)] * (quota > 0)
 
 
+class _Running(threading.local):
+    """The scope that a thread is working in, if any."""
+
+    scope: "CancelScope | None" = None
+
+
+_running = _Running()
+
+
+class CancelScope:
+    """Work that any thread can cancel. That includes what it hands to `Workers`."""
+
+    def __init__(self, parent: "CancelScope | None" = None) -> None:
+        self.parent = parent
+        self.is_cancelled = False
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function in this scope, on this thread."""
+        outer = _running.scope
+        _running.scope = self
+        try:
+            checkpoint()
+            return function(*args)
+        finally:
+            _running.scope = outer
+
+
+def checkpoint() -> None:
+    """Raise CancelledError if this thread's work has been cancelled. Long loops call it."""
+    scope = _running.scope
+    while scope:
+        if scope.is_cancelled:
+            raise CancelledError
+        scope = scope.parent
+
+
 class Workers:
     """A pool of threads, which start when they are first needed."""
 
@@ -46,18 +85,23 @@ class Workers:
         """Return each item's result. The threads share one iterator: a future each costs more."""
         if len(items) <= 1:
             return [function(item) for item in items]  # a hand-over would only add latency
-        turns, results = enumerate(items), dict[int, T]()
+        remaining = enumerate(items)
+        results: dict[int, T] = {}
+        scope = CancelScope(_running.scope)
 
         def work() -> None:
-            for index, item in turns:
+            for index, item in remaining:
+                checkpoint()
                 results[index] = function(item)
 
-        shares = [self.submit(work) for _ in range(min(self.count, len(items)))]
+        shares: list[Future[None]] = []
         try:
+            for _ in range(min(self.count, len(items))):
+                shares.append(self.submit(scope.run, work))
             for share in shares:
                 share.result()
         except BaseException:
-            deque(turns, maxlen=0)
+            scope.cancel()
             wait([share for share in shares if not share.cancel()])
             raise
         return [results[index] for index in range(len(items))]
@@ -66,6 +110,8 @@ class Workers:
         """Run a function on the pool; or here, if no thread can start, as when Python exits."""
         if not inline:
             with suppress(RuntimeError):
+                if scope := _running.scope:
+                    return self._pool.submit(scope.run, function, *args)
                 return self._pool.submit(function, *args)
         future: Future[T] = Future()
         future.set_result(function(*args))

@@ -1,16 +1,26 @@
 """Writes views as the records that every back end reads: `ViewRecord` in native/table.h."""
 
+import ctypes
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vispipe.base import _native
-from vispipe.base.dtypes import Array
+from vispipe.base.dtypes import I64, Array
 from vispipe.geometry.many import choose, matrix
 from vispipe.geometry.views import FLOAT_FILTERS, Axis, View
 
 _CODES = {name: code for code, name in enumerate(_native.FILTERS)}
+_FIELDS = 25  # of a record. The last is the number of records that follow in its chain.
+
+
+class Records(NamedTuple):
+    """Consecutive records, and which of their image's sheets they make."""
+
+    address: int
+    number: int
+    sheets: slice
 
 
 def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
@@ -28,6 +38,22 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
     records = matrix(fields, count)
     offsets = np.arange(count) * records[0].nbytes if count > 1 else 0
     return records, _native.address_of(records) + offsets, number
+
+
+def split(address: int, number: int, most_sheets: int) -> list[Records]:
+    """Cut an image's records into parts that each make at most so many sheets."""
+    if number <= most_sheets:
+        return [Records(address, number, slice(None))]
+    size = _FIELDS * I64.itemsize
+    fields = np.frombuffer(ctypes.string_at(address, number * size), I64).reshape(number, _FIELDS)
+    ends = np.flatnonzero(fields[:, -1] == 0) + 1
+    offsets = [0, *ends.tolist()]
+    parts = []
+    for first in range(0, len(ends), most_sheets):
+        stop = min(first + most_sheets, len(ends))
+        count = offsets[stop] - offsets[first]
+        parts.append(Records(address + offsets[first] * size, count, slice(first, stop)))
+    return parts
 
 
 def in_floats(view: View) -> tuple[int, ...]:

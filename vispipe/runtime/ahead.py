@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from vispipe.base.errors import Error, InputError
 from vispipe.base.table import Wanted
-from vispipe.base.threads import Workers
+from vispipe.base.threads import CancelScope, Workers
 from vispipe.decode.columns import Column
 from vispipe.decode.excerpts import Series
 from vispipe.decode.inputs import Content, UnusableType, content_of, contents_of, name_of
@@ -57,7 +57,8 @@ class Stream:
         self._engine, self._chunks, self._stream, self._inputs = engine, chunks, stream, inputs
         self._key, self._excerpts = key, excerpts
         self._loaders, self._ahead = Workers(_AHEAD), deque[_Ahead]()
-        self._taken, self._is_open, self._is_dropped = 0, True, False
+        self._loading = CancelScope()
+        self._taken, self._is_open = 0, True
         self._failure: Exception | None = None  # of the caller's iterator
         self._unusable: InputError | None = None  # the first input's error, while all are such
 
@@ -98,7 +99,7 @@ class Stream:
         return batch
 
     def _drop(self) -> None:
-        self._is_dropped = True
+        self._loading.cancel()
         while self._ahead:
             self._engine.abandoned.append(self._ahead.popleft()[:2])
 
@@ -156,13 +157,12 @@ class Stream:
         size = sum([len(part) for part in parts if type(part) is bytes])
         with engine.gate, engine.backend.active():
             flight = engine.begin(items, contents, self._stream, ahead=True, wanted=wanted)
-            loading = self._loaders.submit(self._load, flight)
+            loading = self._loaders.submit(self._loading.run, self._load, flight)
             self._ahead.append(_Ahead(flight, loading, rows, size))
 
     def _load(self, flight: Flight) -> None:
-        if not self._is_dropped:
-            with self._engine.gate, self._engine.backend.active():
-                flight.load()
+        with self._engine.gate, self._engine.backend.active():
+            flight.load()
 
 
 def chunks_of(items: Iterable[Any], size: int) -> Iterator[Iterable[Any]]:

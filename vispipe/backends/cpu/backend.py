@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
-from vispipe.backends.cpu.pixels import decode, sheets_of, unpostponed
+from vispipe.backends.cpu.pixels import decode, records_of, sheets_of, unpostponed
 from vispipe.backends.cpu.sheets import HostSheets, Written
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
@@ -126,10 +126,12 @@ class HostRun:
         if self._look_up:
             (tables, order), own = self._look_up, self._places[row]
             target = self._output[own.start : own.stop].transpose(order)
-            (views, count), threads = table.views[row].tolist(), self._threads
-            seconds = _native.write_sheets(pixels, views, count, threads, is_bgr, tables, target)
-            self.timings.add("resize", seconds[0])
-            self.timings.add(f"kernel: {self.plan.example.steps[0].name}", seconds[1])
+            for address, number, sheets in records_of(table, row, self._threads):
+                resizing, writing = _native.write_sheets(
+                    pixels, address, number, self._threads, is_bgr, tables, target[sheets]
+                )
+                self.timings.add("resize", resizing)
+                self.timings.add(f"kernel: {self.plan.example.steps[0].name}", writing)
             return
         with self.timings.span("resize"):
             sheets = sheets_of(table, row, pixels, self._threads)

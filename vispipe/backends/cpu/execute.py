@@ -11,7 +11,7 @@ import numpy as np
 from vispipe.backends.interface import shape_of, sizes_of
 from vispipe.base import _native, dtypes
 from vispipe.base.dtypes import F32, Array
-from vispipe.base.threads import Workers
+from vispipe.base.threads import Workers, checkpoint
 from vispipe.base.timings import Timings
 from vispipe.expr.evaluate import PRIMITIVES, align, evaluate, stored
 from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, ROW, Fold, Leaf, leaves
@@ -85,6 +85,7 @@ def _spread(
     def share(start: int) -> None:
         with timings.span(phase):  # here, waiting behind the next batches' images does not count
             for block in blocks[start : start + size]:
+                checkpoint()
                 run(block)
 
     workers.map(share, range(0, len(blocks), size))

@@ -1,12 +1,13 @@
 """The pixels step on the CPU, for one row of a table. The GPU's back end falls back on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vispipe.backends.interface import Postponed
 from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
+from vispipe.base.threads import checkpoint
 from vispipe.base.timings import Timings
 from vispipe.decode import host, libjpeg
 from vispipe.decode.arrays import DeviceArray
@@ -15,6 +16,7 @@ from vispipe.geometry.views import View
 from vispipe.plan.plan import Plan
 
 _SOUND_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
+_SHEETS_AT_ONCE = 16  # for each thread
 
 
 def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[int]:
@@ -44,10 +46,20 @@ def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
     return pixels
 
 
+def records_of(table: Table, row: int, threads: int) -> Iterator[records.Records]:
+    """Yield a row's views a few at a time, since native code cannot be interrupted."""
+    address, number = table.views[row].tolist()
+    for part in records.split(address, number, _SHEETS_AT_ONCE * max(threads, 1)):
+        checkpoint()
+        yield part
+
+
 def sheets_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
     """Return the sheets that a row's views make of its pixels."""
-    address, count = table.views[row].tolist()
-    return _native.resample(pixels, address, count, threads)
+    sheets: list[Array] = []
+    for part in records_of(table, row, threads):
+        sheets += _native.resample(pixels, part.address, part.number, threads)
+    return sheets
 
 
 def resample(pixels: Array, view: View) -> Array:
