@@ -1,4 +1,4 @@
-"""Random configs that use the stages and keys of config format 1, as release 0.1.0 has them."""
+"""Random configs and calls: plain ones as release 0.1.0 has them, and those that 0.2.0 added."""
 
 RESIZES = {
     "pillow-13": ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"],
@@ -12,6 +12,7 @@ TYPES = ["bool", "u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f16", "b
 TYPES += ["f8e4m3", "f8e5m2"]
 EXTRAS = ["original_size", "resized_size", "count", "crops", "pixel_mask", "grid", "grid_thw"]
 EXTRAS += ["tokens", "patch_mask", "patch_positions"]
+CLIP_EXTRAS = ["frame_indices", "frames", "total_frames", "fps", "original_size", "resized_size"]
 AXES = ["row", "column", "channel"]
 
 
@@ -34,6 +35,84 @@ def random_config(rng):
     extra = {name: name for name in rng.sample(EXTRAS, rng.choice([0, 1, 1, 2]))}
     output = _some(rng, name="y", layout=rng.choice(["chw", "hwc"]), dtype=rng.choice(TYPES))
     return {"stages": geometry + values, "output": {"dtype": "f32"} | output | {"extra": extra}}
+
+
+def random_case(rng):
+    """Return a config, the sizes of its inputs, and any further arguments of the call."""
+    sizes = [[rng.randint(1, 90), rng.randint(1, 90)] for _ in range(3)]
+    config = random_config(rng)
+    return {"config": config, "sizes": sizes} | rng.choice(FEATURES)(rng, config, sizes)
+
+
+def _with_boxes(rng, config, sizes):
+    config["stages"][:0] = rng.choice([[], [], [{"op": "flip"}], [{"op": "turn", "degrees": 90}]])
+    return {"call": {"boxes": [_boxes(rng, *size) for size in sizes]}}
+
+
+def _boxes(rng, height, width):
+    corners = [(rng.uniform(-4, width), rng.uniform(-4, height)) for _ in range(rng.randint(0, 3))]
+    boxes = [[x, y, x + rng.uniform(9, 50), y + rng.uniform(9, 50)] for x, y in corners]
+    return [[round(side, 1) for side in box] for box in boxes]
+
+
+def _with_warps(rng, config, sizes):
+    match = rng.choice(["opencv", "opencv-4", "pillow", "scipy"])
+    keys = _some(
+        rng, filter=rng.choice(["nearest", "bicubic"]), border="replicate", fill=[9, 0, 77]
+    )
+    keys |= _some(rng, boxes="vitpose")
+    config["stages"].insert(0, {"op": "warp", "size": _size(rng), "match": match, **keys})
+    if rng.random() < 0.3:
+        return rng.choice([{}, {"call": {"boxes": [_boxes(rng, *size) for size in sizes]}}])
+    matrices = [[_matrix(rng, match) for _ in range(rng.randint(0, 2))] for _ in sizes]
+    return {"call": {"transforms": matrices}}
+
+
+def _matrix(rng, match):
+    def near(value, spread):
+        return round(rng.uniform(value - spread, value + spread), 3)
+
+    last = [0, 0, 1] if match == "scipy" else rng.choice([[0, 0, 1], [near(0, 0.004), 0.001, 1]])
+    return [
+        [near(1, 0.4), near(0, 0.4), near(0, 9)],
+        [near(0, 0.4), near(1, 0.4), near(0, 9)],
+        last,
+    ]
+
+
+def _in_floats(rng, config, sizes):
+    match = rng.choice(["torch", "torch-aliased", "torch-corners", "torch-blurred", "slanext"])
+    arithmetic = {"match": match, "filter": rng.choice(["bilinear", "bicubic"])}
+    last = rng.choice([{"op": "resize", **_rule(rng)}, {"op": "tiles", "size": 8, "max_tiles": 4}])
+    config["stages"] = [
+        *[_geometry(rng) for _ in range(rng.randint(0, 1))],
+        {"op": "to_float", **_some(rng, scale=1 / 255, mean=[0.4, 0.5, 0.6], std=0.25)},
+        last | arithmetic,
+        *rng.choice([[], [{"op": "pad"}], [_value(rng)]]),
+    ]
+    return rng.choice([{}, {}, _with_boxes(rng, {"stages": []}, sizes)])
+
+
+def _of_clips(rng, config, sizes):
+    rule = rng.choice(["starts", "grouped", "middles", "ends"])
+    sampling = rng.choice([{}, {"frames": rng.randint(1, 5)}, {"fps": rng.choice([4, 7.5])}])
+    config["input"] = {"kind": "video", "sampling": rule, **sampling}
+    extras = rng.sample(CLIP_EXTRAS, 2)
+    if rng.random() < 0.3:
+        area = {"min_pixels": 64, "max_pixels": rng.randint(500, 9000), "multiple": 8}
+        config["stages"] = [
+            {"op": "resize", "rule": "clip-range", **area},
+            {"op": "patches", "size": 4, "frames": 2, **_some(rng, merge=2, layout="frames-chw")},
+        ]
+        extras += ["grid_thw", "tokens", "frame_tokens"]
+    elif rng.random() < 0.4:
+        config["output"] |= {"nested": True, **_some(rng, pad_frames=True)}
+    config["output"]["extra"] |= {name: name for name in extras}
+    forms = ["stack", "list", "planes", "file"]
+    return {"clips": [[rng.choice(forms), rng.randint(1, 12)] for _ in sizes]}
+
+
+FEATURES = [_with_boxes, _with_warps, _in_floats, _of_clips, _of_clips]
 
 
 def _some(rng, **keys):

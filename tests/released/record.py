@@ -1,8 +1,8 @@
 """Records what a release promises: its interface, and its results for random configs.
 
 Run it once, with that release installed: `python record.py > VERSION.jsonl`. A record is never
-made again. The first line is the interface, and each other line is a config with its outcome.
-An argument gives the number of configs, which is 0 while `random_configs` has nothing new.
+made again. The first line is the interface, and each other line is a case with its outcome.
+An argument gives the number of cases, which is 0 while `random_configs` has nothing new.
 """
 
 import contextlib
@@ -17,14 +17,15 @@ import sys
 import typing
 
 import numpy as np
+import pytest
 import typer
-from random_configs import random_config
+from random_configs import random_case
 
 import vispipe
 from vispipe.cli.app import app
 from vispipe.jobs.fingerprint import fingerprint
 
-CASES = 200
+CASES = 300
 INTERNAL = ("InputError.named", "Planes is a Bundle")  # these are visible, but in no page
 
 
@@ -104,17 +105,49 @@ def image(height, width):
     return np.frombuffer(data, np.uint8).reshape(height, width, 3)
 
 
-def outcome(pipe, sizes):
-    """Return what a program can see of a call on images of these sizes."""
-    batch = pipe([image(*size) for size in sizes], on_error="skip")
+def clip(height, width, form, count):
+    """Return so many frames of noise, at ten a second, in one of the forms that a clip may have."""
+    if form in ("stack", "list"):
+        stack = image(count * height, width).reshape(count, height, width, 3)
+        return {"frames": stack if form == "stack" else list(stack), "fps": 10}
+    i420 = image(count * height, 2 * width).reshape(count, 3 * height, 2 * width)
+    if form == "planes":
+        return {"frames": [vispipe.Planes(frame, "i420") for frame in i420], "fps": 10}
+    av, file = pytest.importorskip("av"), io.BytesIO()
+    with av.open(file, "w", format="matroska") as container:
+        stream = container.add_stream("libx264", 10, {"qp": "0"})  # this is lossless
+        stream.height, stream.width = 2 * height, 2 * width
+        for frame in i420:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "yuv420p")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def outcome(pipe, case):
+    """Return what a program can see of a case's call."""
+    if "clips" in case:
+        inputs = [clip(*size, *own) for size, own in zip(case["sizes"], case["clips"], strict=True)]
+    else:
+        inputs = [image(*size) for size in case["sizes"]]
+    batch = pipe(inputs, on_error="skip", **case.get("call", {}))
     found = {"indices": list(batch.indices), "fingerprint": fingerprint(pipe._plan.config)[:12]}
     if batch.indices:
         for name, array in batch.numpy().items():
             rows = [list(map(int, pair)) for pair in batch.splits[name]]
             found[name] = [array.dtype.name, list(array.shape), rows, _digest(array)]
         # An offset's last digits depend on the order of its sums, and adding zero clears -0.
-        found["places"] = _digest(np.round([batch.scales, batch.offsets], 9) + 0.0)
+        found["places"] = _digest(np.round(_places(batch, case), 9) + 0.0)
+    if batch.clips:
+        found["clips"] = [[c.indices.tolist(), c.fps, c.total_frames] for c in batch.clips]
     return found
+
+
+def _places(batch, case):
+    if "call" not in case:
+        return [batch.scales, batch.offsets]
+    (entries,) = case["call"].values()
+    count = sum(len(entries[index]) for index in batch.indices)
+    return np.round(batch.to_source(np.tile([[0, 0], [5, 3]], (count, 1, 1))), 6)
 
 
 def _digest(array):
@@ -122,12 +155,14 @@ def _digest(array):
 
 
 def cases(rng):
-    """Yield random configs that the release takes, with their outcomes."""
+    """Yield random cases that the release takes, with their outcomes."""
     while True:
-        config = random_config(rng)
-        sizes = [[rng.randint(1, 90), rng.randint(1, 90)] for _ in range(3)]
-        with contextlib.suppress(vispipe.ConfigError), vispipe.Pipeline(config, "cpu") as pipe:
-            yield {"config": config, "sizes": sizes, "outcome": outcome(pipe, sizes)}
+        case = random_case(rng)
+        with (
+            contextlib.suppress(vispipe.ConfigError),
+            vispipe.Pipeline(case["config"], "cpu") as pipe,
+        ):
+            yield case | {"outcome": outcome(pipe, case)}
 
 
 if __name__ == "__main__":

@@ -27,4 +27,4 @@ def test_every_name_argument_flag_and_key_remains(version):
 @pytest.mark.parametrize("case", CASES)
 def test_a_config_gives_what_it_gave(case):
     with vispipe.Pipeline(case["config"], "cpu") as pipe:
-        assert outcome(pipe, case["sizes"]) == case["outcome"]
+        assert outcome(pipe, case) == case["outcome"]
