@@ -138,7 +138,6 @@ NB_MODULE(_native, module) {
   module.attr("FILTERS") = filters;
   bind_probe(module);
   bind_gpu(module);
-  bind_terms(module);
   bind_video(module);
   bind_dlpack(module);
 }

@@ -15,6 +15,7 @@ from shim import SANITIZE, ShimArray, ShimDriver
 
 import vispipe
 from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
+from vispipe.backends.wgpu import backend as wgpu_backend
 from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
 
@@ -80,6 +81,8 @@ def _builder(name, monkeypatch):
         monkeypatch.setattr(driver, "connect", lambda index, shim=ShimDriver(): shim)  # noqa: B008
     # Small files must not slip past the decoder that is under test.
     monkeypatch.setattr(decoders, "HANDOVER_TIME", math.inf)
+    # Nor may simple programs stay on the CPU, where they are quicker.
+    monkeypatch.setattr(wgpu_backend, "repays_upload", lambda program: True)
     if SANITIZE:
         _allocate_exactly(monkeypatch)
     builder = Builder(name)

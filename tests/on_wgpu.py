@@ -1,6 +1,6 @@
 """Chooses which of the tests for every back end also run on wgpu.
 
-It decodes as the CPU does, so the decoders' tests would only repeat. Lavapipe takes long over each
+The CPU decodes and resizes for it, so those tests would only repeat. Lavapipe takes long over each
 new kernel, so most of the others run only if VISPIPE_ALL_WGPU is set.
 """
 
@@ -14,9 +14,8 @@ ALWAYS = (
     r"test_functions.py::.*\b(gelu|log|sin|tanh)\b",
     r"test_operands.py::test_(a_|broadcast|clip|empty|masks_follow|moving|random.*-0\]|tables)",
     r"test_reductions.py::test_(extremes|matmul|norm|on_a_padded|reductions|special|sums)",
-    r"test_resize.py::test_(center|chains|equals_pillow.*13|equals_torchvision.*bicubic|nearest)",
-    r"test_interpolation.py::test_(mirrored|the_kernels)",
-    r"test_(boxes|choices|decode|framing|turns|warp).py",
+    r"test_interpolation.py::test_mirrored",
+    r"test_(choices|framing).py",
     r"test_video.py::test_(patches_span|a_call_map)",
 )
 ON_REQUEST = (

@@ -136,8 +136,3 @@ fn add_f64(a: Bits, b: Bits) -> Bits {
 fn mul_f64(a: Bits, b: Bits) -> Bits {
   return to_float(product(from_float(a, F64), from_float(b, F64)), F64);
 }
-
-// Gives a * b + c, rounded once.
-fn fused_f32(a: Bits, b: Bits, c: Bits) -> Bits {
-  return to_float(sum(product(from_float(a, F32), from_float(b, F32)), from_float(c, F32)), F32);
-}

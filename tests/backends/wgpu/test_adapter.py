@@ -86,16 +86,10 @@ def test_a_dispatch_is_kept_short(portable, small, monkeypatch):
     assert set(small) == {1}
 
 
-def test_the_cpu_makes_an_output_that_blends_too_many_pixels(portable):
-    config = pixel_config({"op": "resize", "size": [2, 1], "filter": "lanczos"})
-    images = [noise(np.random.default_rng(0), 3, 70_000)]
-    batch = portable(config)(images)
-    assert_same_bits(values(batch), on_cpu(config, images))
-    assert "resize" in batch.timings["seconds"]
-
-
 def test_passing_the_cap_on_memory_costs_only_that_call(portable):
-    config = pixel_config({"op": "resize", "size": 150})
+    # Two steps read the images, so they all stay on the adapter meanwhile.
+    resize, largest = {"op": "resize", "size": 150, "save": "image"}, {"op": "max", "save": "top"}
+    config = pixel_config(resize, largest, {"op": "mul", "from": "image", "other": "top"})
     pipe, images = portable(config, max_device_bytes=1 << 20), [np.ones((9, 9, 3), np.uint8)]
     with pytest.raises(vispipe.DeviceError, match=r"out of memory.*max_device_bytes") as caught:
         pipe(images * 20)
@@ -160,7 +154,7 @@ def test_the_doctor_lists_the_adapters(portable, cli):
     adapter = driver.adapters()[0]
     (line,) = [detail for detail in details if detail.startswith(str(adapter))]
     assert line.endswith(f"{adapter.workgroups:,} workgroups a dispatch; it passes the probe")
-    assert "resize and values on wgpu:0 equal the CPU's" in details
+    assert "values on wgpu:0 equal the CPU's" in details
 
 
 def test_what_is_missing_is_named(portable, monkeypatch):

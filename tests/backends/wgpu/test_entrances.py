@@ -10,7 +10,8 @@ import pytest
 from support import ROOT, SAMPLES, assert_same_bits, noise, on_cpu, tensor_config, values
 
 import vispipe
-from vispipe.backends.wgpu import driver
+from vispipe.backends.wgpu import backend, driver
+from vispipe.backends.wgpu.backend import repays_upload
 
 FOLDER = ROOT / "sample_images"
 
@@ -25,7 +26,18 @@ def test_run_golden_and_bench(portable, cli, tmp_path):
     options = "--device", "wgpu:0", "--batch-size", 1, "--repeats", 1, "--json"
     report = json.loads(cli("bench", "clip", SAMPLES[0], *options)[1])
     assert report["device"] == "wgpu:0"
-    assert {"upload", "kernel: resize + center_crop", "download"} <= set(report["seconds"])
+    assert {"resize", "upload", "download"} <= set(report["seconds"])
+
+
+@pytest.mark.parametrize(
+    ("preset", "is_uploaded"),
+    [("clip", False), ("detr", False), ("qwen2-vl", False), ("demo", False), ("standardize", True)],
+)
+def test_only_arithmetic_goes_to_the_adapter(portable, monkeypatch, preset, is_uploaded):
+    monkeypatch.setattr(backend, "repays_upload", repays_upload)
+    batch = portable(preset)(SAMPLES[:1])
+    assert ("upload" in batch.timings["seconds"]) == is_uploaded
+    assert_same_bits(values(batch), on_cpu(preset, SAMPLES[:1]))
 
 
 def test_explain_prints_wgsl(cli):

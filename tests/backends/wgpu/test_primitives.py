@@ -150,21 +150,6 @@ def test_a_product_and_a_sum_are_rounded_twice(runner, count):
     check(computed(runner, lambda x, y, z: x * y + z, *arrays), lambda x, y, z: x * y + z, *arrays)
 
 
-def test_a_fused_step_is_rounded_once(runner, count):
-    def fused(x, y, z):
-        """The product is exact in f64. An inexact sum is made odd, so it can be rounded again."""
-        product, z = x.astype(F64) * y, z.astype(F64)
-        total = product + z
-        lost = (product - (total - (total - product))) + (z - (total - product))
-        odd = np.nextafter(total, np.copysign(np.inf, lost))
-        return np.where((abs(lost) > 0) & (total.view(U64) % 2 == 0), odd, total).astype(F32)
-
-    x, y, z = patterns(F32, count, 3)
-    with np.errstate(all="ignore"):
-        z[1::2] = -(x * y)[1::2]
-    check(by_hand(runner, "return fused_f32(x0, x1, x2);", F32, x, y, z), fused, x, y, z)
-
-
 @pytest.mark.parametrize("source", TYPES)
 def test_casts(runner, portable, count, source):
     """The CPU's casts are the oracle, which the tests of `base` hold to rational arithmetic."""

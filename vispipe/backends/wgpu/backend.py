@@ -1,26 +1,36 @@
-"""Runs batches through wgpu. Inputs and outputs are on the host, as those of the CPU are."""
+"""Runs programs through wgpu. The CPU decodes and resizes, and the outputs are on the host."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from vispipe.backends.cpu.backend import HostBackend, HostResult, HostRun
-from vispipe.backends.cpu.pixels import decode, sheets_of
-from vispipe.backends.interface import Bound, Result
+from vispipe.backends.interface import Bound
 from vispipe.backends.limits import Limits
 from vispipe.backends.wgpu import driver, trust
 from vispipe.backends.wgpu.execute import Executor, kernels_of
-from vispipe.backends.wgpu.resize import RESAMPLE, Resizer
-from vispipe.backends.wgpu.runner import Declined, Runner
-from vispipe.backends.wgpu.sheets import AdapterSheets
-from vispipe.backends.wgpu.tensors import Strided
-from vispipe.base.dtypes import Array
+from vispipe.backends.wgpu.runner import Runner
 from vispipe.base.errors import DeviceError
-from vispipe.base.table import Table
 from vispipe.base.timings import Timings
 from vispipe.decode.inputs import Content
-from vispipe.expr.program import Program, Shape
+from vispipe.expr.graph import nodes
+from vispipe.expr.program import Multiply, Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.plan.plan import Plan
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "sqrt"}
+
+
+def repays_upload(program: Program) -> bool:
+    """Return whether a program does arithmetic.
+
+    The CPU looks values up, selects and casts them in less time than they take to cross the bus.
+    """
+    for step in program.steps:
+        if isinstance(step, Multiply) or step.reduce:
+            return True
+        if any(node.op in _ARITHMETIC for node in nodes(step.value)):
+            return True
+    return False
 
 
 class WgpuBackend(HostBackend):
@@ -37,14 +47,17 @@ class WgpuBackend(HostBackend):
 
     def begin(
         self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
-    ) -> "WgpuRun":
-        return WgpuRun(self, plan, timings, contents)
+    ) -> HostRun:
+        run = WgpuRun if repays_upload(plan.example) else HostRun
+        return run(self, plan, timings, contents)
 
     def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None:
-        kernels = [kernel for program, _ in programs for _, kernel in kernels_of(program)]
+        if not repays_upload(plan.example):
+            return
         with self.driver.errors():
-            for kernel in kernels + [RESAMPLE] * plan.is_image:
-                self.driver.shader(kernel)
+            for program, _ in programs:
+                for _, kernel in kernels_of(program):
+                    self.driver.shader(kernel)
 
     def memory(self) -> dict[str, int]:
         return super().memory() | self.runner.memory()
@@ -56,35 +69,14 @@ class WgpuBackend(HostBackend):
 
 
 class WgpuRun(HostRun):
-    """One batch. The thread that decodes an image also takes it through its resize."""
+    """One batch, whose program runs on the adapter."""
 
     def __init__(
         self, backend: WgpuBackend, plan: Plan, timings: Timings, contents: Sequence[Content]
     ) -> None:
         super().__init__(backend, plan, timings, contents)
-        self._look_up = None  # the program is the adapter's work, however simple it is
-        self._backend, self._resized = backend, dict[int, list[Strided]]()
-        self._resizer = Resizer(backend.runner, timings, self.plan.framing.geometry.name)
-
-    def _image(self, table: Table, row: int) -> None:
-        pixels = decode(self.plan, table, row, self.timings)
-        try:
-            sheets = self._resizer.sheets(Strided.of(pixels), *table.views[row].tolist())
-        except Declined:
-            with self.timings.span("resize"):
-                sheets = list(map(Strided.of, sheets_of(table, row, pixels, self._threads)))
-        channels = slice(None, None, -1 if self.plan.framing.geometry.is_bgr else 1)
-        self._resized[row] = [sheet.cut(slice(None), slice(None), channels) for sheet in sheets]
-
-    def sheets(self, rows: list[int]) -> Any:
-        return AdapterSheets([self._resized[row] for row in rows], self._resizer, self.workers)
-
-    def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        def copied(row: int) -> Result:
-            sheet = self._backend.runner.fetch(self._resized[row][0], self.timings)
-            return HostResult(sheet.copy())  # with no stages, it may be the caller's own array
-
-        return self.workers.map(copied, rows)
+        self._backend = backend
+        self._look_up = None
 
     def execute(
         self,
@@ -99,6 +91,3 @@ class WgpuRun(HostRun):
         made = backend.executor.run(program, shapes, bound, timings).reshaped(shape)
         into = None if made.is_on_host else backend.outputs.new(shape, made.dtype)
         return self.result(backend.runner.fetch(made, timings, into), out)
-
-    def close(self) -> None:
-        self._resized.clear()

@@ -18,7 +18,7 @@ from vispipe.backends.wgpu.tensors import Box, Stack, Strided, shape_of_box
 from vispipe.base.dtypes import F32
 from vispipe.base.timings import Timings
 from vispipe.expr.evaluate import stored
-from vispipe.expr.graph import Expr, Fold, Leaf, leaves, load
+from vispipe.expr.graph import Fold, Leaf, leaves, load
 from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 
@@ -56,7 +56,7 @@ class Executor:
     def run(
         self, program: Program, shapes: Shapes, bound: Mapping[Leaf, Any], timings: Timings
     ) -> Strided:
-        """Return the dense output. Inputs are arrays, lists of rows, or stacks."""
+        """Return the dense output. Inputs are arrays or lists of rows."""
         reads = [_reads(step) for step in program.steps]
         readers = Counter(leaf for own in reads for leaf in own)
         memory = {leaf: self._bind(x, readers[leaf] > 1, timings) for leaf, x in bound.items()}
@@ -81,8 +81,6 @@ class Executor:
             tensor = Strided.of(array)
             return self.runner.resident(tensor, timings) if is_shared else tensor
 
-        if isinstance(rows, Stack):
-            return rows
         return Stack([adopt(x).as_row() for x in rows]) if isinstance(rows, list) else adopt(rows)
 
     def _step(
@@ -108,16 +106,6 @@ class Executor:
             describe = partial(_product, sums, left.cut(slice(None), terms), right.cut(terms))
             sums = self.runner.make((m, n), describe, timings, name)
         return sums
-
-
-def copied(runner: Runner, tensor: Strided, timings: Timings, name: str) -> Strided:
-    """Return a dense copy of a tensor."""
-    sizes = {str(axis): size for axis, size in enumerate(tensor.shape)}
-    value: Expr = load(leaf := Leaf(name, tuple(sizes), tensor.dtype))
-    own = codegen.generate(value, leaf.axes, None)
-    return runner.make(
-        tensor.shape, partial(_launch, own, sizes, {leaf: tensor}, None), timings, name
-    )
 
 
 def _reads(step: Step | Multiply) -> list[Leaf]:

@@ -28,10 +28,6 @@ _SMALL = 64 << 10  # less than this is gathered on the host, since a call to wgp
 Describe = Callable[[Box], Launch]  # gives the launch that makes a part of a target
 
 
-class Declined(DeviceError):
-    """No kernel can do some work, however it is split. For a resize, the CPU then does it."""
-
-
 class Runner:
     """A pipeline's use of an adapter. A tensor that does not fit a binding stays on the host."""
 
@@ -113,7 +109,7 @@ class Runner:
                 if _bytes(choices[-1][0][1]) < 0.8 * _bytes(launch):
                     return choices[-1]
         if not choices:
-            raise Declined(
+            raise DeviceError(
                 f"{self.driver.name}: one element needs {launch.source_bytes:,} bytes, "
                 f"but the adapter and the pipeline's limits allow {self._room:,}"
             )

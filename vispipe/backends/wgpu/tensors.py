@@ -71,10 +71,6 @@ class Strided(NamedTuple):
         """Return a dense tensor in another shape."""
         return Strided.dense(self.memory, shape, self.dtype)
 
-    def transposed(self, *order: int) -> "Strided":
-        shape, strides = (tuple(own[axis] for axis in order) for own in (self.shape, self.strides))
-        return self._replace(shape=shape, strides=strides)
-
     def as_row(self) -> "Strided":
         return self._replace(shape=(1, *self.shape), strides=(0, *self.strides))
 

@@ -39,8 +39,8 @@ def on_gpu(device: str) -> Finding:
 
 
 def on_adapter(device: str) -> Finding:
-    """Compare a wgpu adapter with the CPU, apart from the decoding, which they share."""
-    return _compared(device, list(_parts())[1:], "resize and values")
+    """Compare a wgpu adapter with the CPU, apart from decoding and resizing, which they share."""
+    return _compared(device, list(_parts())[2:], "values")
 
 
 def _compared(device: str, parts: list[tuple[str, dict[str, Any], Any]], names: str) -> Finding:
