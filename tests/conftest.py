@@ -78,7 +78,8 @@ def _builder(name, monkeypatch):
     if name == "shim":
         if not shutil.which("g++"):
             pytest.skip("needs g++")
-        monkeypatch.setattr(driver, "connect", lambda index, shim=ShimDriver(): shim)  # noqa: B008
+        shim = ShimDriver()
+        monkeypatch.setattr(driver, "connect", lambda index: shim)
     # Small files must not slip past the decoder that is under test.
     monkeypatch.setattr(decoders, "HANDOVER_TIME", math.inf)
     # Nor may simple programs stay on the CPU, where they are quicker.
@@ -89,6 +90,8 @@ def _builder(name, monkeypatch):
     yield builder
     for pipeline in builder.pipelines:
         pipeline.close()
+    if name == "shim":
+        shim.synchronize()  # work that nobody has waited for may yet write out of bounds
 
 
 def _allocate_exactly(monkeypatch):

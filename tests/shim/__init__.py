@@ -1,7 +1,8 @@
 """A stand-in for `vispipe.backends.cuda.driver.Driver` that runs the real kernels on the CPU.
 
 Fresh memory is poisoned and guarded at both ends, and launches alternate between running threads
-and blocks forwards and backwards, since a missing barrier may show in one order only.
+and blocks forwards and backwards, since a missing barrier may show in one order only. All
+streams but the current one put their work off: see `streams`.
 """
 
 import contextlib
@@ -13,13 +14,14 @@ import os
 import re
 import subprocess
 import tempfile
-import threading
 import weakref
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from shim.streams import BY_HANDLE, LOCK, Event, Stream
 from vispipe.backends.cuda import compiler
 from vispipe.backends.cuda.driver import Memory
 from vispipe.base.resources import KERNELS
@@ -51,26 +53,11 @@ def build(source):
     library = BUILDS / f"{key}.so"
     if not library.exists():
         BUILDS.mkdir(exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        command = ["g++", *flags, f"-I{KERNELS}", "-x", "c++", "-", "-o", partial]
+        unfinished = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", *flags, f"-I{KERNELS}", "-x", "c++", "-", "-o", unfinished]
         subprocess.run(command, input=text.encode(), check=True, env={"PATH": os.environ["PATH"]})
-        partial.replace(library)
+        unfinished.replace(library)
     return ctypes.CDLL(str(library))
-
-
-class Queue(contextlib.nullcontext):
-    """Both a stream and an event: all work is done by the time it is queued."""
-
-    ptr = 0
-
-    def is_done(self):
-        return True
-
-    def synchronize(self):
-        pass
-
-    def wait_event(self, event):
-        pass
 
 
 class ShimArray:
@@ -112,21 +99,19 @@ class ShimPool:
         pass
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
-def copy_async(target, source, size, stream):
-    ctypes.memmove(target, source, size)
-    return 0
-
-
 class ShimDriver:
     index, context, dlpack_device, process = 0, 0, 1, os.getpid()
-    copy_function = ctypes.cast(copy_async, ctypes.c_void_p).value
-    lock = threading.RLock()  # for all instances, since they share the libraries' static memory
 
     def __init__(self):
         self.libraries = {}
         self.live = weakref.WeakValueDictionary()
         self.orders = itertools.cycle([False, True, True, False, True])
+        self.streams = weakref.WeakSet()
+        self.current_stream = Stream(eager=True)
+        self._copy_async = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)(
+            lambda *span: self.copy(*span[:3], BY_HANDLE[span[3]]) or 0
+        )
+        self.copy_function = ctypes.cast(self._copy_async, ctypes.c_void_p).value
 
     def active(self):
         return contextlib.nullcontext()
@@ -140,9 +125,8 @@ class ShimDriver:
     def allocate(self, size):
         guard = 0 if SANITIZE else GUARD
         buffer = np.full(size + 2 * guard, POISON, np.uint8)
-        if guard:
-            with self.lock:
-                self.live[id(buffer)] = buffer
+        with LOCK:
+            self.live[buffer.ctypes.data] = buffer
         return Memory(buffer.ctypes.data + guard, size, buffer)
 
     allocate_pinned = allocate
@@ -150,22 +134,45 @@ class ShimDriver:
     def free_bytes(self):
         return 1 << 32
 
+    def _buffers(self):
+        """All the memory, by address. Queued work holds it, as CUDA waits before it frees any."""
+        with LOCK:
+            return dict(self.live.items())
+
     def copy(self, target, source, size, stream):
-        ctypes.memmove(target, source, size)
+        buffers = self._buffers()
+        if not any(0 <= source - address < buffer.size for address, buffer in buffers.items()):
+            source = ctypes.string_at(source, size)  # CUDA reads pageable memory at once
+        stream.enqueue(lambda held=buffers: ctypes.memmove(target, source, size))
+
+    def new_stream(self):
+        with LOCK:
+            self.streams.add(stream := Stream())
+        return stream
 
     def stream(self, given=None):
-        return Queue()
+        return given or self.current_stream
 
-    new_stream = stream_of = torch_stream = stream
+    def stream_of(self, array):
+        return self.current_stream
+
+    def torch_stream(self):
+        return self.current_stream
 
     def record(self, stream):
-        return Queue()
+        return Event(stream)
 
     def seconds(self, start, stop):
+        stop.synchronize()
         return 0.0
 
+    def synchronize(self):
+        with LOCK:
+            for stream in list(self.streams):
+                stream.synchronize()
+
     def load(self, kernel):
-        with self.lock:
+        with LOCK:
             if kernel.source not in self.libraries:
                 self.libraries[kernel.source] = build(kernel.source)
             return getattr(self.libraries[kernel.source], f"run_{kernel.name}")
@@ -173,15 +180,14 @@ class ShimDriver:
     def launch(self, launch, stream):
         for kernel, blocks in zip(launch.kernels, launch.blocks, strict=True):
             if blocks:
-                self._launch(kernel, blocks, launch.argument)
+                stream.enqueue(partial(self._run, kernel, blocks, launch.argument, self._buffers()))
         return 0.0
 
-    def _launch(self, kernel, blocks, argument):
-        with self.lock:
-            self.load(kernel)(argument, blocks, kernel.threads, next(self.orders))
-            for buffer in list(self.live.values()):
-                ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
-                assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
+    def _run(self, kernel, blocks, argument, buffers):
+        self.load(kernel)(argument, blocks, kernel.threads, next(self.orders))
+        for buffer in () if SANITIZE else buffers.values():
+            ends = buffer[:GUARD].tobytes() + buffer[-GUARD:].tobytes()
+            assert ends == bytes([POISON]) * 2 * GUARD, f"{kernel.name} wrote out of bounds"
 
     def describe(self, item):
         array = item.array

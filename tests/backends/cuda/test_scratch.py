@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from shim import SANITIZE, Queue, ShimDriver
+from shim import SANITIZE, ShimDriver
 from support import assert_same_bits, bytes_in, encode, noise, on_cpu, values
 
 from vispipe.backends.cuda import scratch
@@ -16,11 +16,10 @@ SMALL = {"stages": [{"op": "resize", "size": [20, 24]}]}
 pytestmark = pytest.mark.skipif(SANITIZE, reason="a sanitized run has one block at a time")
 
 
-class Step(Queue):
+class Step:
     """A stream or an event, with the names of all the work that comes before it."""
 
     def __init__(self, finished, before=()):
-        super().__init__()
         self.finished, self.before, self.ptr = finished, set(before), id(self)
 
     def is_done(self):
