@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -19,6 +20,39 @@ CONTAINERS = {
     "flv": "FLV",
     "mpegts": "MPEG-TS",
 }
+ENDINGS = (
+    *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".ismv", ".mj2", ".lrv"),
+    *(".mkv", ".mk3d", ".webm", ".avi", ".divx", ".amv", ".flv", ".nut", ".mxf", ".gxf"),
+    *(".ts", ".mts", ".m2ts", ".m2t", ".tod", ".mpg", ".mpeg", ".mpe", ".m2p", ".vob"),
+    *(".asf", ".wmv", ".dvr-ms", ".wtv", ".ogv", ".ogg", ".ogm", ".rm", ".rmvb", ".dav"),
+    *(".h264", ".264", ".avc", ".h265", ".265", ".hevc", ".h266", ".266", ".vvc", ".vc1"),
+    *(".m1v", ".m2v", ".mpv", ".h261", ".h263", ".obu", ".ivf", ".y4m", ".dv", ".dif"),
+    *(".mjpeg", ".mjpg", ".gif", ".apng", ".avifs"),
+)
+# How a clip begins. Where a container also serves for stills or sound, more than its name is asked.
+_SIGNATURES = (
+    rb"\0...ftyp(?!avif|avci|hei[cxms]|mif[123]|jp[2xe]|jxl |crx |M4[ABP] |F4[AB] )",
+    rb"\0...(?:moov|mdat|moof|wide|free|skip|pnot)",
+    rb"\x1a\x45\xdf\xa3",  # Matroska
+    rb"RIFF....A(?:VI|MV) ",
+    rb"FLV\x01[\x01\x05]",
+    rb"(?!GIF8)(?=.*\0)(?:(?:G.{187}){4}|(?:.{4}G.{187}){4}|(?:G.{203}){4})",  # MPEG-TS
+    rb"\0\0\x01(?:\xba[\x21-\x2f\x44-\x7f]|\xb3.{3}[\x11-\xe8]|\xb0.\0\0\x01)",  # MPEG-1, 2, 4
+    rb"\0?\0\0\x01(?:[\x27\x47\x67][BMXdnz\xf4]|\x09.\0\0|[\x40\x46]\x01)",  # H.264, HEVC
+    rb"\x30\x26\xb2\x75\x8e\x66\xcf\x11",  # ASF
+    rb"OggS\0.*(?:\x80theora|OVP80|\x01video|BBCD\0)",
+    rb"\x06\x0e\x2b\x34\x02\x05\x01\x01\x0d\x01\x02",  # MXF
+    rb"YUV4MPEG2 [WHFIAC]\S+ ",
+    rb"DKIF\0\0",  # IVF
+    rb"\x12\0\x0a",  # AV1
+    rb"nut/multimedia container\0",
+    rb"\.RMF\0",
+    rb"\x1f\x07\0[\x3f\xbf]",  # DV
+    rb"DHAV[\xf0-\xfd]\0",
+    rb"\xb7\xd8\0\x20\x37\x49\xda\x11",  # WTV
+    rb"GIF89a.*\x21\xff\x0bNETSCAPE2\.0",
+    rb"\x89PNG\r\n\x1a\n.*\0\0\0\x08acTL",
+)
 _BUFFER_BYTES = 1 << 18
 _STRICT = {"err_detect": "explode"}
 # FFmpeg's names and numbers. A matrix that is not stated, which is 2, means BT.601.
@@ -33,6 +67,11 @@ class Colours(NamedTuple):
     matrix: str
     range: str
     bits: int
+
+
+def looks_like_video(head: bytes) -> bool:
+    """Return whether a file's first 4,096 bytes are those of a clip."""
+    return any(re.match(signature, head, re.DOTALL) for signature in _SIGNATURES)
 
 
 def pyav() -> Any:
