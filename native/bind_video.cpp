@@ -1,9 +1,10 @@
-// The module's functions for video: what a packet is for, and the RGB of a frame's planes.
+// The module's functions for video: what a packet is for, and a frame's RGB.
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
 #include "packets.h"
 #include "planes.h"
+#include "tone_map.h"
 
 namespace vispipe {
 namespace {
@@ -26,6 +27,18 @@ nb::object planes_to_rgb(nb::handle record) {
   return array_of(image, std::move(memory));
 }
 
+template <class T, nb::ssize_t... Sizes>
+using Dense = nb::ndarray<T, nb::shape<Sizes...>, nb::c_contig, nb::device::cpu>;
+
+void map_tones(Dense<const std::uint16_t, -1, -1, 3> signal, Dense<const float, tone_map::SIGNALS> light,
+               Dense<const float, 3, 3> matrix, Dense<const u8, tone_map::LEVELS> levels, float knee,
+               Dense<u8, -1, -1, 3> rgb) {
+  if (signal.size() != rgb.size()) throw std::invalid_argument("the two frames differ in size");
+  const nb::gil_scoped_release unlocked;
+  const tone_map::Tables tables{light.data(), matrix.data(), levels.data(), knee};
+  tone_map::apply(tables, signal.data(), rgb.data(), i64(rgb.size() / 3));
+}
+
 }  // namespace
 
 void bind_video(nb::module_& module) {
@@ -33,6 +46,8 @@ void bind_video(nb::module_& module) {
   VISPIPE_TRAITS(VISPIPE_ADD_TRAIT)
   module.def("inspect_packet", inspect_packet, "packet"_a, "codec"_a, "prefix"_a);
   module.def("planes_to_rgb", planes_to_rgb, "record"_a);
+  module.def("map_tones", map_tones, "signal"_a, "light"_a, "matrix"_a, "levels"_a, "knee"_a,
+             "rgb"_a.noconvert());
 }
 
 }  // namespace vispipe

@@ -5,6 +5,10 @@ namespace {
 
 using Text = std::string_view;
 constexpr Text TWO_ZEROS = "\0\0"sv, START_CODE = "\0\0\1"sv;
+constexpr Text MPEG2_SEQUENCE = "\0\0\1\xb3"sv;
+constexpr Text MPEG4_LAYER = "\0\0\1\x20"sv, MPEG4_PICTURE = "\0\0\1\xb6"sv;
+// A longer packet in which no picture is found has probably lost it to damage.
+constexpr size_t MOST_HEADER_BYTES = 256;
 
 // Reads bits from the highest down, and zeros beyond the end.
 class Bits {
@@ -101,6 +105,8 @@ class Units {
  private:
   Findings findings() {
     if (has_picture_ && !is_needed_ && !found_.traits) found_.traits = DISPENSABLE;
+    if (has_header_ && !has_picture_ && bytes_ <= MOST_HEADER_BYTES) found_.traits |= FRAMELESS;
+    if (is_leading_) found_.traits |= LEADING;
     found_.traits += layer_ * LAYER;
     return found_;
   }
@@ -109,6 +115,7 @@ class Units {
   void add(Text padded, size_t padding) {
     const Text unit = padded.substr(0, padded.find_last_not_of('\0') + 1);
     if (unit.size() <= size_t(is_hevc_)) return;
+    bytes_ += unit.size();
     if (!(is_hevc_ ? add_hevc(unit) : add_h264(unit))) return;
     has_picture_ = true;
     if (u8(unit[0]) >> 7) found_.traits |= BROKEN;
@@ -127,6 +134,7 @@ class Units {
     const i32 type = unit[0] & 31;
     const bool is_slice = type == 1 || type == 5;
     if (is_slice ? unit[0] & 0x60 : type == 10 || type == 11) is_needed_ = true;
+    if (type >= 6 && type <= 12) has_header_ = true;
     if (type == 5) found_.traits |= FRESH;
     if (type == 7 || type == 8) found_.traits |= PARAMETERS;
     if (type == 7) found_.format += unit;
@@ -139,6 +147,8 @@ class Units {
     const i32 type = unit[0] >> 1 & 63;
     if (type < 32) layer_ = most((unit[1] & 7) - 1, layer_);
     if (type < 32 ? type > 14 || type % 2 : type == 36 || type == 37) is_needed_ = true;
+    if (type == 8 || type == 9) is_leading_ = true;
+    if (type >= 32 && type <= 40) has_header_ = true;
     if (type >= 16 && type <= 21) found_.traits |= FRESH;
     if (type >= 32 && type <= 34) found_.traits |= PARAMETERS;
     if (type == 33) found_.format += unit;
@@ -147,7 +157,8 @@ class Units {
   }
 
   const bool is_hevc_;
-  bool has_picture_ = false, is_needed_ = false;
+  bool has_picture_ = false, has_header_ = false, is_needed_ = false, is_leading_ = false;
+  size_t bytes_ = 0;
   i32 layer_ = 0;
   Findings found_;
 };
@@ -156,9 +167,13 @@ class Units {
 void add_vp9(Text frame, Findings& found) {
   Bits bits(frame);
   if (bits.take(2) != 2) return void(found.traits |= BROKEN);
-  if (bits.take(2)) return void(found.traits |= UNUSUAL);  // it is not 4:2:0 in 8 bits
-  if (bits.take(1)) return;  // it shows an earlier frame
+  const u32 profile = bits.take(2);
+  if (profile) found.traits |= UNUSUAL;  // it is not 4:2:0 in 8 bits
+  if (profile == 3) bits.take(1);
+  if (bits.take(1)) return void(found.traits &= ~FRAMELESS);  // it shows an earlier frame
   const bool is_key = !bits.take(1), is_shown = bits.take(1), is_resilient = bits.take(1);
+  if (is_shown) found.traits &= ~FRAMELESS;
+  if (profile) return;
   if (is_key) {
     bits.take(24);
     found.traits |= FRESH;
@@ -174,7 +189,7 @@ void add_vp9(Text frame, Findings& found) {
 
 // A packet of several frames ends in a list of their sizes.
 Findings of_vp9(Text packet) {
-  Findings found;
+  Findings found{FRAMELESS, {}};
   const u8 marker = packet.back();
   const size_t count = (marker & 7) + 1, each = (marker >> 3 & 3) + 1, list = 2 + count * each;
   if (marker >> 5 != 6 || list > packet.size() || u8(packet[packet.size() - list]) != marker) {
@@ -191,10 +206,24 @@ Findings of_vp9(Text packet) {
   return found;
 }
 
+// Gives at most `size` bytes of the header with this start code, if a packet begins with one.
+std::string header_after(Text packet, Text code, size_t size) {
+  const size_t at = packet.substr(0, MOST_HEADER_BYTES).find(code);
+  if (at == Text::npos) return {};
+  const Text header = packet.substr(at + code.size(), size);
+  return std::string(header.substr(0, header.find(START_CODE)));
+}
+
 }  // namespace
 
 Findings inspect(Text packet, Text codec, i64 prefix) {
   if (codec == "vp9" && !packet.empty()) return of_vp9(packet);
+  if (codec == "vp8" && !packet.empty()) return {packet[0] & 0x10 ? 0 : FRAMELESS, {}};
+  if (codec == "mpeg4") {
+    const size_t second = packet.find(MPEG4_PICTURE, packet.find(MPEG4_PICTURE) + 1);
+    return {second == Text::npos ? 0 : PACKED, header_after(packet, MPEG4_LAYER, 16)};
+  }
+  if (codec == "mpeg1video" || codec == "mpeg2video") return {0, header_after(packet, MPEG2_SEQUENCE, 3)};
   if (codec != "h264" && codec != "hevc") return {};
   Units units(codec == "hevc");
   if (prefix < 1 || prefix > 4) return units.of_divided(packet);

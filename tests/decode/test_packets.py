@@ -53,7 +53,14 @@ def test_a_picture_with_wiped_bytes_or_a_wrong_length_is_broken():
 
 @pytest.mark.parametrize(
     ("codec", "container", "prefix"),
-    [("h264", "mp4", 4), ("h264", "mpegts", 0), ("hevc", "mpegts", 0), ("vp9", "webm", 0)],
+    [
+        ("h264", "mp4", 4),
+        ("h264", "mpegts", 0),
+        ("hevc", "mpegts", 0),
+        ("vp9", "webm", 0),
+        ("mpeg4", "avi", 0),
+        ("mpeg2", "mpegts", 0),
+    ],
 )
 def test_any_bytes_are_safe(codec, container, prefix):
     rng, alphabet = np.random.default_rng(0), np.array([0, 0, 0, 1, 3, 0x67, 0xC1, 0xFF], np.uint8)
@@ -62,5 +69,5 @@ def test_any_bytes_are_safe(codec, container, prefix):
         data = np.frombuffer(packets[turn % 3], np.uint8)[: rng.integers(1, 80)].copy()
         data[rng.integers(-len(data), 0, 4)] = rng.choice(alphabet, 4)
         traits, header = _native.inspect_packet(data.tobytes(), codec, prefix)
-        assert 0 <= traits < 256
+        assert 0 <= traits < 8 * _native.PACKET_LAYER
         assert codec == "vp9" or len(header) <= len(data)

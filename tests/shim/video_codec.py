@@ -42,12 +42,11 @@ class CreateDecoder:
         self._size = self._size or (frame.width, frame.height)
         if self._size[0] < 48:
             raise Exception("Resolution not supported on this GPU")
-        dtype, shift = (np.uint16, 6) if "10" in frame.format.name else (np.uint8, 0)
         y, u, v = (
-            np.frombuffer(own, dtype).reshape(own.height, -1)[:, : own.width]
+            np.frombuffer(own, np.uint8).reshape(own.height, -1)[:, : own.width]
             for own in frame.reformat(*self._size).planes
         )
-        return np.concatenate([y, np.stack([u, v], -1).reshape(len(u), -1)]) << shift
+        return np.concatenate([y, np.stack([u, v], -1).reshape(len(u), -1)])
 
 
 def _picture(memory, frame):

@@ -21,6 +21,9 @@ PACKET_DISPENSABLE: int
 PACKET_FRESH: int
 PACKET_PARAMETERS: int
 PACKET_UNUSUAL: int
+PACKET_FRAMELESS: int
+PACKET_PACKED: int
+PACKET_LEADING: int
 PACKET_LAYER: int
 
 class Kind(Enum):
@@ -201,3 +204,8 @@ def inspect_packet(packet: Any, codec: str, prefix: int) -> tuple[int, bytes]:
 
 def planes_to_rgb(record: Array) -> Array:
     """Return the RGB of the planes that a `Frame` of kernels/planes.cuh describes."""
+
+def map_tones(
+    signal: Array, light: Array, matrix: Array, levels: Array, knee: float, rgb: Array
+) -> None:
+    """Fill `rgb` (u8) from `signal` (u16), both [rows, columns, 3]. See native/tone_map.h."""

@@ -6,20 +6,26 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from vispipe.base.errors import InputError
 from vispipe.base.files import as_input_errors, open_regular
 
 VideoFile = bytes | str | os.PathLike[str]
-# FFmpeg's name for each container that holds its own frames. A playlist names other files.
-CONTAINERS = {
-    "mov": "MP4, MOV",
-    "matroska": "Matroska, WebM",
-    "avi": "AVI",
-    "flv": "FLV",
-    "mpegts": "MPEG-TS",
-}
+# FFmpeg's names for the containers that hold their own frames. Playlists, and some formats of
+# cameras, name other files, so whatever is not listed here stays shut.
+COMMON_CONTAINERS = ("mov", "matroska", "avi", "flv", "mpegts")  # compared with torchcodec
+BARE_STREAMS = (
+    *("h261", "h263", "h264", "hevc", "vvc", "mpegvideo", "m4v", "av1", "obu", "vc1"),
+    *("dirac", "dnxhd", "apv", "cavsvideo", "mjpeg", "jpeg_pipe"),
+)
+CONTAINERS = (
+    *COMMON_CONTAINERS,
+    *BARE_STREAMS,
+    *("live_flv", "mpeg", "asf", "ogg", "mxf", "gxf", "nut", "ivf", "yuv4mpegpipe", "dv", "rm"),
+    *("swf", "wtv", "dhav", "nsv", "nuv", "mpjpeg", "vc1test", "cine", "ser"),
+    *("gif", "apng", "webp_anim", "flic", "bink", "smk", "roq"),
+)
 ENDINGS = (
     *(".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".ismv", ".mj2", ".lrv"),
     *(".mkv", ".mk3d", ".webm", ".avi", ".divx", ".amv", ".flv", ".nut", ".mxf", ".gxf"),
@@ -53,20 +59,9 @@ _SIGNATURES = (
     rb"GIF89a.*\x21\xff\x0bNETSCAPE2\.0",
     rb"\x89PNG\r\n\x1a\n.*\0\0\0\x08acTL",
 )
+NO_TIME = -(1 << 63)
 _BUFFER_BYTES = 1 << 18
 _STRICT = {"err_detect": "explode"}
-# FFmpeg's names and numbers. A matrix that is not stated, which is 2, means BT.601.
-_BITS = {"yuv420p": 8, "yuvj420p": 8, "yuv420p10le": 10, "yuv420p12le": 12}
-_MATRICES = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601", 9: "bt2020"}
-_FULL_RANGE = 2
-
-
-class Colours(NamedTuple):
-    """The arguments of `Planes` that say what its samples mean."""
-
-    matrix: str
-    range: str
-    bits: int
 
 
 def looks_like_video(head: bytes) -> bool:
@@ -85,6 +80,13 @@ def pyav() -> Any:
 
 def damaged(detail: str) -> InputError:
     return InputError(f"the clip is damaged or cut short: {detail}")
+
+
+def unknown_container() -> InputError:
+    return InputError(
+        "it is damaged, or not in one of these containers: MP4, MOV, Matroska, WebM, AVI, FLV, "
+        "MPEG-TS, MPEG-PS, ASF, Ogg, MXF, GIF, a bare stream, or another that holds its own frames"
+    )
 
 
 class _Nameless:
@@ -154,8 +156,7 @@ def _opened(file: IO[bytes], options: dict[str, str]) -> Any:
         )
     except av.FFmpegError as error:
         _raise_if_memory(error)
-        known = ", ".join(CONTAINERS.values())
-        raise InputError(f"it is damaged, or not in one of these containers: {known}") from None
+        raise unknown_container() from None
 
 
 def _raise_if_memory(error: Exception) -> None:
@@ -182,8 +183,9 @@ def with_end(packets: Iterable[Any]) -> Iterator[Any]:
 
 
 def time_of(packet: Any) -> int:
+    """Return when a packet is shown, or else when it is decoded, or else NO_TIME."""
     if (time := packet.pts) is None and (time := packet.dts) is None:
-        raise damaged("a frame has no time")
+        return NO_TIME
     return int(time)
 
 
@@ -192,18 +194,19 @@ def shown(packet: Any) -> Any:
     return pyav().Packet(bytes(packet)) if packet.is_discard else packet
 
 
+def frames_of(stream: Any, packet: Any, may_fail: bool = False) -> list[Any]:
+    """Feed the decoder a packet, or None at the end, and return the frames that come out."""
+    try:
+        return list(stream.codec_context.decode(packet))
+    except pyav().FFmpegError as error:
+        if may_fail and not isinstance(error, MemoryError):
+            return []
+        raise
+
+
 def self_contained(stream: Any) -> Callable[[Any], list[Any]]:
     """Return a function that uses a packet up, and gives it as it would be with no container."""
     if (codec := codec_of(stream)) not in ("h264", "hevc"):
         return lambda packet: [packet]
     converter = pyav().BitStreamFilterContext(f"{codec}_mp4toannexb", stream)
     return lambda packet: converter.filter(packet)
-
-
-def colours_of(frame: Any) -> Colours | None:
-    """Return what a frame's planes mean, if they are of a kind that `Planes` takes."""
-    name, matrix = frame.format.name, _MATRICES.get(frame.colorspace)
-    if name not in _BITS or not matrix:
-        return None
-    is_full = frame.color_range == _FULL_RANGE or name == "yuvj420p"
-    return Colours(matrix, "full" if is_full else "limited", _BITS[name])

@@ -25,12 +25,19 @@ class Footage(NamedTuple):
     sample: Sample | None = None  # of a file, it is known once that has been opened
 
 
-def sample_of(policy: Input, total: int, fps: float | None, duration: float | None) -> Sample:
-    """Return the frames that a config takes of a clip."""
+def sample_of(
+    policy: Input, total: int, fps: float | None, duration: float | None, times: Array | None = None
+) -> Sample:
+    """Return the frames that a config takes of a clip. `times` [total] default to its rate's."""
     rule, clip = RULES[policy.sampling], Timeline(total, fps or policy.assumed_fps, duration)
     keys = {key: own for key in parameters(rule) if (own := getattr(policy, key)) is not None}
     duration = duration or (total / clip.fps if clip.fps else None)
-    return Sample(rule(clip, **keys), clip.fps, total, duration)
+    indices = rule(clip, **keys)
+    if times is not None:
+        times = times[indices]
+    elif clip.fps:
+        times = indices / clip.fps
+    return Sample(indices, clip.fps, total, duration, times)
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:

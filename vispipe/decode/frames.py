@@ -8,20 +8,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.threads import Workers
-from vispipe.decode import demux, orientation, planes, runs
+from vispipe.decode import demux, pillow, runs, timeline
 from vispipe.decode.clips import Clip
 from vispipe.decode.demux import damaged
 from vispipe.decode.inputs import Content
-from vispipe.decode.planes import Planes
 from vispipe.decode.runs import PacketRun, Portion
 
 Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
 Frames = list[list[Content] | InputError]
-_MOST_REORDERED = 16  # frames, in H.264
 
 
 def decode(
@@ -65,13 +61,13 @@ def work(portion: Portion) -> None:
 
 def _in_runs(portion: Portion) -> dict[int, Content]:
     clip, found = portion.clip, {}
-    with demux.video_stream(clip.source, _area(clip)) as (stream, _):
+    with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
         for run in portion.runs:
             ranks = []
             for frame in _decoded(stream, clip, run):
                 ranks.append(frame.pts)
                 if frame.pts in run.wanted:
-                    found[run.wanted[frame.pts]] = _content(frame, clip.turn)
+                    found[run.wanted[frame.pts]] = clip.conversion.apply(frame)
             if ranks != run.expected():
                 return {}
     return found
@@ -80,7 +76,7 @@ def _in_runs(portion: Portion) -> dict[int, Content]:
 def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
     run, found, count, last = runs.whole_run(clip, picks), {}, 0, -1
     indices = set(picks)
-    with demux.video_stream(clip.source, _area(clip)) as (stream, _):
+    with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
         for count, frame in enumerate(_decoded(stream, clip, run), 1):
             index = count - 1
             if clip.is_timed:
@@ -88,7 +84,7 @@ def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
                     raise damaged("its frames come in another order than their times")
                 index, last = run.wanted.get(frame.pts, -1), frame.pts
             if index in indices:
-                found[index] = _content(frame, clip.turn)
+                found[index] = clip.conversion.apply(frame)
     if not clip.is_timed and count != clip.count:
         raise damaged(f"{count:,} of its {clip.count:,} frames can be decoded")
     if missing := indices - found.keys():
@@ -96,41 +92,17 @@ def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
     return found
 
 
-def _area(clip: Clip) -> int:
-    """Return a bound on the pixels that lets a change of size be told from damage."""
-    return max(clip.stored_size[0] * clip.stored_size[1], 1 << 24)
-
-
 def _decoded(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
-    """Yield a run's frames, and raise InputError for one that has errors or another size."""
-    context = stream.codec_context
-    if demux.codec_of(stream) == "h264":
-        # Unless the stream states this, the decoder learns it by losing a frame.
-        places = np.argsort(run.ranks[run.ranks >= 0])
-        depth = int((places - np.arange(len(places))).max()) if clip.is_timed else _MOST_REORDERED
-        context.reorder_depth = min(max(depth, context.reorder_depth), _MOST_REORDERED)
-    for packet in demux.with_end(runs.packets_of(stream, clip, run)):
-        for frame in context.decode(packet):
+    """Yield a run's frames, and raise InputError for one that has errors or is too large."""
+    timeline.expect_reordering(stream, run.ranks[run.ranks >= 0] if clip.is_timed else None)
+    may_fail = clip.may_fail[run.start : run.start + len(run.ranks)][run.ranks >= 0].tolist()
+    packets = demux.with_end(runs.packets_of(stream, clip, run))
+    for packet, is_excused in zip(packets, [*may_fail, False], strict=True):
+        for frame in demux.frames_of(stream, packet, is_excused):
             if run.start and frame.pts is not None and frame.pts < run.ranks[0]:
                 continue
-            if (frame.height, frame.width) != clip.stored_size:
-                height, width = clip.stored_size
-                raise InputError(
-                    f"its frames change size, from {width}x{height} to {frame.width}x{frame.height}"
-                )
+            pillow.check_size(frame.height, frame.width, clip.policy)
             if frame.is_corrupt:
                 raise damaged("a frame has errors")
             yield frame
-    context.flush_buffers()
-
-
-def _content(frame: Any, turn: int) -> Content:
-    """Return a frame's planes where they lie, or if the formula is not for it, FFmpeg's RGB."""
-    if not (colours := demux.colours_of(frame)):
-        return orientation.upright(frame.to_ndarray(format="rgb24", threads=1), turn)
-    dtype = np.dtype(np.uint8 if colours.bits == 8 else np.uint16)
-    parts = tuple(
-        np.ndarray((own.height, own.width), dtype, own, 0, (own.line_size, dtype.itemsize))
-        for own in frame.planes
-    )
-    return planes.turned(Planes(parts, "i420", **colours._asdict()), turn)
+    stream.codec_context.flush_buffers()

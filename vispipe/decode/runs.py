@@ -22,10 +22,12 @@ class PacketRun(NamedTuple):
     start: int  # the number of its first packet
     ranks: Array  # of each packet from there on, or -1 for one that is left out
     wanted: dict[int, int]  # for the rank of each frame that is asked for, that frame's index
+    frameless: Array  # the ranks of those of its packets that give no frame
 
     def expected(self) -> list[int]:
         """Return the ranks that a sound stream gives. Lower ones need an earlier keyframe."""
-        return sorted(self.ranks[self.ranks >= self.ranks[0]].tolist())
+        ranks = np.setdiff1d(self.ranks[self.ranks >= self.ranks[0]], self.frameless)
+        return list(ranks.tolist())
 
 
 @dataclass(eq=False)
@@ -42,22 +44,27 @@ def _ranked(clip: Clip, picks: Sequence[int]) -> tuple[Array, Array, dict[int, i
     """Return the packet of each rank, the rank of each packet, and the index of each wanted one."""
     order = np.argsort(clip.packets.times, kind="stable")
     indices = sorted(set(picks))
-    if indices and not 0 <= indices[0] <= indices[-1] < clip.count:
-        raise IndexError(f"the clip has only {clip.count:,} frames")
     ranks = np.flatnonzero(clip.packets.is_shown[order])[indices]
     return order, np.argsort(order), dict(zip(ranks.tolist(), indices, strict=True))
 
 
 def whole_run(clip: Clip, picks: Sequence[int]) -> PacketRun:
     """Return a run from the first packet that leaves none out."""
+    has_frame = clip.packets.has_frame
+    if not clip.is_timed:
+        return PacketRun(0, np.arange(len(has_frame)), {}, np.flatnonzero(~has_frame))
     order, ranks, wanted = _ranked(clip, picks)
-    return PacketRun(0, ranks[: order[list(wanted)].max() + 1] if clip.is_timed else ranks, wanted)
+    return PacketRun(0, ranks[: order[list(wanted)].max() + 1], wanted, ranks[~has_frame])
 
 
 def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
     """Return the least work that gives some frames, or none if only `whole_run` can."""
+    if not all(0 <= index < clip.count for index in picks):
+        raise IndexError(f"the clip has only {clip.count:,} frames")
+    if not clip.is_timed:
+        return []
     (order, ranks, wanted), entries = _ranked(clip, picks), clip.packets.entries()
-    if not clip.is_timed or not wanted or (np.diff(ranks[entries]) < 0).any():
+    if not wanted or (np.diff(ranks[entries]) < 0).any():
         return []
     asked = np.array(list(wanted))
     groups = np.searchsorted(ranks[entries], asked, side="right") - 1
@@ -73,9 +80,9 @@ def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
         fed[order[own] - start] = own
         if not portions or portions[-1].pixels >= _PORTION_PIXELS:
             portions.append(Portion(clip, [], 0))
-        portions[-1].runs.append(
-            PacketRun(start, fed, {rank: wanted[rank] for rank in own.tolist()})
-        )
+        indices = {rank: wanted[rank] for rank in own.tolist()}
+        frameless = ranks[span][~clip.packets.has_frame[span]]
+        portions[-1].runs.append(PacketRun(start, fed, indices, frameless))
         portions[-1].pixels += int((fed >= 0).sum()) * height * width
     return portions
 

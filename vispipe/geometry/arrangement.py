@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     fps: float | None  # the clip's own rate, if that is known
     total_frames: int
     duration: float | None  # in seconds
+    times: Array | None = None  # f64, like `indices`: seconds from the clip's first frame
 
     @staticmethod
     def of_all(frames: int) -> "Sample":

@@ -3,6 +3,7 @@
 import copy
 import platform
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from transformers.video_utils import VideoMetadata
 from vispipe import importers
 from vispipe.base.dtypes import F32, I64, DType
 from vispipe.config.model import Input
-from vispipe.decode import arrays
-from vispipe.decode.clips import open_clip
+from vispipe.decode import arrays, demux
+from vispipe.decode.clips import Clip, open_clip
 from vispipe.decode.footage import Footage
 from vispipe.geometry.arrangement import Sample
 from vispipe.importers import live
@@ -30,6 +31,7 @@ Options = Mapping[str, Any]
 SAMPLING = ("num_frames", "fps")
 # On these, and an even height, FFmpeg's conversion to RGB on x86-64 is ours.
 _AGREED_FORMATS = ("yuv420p", "yuvj420p", "yuv422p", "yuvj422p", "yuv444p", "yuvj444p")
+_MIRRORED = (2, 4, 5, 7)  # as EXIF orientations
 _RENAMING = ("Timesformer", "VideoMAE", "Vivit")  # these name their output afterwards
 _SIZES = ((97, 104), (437, 121), (360, 640))  # of the clips on which it is compared
 
@@ -53,15 +55,24 @@ def _opened(given: Any, sample_indices_fn: Any = None) -> Any:
         return list(zip(*[_opened(own, sample_indices_fn) for own in given], strict=True))
     if not isinstance(given, str) or given.startswith(("http://", "https://")):
         raise Unmatched("a clip is neither a local file nor decoded frames")
-    clip = open_clip(given, Input(kind="video"))
-    is_agreed = clip.pixel_format in _AGREED_FORMATS and clip.stored_size[0] % 2 == 0
-    if not is_agreed or platform.machine() not in ("x86_64", "AMD64"):
-        raise Unmatched("decoders agree only on x86-64, for 8-bit YUV with an even height")
+    clip = _as_torchcodec(open_clip(given, Input(kind="video", hdr="keep")))
     height, width = clip.size
     metadata = VideoMetadata(clip.count, clip.rate, width, height, clip.duration, "torchcodec")
     indices = sample_indices_fn(metadata=metadata) if sample_indices_fn else np.arange(clip.count)
     metadata.frames_indices = indices
     return Footage("file", [clip], _sample(indices, clip.count)), metadata
+
+
+def _as_torchcodec(clip: Clip) -> Clip:
+    """Return a clip that gives torchcodec's frames, or raise Unmatched if that is not certain."""
+    is_agreed = clip.pixel_format in _AGREED_FORMATS and clip.stored_size[0] % 2 == 0
+    if not is_agreed or platform.machine() not in ("x86_64", "AMD64"):
+        raise Unmatched("decoders agree only on x86-64, for 8-bit YUV with an even height")
+    if clip.conversion.turn in _MIRRORED:
+        raise Unmatched("decoders disagree about a display matrix that mirrors")
+    if clip.container not in demux.COMMON_CONTAINERS or not clip.is_regular:
+        raise Unmatched("decoders number the frames of such a clip differently")
+    return replace(clip, conversion=clip.conversion._replace(as_torchcodec=True))
 
 
 def _sampled(

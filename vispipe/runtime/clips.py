@@ -39,7 +39,8 @@ def opened(policy: Input, clip: Footage) -> Footage:
         return clip
     if isinstance(file := attempt(open_clip, clip.parts[0], policy), InputError):
         raise explained(file, clip.parts[0])
-    return Footage("file", [file], footage.sample_of(policy, file.count, file.rate, file.duration))
+    sample = footage.sample_of(policy, file.count, file.rate, file.duration, file.times)
+    return Footage("file", [file], sample)
 
 
 def examined(plan: Plan, item: Any) -> tuple[Footage, Arrangement]:

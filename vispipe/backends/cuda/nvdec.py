@@ -81,7 +81,7 @@ class _Session:
                             target = memory.address + len(found) * size
                             self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
                             found[run.wanted[rank]] = self._planes(
-                                target, memory, portion.clip.turn
+                                target, memory, portion.clip.conversion.turn
                             )
                     if ranks != run.expected():
                         return None
@@ -105,16 +105,14 @@ class _Session:
 
     def _planes(self, address: int, memory: Memory, turn: int) -> Planes:
         (height, width), colours = self.format.size, self.format.colours
-        # The card puts deeper samples in the high bits of 16.
-        colours = colours._replace(bits=8 if colours.bits == 8 else 16)
-        shape, dtype = (height * 3 // 2, width), np.dtype(f"u{colours.bits // 8}")
+        shape, dtype = (height * 3 // 2, width), np.dtype(np.uint8)
         owner = self._driver.array(address, shape, dtype, memory)
         data = DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype, owner)
         return planes.turned(Planes(data, "nv12", **colours._asdict()), turn)
 
 
 def _frame_bytes(format: Format) -> int:
-    return math.prod(format.size) * 3 // 2 * (1 if format.colours.bits == 8 else 2)
+    return math.prod(format.size) * 3 // 2
 
 
 def _portion_bytes(portion: Portion) -> int:
@@ -192,7 +190,6 @@ class Nvdec:
         return (
             format is not None
             and format.codec in CODECS
-            and format.colours.bits <= 10
             and not any(side % 2 for side in format.size)
             and format not in self._refused
             and all(traits[run.start] & _native.PACKET_FRESH for run in portion.runs)
