@@ -7,7 +7,7 @@ using Text = std::string_view;
 constexpr Text TWO_ZEROS = "\0\0"sv, START_CODE = "\0\0\1"sv;
 constexpr Text MPEG2_SEQUENCE = "\0\0\1\xb3"sv;
 constexpr Text MPEG4_LAYER = "\0\0\1\x20"sv, MPEG4_PICTURE = "\0\0\1\xb6"sv;
-// A longer packet in which no picture is found has probably lost it to damage.
+// A longer packet with neither a picture nor parameter sets has probably lost one to damage.
 constexpr size_t MOST_HEADER_BYTES = 256;
 
 // Reads bits from the highest down, and zeros beyond the end.
@@ -105,7 +105,8 @@ class Units {
  private:
   Findings findings() {
     if (has_picture_ && !is_needed_ && !found_.traits) found_.traits = DISPENSABLE;
-    if (has_header_ && !has_picture_ && bytes_ <= MOST_HEADER_BYTES) found_.traits |= FRAMELESS;
+    const bool are_headers = found_.traits & PARAMETERS || (has_header_ && bytes_ <= MOST_HEADER_BYTES);
+    if (are_headers && !has_picture_) found_.traits |= FRAMELESS;
     if (is_leading_) found_.traits |= LEADING;
     found_.traits += layer_ * LAYER;
     return found_;

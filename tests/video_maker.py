@@ -1,9 +1,12 @@
 """Encodes small clips with PyAV, and decodes them whole as an oracle."""
 
+import contextlib
 import functools
 import io
 import os
+import struct
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,6 +26,12 @@ ENCODERS = {
     "mpeg4": ("mpeg4", {"bf": "2"}),
     "mjpeg": ("mjpeg", {}),
     "ffv1": ("ffv1", {}),
+    "mpeg1": ("mpeg1video", {}),
+    "wmv2": ("wmv2", {}),
+    "flv": ("flv", {}),
+    "gif": ("gif", {}),
+    "apng": ("apng", {}),
+    "raw": ("rawvideo", {}),
 }
 MATRICES = {None: 2, "bt709": 1, "bt601": 6, "smpte240m": 7, "bt2020": 9}
 
@@ -59,17 +68,20 @@ def encode(
     tuning="",
     flags=None,
     sound=False,
+    piped=False,
 ):
     """Return the file of some RGB frames.
 
     `keyframes` is their interval, and `rotation` is in degrees against the clock. `times` gives
     each frame's time in frames, for a variable rate. An MP4's edit list hides the first `skip`.
-    `tuning` adds to x264's or x265's parameters, and `flags` are an MP4's `movflags`.
+    `tuning` adds to x264's or x265's parameters, and `flags` are an MP4's `movflags`. The muxer
+    of a `piped` file cannot go back.
     """
     encoder, options = ENCODERS[codec]
     options = {k: f"{v}:{tuning}" if tuning and "params" in k else v for k, v in options.items()}
     file, rate = io.BytesIO(), Fraction(rate).limit_denominator(1001)
-    with av.open(file, "w", container, {"movflags": flags} if flags else {}) as output:
+    target = SimpleNamespace(write=file.write) if piped else file
+    with av.open(target, "w", container, {"movflags": flags} if flags else {}) as output:
         stream = output.add_stream(encoder, rate, options | {"g": str(keyframes), "threads": "1"})
         context = stream.codec_context
         context.height, context.width = frames[0].shape[:2]
@@ -106,6 +118,38 @@ def decoded(data, rotate=True):
                 for frame in container.decode(video=0)
             ]
         )
+
+
+def played(data):
+    """Return every frame as `ffmpeg` would: past errors, and at the first one's size."""
+    frames = []
+    with av.open(io.BytesIO(data)) as container:
+        stream = container.streams.best("video")
+        stream.codec_context.thread_count = 1
+        for packet in container.demux(stream):
+            with contextlib.suppress(av.InvalidDataError):
+                frames += packet.decode()
+    size = frames[0].width, frames[0].height
+    scaled = [frame.reformat(*size, interpolation="BICUBIC") for frame in frames]
+    return np.stack([frame.to_ndarray(format="rgb24") for frame in scaled])
+
+
+def remuxed(data, container, change):
+    """Return a clip with the packets that `change` makes of the list of its own."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", container) as output:
+        stream = output.add_stream_from_template(source.streams.video[0], True)
+        for packet in change([packet for packet in source.demux(video=0) if packet.size]):
+            packet.stream = stream
+            output.mux(packet)
+    return file.getvalue()
+
+
+def with_matrix(data, a, b, c, d):
+    """Return an MP4 whose track is shown with each (x, y) at (a x + c y, b x + d y)."""
+    at = data.index(b"tkhd") + 44
+    cells = [round(value * 65536) for value in (a, b, 0, c, d, 0, 0, 0, 1 << 14)]
+    return data[:at] + struct.pack(">9i", *cells) + data[at + 36 :]
 
 
 def packets(data):

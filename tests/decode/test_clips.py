@@ -104,6 +104,7 @@ def test_what_is_no_clip_has_its_cause(tmp_path):
         (maker.sound_only(), "no video stream"),
         (b"", "not in one of these containers: MP4"),
         (encode(maker.pictures(1)[0], "PNG"), "not in one of these containers"),
+        (encode(maker.pictures(1)[0], "JPEG"), "not in one of these containers"),
         (tmp_path / "absent.mp4", "No such file"),
         (tmp_path / "pipe", "a pipe or a device"),
     ]:
@@ -131,6 +132,27 @@ def test_a_playlist_opens_nothing(tmp_path, monkeypatch):
     for name in ("b.m3u8", "a.ffconcat"):  # left to itself, FFmpeg follows them
         with maker.av.open(name) as container:
             assert len(list(container.decode(video=0))) == 30
+
+
+def test_a_reference_in_a_movie_opens_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.mov").write_bytes(data := maker.clip(container="mov"))
+    # An alias names the file that has the samples, and the movie's own are wiped.
+    path = b"/other.mov"
+    fields = bytes(10) + bytes(28) + bytes(12) + b"\x09other.mov".ljust(64, b"\0") + bytes(16)
+    fields += b"\0\1\0\1" + bytes(16) + b"\0\2" + len(path).to_bytes(2) + path + b"\xff\xff\0\0"
+    alias = (12 + len(fields)).to_bytes(4) + b"alis" + bytes(4) + fields
+    at, start = data.index(b"dref") + 12, data.index(b"mdat") + 4
+    movie = bytearray(data[:at] + alias + data[at + 12 :])
+    movie[start : data.index(b"moov") - 4] = bytes(data.index(b"moov") - 4 - start)
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        box = slice(movie.index(name) - 4, movie.index(name))
+        movie[box] = (int.from_bytes(movie[box]) + len(alias) - 12).to_bytes(4)
+    (tmp_path / "a.mov").write_bytes(movie)
+    with maker.av.open("a.mov", options={"enable_drefs": "1"}) as container:
+        assert len(list(container.decode(video=0))) == 30
+    with pytest.raises(InputError, match="damaged"):
+        opened("a.mov")
 
 
 @pytest.mark.parametrize("container", ["mp4", "mpegts"])

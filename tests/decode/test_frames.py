@@ -1,13 +1,9 @@
 """Chosen frames of clips, against PyAV's decoding of every frame in turn."""
 
-import io
-
 import numpy as np
 import pytest
 import video_maker as maker
 from support import assert_same_bits, pixel_config
-from test_planes import formula
-from video_maker import av
 
 from vispipe import InputError
 from vispipe.base.threads import Workers
@@ -72,22 +68,16 @@ def test_rotation_can_be_turned_off():
     assert_same_bits(taken(data, [7], orientation=False), maker.decoded(data, rotate=False)[[7]])
 
 
-@pytest.mark.parametrize(
-    ("settings", "bits"),
-    [
-        ({"codec": "hevc", "pixels": "yuv420p10le"}, 10),
-        ({"codec": "vp9", "size": (47, 63)}, 8),
-        ({"tuning": "interlaced=1"}, 8),
-    ],
-    ids=str,
-)
-def test_where_loaders_disagree_the_formula_decides(settings, bits):
-    data = maker.clip(6, matrix="bt709", **settings)
-    with av.open(io.BytesIO(data)) as container:
-        planes = list(container.decode(video=0))[4].planes
-    dtype = np.uint8 if bits == 8 else np.uint16
-    parts = [np.frombuffer(own, dtype).reshape(own.height, -1)[:, : own.width] for own in planes]
-    assert_same_bits(taken(data, [4])[0], formula(*parts, "bt709", bits=bits))
+def test_each_back_end_has_ffmpegs_colours_where_the_formula_does_not_give_them(build):
+    pipe = build(pixel_config() | {"input": {"kind": "video"}})
+    for settings in [
+        {"codec": "hevc", "pixels": "yuv420p10le"},
+        {"codec": "ffv1", "container": "matroska", "pixels": "yuv420p12le", "full_range": True},
+        {"codec": "vp9", "size": (47, 63), "rotation": 90},
+        {"tuning": "interlaced=1"},
+    ]:
+        data = maker.clip(3, matrix="bt709", **settings)
+        assert_same_bits(pipe([data]).numpy()["pixel_values"], maker.decoded(data), settings)
 
 
 def test_each_back_end_gives_frames_that_it_takes_as_images(build):
@@ -115,14 +105,21 @@ def test_a_long_clip_is_split_among_the_threads(monkeypatch):
     assert_same_bits(np.stack([rgb(own) for own in found]), maker.decoded(maker.clip(72))[picks])
 
 
-@pytest.mark.parametrize(("codec", "container"), [("h264", "mpegts"), ("vp9", "webm")])
-def test_frames_that_change_size_fail_their_clip(codec, container):
-    parts = [
-        maker.clip(12, size, codec=codec, container=container) for size in [(48, 64), (32, 48)]
-    ]
-    data = maker.joined(*parts)
-    assert "change size, from 64x48 to 48x32" in str(taken(data, [0, 20]))
-    assert open_clip(data, Input()).format is None
+@pytest.mark.parametrize(
+    ("codec", "container"), [("h264", "mpegts"), ("vp9", "webm"), ("mpeg2", "mpegts")]
+)
+def test_later_frames_are_scaled_to_the_size_of_the_first(codec, container):
+    sizes = [(48, 64), (32, 48), (96, 80)]
+    data = maker.joined(*(maker.clip(12, size, codec=codec, container=container) for size in sizes))
+    expected, clip = maker.played(data), open_clip(data, Input())
+    assert (clip.count, clip.format) == (len(expected), None)
+    assert_same_bits(taken(data, [0, 20, 30]), expected[[0, 20, 30]])
+
+
+def test_a_later_frame_is_held_to_the_limit():
+    parts = [maker.clip(12, size, codec="vp9", container="webm") for size in [(48, 64), (96, 80)]]
+    error = taken(maker.joined(*parts), [20], max_pixels=5000)
+    assert "80x96 pixels exceed [input] max_pixels = 5,000" in str(error)
 
 
 def test_colours_that_change_are_followed():

@@ -120,10 +120,28 @@ def test_files_give_the_metadata_that_prompts_need(files):
     assert_same(list(ours["video_metadata"]), theirs["video_metadata"])
 
 
+def test_interlaced_and_hdr_files_have_the_plain_conversion(tmp_path, caplog):
+    data = video_maker.clip(4, tuning="interlaced=1:transfer=smpte2084")
+    (path := tmp_path / "a.mp4").write_bytes(data)
+    with video_maker.av.open(path) as container:
+        # A frame that is made from the planes has no tags.
+        planes = [frame.to_ndarray() for frame in container.decode(video=0)]
+    plain = [video_maker.av.VideoFrame.from_ndarray(own, "yuv420p") for own in planes]
+    decoded = np.stack([frame.to_ndarray(format="rgb24") for frame in plain])
+    reference = small("LlavaOnevision")
+    assert_same(vispipe.accelerate(reference, "cpu")([str(path)], **PT), reference([decoded], **PT))
+    assert not logged(caplog)
+
+
 def test_what_cannot_be_matched_goes_to_the_reference_with_one_warning(
     caplog, tmp_path, monkeypatch
 ):
     (path := tmp_path / "deep.mp4").write_bytes(video_maker.clip(4, pixels="yuv420p10le"))
+    mirrored, trimmed, growing = (tmp_path / name for name in ("a.mp4", "b.ts", "c.mkv"))
+    mirrored.write_bytes(video_maker.with_matrix(video_maker.clip(4), -1, 0, 0, 1))
+    trimmed.write_bytes(video_maker.remuxed(video_maker.clip(), "mpegts", lambda all: all[4:]))
+    parts = [video_maker.clip(4, (side, 64), container="mpegts") for side in (48, 64)]
+    growing.write_bytes(video_maker.joined(*parts))
     llava = small("LlavaOnevision")
     # This stands for torchcodec, which is not installed.
     monkeypatch.setattr(type(llava), "fetch_videos", lambda *_, **__: ([A], [metadata(A, 30)]))
@@ -131,6 +149,9 @@ def test_what_cannot_be_matched_goes_to_the_reference_with_one_warning(
         (llava, [A.astype(np.float32)], "not uint8"),
         (llava, [A[..., :1]], "not RGB"),
         (llava, [str(path)], "decoders agree only"),
+        (llava, [str(mirrored)], "a display matrix that mirrors"),
+        (llava, [str(trimmed)], "number the frames"),
+        (llava, [str(growing)], "change size"),
         (T.VideoLlama3VideoProcessor(), [A[:2]], "its compression mask depends on the pixels"),
     ]:
         caplog.clear()

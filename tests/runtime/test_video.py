@@ -209,6 +209,16 @@ def test_a_call_map_submit_and_shapes_agree(build):
         assert known["clip"].indices.tolist() == expected["taken"].tolist()
 
 
+def test_the_times_of_the_frames_that_are_taken():
+    ticks = (3, 4, 5, 13, 14, 22)
+    clips = [video_maker.clip(6, times=ticks, rate=10, container=c) for c in ("mp4", "mpegts")]
+    clips += [{"frames": stack(0, 6), "fps": 4}, stack(0, 6)]
+    pipe = vispipe.Pipeline(config(RESIZE, frames=3), "cpu")
+    for samples in pipe(clips).clips, [known["clip"] for known in pipe.shapes(clips)]:
+        times = [sample.times if sample.times is None else list(sample.times) for sample in samples]
+        assert times == [[0, 0.2, 1.1], [0, 0.2, 1.1], [0, 0.5, 1], None]
+
+
 def test_a_rate_needs_the_clips_own():
     frames = stack(0, 12)
     with pytest.raises(vispipe.InputError, match="its rate is not known"):

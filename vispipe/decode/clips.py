@@ -69,8 +69,8 @@ def open_clip(content: VideoFile, policy: Input) -> Clip:
         if container == "jpeg_pipe" and _is_photograph(found):
             raise demux.unknown_container()
         numbering = timeline.number_frames(content, policy, stream, found)
-        if structure.is_open_ended and demux.codec_of(stream) == "hevc":
-            _check_last_picture(content, policy, numbering.packets)
+        if structure.is_open_ended:
+            _check_end(content, policy, demux.codec_of(stream), numbering.packets)
         first = numbering.first_frame
         pillow.check_size(first.height, first.width, policy)
         turn = orientation_of(first) if policy.orientation else 1
@@ -96,6 +96,15 @@ def open_clip(content: VideoFile, policy: Input) -> Clip:
 def _is_photograph(found: Scan) -> bool:
     """Return whether a series of JPEGs is one image, perhaps with a preview or a gain map."""
     return len(found.packets.sizes) == 1 or b"MPF\0" in bytes(found.keyframe)[: 1 << 17]
+
+
+def _check_end(source: VideoFile, policy: Input, codec: str, packets: Packets) -> None:
+    """Look for a cut in a stream's last packet, where its container cannot tell."""
+    headers_alone = _native.PACKET_FRAMELESS | _native.PACKET_PARAMETERS
+    if packets.traits[-1] & headers_alone == headers_alone:
+        raise demux.damaged("it ends in the headers of a picture")
+    if codec == "hevc":
+        _check_last_picture(source, policy, packets)
 
 
 def _check_last_picture(source: VideoFile, policy: Input, packets: Packets) -> None:

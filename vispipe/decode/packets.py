@@ -85,6 +85,7 @@ def scan(stream: Any, joins: Sequence[int]) -> Scan:
     prefix = settings[at] % 4 + 1 if has_prefix else 0
     cells, formats, keyframe, count = array("q"), set[bytes](), None, 0
     marks_no_keys = demux.container_of(stream) == "swf"
+    may_have_palette = codec not in _PREFIX_AT
     later_joins, suspects = deque(joins), list[int]()
     with _turn():
         for count, packet in enumerate(demux.packets(stream), 1):
@@ -105,7 +106,8 @@ def scan(stream: Any, joins: Sequence[int]) -> Scan:
                 keyframe = packet
             time, earlier = demux.time_of(packet), packet.dts
             cells.extend((time, time if earlier is None else earlier, packet.duration or 0))
-            is_new = packet.has_sidedata("new_extradata") or packet.has_sidedata("palette")
+            is_new = packet.has_sidedata("new_extradata")
+            is_new |= may_have_palette and packet.has_sidedata("palette")
             cells.extend((packet.size, traits, is_key, not packet.is_discard, is_new))
             cells.extend((True, packet.pts is not None, is_join))
     entries = stream.index_entries

@@ -63,4 +63,4 @@ def _levels() -> Array:
     """Return the sRGB level of even steps of light from 0 to 1."""
     light = np.linspace(0, 1, _LEVELS)
     encoded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
-    return np.rint(255 * encoded).astype(np.uint8)
+    return np.asarray(np.rint(255 * encoded), np.uint8)

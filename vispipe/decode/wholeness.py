@@ -160,7 +160,7 @@ def _objects(file: IO[bytes], size: int, stream: Any) -> int:
     if (found := header.find(_ASF_PROPERTIES)) < 0 or data > size:
         return max(data, size)
     properties = header[found + _ASF_OBJECT :][:80].ljust(80, b"\0")
-    count, is_live, length = struct.unpack_from("<32xQ24xII", properties)
+    count, is_live, length = map(int, struct.unpack_from("<32xQ24xII", properties))
     start = data + 50
     if not length:
         return found

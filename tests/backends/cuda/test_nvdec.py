@@ -53,10 +53,15 @@ def test_the_engines_give_pyavs_frames(engines):
         {"container": "mpegts", "matrix": "bt709", "full_range": True},
         {"container": "matroska", "size": (150, 178)},
         {"codec": "hevc"},
-        {"codec": "hevc", "pixels": "yuv420p10le", "container": "mpegts"},
+        {"codec": "hevc", "container": "mpegts"},
         {"codec": "vp9", "container": "webm"},
     ]
     files = [maker.clip(**{"size": SIZE} | own) for own in settings]
+    files.append(maker.with_matrix(files[0], 0, 1, 1, 0))
+    # One starts between keyframes, and one has lost the pictures that lead its first.
+    for codec, start in [("h264", 4), ("hevc", 9)]:
+        whole = maker.clip(40, SIZE, codec=codec)
+        files.append(maker.remuxed(whole, "mpegts", lambda packets, start=start: packets[start:]))
     assert compare(engines(pixel_config()), files) == [len(PICKS)] * len(files)
 
 
@@ -65,6 +70,7 @@ def test_what_they_would_get_wrong_is_left_to_pyav(engines):
         {"tuning": "interlaced=1"},
         {"pixels": "yuv444p"},
         {"pixels": "yuv420p10le", "size": (48, 64)},
+        {"codec": "hevc", "pixels": "yuv420p10le"},
         {"container": "avi"},
         {"codec": "mpeg2"},
         {"codec": "vp9", "size": (145, 177)},
@@ -76,7 +82,7 @@ def test_what_they_would_get_wrong_is_left_to_pyav(engines):
         files += [
             maker.joined(*(maker.clip(15, z, codec=codec, container=container) for z in sizes))
         ]
-    assert compare(engines(pixel_config()), files) == [0] * len(settings) + [None, None]
+    assert compare(engines(pixel_config()), files) == [0] * len(files)
 
 
 def test_a_picture_that_never_comes_gets_pyavs_verdict(engines):
