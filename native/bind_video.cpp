@@ -21,7 +21,7 @@ nb::object planes_to_rgb(nb::handle record) {
   std::unique_ptr<u8[]> memory;
   Image image;
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     image = planes::to_rgb(frame, memory);
   }
   return array_of(image, std::move(memory));
@@ -34,7 +34,7 @@ void map_tones(Dense<const std::uint16_t, -1, -1, 3> signal, Dense<const float, 
                Dense<const float, 3, 3> matrix, Dense<const u8, tone_map::LEVELS> levels, float knee,
                Dense<u8, -1, -1, 3> rgb) {
   if (signal.size() != rgb.size()) throw std::invalid_argument("the two frames differ in size");
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   const tone_map::Tables tables{light.data(), matrix.data(), levels.data(), knee};
   tone_map::apply(tables, signal.data(), rgb.data(), i64(rgb.size() / 3));
 }

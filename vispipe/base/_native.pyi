@@ -132,15 +132,6 @@ def warp(pixels: Array, record: Array, target: Array, is_plain: bool = False) ->
     `is_plain` makes each pixel alone as a kernel does, for tests.
     """
 
-def view_records(views: int, count: int) -> list[dict[str, Any]]:
-    """Return the view records at an address, with their fields by name."""
-
-def integer_terms(axis: Sequence[int]) -> Array:
-    """Return the lines of native/bind_terms.cpp for an `AxisRecord` that is not OpenCV's."""
-
-def float_terms(view: Sequence[int]) -> tuple[Array, Array, bool]:
-    """Return those lines for the rows and columns of a `FloatView`, and whether it has one pass."""
-
 def use_vectors(wanted: bool) -> bool:
     """Choose the vector code or the portable code, for tests; return whether the first runs."""
 
