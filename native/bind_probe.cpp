@@ -87,8 +87,9 @@ nb::list copy_spans(nb::handle spans) {
   return copies;
 }
 
-nb::tuple probe(nb::handle cells, nb::list contents, bool is_oriented, png::Background background,
+nb::tuple probe(nb::handle cells, nb::list contents, i64 metadata, png::Background background,
                 i64 max_pixels, i64 threads) {
+  const auto counted = Metadata(metadata);
   const Array<Row> rows(cells);
   std::vector<std::string_view> files(rows.count);
   Details* const details = new Details[rows.count];
@@ -108,7 +109,7 @@ nb::tuple probe(nb::handle cells, nb::list contents, bool is_oriented, png::Back
   }
   const auto probe_row = [&](i64 i) {
     try {
-      if (files[i].data()) rows[i] = probe_file({files[i]}, is_oriented, background, details[i]);
+      if (files[i].data()) rows[i] = probe_file({files[i]}, counted, background, details[i]);
     } catch (const std::bad_alloc&) {  // the row is left to Python
     }
   };
@@ -142,6 +143,8 @@ i64 orientation_of(nb::handle exif, nb::handle xmp) {
   return orientation({static_cast<char*>(a.buf), size_t(a.len)},
                      {static_cast<char*>(b.buf), size_t(b.len)});
 }
+
+i64 torchvision_orientation_of(nb::bytes file) { return torchvision_orientation({view_of(file)}); }
 
 void use_libdeflate(const std::vector<u64>& addresses) {
   if (addresses.size() * 8 != sizeof png::libdeflate) throw std::invalid_argument("it needs four");
@@ -189,13 +192,14 @@ void bind_probe(nb::module_& module) {
   module.attr("COLUMNS") = columns;
   module.def("read_files", read_files, "names"_a, "most_bytes"_a, "threads"_a);
   module.def("copy_spans", copy_spans, "spans"_a);
-  module.def("probe", probe, "cells"_a, "contents"_a, "is_oriented"_a, "background"_a,
+  module.def("probe", probe, "cells"_a, "contents"_a, "metadata"_a, "background"_a,
              "max_pixels"_a, "threads"_a);
   module.def("use_libdeflate", use_libdeflate, "addresses"_a);
   module.def("decode_png", decode_png, "file"_a, "background"_a);
   module.def("address_of", address_of, "array"_a);
   module.def("describe", describe, "cells"_a, "row"_a, "pixels"_a);
   module.def("orientation", orientation_of, "exif"_a, "xmp"_a);
+  module.def("torchvision_orientation", torchvision_orientation_of, "file"_a);
   module.def("arrow_bytes", arrow_bytes, "capsule"_a);
 }
 

@@ -1,7 +1,5 @@
 #include "jpeg.h"
 
-#include "orientation.h"
-
 namespace vispipe::jpeg {
 namespace {
 
@@ -218,11 +216,11 @@ i64 progressive_gpu_time(const Script& script) {
 
 }  // namespace
 
-Kind probe(Bytes file, bool is_oriented, Row& row, Script& script) {
+Kind probe(Bytes file, Metadata counted, Row& row, Script& script) {
   Walk walk(file, script);
   const Kind kind = walk.read();
   if (kind != SEQUENTIAL_JPEG && kind != PROGRESSIVE_JPEG) return kind;
-  set_size(row, walk.height, walk.width, is_oriented ? orientation(walk.exif, walk.xmp) : 1);
+  set_size(row, walk.height, walk.width, orientation(counted, file, walk.exif, walk.xmp));
   row.details = reinterpret_cast<i64>(&script);
   const bool is_sequential = kind == SEQUENTIAL_JPEG;
   row.cpu_time = (is_sequential ? 10 : 30) * (file.size() + 8 * walk.blocks);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bytes.h"
+#include "orientation.h"
 #include "table.h"
 
 namespace vispipe::jpeg {
@@ -22,6 +23,6 @@ struct Script {
 };
 
 // Gives the file's kind. If the GPU can decode that, the row is filled and points to `script`.
-Kind probe(Bytes file, bool is_oriented, Row& row, Script& script);
+Kind probe(Bytes file, Metadata counted, Row& row, Script& script);
 
 }  // namespace vispipe::jpeg

@@ -11,6 +11,15 @@ constexpr auto EXIF = "Exif\0\0"sv;
 // Gives the orientation, 1 to 8. As in Pillow, XMP counts when EXIF is silent.
 i64 orientation(std::string_view exif, std::string_view xmp);
 
+// Which of a file's metadata may turn it, as in vispipe/decode/orientation.py.
+enum class Metadata { NONE, EXIF_AND_XMP, EXIF, TORCHVISION };
+
+// Gives the orientation by which torchvision turns a JPEG or a PNG, and 1 for any other file.
+i64 torchvision_orientation(Bytes file);
+
+// Gives the orientation that counts, of a file that has this EXIF and this XMP.
+i64 orientation(Metadata counted, Bytes file, std::string_view exif, std::string_view xmp);
+
 struct Rectangle {
   i64 top, bottom, left, right;
 };

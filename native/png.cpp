@@ -1,7 +1,5 @@
 #include "png.h"
 
-#include "orientation.h"
-
 namespace vispipe::png {
 namespace {
 
@@ -11,18 +9,20 @@ constexpr i64 MAX_RATIO = 1032;                          // of Deflate
 constexpr auto SIGNATURE = "\x89PNG\r\n\x1A\n"sv, XMP = "XML:com.adobe.xmp\0"sv;
 constexpr i64 GREY = 0, PALETTE = 3, CHANNELS[] = {1, 0, 3, 1, 2, 0, 4};  // by the type of colour
 
+}  // namespace
+
+Libdeflate libdeflate{};
+
 // Metadata may have a bad checksum, and so may the pixels' chunks, whose stream has its own.
 bool has_checksum(Bytes body) {
+  if (!libdeflate.crc32) return true;
   const char* start = body.data.data() - 4;
   const Bytes stored{{start + 4 + body.size(), 4}};
   return libdeflate.crc32(0, start, body.size() + 4) == stored.number(0, 4);
 }
 
-}  // namespace
-
-Libdeflate libdeflate{};
-
-File::File(Bytes file, Background background) : background(background) {
+File::File(Bytes file, Background given)
+    : file(file), background(given == KEYS_DECLINED ? DROPPED : given) {
   if (!libdeflate.inflate || !file.starts_with(SIGNATURE)) return;
   std::string_view last;
   for (i64 chunk = 0, at = SIGNATURE.size(); chunk < MAX_CHUNKS; chunk++) {
@@ -39,6 +39,7 @@ File::File(Bytes file, Background background) : background(background) {
       stream_bytes += length, pieces += blocks_for(length, PIECE_BYTES);
     } else if (name == "IEND") {
       is_common = inflated_bytes() <= MAX_RATIO * stream_bytes && has_valid_colours();
+      if (given == KEYS_DECLINED && alphas.size()) is_common = false;
       layout.is_indexed |= is_grey && alphas.size() && background != DROPPED;
       return;
     } else if (!read_chunk(name, body)) {
@@ -70,6 +71,8 @@ bool File::read_chunk(std::string_view name, Bytes body) {
     own = body;
     return is_due && body.size() && body.size() <= 768 && has_checksum(body);
   }
+  if (name == "fcTL" && !stream.data.data()) return is_whole_frame(body);
+  if (name == "fdAT" && !stream.data.data()) return false;
   if (name == "eXIf") exif = body.data;
   if (name == "iTXt" && body.starts_with(XMP) && body.number(XMP.size(), 4) == 0) {
     xmp = body.data.substr(XMP.size() + 4);  // neither packed nor translated
@@ -79,6 +82,13 @@ bool File::read_chunk(std::string_view name, Bytes body) {
     }
   }
   return name[0] >= 'a' && name[0] <= 'z';
+}
+
+// Gives whether an animation's control chunk puts its frame over the whole image.
+bool File::is_whole_frame(Bytes control) const {
+  const i64 width = control.number(4, 4), height = control.number(8, 4);
+  const i64 left = control.number(12, 4), top = control.number(16, 4);
+  return width == layout.width && height == layout.height && left == 0 && top == 0;
 }
 
 bool File::has_valid_colours() const {
@@ -120,9 +130,10 @@ bool File::inflate(u8* rows) const noexcept {
   return true;
 }
 
-bool File::describe(bool is_oriented, Row& row) const {
-  if (!is_common || (is_oriented && has_other_metadata)) return false;
-  set_size(row, layout.height, layout.width, is_oriented ? orientation(exif, xmp) : 1);
+bool File::describe(Metadata counted, Row& row) const {
+  const bool reads_texts = counted == Metadata::EXIF_AND_XMP || counted == Metadata::EXIF;
+  if (!is_common || (reads_texts && has_other_metadata)) return false;
+  set_size(row, layout.height, layout.width, orientation(counted, file, exif, xmp));
   row.details = reinterpret_cast<i64>(this);
   // The figures are nanoseconds, measured on an H100 and its host.
   const i64 steps = blocks_for(layout.row_bytes, step_bytes(layout.channels));

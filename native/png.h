@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bytes.h"
+#include "orientation.h"
 #include "table.h"
 
 namespace vispipe::png {
@@ -21,16 +22,20 @@ struct Libdeflate {
 };
 extern Libdeflate libdeflate;
 
-// A colour as a word, or DROPPED if alpha is ignored.
+// Gives whether a chunk's body is followed by its checksum. Without libdeflate it is trusted.
+bool has_checksum(Bytes body);
+
+// A colour as a word, or DROPPED if alpha is ignored. KEYS_DECLINED is the same, but leaves a file
+// with a tRNS chunk to Python.
 using Background = i64;
-constexpr Background DROPPED = -1;
+constexpr Background DROPPED = -1, KEYS_DECLINED = -2;
 
 class File {
  public:
   File(Bytes file, Background background);
 
   // Gives whether the file is common and its orientation plain. If so, the row points to this.
-  bool describe(bool is_oriented, Row& row) const;
+  bool describe(Metadata counted, Row& row) const;
   void make_palette(u32* palette) const;
   // Writes the filtered rows. Gives whether they are whole and valid.
   bool inflate(u8* rows) const noexcept;
@@ -54,7 +59,9 @@ class File {
   bool read_header(Bytes header);
   bool read_chunk(std::string_view name, Bytes body);
   bool has_valid_colours() const;
+  bool is_whole_frame(Bytes control) const;
 
+  Bytes file;
   Background background;
   std::string_view exif, xmp;
   bool has_other_metadata = false;  // which may hold an orientation, and which Python reads

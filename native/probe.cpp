@@ -2,14 +2,14 @@
 
 namespace vispipe {
 
-Row probe_file(Bytes file, bool is_oriented, png::Background background, Details& details) {
+Row probe_file(Bytes file, Metadata counted, png::Background background, Details& details) {
   Row row{};
   row.address = reinterpret_cast<i64>(file.data.data()), row.length = file.size();
   if (file.starts_with("\xFF\xD8")) {
-    row.kind = jpeg::probe(file, is_oriented, row, details.emplace<jpeg::Script>());
+    row.kind = jpeg::probe(file, counted, row, details.emplace<jpeg::Script>());
   } else {
     const png::File& png = details.emplace<png::File>(file, background);
-    row.kind = png.describe(is_oriented, row) ? PNG : OTHER_FILE;
+    row.kind = png.describe(counted, row) ? PNG : OTHER_FILE;
   }
   return row;
 }

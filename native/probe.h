@@ -11,7 +11,7 @@ namespace vispipe {
 using Details = std::variant<std::monostate, jpeg::Script, png::File>;
 
 // Gives a file's row. If a decoder of ours may take it, that has a size and points to `details`.
-Row probe_file(Bytes file, bool is_oriented, png::Background background, Details& details);
+Row probe_file(Bytes file, Metadata counted, png::Background background, Details& details);
 
 Row probe_pixels(const Image& pixels);
 

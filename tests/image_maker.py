@@ -22,7 +22,7 @@ def png(samples, bits, *chunks):
 
 
 def tiff(samples, photometric, order="<", planar=False, deflate=False, tags=()):
-    """From rows x columns x channels. `tags` maps more numbers to their 16-bit values."""
+    """From rows x columns x channels. `tags` maps more numbers to their 16-bit values, or None."""
     height, width, channels = samples.shape
     stored = samples.astype(samples.dtype.newbyteorder(order))
     strips = [plane.tobytes() for plane in (np.moveaxis(stored, 2, 0) if planar else [stored])]
@@ -41,6 +41,7 @@ def tiff(samples, photometric, order="<", planar=False, deflate=False, tags=()):
         284: [2 if planar else 1],
         339: [{"u": 1, "i": 2, "f": 3}[samples.dtype.kind]] * channels,
     } | dict(tags)
+    fields = {tag: numbers for tag, numbers in fields.items() if numbers is not None}
     body, entries = b"".join(strips), []
     for tag, numbers in sorted(fields.items()):
         value = struct.pack(f"{order}{len(numbers)}H", *numbers)

@@ -90,6 +90,7 @@ class Pipeline:
         kind: Literal["image", "video"] = "image",
         revision: str | None = None,
         subfolder: str | None = None,
+        input: Mapping[str, Any] | None = None,
         **keywords: Any,
     ) -> Self:
         """Return the pipeline that equals a model's own preprocessing, as `vispipe import` does.
@@ -98,11 +99,15 @@ class Pipeline:
         or else a live object: a processor, a timm model, or a torchvision, timm or open_clip
         transform. With `kind="video"` it is the model's video processor that is equalled. A keyword
         is one of the constructor's limits, or overrides a setting as in transformers.
+
+        Orientation and alpha are treated as the source treats them. `input` has keys of a config's
+        `[input]`, which replace the imported ones.
         """
         from vispipe import importers  # a process that has its config need not wait for these
 
         names = list(asdict(Limits()))
         table = importers.convert(source, backend, keywords, names, revision, subfolder, kind)
+        table = importers.with_input(table, {} if input is None else input)
         limits = {name: keywords[name] for name in names if name in keywords}
         return cls(configs.load(table, name=importers.name_of(source)), device, dtype, **limits)
 

@@ -247,7 +247,7 @@ def test_fits_is_read_in_8_bits_and_refused_in_its_signed_16(read):
     loaded = Image.open(io.BytesIO(signed))
     loaded.load()
     for item in (signed, Image.open(io.BytesIO(signed)), loaded):
-        assert "signed samples have no defined range" in cause_of(item)
+        assert "FITS of more than 8 bits is not" in cause_of(item, range=[0, 9])
 
 
 @pytest.mark.parametrize(("bits", "channels"), [(1, 1), (2, 1), (4, 1), (8, 3), (16, 1), (16, 3)])
@@ -431,8 +431,8 @@ def test_images_that_have_been_pickled_or_relabelled(kind):
     pickled = pickle.loads(pickle.dumps(Image.open(io.BytesIO(data))))
     relabelled = Image.open(io.BytesIO(data)).convert("RGBA")
     relabelled.format = kind
-    results = on_cpu(pixel_config(), [data, pickled, relabelled])
-    assert_same_bits(results[1:], np.stack([results[0]] * 2))
+    assert_same_bits(*on_cpu(pixel_config(), [data, pickled]))
+    assert_same_bits(on_cpu(pixel_config(), [relabelled])[0], np.asarray(relabelled)[..., :3])
 
 
 def test_postscript_starts_no_program(monkeypatch):
@@ -601,3 +601,79 @@ def test_a_tiffs_spare_strips_are_ignored_and_missing_ones_refused(read):
     spare = {273: [8, 11], 279: [420, 420]}
     assert_same_bits(read(image_maker.tiff(PIXELS, RGB, tags=spare)), PIXELS)
     assert "TIFF" in cause_of(image_maker.tiff(PIXELS, RGB, tags={278: [5], 279: [210]}))
+
+
+def frame_control(width, height):
+    return png_chunk(b"fcTL", struct.pack(">5I2H2B", 0, width, height, 0, 0, 1, 1, 0, 0))
+
+
+@pytest.mark.parametrize("samples", [PIXELS, DEEP[..., :3]], ids=["8 bits", "16 bits"])
+def test_a_png_whose_first_frame_is_in_doubt_is_refused(read, samples):
+    bits = 8 * samples.itemsize
+    whole = read(image_maker.png(samples, bits, frame_control(14, 10)))
+    assert_same_bits(whole, (samples >> bits - 8).astype(np.uint8))
+    (cause,) = causes_of(image_maker.png(samples, bits, frame_control(14, 5)))
+    assert cause.endswith("14x10 pixels, but the fcTL chunk of its first frame 14x5")
+    early = png_chunk(b"fdAT", struct.pack(">I", 1) + zlib.compress(bytes(850)))
+    (cause,) = causes_of(image_maker.png(samples, bits, frame_control(14, 10), early))
+    assert "later frame (fdAT) before its first" in cause
+
+
+def test_a_png_whose_palette_is_late_or_missing_is_refused():
+    data = encode(Image.fromarray(PIXELS).convert("P"), "PNG")
+    start, end = data.index(b"PLTE") - 4, data.index(b"IDAT") - 4
+    for late in data[start:end], b"":
+        moved = data[:start] + data[end:-12] + late + data[-12:]
+        assert causes_of(moved) == {"the PNG has no palette before its pixels"}
+
+
+@pytest.mark.parametrize("error", [AssertionError(), EOFError(" "), KeyError(7)])
+def test_an_error_with_no_words_still_gives_a_cause(monkeypatch, error):
+    def fail(*arguments):
+        raise error
+
+    unloadable = Image.fromarray(PIXELS).convert("P")
+    unloadable.load = fail
+    monkeypatch.setitem(Image.OPEN, "MINE", (fail, lambda start: start.startswith(b"my format")))
+    for item in unloadable, b"my format" + bytes(20):
+        assert f"the decoder does not know ({type(error).__name__}" in cause_of(item)
+
+
+def lossless_jpeg(samples, lead):
+    """From rows x columns x components, each predicted from the sample on its left."""
+    height, width, count = samples.shape
+    predicted = np.roll(samples.astype(int), 1, axis=1)
+    predicted[0, 0], predicted[1:, 0] = 128, samples[:-1, 0]
+    bits = ""
+    for difference in (samples - predicted).ravel().tolist():
+        size = abs(difference).bit_length()
+        bits += f"{size:04b}" + f"{(difference - (difference < 0)) % 2**size:0{size}b}"[:size]
+    bits += "1" * (-len(bits) % 8)
+    scan = int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0")
+    names = range(1, count + 1)
+    frame = struct.pack(">BHHB", 8, height, width, count)
+    frame += b"".join(bytes([name, 0x11, 0]) for name in names)
+    codes = bytes([0, 0, 0, 0, 9, *[0] * 12, *range(9)])  # four bits for each size
+    members = bytes([count, *(byte for name in names for byte in (name, 0)), 1, 0, 0])
+    segments = map(jpeg_maker.segment, (0xC3, 0xC4, 0xDA), (frame, codes, members))
+    return b"".join([b"\xff\xd8", lead, *segments, scan, b"\xff\xd9"])
+
+
+def test_lossless_jpeg(read):
+    def adobe(transform):
+        return jpeg_maker.segment(0xEE, b"Adobe\0\x64\0\0\0\0" + bytes([transform]))
+
+    assert_same_bits(read(lossless_jpeg(PIXELS, adobe(0))), PIXELS)
+    matrix = [[1, 1, 1], [0, -0.34414, 1.772], [1.402, -0.71414, 0]]
+    expected = ((PIXELS - [0, 128, 128]) @ matrix).clip(0, 255)
+    for lead in adobe(1), jpeg_maker.segment(0xE0, b"JFIF\0\1\1\0\0\1\0\1\0\0"):
+        data = lossless_jpeg(PIXELS, lead)
+        np.testing.assert_allclose(read(data), expected, atol=0.51)
+        for cut in data[:-99], data[:-99] + data[-2:]:
+            assert cause_of(cut) == "the JPEG data is truncated"
+    assert "lossless JPEG in YCCK is not" in cause_of(lossless_jpeg(HIGH, adobe(2)))
+
+
+def test_a_sampling_that_libjpeg_lacks_is_named():
+    data = encode(PIXELS, "JPEG").replace(b"\1\x22\0\2\x11", b"\1\x31\0\2\x21")
+    assert "samplings do not divide each other" in cause_of(data)

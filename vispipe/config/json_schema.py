@@ -12,7 +12,7 @@ import msgspec
 from vispipe.base import dtypes
 from vispipe.base.schema import choices, parameters, squash
 from vispipe.config import extras, reader
-from vispipe.config.model import Input, Output
+from vispipe.config.model import ALPHAS, ORIENTATIONS, Input, Output
 from vispipe.expr.graph import CHANNEL, COLUMN, FEATURE, ROW
 from vispipe.stages import STAGES, Stage, registry, values
 from vispipe.stages.geometry import RULES
@@ -32,7 +32,8 @@ def text() -> str:
 
 def build() -> Schema:
     """Return the schema in draft 7. It has alternatives, not conditions: editors complete those."""
-    policy = _table(Input, alpha=_alpha())
+    orientation = {"anyOf": [{"type": "boolean"}, _words(ORIENTATIONS)]}
+    policy = _table(Input, orientation=orientation, alpha=_alpha())
     stage = {"anyOf": [{"$ref": f"#/definitions/stage.{name}"} for name in STAGES]}
     stages = {"type": "array", "items": stage, "maxItems": reader.MAX_STAGES}
     kind = {"enum": list(extras.EXTRAS | extras.CLIP_EXTRAS)}
@@ -88,7 +89,7 @@ def _checked_by_the_stage(name: str) -> dict[str, Schema]:
 
 def _alpha() -> Schema:
     forms = _annotated(parameters(Input)["alpha"].annotation)["anyOf"]
-    return {"anyOf": [_words(["drop"], separators=""), *(f for f in forms if f != _TEXT)]}
+    return {"anyOf": [_words(ALPHAS), *(f for f in forms if f != _TEXT)]}
 
 
 def _table(function: Callable[..., Any], **exact: Schema) -> Schema:

@@ -14,6 +14,18 @@ from vispipe.stages.sampling import MAX_FRAMES, RULES
 
 FrameCount = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
+SampleValue = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]  # 255 times it is finite
+# Beside true, false, "drop" and a colour, these say what other libraries do. Importers write them.
+ORIENTATIONS = ("files", "torchcodec", "torchvision", "tiff")
+ALPHAS = (
+    "drop",
+    "white-unless-file",
+    "pil",
+    "torchvision",
+    "torchvision-drop",
+    "checkerboard",
+    "refuse",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +33,11 @@ class Input:
     """What the inputs are, and how images are decoded.
 
     `kind` is images, clips of video, or tensors of any type. `axes` names a tensor's axes.
-    `orientation` turns an image as its metadata says. `alpha` is "drop", or a colour to lay the
-    image on. `max_pixels` is the largest image, before or after a resize. `truncated` says whether
-    a JPEG that lacks some of its data is refused, or filled as Pillow fills it.
+    `orientation` turns an image as its metadata says; a word turns only what another library
+    turns. `alpha` is "drop", a colour to lay the image on, or a word for another library's way.
+    `range` is the two samples that become 0 and 255, in an image that is deeper than 8 bits, signed
+    or floating-point. `max_pixels` is the largest image, before or after a resize. `truncated` says
+    whether a JPEG that lacks some of its data is refused, or filled as Pillow fills it.
 
     `sampling` is the rule that chooses a clip's frames. It takes so many `frames`, or `fps` in each
     second, or else all. `min_frames`, `max_frames` and `frame_multiple` bound their number.
@@ -34,8 +48,9 @@ class Input:
 
     kind: Literal["image", "video", "tensor"] = "image"
     axes: tuple[str, ...] | None = None
-    orientation: bool = True
+    orientation: bool | str = True
     alpha: str | tuple[Level, Level, Level] = "drop"
+    range: tuple[SampleValue, SampleValue] | None = None
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
     truncated: Literal["refuse", "fill"] = "refuse"
     sampling: Literal[*RULES] = "starts"  # type: ignore[valid-type]

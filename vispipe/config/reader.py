@@ -4,6 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,17 @@ import numpy as np
 from vispipe import stages
 from vispipe.base import dtypes, resources, tensor_files
 from vispipe.base.errors import ConfigError, InputError, quoted, shape_text, unknown
-from vispipe.base.schema import bind, convert, located, parameters
+from vispipe.base.schema import bind, convert, located, parameters, squash
 from vispipe.config import bounds
-from vispipe.config.model import Config, DeclaredTensor, Input, Output, StageCall
+from vispipe.config.model import (
+    ALPHAS,
+    ORIENTATIONS,
+    Config,
+    DeclaredTensor,
+    Input,
+    Output,
+    StageCall,
+)
 from vispipe.expr.graph import BATCH
 from vispipe.stages import sampling
 from vispipe.stages.registry import MAX_INTEGER, check_keys, literal
@@ -178,9 +187,23 @@ def _input(table: Any) -> Input:
         raise ConfigError(f'key {extra[0]!r} needs kind = "video"')
     if policy.max_pixels > MAX_INTEGER:
         raise ConfigError(f"key 'max_pixels': expected int <= {MAX_INTEGER}")
-    if isinstance(policy.alpha, str) and policy.alpha.lower() != "drop":
-        raise ConfigError("key 'alpha': expected \"drop\" or a colour such as [255, 255, 255]")
-    return policy
+    if policy.range is not None and policy.range[0] >= policy.range[1]:
+        raise ConfigError("key 'range': expected black and then a greater white, such as [0, 4095]")
+    with located("key 'orientation'"):
+        orientation = _word(policy.orientation, ORIENTATIONS, "true, false")
+    with located("key 'alpha'"):
+        alpha = _word(policy.alpha, ALPHAS, "a colour such as [255, 255, 255]")
+    return replace(policy, orientation=orientation, alpha=alpha)
+
+
+def _word(value: Any, words: tuple[str, ...], otherwise: str) -> Any:
+    """Return a word in its usual spelling, and a value of any other type as it is."""
+    if not isinstance(value, str):
+        return value
+    for word in words:
+        if squash(word) == squash(value):
+            return word
+    raise ConfigError(f"expected {otherwise}, or one of {', '.join(words)}; got {quoted(value)}")
 
 
 def _check_sampling(rule: str, given: set[str]) -> None:

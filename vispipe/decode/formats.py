@@ -13,7 +13,10 @@ from PIL import Image
 from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError
+from vispipe.config.model import Input
 from vispipe.decode import (
+    alpha,
+    depth,
     gif,
     jpeg2000,
     libjpeg,
@@ -55,32 +58,40 @@ class Picture(NamedTuple):
     samples: Callable[[], Array]
 
 
-def from_bytes(data: bytes, fill: bool, background: int = -1) -> Picture:
+def from_bytes(data: bytes, policy: Input) -> Picture:
     """Open a file. Call this and `samples` within `own_pillow.checking`.
 
-    With `fill`, a JPEG that lacks some of its data is decoded all the same. A decoder may lay
-    alpha on the `background` or drop it itself, as `png.background` says.
+    A decoder may apply the policy for alpha itself. The turn is the one that the file states, from
+    the kinds of metadata that the policy reads.
     """
     if not data:
         raise InputError("the file is empty")
+    reads_xmp = _reads_xmp(policy)
     if data.startswith(libjpeg.SIGNATURE):
         try:
-            head = libjpeg.header(data)
+            head = libjpeg.header(data, reads_xmp)
         except InputError as error:  # the program may have added a plugin, as for JPEG-LS
-            return _open(data, error.cause)
-        samples = partial(libjpeg.samples, data, head, fill)
+            return _open(data, policy, error.cause)
+        samples = partial(libjpeg.samples, data, head, policy.truncated == "fill")
         return Picture("JPEG", head.height, head.width, head.turn, samples)
     if data.startswith(png.SIGNATURE):
-        return Picture("PNG", *png.header(data), partial(_png_samples, data, background))
+        return Picture("PNG", *png.header(data, reads_xmp), partial(_png_samples, data, policy))
     if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
-        return Picture("WEBP", *webp.header(data), partial(_webp_samples, data))
-    return _open(gif.without_comments(data) if data.startswith(gif.SIGNATURES) else data)
+        return Picture("WEBP", *webp.header(data, reads_xmp), partial(_webp_samples, data, policy))
+    return _open(gif.without_comments(data) if data.startswith(gif.SIGNATURES) else data, policy)
 
 
-def from_image(image: Any, turn: int) -> Picture:
+def from_image(image: Any, turn: int, policy: Input) -> Picture:
     """Describe an image that Pillow is to load."""
-    read = tiff.samples if hasattr(image, "tag_v2") else modes.samples  # a pickled TIFF has none
-    return Picture(image.format or "image", image.height, image.width, turn, partial(read, image))
+    if hasattr(image, "tag_v2"):  # a pickled TIFF has none
+        samples = partial(tiff.samples, image, policy.range)
+    else:
+        samples = partial(modes.samples, image, depth.Depth(policy.range))
+    return Picture(image.format or "image", image.height, image.width, turn, samples)
+
+
+def _reads_xmp(policy: Input) -> bool:
+    return orientation.counted(policy) is not orientation.Metadata.EXIF
 
 
 @contextlib.contextmanager
@@ -94,20 +105,49 @@ def decoding(format: str) -> Iterator[None]:
         # Pillow's count of bytes would make every truncated file a cause of its own.
         if "truncated" in str(error).lower():
             raise InputError(f"the {format} data is truncated") from None
-        raise InputError(f"cannot decode the {format} data: {error}".strip()) from None
+        raise InputError(f"cannot decode the {format} data: {_cause(error)}") from None
 
 
-def _png_samples(data: bytes, background: int) -> Array:
-    if (pixels := _native.decode_png(data, background)) is not None:
+def _cause(error: Exception) -> str:
+    """Return what a plugin's error says. A failed assertion or look-up says nothing by itself."""
+    text = str(error).strip()
+    if text and not isinstance(error, KeyError):
+        return _PLAINER.get(text, text)
+    detail = f"{type(error).__name__} {text}".strip()
+    return f"it is damaged or of a kind that the decoder does not know ({detail})"
+
+
+def _png_samples(data: bytes, policy: Input) -> Array:
+    if (pixels := _native.decode_png(data, png.background(policy))) is not None:
         return pixels
-    return png.whole(data, _open(png.without_metadata(data)).samples())
+    png.check_chunks(data)
+    plain = png.without_metadata(data)
+    picture = _open(plain, policy)  # this says what is wrong with a header
+    if png.is_deep(data):
+        return png.deep_samples(data, partial(_open_as, "PNG", plain), policy.range)
+    if alpha.whitens_keys(policy):
+        image = _open_as("PNG", plain)
+        png.whole(data, modes.samples(image))
+        return _with_white_key(image, policy)
+    return png.whole(data, picture.samples())
 
 
-def _webp_samples(data: bytes) -> Array:
-    return _open(data).samples() if (pixels := webp.plain_samples(data)) is None else pixels
+def _with_white_key(image: Any, policy: Input) -> Array:
+    """Return RGB in which each pixel that has the transparent colour is white."""
+    return alpha.as_rgb(modes.samples(image.convert("RGB")), policy, "PIL image")
 
 
-def _open(data: bytes, failure: str | None = None) -> Picture:
+def _webp_samples(data: bytes, policy: Input) -> Array:
+    pixels = webp.plain_samples(data)
+    return _open(data, policy).samples() if pixels is None else pixels
+
+
+def _open_as(format: str, data: bytes) -> Any:
+    factory, _ = own_pillow.package().Image.OPEN[format]
+    return factory(io.BytesIO(data), "")
+
+
+def _open(data: bytes, policy: Input, failure: str | None = None) -> Picture:
     """Open a file with the first plugin that takes it. `failure` is the cause if none does."""
     for name, factory, accept in _plugins():
         try:
@@ -116,13 +156,12 @@ def _open(data: bytes, failure: str | None = None) -> Picture:
             if isinstance(verdict, str):
                 failure = failure or verdict
             elif verdict:
-                return _opened(factory(io.BytesIO(data), ""), data)
+                return _opened(factory(io.BytesIO(data), ""), data, policy)
         except (Error, MemoryError):
             raise
         except Exception as error:  # as in `decoding`
             if accept is not None and len(data) >= 16:
-                cause = _PLAINER.get(str(error), error)
-                failure = failure or f"cannot read the {name} header: {cause}"
+                failure = failure or f"cannot read the {name} header: {_cause(error)}"
     if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS and b"avif" not in data[16:32]:
         return _heif(data)
     for kind, start in _UNSUPPORTED.items():
@@ -142,18 +181,25 @@ def _plugins() -> Iterator[tuple[str, Any, Any]]:
             yield name, tiff.open_file if name == "TIFF" else factory, accept
 
 
-def _opened(image: Any, data: bytes) -> Picture:
+def _opened(image: Any, data: bytes, policy: Input) -> Picture:
     if image.format == "ICNS":
         image.load()  # only this tells its size and mode
-    turn = image.turn if image.format == "TIFF" else orientation.from_info(image.info)
-    picture = from_image(image, turn)
+    if image.format == "TIFF":
+        return from_image(image, image.turn, policy)
+    picture = from_image(image, orientation.from_info(image.info, _reads_xmp(policy)), policy)
     if image.format == "JPEG2000":
         jpeg2000.check_depth(data)
-        return picture._replace(samples=partial(jpeg2000.samples, image, data))
+        return picture._replace(samples=partial(jpeg2000.samples, image, data, policy.range))
     if image.format in pcx.FORMATS:
         return picture._replace(samples=partial(pcx.samples, image, data))
     if image.format == "PPM" and (top := _ppm_maximum(image)) > 255:
-        return picture._replace(samples=partial(_deep_ppm, image, data, top))
+        return picture._replace(samples=partial(_deep_ppm, image, data, top, policy))
+    if image.format == "SGI" and data[3] == 2:  # the bytes of a sample
+        return picture._replace(samples=partial(_deep_sgi, image, data, policy))
+    if "transparency" in image.info and alpha.whitens_keys(policy):
+        return picture._replace(samples=partial(_with_white_key, image, policy))
+    if image.format == "GIF" and alpha.shows_gif_background(policy) and all(gif.screen_size(data)):
+        return Picture("GIF", *gif.screen_size(data), 1, partial(gif.on_background, image, data))
     return picture
 
 
@@ -164,8 +210,8 @@ def _ppm_maximum(image: Any) -> int:
     return int(tile.args[-1]) if is_scaled else 0
 
 
-def _deep_ppm(image: Any, data: bytes, top: int) -> Array:
-    """Return the high bytes of a file's samples, once `top` has been stretched to 65,535."""
+def _deep_ppm(image: Any, data: bytes, top: int, policy: Input) -> Array:
+    """Return the 8-bit samples of a file whose header says that `top` is white."""
     (tile,) = image.tile
     shape = image.height, image.width, len(image.getbands())
     count = shape[0] * shape[1] * shape[2]
@@ -176,8 +222,26 @@ def _deep_ppm(image: Any, data: bytes, top: int) -> Array:
         stored = np.frombuffer(data, ">u2", (len(data) - tile.offset) // 2, tile.offset)
     if len(stored) < count:
         raise InputError("the PPM data is truncated")
-    high_bytes = (np.rint(np.arange(top + 1) / top * 65535) // 256).astype(np.uint8)
-    return np.asarray(high_bytes[stored[:count].clip(0, top)].reshape(shape))
+    # Most writers put 65,535 above any 16-bit data, so that states no depth.
+    meaning = depth.Depth(policy.range, top if top < depth.FULL_SCALE else None)
+    return meaning.levels(stored[:count].clip(0, top).astype(np.uint16).reshape(shape))
+
+
+def _deep_sgi(image: Any, data: bytes, policy: Input) -> Array:
+    """Return the 8-bit samples of a 16-bit SGI file."""
+    (tile,) = image.tile
+
+    def low_bytes() -> Array:
+        if tile.codec_name == "sgi_rle":
+            found = depth.low_bytes(_open_as("SGI", data))
+        else:  # this decoder takes no unpacker, so each sample's second byte is made its first
+            moved = data[: tile.offset] + data[tile.offset + 1 :] + b"\0"
+            found = np.asarray(_open_as("SGI", moved))
+        return np.atleast_3d(found)[..., :3]
+
+    high_bytes = np.atleast_3d(np.asarray(image))
+    colours = depth.Depth(policy.range).levels_of_bytes(high_bytes[..., :3], low_bytes)
+    return np.dstack([colours, high_bytes[..., 3:]])
 
 
 @cache
@@ -198,7 +262,7 @@ def _heif(data: bytes) -> Picture:
         file = library.open_heif(io.BytesIO(data))
         width, height = file.size
     except Exception as error:  # as in `decoding`
-        raise InputError(f"cannot read the HEIF header: {error}".strip()) from None
+        raise InputError(f"cannot read the HEIF header: {_cause(error)}") from None
 
     def samples() -> Array:
         pixels, mode = file.data, file.mode  # first, since decoding may correct the size

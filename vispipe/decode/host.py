@@ -10,7 +10,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.base.files import read_file
 from vispipe.config.model import Input
-from vispipe.decode import arrays, pillow, planes
+from vispipe.decode import alpha, arrays, pillow, planes
 from vispipe.decode.inputs import PATHS, check_image_array, content_of, image_of
 from vispipe.decode.planes import Planes
 
@@ -31,7 +31,7 @@ def pixels(item: Any, policy: Input) -> Array:
         return planes.rgb(content)
     check_image_array(array := arrays.to_host(content))
     pillow.check_size(array.shape[0], array.shape[1], policy)
-    return pillow.as_rgb(array, policy)
+    return alpha.as_rgb(array, policy)
 
 
 def tensor(item: Any) -> Array:

@@ -5,9 +5,12 @@ import struct
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import modes
+from vispipe.decode.depth import Depth
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _TILE_PART, _PART_LENGTHS, _END = b"\xff\x90", b"\xff\x55", b"\xff\xd9"  # SOT, TLM and EOC
@@ -18,29 +21,44 @@ _PART_HEADER = struct.Struct(">4xHIxB")
 
 def check_depth(data: bytes) -> None:
     """Raise InputError unless Pillow can turn the file's samples into the right 8 bits."""
-    count, depth = struct.unpack_from(">HB", data, _start(data) + 40)
-    if depth & 0x80:
-        raise modes.no_range("signed")
-    if depth >= 16:
-        raise modes.no_range(f"{depth + 1}-bit")
-    if count > 1 and depth >= 8:
+    count, bits, is_signed = _precision(data)
+    if bits > 16:
+        raise modes.unsupported(f"{bits}-bit JPEG 2000")
+    if count > 1 and is_signed:
+        raise modes.unsupported("JPEG 2000 with signed samples, other than plain grey,")
+    if count > 1 and bits > 8:
         raise InputError(
-            f"Pillow turns the brightest samples of {depth + 1}-bit JPEG 2000 black, unless it is "
+            f"Pillow turns the brightest samples of {bits}-bit JPEG 2000 black, unless it is "
             "plain grey; convert it to PNG or TIFF"
         )
 
 
-def samples(image: Any, data: bytes) -> Array:
+def samples(image: Any, data: bytes, range: tuple[float, float] | None) -> Array:
     """Load an opened file, unless it lacks a tile or a part of one, which Pillow passes over."""
     start = _start(data)
     right, bottom, _, _, width, height, left, top = struct.unpack_from(">8I", data, start + 8)
-    pixels = modes.samples(image)  # first, since the decoder refuses a grid that makes no sense
+    image.load()  # first, since the decoder refuses a grid that makes no sense
     tiles = math.ceil((right - left) / width) * math.ceil((bottom - top) / height)
     first, listed = _main_header(data, start)
     found, stated = _parts(data, first)
     if len(found) < tiles or found.total() < listed or not stated <= found:
         raise _truncated()
-    return pixels
+    _, bits, is_signed = _precision(data)
+    if bits <= 8 and not is_signed:
+        return modes.samples(image)
+    # Pillow moves signed samples up by half their span, and aligns all with its type's high bit.
+    aligned = np.asarray(image)
+    spare = 8 * aligned.itemsize - bits
+    stored = aligned >> spare if spare >= 0 else aligned.astype(np.uint16) << -spare
+    if is_signed:
+        stored = stored.astype(np.int32) - (1 << (bits - 1))
+    return Depth(range, (1 << bits) - 1 if bits < 16 else None).levels(stored)
+
+
+def _precision(data: bytes) -> tuple[int, int, bool]:
+    """Return the number of components, the first one's bits, and whether it is signed."""
+    count, form = struct.unpack_from(">HB", data, _start(data) + 40)
+    return count, (form & 0x7F) + 1, form >= 0x80
 
 
 def _main_header(data: bytes, at: int) -> tuple[int, int]:

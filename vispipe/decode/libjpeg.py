@@ -20,12 +20,13 @@ from vispipe.decode import modes, orientation
 SIGNATURE = b"\xff\xd8\xff"
 MAX_SCANS = 100  # each is a pass over the whole image; encoders write about ten
 _MAX_SIDE = 65500
-_SOI, _EOI, _SOS, _APP1 = 0xD8, 0xD9, 0xDA, 0xE1
+_SOI, _EOI, _SOS, _APP1, _APP14 = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE
 _END, _INTERVAL = b"\xff\xd9", b"\xff\xdd\0\4"
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # all but those that may lie within a scan
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _FRAMES = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA)
 _SEQUENTIAL, _PROGRESSIVE, _ARITHMETIC = (0xC0, 0xC1), (0xC2, 0xCA), (0xC9, 0xCA)
+_LOSSLESS = 0xC3
 _OTHER_CODINGS = {
     **dict.fromkeys((0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE), "hierarchical JPEG"),
     0xCB: "lossless JPEG with arithmetic coding",
@@ -48,7 +49,7 @@ class JpegHeader(NamedTuple):
     scans_at: int
 
 
-def header(data: bytes) -> JpegHeader:
+def header(data: bytes, reads_xmp: bool = True) -> JpegHeader:
     """Read the header, passing over stray bytes and damaged metadata as libjpeg does."""
     coding, frame, exif, xmp = 0, b"", None, None
     for marker, start, end in _segments(data, 2):
@@ -62,7 +63,7 @@ def header(data: bytes) -> JpegHeader:
             xmp = data[start:end]
         elif marker == _SOS:
             height, width, components = _frame(frame)
-            turn = orientation.read(exif, xmp)
+            turn = orientation.read(exif, xmp if reads_xmp else None)
             return JpegHeader(height, width, turn, coding, components, start - 4)
     raise _truncated()
 
@@ -80,9 +81,19 @@ def _frame(frame: bytes) -> tuple[int, int, bytes]:
         kind = "JPEG that gives its height after its pixels"
     elif max(height, width) > _MAX_SIDE:
         kind = f"JPEG with a side above {_MAX_SIDE:,}"
+    elif _has_fractional_sampling(frame[7::3]):
+        kind = "JPEG whose components' samplings do not divide each other"
     else:
         return height, width, frame[6::3]
     raise modes.unsupported(kind)
+
+
+def _has_fractional_sampling(samplings: bytes) -> bool:
+    """Return whether a component would be enlarged by 3/2 or 4/3, which libjpeg cannot do."""
+    for factors in ({own >> 4 for own in samplings}, {own & 15 for own in samplings}):
+        if factors <= {1, 2, 3, 4} and any(max(factors) % factor for factor in factors):
+            return True
+    return False
 
 
 def _segments(data: bytes, at: int) -> Iterator[tuple[int, int, int]]:
@@ -194,18 +205,51 @@ def _despite_warnings(data: bytes, head: JpegHeader, last_scan: int, fill: bool)
 
 
 def _by_pillow(data: bytes, head: JpegHeader) -> Array:
-    """Decode into our own array, which spares a copy. RGB has a fourth byte of padding."""
+    """Return rows x columns x 1, 3 or 4 samples. RGB may have a fourth byte of padding."""
     _, mode, stored = _COLOURS[len(head.components)]
+    try:
+        return _in_mode(data, head, mode, stored)
+    except InputError:
+        if head.coding != _LOSSLESS or not _is_luma_and_chroma(data, head):
+            raise
+    # libjpeg refuses to convert the colours of a lossless file, since that would lose some.
+    if len(head.components) == 4:
+        raise modes.unsupported("lossless JPEG in YCCK")
+    return _from_ycbcr(_in_mode(data, head, "RGBX", "YCbCr"))
+
+
+def _in_mode(data: bytes, head: JpegHeader, mode: str, stored: str) -> Array:
+    """Decode into our own array, which spares a copy."""
     pixels = np.zeros((head.height, head.width, len(mode)), np.uint8)
     image = Image.frombuffer(mode, (head.width, head.height), pixels, "raw", mode, 0, 1)
+    if stored == "YCbCr":  # Pillow maps no memory in this mode
+        image = Image.new(stored, image.size)
     try:
         image.frombytes(data, "jpeg", stored, "")
     except ValueError as error:
         state = "truncated" if "not enough" in str(error) else "damaged"
         raise InputError(f"the JPEG data is {state}") from None
     if not image.readonly:  # Pillow has moved to memory of its own
-        pixels = np.asarray(image).reshape(pixels.shape)
+        pixels = np.asarray(image).reshape(head.height, head.width, -1)
     return pixels
+
+
+def _is_luma_and_chroma(data: bytes, head: JpegHeader) -> bool:
+    """Return whether the header may say YCbCr or YCCK. Only a file of four components must."""
+    if len(head.components) < 4:
+        return len(head.components) == 3
+    segments = _segments(data[: head.scans_at], 2)
+    adobe = (data[start:end] for marker, start, end in segments if marker == _APP14)
+    return any(body.startswith(b"Adobe") and any(body[11:12]) for body in adobe)
+
+
+def _from_ycbcr(samples: Array) -> Array:
+    """Return RGB by JFIF's formulas, in the 16-bit fixed point that libjpeg has for other files."""
+    luma = samples[..., 0]
+    blue, red = (samples[..., channel].astype(np.int32) - 128 for channel in (1, 2))
+    offsets = 91881 * red, -22554 * blue - 46802 * red, 116130 * blue
+    channels = [(luma + ((offset + 32768) >> 16)).clip(0, 255) for offset in offsets]
+    return np.stack(channels, axis=2, dtype=np.uint8, casting="unsafe")
 
 
 def _truncated() -> InputError:

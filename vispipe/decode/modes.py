@@ -7,31 +7,29 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import pil_memory
+from vispipe.decode.depth import Depth
 
 # Pillow widens these PNG samples to 8 bits, but not the level that stands for transparency.
 _LEVEL_STEPS = {"L;2": 85, "L;4": 17}
-
-
-def no_range(kind: str) -> InputError:
-    return InputError(f"its {kind} samples have no defined range; convert it to 8 or 16 bits")
+_UNKNOWN = Depth()
 
 
 def unsupported(kind: str) -> InputError:
     return InputError(f"{kind} is not supported; convert it to PNG")
 
 
-def samples(image: Any, bits: int = 16) -> Array:
-    """Load an image, and return its 8-bit samples. Of 16-bit grey, so many `bits` are in use."""
+def samples(image: Any, depth: Depth = _UNKNOWN) -> Array:
+    """Load an image, and return its 8-bit samples. `depth` gives the meaning of deeper grey."""
     tiles = getattr(image, "tile", None)
     stored = tiles[0].args if tiles and image.format == "PNG" else None
     image.load()
     key = image.info.get("transparency")
     if image.mode.startswith(("I", "F")):
         deep = _deep_grey(image)
-        return _keyed((deep >> (bits - 8)).astype(np.uint8), deep, key)
+        return keyed(depth.levels(deep), deep, key)
     if image.mode in ("1", "L", "RGB"):
         pixels = pil_memory.samples(image.convert("L") if image.mode == "1" else image)
-        return _keyed(pixels, pixels, _in_8_bits(key, image.mode, stored))
+        return keyed(pixels, pixels, _in_8_bits(key, image.mode, stored))
     if image.has_transparency_data:
         wanted = "LA" if image.mode in ("LA", "La") else "RGBA"
     else:
@@ -41,12 +39,11 @@ def samples(image: Any, bits: int = 16) -> Array:
 
 def _deep_grey(image: Any) -> Array:
     """Return grey samples of more than 8 bits, which Pillow's own conversion would clip."""
-    if image.format == "FITS" and image.mode == "I;16":  # Pillow takes them to be unsigned
-        raise no_range("signed")
+    if image.format == "FITS":  # Pillow ignores their sign, their offset and their scale
+        raise unsupported("FITS of more than 8 bits")
     # Pillow gives a 16-bit PGM the mode of 32-bit integers.
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
-        return np.asarray(image)
-    raise no_range("floating-point" if image.mode == "F" else "signed or 32-bit")
+    is_pgm = image.mode == "I" and image.format == "PPM"
+    return np.asarray(image).clip(0, 65535).astype(np.uint16) if is_pgm else np.asarray(image)
 
 
 def _in_8_bits(key: Any, mode: str, stored: Any) -> Any:
@@ -60,7 +57,7 @@ def _in_8_bits(key: Any, mode: str, stored: Any) -> Any:
     return None
 
 
-def _keyed(pixels: Array, stored: Array, key: Any) -> Array:
+def keyed(pixels: Array, stored: Array, key: Any) -> Array:
     """Return the pixels with an alpha channel, if a level or colour stands for transparency."""
     if key is None:
         return pixels

@@ -7,11 +7,23 @@ from PIL import Image, ImageFile
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode import formats, libjpeg, modes, orientation, own_pillow, pcx, png, tiff
+from vispipe.config.model import Input
+from vispipe.decode import (
+    formats,
+    libjpeg,
+    modes,
+    orientation,
+    own_pillow,
+    pcx,
+    pil_edits,
+    png,
+    tiff,
+)
+from vispipe.decode.depth import Depth
 from vispipe.decode.formats import Picture
 
 # Pillow's own loading gets some files of these formats wrong.
-_READ_AGAIN = ("PPM", "JPEG2000", "ICNS", *pcx.FORMATS)
+_READ_AGAIN = ("PPM", "JPEG2000", "ICNS", "SGI", *pcx.FORMATS)
 _PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
 _PLAIN_PLUGINS = {f"PIL.{name}ImagePlugin" for name in ("Jpeg", "Mpo", "Png", "WebP")}
 
@@ -25,8 +37,13 @@ def is_loaded(image: Image.Image) -> bool:
     return type(image).load in _PLAIN_LOADS or is_still
 
 
+def is_as_shown(image: Image.Image, policy: Input) -> bool:
+    """Return whether the image is loaded, and plainly needs no turning."""
+    return is_loaded(image) and (policy.orientation is not True or turn_of(image) == 1)
+
+
 def turn_of(image: Image.Image) -> int:
-    """Return the orientation that a loaded image's `getexif()` has now."""
+    """Return the orientation that an image's `getexif()` has now, which it may have inherited."""
     return _held_turn(image) or orientation.from_info(image.info)
 
 
@@ -51,9 +68,11 @@ def equal_file(image: Any) -> bytes | None:
     """
     if _has_pixels(image) or not _has_file(image) or image.tell():
         return None
-    if type(image).__module__ not in _PLAIN_PLUGINS or image.decoderconfig:  # as after `draft`
+    if type(image).__module__ not in _PLAIN_PLUGINS or pil_edits.is_marked(image):
         return None
     data = _file_bytes(image)
+    if pil_edits.is_recoloured(image, data):
+        return None
     if image.format == "PNG":
         is_whole = not image.is_animated and png.ends_plainly(data)
     elif image.format == "WEBP":
@@ -63,50 +82,89 @@ def equal_file(image: Any) -> bytes | None:
     return data if is_whole else None
 
 
-def picture(image: Any, fill: bool) -> Picture:
-    """Describe the image. Until it is loaded, its file is read where that gives a better result."""
+def picture(image: Any, policy: Input) -> Picture:
+    """Describe the image, with the turn to apply. Call this within `own_pillow.checking`.
+
+    Until it is loaded, its file is read where that gives a better result.
+    """
+    is_unloaded_tiff = image.format == "TIFF" and bool(getattr(image, "tile", None))
+    found = _with_files_turn(image, policy)
+    if policy.orientation is not True:
+        # Other libraries turn no PIL image, but Pillow turns a TIFF as it loads it for them.
+        return found if policy.orientation and is_unloaded_tiff else found._replace(turn=1)
+    held = _held_turn(image)
+    inherited = found.turn if is_unloaded_tiff else orientation.from_info(image.info)
+    if held and held != inherited:  # the caller has set or deleted it
+        return found._replace(turn=held)
+    if found.turn > 1 and _has_pixels(image) and not _is_unedited(image):
+        return found._replace(turn=1)
+    return found
+
+
+def _is_unedited(image: Any) -> bool:
+    # After `seek`, an image holds the pixels of another frame until it is loaded again.
+    return not is_loaded(image) or pil_edits.is_unedited(image)
+
+
+def _with_files_turn(image: Any, policy: Input) -> Picture:
+    """Describe the image. Its turn is what its metadata says, unless it is plainly edited."""
+    turn = 1 if pil_edits.is_marked(image) else orientation.from_info(image.info)
+    own = formats.from_image(image, turn, policy)
     if is_loaded(image):
-        return formats.from_image(image, turn_of(image))
+        return own
     if image.format in formats.NEVER_OPENED and getattr(image, "tile", None):
         raise InputError(f"{image.format} is not read; load the image before passing it")
     if not _has_file(image):
-        own = formats.from_image(image, turn_of(image))
-        return own._replace(samples=partial(_without_file, image))
+        return own._replace(samples=partial(_without_file, image, policy))
     with formats.decoding(image.format):
-        found = _from_file(image, fill)
-    return found._replace(turn=_held_turn(image) or found.turn)
+        return _from_file(image, own, policy)
 
 
-def _from_file(image: Any, fill: bool) -> Picture:
+def _from_file(image: Any, own: Picture, policy: Input) -> Picture:
+    """Return a better description of an unloaded image than `own`, if its file gives one."""
     if image.format == "TIFF" and image.tile:
+        if pil_edits.is_recoloured(image):
+            return own._replace(turn=1)  # Pillow turns it as it loads it
         stored = tiff.reopened(image)
-        return formats.from_image(stored, stored.turn)
+        return formats.from_image(stored, stored.turn, policy)
     if image.format in _READ_AGAIN:
-        if _is_only_opened(image):
-            return formats.from_bytes(_file_bytes(image), fill)
+        if _is_only_opened(image) and not pil_edits.is_recoloured(
+            image, data := _file_bytes(image)
+        ):
+            return formats.from_bytes(data, policy)
         image.load()  # only this tells the size that the caller has asked for
-    own = formats.from_image(image, orientation.from_info(image.info))
-    if image.format == "PNG" and image.tile:  # loading would add what follows the pixels
-        data, load = _file_bytes(image), own.samples
-        own = own._replace(
-            turn=orientation.from_info(image.info | png.metadata(data, image.tile[0].offset))
-        )
-        return own if image.tell() else own._replace(samples=lambda: png.whole(data, load()))
+        return formats.from_image(image, own.turn, policy)
+    if image.format == "PNG" and image.tile:
+        return _from_png(image, own, policy)
     if image.format in ("JPEG", "MPO") and image.tile:
-        return own._replace(samples=partial(_jpeg_samples, image, fill))
+        return own._replace(samples=partial(_jpeg_samples, image, policy.truncated == "fill"))
     return own
+
+
+def _from_png(image: Any, own: Picture, policy: Input) -> Picture:
+    data = _file_bytes(image)
+    late = png.metadata(data, image.tile[0].offset)  # loading would add what follows the pixels
+    turn = orientation.from_info(image.info | late)
+    if image.tell():
+        return own._replace(turn=turn)
+    png.check_chunks(data)
+    if pil_edits.is_recoloured(image, data):
+        turn = 1
+    elif png.is_deep(data):  # loading would lose the low bytes of colour, and the stated depth
+        return formats.from_bytes(data, policy)._replace(turn=turn)
+    return own._replace(turn=turn, samples=lambda: png.whole(data, own.samples()))
 
 
 def _jpeg_samples(image: Any, fill: bool) -> Array:
     data = _file_bytes(image)[image.tile[0].offset :]
-    is_draft = bool(image.decoderconfig)
-    if is_draft and fill:
+    is_edited = pil_edits.is_marked(image)  # only Pillow decodes a draft, or applies a palette
+    if is_edited and fill:
         return modes.samples(image)
     whole = libjpeg.samples(data, libjpeg.header(data), fill)
-    return modes.samples(image) if is_draft else whole  # only Pillow decodes a draft
+    return modes.samples(image) if is_edited else whole
 
 
-def _without_file(image: Image.Image) -> Array:
+def _without_file(image: Image.Image, policy: Input) -> Array:
     """Return the samples if the plugin has kept the file's bytes, as those of WebP and AVIF do."""
     try:
         image.load()
@@ -114,7 +172,7 @@ def _without_file(image: Image.Image) -> Array:
         raise InputError(
             "the PIL image is closed, or its file was closed before it was loaded"
         ) from None
-    return modes.samples(image)
+    return modes.samples(image, Depth(policy.range))
 
 
 def _is_only_opened(image: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
-from vispipe.decode import codecs, modes, orientation
+from vispipe.decode import alpha, codecs, depth, modes, orientation, own_pillow
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _MAX_CHUNKS = 1 << 20  # the largest file has half as many, at libpng's 8 kB each
 _MAX_TEXT_BYTES = 16 << 20
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
-_PALETTE, _BANDS = 3, {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the type of colour
+_GREY, _RGB, _PALETTE, _GREY_WITH_ALPHA = 0, 2, 3, 4
+_BANDS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the type of colour
 # Where each pass of an interlaced file starts, and its steps.
 _PASSES = [
     (0, 0, 8, 8),
@@ -27,6 +29,8 @@ _PASSES = [
     (1, 0, 2, 2),
     (0, 1, 1, 2),
 ]
+_DROPPED, _KEYS_DECLINED = -1, -2  # as in native/png.h
+_FRAME_CONTROL_BYTES = 38
 _PIECE_BYTES = 1 << 14  # it inflates to 16 MB at most
 _chunk_head = struct.Struct(">I4s").unpack_from
 _LIBDEFLATE = ("alloc_decompressor", "zlib_decompress", "free_decompressor", "crc32")
@@ -36,18 +40,20 @@ _native.use_libdeflate(
 
 
 def background(policy: Input) -> int:
-    """Return the policy for alpha as native code takes it: a colour in one word, or else -1."""
-    return -1 if isinstance(policy.alpha, str) else int.from_bytes(policy.alpha, "little")
+    """Return the policy for alpha as native code takes it: a colour in one word, or a sign."""
+    if not isinstance(policy.alpha, str):
+        return int.from_bytes(policy.alpha, "little")
+    return _KEYS_DECLINED if alpha.whitens_keys(policy) else _DROPPED
 
 
-def header(png: bytes) -> tuple[int, int, int]:
+def header(png: bytes, reads_xmp: bool = True) -> tuple[int, int, int]:
     """Return the height, the width and the orientation."""
     if png.startswith(b"CgBI", 12):
         raise modes.unsupported("Apple's CgBI format")
     if len(png) < 33 or not png.startswith(b"IHDR", 12):
         raise InputError("cannot read the PNG header: it does not start with a whole IHDR chunk")
     width, height = struct.unpack_from(">II", png, 16)
-    return height, width, orientation.from_info(metadata(png))
+    return height, width, orientation.from_info(metadata(png), reads_xmp)
 
 
 def metadata(png: bytes, start: int = 0) -> dict[str, bytes]:
@@ -82,6 +88,73 @@ def ends_plainly(png: bytes) -> bool:
     kinds = [kind for kind, _, _ in _chunks(png)]
     late = set(kinds[kinds.index(b"IDAT") :]) if b"IDAT" in kinds else {b""}
     return late <= {b"IDAT", b"tEXt", b"tIME", b"eXIf"} and png.endswith(b"IEND\xaeB`\x82")
+
+
+def check_chunks(png: bytes) -> None:
+    """Raise InputError if the chunks before the pixels leave it open what those show."""
+    width, height, _, colour_type = struct.unpack_from(">IIBB", png, 16)
+    has_palette = False
+    for kind, at, end in _chunks(png):
+        if kind == b"IDAT":
+            if colour_type == _PALETTE and not has_palette:
+                raise InputError("the PNG has no palette before its pixels")
+            return
+        has_palette |= kind == b"PLTE"
+        if kind == b"fdAT" and _has_checksum(png[at:end]):
+            raise InputError("the PNG has a later frame (fdAT) before its first")
+        if kind == b"fcTL" and end - at >= _FRAME_CONTROL_BYTES and _has_checksum(png[at:end]):
+            # Pillow would paint only this frame, and other decoders the whole image.
+            across, down = struct.unpack_from(">II", png, at + 12)
+            if across <= width and down <= height and (across, down) != (width, height):
+                raise InputError(
+                    f"the PNG's header says {width}x{height} pixels, "
+                    f"but the fcTL chunk of its first frame {across}x{down}"
+                )
+
+
+def is_deep(png: bytes) -> bool:
+    return png[24] == 16
+
+
+def deep_samples(png: bytes, opened: Callable[[], Any], range: tuple[float, float] | None) -> Array:
+    """Return the 8-bit samples of a 16-bit file, which each call of `opened` opens in Pillow."""
+    image, colour_type = opened(), png[25]
+    white = _stated_white(png)
+    meaning = depth.Depth(range, white, may_be_scaled=white is not None)
+    if colour_type == _GREY_WITH_ALPHA:
+        stored = whole(png, _grey_with_alpha(image))
+        return np.dstack([meaning.levels(stored[..., 0]), depth.of_alpha(stored[..., 1])])
+    stored = whole(png, np.asarray(image))
+    key = image.info.get("transparency")
+    if colour_type == _GREY:
+        return modes.keyed(meaning.levels(stored), stored, key)
+    if key is not None and colour_type == _RGB:
+        stored = depth.joined(stored, depth.low_bytes(opened()))
+        return modes.keyed(meaning.levels(stored), stored, key)
+    colours = meaning.levels_of_bytes(stored[..., :3], lambda: depth.low_bytes(opened())[..., :3])
+    return np.dstack([colours, stored[..., 3:]])
+
+
+def _grey_with_alpha(image: Any) -> Array:
+    """Load an opened file as rows x columns x 2 of u16, by taking each pixel's bytes for RGBA."""
+    own_pillow.require(image, "_mode")
+    image._mode = "RGBA"
+    image.tile = [tile._replace(args="RGBA") for tile in image.tile]
+    return np.asarray(image).view(">u2")
+
+
+def _stated_white(png: bytes) -> int | None:
+    """Return the greatest sample of the depth that an sBIT chunk gives to grey or colour."""
+    colours = 1 if png[25] in (_GREY, _GREY_WITH_ALPHA) else 3
+    for kind, at, end in _chunks(png):
+        if kind == b"sBIT":
+            bits = max(png[at + 8 : end - 4][:colours], default=0)
+            return (1 << bits) - 1 if 0 < bits <= 16 else None
+    return None
+
+
+def _has_checksum(chunk: bytes) -> bool:
+    return zlib.crc32(chunk[4:-4]).to_bytes(4) == chunk[-4:]
 
 
 def whole(png: bytes, samples: Array) -> Array:

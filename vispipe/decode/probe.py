@@ -21,7 +21,7 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import arrays, orientation, pil_images, pil_memory, pillow, planes, png
+from vispipe.decode import alpha, arrays, orientation, pil_images, pil_memory, pillow, planes, png
 from vispipe.decode.arrays import DeviceArray, Tensor
 from vispipe.decode.columns import Files
 from vispipe.decode.inputs import (
@@ -57,14 +57,16 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
     contents = given
     if not are_files(given) and set(map(type, given)) != {DeviceArray}:
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
+        _turn_loaded_images(contents, policy, workers)
     # The cells will point into these very objects, which a sequence may make anew each time.
     objects = [] if type(contents) is Files else list(contents)
     table, devices = Table(objects or contents), {}
     if type(contents) is Files:
         table.span[:] = contents.spans()
     most = min(policy.max_pixels, 1 << 62)
+    metadata = orientation.counted(policy)
     left, details = _native.probe(
-        table.cells, objects, policy.orientation, png.background(policy), most, workers.count
+        table.cells, objects, metadata, png.background(policy), most, workers.count
     )
     table.held.append(details)
     for row in left and _beside_device_rgb(table, left, policy):
@@ -134,24 +136,39 @@ def _read_one(policy: Input, path: str) -> Content:
 
 def _in_place(content: Content, policy: Input) -> Content:
     """Return an input's upright RGB pixels if they can be had without work, and else the input."""
-    if isinstance(content, Image.Image) and pil_images.is_loaded(content):
-        # A TIFF's tags and a transparent colour may change what the bytes mean.
-        is_keyed = "transparency" in content.info and not isinstance(policy.alpha, str)
-        if (
-            not is_keyed
-            and not hasattr(content, "tag_v2")
-            and (pixels := pil_memory.lent(content)) is not None
-        ):
-            turn = pil_images.turn_of(content) if policy.orientation else 1
-            content = orientation.upright(pixels, turn) if turn > 1 else pixels
+    if isinstance(content, Image.Image) and pil_images.is_as_shown(content, policy):
+        has_alpha = content.mode == "RGBA" or "transparency" in content.info
+        is_blended = has_alpha and alpha.blend_for(policy, "PIL image") is not None
+        # A TIFF's tags may change what the bytes mean.
+        is_plain = not is_blended and not hasattr(content, "tag_v2")
+        if is_plain and (pixels := pil_memory.lent(content)) is not None:
+            content = pixels
     if isinstance(content, np.ndarray) and content.shape[2:] != (3,):
-        return content if _is_blended(content, policy) else pillow.as_rgb(content, policy)
+        return content if _is_blended(content, policy) else alpha.as_rgb(content, policy)
     return content
+
+
+def _turn_loaded_images(contents: list[Content], policy: Input, workers: Workers) -> None:
+    """Replace each loaded PIL image that has an orientation by its pixels.
+
+    To learn whether it is turned may take as long as to decode it, so that is done only once.
+    """
+    rows = [
+        row
+        for row, own in enumerate(contents)
+        if isinstance(own, Image.Image)
+        and pil_images.is_loaded(own)
+        and not pil_images.is_as_shown(own, policy)
+    ]
+    if rows:
+        decoded = workers.map(lambda row: attempt(pillow.decode, contents[row], policy), rows)
+        for row, pixels in zip(rows, decoded, strict=True):
+            contents[row] = pixels
 
 
 def _is_blended(image: Tensor, policy: Input) -> bool:
     """Return whether an array has alpha that the config lays on a background."""
-    return image.shape[2:] in ((2,), (4,)) and not isinstance(policy.alpha, str)
+    return image.shape[2:] in ((2,), (4,)) and alpha.blend_for(policy, "array") is not None
 
 
 def _rgb_strides(image: DeviceArray, policy: Input) -> tuple[int, ...] | None:

@@ -22,7 +22,7 @@ _PIXEL_CHUNKS = (b"ALPH", b"VP8 ", b"VP8L")
 _PLAIN_CHUNKS = re.compile(b"VP8[ L]|VP8X(ICCP)?(ALPHVP8 |VP8[ L])(EXIF|XMP ){0,2}")
 
 
-def header(webp: bytes) -> tuple[int, int, int]:
+def header(webp: bytes, reads_xmp: bool = True) -> tuple[int, int, int]:
     """Return the height, the width and the orientation."""
     kind = webp[12:16]
     if kind == b"VP8 " and len(webp) >= 30:
@@ -34,7 +34,8 @@ def header(webp: bytes) -> tuple[int, int, int]:
     if kind == b"VP8X" and len(webp) >= 30:
         sides = int.from_bytes(webp[24:30], "little")
         exif, xmp = (_chunk(webp, name) if webp[20] & _FLAGS[name] else None for name in _FLAGS)
-        return (sides >> 24) + 1, (sides & 0xFFFFFF) + 1, orientation.read(exif, xmp)
+        turn = orientation.read(exif, xmp if reads_xmp else None)
+        return (sides >> 24) + 1, (sides & 0xFFFFFF) + 1, turn
     raise InputError("cannot read the WEBP header: its first chunk is cut or of an unknown kind")
 
 

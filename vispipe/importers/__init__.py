@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from vispipe.base.errors import ConfigError, unknown
-from vispipe.base.schema import located
-from vispipe.importers import files, hugging_face, live, names, timm, transforms, videos
+from vispipe.base.schema import located, parameters
+from vispipe.config.model import Input
+from vispipe.importers import files, hugging_face, live, names, policy, timm, transforms, videos
 
 BACKENDS = ("torchvision", "pil")
 KINDS = ("image", "video")
@@ -30,8 +31,9 @@ def convert(
 ) -> dict[str, Any]:
     """Return the content of the config that equals a source's preprocessing.
 
-    `keywords` override the settings, but those in `also` are the caller's. What cannot be
-    reproduced exactly is a ConfigError.
+    Its `[input]` has the source's policy on orientation and alpha. `keywords` override the
+    settings, but those in `also` are the caller's. What cannot be reproduced exactly is a
+    ConfigError.
     """
     if backend not in BACKENDS:
         raise unknown("backend", backend, BACKENDS)
@@ -44,13 +46,25 @@ def convert(
         if isinstance(source, _PATHS):
             found = files.find(os.fspath(source), revision, subfolder, kind)
             if is_video:
-                return _video_config(found, keywords, also, is_live=False)
-            return _config(found, backend, keywords, also)
+                config = _video_config(found, keywords, also, is_live=False)
+                return with_input(config, policy.OF_VIDEO_PROCESSORS)
+            config = _config(found, backend, keywords, also)
+            return with_input(config, policy.of_saved(found, backend, keywords))
         if revision or subfolder:
             raise ConfigError("revision and subfolder are for a model's name, not for an object")
         if is_video:
-            return live.for_these_releases(_video_config(live.find_video(source), keywords, also))
-        return live.for_these_releases(_config(*live.find(source), keywords, also))
+            config = _video_config(live.find_video(source), keywords, also)
+            return with_input(live.for_these_releases(config), policy.OF_VIDEO_PROCESSORS)
+        found, backend = live.find(source)
+        config = live.for_these_releases(_config(found, backend, keywords, also))
+        return with_input(config, policy.of_live(source, found, keywords))
+
+
+def with_input(config: Mapping[str, Any], keys: Any) -> dict[str, Any]:
+    """Return the content of a config with these keys in its `[input]`, in place of its own."""
+    if not isinstance(keys, Mapping):
+        raise ConfigError(f"input must be a mapping of [input] keys, not {type(keys).__name__}")
+    return {**config, "input": {**config.get("input", {}), **keys}}
 
 
 def of_call(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,8 +89,13 @@ def _overrides(
 ) -> dict[str, Any]:
     """Return the keywords that replace settings."""
     for key in keywords:
-        if key not in options and key not in also:
-            raise unknown("keyword", key, [*options, *also])
+        if key in options or key in also:
+            continue
+        if key in parameters(Input):
+            raise ConfigError(
+                f"unknown keyword {key!r}; it is a key of [input], so pass input={{{key!r}: ...}}"
+            )
+        raise unknown("keyword", key, [*options, *also])
     return {key: value for key, value in keywords.items() if key not in also}
 
 

@@ -1,29 +1,43 @@
 """Runs a model's own preprocessing beside a pipeline, and says how and why they differ."""
 
+import io
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import F64, Array
+from vispipe.base.dtypes import F64, U8, Array
 from vispipe.base.errors import ConfigError, InputError, quoted, shape_text
+from vispipe.base.files import read_file
 from vispipe.config.model import Input
-from vispipe.decode import arrays, demux
+from vispipe.decode import arrays, demux, orientation
 from vispipe.decode.clips import open_clip
 from vispipe.decode.footage import Footage
 from vispipe.geometry.arrangement import Sample
-from vispipe.importers import files, live
+from vispipe.importers import files, live, policy
 from vispipe.pipeline import Pipeline
 
 _OF_IMAGES = "decoding: see orientation and alpha under [input], or 16-bit samples"
+_OF_PIL_IMAGES = "decoding, only as a PIL image: see orientation and alpha under [input]"
 _OF_CLIPS = "decoding: decoders agree only on 8-bit video with an even height"
 NamedArrays = dict[str, Array]
-# It takes a file's path, and returns an input with the pixels that it saw, and its outputs.
-Reference = Callable[[str | os.PathLike[str]], tuple[Any, NamedArrays]]
+FilePath = str | os.PathLike[str]
+
+
+class Reference(NamedTuple):
+    """A model's own preprocessing.
+
+    `of_file` returns an input with the pixels that the reference has decoded, and its outputs.
+    `of_image` takes a PIL image, for a reference that may treat one otherwise than a path.
+    """
+
+    of_file: Callable[[FilePath], tuple[Any, NamedArrays]]
+    of_image: Callable[[Image.Image], NamedArrays] | None = None
+    converts: bool = False  # whether it takes a PIL image that is not RGB
 
 
 class Difference(NamedTuple):
@@ -45,8 +59,7 @@ def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
     try:
         if kind == "video":
             return _video_reference(found)
-        own = _timm_reference(found) if found.is_timm else _transformers_reference(found, backend)
-        return partial(_of_image, own)
+        return _timm_reference(found) if found.is_timm else _transformers_reference(found, backend)
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"verify runs the reference, so it needs {error.name} installed"
@@ -54,14 +67,6 @@ def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
     except Exception as error:  # anything that the other library raises
         library = "timm" if found.is_timm else "transformers"
         raise ConfigError(f"{library} cannot load it: {str(error).strip():.300}") from None
-
-
-def _of_image(
-    outputs: Callable[[Image.Image], NamedArrays], path: str | os.PathLike[str]
-) -> tuple[Any, NamedArrays]:
-    with Image.open(path) as stored:  # as transformers' own `load_image` does
-        image = ImageOps.exif_transpose(stored).convert("RGB")
-    return np.asarray(image), outputs(image)
 
 
 def _loaded(found: files.Found, loader: str, **options: Any) -> Any:
@@ -99,7 +104,7 @@ def _video_reference(found: files.Found) -> Reference:
         sample = Sample(indices, clip.rate, clip.count, clip.duration)
         return Footage("images", list(frames), sample), named
 
-    return outputs
+    return Reference(outputs)
 
 
 def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
@@ -113,18 +118,33 @@ def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
     return np.stack([found[index] for index in indices.tolist()])
 
 
-def _transformers_reference(
-    found: files.Found, backend: str
-) -> Callable[[Image.Image], NamedArrays]:
+def _transformers_reference(found: files.Found, backend: str) -> Reference:
     processor = _loaded(found, "AutoImageProcessor", backend=backend)
 
-    def outputs(image: Image.Image) -> NamedArrays:
-        whole = [[[[0, 0, *image.size]]]] * live.takes_boxes(processor.__class__)
+    def outputs(image: Any) -> NamedArrays:
+        size = image.size if isinstance(image, Image.Image) else image.shape[:0:-1]
+        whole = [[[[0, 0, *size]]]] * live.takes_boxes(processor.__class__)
         result = processor([image], *whole, return_tensors="pt")
         named = result if isinstance(result, Mapping) else {"pixel_values": result}
         return {name: arrays.to_host(own) for name, own in named.items() if _has_numbers(own)}
 
-    return outputs
+    def of_file(path: FilePath) -> tuple[Any, NamedArrays]:
+        image = _fetched(processor, path)
+        if isinstance(image, Image.Image):
+            return np.asarray(image), outputs(image)
+        return arrays.to_host(image).transpose(1, 2, 0), outputs(image)
+
+    return Reference(of_file, outputs, bool(getattr(processor, "do_convert_rgb", None)))
+
+
+def _fetched(processor: Any, path: FilePath) -> Any:
+    """Return the PIL image or tensor (3 x rows x columns) that a processor makes of a path."""
+    with suppress(Exception), policy.quietly():  # torchvision reads only a few formats
+        image = processor.fetch_images(os.path.abspath(path))
+        if isinstance(image, Image.Image) or image.ndim == 3:  # an animated GIF has four axes
+            return image
+    with Image.open(path) as stored:  # its users then call `load_image`, which does this
+        return ImageOps.exif_transpose(stored).convert("RGB")
 
 
 def _has_numbers(value: Any) -> bool:
@@ -132,7 +152,7 @@ def _has_numbers(value: Any) -> bool:
     return not isinstance(value, list) or not all(isinstance(part, str) for part in value)
 
 
-def _timm_reference(found: files.Found) -> Callable[[Image.Image], NamedArrays]:
+def _timm_reference(found: files.Found) -> Reference:
     import timm
     import torch
 
@@ -142,17 +162,53 @@ def _timm_reference(found: files.Found) -> Callable[[Image.Image], NamedArrays]:
         with torch.device("meta"):  # the weights are not needed
             settings = timm.create_model(f"{scheme}:{found.source}").pretrained_cfg
     transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
-    return lambda image: {"pixel_values": arrays.to_host(transform(image))[None]}
+
+    def of_file(path: FilePath) -> tuple[Any, NamedArrays]:
+        with Image.open(path) as stored:  # as timm's data sets do
+            image = stored.convert("RGB")
+        return np.asarray(image), {"pixel_values": arrays.to_host(transform(image))[None]}
+
+    return Reference(of_file)
 
 
-def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) -> list[Difference]:
+def compare(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Difference]:
     """Return how the two sides differ on a file, or raise InputError if both refuse it.
 
-    Floats are compared in the pipeline's output type.
+    The file is given as a path and, if they agree on that, as a PIL image. Floats are compared in
+    the pipeline's output type.
     """
+    return _on_path(pipe, reference, path) or _on_image(pipe, reference, path)
+
+
+def _on_image(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Difference]:
+    """Compare the two on a PIL image, if it has an orientation or is not plain RGB."""
+
+    def opened() -> Image.Image:
+        image = Image.open(io.BytesIO(read_file(path)))
+        return image if reference.converts or image.mode == "RGB" else image.convert("RGB")
+
+    if reference.of_image is None:
+        return []
+    try:
+        image = opened()
+        is_plain = image.mode == "RGB" and not image.has_transparency_data
+        if is_plain and image.getexif().get(orientation.TAG, 1) == 1:
+            return []
+        theirs = reference.of_image(image)
+    except Exception:  # anything that the other libraries raise: no user can pass such an image
+        return []
+    batch = pipe([opened()], on_error="skip")
+    if batch.errors:
+        return [Difference("all", f"only vispipe refuses its PIL image: {batch.errors[0].cause}")]
+    ours = batch.numpy()
+    found = (_difference(name, ours[name], theirs[name]) for name in ours if name in theirs)
+    return [own._replace(cause=_OF_PIL_IMAGES) for own in found if own]
+
+
+def _on_path(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Difference]:
     batch = pipe([path], on_error="skip")
     try:
-        pixels, theirs = reference(path)
+        pixels, theirs = reference.of_file(path)
     except Exception as error:  # anything that the other library raises
         if batch.errors:
             raise batch.errors[0] from None
@@ -173,7 +229,8 @@ def compare(pipe: Pipeline, reference: Reference, path: str | os.PathLike[str]) 
                 from_their_pixels = pipe([pixels]).numpy()[name]
             except InputError:
                 from_their_pixels = ours[name]
-            if not _difference(name, from_their_pixels, theirs[name]):
+            is_deep = getattr(pixels, "dtype", U8) != U8
+            if is_deep or not _difference(name, from_their_pixels, theirs[name]):
                 difference = difference._replace(cause=_OF_CLIPS if batch.clips else _OF_IMAGES)
             differences.append(difference)
     return differences
