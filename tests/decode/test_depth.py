@@ -212,6 +212,15 @@ def test_tiles_of_deep_colour(order, is_packed):
     assert_all_give(nearest_levels(TWELVE, 0, 4095), forms(data), range=[0, 4095])
 
 
+@pytest.mark.parametrize("is_big", [False, True])
+def test_a_later_page_of_a_stack(is_big):
+    first, second = (Image.fromarray(TWELVE[..., band].copy()) for band in (1, 0))
+    data = encode(first, "TIFF", save_all=True, append_images=[second], big_tiff=is_big)
+    image = Image.open(io.BytesIO(data))
+    image.seek(1)
+    assert_all_give(nearest_levels(GREY, 0, 4095), [image], range=[0, 4095])
+
+
 def test_missing_deep_samples_are_not_given_a_level():
     whole, half = (image_maker.png(samples, 16) for samples in (GREY, GREY[:9]))
     beyond_the_end = tiff(GREY, tags={273: [400]})

@@ -43,7 +43,7 @@ for path in sys.argv[1:]:
 def test_a_missing_name_fails_the_call_and_not_the_file():
     paths = [
         *("Image._decompression_bomb_check", "Image.Exif", "Image.Exif.load"),
-        *("TiffImagePlugin.warnings", "TiffImagePlugin.OPEN_INFO"),
+        "TiffImagePlugin.warnings",
         *("TiffImagePlugin.TiffImageFile._setup", "TiffImagePlugin.TiffImageFile.load_end"),
     ]
     command = [sys.executable, "-c", WITHOUT_NAMES, *paths]

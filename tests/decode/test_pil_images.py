@@ -2,6 +2,7 @@
 
 import io
 
+import image_maker
 import jpeg_maker
 import numpy as np
 import pytest
@@ -155,6 +156,11 @@ def test_only_a_png_that_keeps_its_transparency_equals_its_file(mode):
     data = encode(Image.fromarray(PIXELS).convert(mode), "PNG", transparency=0)
     assert pil_images.equal_file(Image.open(io.BytesIO(data))) == data
     assert pil_images.equal_file(recoloured(data, "no key")) is None
+
+
+def test_a_16_bit_png_does_not_equal_its_file():
+    data = image_maker.png(PIXELS.astype(np.uint16), 16, image_maker.png_chunk(b"sBIT", b"\10" * 3))
+    assert pil_images.equal_file(Image.open(io.BytesIO(data))) is None
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "GIF", "BMP", "PPM", "JPEG2000"])

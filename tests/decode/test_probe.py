@@ -22,6 +22,7 @@ from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.table import Table
+from vispipe.config.model import Input
 from vispipe.config.reader import load
 from vispipe.decode import orientation, pillow
 from vispipe.plan.plan import Plan
@@ -65,11 +66,14 @@ def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutate
     files = sound + [damaged(rng, data, 300) for data in sound for _ in range(200)]
     files += [mutated(rng, data) for data in sound for _ in range(40)]
     table = Table(files)
-    left, _details = _native.probe(table.cells, files, True, 0xABCDEF, 1 << 20, 3)
+    policy = Input(orientation=[True, "torchvision", "torchcodec"][seed % 3])
+    left, _details = _native.probe(
+        table.cells, files, orientation.counted(policy), 0xABCDEF, 1 << 20, 3
+    )
     sized = sorted(set(range(len(files))) - set(left))
     assert (sized[:8], len(left) > 300) == (list(range(8)), True)
     for row in sized:
-        height, width, turn = pillow.stored_size(files[row], CLIP.config.input)
+        height, width, turn = pillow.stored_size(files[row], policy)
         assert table.size[row].tolist() == [height, width][:: -1 if turn > 4 else 1]
 
     table.size[left] = 0

@@ -166,6 +166,14 @@ def test_torchcodecs_word_reads_any_exif_and_no_xmp():
         assert_same_bits(result, np.asarray(image.convert("RGB")), name)
 
 
+def test_the_word_of_older_releases_lays_only_a_pil_images_alpha_on_white():
+    items = [FILES["RGBA"], FILES["colour key"], opened("colour key"), opened("RGBA")]
+    with vispipe.Pipeline(pixel_config(alpha="white-unless-file"), "cpu") as pipe:
+        results = values(pipe(items))
+    laid = Image.alpha_composite(Image.new("RGBA", (40, 24), "white"), opened("RGBA"))
+    assert_same_bits(results, np.stack([PIXELS] * 3 + [np.asarray(laid)[..., :3]]))
+
+
 def test_a_transform_is_given_what_pillow_opens(tmp_path):
     timm = pytest.importorskip("timm")
     settings = {"input_size": [3, 32, 32], "crop_pct": 0.875, "interpolation": "bicubic"}

@@ -73,6 +73,7 @@ def verify(
 ) -> None:
     """Compare a config with the installed reference library, on your own images or clips.
 
+    An image is given as a path, and also as a PIL image if that could make a difference.
     Exits with 0 if all outputs are equal, and 1 if any differs or a file cannot be compared.
     """
     from vispipe.base.schema import located

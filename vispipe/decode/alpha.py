@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
@@ -52,10 +53,13 @@ def whitens_keys(policy: Input) -> bool:
     return policy.alpha == "pil"
 
 
-def check_mode(mode: str, policy: Input) -> None:
-    """Refuse a PIL image in a mode that the config's source resizes before it makes RGB of it."""
-    if policy.alpha == "refuse" and mode not in ("RGB", "L", "RGBA", "LA"):
-        raise _refused(f"a PIL image of mode {mode}")
+def origin_of(image: Image.Image, policy: Input) -> Origin:
+    """Return as what a PIL image is treated, or raise InputError if the policy refuses its mode."""
+    if policy.alpha == "refuse" and image.mode not in ("RGB", "L", "RGBA", "LA"):
+        raise _refused(f"a PIL image of mode {image.mode}")
+    # These sources pass an RGB image on as it is, whatever colour it calls transparent.
+    ignores_key = policy.alpha in ("white-unless-file", "refuse") and image.mode == "RGB"
+    return "file" if ignores_key else "PIL image"
 
 
 def _on_colour(colour: tuple[int, int, int], pixels: Array, alpha: Array) -> Array:

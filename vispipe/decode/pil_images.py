@@ -74,7 +74,8 @@ def equal_file(image: Any) -> bytes | None:
     if pil_edits.is_recoloured(image, data):
         return None
     if image.format == "PNG":
-        is_whole = not image.is_animated and png.ends_plainly(data)
+        # The pixels of a 16-bit file follow its stated depth, which Pillow ignores.
+        is_whole = not image.is_animated and not png.is_deep(data) and png.ends_plainly(data)
     elif image.format == "WEBP":
         is_whole = not image.is_animated  # opening has checked its length
     else:

@@ -39,15 +39,13 @@ def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int
 
 def decode(item: bytes | Image.Image, policy: Input) -> Array:
     """Return the upright RGB pixels of a file or a PIL image."""
-    if not isinstance(item, bytes):
-        alpha.check_mode(item.mode, policy)
+    origin = "file" if isinstance(item, bytes) else alpha.origin_of(item, policy)
     with _picture(item, policy) as picture:
         check_size(picture.height, picture.width, policy)
         with formats.decoding(picture.format):
             samples = picture.samples()
     check_size(samples.shape[0], samples.shape[1], policy)  # a header may understate it
-    rgb = alpha.as_rgb(samples, policy, "file" if isinstance(item, bytes) else "PIL image")
-    return orientation.upright(rgb, picture.turn)
+    return orientation.upright(alpha.as_rgb(samples, policy, origin), picture.turn)
 
 
 @contextlib.contextmanager

@@ -83,7 +83,8 @@ def _torchvision_alpha(name: str, blends: bool) -> str:
 def _pil_alpha(are_alike: Callable[[Image.Image, Image.Image], bool | None]) -> str:
     """Return the word for a processor that loads paths with Pillow, and does not drop alpha."""
     white = Image.new("RGBA", _SIZE, "white")
-    veil = Image.new("RGBA", _SIZE, (50, 100, 150, 100))  # its blend is not a whole number
+    # Noise shows other roundings, and a blend that comes only after the resize.
+    veil = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*_SIZE, 4), np.uint8))
     if not are_alike(veil, Image.alpha_composite(white, veil).convert("RGB")):
         return "refuse"
     keyed = Image.new("RGB", _SIZE)

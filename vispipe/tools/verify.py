@@ -119,7 +119,11 @@ def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
 
 
 def _transformers_reference(found: files.Found, backend: str) -> Reference:
-    processor = _loaded(found, "AutoImageProcessor", backend=backend)
+    import transformers
+
+    has_backends = int(transformers.__version__.partition(".")[0]) >= 5
+    choice = {"backend": backend} if has_backends else {"use_fast": backend == "torchvision"}
+    processor = _loaded(found, "AutoImageProcessor", **choice)
 
     def outputs(image: Any) -> NamedArrays:
         size = image.size if isinstance(image, Image.Image) else image.shape[:0:-1]
@@ -212,7 +216,9 @@ def _on_path(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Diffe
     except Exception as error:  # anything that the other library raises
         if batch.errors:
             raise batch.errors[0] from None
-        return [Difference("all", f"only the reference refuses this file: {error}")]
+        return [
+            Difference("all", f"only the reference refuses this file: {str(error) or repr(error)}")
+        ]
     if batch.errors:
         return [Difference("all", f"only vispipe refuses this file: {batch.errors[0].cause}")]
     ours = batch.numpy()
