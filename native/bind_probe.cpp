@@ -35,7 +35,7 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
   std::vector<File> files;
   for (const nb::handle name : names) files.push_back({path_of(name)});
   const auto for_each = [&](auto task) {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     const i64 count = files.size();
     in_parallel(count, least(threads, count / THREAD_FILES), [&](i64 i) { task(files[i]); });
   };
@@ -80,7 +80,7 @@ nb::list copy_spans(nb::handle spans) {
     targets.push_back(PyBytes_AS_STRING(bytes.ptr()));
     copies.append(bytes);
   }
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   for (i64 i = 0; i < given.count; i++) {
     std::copy_n(reinterpret_cast<const char*>(given[i].address), given[i].length, targets[i]);
   }
@@ -115,7 +115,7 @@ nb::tuple probe(nb::handle cells, nb::list contents, i64 metadata, png::Backgrou
   };
   // A progressive JPEG is searched from end to end.
   if (const i64 wanted = most(rows.count / THREAD_HEADERS, bytes / THREAD_BYTES)) {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     in_parallel(rows.count, least(threads, wanted), probe_row);
   } else {  // taking the lock back could take longer than all of this
     in_parallel(rows.count, 1, probe_row);
@@ -156,7 +156,7 @@ nb::object decode_png(nb::bytes file, png::Background background) {
   Image image;
   {
     const Bytes bytes{view_of(file)};
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     image = png::decode({bytes, background}, memory);
   }
   return image.data ? array_of(image, std::move(memory)) : nb::none();

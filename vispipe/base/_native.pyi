@@ -78,7 +78,7 @@ def copy_spans(spans: Array) -> list[bytes]:
 def probe(
     cells: Array,
     contents: list[Any],
-    is_oriented: bool,
+    metadata: int,
     background: int,
     max_pixels: int,
     threads: int,
@@ -102,6 +102,9 @@ def describe(cells: Array, row: int, pixels: Array) -> None:
 
 def orientation(exif: bytes | memoryview, xmp: bytes | memoryview) -> int:
     """Return 1 to 8. As in Pillow, XMP counts when EXIF is silent; other damage is ignored."""
+
+def torchvision_orientation(file: bytes) -> int:
+    """Return the orientation by which torchvision turns a JPEG or a PNG, and else 1."""
 
 def arrow_bytes(capsule: Any) -> Array:
     """Return the values of an Arrow array of bytes, or of fixed lists of them, with no copy."""

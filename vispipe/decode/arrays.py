@@ -114,7 +114,7 @@ def to_host(item: Any) -> Array:
     try:
         return dtypes.usable(np.asarray(item))
     except ValueError as error:
-        raise InputError(f"not an array: {error}") from None
+        raise InputError(f"not an array: {str(error) or repr(error)}") from None
 
 
 def to_torch(array: Array) -> Any:

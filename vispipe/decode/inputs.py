@@ -202,7 +202,7 @@ def _from_file(file: Any) -> bytes:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each kind of stream has its own
-        raise InputError(f"the file object cannot be read: {error}") from None
+        raise InputError(f"the file object cannot be read: {str(error) or repr(error)}") from None
 
 
 def _is_one_clip(given: Any) -> bool:

@@ -109,11 +109,13 @@ def _video_reference(found: files.Found) -> Reference:
 
 def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
     """Decode a whole clip, and return some upright frames in FFmpeg's own RGB."""
-    found, wanted = {}, set(indices.tolist())
+    found, wanted, size = {}, set(indices.tolist()), None
     with demux.video_stream(path, Input.max_pixels) as (stream, _):
         for index, frame in enumerate(stream.container.decode(stream)):
+            size = size or (frame.width, frame.height)
             if index in wanted:
-                pixels = frame.to_ndarray(format="rgb24", threads=1)
+                scaled = frame.reformat(*size, interpolation="BICUBIC")
+                pixels = scaled.to_ndarray(format="rgb24", threads=1)
                 found[index] = np.rot90(pixels, frame.rotation // 90)
     return np.stack([found[index] for index in indices.tolist()])
 
