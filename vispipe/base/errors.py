@@ -5,12 +5,17 @@ import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
+from vispipe.base.redaction import redacted, redacted_text
+
 T = TypeVar("T")
 _MAX_VALUE, _MAX_NAME, _MAX_MESSAGE = 80, 500, 1200  # characters
 
 
 class Error(Exception):
-    """Base of every error that vispipe raises."""
+    """Base of every error that vispipe raises. No URL in its message has a secret."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted_text(own) if isinstance(own, str) else own for own in args))
 
 
 class ConfigError(Error):
@@ -24,8 +29,9 @@ class InputError(Error):
     """An input cannot be processed. `source` names it in full, and `cause` says why."""
 
     def __init__(self, cause: str, source: str | None = None) -> None:
-        self.cause, self.source = shortened(cause), source
-        place = "" if source is None else f"{shortened(source, _MAX_NAME)}: "
+        self.cause = shortened(cause)
+        self.source = None if source is None else redacted(source)
+        place = "" if source is None else f"{shortened(self.source, _MAX_NAME)}: "
         super().__init__(place + self.cause)
 
     def named(self, source: str | None) -> Self:
@@ -61,7 +67,8 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:
     """Return the text, without its middle if it is long. Its ends hold the place and the cause."""
-    whole, kept = str(text), (limit - 3) // 2
+    whole = redacted_text(str(text))  # first, since half a URL would not be known for one
+    kept = (limit - 3) // 2
     return whole if len(whole) <= limit else f"{whole[:kept]}...{whole[-kept:]}"
 
 
@@ -70,7 +77,9 @@ def quoted(value: object) -> str:
     brief = reprlib.Repr()
     brief.maxlevel, brief.maxstring, brief.maxother = 2, _MAX_VALUE, _MAX_VALUE
     try:
-        return shortened(brief.repr(value), _MAX_VALUE)
+        return shortened(
+            brief.repr(redacted(value) if isinstance(value, str) else value), _MAX_VALUE
+        )
     except ValueError:  # Python refuses to print more than 4,300 digits
         return "an enormous number"
 
