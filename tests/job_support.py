@@ -14,10 +14,10 @@ import pytest
 from safetensors.numpy import load_file
 from support import assert_same_bits, child_environment, encode, noise
 
-from vispipe.sources.search import IMAGE_SUFFIXES
+from vispipe.sources.kinds import file_kind
 from vispipe.sources.selection import Selection
 
-IMAGES = Selection(IMAGE_SUFFIXES)
+IMAGES = Selection(file_kind("image"))
 # It pads to each batch's largest image, so a wrong batch boundary shows in the tensors.
 PADDED = """
 stages = [{ op = "normalize", divisor = 255, mean = 0.5 }, { op = "pad" }]

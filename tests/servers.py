@@ -1,6 +1,7 @@
 """A web server and an SFTP server on the loopback address, which misbehave on request."""
 
 import contextlib
+import fnmatch
 import http.server
 import os
 import socketserver
@@ -31,7 +32,11 @@ class _Web(http.server.BaseHTTPRequestHandler):
             self.send_header("Location", body)
         body = b"" if is_moved or isinstance(mishap, int) else body
         self.send_header("Content-Length", str(len(body)))
+        for header in self.server.headers.items():
+            self.send_header(*header)
         self.end_headers()
+        if self.command == "HEAD":
+            return
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body[: len(body) // 2] if mishap else body)
             if mishap == "stall":
@@ -53,12 +58,16 @@ def web_server():
     server.server_bind()
     server.server_activate()
     server.files, server.mishaps, server.requests = {}, defaultdict(list), []
+    server.headers = {}
     server.url = f"http://127.0.0.1:{server.server_port}"
     return running(server)
 
 
 def sftp_server(paramiko, root):
-    """It serves the folder `root`, and hangs up at the first opening of each path in `drops`."""
+    """It serves the folder `root`, and hangs up at the first opening of a path for each of `drops`.
+
+    These are patterns. Unless it `replaces`, it renames only as the plain protocol does.
+    """
     key, attributes = paramiko.ECDSAKey.generate(), paramiko.SFTPAttributes.from_stat
 
     def answering(function):
@@ -85,6 +94,19 @@ def sftp_server(paramiko, root):
         mkdir = answering(lambda self, path, mode: os.mkdir(path))
         remove = answering(lambda self, path: os.remove(path))
 
+        @answering
+        def posix_rename(self, path, new):
+            return (
+                os.replace(path, f"{root}{new}")
+                if server.replaces
+                else paramiko.SFTP_OP_UNSUPPORTED
+            )
+
+        @answering
+        def rename(self, path, new):
+            is_taken = os.path.exists(f"{root}{new}")
+            return paramiko.SFTP_FAILURE if is_taken else os.rename(path, f"{root}{new}")
+
         def list_folder(self, path):
             if not os.path.isdir(f"{root}{path}"):
                 return paramiko.SFTP_NO_SUCH_FILE
@@ -92,10 +114,10 @@ def sftp_server(paramiko, root):
 
         @answering
         def open(self, path, flags, mode):
-            if path in server.drops:
-                server.drops.remove(path)
-                self.transport.close()
             handle, descriptor = paramiko.SFTPHandle(flags), os.open(path, flags, 0o644)
+            if drop := next((own for own in server.drops if fnmatch.fnmatch(path, own)), None):
+                server.drops.remove(drop)
+                self.transport.close()
             handle.readfile = handle.writefile = os.fdopen(descriptor, "wb" if flags else "rb")
             handle.stat = lambda: attributes(os.fstat(descriptor))
             return handle
@@ -110,5 +132,6 @@ def sftp_server(paramiko, root):
 
     server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Connection)
     server.daemon_threads, server.drops = True, []
+    server.replaces = True
     server.url = f"sftp://user:word@127.0.0.1:{server.server_address[1]}"
     return running(server)

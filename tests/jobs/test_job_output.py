@@ -83,6 +83,7 @@ def test_shards_are_bounded_and_marked(cli, build, tmp_path):
     with safetensors.safe_open("out/shard-000000.safetensors", "np") as shard:
         assert shard.metadata() == {"vispipe_format_version": "1", "vispipe_fingerprint": digest}
     assert json.loads((tmp_path / "out/job.json").read_text()) == {
+        "search_version": 2,
         "format_version": 1,
         "fingerprint": digest,
         "batch_size": 64,
@@ -157,3 +158,13 @@ def test_damage_is_an_error(out, name, change, message):
         os.unlink(out / name)
     with pytest.raises(vispipe.Error, match=message):
         list(vispipe.read_output(out))
+
+
+def test_an_unfinished_iterator_can_be_closed_as_python_exits(cli, monkeypatch):
+    put("in", pictures(2))
+    cli("run", "clip", "in", "-o", "out", "--device", "cpu")
+    next(found := vispipe.read_output("out"))
+    monkeypatch.setattr("vispipe.jobs.reader.SafetensorError", None)  # as at the exit
+    monkeypatch.setattr("sys.unraisablehook", (faults := []).append)
+    found.close()
+    assert faults == []

@@ -53,11 +53,12 @@ def test_a_cluster_equals_one_process_whatever_kills_its_actors(cli, isolated, t
     arguments[1:1] = ["in", "b.zip"]
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")  # it ends inside a batch
+    os.utime("in/0000.png", (1, 1))  # so the cluster first does the batch before it again
     isolated(ROOT / "tests" / "ray_scenario.py", *arguments)
     report = json.loads(Path("report.json").read_text())
     assert report["code"] == 1, report["err"]
     summary = json.loads(report["out"])
-    assert (summary["resumed"], summary["failed"], summary["complete"]) == (5, 10, True)
+    assert (summary["resumed"], summary["failed"], summary["complete"]) == (1, 10, True)
 
     put(tmp_path, {FATAL: b""})
     cli("run", *arguments, "-o", "whole")

@@ -9,7 +9,6 @@ import resource
 import shutil
 import signal
 import stat
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -119,31 +118,6 @@ def test_data_sets_from_every_line_of_the_manifest(cli, tmp_path):
         assert labels(f"out{count}") == [{"cls": number} for number in range(14)] * 2
 
 
-def test_changed_inputs_are_named(cli, job, tmp_path):
-    resume = ("run", *job, "-o", "whole", "--resume")
-    before, status = snapshot("whole"), os.stat("in/0001.png")
-    assert "changed" not in cli(*resume)[2]
-    put(tmp_path, {"in/0001.png": b"shorter", "in/0003.png": b"it had failed"})
-    os.utime("in/0001.png", ns=(0, status.st_mtime_ns))
-    os.utime("a.tar", ns=(0, os.stat("a.tar").st_mtime_ns + 10**9))
-    code, _, err = cli(*resume)
-    assert "2 input file(s) have changed size or time stamp" in err
-    assert (code, ": in/0001.png, a.tar;" in err, snapshot("whole")) == (1, True, before)
-
-
-def test_a_table_that_changes_while_it_is_half_read(cli, tmp_path):
-    arguments = [word for word in data_sets(tmp_path, 14) if word != "w.tar"]
-    cli("run", *arguments, "-o", "whole")
-    keep_lines(shutil.copytree("whole", "out"), 8)
-    os.utime("t.parquet", (1, 1))
-    code, _, err = cli("run", *arguments, "-o", "whole", "--resume")
-    assert (code, "have changed" in err, len(lines("whole"))) == (1, True, 14)
-    code, _, err = cli("run", *arguments, "-o", "out", "--resume")
-    assert (code, "t.parquet has changed" in err, len(lines("out"))) == (2, True, 8)
-    subprocess.run([*err.split("`")[1].split(), "t.parquet"], check=True)  # its advice
-    assert_resumes(cli, arguments)
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [([], "it had --keep cls"), (["--keep", "cls", "--column", "image"], "it had no --column")],
@@ -233,9 +207,7 @@ def test_nothing_is_named_before_it_would_outlast_a_power_cut(cli, job, monkeypa
         ({"in/9999.png": b""}, [], "had a.tar/0000.png, there is now in/9999.png"),
         ({"in/0001.png": None}, [], "had in/0001.png, there is now in/0002.png"),
         ({"in/0013.png": None}, [], "had in/0013.png, there is now a.tar"),
-        ({"a.tar": tar_of({"0001.png": b""})}, [], "had a.tar/0000.png, there is now a.tar/0001"),
-        ({"a.tar": tar_of({"0000.png": b""})}, [], "had a.tar/0001.png, they now end"),
-        ({"out/job.json": '{"format_version": 1}'}, [], "an older vispipe"),
+        ({"out/job.json": '{"format_version": 1}'}, [], "is not a vispipe job's"),
         ({"out/job.json": '{"format_version": 2}'}, [], "output format 2"),
     ],
 )
@@ -248,12 +220,24 @@ def test_another_job_is_not_resumed(cli, job, tmp_path, change, flags, message):
     assert (code, message in err, lines("out")) == (2, True, lines("whole")[:22]), err
 
 
+@pytest.mark.parametrize(
+    ("member", "message"), [("0001.png", "there is now a.tar/0001"), ("0000.png", "they now end")]
+)
+def test_an_archive_with_no_stamp_must_hold_the_same_names(cli, job, member, message):
+    unstamped = [line | {"stamp": None} for line in lines("whole")[:22]]
+    shutil.copytree("whole", "out")
+    put("out", {"manifest.jsonl": "".join(json.dumps(line) + "\n" for line in unstamped)})
+    put(".", {"a.tar": tar_of({member: b""})})
+    code, _, err = cli("run", *job, "-o", "out", "--resume")
+    assert (code, message in err, lines("out")) == (2, True, unstamped)
+
+
 def test_what_may_change(cli, tmp_path):
     put(tmp_path, {"c.toml": PIXELS, "same.toml": f"# the same\n{PIXELS}".replace("u8", "uint8")})
     files = pictures(9, bad=[8])
     put("in", dict(list(files.items())[:5]))
     cli("run", "c.toml", "in", "-o", "out", "--batch-size", 2)
-    put("in", files)
+    put("in", dict(list(files.items())[5:]))
     cli("run", "c.toml", "in", "-o", "whole")
     assert assert_resumes(cli, ["same.toml", "in", "--batch-size", 3])["resumed"] == 5
 
@@ -270,6 +254,30 @@ def test_overwrite_removes_only_a_jobs_files(cli, job):
     assert cli("run", "c.toml", "in/0000.png", "-o", "whole", "--overwrite")[0] == 0
     assert theirs.items() <= snapshot("whole").items()
     assert len(snapshot("whole")) == len(theirs) + 3
+
+
+@pytest.mark.parametrize(
+    "more",
+    [["phtos"], ["in/0003.png"], ["gone.tar"], ["in/0003.png", "in", "--on-error", "stop"]],
+)
+def test_overwrite_waits_for_a_success(cli, job, more):
+    before = snapshot("whole")
+    code, _, err = cli("run", "c.toml", *more, "-o", "whole", "--overwrite")
+    assert (code, "no input succeeded" in err, snapshot("whole")) == (1, True, before)
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {"job.json": b'{"format_version": 1, "run": 7}'},
+        {"shard-000099.safetensors": b"their weights"},
+    ],
+)
+def test_overwrite_spares_what_only_has_a_jobs_names(cli, job, theirs):
+    put("whole", theirs)
+    before = snapshot("whole")
+    code, _, err = cli("run", *job, "-o", "whole", "--overwrite")
+    assert (code, next(iter(theirs)) in err, snapshot("whole")) == (2, True, before)
 
 
 @pytest.mark.parametrize("name", ["manifest.jsonl", "job.json", "shard-000000.safetensors"])

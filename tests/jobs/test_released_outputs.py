@@ -41,3 +41,12 @@ def test_their_failures_are_retried(cli):
     found, expected = results("finished"), results("today")
     assert_same_results([("in/0000.png", found.pop(1)[1])], expected[:1])
     assert_same_results(found, expected[:1] + expected[2:])
+
+
+@pytest.mark.parametrize("folder", ["finished", "unfinished"])
+def test_they_resume_without_the_files_that_they_left_out(cli, folder):
+    put("in", dict.fromkeys(["0000", "0002.pcx"], Path("in/0000.png").read_bytes()))
+    Path(folder, "shard-000000.safetensors").write_bytes(b"cut short")
+    code, out, _ = cli(*ARGUMENTS, "-o", folder, "--resume", "--json")
+    assert (code, json.loads(out)["left_out_by_ending"][".pcx"]) == (1, 1)
+    assert_same_results(results(folder), results("today"))

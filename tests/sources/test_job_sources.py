@@ -22,8 +22,8 @@ TREE = ["a/1.png", "a/10.PNG", "a/b/2.png", "a/c.png", "h [20]/3.png", "x[1].png
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    clutter = ["a/._1.png", "a/.git/4.png", "a/notes.txt", "a/5.bin"]
-    put(tmp_path, dict.fromkeys(TREE + clutter, PICTURE))
+    clutter = ["a/._1.png", "a/.git/4.png", "a/notes.txt"]
+    put(tmp_path, dict.fromkeys(TREE + clutter, PICTURE) | {"a/5.bin": b"5"})
     (tmp_path / "a/b/loop").symlink_to("..")
     monkeypatch.chdir(tmp_path)
 
@@ -37,7 +37,7 @@ def run(cli, tmp_path):
 def streamed(path, data):
     path.write_bytes(data)
     found = entries.entries([str(path)], IMAGES)
-    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, _ in found}
+    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, *_ in found}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,7 @@ def test_a_wrong_source_exits_with_2(tree, run, tmp_path, arguments, message):
     [
         b"x[1].png\n b \xff.png\na/1.png",
         b"\xef\xbb\xbfx[1].png\r\n\r\n b \xff.png\r\n  \r\na/1.png\r\n",
+        b'"x[1].png"\t\n b \xff.png\n a/1.png \n',
         b"x[1].png\0 b \xff.png\0a/1.png\0",
     ],
 )
@@ -153,6 +154,9 @@ def test_a_folders_archives_are_read_only_if_it_has_nothing_else(run, tmp_path):
     put(tmp_path, {"in/a.png": PICTURE})
     code, _, err = run("in", "--overwrite")
     assert (code, sources("out"), "left out 1 archive(s)" in err) == (0, ["in/a.png"], True)
+    put(tmp_path, {"in/b.zip": zip_of({"b.png": PICTURE})})  # one file is not their content
+    assert run("in", "--overwrite")[0] == 0
+    assert sources("out") == ["in/a.png", "in/a.zip/a.png", "in/b.zip/b.png"]
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])

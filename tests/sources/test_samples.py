@@ -1,5 +1,7 @@
 """`--keep` on archives: each image gets the members of its own sample, and no other's."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from job_support import IMAGES, PIXELS, labels, lines, pictures, put, tar_of, zip_of
@@ -45,7 +47,7 @@ def test_members_before_or_after_their_image_or_missing(run, name, pack):
 def test_the_spans_of_a_tar_add_up_to_it(run, selection, share):
     def read(*span):
         found = entries.listed(["a.tar"], selection, Patience(), *span)
-        return [(name, str(item), kept) for name, item, kept in found]
+        return [(name, str(item), kept) for name, item, kept, *_ in found]
 
     data = tar_of(random_samples(np.random.default_rng(1), 40)[0])
     put(".", {"a.tar": data[: int(len(data) * share)]})
@@ -86,8 +88,57 @@ def test_names_with_more_dots_and_members_that_lie_apart(run):
     members = {name: PICTURE if "png" in name else name.encode() for name in names}
     put(".", {"a.tar": tar_of(members), "loose.png": PICTURE})
     code, _, err = run("a.tar", "loose.png", "--keep", "txt")
-    assert [own["txt"] for own in labels("out")] == ["a.1.txt", None, "a.2.txt", None, None, None]
-    assert (code, "a.tar: 3 of 5 have no .txt next to them" in err) == (0, True)
+    assert [own["txt"] for own in labels("out")] == [
+        "a.1.txt",
+        None,
+        "a.2.txt",
+        "b.txt",
+        None,
+        None,
+    ]
+    assert (code, "a.tar: 2 of 5 have no .txt" in err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [("a.tar", tar_of), ("a.tgz", partial(tar_of, compression="gz")), ("a.zip", zip_of)],
+)
+def test_every_order_gives_the_same_labels(tmp_path, name, pack):
+    expected = {"cat.png": 0, "cat.1.png": 1, "cat.1.2.png": 2, "cat.3.png": None, "d.x.png": 5}
+    expected |= {"d.left.png": 4, "d.0.png": 4, "e.png": 6, "e.jpg": 7, "v1.0/f": 8, "v1.1/f": None}
+    given = {
+        "cat": 0,
+        "cat.1": 1,
+        "cat.1.2": 2,
+        "d": 4,
+        "d.x": 5,
+        "e.png": 6,
+        "e.jpg": 7,
+        "v1.0/f": 8,
+    }
+    members = dict.fromkeys(expected, PICTURE) | {f"{k}.cls": b"%d" % n for k, n in given.items()}
+    rng, path = np.random.default_rng(0), f"{tmp_path}/{name}"
+    for order in [sorted(members), *(rng.permutation(list(members)) for _ in range(20))]:
+        put(".", {path: pack({str(member): members[member] for member in order})})
+        found = entries.entries([path], IMAGES._replace(keep=("cls",)))
+        assert {own.name.removeprefix(f"{path}/"): own.kept["cls"] for own in found} == expected
+
+
+def test_names_that_joined_archives_use_twice(run):
+    parts = [{"a.png": PICTURE, "a.cls": b"1"}, {"a.png": PICTURE, "a.cls": b"2", "b.png": PICTURE}]
+    put(".", {"a.tar": b"".join(map(tar_of, [*parts, {"a.png": PICTURE}]))})
+    assert run("a.tar", "--keep", "cls")[0] == 1
+    assert [own["cls"] for own in labels("out")] == [1, 2, None, None]
+    assert "several members have its name" in lines("out")[3]["error"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_labels_that_were_saved_on_windows(run, encoding):
+    texts = {"a.cls": "3\r\n", "a.txt": "é", "a.json": '{"a": "é"}'}
+    members = {name: text.encode(encoding) for name, text in texts.items()}
+    put(".", {"a.tar": tar_of(members | {"a.png": PICTURE})})
+    assert run("a.tar", "--keep", "cls,txt,json")[0] == 0
+    assert labels("out") == [{"cls": 3, "txt": "é", "json": {"a": "é"}}]
 
 
 def test_an_image_whose_label_is_lost_fails(run):
@@ -101,7 +152,7 @@ def test_an_image_whose_label_is_lost_fails(run):
 
 
 def test_one_endless_sample_is_not_held_in_memory():
-    taken = []
+    taken, index = [], samples.LabelIndex("a", [], LABELLED)
     members = (taken.append(n) or samples.Entry(f"a/s.{n}.png", b"") for n in range(10**6))
-    assert next(samples.labelled("a", members, LABELLED)).name == "a/s.0.png"
+    assert next(samples.labelled("a", members, LABELLED, lambda: index)).name == "a/s.0.png"
     assert len(taken) < 1000

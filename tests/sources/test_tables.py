@@ -4,6 +4,7 @@ import datetime as dt
 import io
 import json
 import os
+import shutil
 import sys
 import uuid
 from decimal import Decimal
@@ -13,6 +14,7 @@ import pytest
 from job_support import (
     IMAGES,
     PIXELS,
+    keep_lines,
     labels,
     lines,
     pictures,
@@ -21,6 +23,7 @@ from job_support import (
     sources,
     table_of,
     tar_of,
+    zip_of,
 )
 from safetensors.numpy import save
 from servers import web_server
@@ -147,6 +150,7 @@ def test_tables_with_differing_schemas(run):
         "many/d.parquet": "the table has no rows",
     }
     assert_holds(DATA[:3])
+    shutil.rmtree("out")
     put(".", {"twice.arrow": table_of(twice, "file")})
     assert (run("twice.arrow")[0], "several columns" in lines("out")[0]["error"]) == (1, True)
 
@@ -158,6 +162,42 @@ def test_tables_beside_other_inputs_are_only_their_index(run):
     put("d", {"1.tar": tar_of(FILES)})
     assert search.find_any(["d"], "image") == search.find_any(["d/*"], "image") == ["d/1.tar"]
     assert search.find_any(["d/1*.parquet"] * 2, "image") == ["d/1.parquet"]
+
+
+@pytest.mark.parametrize("layout", ["binary", "string", "struct of both"])
+def test_a_column_of_lists_from_every_line_of_the_manifest(run, cli, layout):
+    column = pa.ListArray.from_arrays([0, 2, 2, 5], LAYOUTS[layout])
+    put("set", {"t.parquet": table_of({"id": list("abc"), "images": column}, rows=2)})
+    arguments = ["run", "c.toml", "set/t.parquet", "--keep", "id", "--batch-size", 2, "-o", "out"]
+    for count in range(7):
+        assert cli(*arguments, "--resume", "--device", "cpu")[0] == 1
+        assert [name[14:] for name in sources("out")] == ["0/0", "0/1", "1", "2/0", "2/1", "2/2"]
+        assert [own["id"] for own in labels("out")] == list("aabccc")
+        assert_holds(DATA)
+        keep_lines("out", count)
+
+
+def test_paths_into_a_zip(run):
+    pytest.importorskip("fsspec")
+    put("set", {"all.zip": zip_of(dict(zip(PATHS, DATA, strict=True)))})
+    paths = [f"zip://{path}::all.zip" for path in [*PATHS, "gone.png"]]
+    put("set", {"t.parquet": table_of({"image": [{"path": path} for path in paths]})})
+    assert (run("set/t.parquet")[0], "no such member" in lines("out")[5]["error"]) == (1, True)
+    assert_holds(DATA)
+    for given, count in {PATHS[0]: 1, "images": 5, "": 5, "*/000[01].png": 2}.items():
+        assert run(f"zip://{given}::set/all.zip")[0] == 0
+        assert sources("out") == [f"zip://{path}::set/all.zip" for path in PATHS[:count]]
+        assert_holds(DATA[:count])
+
+
+def test_a_saved_data_set_gives_each_row_once(run):
+    names = ["cache-0a1b.arrow", "data-00000-of-00001.arrow", "data-00001-of-00002.arrow"]
+    put("d/train", dict.fromkeys(names, b""))
+    put("d/train", {"state.json": json.dumps({"_data_files": [{"filename": names[1]}]})})
+    put("d/hub", dict.fromkeys([names[0], "x-test.arrow"], b""))
+    for given in ("d", "d/*/*", "d/**/*.arrow"):
+        assert search.find_any([given], "image") == ["d/hub/x-test.arrow", f"d/train/{names[1]}"]
+    assert search.find_any(["d/train/cache*"], "image") == [f"d/train/{names[0]}"]
 
 
 def test_values_that_json_lacks_come_back(run):

@@ -1,5 +1,6 @@
 """Requests arrive as they were given, and a transfer's failure is never blamed on the input."""
 
+import errno
 import json
 import os
 import threading
@@ -22,6 +23,8 @@ from job_support import (
 from servers import sftp_server, web_server
 
 import vispipe
+from vispipe.base import files
+from vispipe.jobs import folders
 from vispipe.sources import entries, patience, search, urls
 from vispipe.sources.selection import Entry
 
@@ -55,7 +58,7 @@ def run(cli, tmp_path):
 
 
 def fetched(*names):
-    return [item for _, item, _ in entries.entries(names, IMAGES)]
+    return [item for _, item, *_ in entries.entries(names, IMAGES)]
 
 
 def assert_same_tensors(folder, other):
@@ -154,7 +157,7 @@ def test_the_proxy_variables(web, monkeypatch):
 def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
     monkeypatch.setattr(entries, "MAX_AHEAD_BYTES", 0)
     web.files["/b.png"] = bytes(3 << 20)
-    downloads, waiting = entries._Downloads(IMAGES, patience.Patience()), set()
+    downloads, waiting = entries._Downloads(IMAGES, patience.Patience(), None), set()
 
     def wait():
         waiting.add(threading.get_ident())
@@ -168,7 +171,7 @@ def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
     assert next(found)[1] == PICTURE
     assert all_wait.wait(60)
     assert all(downloads.held[turn] <= 1 << 20 for turn in (2, 3, 4))
-    assert [item for _, item, _ in found] == [bytes(3 << 20)] * 4
+    assert [item for _, item, *_ in found] == [bytes(3 << 20)] * 4
 
 
 def test_sftp(run, tmp_path, monkeypatch):
@@ -183,7 +186,68 @@ def test_sftp(run, tmp_path, monkeypatch):
         code, _, err = run(*(f"{server.url}/{name}" for name in names), o=f"{server.url}/out")
         assert (code, server.drops, run(*names, o="whole")[0]) == (1, [], 1), err
         assert_same_tensors(f"{server.url}/out", "whole")
+        os.utime("in/0001.png", (1, 1))
+        err = run(*(f"{server.url}/{name}" for name in names), "--resume", o=f"{server.url}/out")[2]
+        assert ("1 input file(s) have changed" in err, "word" in err) == (True, False)
     assert [line["error"] for line in lines("out") if "error" in line] == [os.strerror(2)]
+
+
+@pytest.mark.parametrize("replaces", [True, False])
+def test_a_dropped_link_leaves_the_files_on_a_server_whole(tmp_path, monkeypatch, replaces):
+    paramiko = pytest.importorskip("paramiko")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    os.mkdir(out := tmp_path / "out")
+    with sftp_server(paramiko, tmp_path) as server:
+        folder, server.replaces = folders.folder_at(f"{server.url}/out"), replaces
+        assert "word" not in f"{folder!r} {folder.name}"
+        for content in (b"first", b"second"):
+            folder.write("job.json", [content])
+        assert (os.listdir(out), folder.read("job.json")) == (["job.json"], b"second")
+        server.drops.append("*job.json*")
+        with pytest.raises(OSError):
+            folder.write("job.json", [b"third"])
+        assert (out / "job.json").read_bytes() == b"second"
+        os.rename(out / "job.json", out / ".job.json.old")  # as between two renames
+        assert (folder.sizes()["job.json"], folder.read("job.json")) == (6, b"second")
+
+
+def test_redirects_with_spaces_and_long_headers(web):
+    web.files |= {"/moved.png": "/my photo.png", "/my%20photo.png": b"1"}
+    web.headers["Content-Security-Policy"] = "x" * 20_000
+    assert fetched(f"{web.url}/moved.png") == [b"1"]
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tar"])
+@pytest.mark.parametrize("is_signed", [False, True], ids=["by HEAD", "by GET"])
+def test_a_file_that_changes_on_its_server_is_done_again(web, run, name, is_signed):
+    def resumed():
+        web.mishaps[f"/{name}"] = [403] * is_signed  # a signature holds for one method
+        return json.loads(run(f"{web.url}/{name}", "a.png", "--resume", "--json")[1])["resumed"]
+
+    web.headers["ETag"] = "1"
+    assert run(f"{web.url}/{name}", "a.png")[0] == 0
+    assert resumed() == len(lines("out"))
+    web.headers["ETag"] = "2"
+    assert resumed() < len(lines("out"))
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "is_passing"),
+    [
+        ("400", OSError, True),
+        ("InvalidToken", OSError, True),
+        ("InvalidAccessKeyId", PermissionError, True),
+        ("AccessDenied", PermissionError, False),
+        ("InvalidBucketName", OSError, False),
+    ],
+)
+def test_bad_credentials_are_not_the_files_fault(code, kind, is_passing):
+    cause = Exception()
+    cause.response = {"Error": {"Code": code}}
+    with pytest.raises(OSError) as caught, urls.as_os_errors("s3://bucket/a.png"):
+        raise kind(errno.EINVAL, "refused") from cause
+    assert files.is_passing(caught.value) == is_passing
 
 
 def test_urls_are_joined_with_slashes(monkeypatch):

@@ -10,11 +10,11 @@ import typer
 
 from vispipe.base.errors import ConfigError
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType, Json, Threads
+from vispipe.cli.options import ConfigOrModel, Device, DType, Json, Threads
 
 
 def bench(
-    config: ConfigName,
+    config: ConfigOrModel,
     inputs: Annotated[
         list[str] | None,
         typer.Argument(metavar="[INPUT]...", help="Files and folders; else a generated JPEG."),
@@ -33,7 +33,7 @@ def bench(
 ) -> None:
     """Time a config on one batch that is held in memory, after a warm-up."""
     from vispipe.base.files import read_file
-    from vispipe.config.reader import load_standalone
+    from vispipe.cli.configs import load_standalone
     from vispipe.decode import host
     from vispipe.decode.synthetic import synthetic_jpeg
     from vispipe.jobs.summary import Summary
@@ -55,7 +55,7 @@ def bench(
         for batches in (3, repeats):  # the first round warms up
             summary, start = Summary(pipe.device), time.perf_counter()
             repeated = itertools.islice(itertools.cycle(items), batches * batch_size)
-            for batch in pipe.map(repeated, batch_size, "raise"):
+            for batch in pipe.map(repeated, batch_size, on_error="raise"):
                 summary.add_timings(batch.timings)
                 summary.succeeded += len(batch.indices)
             summary.elapsed = time.perf_counter() - start

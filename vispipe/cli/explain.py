@@ -6,11 +6,11 @@ import typer
 
 from vispipe.base import resources
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName
+from vispipe.cli.options import ConfigOrModel
 
 
 def explain(
-    config: ConfigName,
+    config: ConfigOrModel,
     size: Annotated[
         tuple[int, int],
         typer.Option(
@@ -22,7 +22,7 @@ def explain(
     device: Annotated[str, typer.Option(help="Whose code to print: cuda or wgpu.")] = "cuda",
 ) -> None:
     """Show each stage's type and shape, and which stages share a kernel."""
-    from vispipe.config import reader as configs
+    from vispipe.cli import configs
     from vispipe.plan.plan import Plan
     from vispipe.tools.explain import Explanation
 

@@ -7,6 +7,12 @@ import typer
 ConfigName = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A preset's name or a TOML file.")
 ]
+ConfigOrModel = Annotated[
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A preset's name, a TOML file, or a checkpoint's folder or name."
+    ),
+]
 LocalInputs = Annotated[list[str], typer.Argument(metavar="INPUT...", help="Files and folders.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, wgpu or wgpu:N.")]
 DType = Annotated[str | None, typer.Option(help="The output type, such as bf16 or f32.")]

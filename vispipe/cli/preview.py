@@ -8,14 +8,14 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType, LocalInputs
+from vispipe.cli.options import ConfigOrModel, Device, DType, LocalInputs
 
 app = typer.Typer()
 
 
 @app.command()
 def preview(
-    config: ConfigName,
+    config: ConfigOrModel,
     inputs: LocalInputs,
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")],
     limit: Annotated[int, typer.Option(min=1, help="Show at most this many inputs.")] = 8,
@@ -29,7 +29,7 @@ def preview(
 
     Exits with 0 if every input that it shows succeeded, and 1 if some failed.
     """
-    from vispipe.config.reader import load_standalone
+    from vispipe.cli.configs import load_standalone
     from vispipe.sources import search
     from vispipe.tools.preview import contact_sheet
 

@@ -12,11 +12,12 @@ import typer
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import ColumnName, ConfigName, Device, DType, Json, Threads
+from vispipe.cli.options import ColumnName, ConfigOrModel, Device, DType, Json, Threads
 from vispipe.sources.patience import RETRIES, Patience, UnavailableError
 
 if TYPE_CHECKING:
     from vispipe.jobs.journal import Journal, Mode
+    from vispipe.sources.kinds import LeftOut
 
 _RESUME = "the same command with --resume finishes the job"
 _RETRY = "the same command begins the retry anew"
@@ -45,7 +46,7 @@ class OnError(StrEnum):
 
 
 def run(
-    config: ConfigName,
+    config: ConfigOrModel,
     output: Annotated[str, typer.Option("--output", "-o", help="The folder or URL to write.")],
     inputs: Inputs = None,
     files_from: Lists = None,
@@ -84,13 +85,13 @@ def run(
 
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
-    from vispipe.config.reader import load_standalone
-    from vispipe.jobs import cluster, folders, layout
-    from vispipe.jobs.journal import Journal, opened
+    from vispipe.cli.configs import load_standalone
+    from vispipe.jobs import cluster, folders, journal, layout
+    from vispipe.jobs.fingerprint import fingerprint
     from vispipe.jobs.parts import JobSettings
-    from vispipe.jobs.retry import Retry
+    from vispipe.jobs.runs import Run
     from vispipe.pipeline import Pipeline
-    from vispipe.sources import containers, search
+    from vispipe.sources import containers, kinds, search
     from vispipe.sources.selection import Selection
 
     if overwrite and (resume or retry_failed):
@@ -99,36 +100,44 @@ def run(
     if not inputs and not files_from:
         raise ConfigError("no input files: give an INPUT or --files-from")
     loaded, folder = load_standalone(config).with_dtype(dtype), folders.folder_at(output)
+    mode: Mode = "resume" if resume else "overwrite" if overwrite else "new"
+    if retry_failed:
+        mode = "retry"
     with _explained(folder.name, _RETRY if retry_failed else _RESUME), ExitStack() as stack:
         own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
         pipe = stack.enter_context(
             Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes, threads=threads)
         )
-        kind = loaded.input.kind
-        own = search.OutputFolder(folder.name, layout.is_own)
-        files = search.find_any(inputs or (), kind, files_from or (), own)
+        kind, left_out = loaded.input.kind, kinds.LeftOut()
+        earlier = journal.earlier_job(folder, mode) if resume or retry_failed else None
+        version = earlier.search_version if earlier else kinds.SEARCH_VERSION
+        own = search.OutputFolder(folder.place, layout.is_own)
+        files = search.find_any(inputs or (), kind, files_from or (), own, left_out, version)
         names = dict.fromkeys(name.strip() for text in keep or () for name in text.split(","))
-        selection = Selection(search.SUFFIXES[kind], column, tuple(filter(None, names)))
+        kept = tuple(filter(None, names))
+        selection = Selection(kinds.file_kind(kind, version), column, kept, left_out)
         containers.check(files, selection)
         total = None if any(map(containers.is_container, files)) else len(files)
         actors = None
         if ray:
             actors = stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes))
         start = time.perf_counter()
-        mode: Mode = "resume" if resume or retry_failed else "overwrite" if overwrite else "new"
-        job = stack.enter_context(opened(folder, mode, Retry if retry_failed else Journal))
-        parts = job.begin(loaded, files, selection, batch_size)
-        stops = on_error is OnError.STOP and not retry_failed
-        options = max_shard_bytes, stops, Patience(retries, skip_unavailable), selection
-        settings = JobSettings(loaded, job.fingerprint, folder, job.batch_size, *options)
-        with terminal.progress("Processing", total, job.summary.inputs) as update:
-            job.on_progress = update
-            is_through = (
-                actors.run(job, settings, parts) if actors else job.run(pipe, settings, parts)
-            )
-        job.end(is_through or job.summary.inputs == total)
+        settings = JobSettings(
+            config=loaded,
+            fingerprint=fingerprint(loaded),
+            folder=folder,
+            batch_size=batch_size or (earlier and earlier.batch_size) or loaded.input.batch_size,
+            max_shard_bytes=max_shard_bytes,
+            stop_at_error=on_error is OnError.STOP and not retry_failed,
+            patience=Patience(retries, skip_unavailable),
+            selection=selection,
+            search_version=version,
+        )
+        manifest = stack.enter_context(journal.locked(folder))
+        with terminal.progress("Processing", total) as update:
+            job = Run(settings, manifest, files, pipe, actors, update).do(mode)
         job.summary.elapsed = time.perf_counter() - start
-    _report(job, total, as_json)
+    _report(job, left_out, total, as_json)
     raise typer.Exit(1 if job.summary.failed else 0)
 
 
@@ -151,21 +160,32 @@ def _explained(folder: str, remedy: str) -> Iterator[None]:
         raise Error(f"cannot write to {folder}: {cause}; once it can be, {remedy}") from None
 
 
-def _report(job: "Journal", total: int | None, as_json: bool) -> None:
+def _report(job: "Journal", left_out: "LeftOut", total: int | None, as_json: bool) -> None:
     from vispipe.jobs.layout import MANIFEST
-    from vispipe.sources import urls
+    from vispipe.sources import kinds, urls
 
     summary, manifest = job.summary, urls.join(job.folder.name, MANIFEST)
     terminal.show_failures(summary, f": see {manifest}")
     causes = dict(summary.causes.counts.most_common())
     if causes:
         terminal.stderr.print(terminal.table(("Cause", "Inputs"), causes.items(), numbers=1))
-    if not job.is_complete:
+    if not job.is_through:
         left = f", with {total - summary.inputs:,} inputs left" if total else ""
         terminal.say(f"stopped at the first failure{left}; --resume goes on after it")
+    elif not job.is_complete:
+        terminal.say(
+            f"The job is not complete, since {len(job.out_of_reach):,} archive(s) or table(s) "
+            "cannot be opened: --resume reads them once they can, and with --skip-unavailable "
+            "too it does without them",
+            "yellow",
+        )
     terminal.show_timings(summary, terminal.stderr)
+    if left_out:
+        terminal.say(left_out.sentence())
+        if job.settings.search_version < kinds.SEARCH_VERSION:
+            terminal.say("An earlier release began this job; a new one knows more kinds of file")
     terminal.say(f"Wrote {manifest} and {len(job.shards):,} shard(s)")
     if as_json:
         own = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
         state = {"resumed": summary.resumed, "complete": job.is_complete}
-        print(json.dumps(summary.as_json() | own | state))
+        print(json.dumps(summary.as_json() | own | state | left_out.as_json()))

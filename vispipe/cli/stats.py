@@ -3,7 +3,6 @@
 import json
 import os
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,10 +10,13 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import ColumnName, ConfigName, Device, Json
+from vispipe.cli.options import ColumnName, ConfigOrModel, Device, Json
 from vispipe.config.text import inline
 
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from vispipe.sources.selection import Entry
     from vispipe.tools.survey.passes import Survey
 
 app = typer.Typer()
@@ -24,7 +26,7 @@ _SHOWN_AT_EACH_END = 8
 
 @app.command()
 def stats(
-    config: ConfigName,
+    config: ConfigOrModel,
     inputs: Annotated[
         list[str],
         typer.Argument(metavar="INPUT...", help="Files, folders, archives, tables and URLs."),
@@ -56,8 +58,8 @@ def stats(
     By default it measures what the config's normalize receives or, if it has none, its result.
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if it could not run.
     """
-    from vispipe.config.reader import load
-    from vispipe.sources import containers, entries, search
+    from vispipe.cli import configs
+    from vispipe.sources import containers, entries, kinds, search
     from vispipe.sources.selection import Selection
     from vispipe.tools.survey import advice
     from vispipe.tools.survey.passes import survey
@@ -68,15 +70,24 @@ def stats(
         raise ConfigError("--bounds needs a name that ends in .safetensors, and two percentiles")
     for path in filter(None, (output, bounds)):
         _check_target(path, overwrite)
-    place = Place(load(config), after, axis)
-    kind = place.config.input.kind
-    files = search.find_any(inputs, kind)  # once, since a list on stdin cannot be read twice
-    containers.check(files, selection := Selection(search.SUFFIXES[kind], column))
-    read = partial(entries.entries, files, selection)
+    place = Place(configs.load(config), after, axis)
+    kind, left_out = place.config.input.kind, kinds.LeftOut()
+    # Once, since a list on stdin cannot be read twice.
+    files = search.find_any(inputs, kind, left_out=left_out)
+    containers.check(files, selection := Selection(kinds.file_kind(kind), column))
+    in_archives = kinds.LeftOut()
+
+    def read() -> "Iterator[Entry]":
+        in_archives.clear()  # each pass meets the same members
+        return entries.entries(files, selection._replace(left_out=in_archives))
+
     total = None if any(map(containers.is_container, files)) else len(files)
     with terminal.progress("Measuring", total) as update:
         found = survey(place, read, wanted, device, batch_size, update)
     terminal.show_failures(found.summary)
+    left_out.update(in_archives)
+    if left_out:
+        terminal.say(left_out.sentence())
     if not len(found.count):
         raise InputError("no input gave any value to measure")
 
@@ -85,7 +96,8 @@ def stats(
         folder = (output or Path(config)).parent
         clip = advice.clipping(found, advice.path_from(folder, bounds))
     if as_json:
-        print(json.dumps(found.as_json() | {"normalize": stage, "clip": clip, "notes": notes}))
+        advised = {"normalize": stage, "clip": clip, "notes": notes}
+        print(json.dumps(found.as_json() | left_out.as_json() | advised))
     else:
         _show_figures(found)
         _show_stages(found, stage, clip)
@@ -96,7 +108,7 @@ def stats(
     if output:
         if stage is None:
             raise Error(f"{output} is not written, since there is no stage to put in it")
-        text = advice.normalizing_config(found, stage, output.parent)
+        text = advice.normalizing_config(found, stage, output.parent, *configs.read_table(config))
         _write(output, text.encode(errors="backslashreplace"))
     raise typer.Exit(1 if found.summary.failed else 0)
 

@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from vispipe.base.errors import shortened
+from vispipe.base.redaction import redacted_text
 
 if TYPE_CHECKING:
     from vispipe.jobs.summary import Summary
@@ -22,7 +23,7 @@ _ORDER = {phase: place for place, phase in enumerate(_PHASES.split())}
 
 
 def plain(text: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in redacted_text(str(text)))
 
 
 def say(text: object, style: str = "") -> None:
@@ -54,11 +55,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int
 
 
 @contextmanager
-def progress(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Show a bar if stderr is a terminal, and give a function that takes the count so far."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
-        task = bar.add_task(label, total=total, completed=done)
+        task = bar.add_task(label, total=total)
         yield lambda count: bar.update(task, completed=count)
 
 

@@ -3,19 +3,21 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import DeviceError, Error, InputError, ResourceError, is_out_of_memory
+from vispipe.base.redaction import redacted
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import framing_of
 from vispipe.runtime.batch import Batch, forget_sources
-from vispipe.sources import entries
+from vispipe.sources import containers, entries
 from vispipe.sources.patience import Patience
 from vispipe.sources.selection import Entry
+from vispipe.sources.urls import Stamp
 
 # Of the members and downloads in a batch. Where a cut changes the padding, cuts are kept rare.
 MAX_BYTES, MAX_PADDED_BYTES = 128 << 20, 1 << 30
@@ -25,6 +27,9 @@ class Outcome(NamedTuple):
     name: str
     kept: Mapping[str, Any]
     fate: int | str  # its number among the batch's successes, or the cause of its failure
+    stamp: Stamp | None  # of its archive or table
+    path: str | None  # of the local file that the Pipeline read
+    fetched: tuple[str, Stamp] | None  # the URL that it came from, with its stamp
 
 
 class Stretch(NamedTuple):
@@ -63,17 +68,29 @@ def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry,
     """Yield a part's inputs from the place `first` on."""
     selection, patience = settings.selection, settings.patience
     with closing(entries.listed(part.files, selection, patience, part.span)) as listed:
-        wanted = itertools.islice(part.sieve(_checked(listed, part.done)), first, None)
+        wanted = itertools.islice(part.sieve(_checked(listed, part, patience)), first, None)
         yield from entries.fetched(wanted, selection, patience)
 
 
-def _checked(found: Iterator[Entry], done: Sequence[str]) -> Iterator[Entry]:
-    for source in done:
+def _checked(found: Iterator[Entry], part: Part, patience: Patience) -> Iterator[Entry]:
+    """Yield a part's inputs, which must begin with those that are done."""
+    for place, source in enumerate(part.done):
         entry = next(found, None)
+        if entry and entry.name != source and _is_out_of_reach(entry, part):
+            patience.give_up(entry.name, entry.item)
+            # If that lets the job go on, the failure is to follow the lines that it has.
+            yield from (entry._replace(name=name) for name in part.done[place:])
+            yield entry
+            return
         if entry is None or entry.name != source:
             raise parts.changed(source, entry.name if entry else None)
         yield entry
     yield from found
+
+
+def _is_out_of_reach(entry: Entry, part: Part) -> bool:
+    is_own_fault = entry.name == redacted(part.files[0]) and isinstance(entry.item, InputError)
+    return is_own_fault and containers.is_out_of_reach(entry.item.cause)
 
 
 def _chunks(found: Iterator[Entry], first: int, size: int, limit: int) -> Iterator[_Chunk]:
@@ -149,12 +166,15 @@ class _Feeder(NamedTuple):
                 forget_sources(batch)  # it may wait long to be written
                 inputs, numbers = list[Outcome](), itertools.count()
                 for place, position in enumerate(sorted([*batch.indices, *batch.errors]), start):
-                    name, item, kept = unfinished[0].entries[place]
+                    entry = unfinished[0].entries[place]
+                    name, item = entry.name, entry.item
                     if isinstance(error := batch.errors.get(position), ResourceError):
                         return ResourceError(error.cause, name)
                     if error and isinstance(item, str) and error.source == item != name:
                         error = InputError(f"{error.cause} ({item})")  # the path in a table's cell
-                    inputs.append(Outcome(name, kept, error.cause if error else next(numbers)))
+                    fate = error.cause if error else next(numbers)
+                    path = item if isinstance(item, str) and not item.startswith("data:") else None
+                    inputs.append(Outcome(name, entry.kept, fate, entry.stamp, path, entry.fetched))
                 yield Stretch(batch, unfinished[0].first + start, inputs)
                 start += len(inputs)
                 if start == len(unfinished[0].entries):

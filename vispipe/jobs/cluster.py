@@ -25,6 +25,7 @@ from vispipe.jobs.parts import JobSettings, Part
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
 from vispipe.sources import containers
+from vispipe.sources.kinds import LeftOut
 
 _CONNECT_SECONDS = 30
 _CORES_FOR_AN_ACTOR = 4
@@ -53,19 +54,29 @@ class Cluster(NamedTuple):
             compute=self.ray.data.ActorPoolStrategy(size=min(self.actors, len(rows))),
             **self.resources,
         )
+        is_through = False
         try:
             for row in results.iter_rows():
-                device, receipts, may_go_on = pickle.loads(row["result"])
+                device, receipts, left_out, may_go_on = pickle.loads(row["result"])
                 journal.summary.device = device
                 journal.commit(receipts)
+                _count(left_out, settings)
                 if isinstance(may_go_on, Exception):
                     raise may_go_on
                 if not may_go_on:
                     break
+            else:
+                is_through = True
         finally:
-            self.ray.shutdown()  # while the folder is still locked
+            if not is_through:
+                self.ray.shutdown()  # tasks must not go on once the folder is unlocked
         journal.sweep()  # of what killed actors left, or those that ran past a stop
-        return bool(may_go_on)
+        return is_through
+
+
+def _count(left_out: LeftOut, settings: JobSettings) -> None:
+    if settings.selection.left_out is not None:
+        settings.selection.left_out.update(left_out)
 
 
 def tasks(settings: JobSettings, parts: Sequence[Part], actors: int) -> Iterator[Part]:
@@ -83,11 +94,14 @@ def tasks(settings: JobSettings, parts: Sequence[Part], actors: int) -> Iterator
                 done = () if start else part.done
                 yield Part(part.first + start, part.files[start : start + step], done)
         elif are_few and part.sieve is iter:
-            spans, group = containers.entrances(part.files[0], settings.selection, size)
+            selection = settings.selection._replace(left_out=(left_out := LeftOut()))
+            spans, group = containers.entrances(part.files[0], selection, size)
             spans = [span for span in spans if span.start > part.span.start + len(part.done)]
             # Each task reads its first row group from the start, so large ones call for few tasks.
             every = max(length(len(spans) + 1), min(group // size, -(-len(spans) // actors)))
             starts = [part.span, *spans[every - 1 :: every]]
+            if len(starts) > 1:  # else its one task counts them
+                _count(left_out, settings)
             for span, stop in itertools.zip_longest(starts, [own.start for own in starts[1:]]):
                 done = part.done if span is part.span else ()
                 yield Part(part.first, part.files, done, span._replace(stop=stop))
@@ -151,16 +165,18 @@ class _Actor:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Do one task. A failure is part of its result, so that the work before it is kept."""
         part, receipts = pickle.loads(row["part"]), list[Receipt]()
+        selection, left_out = self.settings.selection, LeftOut()
+        counting = self.settings._replace(selection=selection._replace(left_out=left_out))
 
         def name(place: int) -> str:  # the same at every try
             return layout.shard_name(part.first, part.span.start + place)
 
         try:
             part = screening.screened(part, self.settings, lambda: self.pipe, self._ask)
-            may_go_on = ShardWriter(self.settings, name, receipts.extend).run(self.pipe, [part])
+            may_go_on = ShardWriter(counting, name, receipts.extend).run(self.pipe, [part])
         except (Error, OSError, MemoryError) as error:
-            return {"result": pickle.dumps((self.device, receipts, error))}
-        return {"result": pickle.dumps((self.pipe.device, receipts, may_go_on))}
+            return {"result": pickle.dumps((self.device, receipts, left_out, error))}
+        return {"result": pickle.dumps((self.pipe.device, receipts, left_out, may_go_on))}
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         import ray

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -27,6 +28,15 @@ class LocalFolder(NamedTuple):
 
     name: str
 
+    @property
+    def place(self) -> str:
+        return self.name
+
+    @property
+    def guards_content(self) -> bool:
+        """Whether the store itself makes sure that a file's bytes stay as they were written."""
+        return False
+
     def sizes(self) -> dict[str, int]:
         """Return the sizes of the files that have a job's names."""
         sizes = {}
@@ -41,6 +51,10 @@ class LocalFolder(NamedTuple):
 
     def open(self, name: str) -> IO[bytes]:
         return open_regular(Path(self.name, name))
+
+    def stream(self, name: str, reads_ahead: bool) -> IO[bytes]:
+        """Give a shard, to be read from its start."""
+        return self.open(name)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
@@ -85,7 +99,8 @@ class LocalFolder(NamedTuple):
             yield _LocalManifest(self, file, stack)
 
 
-class _LocalManifest(NamedTuple):
+@dataclass
+class _LocalManifest:
     folder: LocalFolder
     file: IO[bytes]
     locks: ExitStack
@@ -98,11 +113,11 @@ class _LocalManifest(NamedTuple):
         _write_through(self.file, [lines])
 
     def replace(self, lines: Iterable[bytes]) -> None:
-        """Put a new manifest in this one's place, at one stroke. Nothing may be appended to it."""
+        """Put a new manifest in this one's place, at one stroke."""
         if sys.platform == "win32":  # an open file cannot be replaced there, and it holds no lock
             self.file.close()
         self.folder.write(layout.MANIFEST, lines)
-        self.locks.enter_context(self.folder.lock())
+        self.file = self.locks.enter_context(self.folder.lock()).file
         self.folder.sync()
 
     def flush(self) -> None:

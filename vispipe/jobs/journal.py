@@ -5,28 +5,27 @@ stored before the manifest names it, and the manifest is stored before job.json 
 """
 
 import itertools
-import logging
+import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from typing import Literal
 
 from vispipe.base.errors import ConfigError, InputError
-from vispipe.config.model import Config
-from vispipe.jobs import layout, parts, recovery
-from vispipe.jobs.fingerprint import fingerprint
+from vispipe.base.redaction import redacted
+from vispipe.jobs import layout, old_lines, parts, recovery
 from vispipe.jobs.folders import Folder, Manifest
 from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
+from vispipe.jobs.parts import JobSettings, Lines
 from vispipe.jobs.summary import Summary
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import framing_of
 from vispipe.sources import containers
-from vispipe.sources.selection import Selection
+from vispipe.sources.kinds import SEARCH_VERSION
 
-Mode = Literal["new", "resume", "overwrite"]
-Lines = Iterable[tuple[int, Line]]  # each with the place of its file
-_NAMED_CHANGES = 5
-_log = logging.getLogger("vispipe")
+Mode = Literal["new", "resume", "retry", "overwrite"]
+_FIRST_REVISED = 10**9  # a cluster names shards by the places of files, and no job has so many
 
 
 def earlier_job(folder: Folder, mode: Mode) -> Job | None:
@@ -44,110 +43,135 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
                 )
         return None
     job = layout.decode_job(folder.read(JOB), folder.name)
+    if not job.is_vispipes:
+        raise ConfigError(
+            f"{folder.name}: its {JOB} is not a vispipe job's, and neither --resume nor "
+            "--overwrite will touch it; choose another folder"
+        )
     if mode == "new":
         raise ConfigError(
             f"{folder.name} already holds a job's output; "
             "--resume continues it and --overwrite replaces it"
         )
-    return job if mode == "resume" else None
+    return None if mode == "overwrite" else job
 
 
-@contextmanager
-def opened(folder: Folder, mode: Mode, kind: type["Journal"]) -> Iterator["Journal"]:
+def locked(folder: Folder) -> AbstractContextManager[Manifest]:
     earlier_job(folder, "overwrite")  # locking would leave a file in a folder that is not ours
-    with folder.lock() as manifest:
-        journal = kind(folder, manifest, earlier_job(folder, mode))
-        try:
-            yield journal
-        finally:
-            with suppress(OSError):  # the next run sweeps them up
-                folder.remove(journal.provisional)
+    return folder.lock()
 
 
 class Journal:
     """The account of what a job has stored, kept by the run that holds its folder."""
 
-    def __init__(self, folder: Folder, manifest: Manifest, earlier: Job | None) -> None:
-        self.folder, self.manifest, self.earlier = folder, manifest, earlier
+    def __init__(self, settings: JobSettings, manifest: Manifest, earlier: Job | None) -> None:
+        self.settings, self.folder = settings, settings.folder
+        self.manifest, self.earlier = manifest, earlier
         self.summary = Summary("")
         self.shards: set[str] = set()
+        self.checksums: dict[str, int | None] = {}  # of the shards of earlier runs
         self.provisional: set[str] = set()  # the shards that only a later manifest will name
-        self.is_complete = False
+        self.out_of_reach: list[str] = []  # the archives and tables that could not be opened
+        self.is_through = False
         self.on_progress: Callable[[int], None] = lambda inputs: None
-        self._kept_bytes = 0
+        self._may_lack_containers = settings.patience.skips
+        self._kept_lines = self._kept_bytes = 0
+        self._has_secrets = False
 
-    def begin(
-        self, config: Config, files: Sequence[str], selection: Selection, size: int | None
-    ) -> list[parts.Part]:
+    @property
+    def is_complete(self) -> bool:
+        return self.is_through and (self._may_lack_containers or not self.out_of_reach)
+
+    def begin(self, files: Sequence[str]) -> list[parts.Part]:
         """Return the parts that are left. Nothing changes until the job is known to be the same."""
-        size = size or (self.earlier and self.earlier.batch_size) or config.input.batch_size
-        self.fingerprint, self.batch_size, self.selection = fingerprint(config), size, selection
-        count, is_finished = 0, False
+        self._containers = set(filter(containers.is_container, files))
+        self._container_names = set(map(redacted, self._containers))
+        self._loose_inputs = None if self._containers else len(files)
+        is_finished = False
         if earlier := self.earlier:
-            self._check(earlier, config)
-            count = recovery.sound_lines(self.folder)
-            is_finished = bool(earlier.complete) and count >= (earlier.inputs or 0)
-        lines = _noting_changes(files, parts.matched(files, self._recorded(count)))
-        left = self._prepare(files, lines, is_finished)
+            self._check(earlier)
+            self._kept_lines = recovery.sound_lines(self.folder)
+            is_finished = earlier.inputs is not None and self._kept_lines >= earlier.inputs
+        left = self._prepare(files, parts.matched(files, self._recorded()), is_finished)
         self.summary.resumed = self.summary.inputs
         self.summary.succeeded_earlier = self.summary.succeeded
         return left
 
     def _prepare(self, files: Sequence[str], lines: Lines, is_finished: bool) -> list[parts.Part]:
         """Go through the recorded lines, make the folder ready, and return the parts to do."""
-        left = parts.remaining(files, lines, self.batch_size, is_finished)
+        left = parts.remaining(files, lines, self.settings.batch_size, is_finished)
         self.manifest.truncate(self._kept_bytes)
         self.sweep()  # first, since the disk may be full
         if left or not is_finished:
             self._store(None)
+        elif self.earlier and self.earlier.complete:
+            self._may_lack_containers = True
         return left
 
-    def _check(self, earlier: Job, config: Config) -> None:
-        if earlier.fingerprint is None:
-            reason = "an older vispipe wrote it, and did not record its config"
-        elif earlier.fingerprint != self.fingerprint:
+    def _check(self, earlier: Job) -> None:
+        settings, selection = self.settings, self.settings.selection
+        is_padded = framing_of(settings.config).depends_on_batch
+        if earlier.search_version > SEARCH_VERSION:
+            reason = "a newer vispipe began it"
+        elif earlier.fingerprint != settings.fingerprint:
             reason = "it was begun with a different config or --dtype"
-        elif earlier.batch_size != self.batch_size and framing_of(config).depends_on_batch:
+        elif earlier.batch_size != settings.batch_size and is_padded:
             reason = (
                 f"its padding depends on the batch, and it had --batch-size {earlier.batch_size}"
             )
-        elif earlier.column != self.selection.column:
+        elif earlier.column != selection.column:
             reason = f"it had --column {earlier.column}" if earlier.column else "it had no --column"
-        elif set(earlier.keep) != set(self.selection.keep):
+        elif set(earlier.keep) != set(selection.keep):
             keep = ",".join(earlier.keep)
             reason = f"it had --keep {keep}" if keep else "it had no --keep"
         else:
             return
         raise ConfigError(f"cannot resume {self.folder.name}: {reason}; --overwrite replaces it")
 
-    def _recorded(self, count: int) -> Iterator[Line]:
-        """Yield the manifest's first lines, and add them to the account."""
-        if not count:
+    def _stored_lines(self) -> Iterator[tuple[bytes, Line]]:
+        """Yield the text and the meaning of the manifest's valid lines, with no secrets."""
+        if not self._kept_lines:
             return
         with self.folder.open(MANIFEST) as file:
-            for text, line in layout.decode_lines(itertools.islice(file, count)):
+            for text, line in layout.decode_lines(itertools.islice(file, self._kept_lines)):
                 assert line
-                if line.shard:
-                    self.shards.add(line.shard)
-                    self.summary.succeeded += 1
-                else:
-                    self.summary.add_errors([InputError(line.error or "", line.source)])
-                self._kept_bytes += len(text)
-                yield line
+                public = text
+                if self.settings.search_version == 1:
+                    public, line = old_lines.without_secrets(text, line, self._containers)
+                self._has_secrets |= public != text
+                yield public, line
 
-    def run(self, pipe: Pipeline, settings: parts.JobSettings, left: Sequence[parts.Part]) -> bool:
+    def _recorded(self) -> Iterator[Line]:
+        """Yield those lines, and add them to the account."""
+        for text, line in self._stored_lines():
+            if line.shard:
+                self.shards.add(line.shard)
+                self.checksums[line.shard] = line.crc32
+                self.summary.succeeded += 1
+            else:
+                self._add_errors([InputError(line.error or "", line.source)])
+            self._kept_bytes += len(text)
+            yield line
+
+    def _add_errors(self, errors: list[InputError]) -> None:
+        self.summary.add_errors(errors)
+        for error in errors:
+            if error.source in self._container_names and containers.is_out_of_reach(error.cause):
+                self.out_of_reach.append(error.source)
+
+    def run(self, pipe: Pipeline, left: Sequence[parts.Part]) -> bool:
         """Do the parts in this process, and return whether it went through them all."""
         self.summary.device = pipe.device
         numbered = map(layout.shard_name, itertools.count(len(self.shards)))
         names = (name for name in numbered if name not in self.shards)  # retries leave gaps
-        return ShardWriter(settings, lambda place: next(names), self.commit).run(pipe, left)
+        return ShardWriter(self.settings, lambda place: next(names), self.commit).run(pipe, left)
 
     def commit(self, receipts: list[Receipt]) -> None:
         self._append(receipts)
         for receipt in receipts:
             self.shards.update(receipt.shards)
             self.summary.succeeded += receipt.succeeded
-            self.summary.add_errors(receipt.errors)
+            self._add_errors(receipt.errors)
             self.summary.add_timings(receipt.timings)
         self.on_progress(self.summary.inputs)
 
@@ -158,32 +182,54 @@ class Journal:
         """Remove partial files, and shards that the manifest does not name."""
         self.folder.remove(filter(layout.is_data, self.folder.sizes().keys() - self.shards))
 
-    def end(self, is_complete: bool) -> None:
+    def end(self, is_through: bool) -> None:
         self.manifest.flush()
-        if is_complete:
+        # The input at which a job stops may be its last.
+        self.is_through = is_through or self.summary.inputs == self._loose_inputs
+        if self.is_through:
             self._store(self.summary.inputs)
-        self.is_complete = is_complete
 
     def _store(self, total: int | None) -> None:
-        """Write job.json. Only a complete job has a `total` of inputs."""
-        state = self.fingerprint, self.batch_size, total is not None, total
-        job = Job(layout.FORMAT_VERSION, *state, self.selection.column, self.selection.keep)
+        """Write job.json. Only a job that has gone through all its inputs has a `total`."""
+        settings = self.settings
+        job = Job(
+            format_version=layout.FORMAT_VERSION,
+            fingerprint=settings.fingerprint,
+            batch_size=settings.batch_size,
+            complete=total is not None and self.is_complete,
+            inputs=total,
+            column=settings.selection.column,
+            keep=settings.selection.keep,
+            search_version=settings.search_version,
+        )
         self.folder.write(JOB, [layout.encode_job(job)])
         self.folder.sync()
 
 
-def _noting_changes(files: Sequence[str], lines: Lines) -> Lines:
-    """Yield the lines, and then warn of the files that have changed since they succeeded."""
-    changed, checked = [], None
-    for place, line in lines:
-        if line.stamp and line.shard and place != checked:
-            checked = place
-            if containers.stamp(files[place]) not in (None, line.stamp):
-                changed.append(files[place])
-        yield place, line
-    if changed:
-        names = ", ".join(changed[:_NAMED_CHANGES]) + ", ..." * (len(changed) > _NAMED_CHANGES)
-        _log.warning(
-            f"{len(changed):,} input file(s) have changed size or time stamp since they were "
-            f"recorded: {names}; the output keeps the earlier results, unless you --overwrite it"
-        )
+class Revision(Journal):
+    """The account of a run that gives some recorded inputs new outcomes.
+
+    Their shards are stored beside the others, and then a new manifest takes the old one's place at
+    one stroke. Until then the output is what it was, so any moment is safe to stop at.
+    """
+
+    def __init__(self, settings: JobSettings, manifest: Manifest, earlier: Job | None) -> None:
+        super().__init__(settings, manifest, earlier)
+        self._new: deque[bytes] = deque()
+
+    def _first_free_place(self) -> int:
+        """Return a place for the first part, from which a cluster makes unused names of shards."""
+        return max([_FIRST_REVISED, *(1 + int(re.split("[-.]", name)[1]) for name in self.shards)])
+
+    def _append(self, receipts: list[Receipt]) -> None:
+        for receipt in receipts:
+            self._new += receipt.lines.splitlines(keepends=True)
+            self.provisional.update(receipt.shards)
+
+    def _replace_manifest(self, lines: Iterable[bytes], total: int | None) -> None:
+        """Store the new lines, of which there are `total` if they make a finished job."""
+        if total is None or total < self._kept_lines:  # a reader would take fewer lines for a loss
+            self._store(total)
+        self.provisional.clear()
+        self.manifest.replace(lines)
+        self._store(total)

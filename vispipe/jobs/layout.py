@@ -13,19 +13,28 @@ from vispipe.base.errors import ConfigError
 FORMAT_VERSION = 1
 MANIFEST, JOB, LOCK = "manifest.jsonl", "job.json", ".vispipe-lock"
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
-_PARTIAL = re.compile(rf"\.({_SHARD.pattern}|job\.json|manifest\.jsonl)(\.[0-9a-f]{{32}})?\.part")
+_OWN = "|".join([_SHARD.pattern, *map(re.escape, (MANIFEST, JOB, LOCK))])
+_PARTIAL = re.compile(rf"\.({_OWN})(\.[0-9a-f]{{32}})?\.part")
+_FINGERPRINT = re.compile("[0-9a-f]{64}")
 
 
 class Job(msgspec.Struct, frozen=True):
-    """The content of job.json. Without a fingerprint, a job can be read but not resumed."""
+    """The content of job.json."""
 
     format_version: int
     fingerprint: str | None = None
     batch_size: Annotated[int, msgspec.Meta(ge=1)] | None = None
     complete: bool | None = None
-    inputs: int | None = None  # once it is complete
+    inputs: int | None = None  # once it has gone through them all
     column: str | None = None
     keep: tuple[str, ...] = ()
+    search_version: int = 1
+
+    @property
+    def is_vispipes(self) -> bool:
+        """Whether it has all that vispipe writes. Another program may have a job.json too."""
+        has_state = self.batch_size is not None and self.complete is not None
+        return has_state and _FINGERPRINT.fullmatch(self.fingerprint or "") is not None
 
 
 class Line(msgspec.Struct):
@@ -37,6 +46,9 @@ class Line(msgspec.Struct):
     error: str | None = None
     columns: dict[str, Any] = {}
     stamp: tuple[int, int] | None = None
+    file: str | None = None  # that a table's cell names
+    file_stamp: tuple[int, int] | None = None
+    crc32: int | None = None  # of the whole shard
 
 
 def shard_name(*numbers: int) -> str:
@@ -46,6 +58,10 @@ def shard_name(*numbers: int) -> str:
 def partial_name(name: str) -> str:
     """Return a unique name to write under, since a cluster may try one shard twice at once."""
     return f".{name}.{uuid.uuid4().hex}.part"
+
+
+def is_shard(name: str) -> bool:
+    return _SHARD.fullmatch(name) is not None
 
 
 def is_data(name: str) -> bool:
@@ -65,6 +81,8 @@ def encode_job(job: Job) -> bytes:
     """Return job.json. It names `column` and `keep` only if they were given."""
     table = msgspec.structs.asdict(job)
     table = {key: own for key, own in table.items() if own or key not in ("column", "keep")}
+    if job.search_version == 1:
+        del table["search_version"]
     return json.dumps(table).encode() + b"\n"
 
 

@@ -5,16 +5,22 @@ they are the same in one run, in a resumed one and on a cluster.
 """
 
 import itertools
+import os
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError
+from vispipe.base.redaction import redacted
 from vispipe.config.model import Config
 from vispipe.jobs.folders import Folder
 from vispipe.jobs.layout import Line
 from vispipe.sources import containers, tables
 from vispipe.sources.patience import Patience
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
+
+Lines = Iterable[tuple[int, Line]]  # each with the place of its file
 
 
 class JobSettings(NamedTuple):
@@ -28,6 +34,7 @@ class JobSettings(NamedTuple):
     stop_at_error: bool
     patience: Patience
     selection: Selection
+    search_version: int
 
 
 class Part(NamedTuple):
@@ -52,55 +59,53 @@ def matched(files: Sequence[str], lines: Iterable[Line]) -> Iterator[tuple[int, 
     for line in lines:
         if not (container and containers.holds(container, line.source)):
             place += 1
-            file = files[place] if place < len(files) else None
-            container = file if file and containers.is_container(file) else None
+            if place == len(files):
+                raise changed(line.source, None)
+            file = redacted(files[place])
+            container = file if containers.is_container(file) else None
             if not (containers.holds(container, line.source) if container else file == line.source):
                 raise changed(line.source, file)
         yield place, line
 
 
-def remaining(
-    files: Sequence[str], lines: Iterable[tuple[int, Line]], batch_size: int, is_finished: bool
-) -> list[Part]:
+def remaining(files: Sequence[str], lines: Lines, batch_size: int, is_finished: bool) -> list[Part]:
     """Return what is left after the `matched` lines. No finished container is opened again.
 
-    An archive that ended a job is the exception, since members may have been appended to it.
+    The last one is the exception if the job is not finished, or if it has no stamp.
     """
-    last, line, names = -1, None, list[str]()
+    last, line = -1, None
+    names, in_last_file = deque[str](), 0
     for place, line in lines:
         if place != last:
-            last, names, is_table = place, [], tables.is_table(files[place])
-        names += [] if is_table else [line.source]  # the last row's number tells of all others
+            last, in_last_file = place, 0
+            is_table = tables.is_table(files[place])
+            names = deque(maxlen=min(batch_size, sys.maxsize) if is_table else None)
+        names.append(line.source)
+        in_last_file += 1
     left = []
     for part in divide(files):
-        count, file = last + 1 - part.first, part.files[0]
+        count = last + 1 - part.first
         if count <= 0:
             left.append(part)
         elif count < len(part.files):
             start = count - count % batch_size
-            left.append(Part(part.first + start, part.files[start:], part.files[start:count]))
-        elif line and part.first == last and line.source != file:  # no fault has ended it
+            done = [redacted(file) for file in part.files[start:count]]
+            left.append(Part(part.first + start, part.files[start:], done))
+        elif line and part.first == last and line.source != redacted(part.files[0]):
+            # This container was read last, and no fault has ended it.
             if not is_table:
-                left.append(part._replace(done=names))
+                if not is_finished or _may_have_grown(part.files[0], line):
+                    left.append(part._replace(done=list(names)))
             elif not is_finished:
-                left.append(_rest_of_table(part, line, batch_size))
+                in_batch = in_last_file % batch_size
+                done = list(names)[len(names) - in_batch :]
+                left.append(part._replace(done=done, span=Stretch(in_last_file - in_batch)))
     return left
 
 
-def _rest_of_table(part: Part, last: Line, batch_size: int) -> Part:
-    table, _, row = last.source.rpartition("/")
-    if table != part.files[0] or not row.isdecimal():
-        raise changed(last.source, part.files[0])
-    if last.stamp and (now := containers.stamp(table)) and now != last.stamp:
-        seconds = f"{last.stamp[1] // 10**9}.{last.stamp[1] % 10**9:09}"
-        remedy = f"if it is a mere copy, `touch -d @{seconds}` it, or else "
-        raise ConfigError(
-            f"cannot resume, since {table} has changed and its rows are known only by number; "
-            f"{remedy * (now[0] == last.stamp[0])}start again with --overwrite"
-        )
-    count = int(row) + 1
-    start = count - count % batch_size
-    return part._replace(done=[f"{table}/{n}" for n in range(start, count)], span=Stretch(start))
+def _may_have_grown(archive: str, last: Line) -> bool:
+    """Return whether only reading a finished archive can tell that it has no more members."""
+    return last.stamp is None and os.path.isfile(archive)
 
 
 def changed(recorded: str | None, found: str | None) -> ConfigError:

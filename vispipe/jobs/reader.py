@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, overload
 
+import deflate
 from safetensors import SafetensorError
 
 from vispipe.base.dtypes import Array
@@ -15,6 +16,7 @@ from vispipe.jobs.folders import Folder, folder_at
 from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
 from vispipe.sources import kept, urls
 
+_PIECE_BYTES = 1 << 16
 _log = logging.getLogger("vispipe")
 _Tensors = dict[str, Array]
 
@@ -52,10 +54,17 @@ def _successes(folder: Folder, job: Job) -> Iterator[tuple[Line, _Tensors]]:
             continue
         if shard not in held:
             with _reading(folder, shard):
-                held[shard] = shards.decode(folder.read(shard))
+                held[shard] = _tensors(folder.read(shard), line)
         yield line, _rows(folder, line, held[shard])
         if shards.ends_with(held[shard], line):
             del held[shard]
+
+
+def _tensors(data: bytes, line: Line) -> _Tensors:
+    tensors = shards.decode(data)
+    if line.crc32 is not None and line.crc32 != deflate.crc32(data):
+        raise SafetensorError("its checksum is wrong; `vispipe run --resume` makes it again")
+    return tensors
 
 
 def _rows(folder: Folder, line: Line, tensors: _Tensors) -> _Tensors:
@@ -74,17 +83,33 @@ def _columns(folder: Folder, line: Line) -> dict[str, Any]:
 
 def _lines(folder: Folder, job: Job) -> Iterator[Line]:
     count = 0
-    with _reading(folder, MANIFEST), folder.open(MANIFEST) as file:
-        for text, line in layout.decode_lines(file):
-            if line is None:
-                if job.complete or text.endswith(b"\n"):
-                    raise Error(f"{folder.name}: line {count + 1:,} of {MANIFEST} is damaged")
-                _log.warning(f"{folder.name}: the last line of {MANIFEST} was cut short")
-                return
-            count += 1
-            yield line
+    for text, line in layout.decode_lines(_texts(folder)):
+        if line is None:
+            if job.complete or text.endswith(b"\n"):
+                raise Error(f"{folder.name}: line {count + 1:,} of {MANIFEST} is damaged")
+            _log.warning(f"{folder.name}: the last line of {MANIFEST} was cut short")
+            return
+        count += 1
+        yield line
     if count < (job.inputs or 0):
         raise Error(f"{folder.name}: {MANIFEST} has {count:,} of its {job.inputs:,} lines")
+
+
+def _texts(folder: Folder) -> Iterator[bytes]:
+    """Yield the manifest's lines.
+
+    No handler of exceptions is open at a `yield`. Python closes an unfinished iterator as it exits,
+    when the classes that a handler names may be gone.
+    """
+    with _reading(folder, MANIFEST):
+        file = folder.open(MANIFEST)
+    with file:
+        while True:
+            with _reading(folder, MANIFEST):
+                texts = file.readlines(_PIECE_BYTES)
+            if not texts:
+                return
+            yield from texts
 
 
 @contextmanager

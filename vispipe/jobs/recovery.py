@@ -1,6 +1,8 @@
-"""Finds how much of an interrupted job's manifest can be kept."""
+"""Finds how much of an interrupted job's manifest can be kept, and which shards."""
 
 import logging
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from safetensors import SafetensorError
 
@@ -8,6 +10,7 @@ from vispipe.jobs import layout, shards
 from vispipe.jobs.folders import Folder
 from vispipe.jobs.layout import MANIFEST, Line
 
+_READERS = 8
 _log = logging.getLogger("vispipe")
 
 
@@ -22,8 +25,8 @@ def sound_lines(folder: Folder) -> int:
         for text, line in layout.decode_lines(file):
             if not text.endswith(b"\n"):
                 break
-            if line is None or (line.shard and not sizes.get(line.shard)):
-                fault = f"{line.shard} is missing" if line else f"line {count + 1:,} is damaged"
+            if line is None:
+                fault = f"line {count + 1:,} is damaged"
                 _log.warning(f"{folder.name}: {fault}, so the job goes on from there")
                 break
             if line.shard:
@@ -31,11 +34,28 @@ def sound_lines(folder: Folder) -> int:
                     before_shard = count
                 last = line
             count += 1
-    return count if last is None or _ends_its_shard(folder, last) else before_shard
+    is_torn = last is not None and sizes.get(last.shard or "") and _has_more_rows(folder, last)
+    return before_shard if is_torn else count
 
 
-def _ends_its_shard(folder: Folder, line: Line) -> bool:
+def _has_more_rows(folder: Folder, line: Line) -> bool:
     try:
-        return shards.ends_with(shards.decode(folder.read(line.shard or "")), line)
+        return not shards.ends_with(shards.decode(folder.read(line.shard or "")), line)
     except SafetensorError:
-        return False
+        return False  # it is among the `damaged_shards`
+
+
+def damaged_shards(folder: Folder, checksums: Mapping[str, int | None]) -> set[str]:
+    """Return the shards that are missing, cut short, or not what their checksums say."""
+    sizes = folder.sizes()
+
+    def is_whole(name: str) -> bool:
+        if not sizes.get(name):
+            return False
+        crc = None if folder.guards_content else checksums[name]
+        with folder.stream(name, reads_ahead=crc is not None) as file:
+            return shards.is_whole(file, sizes[name], crc)
+
+    with ThreadPoolExecutor(_READERS, "vispipe-audit") as pool:
+        verdicts = pool.map(is_whole, checksums)
+        return {name for name, verdict in zip(checksums, verdicts, strict=True) if not verdict}

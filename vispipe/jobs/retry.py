@@ -1,77 +1,78 @@
-"""Tries a finished job's failed inputs again.
-
-Their shards are stored beside the others, and then a new manifest takes the old one's place at one
-stroke. Until then the output is what it was, so any moment is safe to stop at.
-"""
+"""Tries a finished job's failed inputs again."""
 
 import json
-import re
+import logging
 import zlib
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
 from vispipe.base.errors import ConfigError
-from vispipe.jobs import layout, parts
-from vispipe.jobs.journal import Journal, Lines
-from vispipe.jobs.layout import MANIFEST
+from vispipe.base.redaction import redacted
+from vispipe.jobs import parts, recovery
+from vispipe.jobs.journal import Revision
+from vispipe.jobs.parts import Lines
 from vispipe.jobs.summary import Summary
-from vispipe.jobs.writer import Receipt
-from vispipe.sources import containers
+from vispipe.sources import containers, stamps
 from vispipe.sources.selection import Entry
 
-_FIRST = 10**9  # a cluster names shards by the places of files, and no job has so many
+_log = logging.getLogger("vispipe")
 
 
-class Retry(Journal):
+class Retry(Revision):
     """The account of a run that gives each failure's line to the input's new outcome."""
 
     def _prepare(self, files: Sequence[str], lines: Lines, is_finished: bool) -> list[parts.Part]:
         failed, place = list[_Failures](), -1
-        for place, own in groupby(lines, itemgetter(0)):
+        for place, own in groupby(_noting_changes(files, lines), itemgetter(0)):
             if (failures := _Failures(files[place]).record(own)).places or failures.is_cut:
                 failed.append(failures)
-        if not is_finished or place + 1 < len(files):
+        damaged = recovery.damaged_shards(self.folder, self.checksums)
+        if damaged or not is_finished or place + 1 < len(files):
             raise ConfigError(
-                f"{self.folder.name} holds no finished job with these inputs; "
+                f"{self.folder.name} holds no finished job with these inputs and whole shards; "
                 "run --resume without --retry-failed first"
             )
         self.sweep()
-        self._total, self._new = self.summary.inputs, deque[bytes]()
-        self._cut = {own.file for own in failed if own.is_cut}
+        self._cut = {redacted(own.file) for own in failed if own.is_cut}
+        self.out_of_reach.clear()
         self.summary = Summary("", self.summary.succeeded)
         sieves = {own.file: own.sieve for own in failed if containers.is_container(own.file)}
-        first = max([_FIRST, *(1 + int(re.split("[-.]", name)[1]) for name in self.shards)])
-        divided = parts.divide([own.file for own in failed], first)
+        divided = parts.divide([own.file for own in failed], self._first_free_place())
         return [part._replace(sieve=sieves.get(part.files[0], iter)) for part in divided]
 
-    def _append(self, receipts: list[Receipt]) -> None:
-        for receipt in receipts:
-            self._new += receipt.lines.splitlines(keepends=True)
-            self.provisional.update(receipt.shards)
-
-    def end(self, is_complete: bool) -> None:
-        if self.summary.inputs < self._total:  # a reader would take fewer lines for a loss
+    def end(self, is_through: bool) -> None:
+        self.is_through = True
+        if self._new or self._cut or self._has_secrets:
+            self._replace_manifest(self._merged(), self.summary.inputs)
+        else:
             self._store(self.summary.inputs)
-        self.provisional.clear()
-        if self._new or self._cut:
-            self.manifest.replace(self._merged())
-        self._store(self.summary.inputs)
-        self.is_complete = True
 
     def _merged(self) -> Iterator[bytes]:
         """Yield the new manifest. A container's own failure gives way to any number of inputs."""
         new = self._new
-        with self.folder.open(MANIFEST) as file:
-            for text, old in layout.decode_lines(file):
-                if old and old.source in self._cut:
-                    while new and containers.holds(old.source, json.loads(new[0])["source"]):
-                        yield new.popleft()
-                elif old:
-                    yield text if old.shard else new.popleft()
+        for text, old in self._stored_lines():
+            if old.source in self._cut:
+                while new and containers.holds(old.source, json.loads(new[0])["source"]):
+                    yield new.popleft()
+            else:
+                yield text if old.shard else new.popleft()
+
+
+def _noting_changes(files: Sequence[str], lines: Lines) -> Lines:
+    """Yield the lines, and then say how many local files have changed since they succeeded."""
+    changed, checked = 0, None
+    for place, line in lines:
+        if line.shard and place != checked and not stamps.is_remote(files[place]):
+            checked = place
+            with suppress(OSError, ValueError):
+                changed += stamps.has_changed(files[place], line.stamp)
+        yield place, line
+    if changed:
+        _log.warning(f"{changed:,} file(s) that succeeded have changed; --resume does them again")
 
 
 @dataclass
@@ -86,7 +87,7 @@ class _Failures:
 
     def record(self, lines: Lines) -> "_Failures":
         for _, line in lines:
-            if line.source == self.file and containers.is_container(self.file):
+            if line.source == redacted(self.file) and containers.is_container(self.file):
                 self.is_cut = True
                 continue
             if not line.shard:

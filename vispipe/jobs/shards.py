@@ -5,8 +5,9 @@ the raw values, so the header is made here and the tensors' own memory is writte
 """
 
 import json
+import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors
@@ -16,6 +17,8 @@ from vispipe.base.tensor_files import SAFETENSORS_TYPES
 from vispipe.jobs.layout import FORMAT_VERSION, Line
 
 _CODES = {dtype: code for code, dtype in SAFETENSORS_TYPES.items()}
+_OPENING = b'{"__metadata__":{"vispipe_format_version":'
+_MAX_HEADER_BYTES, _PIECE_BYTES = 100_000_000, 4 << 20
 
 
 def encode(tensors: Mapping[str, Array], fingerprint: str) -> list[memoryview]:
@@ -30,6 +33,34 @@ def encode(tensors: Mapping[str, Array], fingerprint: str) -> list[memoryview]:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return [memoryview(len(text).to_bytes(8, "little") + text), *buffers]
+
+
+def checksum(buffers: Iterable[bytes | memoryview]) -> int:
+    """Return the CRC-32 of a shard's bytes. zlib frees the GIL meanwhile."""
+    crc = 0
+    for buffer in buffers:
+        crc = zlib.crc32(buffer, crc)
+    return crc
+
+
+def is_vispipes(file: IO[bytes]) -> bool:
+    """Return whether a file begins as a shard does, as far as it goes."""
+    return _OPENING.startswith(file.read(8 + len(_OPENING))[8:])
+
+
+def is_whole(file: IO[bytes], size: int, crc: int | None) -> bool:
+    """Return whether a shard has this checksum or, without one, the size that its header gives."""
+    if crc is not None:
+        return checksum(iter(lambda: file.read(_PIECE_BYTES), b"")) == crc
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size, _MAX_HEADER_BYTES):
+        return False
+    try:
+        header = json.loads(file.read(length))
+        ends = [own["data_offsets"][1] for name, own in header.items() if name != "__metadata__"]
+        return bool(8 + length + max(ends) == size)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return False
 
 
 def header_bytes(names: Iterable[str]) -> int:

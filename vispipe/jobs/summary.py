@@ -43,6 +43,12 @@ class Summary:
             if len(self.errors) < _KEPT_ERRORS:
                 self.errors.append(error)
 
+    def add_redone(self, redone: "Summary") -> None:
+        """Count as this run's work the inputs that it did again, which are among those resumed."""
+        self.resumed -= redone.inputs
+        self.succeeded_earlier -= redone.succeeded
+        self.seconds, self.routes, self.batches = redone.seconds, redone.routes, redone.batches
+
     @property
     def inputs(self) -> int:
         return self.succeeded + self.failed

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
+from vispipe.base.redaction import redacted
 from vispipe.jobs import shards
-from vispipe.jobs.batches import Stretch, stretches
+from vispipe.jobs.batches import Outcome, Stretch, stretches
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
 from vispipe.runtime.batch import Batch
-from vispipe.sources import containers
+from vispipe.sources import stamps
 
 THREADS = 8
 _MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless there is only one
 _MAX_UNCOMMITTED = 64
-_Stamper = Callable[[str], containers.Stamp | None]
 _Rows = dict[str, tuple[int, int]]  # where an input starts and stops in each tensor
 
 
@@ -61,22 +61,22 @@ class ShardWriter:
         return is_through
 
     def _add_part(self, pipe: Pipeline, part: Part) -> bool:
-        stamp = _stamper(part.files[0])
+        begun = time.time_ns()
         with closing(stretches(pipe, self.settings, part)) as made:
             for stretch in made:
                 failed = [k for k, own in enumerate(stretch.inputs) if isinstance(own.fate, str)]
                 if failed and self.settings.stop_at_error:
-                    self._add(stretch._replace(inputs=stretch.inputs[: failed[0] + 1]), stamp)
+                    self._add(stretch._replace(inputs=stretch.inputs[: failed[0] + 1]), begun)
                     return False
-                self._add(stretch, stamp)
+                self._add(stretch, begun)
         return True
 
-    def _add(self, stretch: Stretch, stamp: _Stamper) -> None:
+    def _add(self, stretch: Stretch, begun: int) -> None:
         """Queue a stretch. This waits while too much is unwritten, and raises earlier failures."""
         size = sum(a.dtype.itemsize * math.prod(a.shape) for a in stretch.batch.values())
         spans = list(self._spans(stretch, size))
         plan = {self.name(stretch.first + span[0] - spans[0][0]): span for span in spans}
-        written = self._writers.submit(self._write, stretch, plan, stamp)
+        written = self._writers.submit(self._write, stretch, plan, begun)
         self._writing.append((written, size))
         self._uncommitted.append(written)
         self._commits.append(self._committer.submit(self._commit_ready))
@@ -91,7 +91,10 @@ class ShardWriter:
 
     def _spans(self, stretch: Stretch, size: int) -> Iterator[list[int]]:
         """Yield runs of successes that fit a shard. An input is never divided."""
-        batch, good = stretch.batch, [fate for *_, fate in stretch.inputs if isinstance(fate, int)]
+        batch, good = (
+            stretch.batch,
+            [own.fate for own in stretch.inputs if isinstance(own.fate, int)],
+        )
         widths = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
         room, start, used = self.settings.max_shard_bytes - shards.header_bytes(widths), 0, 0
         for count, k in enumerate(good) if size > room else ():
@@ -103,20 +106,24 @@ class ShardWriter:
         if good:
             yield good[start:]
 
-    def _write(self, stretch: Stretch, plan: dict[str, list[int]], stamp: _Stamper) -> Receipt:
+    def _write(self, stretch: Stretch, plan: dict[str, list[int]], begun: int) -> Receipt:
         batch = stretch.batch
         timings, before = batch.timings, time.perf_counter()
         arrays, downloaded = batch.numpy(), time.perf_counter()
-        errors = [InputError(f, name) for name, _, f in stretch.inputs if isinstance(f, str)]
-        fields: dict[int | str, Any] = {error.cause: {"error": error.cause} for error in errors}
+        errors = [
+            InputError(own.fate, own.name) for own in stretch.inputs if isinstance(own.fate, str)
+        ]
+        fields: dict[int, Any] = {}
         for shard, span in plan.items():
             tensors, rows = _cut(batch, arrays, span)
-            self.settings.folder.write(shard, shards.encode(tensors, self.settings.fingerprint))
-            fields |= {k: {"shard": shard, "rows": own} for k, own in rows.items()}
+            buffers = shards.encode(tensors, self.settings.fingerprint)
+            self.settings.folder.write(shard, buffers)
+            crc = shards.checksum(buffers)
+            fields |= {k: {"shard": shard, "rows": own, "crc32": crc} for k, own in rows.items()}
         lines = []
-        for name, kept, fate in stretch.inputs:
-            notes = {key: own for key, own in (("columns", kept), ("stamp", stamp(name))) if own}
-            lines.append(json.dumps({"source": name} | fields[fate] | notes) + "\n")
+        for own in stretch.inputs:
+            result = {"error": own.fate} if isinstance(own.fate, str) else fields[own.fate]
+            lines.append(json.dumps({"source": own.name} | result | _notes(own, begun)) + "\n")
         spent = {"download": downloaded - before, "write": time.perf_counter() - downloaded}
         timings = timings | {"seconds": timings["seconds"] | spent}
         return Receipt("".join(lines).encode(), [*plan], len(lines) - len(errors), errors, timings)
@@ -138,12 +145,17 @@ class ShardWriter:
             raise
 
 
-def _stamper(file: str) -> _Stamper:
-    """Return what gives the stamps of a part's inputs. Those in a container share its own."""
-    if not containers.is_container(file):
-        return containers.stamp
-    shared = containers.stamp(file)
-    return lambda name: shared
+def _notes(outcome: Outcome, begun: int) -> dict[str, Any]:
+    """Return a line's kept values and stamps. Its input was read after the nanosecond `begun`."""
+    notes: dict[str, Any] = {"columns": outcome.kept, "stamp": outcome.stamp}
+    file, stamp = outcome.fetched or (outcome.path, None)
+    if outcome.path:
+        stamp = stamps.after_reading(outcome.path, begun)
+    if file and redacted(file) == outcome.name:
+        notes["stamp"] = stamp
+    elif file and stamp and redacted(file) == file:  # without its secrets, a URL leads nowhere
+        notes |= {"file": file, "file_stamp": stamp}
+    return {key: value for key, value in notes.items() if value}
 
 
 def _cut(

@@ -6,11 +6,13 @@ import zipfile
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
-from typing import IO, Any, Literal, Self
+from typing import IO, Any, Literal, NamedTuple, Self
 
 from vispipe.base.errors import InputError, ResourceError, attempt
 from vispipe.base.files import check_file_size, read_all
+from vispipe.base.redaction import redacted
 from vispipe.sources import streams, urls
+from vispipe.sources.kinds import HEAD_BYTES, LeftOut
 from vispipe.sources.selection import Entry, Selection
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
@@ -19,8 +21,17 @@ MAX_HOLE_BYTES = 64 << 20
 _MAX_HOLE_RATIO = 1000  # about what gzip can reach
 _EXTENDED = (b"L", b"K", b"x", b"X", b"g")  # the types of GNU's long names and of pax headers
 
-# Each file in an archive: its name, its first byte, and a function that reads it before the next.
-_Listing = Generator[tuple[str, int, Callable[[], bytes]], None, None]
+
+class _Member(NamedTuple):
+    """A file in an archive. Its functions work only until the next one is listed."""
+
+    name: str
+    offset: int  # of its header
+    read: Callable[[], bytes]
+    head: Callable[[], bytes]  # gives its first bytes, and leaves them to be read
+
+
+_Listing = Generator[_Member, None, None]
 
 
 def is_archive(file: str) -> bool:
@@ -28,40 +39,89 @@ def is_archive(file: str) -> bool:
 
 
 def members(
-    archive: str, selection: Selection, offset: int = 0, given: int = 0, last: str | None = None
+    archive: str,
+    selection: Selection,
+    offset: int = 0,
+    given: int = 0,
+    last: str | None = None,
+    reads_inputs: bool = True,
 ) -> Generator[Entry, None, None]:
     """Yield each member as `ARCHIVE/NAME`, and then any fault of the whole under its own name.
 
     A second reading passes over the members that were `given` already, up to the name `last`.
+    Unless it `reads_inputs`, only the members that are kept have an item.
     """
-    is_zip, prefix = urls.plain_name(archive).endswith(".zip"), f"{archive}/"
+    is_zip, prefix = urls.plain_name(archive).endswith(".zip"), f"{redacted(archive)}/"
+    stamp, passed = None, LeftOut()
     try:
         with (
             streams.opened(archive, is_zip) as file,
             closing(_zip(file) if is_zip else _tar(file, offset)) as listing,
         ):
-            wanted = ((prefix + name, read) for name, _, read in _taken(listing, selection))
-            if given and [name for name, _ in itertools.islice(wanted, given - 1, given)] != [last]:
-                raise ResourceError("the archive changed while it was read")
-            for name, read in wanted:
-                yield Entry(name, _content(name, read, selection))
+            stamp, taken = streams.stamp_of(file), _taken(listing, selection, passed)
+            if given:
+                if [prefix + own.name for own in itertools.islice(taken, given - 1, given)] != [
+                    last
+                ]:
+                    raise ResourceError("the archive changed while it was read")
+                passed.clear()
+            for member in taken:
+                name = prefix + member.name
+                is_wanted = reads_inputs or selection.kept_as(name)
+                content = _content(name, member.read, selection) if is_wanted else None
+                _hand_over(passed, selection)
+                yield Entry(name, content, stamp=stamp)
                 last = name
+            _hand_over(passed, selection)
     except Exception as error:  # each decompressor has its own
-        fault = _fault(error)
+        fault = fault_of(error)
         lost = "nothing" if last is None else f"nothing after {last.removeprefix(prefix)}"
         is_plain = last is None and fault is error
         cause = fault.cause + ("" if is_plain else f"; {lost} could be read")
-        yield Entry(archive, type(fault)(cause))
+        yield Entry(redacted(archive), type(fault)(cause), stamp=stamp)
 
 
 def offsets(tar: str, selection: Selection) -> Iterator[tuple[str, int]]:
     """Yield the name and first byte of each member. A compressed tar raises an error."""
+    passed = LeftOut()
     with streams.opened(tar) as file, closing(_tar(file, 0, "r:")) as listing:
-        yield from ((name, offset) for name, offset, _ in _taken(listing, selection))
+        yield from ((member.name, member.offset) for member in _taken(listing, selection, passed))
+    _hand_over(passed, selection)
 
 
-def _taken(listing: _Listing, selection: Selection) -> _Listing:
-    return ((n.removeprefix("./"), at, read) for n, at, read in listing if selection.takes(n))
+def _hand_over(passed: LeftOut, selection: Selection) -> None:
+    """Count the members that were passed over, once no second reading can meet them again."""
+    if passed and selection.left_out is not None:
+        selection.left_out.update(passed)
+    passed.clear()
+
+
+def _taken(listing: _Listing, selection: Selection, passed: LeftOut) -> _Listing:
+    """Yield the members that are inputs or are kept, and count the others."""
+    for member in listing:
+        name = member.name
+        parts = [part for part in name.split("/") if part not in (".", "..")]
+        if any(part.startswith(".") or part == "__MACOSX" for part in parts):
+            passed.add(name, is_hidden=True)
+        elif (
+            selection.kind.has_ending(name) or selection.kept_as(name) or _hides(member, selection)
+        ):
+            yield member._replace(name=name.removeprefix("./"))
+        else:
+            passed.add(name)
+
+
+def _hides(member: _Member, selection: Selection) -> bool:
+    """Return whether a member holds an input, although its name does not say so."""
+    recognises = selection.kind.recognises
+    if not (recognises and selection.kind.may_hide_in(member.name)):
+        return False
+    try:
+        return recognises(member.head())
+    except (ResourceError, MemoryError):
+        raise
+    except Exception:  # it is a link or is encrypted, or else the archive reports its own fault
+        return False
 
 
 def _content(name: str, read: Callable[[], bytes], selection: Selection) -> Any:
@@ -70,11 +130,12 @@ def _content(name: str, read: Callable[[], bytes], selection: Selection) -> Any:
     except ResourceError:
         raise  # the archive's file failed, and not this member
     except Exception as error:
-        return _fault(error).named(None)
+        return fault_of(error).named(None)
     return data if selection.kept_as(name) else attempt(selection.item, data, name)
 
 
-def _fault(error: Exception) -> InputError:
+def fault_of(error: Exception) -> InputError:
+    """Return what a failure to read an archive means."""
     if isinstance(error, MemoryError):
         return ResourceError("there is not enough memory to read it")
     cause = f"the archive is truncated or damaged: {str(error) or type(error).__name__}"
@@ -84,10 +145,17 @@ def _fault(error: Exception) -> InputError:
 def _zip(file: IO[bytes]) -> _Listing:
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
-            yield entry.filename, entry.header_offset, partial(_zip_member, archive, entry)
+            if not entry.filename.endswith("/"):
+                read, head = partial(zip_member, archive, entry), partial(_zip_head, archive, entry)
+                yield _Member(entry.filename, entry.header_offset, read, head)
 
 
-def _zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+def _zip_head(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
+    with archive.open(entry) as member:
+        return member.read(HEAD_BYTES)
+
+
+def zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
     if entry.flag_bits & 1:
         raise InputError("the member is encrypted")
     check_file_size(entry.file_size)
@@ -139,26 +207,46 @@ def _tar(file: IO[bytes], offset: int, mode: Literal["r:*", "r:"] = "r:*") -> _L
         while entry := archive.next():
             vars(archive)["members"].clear()  # it would keep every header
             if not entry.isdir():
-                yield entry.name, entry.offset, partial(_tar_member, archive, entry)
+                member = _TarMember(archive, entry)
+                yield _Member(entry.name, entry.offset, member.read, member.head)
             if fault := vars(archive).get("fault"):
                 raise fault
 
 
-def _tar_member(archive: tarfile.TarFile, entry: tarfile.TarInfo) -> bytes:
-    if not entry.isfile() or (member := archive.extractfile(entry)) is None:
-        raise InputError("the member is a link or a device, with no data of its own")
-    check_file_size(entry.size)
-    runs: Any = entry.sparse  # the offsets and sizes of a sparse member's data
-    if runs is not None:
-        sizes, room = [size for _, size in runs], archive.offset - entry.offset_data
-        if min(sizes, default=0) < 0 or sum(sizes) > room:
-            raise InputError("the map of the sparse member is damaged")
-        if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * room:
-            raise InputError(f"the sparse member would grow from {room:,} to {entry.size:,} bytes")
-    try:
-        return read_all(member)
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        vars(archive)["fault"] = error  # a decompressor need not fail in the same way twice
-        raise
+class _TarMember:
+    """Reads a member without ever going back, which a compressed stream or a download cannot."""
+
+    def __init__(self, archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
+        self.archive, self.entry = archive, entry
+        self.file: Any = None
+
+    def head(self) -> bytes:
+        return self._with_file(lambda file: file.peek(HEAD_BYTES)[:HEAD_BYTES])
+
+    def read(self) -> bytes:
+        entry = self.entry
+        check_file_size(entry.size)
+        runs: Any = entry.sparse  # the offsets and sizes of a sparse member's data
+        if runs is not None:
+            sizes, room = [size for _, size in runs], self.archive.offset - entry.offset_data
+            if min(sizes, default=0) < 0 or sum(sizes) > room:
+                raise InputError("the map of the sparse member is damaged")
+            if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * room:
+                raise InputError(
+                    f"the sparse member would grow from {room:,} to {entry.size:,} bytes"
+                )
+        return self._with_file(read_all)
+
+    def _with_file(self, read: Callable[[Any], bytes]) -> bytes:
+        if self.file is None and self.entry.isfile():
+            self.file = self.archive.extractfile(self.entry)
+        if self.file is None:
+            raise InputError("the member is a link or a device, with no data of its own")
+        try:
+            return read(self.file)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            # A decompressor need not fail in the same way twice.
+            vars(self.archive)["fault"] = error
+            raise

@@ -1,16 +1,23 @@
 """Archives and tables, which are files that hold many inputs."""
 
+import errno
 import os
+import re
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import lru_cache, partial
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
-from vispipe.sources import archives, cells, samples, tables, urls
+from vispipe.base.redaction import redacted
+from vispipe.sources import archives, cells, samples, stamps, tables, urls
 from vispipe.sources.patience import Patience, UnavailableError
-from vispipe.sources.selection import Entry, Selection, Stretch
+from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
-Stamp = tuple[int, int]  # a file's size, and the nanosecond of its last change
+_OUT_OF_REACH = re.compile(
+    rf"{os.strerror(errno.ENOENT)}|{os.strerror(errno.EACCES)}"
+    r"|the request failed: (40[134],|Forbidden|Access Denied|.*Permission denied)"
+)
 
 
 def is_container(file: str) -> bool:
@@ -22,16 +29,12 @@ def holds(container: str, source: str) -> bool:
     return (source + "/").startswith(container + "/")
 
 
-def stamp(file: str) -> Stamp | None:
-    """Return what shows that a file has changed. Of URLs, only a table is worth a request."""
-    with suppress(OSError, ValueError):
-        if not urls.is_url(file):
-            status = os.stat(file)
-            return status.st_size, status.st_mtime_ns
-        if tables.is_table(file) and not urls.is_web(file):
-            with urls.located(file) as (system, path):
-                return int(system.size(path)), 0
-    return None
+def is_out_of_reach(cause: str) -> bool:
+    """Return whether a container's failure says only that it is absent or shut.
+
+    A disk may not be mounted yet, so that is no verdict on the inputs that it holds.
+    """
+    return _OUT_OF_REACH.match(cause) is not None
 
 
 def check(files: Sequence[str], selection: Selection) -> None:
@@ -64,30 +67,56 @@ def check(files: Sequence[str], selection: Selection) -> None:
 
 def contents(file: str, selection: Selection, patience: Patience, span: Stretch) -> Iterator[Entry]:
     """Yield the inputs in a span of a container, and then any fault under its own name."""
+    name = redacted(file)
     if tables.is_table(file):
         found = _patiently(lambda n, _: tables.rows(file, selection, span.start + n), patience)
+        inputs: Iterator[Entry] = found
         empty = "the table has no rows"
     else:
-        found = _patiently(
-            lambda n, last: archives.members(file, selection, span.offset, n, last), patience
+        # What lies in a span was counted when the archive was cut.
+        counting = selection if span == WHOLE else selection._replace(left_out=None)
+        inputs = found = _patiently(
+            partial(archives.members, file, counting, span.offset), patience
         )
-        empty = f"the archive holds no input: no name ends in {', '.join(selection.suffixes)}"
-    is_labelled = selection.keep and not tables.is_table(file)
-    inputs = samples.labelled(file, found, selection) if is_labelled else found
+        if selection.keep:
+            index = partial(_label_index, file, selection._replace(left_out=None), patience, span)
+            inputs = samples.labelled(name, found, selection, index)
+        empty = "the archive holds no input: no member is of a known kind"
     place, cause = span.start - span.lead, "it changed while it was read"
     with closing(found):
         for entry in inputs:
-            if entry.name == file and (span.stop or place < span.start):
+            if entry.name == name:
                 cause = entry.item.cause
-                break
+                if span.stop or place < span.start:
+                    break
+                if span.start and is_out_of_reach(cause):  # an earlier run has read part of it
+                    patience.give_up(name, entry.item)
             if (place := place + 1) > span.start:
                 yield entry
             if place == span.stop:
                 return
     if span.stop or place < span.start:  # other spans border on it, and no gap may go unnoticed
-        raise UnavailableError(f"{file}: {cause}")
+        raise UnavailableError(f"{name}: {cause}")
     if not place:
-        yield Entry(file, InputError(empty))
+        yield Entry(name, InputError(empty))
+
+
+def _label_index(
+    file: str, selection: Selection, patience: Patience, span: Stretch
+) -> samples.LabelIndex:
+    """Return an archive's labels. An actor reads them once for all its spans of one file."""
+    read = _read_labels if span == WHOLE else _labels_of_spans
+    return read(file, selection, patience, stamps.after_reading(file, time.time_ns()))
+
+
+def _read_labels(
+    file: str, selection: Selection, patience: Patience, version: object
+) -> samples.LabelIndex:
+    read = partial(archives.members, file, selection, 0, reads_inputs=False)
+    return samples.LabelIndex(redacted(file), _patiently(read, patience), selection)
+
+
+_labels_of_spans: Callable[..., samples.LabelIndex] = lru_cache(1)(_read_labels)
 
 
 def _patiently(
@@ -118,6 +147,8 @@ def entrances(file: str, selection: Selection, step: int) -> tuple[list[Stretch]
     with suppress(Exception):  # the reader of the last span meets the fault, and reports it
         if tables.is_table(file) and not urls.is_web(file):
             with tables.opened(file) as reader:
+                if cells.holds_lists(reader, cells.input_column(reader, selection)):
+                    return [], 0
                 group = max(reader.groups, default=0)
                 spans = [Stretch(start) for start in range(0, sum(reader.groups), step)]
         elif file.lower().endswith(".tar") and not urls.is_url(file):

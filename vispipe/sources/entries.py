@@ -5,18 +5,20 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
+from vispipe.base.redaction import redacted
 from vispipe.sources import containers, streams, urls
 from vispipe.sources.patience import Patience
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
+from vispipe.sources.urls import Stamp
+from vispipe.sources.zip_paths import OpenZips
 
 MAX_AHEAD_BYTES = 256 << 20  # of the downloads that are not yet wanted
-_DOWNLOADS = 32
-_SSH_DOWNLOADS = 8  # each has a connection, and OpenSSH drops some of over ten that start at once
 _PATIENCE = Patience()
 
 
@@ -39,30 +41,33 @@ def listed(
         if containers.is_container(file):
             yield from containers.contents(file, selection, patience, span)
         else:
-            yield Entry(file, file, nothing)
+            yield Entry(redacted(file), file, nothing)
 
 
 def fetched(
     found: Iterable[Entry], selection: Selection, patience: Patience
 ) -> Generator[Entry, None, None]:
     """Yield the entries with each URL replaced by its content."""
-    for threads, group in itertools.groupby(found, _threads):
-        own = iter(group)
-        yield from _Downloads(selection, patience).entries(own, threads) if threads else own
+    with closing(OpenZips()) as zips:
+        for threads, group in itertools.groupby(found, _threads):
+            own = iter(group)
+            yield from (
+                _Downloads(selection, patience, zips).entries(own, threads) if threads else own
+            )
 
 
 def _threads(entry: Entry) -> int:
     """Return how many inputs like this one are downloaded at once."""
     if not (isinstance(entry.item, str) and urls.is_url(entry.item)):
         return 0
-    return _SSH_DOWNLOADS if urls.is_ssh(entry.item) else _DOWNLOADS
+    return urls.requests_at_once(entry.item)
 
 
 class _Downloads:
     """Fetches several files at once. All but the one that is wanted next share a bound in bytes."""
 
-    def __init__(self, selection: Selection, patience: Patience) -> None:
-        self.selection, self.patience = selection, patience
+    def __init__(self, selection: Selection, patience: Patience, zips: OpenZips) -> None:
+        self.selection, self.patience, self.zips = selection, patience, zips
         self.changed, self.has_ended = threading.Condition(), False
         self.held: dict[int, int] = {}  # bytes by turn, in order, until they are handed over
 
@@ -79,38 +84,45 @@ class _Downloads:
                     if not started:
                         return
                     turn, entry, future = started.popleft()
-                    if isinstance(item := future.result(), ResourceError):
+                    item, stamp = future.result()
+                    if isinstance(item, ResourceError):
                         item = self.patience.give_up(entry.name, item)
                     with self.changed:
                         del self.held[turn]
                         self.changed.notify_all()
-                    yield entry._replace(item=item)
+                    yield entry._replace(item=item, fetched=stamp and (entry.item, stamp))
             finally:
                 with self.changed:
                     self.has_ended = True
                     self.changed.notify_all()
 
-    def _fetch(self, turn: int, url: str) -> Any:
+    def _fetch(self, turn: int, url: str) -> tuple[Any, Stamp | None]:
         for pause in itertools.chain(self.patience.pauses(), [None]):
-            item = self._download(turn, url)
+            item, stamp = self._download(turn, url)
             if not isinstance(item, ResourceError) or pause is None:
                 break
             with self.changed:
                 self.held[turn] = 0
                 if self.changed.wait_for(lambda: self.has_ended, pause):
                     break
-        return item
+        return item, stamp
 
-    def _download(self, turn: int, url: str) -> Any:
-        """Return a URL's item, or its failure with no traceback to keep the data alive."""
+    def _download(self, turn: int, url: str) -> tuple[Any, Stamp | None]:
+        """Return a URL's item and stamp, or its failure with no traceback to keep data alive."""
         try:
-            with as_input_errors(), streams.opened(url) as file:
-                data = read_all(file, partial(self._hold, turn))
-                return self.selection.item(data, urls.plain_name(url))
+            with as_input_errors():
+                if urls.is_in_zip(url):
+                    data, stamp = self.zips.read(url)
+                    self._hold(turn, len(data))
+                else:
+                    with streams.opened(url) as file:
+                        data = read_all(file, partial(self._hold, turn))
+                        stamp = streams.stamp_of(file)
+                return self.selection.item(data, urls.plain_name(url)), stamp
         except InputError as error:
-            return error.named(None)
+            return error.named(None), None
         except ConfigError as error:  # a table's cell may name any scheme
-            return InputError(str(error))
+            return InputError(str(error)), None
 
     def _hold(self, turn: int, size: int) -> None:
         """Count bytes that have arrived, and wait until there is room for more."""

@@ -14,6 +14,9 @@ from uuid import UUID
 
 import numpy as np
 
+from vispipe.base.redaction import redacted, redacted_text
+from vispipe.sources import urls
+
 _MAX_DEPTH = 64
 
 
@@ -48,8 +51,11 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 def to_json(value: Any, depth: int = 0) -> Any:
-    """Return a value as JSON's types, or raise ValueError."""
-    if value is None or isinstance(value, str | int):
+    """Return a value as JSON's types, with no secrets in its URLs, or raise ValueError."""
+    if isinstance(value, str):
+        is_lone_url = urls.is_url(value) and " " not in value
+        return redacted(value) if is_lone_url else redacted_text(value)
+    if value is None or isinstance(value, int):
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
@@ -63,6 +69,15 @@ def to_json(value: Any, depth: int = 0) -> Any:
         if isinstance(value, kind):
             return {tag: spell(value)}
     raise ValueError(f"its type is {type(value).__name__}")
+
+
+def without_secrets(value: Any) -> Any:
+    """Return a value of JSON's types with its texts as `to_json` gives them."""
+    if isinstance(value, list):
+        return [without_secrets(own) for own in value]
+    if isinstance(value, dict):
+        return {key: without_secrets(own) for key, own in value.items()}
+    return to_json(value)
 
 
 def from_json(value: Any) -> Any:

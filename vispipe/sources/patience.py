@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vispipe.base.errors import Error, InputError, ResourceError
+from vispipe.base.errors import Error, InputError
 
 RETRIES = 5
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds
@@ -26,7 +26,7 @@ class Patience(NamedTuple):
             yield pause
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def give_up(self, name: str, error: ResourceError) -> InputError:
+    def give_up(self, name: str, error: InputError) -> InputError:
         """Return the failure to record for an input whose retries are spent, or end the work."""
         if not self.skips:
             raise UnavailableError(f"{name}: {error.cause}")

@@ -5,40 +5,38 @@ import logging
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from vispipe.base import tensor_files
-from vispipe.base.errors import ConfigError
-from vispipe.sources import archives, containers, tables, trees, urls
+from vispipe.base.errors import ConfigError, InputError, ResourceError
+from vispipe.base.redaction import redacted
+from vispipe.sources import archives, containers, kinds, saved_sets, streams, tables, trees, urls
+from vispipe.sources.kinds import SEARCH_VERSION, LeftOut
+from vispipe.sources.trees import Route
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".heic"),
-    *(".heif", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k"),
-    *(".tga", ".qoi"),
-)
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".ts", ".mts", ".m2ts"),
-)
-# For each kind of input, the endings of the files that a folder gives.
-SUFFIXES = {"image": IMAGE_SUFFIXES, "video": VIDEO_SUFFIXES, "tensor": tensor_files.SUFFIXES}
 STDIN = "-"
+_HEADS_AT_ONCE = 4096  # bounds the requests that wait for a thread
 _log = logging.getLogger("vispipe")
 
 
 class OutputFolder(NamedTuple):
     """Where a job writes, and a test for the names of its own files there."""
 
-    name: str
+    place: str
     owns: Callable[[str], bool]
 
 
 def find(paths: Iterable[str], kind: str) -> list[str]:
     """Return local files. One that is named is always taken; folders give known kinds."""
-    search = _Search(SUFFIXES[kind], None, is_local=True)
-    return search.checked([file for path in paths for file in search.expand(path)])
+    search = _Search(kind, SEARCH_VERSION, None, LeftOut(), is_local=True)
+    files = search.checked([file for path in paths for file in search.expand(path)])
+    if search.left_out:
+        _log.info(search.left_out.sentence())
+    return files
 
 
 def find_any(
@@ -46,30 +44,50 @@ def find_any(
     kind: str,
     lists: Iterable[str] = (),
     output: OutputFolder | None = None,
+    left_out: LeftOut | None = None,
+    version: int = SEARCH_VERSION,
 ) -> list[str]:
-    """Return files as `find` does, with containers, URLs, and the files that `lists` name."""
-    search = _Search(SUFFIXES[kind], output, is_local=False)
+    """Return files as `find` does, with containers, URLs, and the files that `lists` name.
+
+    What the search passes over is counted in `left_out`.
+    """
+    counts = LeftOut() if left_out is None else left_out
+    search = _Search(kind, version, output, counts, is_local=False)
     files: list[str] = []
     for path in paths:
         is_stdin = path == STDIN and not os.path.lexists(path)
-        files += _listed(path) if is_stdin else search.expand(urls.localized(path))
+        files += search.listed(path) if is_stdin else search.expand(urls.localized(path))
     for name in lists:
-        files += _listed(name)
-    for url in {file.partition(":")[0]: file for file in files if urls.is_url(file)}.values():
+        files += search.listed(name)
+    remote = filter(urls.is_url, map(urls.outer_file, files))
+    for url in {file.partition(":")[0]: file for file in remote}.values():
         urls.require(url)
     return search.checked(list(_containers_once(files)))
 
 
 @dataclass
 class _Search:
-    suffixes: tuple[str, ...]
+    input_kind: str
+    version: int
     output: OutputFolder | None
+    left_out: LeftOut
     is_local: bool
 
     def __post_init__(self) -> None:
-        self.barred = frozenset([trees.identity(self.output.name)] if self.output else [])
-        self.known = self.suffixes + (() if self.is_local else archives.SUFFIXES)
+        self.kind = kinds.file_kind(self.input_kind, self.version)
+        self.barred = frozenset([trees.identity(self.output.place)] if self.output else [])
+        self.known = self.kind.suffixes + (() if self.is_local else archives.SUFFIXES)
         self.tables = () if self.is_local else tables.SUFFIXES
+
+    def listed(self, name: str) -> list[str]:
+        """Return the names in a list: one on each line or, if there are NULs, between those."""
+        data = _list_bytes(name)
+        is_exact = b"\0" in data
+        lines = data.split(b"\0") if is_exact else data.splitlines()
+        names = (os.fsdecode(line) for line in lines if line.strip())
+        if not is_exact and self.version > 1:
+            names = (_as_meant(name) for name in names)
+        return [urls.localized(name) for name in names]
 
     def expand(self, path: str) -> Iterator[str]:
         if self.is_local and urls.is_url(path):
@@ -84,7 +102,7 @@ class _Search:
     def _one(self, path: str) -> Iterable[str]:
         is_pattern = trees.is_pattern(path)
         if urls.is_url(path) and (
-            urls.is_web(path) or (path.lower().endswith(self.known) and not is_pattern)
+            urls.is_web(path) or (urls.plain_name(path).endswith(self.known) and not is_pattern)
         ):
             return [path]  # with no request, since a range may give thousands
         if trees.is_folder(path):
@@ -98,38 +116,95 @@ class _Search:
 
     def _matches(self, pattern: str) -> list[str]:
         """Return what a pattern gives. Tables that it does not name count only if all are such."""
-        names_a_kind, found = not pattern.endswith("*"), []
-        for path, is_match in trees.glob(pattern, self.suffixes + self.tables, self.barred):
-            is_wanted = names_a_kind or path.lower().endswith(self.known + self.tables)
-            if not is_match or (is_wanted and not pattern.endswith("/")):
-                found.append((path, is_match and names_a_kind))
-        are_tables = all(tables.is_table(path) for path, _ in found)
-        return [path for path, named in found if named or are_tables or not tables.is_table(path)]
+        names_a_kind = not urls.plain_name(pattern).endswith("*")
+        found = list(trees.glob(pattern, self.barred))
+        if pattern.endswith("/"):
+            found = [(path, route) for path, route in found if route != "matched"]
+        named = {path for path, route in found if route == "matched" and names_a_kind}
+        files = self._inputs(found, named)
+        if not all(map(tables.is_table, files)):
+            indexes = {file for file in files if tables.is_table(file)} - named
+            files = self._without(files, indexes)
+        return files
 
     def _folder(self, folder: str) -> list[str]:
         """Return a folder's loose files, or else its archives, or else its tables.
 
-        Archives are often the source of the files beside them, and tables their index.
+        Archives are often the source of the files beside them, and tables their index. Those that
+        outnumber the files can be neither, and are read with them.
         """
-        kinds: dict[str, list[str]] = {"file": [], "archive": [], "table": []}
-        for file in trees.walk(folder, self.known + self.tables, self.barred):
-            is_archive, is_table = archives.is_archive(file), tables.is_table(file)
-            kinds["archive" if is_archive else "table" if is_table else "file"].append(file)
-        taken, *others = [kind for kind, files in kinds.items() if files] or ["file"]
-        if taken != "file":
-            _log.info(f"{folder}: reading its {len(kinds[taken]):,} {taken}(s)")
-        for kind in others:
-            count = len(kinds[kind])
-            _log.warning(f"{folder}: left out {count:,} {kind}(s); name them to have them read")
-        return kinds[taken]
+        files = self._inputs(trees.walk(folder, self.barred), set())
+        counts = Counter(map(_sort_of, files))
+        present = [sort for sort in ("file", "archive", "table") if counts[sort]]
+        taken = present[:1]
+        if self.version > 1 and len(present) > 1 and 0 < counts["file"] < counts[present[1]]:
+            taken = present[:2]
+        name = redacted(folder)
+        for sort in present:
+            if sort not in taken:
+                left_out = f"left out {counts[sort]:,} {sort}(s)"
+                _log.warning(f"{name}: {left_out}; name them to have them read")
+            elif sort != "file":
+                _log.info(f"{name}: reading its {counts[sort]:,} {sort}(s)")
+        if taken == present:
+            return files
+        return self._without(files, {file for file in files if _sort_of(file) not in taken})
+
+    def _inputs(self, found: Iterable[tuple[str, Route]], named: set[str]) -> list[str]:
+        """Return the files that are `named` or of a known kind, in order. Count the others."""
+        files, doubtful = [], []
+        endings = self.known + self.tables
+        for path, route in found:
+            name = urls.plain_name(path)
+            if route == "hidden":
+                self.left_out.add(name, is_hidden=True)
+            elif route == "shut" or name.endswith(endings) or path in named:
+                files.append(path)
+            elif self.kind.may_hide_in(name):
+                files.append(path)
+                doubtful.append(path)
+            else:
+                self.left_out.add(name)
+        files = self._without(files, self._unrecognised(doubtful))
+        return self._without(files, saved_sets.surplus(files)) if self.version > 1 else files
+
+    def _without(self, files: list[str], unwanted: set[str]) -> list[str]:
+        for file in sorted(unwanted):
+            self.left_out.add(urls.plain_name(file))
+        return [file for file in files if file not in unwanted] if unwanted else files
+
+    def _unrecognised(self, files: list[str]) -> set[str]:
+        """Return the files, all from one place, whose first bytes are not those of an input."""
+        if not (files and urls.is_url(files[0])):
+            return {file for file in files if not self._holds_input(file)}
+        verdicts: list[bool] = []
+        with ThreadPoolExecutor(urls.requests_at_once(files[0]), "vispipe-search") as pool:
+            for start in range(0, len(files), _HEADS_AT_ONCE):
+                verdicts += pool.map(self._holds_input, files[start : start + _HEADS_AT_ONCE])
+        return {file for file, is_input in zip(files, verdicts, strict=True) if not is_input}
+
+    def _holds_input(self, file: str) -> bool:
+        assert self.kind.recognises
+        try:
+            with streams.opened(file, reads_ahead=False) as stream:
+                return self.kind.recognises(stream.read(kinds.HEAD_BYTES))
+        except ResourceError as error:
+            if urls.is_url(file) and urls.kind(file) == "directory":  # a server's link to one
+                return False
+            raise ConfigError(f"cannot tell what {file} holds: {error.cause}") from None
+        except InputError as error:
+            # A file that may not be read could be an input, and so is to fail as one.
+            return containers.is_out_of_reach(error.cause) and _is_there(file)
 
     def checked(self, files: list[str]) -> list[str]:
         if self.barred:
             files = [file for file in files if not self._is_output(file)]
         if not files:
             outside = " outside the output folder" if self.barred else ""
-            endings = ", ".join(self.known + self.tables)
-            raise ConfigError(f"no input files: none{outside} ends in {endings}")
+            counts = f". {self.left_out.sentence()}" if self.left_out else ""
+            raise ConfigError(
+                f"no input files: none{outside} is of a known kind of {self.input_kind}{counts}"
+            )
         return files
 
     def _is_output(self, file: str) -> bool:
@@ -141,24 +216,41 @@ class _Search:
         )
 
 
-def _listed(name: str) -> list[str]:
-    """Return the names in a list: one on each line or, if there are NULs, between those."""
+def _sort_of(file: str) -> str:
+    return "archive" if archives.is_archive(file) else "table" if tables.is_table(file) else "file"
+
+
+def _is_there(file: str) -> bool:
+    return urls.is_url(file) or os.path.isfile(file)
+
+
+def _list_bytes(name: str) -> bytes:
     try:
         data = sys.stdin.buffer.read() if name == STDIN else Path(name).read_bytes()
     except OSError as error:
         raise ConfigError(f"{name}: {error.strerror}") from None
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ConfigError(f"{name}: the list is UTF-16 text; save it as UTF-8")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    lines = data.split(b"\0") if b"\0" in data else data.splitlines()
-    return [urls.localized(os.fsdecode(line)) for line in lines if line.strip()]
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _as_meant(line: str) -> str:
+    """Return a line without the spaces and quotes around it, unless a file has that very name."""
+    bare = line.strip()
+    if len(bare) > 2 and bare[0] == bare[-1] == '"':
+        bare = bare[1:-1]
+    return line if bare != line and os.path.lexists(line) else bare
 
 
 def _containers_once(files: Iterable[str]) -> Iterator[str]:
     """Yield the files with no container twice, since a manifest could not tell the two apart."""
-    seen = set()
+    seen: dict[str, str] = {}
     for file in files:
-        if file not in seen:
-            yield file
-            if containers.is_container(file):
-                seen.add(file)
+        if containers.is_container(file):
+            name = redacted(file)
+            if seen.get(name, file) != file:
+                raise ConfigError(f"{name} is given twice, with different credentials")
+            if name in seen:
+                continue
+            seen[name] = file
+        yield file

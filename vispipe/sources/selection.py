@@ -4,28 +4,25 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from vispipe.base import tensor_files
+from vispipe.sources.kinds import FileKind, LeftOut
+from vispipe.sources.urls import Stamp
 
 
 class Selection(NamedTuple):
     """What to take from archives and tables, which together are called containers."""
 
-    suffixes: tuple[str, ...]  # of the members that are inputs
+    kind: FileKind  # of the members that are inputs
     column: str | None = None  # of a table's inputs, unless it is to be found
     keep: tuple[str, ...] = ()  # the columns and extensions whose values go with each input
+    left_out: LeftOut | None = None  # counts the members that are passed over
 
     def kept_as(self, name: str) -> list[str]:
         """Return the extensions in `keep` that a member has. With any, it is not an input."""
         return [own for own in self.keep if name.lower().endswith(f".{own.lower()}")]
 
-    def takes(self, name: str) -> bool:
-        """Return whether a member of an archive is an input or is kept."""
-        parts = [part for part in name.split("/") if part not in (".", "..")]
-        is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
-        return not is_hidden and (name.lower().endswith(self.suffixes) or bool(self.kept_as(name)))
-
     def item(self, data: bytes, name: str) -> Any:
         """Return a file's content as a Pipeline takes it. `name` tells a tensor's format."""
-        is_tensor = self.suffixes == tensor_files.SUFFIXES
+        is_tensor = self.kind.suffixes == tensor_files.SUFFIXES
         return tensor_files.from_bytes(data, name.lower()) if is_tensor else data
 
 
@@ -44,9 +41,11 @@ WHOLE = Stretch()
 class Entry(NamedTuple):
     """An input on its way to a Pipeline."""
 
-    name: str
+    name: str  # with no secrets
     item: Any  # its path, URL, bytes or array, or else the InputError of fetching it
     kept: Mapping[str, Any] = {}  # as JSON's types
+    stamp: Stamp | None = None  # of its archive or table
+    fetched: tuple[str, Stamp] | None = None  # the URL that its item came from, with its stamp
 
     @property
     def size(self) -> int:

@@ -4,6 +4,7 @@ Decompressors take any OSError for damage, and would blame an archive for a brok
 """
 
 import io
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from typing import IO, Any
 from vispipe.base.errors import ResourceError
 from vispipe.base.files import as_input_errors, open_regular
 from vispipe.sources import urls
+from vispipe.sources.urls import Stamp
 
 _PIECE_BYTES, _BUFFER_BYTES, _AHEAD_BYTES = 1 << 20, 1 << 16, 16 << 20
 
@@ -24,29 +26,45 @@ def opened(name: str, jumps: bool = False, reads_ahead: bool = True) -> Iterator
     A reader that wants only scattered parts of a URL's file is slowed if the stream `reads_ahead`.
     """
     file: Any
+    size = None
     with as_input_errors():
         if not urls.is_url(name):
-            file, size = open_regular(name), None
-        elif urls.is_web(name) and jumps:  # not every web server answers for a range of bytes
-            file, size = download(name), None
+            file = open_regular(name)
+            status = os.fstat(file.fileno())
+            stamp = status.st_size, status.st_mtime_ns
         else:
-            file, size = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES)
-            file = _Rewindable(file) if urls.is_web(name) else file
+            remote = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES)
+            stamp = remote.stamp
+            if not urls.is_web(name):
+                file, size = remote.file, remote.size
+            elif jumps:  # not every web server answers for a range of bytes
+                file = _copy(name, remote)
+            else:
+                file = _Rewindable(remote.file)
     try:
-        yield io.BufferedReader(_Guarded(file, name, size), _BUFFER_BYTES)
+        yield io.BufferedReader(_Guarded(file, name, size, stamp), _BUFFER_BYTES)
     finally:
         with suppress(Exception):  # a broken connection may not close either
             file.close()
 
 
+def stamp_of(stream: Any) -> Stamp | None:
+    """Return the stamp that a file had when it was `opened`. That of a zip's member is no use."""
+    guarded: _Guarded = stream.raw
+    return None if urls.is_in_zip(guarded.source) else guarded.stamp
+
+
 def download(url: str) -> IO[bytes]:
     """Return a temporary copy of a URL's file, or raise OSError."""
+    return _copy(url, urls.open_url(url, _AHEAD_BYTES))
+
+
+def _copy(url: str, remote: urls.RemoteFile) -> IO[bytes]:
     with ExitStack() as on_failure:
         copy = on_failure.enter_context(tempfile.TemporaryFile())
-        file, size = urls.open_url(url, _AHEAD_BYTES)
-        with urls.as_os_errors(url), closing(file):
-            shutil.copyfileobj(file, copy)
-            if copy.tell() < (size or 0):
+        with urls.as_os_errors(url), closing(remote.file):
+            shutil.copyfileobj(remote.file, copy)
+            if copy.tell() < (remote.size or 0):
                 raise EOFError("the transfer broke off")
         copy.seek(0)
         on_failure.pop_all()
@@ -56,8 +74,9 @@ def download(url: str) -> IO[bytes]:
 class _Guarded(io.RawIOBase):
     """A file that raises InputError if it cannot be read, or ends before its `size`."""
 
-    def __init__(self, file: Any, source: str, size: int | None) -> None:
-        self.file, self.source, self.size = file, source, size or 0
+    def __init__(self, file: Any, source: str, size: int | None, stamp: Stamp) -> None:
+        self.file, self.source = file, source
+        self.size, self.stamp = size or 0, stamp
 
     def readable(self) -> bool:
         return True

@@ -15,8 +15,10 @@ from typing import IO, Any, TypeVar
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import is_passing
+from vispipe.base.redaction import redacted
 from vispipe.sources import cells, streams, urls
 from vispipe.sources.selection import Entry, Selection
+from vispipe.sources.urls import Stamp
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
 _PIECE_ROWS, _PIECE_BYTES = 64, 8 << 20
@@ -44,23 +46,30 @@ def require(table: str) -> None:
 
 
 def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, None, None]:
-    """Yield each row from `start` on as `TABLE/NUMBER`, and then any fault of the whole."""
+    """Yield each input from the place `start` on, and then any fault of the whole.
+
+    Their names are `TABLE/ROW` or, in a column of lists, `TABLE/ROW/INDEX`.
+    """
+    stamp = None
     try:
         with opened(table) as reader:
-            chosen = cells.choose(table, reader, selection)
+            stamp, chosen = reader.stamp, cells.choose(table, reader, selection)
+            # Only reading tells in which row of lists an input lies.
+            first_row, passed = (0, start) if chosen.has_lists else (start, 0)
+            convert = partial(_entries, chosen, stamp)
             with (
-                closing(reader.pieces(chosen.names, start)) as pieces,
-                closing(_ahead(starmap(partial(_entries, chosen), pieces), _PIECES_AHEAD)) as found,
+                closing(reader.pieces(chosen.names, first_row)) as pieces,
+                closing(_ahead(starmap(convert, pieces), _PIECES_AHEAD)) as found,
             ):
-                yield from chain.from_iterable(found)
+                yield from islice(chain.from_iterable(found), passed, None)
     except Exception as error:
-        yield Entry(table, _fault(error))
+        yield Entry(redacted(table), _fault(error), stamp=stamp)
 
 
-def _entries(chosen: cells.Chosen, first: int, piece: Any) -> list[Entry]:
+def _entries(chosen: cells.Chosen, stamp: Stamp | None, first: int, piece: Any) -> list[Entry]:
     if isinstance(piece, InputError):
-        return [Entry(f"{chosen.table}/{first}", piece)]
-    return list(chosen.entries(first, piece))
+        return [Entry(f"{redacted(chosen.table)}/{first}", piece, stamp=stamp)]
+    return [entry._replace(stamp=stamp) for entry in chosen.entries(first, piece)]
 
 
 @contextmanager
@@ -70,12 +79,14 @@ def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
 
     with ExitStack() as stack:
         file = stack.enter_context(streams.opened(table, jumps=True, reads_ahead=False))
-        magic = file.read(6)
+        stamp, magic = streams.stamp_of(file), file.read(6)
         file.seek(0)
         if is_local := not urls.is_url(table):  # this saves two copies of every byte
             file = stack.enter_context(pa.OSFile(os.fsencode(table)))
         is_parquet = magic.startswith(b"PAR")
-        yield _Parquet(file, is_local) if is_parquet else _Arrow(file, magic == b"ARROW1")
+        reader = _Parquet(file, is_local) if is_parquet else _Arrow(file, magic == b"ARROW1")
+        reader.stamp = stamp
+        yield reader
 
 
 def _fault(error: Exception) -> InputError:
@@ -94,6 +105,8 @@ def _fault(error: Exception) -> InputError:
 
 class _Parquet:
     """A Parquet file, with the number of rows in each of its row `groups`."""
+
+    stamp: Stamp | None
 
     def __init__(self, file: IO[bytes], is_local: bool) -> None:
         from pyarrow.parquet import ParquetFile
@@ -142,6 +155,8 @@ class _Parquet:
 
 class _Arrow:
     """An Arrow file or stream. Neither says how many rows it has, so it has no `groups`."""
+
+    stamp: Stamp | None
 
     def __init__(self, file: IO[bytes], has_footer: bool) -> None:
         from pyarrow import ipc

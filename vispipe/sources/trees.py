@@ -6,9 +6,11 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.files import is_passing
+from vispipe.base.redaction import redacted
 from vispipe.sources import urls
 
 MAX_RANGE, MAX_RANGE_CHARACTERS = 10_000_000, 4_000_000_000
@@ -18,11 +20,15 @@ _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 
 # The folders that must not be entered: the output, and those that a link would lead back into.
 Barred = frozenset[object]
-# Yields files, each with whether it matches, and further searches to be made in their places.
-_Steps = Iterator["tuple[str, bool] | _Steps"]
+# How a path was reached. A "shut" one is a folder that cannot be listed, which fails as an input.
+Route = Literal["matched", "inside", "hidden", "shut"]
+# Yields paths, and further searches to be made in their places.
+_Steps = Iterator["tuple[str, Route] | _Steps"]
 
 
 def is_pattern(text: str) -> bool:
+    if urls.is_in_zip(text):
+        text = urls.zip_parts(text)[0]
     return len(text) <= _MAX_PATTERN and _WILDCARD.search(text) is not None
 
 
@@ -47,7 +53,7 @@ def ranges(text: str) -> list[str]:
 def identity(folder: str) -> object:
     """Return a value that is the same for every name of a folder."""
     if urls.is_url(folder):
-        return folder.rstrip("/")
+        return redacted(folder).rstrip("/")
     try:
         status = os.stat(folder)
     except OSError:
@@ -63,13 +69,13 @@ def exists(path: str) -> bool:
     return urls.kind(path) is not None if urls.is_url(path) else os.path.lexists(path)
 
 
-def walk(folder: str, suffixes: tuple[str, ...], barred: Barred) -> Iterator[str]:
-    """Yield the files with these endings, at any depth."""
-    return (file for file, _ in _flattened(_walk(folder, suffixes, barred)))
+def walk(folder: str, barred: Barred) -> Iterator[tuple[str, Route]]:
+    """Yield the files at any depth. A hidden folder is yielded itself, and is not entered."""
+    return _flattened(_walk(folder, barred))
 
 
-def glob(pattern: str, suffixes: tuple[str, ...], barred: Barred) -> Iterator[tuple[str, bool]]:
-    """Yield each file that matches or is in a folder that does, and whether it matches itself.
+def glob(pattern: str, barred: Barred) -> Iterator[tuple[str, Route]]:
+    """Yield each file that matches, and walk each folder that does.
 
     The standard library's would go round link loops, and misread `holiday [2020]/*.jpg`.
     """
@@ -81,7 +87,7 @@ def glob(pattern: str, suffixes: tuple[str, ...], barred: Barred) -> Iterator[tu
         tried.add((folder, len(parts)))
         part, *rest = parts
         if (children := _children(folder or ".")) is None:
-            yield folder, False  # as in `_walk`
+            yield folder, "shut"
             return
         if part == "**" and rest:
             yield matches(folder, rest, barred)
@@ -90,37 +96,43 @@ def glob(pattern: str, suffixes: tuple[str, ...], barred: Barred) -> Iterator[tu
         for name, has_children in _select(children, part):
             path = urls.join(folder, name)
             if not has_children:
-                yield from [] if rest else [(path, True)]
+                if not rest:
+                    yield path, "matched"
             elif not rest:
-                yield _walk(path, suffixes, barred)
+                yield _walk(path, barred)
             elif name == ".." or identity(path) not in barred:
                 yield matches(path, rest, barred)
 
+    archive = None
+    if urls.is_in_zip(pattern):
+        pattern, archive = urls.zip_parts(pattern)
     parts = pattern.split("/")
     fixed = next(place for place, part in enumerate(parts) if is_pattern(part))
     root = "".join(f"{part}/" for part in parts[:fixed])
+    if archive:
+        root = f"zip://{root}::{archive}"
     if is_folder(root or "."):
         rest = [part for part in parts[fixed:] if part not in ("", ".")]
         yield from _flattened(matches(root, rest, barred))
 
 
-def _walk(folder: str, suffixes: tuple[str, ...], barred: Barred) -> _Steps:
+def _walk(folder: str, barred: Barred) -> _Steps:
     if (own := identity(folder)) in barred:
         return
     if (children := _children(folder)) is None:
-        yield folder, False  # it fails as an input, and so is reported with its cause
+        yield folder, "shut"
         return
-    prefix = urls.join(folder, "")
     for name, has_children in children:
+        path = urls.join(folder, name)
         if name.startswith("."):
-            continue
-        if has_children:
-            yield _walk(prefix + name, suffixes, barred | {own})
-        elif name.lower().endswith(suffixes):
-            yield prefix + name, False
+            yield path, "hidden"
+        elif has_children:
+            yield _walk(path, barred | {own})
+        else:
+            yield path, "inside"
 
 
-def _flattened(steps: _Steps) -> Iterator[tuple[str, bool]]:
+def _flattened(steps: _Steps) -> Iterator[tuple[str, Route]]:
     """Yield the files of nested searches, which may go deeper than Python's stack."""
     stack = [steps]
     while stack:

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from vispipe.base import resources
 from vispipe.base.dtypes import F32, F64, cast
-from vispipe.config.reader import VERSION, read_table
+from vispipe.config.reader import VERSION
 from vispipe.config.text import to_toml
 from vispipe.expr.graph import CHANNEL
 from vispipe.tools.survey.passes import Survey
@@ -85,10 +85,11 @@ def clipping(survey: Survey, file: str) -> dict[str, Any]:
     return {"stage": stage, "tensors": tensors}
 
 
-def normalizing_config(survey: Survey, stage: dict[str, Any], folder: Path) -> str:
-    """Return the config with the stage in its place, as a file in `folder`."""
+def normalizing_config(
+    survey: Survey, stage: dict[str, Any], folder: Path, origin: Path, table: dict[str, Any]
+) -> str:
+    """Return a config's `table`, which was read in `origin`, with the stage, for `folder`."""
     place = survey.place
-    origin, table = read_table(place.config.name)
     table["stages"][place.after : place.after + bool(place.replaces)] = [stage]
     for tensor in table.get("tensors", {}).values():
         if "file" in tensor and not os.path.isabs(tensor["file"]):

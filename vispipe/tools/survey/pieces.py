@@ -73,7 +73,7 @@ class PieceStream:
         """Yield raw values as groups x lines x elements, and a mask unless all of them count."""
         self.summary, self.lengths, names = Summary(self.device), set[int](), dict[int, str]()
         # On an error or Ctrl-C, the batches in flight must end before the pipeline does.
-        batches: Any = self._pipe.map(self._items(entries(), names), batch_size)
+        batches: Any = self._pipe.map(self._items(entries(), names), batch_size, on_error="skip")
         for batch in self._resources.enter_context(closing(batches)):
             for position, error in batch.errors.items():
                 if isinstance(error, ResourceError):  # the figures would silently lack a good input
@@ -91,7 +91,7 @@ class PieceStream:
 
     def _items(self, entries: Iterable[Entry], names: dict[int, str]) -> Iterator[Any]:
         position = 0
-        for name, item, _ in entries:
+        for name, item, *_ in entries:
             if self.place.config.input.kind == "tensor" and not isinstance(item, InputError):
                 item = attempt(self._tensor, item)
             if isinstance(item, InputError):

@@ -1,0 +1,57 @@
+"""One run of a job: it takes the folder, deals with what is there, and does what is left."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from vispipe.jobs import overwrite
+from vispipe.jobs.cluster import Cluster
+from vispipe.jobs.folders import Manifest
+from vispipe.jobs.journal import Journal, Mode, earlier_job
+from vispipe.jobs.parts import JobSettings, Part
+from vispipe.jobs.repair import Repair
+from vispipe.jobs.retry import Retry
+from vispipe.pipeline import Pipeline
+
+
+class Run(NamedTuple):
+    """A run that holds its folder's lock."""
+
+    settings: JobSettings
+    manifest: Manifest
+    files: Sequence[str]
+    pipe: Pipeline
+    cluster: Cluster | None
+    on_progress: Callable[[int], None]
+
+    def do(self, mode: Mode) -> Journal:
+        """Do the work, and return its account."""
+        settings, repair = self.settings, None
+        earlier = earlier_job(settings.folder, mode)
+        if mode == "overwrite":
+            overwrite.check(self.pipe, settings, self.files)
+        elif mode == "resume" and earlier:
+            uncounted = settings.selection._replace(left_out=None)
+            repair = Repair(
+                settings._replace(stop_at_error=False, selection=uncounted), self.manifest, earlier
+            )
+            self._finish(repair, repair.begin(self.files))
+            earlier = earlier_job(settings.folder, mode)
+        journal = (Retry if mode == "retry" else Journal)(settings, self.manifest, earlier)
+        left = journal.begin(self.files)
+        if repair:
+            journal.summary.add_redone(repair.summary)
+        self._finish(journal, left)
+        return journal
+
+    def _finish(self, journal: Journal, parts: list[Part]) -> None:
+        journal.on_progress = self.on_progress
+        self.on_progress(journal.summary.inputs)
+        try:
+            if self.cluster:
+                journal.end(self.cluster.run(journal, journal.settings, parts))
+            else:
+                journal.end(journal.run(self.pipe, parts))
+        finally:
+            with suppress(OSError):  # the next run sweeps them up
+                journal.folder.remove(journal.provisional)

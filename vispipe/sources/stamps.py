@@ -1,0 +1,37 @@
+"""Stamps, which show that a file has changed: its size, and its time or its version."""
+
+import os
+import time
+from contextlib import suppress
+
+from vispipe.sources import urls
+from vispipe.sources.urls import Stamp
+
+
+def is_remote(file: str) -> bool:
+    return urls.is_url(urls.outer_file(file))
+
+
+def after_reading(path: str, since: int) -> Stamp | None:
+    """Return the stamp of a local file that was read at some time from the nanosecond `since` on.
+
+    If it was written meanwhile, either content may have been read, so it gets no time.
+    """
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        is_doubtful = since <= status.st_mtime_ns <= time.time_ns()
+        return status.st_size, 0 if is_doubtful else status.st_mtime_ns
+    return None
+
+
+def has_changed(file: str, recorded: Stamp | None) -> bool:
+    """Return whether a file is not what it was, or raise OSError if it cannot be reached."""
+    file = urls.outer_file(file)
+    if not urls.is_url(file):
+        status = os.stat(file)
+        return recorded not in (None, (status.st_size, status.st_mtime_ns))
+    if recorded is None:
+        return False
+    now = urls.stamp(file, has_version=recorded[1] != 0)
+    # A server need not tell both, and 0 stands for what it did not.
+    return any(old != new for old, new in zip(recorded, now, strict=True) if old and new)
