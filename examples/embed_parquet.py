@@ -27,7 +27,7 @@ vector = pa.list_(pa.float32(), model.config.hidden_size)
 schema = pa.schema([table.schema_arrow.field("id"), ("embedding", vector)])
 
 with pq.ParquetWriter(target, schema) as writer, torch.inference_mode():
-    for batch in pipe.map(rows, 64, key=lambda row: row["image"]):
+    for batch in pipe.map(rows, 64, on_error="skip", key=lambda row: row["image"]):
         for position, error in batch.errors.items():
             print(f"row {position}: {error.cause}", file=sys.stderr)
         if batch.sources:  # the rows that succeeded, in the order of the tensor

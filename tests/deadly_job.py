@@ -25,16 +25,16 @@ def is_first(marker):
 
 class DeadlyActor(cluster._Actor):
     def __init__(self, *details):
-        from vispipe.runtime.flight import Flight
+        from vispipe.runtime.executor import PendingBatch
 
-        def load(flight, *more, real=Flight.load):
-            if FATAL in flight.items:
+        def advance(pending, goal, real=PendingBatch.advance):
+            if FATAL in pending.work.items:
                 os.kill(os.getpid(), signal.SIGKILL)
-            real(flight, *more)
+            real(pending, goal)
 
         super().__init__(*details)
         os.chdir(self.directory)
-        Flight.load = load
+        PendingBatch.advance = advance
 
     def __call__(self, row):
         import ray

@@ -58,7 +58,7 @@ def on_cpu(config, items, **options):
 def outcomes(pipe, items, batch_size=64):
     """Each input's array or error message, and the routes that they took, for any mix of sizes."""
     found, routes = {}, {}
-    for batch in pipe.map(items, batch_size):
+    for batch in pipe.map(items, batch_size, "skip"):
         found |= dict(zip(batch.indices, values(batch), strict=True))
         found |= {index: str(error) for index, error in batch.errors.items()}
         for route, count in batch.timings["routes"].items():

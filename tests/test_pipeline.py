@@ -80,7 +80,7 @@ def test_mixed_output_sizes_fail_in_a_call_and_split_in_map(build):
     assert "u8 [5, 5, 3] here, but the batch's first input is u8 [10, 10, 3]" in str(
         batch.errors[3]
     )
-    found = [(batch.indices, list(batch.errors)) for batch in pipe.map(items)]
+    found = [(batch.indices, list(batch.errors)) for batch in pipe.map(items, on_error="skip")]
     assert found == [([0, 1], [2]), ([3], []), ([4], [])]
 
 
@@ -93,7 +93,7 @@ def test_map_is_lazy_and_ordered(build):
             yield b"" if taken[-1] == 5 else flat(taken[-1])
 
     pipe = build(pixel_config())
-    batches = pipe.map(endless(), batch_size=4)
+    batches = pipe.map(endless(), batch_size=4, on_error="skip")
     assert taken == []
     first, second = next(batches), next(batches)
     assert len(taken) <= 16

@@ -15,22 +15,24 @@ from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
-from vispipe.decode.excerpts import Argument
+from vispipe.decode.arrays import is_array
 from vispipe.decode.footage import Footage
-from vispipe.decode.inputs import PATHS, Content, items_of, name_of
-from vispipe.decode.probe import upright_size
+from vispipe.decode.inputs import PATHS, Content, items_of
+from vispipe.decode.rois import RoiArgument
+from vispipe.decode.snapshots import holds_its_items
 from vispipe.decode.synthetic import synthetic_jpeg
 from vispipe.geometry.arrangement import Sample
 from vispipe.plan.plan import Plan
-from vispipe.runtime import clips
-from vispipe.runtime.ahead import Stream, chunks_of
-from vispipe.runtime.batch import Batch
-from vispipe.runtime.call import output_shape
-from vispipe.runtime.decoded import Decoded
+from vispipe.runtime import collate
+from vispipe.runtime.batch import Batch, Decoded
+from vispipe.runtime.call import mask_program
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
+from vispipe.runtime.intake import Intake, default_rois, take_all
+from vispipe.runtime.prefetch import Prefetcher, chunks_of
 from vispipe.runtime.requests import Requests
-from vispipe.runtime.rows import extra_shapes, mask_program
+from vispipe.runtime.shapes import shapes_of
+from vispipe.runtime.work import Work
 
 OnError = Literal["raise", "skip"]
 _WARM_FRAMES = 4
@@ -142,13 +144,24 @@ class Pipeline:
         With `boxes` (n x 4 for each image, as x0, y0, x1, y1) or `transforms` (n x 2 x 3 or
         n x 3 x 3, for a `warp` stage), each image gives n rows.
         """
-        output, items = self._plan.config.output, items_of(images, self._plan.config.input)
-        buffers = {} if out is None else out if isinstance(out, Mapping) else {output.name: out}
+        engine, skips = self._open(), _skips(on_error)
+        buffers = None if out is None else self._buffers(out)
+        items = items_of(images, self._plan.config.input)
+        work = take_all(self._plan, items, self._rois(boxes, transforms))
+        work.tensors = inputs
+        work.out = buffers
+        work.stream = stream
+        work.skips_inputs = work.skips_rois = skips
+        batch: Batch = engine.call(work)
+        return batch
+
+    def _buffers(self, out: Any) -> Mapping[str, Any]:
+        output = self._plan.config.output
+        buffers = out if isinstance(out, Mapping) else {output.name: out}
         for name in buffers:
             if name != output.name and name not in output.extra:
                 raise InputError(str(unknown("output", name, [output.name, *output.extra])), "out")
-        excerpts = self._excerpts(boxes, transforms)
-        return self._open().call(items, inputs, _skips(on_error), stream, buffers, excerpts)
+        return buffers
 
     def decode(self, images: Any, on_error: OnError = "raise", stream: Any = None) -> Decoded:
         """Return a list of upright u8 arrays of rows x columns x 3, on the pipeline's device.
@@ -156,15 +169,24 @@ class Pipeline:
         Of the config, only `[input]` applies. The arguments are those of a call, and the list has
         a Batch's `indices`, `errors`, `numpy`, `torch` and `jax`.
         """
-        self._need_images("decode")
-        items = items_of(images, self._plan.config.input)
-        return self._open().decode(items, _skips(on_error), stream)
+        plan, kind = self._plan, self._plan.config.input.kind
+        if kind != "image":
+            raise ConfigError(f'decode works on images, not on kind = "{kind}"')
+        engine, skips = self._open(), _skips(on_error)
+        items = items_of(images, plan.config.input)
+        if is_array(items):  # each image of a stack is copied by itself
+            items = list(items)
+        work = take_all(plan.bare, items, None)
+        work.stream = stream
+        work.skips_inputs = skips
+        decoded: Decoded = engine.call(work, plan.bare, collate.decoded)
+        return decoded
 
     def map(
         self,
         items: Iterable[Any],
         batch_size: int | None = None,
-        on_error: OnError = "skip",
+        on_error: OnError = "raise",
         *,
         inputs: Mapping[str, Any] | None = None,
         stream: Any = None,
@@ -178,40 +200,51 @@ class Pipeline:
         the start of `items`. A batch ends early where the output's shape changes. With `key`, the
         items are rows of any kind and `key(row)` is the input; `Batch.sources` has the rows.
         `boxes` and `transforms` are iterables in step with the items, or functions like `key`.
-        Unless `batch_size` is given, a batch has 64 inputs, or 4 clips.
+        Unless `batch_size` is given, a batch has 64 inputs, or 4 clips. A bad input raises once all
+        those before it have been yielded, unless `on_error="skip"`.
         """
         policy = self._plan.config.input
         size = policy.batch_size if batch_size is None else batch_size
-        size, skip = whole_number("batch_size", size), _skips(on_error)
+        size = whole_number("batch_size", size)
+        skips = _skips(on_error)
         if isinstance(items, PATHS) and os.path.isdir(items):
             from vispipe.sources import search  # it brings the readers of archives and tables
 
             items = search.find([os.fspath(items)], policy.kind)
         if not (key is None or callable(key)):
             raise ConfigError(f"key must be a function, not {type(key).__name__}")
-        chunks = chunks_of(items_of(items, policy), size)
-        excerpts = self._excerpts(boxes, transforms)
-        series = excerpts.of_stream() if excerpts else None
-        return Stream(self._open(), chunks, stream, inputs, key, series).batches(skip)
+        items = items_of(items, policy)
+        rois = self._rois(boxes, transforms)
+        intake = Intake(self._plan, not holds_its_items(items), key, rois and rois.of_stream())
+        chunks = chunks_of(items, size)
+        return Prefetcher(self._open(), chunks, intake, skips, inputs, stream).batches()
 
     def _map_chunks(self, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
         """Work as `map` does, on batches that the caller has cut. None may be empty."""
-        return Stream(self._open(), iter(chunks)).batches(skip=True)
+        intake = Intake(self._plan, are_borrowed=False)
+        return Prefetcher(self._open(), iter(chunks), intake, skips=True).batches()
 
     def submit(
-        self, image: Any, timeout: float | None = None, *, boxes: Any = None, transforms: Any = None
+        self,
+        image: Any,
+        timeout: float | None = None,
+        *,
+        inputs: Mapping[str, Any] | None = None,
+        boxes: Any = None,
+        transforms: Any = None,
     ) -> Future[Batch]:
         """Queue one input, to share a batch with others. The result is a Batch of one.
 
         While the queue is full this waits, or raises `queue.Full` after `timeout` seconds.
-        `boxes` and `transforms` are this image's own.
+        `inputs`, `boxes` and `transforms` are this image's own.
         """
         self._open()
-        if timeout is not None:  # what is left of a deadline may be negative
-            timeout = 0 if isinstance(timeout, int | float) and timeout < 0 else timeout
+        if timeout is not None:
+            if isinstance(timeout, int | float) and timeout < 0:  # as what is left of a deadline is
+                timeout = 0
             timeout = seconds("timeout", timeout)
-        excerpts = self._excerpts(boxes, transforms)
-        return self._requests.submit(image, timeout, excerpts.of_one() if excerpts else None)
+        rois = self._rois(boxes, transforms)
+        return self._requests.submit(image, timeout, rois.of_one() if rois else None, inputs)
 
     def warmup(self, dtype: Any = "f32") -> None:
         """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
@@ -230,7 +263,7 @@ class Pipeline:
             content: Content = synthetic_jpeg()
             if plan.is_video:
                 content = Footage("images", [content] * _WARM_FRAMES, Sample.of_all(_WARM_FRAMES))
-            engine.batch([None], [content], None, True, None, {})
+            engine.run(Work([None], [content], default_rois(plan, 1), skips_inputs=True))
 
     def stats(self) -> dict[str, Any]:
         """Return the counts so far, the queue and memory now, and recent latencies."""
@@ -238,49 +271,33 @@ class Pipeline:
         with backend.active():
             return self._engine.counters.summary() | {"queue_depth": depth} | backend.memory()
 
-    def shapes(self, images: Any) -> list[dict[str, Any]]:
+    def shapes(
+        self, images: Any, *, boxes: Any = None, transforms: Any = None
+    ) -> list[dict[str, Any]]:
         """Return what each image would give in a batch of its own, from its header alone.
 
         Each entry has the `shapes` of the outputs by name, and `tokens`: the patches after any
-        merging, or the tiles, or else None. A clip's also has `clip`, as in `Batch.clips`. A bad
-        input raises InputError.
+        merging, or the tiles, or else None. A clip's also has `clip`, as in `Batch.clips`. `boxes`
+        and `transforms` are those of a call. A bad input raises InputError.
         """
-        plan, found = self._plan, list[dict[str, Any]]()
+        plan = self._plan
         if not plan.is_image:
             raise ConfigError('shapes works on images and clips, not on kind = "tensor"')
-        program, output = plan.example, plan.config.output
-        for position, item in enumerate(items_of(images, plan.config.input)):
-            try:
-                if plan.is_video:
-                    _, batch = clips.examined(plan, item)
-                else:
-                    batch = plan.framing.alone(*upright_size(item, plan.config.input))
-                shapes = program.shapes((program.source, (1, *plan.framing.form(batch.size)[1])))
-            except InputError as error:
-                raise error.named(name_of(item, position)) from None
-            own = {output.name: output_shape(program, shapes, batch)}
-            own |= extra_shapes(plan.extras, batch)
-            tokens = int(batch.counts.sum()) // batch.merge**2 if plan.framing.piece else None
-            found.append({"shapes": own, "tokens": tokens})
-            if batch.clips:
-                found[-1]["clip"] = batch.clips[0]
-        return found
+        items = items_of(images, plan.config.input)
+        return list(shapes_of(plan, items, self._rois(boxes, transforms)))
 
-    def _need_images(self, name: str) -> None:
-        if (kind := self._plan.config.input.kind) != "image":
-            raise ConfigError(f'{name} works on images, not on kind = "{kind}"')
-
-    def _excerpts(self, boxes: Any, transforms: Any) -> Argument | None:
+    def _rois(self, boxes: Any, transforms: Any) -> RoiArgument | None:
         if transforms is None:
             if boxes is None:
                 return None
-            self._need_images("`boxes`")
-            return Argument("boxes", boxes)
+            if not self._plan.is_image:
+                raise ConfigError('`boxes` works on images and clips, not on kind = "tensor"')
+            return RoiArgument("boxes", boxes)
         if boxes is not None:
             raise ConfigError("give `boxes` or `transforms`, not both")
         if not self._plan.framing.geometry.warp:
             raise ConfigError("`transforms` needs a config whose first stage is `warp`")
-        return Argument("transforms", transforms)
+        return RoiArgument("transforms", transforms)
 
     def _open(self) -> Engine:
         if self._closed:
@@ -292,9 +309,11 @@ class Pipeline:
 
     def close(self) -> None:
         """Finish the work that has begun, then release threads and memory. Results stay valid."""
-        self._closed, engine, batcher = True, self._engine, self._requests.batcher
+        self._closed = True
         if self._process != os.getpid():
             return
+        engine, batcher = self._engine, self._requests.batcher
+        engine.prefetching.cancel()
         batcher.close()
         # A thread cannot wait for its own work, and a generator may be finalised on any thread.
         is_finaliser = isinstance(sys.exception(), GeneratorExit)

@@ -136,7 +136,7 @@ def test_mutated_imports_load_and_run_or_are_refused(seed, tmp_path):
             table = mutated_table(rng, [table, rng.choice(tables)])
         if loads(table := table | {"input": {"max_pixels": 1 << 18}}):
             with vispipe.Pipeline(table, "cpu") as pipe:
-                ran += any(batch.indices for batch in pipe.map(images))
+                ran += any(batch.indices for batch in pipe.map(images, on_error="skip"))
     assert 0 < ran < BATCH
 
 

@@ -59,10 +59,16 @@ def test_bad_rows_fail_alone(build, arrow, tmp_path):
         batch = pipe(column, on_error="skip")
         assert (batch.indices, batch.errors[0].cause) == ([1, 3], "the file is empty")
     rows = [{"bytes": None, "path": str(path)}, None, {"bytes": b"junk", "path": "b.jpg"}]
-    (batch,) = pipe.map(arrow.array(rows))
+    (batch,) = pipe.map(arrow.array(rows), on_error="skip")
     assert (batch.sources, str(batch.errors[2])[:6]) == (rows[:1], "b.jpg:")
     assert pipe(arrow.array([str(path)])).indices == [0]
     assert list(pipe.map(arrow.array([], arrow.binary()))) == []
+
+
+def test_an_unknown_field_is_refused(arrow):
+    column = arrow.array([{"bytes": FILES[0], "rotate": 90}])
+    with pytest.raises(vispipe.InputError, match="unknown key 'rotate'"):
+        vispipe.Pipeline(SMALL, "cpu")(column)
 
 
 def test_the_gpu_makes_no_object_of_a_row(kernels, arrow, monkeypatch):
@@ -83,7 +89,7 @@ def test_the_gpu_makes_no_object_of_a_row(kernels, arrow, monkeypatch):
 
 def test_map_carries_rows_along(build):
     rows = [{"id": n, "image": data} for n, data in enumerate([*FILES, b"junk", FILES[0]])]
-    batches = list(build(SMALL).map(iter(rows), 3, key=lambda row: row["image"]))
+    batches = list(build(SMALL).map(iter(rows), 3, "skip", key=lambda row: row["image"]))
     assert [[row["id"] for row in b.sources] for b in batches] == [[0, 1, 2], [3, 4, 5], [7]]
     assert (batches[2].sources[0] is rows[7], list(batches[2].errors)) == (True, [6])
     assert_same_bits(values(batches[1]), on_cpu(SMALL, FILES[3:]))

@@ -48,7 +48,8 @@ def causes(pipe, item):
     """Return the error at each entrance."""
     with pytest.raises(vispipe.InputError) as caught:
         pipe.shapes([item])
-    found = [pipe([item], on_error="skip").errors[0], next(pipe.map([item, DATA])).errors[0]]
+    batches = pipe([item], on_error="skip"), next(pipe.map([item, DATA], on_error="skip"))
+    found = [batch.errors[0] for batch in batches]
     return {str(error) for error in (*found, caught.value, pipe.submit(item).exception())}
 
 
@@ -86,10 +87,11 @@ def closed_file():
         (closed_file(), "input 0: the file object cannot be read: I/O operation on closed file"),
         ({"bytes": b"junk", "path": "cat.png"}, "cat.png: not an image"),
         ({"bytes": None, "path": None}, "input 0: expected a path"),
+        ({"bytes": DATA, "rotate": 90}, "input 0: unknown key 'rotate' in its dict"),
         ("a\0b", "a\0b: embedded null"),
         (np.zeros((4, 4, 3), "f4"), "input 0: an image array must be u8"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_is_no_image_is_named_alike_everywhere(item, message):
     (found,) = causes(vispipe.Pipeline(pixel_config(), "cpu"), item)
@@ -118,10 +120,11 @@ def test_a_map_with_nothing_usable_raises(count):
     pipe = vispipe.Pipeline(pixel_config(), "cpu")
     for items in ([(DATA, "cat")] * count, np.zeros((3, 24, 32), np.uint8)):
         with pytest.raises(vispipe.InputError, match="usable type: input 0: "):
-            list(pipe.map(items, 2))
-    assert [b.indices for b in pipe.map([None] * count + [DATA], 1)] == [[]] * count + [[count]]
+            list(pipe.map(items, 2, "skip"))
+    batches = pipe.map([None] * count + [DATA], 1, "skip")
+    assert [batch.indices for batch in batches] == [[]] * count + [[count]]
     with pytest.raises(vispipe.InputError, match="usable type"):
-        list(vispipe.Pipeline(tensor_config([]), "cpu").map([DATA] * count))
+        list(vispipe.Pipeline(tensor_config([]), "cpu").map([DATA] * count, on_error="skip"))
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L"])

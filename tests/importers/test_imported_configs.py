@@ -38,7 +38,10 @@ def test_the_kernels_equal_the_cpu(kernels, tmp_path, name):
         images = random_pixels(rng, kernels.count(3, 0, 8), longest // 8, longest)
         files = [encode(pixels, "JPEG") if k % 2 else pixels for k, pixels in enumerate(images)]
         with vispipe.Pipeline(config, "cpu", "f32") as cpu:
-            pairs = zip(kernels(config, dtype="f32").map(files), cpu.map(files), strict=True)
+            ours = kernels(config, dtype="f32")
+            pairs = zip(
+                ours.map(files, on_error="skip"), cpu.map(files, on_error="skip"), strict=True
+            )
             for found, expected in pairs:
                 assert (found.indices, found.splits) == (expected.indices, expected.splits)
                 assert_same_outputs(found.numpy(), expected.numpy())

@@ -143,7 +143,7 @@ def test_sizes_follow_the_number_of_frames(name, is_capped):
         count, (height, width) = int(2 ** rng.uniform(1, 9.6)), map(int, 2 ** rng.uniform(4, 11, 2))
         blank = torch.empty((count, 3, height, width), dtype=torch.uint8, device="meta")
         theirs = reference([blank], do_sample_frames=False)["video_grid_thw"]
-        ours, _ = plan.extras["video_grid_thw"].values(plan.alone(height, width, count))
+        ours, _ = plan.extras["video_grid_thw"].values(plan.batches.alone(height, width, count))
         assert ours.tolist() == theirs.tolist(), (count, height, width)
 
 

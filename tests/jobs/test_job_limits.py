@@ -9,7 +9,6 @@ import threading
 import weakref
 from functools import partialmethod
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -158,11 +157,10 @@ class CudaError(Exception):
 def test_only_the_drivers_lack_of_memory_passes(run, kernels, monkeypatch, fault, code):
     def allocate(shim, size):
         if next(failures, None) is not None:
-            card.__exit__(type(fault), fault, None)
+            raise driver.device_error(fault, 0)
         return real(shim, size)
 
-    card, real, failures = object.__new__(driver.Driver), ShimDriver.allocate, iter(range(6))
-    vars(card).update(index=0, _pop=Mock(), _faults=(CudaError, MemoryError))
+    real, failures = ShimDriver.allocate, iter(range(6))
     run("pad", "in", o="whole")
     monkeypatch.setattr(ShimDriver, "allocate", allocate)
     assert run("pad", "in", "--device", "cuda")[0] == code

@@ -30,10 +30,10 @@ def job(cli, tmp_path, monkeypatch):
 def kill_at(monkeypatch, is_deadly):
     begin = Engine.begin
 
-    def dying(engine, items, *details, **options):
-        if is_deadly(items):
+    def dying(engine, work, *details, **options):
+        if is_deadly(work.items):
             raise Death
-        return begin(engine, items, *details, **options)
+        return begin(engine, work, *details, **options)
 
     monkeypatch.setattr(Engine, "begin", dying)
 

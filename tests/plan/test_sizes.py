@@ -130,9 +130,11 @@ def test_a_file_that_changes_between_its_probe_and_its_decoding(build, monkeypat
     Image.fromarray(noise(rng, 8, 8)).save(path)
     config = {"stages": [{"op": "tiles", "size": 8, "overview": "last"}], "output": PIXELS}
     pipe, later = build(config), noise(rng, 8, 24)
-    fill = pipe._plan.planner.fill
+    fill = pipe._plan.batches.planner.fill
     monkeypatch.setattr(
-        pipe._plan.planner, "fill", lambda *given: Image.fromarray(later).save(path) or fill(*given)
+        pipe._plan.batches.planner,
+        "fill",
+        lambda *given: Image.fromarray(later).save(path) or fill(*given),
     )
     assert_same_bits(values(pipe([path])), values(vispipe.Pipeline(config, "cpu")([later])))
 

@@ -162,7 +162,16 @@ def cases(rng):
             contextlib.suppress(vispipe.ConfigError),
             vispipe.Pipeline(case["config"], "cpu") as pipe,
         ):
-            yield case | {"outcome": outcome(pipe, case)}
+            if not _loses_a_box(pipe, case):
+                yield case | {"outcome": outcome(pipe, case)}
+
+
+def _loses_a_box(pipe, case):
+    """Return whether the stages refuse a box, for which release 0.2.0 fails its whole image."""
+    if "call" not in case:
+        return False
+    batch = pipe([image(*size) for size in case["sizes"]], on_error="skip", **case["call"])
+    return any(error.cause.startswith(("box", "transform")) for error in batch.errors.values())
 
 
 if __name__ == "__main__":

@@ -141,13 +141,48 @@ def test_torchs_boxes(build):
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        ([BOXES[0], [2, 1, 2.4, 3]], "box 1 (2, 1, 2.4, 3): it is empty"),
-        ([[0.1, 0.1, 0.4, 0.4]], "box 0 (0.1, 0.1, 0.4, 0.4): it is empty"),
-        ([[3, 1, 1, 2], [0, 0, 0, 0]], "box 0 (3, 1, 1, 2): it is inverted"),
-        ([[0, 0, float("nan"), 2]], "box 0 (0, 0, nan, 2): it is not finite"),
-        ([[-np.inf, 0, 2, np.inf]], "it is not finite"),
-        ([[0, 0, 1e300, 1]], "it reaches beyond 8,388,608"),
-        ([[0, 0, 1e5, 1e5]], "more pixels than [input] max_pixels"),
+        ([2, 1, 2.4, 3], "box 1 (2, 1, 2.4, 3): it is empty"),
+        ([0, 0, 0, 0], "box 1 (0, 0, 0, 0): it is empty"),
+        ([3, 1, 1, 2], "box 1 (3, 1, 1, 2): it is inverted"),
+        ([0, 0, float("nan"), 2], "box 1 (0, 0, nan, 2): it is not finite"),
+        ([-np.inf, 0, 2, np.inf], "it is not finite"),
+        ([0, 0, 1e300, 1], "it reaches beyond 8,388,608"),
+        ([0, 0, 1e5, 1e5], "more pixels than [input] max_pixels"),
+    ],
+)
+def test_a_bad_box_costs_only_itself(build, bad, cause):
+    pipe, boxes = build(pixel_config()), [[bad], BOXES, [BOXES[0], bad, BOXES[1]]]
+    batch = pipe([GRID, b"junk", GRID], on_error="skip", boxes=boxes)
+    assert (greys(batch), batch.indices, list(batch.errors)) == (ROWS, [0, 2], [1])
+    assert (batch.splits["pixel_values"], batch.box_indices) == ([(0, 0), (0, 2)], [[], [0, 2]])
+    assert {index: list(errors) for index, errors in batch.box_errors.items()} == {0: [0], 2: [1]}
+    assert (batch.box_errors[2][1].source, cause in batch.box_errors[2][1].cause) == (
+        "input 2",
+        True,
+    )
+    assert batch.to_source(np.zeros((2, 2))).tolist() == [[1, 1], [5, 3]]
+    with pytest.raises(vispipe.InputError, match=r"^input 1: box 1 "):
+        pipe([GRID] * 2, boxes=boxes[1:])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_boxes_beside_a_bad_one_are_as_they_would_be_without_it(build, name):
+    rng, pipe = np.random.default_rng(3), build(CONFIGS[name])
+    inputs, pictures = sources(rng, build)
+    good = [random_boxes(rng, picture, 2) for picture in pictures]
+    given = [np.insert(boxes, n % 3, [4, 4, 4, 9], axis=0) for n, boxes in enumerate(good)]
+    batch, expected = pipe(inputs, on_error="skip", boxes=given), pipe(inputs, boxes=good)
+    assert batch.splits == expected.splits
+    for output, array in batch.numpy().items():
+        assert_same_bits(array, expected.numpy()[output], output)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ([[0.1, 0.2, 0.8, 0.9]], "probably fractions"),
+        ([[0, 0, 1, 1]], "probably fractions"),
+        ([[0, 0, 0, 0], [-0.02, 0.1, 1.03, 0.7], [np.nan] * 4], "probably fractions"),
         ([[0, 0, 2e4, 1e4]] * 6, "its rows would have 1,200,000,000 pixels"),
         (np.ones((65537, 4)), "it has 65,537 boxes; the limit is 65,536"),
         ([BOXES[0], [0, 0, 3, 3]], "its boxes come out in different sizes"),
@@ -159,7 +194,7 @@ def test_torchs_boxes(build):
         ({"boxes": BOXES}, "its boxes cannot be read"),
     ],
 )
-def test_a_bad_box_fails_only_its_image(build, bad, cause):
+def test_bad_boxes_as_a_whole_fail_only_their_image(build, bad, cause):
     pipe, boxes = build(pixel_config()), [BOXES[:1], bad, BOXES, BOXES[1:]]
     batch = pipe([GRID, GRID, b"junk", GRID], on_error="skip", boxes=boxes)
     assert (greys(batch), batch.indices) == (ROWS, [0, 3])
@@ -168,6 +203,26 @@ def test_a_bad_box_fails_only_its_image(build, bad, cause):
     assert "not an image" in batch.errors[2].cause
     with pytest.raises(vispipe.InputError, match=r"^input 1: "):
         pipe([GRID] * 4, boxes=boxes)
+
+
+def test_a_tiny_box_is_no_fraction_beside_others_or_in_one_pixel():
+    pipe = vispipe.Pipeline(pixel_config({"op": "pad"}), "cpu")
+    batch = pipe([GRID, GRID[1:2, :1]], boxes=[[[0, 0, 1, 1], BOXES[0]], [[0, 0, 1, 1]]])
+    assert greys(batch) == [[[1, 0]], [[8, 9]], [[7, 0]]]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_shapes_are_those_of_a_call(name):
+    rng, pipe = np.random.default_rng(2), vispipe.Pipeline(CONFIGS[name], "cpu")
+    pictures = [Image.fromarray(noise(rng, 40, 50)) for _ in range(3)]
+    boxes = [random_boxes(rng, picture, n) for picture, n in zip(pictures, (3, 0, 1), strict=True)]
+    for entry, picture, own in zip(
+        pipe.shapes(pictures, boxes=boxes), pictures, boxes, strict=True
+    ):
+        outputs = pipe([picture], boxes=[own])
+        assert entry["shapes"] == {output: array.shape for output, array in outputs.items()}
+    with pytest.raises(vispipe.InputError, match=r"input 1: box 0 \(3, 3, 3, 9\): it is empty"):
+        pipe.shapes(pictures[:2], boxes=[boxes[0], [[3, 3, 3, 9]]])
 
 
 def test_a_box_that_the_stages_refuse_is_named():
@@ -210,19 +265,20 @@ def test_a_per_call_tensor_and_a_buffer_go_by_image_and_by_row(build):
 
 
 def test_map(build):
-    pipe, own = build(pixel_config()), [BOXES, [], [[0, 0, 0, 0]], BOXES[:1], [[0, 0, 1, 1]], None]
+    pipe, own = build(pixel_config()), [BOXES, [], [[0, 0, 0, 0]], BOXES[:1], [[0, 0, 1, 2]], None]
     rows = [{"image": GRID, "boxes": boxes} for boxes in own]
     for batches in (
-        pipe.map([GRID] * 6, 2, boxes=iter(own)),
-        pipe.map(rows, 2, key=lambda row: row["image"], boxes=lambda row: row["boxes"]),
+        pipe.map([GRID] * 6, 2, "skip", boxes=iter(own)),
+        pipe.map(rows, 2, "skip", key=lambda row: row["image"], boxes=lambda row: row["boxes"]),
     ):
         found = [(b.indices, list(b.errors), greys(b), b.splits["pixel_values"]) for b in batches]
         assert found == [
             ([0, 1], [], ROWS, [(0, 2), (2, 2)]),
-            ([3], [2], ROWS[:1], [(0, 1)]),
-            ([4, 5], [], [[[1]]], [(0, 1), (1, 1)]),
+            ([2, 3], [], ROWS[:1], [(0, 0), (0, 1)]),
+            ([4, 5], [], [[[1], [7]]], [(0, 1), (1, 1)]),
         ]
-    assert [b.indices for b in pipe.map([GRID] * 6, boxes=own)] == [[0, 1, 3], [4, 5]]
+    first, second = pipe.map([GRID] * 6, on_error="skip", boxes=own)
+    assert (first.indices, second.indices, list(first.box_errors)) == ([0, 1, 2, 3], [4, 5], [2])
     for count, word in ((1, "more"), (3, "fewer")):
         batches = pipe.map([GRID] * count, boxes=[BOXES] * 2)
         assert next(batches).indices == [0, 1][:count]
@@ -279,6 +335,29 @@ def test_points_go_back_to_the_source(stages):
             _ = batch.scales
     else:
         np.testing.assert_allclose((spots - batch.offsets) / batch.scales, [[50, 31]] * 3, atol=0.3)
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [{"op": "tiles", "size": 40}],
+        [{"op": "tiles", "size": 40, "max_tiles": 6, "overview": "first"}],
+        [{"op": "tiles", "size": 40, "max_tiles": 6, "stack": True}],
+        [{"op": "tiles", "size": 40}, {"op": "resize", "size": 60}],
+        [{"op": "quarters"}, {"op": "pad"}],
+    ],
+)
+@pytest.mark.parametrize("boxes", [None, [[[40, 0, 120, 80]], [[0, 0, 80, 40]]]])
+def test_points_of_each_tile_go_back_to_the_source(stages, boxes):
+    images = [np.zeros((80, 120), np.uint8), np.zeros((40, 80), np.uint8)]
+    images[0][56:64, 96:104] = images[1][6:14, 46:54] = 255
+    batch = vispipe.Pipeline({"stages": stages, "output": PIXELS}, "cpu")(images, boxes=boxes)
+    tiles = values(batch).reshape(-1, *values(batch).shape[-3:])[..., 0]
+    seen = [n for n, tile in enumerate(tiles) if tile.max() > 128]
+    spots = np.zeros((len(tiles), 2))
+    spots[seen] = [np.argwhere(tiles[n] > 128).mean(0)[::-1] + 0.5 for n in seen]
+    found = {tuple(point) for point in np.round(batch.to_source(spots)[seen] / 2) * 2}
+    assert found == {(100, 60), (50, 10)}
 
 
 def test_the_launches_do_not_depend_on_the_number_of_boxes(kernels, launches):

@@ -18,7 +18,7 @@ from vispipe.backends.cpu.backend import HostResult
 from vispipe.backends.limits import Limits
 from vispipe.base import _native, threads
 from vispipe.decode import host
-from vispipe.runtime import ahead, batcher, requests
+from vispipe.runtime import batcher, prefetch, requests
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 PIXELS = noise(np.random.default_rng(0), 12, 16)
@@ -88,7 +88,7 @@ def test_maps_that_are_dropped_leave_nothing_behind(build):
         gc.collect(0)
         wait([loading for _, loading in list(pipe._engine.abandoned)])
     pipe([PNG])
-    assert not pipe._engine._flights
+    assert not pipe._engine._pending
     assert_same_bits(values(pipe([PNG])), on_cpu(SMALL, [PNG]))
 
 
@@ -104,7 +104,7 @@ def test_map_gives_what_it_took_before_its_iterator_failed():
 
 
 def test_map_looks_ahead_within_a_bound_in_bytes(monkeypatch):
-    monkeypatch.setattr(ahead, "MAX_AHEAD_BYTES", len(PNG))
+    monkeypatch.setattr(prefetch, "MAX_PREFETCHED_BYTES", len(PNG))
     items = iter([PNG] * 9)
     next(vispipe.Pipeline(SMALL, "cpu").map(items, 2))
     assert len(list(items)) == 7

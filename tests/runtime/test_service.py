@@ -370,3 +370,18 @@ def test_the_example_service():
     assert (bad.status_code, "not an image" in bad.json()["detail"]) == (422, True)
     assert "vispipe_succeeded_total 1.0" in metrics
     assert 'vispipe_errors_total{cause="not an image in a known format"} 1.0' in metrics
+
+
+def test_each_request_has_its_own_per_call_tensors(build):
+    shift = {"axes": ["channel"]}
+    table = {"stages": [{"op": "add", "other": "shift"}], "tensors": {"shift": shift}}
+    pipe = build(table | {"output": {"dtype": "f32", "layout": "hwc"}}, max_wait=0.05)
+    image, shifts = np.ones((2, 2, 3), np.uint8), np.arange(18, dtype=np.float32).reshape(6, 3)
+    futures = [pipe.submit(image, inputs={"shift": build.resident(own)}) for own in shifts[:3]]
+    wrong = [pipe.submit(image), pipe.submit(image, inputs={"shift": shifts})]
+    futures += [pipe.submit(image, inputs={"shift": own}) for own in shifts[3:]]
+    assert [values(future.result())[0, 0, 0].tolist() for future in futures] == (
+        shifts + 1
+    ).tolist()
+    assert "pass it in `inputs`" in str(wrong[0].exception())
+    assert "does not suit axes" in str(wrong[1].exception())

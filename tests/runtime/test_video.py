@@ -263,10 +263,81 @@ def test_of_a_list_only_the_frames_that_are_taken_are_read():
         (config(kind="image", fps=2), "key 'fps' needs kind = \"video\""),
         (config(kind="image", output={"extra": {"a": "fps"}}), "'fps' needs \\[input\\] kind"),
         (config(output={"pad_frames": True}), "needs clips that are `nested`"),
-        (config({"op": "warp", "size": 8}), "cannot be combined with `warp`"),
+        (config(output={"layout": "strip"}), 'cannot be combined with layout = "strip"'),
         (config(BUDGET, {"op": "tiles", "size": 8}), "cannot be combined with tiles"),
     ],
 )
 def test_what_a_config_cannot_ask(settings, message):
     with pytest.raises(vispipe.ConfigError, match=message):
         vispipe.Pipeline(settings, "cpu")
+
+
+BOXES = [[[2, 3, 20, 15], [-4, 0, 12, 24]], [], [[5, 5, 27, 19]]]
+
+
+def cropped(frames, box):
+    return np.stack([np.asarray(Image.fromarray(frame).crop(box)) for frame in frames])
+
+
+def test_a_clips_boxes_apply_to_each_of_its_frames(build):
+    pytest.importorskip("av")
+    file = video_maker.clip(3, (20, 28))
+    clips = [stack(0, 2), stack(1, 4), np.stack(video_maker.decoded(file))]
+    pipe = build(config(RESIZE))
+    batch = pipe([build.resident(clips[0]), list(clips[1]), file], boxes=BOXES)
+    crops = [cropped([f], box)[0] for c, own in zip(clips, BOXES) for f in c for box in own]  # noqa: B905
+    assert_same_bits(values(batch), resized(crops))
+    assert batch.splits["pixel_values"] == [(0, 4), (4, 4), (4, 7)]
+    assert ([len(sample.indices) for sample in batch.clips], batch.box_indices) == (
+        [2, 4, 3],
+        [[0, 1], [], [0]],
+    )
+    corners = [[2, 3], [-4, 0], [5, 5]]
+    assert batch.to_source(np.zeros((3, 2))).round(6).tolist() == corners
+    assert batch.to_source(np.zeros((7, 2))).round(6).tolist() == corners[:2] * 2 + corners[2:] * 3
+    assert [entry["shapes"]["pixel_values"][0] for entry in pipe.shapes(clips, boxes=BOXES)] == [
+        4,
+        0,
+        3,
+    ]
+    assert_same_bits(values(pipe.submit(file, boxes=BOXES[2]).result()), values(batch)[4:])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        config(RESIZE, output={"nested": True}, frames=2),
+        config(RESIZE, output={"nested": True, "pad_frames": True, "extra": {"n": "frames"}}),
+        config(RESIZE, output={"extra": {"at": "frame_indices", "size": "original_size"}}),
+        config(
+            BUDGET, {"op": "patches", "size": 4, "frames": 2}, output={"extra": {"g": "grid_thw"}}
+        ),
+    ],
+    ids=["nested", "padded", "extras", "patches"],
+)
+def test_where_outputs_describe_clips_each_box_gives_a_clip(build, settings):
+    settings = settings | {"output": settings["output"] | {"layout": None}}
+    clips, pipe = [stack(0, 3), stack(1, 4), stack(2, 5)], build(settings)
+    given = [[BOXES[0][0], [3, 3, 3, 3], BOXES[0][1]], *BOXES[1:]]
+    batch = pipe(clips, on_error="skip", boxes=given)
+    expected = pipe([cropped(clip, box) for clip, own in zip(clips, BOXES) for box in own])  # noqa: B905
+    assert list(batch.box_errors[0]) == [1]
+    for name, array in batch.numpy().items():
+        assert_same_bits(array, expected.numpy()[name], name)
+        (start, _), (_, middle), (_, stop) = expected.splits[name]
+        assert batch.splits[name] == [(start, middle), (middle, middle), (middle, stop)]
+
+
+def test_a_clips_matrices_apply_to_each_of_its_frames(build):
+    warp, clip = {"op": "warp", "size": [9, 11]}, stack(0, 3)
+    matrices = [[[0.5, 0.1, 1], [-0.1, 0.5, 0]], [[1, 0, -4], [0, 1, -2]]]
+    batch = build(config(warp))([clip], transforms=[matrices])
+    images = {"stages": [warp], "output": PIXELS}
+    assert_same_bits(values(batch), on_cpu(images, list(clip), transforms=[matrices] * 3))
+    assert_same_bits(values(batch)[1::2], clip[:, 2:11, 4:15])
+
+
+def test_the_crops_of_a_clip_are_counted_before_any_is_made():
+    frames = np.broadcast_to(np.uint8(0), (2000, 4, 4, 3))
+    with pytest.raises(vispipe.InputError, match="2,000,000 crops; the limit is 1,048,576"):
+        vispipe.Pipeline(config(), "cpu")([frames], boxes=[[[0, 0, 2, 2]] * 1000])

@@ -139,7 +139,7 @@ def test_masks_follow_their_inputs_past_a_failure(build):
     for mask in (masks, build.resident(masks)):
         batch = pipe(images, {"keep": mask}, on_error="skip")
         assert values(batch)[:, 0, 0].tolist() == [[5, 0, 0], [0, 0, 7]]
-        *_, last = pipe.map(images, 2, inputs={"keep": mask})
+        *_, last = pipe.map(images, 2, "skip", inputs={"keep": mask})
         assert values(last)[:, 0, 0].tolist() == [[0, 0, 7]]
     for inputs, message in [
         ({}, "tensor 'keep': .* pass it in `inputs`"),

@@ -121,15 +121,16 @@ def test_requests_mix_matrices_boxes_and_neither(build):
             "transform 1 (1, 1, 1, 1, 1, 1, 1, 1, 1): it is not finite, or",
         ),
         ([[1, 0, np.nan], [0, 1, 0]], "transform 0 (1, 0, nan, 0, 1, 0, 0, 0, 1): it is not"),
-        (np.eye(4), "its transforms are f64 [4, 4], and not numbers in [n, 2, 3] or [n, 3, 3]"),
     ],
 )
-def test_a_bad_matrix_fails_only_its_image(build, bad, cause):
+def test_a_bad_matrix_costs_only_itself(build, bad, cause):
     image = noise(np.random.default_rng(5), *SIZE)
-    given = [bad, np.eye(3)[:2]]
-    batch = build(pixel_config(stage()))([image, image], on_error="skip", transforms=given)
-    assert_same_bits(values(batch), image[None])
-    assert cause in batch.errors[0].cause
+    given = [bad, np.eye(3)[:2], np.eye(4)]
+    batch = build(pixel_config(stage()))([image] * 3, on_error="skip", transforms=given)
+    ((number, error),) = batch.box_errors[0].items()
+    assert (cause in error.cause, batch.box_indices) == (True, [list(range(number)), [0]])
+    assert_same_bits(values(batch), np.stack([image] * (number + 1)))
+    assert "are f64 [4, 4], and not numbers in [n, 2, 3] or [n, 3, 3]" in batch.errors[2].cause
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """What the runtime asks of a back end."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, cast
 
@@ -93,14 +93,13 @@ class Backend(Protocol):
     def active(self) -> AbstractContextManager[None]:
         """Make the device current for this thread, and turn its errors into ours."""
 
-    def when_written(self, array: Any) -> Callable[[], Any]:
-        """Return a function that gives a device array, once this thread's work on it is done."""
+    def hand_over(self, array: Any) -> tuple[Any, Callable[[], None]]:
+        """Return a device array for another thread, and its wait for this thread's work on it."""
 
-    def frames(self, requests: Iterable[Request]) -> Frames:
+    def frames(self, requests: Sequence[Request]) -> Frames:
         """Return each clip's frames at its ascending indices, or its error.
 
-        Decoding may start before the last request has come. A frame is an input for `begin`. This
-        uses `workers`, so none of them may call it.
+        A frame is an input like any image. This uses `workers`, so none of them may call it.
         """
 
     def begin(

@@ -1,4 +1,4 @@
-"""The batch table: a row for each input, and a column for each fact that the steps find.
+"""The batch table: a row for each image, and a column for each fact that the steps find.
 
 `Row` in native/table.h defines the columns, so that Python and native code fill the same memory.
 """
@@ -12,8 +12,8 @@ from vispipe.base._native import COLUMNS
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
 
-# What is asked of one input: n x 4 boxes, n x 3 x 3 matrices, or with None the whole image.
-Wanted = Array | InputError | None
+# The regions of interest of one input: boxes [n, 4], matrices [n, 3, 3], or None for all of it.
+Rois = Array | InputError | None
 
 
 def columns(first: str, last: str) -> slice:

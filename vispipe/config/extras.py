@@ -105,7 +105,8 @@ def _of_clips(
 
 def _firsts(batch: Arrangement) -> Array:
     """Return the first picture of each clip, and then the number of pictures."""
-    return np.array(batch.by_input(batch.firsts()), I64)
+    assert batch.region_starts is not None
+    return np.asarray(np.take(batch.firsts(), np.append(batch.region_starts, -1)))
 
 
 def _clip_grids(batch: Arrangement) -> Array:
@@ -127,7 +128,7 @@ CLIP_EXTRAS = {
     "frames": _each_clip(I64, lambda clip: len(clip.indices)),
     "total_frames": _each_clip(I64, lambda clip: clip.total_frames),
     "fps": _each_clip(F64, lambda clip: clip.fps or np.nan),
-    "original_size": _of_clips("", lambda b: b.sizes[b.excerpts[:-1]], is_pair=True),
+    "original_size": _of_clips("", lambda b: b.sizes[b.region_starts], is_pair=True),
     "resized_size": _of_clips("", lambda b: b.lengths[_firsts(b)[:-1]], is_pair=True),
     "grid_thw": _of_clips("patches", _clip_grids),
     "tokens": _of_clips("patches", _clip_tokens),
@@ -151,7 +152,7 @@ class Extra(NamedTuple):
         assert self.kind.make
         made = self.kind.make(batch, **self.keys)
         is_apart = self.kind.of_pictures and batch.pictures
-        count = len(batch.clips or ()) if self.kind.of_clips else len(batch.sizes)
+        count = len(batch.clips) if self.kind.of_clips else len(batch.sizes)
         edges: Sequence[int] = batch.firsts() if is_apart else range(count + 1)
         if isinstance(made, list):  # its first entry is empty, and gives an empty batch its shape
             made, edges = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()

@@ -9,6 +9,8 @@ import numpy as np
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 
+STORED_KEYS = ("bytes", "path")  # of an image as the datasets library stores it
+
 
 def is_column(given: Any) -> bool:
     """Return whether this is a pyarrow array or column of something other than numbers."""
@@ -39,6 +41,8 @@ class Column(Sequence[Any]):
         arrow = sys.modules["pyarrow"]
         chunks, kind = getattr(self._array, "chunks", [self._array]), self._array.type
         if arrow.types.is_struct(kind) and (field := kind.get_field_index("bytes")) >= 0:
+            if not set(kind.names) <= set(STORED_KEYS):
+                return None  # each row then says which field is unknown
             chunks, kind = [chunk.flatten()[field] for chunk in chunks], kind[field].type
         is_binary = kind in (arrow.binary(), arrow.large_binary(), arrow.binary_view())
         if not len(self) or not is_binary or any(chunk.null_count for chunk in chunks):

@@ -4,12 +4,12 @@ A clip is first tried in short runs, on many threads. If anything about those is
 it is decoded from its start with no packet left out, and only that can fail it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from vispipe.base.errors import InputError, attempt
-from vispipe.base.threads import Workers
+from vispipe.base.threads import Workers, checkpoint
 from vispipe.decode import demux, pillow, runs, timeline
 from vispipe.decode.clips import Clip
 from vispipe.decode.demux import damaged
@@ -21,20 +21,15 @@ Frames = list[list[Content] | InputError]
 
 
 def decode(
-    requests: Iterable[Request],
+    requests: Sequence[Request],
     workers: Workers,
-    head_start: Callable[[Iterator[list[Portion]]], object] = list,
+    head_start: Callable[[list[list[Portion]]], None] | None = None,
 ) -> Frames:
     """Return the frames of each request, or its clip's error.
 
-    `head_start` goes through each clip's portions as its request comes, and may do some of them.
+    `head_start` is given each clip's portions first, and may do some of them.
     """
-    shares: list[tuple[Request, list[Portion]]] = []
-
-    def arriving() -> Iterator[list[Portion]]:
-        for request in requests:
-            shares.append((request, runs.portions_of(*request)))
-            yield shares[-1][1]
+    shares = [(request, runs.portions_of(*request)) for request in requests]
 
     def finish(share: tuple[Request, list[Portion]]) -> list[Content]:
         (clip, picks), portions = share
@@ -47,7 +42,8 @@ def decode(
             found = _from_the_start(clip, picks)
         return [found[index] for index in picks]
 
-    head_start(arriving())
+    if head_start:
+        head_start([portions for _, portions in shares])
     undone = (portion for _, portions in shares for portion in portions if portion.frames is None)
     workers.map(work, sorted(undone, key=lambda portion: -portion.pixels))
     return workers.map(partial(attempt, finish), shares)
@@ -98,6 +94,7 @@ def _decoded(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
     may_fail = clip.may_fail[run.start : run.start + len(run.ranks)][run.ranks >= 0].tolist()
     packets = demux.with_end(runs.packets_of(stream, clip, run))
     for packet, is_excused in zip(packets, [*may_fail, False], strict=True):
+        checkpoint()
         for frame in demux.frames_of(stream, packet, is_excused):
             if run.start and frame.pts is not None and frame.pts < run.ranks[0]:
                 continue

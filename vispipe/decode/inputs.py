@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from vispipe.base.dtypes import NAMES, U8
-from vispipe.base.errors import ConfigError, InputError, attempt, shape_text
+from vispipe.base.errors import ConfigError, InputError, attempt, quoted, shape_text
 from vispipe.base.files import read_all
 from vispipe.base.schema import bind
 from vispipe.config.model import Input, Rate
 from vispipe.decode import arrays, planes
 from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.decode.columns import Column, Files, is_column
+from vispipe.decode.columns import STORED_KEYS, Column, Files, is_column
 from vispipe.decode.footage import Footage, channel_axis, frames_in, sample_of
 from vispipe.decode.planes import Planes
 
@@ -134,6 +134,16 @@ def _is_stored(item: Any) -> bool:
     return isinstance(item, Mapping) and ("bytes" in item or "path" in item)
 
 
+def _check_keys(stored: Mapping[Any, Any]) -> None:
+    """Refuse any further key, which its writer may take for an option such as a clip's start."""
+    for key in stored:
+        if key not in STORED_KEYS:
+            raise UnusableType(
+                f"unknown key {quoted(key)} in its dict, which may have only 'bytes' and 'path'; "
+                "to keep further fields beside an input, give `map` a `key`"
+            )
+
+
 def _is_file(item: Any) -> bool:
     return callable(getattr(item, "read", None))
 
@@ -151,6 +161,7 @@ def _image(item: Any) -> Any:
     if isinstance(item, BUFFERS):
         return bytes(item)
     if _is_stored(item):
+        _check_keys(item)
         return _image(item.get("path") if item.get("bytes") is None else item["bytes"])
     if hasattr(item, "as_py"):  # one value of a pyarrow column
         return _image(item.as_py())

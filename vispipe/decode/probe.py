@@ -7,7 +7,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,8 +20,9 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import alpha, arrays, orientation, pil_images, pil_memory, pillow, planes, png
+from vispipe.decode import alpha, orientation, pil_images, pil_memory, pillow, planes, png
 from vispipe.decode.arrays import DeviceArray, Tensor
+from vispipe.decode.clips import Clip
 from vispipe.decode.columns import Files
 from vispipe.decode.inputs import (
     PATHS,
@@ -31,9 +31,9 @@ from vispipe.decode.inputs import (
     are_files,
     check_image_array,
     explained,
-    image_of,
 )
 from vispipe.decode.planes import Planes
+from vispipe.decode.stacks import ClipFrames
 
 # A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
 # never in memory at once.
@@ -52,15 +52,20 @@ class _LargeFile(os.PathLike[str]):
         return self.path
 
 
-def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Timings) -> Table:
-    """Return a table with each input's kind and upright size, or its error."""
+def probe(
+    given: Sequence[Content] | ClipFrames, policy: Input, workers: Workers, timings: Timings
+) -> Table:
+    """Return a table with each image's kind and upright size, or its error."""
+    if isinstance(given, ClipFrames):
+        return given.repeated(probe(given.distinct, policy, workers, timings))
     contents = given
     if not are_files(given) and set(map(type, given)) != {DeviceArray}:
         contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
         _turn_loaded_images(contents, policy, workers)
     # The cells will point into these very objects, which a sequence may make anew each time.
     objects = [] if type(contents) is Files else list(contents)
-    table, devices = Table(objects or contents), {}
+    table = Table(objects or contents)
+    devices = {}
     if type(contents) is Files:
         table.span[:] = contents.spans()
     most = min(policy.max_pixels, 1 << 62)
@@ -97,17 +102,6 @@ def _beside_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int
     if found:
         table.cells[list(found), _DESCRIBED] = list(found.values())
     return [row for row in rows if row not in found]
-
-
-def upright_size(item: Any, policy: Input) -> tuple[int, int]:
-    """Return the size of one input, as a batch's probe finds it, with no back end."""
-    content = image_of(item)
-    if arrays.on_device(content):
-        content = attempt(arrays.each, arrays.form_of, content)
-    table = probe([content], policy, Workers(1), Timings())
-    if table.errors:
-        raise table.errors[0]
-    return int(table.size[0, 0]), int(table.size[0, 1])
 
 
 def _read(
@@ -191,7 +185,7 @@ def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
     elif isinstance(content, InputError):
         raise content.named(None)
     else:
-        assert isinstance(content, _LargeFile)
+        assert isinstance(content, _LargeFile | Clip)  # a clip stands for its undecoded frames
         return content.size
     pillow.check_size(height, width, policy)
     return (width, height) if turn > 4 else (height, width)

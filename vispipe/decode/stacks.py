@@ -1,67 +1,71 @@
-"""The probe step for clips' frames. Of a stack on a GPU, one frame speaks for all the others."""
+"""The sampled frames of a batch's clips, as the contents of a table.
+
+The frames of a file, or of a stack on a GPU, are all alike. So only one of them is probed.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vispipe.base.dtypes import I64, Array
+from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
-from vispipe.base.threads import Workers
-from vispipe.base.timings import Timings
-from vispipe.config.model import Input
 from vispipe.decode.arrays import DeviceArray
 from vispipe.decode.footage import Footage, frames_in
-from vispipe.decode.probe import probe
 
 
-class _Stack(NamedTuple):
+class _DeviceStack(NamedTuple):
     """A stack on a GPU, with the frames that are taken of it."""
 
     array: DeviceArray
     indices: Array
-    first: int  # its first row in the table
+    first_row: int
 
 
-class _Contents(Sequence[Any]):
-    """Each row's content. A stack's frame is made only if the CPU has to take it over."""
-
-    def __init__(self, probed: Sequence[Any], origins: Array, stacks: dict[int, _Stack]) -> None:
-        self._probed, self._origins, self._stacks = probed, origins, stacks
-
-    def __len__(self) -> int:
-        return len(self._origins)
+class _Contents(list[Any]):
+    """Each row's content. A frame of a stack on a GPU is made only if the CPU must take it over."""
 
     def __getitem__(self, row: Any) -> Any:
-        if (stack := self._stacks.get(origin := int(self._origins[row]))) is None:
-            return self._probed[origin]
-        return frames_in(stack.array, stack.indices[[row - stack.first]])[0]
+        content = super().__getitem__(row)
+        if type(content) is not _DeviceStack:
+            return content
+        return frames_in(content.array, content.indices[[row - content.first_row]])[0]
 
 
-def probe_frames(
-    clips: Sequence[Footage], policy: Input, workers: Workers, timings: Timings
-) -> Table:
-    """Return a table with a row for each frame that is taken of some decoded clips."""
-    frames, stacks, rows = list[Any](), dict[int, _Stack](), 0
-    for form, parts, sample in clips:
-        assert sample
-        if form == "stack" and type(parts[0]) is DeviceArray:
-            stacks[len(frames)] = _Stack(parts[0], sample.indices, rows)
-            frames += frames_in(parts[0], sample.indices[:1])
-        else:
-            frames += frames_in(parts[0], sample.indices) if form == "stack" else parts
-        rows += len(sample.indices)
-    probed = probe(frames, policy, workers, timings)
-    if not stacks:
-        return probed
-    counts = np.ones(len(frames), I64)
-    counts[list(stacks)] = [len(stack.indices) for stack in stacks.values()]
-    origins = np.arange(len(frames)).repeat(counts)
-    table = Table(_Contents(probed.contents, origins, stacks))
-    table.cells[:] = probed.cells[origins]
-    for array, indices, first in stacks.values():
-        table.place[first : first + len(indices), 0] += (indices - indices[0]) * array.strides[0]
-    for origin, error in probed.errors.items():
-        table.errors |= dict.fromkeys(np.flatnonzero(origins == origin).tolist(), error)
-    table.held.append(probed)
-    return table
+class ClipFrames:
+    """The frames that are taken of some opened clips, of which `distinct` are to be probed."""
+
+    def __init__(self, clips: Sequence[Footage]) -> None:
+        self.distinct: list[Any] = []
+        self._repeats: list[int] = []  # the rows that each of those stands for
+        self._stacks: list[_DeviceStack] = []
+        row = 0
+        for form, parts, sample in clips:
+            assert sample
+            if form != "stack":
+                frames = parts
+            elif type(parts[0]) is DeviceArray:
+                self._stacks.append(_DeviceStack(parts[0], sample.indices, row))
+                frames = frames_in(parts[0], sample.indices[:1])
+            else:
+                frames = frames_in(parts[0], sample.indices)
+            self.distinct += frames
+            self._repeats += [len(sample.indices) // len(frames)] * len(frames)
+            row += len(sample.indices)
+
+    def repeated(self, probed: Table) -> Table:
+        """Return a table with a row for every frame, given that of the `distinct` ones."""
+        contents = _Contents()
+        for content, count in zip(probed.contents, self._repeats, strict=True):
+            contents += [content] * count
+        origins = np.arange(len(self._repeats)).repeat(self._repeats)
+        table = Table(contents)
+        table.cells[:] = probed.cells[origins]
+        table.held.append(probed)
+        for stack in self._stacks:
+            rows = slice(stack.first_row, stack.first_row + len(stack.indices))
+            contents[rows] = [stack] * len(stack.indices)
+            table.place[rows, 0] += (stack.indices - stack.indices[0]) * stack.array.strides[0]
+        for origin, error in probed.errors.items():
+            table.errors |= dict.fromkeys(np.flatnonzero(origins == origin).tolist(), error)
+        return table

@@ -12,6 +12,7 @@ import numpy as np
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
+from vispipe.base.threads import checkpoint
 from vispipe.config.model import Input
 from vispipe.decode import demux, pillow, wholeness
 from vispipe.decode.demux import NO_TIME, VideoFile, damaged
@@ -232,6 +233,7 @@ def _decode(
         expect_reordering(stream, packets.times if is_timed else None)
         stored = itertools.islice(demux.packets(stream), count)
         for number, packet in enumerate(demux.with_end(stored)):
+            checkpoint()
             if packet is not None:
                 packet = demux.shown(packet)
                 packet.pts = number

@@ -28,9 +28,9 @@ class Sample(NamedTuple):
 class Arrangement(NamedTuple):
     """What follows from the sizes of a batch's images.
 
-    A picture is an image or, where tiles are padded or cut into patches, one of its tiles. Where
-    the caller gives boxes or matrices, each excerpt counts as an image. So does each frame of a
-    clip, or each run of the frames that share their patches.
+    An image here is one crop of a RaggedBatch, or the crops of the frames that share their patches.
+    A picture is an image or, where tiles are padded or cut into patches, one of its tiles. A region
+    is one ROI of an input, or else the whole of it, in all of its frames.
     """
 
     sizes: Array  # for each image, the height and width of the upright source
@@ -45,10 +45,23 @@ class Arrangement(NamedTuple):
     is_nested: bool = False  # whether the output has an axis for the pictures of an image
     tiling: Callable[[int, int], Tiles] | None = None  # gives the views for a source's size
     branches: Mapping[str, "Arrangement"] = {}  # of the outputs that have stages of their own
-    excerpts: Sequence[int] | None = None  # each input's first one, and then their number
-    origins: Array | None = None  # for each excerpt, the matrix from its input to it
-    clips: Sequence[Sample] | None = None  # of each input, if those are clips
-    clip_length: int = 0  # the images of each clip, if the output has an axis for them
+    # These four are None if each input is one image.
+    crop_rows: Array | None = None  # in the table of crops, of each frame that is read
+    input_offsets: Sequence[int] | None = None  # [inputs + 1] into the images
+    region_offsets: Sequence[int] | None = None  # [inputs + 1] into the regions
+    region_starts: Array | None = None  # [regions]: the first image of each
+    # These two are None unless there are ROIs.
+    crop_matrices: Array | None = None  # [images, 3, 3], from the source to each
+    roi_numbers: Array | None = None  # [regions]: the place of each among its input's ROIs
+    samples: Sequence[Sample] | None = None  # of each input, if those are clips
+    clip_length: int = 0  # the images of each region, if the output has an axis for them
+
+    @property
+    def clips(self) -> list[Sample]:
+        """The sample of each region, if the inputs are clips."""
+        counts = np.diff(self.region_offsets or [0]).tolist()
+        pairs = zip(self.samples or (), counts, strict=False)
+        return [sample for sample, count in pairs for _ in range(count)]
 
     @property
     def grids(self) -> Array:
@@ -87,18 +100,21 @@ class Arrangement(NamedTuple):
             return range(len(self.sizes) + 1)
         return self.firsts() if self.room else self.edges(of_images=True)
 
-    def by_input(self, edges: Sequence[int]) -> Sequence[int]:
-        """Return where each input starts, given where each image does."""
-        return edges if self.excerpts is None else [edges[first] for first in self.excerpts]
+    def by_input(self, edges: Sequence[int], of_regions: bool = False) -> Sequence[int]:
+        """Return where each input starts, given where each image or each region does."""
+        offsets = self.region_offsets if of_regions else self.input_offsets
+        return edges if offsets is None else [edges[first] for first in offsets]
 
     def input_splits(self, own: "Arrangement") -> Sequence[int]:
         """Return where each input starts in the output of `own`, which is this or a branch."""
-        return range(self.lead[0] + 1) if self.clip_length else self.by_input(own.splits())
+        if self.clip_length:
+            return self.by_input(range(self.lead[0] + 1), of_regions=True)
+        return self.by_input(own.splits())
 
     def has_values(self) -> Array:
         """Return, for each row of the batch, whether it is neither filling nor an added frame."""
         is_real = self.is_real().ravel()
-        if not (self.clip_length and self.clips):
+        if not (self.clip_length and len(is_real)):
             return is_real
         taken = np.array([[len(sample.indices)] for sample in self.clips])
         is_taken = (np.arange(self.clip_length) < taken).ravel()

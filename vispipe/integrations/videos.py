@@ -188,7 +188,7 @@ class VideoMatch:
         count, height, width = shape
         blank = torch.empty((count, 3, height, width), dtype=torch.uint8, device="meta")
         plan = self._pipeline(F32)._plan
-        ours, _ = plan.extras["video_grid_thw"].values(plan.alone(height, width, count))
+        ours, _ = plan.extras["video_grid_thw"].values(plan.batches.alone(height, width, count))
         try:
             return np.array_equal(self._theirs(videos=[blank])["video_grid_thw"], ours)
         except Exception:  # anything that the other library raises

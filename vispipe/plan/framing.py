@@ -93,7 +93,8 @@ class Framing:
 
     def form(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
         """Return the type and shape of a row that has this size."""
-        return self.dtype, (*[self.depth] * (self.depth > 1), *size, 3)
+        frames = (self.depth,) if self.depth > 1 else ()
+        return self.dtype, (*frames, *size, 3)
 
     def views(self, height: int, width: int, frames: int = 1) -> tuple[View, ...]:
         """Return the views of an upright image. Raise InputError if its size cannot be used."""
@@ -146,9 +147,9 @@ class Framing:
         self.sheets((height, width), self.views(height, width))
         return self._measured(np.array([[height, width]], I64))
 
-    def windows(self, height: int, width: int) -> list[tuple[int, int, int]]:
+    def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
         """Return the sheet, top and left of each picture that an image gives."""
-        return [(sheet, 0, 0) for sheet in range(len(self.tiling(height, width).sheets))]
+        return [(sheet, 0, 0) for sheet in range(len(self.tiling(height, width, frames).sheets))]
 
     def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
         """Return the rows that the program runs over, from a sheet for each view."""

@@ -119,10 +119,10 @@ class Tiled(Framing):
         room = self.keys.get("pad_to") or int(counts.max(initial=1)) * self.is_stacked
         return {"size": self.size, "room": room}
 
-    def windows(self, height: int, width: int) -> list[tuple[int, int, int]]:
+    def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
         return [
             (sheet, top, left)
-            for sheet, view in enumerate(self.views(height, width))
+            for sheet, view in enumerate(self.views(height, width, frames))
             for top in range(0, view.size[0], self.size[0])
             for left in range(0, view.size[1], self.size[1])
         ]

@@ -1,6 +1,6 @@
 """Compiles a config into a Plan: a size rule for the pixels and a program for the values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 
 from vispipe.base.dtypes import BOOL, F32, U8, DType
@@ -16,10 +16,8 @@ from vispipe.expr.graph import (
 )
 from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
-from vispipe.geometry.arrangement import Arrangement, Sample
-from vispipe.plan.clips import ClipPlanner
+from vispipe.plan.batches import BatchPlanner
 from vispipe.plan.mixed import Padded
-from vispipe.plan.planner import Planner
 from vispipe.plan.rules import branches_of, framing_of
 from vispipe.plan.trace import Trace
 from vispipe.stages.layout import FRAME
@@ -41,7 +39,9 @@ class Plan:
             self.axes = (BATCH, FRAME, *self.axes[1:])
         specs = config.output.extra.items()
         self.extras = {name: extras.parse(spec, self.is_video) for name, spec in specs}
-        self.planner = Planner(self.framing)
+        has_clip_axis = config.output.nested or self.framing.depth > 1
+        has_clip_extras = any(extra.kind.of_clips for extra in self.extras.values())
+        self.batches = BatchPlanner(config, self.framing, has_clip_axis or has_clip_extras)
         self.has_filling = self.framing.is_stacked or config.output.pad_frames
         self.program = lru_cache(maxsize=64)(self._program)
         self.shape: PartialShape = (None,) * len(self.axes)
@@ -55,17 +55,7 @@ class Plan:
         """The plan that only decodes this one's images."""
         return Plan(Config(self.config.name, self.config.input, {}, [], Output()))
 
-    @cached_property
-    def clips(self) -> ClipPlanner:
-        return ClipPlanner(self.config, self.planner)
-
-    def alone(self, height: int, width: int, frames: int) -> Arrangement:
-        """Return the arrangement of one image, or of one clip that gives so many frames."""
-        if self.is_video:
-            return self.clips.alone(Sample.of_all(frames), (height, width))
-        return self.framing.alone(height, width)
-
-    def takes_stacks_of(self, shape: list[int]) -> bool:
+    def takes_stacks_of(self, shape: Sequence[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""
         framing, policy = self.framing, self.config.input
         if framing.geometry.calls or framing.mixes_sizes or self.extras or framing.is_nested:

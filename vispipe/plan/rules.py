@@ -82,9 +82,9 @@ def framing_of(config: Config) -> Framing:
 
 def _check_video(config: Config, framing: Framing, cuts: list[StageCall]) -> None:
     geometry, output = framing.geometry, config.output
-    if geometry.warp or output.layout == "strip" or branches_of(config):
+    if output.layout == "strip" or branches_of(config):
         raise ConfigError(
-            'kind = "video" cannot be combined with `warp`, layout = "strip" '
+            'kind = "video" cannot be combined with layout = "strip" '
             "or outputs with stages of their own"
         )
     is_plain = framing.is_direct and not cuts and "border" not in framing.keys

@@ -12,7 +12,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.arrangement import Arrangement, Sample
 from vispipe.runtime.placement import Placement
 
 
@@ -21,7 +21,8 @@ class Batch(Mapping[str, Any]):
 
     `indices` lists the positions of the inputs that succeeded, and `errors` maps those of the
     others to their errors. `splits[name][k]` is (start, stop) for input `indices[k]`'s rows,
-    unless the output is of the batch as a whole.
+    unless the output is of the batch as a whole. `box_errors[position][number]` is the error of a
+    box or a transform that was skipped.
     """
 
     def __init__(
@@ -32,7 +33,8 @@ class Batch(Mapping[str, Any]):
         sources: Callable[[], list[Any]],
         errors: dict[int, InputError],
         timings: Timings,
-        placement: Placement | None = None,
+        placement: Placement | None,
+        box_errors: dict[int, dict[int, InputError]],
     ) -> None:
         self._placement = placement
         self._results = results
@@ -41,6 +43,7 @@ class Batch(Mapping[str, Any]):
         self.indices = indices
         self._sources = sources
         self.errors = errors
+        self.box_errors = box_errors
 
     def __getitem__(self, name: str) -> Any:
         return self._results[name].array
@@ -62,8 +65,13 @@ class Batch(Mapping[str, Any]):
 
     @property
     def clips(self) -> list[Sample]:
-        """For each of `indices`, if it is a clip: the frames that were taken, and its rate."""
-        return list(self._placement.clips or ()) if self._placement else []
+        """For each clip in `indices`: the frames that were taken, their times and its rate."""
+        return self._placement.samples() if self._placement else []
+
+    @property
+    def box_indices(self) -> list[list[int]]:
+        """For each of `indices`, the numbers of its boxes or transforms that have rows."""
+        return self._placement.roi_numbers() if self._placement else []
 
     def numpy(self) -> dict[str, Array]:
         """Return the outputs on the host."""
@@ -81,7 +89,7 @@ class Batch(Mapping[str, Any]):
     def _matrices(self) -> Array:
         if self._placement is None:
             return np.tile(np.eye(3), (len(self.indices), 1, 1))
-        return self._placement.matrices()
+        return self._placement.region_matrices()
 
     @property
     def _upright_matrices(self) -> Array:
@@ -105,16 +113,22 @@ class Batch(Mapping[str, Any]):
     def to_source(self, points: Any) -> Array:
         """Return where points of the outputs lie in the upright sources, as (x, y) on the host.
 
-        `points` has an entry for each of `scales`, any further axes, and then x and y.
+        `points` is [n, ..., 2]. It has an entry for each of `scales`, or else one for each tile or
+        frame of the output.
         """
-        given, count = arrays.to_host(points).astype(float), len(self._matrices)
-        if given.ndim < 2 or (len(given), given.shape[-1]) != (count, 2):
-            wanted = shape_text((count, "...", 2))
+        given = arrays.to_host(points).astype(float)
+        matrices = self._matrices
+        counts = {len(matrices)}
+        if self._placement and given.shape[:1] != (len(matrices),):
+            matrices = self._placement.picture_matrices()
+            counts.add(len(matrices))
+        if given.ndim < 2 or (len(given), given.shape[-1]) != (len(matrices), 2):
+            wanted = " or ".join(shape_text((count, "...", 2)) for count in sorted(counts))
             raise InputError(f"shape {shape_text(given.shape)} is not {wanted}", "points")
-        flat = given.reshape(count, math.prod(given.shape[1:-1]), 2)
-        found = np.insert(flat, 2, 1, axis=2) @ np.linalg.inv(self._matrices).mT
+        flat = given.reshape(len(matrices), math.prod(given.shape[1:-1]), 2)
         with np.errstate(all="ignore"):  # a point may lie on a perspective's horizon
-            return np.asarray(found[..., :2] / found[..., 2:]).reshape(given.shape)
+            mapped = np.insert(flat, 2, 1, axis=2) @ np.linalg.inv(matrices).mT
+            return np.asarray(mapped[..., :2] / mapped[..., 2:]).reshape(given.shape)
 
     @cached_property
     def timings(self) -> dict[str, Any]:
@@ -126,8 +140,36 @@ class Batch(Mapping[str, Any]):
         return self._timings.summary()
 
 
-def placement_of(batch: Batch) -> Placement | None:
-    return batch._placement
+class Decoded(list[Any]):
+    """The images that succeeded: CuPy arrays on CUDA, and else NumPy arrays.
+
+    `indices` and `errors` are as in a Batch.
+    """
+
+    def __init__(
+        self, results: list[Result], indices: list[int], errors: dict[int, InputError]
+    ) -> None:
+        super().__init__(result.array for result in results)
+        self._results = results
+        self.indices = indices
+        self.errors = errors
+
+    def numpy(self) -> list[Array]:
+        """Return the images on the host."""
+        return [result.numpy() for result in self._results]
+
+    def torch(self) -> list[Any]:
+        """Return the images as torch tensors over the same memory, ready on torch's stream."""
+        return [result.torch() for result in self._results]
+
+    def jax(self) -> list[Any]:
+        """Return the images as JAX arrays. On the GPU they share its memory."""
+        return [result.jax() for result in self._results]
+
+
+def layout_of(batch: Batch) -> Arrangement | None:
+    """Return where a whole batch's images lie, unless its inputs needed no geometry."""
+    return batch._placement.layout if batch._placement else None
 
 
 def forget_sources(batch: Batch) -> None:
@@ -149,7 +191,7 @@ class _Single(Batch):
 
     @cached_property
     def _placement(self) -> Placement | None:  # type: ignore[override]
-        return self._whole._placement and self._whole._placement.of(self._k)
+        return self._whole._placement and self._whole._placement._replace(only=self._k)
 
     @cached_property
     def splits(self) -> dict[str, list[tuple[int, int]]]:  # type: ignore[override]
@@ -165,6 +207,10 @@ class _Single(Batch):
         return {}
 
     @cached_property
+    def box_errors(self) -> dict[int, dict[int, InputError]]:  # type: ignore[override]
+        return {}
+
+    @cached_property
     def sources(self) -> list[Any]:
         return [self._source]
 
@@ -176,7 +222,7 @@ def single_inputs(batch: Batch, are_awaited: bool = False) -> Sequence[Batch]:
     if batch.indices == [0] and not batch.errors:
         return [batch]
     # A result must not keep its neighbours' inputs in memory.
-    whole = Batch(batch._results, batch.splits, [], list, {}, batch._timings, batch._placement)
+    whole = Batch(batch._results, batch.splits, [], list, {}, batch._timings, batch._placement, {})
     singles = [_Single(whole, k, source) for k, source in enumerate(batch.sources)]
     # This is quicker here than on a thread that has just woken. For results that nobody awaits,
     # so many new objects at once would set off the garbage collector.

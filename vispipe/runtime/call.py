@@ -1,19 +1,20 @@
 """Runs a plan's program for one call: checks and binds the tensors that come with it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vispipe.backends.interface import Result, Rows, Run, sizes_of
 from vispipe.base import dtypes
-from vispipe.base.dtypes import NAMES, Array, DType
+from vispipe.base.dtypes import BOOL, I64, NAMES, Array, DType
 from vispipe.base.errors import InputError, shape_text, unknown
 from vispipe.base.timings import Timings
 from vispipe.decode import arrays
 from vispipe.decode.arrays import Tensor
 from vispipe.expr.evaluate import evaluate
-from vispipe.expr.graph import BATCH, COLUMN, Inside, Leaf, Length
+from vispipe.expr.graph import BATCH, COLUMN, ROW, Inside, Leaf, Length, apply, constant, load
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import PartialShape, Shapes
 from vispipe.geometry.arrangement import Arrangement
@@ -22,6 +23,7 @@ from vispipe.plan.trace import tensor_label
 
 # Inputs can share a batch when they agree in type and in shape, less any batch axis of their own.
 Form = tuple[DType, Shape]
+_MASK_ROWS, _MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (ROW, COLUMN))
 
 
 class Source(NamedTuple):
@@ -40,6 +42,15 @@ def output_shape(program: Program, shapes: Shapes, batch: Arrangement | None) ->
     if batch and program.output.axes[0] != BATCH:  # a strip of patches
         return 1, *own[:2], batch.lead[0] * own[3]
     return (*batch.lead, *own[1:]) if batch else own
+
+
+@cache
+def mask_program(dtype: DType | None) -> Program:
+    """Return the program that makes a pixel mask from those of its rows and its columns."""
+    both = apply("where", load(_MASK_ROWS), load(_MASK_COLUMNS), constant(np.array(False)))
+    axes, dtype = (BATCH, ROW, COLUMN), I64 if dtype is None else dtype
+    mask = Leaf("the mask", axes, dtype, recipe=both.to(dtype).ordered(axes))
+    return Program(_MASK_ROWS, mask, {mask: "pixel mask"}, [])
 
 
 class Call:
@@ -61,6 +72,7 @@ class Call:
         self.plan, self.run, self.count, self.complete = plan, run, count, complete
         self.given: dict[str, Any] = {}  # these two are by label, as the leaves are
         self.tensors: dict[str, Tensor] = {}
+        self.types: list[tuple[str, DType]] = []
         for name, array in (inputs or {}).items():
             if name not in plan.passed:
                 raise InputError(str(unknown("per-call tensor", name, plan.passed)), "inputs")
@@ -68,7 +80,7 @@ class Call:
                 self._adopt(name, array)
             except InputError as error:
                 raise InputError(error.cause, tensor_label(name)) from None
-        self.types = [(name, self.tensors[tensor_label(name)].dtype) for name in inputs or ()]
+            self.types.append((name, self.tensors[tensor_label(name)].dtype))
 
     def _adopt(self, name: str, array: Any) -> None:
         axes, dtype, _ = self.plan.passed[name]
@@ -114,14 +126,24 @@ class Call:
         (dtype, shape), plan = source.form, self.plan.branches[branch] if branch else self.plan
         program = plan.program(dtype, *self.types)
         shapes = program.shapes(*self._given_shapes(program, (source.edges[-1], *shape)))
-        self._check(program)
-        bound = {
-            leaf: source.rows if leaf is program.source else self._bind(leaf, shapes, source)
-            for leaf in program.needs
-        }
+        if program.checks:
+            self._check(program)
+        bound: dict[Leaf, Rows] = {}
+        for leaf in program.needs:
+            bound[leaf] = (
+                source.rows if leaf is program.source else self._bind(leaf, shapes, source)
+            )
         whole = output_shape(program, shapes, source.arrangement)
         out = self.out.get(plan.config.output.name)
         return self.run.execute(program, shapes, bound, timings, whole, out)
+
+    def pixel_mask(self, dtype: Any, layout: Arrangement, timings: Timings, out: Any) -> Result:
+        """Return the mask of the pixels that show the images."""
+        program = mask_program(dtype)
+        masks = {_MASK_ROWS: layout.inside(0), _MASK_COLUMNS: layout.inside(1)}
+        shapes = program.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
+        bound = dict(zip(masks, self.run.adopt(list(masks.values())), strict=True))
+        return self.run.execute(program, shapes, bound, timings, (*layout.lead, *layout.size), out)
 
     def _bind(self, leaf: Leaf, shapes: Shapes, source: Source) -> Rows:
         batch = source.arrangement
@@ -139,7 +161,8 @@ class Call:
         rows = tensor.shape[0]
         if self.complete and self.count == 1 and rows == source.edges[-1] and not batch:
             return tensor  # a lone input has its own batch axis, and this matches it
-        if rows != self.count if self.complete else rows < self.count:
+        has_too_many = self.complete and rows > self.count
+        if rows < self.count or has_too_many:
             raise InputError(
                 f"it has {rows} rows along 'batch', for {self.count} inputs", leaf.label
             )

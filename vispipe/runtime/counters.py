@@ -26,7 +26,13 @@ class Causes:
         self.counts[cause if has_room else "other"] += 1
 
 
+def _cause_of(error: BaseException) -> str:
+    return getattr(error, "cause", type(error).__name__)
+
+
 class Counters:
+    """The counts and the recent latencies that `Pipeline.stats` gives."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts = dict.fromkeys(("batches", "succeeded", "failed"), 0)
@@ -36,7 +42,7 @@ class Counters:
     def count(
         self, succeeded: int, errors: Iterable[BaseException], seconds: Iterable[float] = ()
     ) -> None:
-        texts = [getattr(error, "cause", type(error).__name__) for error in errors]
+        texts = list(map(_cause_of, errors))
         with self._lock:
             self._counts["batches"] += 1
             self._counts["succeeded"] += succeeded

@@ -1,189 +1,90 @@
-"""What all of a pipeline's work shares, and the way of one call through it."""
+"""A plan on a back end: what all of a pipeline's work shares, and the batches that are pending."""
 
-import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from vispipe.backends.interface import Backend
-from vispipe.base.errors import InputError, attempt
-from vispipe.base.table import Wanted
-from vispipe.decode.arrays import is_array
-from vispipe.decode.columns import Column
-from vispipe.decode.excerpts import Argument
-from vispipe.decode.inputs import Content, contents_of
+from vispipe.base.threads import CancelScope
 from vispipe.plan.plan import Plan
-from vispipe.runtime.assemble import Assembly, named_errors
-from vispipe.runtime.batch import Batch
-from vispipe.runtime.call import Call, Source
+from vispipe.runtime import collate
 from vispipe.runtime.counters import Counters
-from vispipe.runtime.decoded import Decoded
-from vispipe.runtime.flight import Flight, PerCall
+from vispipe.runtime.executor import PendingBatch, Phase, ProgramStep
 from vispipe.runtime.gate import Gate
-from vispipe.runtime.images import Images
-
-Made = TypeVar("Made", Batch, Decoded)
+from vispipe.runtime.work import Work
 
 
 class Engine:
     """A plan on a back end. All work happens within `gate` and the back end's `active`."""
 
     def __init__(self, plan: Plan, backend: Backend) -> None:
-        self.plan, self.backend, self.counters = plan, backend, Counters()
+        self.plan = plan
+        self.backend = backend
+        self.counters = Counters()
         self.gate = Gate(self._release)
-        self._flights: set[Flight] = set()
-        # The batches of a `map` that was dropped, each with its loading. See `ahead`.
-        self.abandoned: deque[tuple[Flight, Future[None]]] = deque()
+        self.prefetching = CancelScope()  # holds the loading of every `map`
+        self._pending: set[PendingBatch] = set()
+        # The batches of a `map` that was dropped, each with its loading. See `prefetch`.
+        self.abandoned: deque[tuple[PendingBatch, Future[None]]] = deque()
 
     def begin(
-        self,
-        items: Sequence[Any],
-        contents: Sequence[Content],
-        stream: Any,
-        ahead: bool = False,
-        wanted: Sequence[Wanted] | None = None,
-        plan: Plan | None = None,
-    ) -> Flight:
-        """Return a new flight, which `end` or the closing of the pipeline closes."""
+        self, work: Work, plan: Plan | None = None, program: ProgramStep = collate.batches
+    ) -> PendingBatch:
+        """Return a new pending batch, which `end` or the closing of the pipeline closes."""
         if self.abandoned:
             self.end_abandoned()
-        flight = Flight(plan or self.plan, self.backend, items, contents, stream, ahead, wanted)
-        self._flights.add(flight)
-        return flight
+        pending = PendingBatch(plan or self.plan, self.backend, work, program)
+        self._pending.add(pending)
+        return pending
 
-    def end(self, flight: Flight) -> None:
-        if flight in self._flights:
-            self._flights.remove(flight)
-            flight.close()
+    def end(self, pending: PendingBatch) -> None:
+        if pending in self._pending:
+            self._pending.remove(pending)
+            pending.close()
 
     def end_abandoned(self) -> None:
-        """End the abandoned flights that have finished loading."""
+        """End the abandoned batches that have finished loading."""
         with suppress(IndexError):  # another thread has taken the rest
             for _ in range(len(self.abandoned)):
-                flight, loading = entry = self.abandoned.popleft()
+                pending, loading = self.abandoned.popleft()
                 if loading.done():
-                    self.end(flight)
+                    self.end(pending)
                 else:
-                    self.abandoned.append(entry)
+                    self.abandoned.append((pending, loading))
+
+    def run(
+        self, work: Work, plan: Plan | None = None, program: ProgramStep = collate.batches
+    ) -> Any:
+        """Take one batch through all its phases on this thread, and return its one result."""
+        with self.gate, self.backend.turn, self.backend.active():
+            pending = self.begin(work, plan, program)
+            try:
+                pending.advance(Phase.DONE)
+                (result,) = pending.results
+            finally:
+                self.end(pending)
+        return result
 
     def call(
-        self,
-        items: Any,
-        inputs: PerCall,
-        skip: bool,
-        stream: Any,
-        out: Mapping[str, Any],
-        excerpts: Argument | None,
-    ) -> Batch:
-        """Process some inputs, or an array that is a stack of them, as one batch."""
-        return self._counted(self._call, items, inputs, skip, stream, out, excerpts)
-
-    def decode(self, items: Any, skip: bool, stream: Any) -> Decoded:
-        """Take inputs through the first three steps of a plan that has no stages."""
-        return self._counted(self._decode, items, skip, stream)
-
-    def _counted(self, work: Callable[..., Made], *arguments: Any) -> Made:
+        self, work: Work, plan: Plan | None = None, program: ProgramStep = collate.batches
+    ) -> Any:
+        """Work as `run` does, and count the batch in the statistics."""
         start = time.perf_counter()
         try:
-            made = work(*arguments)
+            result = self.run(work, plan, program)
         except Exception as error:
             self.counters.count(0, [error])
             raise
-        self.counters.count(len(made.indices), made.errors.values(), [time.perf_counter() - start])
-        return made
-
-    def _call(
-        self,
-        items: Any,
-        inputs: PerCall,
-        skip: bool,
-        stream: Any,
-        out: Mapping[str, Any],
-        excerpts: Argument | None,
-    ) -> Batch:
-        is_stack = is_array(items) and not excerpts
-        if is_stack and (batch := self._stack(items, inputs, stream, out)) is not None:
-            return batch
-        items = items if type(items) is Column else list(items)
-        contents = contents_of(items, self.plan.config.input)
-        wanted = excerpts.of_batch(len(items)) if excerpts else None
-        return self.batch(items, contents, inputs, skip, stream, out, wanted)
-
-    def _decode(self, items: Any, skip: bool, stream: Any) -> Decoded:
-        items = items if type(items) is Column else list(items)
-        contents = contents_of(items, self.plan.config.input)
-        with self.gate, self.backend.turn, self.backend.active():
-            flight = self.begin(items, contents, stream, plan=self.plan.bare)
-            try:
-                flight.load()
-                flight.run.settle()
-                table = cast(Images, flight.loaded).table
-                errors, good = named_errors(table.errors, items, skip), table.alive()
-                results = flight.run.images(good, table.size[good]) if good else []
-            finally:
-                self.end(flight)
-            return Decoded(results, good, errors)
-
-    def batch(
-        self,
-        items: Sequence[Any],
-        contents: Sequence[Content],
-        inputs: PerCall,
-        skip: bool,
-        stream: Any,
-        out: Mapping[str, Any],
-        wanted: Sequence[Wanted] | None = None,
-    ) -> Batch:
-        """Take inputs through the four steps: probe, plan, pixels and program."""
-        with self.gate, self.backend.turn, self.backend.active():
-            flight = self.begin(items, contents, stream, wanted=wanted)
-            try:
-                call = Call(self.plan, flight.run, inputs, len(items), complete=True, out=out)
-                flight.load()
-                if out:  # a first attempt could write to rows of the buffer that the result leaves
-                    flight.run.settle()
-                flight.queue_outputs(call, skip, Assembly.single)
-                return flight.outputs()[0]
-            finally:
-                self.end(flight)
-
-    def _stack(
-        self, array: Any, inputs: PerCall, stream: Any, out: Mapping[str, Any]
-    ) -> Batch | None:
-        """Process inputs that need no geometry whole, at no cost for each row."""
-        plan, (count, *shape) = self.plan, array.shape
-        if count == 0 or not plan.takes_stacks_of(shape):
-            return None
-        with self.gate, self.backend.turn, self.backend.active():
-            flight = self.begin([], [], stream)
-            try:
-                call = Call(plan, flight.run, inputs, count, True, out)
-                adopted = attempt(flight.run.adopt, [array])
-                if isinstance(adopted, InputError) or not plan.takes_type(adopted[0].dtype):
-                    return None
-                if call.mismatch(form := (adopted[0].dtype, adopted[0].shape[1:])):
-                    return None
-                source = Source(adopted[0], form, range(count), range(count + 1))
-                result, name = call.execute(source, flight.timings), plan.config.output.name
-            finally:
-                self.end(flight)
-        splits = list(itertools.pairwise(source.edges))
-        return Batch(
-            {name: result},
-            {name: splits},
-            list(range(count)),
-            lambda: list(array),
-            {},
-            flight.timings,
-        )
+        seconds = time.perf_counter() - start
+        self.counters.count(len(result.indices), result.errors.values(), [seconds])
+        return result
 
     def _release(self) -> None:
         self.backend.workers.close(wait=False)
         self.abandoned.clear()
         with self.backend.active():
-            for flight in list(self._flights):
-                self.end(flight)
+            for pending in list(self._pending):
+                self.end(pending)
             self.backend.close()

@@ -1,47 +1,91 @@
-"""Where the images of a batch lie in its outputs."""
+"""Where the inputs of a batch lie in its outputs, as matrices from a source's (x, y, 1)."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.geometry.arrangement import Arrangement, Sample
-from vispipe.plan.geometry import Geometry
+from vispipe.plan.framing import Framing
 
 
 class Placement(NamedTuple):
-    """What it takes to find each image, or each excerpt, in its output."""
+    """The layout of a batch, or of its `only` input that a result holds."""
 
-    geometry: Geometry
-    sizes: Array  # of the upright sources
-    corners: Array | None  # within the padding
-    excerpts: Sequence[int] | None = None  # these three are an Arrangement's
-    origins: Array | None = None
-    clips: Sequence[Sample] | None = None
+    framing: Framing
+    layout: Arrangement
+    only: int | None = None
 
-    @staticmethod
-    def of_batch(geometry: Geometry, batch: Arrangement) -> "Placement":
-        corners = None if batch.pictures else batch.corners
-        if batch.clips is None:
-            return Placement(geometry, batch.sizes, corners, batch.excerpts, batch.origins)
-        firsts = list(batch.excerpts or ())[:-1]  # a clip's frames all lie alike
-        corners = None if corners is None else corners[firsts]
-        return Placement(geometry, batch.sizes[firsts], corners, clips=batch.clips)
+    @property
+    def _inputs(self) -> range:
+        if self.only is not None:
+            return range(self.only, self.only + 1)
+        offsets = self.layout.input_offsets
+        return range(len(self.layout.sizes) if offsets is None else len(offsets) - 1)
 
-    def of(self, k: int) -> "Placement":
-        """Return the part for one input."""
-        own = slice(k, k + 1) if self.excerpts is None else slice(*self.excerpts[k : k + 2])
-        corners, origins = (None if a is None else a[own] for a in (self.corners, self.origins))
-        clips = self.clips and self.clips[own]
-        return Placement(self.geometry, self.sizes[own], corners, None, origins, clips)
+    def samples(self) -> list[Sample]:
+        """Return the frames that were taken of each input, if those are clips."""
+        return list(self.layout.samples or ())[self._inputs.start : self._inputs.stop]
 
-    def matrices(self) -> Array:
-        """Return, for each, the matrix from (x, y, 1) in the upright input to the output."""
-        counts = [len(own.indices) for own in self.clips or ()] or [1] * len(self.sizes)
-        sizes = [(*size, count) for size, count in zip(self.sizes.tolist(), counts, strict=True)]
-        known = {size: self.geometry.views(*size)[0].matrix(*size[:2]) for size in set(sizes)}
-        found = np.array([known[size] for size in sizes], float).reshape(-1, 3, 3)
-        if self.corners is not None:
-            found[:, :2, 2] += self.corners[:, ::-1]
-        return found if self.origins is None else found @ self.origins
+    def roi_numbers(self) -> list[list[int]]:
+        """Return, for each input, which of its ROIs have rows. With no ROIs, it is empty."""
+        offsets, numbers = self.layout.region_offsets, self.layout.roi_numbers
+        if offsets is None or numbers is None:
+            return []
+        return [numbers[offsets[index] : offsets[index + 1]].tolist() for index in self._inputs]
+
+    def region_matrices(self) -> Array:
+        """Return the matrix to each region's first picture, before it is cut [regions, 3, 3]."""
+        layout, inputs = self.layout, self._inputs
+        if layout.region_offsets is None or layout.region_starts is None:
+            crops = np.array(inputs, int)
+        else:
+            offsets = layout.region_offsets
+            crops = layout.region_starts[offsets[inputs.start] : offsets[inputs.stop]]
+        sources = self._sources(crops)
+        views = self.framing.geometry.views
+        known = {source: views(*source)[0].matrix(*source[:2]) for source in set(sources)}
+        matrices = np.array([known[source] for source in sources], float).reshape(-1, 3, 3)
+        if layout.corners is not None and not layout.pictures:
+            matrices[:, :2, 2] += layout.corners[crops, ::-1]
+        return matrices if layout.crop_matrices is None else matrices @ layout.crop_matrices[crops]
+
+    def picture_matrices(self) -> Array:
+        """Return the matrix to each frame, box and tile, in the output's order [pictures, 3, 3].
+
+        The tiles that only fill a stack have NaN.
+        """
+        layout, inputs = self.layout, self._inputs
+        offsets = layout.input_offsets or range(len(layout.sizes) + 1)
+        crops = np.arange(offsets[inputs.start], offsets[inputs.stop])
+        sources = self._sources(crops)
+        known = {source: self._tile_matrices(*source) for source in set(sources)}
+        first_pictures, parts = layout.firsts(), [np.empty((0, 3, 3))]
+        for crop, source in zip(crops.tolist(), sources, strict=True):
+            matrices = known[source].copy()
+            if layout.corners is not None:
+                corners = layout.corners[first_pictures[crop] : first_pictures[crop + 1]]
+                matrices[:, :2, 2] += corners[:, ::-1]
+            if layout.crop_matrices is not None:
+                matrices = matrices @ layout.crop_matrices[crop]
+            parts.append(matrices)
+            if layout.room and self.framing.piece == "tile":
+                parts.append(np.full((layout.room - len(matrices), 3, 3), np.nan))
+        return np.concatenate(parts)
+
+    def _sources(self, crops: Array) -> list[tuple[int, int, int]]:
+        """Return the height and width of some crops [n], and the frames of each one's input."""
+        layout = self.layout
+        frames = np.ones(len(crops), int)
+        if layout.samples and layout.input_offsets:
+            inputs = np.searchsorted(layout.input_offsets, crops, "right") - 1
+            frames = np.array([len(sample.indices) for sample in layout.samples])[inputs]
+        return list(zip(*layout.sizes[crops].T.tolist(), frames.tolist(), strict=True))
+
+    def _tile_matrices(self, height: int, width: int, frames: int) -> Array:
+        """Return the matrix to each picture of a crop [pictures, 3, 3]."""
+        views = self.framing.geometry.views(height, width, frames)
+        windows = self.framing.windows(height, width, frames)
+        matrices = np.array([views[sheet].matrix(height, width) for sheet, _, _ in windows])
+        matrices[:, :2, 2] -= [(left, top) for _, top, left in windows]
+        return matrices

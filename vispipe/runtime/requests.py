@@ -5,21 +5,22 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from types import NoneType
 from typing import Any, NamedTuple
 
 from vispipe.backends.interface import Postponed
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import attempt
-from vispipe.base.table import Wanted
+from vispipe.base.table import Rois
 from vispipe.decode import arrays, host
 from vispipe.decode.footage import Footage
 from vispipe.decode.inputs import Content, content_of, name_of
-from vispipe.runtime.assemble import Assembly
 from vispipe.runtime.batch import Batch, single_inputs
 from vispipe.runtime.batcher import Aside, Batcher, Finish
-from vispipe.runtime.call import Call
 from vispipe.runtime.engine import Engine
-from vispipe.runtime.flight import Flight
+from vispipe.runtime.executor import PendingBatch, Phase
+from vispipe.runtime.intake import default_rois
+from vispipe.runtime.work import Tensors, Work
 
 # An image with more pixels that the CPU must decode gets a thread and a batch of its own.
 PATIENCE_PIXELS = 1 << 20
@@ -31,14 +32,10 @@ class _Request(NamedTuple):
 
     item: Any
     content: Content
-    when_written: Callable[[], Content] | None  # for an array on a GPU
+    rois: Rois
+    tensors: Tensors
+    waits: list[Callable[[], None]]  # each returns once an array on a GPU has been written
     start: float
-    wanted: Wanted
-
-
-def _wanted(requests: list[_Request]) -> list[Wanted] | None:
-    wanted = [request.wanted for request in requests]
-    return None if all(own is None for own in wanted) else wanted
 
 
 def _batch_size(engine: Engine, limits: Limits) -> int:
@@ -57,84 +54,101 @@ class Requests:
         self._engine = engine
         size = limits.max_batch_size or _batch_size(engine, limits)
         self.batcher = Batcher(self._begin, engine.gate.shut, limits, size)
-        # A request's result must not depend on its neighbours, as padding to theirs would.
-        self._divide = Assembly.apart if engine.plan.framing.depends_on_batch else Assembly.split
 
-    def submit(self, item: Any, timeout: float | None, wanted: Wanted) -> Future[Batch]:
+    def submit(
+        self, item: Any, timeout: float | None, rois: Rois, tensors: Tensors
+    ) -> Future[Batch]:
         content = content_of(item, self._engine.plan.config.input)
-        written = None if type(content) is bytes else self._when_written(content)
-        request = _Request(item, content, written, time.perf_counter(), wanted)
+        waits: list[Callable[[], None]] = []
+        if type(content) is not bytes:
+            content = self._handed_over(content, waits)
+        if tensors:
+            tensors = {name: self._handed_over(array, waits) for name, array in tensors.items()}
+        request = _Request(item, content, rois, tensors, waits, time.perf_counter())
         return self.batcher.submit(request, timeout)
 
-    def _when_written(self, content: Content) -> Callable[[], Content] | None:
-        """Return a function that gives an input on a GPU, once this thread's work on it is done."""
-        backend = self._engine.backend
+    def _handed_over(self, content: Any, waits: list[Callable[[], None]]) -> Any:
+        """Return an input or a tensor as another thread may read it, after the added `waits`."""
         if isinstance(content, Footage):
-            parts = [(part, self._when_written(part)) for part in content.parts]
-            return lambda: content._replace(parts=[wait() if wait else own for own, wait in parts])
+            return content._replace(parts=[self._handed_over(x, waits) for x in content.parts])
         if not arrays.on_device(content):
-            return None
-        with backend.active():
-            return backend.when_written(content)
+            return content
+        with self._engine.backend.active():
+            content, wait = self._engine.backend.hand_over(content)
+        waits.append(wait)
+        return content
+
+    def _work(self, requests: list[_Request]) -> Work:
+        plan = self._engine.plan
+        items, contents, rois, tensors, *_ = zip(*requests, strict=True)
+        work = Work(items, contents, rois, stream=self._engine.backend.own_stream)
+        if set(map(type, rois)) == {NoneType}:
+            work.rois = default_rois(plan, len(requests))
+        # A request's result must not depend on its neighbours, as padding to theirs would.
+        if plan.framing.depends_on_batch or any(tensors):
+            work.tensors_by_input = tensors
+        return work
 
     def _begin(self, requests: list[_Request]) -> Finish:
-        engine, backend = self._engine, self._engine.backend
-        with engine.gate, backend.active():
-            contents = [r.when_written() if r.when_written else r.content for r in requests]
-            items, wanted = [r.item for r in requests], _wanted(requests)
-            flight = engine.begin(items, contents, backend.own_stream, wanted=wanted)
+        engine, work = self._engine, self._work(requests)
+        work.skips_inputs = work.may_split = True
+        if not engine.plan.is_video:  # all the requests for clips are slow
+            work.max_cpu_pixels = PATIENCE_PIXELS
+        with engine.gate, engine.backend.active():
+            for request in requests:
+                for wait in request.waits:
+                    wait()
+            pending = engine.begin(work)
             try:
-                flight.load(PATIENCE_PIXELS)
-                call = Call(engine.plan, flight.run, None, len(requests), complete=True)
-                flight.queue_outputs(call, True, self._divide)
+                pending.advance(Phase.ENQUEUED)
             except BaseException as error:
-                self._failed(flight, requests, error)
+                self._failed(pending, requests, error)
                 raise
-        return partial(self._finish, flight, requests, contents)
+        return partial(self._finish, pending, requests)
 
-    def _finish(
-        self, flight: Flight, requests: list[_Request], contents: list[Content]
-    ) -> list[Any]:
+    def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[Any]:
         engine = self._engine
-        outcomes: dict[int, Any] = {}
+        outcomes: list[Any] = [None] * len(requests)
         with engine.gate, engine.backend.active():
             try:
-                for batch in flight.outputs():
+                pending.advance(Phase.DONE)
+                for batch in pending.results:
                     singles = single_inputs(batch, 2 * self.batcher.relay.sleepers > len(requests))
-                    outcomes.update(zip(batch.indices, singles, strict=True))
-                    for place, error in batch.errors.items():
-                        outcomes[place] = error.named(name_of(requests[place].item, 0))
+                    for index, single in zip(batch.indices, singles, strict=True):
+                        outcomes[index] = single
+                    for index, error in batch.errors.items():
+                        outcomes[index] = error.named(name_of(requests[index].item, 0))
             except BaseException as error:
-                self._failed(flight, requests, error)
+                self._failed(pending, requests, error)
                 raise
-            engine.end(flight)
+            engine.end(pending)
         answered = []
-        for place, request in enumerate(requests):
-            if isinstance(outcomes[place], Postponed):
-                outcomes[place] = Aside(partial(self._alone, request, contents[place]))
+        for index, request in enumerate(requests):
+            if isinstance(outcomes[index], Postponed):
+                outcomes[index] = Aside(partial(self._alone, request))
             else:
-                answered.append((request, outcomes[place]))
+                answered.append((request, outcomes[index]))
         if answered:
             self._count(answered)
-        return [outcomes[place] for place in range(len(requests))]
+        return outcomes
 
-    def _alone(self, request: _Request, content: Content) -> Batch | Exception:
+    def _alone(self, request: _Request) -> Batch | Exception:
         engine = self._engine
         outcome: Batch | Exception
         try:
             # Decoding comes first, so that it holds none of the device's turns.
-            pixels = attempt(host.pixels, content, engine.plan.config.input)
-            stream, wanted = engine.backend.own_stream, _wanted([request])
-            batch = engine.batch([request.item], [pixels], None, False, stream, {}, wanted)
-            (outcome,) = single_inputs(batch)
+            pixels = attempt(host.pixels, request.content, engine.plan.config.input)
+            (outcome,) = single_inputs(engine.run(self._work([request._replace(content=pixels)])))
         except Exception as error:
             outcome = error
         self._count([(request, outcome)])
         return outcome
 
-    def _failed(self, flight: Flight, requests: list[_Request], error: BaseException) -> None:
-        """End a flight that failed as a whole. Of several requests, each is tried again alone."""
-        self._engine.end(flight)
+    def _failed(
+        self, pending: PendingBatch, requests: list[_Request], error: BaseException
+    ) -> None:
+        """End a batch that failed as a whole. Of several requests, each is tried again alone."""
+        self._engine.end(pending)
         if len(requests) == 1:
             self._count([(requests[0], error)])
 

@@ -1,59 +1,123 @@
-"""The inputs of one batch once they are loaded, and the rows that they give the program."""
+"""A batch's inputs once they are loaded, as the rows that they give the program."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
-from vispipe.backends.interface import Result, Run
-from vispipe.base.dtypes import BOOL, I64, DType
+from vispipe.backends.interface import Run
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.timings import Timings
-from vispipe.config import extras
 from vispipe.decode import host
 from vispipe.decode.arrays import DeviceArray
-from vispipe.expr.graph import BATCH, COLUMN, ROW, Leaf, apply, constant, load
-from vispipe.expr.program import Program, Shape
+from vispipe.expr.graph import BATCH
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.plan.plan import Plan
+from vispipe.plan.ragged import RaggedBatch
 from vispipe.runtime.call import Form, Source
-
-_MASK_ROWS, _MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (ROW, COLUMN))
 
 
 class Loaded(Protocol):
-    """A batch's inputs, which are known by their places in it."""
+    """A batch's inputs, which are known by their indices in it. The defaults suit tensors."""
 
-    @property
-    def errors(self) -> dict[int, InputError]: ...
+    plan: Plan
+    run: Run
 
-    def forms(self, places: list[int]) -> Sequence[Form]:
-        """Return the form of each input, or none if inputs of any form can share a batch."""
+    def errors(self) -> dict[int, InputError]:
+        """Return a new mapping with the error of each input that has failed so far."""
 
-    def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
+    def roi_errors(self) -> dict[int, dict[int, InputError]]:
+        """Return the error of each bad ROI, by its input and its number there."""
+        return {}
+
+    def forms(self, inputs: list[int]) -> Sequence[Form]:
+        """Return the form of each input's rows, or none if no form could fail or split them."""
+
+    def misfits(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         """Return the inputs that cannot join those before them, whatever their form."""
+        return {}
 
-    def arrange(self, places: list[int]) -> Arrangement | None: ...
+    def layout(self, inputs: list[int]) -> Arrangement | None:
+        """Return where some inputs' images go in the outputs."""
+        return None
 
     def source(
-        self, places: list[int], positions: list[int], batch: Any, branch: str | None = None
+        self, inputs: list[int], positions: list[int], layout: Any, branch: str | None = None
     ) -> Source:
-        """Return the rows of at least one input, given what `arrange` gave for them."""
+        """Return the rows of at least one input, given their `layout`."""
 
 
-class Tensors:
-    """Reads tensors, and puts them in the back end's memory."""
+class ImageRows(Loaded):
+    """Images or clips, whose rows are made of the sheets of their crops."""
+
+    def __init__(self, plan: Plan, run: Run, batch: RaggedBatch) -> None:
+        self.plan = plan
+        self.run = run
+        self.batch = batch
+
+    def errors(self) -> dict[int, InputError]:
+        return self.batch.errors()
+
+    def roi_errors(self) -> dict[int, dict[int, InputError]]:
+        return self.batch.roi_errors()
+
+    def forms(self, inputs: list[int]) -> Sequence[Form]:
+        framing = self.plan.framing
+        if framing.mixes_sizes:
+            return []
+        if framing.size:
+            # The plan has checked this form against all but the per-call tensors.
+            return [framing.form(framing.size)] * len(inputs) if self.plan.passed else []
+        return list(map(framing.form, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
+
+    def misfits(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
+        return self.plan.batches.misfits(self.batch, inputs, anew)
+
+    def layout(self, inputs: list[int]) -> Arrangement:
+        return self.plan.batches.layout(self.batch, inputs)
+
+    def source(
+        self,
+        inputs: list[int],
+        positions: list[int],
+        layout: Arrangement,
+        branch: str | None = None,
+    ) -> Source:
+        if layout.crop_rows is None:
+            sheets = self.run.sheets(inputs)
+        elif self.batch.rois is None:
+            sheets = self.run.sheets(layout.crop_rows.tolist())
+        else:
+            images, picks, counts = self.batch.locate_sheets(layout.crop_rows)
+            sheets = self.run.sheets(images).regrouped(picks, counts)
+        framing = self.plan.framing
+        branch_layout = layout.branches[branch] if branch else layout
+        if framing.is_direct:
+            rows = framing.rows(sheets, branch_layout)
+        else:
+            rows = framing.derived_rows(sheets, branch_layout, branch)
+        form = (framing.branches[branch] if branch else framing).form(branch_layout.size)
+        edges = layout.by_input(branch_layout.edges(of_images=True))
+        return Source(rows, form, positions, edges, branch_layout)
+
+
+class TensorRows(Loaded):
+    """Tensors, which are read and put in the back end's memory."""
 
     def __init__(self, plan: Plan, run: Run, timings: Timings) -> None:
+        self.plan = plan
+        self.run = run
         self._axes = plan.config.input.item_axes
-        self._is_stacked = BATCH in self._axes
+        self._has_batch_axis = BATCH in self._axes
+        self._errors: dict[int, InputError] = {}
+        tensors = {}
         with timings.span("read"):
-            found = dict(enumerate([attempt(self._read, content) for content in run.contents]))
-        self.errors = {p: error for p, error in found.items() if isinstance(error, InputError)}
-        good = {place: tensor for place, tensor in found.items() if place not in self.errors}
-        self._tensors = dict(zip(good, run.adopt(list(good.values()), timings), strict=True))
+            for index, content in enumerate(run.contents):
+                outcome = attempt(self._read, content)
+                if isinstance(outcome, InputError):
+                    self._errors[index] = outcome
+                else:
+                    tensors[index] = outcome
+        self._tensors = dict(zip(tensors, run.adopt(list(tensors.values()), timings), strict=True))
 
     def _read(self, content: Any) -> Any:
         tensor = content if isinstance(content, DeviceArray) else host.tensor(content)
@@ -63,53 +127,52 @@ class Tensors:
             )
         return tensor
 
-    def forms(self, places: list[int]) -> Sequence[Form]:
-        tensors = map(self._tensors.__getitem__, places)
-        return [(tensor.dtype, tensor.shape[self._is_stacked :]) for tensor in tensors]
+    def errors(self) -> dict[int, InputError]:
+        return dict(self._errors)
 
-    def misfits(self, places: list[int], anew: bool) -> dict[int, InputError]:
-        return {}
-
-    def arrange(self, places: list[int]) -> None:
-        """Return nothing, since tensors have no sizes to arrange."""
+    def forms(self, inputs: list[int]) -> Sequence[Form]:
+        first_axis = 1 if self._has_batch_axis else 0
+        tensors = map(self._tensors.__getitem__, inputs)
+        return [(tensor.dtype, tensor.shape[first_axis:]) for tensor in tensors]
 
     def source(
-        self, places: list[int], positions: list[int], batch: None, branch: str | None = None
+        self, inputs: list[int], positions: list[int], layout: None, branch: str | None = None
     ) -> Source:
-        tensors, (form,) = [self._tensors[place] for place in places], self.forms(places[:1])
-        if not self._is_stacked:
+        tensors = [self._tensors[index] for index in inputs]
+        (form,) = self.forms(inputs[:1])
+        if not self._has_batch_axis:
             return Source(tensors, form, positions, range(len(tensors) + 1))
         edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in tensors)]
         if len(tensors) == 1:
             return Source(tensors[0], form, positions, edges)
-        return Source([t[i] for t in tensors for i in range(t.shape[0])], form, positions, edges)
+        rows = [tensor[row] for tensor in tensors for row in range(tensor.shape[0])]
+        return Source(rows, form, positions, edges)
 
 
-def extra_shapes(wanted: Mapping[str, extras.Extra], batch: Arrangement) -> dict[str, Shape]:
-    """Return the shapes of a batch's extra outputs. An empty one of other stages is left out."""
-    found = {}
-    for name, extra in wanted.items():
-        own = batch.branches[extra.of] if extra.of else batch
-        shape = (*own.lead, *[3] * (extra.name == "pixels"), *own.size)
-        shape = extra.values(own)[0].shape if extra.kind.make else shape
-        if all(shape) or not extra.of:
-            found[name] = shape
-    return found
+class StackRows(Loaded):
+    """Inputs that lie in one array and need no geometry, so that a row costs nothing by itself."""
 
+    def __init__(self, plan: Plan, run: Run, count: int, timings: Timings) -> None:
+        self.plan = plan
+        self.run = run
+        self._count = count
+        self._adopted = attempt(run.adopt, run.contents, timings)
 
-@cache
-def mask_program(dtype: DType | None) -> Program:
-    """Return the program that makes a pixel mask from those of its rows and its columns."""
-    both = apply("where", load(_MASK_ROWS), load(_MASK_COLUMNS), constant(np.array(False)))
-    axes, dtype = (BATCH, ROW, COLUMN), I64 if dtype is None else dtype
-    mask = Leaf("the mask", axes, dtype, recipe=both.to(dtype).ordered(axes))
-    return Program(_MASK_ROWS, mask, {mask: "pixel mask"}, [])
+    def errors(self) -> dict[int, InputError]:
+        if isinstance(self._adopted, InputError):
+            return dict.fromkeys(range(self._count), self._adopted)
+        return {}
 
+    def forms(self, inputs: list[int]) -> Sequence[Form]:
+        if isinstance(self._adopted, InputError):
+            return []
+        (stack,) = self._adopted
+        return [(stack.dtype, stack.shape[1:])] * len(inputs)
 
-def pixel_mask(dtype: Any, batch: Arrangement, run: Run, timings: Timings, out: Any) -> Result:
-    """Return the mask of the pixels that show the images."""
-    program = mask_program(dtype)
-    masks = {_MASK_ROWS: batch.inside(0), _MASK_COLUMNS: batch.inside(1)}
-    shapes = program.shapes(*((leaf, mask.shape) for leaf, mask in masks.items()))
-    bound = dict(zip(masks, run.adopt(list(masks.values())), strict=True))
-    return run.execute(program, shapes, bound, timings, (*batch.lead, *batch.size), out)
+    def source(
+        self, inputs: list[int], positions: list[int], layout: None, branch: str | None = None
+    ) -> Source:
+        assert not isinstance(self._adopted, InputError)
+        (stack,) = self._adopted
+        form = stack.dtype, stack.shape[1:]
+        return Source(stack, form, range(self._count), range(self._count + 1))

@@ -26,7 +26,7 @@ class Explanation:
         self.trace = plan.trace(plan.framing.dtype if plan.is_image else dtypes.parse(dtype), {})
         self.program, shape = self.trace.finish(plan.has_filling), plan.shape
         if plan.is_image:
-            shape = (None, *plan.framing.form(plan.alone(*size, self.frames).size)[1])
+            shape = (None, *plan.framing.form(plan.batches.alone(*size, self.frames).size)[1])
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:

@@ -1,7 +1,7 @@
 """Decodes an input on the host, for the tools that show or record what the stages start from."""
 
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import arrays, footage, host
 from vispipe.decode.footage import Footage
+from vispipe.decode.inputs import content_of
 from vispipe.plan.plan import Plan
 from vispipe.runtime import clips
+from vispipe.runtime.shapes import shapes_of
 
 
 def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
@@ -23,8 +25,15 @@ def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     if not plan.is_video:
         values = host.pixels(item, plan.config.input) if plan.is_image else host.tensor(item)
         return values, values
-    clip = clips.examined(plan, item)[0]
+    content = content_of(item, plan.config.input)
+    if isinstance(content, InputError):
+        raise content
+    clip = clips.opened(plan.config.input, cast(Footage, content))
     assert clip.sample
+    try:
+        (_,) = shapes_of(plan, [clip], None)  # this checks the limits
+    except InputError as error:
+        raise error.named(None) from None
     frames: Any = clip.parts
     if clip.form == "stack":
         frames = footage.frames_in(arrays.to_host(frames[0]), clip.sample.indices)

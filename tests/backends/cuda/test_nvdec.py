@@ -107,21 +107,6 @@ def test_sessions_are_kept_and_frames_are_not(engines, monkeypatch):
     assert backend.memory()["device_bytes"] == before
 
 
-def test_the_engines_start_while_later_clips_are_still_being_opened(engines, monkeypatch):
-    started, decode = threading.Event(), nvdec._Session.decode
-    monkeypatch.setattr(nvdec._Session, "decode", lambda *a: started.set() or decode(*a))
-    clip = open_clip(maker.clip(size=SIZE), Input())
-
-    def requests():
-        yield clip, PICKS
-        assert started.wait(60)
-        yield clip, [3]
-
-    first, second = engines(pixel_config())._engine.backend.frames(requests())
-    kinds = [type(arrays.lead(frame)) for frame in first + second]
-    assert kinds == [arrays.DeviceArray] * (len(PICKS) + 1)
-
-
 def test_frames_beyond_their_share_of_a_cap_stay_on_the_host(engines):
     pipe = engines(pixel_config(), max_device_bytes=8 << 20)
     (count,) = compare(pipe, [maker.clip(48, SIZE)], list(range(48)))

@@ -1,5 +1,8 @@
 """A batch is planned at once, gathered in shares and assembled early. None of that may show."""
 
+import os
+import sys
+
 import jpeg_maker
 import numpy as np
 import pytest
@@ -55,7 +58,7 @@ def test_the_kept_plans_are_bounded(kernels, monkeypatch):
     for side in range(1, 20):
         images = [noise(rng, side, 3), noise(rng, 1, 3)]
         assert_same_bits(values(pipe(images)), on_cpu(SMALL, images))
-    assert len(pipe._plan.planner._known.cells) <= 7
+    assert len(pipe._plan.batches.planner._known.cells) <= 7
 
 
 @pytest.mark.parametrize("limit", [1 << 30, 400_000])
@@ -105,3 +108,18 @@ def test_older_cards_matrix_products(gpu, monkeypatch, arch):
     images = [noise(rng, *rng.integers(1, 400, 2)) for _ in range(50)]
     config = pixel_config({"op": "resize", "size": [70, 45], "filter": "lanczos"})
     assert_same_bits(values(gpu(config)(images)), on_cpu(config, images))
+
+
+@pytest.mark.parametrize("kernels", ["shim"], indirect=True)
+def test_one_image_makes_few_python_calls(kernels):
+    """They are a good part of its latency, and each layer of the runtime would add some."""
+    pipe, data, calls = kernels("clip"), SAMPLES[2].read_bytes(), []
+    package = os.path.dirname(vispipe.__file__)
+    for _ in range(3):
+        assert pipe([data]).timings["routes"] == {"gpu: JPEG": 1}
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        pipe([data])
+    finally:
+        sys.setprofile(None)
+    assert sum(code.co_filename.startswith(package) for code in calls) <= 203

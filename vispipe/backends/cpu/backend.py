@@ -1,7 +1,7 @@
 """Runs batches on the CPU: each thread takes an image from its file to its final pixels."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
@@ -64,11 +64,10 @@ class HostBackend:
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def when_written(self, array: Any) -> Callable[[], Any]:
-        downloaded = _on_host(array)  # this waits, on this thread's stream
-        return lambda: downloaded
+    def hand_over(self, array: Any) -> tuple[Any, Callable[[], None]]:
+        return _on_host(array), lambda: None  # the download has waited, on this thread's stream
 
-    def frames(self, requests: Iterable[Request]) -> Frames:
+    def frames(self, requests: Sequence[Request]) -> Frames:
         return frames.decode(requests, self.workers)
 
     def begin(
@@ -126,9 +125,9 @@ class HostRun:
         if self._look_up:
             (tables, order), own = self._look_up, self._places[row]
             target = self._output[own.start : own.stop].transpose(order)
-            for address, number, sheets in records_of(table, row, self._threads):
+            for address, number, part in records_of(table, row, self._threads):
                 resizing, writing = _native.write_sheets(
-                    pixels, address, number, self._threads, is_bgr, tables, target[sheets]
+                    pixels, address, number, self._threads, is_bgr, tables, target[part]
                 )
                 self.timings.add("resize", resizing)
                 self.timings.add(f"kernel: {self.plan.example.steps[0].name}", writing)
@@ -143,9 +142,7 @@ class HostRun:
     def sheets(self, rows: list[int]) -> Any:
         if not self._look_up:
             return HostSheets([self._sheets[row] for row in rows], self.workers, self.timings)
-        if len(rows) == len(self._places):
-            return Written(self._output)
-        return Written(self._output[[place for row in rows for place in self._places[row]]])
+        return Written(self._output, [self._places[row].start for row in rows])
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
         return [HostResult(self._sheets[row][0]) for row in rows]
@@ -163,7 +160,7 @@ class HostRun:
         out: Any,
     ) -> HostResult:
         if isinstance(source := bound.get(program.source), Written):
-            return self.result(source.output.reshape(shape), out)
+            return self.result(source.rows().reshape(shape), out)
         output = execute(program, shapes, cast(Operands, dict(bound)), self.workers, timings)
         return self.result(output.reshape(shape), out)
 

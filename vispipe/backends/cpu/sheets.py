@@ -25,11 +25,17 @@ def regroup(images: Sequence[Sequence[Any]], picks: Array, counts: Array) -> lis
 class Written(NamedTuple):
     """Stands for sheets that have already been taken through the program."""
 
-    output: Array
+    output: Array  # with a row for each sheet of the batch
+    starts: list[int]  # the row of each image's first sheet
 
     def regrouped(self, picks: Array, counts: Array) -> "Written":
-        """Return the same rows, since each sheet has its own and their order stays."""
-        return self
+        starts = np.array(self.starts)[picks[:, 0]] + picks[:, 1]
+        return Written(self.output, starts.tolist())
+
+    def rows(self) -> Array:
+        """Return the output of each image, which has one sheet."""
+        is_whole = self.starts == list(range(len(self.output)))
+        return self.output if is_whole else self.output[self.starts]
 
     def whole(self, batch: Arrangement) -> "Written":
         return self

@@ -1,7 +1,7 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any
@@ -71,16 +71,11 @@ class CudaBackend:
     def active(self) -> AbstractContextManager[None]:
         return self.driver.active()
 
-    def when_written(self, array: Any) -> Callable[[], Any]:
+    def hand_over(self, array: Any) -> tuple[Any, Callable[[], None]]:
         written = self.driver.record(self.driver.stream_of(arrays.lead(array)))
+        return array, written.synchronize
 
-        def wait() -> Any:
-            written.synchronize()
-            return array
-
-        return wait
-
-    def frames(self, requests: Iterable[Request]) -> Frames:
+    def frames(self, requests: Sequence[Request]) -> Frames:
         return frames.decode(requests, self.workers, self.nvdec.work)
 
     def begin(

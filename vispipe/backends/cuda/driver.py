@@ -56,6 +56,14 @@ class Launch(NamedTuple):
     blocks: Sequence[int]
 
 
+def device_error(fault: BaseException, index: int) -> DeviceError:
+    """Return our error for one of CuPy's."""
+    # The pool raises a MemoryError; the runtime and the driver report the status 2.
+    is_full = isinstance(fault, MemoryError) or getattr(fault, "status", None) == 2
+    make = out_of_memory if is_full else DeviceError
+    return make(f"cuda:{index}: {fault}")
+
+
 def no_cuda_in(library: str) -> DeviceError:
     """Return the error for a library that was built without CUDA, and so cannot take a result."""
     return DeviceError(
@@ -240,10 +248,7 @@ class Driver:
         self._swap_capture_mode(ctypes.byref(self._capture_modes.earlier.pop()))
         self._pop(None)
         if isinstance(error, self._faults):
-            # The pool raises a MemoryError; the runtime and the driver report the status 2.
-            is_full = isinstance(error, MemoryError) or getattr(error, "status", None) == 2
-            fault = out_of_memory if is_full else DeviceError
-            raise fault(f"cuda:{self.index}: {error}") from None
+            raise device_error(error, self.index) from None
 
     def check(self, status: int, action: str) -> None:
         """Raise DeviceError unless the driver's status is success."""

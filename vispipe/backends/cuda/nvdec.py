@@ -131,7 +131,7 @@ class Nvdec:
         self._lock = threading.Lock()
 
     def work(self, shares: Iterable[list[Portion]]) -> None:
-        """Do each clip's portions as they come, on the engines and the CPU. Some may be left."""
+        """Do each clip's portions, on the engines and the CPU. Some may be left."""
         queues = defaultdict[Format | None, Queue](list)
         others, fed = list[Portion](), set[Format]()
         room, feeders = self._room(), cache(lambda: Workers(self._count()))
@@ -148,7 +148,7 @@ class Nvdec:
                     assert format
                     fed.add(format)
                     tasks.append(feeders().submit(self._feed, format, queue))
-            if fed:  # the CPU joins in only now, since it would slow the opening of the clips
+            if fed:
                 others += [
                     portion for format in queues.keys() - fed for portion in queues.pop(format)
                 ]

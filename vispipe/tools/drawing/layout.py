@@ -65,7 +65,8 @@ class Layout:
         if not plan.is_image:
             return Layout(axes)
         frames, size = source[0] if plan.is_video else 1, source[plan.is_video :][:2]
-        views, batch = framing.views(size[0], size[1], frames), plan.alone(size[0], size[1], frames)
+        views = framing.views(size[0], size[1], frames)
+        batch = plan.batches.alone(size[0], size[1], frames)
         if lead == BATCH and batch.pictures:  # each has its own padding
             return Layout(axes)
         if lead == BATCH:

@@ -15,7 +15,7 @@ from vispipe.decode import host
 from vispipe.jobs.summary import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
-from vispipe.runtime.batch import placement_of
+from vispipe.runtime.batch import layout_of
 from vispipe.sources.patience import UnavailableError
 from vispipe.sources.selection import Entry
 from vispipe.tools.survey.keys import SortKeys, countable
@@ -85,7 +85,7 @@ class PieceStream:
             (array,) = batch.values()
             if array.size:
                 self.lengths.add(self._groups(array.shape))
-                mask = self._regions.mask(self.xp, placement_of(batch), array.shape)
+                mask = self._regions.mask(self.xp, layout_of(batch), array.shape)
                 yield from self._split(self._lead(array.view(self.keys.raw)), self._lead(mask))
             on_progress(self.summary.inputs)
 

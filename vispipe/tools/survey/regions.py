@@ -7,8 +7,8 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import COLUMN, ROW
+from vispipe.geometry.arrangement import Arrangement
 from vispipe.plan.plan import Plan
-from vispipe.runtime.placement import Placement
 
 
 class Regions:
@@ -23,11 +23,11 @@ class Regions:
             if plan.is_image and axis in self._axes and axis not in mixed
         }
 
-    def mask(self, xp: Any, placement: Placement | None, shape: tuple[int, ...]) -> Any:
+    def mask(self, xp: Any, layout: Arrangement | None, shape: tuple[int, ...]) -> Any:
         """Return a mask of this shape, or None if every element counts."""
-        if not self._sides or not placement:
+        if not self._sides or not layout:
             return None
-        spans, mask = self._spans(placement), None
+        spans, mask = self._spans(layout), None
         for side, position in self._sides.items():
             places = np.arange(shape[position])
             inside = (places >= spans[:, side, :1]) & (places < spans[:, side, 1:])
@@ -37,10 +37,14 @@ class Regions:
                 mask = inside if mask is None else mask & inside
         return None if mask is None else xp.broadcast_to(mask, shape)
 
-    def _spans(self, placement: Placement) -> Array:
+    def _spans(self, layout: Arrangement) -> Array:
         """Return, for each row of the batch, the image's start and stop down and across."""
-        spans = np.concatenate([self._of_size(*size) for size in placement.sizes.tolist()])
-        return spans if placement.corners is None else spans + placement.corners[..., None]
+        spans = np.concatenate([self._of_size(*size) for size in layout.sizes.tolist()])
+        return (
+            spans
+            if layout.corners is None or layout.pictures
+            else spans + layout.corners[..., None]
+        )
 
     def _pictures(self, height: int, width: int) -> Array:
         views = self._framing.views(height, width)

@@ -1,4 +1,4 @@
-"""Reads the boxes or the matrices with which a caller takes several excerpts of each image."""
+"""Reads the boxes or the matrices with which a caller takes regions of interest of each input."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -7,25 +7,28 @@ import numpy as np
 
 from vispipe.base.dtypes import BOOL, F64, NAMES, Array
 from vispipe.base.errors import InputError, attempt, shape_text
-from vispipe.base.table import Wanted
+from vispipe.base.table import Rois
 from vispipe.decode import arrays
 
-MAX_EXCERPTS = 1 << 16  # of one image
+MAX_ROIS = 1 << 16  # of one image
 _SHAPES: dict[str, list[tuple[int, ...]]] = {"boxes": [(4,)], "transforms": [(2, 3), (3, 3)]}
 
 
-class Argument(NamedTuple):
+class RoiArgument(NamedTuple):
     """A caller's `boxes` or `transforms`."""
 
     name: str
     given: Any
 
-    def of_one(self) -> Wanted:
+    def of_one(self) -> Rois:
         return attempt(_read, self.name, self.given)
 
-    def of_batch(self, count: int) -> list[Wanted]:
+    def of_batch(self, count: int) -> list[Rois]:
         """Return what each of so many inputs is asked for. A lone one needs no list around it."""
-        entries = list(self._entries())
+        entries = self._entries()
+        if not (isinstance(entries, list | tuple) or arrays.is_array(entries)):
+            entries = map(_kept, entries)
+        entries = list(entries)
         if count == 1 and len(entries) != 1:
             return [attempt(_read, self.name, entries)]
         if len(entries) != count:
@@ -33,11 +36,11 @@ class Argument(NamedTuple):
             raise InputError(cause, self.name)
         return [attempt(_read, self.name, entry) for entry in entries]
 
-    def of_stream(self) -> "Series":
+    def of_stream(self) -> "RoiSeries":
         if callable(self.given):
-            return Series(self.name, self.given, iter(()))
+            return RoiSeries(self.name, self.given, iter(()))
         entries = iter(self._entries())
-        return Series(self.name, lambda row: next(entries, _END), entries)
+        return RoiSeries(self.name, lambda row: next(entries, _END), entries)
 
     def _entries(self) -> Any:
         given = self.given
@@ -53,14 +56,14 @@ class Argument(NamedTuple):
 _END = object()
 
 
-class Series(NamedTuple):
+class RoiSeries(NamedTuple):
     """What `map` asks of each of its rows in turn."""
 
     name: str
     entry_of: Callable[[Any], Any]
     rest: Iterator[Any]
 
-    def take(self, row: Any) -> Wanted:
+    def take(self, row: Any) -> Rois:
         if (entry := self.entry_of(row)) is _END:
             raise InputError("it has fewer entries than there are images", self.name)
         return attempt(_read, self.name, entry)
@@ -70,8 +73,17 @@ class Series(NamedTuple):
             raise InputError("it has more entries than there are images", self.name)
 
 
+def _kept(entry: Any) -> Any:
+    """Return a copy of an iterator's entry, since it may refill the same one for the next."""
+    if arrays.is_torch(entry):
+        return entry.clone()  # this keeps the format of torchvision's boxes
+    if isinstance(entry, list | tuple):
+        return list(map(_kept, entry))
+    return entry.copy() if arrays.is_array(entry) and hasattr(entry, "copy") else entry
+
+
 def _read(name: str, entry: Any) -> Array:
-    """Return a copy of one image's entry. It may be None for no excerpt, or a lone one."""
+    """Return a copy of one image's entry. It may be None for no ROI, or a lone one."""
     shapes = _SHAPES[name]
     _check_format(entry)
     try:
@@ -83,8 +95,8 @@ def _read(name: str, entry: Any) -> Array:
     if numbers.shape[1:] not in shapes or numbers.dtype == BOOL:
         expected = " or ".join(shape_text(("n", *shape)) for shape in shapes)
         raise InputError(f"its {name} are {_kind(numbers)}, and not numbers in {expected}")
-    if len(numbers) > MAX_EXCERPTS:
-        raise InputError(f"it has {len(numbers):,} {name}; the limit is {MAX_EXCERPTS:,}")
+    if len(numbers) > MAX_ROIS:
+        raise InputError(f"it has {len(numbers):,} {name}; the limit is {MAX_ROIS:,}")
     if numbers.shape[1] == 2:
         return np.concatenate([numbers.astype(F64), np.tile([0, 0, 1], (len(numbers), 1, 1))], 1)
     return numbers.astype(F64)

@@ -1,0 +1,204 @@
+"""The program step: sorts out the failures, keeps unlike shapes apart, and makes the outputs."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, cast
+
+from vispipe.backends.interface import Result
+from vispipe.base.dtypes import NAMES
+from vispipe.base.errors import InputError, shape_text
+from vispipe.base.timings import Timings
+from vispipe.decode.inputs import name_of
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.runtime.batch import Batch, Decoded
+from vispipe.runtime.call import Call, Form
+from vispipe.runtime.placement import Placement
+from vispipe.runtime.rows import ImageRows, Loaded
+from vispipe.runtime.work import Work
+
+
+def batches(loaded: Loaded, work: Work, timings: Timings) -> Iterator[Batch]:
+    """Run the program, and yield the batches that the work asks for."""
+    plan, run, count = loaded.plan, loaded.run, len(work.items)
+    collator = _Collator(loaded, work, timings)
+    if work.tensors_by_input is None:
+        given = work.first_position + count
+        call = Call(plan, run, work.tensors, given, not work.is_prefetched, work.out)
+        return collator.batches(call, range(count))
+    return itertools.chain.from_iterable(
+        collator.batches(Call(plan, run, tensors, 1, complete=True), range(index, index + 1))
+        for index, tensors in enumerate(work.tensors_by_input)
+    )
+
+
+def decoded(loaded: Loaded, work: Work, timings: Timings) -> Iterator[Decoded]:
+    """Yield the images of a plan that has no stages, each at its own size."""
+    table = cast(ImageRows, loaded).batch.images
+    errors = named_errors(table.errors, work)
+    if errors and not work.skips_inputs:
+        raise errors[min(errors)]
+    rows = table.alive()
+    yield Decoded(loaded.run.images(rows, table.size[rows]) if rows else [], rows, errors)
+
+
+def named_errors(errors: Mapping[int, InputError], work: Work) -> dict[int, InputError]:
+    """Return the errors of some inputs in order, under their names and the caller's positions."""
+    named = {}
+    for index in sorted(errors):
+        position = work.first_position + index
+        named[position] = errors[index].named(name_of(work.items[index], position))
+    return named
+
+
+class _Collator:
+    """One attempt at the outputs of some loaded inputs."""
+
+    def __init__(self, loaded: Loaded, work: Work, timings: Timings) -> None:
+        self._loaded = loaded
+        self._work = work
+        self._timings = timings
+        self._errors = loaded.errors()
+        self._roi_errors = loaded.roi_errors() if work.rois else {}
+        if not work.skips_rois:
+            for index, errors in self._roi_errors.items():
+                self._errors.setdefault(index, errors[min(errors)])
+
+    def batches(self, call: Call, span: range) -> Iterator[Batch]:
+        """Yield the batches of consecutive inputs, which share their per-call tensors."""
+        work, forms = self._work, self._differing_forms(call, span)
+        if work.may_split:
+            parts = self._split(span, forms)
+        else:
+            parts = [span]
+            if forms:
+                self._fail_unlike(forms)
+        for part in parts:
+            valid = self._valid(part)
+            if misfits := self._loaded.misfits(valid, anew=False):
+                self._errors |= misfits
+                valid = self._valid(part)
+            if len(valid) < len(part) and not work.skips_inputs:
+                bad = next(index for index in part if index in self._errors)
+                if work.may_split and bad > part.start:
+                    before = range(part.start, bad)
+                    yield self._batch(call, before, list(before))
+                (error,) = named_errors({bad: self._errors[bad]}, work).values()
+                raise error
+            yield self._batch(call, part, valid)
+            if work.is_prefetched:
+                self._timings = Timings()  # the shared work is counted once
+
+    def _valid(self, span: range) -> list[int]:
+        return list(itertools.filterfalse(self._errors.__contains__, span))
+
+    def _differing_forms(self, call: Call, span: range) -> dict[int, Form]:
+        """Fail the inputs that the program cannot take. Return the others' forms, unless alike."""
+        valid = self._valid(span)
+        forms = self._loaded.forms(valid)
+        if not forms:
+            return {}
+        are_alike = forms.count(forms[0]) == len(forms)
+        if are_alike and not call.mismatch(forms[0]):
+            return {}
+        faults = {form: call.mismatch(form) for form in set(forms)}
+        usable = {}
+        for index, form in zip(valid, forms, strict=True):
+            if fault := faults[form]:
+                self._errors[index] = fault
+            else:
+                usable[index] = form
+        return usable
+
+    def _fail_unlike(self, forms: dict[int, Form]) -> None:
+        """Fail each input that differs from the first."""
+        expected = next(iter(forms.values()))
+        for index, form in forms.items():
+            if form != expected:
+                self._errors[index] = InputError(
+                    f"it is {_described(form)} here, but the batch's first input is "
+                    f"{_described(expected)}; resize, crop or pad to one size, or use Pipeline.map"
+                )
+
+    def _split(self, span: range, forms: dict[int, Form]) -> list[range]:
+        """Cut the inputs wherever the form changes, or the padding grows too large."""
+        cuts = {span.start, span.stop}
+        for (_, earlier), (index, form) in itertools.pairwise(forms.items()):
+            if form != earlier:
+                cuts.add(index)
+        cuts.update(self._loaded.misfits(self._valid(span), anew=True))
+        if self._loaded.plan.config.output.layout == "strip":  # only then has each image its rows
+            cuts.update(span)
+        return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
+
+    def _batch(self, call: Call, span: range, valid: list[int]) -> Batch:
+        work, first = self._work, self._work.first_position
+        positions = [first + index for index in valid] if first else valid
+        layout = self._loaded.layout(valid)
+        results, splits = {}, {}
+        for name, result, edges in self._outputs(call, valid, positions, layout):
+            results[name] = result
+            if edges is not None:
+                splits[name] = list(itertools.pairwise(edges))
+        errors = {}
+        if len(valid) < len(span):
+            errors = named_errors({i: self._errors[i] for i in span if i in self._errors}, work)
+        sources = partial(_picked, work.items if work.sources is None else work.sources, valid)
+        placement = Placement(call.plan.framing, layout) if layout else None
+        box_errors = self._named_roi_errors(valid) if self._roi_errors else {}
+        return Batch(
+            results, splits, positions, sources, errors, self._timings, placement, box_errors
+        )
+
+    def _named_roi_errors(self, valid: list[int]) -> dict[int, dict[int, InputError]]:
+        named = {}
+        for index in filter(self._roi_errors.__contains__, valid):
+            position = self._work.first_position + index
+            name = name_of(self._work.items[index], position)
+            named[position] = {n: error.named(name) for n, error in self._roi_errors[index].items()}
+        return named
+
+    def _outputs(
+        self, call: Call, valid: list[int], positions: list[int], layout: Arrangement | None
+    ) -> Iterator[tuple[str, Result, Sequence[int] | None]]:
+        """Yield each output, with where each input starts in it unless it is of the whole batch."""
+        output, timings = call.plan.config.output, self._timings
+        has_rows = bool(len(layout.sizes) if layout else valid)
+        edges: Sequence[int] | None
+        if has_rows:
+            source = self._loaded.source(valid, positions, layout)
+            main, edges = call.execute(source, timings), source.edges
+        else:
+            main, edges = call.nothing(layout), [0] * (len(valid) + 1)
+        if output.layout == "strip":  # its images do not lie along the first axis
+            edges = range(len(valid) + 1) if len(valid) <= 1 else None
+        elif layout and (layout.room or layout.is_nested or layout.clip_length):
+            edges = layout.input_splits(layout)
+        yield output.name, main, edges
+
+        for name, extra in call.plan.extras.items():
+            assert layout
+            described = layout.branches[extra.of] if extra.of else layout
+            out = call.out.get(name) if has_rows else None
+            if extra.kind.make:
+                array, edges = extra.values(described)
+                if extra.of and has_rows and not array.size:
+                    continue  # it describes an output that this batch lacks
+                if edges:
+                    edges = layout.by_input(edges, of_regions=extra.kind.of_clips)
+                yield name, call.run.result(array, out), edges
+            elif extra.name == "pixel_mask":
+                mask = call.pixel_mask(extra.dtype, described, timings, out)
+                yield name, mask, layout.input_splits(described)
+            elif described.counts.any():
+                source = self._loaded.source(valid, positions, layout, name)
+                yield name, call.execute(source, timings, name), layout.input_splits(described)
+
+
+def _described(form: Form) -> str:
+    dtype, shape = form
+    return f"{NAMES[dtype]} {shape_text(shape)}"
+
+
+def _picked(items: Sequence[Any], indices: list[int]) -> list[Any]:
+    return [items[index] for index in indices]

@@ -1,0 +1,103 @@
+"""The one way of a batch from its inputs to its outputs.
+
+A call goes through all the phases at once. `map` loads on other threads, `submit` begins the next
+batch before it asks for the result of the last, and `shapes` stops once the batch is planned.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from enum import Enum, auto
+from typing import Any
+
+from vispipe.backends.interface import Backend
+from vispipe.base.errors import Error
+from vispipe.base.timings import Timings
+from vispipe.decode.probe import probe
+from vispipe.plan.plan import Plan
+from vispipe.plan.ragged import RaggedBatch
+from vispipe.runtime.clips import Expanded, decode_clips, expand_clips, parts_of
+from vispipe.runtime.rows import ImageRows, Loaded, StackRows, TensorRows
+from vispipe.runtime.work import Work
+
+# The program step. It yields what the caller gets: one or more batches, or the decoded images.
+ProgramStep = Callable[[Loaded, Work, Timings], Iterator[Any]]
+
+
+class Phase(Enum):
+    """How far a batch has come."""
+
+    PLANNED = auto()  # its sizes are known, and no pixel has been touched
+    LOADED = auto()  # its decoding and resizing are queued
+    ENQUEUED = auto()  # so is its program, if that need not wait
+    DONE = auto()  # the decoders' status is in, and `results` gives the outputs
+
+
+class PendingBatch:
+    """Holds a batch's place on the device until `close`. It is used within `Backend.active`."""
+
+    loaded: Loaded
+    results: Iterator[Any]
+
+    def __init__(self, plan: Plan, backend: Backend, work: Work, program: ProgramStep) -> None:
+        self.work = work
+        timings = Timings()
+        parts = parts_of(work.contents) if plan.is_video else work.contents
+        self._run = backend.begin(plan, parts, timings, work.stream, work.is_prefetched)
+        self._phases = self._execute(plan, backend, program, timings)
+
+    def advance(self, goal: Phase) -> None:
+        """Carry on until a phase is reached. Any one thread at a time may do so."""
+        for phase in self._phases:
+            if phase is goal:
+                return
+
+    def _execute(
+        self, plan: Plan, backend: Backend, program: ProgramStep, timings: Timings
+    ) -> Generator[Phase, None, None]:
+        work, run, policy = self.work, self._run, plan.config.input
+        if work.is_stack:
+            self.loaded = StackRows(plan, run, len(work.items), timings)
+        elif not plan.is_image:
+            self.loaded = TensorRows(plan, run, timings)
+        else:
+            # Expand: a clip becomes its sampled frames, and an image stays as it is.
+            expanded = Expanded(run.contents)
+            if plan.is_video:
+                expanded = expand_clips(
+                    work.contents, run.contents, policy, backend.workers, timings
+                )
+            # Probe: the headers give each image its kind and its size.
+            images = probe(expanded.images, policy, backend.workers, timings)
+            # Plan: each crop gets its views.
+            batch = RaggedBatch(images, expanded.samples, work.rois, expanded.errors)
+            plan.batches.fill(batch)
+            self.loaded = ImageRows(plan, run, batch)
+            yield Phase.PLANNED
+            # Pixels: decode and resize.
+            if plan.is_video:
+                decode_clips(batch, policy, backend, timings)
+            run.pixels(images, work.max_cpu_pixels)
+        yield Phase.LOADED
+
+        # Program. The GPU's decoders seldom give a file up, so it is queued before their status is
+        # in. But a first attempt could write to rows of `out` that the second leaves, and a
+        # prefetched batch has had time enough.
+        early: list[Any] | Error | None = None
+        if not work.out and not work.is_prefetched:
+            try:
+                early = list(program(self.loaded, work, timings))
+            except Error as error:
+                early = error
+        yield Phase.ENQUEUED
+
+        if run.settle() or early is None:
+            early = None  # this frees its memory for the second attempt
+            self.results = program(self.loaded, work, timings)
+        elif isinstance(early, Error):
+            raise early
+        else:
+            self.results = iter(early)
+        yield Phase.DONE
+
+    def close(self) -> None:
+        self._phases.close()
+        self._run.close()

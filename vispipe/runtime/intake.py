@@ -1,0 +1,118 @@
+"""Takes the inputs of a batch from what the caller has given, as `Work`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from vispipe.base.errors import InputError, attempt
+from vispipe.base.table import Rois
+from vispipe.decode import arrays
+from vispipe.decode.columns import Column
+from vispipe.decode.inputs import Content, content_of, contents_of
+from vispipe.decode.rois import RoiArgument, RoiSeries
+from vispipe.decode.snapshots import holds_its_items, is_part_of, snapshot
+from vispipe.plan.plan import Plan
+from vispipe.runtime.work import Work
+
+
+def take_all(plan: Plan, items: Iterable[Any], rois: RoiArgument | None) -> Work:
+    """Return the work for all of some items."""
+    policy = plan.config.input
+    if type(items) is not list and not rois and _is_plain_stack(plan, items):
+        stack: Any = items
+        return Work(_Rows(stack), [stack], is_stack=True)
+    if type(items) is list or holds_its_items(items):
+        taken = items if type(items) is Column else list(items)
+        work = Work(taken, contents_of(taken, policy))
+    else:
+        intake = Intake(plan, are_borrowed=True)
+        work = intake.take(items)
+        if intake.failure:
+            raise intake.failure
+    work.rois = rois.of_batch(len(work.items)) if rois else default_rois(plan, len(work.items))
+    return work
+
+
+def default_rois(plan: Plan, count: int) -> list[Rois] | None:
+    """Return the ROIs of inputs that were given none. Some warps take the whole image for a box."""
+    warp = plan.framing.geometry.warp
+    return [None] * count if warp and warp.follows_boxes else None
+
+
+def _is_plain_stack(plan: Plan, items: Any) -> bool:
+    """Return whether the items are one array, whose rows the program can read as they are."""
+    if not arrays.is_array(items) or items.shape[0] == 0:
+        return False
+    if not plan.takes_stacks_of(items.shape[1:]):
+        return False
+    form = attempt(arrays.form_of, items)
+    return not isinstance(form, InputError) and plan.takes_type(form.dtype)
+
+
+class _Rows(Sequence[Any]):
+    """The rows of an array of any library, each of which is made when it is asked for."""
+
+    def __init__(self, stack: Any) -> None:
+        self._stack = stack
+
+    def __len__(self) -> int:
+        return int(self._stack.shape[0])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._stack[index]
+
+
+class Intake:
+    """Takes rows one at a time, and reads each before it asks for the next.
+
+    `key` gives a row's input. If the rows `are_borrowed`, their iterator may change one later.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        are_borrowed: bool,
+        key: Callable[[Any], Any] | None = None,
+        rois: RoiSeries | None = None,
+    ) -> None:
+        self._plan = plan
+        self._are_borrowed = are_borrowed
+        self._key = key
+        self._rois = rois
+        self.count = 0  # of the inputs so far
+        self.failure: Exception | None = None  # of the caller's code
+
+    def take(self, chunk: Iterable[Any]) -> Work:
+        """Return the work for a chunk's rows, up to any failure of the caller's code."""
+        if type(chunk) is Column and not (self._key or self._rois):
+            work = Work(chunk, contents_of(chunk, self._plan.config.input))
+        else:
+            work = self._take_each(chunk)
+        if not self._rois:
+            work.rois = default_rois(self._plan, len(work.items))
+        work.first_position = self.count
+        self.count += len(work.items)
+        return work
+
+    def _take_each(self, chunk: Iterable[Any]) -> Work:
+        policy, key = self._plan.config.input, self._key
+        rows: list[Any] = []
+        items: list[Any] = []
+        contents: list[Content] = []
+        rois: list[Rois] = []
+        try:
+            for row in chunk:
+                item = key(row) if key else row
+                content = content_of(item, policy)
+                may_change = type(content) is not bytes and not isinstance(content, str)
+                if may_change and (self._are_borrowed or not is_part_of(item, row)):
+                    content = snapshot(content, policy)
+                if self._rois:
+                    rois.append(self._rois.take(row))
+                contents.append(content)
+                items.append(item)
+                rows.append(row)
+            if self._rois and not rows:
+                self._rois.check_end()
+        except Exception as error:
+            self.failure = error
+        return Work(items, contents, rois, sources=rows)

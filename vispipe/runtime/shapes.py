@@ -1,0 +1,91 @@
+"""`Pipeline.shapes`: what each input would give, from a batch that stops once it is planned."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from vispipe.backends.cpu.backend import HostBackend
+from vispipe.backends.limits import Limits
+from vispipe.base.errors import InputError, attempt
+from vispipe.base.table import Rois
+from vispipe.decode import arrays
+from vispipe.decode.footage import Footage
+from vispipe.decode.inputs import Content, content_of, name_of
+from vispipe.decode.rois import RoiArgument
+from vispipe.expr.program import Shape
+from vispipe.geometry.arrangement import Arrangement
+from vispipe.plan.plan import Plan
+from vispipe.runtime import collate
+from vispipe.runtime.call import output_shape
+from vispipe.runtime.executor import PendingBatch, Phase
+from vispipe.runtime.intake import default_rois, take_all
+from vispipe.runtime.rows import Loaded
+from vispipe.runtime.work import Work
+
+
+def shapes_of(
+    plan: Plan, items: Iterable[Any], rois: RoiArgument | None
+) -> Iterator[dict[str, Any]]:
+    """Yield the entry of each input, or raise InputError for a bad one.
+
+    It needs no device, so it also serves a forked process. One file at a time is read.
+    """
+    inputs: Iterable[tuple[Any, Content, Sequence[Rois] | None]]
+    if rois:  # only the number of inputs tells how to read these
+        whole = take_all(plan, items, rois)
+        entries = ([entry] for entry in whole.rois or ())
+        inputs = zip(whole.items, whole.contents, entries, strict=True)
+    else:
+        policy = plan.config.input
+        inputs = ((item, content_of(item, policy), default_rois(plan, 1)) for item in items)
+    backend = HostBackend(Limits(threads=1))
+    for position, (item, content, entry_rois) in enumerate(inputs):
+        work = Work([item], [_without_pixels(content)], entry_rois)
+        with closing(PendingBatch(plan, backend, work, collate.batches)) as pending:
+            pending.advance(Phase.PLANNED)
+        entry = attempt(_entry, pending.loaded)
+        if isinstance(entry, InputError):
+            raise entry.named(name_of(item, position))
+        yield entry
+
+
+def _without_pixels(content: Content) -> Content:
+    """Return an input in which each array on a GPU is replaced by one that has only its shape."""
+    if isinstance(content, Footage):
+        return content._replace(parts=list(map(_without_pixels, content.parts)))
+    return attempt(arrays.each, arrays.form_of, content) if arrays.on_device(content) else content
+
+
+def _entry(loaded: Loaded) -> dict[str, Any]:
+    """Return the entry of a planned batch's one input."""
+    plan, program = loaded.plan, loaded.plan.example
+    errors = loaded.errors() or loaded.roi_errors().get(0) or loaded.misfits([0], anew=False)
+    if errors:
+        raise errors[min(errors)]
+    layout = loaded.layout([0])
+    assert layout
+    row_shape = plan.framing.form(layout.size)[1] if len(layout.sizes) else plan.shape[1:]
+    shapes = program.shapes((program.source, (1, *row_shape)))
+    outputs = {plan.config.output.name: output_shape(program, shapes, layout)}
+    entry: dict[str, Any] = {"shapes": outputs | _extra_shapes(plan, layout), "tokens": None}
+    if plan.framing.piece:
+        entry["tokens"] = int(layout.counts.sum()) // layout.merge**2
+    if layout.samples:
+        entry["clip"] = layout.samples[0]
+    return entry
+
+
+def _extra_shapes(plan: Plan, layout: Arrangement) -> dict[str, Shape]:
+    """Return the shapes of the extra outputs. An empty one of other stages is left out."""
+    shapes = {}
+    for name, extra in plan.extras.items():
+        described = layout.branches[extra.of] if extra.of else layout
+        if extra.kind.make:
+            shape = extra.values(described)[0].shape
+        elif extra.name == "pixels":
+            shape = (*described.lead, 3, *described.size)
+        else:
+            shape = (*described.lead, *described.size)
+        if all(shape) or not extra.of or (extra.kind.make and not len(layout.sizes)):
+            shapes[name] = shape
+    return shapes

@@ -1,0 +1,34 @@
+"""What a caller asks of one batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vispipe.base.table import Rois
+from vispipe.decode.inputs import Content
+
+Tensors = Mapping[str, Any] | None  # the per-call tensors, by name
+
+
+@dataclass(slots=True)
+class Work:
+    """Some inputs, and how their outputs are wanted. The sequences have an entry for each input."""
+
+    items: Sequence[Any]  # as they were given, by which errors name them
+    contents: Sequence[Content]  # or one array, if it `is_stack`
+    rois: Sequence[Rois] | None = None
+    sources: Sequence[Any] | None = None  # for `Batch.sources`, if those are not the items
+    is_stack: bool = False  # whether the inputs need no geometry, and lie in one array
+    first_position: int = 0  # of the first input, among all of the caller's
+
+    tensors: Tensors = None
+    tensors_by_input: Sequence[Tensors] | None = None  # these make a batch of each input
+    out: Mapping[str, Any] | None = None  # buffers for the outputs
+    stream: Any = None
+
+    skips_inputs: bool = False  # whether a bad input is left out, or else raises
+    skips_rois: bool = False  # whether a bad ROI is left out, or else fails its input
+    may_split: bool = False  # whether a new shape starts another batch, or else fails its input
+    is_prefetched: bool = False  # whether it is one of a series, and loads beside the caller's work
+    max_cpu_pixels: float = math.inf  # a larger image is postponed if the CPU must decode it
