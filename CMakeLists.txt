@@ -14,11 +14,11 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/*/*.cpp)
 # It reads untrusted bytes, so it keeps the stack protector that nanobind would remove.
 nanobind_add_module(_native NOMINSIZE PROTECT_STACK NB_SUPPRESS_WARNINGS ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)
-target_include_directories(_native PRIVATE kernels)
+target_include_directories(_native PRIVATE native kernels)
 find_package(Threads REQUIRED)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
@@ -28,7 +28,7 @@ if(MSVC)
 else()
   target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
   # This changes no value, but lets GCC vectorise loops that round down or compare floats.
-  set_source_files_properties(native/warp.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+  set_source_files_properties(native/cpu/warp.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()
 if(VISPIPE_SANITIZE)
   set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)

@@ -17,8 +17,8 @@ installed = .venv/with-$(subst $(space),-,$(strip $(1) $(CUDA) $(subst $(comma),
 
 SUFFIX := $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
 EXTENSION := vispipe/base/_native$(SUFFIX)
-# The folder itself is listed so that removing a file counts as a change.
-NATIVE := CMakeLists.txt native $(wildcard native/* kernels/*.cuh kernels/*/*.cuh)
+# The folders themselves are listed so that removing a file counts as a change.
+NATIVE := CMakeLists.txt $(wildcard native/* native/*/* kernels/*/*.cuh)
 
 .PHONY: demo test test-vllm lint in-place compiler
 .PRECIOUS: .venv/with-%.done

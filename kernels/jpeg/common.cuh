@@ -4,7 +4,7 @@
 // The files are untrusted. Every loop below advances, every index is bounded by sizes that the host
 // derived from the headers, and anything unusual sets the image's verdict, which sends it to the
 // CPU and makes the later kernels skip it.
-#include "prelude.cuh"
+#include "common/prelude.cuh"
 #include "jpeg/records.cuh"
 #include "jpeg/state.cuh"
 // In the order of their launches:

@@ -1,4 +1,4 @@
-// What the host tells the JPEG kernels. native/jpeg.cpp and native/gpu_jpeg.cpp fill these.
+// What the host tells the JPEG kernels. native/formats/jpeg.cpp and native/cuda/jpeg.cpp fill these.
 #pragma once
 
 constexpr i32 THREADS = 256, IDCT_THREADS = 128, COLOUR_ROWS = 4;

@@ -2,7 +2,7 @@
 //
 // The files are untrusted. The host has derived every buffer's size from the headers, the kernels
 // check each length and distance against those, and anything unusual sets the image's verdict.
-#include "prelude.cuh"
+#include "common/prelude.cuh"
 #include "png/arithmetic.cuh"
 #include "png/records.cuh"
 

@@ -1,4 +1,4 @@
-// What the host tells the PNG kernels. native/gpu_png.cpp fills these.
+// What the host tells the PNG kernels. native/cuda/png.cpp fills these.
 #pragma once
 
 constexpr i32 THREADS = 256, EXPAND_PIXELS = 8;

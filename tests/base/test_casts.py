@@ -111,7 +111,7 @@ def test_every_pair_in_one_kernel(kernels):
         for n, (source, to) in enumerate(cases)
     ]
     source = (
-        '#include "cast.cuh"\nstruct Args { u64 from, to, count, pair; };\n'
+        '#include "common/cast.cuh"\nstruct Args { u64 from, to, count, pair; };\n'
         "KERNEL(32) casts(const Args a) { for (u64 i = threadIdx.x; i < a.count; i += 32)"
         f" switch (a.pair) {{ {' '.join(lines)} }} }}\n"
     )

@@ -154,7 +154,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
-// Stands for the tensor cores in kernels/bands.cuh, with the operand layout of mma.m16n8k32.
+// Stands for the tensor cores in kernels/resize/bands.cuh, with the operand layout of mma.m16n8k32.
 template <bool SIGNED> void multiply(uint4 a, const uint2 (&b)[4], int (&sums)[4][4]) {
   struct Operands { unsigned char a[4][4], b[4][2][4]; };
   static Operands shared[2][shim::MAX_THREADS];

@@ -15,7 +15,7 @@ RESIZE_KERNELS: list[tuple[str, int]]
 SEQUENTIAL_DECODER: GpuDecoder
 PROGRESSIVE_DECODER: GpuDecoder
 PNG_DECODER: GpuDecoder
-# The traits of a video packet, which native/packets.h explains.
+# The traits of a video packet, which native/formats/packets.h explains.
 PACKET_BROKEN: int
 PACKET_DISPENSABLE: int
 PACKET_FRESH: int
@@ -89,7 +89,7 @@ def probe(
     """
 
 def use_libdeflate(addresses: Sequence[int]) -> None:
-    """Give the functions of `Libdeflate` in native/png.h. Until then no PNG is read natively."""
+    """Give the functions of `Libdeflate` in native/formats/png.h. Until then no PNG is read natively."""
 
 def decode_png(file: bytes, background: int) -> Array | None:
     """Return a common PNG's RGB as it is stored, and None for a rare or a damaged one."""
@@ -197,9 +197,9 @@ def inspect_packet(packet: Any, codec: str, prefix: int) -> tuple[int, bytes]:
     """
 
 def planes_to_rgb(record: Array) -> Array:
-    """Return the RGB of the planes that a `Frame` of kernels/planes.cuh describes."""
+    """Return the RGB of the planes that a `Frame` of kernels/video/planes.cuh describes."""
 
 def map_tones(
     signal: Array, light: Array, matrix: Array, levels: Array, knee: float, rgb: Array
 ) -> None:
-    """Fill `rgb` (u8) from `signal` (u16), both [rows, columns, 3]. See native/tone_map.h."""
+    """Fill `rgb` (u8) from `signal` (u16), both [rows, columns, 3]. See native/cpu/tone_map.h."""

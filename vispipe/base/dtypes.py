@@ -1,4 +1,4 @@
-"""The element types, and the one rule that converts them. kernels/cast.cuh is its twin."""
+"""The element types, and the one rule that converts them. kernels/common/cast.cuh is its twin."""
 
 from functools import cache
 from typing import Any

@@ -26,7 +26,7 @@ TURNS = {
 
 
 class Metadata(IntEnum):
-    """Which of a file's metadata may turn it, as in native/orientation.h."""
+    """Which of a file's metadata may turn it, as in native/formats/orientation.h."""
 
     NONE = 0
     EXIF_AND_XMP = 1

@@ -28,7 +28,7 @@ class Packets(NamedTuple):
     decoding_times: Array  # both kinds are demux.NO_TIME where the container has neither
     durations: Array
     sizes: Array
-    traits: Array  # those of native/packets.h
+    traits: Array  # those of native/formats/packets.h
     is_key: Array
     is_shown: Array  # whether it has a frame, and no edit list hides that
     is_reconfigured: Array  # the container changes the codec's settings or the palette here

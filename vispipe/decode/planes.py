@@ -11,7 +11,7 @@ from vispipe.base.errors import InputError, quoted, shape_text
 from vispipe.decode import arrays, orientation
 from vispipe.decode.arrays import DeviceArray, Tensor
 
-# The fields of `Matrix` in kernels/planes.cuh, for each matrix and range.
+# The fields of `Matrix` in kernels/video/planes.cuh, for each matrix and range.
 MATRICES = {
     ("bt601", "limited"): (16, 9539, 13075, -3209, -6660, 16525),
     ("bt709", "limited"): (16, 9539, 14686, -1747, -4366, 17305),
@@ -99,7 +99,7 @@ def stored_size(planes: Planes) -> tuple[int, int]:
 
 
 def record(planes: Planes, addresses: Sequence[int]) -> list[int]:
-    """Return the `Frame` of kernels/planes.cuh, for parts whose first samples are at these."""
+    """Return the `Frame` of kernels/video/planes.cuh, for parts whose first samples are at these."""
     height, width = stored_size(planes)
     places = [(at, *part.strides) for at, part in zip(addresses, planes.parts, strict=True)]
     start, down, right = luma = places[0]

@@ -29,7 +29,7 @@ _PASSES = [
     (1, 0, 2, 2),
     (0, 1, 1, 2),
 ]
-_DROPPED, _KEYS_DECLINED = -1, -2  # as in native/png.h
+_DROPPED, _KEYS_DECLINED = -1, -2  # as in native/formats/png.h
 _FRAME_CONTROL_BYTES = 38
 _PIECE_BYTES = 1 << 14  # it inflates to 16 MB at most
 _chunk_head = struct.Struct(">I4s").unpack_from

@@ -18,7 +18,7 @@ from vispipe.decode import demux, pillow, wholeness
 from vispipe.decode.demux import NO_TIME, VideoFile, damaged
 from vispipe.decode.packets import Packets, Scan, check_count
 
-# These give one frame for each packet, except where native/packets.cpp or `_has_doubts` tells.
+# These give one frame for each packet, except where native/formats/packets.cpp or `_has_doubts` tells.
 _REGULAR_CODECS = {
     *("h264", "hevc", "av1", "vp8", "vp9", "mpeg1video", "mpeg2video", "mpeg4", "h263", "flv1"),
     *("msmpeg4v2", "msmpeg4v3", "wmv1", "theora", "ffv1", "png", "gif", "apng"),

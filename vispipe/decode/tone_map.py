@@ -23,7 +23,7 @@ _TO_BT709 = {1: np.eye(3), 9: _FROM_BT2020, 11: _FROM_P3, 12: _FROM_P3}
 _WHITE_NITS = 203
 _HLG_WHITE = 0.75  # the signal that a reference display shows at 203 nits
 _KNEE = 0.7  # of white. Light below this is kept, and all above it shares what is left.
-_SIGNALS, _LEVELS = 1 << 16, 1 << 13  # as in native/tone_map.h
+_SIGNALS, _LEVELS = 1 << 16, 1 << 13  # as in native/cpu/tone_map.h
 
 
 def to_srgb(signal: Array, transfer: int, primaries: int) -> Array:

@@ -1,4 +1,4 @@
-"""Writes views as the records that every back end reads: `ViewRecord` in native/table.h."""
+"""Writes views as the records that every back end reads: `ViewRecord` in native/core/table.h."""
 
 import ctypes
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def split(address: int, number: int, most_sheets: int) -> list[Records]:
 
 
 def in_floats(view: View) -> tuple[int, ...]:
-    """Return a view that has no parent as a `FloatView` of kernels/interpolation.cuh."""
+    """Return a view that has no parent as a `FloatView` of kernels/resize/interpolation.cuh."""
     method = view.rows.filter if view.rows.filter in FLOAT_FILTERS[:-1] else "sharp_linear"
     return *view.rows[:7], *view.columns[:7], FLOAT_FILTERS.index(method)
 

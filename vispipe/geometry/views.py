@@ -21,7 +21,7 @@ Pair = tuple[int, int]
 Span = tuple[float, float]
 # The bits of a view's `turn`. The flips come before the swap.
 FLIP_ROWS, FLIP_COLUMNS, SWAP = 1, 2, 4
-# The filters that give f32, in the order of `Method` in kernels/interpolation.cuh.
+# The filters that give f32, in the order of `Method` in kernels/resize/interpolation.cuh.
 # The last is `sharp_linear` after a blur.
 FLOAT_FILTERS = (
     *("smooth_linear", "smooth_cubic", "sharp_linear", "sharp_cubic"),

@@ -1,4 +1,4 @@
-"""Matrices from a source to an output, as the `Warp` records of kernels/warp.cuh.
+"""Matrices from a source to an output, as the `Warp` records of kernels/resize/warp.cuh.
 
 Matrices are n x 3 x 3, and act on a column of x, y and 1. One whose last row is exactly 0, 0, 1 is
 affine. Each is inverted as its reference would, since the last bits decide pixels.

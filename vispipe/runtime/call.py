@@ -130,9 +130,8 @@ class Call:
             self._check(program)
         bound: dict[Leaf, Rows] = {}
         for leaf in program.needs:
-            bound[leaf] = (
-                source.rows if leaf is program.source else self._bind(leaf, shapes, source)
-            )
+            is_source = leaf is program.source
+            bound[leaf] = source.rows if is_source else self._bind(leaf, shapes, source)
         whole = output_shape(program, shapes, source.arrangement)
         out = self.out.get(plan.config.output.name)
         return self.run.execute(program, shapes, bound, timings, whole, out)

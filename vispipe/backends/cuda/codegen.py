@@ -105,7 +105,8 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
     constants["ANY_NAN"] = not (fold or value.is_canonical())
     name = "reduce" if fold else "map"
     lines = [
-        declarations(constants, arguments) + '#include "cast.cuh"\n#include "tile.cuh"\n',
+        declarations(constants, arguments)
+        + '#include "common/cast.cuh"\n#include "expr/tile.cuh"\n',
         f"using Value = {NAMES[value.dtype]};",
         "DEVICE void evaluate(const Tiles& args, const Cursor& at, Value (&tile)[WIDTH][LANES]) {",
         *_body(value, operands, tiling, can_stage=fold is None),
@@ -118,7 +119,7 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
             f"DEVICE Value identity() {{ return {_literal(fold.identity)}; }}",
             f"DEVICE Value combine(Value a, Value b) {{ return {combine}; }}",
         ]
-    source = "\n".join([*lines, f'#include "{name}.cu"\n'])
+    source = "\n".join([*lines, f'#include "expr/{name}.cu"\n'])
     kernel = Kernel(source, name, THREADS)
     return Compiled(kernel, tiling, operands, lanes, rank, operand, arguments)
 

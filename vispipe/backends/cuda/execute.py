@@ -31,7 +31,7 @@ _MATMUL_ARGUMENTS = Record(
 )
 MATMUL = Kernel(
     declarations({"TILE": _MATMUL_TILE, "THREADS": _MATMUL_THREADS}, _MATMUL_ARGUMENTS)
-    + '#include "matmul.cu"\n',
+    + '#include "expr/matmul.cu"\n',
     "matmul",
     _MATMUL_THREADS,
 )

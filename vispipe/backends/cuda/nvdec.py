@@ -29,7 +29,7 @@ from vispipe.decode.inputs import Content
 from vispipe.decode.planes import Planes
 from vispipe.decode.runs import PacketRun, Portion
 
-# The codecs whose standards fix every bit, and whose changes of size native/packets.cpp can see.
+# The codecs whose standards fix every bit, and whose changes of size native/formats/packets.cpp can see.
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27

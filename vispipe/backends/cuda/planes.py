@@ -14,7 +14,7 @@ from vispipe.decode.planes import Planes
 
 _THREADS = 256
 _ARGUMENTS = Record("Conversions", conversions="u64", count="i32")
-_SOURCE = declarations({"THREADS": _THREADS}, _ARGUMENTS) + '#include "planes.cu"\n'
+_SOURCE = declarations({"THREADS": _THREADS}, _ARGUMENTS) + '#include "video/planes.cu"\n'
 KERNELS = [Kernel(_SOURCE, "planes_to_rgb", _THREADS)]
 
 

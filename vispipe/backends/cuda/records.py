@@ -45,7 +45,7 @@ def declarations(constants: Mapping[str, int], *records: Record) -> str:
         f"constexpr i32 {name} = {int(value)};\n" for name, value in constants.items()
     )
     structs = dict.fromkeys(text for record in records for text in record.texts)
-    return '#include "prelude.cuh"\n' + numbers + "".join(structs)
+    return '#include "common/prelude.cuh"\n' + numbers + "".join(structs)
 
 
 def aligned(size: Any, alignment: int = 16) -> Any:

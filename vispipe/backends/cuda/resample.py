@@ -1,4 +1,4 @@
-"""Launches kernels/resample.cu: a few launches for each level of resizing, whatever the batch."""
+"""Launches kernels/resize/resample.cu: a few launches for each level of resizing, whatever the batch."""
 
 from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.workspace import Workspace
@@ -6,10 +6,10 @@ from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 
-SOURCE = '#include "resample.cu"\n'
+SOURCE = '#include "resize/resample.cu"\n'
 # Few configs warp, so the others need not compile that.
 KERNELS = [
-    Kernel('#include "warp.cu"\n' if name == "warp" else SOURCE, name, threads)
+    Kernel('#include "resize/warp.cu"\n' if name == "warp" else SOURCE, name, threads)
     for name, threads in _native.RESIZE_KERNELS
 ]
 

@@ -30,7 +30,9 @@ _ARGUMENTS = Record("Patches", pictures="u64", target="u64", count="i32", size="
 _SHARED = declarations({"THREADS": _THREADS}, _PICTURE, _ARGUMENTS)
 PATCHES = {
     dtype: Kernel(
-        f'{_SHARED}using Pixel = {NAMES[dtype]};\n#include "patches.cu"\n', "patches", _THREADS
+        f'{_SHARED}using Pixel = {NAMES[dtype]};\n#include "resize/patches.cu"\n',
+        "patches",
+        _THREADS,
     )
     for dtype in (U8, F32)
 }
@@ -43,14 +45,14 @@ _JOB = Record(
 )
 _JOBS = Record("Interpolation", jobs="u64", levels="u64", count="i32")
 INTERPOLATE = Kernel(
-    declarations({"THREADS": _THREADS}, _JOB, _JOBS) + '#include "interpolate.cu"\n',
+    declarations({"THREADS": _THREADS}, _JOB, _JOBS) + '#include "resize/interpolate.cu"\n',
     "interpolate",
     _THREADS,
 )
 _IMAGE = Record("Image", first_block="i64", target="i64", size=("i64", 2), source=("i64", 4))
 _IMAGES = Record("Images", images="u64", count="i32")
 INTERLEAVE = Kernel(
-    declarations({"THREADS": _THREADS}, _IMAGE, _IMAGES) + '#include "interleave.cu"\n',
+    declarations({"THREADS": _THREADS}, _IMAGE, _IMAGES) + '#include "resize/interleave.cu"\n',
     "interleave",
     _THREADS,
 )

@@ -1,4 +1,4 @@
-"""Lays a step's tensors out as the dimensions and strides that kernels/tile.cuh walks."""
+"""Lays a step's tensors out as the dimensions and strides that kernels/expr/tile.cuh walks."""
 
 import math
 from typing import NamedTuple

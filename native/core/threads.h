@@ -1,0 +1,14 @@
+// Spreads short tasks over threads that know nothing of Python.
+#pragma once
+
+#include <functional>
+
+#include "core/image.h"
+
+namespace vispipe {
+
+// Calls task(0) .. task(count - 1), beginning them in order, on this thread and up to
+// `threads` - 1 others. A task must not throw.
+void in_parallel(i64 count, i64 threads, const std::function<void(i64)>& task);
+
+}  // namespace vispipe

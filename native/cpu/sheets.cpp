@@ -1,0 +1,52 @@
+#include "cpu/sheets.h"
+
+#include <exception>
+
+#include "formats/orientation.h"
+#include "cpu/resample.h"
+#include "core/threads.h"
+#include "cpu/warp.h"
+
+namespace vispipe {
+namespace {
+
+// Follows one chain of records to its end.
+Sheet sheet_of(const Image& source, const ViewRecord* record) {
+  for (Sheet input{source, nullptr};; record++) {
+    const i64 height = record->rows.extent, width = record->columns.extent;
+    Sheet made{{}, std::unique_ptr<u8[]>(new u8[3 * height * width])};
+    made.image = {made.memory.get(), height, width, 3 * width, 3, 1};
+    const Turn turn(*record, input.image.height, input.image.width);
+    if (const Warp* own = reinterpret_cast<const Warp*>(record->warp)) {
+      warp(input.image, *own, made.image);
+    } else {
+      resample(turn.upright(input.image), record->view(), made.image);
+    }
+    if (!record->depth) return made;
+    input = std::move(made);
+  }
+}
+
+}  // namespace
+
+std::vector<Sheet> sheets_of(const Image& source, const Views& views, i64 threads) {
+  std::vector<const ViewRecord*> chains;
+  for (const ViewRecord* first = views.first; first < views.last; first += first->depth + 1) {
+    chains.push_back(first);
+  }
+  std::vector<Sheet> sheets(chains.size());
+  std::vector<std::exception_ptr> failures(chains.size());
+  in_parallel(chains.size(), threads, [&](i64 i) {
+    try {
+      sheets[i] = sheet_of(source, chains[i]);
+    } catch (...) {
+      failures[i] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+  return sheets;
+}
+
+}  // namespace vispipe

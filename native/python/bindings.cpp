@@ -1,0 +1,143 @@
+// The module vispipe.base._native. A function here unpacks its arguments, and then works without
+// the interpreter's lock. vispipe/base/_native.pyi holds the same signatures.
+// nanobind turns std::bad_alloc into MemoryError, and std::invalid_argument into ValueError.
+#include "python/bindings.h"
+
+#include <chrono>
+
+#include "cpu/blend.h"
+#include "core/crops.h"
+#include "cpu/interpolate.h"
+#include "cpu/look_up.h"
+#include "cpu/sheets.h"
+#include "cpu/warp.h"
+
+namespace vispipe {
+namespace {
+
+void look_up_arrays(nb::handle pixels, nb::handle tables, nb::handle target) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  const Buffer entries(tables, PyBUF_C_CONTIGUOUS);
+  const i64 size = entries.itemsize;
+  if (entries.len != 3 * 256 * size) throw std::invalid_argument("the tables must be 3 x 256");
+  if (!std::equal(from.shape, from.shape + from.ndim, to.shape, to.shape + to.ndim)) {
+    throw std::invalid_argument("the target must have the pixels' shape");
+  }
+  const Image first = from.image();
+  const i64 count = from.len ? from.len / (3 * first.height * first.width) : 0;
+  const WithoutGil unlocked;
+  for (i64 i = 0; i < count; i++) {
+    look_up(from.image(1, i), static_cast<const u8*>(entries.buf), size, to.image(size, i));
+  }
+}
+
+nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO);
+  if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
+  std::vector<Sheet> made;
+  {
+    const WithoutGil unlocked;
+    made = sheets_of(from.image(), Views(views, count), threads);
+  }
+  nb::list sheets;
+  for (auto& [image, memory] : made) sheets.append(array_of(image, std::move(memory)));
+  return sheets;
+}
+
+nb::tuple write_sheets(nb::handle pixels, i64 views, i64 count, i64 threads, bool is_bgr,
+                       nb::handle tables, nb::handle target) {
+  using Clock = std::chrono::steady_clock;
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  const Buffer entries(tables, PyBUF_C_CONTIGUOUS);
+  const i64 size = entries.itemsize;
+  if (from.ndim != 3 || to.ndim != 4 || entries.len != 3 * 256 * size) {
+    throw std::invalid_argument("expected one image, tables of 3 x 256, and a stack of targets");
+  }
+  std::chrono::duration<f64> resizing, writing;
+  {
+    const WithoutGil unlocked;
+    const auto start = Clock::now();
+    std::vector<Sheet> made = sheets_of(from.image(), Views(views, count), threads);
+    resizing = Clock::now() - start;
+    const auto fits = [&](const Sheet& sheet) {
+      return sheet.image.height == to.shape[1] && sheet.image.width == to.shape[2];
+    };
+    if (i64(made.size()) != to.shape[0] || !std::all_of(made.begin(), made.end(), fits)) {
+      throw std::invalid_argument("the target must have the sheets' shape");
+    }
+    for (i64 i = 0; i < to.shape[0]; i++) {
+      Image& sheet = made[i].image;
+      if (is_bgr) sheet.data += 2, sheet.channel_step = -1;
+      look_up(sheet, static_cast<const u8*>(entries.buf), size, to.image(size, i));
+    }
+    writing = Clock::now() - start - resizing;
+  }
+  return nb::make_tuple(resizing.count(), writing.count());
+}
+
+nb::capsule join_views(nb::handle cells, nb::handle own_cells, nb::handle places,
+                       const std::vector<i64>& counts) {
+  using Records = std::vector<ViewRecord>;
+  const Array<Row> images(cells, counts.size()), own(own_cells);
+  const Array<Excerpt> excerpts(places, own.count);
+  Records& views = *new Records;
+  const nb::capsule owner(&views, [](void* all) noexcept { delete static_cast<Records*>(all); });
+  for (i64 row = 0, next = 0; row < images.count; row++) {
+    Row& image = images[row];
+    image.views = views.size(), image.sheets = 0;
+    for (const i64 end = next + counts[row]; next < end; next++) {
+      add_views(image, own[next], excerpts[next], views);
+      image.sheets += own[next].sheets;
+    }
+    image.view_count = views.size() - image.views;
+  }
+  for (i64 row = 0; row < images.count; row++) {
+    images[row].views = reinterpret_cast<i64>(views.data() + images[row].views);
+  }
+  return owner;
+}
+
+void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb::handle blur,
+                       nb::handle target) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  const Buffer values(levels, PyBUF_C_CONTIGUOUS), weights(blur, PyBUF_C_CONTIGUOUS);
+  const Array<FloatView> record(view, 1);
+  if (values.len != 3 * 256 * 4 || weights.ndim != 2 || weights.itemsize != 4 || !weights.len) {
+    throw std::invalid_argument("the levels must be 3 x 256 of f32, and the blur a matrix of f32");
+  }
+  const Blur own{static_cast<const f32*>(weights.buf), weights.shape[0], weights.shape[1]};
+  const WithoutGil unlocked;
+  interpolate(from.image(), record[0], static_cast<const f32*>(values.buf), own, to.image(4));
+}
+
+void warp_array(nb::handle pixels, nb::handle record, nb::handle target, bool is_plain) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
+  if (from.ndim != 3 || to.ndim != 3) throw std::invalid_argument("an image must have three axes");
+  const Warp own = Array<Warp>(record, 1)[0];
+  const WithoutGil unlocked;
+  (is_plain ? warp_plainly : warp)(from.image(), own, to.image());
+}
+
+}  // namespace
+}  // namespace vispipe
+
+NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // a program may well exit while it holds our objects
+  using namespace vispipe;
+  module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
+  module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a, "threads"_a = 1);
+  module.def("write_sheets", write_sheets, "pixels"_a, "views"_a, "count"_a, "threads"_a,
+             "is_bgr"_a, "tables"_a, "target"_a);
+  module.def("join_views", join_views, "cells"_a, "own_cells"_a, "places"_a, "counts"_a);
+  module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a,
+             "target"_a);
+  module.def("warp", warp_array, "pixels"_a, "record"_a, "target"_a, "is_plain"_a = false);
+  module.def("use_vectors", use_vectors, "wanted"_a);
+  nb::list filters;
+  for (const FilterKind& kind : FILTERS) filters.append(kind.name);
+  module.attr("FILTERS") = filters;
+  bind_probe(module);
+  bind_gpu(module);
+  bind_video(module);
+  bind_dlpack(module);
+}
