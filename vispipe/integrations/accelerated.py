@@ -1,19 +1,11 @@
-"""Makes stand-ins for transformers' processors, which hand their work to a server."""
+"""The entry to the stand-ins for transformers' processors. Importing it needs no torch."""
 
-import copy
-import functools
-import inspect
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from importlib import import_module
+from typing import Any, TypeVar
 
-from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError
-from vispipe.importers import live
-from vispipe.integrations import images, outputs
-from vispipe.integrations.servers import Server, Target, VideoServer, returned_names
 
 T = TypeVar("T")
-_PARTS = ("image_processor", "video_processor")
 
 
 def accelerate(processor: T, device: str = "auto", dtype: Any = None) -> T:
@@ -23,107 +15,13 @@ def accelerate(processor: T, device: str = "auto", dtype: Any = None) -> T:
     returned on `device`, with floats in `dtype` if that is given. A call that vispipe cannot match
     goes to the processor's own code, and each cause of that is logged once.
     """
-    target = Target(str(device).lower(), None if dtype is None else dtypes.named(dtype))
-    if target.dtype is not None and not dtypes.is_float(target.dtype):
-        raise ConfigError("dtype must be a float; for uint8, turn off do_rescale and do_normalize")
-    stock = inspect.unwrap(processor)  # type: ignore[arg-type]
-    parts = [name for name in _PARTS if getattr(stock, name, None) is not None]
-    if live.is_a(stock, "ProcessorMixin") and parts:
-        fast = _new(_Holder, type(stock), target)
-        vars(fast).update(vars(stock))
-        for name in parts:
-            if name == "image_processor" or live.is_a(getattr(stock, name), "BaseImageProcessor"):
-                setattr(fast, name, accelerate(getattr(stock, name), device, dtype))
-    elif live.is_a(stock, "BaseVideoProcessor"):
-        fast = _new(_VideoProcessor, type(stock), target)
-        vars(fast).update(copy.deepcopy(vars(stock)))
-        fast._server.devices()  # a wrong device is refused now
-    elif live.is_a(stock, "BaseImageProcessor"):
-        fast = _new(_ImageProcessor, type(stock), target)
-        vars(fast).update(copy.deepcopy(vars(stock)))
-        fast._server.compare(fast.__wrapped__)
-    else:
-        found = type(processor).__name__
-        raise ConfigError(f"expected a processor of images or video from transformers, not {found}")
-    return fast  # type: ignore[no-any-return]
+    try:
+        import_module("torch")
+        import_module("transformers")
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"accelerate needs {error.name}; run: pip install torch torchvision transformers"
+        ) from None
+    from vispipe.integrations import stand_ins
 
-
-class _StandIn:
-    """What comes before a processor's class. An instance's attributes are the processor's alone."""
-
-    __slots__ = ()
-    _parts: ClassVar[tuple[type, type, Target]]
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The reference: an instance of the processor's own class, with the same attributes."""
-        reference: Any = object.__new__(self._parts[1])
-        reference.__dict__ = self.__dict__
-        return reference
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _new, self._parts, vars(self)
-
-
-class _Served(_StandIn):
-    __slots__ = ("_server",)
-    _server: Server
-    _serving: ClassVar[type[Server]] = Server
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Served":
-        self = object.__new__(cls)
-        self._server = cls._serving(cls._parts[2])
-        return self
-
-    def preprocess(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._server.call(self.__wrapped__, arguments, keywords)
-
-
-class _VideoProcessor(_Served):
-    __slots__ = ()
-    _serving = VideoServer
-
-
-class _ImageProcessor(_Served):
-    __slots__ = ()
-
-    def fetch_images(self, given: Any) -> Any:
-        if returned_names.get() is None:
-            return self.__wrapped__.fetch_images(given)
-        return images.fetched(given, self.__wrapped__)
-
-
-class _Holder(_StandIn):
-    __slots__ = ()
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        token = returned_names.set(names := set[str]())
-        try:
-            result = super().__call__(*arguments, **keywords)  # type: ignore[misc]
-        finally:
-            returned_names.reset(token)
-        if "pixel_values_videos" in names:
-            names.add("pixel_values")  # InternVL puts the frames there
-        for name in names.intersection(result if isinstance(result, Mapping) else ()):
-            result[name] = outputs.changed(result[name], self._parts[2].cast)
-        return result
-
-
-@functools.cache
-def _derived(stand_in: type, stock: type, target: Target) -> Any:
-    """Return a subclass that has the name of a processor's class, so that it is saved as that."""
-    members: dict[str, Any] = {"__module__": stock.__module__, "__doc__": stock.__doc__}
-    # Callers such as vLLM read these signatures, to learn which options they may pass.
-    name = "__call__" if stand_in is _Holder else "preprocess"
-    members[name] = functools.wraps(getattr(stock, name))(_copy_of(getattr(stand_in, name)))
-    return type(stock.__name__, (stand_in, stock), members | {"_parts": (stand_in, stock, target)})
-
-
-def _copy_of(method: Any) -> Any:
-    """Return a new function that calls a method, since `wraps` changes the one that it is given."""
-    return lambda *arguments, **keywords: method(*arguments, **keywords)
-
-
-def _new(stand_in: type, stock: type, target: Target) -> Any:
-    derived = _derived(stand_in, stock, target)
-    return derived.__new__(derived)
+    return stand_ins.of(processor, device, dtype)  # type: ignore[no-any-return]
