@@ -62,7 +62,8 @@ def assert_same(ours, theirs, place="result"):
             assert_same(own, other, place)
     elif isinstance(theirs, torch.Tensor | np.ndarray):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), place
-        a, b = (torch.as_tensor(x).cpu().flatten().contiguous() for x in (ours, theirs))
+        pair = (x if torch.is_tensor(x) else torch.from_numpy(x.copy()) for x in (ours, theirs))
+        a, b = (x.cpu().flatten().contiguous() for x in pair)
         assert torch.equal(a.view(torch.uint8), b.view(torch.uint8)), place
     else:
         assert ours == theirs, place

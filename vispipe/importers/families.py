@@ -29,6 +29,7 @@ def llava(s: Settings) -> Recipe:
 
 
 def idefics(s: Settings) -> Recipe:
+    s.require("image_num_channels", None, 3)
     return plain(s.but(size=[s.get("image_size")] * 2) if s.has("image_size") else s)
 
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, quoted
 from vispipe.base.schema import convert, located
+from vispipe.importers import multimodal
 
 _log = logging.getLogger("vispipe")
 _PROCESSOR = "processor_config.json"
@@ -31,6 +32,7 @@ class Found(NamedTuple):
     settings: JsonObject
     model: JsonObject  # its config.json, if the settings are timm's or do not name their processor
     is_timm: bool = False
+    options: Mapping[str, Any] = {}  # those of the settings that a multimodal processor adds
 
 
 def find(
@@ -83,10 +85,11 @@ def _video_file(path: Path) -> Found:
     read = partial(_local, path.parent)
     if path.name in (_MODEL, _PROCESSOR):  # transformers reads these only in a folder
         return _for_video(str(path.parent), read)
-    return _processor(str(path), read(path.name) or {}, read, _VIDEO_NAMING)
+    return _processor(str(path), read(path.name) or {}, read, "video")
 
 
 def _for_video(source: str, read: Reader) -> Found:
+    read = cache(read)
     settings = _nested(read(_PROCESSOR) or {}, "video_processor")
     for name in _VIDEO_PREPROCESSOR, _PREPROCESSOR:
         settings = read(name) if settings is None else settings
@@ -95,7 +98,7 @@ def _for_video(source: str, read: Reader) -> Found:
             f"no video settings were found under 'video_processor' in a {_PROCESSOR}, "
             f"in a {_VIDEO_PREPROCESSOR}, or in a {_PREPROCESSOR}"
         )
-    return _processor(source, settings, read, _VIDEO_NAMING)
+    return _processor(source, settings, read, "video")
 
 
 def _nested(table: JsonObject, key: str = "image_processor") -> JsonObject | None:
@@ -104,11 +107,14 @@ def _nested(table: JsonObject, key: str = "image_processor") -> JsonObject | Non
     return settings
 
 
-def _processor(
-    source: str, settings: JsonObject, read: Reader, naming: Iterable[str] = _NAMING
-) -> Found:
+def _processor(source: str, settings: JsonObject, read: Reader, kind: str = "image") -> Found:
+    naming = _VIDEO_NAMING if kind == "video" else _NAMING
     is_named = any(settings.get(key) is not None for key in naming)
-    return Found(source, settings, {} if is_named else read(_MODEL) or {})
+    model = {} if is_named else read(_MODEL) or {}
+    holder = read(_PROCESSOR) or {}
+    name = holder.get("processor_class") or settings.get("processor_class")
+    options = multimodal.call_options(str(name), holder, kind)
+    return Found(source, settings | options, model, options=options)
 
 
 def _timm(source: str, model: JsonObject) -> Found:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vispipe.base.errors import ConfigError
+from vispipe.importers import releases
 from vispipe.importers.processors import PROCESSORS
 from vispipe.importers.settings import Settings
 
@@ -51,6 +52,7 @@ _ONLY_IN_FILES = (
     *("reduce_labels", "video_sampling", "aspect_ratio_setting"),
     *("max_size", "pad_and_return_pixel_mask", "_max_size", "metadata", "class_names"),
     *("dict", "character", "character_list", "td_token", "bos_id", "eos_id", "spatial_patch_size"),
+    releases.EARLY_CLASS,
 )
 # Checkpoints of these classes have keys that their code does not read.
 _UNREAD = {
@@ -92,6 +94,7 @@ def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
             raise ConfigError(f"the option {key} = true is not supported: {reason}")
     if settings.is_on("do_center_crop"):  # transformers demands this even if it never crops
         settings.size("crop_size")
-    stages, extra = family(settings)
+    settings.refuse_one_channel()
+    stages, extra = releases.amended(given.get(releases.EARLY_CLASS), *family(settings))
     output = {**output, "extra": dict(extra)} if extra else dict(output)
     return {"stages": stages} | ({"output": output} if output else {})

@@ -2,19 +2,21 @@
 
 import copy
 import dataclasses
+import enum
 import inspect
 import json
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
 from PIL import Image
 
 from vispipe.base.errors import ConfigError
+from vispipe.importers import releases
 from vispipe.importers.files import Found, JsonObject
 
 # A subclass may replace these, since no image passes through them.
@@ -23,6 +25,13 @@ _HARMLESS = ("__init__", "__repr__", "post_process", "valid_kwargs")
 
 class _Reached(BaseException):
     """Ends a processor's call where its work on the images would begin, with its options."""
+
+
+class Call(NamedTuple):
+    """An image or video processor, and the options that a multimodal one adds to its calls."""
+
+    processor: Any
+    options: JsonObject
 
 
 def is_a(thing: Any, name: str) -> bool:
@@ -36,42 +45,85 @@ def takes_boxes(processor: Any) -> bool:
     return list(inspect.signature(processor.preprocess).parameters)[2:3] == ["boxes"]
 
 
+def backend_of(processor: Any) -> str:
+    """Return whose arithmetic an image processor has: "torchvision" or "pil"."""
+    by_class = "torchvision" if is_a(processor, "BaseImageProcessorFast") else "pil"
+    return str(getattr(processor, "backend", by_class))
+
+
+def merges_options(processor: Any) -> bool:
+    """Return whether an image processor merges a call's options first, as the older ones do not."""
+    return hasattr(processor, "backend") or is_a(processor, "BaseImageProcessorFast")
+
+
+def call_of(source: Any, is_video: bool) -> Call | None:
+    """Return the processor that a source is or holds, with its options, if there is one."""
+    holder = source if is_a(source, "ProcessorMixin") else None
+    part = "video_processor" if is_video else "image_processor"
+    processor = inspect.unwrap(getattr(holder, part, None) or source)
+    if not is_a(processor, "BaseVideoProcessor" if is_video else "ImageProcessingMixin"):
+        return None
+    releases.check_installed()
+    if holder is None:
+        return Call(processor, {})
+    holder = copy.copy(inspect.unwrap(holder))
+    spy = copy.copy(processor)
+    spy.preprocess = _stop
+    setattr(holder, part, spy)
+    options = _reached(lambda: _call_with_clips(holder) if is_video else _call_with_images(holder))
+    # It asks for the last for its tokens, not for the model.
+    for key in ("images", "videos", "return_row_col_info"):
+        options.pop(key, None)
+    return Call(processor, options)
+
+
+def _call_with_images(holder: Any) -> None:
+    images = [Image.new("RGB", (64, 64))]
+    with suppress(Exception):  # some demand a prompt, and others take none
+        holder(images=images, text=[str(getattr(holder, "image_token", None) or "")])
+    holder(images=images)
+
+
+def _call_with_clips(holder: Any) -> None:
+    holder(videos=[[_blank_clip()]], text=[str(getattr(holder, "video_token", None) or "")])
+
+
+def _blank_clip() -> Any:
+    return np.zeros((4, 64, 64, 3), np.uint8)
+
+
 def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
     """Return an object's settings, or the transform that it is or holds, and its back end.
 
     `options` are the keywords of a call, if it is an image processor.
     """
-    holder = source if is_a(source, "ProcessorMixin") else None
-    processor = inspect.unwrap(getattr(holder, "image_processor", None) or source)
-    if is_a(processor, "ImageProcessingMixin"):
-        name = stock_class(processor).__name__
+    if call := call_of(source, is_video=False):
+        name = stock_class(call.processor).__name__
         if name == "TimmWrapperImageProcessor":
-            return processor.val_transforms, "pil"
-        settings = _settings(processor, holder, options) | {"image_processor_type": name}
-        return Found(name, settings, {}), getattr(processor, "backend", "pil")
+            return call.processor.val_transforms, "pil"
+        settings = _settings(call.processor, call.options | dict(options))
+        return Found(name, settings | {"image_processor_type": name}, {}), backend_of(
+            call.processor
+        )
     if isinstance(getattr(source, "pretrained_cfg", None), dict):
+        if (channels := getattr(source, "in_chans", 3)) != 3:
+            raise ConfigError(f"in_chans = {channels} is not supported; only three channels are")
         return Found("", source.pretrained_cfg, {}, is_timm=True), "pil"
-    if holder or not callable(source):
-        raise ConfigError("expected a path, a name, an image processor, a model or a transform")
+    if _is_from_transformers(source) or not callable(source):
+        expected = "a path, a name, an image processor, a timm model or a transform"
+        raise ConfigError(f"expected {expected}{advice(source)}")
     return source, "pil"
 
 
 def find_video(source: Any) -> Found:
     """Return the settings of a video processor, or of the one that a multimodal processor holds."""
-    holder = source if is_a(source, "ProcessorMixin") else None
-    processor = inspect.unwrap(getattr(holder, "video_processor", None) or source)
-    if not is_a(processor, "BaseVideoProcessor"):
-        raise ConfigError('with kind = "video", expected a path, a name or a video processor')
-    clips, options = [np.zeros((4, 64, 64, 3), np.uint8)], {}
-    if holder is not None:  # it may add options of its own
-        holder = copy.copy(inspect.unwrap(holder))
-        holder.video_processor = spy = copy.copy(processor)
-        spy.preprocess = _stop
-        text = [getattr(holder, "video_token", None) or ""]
-        options = _reached(lambda: holder(videos=[clips], text=text), "clips")
+    if not (call := call_of(source, is_video=True)):
+        expected = "a path, a name or a video processor"
+        raise ConfigError(f'with kind = "video", expected {expected}{advice(source)}')
+    processor, options = call
     spy = copy.copy(processor)
     spy._preprocess = _stop
-    merged = _reached(lambda: spy(clips, **options | {"do_sample_frames": False}), "clips")
+    merged = _reached(lambda: spy([_blank_clip()], **options | {"do_sample_frames": False}))
     samples = options.get("do_sample_frames", getattr(processor, "do_sample_frames", None))
     return video_settings(processor, merged | {"do_sample_frames": samples})
 
@@ -79,9 +131,25 @@ def find_video(source: Any) -> Found:
 def video_settings(processor: Any, merged: Mapping[str, Any]) -> Found:
     """Return the settings of a video processor's call, from the options that it has merged."""
     name = stock_class(processor).__name__
+    is_early = "interpolation" in merged
     saved = _saved_with(processor, {key: own for key, own in merged.items() if key != "videos"})
-    saved.pop("auto_map", None)  # the class is known
-    return Found(name, json.loads(as_json(saved)) | {"video_processor_type": name}, {})
+    return Found(name, _as_in_a_file(name, saved, is_early) | {"video_processor_type": name}, {})
+
+
+def advice(source: Any) -> str:
+    """Return the end of a message: what to pass in place of another object of transformers."""
+    if isinstance(source, type):
+        return f"; pass an instance of {source.__name__}, not the class"
+    if is_a(source, "Pipeline"):
+        return (
+            "; this is a whole pipeline of transformers, so pass its image_processor or processor"
+        )
+    if is_a(source, "PreTrainedTokenizerBase"):
+        return "; a tokenizer prepares only text, so pass what AutoProcessor loads"
+    if not _is_from_transformers(source) or not hasattr(source, "name_or_path"):
+        return ""
+    name = source.name_or_path or "NAME"
+    return f"; a model holds no preprocessing, so pass AutoProcessor.from_pretrained({name!r})"
 
 
 def stages_of(config: JsonObject) -> list[JsonObject]:
@@ -111,6 +179,8 @@ def as_json(settings: Any) -> str:
     """Return live settings as a file would hold them. What no file can hold becomes its repr."""
 
     def plain(value: Any) -> Any:
+        if isinstance(value, enum.Enum):
+            return value.value
         if dataclasses.is_dataclass(value):  # a size
             return {key: side for key, side in vars(value).items() if side is not None}
         return value.tolist() if hasattr(value, "tolist") else repr(value)
@@ -120,6 +190,12 @@ def as_json(settings: Any) -> str:
 
 def _is_stock(kind: type) -> bool:
     return kind.__module__.startswith("transformers.")
+
+
+def _is_from_transformers(thing: Any) -> bool:
+    """Return whether an object is a class of transformers, or an instance of one."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    return any(map(_is_stock, kind.__mro__))
 
 
 def stock_class(processor: Any) -> type:
@@ -133,16 +209,24 @@ def stock_class(processor: Any) -> type:
     return stock
 
 
-def _settings(processor: Any, holder: Any, options: Mapping[str, Any]) -> JsonObject:
+def _settings(processor: Any, options: Mapping[str, Any]) -> JsonObject:
     """Return the settings of a call, once the processor's own code has merged and checked them."""
-    if hasattr(processor, "backend"):
-        saved = _saved_with(processor, _merged(processor, holder, options))
-    else:  # the older classes merge and work in one method
-        saved = processor.to_dict() | {key: own for key, own in options.items() if own is not None}
-    saved.pop("auto_map", None)  # the class is known
-    if holder is not None:
-        saved.pop("return_row_col_info", None)  # it asks for that for its tokens, not for the model
-    return dict(json.loads(as_json(saved)))
+    name = stock_class(processor).__name__
+    if merges_options(processor):
+        saved = _saved_with(processor, _merged(processor, options))
+    else:
+        given = {key: value for key, value in options.items() if value is not None}
+        saved = processor.to_dict() | given
+        if name == "Qwen2VLImageProcessor" and "size" in given:  # a call's size wins over these
+            saved |= {"min_pixels": None, "max_pixels": None}
+    return _as_in_a_file(name, saved, is_early=not hasattr(processor, "backend"))
+
+
+def _as_in_a_file(name: str, settings: JsonObject, is_early: bool) -> JsonObject:
+    """Return a live class's settings as a file of the followed release would hold them."""
+    settings.pop("auto_map", None)  # the class is known
+    settings = json.loads(as_json(settings))
+    return releases.translated(name, settings) if is_early else settings
 
 
 def _saved_with(processor: Any, merged: Mapping[str, Any]) -> JsonObject:
@@ -150,33 +234,26 @@ def _saved_with(processor: Any, merged: Mapping[str, Any]) -> JsonObject:
     known = processor.valid_kwargs.__annotations__
     saved = {key: value for key, value in processor.to_dict().items() if key not in known}
     for key, value in merged.items():
-        if value is not None or getattr(type(processor), key, None) is not None:
-            saved[key] = value  # as in a file, a null is left out unless it undoes a default
+        # As in a file, a null is left out unless it undoes a default, which for a flag may be
+        # another release's.
+        undoes = key.startswith("do_") or getattr(type(processor), key, None) is not None
+        if value is not None or undoes:
+            saved[key] = value
     return saved
 
 
-def _merged(processor: Any, holder: Any, options: Mapping[str, Any]) -> JsonObject:
-    """Call a copy of an image processor, or of what holds it and adds options, and stop it."""
+def _merged(processor: Any, options: Mapping[str, Any]) -> JsonObject:
+    """Call a copy of an image processor, and stop it once it has merged its options."""
     spy, images = copy.copy(processor), [Image.new("RGB", (64, 64))]
     spy._preprocess_image_like_inputs = _stop
-    if holder is None:
-        return _reached(lambda: spy(images, *[None] * takes_boxes(spy.__class__), **options))
-    holder = copy.copy(holder)
-    holder.image_processor = spy
-
-    def call() -> None:
-        with suppress(Exception):  # some demand a prompt, and others take none
-            holder(images=images, text=[getattr(holder, "image_token", None) or ""])
-        holder(images=images)
-
-    return _reached(call)
+    return _reached(lambda: spy(images, *[None] * takes_boxes(spy.__class__), **options))
 
 
 def _stop(*inputs: Any, **merged: Any) -> None:
     raise _Reached(merged)
 
 
-def _reached(call: Callable[[], object], inputs: str = "images") -> JsonObject:
+def _reached(call: Callable[[], object]) -> JsonObject:
     """Return the options with which a call reaches `_stop`."""
     try:
         call()
@@ -184,4 +261,4 @@ def _reached(call: Callable[[], object], inputs: str = "images") -> JsonObject:
         return dict(reached.args[0])
     except Exception as error:  # anything that the other library raises
         raise ConfigError(f"transformers refuses to call it: {error}") from None
-    raise ConfigError(f"it does not prepare {inputs} as transformers' other processors do")
+    raise ConfigError("it does not prepare its inputs as transformers' other processors do")

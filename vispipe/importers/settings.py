@@ -61,6 +61,16 @@ class Settings:
         if self.is_pil:
             raise ConfigError(f'backend = "pil" is not supported for this class: {reason}')
 
+    def refuse_one_channel(self) -> None:
+        """Refuse settings for grey images, which the reference leaves with one channel."""
+        statistics = [self.options.get(key) for key in ("image_mean", "image_std")]
+        is_grey = all(isinstance(own, list | tuple) and len(own) == 1 for own in statistics)
+        if is_grey and self.is_on("do_normalize") and not self.is_on("do_convert_rgb"):
+            raise ConfigError(
+                "an image_mean and image_std for one channel are not supported, since vispipe "
+                "makes three; for RGB, give three values or set do_convert_rgb"
+            )
+
     def require(self, key: str, *values: Any) -> Any:
         """Return an option that is supported only with these values."""
         if (value := self.options.get(key)) not in values:

@@ -14,10 +14,8 @@ from vispipe.importers.settings import StageTable
 # Only these libraries' own classes are known by name. A user's subclass may do anything.
 _LIBRARIES = ("torchvision", "timm", "open_clip", "clip")
 _CONTAINERS = ("Compose", "Sequential")
-_NO_EFFECT = (
-    *("Identity", "RGB", "ToPureTensor", "MaybeConvertMode"),
-    *("_convert_to_rgb", "_convert_image_to_rgb"),
-)
+_TO_RGB = ("RGB", "MaybeConvertMode", "_convert_to_rgb", "_convert_image_to_rgb")
+_NO_EFFECT = ("Identity", "ToPureTensor", *_TO_RGB)
 _TO_LEVELS = ("PILToTensor", "MaybePILToTensor", "ToImage")
 _TO_FLOATS = ("ToTensor", "MaybeToTensor")
 _RETYPINGS = ("ConvertImageDtype", "ToDtype")
@@ -39,6 +37,8 @@ def stages(transform: Any) -> list[StageTable]:
     for number, (name, step) in enumerate(steps, 1):
         with located(f"step {number} ({name})"):
             form, own = _step(name, step, form)
+            if name == "Normalize" and names.isdisjoint(_TO_RGB):
+                _refuse_one_channel(step)
         found += own
     return found
 
@@ -115,6 +115,18 @@ def _resize(name: str, step: Any, is_pil: bool) -> StageTable:
     if not filter.startswith("nearest"):
         _require(step, antialias=True)
     return {"op": "resize", **rule, "filter": filter, "match": "torchvision"}
+
+
+def _refuse_one_channel(step: Any) -> None:
+    """Refuse a Normalize for grey images, which the transform leaves with one channel.
+
+    A bare number says nothing of the channels, but a sequence has a value for each.
+    """
+    if all(np.ndim(own) and len(own) == 1 for own in (step.mean, step.std)):
+        raise ConfigError(
+            "a mean and std for one channel are not supported, since vispipe makes three; "
+            "for RGB, give three values or bare numbers"
+        )
 
 
 def _require(step: Any, **values: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from vispipe.importers import families, hugging_face
+from vispipe.importers import families, hugging_face, releases
 from vispipe.importers import video_families as v
 from vispipe.importers.processors import (
     BICUBIC,
@@ -147,13 +147,18 @@ def convert(
         for key, other in ("num_frames", "fps"), ("fps", "num_frames"):
             if keywords.get(key) is not None and other not in keywords:
                 settings = settings.but(**{other: None})
+    settings.refuse_one_channel()
     stages, extra = processor.family(settings)
     output: dict[str, Any] = {"name": processor.name}
     if stages[-1:] == [] or stages[-1]["op"] != "patches":
         output["nested"] = True
-    if "pixel_mask" in extra.values():
+    # The early classes pad only the sides.
+    if "pixel_mask" in extra.values() and releases.EARLY_CLASS not in given:
         output["pad_frames"] = True
     sampling = processor.sampling(settings) if settings.is_on("do_sample_frames") else {}
+    if is_live and sampling and processor.sampling is v.starts and releases.steps_in_floats():
+        sampling["sampling"] = "grouped"
     if extra:
         output["extra"] = dict(extra)
-    return {"stages": stages, "input": {"kind": "video", **sampling}, "output": output}
+    policy = {"kind": "video", "hdr": "keep", **sampling}  # the references do no tone mapping
+    return {"stages": stages, "input": policy, "output": output}

@@ -6,6 +6,7 @@ Each image has a kind, and a kind is trusted only once samples of it have given 
 import base64
 import io
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -19,6 +20,7 @@ from PIL import Image, ImageFile
 from vispipe.base.dtypes import U8, Array
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.decode import arrays, pil_images
+from vispipe.importers import live
 
 _LISTS, _ARRAYS = (list, tuple), (np.ndarray, torch.Tensor)
 _MODES = ("RGB", "L", "P", "LA", "RGBA")
@@ -122,12 +124,21 @@ def check_levels(array: Any) -> None:
 
 def converted(image: Any, reference: Any, options: Mapping[str, Any]) -> Array | None:
     """Return the 8-bit RGB that the reference's own first step makes of an image, if it does."""
-    if not hasattr(reference, "backend"):  # the older classes have no such step
-        return None
     keys = "do_convert_rgb", "input_data_format"
     settings = {key: options.get(key, getattr(reference, key, None)) for key in keys}
-    pixels = arrays.to_host(reference.process_image(image, **settings))
+    if not live.merges_options(reference):
+        return _converted_by_module(image, reference) if settings["do_convert_rgb"] else None
+    first_step = getattr(reference, "process_image", None) or reference._process_image
+    pixels = arrays.to_host(first_step(image, **settings))
     return pixels.transpose(1, 2, 0) if pixels.dtype == U8 and len(pixels) == 3 else None
+
+
+def _converted_by_module(image: Any, reference: Any) -> Array | None:
+    """Return the RGB [rows, columns, 3] that a class with no first step makes of a PIL image."""
+    module = sys.modules[live.stock_class(reference).__module__]
+    if not (isinstance(image, Image.Image) and hasattr(module, "convert_to_rgb")):
+        return None
+    return np.asarray(module.convert_to_rgb(image))
 
 
 def fetched(given: Any, reference: Any) -> Any:

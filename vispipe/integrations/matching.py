@@ -6,13 +6,12 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from PIL import Image
 
 from vispipe import importers
-from vispipe.base.dtypes import F32, Array, DType
-from vispipe.importers import live
+from vispipe.base.dtypes import F32, DType
+from vispipe.importers import live, torch_state
+from vispipe.importers.comparison import noise
 from vispipe.integrations import boxes, images, outputs
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
@@ -58,7 +57,7 @@ class ImageMatch:
         self._config, self._name = config, output.get("name", "pixel_values")
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
         self._takes_boxes = live.takes_boxes(reference.__class__)
-        self._verdicts: dict[tuple[Nesting, str, bool], _Recipe | tuple[type, str]] = {}
+        self._verdicts: dict[tuple[Nesting, str], _Recipe | tuple[type, str]] = {}
 
     def run(
         self,
@@ -75,7 +74,7 @@ class ImageMatch:
         pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
         if not recipe.mixes_sizes and len({getattr(x, "shape", x.size) for x in flat}) > 1:
             raise Unmatched("it does not take the test images of different sizes together")
-        if getattr(reference, "backend", None) != "torchvision":
+        if live.backend_of(reference) != "torchvision":
             _check_sides(flat)
         ours = self._ours(pipe, list(inputs), people, nesting)
         if recipe.shown is not None and not ours.unevenness() <= recipe.shown:
@@ -95,11 +94,10 @@ class ImageMatch:
         self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str
     ) -> _Recipe:
         """Return how to serve calls of one sort, which are compared when they are first seen."""
-        # With one thread, torch takes another kernel for some resizes.
-        key = nesting.typical(), kind, torch.get_num_threads() > 1
+        key = nesting.typical(), kind
         if key not in self._verdicts:
             try:
-                self._verdicts[key] = self._compare(reference, options, *key[:2])
+                self._verdicts[key] = self._compare(reference, options, *key)
             except UNMATCHED as error:
                 self._verdicts[key] = Refused if type(error) is Refused else Unmatched, str(error)
         if not isinstance(verdict := self._verdicts[key], _Recipe):
@@ -110,7 +108,8 @@ class ImageMatch:
         self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str
     ) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
-        _check_torch(self._config)
+        if cause := torch_state.other_arithmetic(self._config):
+            raise Unmatched(cause)
         count, samples = sum(nesting.lengths), [images.KINDS[kind](noise(*s)) for s in _SIZES]
         inputs = [images.as_input(image, reference, options)[1] for image in samples]
         turns = iter(_ORDER)
@@ -152,16 +151,6 @@ class ImageMatch:
         return _Recipe(dtype, mapping, by_names, shown, mixes_sizes)
 
 
-def _check_torch(config: dict[str, Any]) -> None:
-    """Refuse the variants of torch's float arithmetic whose differences test images can miss."""
-    for stage in live.stages_of(config):
-        match, is_linear = stage.get("match", ""), stage.get("filter") == "bilinear"
-        if match.startswith("torch-") and is_linear and torch.get_num_threads() == 1:
-            raise Unmatched("with one thread, torch rounds its resize in floats differently")
-        if match == "torch-blurred" and torch.backends.cpu.get_cpu_capability() != "AVX512":
-            raise Unmatched("without AVX-512, torch rounds its blur differently")
-
-
 def _check_sides(flat: list[Any]) -> None:
     """Refuse the shapes on which code that works through NumPy and Pillow has ways of its own.
 
@@ -171,11 +160,3 @@ def _check_sides(flat: list[Any]) -> None:
         width, height = image.size if isinstance(image, Image.Image) else sorted(image.shape)[1:]
         if min(height, width) <= 4 or height > 100 * width:
             raise Unmatched("an image is extremely thin")
-
-
-@cache
-def noise(height: int, width: int) -> Array:
-    """Return RGBA pixels with detail at every scale, so that it survives any shrinking."""
-    rng = np.random.default_rng(height)
-    coarse = Image.fromarray(rng.integers(0, 256, (9, 9, 4), np.uint8)).resize((width, height), 0)
-    return np.asarray(coarse ^ rng.integers(0, 128, (height, width, 4), np.uint8))

@@ -150,9 +150,11 @@ def _form(name: str, examples: list[tuple[Ours, Any]]) -> OutputForm | Fixed | N
         if is_fixed and not any(name in own.tensors for own, _ in examples):
             return Fixed(name, tuple(first))
     containers, leaf = _innermost(first)
+    # Torch takes no array with reversed channels.
+    sample = leaf.copy() if isinstance(leaf, np.ndarray) else leaf
     for grouping in _groupings():
         try:
-            form = OutputForm(name, grouping, containers, type(leaf), torch.as_tensor(leaf).dtype)
+            form = OutputForm(name, grouping, containers, type(leaf), torch.as_tensor(sample).dtype)
             if all(_is_same(form.of(ours), theirs) for ours, theirs in examples):
                 return form
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):

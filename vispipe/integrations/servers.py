@@ -14,7 +14,7 @@ from vispipe import importers
 from vispipe.base import dtypes
 from vispipe.base.dtypes import DType
 from vispipe.base.errors import InputError
-from vispipe.importers import live
+from vispipe.importers import live, torch_state
 from vispipe.integrations import outputs, videos
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.matching import ImageMatch, Refused
@@ -42,13 +42,13 @@ class Target(NamedTuple):
 
 
 class Server:
-    """Serves one image processor's calls, and remembers what it has compared and logged."""
+    """Serves an image processor and its copies, and remembers what it has compared and logged."""
 
     _inputs = "images"  # the name of a call's first argument
 
     def __init__(self, target: Target) -> None:
         self._target, self._lock = target, threading.Lock()
-        self._matches: dict[tuple[str, str], Any] = {}
+        self._matches: dict[tuple[Any, ...], Any] = {}
         self._logged: set[str] = set()
         self._resolved = functools.cache(_resolve)
 
@@ -83,7 +83,7 @@ class Server:
             returned.update(result)
 
         def deliver(value: Any) -> Any:
-            if torch.is_tensor(value):
+            if torch.is_tensor(value) and not value.is_meta:
                 # A multimodal processor reads sizes and counts one by one, for its tokens.
                 is_read = returned is not None and value.ndim < 3 and value.dtype != torch.uint8
                 value = value.to("cpu" if is_read and not value.is_floating_point() else place)
@@ -113,7 +113,7 @@ class Server:
 
     def _match(self, reference: Any, options: Mapping[str, Any], device: str) -> ImageMatch:
         for name, value in options.items():
-            is_setting = name in reference.valid_kwargs.__annotations__ or name in vars(reference)
+            is_setting = name in _option_names(type(reference)) or name in vars(reference)
             if value is not None and not is_setting:
                 raise Unmatched(f"it is given {name}")
         return self._kept(ImageMatch, reference, options, device)
@@ -122,7 +122,10 @@ class Server:
         self, make: Callable[..., T], reference: Any, options: Mapping[str, Any], device: str
     ) -> T:
         """Return the match for some options, which is made when they are first seen."""
-        key = live.as_json([vars(reference), options]), device  # attributes may have been set
+        if torch.get_default_device().type == "meta":
+            raise Unmatched("torch's default device is meta, so there are no results to compare")
+        settings = live.as_json([vars(reference), options])  # attributes may have been set
+        key = settings, device, torch_state.current()
         match: T = self._matches.get(key) or make(reference, options, device)
         with self._lock:
             self._matches.pop(key, None)
@@ -155,6 +158,13 @@ class VideoServer(Server):
             raise Unmatched("it is given more than clips")
         importers.check_video_class(reference)
         return videos.call(reference, inputs[0], options, run)
+
+
+@functools.cache
+def _option_names(processor: Any) -> set[str]:
+    """Return the options that an image processor's class has, whatever its attributes are."""
+    declared = getattr(getattr(processor, "valid_kwargs", None), "__annotations__", {})
+    return {*declared, "return_tensors", "data_format", "input_data_format"}
 
 
 def _resolve(device: str) -> tuple[str, Any]:

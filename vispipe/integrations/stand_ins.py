@@ -8,15 +8,17 @@ from typing import Any, ClassVar
 
 from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError
-from vispipe.importers import live
+from vispipe.importers import live, releases
 from vispipe.integrations import images, outputs
 from vispipe.integrations.servers import Server, Target, VideoServer, returned_names
 
+_MAX_UNPICKLED = 8  # the classes and targets whose servers outlive their unpickled stand-ins
 _PARTS = ("image_processor", "video_processor")
 
 
 def of(processor: Any, device: str, dtype: Any) -> Any:
     """Return the stand-in for a processor. The arguments are those of `accelerate`."""
+    releases.check_installed()
     target = Target(str(device).lower(), None if dtype is None else dtypes.named(dtype))
     if target.dtype is not None and not dtypes.is_float(target.dtype):
         raise ConfigError("dtype must be a float; for uint8, turn off do_rescale and do_normalize")
@@ -37,8 +39,9 @@ def of(processor: Any, device: str, dtype: Any) -> Any:
         vars(fast).update(copy.deepcopy(vars(stock)))
         fast._server.compare(fast.__wrapped__)
     else:
+        expected = "a processor of images or video from transformers"
         found = type(processor).__name__
-        raise ConfigError(f"expected a processor of images or video from transformers, not {found}")
+        raise ConfigError(f"expected {expected}, not {found}{live.advice(processor)}")
     return fast
 
 
@@ -68,6 +71,24 @@ class _Served(_StandIn):
         self = object.__new__(cls)
         self._server = cls._serving(cls._parts[2])
         return self
+
+    def __copy__(self) -> "_Served":
+        return self._with_attributes(vars(self))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Served":
+        other = memo[id(self)] = self._with_attributes({})
+        vars(other).update(copy.deepcopy(vars(self), memo))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, self._parts, vars(self)
+
+    def _with_attributes(self, attributes: Mapping[str, Any]) -> "_Served":
+        """Return a stand-in that shares the server, which tells the two apart by settings."""
+        other = object.__new__(type(self))
+        other._server = self._server
+        vars(other).update(attributes)
+        return other
 
     def preprocess(self, *arguments: Any, **keywords: Any) -> Any:
         return self._server.call(self.__wrapped__, arguments, keywords)
@@ -121,3 +142,11 @@ def _copy_of(method: Any) -> Any:
 def _new(stand_in: type, stock: type, target: Target) -> Any:
     derived = _derived(stand_in, stock, target)
     return derived.__new__(derived)
+
+
+def _unpickled(stand_in: type, stock: type, target: Target) -> Any:
+    """Return a stand-in that does not compare again, though a worker is sent one for each task."""
+    return copy.copy(_first_unpickled(stand_in, stock, target))
+
+
+_first_unpickled = functools.lru_cache(_MAX_UNPICKLED)(_new)
