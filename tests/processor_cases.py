@@ -156,6 +156,37 @@ OWN = {
     for name in names.split()
 }
 
+# The only settings among those above that a class may take and vispipe refuse, by the message.
+REFUSALS = {
+    "has no nearest-exact": """
+        DepthPro DINOv3ViT Molmo2 NemotronH_Omni_Reasoning_V3 Phi4Multimodal PPDocLayoutV2
+        PPDocLayoutV3 PPDocLayoutV4 PPOCRV5ServerDet RfDetr
+    """,
+    "has no lanczos": "DINOv3ViT NemotronH_Omni_Reasoning_V3 PPOCRV5ServerDet",
+    "'crop_size' is missing": "Emu3",
+    "do_center_crop = true": "CHMv2 DPT Pixtral Sam",
+    "do_normalize = false": "DepthPro Inkling Inkling2 Llama4 Phi4Multimodal",
+    "do_pad = false": """
+        DeepseekVLHybrid Idefics2 Idefics3 Lfm2Vl LlavaNext LlavaOnevision SmolVLM UltraVBert
+    """,
+    "do_rescale = false": "DINOv3ViT Llama4 Owlv2 RfDetr ZoeDepth",
+    "do_resize = false": """
+        DeepseekVLHybrid Donut Kimi_K25 MiniCPMOcr MiniCPMV4_6 Nougat PerceptionLM PPFormulaNet
+        PPOCRV5ServerDet
+    """,
+    "do_thumbnail = false": "Donut Nougat PPFormulaNet",
+    "expected height, width": """
+        CHMv2 DeepseekVL DPT Janus Mask2Former MaskFormer PromptDepthAnything SLANeXt
+    """,
+    "expected shortest_edge, longest_edge": "Eomt",
+    "size with unequal sides": "Cohere2Vision Eomt Inkling2 Ovis2 PoolFormer",
+    "temporal_patch_size = 2": "Cosmos3Edge PaddleOCRVL",
+}
+
+
+def may_refuse(name, message):
+    return any(words in message and name in names.split() for words, names in REFUSALS.items())
+
 
 def small(name):
     return {key: values[0] for key, values in ({"size": SIZES} | OWN.get(name, {})).items()}

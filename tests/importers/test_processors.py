@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from checkpoint_settings import CHECKPOINTS
 from PIL import Image
-from processor_cases import config_of, random_pixels, small, varied
+from processor_cases import config_of, may_refuse, random_pixels, small, varied
 from support import assert_same_bits
 
 import vispipe
@@ -88,12 +88,13 @@ def test_random_settings_and_sizes_give_equal_outputs(tmp_path, name, backend):
             processor = kind.from_dict(copy.deepcopy(settings))
         if processor is None or (settings.get("resample") == LANCZOS and not HAS_LANCZOS):
             continue
+        images = random_images(rng, 4)
         try:
             pipe = vispipe.Pipeline(config_of(tmp_path, name, settings, backend), "cpu", "f32")
         except vispipe.ConfigError as error:
-            assert case, error
+            if not (case and may_refuse(name, str(error))):  # then the class must fail too
+                assert case and not any(outputs_of(processor, name, [x]) for x in images), error
             continue
-        images = random_images(rng, 4)
         with pipe:
             for batch in (images, *([image] for image in images)):
                 if expected := outputs_of(processor, name, batch):

@@ -8,7 +8,7 @@ import random
 from contextlib import suppress
 
 import pytest
-from processor_cases import random_pixels, small, varied
+from processor_cases import may_refuse, random_pixels, small, varied
 from support import encode
 
 import vispipe
@@ -21,6 +21,7 @@ pytest.importorskip("torchvision")
 from processor_classes import (  # noqa: E402
     CASES,
     CHANGED,
+    IS_OLDER,
     NESTED,
     class_of,
     classes,
@@ -49,6 +50,9 @@ LARGER["Step3p7"] = {"size": 110}
 
 # ViTPose wants boxes, and has tests of its own.
 NAMES = [name for name in PROCESSORS if name != "VitPose"]
+POPULAR = {"CLIP", "Detr", "Gemma3", "Qwen2VL", "Siglip2", "ViT"}
+# Beside the refused settings, only these may send a random call to the reference.
+FALLBACKS = ("resize, crop or pad to one size",)
 
 
 def reference_of(name, settings=None):
@@ -113,12 +117,12 @@ def test_other_variants_of_torchs_floats_go_to_the_reference(monkeypatch, caplog
     assert "without AVX-512" in blur and "with one thread" in threads
 
 
-@pytest.mark.parametrize("name", NAMES if CASES > 3 else sorted(CHANGED))
-def test_random_calls_never_differ(name):
+@pytest.mark.parametrize("name", NAMES if CASES > 3 else sorted(CHANGED | POPULAR))
+def test_random_calls_never_differ(name, caplog):
     """This holds in any release, also where vispipe equals another variant of the class."""
     rng, compared = random.Random(name), 0
     kind = classes().get((name, usual_backend(name))) or pytest.skip("needs a newer transformers")
-    for case in range(max(CASES // 10, 1)):
+    for case in range(max(CASES // 10, 3 if name in POPULAR else 1)):
         settings, reference = varied(name, rng) if case else small(name), None
         with suppress(Exception):  # it has no error type of its own
             reference = kind.from_dict(copy.deepcopy(settings | LARGER.get(name, {})))
@@ -137,3 +141,5 @@ def test_random_calls_never_differ(name):
                 assert_same(fast(opened(call), **options), expected, f"{settings}")
                 compared += 1
     assert compared
+    for message in () if IS_OLDER else logged(caplog):
+        assert may_refuse(name, message) or any(words in message for words in FALLBACKS), message

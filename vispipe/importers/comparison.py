@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, Array
 from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.base.schema import located
@@ -20,6 +21,7 @@ from vispipe.importers import live, releases, torch_state
 from vispipe.importers.files import JsonObject
 
 NamedArrays = dict[str, Array]
+Build = Callable[[JsonObject], Any]  # from a config to its pipeline
 Results = Iterator[tuple[NamedArrays, NamedArrays]]  # ours and the processor's, for each call
 # The heights and widths of each call's images: tall and small, wide and large, and whole patches.
 _IMAGE_CALLS = [[(437, 121), (97, 104)], [(701, 1506)], [(224, 224)]]
@@ -36,25 +38,28 @@ _RATES = (24, 25, 30000 / 1001, 14.58)
 _TWO_LEVELS = 2 / 255
 
 
-def check(
+def checked(
     source: Any,
     config: JsonObject,
     overrides: Mapping[str, Any],
-    build: Callable[[JsonObject], Any],
-) -> None:
-    """Raise ConfigError if a live processor's results are not those of its imported config.
+    build: Build,
+) -> JsonObject:
+    """Return an imported config with the live processor's types for its extra outputs.
 
+    It is a ConfigError if their results differ in anything else.
     `overrides` are the settings that the import replaced. `build` makes a pipeline that gives
     f32 on the CPU. Any other source is not compared.
     """
     is_video = config.get("input", {}).get("kind") == "video"
     if not (call := live.call_of(source, is_video)):
-        return
+        return config
     errors = []
     with located(type(source).__name__):
         for reading in _readings(call, overrides):
             try:
-                return (_check_clips if is_video else _check_images)(reading, config, build)
+                return (_checked_on_clips if is_video else _checked_on_images)(
+                    reading, config, build
+                )
             except ConfigError as error:
                 errors.append(error)
         raise errors[0]
@@ -72,35 +77,47 @@ def _readings(call: live.Call, overrides: Mapping[str, Any]) -> Iterator[live.Ca
     if overrides:
         saved = call.processor.to_dict() | copy.deepcopy(dict(overrides))
         try:
-            processor = live.stock_class(processor).from_dict(saved)
+            processor = processor.from_dict(saved)
         except Exception:  # anything that the other library raises
             return
         yield live.Call(processor, options)
 
 
-def _check_images(call: live.Call, config: JsonObject, build: Callable[[JsonObject], Any]) -> None:
+def _checked_on_images(call: live.Call, config: JsonObject, build: Build) -> JsonObject:
     with build(config) as pipe:
-        _check_results(_of_images(pipe, call), config)
+        return _fitted(config, _of_images(pipe, call))
 
 
-def _check_clips(call: live.Call, config: JsonObject, build: Callable[[JsonObject], Any]) -> None:
+def _checked_on_clips(call: live.Call, config: JsonObject, build: Build) -> JsonObject:
+    policy = config["input"]
+    # Releases differ on odd numbers of frames, which a fixed even number rules out.
+    is_even = policy.get("frames", 1) % 2 == 0
     with build(config | {"input": {"kind": "video"}}) as pipe:  # this one takes every frame
-        _check_results(_of_clips(pipe, call), config)
+        config = _fitted(config, _of_clips(pipe, call, is_even))
         if any(stage.get("rule") in ("clip-range", "shared-range") for stage in config["stages"]):
-            _check_long_clips(pipe, call)
-    if config["input"].keys() & {"frames", "fps"}:
-        with build({"stages": [], "input": config["input"]}) as pipe:
-            _check_sampling(pipe, call, config["input"])
+            _check_long_clips(pipe, call, is_even)
+    if policy.keys() & {"frames", "fps"}:
+        with build({"stages": [], "input": policy}) as pipe:
+            _check_sampling(pipe, call, policy)
+    return config
 
 
-def _check_results(results: Results, config: JsonObject) -> None:
+def _fitted(config: JsonObject, results: Results) -> JsonObject:
+    """Check the values of each pair of results, and give the config the processor's types."""
+    config = copy.deepcopy(config)
+    extras = config.get("output", {}).get("extra", {})
     tolerance = _TWO_LEVELS if torch_state.other_arithmetic(config) else 0
     is_trusted = releases.installed() == releases.FOLLOWED
     for ours, theirs in results:
         _check_equal(ours, theirs, tolerance)
         is_trusted = True
+        for name in extras.keys() & theirs.keys():
+            table = extras[name] if isinstance(extras[name], dict) else {"kind": extras[name]}
+            if "kind" in table and ours[name].dtype != theirs[name].dtype:
+                extras[name] = table | {"dtype": dtypes.NAMES[theirs[name].dtype]}
     if not is_trusted:
         raise releases.refusal("it takes none of the test inputs, so it cannot be compared")
+    return config
 
 
 def _of_images(pipe: Any, call: live.Call) -> Results:
@@ -112,7 +129,7 @@ def _of_images(pipe: Any, call: live.Call) -> Results:
         sizes = calls.pop(0)
         images = [Image.fromarray(noise(*size)[..., :3]) for size in sizes]
         boxes = {}
-        if live.takes_boxes(type(call.processor)):
+        if live.takes_boxes(call.processor.__class__):
             boxes["boxes"] = [[[0, 0, *image.size]] for image in images]
         ours = _ours(pipe, images)
         # Each image is a sample of its own, which some classes must be told.
@@ -124,9 +141,11 @@ def _of_images(pipe: Any, call: live.Call) -> Results:
             calls += [[size] for size in sizes]
 
 
-def _of_clips(pipe: Any, call: live.Call) -> Results:
+def _of_clips(pipe: Any, call: live.Call, is_even: bool) -> Results:
     """Yield both results for each test clip that both sides take."""
     for count, height, width in _CLIPS:
+        if is_even:
+            count += count % 2
         frame = noise(height, width)[..., :3]
         clip = np.stack([np.roll(frame, 7 * number, axis=1) for number in range(count)])
         ours = _ours(pipe, [clip])
@@ -134,10 +153,12 @@ def _of_clips(pipe: Any, call: live.Call) -> Results:
             yield ours, theirs
 
 
-def _check_long_clips(pipe: Any, call: live.Call) -> None:
+def _check_long_clips(pipe: Any, call: live.Call, is_even: bool) -> None:
     """Compare the sizes that a rule gives if it shares a budget of pixels among the frames."""
     torch = import_module("torch")
     for count, height, width in _LONG_CLIPS:
+        if is_even and count % 2:
+            continue
         blank = torch.empty((count, 3, height, width), dtype=torch.uint8, device="meta")
         options = call.options | {"do_sample_frames": False, "return_tensors": "pt"}
         try:
@@ -216,8 +237,6 @@ def _check_equal(ours: NamedArrays, theirs: NamedArrays, tolerance: float) -> No
             raise releases.refusal(f"on test inputs, its {name} has the shape {shapes}")
         if found.dtype == F32:  # the pipeline's `dtype` settles the type of the pixels
             expected = expected.astype(F32)
-        if found.dtype != expected.dtype:
-            raise releases.refusal(f"its {name} has the type {expected.dtype}, not {found.dtype}")
         if np.array_equal(found, expected, equal_nan=True):
             continue
         is_rounding = found.dtype == F32 and (

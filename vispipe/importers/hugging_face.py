@@ -52,7 +52,7 @@ _ONLY_IN_FILES = (
     *("reduce_labels", "video_sampling", "aspect_ratio_setting"),
     *("max_size", "pad_and_return_pixel_mask", "_max_size", "metadata", "class_names"),
     *("dict", "character", "character_list", "td_token", "bos_id", "eos_id", "spatial_patch_size"),
-    releases.EARLY_CLASS,
+    releases.QUIRKS,
 )
 # Checkpoints of these classes have keys that their code does not read.
 _UNREAD = {
@@ -95,6 +95,6 @@ def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
     if settings.is_on("do_center_crop"):  # transformers demands this even if it never crops
         settings.size("crop_size")
     settings.refuse_one_channel()
-    stages, extra = releases.amended(given.get(releases.EARLY_CLASS), *family(settings))
+    stages, extra = releases.amended(given, *family(settings))
     output = {**output, "extra": dict(extra)} if extra else dict(output)
     return {"stages": stages} | ({"output": output} if output else {})

@@ -7,21 +7,22 @@ on torchvision, and a slow one on Pillow. Here their settings are put in the fol
 import re
 import sys
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError
 from vispipe.importers.files import JsonObject
 from vispipe.importers.processors import BICUBIC, LANCZOS
+from vispipe.importers.settings import Recipe, StageTable
 
 OLDEST, FOLLOWED = (4, 57), (5, 27)
-# The setting that names an early class whose config must be amended.
-EARLY_CLASS = "_early_class"
+# The key under which the settings of a live, early class hold its `Quirks`.
+QUIRKS = "_quirks"
 # Pillow's numbers for the filters that the early classes name as torchvision does.
 _RESAMPLE = {"nearest-exact": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
 # These put bicubic in the place of Lanczos, even if torchvision has it.
 _WITHOUT_LANCZOS = ("ChameleonImageProcessorFast", "SmolVLMVideoProcessor")
-# These round a crop's offset half to even, as torchvision does.
-_EVEN_CROPS = ("BridgeTowerImageProcessorFast", "ConvNextImageProcessorFast")
+# These round a crop's offset half to even, as torchvision does, up to these major versions.
+_EVEN_CROPS = {"BridgeTowerImageProcessorFast": 5, "ConvNextImageProcessorFast": 4}
 # The extra outputs that these give otherwise, or with None, not at all.
 _OUTPUTS: dict[str, JsonObject] = {
     "FuyuImageProcessor": {"image_sizes": None},
@@ -39,12 +40,20 @@ REFUSED = {
     "EomtImageProcessor": _OTHER_SIZES,
     "Idefics2ImageProcessorFast": _IN_FLOATS,
     "Idefics3ImageProcessorFast": _IN_FLOATS,
+    "Mask2FormerImageProcessor": _OTHER_SIZES,
     "MaskFormerImageProcessor": _OTHER_SIZES,
     "OneFormerImageProcessor": _OTHER_SIZES,
     "Owlv2ImageProcessorFast": "it pads and blurs otherwise",
     "PerceptionLMImageProcessorFast": _IN_FLOATS,
     "SmolVLMImageProcessorFast": _IN_FLOATS,
 }
+
+
+class Quirks(NamedTuple):
+    """What an early class does otherwise, and no option says."""
+
+    has_even_crop: bool
+    outputs: JsonObject
 
 
 def version() -> str:
@@ -87,7 +96,8 @@ def translated(name: str, settings: JsonObject) -> JsonObject:
     """Return the settings of an early class's call as the followed release would state them."""
     if name in REFUSED:
         raise refusal(REFUSED[name])
-    settings = settings | {EARLY_CLASS: name}
+    has_even_crop = installed()[0] <= _EVEN_CROPS.get(name, 0)
+    settings = settings | {QUIRKS: Quirks(has_even_crop, _OUTPUTS.get(name, {}))}
     for key in [key for key in settings if key.endswith("interpolation")]:
         interpolation = settings.pop(key)
         resample = _RESAMPLE.get(interpolation, interpolation)
@@ -104,10 +114,12 @@ def translated(name: str, settings: JsonObject) -> JsonObject:
     return settings
 
 
-def amended(name: Any, stages: list[JsonObject], extra: JsonObject) -> tuple[Any, JsonObject]:
+def amended(settings: JsonObject, stages: list[StageTable], extra: JsonObject) -> Recipe:
     """Return the followed release's stages and extra outputs as an early class has them."""
-    if name in _EVEN_CROPS:
+    if not isinstance(quirks := settings.get(QUIRKS), Quirks):
+        return stages, extra
+    if quirks.has_even_crop:
         first = next((stage for stage in stages if stage["op"] == "center_crop"), None)
         stages = [stage | {"round": "even"} if stage is first else stage for stage in stages]
-    extra = extra | _OUTPUTS.get(str(name), {})
+    extra = extra | quirks.outputs
     return stages, {key: kind for key, kind in extra.items() if kind is not None}

@@ -153,7 +153,7 @@ def convert(
     if stages[-1:] == [] or stages[-1]["op"] != "patches":
         output["nested"] = True
     # The early classes pad only the sides.
-    if "pixel_mask" in extra.values() and releases.EARLY_CLASS not in given:
+    if "pixel_mask" in extra.values() and releases.QUIRKS not in given:
         output["pad_frames"] = True
     sampling = processor.sampling(settings) if settings.is_on("do_sample_frames") else {}
     if is_live and sampling and processor.sampling is v.starts and releases.steps_in_floats():

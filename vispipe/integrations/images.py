@@ -6,7 +6,6 @@ Each image has a kind, and a kind is trusted only once samples of it have given 
 import base64
 import io
 import os
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -124,21 +123,27 @@ def check_levels(array: Any) -> None:
 
 def converted(image: Any, reference: Any, options: Mapping[str, Any]) -> Array | None:
     """Return the 8-bit RGB that the reference's own first step makes of an image, if it does."""
+    if not live.merges_options(reference):  # the older classes have no such step
+        is_rgb = isinstance(image, Image.Image) and image.mode == "RGB"
+        return np.asarray(image) if is_rgb else None
     keys = "do_convert_rgb", "input_data_format"
     settings = {key: options.get(key, getattr(reference, key, None)) for key in keys}
-    if not live.merges_options(reference):
-        return _converted_by_module(image, reference) if settings["do_convert_rgb"] else None
     first_step = getattr(reference, "process_image", None) or reference._process_image
     pixels = arrays.to_host(first_step(image, **settings))
     return pixels.transpose(1, 2, 0) if pixels.dtype == U8 and len(pixels) == 3 else None
 
 
-def _converted_by_module(image: Any, reference: Any) -> Array | None:
-    """Return the RGB [rows, columns, 3] that a class with no first step makes of a PIL image."""
-    module = sys.modules[live.stock_class(reference).__module__]
-    if not (isinstance(image, Image.Image) and hasattr(module, "convert_to_rgb")):
-        return None
-    return np.asarray(module.convert_to_rgb(image))
+def lays_alpha_on_white(reference: Any, options: Mapping[str, Any]) -> bool:
+    """Show a processor a black, transparent image, since releases differ in this."""
+    clear = Image.new("RGBA", (64, 64))
+    try:
+        if live.merges_options(reference):
+            pixels = converted(clear, reference, options)
+            return pixels is not None and bool(pixels.any())
+        results = [reference([image], **options) for image in (clear, clear.convert("RGB"))]
+        return not np.array_equal(*(result["pixel_values"] for result in results))
+    except Exception:  # it takes no alpha
+        return False
 
 
 def fetched(given: Any, reference: Any) -> Any:

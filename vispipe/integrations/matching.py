@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from PIL import Image
 from vispipe import importers
 from vispipe.base.dtypes import F32, DType
 from vispipe.importers import live, torch_state
-from vispipe.importers.comparison import noise
+from vispipe.importers.comparison import noise as noise
 from vispipe.integrations import boxes, images, outputs
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
@@ -48,11 +47,7 @@ class ImageMatch:
         output = config.setdefault("output", {})
         if any(stage.get("stack") for stage in config["stages"]):
             output["extra"] = output.get("extra", {}) | outputs.TILING
-        # Releases of transformers differ in this, so it is shown a black, transparent image.
-        alpha: Any = "drop"
-        with suppress(ValueError):  # it takes no alpha
-            clear = images.converted(Image.new("RGBA", (8, 8)), reference, options)
-            alpha = _WHITE if clear is not None and clear.any() else alpha
+        alpha = _WHITE if images.lays_alpha_on_white(reference, options) else "drop"
         config["input"] = config.get("input", {}) | {"orientation": False, "alpha": alpha}
         self._config, self._name = config, output.get("name", "pixel_values")
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))

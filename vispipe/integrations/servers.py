@@ -113,7 +113,7 @@ class Server:
 
     def _match(self, reference: Any, options: Mapping[str, Any], device: str) -> ImageMatch:
         for name, value in options.items():
-            is_setting = name in _option_names(type(reference)) or name in vars(reference)
+            is_setting = name in _option_names(reference.__class__) or name in vars(reference)
             if value is not None and not is_setting:
                 raise Unmatched(f"it is given {name}")
         return self._kept(ImageMatch, reference, options, device)
