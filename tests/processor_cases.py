@@ -162,7 +162,9 @@ REFUSALS = {
         DepthPro DINOv3ViT Molmo2 NemotronH_Omni_Reasoning_V3 Phi4Multimodal PPDocLayoutV2
         PPDocLayoutV3 PPDocLayoutV4 PPOCRV5ServerDet RfDetr
     """,
-    "has no lanczos": "DINOv3ViT NemotronH_Omni_Reasoning_V3 PPOCRV5ServerDet",
+    "has no lanczos": """
+        DINOv3ViT NemotronH_Omni_Reasoning_V3 PPDocLayoutV2 PPDocLayoutV3 PPOCRV5ServerDet
+    """,
     "'crop_size' is missing": "Emu3",
     "do_center_crop = true": "CHMv2 DPT Pixtral Sam",
     "do_normalize = false": "DepthPro Inkling Inkling2 Llama4 Phi4Multimodal",

@@ -23,10 +23,10 @@ def accelerate(build, processor, **options):
     return vispipe.accelerate(processor, "cpu" if build.name == "cpu" else "cuda", **options)
 
 
-def tokenizer(*words, **named):
+def tokenizer(*words, kind=transformers.PreTrainedTokenizerFast, **named):
     """It knows only special tokens, which is enough to count each image's."""
     model = tokenizers.models.WordLevel({"?": 0, "<pad>": 1}, unk_token="?")
-    return transformers.PreTrainedTokenizerFast(
+    return kind(
         tokenizer_object=tokenizers.Tokenizer(model),
         pad_token="<pad>",
         **({"extra_special_tokens": named} if named else {"additional_special_tokens": [*words]}),

@@ -36,6 +36,8 @@ TRANSFORMS = {
         ]
     ),
     "v2 on PIL": v2.Compose([v2.RGB(), v2.Resize(37), v2.ToImage(), F32, v2.Normalize(MEAN, STD)]),
+    "one mean for RGB": v2.Compose([v2.RGB(), v2.ToImage(), F32, v2.Normalize([0.5], [0.25])]),
+    "bare numbers": v1.Compose([v1.ToTensor(), v1.Normalize(0.5, 0.25)]),
     "v2 on levels": v2.Compose(
         [
             v2.ToImage(),
@@ -135,6 +137,9 @@ class Resize(v1.Resize):
         ([v2.ToImage(), v2.ToDtype(torch.float16)], "dtype = torch.float16"),
         ([v1.PILToTensor(), v1.Normalize(0, 1)], "not supported on levels"),
         ([v1.ToTensor(), v1.CenterCrop(3)], "not supported on floats"),
+        ([v1.ToTensor(), v1.Normalize((0.1307,), (0.3081,))], "for one channel"),
+        ([v2.ToImage(), F32, v2.Normalize([0.5], [0.5])], "for one channel"),
+        (timm.data.create_transform((1, 9, 9), mean=[0.4], std=[0.2]).transforms, "one channel"),
     ],
 )
 def test_steps_are_refused_by_name(steps, message):
@@ -151,3 +156,35 @@ def test_other_refusals():
     ]:
         with pytest.raises(vispipe.ConfigError, match=message):
             vispipe.Pipeline.from_pretrained(source, "cpu", **keywords)
+
+
+def test_settings_for_one_channel_are_refused(tmp_path):
+    grey = {"image_mean": [0.13], "image_std": [0.3], "size": 20}
+    processor = transformers.ViTImageProcessor(**grey)
+    assert processor(IMAGES[0].convert("L"))["pixel_values"][0].shape == (1, 20, 20)
+    processor.save_pretrained(tmp_path)
+    clips = transformers.VideoMAEVideoProcessor(**grey, do_convert_rgb=False)
+    for source in processor, tmp_path, clips:
+        with pytest.raises(vispipe.ConfigError, match="image_std for one channel"):
+            vispipe.Pipeline.from_pretrained(source, "cpu")
+    with pytest.raises(vispipe.ConfigError, match="in_chans = 1"):
+        vispipe.Pipeline.from_pretrained(timm.create_model("test_vit", in_chans=1), "cpu")
+    processor.do_convert_rgb = True
+    assert_equals(processor, lambda image: processor(image)["pixel_values"][0])
+
+
+def test_other_objects_of_transformers_are_told_what_to_pass():
+    config = transformers.ResNetConfig(depths=[1], hidden_sizes=[8], name_or_path="me/mine")
+    model = transformers.ResNetForImageClassification(config)
+    processor = transformers.ViTImageProcessor()
+    task = transformers.pipeline("image-classification", model, image_processor=processor)
+    for source, advice in [
+        (model, r"pass AutoProcessor.from_pretrained\('me/mine'\)"),
+        (config, r"pass AutoProcessor.from_pretrained\('me/mine'\)"),
+        (task, "pass its image_processor"),
+        (transformers.ByT5Tokenizer(), "a tokenizer prepares only text"),
+        (transformers.ViTImageProcessor, "pass an instance of ViTImageProcessor"),
+    ]:
+        for entry in vispipe.Pipeline.from_pretrained, vispipe.accelerate:
+            with pytest.raises(vispipe.ConfigError, match=advice):
+                entry(source, "cpu")

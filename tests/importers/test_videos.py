@@ -191,6 +191,24 @@ def test_refusals(files, message, tmp_path):
         config_of(tmp_path)
 
 
+def test_an_imported_config_does_no_tone_mapping(tmp_path):
+    (processor := small("InternVL")).save_pretrained(tmp_path)
+    assert [config_of(source)["input"]["hdr"] for source in (processor, tmp_path)] == ["keep"] * 2
+
+
+def test_saved_settings_gain_the_size_that_the_multimodal_processor_passes(tmp_path):
+    settings = {"max_pixels": 12845056, "min_pixels": 3136}
+    named = {"video_processor_type": "Qwen2VLVideoProcessor"}
+    holder = transformers.Qwen2_5OmniProcessor
+    text = json.dumps(settings | named | {"processor_class": holder.__name__})
+    (tmp_path / "preprocessor_config.json").write_text(text)
+    options = getattr(holder, "videos_kwargs", None) or pytest.skip("needs a newer transformers")
+    clips = [frames(0, 2)]
+    theirs = video_class("Qwen2VL")(**settings)(clips, **options, return_tensors="pt")
+    with vispipe.Pipeline.from_pretrained(tmp_path, "cpu", "f32", kind="video") as pipe:
+        assert_equal(pipe(clips), theirs)
+
+
 def test_import_and_verify(cli, tmp_path):
     small("Qwen3VL", is_even=True).save_pretrained("model")
     (tmp_path / "a.mp4").write_bytes(video_maker.clip(30))

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from stand_ins import (  # noqa: E402
 )
 
 import vispipe  # noqa: E402
+from vispipe.integrations.matching import ImageMatch  # noqa: E402
 
 CLIP = transformers.CLIPImageProcessor
 A, B, C, D = FILES = jpegs((90, 131), (200, 77), (64, 64), (33, 150))
@@ -135,6 +137,57 @@ def test_it_is_still_the_processor(build, tmp_path, caplog):
     reference.size["longest_edge"], reference.do_normalize = 50, False
     assert_same(fast(opened(FILES), **PT), reference(opened(FILES), **PT).to(torch.float16))
     assert not logged(caplog)
+
+
+def test_copies_do_not_compare_again_and_keep_their_own_settings(monkeypatch):
+    fast = vispipe.accelerate(CLIP(), "cpu")
+    pickled = pickle.dumps(fast)
+    for first in fast, pickle.loads(pickled):
+        assert_agree(first, CLIP(), FILES, **PT)
+    assert pickle.dumps(fast) == pickled  # `datasets` keys its cache by this
+    changed = copy.deepcopy(fast)
+    changed.crop_size["height"] = 50
+    assert_agree(changed, CLIP(crop_size={"height": 50, "width": 224}), FILES, **PT)
+    monkeypatch.setattr(ImageMatch, "_compare", lambda *_: pytest.fail("it compares again"))
+    for other in fast, copy.copy(fast), copy.deepcopy(fast), pickle.loads(pickled):
+        assert_agree(other, CLIP(), FILES, **PT)
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_later_default_type_of_torch_is_followed(dtype, caplog):
+    fast = vispipe.accelerate(CLIP(), "cpu")
+    assert_agree(fast, CLIP(), FILES, **PT)
+    with default_dtype(dtype):
+        assert_agree(fast, CLIP(), FILES, **PT)
+    assert "default type" in logged(caplog)[0]
+    images = opened(FILES)
+    assert_same(fast(images, **PT), CLIP()(opened(FILES), **PT))
+    assert images[0].tile  # vispipe is at work again
+
+
+def test_autocast_is_followed():
+    reference = transformers.Owlv2ImageProcessor(size=60)  # its blur is a convolution
+    fast = vispipe.accelerate(reference, "cpu")
+    usual = assert_agree(fast, reference, [A], **PT)["pixel_values"]
+    with torch.autocast("cpu"):
+        assert not torch.equal(assert_agree(fast, reference, [A], **PT)["pixel_values"], usual)
+
+
+def test_a_default_device_without_values():
+    with torch.device("meta"):  # as when a model is built without its weights
+        fast = vispipe.accelerate(small("Qwen2VL"), "cpu")
+        ours, theirs = (own(opened(FILES), **PT) for own in (fast, small("Qwen2VL")))
+    assert_same(ours["pixel_values"], theirs["pixel_values"])
+    assert ours["image_grid_thw"].device == theirs["image_grid_thw"].device
 
 
 def test_what_cannot_be_matched_is_logged_once(caplog):

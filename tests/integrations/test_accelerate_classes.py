@@ -52,7 +52,17 @@ LARGER["Step3p7"] = {"size": 110}
 NAMES = [name for name in PROCESSORS if name != "VitPose"]
 POPULAR = {"CLIP", "Detr", "Gemma3", "Qwen2VL", "Siglip2", "ViT"}
 # Beside the refused settings, only these may send a random call to the reference.
-FALLBACKS = ("resize, crop or pad to one size",)
+FALLBACKS = (
+    *("resize, crop or pad to one size", "of different sizes together"),
+    *("unequal numbers of tiles", "without AVX-512"),
+)
+# These group or pad the images of some calls in ways of their own.
+OWN_BATCHES = ("CHMv2", "Fuyu", "LlavaOnevision")
+
+
+def may_fall_back(name, message):
+    is_own_batch = name in OWN_BATCHES and "differs from what vispipe makes" in message
+    return is_own_batch or may_refuse(name, message) or any(own in message for own in FALLBACKS)
 
 
 def reference_of(name, settings=None):
@@ -119,7 +129,7 @@ def test_other_variants_of_torchs_floats_go_to_the_reference(monkeypatch, caplog
 
 @pytest.mark.parametrize("name", NAMES if CASES > 3 else sorted(CHANGED | POPULAR))
 def test_random_calls_never_differ(name, caplog):
-    """This holds in any release, also where vispipe equals another variant of the class."""
+    """This holds in any release, though an older one may send more calls to the reference."""
     rng, compared = random.Random(name), 0
     kind = classes().get((name, usual_backend(name))) or pytest.skip("needs a newer transformers")
     for case in range(max(CASES // 10, 3 if name in POPULAR else 1)):
@@ -128,6 +138,7 @@ def test_random_calls_never_differ(name, caplog):
             reference = kind.from_dict(copy.deepcopy(settings | LARGER.get(name, {})))
         if reference is None:
             continue
+        caplog.clear()
         fast = vispipe.accelerate(reference, "cpu")
         files = [encode(pixels, "PNG") for pixels in random_pixels(rng, 8, 12)]
         for _ in range(8):
@@ -140,6 +151,6 @@ def test_random_calls_never_differ(name, caplog):
             if expected is not None:
                 assert_same(fast(opened(call), **options), expected, f"{settings}")
                 compared += 1
+                for message in () if IS_OLDER else logged(caplog):
+                    assert may_fall_back(name, message), (message, settings)
     assert compared
-    for message in () if IS_OLDER else logged(caplog):
-        assert may_refuse(name, message) or any(words in message for words in FALLBACKS), message
