@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vispipe.importers import hugging_face, video_families, videos
+from vispipe.importers import hugging_face, releases, video_families, videos
 from vispipe.importers.hugging_face import REFUSED, REFUSED_OPTIONS
 from vispipe.importers.processors import PROCESSORS
 from vispipe.stages import STAGES, StageKind
@@ -23,6 +23,10 @@ VIDEO = (
     f"These are {len(videos.VIDEO_PROCESSORS)} classes. One with a sampling rule of its own is "
     "imported only with\n`do_sample_frames` off, but [`accelerate`](video.md#accelerate) follows "
     "that rule too."
+)
+EARLY = (
+    "These slow and `Fast` classes of [older releases](#other-releases-of-transformers) are "
+    "refused as live objects,\nand `accelerate` leaves their work to them."
 )
 
 
@@ -90,7 +94,8 @@ def page() -> str:
         f"{_table('Geometry | Other outputs', supported)}\n"
         f"### Video processors\n\n{VIDEO}\n\n"
         f"{_table('Sampling | Geometry | Other outputs', clips)}\n"
-        f"These are refused:\n\n{_reasons(videos.REFUSED)}"
+        f"These are refused:\n\n{_reasons(videos.REFUSED)}\n"
+        f"### Early classes\n\n{EARLY}\n\n{_reasons(releases.REFUSED)}"
     )
 
 

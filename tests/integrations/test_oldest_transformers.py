@@ -5,6 +5,7 @@ and a `Fast` one on torchvision for most models.
 """
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -140,6 +141,14 @@ def pixtral(backend):
     return T.PixtralProcessor(images, words, patch_size=8, spatial_merge_size=2)
 
 
+def smolvlm(backend):
+    pytest.importorskip("num2words")
+    places = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    words = tokenizer("<image>", "<fake_token_around_image>", "<global-img>", *places)
+    images = image_processor("SmolVLM", backend, return_row_col_info=False)
+    return T.SmolVLMProcessor(images, words, video_processor("SmolVLM"), image_seq_len=2)
+
+
 def internvl(backend):
     marks = {"start_image_token": "<img>", "end_image_token": "</img>", "video_token": "<video>"}
     words = tokenizer(context_image_token="<context>", **marks)
@@ -147,8 +156,10 @@ def internvl(backend):
     return T.InternVLProcessor(images, words, video_processor("InternVL"), image_seq_length=2)
 
 
-@both_backends
-@pytest.mark.parametrize("make", [qwen2_vl, llava, gemma3, pixtral, internvl])
+@pytest.mark.parametrize(
+    ("make", "backend"),
+    [*itertools.product([qwen2_vl, llava, gemma3, pixtral, internvl], SUFFIXES), (smolvlm, "pil")],
+)
 def test_multimodal_processors(make, backend, caplog, tmp_path):
     reference = make(backend)
     options = {"text": [getattr(reference, "boi_token", reference.image_token)], **PT}

@@ -72,7 +72,7 @@ def call_of(source: Any, is_video: bool) -> Call | None:
     setattr(holder, part, spy)
     options = _reached(lambda: _call_with_clips(holder) if is_video else _call_with_images(holder))
     # It asks for the last for its tokens, not for the model.
-    for key in ("images", "videos", "return_row_col_info"):
+    for key in ("images", "videos", "return_tensors", "return_row_col_info"):
         options.pop(key, None)
     return Call(processor, options)
 

@@ -47,6 +47,8 @@ REFUSED = {
     "PerceptionLMImageProcessorFast": _IN_FLOATS,
     "SmolVLMImageProcessorFast": _IN_FLOATS,
 }
+# So are these up to transformers 5.0, where they truncate the size.
+_TRUNCATING = ("DeepseekVL", "Janus")
 
 
 class Quirks(NamedTuple):
@@ -96,6 +98,8 @@ def translated(name: str, settings: JsonObject) -> JsonObject:
     """Return the settings of an early class's call as the followed release would state them."""
     if name in REFUSED:
         raise refusal(REFUSED[name])
+    if name.startswith(_TRUNCATING) and installed() <= (5, 0):
+        raise refusal(_OTHER_SIZES)
     has_even_crop = installed()[0] <= _EVEN_CROPS.get(name, 0)
     settings = settings | {QUIRKS: Quirks(has_even_crop, _OUTPUTS.get(name, {}))}
     for key in [key for key in settings if key.endswith("interpolation")]:

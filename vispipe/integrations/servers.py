@@ -1,6 +1,7 @@
 """Serves a processor's calls through vispipe, or by its own code if they cannot be matched."""
 
 import functools
+import inspect
 import logging
 import re
 import threading
@@ -164,7 +165,10 @@ class VideoServer(Server):
 def _option_names(processor: Any) -> set[str]:
     """Return the options that an image processor's class has, whatever its attributes are."""
     declared = getattr(getattr(processor, "valid_kwargs", None), "__annotations__", {})
-    return {*declared, "return_tensors", "data_format", "input_data_format"}
+    # The older classes declare them as parameters, among which are other inputs such as masks.
+    parameters = inspect.signature(processor.preprocess).parameters.values()
+    flags = [parameter.name for parameter in parameters if isinstance(parameter.default, bool)]
+    return {*declared, *flags, "return_tensors", "data_format", "input_data_format"}
 
 
 def _resolve(device: str) -> tuple[str, Any]:
