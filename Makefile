@@ -35,7 +35,7 @@ test-vllm: compiler
 	$(PYTHON) -m venv $(VLLM_ENV)
 	$(VLLM_ENV)/bin/python -m pip install --quiet uv
 	$(VLLM_ENV)/bin/uv pip install --quiet --python $(VLLM_ENV) --reinstall-package vispipe vllm==0.35.0 .
-	$(VLLM_ENV)/bin/python tests/vllm_scenario.py
+	$(VLLM_ENV)/bin/python tests/scenarios/vllm_scenario.py
 
 lint: $(call installed,lint)
 	$(BIN)/ruff check .

@@ -9,9 +9,9 @@ import shutil
 import sys
 
 import numpy as np
-import on_wgpu
 import pytest
 from shim import SANITIZE, ShimArray, ShimDriver
+from support import on_wgpu
 
 import vispipe
 from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
@@ -19,7 +19,7 @@ from vispipe.backends.wgpu import backend as wgpu_backend
 from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
 
-pytest_plugins = ["skips"]
+pytest_plugins = ["support.skips"]
 
 
 @functools.cache

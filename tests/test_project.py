@@ -16,9 +16,9 @@ import vispipe
 
 # A folder imports only from those before it.
 LAYERS = [
-    *("base", "geometry", "expr", "stages", "config", "importers", "plan", "decode", "backends"),
-    *("runtime", "sources", "pipeline", "jobs", "integrations", "tools", "pytest_plugin"),
-    *("__init__", "cli", "__main__"),
+    *("base", "geometry", "expr", "stages", "config", "importers", "plan", "inputs", "decode"),
+    *("backends", "runtime", "sources", "pipeline", "jobs", "integrations", "tools", "golden"),
+    *("pytest_plugin", "__init__", "cli", "__main__"),
 ]
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 MANUAL = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,13 +5,12 @@ import subprocess
 import sys
 
 import pytest
-import skips
-from support import ROOT, child_environment
+from support import ROOT, child_environment, skips
 
 FILES = {
     "conftest.py": """
 import sys
-pytest_plugins = ["skips"]
+pytest_plugins = ["support.skips"]
 sys.modules.update(dict.fromkeys(["cv2", "fsspec", "torch"]))  # as if they were not installed
 """,
     "test_file.py": "import pytest\npytest.importorskip('fsspec')",

@@ -21,13 +21,13 @@ __all__ = [
 _HOMES = {
     "Batch": "runtime.batch",
     "Pipeline": "pipeline",
-    "Planes": "decode.planes",
+    "Planes": "inputs.planes",
     "accelerate": "integrations.accelerated",
     "read_output": "jobs.reader",
 }
 
 if TYPE_CHECKING:
-    from vispipe.decode.planes import Planes
+    from vispipe.inputs.planes import Planes
     from vispipe.integrations.accelerated import accelerate
     from vispipe.jobs.reader import read_output
     from vispipe.pipeline import Pipeline

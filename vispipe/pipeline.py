@@ -15,13 +15,12 @@ from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
-from vispipe.decode.arrays import is_array
-from vispipe.decode.footage import Footage
-from vispipe.decode.inputs import PATHS, Content, items_of
-from vispipe.decode.rois import RoiArgument
-from vispipe.decode.snapshots import holds_its_items
-from vispipe.decode.synthetic import synthetic_jpeg
+from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.geometry.arrangement import Sample
+from vispipe.inputs.arrays import is_array
+from vispipe.inputs.footage import Footage
+from vispipe.inputs.items import PATHS, Content, items_of
+from vispipe.inputs.rois import RoiArgument
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch, Decoded
@@ -30,8 +29,9 @@ from vispipe.runtime.engine import Engine
 from vispipe.runtime.gate import closed
 from vispipe.runtime.intake import Intake, default_rois, take_all
 from vispipe.runtime.prefetch import Prefetcher, chunks_of
-from vispipe.runtime.requests import Requests
+from vispipe.runtime.serving.requests import Requests
 from vispipe.runtime.shapes import shapes_of
+from vispipe.runtime.snapshots import holds_its_items
 from vispipe.runtime.work import Work
 
 OnError = Literal["raise", "skip"]
@@ -219,11 +219,6 @@ class Pipeline:
         chunks = chunks_of(items, size)
         return Prefetcher(self._open(), chunks, intake, skips, inputs, stream).batches()
 
-    def _map_chunks(self, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
-        """Work as `map` does, on batches that the caller has cut. None may be empty."""
-        intake = Intake(self._plan, are_borrowed=False)
-        return Prefetcher(self._open(), iter(chunks), intake, skips=True).batches()
-
     def submit(
         self,
         image: Any,
@@ -327,6 +322,20 @@ class Pipeline:
 
     def __exit__(self, *details: object) -> None:
         self.close()
+
+
+# Jobs, integrations and tools reach into a pipeline through these two functions alone.
+
+
+def plan_of(pipe: Pipeline) -> Plan:
+    """Return a pipeline's compiled config."""
+    return pipe._plan
+
+
+def map_chunks(pipe: Pipeline, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
+    """Work as `map` does when it skips, on batches that the caller has cut. None may be empty."""
+    intake = Intake(pipe._plan, are_borrowed=False)
+    return Prefetcher(pipe._open(), iter(chunks), intake, skips=True).batches()
 
 
 def _skips(on_error: str) -> bool:

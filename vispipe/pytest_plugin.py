@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture  # type: ignore[untyped-decorator]
 def vispipe_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
     """Checks a config on some inputs against a recorded golden set: `(config, inputs)`."""
-    from vispipe.tools.golden.fixture import Golden
+    from vispipe.golden.fixture import Golden
 
     name, update = request.node.getmodpath(), request.config.getoption("vispipe_update")
     fail = partial(pytest.fail, pytrace=False)

@@ -11,7 +11,7 @@ struct Matrix {
   i64 black, luma, red_v, green_u, green_v, blue_u;
 };
 
-// vispipe/decode/planes.py writes this, in this order of fields.
+// vispipe/inputs/planes.py writes this, in this order of fields.
 struct Frame {
   i64 height, width;
   i64 extra_bits;  // if there are any, a sample takes two bytes

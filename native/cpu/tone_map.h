@@ -1,4 +1,4 @@
-// Maps the signal of an HDR frame to sRGB. vispipe/decode/tone_map.py makes the tables.
+// Maps the signal of an HDR frame to sRGB. vispipe/decode/video/tone_map.py makes the tables.
 #pragma once
 
 #include <cstdint>

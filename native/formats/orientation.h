@@ -11,7 +11,7 @@ constexpr auto EXIF = "Exif\0\0"sv;
 // Gives the orientation, 1 to 8. As in Pillow, XMP counts when EXIF is silent.
 i64 orientation(std::string_view exif, std::string_view xmp);
 
-// Which of a file's metadata may turn it, as in vispipe/decode/orientation.py.
+// Which of a file's metadata may turn it, as in vispipe/inputs/orientation.py.
 enum class Metadata { NONE, EXIF_AND_XMP, EXIF, TORCHVISION };
 
 // Gives the orientation by which torchvision turns a JPEG or a PNG, and 1 for any other file.

@@ -10,7 +10,7 @@ from support import ROOT
 FILES = [
     "backends/cpu/test_native_look_up.py",
     "backends/cpu/test_native_resample.py",
-    "decode/test_packets.py",
+    "decode/video/test_packets.py",
     "decode/test_probe.py",
 ]
 SELECTION = "not torchvision and not opencv_library"  # importing them is too slow here

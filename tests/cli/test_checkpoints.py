@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from job_support import put
 from support import SAMPLES, assert_same_bits
+from support.jobs import put
 
 import vispipe
 from vispipe.importers import files

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import video_maker
 from PIL import Image
-from support import assert_same_bits
+from support import assert_same_bits, video_maker
 
 import vispipe
 from vispipe.base import files

@@ -13,8 +13,8 @@ import tomllib
 
 import numpy as np
 import pytest
-from processor_cases import config_of, small
 from support import noise
+from support.processor_cases import config_of, small
 
 import vispipe
 from vispipe.base import resources

@@ -2,11 +2,19 @@
 
 import io
 
-import jpeg_maker
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support import assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, public_files
+from support import (
+    assert_same_bits,
+    encode,
+    jpeg_maker,
+    noise,
+    on_cpu,
+    outcomes,
+    pixel_config,
+    public_files,
+)
 
 import vispipe
 

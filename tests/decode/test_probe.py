@@ -8,14 +8,19 @@ import io
 import os
 import struct
 
-import image_maker
-import jpeg_maker
 import numpy as np
-import png_maker
-import progressive_maker
 import pytest
 from PIL import Image
-from support import encode, noise, on_cpu, pixel_config
+from support import (
+    encode,
+    image_maker,
+    jpeg_maker,
+    noise,
+    on_cpu,
+    pixel_config,
+    png_maker,
+    progressive_maker,
+)
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
@@ -24,7 +29,8 @@ from vispipe.base._native import Kind
 from vispipe.base.table import Table
 from vispipe.config.model import Input
 from vispipe.config.reader import load
-from vispipe.decode import orientation, pillow
+from vispipe.decode.image import pictures
+from vispipe.inputs import orientation
 from vispipe.plan.plan import Plan
 
 SEEDS = range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", 4)))
@@ -73,7 +79,7 @@ def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutate
     sized = sorted(set(range(len(files))) - set(left))
     assert (sized[:8], len(left) > 300) == (list(range(8)), True)
     for row in sized:
-        height, width, turn = pillow.stored_size(files[row], policy)
+        height, width, turn = pictures.stored_size(files[row], policy)
         assert table.size[row].tolist() == [height, width][:: -1 if turn > 4 else 1]
 
     table.size[left] = 0

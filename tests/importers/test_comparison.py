@@ -6,7 +6,7 @@ from PIL import Image
 T = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from video_classes import small  # noqa: E402
+from support.video_classes import small  # noqa: E402
 
 import vispipe  # noqa: E402
 

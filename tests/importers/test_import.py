@@ -6,12 +6,11 @@ import subprocess
 import sys
 import tomllib
 
-import jpeg_maker
 import numpy as np
 import pytest
 from PIL import Image
-from references import PROCESSORS
-from support import ROOT, SAMPLES, encode, needs_hub
+from support import ROOT, SAMPLES, encode, jpeg_maker, needs_hub
+from support.references import PROCESSORS
 
 from vispipe.base import resources
 

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from processor_cases import config_of, random_pixels, small
 from support import assert_same_bits, encode, noise
+from support.processor_cases import config_of, random_pixels, small
 
 import vispipe
 from vispipe.config.text import to_toml
@@ -95,7 +95,7 @@ def test_the_survey_sees_floats_and_tiles_of_any_size(cli, tmp_path, files, name
 @pytest.mark.parametrize("name", ["Eomt", "Idefics", "Mllama", "OneFormer", "Step3p7"])
 def test_verify_takes_every_form_of_result(cli, tmp_path, files, name):
     pytest.importorskip("transformers")
-    from processor_classes import class_of
+    from support.processor_classes import class_of
 
     class_of(name, "torchvision")
     (tmp_path / "a.toml").write_text(to_toml(config_of(tmp_path, name, small(name))))

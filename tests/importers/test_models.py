@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
-from references import PROCESSORS
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, values
+from support.references import PROCESSORS
 
 import vispipe
 from vispipe import importers

@@ -6,13 +6,20 @@ import pickle
 import struct
 import tomllib
 
-import image_maker
-import jpeg_maker
 import numpy as np
 import pytest
-from image_maker import png_chunk
 from PIL import Image, ImageOps
-from support import assert_same_bits, encode, noise, outcomes, pixel_config, values
+from support import (
+    assert_same_bits,
+    encode,
+    image_maker,
+    jpeg_maker,
+    noise,
+    outcomes,
+    pixel_config,
+    values,
+)
+from support.image_maker import png_chunk
 
 import vispipe
 from vispipe import importers

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from checkpoint_settings import CHECKPOINTS
 from PIL import Image
-from processor_cases import config_of, may_refuse, random_pixels, small, varied
 from support import assert_same_bits
+from support.processor_cases import config_of, may_refuse, random_pixels, small, varied
 
 import vispipe
 from vispipe.importers.hugging_face import ONLY_PIL, ONLY_TORCHVISION, REFUSED
@@ -22,7 +22,7 @@ transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchvision")
 
-from processor_classes import (  # noqa: E402
+from support.processor_classes import (  # noqa: E402
     CASES,
     HAS_LANCZOS,
     IS_OLDER,

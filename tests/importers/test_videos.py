@@ -6,21 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import video_maker
-from support import assert_same_bits, needs_hub
+from support import assert_same_bits, needs_hub, video_maker
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from processor_classes import IS_OLDER  # noqa: E402
-from video_classes import frames, metadata, small, video_class  # noqa: E402
+from support.processor_classes import IS_OLDER  # noqa: E402
+from support.video_classes import frames, metadata, small, video_class  # noqa: E402
 
 import vispipe  # noqa: E402
 from vispipe import importers  # noqa: E402
 from vispipe.config import reader  # noqa: E402
-from vispipe.decode.footage import sample_of  # noqa: E402
 from vispipe.importers import names, video_families  # noqa: E402
 from vispipe.importers.videos import REFUSED, VIDEO_PROCESSORS  # noqa: E402
+from vispipe.inputs.footage import sample_of  # noqa: E402
 from vispipe.plan.plan import Plan  # noqa: E402
 
 SAMPLES = {"do_sample_frames": True}

@@ -11,7 +11,7 @@ import pytest
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from stand_ins import (  # noqa: E402
+from support.stand_ins import (  # noqa: E402
     PT,
     accelerate,
     assert_agree,

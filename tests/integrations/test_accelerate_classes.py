@@ -8,8 +8,8 @@ import random
 from contextlib import suppress
 
 import pytest
-from processor_cases import may_refuse, random_pixels, small, varied
 from support import encode
+from support.processor_cases import may_refuse, random_pixels, small, varied
 
 import vispipe
 from vispipe.importers.processors import PROCESSORS
@@ -18,7 +18,7 @@ transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchvision")
 
-from processor_classes import (  # noqa: E402
+from support.processor_classes import (  # noqa: E402
     CASES,
     CHANGED,
     IS_OLDER,
@@ -29,7 +29,7 @@ from processor_classes import (  # noqa: E402
     two_threads,  # noqa: F401
     usual_backend,
 )
-from stand_ins import (  # noqa: E402
+from support.stand_ins import (  # noqa: E402
     PT,
     accelerate,
     assert_agree,

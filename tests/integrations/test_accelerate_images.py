@@ -13,7 +13,7 @@ from support import encode, noise, public_files
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from stand_ins import (  # noqa: E402
+from support.stand_ins import (  # noqa: E402
     PT,
     accelerate,
     assert_agree,

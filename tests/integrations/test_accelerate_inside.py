@@ -11,7 +11,16 @@ from support import SAMPLES, needs_hub
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from stand_ins import PT, accelerate, assert_same, jpegs, logged, natively, opened, tokenizer  # noqa: E402
+from support.stand_ins import (  # noqa: E402
+    PT,
+    accelerate,
+    assert_same,
+    jpegs,
+    logged,
+    natively,
+    opened,
+    tokenizer,
+)
 
 import vispipe  # noqa: E402
 from vispipe.integrations import vllm_plugin  # noqa: E402
@@ -114,7 +123,9 @@ def test_vllms_plugin_is_off_unless_it_is_asked_for(monkeypatch):
         monkeypatch.setenv("VISPIPE_VLLM", switch)
         vllm_plugin.register()
     monkeypatch.setenv("VISPIPE_VLLM", "1")
-    with pytest.raises(ImportError, match="vllm"):  # tests/vllm_scenario.py goes on from here
+    with pytest.raises(
+        ImportError, match="vllm"
+    ):  # tests/scenarios/vllm_scenario.py goes on from here
         vllm_plugin.register()
 
 

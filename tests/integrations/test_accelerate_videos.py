@@ -5,15 +5,15 @@ import pickle
 
 import numpy as np
 import pytest
-import video_maker
 from PIL import Image
+from support import video_maker
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from processor_classes import IS_OLDER  # noqa: E402
-from stand_ins import PT, accelerate, assert_same, logged, natively, tokenizer  # noqa: E402
-from video_classes import frames, metadata, small  # noqa: E402
+from support.processor_classes import IS_OLDER  # noqa: E402
+from support.stand_ins import PT, accelerate, assert_same, logged, natively, tokenizer  # noqa: E402
+from support.video_classes import frames, metadata, small  # noqa: E402
 
 import vispipe  # noqa: E402
 from vispipe.importers.videos import VIDEO_PROCESSORS  # noqa: E402

@@ -11,14 +11,14 @@ import random
 import numpy as np
 import pytest
 from PIL import Image
-from processor_cases import random_pixels, small
 from support import assert_same_bits, encode
+from support.processor_cases import random_pixels, small
 
 T = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 
-from stand_ins import PT, assert_agree, assert_same, jpegs, logged, opened, tokenizer  # noqa: E402
-from video_classes import SMALL, frames, metadata  # noqa: E402
+from support.stand_ins import PT, assert_agree, assert_same, jpegs, logged, opened, tokenizer  # noqa: E402
+from support.video_classes import SMALL, frames, metadata  # noqa: E402
 
 import vispipe  # noqa: E402
 

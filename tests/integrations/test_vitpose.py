@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("torchvision")
 pytest.importorskip("scipy")
 
-from stand_ins import PT, accelerate, assert_agree, jpegs, logged, natively, opened  # noqa: E402
+from support.stand_ins import PT, accelerate, assert_agree, jpegs, logged, natively, opened  # noqa: E402
 
 FILES = jpegs((90, 131), (200, 77), (34, 36))
 CLASSES = ["VitPoseImageProcessor", "VitPoseImageProcessorPil"]

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from job_support import put, table_of
 from PIL import Image
 from support import ROOT, SAMPLES, child_environment, encode, needs_hub
+from support.jobs import put, table_of
 
 torch = pytest.importorskip("torch")
 

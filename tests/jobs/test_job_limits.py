@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from job_support import (
+from shim import ShimDriver
+from support.jobs import (
     PADDED,
     PIXELS,
     assert_same_results,
@@ -24,7 +25,6 @@ from job_support import (
     tar_of,
     zip_of,
 )
-from shim import ShimDriver
 
 import vispipe
 from vispipe.backends.cuda import driver
@@ -53,7 +53,7 @@ def run(cli, tmp_path, monkeypatch):
 
 def disturb(monkeypatch, judge):
     """Let `judge` see each chunk. It raises, or returns an item that is to lack memory."""
-    real = vispipe.Pipeline._map_chunks
+    real = vispipe.pipeline.map_chunks
 
     def map_chunks(pipe, chunks):
         for chunk in chunks:
@@ -63,7 +63,7 @@ def disturb(monkeypatch, judge):
                     batch.errors[chunk.index(victim)] = ResourceError("not enough memory")
                 yield batch
 
-    monkeypatch.setattr(vispipe.Pipeline, "_map_chunks", map_chunks)
+    monkeypatch.setattr("vispipe.jobs.batches.map_chunks", map_chunks)
 
 
 def is_complete():

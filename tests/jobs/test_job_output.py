@@ -7,9 +7,9 @@ import tomllib
 import numpy as np
 import pytest
 import safetensors
-from job_support import PADDED, PIXELS, assert_same_results, lines, pictures, put, results
 from safetensors.numpy import save, save_file
 from support import SAMPLES, assert_same_bits, encode, scattered
+from support.jobs import PADDED, PIXELS, assert_same_results, lines, pictures, put, results
 
 import vispipe
 from vispipe.base import dtypes

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from deadly_job import FATAL
-from job_support import assert_same_results, data_sets, labels, mixed_job, put, results
+from scenarios.deadly_job import FATAL
 from support import ROOT, SAMPLES
+from support.jobs import assert_same_results, data_sets, labels, mixed_job, put, results
 
 import vispipe
 from vispipe.base.errors import DeviceError
@@ -34,7 +34,7 @@ def isolated():
         put(home, {"ray_bootstrap_config.yaml": "{}\n"})
         environment = {
             "PATH": os.environ["PATH"],
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
             "HOME": home,
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -54,7 +54,7 @@ def test_a_cluster_equals_one_process_whatever_kills_its_actors(cli, isolated, t
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")  # it ends inside a batch
     os.utime("in/0000.png", (1, 1))  # so the cluster first does the batch before it again
-    isolated(ROOT / "tests" / "ray_scenario.py", *arguments)
+    isolated(ROOT / "tests/scenarios/ray_scenario.py", *arguments)
     report = json.loads(Path("report.json").read_text())
     assert report["code"] == 1, report["err"]
     summary = json.loads(report["out"])

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from job_support import (
+from support.jobs import (
     PADDED,
     assert_same_results,
     data_sets,
@@ -23,7 +23,7 @@ from job_support import (
     tar_of,
     zip_of,
 )
-from local_cluster import use_local_cluster
+from support.local_cluster import use_local_cluster
 
 import vispipe
 from vispipe.jobs import batches

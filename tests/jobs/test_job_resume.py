@@ -12,7 +12,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from job_support import (
+from support.jobs import (
     PADDED,
     PIXELS,
     assert_same_results,

@@ -7,7 +7,7 @@ import shutil
 import uuid
 
 import pytest
-from job_support import (
+from support.jobs import (
     PIXELS,
     assert_same_results,
     data_sets,
@@ -21,7 +21,7 @@ from job_support import (
     table_of,
     tar_of,
 )
-from local_cluster import use_local_cluster
+from support.local_cluster import use_local_cluster
 
 import vispipe
 from vispipe.jobs import folders, shards

@@ -4,7 +4,7 @@ import pickle
 import shutil
 
 import pytest
-from job_support import (
+from support.jobs import (
     assert_same_results,
     data_sets,
     keep_lines,
@@ -15,7 +15,7 @@ from job_support import (
     results,
     table_of,
 )
-from local_cluster import Death, use_local_cluster
+from support.local_cluster import Death, use_local_cluster
 
 from vispipe.runtime.engine import Engine
 

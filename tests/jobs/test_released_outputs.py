@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from job_support import assert_same_results, put, results, snapshot
+from support.jobs import assert_same_results, put, results, snapshot
 
 import vispipe
 

@@ -1,9 +1,8 @@
 """Tiles, patches, letterboxes and extra outputs, on small literal grids and on all back ends."""
 
-import jpeg_maker
 import numpy as np
 import pytest
-from support import PIXELS, assert_same_bits, encode, noise, pixel_config, values
+from support import PIXELS, assert_same_bits, encode, jpeg_maker, noise, pixel_config, values
 
 import vispipe
 

@@ -5,9 +5,9 @@ import itertools
 
 import numpy as np
 import pytest
-from layouts import any_layout
 from PIL import Image, ImageOps
 from support import PIXELS, SAMPLES, assert_same_bits, encode, noise, pixel_config, values
+from support.layouts import any_layout
 
 import vispipe
 from vispipe.decode import probe
@@ -305,7 +305,7 @@ def test_requests_with_and_without_boxes_share_a_batch(build, name):
 
 
 def test_boxes_follow_the_decoded_size_where_the_header_gave_another(build, monkeypatch):
-    monkeypatch.setattr(probe.pillow, "stored_size", lambda *_: (9, 9, 1))
+    monkeypatch.setattr(probe.pictures, "stored_size", lambda *_: (9, 9, 1))
     assert greys(build(pixel_config())([encode(GRID, "BMP")], boxes=[BOXES])) == ROWS
 
 

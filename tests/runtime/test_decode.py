@@ -4,9 +4,9 @@ import io
 
 import numpy as np
 import pytest
-from layouts import any_layout
 from PIL import Image, ImageOps
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, values
+from support.layouts import any_layout
 
 import vispipe
 

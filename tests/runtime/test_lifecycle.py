@@ -18,7 +18,8 @@ from vispipe.backends.cpu.backend import HostResult
 from vispipe.backends.limits import Limits
 from vispipe.base import _native, threads
 from vispipe.decode import host
-from vispipe.runtime import batcher, prefetch, requests
+from vispipe.runtime import prefetch
+from vispipe.runtime.serving import batcher, requests
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 PIXELS = noise(np.random.default_rng(0), 12, 16)

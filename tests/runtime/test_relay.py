@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from vispipe.backends.limits import Limits
-from vispipe.runtime.batcher import Batcher
-from vispipe.runtime.relay import Relay, Relayed
+from vispipe.runtime.serving.batcher import Batcher
+from vispipe.runtime.serving.relay import Relay, Relayed
 
 LONG = 60  # seconds, after which a test fails and does not hang
 

@@ -14,9 +14,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import jpeg_maker
 import numpy as np
-import png_maker
 import pytest
 from PIL import Image
 from support import (
@@ -24,16 +22,18 @@ from support import (
     SAMPLES,
     assert_same_bits,
     encode,
+    jpeg_maker,
     needs_hub,
     noise,
     on_cpu,
     pixel_config,
+    png_maker,
     values,
 )
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
-from vispipe.runtime import batcher
+from vispipe.runtime.serving import batcher
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
 

@@ -4,9 +4,8 @@ import io
 
 import numpy as np
 import pytest
-import video_maker
 from PIL import Image
-from support import PIXELS, assert_same_bits, encode, noise, on_cpu, scattered, values
+from support import PIXELS, assert_same_bits, encode, noise, on_cpu, scattered, values, video_maker
 
 import vispipe
 from vispipe.backends.cpu.backend import HostBackend

@@ -25,7 +25,7 @@ from shim.streams import BY_HANDLE, LOCK, Event, Stream
 from vispipe.backends.cuda import compiler
 from vispipe.backends.cuda.driver import Memory
 from vispipe.base.resources import KERNELS
-from vispipe.decode import arrays
+from vispipe.inputs import arrays
 
 HEADER = Path(__file__).with_name("cuda.h")
 BUILDS = Path(tempfile.gettempdir()) / f"vispipe-shim-{os.getuid()}"

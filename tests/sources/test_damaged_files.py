@@ -9,9 +9,9 @@ import zipfile
 
 import numpy as np
 import pytest
-from job_support import IMAGES, tar_of, zip_of
 from safetensors.numpy import load, save
 from support import assert_same_bits
+from support.jobs import IMAGES, tar_of, zip_of
 
 import vispipe
 from vispipe.base import tensor_files

@@ -8,9 +8,9 @@ import zipfile
 
 import numpy as np
 import pytest
-from job_support import IMAGES, PIXELS, lines, pictures, put, results, sources, tar_of, zip_of
 from safetensors.numpy import save
 from support import assert_same_bits, on_cpu, pillow_pixels
+from support.jobs import IMAGES, PIXELS, lines, pictures, put, results, sources, tar_of, zip_of
 
 import vispipe
 from vispipe.sources import entries, search

@@ -9,7 +9,7 @@ import threading
 import uuid
 
 import pytest
-from job_support import (
+from support.jobs import (
     IMAGES,
     PIXELS,
     assert_same_results,

@@ -6,10 +6,10 @@ import uuid
 
 import numpy as np
 import pytest
-from job_support import PIXELS, pictures, put, sources, tar_of, zip_of
-from local_cluster import use_local_cluster
 from PIL import Image
 from support import ROOT, noise
+from support.jobs import PIXELS, pictures, put, sources, tar_of, zip_of
+from support.local_cluster import use_local_cluster
 
 import vispipe
 from vispipe.sources import kinds, search

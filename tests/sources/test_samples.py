@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from job_support import IMAGES, PIXELS, labels, lines, pictures, put, tar_of, zip_of
+from support.jobs import IMAGES, PIXELS, labels, lines, pictures, put, tar_of, zip_of
 
 import vispipe
 from vispipe.sources import containers, entries, samples

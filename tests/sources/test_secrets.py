@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from job_support import (
+from support.jobs import (
     PIXELS,
     keep_lines,
     labels,
@@ -18,7 +18,7 @@ from job_support import (
     table_of,
     tar_of,
 )
-from servers import web_server
+from support.servers import web_server
 
 import vispipe
 from vispipe.base.redaction import redacted, redacted_text

@@ -11,7 +11,9 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from job_support import (
+from safetensors.numpy import save
+from support import assert_same_bits, on_cpu, pillow_pixels
+from support.jobs import (
     IMAGES,
     PIXELS,
     keep_lines,
@@ -25,9 +27,7 @@ from job_support import (
     tar_of,
     zip_of,
 )
-from safetensors.numpy import save
-from servers import web_server
-from support import assert_same_bits, on_cpu, pillow_pixels
+from support.servers import web_server
 
 import vispipe
 from vispipe.base.errors import ResourceError

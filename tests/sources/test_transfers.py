@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from job_support import (
+from support.jobs import (
     IMAGES,
     PIXELS,
     assert_same_results,
@@ -20,7 +20,7 @@ from job_support import (
     tar_of,
     zip_of,
 )
-from servers import sftp_server, web_server
+from support.servers import sftp_server, web_server
 
 import vispipe
 from vispipe.base import files

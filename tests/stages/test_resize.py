@@ -1,9 +1,9 @@
 import numpy as np
 import PIL
 import pytest
-from layouts import any_layout
 from PIL import Image
 from support import assert_same_bits, noise, on_cpu, outcomes, pixel_config, scattered, values
+from support.layouts import any_layout
 
 import vispipe
 

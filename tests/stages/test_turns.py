@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from layouts import any_layout
 from support import assert_same_bits, encode, on_cpu, outcomes, pillow_pixels, pixel_config, values
+from support.layouts import any_layout
 
 import vispipe
 from vispipe.plan.plan import Plan

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 import support
-from layouts import any_layout
 from PIL import Image
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, pixel_config, values
+from support.layouts import any_layout
 
 import vispipe
 from vispipe.geometry import warps

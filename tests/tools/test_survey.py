@@ -21,7 +21,7 @@ from vispipe.base import dtypes, resources
 from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as configs
 from vispipe.config.text import inline
-from vispipe.decode import arrays
+from vispipe.inputs import arrays
 from vispipe.sources.selection import Entry
 from vispipe.tools.survey import advice, histograms, moments, pieces
 from vispipe.tools.survey.passes import survey

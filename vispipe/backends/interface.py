@@ -9,12 +9,12 @@ from vispipe.base.errors import InputError, shape_text
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import DeviceRows, Tensor, dense_strides
-from vispipe.decode.frames import Frames, Request
-from vispipe.decode.inputs import Content
+from vispipe.decode.video.frames import Frames, Request
 from vispipe.expr.graph import Expr, Leaf
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
+from vispipe.inputs.arrays import DeviceRows, Tensor, dense_strides
+from vispipe.inputs.items import Content
 from vispipe.plan.framing import Sheets
 from vispipe.plan.plan import Plan
 

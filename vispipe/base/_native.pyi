@@ -89,7 +89,7 @@ def probe(
     """
 
 def use_libdeflate(addresses: Sequence[int]) -> None:
-    """Give the functions of `Libdeflate` in native/formats/png.h. Until then no PNG is read natively."""
+    """Give the functions of `Libdeflate` in native/formats/png.h. PNGs are read with them."""
 
 def decode_png(file: bytes, background: int) -> Array | None:
     """Return a common PNG's RGB as it is stored, and None for a rare or a damaged one."""

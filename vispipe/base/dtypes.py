@@ -152,3 +152,9 @@ def canonical(values: Array) -> Array:
     with np.errstate(all="ignore"):
         nan = np.isnan(values)
     return np.where(nan, np.array(np.nan, values.dtype), values) if nan.any() else values
+
+
+def differing(expected: Array, actual: Array) -> Array:
+    """Return where two arrays of one shape and type differ in their bits."""
+    bits = f"u{expected.itemsize}"
+    return np.asarray(expected.view(bits) != actual.view(bits))

@@ -1,6 +1,6 @@
 """The batch table: a row for each image, and a column for each fact that the steps find.
 
-`Row` in native/core/table.h defines the columns, so that Python and native code fill the same memory.
+`Row` in native/core/table.h defines the columns, so that Python and C++ fill the same memory.
 """
 
 from collections.abc import Callable, Sequence

@@ -35,7 +35,7 @@ def bench(
     from vispipe.base.files import read_file
     from vispipe.cli.configs import load_standalone
     from vispipe.decode import host
-    from vispipe.decode.synthetic import synthetic_jpeg
+    from vispipe.decode.image.synthetic import synthetic_jpeg
     from vispipe.jobs.summary import Summary
     from vispipe.pipeline import Pipeline
     from vispipe.sources import search

@@ -27,8 +27,8 @@ def record(
 ) -> None:
     """Record what a config gives for each input, as a golden set to commit."""
     from vispipe.config.reader import load_standalone
+    from vispipe.golden import index, locations, store, subject
     from vispipe.pipeline import Pipeline
-    from vispipe.tools.golden import index, locations, store, subject
 
     if os.path.exists(output / index.INDEX) and not update:
         raise ConfigError(f"{output} already holds a golden set; --update replaces it")
@@ -62,11 +62,11 @@ def check(
     Exits with 0 if the check passes, 1 if it fails, and 2 if it cannot be made.
     """
     from vispipe.config.reader import load_standalone
+    from vispipe.golden import compare, index, locations, subject
+    from vispipe.golden import report as reports
+    from vispipe.golden.locations import InputPaths
+    from vispipe.golden.verdict import Verdict
     from vispipe.pipeline import Pipeline
-    from vispipe.tools.golden import compare, index, locations, subject
-    from vispipe.tools.golden import report as reports
-    from vispipe.tools.golden.locations import InputPaths
-    from vispipe.tools.golden.verdict import Verdict
 
     tolerance = compare.Tolerance(ulps, atol)
     if not os.path.isdir(folder):

@@ -78,12 +78,12 @@ def verify(
     """
     from vispipe.base.schema import located
     from vispipe.config.reader import load_standalone
-    from vispipe.pipeline import Pipeline
+    from vispipe.pipeline import Pipeline, plan_of
     from vispipe.sources import search
     from vispipe.tools import verify as verifier
 
     with Pipeline(load_standalone(config), device, dtype) as pipe:
-        kind = "video" if pipe._plan.is_video else "image"
+        kind = "video" if plan_of(pipe).is_video else "image"
         files = search.find(inputs, kind)
         with located(against):
             reference = verifier.load_reference(against, backend.value, kind)

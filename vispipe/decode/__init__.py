@@ -1,4 +1,4 @@
-"""Turns what callers pass (paths, bytes, PIL images, arrays) into pixels or tensors."""
+"""Reads the headers of inputs, and their pixels on the host."""
 
 # Set by the command line. In any other program, process-wide settings are not ours to change.
 owns_process = False

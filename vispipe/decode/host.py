@@ -10,9 +10,10 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.base.files import read_file
 from vispipe.config.model import Input
-from vispipe.decode import alpha, arrays, pillow, planes
-from vispipe.decode.inputs import PATHS, check_image_array, content_of, image_of
-from vispipe.decode.planes import Planes
+from vispipe.decode.image import alpha, pictures
+from vispipe.inputs import arrays, planes
+from vispipe.inputs.items import PATHS, check_image_array, content_of, image_of
+from vispipe.inputs.planes import Planes
 
 _TENSORS = Input(kind="tensor")
 
@@ -25,12 +26,12 @@ def pixels(item: Any, policy: Input) -> Array:
     if isinstance(content, PATHS):
         content = read_file(content)
     if isinstance(content, bytes | Image.Image):
-        return pillow.decode(content, policy)
+        return pictures.decode(content, policy)
     if isinstance(content, Planes):
-        pillow.check_size(*planes.stored_size(content := content.mapped(planes.on_host)), policy)
+        pictures.check_size(*planes.stored_size(content := content.mapped(planes.on_host)), policy)
         return planes.rgb(content)
     check_image_array(array := arrays.to_host(content))
-    pillow.check_size(array.shape[0], array.shape[1], policy)
+    pictures.check_size(array.shape[0], array.shape[1], policy)
     return alpha.as_rgb(array, policy)
 
 

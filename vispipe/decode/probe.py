@@ -20,11 +20,13 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import alpha, orientation, pil_images, pil_memory, pillow, planes, png
-from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.decode.clips import Clip
-from vispipe.decode.columns import Files
-from vispipe.decode.inputs import (
+from vispipe.decode.image import alpha, pictures, png
+from vispipe.decode.image.pillow import pil_images, pil_memory
+from vispipe.decode.video.clips import Clip
+from vispipe.inputs import orientation, planes
+from vispipe.inputs.arrays import DeviceArray, Tensor
+from vispipe.inputs.columns import Files
+from vispipe.inputs.items import (
     PATHS,
     Content,
     UnusableType,
@@ -32,8 +34,8 @@ from vispipe.decode.inputs import (
     check_image_array,
     explained,
 )
-from vispipe.decode.planes import Planes
-from vispipe.decode.stacks import ClipFrames
+from vispipe.inputs.planes import Planes
+from vispipe.inputs.stacks import ClipFrames
 
 # A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
 # never in memory at once.
@@ -91,7 +93,7 @@ def probe(
 
 def _beside_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int]:
     """Describe the sound RGB arrays on a GPU all at once, and return the other rows."""
-    kind, most, side = Kind.DEVICE_PIXELS.value, policy.max_pixels, pillow.MAX_SOURCE_SIDE
+    kind, most, side = Kind.DEVICE_PIXELS.value, policy.max_pixels, pictures.MAX_SOURCE_SIDE
     found = {
         row: (kind, height, width, own.address, *own.strides)
         for row in rows
@@ -155,7 +157,7 @@ def _turn_loaded_images(contents: list[Content], policy: Input, workers: Workers
         and not pil_images.is_as_shown(own, policy)
     ]
     if rows:
-        decoded = workers.map(lambda row: attempt(pillow.decode, contents[row], policy), rows)
+        decoded = workers.map(lambda row: attempt(pictures.decode, contents[row], policy), rows)
         for row, pixels in zip(rows, decoded, strict=True):
             contents[row] = pixels
 
@@ -181,11 +183,11 @@ def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
     elif isinstance(content, Planes):
         (height, width), turn = planes.stored_size(content), planes.turn_of(content)
     elif isinstance(content, bytes | Image.Image):
-        height, width, turn = pillow.stored_size(content, policy)
+        height, width, turn = pictures.stored_size(content, policy)
     elif isinstance(content, InputError):
         raise content.named(None)
     else:
         assert isinstance(content, _LargeFile | Clip)  # a clip stands for its undecoded frames
         return content.size
-    pillow.check_size(height, width, policy)
+    pictures.check_size(height, width, policy)
     return (width, height) if turn > 4 else (height, width)

@@ -18,8 +18,9 @@ from PIL import Image, ImageFile
 
 from vispipe.base.dtypes import U8, Array
 from vispipe.base.errors import ConfigError, InputError
-from vispipe.decode import arrays, pil_images
+from vispipe.decode.image.pillow import pil_images
 from vispipe.importers import live
+from vispipe.inputs import arrays
 
 _LISTS, _ARRAYS = (list, tuple), (np.ndarray, torch.Tensor)
 _MODES = ("RGB", "L", "P", "LA", "RGBA")

@@ -14,7 +14,7 @@ from vispipe.importers.comparison import noise as noise
 from vispipe.integrations import boxes, images, outputs
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
-from vispipe.pipeline import Pipeline
+from vispipe.pipeline import Pipeline, plan_of
 
 # The test images are a small one, a tall one, and one above the usual limits.
 _SIZES = ((97, 104), (437, 121), (701, 1506))
@@ -113,7 +113,7 @@ class ImageMatch:
         with Pipeline(self._config, "cpu") as pipe:
             if nesting.holder == "stack" or pipe(inputs, on_error="skip").errors:
                 calls = uniform  # sizes cannot mix
-            elif pipe._plan.branches and count > 1:
+            elif plan_of(pipe).branches and count > 1:
                 calls.append(uniform[0])  # small images may leave an output out
 
         def people(call: list[int]) -> list[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from vispipe.base.dtypes import DType
-from vispipe.decode import arrays
+from vispipe.inputs import arrays
 from vispipe.integrations.images import Unmatched
 from vispipe.runtime.batch import Batch
 

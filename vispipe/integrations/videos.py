@@ -15,16 +15,17 @@ from transformers.video_utils import VideoMetadata
 from vispipe import importers
 from vispipe.base.dtypes import F32, I64, DType
 from vispipe.config.model import Input
-from vispipe.decode import arrays, demux
-from vispipe.decode.clips import Clip, open_clip
-from vispipe.decode.footage import Footage
+from vispipe.decode.video import demux
+from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.arrangement import Sample
 from vispipe.importers import live
+from vispipe.inputs import arrays
+from vispipe.inputs.footage import Footage
 from vispipe.integrations import outputs
 from vispipe.integrations.images import UNMATCHED, Unmatched, check_levels
 from vispipe.integrations.matching import noise
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
-from vispipe.pipeline import Pipeline
+from vispipe.pipeline import Pipeline, plan_of
 from vispipe.stages.sampling import check_count
 
 Options = Mapping[str, Any]
@@ -146,7 +147,7 @@ class VideoMatch:
 
     def run(self, clips: list[Footage], dtype: DType | None) -> Any:
         """Return the result for some clips, perhaps with its main output already in `dtype`."""
-        framing = self._pipeline(F32)._plan.framing
+        framing = plan_of(self._pipeline(F32)).framing
         shapes = list(map(_shape, clips))
         recipe = self._recipe(any(count % framing.depth for count, _, _ in shapes))
         if framing.geometry.counts_frames and not all(map(self._agrees_on_size, shapes)):
@@ -169,7 +170,7 @@ class VideoMatch:
     def _compare(self, is_ragged: bool) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
         with Pipeline(self._config, "cpu") as pipe:
-            depth = pipe._plan.framing.depth
+            depth = plan_of(pipe).framing.depth
             counts = [runs * depth + is_ragged for runs in (3, 2, 1)]
             a, b, c = (_test_clip(*own) for own in zip(counts, _SIZES, strict=True))
             calls = [[a, a[::-1].copy()] if pipe([a, b], on_error="skip").errors else [a, b], [c]]
@@ -187,7 +188,7 @@ class VideoMatch:
         """Ask both for a clip's grid, without any pixels. Releases differ in few of them."""
         count, height, width = shape
         blank = torch.empty((count, 3, height, width), dtype=torch.uint8, device="meta")
-        plan = self._pipeline(F32)._plan
+        plan = plan_of(self._pipeline(F32))
         ours, _ = plan.extras["video_grid_thw"].values(plan.batches.alone(height, width, count))
         try:
             return np.array_equal(self._theirs(videos=[blank])["video_grid_thw"], ours)

@@ -11,7 +11,7 @@ from vispipe.base.errors import DeviceError, Error, InputError, ResourceError, i
 from vispipe.base.redaction import redacted
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
-from vispipe.pipeline import Pipeline
+from vispipe.pipeline import Pipeline, map_chunks
 from vispipe.plan.rules import framing_of
 from vispipe.runtime.batch import Batch, forget_sources
 from vispipe.sources import containers, entries
@@ -160,7 +160,7 @@ class _Feeder(NamedTuple):
                 unfinished.append(chunk)
                 yield [entry.item for entry in chunk.entries]
 
-        start, batches = 0, self.pipe._map_chunks(items())
+        start, batches = 0, map_chunks(self.pipe, items())
         try:
             for batch in batches:
                 forget_sources(batch)  # it may wait long to be written

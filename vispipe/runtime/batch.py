@@ -11,8 +11,8 @@ from vispipe.backends.interface import Result
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
-from vispipe.decode import arrays
 from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.inputs import arrays
 from vispipe.runtime.placement import Placement
 
 

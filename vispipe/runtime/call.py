@@ -11,13 +11,13 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import BOOL, I64, NAMES, Array, DType
 from vispipe.base.errors import InputError, shape_text, unknown
 from vispipe.base.timings import Timings
-from vispipe.decode import arrays
-from vispipe.decode.arrays import Tensor
 from vispipe.expr.evaluate import evaluate
 from vispipe.expr.graph import BATCH, COLUMN, ROW, Inside, Leaf, Length, apply, constant, load
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import PartialShape, Shapes
 from vispipe.geometry.arrangement import Arrangement
+from vispipe.inputs import arrays
+from vispipe.inputs.arrays import Tensor
 from vispipe.plan.plan import Plan
 from vispipe.plan.trace import tensor_label
 

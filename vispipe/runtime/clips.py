@@ -11,13 +11,13 @@ from vispipe.base.table import columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
-from vispipe.decode import footage
-from vispipe.decode.clips import Clip, open_clip
-from vispipe.decode.footage import Footage
-from vispipe.decode.inputs import Content, explained
 from vispipe.decode.probe import probe
-from vispipe.decode.stacks import ClipFrames
+from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.arrangement import Sample
+from vispipe.inputs import footage
+from vispipe.inputs.footage import Footage
+from vispipe.inputs.items import Content, explained
+from vispipe.inputs.stacks import ClipFrames
 from vispipe.plan.ragged import RaggedBatch
 
 _PROBED = columns("kind", "gpu_time")

@@ -9,8 +9,8 @@ from vispipe.backends.interface import Result
 from vispipe.base.dtypes import NAMES
 from vispipe.base.errors import InputError, shape_text
 from vispipe.base.timings import Timings
-from vispipe.decode.inputs import name_of
 from vispipe.geometry.arrangement import Arrangement
+from vispipe.inputs.items import name_of
 from vispipe.runtime.batch import Batch, Decoded
 from vispipe.runtime.call import Call, Form
 from vispipe.runtime.placement import Placement

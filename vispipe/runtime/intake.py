@@ -5,12 +5,12 @@ from typing import Any
 
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Rois
-from vispipe.decode import arrays
-from vispipe.decode.columns import Column
-from vispipe.decode.inputs import Content, content_of, contents_of
-from vispipe.decode.rois import RoiArgument, RoiSeries
-from vispipe.decode.snapshots import holds_its_items, is_part_of, snapshot
+from vispipe.inputs import arrays
+from vispipe.inputs.columns import Column
+from vispipe.inputs.items import Content, content_of, contents_of
+from vispipe.inputs.rois import RoiArgument, RoiSeries
 from vispipe.plan.plan import Plan
+from vispipe.runtime.snapshots import holds_its_items, is_part_of, snapshot
 from vispipe.runtime.work import Work
 
 

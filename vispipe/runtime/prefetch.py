@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from vispipe.base.errors import Error, InputError
 from vispipe.base.threads import CancelScope, Workers
-from vispipe.decode.columns import Column
-from vispipe.decode.inputs import UnusableType, name_of
+from vispipe.inputs.columns import Column
+from vispipe.inputs.items import UnusableType, name_of
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.clips import parts_of
 from vispipe.runtime.engine import Engine

@@ -8,9 +8,9 @@ from vispipe.backends.interface import Run
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.timings import Timings
 from vispipe.decode import host
-from vispipe.decode.arrays import DeviceArray
 from vispipe.expr.graph import BATCH
 from vispipe.geometry.arrangement import Arrangement
+from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
 from vispipe.runtime.call import Form, Source

@@ -8,12 +8,12 @@ from vispipe.backends.cpu.backend import HostBackend
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Rois
-from vispipe.decode import arrays
-from vispipe.decode.footage import Footage
-from vispipe.decode.inputs import Content, content_of, name_of
-from vispipe.decode.rois import RoiArgument
 from vispipe.expr.program import Shape
 from vispipe.geometry.arrangement import Arrangement
+from vispipe.inputs import arrays
+from vispipe.inputs.footage import Footage
+from vispipe.inputs.items import Content, content_of, name_of
+from vispipe.inputs.rois import RoiArgument
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.call import output_shape

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vispipe.base.table import Rois
-from vispipe.decode.inputs import Content
+from vispipe.inputs.items import Content
 
 Tensors = Mapping[str, Any] | None  # the per-call tensors, by name
 

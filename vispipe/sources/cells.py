@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, attempt, quoted, unknown
 from vispipe.base.redaction import redacted
-from vispipe.decode.columns import Column
+from vispipe.inputs.columns import Column
 from vispipe.sources import kept, urls
 from vispipe.sources.selection import Entry, Selection
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from vispipe.base import tensor_files
-from vispipe.decode import demux
+from vispipe.decode.video import demux
 
 HEAD_BYTES = 4096
 HIDDEN = "(hidden)"

@@ -9,9 +9,10 @@ from vispipe.backends.cpu.backend import HostBackend
 from vispipe.backends.limits import Limits
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode import arrays, footage, host
-from vispipe.decode.footage import Footage
-from vispipe.decode.inputs import content_of
+from vispipe.decode import host
+from vispipe.inputs import arrays, footage
+from vispipe.inputs.footage import Footage
+from vispipe.inputs.items import content_of
 from vispipe.plan.plan import Plan
 from vispipe.runtime import clips
 from vispipe.runtime.shapes import shapes_of

@@ -14,11 +14,12 @@ from vispipe.base.dtypes import F64, U8, Array
 from vispipe.base.errors import ConfigError, InputError, quoted, shape_text
 from vispipe.base.files import read_file
 from vispipe.config.model import Input
-from vispipe.decode import arrays, demux, orientation
-from vispipe.decode.clips import open_clip
-from vispipe.decode.footage import Footage
+from vispipe.decode.video import demux
+from vispipe.decode.video.clips import open_clip
 from vispipe.geometry.arrangement import Sample
 from vispipe.importers import files, live, policy
+from vispipe.inputs import arrays, orientation
+from vispipe.inputs.footage import Footage
 from vispipe.pipeline import Pipeline
 
 _OF_IMAGES = "decoding: see orientation and alpha under [input], or 16-bit samples"

@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from layouts import any_layout
 from support import assert_same_bits, noise, on_cpu, scattered
+from support.layouts import any_layout
 
 from vispipe.backends.cpu.execute import look_up_of
 from vispipe.base import _native

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from layouts import any_layout
 from PIL import Image
 from support import assert_same_bits
+from support.layouts import any_layout
 
 from vispipe.backends.cpu.pixels import resample
 from vispipe.base import _native

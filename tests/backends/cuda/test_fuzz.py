@@ -9,13 +9,10 @@ import sys
 from collections import Counter
 from functools import partial
 
-import jpeg_maker
 import numpy as np
-import png_maker
-import progressive_maker
 import pytest
 from shim import SANITIZE
-from support import outcomes, pixel_config
+from support import jpeg_maker, outcomes, pixel_config, png_maker, progressive_maker
 
 import vispipe
 

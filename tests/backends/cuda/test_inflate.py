@@ -5,10 +5,9 @@ import zlib
 
 import deflate
 import numpy as np
-import png_maker
 import pytest
-from image_maker import png_chunk
-from support import assert_same_bits, outcomes, pixel_config
+from support import assert_same_bits, outcomes, pixel_config, png_maker
+from support.image_maker import png_chunk
 
 import vispipe
 

@@ -2,7 +2,6 @@
 
 import gc
 
-import jpeg_maker
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,6 +11,7 @@ from support import (
     assert_same_bits,
     bytes_in,
     encode,
+    jpeg_maker,
     noise,
     on_cpu,
     outcomes,

@@ -4,16 +4,18 @@ import threading
 
 import numpy as np
 import pytest
-import video_maker as maker
 from shim import video_codec
 from support import assert_same_bits, pixel_config, values
+from support import video_maker as maker
 
 from vispipe import InputError
 from vispipe.backends.cuda import nvdec
 from vispipe.base.threads import Workers
 from vispipe.config.model import Input
-from vispipe.decode import arrays, frames, host, runs
-from vispipe.decode.clips import open_clip
+from vispipe.decode import host
+from vispipe.decode.video import frames, runs
+from vispipe.decode.video.clips import open_clip
+from vispipe.inputs import arrays
 
 SIZE = (144, 176)  # cards take nothing much smaller
 PICKS = [0, 1, 7, 7, 11, 14, 23, 24]

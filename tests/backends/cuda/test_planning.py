@@ -3,15 +3,25 @@
 import os
 import sys
 
-import jpeg_maker
 import numpy as np
 import pytest
-from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
+from support import (
+    SAMPLES,
+    assert_same_bits,
+    encode,
+    jpeg_maker,
+    noise,
+    on_cpu,
+    outcomes,
+    pixel_config,
+    values,
+)
 
 import vispipe
 from vispipe.backends.cuda import resample
-from vispipe.decode import arrays, probe
+from vispipe.decode import probe
 from vispipe.geometry import records
+from vispipe.inputs import arrays
 from vispipe.plan import planner
 
 SMALL = pixel_config({"op": "resize", "size": 12})

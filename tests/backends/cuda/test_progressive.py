@@ -2,9 +2,7 @@
 
 import re
 
-import jpeg_maker
 import numpy as np
-import progressive_maker
 import pytest
 from PIL import Image
 from support import (
@@ -13,9 +11,11 @@ from support import (
     assert_same_bits,
     bytes_in,
     encode,
+    jpeg_maker,
     on_cpu,
     outcomes,
     pixel_config,
+    progressive_maker,
     values,
 )
 

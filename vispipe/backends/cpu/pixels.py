@@ -9,10 +9,11 @@ from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 from vispipe.base.threads import checkpoint
 from vispipe.base.timings import Timings
-from vispipe.decode import host, libjpeg
-from vispipe.decode.arrays import DeviceArray
+from vispipe.decode import host
+from vispipe.decode.image import libjpeg
 from vispipe.geometry import records
 from vispipe.geometry.views import View
+from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 
 _SOUND_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value

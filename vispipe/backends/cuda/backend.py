@@ -26,12 +26,13 @@ from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode import arrays, frames
-from vispipe.decode.arrays import DeviceArray, Tensor
-from vispipe.decode.frames import Frames, Request
-from vispipe.decode.inputs import Content, are_files
+from vispipe.decode.video import frames
+from vispipe.decode.video.frames import Frames, Request
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
+from vispipe.inputs import arrays
+from vispipe.inputs.arrays import DeviceArray, Tensor
+from vispipe.inputs.items import Content, are_files
 from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
 

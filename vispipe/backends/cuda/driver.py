@@ -20,8 +20,8 @@ from vispipe.backends.cuda import compiler
 from vispipe.base import _native
 from vispipe.base.dtypes import NAMES, DType
 from vispipe.base.errors import DeviceError, InputError, out_of_memory
-from vispipe.decode import arrays
-from vispipe.decode.arrays import DeviceArray
+from vispipe.inputs import arrays
+from vispipe.inputs.arrays import DeviceArray
 
 _MAX_MODULES = 512
 _PER_THREAD_STREAM = 2  # CUDA's handle for each thread's own default stream

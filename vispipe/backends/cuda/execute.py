@@ -18,10 +18,10 @@ from vispipe.backends.cuda.workspace import Workspace
 from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
 from vispipe.base.dtypes import I64, DType
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import DeviceArray, DeviceRows, dense_strides
 from vispipe.expr.graph import Fold, Leaf, load
 from vispipe.expr.program import Multiply, Program, Shape, Step
 from vispipe.expr.shapes import Shapes
+from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides
 
 Sizes = tuple[tuple[str, int], ...]
 _address = struct.Struct("Q").pack

@@ -22,14 +22,15 @@ from vispipe.backends.limits import CONCURRENT_CALLS
 from vispipe.base import _native
 from vispipe.base.errors import DeviceError, InputError
 from vispipe.base.threads import Workers
-from vispipe.decode import demux, frames, planes, runs
-from vispipe.decode.arrays import DeviceArray, dense_strides
-from vispipe.decode.clips import Format
-from vispipe.decode.inputs import Content
-from vispipe.decode.planes import Planes
-from vispipe.decode.runs import PacketRun, Portion
+from vispipe.decode.video import demux, frames, runs
+from vispipe.decode.video.clips import Format
+from vispipe.decode.video.runs import PacketRun, Portion
+from vispipe.inputs import planes
+from vispipe.inputs.arrays import DeviceArray, dense_strides
+from vispipe.inputs.items import Content
+from vispipe.inputs.planes import Planes
 
-# The codecs whose standards fix every bit, and whose changes of size native/formats/packets.cpp can see.
+# The codecs whose standards fix every bit, and whose changes of size the packets show.
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27

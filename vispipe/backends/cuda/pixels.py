@@ -23,7 +23,7 @@ from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import DeviceArray, lead
+from vispipe.inputs.arrays import DeviceArray, lead
 from vispipe.plan.plan import Plan
 
 # Why a kind that has no decoder goes to the CPU.

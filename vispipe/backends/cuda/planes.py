@@ -8,9 +8,9 @@ from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.records import Record, aligned, declarations
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.base.dtypes import I64, Array
-from vispipe.decode import planes
-from vispipe.decode.orientation import TURNS
-from vispipe.decode.planes import Planes
+from vispipe.inputs import planes
+from vispipe.inputs.orientation import TURNS
+from vispipe.inputs.planes import Planes
 
 _THREADS = 256
 _ARGUMENTS = Record("Conversions", conversions="u64", count="i32")

@@ -1,4 +1,4 @@
-"""Launches kernels/resize/resample.cu: a few launches for each level of resizing, whatever the batch."""
+"""Launches kernels/resize/: a few launches for each level of resizing, whatever the batch."""
 
 from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.workspace import Workspace

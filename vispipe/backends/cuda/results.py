@@ -15,7 +15,7 @@ import numpy as np
 from vispipe.backends.cuda.driver import Driver, Event, no_cuda_in
 from vispipe.base import _native
 from vispipe.base.dtypes import TYPES, Array, DType
-from vispipe.decode.arrays import DeviceArray
+from vispipe.inputs.arrays import DeviceArray
 
 _SPARE_BYTES = 256 << 20  # freed outputs are kept for reuse up to this, or to twice the latest size
 # The usual types. Others go as integers and are relabelled, since older torch imports few of them.

@@ -12,11 +12,11 @@ from vispipe.backends.cuda.pixels import PixelStep
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.base.dtypes import F32, I64, NAMES, U8, Array, DType
 from vispipe.base.table import Table
-from vispipe.decode.arrays import DeviceArray, DeviceRows
 from vispipe.geometry import blur, records
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import matrix, numbers_of
 from vispipe.geometry.views import View
+from vispipe.inputs.arrays import DeviceArray, DeviceRows
 
 _THREADS = 256
 _PICTURE = Record(

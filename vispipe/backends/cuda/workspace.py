@@ -14,7 +14,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.timings import Timings
-from vispipe.decode.arrays import DeviceArray
+from vispipe.inputs.arrays import DeviceArray
 
 _MAX_IDLE_WORKSPACES = 4
 

@@ -11,10 +11,10 @@ from vispipe.backends.wgpu.execute import Executor, kernels_of
 from vispipe.backends.wgpu.runner import Runner
 from vispipe.base.errors import DeviceError
 from vispipe.base.timings import Timings
-from vispipe.decode.inputs import Content
 from vispipe.expr.graph import nodes
 from vispipe.expr.program import Multiply, Program, Shape
 from vispipe.expr.shapes import Shapes
+from vispipe.inputs.items import Content
 from vispipe.plan.plan import Plan
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "sqrt"}

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from vispipe.base.dtypes import U8, Array, DType
-from vispipe.decode.arrays import dense_strides
 from vispipe.expr.program import Shape
+from vispipe.inputs.arrays import dense_strides
 
 # A part of a tensor: a slice with a start and a stop for each axis.
 Box = tuple[slice, ...]

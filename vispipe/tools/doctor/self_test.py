@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vispipe.base.dtypes import Array
-from vispipe.decode.synthetic import synthetic_jpeg
+from vispipe.base.dtypes import Array, differing
+from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.pipeline import Pipeline
 from vispipe.tools.doctor.findings import Finding
-from vispipe.tools.golden.compare import differing
 
 _PIXELS = {"layout": "hwc", "dtype": "u8"}
 _VALUES = [

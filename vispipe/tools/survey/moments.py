@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from vispipe.base.dtypes import Array
-from vispipe.decode.arrays import to_host
+from vispipe.inputs.arrays import to_host
 from vispipe.tools.survey.keys import SortKeys
 
 

@@ -1,0 +1,46 @@
+"""Starts a Ray cluster, and runs a job and an example on it. test_job_ray.py runs it, offline."""
+
+import json
+import os
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+from support import ROOT, SAMPLES
+from support.jobs import put, start, table_of
+
+
+def main(arguments):
+    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    import ray
+
+    cluster = ray.init(
+        "local",
+        num_cpus=2,
+        num_gpus=2,  # in name only: an actor that finds none takes the CPU
+        include_dashboard=False,
+        object_store_memory=100 << 20,
+        _node_ip_address="127.0.0.1",
+    )
+    try:
+        arguments = [*arguments, "-o", "out", "--json", "--ray", cluster.address_info["address"]]
+        os.mkfifo("meeting")
+        process = start(
+            ".", *arguments, "--resume", program=[ROOT / "tests/scenarios/deadly_job.py"]
+        )
+        out, err = process.communicate(timeout=240)
+        put(".", {"report.json": json.dumps({"code": process.returncode, "out": out, "err": err})})
+
+        images = [b"text", *(path.read_bytes() for path in SAMPLES)]
+        put(".", {"photos.parquet": table_of({"id": range(len(images)), "image": images})})
+        sys.argv[1:] = (str(Path(name).resolve()) for name in ("photos.parquet", "means"))
+        runpy.run_path(str(ROOT / "examples" / "ray_map_batches.py"), run_name="__main__")
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Decodes images on the CPU. `formats` has the table of them."""

@@ -1,0 +1,59 @@
+"""Takes a GIF's comments out, and paints its first frame as torchvision does."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.decode.image.pillow import modes
+
+SIGNATURES = (b"GIF87a", b"GIF89a")
+_EXTENSION, _COMMENT, _IMAGE, _HAS_PALETTE = ord("!"), b"!\xfe", ord(","), 0x80
+
+
+def without_comments(gif: bytes) -> bytes:
+    """Return the file without the comments before its first frame.
+
+    Older releases of Pillow join them in quadratic time.
+    """
+    flags = int.from_bytes(gif[10:11])
+    kept, start, at = [], 0, 13 + (6 << (flags & 7) if flags & _HAS_PALETTE else 0)
+    while at < len(gif) and gif[at] != _IMAGE:
+        end = at + 1  # Pillow passes over stray bytes too
+        if gif[at] == _EXTENSION:
+            end += 1
+            while end < len(gif) and gif[end]:
+                end += 1 + gif[end]
+            end += 1
+        if gif.startswith(_COMMENT, at):
+            kept.append(gif[start:at])
+            start = end
+        at = end
+    return b"".join([*kept, gif[start:]])
+
+
+def screen_size(gif: bytes) -> tuple[int, int]:
+    """Return the height and the width that the header gives. A frame may reach beyond them."""
+    width, height = struct.unpack_from("<HH", gif, 6)
+    return height, width
+
+
+def on_background(image: Any, gif: bytes) -> Array:
+    """Load an opened file, and return its screen (rows x columns x 3) with the first frame on it.
+
+    Where the frame is transparent or absent, the background colour shows. Pillow ignores that.
+    """
+    flags, index = gif[10:12]
+    has_colour = flags & _HAS_PALETTE and index < 2 << (flags & 7)
+    colour = gif[13 + 3 * index :][:3] if has_colour else bytes(3)
+    left, top, right, bottom = image.tile[0].extents
+    height, width = screen_size(gif)
+    area = slice(top, min(bottom, height)), slice(left, min(right, width))
+    frame = np.atleast_3d(modes.samples(image))[area]
+    screen = np.full((height, width, 3), list(colour), np.uint8)
+    if frame.shape[2] in (2, 4):
+        np.copyto(screen[area], frame[..., :-1], where=frame[..., -1:] > 0)
+    else:
+        screen[area] = frame
+    return screen

@@ -1,0 +1,257 @@
+"""Decodes a JPEG on the CPU to Pillow's pixels, and tells when data is missing from it.
+
+libjpeg only warns where a scan's data ends too soon, and fills the rest with grey. Pillow drops
+such warnings. simplejpeg reports the first, and is faster, so it is tried before Pillow.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import simplejpeg  # type: ignore[import-untyped]
+from PIL import Image
+
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.decode.image.pillow import modes
+from vispipe.inputs import orientation
+
+SIGNATURE = b"\xff\xd8\xff"
+MAX_SCANS = 100  # each is a pass over the whole image; encoders write about ten
+_MAX_SIDE = 65500
+_SOI, _EOI, _SOS, _APP1, _APP14 = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE
+_END, _INTERVAL = b"\xff\xd9", b"\xff\xdd\0\4"
+_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # all but those that may lie within a scan
+_RESTART = re.compile(rb"\xff[\xd0-\xd7]")
+_FRAMES = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA)
+_SEQUENTIAL, _PROGRESSIVE, _ARITHMETIC = (0xC0, 0xC1), (0xC2, 0xCA), (0xC9, 0xCA)
+_LOSSLESS = 0xC3
+_OTHER_CODINGS = {
+    **dict.fromkeys((0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE), "hierarchical JPEG"),
+    0xCB: "lossless JPEG with arithmetic coding",
+    0xF7: "JPEG-LS",
+}
+# For each count of components: simplejpeg's colour space, and Pillow's modes in memory and file.
+_COLOURS = {1: ("GRAY", "L", "L"), 3: ("RGB", "RGBX", "RGB"), 4: ("CMYK", "CMYK", "CMYK")}
+_DATA_IS_MISSING = re.compile("premature end of data segment|marker 0xd9 instead of RST")
+_NOISE = bytes((90 + n * 151) % 255 for n in range(255))  # unlike the zeros that libjpeg pads with
+
+
+class JpegHeader(NamedTuple):
+    """What a JPEG says before its first scan, which starts at `scans_at`."""
+
+    height: int
+    width: int
+    turn: int
+    coding: int
+    components: bytes
+    scans_at: int
+
+
+def header(data: bytes, reads_xmp: bool = True) -> JpegHeader:
+    """Read the header, passing over stray bytes and damaged metadata as libjpeg does."""
+    coding, frame, exif, xmp = 0, b"", None, None
+    for marker, start, end in _segments(data, 2):
+        if marker in _OTHER_CODINGS:
+            raise modes.unsupported(_OTHER_CODINGS[marker])
+        if marker in _FRAMES and not coding:
+            coding, frame = marker, data[start:end]
+        elif marker == _APP1 and exif is None and data.startswith(b"Exif\0\0", start):
+            exif = data[start:end]
+        elif marker == _APP1 and data.startswith(b"http://ns.adobe.com/xap/1.0/\0", start):
+            xmp = data[start:end]
+        elif marker == _SOS:
+            height, width, components = _frame(frame)
+            turn = orientation.read(exif, xmp if reads_xmp else None)
+            return JpegHeader(height, width, turn, coding, components, start - 4)
+    raise _truncated()
+
+
+def _frame(frame: bytes) -> tuple[int, int, bytes]:
+    """Return the height, the width and the components' identifiers."""
+    if len(frame) < 6 or len(frame) != 6 + 3 * frame[5]:
+        raise InputError("cannot read the JPEG header: its frame header is missing or damaged")
+    bits, height, width, count = struct.unpack_from(">BHHB", frame)
+    if bits != 8:
+        kind = f"{bits}-bit JPEG"
+    elif count not in _COLOURS:
+        kind = f"JPEG of {count} components"
+    elif height == 0:
+        kind = "JPEG that gives its height after its pixels"
+    elif max(height, width) > _MAX_SIDE:
+        kind = f"JPEG with a side above {_MAX_SIDE:,}"
+    elif _has_fractional_sampling(frame[7::3]):
+        kind = "JPEG whose components' samplings do not divide each other"
+    else:
+        return height, width, frame[6::3]
+    raise modes.unsupported(kind)
+
+
+def _has_fractional_sampling(samplings: bytes) -> bool:
+    """Return whether a component would be enlarged by 3/2 or 4/3, which libjpeg cannot do."""
+    for factors in ({own >> 4 for own in samplings}, {own & 15 for own in samplings}):
+        if factors <= {1, 2, 3, 4} and any(max(factors) % factor for factor in factors):
+            return True
+    return False
+
+
+def _segments(data: bytes, at: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each segment's marker, and its body's start and end, up to the image's end."""
+    while (found := _MARKER.search(data, at)) and (marker := found[0][1]) not in (_SOI, _EOI):
+        start = found.end() + 2
+        at = start + max(int.from_bytes(data[start - 2 : start]) - 2, 0)
+        if at <= len(data):
+            yield marker, start, at
+
+
+def samples(data: bytes, head: JpegHeader, fill: bool) -> Array:
+    """Decode to grey or RGB. With `fill`, libjpeg makes up for missing data."""
+    last_scan, is_complete = _survey(data, head)
+    if not is_complete and not fill:
+        raise _truncated()
+    pixels = None
+    if is_complete:  # otherwise libjpeg smooths the image, and its releases differ in how
+        pixels = _by_simplejpeg(data, head, fill)
+        if pixels is None and (tidy := _tidied(data, head)) != data:
+            pixels = _by_simplejpeg(tidy, head, fill)
+    if pixels is None:
+        pixels = _despite_warnings(data, head, last_scan, fill)
+    if len(head.components) < 4:
+        return pixels[..., :3]
+    # Pillow takes all inks to be inverted, as Adobe writes them.
+    inks = Image.frombuffer("CMYK", (head.width, head.height), pixels, "raw", "CMYK;I", 0, 1)
+    return np.asarray(inks.convert("RGB"))
+
+
+def sound_samples(data: bytes, height: int, width: int, turn: int) -> Array | None:
+    """Return the upright RGB of a file whose header is known to be sound, or None after a warning.
+
+    It has this size once it is turned. Reading the header again would hold up the other threads.
+    """
+    pixels = np.empty((width, height, 3) if turn > 4 else (height, width, 3), np.uint8)
+    try:
+        simplejpeg.decode_jpeg(data, "RGB", buffer=pixels, strict=True)
+    except ValueError:
+        return None
+    return orientation.upright(pixels, turn)
+
+
+def _survey(data: bytes, head: JpegHeader) -> tuple[int, bool]:
+    """Return the start of the last scan's data, and whether no scan is missing.
+
+    A file that is cut between scans is valid, but lacks a component or some coefficients' bits.
+    """
+    is_progressive = head.coding in _PROGRESSIVE
+    lacking = dict.fromkeys(head.components, (1 << 64) - 1)  # a bit for each coefficient
+    scans = (found for found in _segments(data, head.scans_at) if found[0] == _SOS)
+    for count, (_, start, end) in enumerate(scans, 1):
+        if count > MAX_SCANS:
+            raise InputError(f"the JPEG has more than {MAX_SCANS} scans")
+        if count == 1 and not is_progressive and data[start : start + 1] == bytes([len(lacking)]):
+            return end, True  # libjpeg reads no other, so the data need not be searched
+        first, last, precision = data[end - 3 : end] if is_progressive else (0, 63, 0)
+        if precision & 15 == 0:
+            for component in lacking.keys() & data[start + 1 : end - 3 : 2]:
+                lacking[component] &= ~((2 << last) - (1 << first))
+    return end, not any(lacking.values())
+
+
+def _by_simplejpeg(data: bytes, head: JpegHeader, fill: bool) -> Array | None:
+    """Return the pixels, or None after a warning or for a rare sampling."""
+    count = len(head.components)
+    pixels = np.empty((head.height, head.width, count), np.uint8)
+    pixels[-1] = 0
+    try:
+        simplejpeg.decode_jpeg(data, _COLOURS[count][0], buffer=pixels, strict=True)
+    except ValueError as warning:
+        # Only a missing restart interval can hide behind stray bytes at the very end.
+        is_harmless = str(warning).endswith("before marker 0xd9") and _INTERVAL not in data
+        if is_harmless and pixels[-1].any():  # the last row shows that decoding went on
+            return pixels
+        if _DATA_IS_MISSING.search(str(warning)) and not fill:
+            raise _truncated() from None
+        return None
+    return pixels
+
+
+def _tidied(data: bytes, head: JpegHeader) -> bytes:
+    """Return the file without the common faults in a header that libjpeg warns of and ignores."""
+    parts = [data[:2]]  # stray bytes between the segments are left out
+    for marker, start, end in _segments(data, 2):
+        parts.append(data[start - 4 : end])
+        if marker == _SOS:
+            break
+    if head.coding in _SEQUENTIAL:  # some phones write zeros for the scan's range of coefficients
+        parts[-1] = parts[-1][:-3] + bytes([0, 63, 0])
+    return b"".join([*parts, data[end:]])
+
+
+def _despite_warnings(data: bytes, head: JpegHeader, last_scan: int, fill: bool) -> Array:
+    """Decode with Pillow, and find out without libjpeg's warnings whether the last scan is cut."""
+    following = _MARKER.search(data, last_scan)
+    end = following.start() if following else len(data)
+    if fill:
+        return _by_pillow(data[:end] + _END, head)
+    if not following or head.coding in _ARITHMETIC:  # which may leave out its last zeros
+        return _by_pillow(data, head)
+    # A whole scan ignores what follows it, and a cut one takes that for its own data.
+    restart = bytes([0xFF, 0xD0 + len(_RESTART.findall(data, last_scan, end)) % 8])
+    lengthened = data[:end].rstrip(b"\xff") + _NOISE + restart + _NOISE + _END
+    pixels = _by_pillow(data, head)
+    if not np.array_equal(pixels, _by_pillow(lengthened, head)):
+        raise _truncated()
+    return pixels
+
+
+def _by_pillow(data: bytes, head: JpegHeader) -> Array:
+    """Return rows x columns x 1, 3 or 4 samples. RGB may have a fourth byte of padding."""
+    _, mode, stored = _COLOURS[len(head.components)]
+    try:
+        return _in_mode(data, head, mode, stored)
+    except InputError:
+        if head.coding != _LOSSLESS or not _is_luma_and_chroma(data, head):
+            raise
+    # libjpeg refuses to convert the colours of a lossless file, since that would lose some.
+    if len(head.components) == 4:
+        raise modes.unsupported("lossless JPEG in YCCK")
+    return _from_ycbcr(_in_mode(data, head, "RGBX", "YCbCr"))
+
+
+def _in_mode(data: bytes, head: JpegHeader, mode: str, stored: str) -> Array:
+    """Decode into our own array, which spares a copy."""
+    pixels = np.zeros((head.height, head.width, len(mode)), np.uint8)
+    image = Image.frombuffer(mode, (head.width, head.height), pixels, "raw", mode, 0, 1)
+    if stored == "YCbCr":  # Pillow maps no memory in this mode
+        image = Image.new(stored, image.size)
+    try:
+        image.frombytes(data, "jpeg", stored, "")
+    except ValueError as error:
+        state = "truncated" if "not enough" in str(error) else "damaged"
+        raise InputError(f"the JPEG data is {state}") from None
+    if not image.readonly:  # Pillow has moved to memory of its own
+        pixels = np.asarray(image).reshape(head.height, head.width, -1)
+    return pixels
+
+
+def _is_luma_and_chroma(data: bytes, head: JpegHeader) -> bool:
+    """Return whether the header may say YCbCr or YCCK. Only a file of four components must."""
+    if len(head.components) < 4:
+        return len(head.components) == 3
+    segments = _segments(data[: head.scans_at], 2)
+    adobe = (data[start:end] for marker, start, end in segments if marker == _APP14)
+    return any(body.startswith(b"Adobe") and any(body[11:12]) for body in adobe)
+
+
+def _from_ycbcr(samples: Array) -> Array:
+    """Return RGB by JFIF's formulas, in the 16-bit fixed point that libjpeg has for other files."""
+    luma = samples[..., 0]
+    blue, red = (samples[..., channel].astype(np.int32) - 128 for channel in (1, 2))
+    offsets = 91881 * red, -22554 * blue - 46802 * red, 116130 * blue
+    channels = [(luma + ((offset + 32768) >> 16)).clip(0, 255) for offset in offsets]
+    return np.stack(channels, axis=2, dtype=np.uint8, casting="unsafe")
+
+
+def _truncated() -> InputError:
+    return InputError("the JPEG data is truncated")

@@ -1,0 +1,28 @@
+"""Refuses a PCX file that is cut inside its palette, which Pillow would read as grey."""
+
+import io
+from typing import Any
+
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.decode.image.pillow import modes
+
+FORMATS = ("PCX", "DCX")
+_PALETTE_MARK, _PALETTE_BYTES = b"\x0c", 769
+
+
+def samples(image: Any, data: bytes) -> Array:
+    """Load an opened file, unless a palette begins after its pixels and has no room to end.
+
+    Only decoding tells where the pixels end, so the decoder gets the last bytes one at a time.
+    """
+    (tile,) = image.tile
+    if tile.args[0] not in ("L", "P"):  # the other kinds have no palette at their end
+        return modes.samples(image)
+    file, last_start = io.BytesIO(data), len(data) - _PALETTE_BYTES
+    image.load_seek = file.seek
+    image.load_read = lambda count: file.read(max(min(count, last_start - file.tell()), 1))
+    pixels = modes.samples(image)
+    if file.tell() > last_start and file.read(1) == _PALETTE_MARK:
+        raise InputError("the PCX data is truncated")
+    return pixels

@@ -1,0 +1,1 @@
+"""Pillow's own objects: a caller's PIL images, and the private copy of its modules."""

@@ -1,0 +1,253 @@
+"""Reads TIFFs as they are stored, since Pillow turns them by itself and misreads some layouts."""
+
+import io
+import math
+from functools import cache
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image
+
+from vispipe import decode
+from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
+from vispipe.decode.image import codecs, depth, tiff_samples
+from vispipe.decode.image.pillow import modes, own_pillow
+from vispipe.decode.image.tiff_samples import (
+    BANDS,
+    BITS,
+    BLACK_IS_ZERO,
+    COMPRESSION,
+    FLOAT,
+    HEIGHT,
+    PHOTOMETRIC,
+    PLANAR,
+    RGB,
+    SAMPLE_FORMAT,
+    SEPARATE_PLANES,
+    SIGNED,
+    STRIP_HEIGHT,
+    STRIP_OFFSETS,
+    TILE_HEIGHT,
+    TILE_OFFSETS,
+    TILE_WIDTH,
+    UNCOMPRESSED,
+    UNSIGNED,
+    WHITE_IS_ZERO,
+    WIDTH,
+)
+from vispipe.inputs import orientation
+
+_MAX_SAMPLE_VALUE, _EXTRA_SAMPLES, _XMP = 281, 338, 700
+_PREMULTIPLIED_ALPHA, _STRAIGHT_ALPHA = 1, 2
+_LZW, _OLD_JPEG = 5, 6  # compressions
+_YCBCR = 6  # a photometric type
+_CAMERA_RAW = (32803, 34892)
+_OTHER_COMPRESSIONS = {
+    **dict.fromkeys((33003, 33005, 34712), "JPEG 2000"),
+    **dict.fromkeys((50002, 52546), "JPEG XL"),
+    34661: "JBIG",
+    34887: "LERC",
+    50001: "WebP",
+}
+_SPARE_TILE_PIXELS = 1 << 24
+
+
+@cache
+def _stored_class() -> Any:
+    """Return a subclass of Pillow's TIFF reader that turns nothing, and knows more layouts."""
+    set_handler = codecs.function("PIL._imaging", "TIFFSetErrorHandler")
+    if set_handler and decode.owns_process:  # libtiff's handler prints, and is process-wide
+        set_handler(None)
+    plugin = own_pillow.package().TiffImagePlugin
+    for overridden in ("_setup", "load_end"):
+        own_pillow.require(plugin.TiffImageFile, overridden)
+
+    class StoredTiff(plugin.TiffImageFile):  # type: ignore[name-defined,misc]
+        def __init__(self, file: IO[bytes], page_offset: int | None) -> None:
+            self.page_offset = page_offset
+            super().__init__(file)
+
+        def _setup(self) -> None:
+            """Adjust the tags, which no public call can do before Pillow acts on them."""
+            tags = self.tag_v2
+            if self.page_offset:  # `seek` would parse every page before this one
+                self.fp.seek(self.page_offset)
+                tags.load(self.fp)
+            _check_samples(tags)
+            _check_tiles(tags)
+            self.turn = _pop_turn(tags)
+            if (compression := tags.get(COMPRESSION, 1)) not in plugin.COMPRESSION_INFO:
+                raise modes.unsupported(_with_compression(compression))
+            self.dtype = tiff_samples.dtype_of(tags)
+            if compression == UNCOMPRESSED and self.dtype is None and _needs_libtiff(tags):
+                tags[COMPRESSION] = _LZW  # libtiff itself still reads the file's own tag
+            try:
+                super()._setup()
+            except SyntaxError as error:
+                if str(error) != "unknown pixel mode":
+                    raise
+                if self.dtype is None:
+                    raise modes.unsupported(_with_layout(tags)) from None
+                self._mode = "F"  # any will do, since Pillow is not to load it
+
+        def load_end(self) -> None:
+            """Do nothing, where Pillow would parse the EXIF and turn the image."""
+
+    return StoredTiff
+
+
+class _MeteredFile(io.BytesIO):
+    """A file that may be read only a few times over, since all its tags may point at one value."""
+
+    allowance = math.inf
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            raise InputError("cannot read the TIFF header: its tags hold more than the file does")
+        return data
+
+
+def open_file(file: io.BytesIO, name: str = "") -> Any:
+    """Open a file's first page, to give its pixels as they are stored."""
+    metered = _MeteredFile(data := file.getvalue())
+    metered.allowance = 8 * len(data)
+    image = _stored_class()(metered, None)
+    metered.allowance = math.inf
+    return image
+
+
+def reopened(image: Any) -> Any:
+    """Open the current page of a caller's image again, to give its pixels as they are stored."""
+    image.fp.seek(0)
+    return _stored_class()(image.fp, image.tag_v2.offset if image.tell() else None)
+
+
+def _pop_turn(tags: Any) -> int:
+    """Return the orientation, and hide it from Pillow."""
+    if (tag := tags.pop(orientation.TAG, None)) is not None:
+        return orientation.from_tag(tag)
+    xmp = tags.get(_XMP)
+    return orientation.from_info({"xmp": xmp[0] if isinstance(xmp, tuple) else xmp})
+
+
+def samples(image: Any, range: tuple[float, float] | None) -> Array:
+    """Load a TIFF, and return its 8-bit samples as its tags define them."""
+    tags = image.tag_v2
+    _check_samples(tags)
+    meaning = depth.Depth(range, _stated_white(tags))
+    try:
+        if getattr(image, "dtype", None) is None:
+            return _by_pillow(image, meaning)
+        stored = tiff_samples.read(image.fp, tags, lambda file: _stored_class()(file, None))
+    except OSError:
+        if tags.get(COMPRESSION) in _OTHER_COMPRESSIONS:  # Pillow knows more than its libtiff does
+            raise modes.unsupported(_with_compression(tags[COMPRESSION])) from None
+        raise
+    return _levels(stored, tags, meaning)
+
+
+def _by_pillow(image: Any, meaning: depth.Depth) -> Array:
+    """Return the samples of a type that Pillow reads well, or of a caller's loaded image."""
+    tags = image.tag_v2
+    # Pillow has no mode for either of these types, and keeps their bits in another.
+    if image.mode == "L" and _sample_format(tags) == SIGNED:
+        return meaning.levels(np.asarray(image).view(np.int8))
+    if image.mode == "I" and _sample_format(tags) == UNSIGNED:
+        return meaning.levels(np.asarray(image).view(np.uint32))
+    pixels = modes.samples(image, meaning)
+    # Pillow inverts only samples of 8 bits or fewer.
+    is_inverted = tags.get(BITS, (1,))[0] > 8 and tags.get(PHOTOMETRIC) == WHITE_IS_ZERO
+    return ~pixels if is_inverted else pixels
+
+
+def _levels(stored: Array, tags: Any, meaning: depth.Depth) -> Array:
+    """Return 8-bit grey or RGB, with any alpha, from rows x columns x bands of another type."""
+    photometric = tags.get(PHOTOMETRIC)
+    count = 3 if photometric == RGB else 1
+    colours = meaning.levels(stored[..., :count])
+    if photometric == WHITE_IS_ZERO:
+        colours = ~colours
+    extra, *_ = tags.get(_EXTRA_SAMPLES) or (_STRAIGHT_ALPHA,)
+    if stored.shape[2] == count or extra not in (_PREMULTIPLIED_ALPHA, _STRAIGHT_ALPHA):
+        return colours
+    pixels = np.dstack([colours, depth.of_alpha(stored[..., count])])
+    if extra == _STRAIGHT_ALPHA:
+        return pixels
+    mode = "RGBa" if count == 3 else "La"
+    return modes.samples(Image.frombytes(mode, pixels.shape[1::-1], pixels.tobytes()))
+
+
+def _sample_format(tags: Any) -> int:
+    return int(tags.get(SAMPLE_FORMAT, (UNSIGNED,))[0])
+
+
+def _stated_white(tags: Any) -> int | None:
+    """Return the greatest sample of the depth that the tags state.
+
+    Sixteen bits are only the room for the samples, and the greatest value may be a mere statistic.
+    So neither counts unless it leaves the high bit free.
+    """
+    bits = tags.get(BITS, (1,))[0]
+    greatest = tags.get(_MAX_SAMPLE_VALUE, ())
+    greatest = max(greatest, default=0) if isinstance(greatest, tuple) else greatest
+    if bits == 16 and isinstance(greatest, int) and 0 < greatest < 1 << 15:
+        return greatest
+    return (1 << bits) - 1 if bits < 16 else None
+
+
+def _check_samples(tags: Any) -> None:
+    """Refuse samples that have no one meaning as grey or colour."""
+    kind, bands = tags.get(PHOTOMETRIC, WHITE_IS_ZERO), tags.get(BANDS, 1)
+    if kind in _CAMERA_RAW:
+        raise modes.unsupported("camera raw")
+    is_grey = kind in (WHITE_IS_ZERO, BLACK_IS_ZERO) and tags.get(COMPRESSION) != _OLD_JPEG
+    has_alpha = any(tags.get(_EXTRA_SAMPLES, ()))
+    if is_grey and bands > 1 + has_alpha:
+        raise InputError(f"the TIFF has {bands} bands that are not colours; save one, or RGB")
+
+
+def _check_tiles(tags: Any) -> None:
+    """Refuse tiles that reach far beyond the image, since each is decoded whole."""
+    width, height = tags.get(WIDTH, 0), tags.get(HEIGHT, 0)
+    covered = max(tags.get(TILE_WIDTH, 0), width) * max(tags.get(TILE_HEIGHT, 0), height)
+    if covered > 4 * width * height + _SPARE_TILE_PIXELS:
+        raise InputError("the TIFF's tiles are far larger than its image")
+
+
+def _with_compression(number: int) -> str:
+    return f"TIFF with {_OTHER_COMPRESSIONS.get(number, f'type {number}')} compression"
+
+
+def _with_layout(tags: Any) -> str:
+    bits, bands, kind = max(tags.get(BITS, (1,))), tags.get(BANDS, 1), tags.get(PHOTOMETRIC)
+    form = {SIGNED: " signed", FLOAT: " floating-point"}.get(_sample_format(tags), "")
+    return f"{bits}-bit{form} TIFF with {bands} samples a pixel and photometric type {kind}"
+
+
+def _needs_libtiff(tags: Any) -> bool:
+    """Return whether Pillow's own reader of uncompressed data would go wrong.
+
+    It knows neither deep planes nor subsampled colour.
+    """
+    bits = tags.get(BITS, (1,))
+    in_deep_planes = tags.get(PLANAR) == SEPARATE_PLANES and bits[0] > 8
+    is_luma_and_chroma = tags.get(PHOTOMETRIC) == _YCBCR and len(bits) == 3
+    return in_deep_planes or is_luma_and_chroma or _has_odd_pieces(tags)
+
+
+def _has_odd_pieces(tags: Any) -> bool:
+    """Return whether the strips or tiles overlap, or are too many or too few.
+
+    Pillow would read the first kind a few bytes at a time, and paint or skip rows for the others.
+    """
+    width, height = tags.get(WIDTH, 0), tags.get(HEIGHT, 0)
+    across = tags.get(TILE_WIDTH) or width or 1
+    down = tags.get(TILE_HEIGHT) or tags.get(STRIP_HEIGHT) or height or 1
+    planes = tags.get(BANDS, 1) if tags.get(PLANAR) == SEPARATE_PLANES else 1
+    offsets = sorted(tags.get(STRIP_OFFSETS) or tags.get(TILE_OFFSETS, ()))
+    row_bytes = across * tags.get(BITS, (1,))[0] // 8
+    count = math.ceil(width / across) * math.ceil(height / down) * planes
+    return len(offsets) != count or bool((np.diff(offsets) < row_bytes).any())

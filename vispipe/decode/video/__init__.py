@@ -1,0 +1,1 @@
+"""Opens clips, and decodes chosen frames of them with PyAV."""

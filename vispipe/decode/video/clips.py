@@ -1,0 +1,152 @@
+"""Opens a clip: numbers its frames as a full decode does, and finds their size and their times."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from vispipe.base import _native
+from vispipe.base.dtypes import Array
+from vispipe.config.model import Input
+from vispipe.decode.image import pictures
+from vispipe.decode.video import demux, timeline, wholeness
+from vispipe.decode.video.conversion import Colours, Conversion, orientation_of
+from vispipe.decode.video.demux import VideoFile
+from vispipe.decode.video.packets import Packets, Scan, check_count, scan
+from vispipe.decode.video.timeline import Numbering
+
+
+class Format(NamedTuple):
+    """What all the pictures of a stream have in common."""
+
+    codec: str
+    size: tuple[int, int]
+    colours: Colours
+    header: bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """A video stream whose frames have been counted. It keeps no file open."""
+
+    source: VideoFile = field(repr=False)
+    policy: Input = field(repr=False)
+    container: str  # as FFmpeg names it
+    pixel_format: str  # likewise
+    conversion: Conversion
+    times: Array = field(repr=False)  # f64 [frames], in seconds from the first one's start
+    rate: float  # frames a second, on average
+    duration: float  # in seconds
+    packets: Packets = field(repr=False)
+    may_fail: Array = field(repr=False)  # bool [packets], as `Packets.may_fail` gives it
+    is_timed: bool  # whether the packets' times find its frames, so that parts can be decoded
+    is_regular: bool  # whether it is one recording, with one frame for each packet
+    format: Format | None = field(repr=False)  # if it is one that all decoders agree about
+
+    @property
+    def count(self) -> int:
+        return len(self.times)
+
+    @property
+    def stored_size(self) -> tuple[int, int]:
+        return self.conversion.size
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of its upright frames."""
+        height, width = self.stored_size
+        return (width, height) if self.conversion.turn > 4 else (height, width)
+
+
+def open_clip(content: VideoFile, policy: Input) -> Clip:
+    """Return the clip in some bytes or at a path, or raise InputError."""
+    with demux.video_stream(content, policy.max_pixels, guesses_rate=True) as (stream, file):
+        container, context = demux.container_of(stream), stream.codec_context
+        if container == "mov":  # in other containers this number may be a placeholder
+            check_count(stream.frames)
+        if context.height and context.width:
+            pictures.check_size(context.height, context.width, policy)
+        structure = wholeness.check(file, stream)
+        found = scan(stream, structure.joins)
+        if container == "jpeg_pipe" and _is_photograph(found):
+            raise demux.unknown_container()
+        numbering = timeline.number_frames(content, policy, stream, found)
+        if structure.is_open_ended:
+            _check_end(content, policy, demux.codec_of(stream), numbering.packets)
+        first = numbering.first_frame
+        pictures.check_size(first.height, first.width, policy)
+        turn = orientation_of(first) if policy.orientation else 1
+        conversion = Conversion((first.height, first.width), turn, policy.hdr == "tone-map")
+        times, rate, duration = timeline.timing(stream, numbering)
+        return Clip(
+            content,
+            policy,
+            container,
+            first.format.name,
+            conversion,
+            times,
+            rate,
+            duration,
+            packets=numbering.packets,
+            may_fail=numbering.packets.may_fail(),
+            is_timed=numbering.is_timed,
+            is_regular=numbering.is_regular,
+            format=_format_of(stream, found, numbering, conversion),
+        )
+
+
+def _is_photograph(found: Scan) -> bool:
+    """Return whether a series of JPEGs is one image, perhaps with a preview or a gain map."""
+    return len(found.packets.sizes) == 1 or b"MPF\0" in bytes(found.keyframe)[: 1 << 17]
+
+
+def _check_end(source: VideoFile, policy: Input, codec: str, packets: Packets) -> None:
+    """Look for a cut in a stream's last packet, where its container cannot tell."""
+    headers_alone = _native.PACKET_FRAMELESS | _native.PACKET_PARAMETERS
+    if packets.traits[-1] & headers_alone == headers_alone:
+        raise demux.damaged("it ends in the headers of a picture")
+    if codec == "hevc":
+        _check_last_picture(source, policy, packets)
+
+
+def _check_last_picture(source: VideoFile, policy: Input, packets: Packets) -> None:
+    """Raise InputError if a stream of HEVC is cut within a picture, which FFmpeg rarely notices.
+
+    A whole picture tells where it ends, so it is the same whatever bytes follow it.
+    """
+    # A leading picture needs the keyframe before its own.
+    keyframes = 2 if packets.traits[-1] & _native.PACKET_LEADING else 1
+    start = int(packets.entries()[-keyframes:].min(initial=len(packets.times)))
+    outcomes = []
+    for following in (b"", b"\x5a" * 256):
+        with demux.video_stream(source, policy.max_pixels) as (stream, _):
+            last = None
+            for packet in itertools.islice(demux.packets(stream), start, None):
+                if last is not None:
+                    demux.frames_of(stream, last, may_fail=True)
+                last = packet
+            if last is None or not _ends_in_a_slice(data := bytes(last)):
+                return
+            frames = demux.frames_of(stream, demux.pyav().Packet(data + following), may_fail=True)
+            frames += demux.frames_of(stream, None)
+            outcomes.append([own.to_ndarray(format="rgb24", threads=1).tobytes() for own in frames])
+    if outcomes[0] != outcomes[1]:
+        raise demux.damaged("its last picture is not whole")
+
+
+def _ends_in_a_slice(packet: bytes) -> bool:
+    return packet.rpartition(b"\0\0\1")[2][:1] < b"\x40"
+
+
+def _format_of(
+    stream: Any, found: Scan, numbering: Numbering, conversion: Conversion
+) -> Format | None:
+    codec, packets = demux.codec_of(stream), found.packets
+    colours = conversion.colours_of(numbering.first_frame)
+    if not colours or not numbering.is_timed or packets.is_reconfigured.any():
+        return None
+    (keyframe,) = demux.self_contained(stream)(found.keyframe)
+    traits, header = _native.inspect_packet(keyframe, codec, 0)
+    is_unusual = traits & _native.PACKET_UNUSUAL or packets.have(_native.PACKET_UNUSUAL).any()
+    if is_unusual or not header or found.formats - {header}:
+        return None
+    return Format(codec, conversion.size, colours, header)

@@ -1,0 +1,106 @@
+"""Decodes chosen frames of clips with PyAV.
+
+A clip is first tried in short runs, on many threads. If anything about those is not as expected,
+it is decoded from its start with no packet left out, and only that can fail it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from vispipe.base.errors import InputError, attempt
+from vispipe.base.threads import Workers, checkpoint
+from vispipe.decode.image import pictures
+from vispipe.decode.video import demux, runs, timeline
+from vispipe.decode.video.clips import Clip
+from vispipe.decode.video.demux import damaged
+from vispipe.decode.video.runs import PacketRun, Portion
+from vispipe.inputs.items import Content
+
+Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
+Frames = list[list[Content] | InputError]
+
+
+def decode(
+    requests: Sequence[Request],
+    workers: Workers,
+    head_start: Callable[[list[list[Portion]]], None] | None = None,
+) -> Frames:
+    """Return the frames of each request, or its clip's error.
+
+    `head_start` is given each clip's portions first, and may do some of them.
+    """
+    shares = [(request, runs.portions_of(*request)) for request in requests]
+
+    def finish(share: tuple[Request, list[Portion]]) -> list[Content]:
+        (clip, picks), portions = share
+        found = {
+            index: frame for portion in portions for index, frame in (portion.frames or {}).items()
+        }
+        portions.clear()
+        if not all(index in found for index in picks):
+            found.clear()
+            found = _from_the_start(clip, picks)
+        return [found[index] for index in picks]
+
+    if head_start:
+        head_start([portions for _, portions in shares])
+    undone = (portion for _, portions in shares for portion in portions if portion.frames is None)
+    workers.map(work, sorted(undone, key=lambda portion: -portion.pixels))
+    return workers.map(partial(attempt, finish), shares)
+
+
+def work(portion: Portion) -> None:
+    """Do a portion. If it meets anything unexpected, it ends with no frames."""
+    found = attempt(_in_runs, portion)
+    portion.frames = {} if isinstance(found, InputError) else found
+
+
+def _in_runs(portion: Portion) -> dict[int, Content]:
+    clip, found = portion.clip, {}
+    with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
+        for run in portion.runs:
+            ranks = []
+            for frame in _decoded(stream, clip, run):
+                ranks.append(frame.pts)
+                if frame.pts in run.wanted:
+                    found[run.wanted[frame.pts]] = clip.conversion.apply(frame)
+            if ranks != run.expected():
+                return {}
+    return found
+
+
+def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
+    run, found, count, last = runs.whole_run(clip, picks), {}, 0, -1
+    indices = set(picks)
+    with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
+        for count, frame in enumerate(_decoded(stream, clip, run), 1):
+            index = count - 1
+            if clip.is_timed:
+                if frame.pts is None or frame.pts <= last:
+                    raise damaged("its frames come in another order than their times")
+                index, last = run.wanted.get(frame.pts, -1), frame.pts
+            if index in indices:
+                found[index] = clip.conversion.apply(frame)
+    if not clip.is_timed and count != clip.count:
+        raise damaged(f"{count:,} of its {clip.count:,} frames can be decoded")
+    if missing := indices - found.keys():
+        raise damaged(f"frame {min(missing):,} cannot be decoded")
+    return found
+
+
+def _decoded(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
+    """Yield a run's frames, and raise InputError for one that has errors or is too large."""
+    timeline.expect_reordering(stream, run.ranks[run.ranks >= 0] if clip.is_timed else None)
+    may_fail = clip.may_fail[run.start : run.start + len(run.ranks)][run.ranks >= 0].tolist()
+    packets = demux.with_end(runs.packets_of(stream, clip, run))
+    for packet, is_excused in zip(packets, [*may_fail, False], strict=True):
+        checkpoint()
+        for frame in demux.frames_of(stream, packet, is_excused):
+            if run.start and frame.pts is not None and frame.pts < run.ranks[0]:
+                continue
+            pictures.check_size(frame.height, frame.width, clip.policy)
+            if frame.is_corrupt:
+                raise damaged("a frame has errors")
+            yield frame
+    stream.codec_context.flush_buffers()

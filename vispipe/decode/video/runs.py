@@ -1,0 +1,114 @@
+"""Works out which packets some frames of a clip need, and reads just those."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.decode.video import demux
+from vispipe.decode.video.clips import Clip
+from vispipe.decode.video.demux import damaged
+from vispipe.inputs.items import Content
+
+# Opening a file costs as much as a few million pixels, so short runs are done together.
+_PORTION_PIXELS = 1 << 26
+
+
+class PacketRun(NamedTuple):
+    """Packets that a fresh decoder takes in turn. A rank is a place in the order of showing."""
+
+    start: int  # the number of its first packet
+    ranks: Array  # of each packet from there on, or -1 for one that is left out
+    wanted: dict[int, int]  # for the rank of each frame that is asked for, that frame's index
+    frameless: Array  # the ranks of those of its packets that give no frame
+
+    def expected(self) -> list[int]:
+        """Return the ranks that a sound stream gives. Lower ones need an earlier keyframe."""
+        ranks = np.setdiff1d(self.ranks[self.ranks >= self.ranks[0]], self.frameless)
+        return list(ranks.tolist())
+
+
+@dataclass(eq=False)
+class Portion:
+    """Some runs of one clip, which one thread decodes."""
+
+    clip: Clip
+    runs: list[PacketRun]
+    pixels: int  # in all the pictures that it decodes
+    frames: dict[int, Content] | None = None  # by their indices, once it is done
+
+
+def _ranked(clip: Clip, picks: Sequence[int]) -> tuple[Array, Array, dict[int, int]]:
+    """Return the packet of each rank, the rank of each packet, and the index of each wanted one."""
+    order = np.argsort(clip.packets.times, kind="stable")
+    indices = sorted(set(picks))
+    ranks = np.flatnonzero(clip.packets.is_shown[order])[indices]
+    return order, np.argsort(order), dict(zip(ranks.tolist(), indices, strict=True))
+
+
+def whole_run(clip: Clip, picks: Sequence[int]) -> PacketRun:
+    """Return a run from the first packet that leaves none out."""
+    has_frame = clip.packets.has_frame
+    if not clip.is_timed:
+        return PacketRun(0, np.arange(len(has_frame)), {}, np.flatnonzero(~has_frame))
+    order, ranks, wanted = _ranked(clip, picks)
+    return PacketRun(0, ranks[: order[list(wanted)].max() + 1], wanted, ranks[~has_frame])
+
+
+def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
+    """Return the least work that gives some frames, or none if only `whole_run` can."""
+    if not all(0 <= index < clip.count for index in picks):
+        raise IndexError(f"the clip has only {clip.count:,} frames")
+    if not clip.is_timed:
+        return []
+    (order, ranks, wanted), entries = _ranked(clip, picks), clip.packets.entries()
+    if not wanted or (np.diff(ranks[entries]) < 0).any():
+        return []
+    asked = np.array(list(wanted))
+    groups = np.searchsorted(ranks[entries], asked, side="right") - 1
+    if groups[0] < 0 or (order[asked] < entries[groups]).any():
+        return []
+    portions: list[Portion] = []
+    is_spare, (height, width) = clip.packets.dispensable(), clip.stored_size
+    is_spare[entries] = False
+    numbers, firsts = np.unique(groups, return_index=True)
+    for start, own in zip(entries[numbers].tolist(), np.split(asked, firsts[1:]), strict=True):
+        span = slice(start, order[own].max() + 1)
+        fed = np.where(is_spare[span], -1, ranks[span])
+        fed[order[own] - start] = own
+        if not portions or portions[-1].pixels >= _PORTION_PIXELS:
+            portions.append(Portion(clip, [], 0))
+        indices = {rank: wanted[rank] for rank in own.tolist()}
+        frameless = ranks[span][~clip.packets.has_frame[span]]
+        portions[-1].runs.append(PacketRun(start, fed, indices, frameless))
+        portions[-1].pixels += int((fed >= 0).sum()) * height * width
+    return portions
+
+
+def packets_of(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
+    """Yield a run's packets, each with its rank for a time. A run from 0 needs a fresh stream."""
+    packets = _from(stream, clip, run.start) if run.start else demux.packets(stream)
+    sizes = clip.packets.sizes[run.start : run.start + len(run.ranks)]
+    for rank, size in zip(run.ranks.tolist(), sizes.tolist(), strict=True):
+        if (packet := next(packets, None)) is None or packet.size != size:
+            raise damaged("it has changed since it was opened")
+        if rank >= 0:
+            packet = demux.shown(packet) if clip.is_timed else packet
+            packet.pts = rank
+            yield packet
+
+
+def _from(stream: Any, clip: Clip, start: int) -> Iterator[Any]:
+    """Yield the packets from a keyframe on. Containers differ in which of its times finds it."""
+    time = int(clip.packets.times[start])
+    for target in (time, int(clip.packets.decoding_times[start])):
+        stream.container.seek(target, stream=stream)
+        packets = demux.packets(stream)
+        first = next((own for own in packets if demux.time_of(own) >= time), None)
+        if first is not None and demux.time_of(first) == time:
+            yield first
+            yield from packets
+            return
+    raise damaged("a keyframe is not where it was")

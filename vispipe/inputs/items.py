@@ -1,0 +1,290 @@
+"""Says what an input is. Every entrance asks here, so that they cannot disagree."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from inspect import iscoroutinefunction
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vispipe.base.dtypes import NAMES, U8
+from vispipe.base.errors import ConfigError, InputError, attempt, quoted, shape_text
+from vispipe.base.files import read_all
+from vispipe.base.schema import bind
+from vispipe.config.model import Input, Rate
+from vispipe.inputs import arrays, planes
+from vispipe.inputs.arrays import DeviceArray, Tensor
+from vispipe.inputs.columns import STORED_KEYS, Column, Files, is_column
+from vispipe.inputs.footage import Footage, channel_axis, frames_in, sample_of
+from vispipe.inputs.planes import Planes
+
+PATHS = (str, os.PathLike)
+BUFFERS = (bytes, bytearray, memoryview)
+# An input as the steps take it. An array of another library stays as it is while it is on a GPU.
+Content = (
+    bytes
+    | str
+    | os.PathLike[str]
+    | Image.Image
+    | np.ndarray
+    | DeviceArray
+    | Planes
+    | Footage
+    | InputError
+)
+
+_DATA_URI = re.compile(r"data:([\w.+-]+/[\w.+-]+)?(;[^;,]*)*,", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+# How JPEG, PNG, GIF, WebP, TIFF, BMP and AVIF or HEIC files begin in base64.
+_BASE64 = re.compile(
+    r"\s*([/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|SUkq|TU0A|Qk[0-3]|AAAA..Z0eX)[\w+/=\s-]{32,}", re.ASCII
+)
+_EXPECTED = "a path, bytes, a binary file, a PIL image or an array"
+_EXPECTED_CLIP = "a path, bytes, a binary file, an array of frames or a list of images"
+
+
+class UnusableType(InputError):
+    """An object of this type, or an array of this form, can never be an input."""
+
+
+def items_of(given: Any, policy: Input) -> Iterable[Any]:
+    """Return the inputs in an argument: a lone input is a batch of one.
+
+    An array of numbers with one axis more than an input is a stack, and is returned as it is.
+    """
+    if policy.kind == "video" and _is_one_clip(given):
+        return [given]
+    if type(given) is list:
+        return given
+    if is_column(given):
+        return Column(given)
+    if isinstance(given, np.ndarray) and given.dtype.kind in "OSUT":  # objects or texts
+        return list(np.atleast_1d(given))
+    if arrays.is_array(given):
+        return given if len(getattr(given, "shape", ())) > len(policy.item_axes) else [given]
+    if (
+        isinstance(given, (*PATHS, *BUFFERS, Image.Image, Planes))
+        or _is_stored(given)
+        or _is_file(given)
+    ):
+        return [given]
+    if not isinstance(given, Iterable):
+        raise InputError(f"expected a sequence of inputs, not {type(given).__name__}")
+    return given
+
+
+def content_of(item: Any, policy: Input) -> Content:
+    """Return an input as the steps take it, or the error that says why it is none.
+
+    What the caller may close or reuse is read now. A path is only read later, with its batch.
+    """
+    if type(item) is bytes and policy.kind == "image":
+        return item
+    if policy.kind == "video":
+        return attempt(_clip, item, policy)
+    return attempt(_image if policy.kind == "image" else _tensor, item)
+
+
+def image_of(item: Any) -> Content:
+    """Return the content of an image, which may be a frame of a clip."""
+    return item if type(item) is bytes else attempt(_image, item)
+
+
+def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
+    """Return the content of each item. Files in memory cost nothing for each."""
+    if policy.kind == "image" and type(items) is Column and (files := items.files()):
+        return files
+    taken = list(items)  # a sequence may make its items anew each time that it is read
+    if policy.kind == "image" and are_files(taken):
+        return taken
+    return [content_of(item, policy) for item in taken]
+
+
+def are_files(contents: Sequence[Any]) -> bool:
+    """Return whether these are all the bytes of files."""
+    return type(contents) is Files or set(map(type, contents)) == {bytes}
+
+
+def name_of(item: Any, position: int) -> str:
+    """Return what an error calls an input: its file's name, or else its position."""
+    name = item.get("path") if _is_stored(item) else item
+    if not isinstance(name, PATHS):
+        name = getattr(item, "filename", None) or (_is_file(item) and getattr(item, "name", None))
+        if not isinstance(name, (*PATHS, bytes)) or not name:
+            return f"input {position}"
+    text = os.fsdecode(name)
+    return f"input {position}" if _DATA_URI.match(text) or _BASE64.fullmatch(text) else text
+
+
+def explained(error: InputError, content: Content) -> InputError:
+    """Return a failure with a better cause, if the input was never meant as a path or a file."""
+    if isinstance(content, bytes) and _BASE64.fullmatch(content[:64].decode("latin-1")):
+        return InputError("these bytes look like base64 text; decode them")
+    if isinstance(content, str) and _BASE64.fullmatch(content):
+        return InputError('it looks like base64 text; decode it, or put "data:;base64," before it')
+    if isinstance(content, str) and _URL.match(content):
+        return InputError("it is a URL, and a Pipeline fetches none; pass the bytes or a path")
+    return error
+
+
+def _is_stored(item: Any) -> bool:
+    """Return whether this is how the datasets library stores an image."""
+    return isinstance(item, Mapping) and ("bytes" in item or "path" in item)
+
+
+def _check_keys(stored: Mapping[Any, Any]) -> None:
+    """Refuse any further key, which its writer may take for an option such as a clip's start."""
+    for key in stored:
+        if key not in STORED_KEYS:
+            raise UnusableType(
+                f"unknown key {quoted(key)} in its dict, which may have only 'bytes' and 'path'; "
+                "to keep further fields beside an input, give `map` a `key`"
+            )
+
+
+def _is_file(item: Any) -> bool:
+    return callable(getattr(item, "read", None))
+
+
+def _image(item: Any) -> Any:
+    if arrays.is_array(item):
+        return _image_array(item)
+    if isinstance(item, str) and _DATA_URI.match(item):
+        return _from_data_uri(item)
+    if isinstance(item, (*PATHS, Image.Image, InputError)):
+        return item
+    if isinstance(item, Planes):
+        is_resident = arrays.on_device(item) or type(arrays.lead(item)) is DeviceArray
+        return item if is_resident else item.mapped(planes.on_host)
+    if isinstance(item, BUFFERS):
+        return bytes(item)
+    if _is_stored(item):
+        _check_keys(item)
+        return _image(item.get("path") if item.get("bytes") is None else item["bytes"])
+    if hasattr(item, "as_py"):  # one value of a pyarrow column
+        return _image(item.as_py())
+    if _is_file(item) and not iscoroutinefunction(item.read):
+        return _from_file(item)
+    raise UnusableType(f"expected {_EXPECTED}, not {type(item).__name__}")
+
+
+def _image_array(array: Any) -> Any:
+    # The probe checks an array on a GPU, once a back end has described it.
+    if arrays.on_device(array) and len(getattr(array, "shape", ())) != 1:
+        return array
+    check_image_array(array := _on_host(array))
+    return array.tobytes() if array.ndim == 1 else array
+
+
+def check_image_array(array: Tensor) -> None:
+    """Raise UnusableType unless an array holds an image's pixels, or along one axis its file."""
+    dtype, shape = array.dtype, array.shape
+    if dtype != U8:
+        raise UnusableType(
+            f"an image array must be u8, not {NAMES[dtype]}; "
+            'for other types use [input] kind = "tensor"'
+        )
+    if len(shape) not in (1, 2) and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
+        raise UnusableType(
+            f"an image array is rows x columns x 1 to 4 channels, not {shape_text(shape)}; "
+            "move a leading channel axis last, or give a stack of grey images as a list"
+        )
+
+
+def _from_data_uri(uri: str) -> bytes:
+    from urllib.request import DataHandler, Request  # it is slow to import
+
+    try:
+        return bytes(DataHandler().data_open(Request(uri)).read())
+    except ValueError as error:
+        raise InputError(f"the data: URI is damaged: {error}") from None
+
+
+def _from_file(file: Any) -> bytes:
+    """Read a file object from its start, as Pillow does, since it may just have been written."""
+    try:
+        if not isinstance(file.read(0), bytes):
+            raise UnusableType("the file is open as text; open it with the mode 'rb'")
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        return read_all(file)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each kind of stream has its own
+        raise InputError(f"the file object cannot be read: {str(error) or repr(error)}") from None
+
+
+def _is_one_clip(given: Any) -> bool:
+    """Return whether an argument is the decoded frames of one clip, and not several clips."""
+    if isinstance(given, list | tuple):
+        return isinstance(given, Footage) or (len(given) > 0 and all(map(_is_frame, given)))
+    if isinstance(given, Mapping):
+        return "frames" in given
+    return arrays.is_array(given) and len(getattr(given, "shape", ())) == 4
+
+
+def _is_frame(item: Any) -> bool:
+    is_array = arrays.is_array(item) and len(getattr(item, "shape", ())) in (2, 3)
+    return is_array or isinstance(item, Image.Image | Planes)
+
+
+def _clip(item: Any, policy: Input) -> Footage:
+    if isinstance(item, Footage):
+        return item
+    if isinstance(item, InputError):
+        raise item
+    if isinstance(item, Mapping) and "frames" in item:
+        try:
+            return _decoded(policy, **bind(_decoded, item))
+        except ConfigError as error:
+            raise InputError(str(error)) from None
+    if isinstance(item, list | tuple) or len(getattr(item, "shape", ())) > 1:
+        return _decoded(policy, frames=item)
+    try:
+        file = _image(item)
+    except UnusableType:
+        file = None
+    if not isinstance(file, (*PATHS, bytes)):
+        raise UnusableType(f"expected {_EXPECTED_CLIP}, not {type(item).__name__}")
+    return Footage("file", [file])
+
+
+def _decoded(
+    policy: Input, *, frames: Any, fps: Rate | None = None, duration: Rate | None = None
+) -> Footage:
+    """Return a clip of decoded frames. Of a list, only those that are taken are looked at."""
+    is_list = isinstance(frames, list | tuple)
+    if not is_list:
+        if not (arrays.is_array(frames) and hasattr(frames, "shape")):
+            raise UnusableType(f"expected {_EXPECTED_CLIP}, not {type(frames).__name__}")
+        frames = frames if arrays.on_device(frames) else _on_host(frames)
+        if channel_axis(frames.shape) is None:
+            raise UnusableType(
+                "a clip's array is frames x rows x columns x 1 to 4 channels, or has its channels "
+                f"second; this one is {shape_text(frames.shape)}"
+            )
+    if not (total := len(frames) if is_list else frames.shape[0]):
+        raise InputError("it has no frames")
+    sample = sample_of(policy, total, fps, duration)
+    if not is_list:
+        check_image_array(frames_in(arrays.form_of(frames), sample.indices[:1])[0])
+        return Footage("stack", [frames], sample)
+    images = {index: image_of(frames[index]) for index in set(sample.indices.tolist())}
+    return Footage("images", [images[index] for index in sample.indices.tolist()], sample)
+
+
+def _tensor(item: Any) -> Any:
+    if isinstance(item, (*PATHS, InputError)) or (arrays.is_array(item) and arrays.on_device(item)):
+        return item
+    if not arrays.is_array(item) and not hasattr(item, "__array__"):
+        raise UnusableType(f"expected an array or a tensor file's path, not {type(item).__name__}")
+    return _on_host(item)
+
+
+def _on_host(array: Any) -> Any:
+    try:
+        return arrays.to_host(array)
+    except InputError as error:
+        raise UnusableType(error.cause) from None

@@ -1,0 +1,130 @@
+"""A frame as 4:2:0 planes, which is how decoders and cameras give it."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from vispipe.base import _native
+from vispipe.base.dtypes import I64, NAMES, Array
+from vispipe.base.errors import InputError, quoted, shape_text
+from vispipe.inputs import arrays, orientation
+from vispipe.inputs.arrays import DeviceArray, Tensor
+
+# The fields of `Matrix` in kernels/video/planes.cuh, for each matrix and range.
+MATRICES = {
+    ("bt601", "limited"): (16, 9539, 13075, -3209, -6660, 16525),
+    ("bt709", "limited"): (16, 9539, 14686, -1747, -4366, 17305),
+    ("bt2020", "limited"): (16, 9539, 13752, -1535, -5328, 17545),
+    ("bt601", "full"): (0, 8192, 11485, -2819, -5850, 14516),
+    ("bt709", "full"): (0, 8192, 12901, -1534, -3835, 15201),
+    ("bt2020", "full"): (0, 8192, 12080, -1348, -4680, 15412),
+}
+_CHOICES: dict[str, Sequence[object]] = {
+    "layout": ("nv12", "i420"),
+    "matrix": ("bt601", "bt709", "bt2020"),
+    "range": ("limited", "full"),
+    "bits": (8, 10, 12, 16),
+}
+
+
+class Planes(arrays.Bundle):
+    """A frame in YUV 4:2:0, on the host or on a GPU. It is an input wherever an image is.
+
+    `data` is one array of 3/2 rows x columns, or a tuple: (Y, UV) for "nv12", and (Y, U, V) for
+    "i420". With more than 8 `bits` the samples are u16. P010 fills the high bits, so it has 16.
+    """
+
+    _turn = 1  # the EXIF orientation that makes it upright
+
+    def __init__(
+        self,
+        data: Any,
+        layout: Literal["nv12", "i420"] = "nv12",
+        *,
+        matrix: Literal["bt601", "bt709", "bt2020"] = "bt601",
+        range: Literal["limited", "full"] = "limited",
+        bits: int = 8,
+    ) -> None:
+        self.parts = tuple(data) if isinstance(data, tuple | list) else (data,)
+        self.layout, self.matrix, self.range, self.bits = layout, matrix, range, bits
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                known = ", ".join(map(repr, choices))
+                raise InputError(f"expected one of {known}, not {quoted(value)}", name)
+        count, expected = (2, "(Y, UV)") if layout == "nv12" else (3, "(Y, U, V)")
+        are_arrays = all(arrays.is_array(own) or type(own) is DeviceArray for own in self.parts)
+        if len(self.parts) not in (1, count) or not are_arrays:
+            raise InputError(f"for {layout} it is one array, or the arrays {expected}", "data")
+        if len(set(map(arrays.on_device, self.parts))) > 1:
+            raise InputError("its planes must all be on the host, or all on a GPU", "data")
+
+
+def turned(planes: Planes, turn: int) -> Planes:
+    """Give a new frame the orientation that makes it upright."""
+    planes._turn = turn
+    return planes
+
+
+def turn_of(planes: Planes) -> int:
+    return planes._turn
+
+
+def stored_size(planes: Planes) -> tuple[int, int]:
+    """Return a frame's height and width, or raise InputError if its arrays do not fit together."""
+    wanted, first = np.dtype(np.uint8 if planes.bits == 8 else np.uint16), planes.parts[0]
+    for part in planes.parts:
+        if part.dtype != wanted:
+            cause = f"planes of {planes.bits} bits are {NAMES[wanted]}, not {NAMES[part.dtype]}"
+            raise InputError(cause)
+    shapes = [tuple(part.shape) for part in planes.parts]
+    if len(shapes) == 1:
+        if len(first.shape) != 2 or first.shape[0] % 3 or first.shape[1] % 2:
+            raise InputError(
+                "planes in one array are 3/2 rows x columns, of a frame whose sides are even; "
+                f"this one is {shape_text(first.shape)}"
+            )
+        # Where the rows of I420 are padded, libraries disagree about the place of chroma.
+        if planes.layout == "i420" and first.strides[0] != first.shape[1] * first.strides[1]:
+            raise InputError("I420 in one array must be contiguous; give (Y, U, V) instead")
+        return first.shape[0] // 3 * 2, first.shape[1]
+    height, width = first.shape if len(first.shape) == 2 else (-1, -1)
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    pairs = [(rows, columns, 2), (rows, 2 * columns)]
+    allowed = pairs if planes.layout == "nv12" else [(rows, columns)]
+    if height < 0 or any(shape not in allowed for shape in shapes[1:]):
+        found = ", ".join(map(shape_text, shapes))
+        raise InputError(f"chroma has half the rows and columns of Y, but the planes are {found}")
+    return height, width
+
+
+def record(planes: Planes, addresses: Sequence[int]) -> list[int]:
+    """Return the `Frame` of kernels/video/planes.cuh, for parts that start at these addresses."""
+    height, width = stored_size(planes)
+    places = [(at, *part.strides) for at, part in zip(addresses, planes.parts, strict=True)]
+    start, down, right = luma = places[0]
+    if len(places) == 1 and planes.layout == "i420":
+        u = start + height * down
+        places += [(u + half * height * down // 4, down // 2, right) for half in (0, 1)]
+    elif planes.layout == "nv12":
+        u, down, *steps = places[1] if places[1:] else (start + height * down, down, right)
+        right, beside = steps if len(steps) == 2 else (2 * steps[0], steps[0])
+        places = [luma, (u, down, right), (u + beside, down, right)]
+    numbers = MATRICES[planes.matrix, planes.range]
+    return [height, width, planes.bits - 8, *luma, *places[1], *places[2], *numbers]
+
+
+def on_host(part: Any) -> Array:
+    """Return a plane in the host's memory, with its samples aligned."""
+    array = arrays.to_host(part.owner if isinstance(part, DeviceArray) else part)
+    return array if array.flags.aligned else array.copy()
+
+
+def address_of(part: Tensor) -> int:
+    return part.address if isinstance(part, DeviceArray) else int(part.ctypes.data)
+
+
+def rgb(planes: Planes) -> Array:
+    """Return a frame's upright RGB. Its parts are on the host."""
+    numbers = np.array(record(planes, list(map(address_of, planes.parts))), I64)
+    return orientation.upright(_native.planes_to_rgb(numbers), planes._turn)

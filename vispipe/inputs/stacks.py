@@ -1,0 +1,71 @@
+"""The sampled frames of a batch's clips, as the contents of a table.
+
+The frames of a file, or of a stack on a GPU, are all alike. So only one of them is probed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vispipe.base.dtypes import Array
+from vispipe.base.table import Table
+from vispipe.inputs.arrays import DeviceArray
+from vispipe.inputs.footage import Footage, frames_in
+
+
+class _DeviceStack(NamedTuple):
+    """A stack on a GPU, with the frames that are taken of it."""
+
+    array: DeviceArray
+    indices: Array
+    first_row: int
+
+
+class _Contents(list[Any]):
+    """Each row's content. A frame of a stack on a GPU is made only if the CPU must take it over."""
+
+    def __getitem__(self, row: Any) -> Any:
+        content = super().__getitem__(row)
+        if type(content) is not _DeviceStack:
+            return content
+        return frames_in(content.array, content.indices[[row - content.first_row]])[0]
+
+
+class ClipFrames:
+    """The frames that are taken of some opened clips, of which `distinct` are to be probed."""
+
+    def __init__(self, clips: Sequence[Footage]) -> None:
+        self.distinct: list[Any] = []
+        self._repeats: list[int] = []  # the rows that each of those stands for
+        self._stacks: list[_DeviceStack] = []
+        row = 0
+        for form, parts, sample in clips:
+            assert sample
+            if form != "stack":
+                frames = parts
+            elif type(parts[0]) is DeviceArray:
+                self._stacks.append(_DeviceStack(parts[0], sample.indices, row))
+                frames = frames_in(parts[0], sample.indices[:1])
+            else:
+                frames = frames_in(parts[0], sample.indices)
+            self.distinct += frames
+            self._repeats += [len(sample.indices) // len(frames)] * len(frames)
+            row += len(sample.indices)
+
+    def repeated(self, probed: Table) -> Table:
+        """Return a table with a row for every frame, given that of the `distinct` ones."""
+        contents = _Contents()
+        for content, count in zip(probed.contents, self._repeats, strict=True):
+            contents += [content] * count
+        origins = np.arange(len(self._repeats)).repeat(self._repeats)
+        table = Table(contents)
+        table.cells[:] = probed.cells[origins]
+        table.held.append(probed)
+        for stack in self._stacks:
+            rows = slice(stack.first_row, stack.first_row + len(stack.indices))
+            contents[rows] = [stack] * len(stack.indices)
+            table.place[rows, 0] += (stack.indices - stack.indices[0]) * stack.array.strides[0]
+        for origin, error in probed.errors.items():
+            table.errors |= dict.fromkeys(np.flatnonzero(origins == origin).tolist(), error)
+        return table

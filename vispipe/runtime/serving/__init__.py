@@ -1,0 +1,1 @@
+"""`Pipeline.submit`: merges concurrent requests into batches."""

@@ -1,0 +1,160 @@
+"""`Pipeline.submit`: runs merged requests as one batch, and gives each its own part."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from types import NoneType
+from typing import Any, NamedTuple
+
+from vispipe.backends.interface import Postponed
+from vispipe.backends.limits import Limits
+from vispipe.base.errors import attempt
+from vispipe.base.table import Rois
+from vispipe.decode import host
+from vispipe.inputs import arrays
+from vispipe.inputs.footage import Footage
+from vispipe.inputs.items import Content, content_of, name_of
+from vispipe.runtime.batch import Batch, single_inputs
+from vispipe.runtime.engine import Engine
+from vispipe.runtime.executor import PendingBatch, Phase
+from vispipe.runtime.intake import default_rois
+from vispipe.runtime.serving.batcher import Aside, Batcher, Finish
+from vispipe.runtime.work import Tensors, Work
+
+# An image with more pixels that the CPU must decode gets a thread and a batch of its own.
+PATIENCE_PIXELS = 1 << 20
+_MOST_MERGED, _MERGED_PIXELS = 256, 1 << 24
+
+
+class _Request(NamedTuple):
+    """One submitted input."""
+
+    item: Any
+    content: Content
+    rois: Rois
+    tensors: Tensors
+    waits: list[Callable[[], None]]  # each returns once an array on a GPU has been written
+    start: float
+
+
+def _batch_size(engine: Engine, limits: Limits) -> int:
+    """Return how many requests share a batch. More do where their rows are known to be small."""
+    framing, policy = engine.plan.framing, engine.plan.config.input
+    is_known = policy.kind == "image" and not (framing.mixes_sizes or framing.branches)
+    if not (is_known and framing.size and engine.backend.merges_many) or limits.max_device_bytes:
+        return policy.batch_size
+    return max(min(_MERGED_PIXELS // math.prod(framing.size), _MOST_MERGED), policy.batch_size)
+
+
+class Requests:
+    """The submitted requests of one engine."""
+
+    def __init__(self, engine: Engine, limits: Limits) -> None:
+        self._engine = engine
+        size = limits.max_batch_size or _batch_size(engine, limits)
+        self.batcher = Batcher(self._begin, engine.gate.shut, limits, size)
+
+    def submit(
+        self, item: Any, timeout: float | None, rois: Rois, tensors: Tensors
+    ) -> Future[Batch]:
+        content = content_of(item, self._engine.plan.config.input)
+        waits: list[Callable[[], None]] = []
+        if type(content) is not bytes:
+            content = self._handed_over(content, waits)
+        if tensors:
+            tensors = {name: self._handed_over(array, waits) for name, array in tensors.items()}
+        request = _Request(item, content, rois, tensors, waits, time.perf_counter())
+        return self.batcher.submit(request, timeout)
+
+    def _handed_over(self, content: Any, waits: list[Callable[[], None]]) -> Any:
+        """Return an input or a tensor as another thread may read it, after the added `waits`."""
+        if isinstance(content, Footage):
+            return content._replace(parts=[self._handed_over(x, waits) for x in content.parts])
+        if not arrays.on_device(content):
+            return content
+        with self._engine.backend.active():
+            content, wait = self._engine.backend.hand_over(content)
+        waits.append(wait)
+        return content
+
+    def _work(self, requests: list[_Request]) -> Work:
+        plan = self._engine.plan
+        items, contents, rois, tensors, *_ = zip(*requests, strict=True)
+        work = Work(items, contents, rois, stream=self._engine.backend.own_stream)
+        if set(map(type, rois)) == {NoneType}:
+            work.rois = default_rois(plan, len(requests))
+        # A request's result must not depend on its neighbours, as padding to theirs would.
+        if plan.framing.depends_on_batch or any(tensors):
+            work.tensors_by_input = tensors
+        return work
+
+    def _begin(self, requests: list[_Request]) -> Finish:
+        engine, work = self._engine, self._work(requests)
+        work.skips_inputs = work.may_split = True
+        if not engine.plan.is_video:  # all the requests for clips are slow
+            work.max_cpu_pixels = PATIENCE_PIXELS
+        with engine.gate, engine.backend.active():
+            for request in requests:
+                for wait in request.waits:
+                    wait()
+            pending = engine.begin(work)
+            try:
+                pending.advance(Phase.ENQUEUED)
+            except BaseException as error:
+                self._failed(pending, requests, error)
+                raise
+        return partial(self._finish, pending, requests)
+
+    def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[Any]:
+        engine = self._engine
+        outcomes: list[Any] = [None] * len(requests)
+        with engine.gate, engine.backend.active():
+            try:
+                pending.advance(Phase.DONE)
+                for batch in pending.results:
+                    singles = single_inputs(batch, 2 * self.batcher.relay.sleepers > len(requests))
+                    for index, single in zip(batch.indices, singles, strict=True):
+                        outcomes[index] = single
+                    for index, error in batch.errors.items():
+                        outcomes[index] = error.named(name_of(requests[index].item, 0))
+            except BaseException as error:
+                self._failed(pending, requests, error)
+                raise
+            engine.end(pending)
+        answered = []
+        for index, request in enumerate(requests):
+            if isinstance(outcomes[index], Postponed):
+                outcomes[index] = Aside(partial(self._alone, request))
+            else:
+                answered.append((request, outcomes[index]))
+        if answered:
+            self._count(answered)
+        return outcomes
+
+    def _alone(self, request: _Request) -> Batch | Exception:
+        engine = self._engine
+        outcome: Batch | Exception
+        try:
+            # Decoding comes first, so that it holds none of the device's turns.
+            pixels = attempt(host.pixels, request.content, engine.plan.config.input)
+            (outcome,) = single_inputs(engine.run(self._work([request._replace(content=pixels)])))
+        except Exception as error:
+            outcome = error
+        self._count([(request, outcome)])
+        return outcome
+
+    def _failed(
+        self, pending: PendingBatch, requests: list[_Request], error: BaseException
+    ) -> None:
+        """End a batch that failed as a whole. Of several requests, each is tried again alone."""
+        self._engine.end(pending)
+        if len(requests) == 1:
+            self._count([(requests[0], error)])
+
+    def _count(self, answered: list[tuple[_Request, Any]]) -> None:
+        errors = [outcome for _, outcome in answered if isinstance(outcome, BaseException)]
+        now = time.perf_counter()
+        latencies = [now - request.start for request, _ in answered]
+        self._engine.counters.count(len(answered) - len(errors), errors, latencies)
