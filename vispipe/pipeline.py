@@ -106,9 +106,13 @@ class Pipeline:
         `[input]`, which replace the imported ones.
         """
         from vispipe import importers  # a process that has its config need not wait for these
+        from vispipe.importers import comparison
 
         names = list(asdict(Limits()))
         table = importers.convert(source, backend, keywords, names, revision, subfolder, kind)
+        overrides = {key: value for key, value in keywords.items() if key not in names}
+        on_cpu = partial(Pipeline, device="cpu", dtype="f32")
+        table = comparison.checked(source, table, overrides, on_cpu)
         table = importers.with_input(table, {} if input is None else input)
         limits = {name: keywords[name] for name in names if name in keywords}
         return cls(configs.load(table, name=importers.name_of(source)), device, dtype, **limits)

@@ -78,9 +78,9 @@ def test_presets_are_what_import_writes(cli, tmp_path, preset):
             "image_processor": settings | {"image_processor_type": f"{name}ImageProcessorFast"}
         },
     )
-    assert tomllib.loads(cli("import", ".")[1]) == tomllib.loads(
-        resources.presets()[preset].read_text()
-    )
+    imported = tomllib.loads(cli("import", ".")[1])
+    assert imported.pop("input")["orientation"] == "torchvision"  # a preset has the default policy
+    assert imported == tomllib.loads(resources.presets()[preset].read_text())
 
 
 def test_old_spellings_need_no_torch(tmp_path):

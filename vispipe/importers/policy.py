@@ -37,7 +37,6 @@ _UNCONVERTED = """
 # The classes whose `do_convert_rgb` is off by default. Their users convert, which drops alpha.
 UNCONVERTED = frozenset(_UNCONVERTED.split())
 _SIZE = (64, 64)
-_CONVERSIONS = ("RGB", "MaybeConvertMode", "_convert_to_rgb", "_convert_image_to_rgb")
 
 
 def of_saved(found: files.Found, backend: str, keywords: Mapping[str, Any]) -> Policy:
@@ -94,8 +93,8 @@ def _pil_alpha(are_alike: Callable[[Image.Image, Image.Image], bool | None]) -> 
 
 def _resizes_first(transform: Any) -> bool:
     """Return whether a transform converts to RGB only after a resize, as open_clip's do."""
-    steps = [name for name, _ in transforms._steps(transform)]
-    first = next((place for place, name in enumerate(steps) if name in _CONVERSIONS), 0)
+    steps = [name for name, _ in transforms.steps_of(transform)]
+    first = next((place for place, name in enumerate(steps) if name in transforms.TO_RGB), 0)
     return any(name.startswith("Resize") for name in steps[:first])
 
 

@@ -14,8 +14,8 @@ from vispipe.importers.settings import StageTable
 # Only these libraries' own classes are known by name. A user's subclass may do anything.
 _LIBRARIES = ("torchvision", "timm", "open_clip", "clip")
 _CONTAINERS = ("Compose", "Sequential")
-_TO_RGB = ("RGB", "MaybeConvertMode", "_convert_to_rgb", "_convert_image_to_rgb")
-_NO_EFFECT = ("Identity", "ToPureTensor", *_TO_RGB)
+TO_RGB = ("RGB", "MaybeConvertMode", "_convert_to_rgb", "_convert_image_to_rgb")
+_NO_EFFECT = ("Identity", "ToPureTensor", *TO_RGB)
 _TO_LEVELS = ("PILToTensor", "MaybePILToTensor", "ToImage")
 _TO_FLOATS = ("ToTensor", "MaybeToTensor")
 _RETYPINGS = ("ConvertImageDtype", "ToDtype")
@@ -30,20 +30,20 @@ def stages(transform: Any) -> list[StageTable]:
 
     One that works on tensors and never makes one is taken to be given an 8-bit tensor.
     """
-    steps = list(_steps(transform))
+    steps = list(steps_of(transform))
     names = {name for name, _ in steps}
     takes_tensors = names & {*_RETYPINGS, "Normalize"} and not names & {*_TO_LEVELS, *_TO_FLOATS}
     form, found = "levels" if takes_tensors else "a PIL image", []
     for number, (name, step) in enumerate(steps, 1):
         with located(f"step {number} ({name})"):
             form, own = _step(name, step, form)
-            if name == "Normalize" and names.isdisjoint(_TO_RGB):
+            if name == "Normalize" and names.isdisjoint(TO_RGB):
                 _refuse_one_channel(step)
         found += own
     return found
 
 
-def _steps(step: Any) -> Iterator[tuple[str, Any]]:
+def steps_of(step: Any) -> Iterator[tuple[str, Any]]:
     """Yield each step with its name, without the containers around it."""
     kind = step if hasattr(step, "__qualname__") else type(step)
     name, module = kind.__name__, str(kind.__module__)
@@ -51,7 +51,7 @@ def _steps(step: Any) -> Iterator[tuple[str, Any]]:
         yield f"{module}.{name}", step
     elif name in _CONTAINERS:
         for inner in getattr(step, "transforms", step):
-            yield from _steps(inner)
+            yield from steps_of(inner)
     elif name in _PRESETS:
         if size := getattr(step, "resize_size", None):
             yield "Resize", SimpleNamespace(size=size, interpolation=step.interpolation)

@@ -17,7 +17,7 @@ from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import open_clip
 from vispipe.geometry.arrangement import Sample
-from vispipe.importers import files, live, policy
+from vispipe.importers import files, live, policy, releases
 from vispipe.inputs import arrays, orientation
 from vispipe.inputs.footage import Footage
 from vispipe.pipeline import Pipeline
@@ -75,6 +75,7 @@ def _loaded(found: files.Found, loader: str, **options: Any) -> Any:
     import torch  # noqa: F401 (transformers would only complain later)
     import transformers
 
+    releases.check_installed()
     if found.model and os.path.isfile(found.source):  # it does not look beside a file by itself
         folder = os.path.dirname(os.path.abspath(found.source))
         options["config"] = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -98,7 +99,7 @@ def _video_reference(found: files.Found) -> Reference:
             }
             indices = np.asarray(processor.sample_frames(metadata=metadata, **options))
         frames = _frames_by_pyav(path, indices)
-        result = processor([frames], do_sample_frames=False, return_tensors="pt")
+        result = processor([frames], do_sample_frames=False, return_tensors="pt", **found.options)
         named = {
             name: arrays.to_host(own) for name, own in result.items() if name != "video_metadata"
         }
@@ -122,16 +123,12 @@ def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
 
 
 def _transformers_reference(found: files.Found, backend: str) -> Reference:
-    import transformers
-
-    has_backends = int(transformers.__version__.partition(".")[0]) >= 5
-    choice = {"backend": backend} if has_backends else {"use_fast": backend == "torchvision"}
-    processor = _loaded(found, "AutoImageProcessor", **choice)
+    processor = _loaded(found, "AutoImageProcessor", **releases.backend_options(backend))
 
     def outputs(image: Any) -> NamedArrays:
         size = image.size if isinstance(image, Image.Image) else image.shape[:0:-1]
         whole = [[[[0, 0, *size]]]] * live.takes_boxes(processor.__class__)
-        result = processor([image], *whole, return_tensors="pt")
+        result = processor([image], *whole, return_tensors="pt", **found.options)
         named = result if isinstance(result, Mapping) else {"pixel_values": result}
         return {name: arrays.to_host(own) for name, own in named.items() if _has_numbers(own)}
 
