@@ -1,4 +1,4 @@
-// Resizes a batch's 8-bit sheets in f32, each into three planes. A thread makes one pixel.
+// Resizes a batch's 8-bit images in f32, each into three planes. A thread makes one pixel.
 //
 // It repeats the first pass for each row that it blends. Neighbours overlap by only two or four
 // rows' worth whatever the scale, so that costs less than an f32 image between two kernels.

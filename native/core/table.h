@@ -21,8 +21,8 @@ inline i64 aligned(i64 size, i64 alignment = 16) { return (size + alignment - 1)
   X(address) X(length) /* of the host's memory that holds the file or the pixels */            \
   X(turn) X(details) /* a file's orientation, and what else its decoder needs of the probe */  \
   X(cpu_time) X(gpu_time) /* predicted nanoseconds of its decoding that cannot be shared */    \
-  X(sheet_height) X(sheet_width) /* of the first sheet */                                      \
-  X(sheets) X(pieces) /* how many sheets it gives, and how many rows of the batch */           \
+  X(resized_height) X(resized_width) /* of the first resized image */                          \
+  X(resized_count) X(pieces) /* its resized images, and its rows of the batch */               \
   X(views) X(view_count) /* the address of its ViewRecords */
 
 #define VISPIPE_ENUMERATOR(name) name,
@@ -47,13 +47,13 @@ struct AxisRecord {
   }
 };
 
-// One resampling. It reads what the record before it makes, unless that one ends a sheet.
+// One resampling. It reads what the record before it makes, unless that one ends a resized image.
 struct ViewRecord {
   AxisRecord rows, columns;
   i64 rows_first, fill[3];
   i64 turn;   // the axes above are those of the input after this: see Turn in orientation.h
   i64 warp;   // the address of a Warp of the whole input, which replaces the axes' filters
-  i64 depth;  // how many records follow before its sheet is done
+  i64 depth;  // how many records follow before its resized image is done
 
   View view() const {
     return {rows.axis(), columns.axis(), rows_first != 0, {u8(fill[0]), u8(fill[1]), u8(fill[2])}};

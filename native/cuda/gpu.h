@@ -35,9 +35,9 @@ Rectangle window_of(const Row& row);
 i64 scratch_bytes(const Row& row, bool is_lasting);
 
 // Gives a launch for each level of resizing. Row i's image is at places[i], and the places of its
-// sheets go to sheets[i]. `take` gives memory for those.
+// resized images go to resized[i]. `take` gives memory for those.
 std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool are_lasting,
-                                     i64 scratch, const std::vector<Place*>& sheets,
+                                     i64 scratch, const std::vector<Place*>& resized,
                                      const Reserve& reserve, const std::function<i64(i64)>& take);
 }  // namespace resize
 

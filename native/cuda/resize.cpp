@@ -109,7 +109,7 @@ i64 scratch_bytes(const Row& row, bool is_lasting) {
 }
 
 std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool are_lasting,
-                                     i64 scratch, const std::vector<Place*>& sheets,
+                                     i64 scratch, const std::vector<Place*>& resized,
                                      const Reserve& reserve, const std::function<i64(i64)>& take) {
   struct Level {
     std::vector<Job> jobs;
@@ -121,14 +121,14 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
   for (size_t i = 0; i < rows.size(); i++) {
     const Row& row = *rows[i];
     const ViewRecord* parent = nullptr;
-    Place result{}, *sheet = sheets[i];
+    Place result{}, *resized_place = resized[i];
     for (const ViewRecord& record : Views(row)) {
       const Place source =
           parent ? Turn(record, parent->rows.extent, parent->columns.extent).upright(result)
                  : Turn(record, row.height, row.width).upright(places[i]);
       if (is_window(row, are_lasting)) {
-        *sheet = source;
-        sheet->address += (record.rows.origin + record.rows.first) * source.strides[0] +
+        *resized_place = source;
+        resized_place->address += (record.rows.origin + record.rows.first) * source.strides[0] +
                           (record.columns.origin + record.columns.first) * source.strides[1];
         break;
       }
@@ -145,14 +145,14 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
       (runs_forwards(source, record) ? level.across : level.turned) += needs.across;
       scratch += needs.scratch, targets += needs.target, count++, warps += record.warp != 0;
       parent = record.depth ? &record : nullptr;
-      if (!parent) *made.emplace_back(sheet++) = result;
+      if (!parent) *made.emplace_back(resized_place++) = result;
     }
   }
   if (!count) return {};
 
   const i64 base = take(targets);
   for (Job& job : levels[0].jobs) job.target += base;
-  for (Place* sheet : made) sheet->address += base;
+  for (Place* resized_place : made) resized_place->address += base;
   auto room = reserve(count * sizeof(Job) + warps * sizeof(Warp));
   const auto put = [&room](const void* records, i64 bytes) {
     std::memcpy(reinterpret_cast<void*>(room.first), records, bytes);

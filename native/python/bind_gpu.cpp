@@ -48,14 +48,14 @@ nb::tuple pack(const gpu::Decoder& decoder, nb::handle cells, const Indices& row
 }
 
 nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, bool are_lasting,
-                      i64 scratch, nb::handle sheets, const gpu::Reserve& reserve,
+                      i64 scratch, nb::handle resized, const gpu::Reserve& reserve,
                       const std::function<i64(i64)>& take) {
   const Array<Row> table(cells);
-  const Array<Place> from(places, rows.size()), to(sheets);
+  const Array<Place> from(places, rows.size()), to(resized);
   std::vector<Place*> own;
   for (const i64 row : rows) {
-    const i64 count = table[row].sheets, room = to.count / table.count;
-    if (count > room) throw std::invalid_argument("a row has more sheets than there is room for");
+    const i64 count = table[row].resized_count, room = to.count / table.count;
+    if (count > room) throw std::invalid_argument("a row has more resized images than there is room for");
     own.push_back(to.data + row * room);
   }
   nb::list launches;
@@ -127,7 +127,7 @@ void bind_gpu(nb::module_& module) {
   module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
   module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,
-             "scratch"_a, "sheets"_a, "reserve"_a, "take"_a);
+             "scratch"_a, "resized"_a, "reserve"_a, "take"_a);
   module.def("lay_out", lay_out, "spans"_a, "start"_a);
   module.def("spans_of", spans_of, "cells"_a, "rows"_a);
   module.def("upload", upload, "spans"_a, "start"_a, "size"_a, "staged"_a, "target"_a, "copy"_a,

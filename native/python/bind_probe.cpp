@@ -135,7 +135,7 @@ u64 address_of(nb::handle array) { return reinterpret_cast<u64>(Buffer(array, Py
 void describe(nb::handle cells, i64 index, nb::handle pixels) {
   const Row found = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
   // The plan's columns stay.
-  std::memcpy(&Array<Row>(cells)[index], &found, offsetof(Row, sheet_height));
+  std::memcpy(&Array<Row>(cells)[index], &found, offsetof(Row, resized_height));
 }
 
 i64 orientation_of(nb::handle exif, nb::handle xmp) {

@@ -9,7 +9,7 @@
 #include "core/crops.h"
 #include "cpu/interpolate.h"
 #include "cpu/look_up.h"
-#include "cpu/sheets.h"
+#include "cpu/resized.h"
 #include "cpu/warp.h"
 
 namespace vispipe {
@@ -34,17 +34,17 @@ void look_up_arrays(nb::handle pixels, nb::handle tables, nb::handle target) {
 nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
   const Buffer from(pixels, PyBUF_STRIDED_RO);
   if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
-  std::vector<Sheet> made;
+  std::vector<ResizedImage> made;
   {
     const WithoutGil unlocked;
-    made = sheets_of(from.image(), Views(views, count), threads);
+    made = resized_images_of(from.image(), Views(views, count), threads);
   }
-  nb::list sheets;
-  for (auto& [image, memory] : made) sheets.append(array_of(image, std::move(memory)));
-  return sheets;
+  nb::list resized;
+  for (auto& [image, memory] : made) resized.append(array_of(image, std::move(memory)));
+  return resized;
 }
 
-nb::tuple write_sheets(nb::handle pixels, i64 views, i64 count, i64 threads, bool is_bgr,
+nb::tuple write_resized(nb::handle pixels, i64 views, i64 count, i64 threads, bool is_bgr,
                        nb::handle tables, nb::handle target) {
   using Clock = std::chrono::steady_clock;
   const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
@@ -57,18 +57,18 @@ nb::tuple write_sheets(nb::handle pixels, i64 views, i64 count, i64 threads, boo
   {
     const WithoutGil unlocked;
     const auto start = Clock::now();
-    std::vector<Sheet> made = sheets_of(from.image(), Views(views, count), threads);
+    std::vector<ResizedImage> made = resized_images_of(from.image(), Views(views, count), threads);
     resizing = Clock::now() - start;
-    const auto fits = [&](const Sheet& sheet) {
-      return sheet.image.height == to.shape[1] && sheet.image.width == to.shape[2];
+    const auto fits = [&](const ResizedImage& resized) {
+      return resized.image.height == to.shape[1] && resized.image.width == to.shape[2];
     };
     if (i64(made.size()) != to.shape[0] || !std::all_of(made.begin(), made.end(), fits)) {
-      throw std::invalid_argument("the target must have the sheets' shape");
+      throw std::invalid_argument("the target must have the resized images' shape");
     }
     for (i64 i = 0; i < to.shape[0]; i++) {
-      Image& sheet = made[i].image;
-      if (is_bgr) sheet.data += 2, sheet.channel_step = -1;
-      look_up(sheet, static_cast<const u8*>(entries.buf), size, to.image(size, i));
+      Image& image = made[i].image;
+      if (is_bgr) image.data += 2, image.channel_step = -1;
+      look_up(image, static_cast<const u8*>(entries.buf), size, to.image(size, i));
     }
     writing = Clock::now() - start - resizing;
   }
@@ -84,10 +84,10 @@ nb::capsule join_views(nb::handle cells, nb::handle own_cells, nb::handle places
   const nb::capsule owner(&views, [](void* all) noexcept { delete static_cast<Records*>(all); });
   for (i64 row = 0, next = 0; row < images.count; row++) {
     Row& image = images[row];
-    image.views = views.size(), image.sheets = 0;
+    image.views = views.size(), image.resized_count = 0;
     for (const i64 end = next + counts[row]; next < end; next++) {
       add_views(image, own[next], excerpts[next], views);
-      image.sheets += own[next].sheets;
+      image.resized_count += own[next].resized_count;
     }
     image.view_count = views.size() - image.views;
   }
@@ -126,7 +126,7 @@ NB_MODULE(_native, module) {
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
   module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a, "threads"_a = 1);
-  module.def("write_sheets", write_sheets, "pixels"_a, "views"_a, "count"_a, "threads"_a,
+  module.def("write_resized", write_resized, "pixels"_a, "views"_a, "count"_a, "threads"_a,
              "is_bgr"_a, "tables"_a, "target"_a);
   module.def("join_views", join_views, "cells"_a, "own_cells"_a, "places"_a, "counts"_a);
   module.def("interpolate", interpolate_array, "pixels"_a, "view"_a, "levels"_a, "blur"_a,

@@ -39,13 +39,13 @@ def test_a_containers_quota_bounds_the_cores(monkeypatch, tmp_path, membership, 
 def test_a_pipeline_uses_as_many_threads_as_it_is_given(monkeypatch, count):
     seen, meeting = set(), threading.Barrier(count, timeout=60)
 
-    def write_sheets(*arguments, real=_native.write_sheets):
+    def write_resized(*arguments, real=_native.write_resized):
         seen.add(threading.get_ident())
         meeting.wait()
         return real(*arguments)
 
     with vispipe.Pipeline("clip", "cpu", threads=count) as pipe:
-        monkeypatch.setattr("vispipe.base._native.write_sheets", write_sheets)
+        monkeypatch.setattr("vispipe.base._native.write_resized", write_resized)
         pipe([np.zeros((9, 9), np.uint8)] * 12)
     assert len(seen) == count
 

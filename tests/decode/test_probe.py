@@ -91,10 +91,10 @@ def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutate
         memory.append(np.empty(size, np.uint8))
         return memory[-1].ctypes.data, 0
 
-    places, sheets = np.empty((len(rows), 4), np.int64), np.empty((len(files), 1, 4), np.int64)
+    places, resized = np.empty((len(rows), 4), np.int64), np.empty((len(files), 1, 4), np.int64)
     _, _, used, _ = decoder.pack(table.cells, rows, [0] * len(rows), 0, places, reserve)
     assert used <= sum(decoder.scratch_bytes(table.cells, rows))
-    assert _native.pack_resizes(table.cells, rows, places, False, used, sheets, reserve, int)
+    assert _native.pack_resizes(table.cells, rows, places, False, used, resized, reserve, int)
     if kind is Kind.PNG:
         whole = [_native.decode_png(files[row], 0xABCDEF) is not None for row in rows]
         assert all(whole[:8]) and not all(whole)

@@ -130,8 +130,8 @@ def test_another_decoder(check, monkeypatch):
 
 
 def test_changed_stages(check, monkeypatch):
-    write = backend._native.write_sheets
-    monkeypatch.setattr(backend._native, "write_sheets", lambda x, *rest: write(x | 1, *rest))
+    write = backend._native.write_resized
+    monkeypatch.setattr(backend._native, "write_resized", lambda x, *rest: write(x | 1, *rest))
     assert check()[:2] == (1, {Cause.STAGES})
 
 

@@ -313,14 +313,14 @@ def test_ctrl_c_stops_the_work_that_has_not_begun(monkeypatch, way, images, boxe
     pipe, begun = vispipe.Pipeline("clip", "cpu", threads=1), []
     is_cancelled, cancel = threading.Event(), threads.CancelScope.cancel
 
-    def write_sheets(*arguments, real=_native.write_sheets):
+    def write_resized(*arguments, real=_native.write_resized):
         begun.append(len(arguments[-1]))
         if len(begun) == 1:
             interrupt_main()
             assert is_cancelled.wait(LONG)
         return real(*arguments)
 
-    monkeypatch.setattr(_native, "write_sheets", write_sheets)
+    monkeypatch.setattr(_native, "write_resized", write_resized)
     monkeypatch.setattr(threads.CancelScope, "cancel", lambda s: (cancel(s), is_cancelled.set()))
     given = {"boxes": [[[0, 0, 9, 9]] * boxes] * images}
     with pytest.raises(KeyboardInterrupt):

@@ -15,7 +15,7 @@ from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs.arrays import DeviceRows, Tensor, dense_strides
 from vispipe.inputs.items import Content
-from vispipe.plan.framing import Sheets
+from vispipe.plan.framing import ResizedImages
 from vispipe.plan.plan import Plan
 
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
@@ -47,7 +47,7 @@ class Run(Protocol):
         """The inputs, with each array on a GPU in the form that this back end reads."""
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
-        """The pixels step: start to make each row's sheets, and fail the rows that have none.
+        """The pixels step: start to make each row's resized images, and fail rows that have none.
 
         A row is Postponed if the CPU would have to decode more than `max_cpu_pixels` pixels for it.
         """
@@ -55,11 +55,11 @@ class Run(Protocol):
     def settle(self) -> bool:
         """Wait for the decoders' verdicts. Return whether they changed any row's outcome."""
 
-    def sheets(self, rows: list[int]) -> Sheets[Rows]:
-        """Return the sheets of these rows, in the config's order of channels."""
+    def resized_images(self, rows: list[int]) -> ResizedImages[Rows]:
+        """Return the resized images of these rows, in the config's order of channels."""
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        """Return each row's one sheet, whose size is given, as a dense array for the caller."""
+        """Return each row's one resized image, of a given size, as a dense array for the caller."""
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         """Return arrays in this back end's memory."""

@@ -110,9 +110,9 @@ def arrow_bytes(capsule: Any) -> Array:
     """Return the values of an Arrow array of bytes, or of fixed lists of them, with no copy."""
 
 def resample(pixels: Array, views: int, count: int, threads: int = 1) -> list[Array]:
-    """Return the sheets that the view records at an address make of some pixels."""
+    """Return the resized images that the view records at an address make of some pixels."""
 
-def write_sheets(
+def write_resized(
     pixels: Array, views: int, count: int, threads: int, is_bgr: bool, tables: Array, target: Array
 ) -> tuple[float, float]:
     """Do `resample` and then `look_up` with one release of the lock. Return the seconds of each."""
@@ -147,11 +147,11 @@ def pack_resizes(
     places: Array,
     are_lasting: bool,
     scratch: int,
-    sheets: Array,
+    resized: Array,
     reserve: Callable[[int], tuple[int, int]],
     take: Callable[[int], int],
 ) -> list[tuple[bytes, list[int]]]:
-    """Write the resize's records and `sheets`. Return the argument and blocks for each level."""
+    """Write the resize's records and `resized`. Return the argument and blocks for each level."""
 
 def spans_of(cells: Array, rows: Sequence[int]) -> bytes:
     """Return the address and the length of each row's memory on the host, as pairs of int64."""

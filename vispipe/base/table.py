@@ -48,9 +48,9 @@ class Table:
     cpu_time = _Columns("cpu_time")
     gpu_time = _Columns("gpu_time")
     # The plan fills these.
-    planned = _Columns("sheet_height", "view_count")
-    sheet_size = _Columns("sheet_height", "sheet_width")
-    sheets = _Columns("sheets")
+    planned = _Columns("resized_height", "view_count")
+    resized_size = _Columns("resized_height", "resized_width")
+    resized_count = _Columns("resized_count")
     pieces = _Columns("pieces")
     views = _Columns("views", "view_count")
     replan: Callable[["Table", slice], None]  # fills them again, for rows whose size has changed

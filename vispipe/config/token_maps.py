@@ -17,8 +17,8 @@ Pool = _Few | Two[_Few]
 
 def _shown(tiles: Tiles, size: tuple[int, int], patch: int) -> list[Array]:
     """Return, down and across, which patches of each tile lie before the whole ones of border."""
-    sheet, found = tiles.sheets[tiles.cut or 0], []
-    for count, side, (_, stop) in zip(tiles.grid, size, sheet.content(True), strict=True):
+    uncut, found = tiles.views[tiles.cut or 0], []
+    for count, side, (_, stop) in zip(tiles.grid, size, uncut.content(True), strict=True):
         numbers = np.arange(count * (side // patch)).reshape(count, -1)
         found.append(numbers < numbers.size - (count * side - stop) // patch)
     return found
@@ -48,7 +48,7 @@ def _pooled(tiles: Tiles, batch: Arrangement, size: Pool) -> list[Array]:
     Of the patches that two tiles share, each has the half that is nearer to it.
     """
     patch, found = batch.size[0], []
-    tall, wide = (side // patch for side in tiles.sheets[0].size)
+    tall, wide = (side // patch for side in tiles.views[0].size)
     for first, grid in ((0, (1, 1)), (tall * wide, tiles.grid)):
         places = []
         for count, side in zip(grid, (tall, wide), strict=True):

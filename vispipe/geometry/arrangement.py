@@ -34,7 +34,7 @@ class Arrangement(NamedTuple):
     """
 
     sizes: Array  # for each image, the height and width of the upright source
-    lengths: Array  # for each picture, those of its first sheet
+    lengths: Array  # for each picture, those of its first resized image
     counts: Array  # for each picture, its tiles or patches, or else 1
     size: tuple[int, int]  # of a row of the batch: a picture with any padding, a tile or a patch
     room: int = 0  # the rows that each picture has in a stacked output; 0 if they are concatenated

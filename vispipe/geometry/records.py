@@ -16,11 +16,11 @@ _FIELDS = 25  # of a record. The last is the number of records that follow in it
 
 
 class Records(NamedTuple):
-    """Consecutive records, and which of their image's sheets they make."""
+    """Consecutive records, and which of their image's resized images they make."""
 
     address: int
     number: int
-    sheets: slice
+    images: slice
 
 
 def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
@@ -40,17 +40,17 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
     return records, _native.address_of(records) + offsets, number
 
 
-def split(address: int, number: int, most_sheets: int) -> list[Records]:
-    """Cut an image's records into parts that each make at most so many sheets."""
-    if number <= most_sheets:
+def split(address: int, number: int, most_images: int) -> list[Records]:
+    """Cut an image's records into parts that each make at most so many resized images."""
+    if number <= most_images:
         return [Records(address, number, slice(None))]
     size = _FIELDS * I64.itemsize
     fields = np.frombuffer(ctypes.string_at(address, number * size), I64).reshape(number, _FIELDS)
     ends = np.flatnonzero(fields[:, -1] == 0) + 1
     offsets = [0, *ends.tolist()]
     parts = []
-    for first in range(0, len(ends), most_sheets):
-        stop = min(first + most_sheets, len(ends))
+    for first in range(0, len(ends), most_images):
+        stop = min(first + most_images, len(ends))
         count = offsets[stop] - offsets[first]
         parts.append(Records(address + offsets[first] * size, count, slice(first, stop)))
     return parts

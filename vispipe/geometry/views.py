@@ -187,7 +187,7 @@ class View(NamedTuple):
 class Tiles(NamedTuple):
     """The views of one image. The one at `cut` holds a `grid` of tiles, which may overlap."""
 
-    sheets: tuple[View, ...]
+    views: tuple[View, ...]
     cut: int | None = None
     grid: Pair = (1, 1)
     tile: Pair = (0, 0)
@@ -200,13 +200,13 @@ class Tiles(NamedTuple):
             return self
         if (count := self.grid[0] * self.grid[1]) > MAX_PICTURES:
             raise InputError(f"it has {count:,} tiles; later stages can take {MAX_PICTURES:,}")
-        sheet, (height, width) = self.sheets[self.cut], self.tile
+        uncut, (height, width) = self.views[self.cut], self.tile
         tiles = [
-            sheet.window(
-                top, left, min(height, sheet.size[0] - top), min(width, sheet.size[1] - left)
+            uncut.window(
+                top, left, min(height, uncut.size[0] - top), min(width, uncut.size[1] - left)
             )
-            for top in range(0, sheet.size[0] - self.overlap, height - self.overlap)
-            for left in range(0, sheet.size[1] - self.overlap, width - self.overlap)
+            for top in range(0, uncut.size[0] - self.overlap, height - self.overlap)
+            for left in range(0, uncut.size[1] - self.overlap, width - self.overlap)
         ]
-        sheets = (*self.sheets[: self.cut], *tiles, *self.sheets[self.cut + 1 :])
-        return self._replace(sheets=sheets, cut=None)
+        views = (*self.views[: self.cut], *tiles, *self.views[self.cut + 1 :])
+        return self._replace(views=views, cut=None)

@@ -88,7 +88,7 @@ class BatchPlanner:
         """Fail those of the inputs whose rows are too large in all, or differ in size."""
         framing, crops = self._framing, batch.crops
         offsets = batch.input_crop_offsets()[inputs.start : inputs.stop + 1]
-        sizes = crops.sheet_size[offsets[0] : offsets[-1]]
+        sizes = crops.resized_size[offsets[0] : offsets[-1]]
         pieces = crops.pieces[offsets[0] : offsets[-1]]
         is_valid = pieces > 0
         rows = np.maximum(pieces, framing.keys.get("pad_to", 0)) * is_valid
@@ -107,14 +107,14 @@ class BatchPlanner:
                 batch.fail(index, InputError(cause))
 
     def row_sizes(self, batch: RaggedBatch, inputs: list[int]) -> Array:
-        """Return the size of each input's first sheet [inputs, 2], or none if no input has one."""
+        """Return each input's first resized size [inputs, 2], or none if no input has one."""
         if batch.is_flat:
-            return batch.crops.sheet_size[inputs]
+            return batch.crops.resized_size[inputs]
         selection = batch.select(inputs)
         crops = selection.crops[:, 0]
         if len(crops):  # an input with no crop fits anywhere, so it takes a neighbour's size
             crops = crops[np.minimum(selection.input_offsets[:-1], len(crops) - 1)]
-        return batch.crops.sheet_size[crops]
+        return batch.crops.resized_size[crops]
 
     def misfits(self, batch: RaggedBatch, inputs: list[int], anew: bool) -> dict[int, InputError]:
         """Return the inputs that cannot join those before them, whatever the size of their rows.
@@ -132,7 +132,7 @@ class BatchPlanner:
             selection = batch.select(inputs)
             crops = selection.crops[selection.region_starts, 0]
             owners = np.repeat(inputs, np.diff(selection.region_offsets))
-        for position, error in self._framing.misfits(batch.crops.sheet_size[crops], anew).items():
+        for position, error in self._framing.misfits(batch.crops.resized_size[crops], anew).items():
             errors[int(owners[position])] = error
         return errors
 
@@ -141,12 +141,12 @@ class BatchPlanner:
         table, framing = batch.crops, self._framing
         if batch.is_flat:
             rows = slice(None) if len(inputs) == len(table.cells) else np.array(inputs, int)
-            return framing.arrange(table.size[rows], table.sheet_size[rows], table.pieces[rows])
+            return framing.arrange(table.size[rows], table.resized_size[rows], table.pieces[rows])
         selection = batch.select(
             inputs, framing.depth, self._output.pad_frames, by_region=self._describes_clips
         )
         crops = selection.crops[:, 0]
-        layout = framing.arrange(table.size[crops], table.sheet_size[crops], table.pieces[crops])
+        layout = framing.arrange(table.size[crops], table.resized_size[crops], table.pieces[crops])
         layout = layout._replace(
             crop_rows=selection.crops.ravel(),
             input_offsets=selection.input_offsets.tolist(),

@@ -1,7 +1,7 @@
 """The plan step for the crops that boxes and matrices ask for.
 
 Each crop is planned as an image of its own size. Its image's row then gets the views of all its
-crops, so a back end only sees an image with many sheets.
+crops, so a back end only sees an image with many resized images.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""How a plan's sheets become the rows of a batch, and the plainest way: one row for each."""
+"""How resized images become the rows of a batch, and the plainest way: one row for each."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,26 +18,26 @@ from vispipe.stages.geometry import pair
 Rows = TypeVar("Rows", covariant=True)
 
 
-class Sheets(Protocol[Rows]):
-    """The sheets of some images in a back end's memory, and its ways to make rows of them."""
+class ResizedImages(Protocol[Rows]):
+    """Resized images in a back end's memory, with its ways to make rows of them."""
 
     def regrouped(self, picks: Array, counts: Array) -> Self:
-        """Return the sheets of other images, which in turn take `counts` of the `picks`.
+        """Return the resized images of other sources, which in turn take `counts` of the `picks`.
 
-        A pick is the number of one of these images, and then of one of its sheets.
+        A pick is the number of one of these images, and then of one of its resized images.
         """
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> Self:
-        """Return what a view for each sheet makes of it in f32, from the values of its levels."""
+        """Return what a view of each resized image makes in f32, from the values of its levels."""
 
     def whole(self, batch: Arrangement) -> Rows:
-        """Return each image's one sheet as a row."""
+        """Return each resized image as a row."""
 
     def padded(self, batch: Arrangement) -> Rows:
-        """Return each image's one sheet at its corner within a black row."""
+        """Return each resized image at its corner within a black row."""
 
     def windows(self, corners: Array, size: Pair) -> Rows:
-        """Return a row for each line of `corners`: the image, its sheet, the top and the left."""
+        """Return a row for each line of `corners`: the image, its resized image, top and left."""
 
     def patches(self, batch: Arrangement, group: int) -> Rows:
         """Return each image's patches from its edge on. The filling may hold anything."""
@@ -72,7 +72,7 @@ class Framing:
             self.size = geometry.fixed_size()
         self.is_stacked = bool(keys.get("stack") or keys.get("pad_to"))
         self.branches: dict[str, Framing] = {}  # of the outputs with stages of their own
-        # Whether the sheets in memory are just the views, and an image is one picture.
+        # Whether the resized images in memory are just the views, and an image is one picture.
         self.is_direct = self.dtype == U8 and not geometry.is_apart
         self.tiling = lru_cache(maxsize=4096)(geometry.tiling)
         self._stored = lru_cache(maxsize=4096)(self._eight_bit_views)
@@ -88,7 +88,7 @@ class Framing:
         return self.is_shared
 
     def add_branch(self, name: str, own: "Framing") -> None:
-        """Have the pixels step also make the sheets of an output with stages of its own."""
+        """Have the pixels step also make the resized images of an output with stages of its own."""
         self.branches[name], self.is_direct = own, False
 
     def form(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
@@ -100,21 +100,21 @@ class Framing:
         """Return the views of an upright image. Raise InputError if its size cannot be used."""
         tiling = self.geometry.tiling(height, width, frames)
         is_apart = self.geometry.is_apart or (tiling.tile[0] and tiling.cut is None)
-        for view in tiling.sheets:
+        for view in tiling.views:
             if (peak := largest(view.peak_pixels())) > self.limit:
                 raise InputError(
                     f"its {width}x{height} pixels would grow to {peak:,} in the resize, "
                     f"above [input] max_pixels = {self.limit:,}"
                 )
-        total = sum(math.prod(view.size) for view in tiling.sheets) if is_apart else 0
+        total = sum(math.prod(view.size) for view in tiling.views) if is_apart else 0
         if total > self.limit:
             raise InputError(
                 f"its tiles would have {total:,} pixels, above [input] max_pixels = {self.limit:,}"
             )
-        return tiling.sheets
+        return tiling.views
 
-    def sheets(self, size: Any, views: tuple[View, ...]) -> Sequence[View]:
-        """Return the 8-bit sheets that the pixels step makes, given an image's size and views."""
+    def resized_views(self, size: Any, views: tuple[View, ...]) -> Sequence[View]:
+        """Return the 8-bit views that the pixels step makes, given an image's size and views."""
         if not views:
             raise InputError("it gives no tiles, and the config asks for no overview")
         return views if self.is_direct else list(self._stored(*size))
@@ -124,7 +124,7 @@ class Framing:
         return len(views)
 
     def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
-        """Return the places of the sheets that cannot join those before them in a batch.
+        """Return the places of the images that cannot join those before them in a batch.
 
         Each is then left out, or with `anew` starts another batch.
         """
@@ -144,38 +144,42 @@ class Framing:
 
     def alone(self, height: int, width: int) -> Arrangement:
         """Return the arrangement of a batch that holds one image."""
-        self.sheets((height, width), self.views(height, width))
+        self.resized_views((height, width), self.views(height, width))
         return self._measured(np.array([[height, width]], I64))
 
     def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
-        """Return the sheet, top and left of each picture that an image gives."""
-        return [(sheet, 0, 0) for sheet in range(len(self.tiling(height, width, frames).sheets))]
+        """Return the view's number, top and left of each picture that an image gives."""
+        return [(number, 0, 0) for number in range(len(self.tiling(height, width, frames).views))]
 
-    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
-        """Return the rows that the program runs over, from a sheet for each view."""
-        return sheets.whole(batch)
+    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
+        """Return the rows that the program runs over, from a resized image for each view."""
+        return resized.whole(batch)
 
-    def derived_rows(self, sheets: Sheets[Rows], batch: Arrangement, branch: str | None) -> Rows:
+    def derived_rows(
+        self, resized: ResizedImages[Rows], batch: Arrangement, branch: str | None
+    ) -> Rows:
         """Return the rows, or those of a branch, where the framing is not direct."""
         own = self.branches[branch] if branch else self
         picks: list[Pair] = []
         rests: list[list[View]] = []
         for image, size in enumerate(batch.sizes.tolist()):
-            parts = [view.parted(*size) for view in own.tiling(*size).sheets]
+            parts = [view.parted(*size) for view in own.tiling(*size).views]
             for some in [[part] for part in parts] if own.geometry.is_apart else [parts]:
                 picks += [(image, self._stored(*size)[first]) for first, _ in some]
                 rests.append([rest for _, rest in some])
-        sheets = sheets.regrouped(np.array(picks), np.array(list(map(len, rests))))
+        resized = resized.regrouped(np.array(picks), np.array(list(map(len, rests))))
         levels = own.geometry.levels
         if levels is None or batch.corners is None:
-            return own.rows(sheets if levels is None else sheets.interpolated(rests, levels), batch)
+            return own.rows(
+                resized if levels is None else resized.interpolated(rests, levels), batch
+            )
         # In floats, the resize itself writes the padding.
         corners = zip(rests, batch.corners.tolist(), strict=True)
         rests = [[rest.window(-top, -left, *batch.size)] for (rest,), (top, left) in corners]
-        return sheets.interpolated(rests, levels).whole(batch)
+        return resized.interpolated(rests, levels).whole(batch)
 
     def _eight_bit_views(self, height: int, width: int) -> dict[View, int]:
-        """Return the number of each sheet that the outputs need. Equal ones are made once."""
+        """Return the number of each 8-bit view that the outputs need. Equal ones are made once."""
         found: dict[View, int] = {}
         for framing in (self, *self.branches.values()):
             framing.count(views := framing.views(height, width))
@@ -185,7 +189,7 @@ class Framing:
 
     def _measured(self, sizes: Array) -> Arrangement:
         """Return the arrangement of images, without the help of a table."""
-        pictures, images = None, [self.tiling(*size).sheets for size in sizes.tolist()]
+        pictures, images = None, [self.tiling(*size).views for size in sizes.tolist()]
         if self.geometry.is_apart:
             pictures, images = list(map(len, images)), [(v,) for views in images for v in views]
         lengths = np.array([views[0].size if views else (0, 0) for views in images], I64)

@@ -40,7 +40,7 @@ class Geometry:
             if call is not calls[0]:
                 raise ConfigError(f"{call.place}: it must be the first stage")
             self.warp = Warp(call.arguments)
-        # The f32 value of each level in each channel, if the sheets end in floats.
+        # The f32 value of each level in each channel, if the resized images end in floats.
         self.levels: Array | None = None
         for call in calls:
             if call.stage.function is to_float and self.levels is None:
@@ -62,7 +62,7 @@ class Geometry:
 
     def views(self, height: int, width: int, frames: int = 1) -> tuple[View, ...]:
         """Return what the stages make of an upright image or `many`, each one of so many frames."""
-        return self.tiling(height, width, frames).sheets
+        return self.tiling(height, width, frames).views
 
     def tiling(self, height: int, width: int, frames: int = 1) -> Tiles:
         """Return those views, and how they are cut."""
@@ -75,19 +75,19 @@ class Geometry:
                 if isinstance(made, View):
                     made = function(made, **call.arguments)
                 elif function not in (channel_order, to_float):
-                    views = [function(view, **call.arguments) for view in made.apart().sheets]
-                    made = made._replace(sheets=tuple(views), cut=None)
+                    views = [function(view, **call.arguments) for view in made.apart().views]
+                    made = made._replace(views=tuple(views), cut=None)
             except ConfigError as error:
                 raise ConfigError(f"{call.place}: {error}") from None
         made = Tiles((made,)) if isinstance(made, View) else made.apart() if self.is_apart else made
-        for view in made.sheets if self.levels is not None else ():
+        for view in made.views if self.levels is not None else ():
             *earlier, last = (own.rows.filter in FLOAT_FILTERS for own in view.chain())
             if any(earlier) or (last and any(view.fill)):
                 raise ConfigError("only a crop or a black border can follow a resize in floats")
         return made
 
     def fixed_size(self) -> Pair | None:
-        """Return the size of every sheet, if a stage's keys settle it whatever the image."""
+        """Return the resized size, if a stage's keys settle it whatever the image."""
         for done, call in reversed(list(enumerate(self.calls, 1))):
             if size := fixed_size(call.stage.function, call.arguments):
                 with suppress(InputError):

@@ -11,7 +11,7 @@ from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import some
 from vispipe.geometry.views import Pair, View
-from vispipe.plan.framing import Framing, Rows, Sheets
+from vispipe.plan.framing import Framing, ResizedImages, Rows
 from vispipe.plan.geometry import Geometry
 from vispipe.stages.geometry import pair
 from vispipe.stages.layout import MAX_PADDED_PIXELS
@@ -64,8 +64,8 @@ class Padded(Framing):
         corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
         return {"size": size, "corners": corners}
 
-    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
-        return sheets.padded(batch)
+    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
+        return resized.padded(batch)
 
     def _padded(self, height: int, width: int) -> Pair:
         """Return the size of a batch whose greatest height and width these are."""
@@ -80,7 +80,7 @@ class Padded(Framing):
 
 
 class Tiled(Framing):
-    """Cuts each sheet into tiles, which are windows on it and cost no copy."""
+    """Cuts each resized image into tiles, which are windows on it and cost no copy."""
 
     mixes_sizes, piece, pieces = True, "tile", "tiles"
     size: Pair
@@ -121,24 +121,24 @@ class Tiled(Framing):
 
     def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
         return [
-            (sheet, top, left)
-            for sheet, view in enumerate(self.views(height, width, frames))
+            (number, top, left)
+            for number, view in enumerate(self.views(height, width, frames))
             for top in range(0, view.size[0], self.size[0])
             for left in range(0, view.size[1], self.size[1])
         ]
 
-    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
         edges = batch.edges()
         corners = np.zeros((edges[-1], 4), I64)  # the output masks the filling, so any tile will do
         corners[:, 0] = np.repeat(range(len(batch.sizes)), np.diff(edges))
         for first, size in zip(edges, batch.sizes.tolist(), strict=False):
             own = self._corners(*size)
             corners[first : first + len(own), 1:] = own
-        return sheets.windows(corners, self.size)
+        return resized.windows(corners, self.size)
 
 
 class Patched(Framing):
-    """Cuts each sheet into square patches, which are gathered into one dense array."""
+    """Cuts each resized image into square patches, which are gathered into one dense array."""
 
     mixes_sizes, piece, pieces = True, "patch", "patches"
     size: Pair
@@ -169,13 +169,13 @@ class Patched(Framing):
         fields = {"size": self.size, "room": self.keys.get("pad_to", 0), "merge": self.merge}
         if "border" in self.keys:
             spans = [np.empty((0, 2, 2), I64)]
-            for view in (v for size in sizes.tolist() for v in self.tiling(*size).sheets):
+            for view in (v for size in sizes.tolist() for v in self.tiling(*size).views):
                 grid = np.indices(np.floor_divide(view.size, self.size).tolist()).reshape(2, -1).T
                 spans.append(view.content(whole_pixels=True) - (grid * self.size)[..., None])
             fields["spans"] = np.concatenate(spans)
         return fields
 
-    def rows(self, sheets: Sheets[Rows], batch: Arrangement) -> Rows:
+    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
         if self.depth > 1:
-            return sheets.tubes(batch, self.group, self.depth)
-        return sheets.patches(batch, self.group)
+            return resized.tubes(batch, self.group, self.depth)
+        return resized.patches(batch, self.group)

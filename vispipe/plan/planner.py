@@ -13,7 +13,7 @@ from vispipe.geometry import records
 from vispipe.geometry.many import matrix, numbers_of, packed
 from vispipe.plan.framing import Framing
 
-_PLANNED = columns("sheet_height", "view_count")
+_PLANNED = columns("resized_height", "view_count")
 _NOTHING = bytes(8 * (_PLANNED.stop - _PLANNED.start))
 SizeKey = bytes  # the two cells of a height and a width, which cost less than a tuple
 _SIZE = np.dtype("V16")
@@ -70,9 +70,9 @@ class Planner:
         """Return the records of so many heights and widths, and the values of their columns."""
         views = self.framing.views(numbers[0], numbers[1], self._frames)
         pieces, is_plain = self.framing.count(views), views and self.framing.is_direct
-        sheets = views if is_plain else self.framing.sheets(numbers, views)
-        own, addresses, number = records.pack(sheets, count)
-        return own, [*views[0].size, len(sheets), pieces, addresses, number]
+        resized_views = views if is_plain else self.framing.resized_views(numbers, views)
+        own, addresses, number = records.pack(resized_views, count)
+        return own, [*views[0].size, len(resized_views), pieces, addresses, number]
 
     def _plan(self, sizes: list[SizeKey], known: _Known) -> None:
         count = len(sizes)

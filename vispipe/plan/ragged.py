@@ -194,20 +194,20 @@ class RaggedBatch:
         region_starts = np.flatnonzero(steps == 0)
         return Selection(crops, offsets_of(line_counts), region_offsets, region_starts, roi_numbers)
 
-    def locate_sheets(self, crops: Array) -> tuple[list[int], Array, Array]:
-        """Return where the sheets of some crops [n] are among those of their images.
+    def locate_resized(self, crops: Array) -> tuple[list[int], Array, Array]:
+        """Return where the resized images of some crops [n] are among those of their images.
 
-        That is the images' rows; for each sheet, its image in that list and its number there
-        [sheets, 2]; and the number of sheets of each crop [n].
+        That is the images' rows; for each resized image, its image in that list and its number
+        there [resized images, 2]; and the number of resized images of each crop [n].
         """
         assert self.crop_offsets is not None
         images = np.searchsorted(self.crop_offsets, crops, "right") - 1
-        sheet_offsets = offsets_of(self.crops.sheets)
-        first_sheets = sheet_offsets[crops] - sheet_offsets[self.crop_offsets[images]]
+        resized_offsets = offsets_of(self.crops.resized_count)
+        first_resized = resized_offsets[crops] - resized_offsets[self.crop_offsets[images]]
         rows, positions = np.unique(images, return_inverse=True)
-        counts = self.crops.sheets[crops]
+        counts = self.crops.resized_count[crops]
         owners, numbers = members_of(counts)
-        picks = np.stack([positions[owners], first_sheets[owners] + numbers], 1)
+        picks = np.stack([positions[owners], first_resized[owners] + numbers], 1)
         return rows.tolist(), picks, counts
 
 

@@ -86,6 +86,6 @@ class Placement(NamedTuple):
         """Return the matrix to each picture of a crop [pictures, 3, 3]."""
         views = self.framing.geometry.views(height, width, frames)
         windows = self.framing.windows(height, width, frames)
-        matrices = np.array([views[sheet].matrix(height, width) for sheet, _, _ in windows])
+        matrices = np.array([views[number].matrix(height, width) for number, _, _ in windows])
         matrices[:, :2, 2] -= [(left, top) for _, top, left in windows]
         return matrices

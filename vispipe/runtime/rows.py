@@ -47,7 +47,7 @@ class Loaded(Protocol):
 
 
 class ImageRows(Loaded):
-    """Images or clips, whose rows are made of the sheets of their crops."""
+    """Images or clips, whose rows are made of the resized images of their crops."""
 
     def __init__(self, plan: Plan, run: Run, batch: RaggedBatch) -> None:
         self.plan = plan
@@ -83,18 +83,18 @@ class ImageRows(Loaded):
         branch: str | None = None,
     ) -> Source:
         if layout.crop_rows is None:
-            sheets = self.run.sheets(inputs)
+            resized = self.run.resized_images(inputs)
         elif self.batch.rois is None:
-            sheets = self.run.sheets(layout.crop_rows.tolist())
+            resized = self.run.resized_images(layout.crop_rows.tolist())
         else:
-            images, picks, counts = self.batch.locate_sheets(layout.crop_rows)
-            sheets = self.run.sheets(images).regrouped(picks, counts)
+            images, picks, counts = self.batch.locate_resized(layout.crop_rows)
+            resized = self.run.resized_images(images).regrouped(picks, counts)
         framing = self.plan.framing
         branch_layout = layout.branches[branch] if branch else layout
         if framing.is_direct:
-            rows = framing.rows(sheets, branch_layout)
+            rows = framing.rows(resized, branch_layout)
         else:
-            rows = framing.derived_rows(sheets, branch_layout, branch)
+            rows = framing.derived_rows(resized, branch_layout, branch)
         form = (framing.branches[branch] if branch else framing).form(branch_layout.size)
         edges = layout.by_input(branch_layout.edges(of_images=True))
         return Source(rows, form, positions, edges, branch_layout)

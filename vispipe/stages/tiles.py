@@ -78,9 +78,9 @@ def tiles(
     if found is None:
         return Tiles((small,) * (overview != "none"), overview=small.size)
 
-    sheet = resized(view, found.fitted or found.size, filter, match)
+    uncut = resized(view, found.fitted or found.size, filter, match)
     if found.fitted:
-        sheet = centred(sheet, found.size) if canvases else sheet.window(0, 0, *found.size)
+        uncut = centred(uncut, found.size) if canvases else uncut.window(0, 0, *found.size)
     (height, width), tile, shared = found.size, found.tile or pair(size), found.overlap
     if shared >= min(tile):
         raise ConfigError("key 'grid': its 'overlap' must be below the 'size' of the tiles")
@@ -89,8 +89,8 @@ def tiles(
     counts = -((shared - height) // (tile[0] - shared)), -((shared - width) // (tile[1] - shared))
     before = overview == "first" or (overview == "first-of-several" and counts != (1, 1))
     after = overview == "last" and counts != (1, 1)
-    sheets = (small,) * before + (sheet,) + (small,) * after
-    cut = Tiles(sheets, int(before), counts, tile, shared, small.size)
+    views = (small,) * before + (uncut,) + (small,) * after
+    cut = Tiles(views, int(before), counts, tile, shared, small.size)
     return cut.apart() if shared else cut
 
 

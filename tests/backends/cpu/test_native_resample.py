@@ -110,9 +110,9 @@ def test_a_chain_in_vector_code_equals_its_steps_in_portable_code(request):
                 top, left = (int(rng.integers(1 - b, a)) for a, b in zip(old, new, strict=True))
                 fill = (int(rng.integers(2)), 77, 200)
                 view = view.window(top, left, *new, fill)
-                sheet = np.full((*(np.multiply(new, 2) + old), 3), fill, np.uint8)
-                sheet[new[0] : -new[0], new[1] : -new[1]] = expected
-                expected = sheet[new[0] + top :, new[1] + left :][: new[0], : new[1]]
+                canvas = np.full((*(np.multiply(new, 2) + old), 3), fill, np.uint8)
+                canvas[new[0] : -new[0], new[1] : -new[1]] = expected
+                expected = canvas[new[0] + top :, new[1] + left :][: new[0], : new[1]]
         _native.use_vectors(True)
         check(pixels, view, expected)
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import vispipe
-from vispipe.backends.cuda import compiler, decoders, execute, resample, sheets
+from vispipe.backends.cuda import compiler, decoders, execute, resample, resized
 from vispipe.base import resources
 from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as config
@@ -54,9 +54,9 @@ def test_every_kernel_compiles(architecture):
         *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
         *(kernel.source for kernel in resample.KERNELS),
         execute.MATMUL.source,
-        sheets.INTERPOLATE.source,
-        sheets.INTERLEAVE.source,
-        *(kernel.source for kernel in sheets.PATCHES.values()),
+        resized.INTERPOLATE.source,
+        resized.INTERLEAVE.source,
+        *(kernel.source for kernel in resized.PATCHES.values()),
         # The presets differ only in their expressions, which are the same for every card.
         *generated_sources(resources.presets() if architecture == 90 else ["demo", "standardize"]),
     }

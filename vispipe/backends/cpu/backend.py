@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
-from vispipe.backends.cpu.pixels import decode, records_of, sheets_of, unpostponed
-from vispipe.backends.cpu.sheets import HostSheets, Written
+from vispipe.backends.cpu.pixels import decode, records_of, resized_images_of, unpostponed
+from vispipe.backends.cpu.resized import HostImages, Written
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
@@ -106,14 +106,14 @@ class HostRun:
         self.plan, self.workers, self.timings = plan, backend.workers, timings
         self.contents = contents if are_files(contents) else list(map(_on_host, contents))
         self._look_up, self._outputs = backend.look_up(plan), backend.outputs
-        self._sheets: dict[int, list[Array]] = {}
+        self._resized: dict[int, list[Array]] = {}
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         rows, program = unpostponed(table, table.alive(), max_cpu_pixels), self.plan.example
         self.timings.route("cpu", len(rows))
-        self._threads = self.workers.count // max(len(rows), 1)  # for one image's sheets
+        self._threads = self.workers.count // max(len(rows), 1)  # for one image's resized images
         if self._look_up:
-            edges = [0, *itertools.accumulate(table.sheets[rows].tolist())]
+            edges = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
             shapes = program.shapes((program.source, (edges[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
             self._places = dict(zip(rows, map(range, edges, edges[1:]), strict=True))
@@ -127,26 +127,26 @@ class HostRun:
             (tables, order), own = self._look_up, self._places[row]
             target = self._output[own.start : own.stop].transpose(order)
             for address, number, part in records_of(table, row, self._threads):
-                resizing, writing = _native.write_sheets(
+                resizing, writing = _native.write_resized(
                     pixels, address, number, self._threads, is_bgr, tables, target[part]
                 )
                 self.timings.add("resize", resizing)
                 self.timings.add(f"kernel: {self.plan.example.steps[0].name}", writing)
             return
         with self.timings.span("resize"):
-            sheets = sheets_of(table, row, pixels, self._threads)
-        self._sheets[row] = [sheet[..., :: -1 if is_bgr else 1] for sheet in sheets]
+            resized = resized_images_of(table, row, pixels, self._threads)
+        self._resized[row] = [image[..., :: -1 if is_bgr else 1] for image in resized]
 
     def settle(self) -> bool:
         return False
 
-    def sheets(self, rows: list[int]) -> Any:
+    def resized_images(self, rows: list[int]) -> Any:
         if not self._look_up:
-            return HostSheets([self._sheets[row] for row in rows], self.workers, self.timings)
+            return HostImages([self._resized[row] for row in rows], self.workers, self.timings)
         return Written(self._output, [self._places[row].start for row in rows])
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        return [HostResult(self._sheets[row][0]) for row in rows]
+        return [HostResult(self._resized[row][0]) for row in rows]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         return list(map(arrays.to_host, tensors))
@@ -179,4 +179,4 @@ class HostRun:
         return HostResult(buffer[: len(array)])
 
     def close(self) -> None:
-        self._sheets.clear()
+        self._resized.clear()

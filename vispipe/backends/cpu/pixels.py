@@ -17,7 +17,7 @@ from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 
 _SOUND_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
-_SHEETS_AT_ONCE = 16  # for each thread
+_IMAGES_AT_ONCE = 16  # for each thread
 
 
 def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[int]:
@@ -50,17 +50,17 @@ def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
 def records_of(table: Table, row: int, threads: int) -> Iterator[records.Records]:
     """Yield a row's views a few at a time, since native code cannot be interrupted."""
     address, number = table.views[row].tolist()
-    for part in records.split(address, number, _SHEETS_AT_ONCE * max(threads, 1)):
+    for part in records.split(address, number, _IMAGES_AT_ONCE * max(threads, 1)):
         checkpoint()
         yield part
 
 
-def sheets_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
-    """Return the sheets that a row's views make of its pixels."""
-    sheets: list[Array] = []
+def resized_images_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
+    """Return the resized images that a row's views make of its pixels."""
+    resized: list[Array] = []
     for part in records_of(table, row, threads):
-        sheets += _native.resample(pixels, part.address, part.number, threads)
-    return sheets
+        resized += _native.resample(pixels, part.address, part.number, threads)
+    return resized
 
 
 def resample(pixels: Array, view: View) -> Array:

@@ -15,9 +15,9 @@ from vispipe.backends.cuda.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.nvdec import Nvdec
 from vispipe.backends.cuda.pixels import PixelStep
 from vispipe.backends.cuda.records import aligned
+from vispipe.backends.cuda.resized import PATCHES, DeviceImages
 from vispipe.backends.cuda.results import DeviceResult, Outputs
 from vispipe.backends.cuda.scratch import Scratch
-from vispipe.backends.cuda.sheets import PATCHES, DeviceSheets
 from vispipe.backends.cuda.workspace import Workspaces
 from vispipe.backends.interface import Bound, Result, check_buffer
 from vispipe.backends.limits import CONCURRENT_CALLS, Limits
@@ -156,14 +156,14 @@ class CudaRun:
     def settle(self) -> bool:
         return self._step is not None and self._step.settle()
 
-    def sheets(self, rows: list[int]) -> DeviceSheets:
+    def resized_images(self, rows: list[int]) -> DeviceImages:
         assert self._step
         self.space.move_to(self.stream)
-        places = self._step.sheets.take(rows, axis=0)
+        places = self._step.resized.take(rows, axis=0)
         if self.plan.framing.geometry.is_bgr:
             places[..., 0] += 2 * places[..., 3]
             places[..., 3] *= -1
-        return DeviceSheets(places, self._step)
+        return DeviceImages(places, self._step)
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
         starts = [
@@ -171,7 +171,7 @@ class CudaRun:
             *itertools.accumulate(aligned(3 * aligned(sizes.prod(axis=1), 4), 256).tolist()),
         ]
         block = self._output((starts[-1],), U8, None)
-        self.sheets(rows).interleave(sizes, block.address + np.array(starts[:-1]))
+        self.resized_images(rows).interleave(sizes, block.address + np.array(starts[:-1]))
         block.finish(self.space.mark())
         return [
             block.part(at, (*size, 3)) for at, size in zip(starts, sizes.tolist(), strict=False)

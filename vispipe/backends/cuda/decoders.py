@@ -90,8 +90,8 @@ class HostPixels(Decoder):
         return {r: "not a file" for r in rows if is_sparse(sizes[r], lengths[r])}
 
     def lasts(self, rows: list[int]) -> bool:
-        # An image that keeps its size takes about the memory that its sheet would.
-        return self.table.size[rows].tobytes() == self.table.sheet_size[rows].tobytes()
+        # An image that keeps its size takes about the memory that a resized copy would.
+        return self.table.size[rows].tobytes() == self.table.resized_size[rows].tobytes()
 
 
 class Yuv(Decoder):

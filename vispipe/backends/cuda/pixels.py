@@ -61,7 +61,7 @@ class _Unjudged(NamedTuple):
 
 
 class PixelStep:
-    """Makes the sheets of one table. `sheets[row, k]` gets the address and strides of each."""
+    """Resizes one table. `resized[row, k]` gets the address and strides of each result."""
 
     def __init__(
         self,
@@ -74,7 +74,9 @@ class PixelStep:
     ) -> None:
         self.plan, self.table, self.space, self.scratch = plan, table, space, scratch
         self.workers, self.timings = workers, timings
-        self.sheets = np.zeros((len(table.cells), max(table.sheets.tolist(), default=1), 4), I64)
+        self.resized = np.zeros(
+            (len(table.cells), max(table.resized_count.tolist(), default=1), 4), I64
+        )
         self._max_cpu_pixels = 0.0
         self._unjudged: list[_Unjudged] = []
         self._decoding: dict[int, Future[Array | InputError]] = {}
@@ -128,7 +130,7 @@ class PixelStep:
             with self.scratch.lease(sum(share.scratch[run])) as scratch:
                 places, launches, free, verdicts = decoder.prepare(rows, uploads, scratch)
                 resizes = resample.prepare(
-                    space, table, rows, places, decoder.lasts(rows), free, self.sheets
+                    space, table, rows, places, decoder.lasts(rows), free, self.resized
                 )
                 space.flush()  # before the wait, so that no kernel waits for the bus
                 self.scratch.wait_for_turn(space, decoder.is_slow)
@@ -189,10 +191,10 @@ class PixelStep:
             else:
                 decoded[row] = pixels
                 _native.describe(table.cells, row, pixels)
-        if (more := max(table.sheets.tolist()) - self.sheets.shape[1]) > 0:  # it was planned again
-            self.sheets = np.pad(self.sheets, [(0, 0), (0, more), (0, 0)])
+        if (more := max(table.resized_count.tolist()) - self.resized.shape[1]) > 0:  # replanned
+            self.resized = np.pad(self.resized, [(0, 0), (0, more), (0, 0)])
         self.queue(self._fitting(HostPixels(table, self.space), list(decoded), too_large))
         for row in too_large:
-            sheets = on_cpu.sheets_of(table, row, decoded[row])
-            uploaded = self.space.upload_arrays(sheets, self.timings)
-            self.sheets[row, : len(sheets)] = [(own.address, *own.strides) for own in uploaded]
+            resized = on_cpu.resized_images_of(table, row, decoded[row])
+            uploaded = self.space.upload_arrays(resized, self.timings)
+            self.resized[row, : len(resized)] = [(own.address, *own.strides) for own in uploaded]

@@ -21,13 +21,13 @@ def prepare(
     places: Array,
     are_lasting: bool,
     scratch: int,
-    sheets: Array,
+    resized: Array,
 ) -> list[Launch]:
-    """Return the launches that resize the images at `places`, and write where their sheets go.
+    """Return the launches that resize the images at `places`, and write where the results go.
 
     If the images `are_lasting` until the batch ends, a mere crop is a window on its image.
     """
     levels = _native.pack_resizes(
-        table.cells, rows, places, are_lasting, scratch, sheets, space.reserve, space.kept.take
+        table.cells, rows, places, are_lasting, scratch, resized, space.reserve, space.kept.take
     )
     return [Launch(argument, KERNELS, blocks) for argument, blocks in levels]

@@ -27,7 +27,7 @@ class Pane(NamedTuple):
     merge: int = 1  # cells along the side of a token
 
 
-class Sheet(NamedTuple):
+class ImageGrid(NamedTuple):
     """A part of the image that some rows of the output make up."""
 
     grid: Pair
@@ -47,7 +47,7 @@ class Layout:
 
     axes: tuple[str, ...]
     kind: str = ""  # "tiles", "patches", or neither
-    sheets: tuple[Sheet, ...] = ()
+    grids: tuple[ImageGrid, ...] = ()
     patches: Patches | None = None
     merge: int = 1
     runs: int = 1  # a clip's frames, or its runs of those that share their patches
@@ -74,11 +74,11 @@ class Layout:
             if batch.corners is not None:
                 top, left = batch.corners[0].tolist()
                 view = View.whole(*view.size, parent=view).window(-top, -left, *batch.size)
-            return Layout(axes, sheets=(Sheet((1, 1), view.content()),))
+            return Layout(axes, grids=(ImageGrid((1, 1), view.content()),))
         height, width = batch.size
-        sheets = [Sheet((v.size[0] // height, v.size[1] // width), v.content()) for v in views]
+        grids = [ImageGrid((v.size[0] // height, v.size[1] // width), v.content()) for v in views]
         runs = len(batch.sizes)
-        return Layout(axes, framing.pieces, (*sheets,) * runs, _patches(plan), framing.merge, runs)
+        return Layout(axes, framing.pieces, (*grids,) * runs, _patches(plan), framing.merge, runs)
 
     @staticmethod
     def guess(shape: tuple[int, ...]) -> "Layout":
@@ -93,16 +93,16 @@ class Layout:
         if array.size == 0:
             return []
         if not self.kind:
-            content = self.sheets[0].content if self.sheets and self._is_spatial() else None
+            content = self.grids[0].content if self.grids and self._is_spatial() else None
             return [Pane(picture, content) for picture in _pictures(array, self.axes)]
         inner = tuple(self.axes[1 + (self.axes[0] == BATCH) + (self.axes[1:2] == (_PICTURE,)) :])
         rows = array.reshape(-1, *array.shape[array.ndim - len(inner) :])
         if self.patches:
-            counts = [math.prod(sheet.grid) for sheet in self.sheets]
+            counts = [math.prod(image_grid.grid) for image_grid in self.grids]
             is_filled = self.axes[0] == BATCH
             parts = np.split(rows, len(counts) if is_filled else np.cumsum(counts[:-1], dtype=int))
-            shown = zip(parts, self.sheets[:MAX_PANES], strict=False)
-            return [self._from_patches(own, sheet, self.patches) for own, sheet in shown]
+            shown = zip(parts, self.grids[:MAX_PANES], strict=False)
+            return [self._from_patches(own, image_grid, self.patches) for own, image_grid in shown]
         if self.kind == "tiles" and self._is_spatial() and set(inner) <= {ROW, COLUMN, CHANNEL}:
             tiles = _arranged(rows, (BATCH, *inner), [BATCH], ROW, COLUMN, CHANNEL)
             if tiles.shape[-1] in (1, 3):
@@ -114,13 +114,13 @@ class Layout:
 
     def _from_tiles(self, tiles: Array) -> list[Pane]:
         panes, start = [], 0
-        for grid, content in self.sheets[:MAX_PANES]:
+        for grid, content in self.grids[:MAX_PANES]:
             own, start = tiles[start : start + math.prod(grid)], start + math.prod(grid)
             panes.append(Pane(_joined(own, grid), content, (tiles.shape[1], tiles.shape[2])))
         return panes
 
-    def _from_patches(self, rows: Array, sheet: Sheet, patches: Patches) -> Pane:
-        (size, frames, layout, group), ((down, across), content) = patches, sheet
+    def _from_patches(self, rows: Array, image_grid: ImageGrid, patches: Patches) -> Pane:
+        (size, frames, layout, group), ((down, across), content) = patches, image_grid
         if layout == "chw":
             cells = np.moveaxis(rows.reshape(len(rows), -1, frames, size, size)[:, :, 0], 1, -1)
         elif layout == "frames-chw":

@@ -98,10 +98,10 @@ def notes(step: Snapshot, value: Value) -> list[Note]:
         if (count := np.count_nonzero(mask))
     ]
     if layout.kind:
-        own = layout.sheets[: len(layout.sheets) // layout.runs]
+        own = layout.grids[: len(layout.grids) // layout.runs]
         grids = " + ".join(f"{down} x {across}" for (down, across), _ in own)
         grids = f"{layout.runs:,} times {grids}" if layout.runs > 1 else grids
-        tokens = sum(math.prod(sheet.grid) for sheet in layout.sheets) // layout.merge**2
+        tokens = sum(math.prod(image_grid.grid) for image_grid in layout.grids) // layout.merge**2
         merged = f", {tokens:,} tokens" * (layout.merge > 1)
         found.append(Note(f"{grids} {layout.kind}{merged}", paint.GRID))
     panes = layout.panes(array)

@@ -1,4 +1,4 @@
-"""Makes the rows of a batch from sheets in the GPU's memory."""
+"""Makes the rows of a batch from resized images in the GPU's memory."""
 
 import math
 from collections.abc import Sequence
@@ -58,42 +58,42 @@ INTERLEAVE = Kernel(
 )
 
 
-class DeviceSheets(NamedTuple):
-    """The GPU's `Sheets`."""
+class DeviceImages(NamedTuple):
+    """The GPU's `ResizedImages`."""
 
-    places: Array  # for each image and each of its sheets, the address and the three strides
+    places: Array  # [images, resized images, 4]: the address and the three strides
     step: PixelStep
     dtype: DType = U8
 
-    def regrouped(self, picks: Array, counts: Array) -> "DeviceSheets":
+    def regrouped(self, picks: Array, counts: Array) -> "DeviceImages":
         places = np.zeros((len(counts), counts.max(), 4), I64)
         places[np.arange(places.shape[1]) < counts[:, None]] = self.places[picks[:, 0], picks[:, 1]]
         return self._replace(places=places)
 
-    def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "DeviceSheets":
+    def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "DeviceImages":
         space, places, jobs, blocks = self.step.space, np.zeros_like(self.places), [], 0
         for image, own in enumerate(views):
-            for sheet, view in enumerate(own):
+            for number, view in enumerate(own):
                 area, weights = math.prod(view.size), blur.kernel_of(view)
                 job = _JOB.pack(
                     first_block=blocks,
                     target=(target := space.kept.take(12 * area)),
                     blur=space.put(weights.tobytes()) if weights.size > 1 else 0,
                     blur_size=weights.shape,
-                    source=self.places[image, sheet].tolist(),
+                    source=self.places[image, number].tolist(),
                     view=records.in_floats(view),
                 )
                 jobs.append(job)
-                places[image, sheet] = target, 4 * view.size[1], 4, 4 * area
+                places[image, number] = target, 4 * view.size[1], 4, 4 * area
                 blocks += blocks_for(area, _THREADS)
         table, values = space.put(b"".join(jobs)), space.put(levels.tobytes())
         argument = _JOBS.pack(jobs=table, levels=values, count=len(jobs))
         launch = Launch(argument, [INTERPOLATE], [blocks])
         space.launch([launch], self.step.timings, "kernel: resize in floats")
-        return DeviceSheets(places, self.step, F32)
+        return DeviceImages(places, self.step, F32)
 
     def interleave(self, sizes: Array, targets: Array) -> None:
-        """Write each image's one sheet as packed RGB, at an address that is a multiple of 4."""
+        """Write each resized image as packed RGB, at an address that is a multiple of 4."""
         space, edges = self.step.space, np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS)))
         edges = edges.cumsum()
         images = np.column_stack([edges[:-1], targets, sizes, self.places[:, 0]])
@@ -105,15 +105,19 @@ class DeviceSheets(NamedTuple):
         return DeviceRows(self.places[:, 0], (*batch.size, 3), self.dtype)
 
     def padded(self, batch: Arrangement) -> DeviceRows:
-        # Padding is one more resize, of a table whose inputs are the sheets.
+        # Padding is one more resize, of a table whose inputs are the resized images.
         count, step = len(self.places), self.step
         top, left = numbers_of(batch.corners)
         view = View.whole(*numbers_of(batch.lengths)).window(-top, -left, *batch.size)
         table, (_held, *views) = Table([None] * count), records.pack([view], count)
-        table.place[:], table.views[:], table.sheets[:] = self.places[:, 0], matrix(views, count), 1
+        table.place[:], table.views[:], table.resized_count[:] = (
+            self.places[:, 0],
+            matrix(views, count),
+            1,
+        )
         padding = PixelStep(step.plan, table, step.space, step.scratch, step.workers, step.timings)
         padding.queue(padding.share(DevicePixels(table, step.space), table.alive()))
-        return DeviceSheets(padding.sheets, padding).whole(batch)
+        return DeviceImages(padding.resized, padding).whole(batch)
 
     def windows(self, corners: Array, size: tuple[int, int]) -> DeviceRows:
         places = self.places[corners[:, 0], corners[:, 1]]

@@ -1,4 +1,4 @@
-#include "cpu/sheets.h"
+#include "cpu/resized.h"
 
 #include <exception>
 
@@ -11,10 +11,10 @@ namespace vispipe {
 namespace {
 
 // Follows one chain of records to its end.
-Sheet sheet_of(const Image& source, const ViewRecord* record) {
-  for (Sheet input{source, nullptr};; record++) {
+ResizedImage resized_image_of(const Image& source, const ViewRecord* record) {
+  for (ResizedImage input{source, nullptr};; record++) {
     const i64 height = record->rows.extent, width = record->columns.extent;
-    Sheet made{{}, std::unique_ptr<u8[]>(new u8[3 * height * width])};
+    ResizedImage made{{}, std::unique_ptr<u8[]>(new u8[3 * height * width])};
     made.image = {made.memory.get(), height, width, 3 * width, 3, 1};
     const Turn turn(*record, input.image.height, input.image.width);
     if (const Warp* own = reinterpret_cast<const Warp*>(record->warp)) {
@@ -29,16 +29,16 @@ Sheet sheet_of(const Image& source, const ViewRecord* record) {
 
 }  // namespace
 
-std::vector<Sheet> sheets_of(const Image& source, const Views& views, i64 threads) {
+std::vector<ResizedImage> resized_images_of(const Image& source, const Views& views, i64 threads) {
   std::vector<const ViewRecord*> chains;
   for (const ViewRecord* first = views.first; first < views.last; first += first->depth + 1) {
     chains.push_back(first);
   }
-  std::vector<Sheet> sheets(chains.size());
+  std::vector<ResizedImage> resized(chains.size());
   std::vector<std::exception_ptr> failures(chains.size());
   in_parallel(chains.size(), threads, [&](i64 i) {
     try {
-      sheets[i] = sheet_of(source, chains[i]);
+      resized[i] = resized_image_of(source, chains[i]);
     } catch (...) {
       failures[i] = std::current_exception();
     }
@@ -46,7 +46,7 @@ std::vector<Sheet> sheets_of(const Image& source, const Views& views, i64 thread
   for (const std::exception_ptr& failure : failures) {
     if (failure) std::rethrow_exception(failure);
   }
-  return sheets;
+  return resized;
 }
 
 }  // namespace vispipe

@@ -1,4 +1,4 @@
-"""Makes the rows of a batch from sheets in the host's memory."""
+"""Makes the rows of a batch from resized images in the host's memory."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,23 +17,23 @@ from vispipe.geometry.views import View
 
 
 def regroup(images: Sequence[Sequence[Any]], picks: Array, counts: Array) -> list[list[Any]]:
-    """Return the picked sheets, each known by its image and its number, in groups of `counts`."""
-    picked = (images[image][sheet] for image, sheet in picks.tolist())
+    """Return the picked resized images, each an image and a number, in groups of `counts`."""
+    picked = (images[image][number] for image, number in picks.tolist())
     return [list(itertools.islice(picked, count)) for count in counts.tolist()]
 
 
 class Written(NamedTuple):
-    """Stands for sheets that have already been taken through the program."""
+    """Stands for resized images that have already been taken through the program."""
 
-    output: Array  # with a row for each sheet of the batch
-    starts: list[int]  # the row of each image's first sheet
+    output: Array  # with a row for each resized image of the batch
+    starts: list[int]  # the row of each image's first resized image
 
     def regrouped(self, picks: Array, counts: Array) -> "Written":
         starts = np.array(self.starts)[picks[:, 0]] + picks[:, 1]
         return Written(self.output, starts.tolist())
 
     def rows(self) -> Array:
-        """Return the output of each image, which has one sheet."""
+        """Return the output of each image, which has one resized image."""
         is_whole = self.starts == list(range(len(self.output)))
         return self.output if is_whole else self.output[self.starts]
 
@@ -41,23 +41,23 @@ class Written(NamedTuple):
         return self
 
 
-class HostSheets(NamedTuple):
-    """The CPU's `Sheets`."""
+class HostImages(NamedTuple):
+    """The CPU's `ResizedImages`."""
 
     images: Sequence[Sequence[Array]]
     workers: Workers
     timings: Timings
 
-    def regrouped(self, picks: Array, counts: Array) -> "HostSheets":
+    def regrouped(self, picks: Array, counts: Array) -> "HostImages":
         return self._replace(images=regroup(self.images, picks, counts))
 
-    def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "HostSheets":
+    def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "HostImages":
         def make(job: tuple[Array, View]) -> Array:
-            sheet, view = job
+            resized, view = job
             target = np.empty((3, *view.size), F32).transpose(1, 2, 0)
             with self.timings.span("resize"):
                 record = np.array(records.in_floats(view))
-                _native.interpolate(sheet, record, levels, blur.kernel_of(view), target)
+                _native.interpolate(resized, record, levels, blur.kernel_of(view), target)
             return target
 
         jobs = zip(itertools.chain(*self.images), itertools.chain(*views), strict=True)
@@ -65,20 +65,22 @@ class HostSheets(NamedTuple):
         return self._replace(images=[[next(made) for _ in own] for own in views])
 
     def whole(self, batch: Arrangement) -> list[Array]:
-        return [sheets[0] for sheets in self.images]
+        return [images[0] for images in self.images]
 
     def padded(self, batch: Arrangement) -> list[Array]:
         def pad(image: int) -> Array:
             assert batch.corners is not None
-            sheet, (top, left) = self.images[image][0], batch.corners[image].tolist()
-            return resample(sheet, View.whole(*sheet.shape[:2]).window(-top, -left, *batch.size))
+            resized, (top, left) = self.images[image][0], batch.corners[image].tolist()
+            return resample(
+                resized, View.whole(*resized.shape[:2]).window(-top, -left, *batch.size)
+            )
 
         return self.workers.map(pad, range(len(self.images)))
 
     def windows(self, corners: Array, size: tuple[int, int]) -> list[Array]:
         return [
-            self.images[image][sheet][top : top + size[0], left : left + size[1]]
-            for image, sheet, top, left in corners.tolist()
+            self.images[image][number][top : top + size[0], left : left + size[1]]
+            for image, number, top, left in corners.tolist()
         ]
 
     def patches(self, batch: Arrangement, group: int) -> Array:
@@ -89,9 +91,9 @@ class HostSheets(NamedTuple):
         patches = np.zeros((depth, edges[-1], 3, size, size), self.images[0][0].dtype)
 
         def cut(image: int) -> None:
-            sheet = self.images[image][0]
-            down, across = (side // (size * group) for side in sheet.shape[:2])
-            squares = sheet.reshape(down, group, size, across, group, size, 3)
+            resized = self.images[image][0]
+            down, across = (side // (size * group) for side in resized.shape[:2])
+            squares = resized.reshape(down, group, size, across, group, size, 3)
             own = patches[image % depth, edges[image // depth] :][: down * across * group**2]
             own = own.reshape(down, across, group, group, 3, size, size)
             with self.timings.span("kernel: patches"):
