@@ -294,7 +294,7 @@ class Pipeline:
             return RoiArgument("boxes", boxes)
         if boxes is not None:
             raise ConfigError("give `boxes` or `transforms`, not both")
-        if not self._plan.framing.geometry.warp:
+        if not self._plan.collation.geometry.warp:
             raise ConfigError("`transforms` needs a config whose first stage is `warp`")
         return RoiArgument("transforms", transforms)
 

@@ -12,7 +12,7 @@ import vispipe
 from vispipe.config.text import to_toml
 from vispipe.importers.processors import PROCESSORS
 
-# Between them these have every new framing and kind of output. The shim compiles slowly.
+# Between them these have every new collation and kind of output. The shim compiles slowly.
 KINDS = ["Aria", "DINOv3ViT", "Idefics2", "Inkling", "MiniCPMOcr", "Mllama", "Molmo2"]
 KINDS += ["Phi4Multimodal", "RfDetr", "Step3p7"]
 SIZES = [(90, 131), (200, 77), (30, 30), (70, 64)]

@@ -114,10 +114,10 @@ def test_a_size_that_the_config_settles_holds_for_every_image():
             {"op": "center_crop", **keys},
         ]
         chosen = [stages[index] for index in rng.integers(3, size=rng.integers(1, 4))]
-        framing = vispipe.Pipeline({"stages": chosen}, "cpu")._plan.framing
-        for size in rng.integers(1, 3000, (40, 2)).tolist() if framing.size else ():
+        collation = vispipe.Pipeline({"stages": chosen}, "cpu")._plan.collation
+        for size in rng.integers(1, 3000, (40, 2)).tolist() if collation.size else ():
             try:
-                assert framing.views(*size)[0].size == framing.size, chosen
+                assert collation.views(*size)[0].size == collation.size, chosen
                 settled += 1
             except vispipe.InputError:
                 continue

@@ -60,7 +60,7 @@ ELSEWHERE = {
     "test_turns": ["turn", "flip"],
     "test_warp": ["warp"],
     "test_resize": ["resize", "center_crop"],
-    "test_framing": [
+    "test_collation": [
         "crop",
         "letterbox",
         "channel_order",

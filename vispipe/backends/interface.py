@@ -15,7 +15,7 @@ from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs.arrays import DeviceRows, Tensor, dense_strides
 from vispipe.inputs.items import Content
-from vispipe.plan.framing import ResizedImages
+from vispipe.plan.collation import ResizedImages
 from vispipe.plan.plan import Plan
 
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.

@@ -147,10 +147,10 @@ class VideoMatch:
 
     def run(self, clips: list[Footage], dtype: DType | None) -> Any:
         """Return the result for some clips, perhaps with its main output already in `dtype`."""
-        framing = plan_of(self._pipeline(F32)).framing
+        collation = plan_of(self._pipeline(F32)).collation
         shapes = list(map(_shape, clips))
-        recipe = self._recipe(any(count % framing.depth for count, _, _ in shapes))
-        if framing.geometry.counts_frames and not all(map(self._agrees_on_size, shapes)):
+        recipe = self._recipe(any(count % collation.depth for count, _, _ in shapes))
+        if collation.geometry.counts_frames and not all(map(self._agrees_on_size, shapes)):
             raise Unmatched("for some numbers of frames, this release of it has another size")
         pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
         ours = Ours(pipe(clips), [1] * len(clips))
@@ -170,7 +170,7 @@ class VideoMatch:
     def _compare(self, is_ragged: bool) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
         with Pipeline(self._config, "cpu") as pipe:
-            depth = plan_of(pipe).framing.depth
+            depth = plan_of(pipe).collation.depth
             counts = [runs * depth + is_ragged for runs in (3, 2, 1)]
             a, b, c = (_test_clip(*own) for own in zip(counts, _SIZES, strict=True))
             calls = [[a, a[::-1].copy()] if pipe([a, b], on_error="skip").errors else [a, b], [c]]

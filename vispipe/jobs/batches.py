@@ -12,7 +12,7 @@ from vispipe.base.redaction import redacted
 from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline, map_chunks
-from vispipe.plan.rules import framing_of
+from vispipe.plan.rules import collation_of
 from vispipe.runtime.batch import Batch, forget_sources
 from vispipe.sources import containers, entries
 from vispipe.sources.patience import Patience
@@ -53,7 +53,7 @@ def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[St
     A batch that was written in part is made whole again, as its padding depends on all of it.
     """
     size, done = settings.batch_size, len(part.done)
-    is_padded = framing_of(settings.config).depends_on_batch
+    is_padded = collation_of(settings.config).depends_on_batch
     found = inputs_of(settings, part, done - done % size)
     limit = MAX_PADDED_BYTES if is_padded else MAX_BYTES
     chunks = _chunks(found, done - done % size, size, limit)

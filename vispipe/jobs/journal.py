@@ -20,7 +20,7 @@ from vispipe.jobs.parts import JobSettings, Lines
 from vispipe.jobs.summary import Summary
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
-from vispipe.plan.rules import framing_of
+from vispipe.plan.rules import collation_of
 from vispipe.sources import containers
 from vispipe.sources.kinds import SEARCH_VERSION
 
@@ -110,7 +110,7 @@ class Journal:
 
     def _check(self, earlier: Job) -> None:
         settings, selection = self.settings, self.settings.selection
-        is_padded = framing_of(settings.config).depends_on_batch
+        is_padded = collation_of(settings.config).depends_on_batch
         if earlier.search_version > SEARCH_VERSION:
             reason = "a newer vispipe began it"
         elif earlier.fingerprint != settings.fingerprint:

@@ -12,8 +12,8 @@ from vispipe.base.errors import InputError
 from vispipe.base.table import Table
 from vispipe.config.model import Config
 from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.plan.collation import Collation
 from vispipe.plan.crops import plan_crops
-from vispipe.plan.framing import Framing
 from vispipe.plan.planner import Planner
 from vispipe.plan.ragged import RaggedBatch
 
@@ -27,13 +27,13 @@ class BatchPlanner:
     the crops come frame by frame.
     """
 
-    def __init__(self, config: Config, framing: Framing, describes_clips: bool) -> None:
+    def __init__(self, config: Config, collation: Collation, describes_clips: bool) -> None:
         self._policy = config.input
         self._output = config.output
-        self._framing = framing
+        self._collation = collation
         self._describes_clips = describes_clips
-        self.planner = Planner(framing)
-        self._planner_for_frames = lru_cache(maxsize=1024)(partial(Planner, framing))
+        self.planner = Planner(collation)
+        self._planner_for_frames = lru_cache(maxsize=1024)(partial(Planner, collation))
 
     def fill(self, batch: RaggedBatch) -> None:
         """Give each crop its views, and fail the inputs that cannot be used or are too large."""
@@ -60,7 +60,7 @@ class BatchPlanner:
         self._check_rows(batch, range(index, index + 1))
 
     def _planner_of(self, sample: Sample | None) -> Planner:
-        if sample and self._framing.geometry.counts_frames:
+        if sample and self._collation.geometry.counts_frames:
             return self._planner_for_frames(len(sample.indices))
         return self.planner
 
@@ -86,14 +86,14 @@ class BatchPlanner:
 
     def _check_rows(self, batch: RaggedBatch, inputs: range) -> None:
         """Fail those of the inputs whose rows are too large in all, or differ in size."""
-        framing, crops = self._framing, batch.crops
+        collation, crops = self._collation, batch.crops
         offsets = batch.input_crop_offsets()[inputs.start : inputs.stop + 1]
         sizes = crops.resized_size[offsets[0] : offsets[-1]]
         pieces = crops.pieces[offsets[0] : offsets[-1]]
         is_valid = pieces > 0
-        rows = np.maximum(pieces, framing.keys.get("pad_to", 0)) * is_valid
-        pixels = np.prod(framing.size or sizes, -1) * rows
-        may_differ = not (framing.size or framing.mixes_sizes) and batch.rois is not None
+        rows = np.maximum(pieces, collation.keys.get("pad_to", 0)) * is_valid
+        pixels = np.prod(collation.size or sizes, -1) * rows
+        may_differ = not (collation.size or collation.mixes_sizes) and batch.rois is not None
         if pixels.sum() <= MAX_ROW_PIXELS and not may_differ:
             return
         spans = itertools.starmap(slice, itertools.pairwise((offsets - offsets[0]).tolist()))
@@ -124,7 +124,7 @@ class BatchPlanner:
         errors: dict[int, InputError] = {}
         if batch.samples and self._output.nested and not self._output.pad_frames:
             errors |= _unequal_lengths(batch, inputs, anew)
-        if not self._framing.depends_on_batch:
+        if not self._collation.depends_on_batch:
             return errors
         crops: Sequence[int] | Array = inputs
         owners: Sequence[int] | Array = inputs
@@ -132,21 +132,25 @@ class BatchPlanner:
             selection = batch.select(inputs)
             crops = selection.crops[selection.region_starts, 0]
             owners = np.repeat(inputs, np.diff(selection.region_offsets))
-        for position, error in self._framing.misfits(batch.crops.resized_size[crops], anew).items():
+        for position, error in self._collation.misfits(
+            batch.crops.resized_size[crops], anew
+        ).items():
             errors[int(owners[position])] = error
         return errors
 
     def layout(self, batch: RaggedBatch, inputs: list[int]) -> Arrangement:
         """Return where the crops of some inputs go in the outputs."""
-        table, framing = batch.crops, self._framing
+        table, collation = batch.crops, self._collation
         if batch.is_flat:
             rows = slice(None) if len(inputs) == len(table.cells) else np.array(inputs, int)
-            return framing.arrange(table.size[rows], table.resized_size[rows], table.pieces[rows])
+            return collation.arrange(table.size[rows], table.resized_size[rows], table.pieces[rows])
         selection = batch.select(
-            inputs, framing.depth, self._output.pad_frames, by_region=self._describes_clips
+            inputs, collation.depth, self._output.pad_frames, by_region=self._describes_clips
         )
         crops = selection.crops[:, 0]
-        layout = framing.arrange(table.size[crops], table.resized_size[crops], table.pieces[crops])
+        layout = collation.arrange(
+            table.size[crops], table.resized_size[crops], table.pieces[crops]
+        )
         layout = layout._replace(
             crop_rows=selection.crops.ravel(),
             input_offsets=selection.input_offsets.tolist(),
@@ -166,7 +170,7 @@ class BatchPlanner:
     def alone(self, height: int, width: int, frames: int) -> Arrangement:
         """Return the layout of one image, or of one clip that gives so many frames."""
         if self._policy.kind != "video":
-            return self._framing.alone(height, width)
+            return self._collation.alone(height, width)
         batch = RaggedBatch(Table([None] * frames), [Sample.of_all(frames)])
         batch.images.size[:] = height, width
         self.fill(batch)

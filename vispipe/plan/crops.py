@@ -32,13 +32,13 @@ def plan_crops(planner: Planner, batch: RaggedBatch, rows: range) -> None:
     boxes, is_warped, whole_images = _gather(batch, rows, offsets - span.start, matrices)
 
     corners = np.rint(boxes)  # as Pillow rounds them
-    warp = planner.framing.geometry.warp
+    warp = planner.collation.geometry.warp
     if warp and warp.follows_boxes:
         faults = _faults(boxes, np.inf)
         matrices[~is_warped] = warp.around(boxes[~is_warped])
         is_warped[:] = True
     else:
-        faults = _faults(corners, planner.framing.limit)
+        faults = _faults(corners, planner.collation.limit)
 
     sources = np.zeros((len(boxes), 3), I64)  # `Excerpt` in native/core/crops.h
     if warp and is_warped.any():

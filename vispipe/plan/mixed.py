@@ -1,4 +1,4 @@
-"""The framings that let images of different sizes share a batch: padding, tiles and patches."""
+"""The collations that let images of different sizes share a batch: padding, tiles and patches."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -11,7 +11,7 @@ from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.geometry.arrangement import Arrangement
 from vispipe.geometry.many import some
 from vispipe.geometry.views import Pair, View
-from vispipe.plan.framing import Framing, ResizedImages, Rows
+from vispipe.plan.collation import Collation, ResizedImages, Rows
 from vispipe.plan.geometry import Geometry
 from vispipe.stages.geometry import pair
 from vispipe.stages.layout import MAX_PADDED_PIXELS
@@ -25,7 +25,7 @@ def _too_much_filling(pixels: int) -> str:
     return f"pad_to gives an image {pixels:,} pixels; the limit is {MAX_PADDED_PIXELS:,}"
 
 
-class Padded(Framing):
+class Padded(Collation):
     """Extends each image to one size: the config's, or else the largest in its batch."""
 
     mixes_sizes = True
@@ -79,7 +79,7 @@ class Padded(Framing):
         return height, width
 
 
-class Tiled(Framing):
+class Tiled(Collation):
     """Cuts each resized image into tiles, which are windows on it and cost no copy."""
 
     mixes_sizes, piece, pieces = True, "tile", "tiles"
@@ -137,7 +137,7 @@ class Tiled(Framing):
         return resized.windows(corners, self.size)
 
 
-class Patched(Framing):
+class Patched(Collation):
     """Cuts each resized image into square patches, which are gathered into one dense array."""
 
     mixes_sizes, piece, pieces = True, "patch", "patches"

@@ -18,7 +18,7 @@ from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
 from vispipe.plan.batches import BatchPlanner
 from vispipe.plan.mixed import Padded
-from vispipe.plan.rules import branches_of, framing_of
+from vispipe.plan.rules import branches_of, collation_of
 from vispipe.plan.trace import Trace
 from vispipe.stages.layout import FRAME
 
@@ -33,22 +33,22 @@ class Plan:
         self.passed = {name: t for name, t in config.tensors.items() if t.value is None}
         self.axes = (BATCH, *(axis for axis in config.input.item_axes if axis != BATCH))
         with located(config.name):
-            self.framing = framing_of(config)
+            self.collation = collation_of(config)
             self.branches = {name: Plan(own) for name, own in branches_of(config).items()}
-        if self.framing.depth > 1:
+        if self.collation.depth > 1:
             self.axes = (BATCH, FRAME, *self.axes[1:])
         specs = config.output.extra.items()
         self.extras = {name: extras.parse(spec, self.is_video) for name, spec in specs}
-        has_clip_axis = config.output.nested or self.framing.depth > 1
+        has_clip_axis = config.output.nested or self.collation.depth > 1
         has_clip_extras = any(extra.kind.of_clips for extra in self.extras.values())
-        self.batches = BatchPlanner(config, self.framing, has_clip_axis or has_clip_extras)
-        self.has_filling = self.framing.is_stacked or config.output.pad_frames
+        self.batches = BatchPlanner(config, self.collation, has_clip_axis or has_clip_extras)
+        self.has_filling = self.collation.is_stacked or config.output.pad_frames
         self.program = lru_cache(maxsize=64)(self._program)
         self.shape: PartialShape = (None,) * len(self.axes)
         if self.is_image:
-            self.shape = (None, *self.framing.form(self.framing.size or (None, None))[1])
+            self.shape = (None, *self.collation.form(self.collation.size or (None, None))[1])
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
-        self.example = self.program(self.framing.dtype if self.is_image else F32)
+        self.example = self.program(self.collation.dtype if self.is_image else F32)
 
     @cached_property
     def bare(self) -> "Plan":
@@ -57,8 +57,8 @@ class Plan:
 
     def takes_stacks_of(self, shape: Sequence[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""
-        framing, policy = self.framing, self.config.input
-        if framing.geometry.calls or framing.mixes_sizes or self.extras or framing.is_nested:
+        collation, policy = self.collation, self.config.input
+        if collation.geometry.calls or collation.mixes_sizes or self.extras or collation.is_nested:
             return False
         if self.is_video or BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
             return False
@@ -75,7 +75,7 @@ class Plan:
     def trace(self, dtype: DType, passed: Mapping[str, DType]) -> Trace:
         padded = {
             axis: Leaf("the padding", (BATCH, axis), BOOL, recipe=Inside(axis))
-            for axis in ((ROW, COLUMN) if isinstance(self.framing, Padded) else ())
+            for axis in ((ROW, COLUMN) if isinstance(self.collation, Padded) else ())
         }
         source = Leaf(
             "the image" if self.is_image else "the input", self.axes, dtype, padded=padded

@@ -11,7 +11,7 @@ from vispipe.base.errors import InputError
 from vispipe.base.table import Table, columns
 from vispipe.geometry import records
 from vispipe.geometry.many import matrix, numbers_of, packed
-from vispipe.plan.framing import Framing
+from vispipe.plan.collation import Collation
 
 _PLANNED = columns("resized_height", "view_count")
 _NOTHING = bytes(8 * (_PLANNED.stop - _PLANNED.start))
@@ -36,8 +36,8 @@ class Planner:
     Each image is one of so many `frames`.
     """
 
-    def __init__(self, framing: Framing, frames: int = 1) -> None:
-        self.framing, self._frames, self._known = framing, frames, _Known()
+    def __init__(self, collation: Collation, frames: int = 1) -> None:
+        self.collation, self._frames, self._known = collation, frames, _Known()
 
     def fill(self, table: Table, rows: slice = slice(None)) -> None:
         """Fill in the plan's columns, and fail the rows whose size cannot be used."""
@@ -58,7 +58,7 @@ class Planner:
     def fill_afresh(self, table: Table, rows: slice) -> None:
         """Work as `fill` does, on sizes that seldom return. Keeping those costs more than this."""
         sizes = table.size[rows]
-        if len(sizes) >= _TOGETHER and self.framing.plans_together and sizes.all():
+        if len(sizes) >= _TOGETHER and self.collation.plans_together and sizes.all():
             with suppress(InputError):  # `fill` finds those at fault
                 own, cells = self._planned(numbers_of(sizes), len(sizes))
                 table.cells[rows, _PLANNED] = matrix(cells, len(sizes))
@@ -68,15 +68,15 @@ class Planner:
 
     def _planned(self, numbers: Any, count: int) -> tuple[Array, list[Any]]:
         """Return the records of so many heights and widths, and the values of their columns."""
-        views = self.framing.views(numbers[0], numbers[1], self._frames)
-        pieces, is_plain = self.framing.count(views), views and self.framing.is_direct
-        resized_views = views if is_plain else self.framing.resized_views(numbers, views)
+        views = self.collation.views(numbers[0], numbers[1], self._frames)
+        pieces, is_plain = self.collation.count(views), views and self.collation.is_direct
+        resized_views = views if is_plain else self.collation.resized_views(numbers, views)
         own, addresses, number = records.pack(resized_views, count)
         return own, [*views[0].size, len(resized_views), pieces, addresses, number]
 
     def _plan(self, sizes: list[SizeKey], known: _Known) -> None:
         count = len(sizes)
-        if count > 1 and (count < _TOGETHER or not self.framing.plans_together):
+        if count > 1 and (count < _TOGETHER or not self.collation.plans_together):
             for size in sizes:
                 self._plan([size], known)
             return

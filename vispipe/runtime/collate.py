@@ -144,7 +144,7 @@ class _Collator:
         if len(valid) < len(span):
             errors = named_errors({i: self._errors[i] for i in span if i in self._errors}, work)
         sources = partial(_picked, work.items if work.sources is None else work.sources, valid)
-        placement = Placement(call.plan.framing, layout) if layout else None
+        placement = Placement(call.plan.collation, layout) if layout else None
         box_errors = self._named_roi_errors(valid) if self._roi_errors else {}
         return Batch(
             results, splits, positions, sources, errors, self._timings, placement, box_errors

@@ -34,7 +34,7 @@ def take_all(plan: Plan, items: Iterable[Any], rois: RoiArgument | None) -> Work
 
 def default_rois(plan: Plan, count: int) -> list[Rois] | None:
     """Return the ROIs of inputs that were given none. Some warps take the whole image for a box."""
-    warp = plan.framing.geometry.warp
+    warp = plan.collation.geometry.warp
     return [None] * count if warp and warp.follows_boxes else None
 
 

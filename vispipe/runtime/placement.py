@@ -6,13 +6,13 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.geometry.arrangement import Arrangement, Sample
-from vispipe.plan.framing import Framing
+from vispipe.plan.collation import Collation
 
 
 class Placement(NamedTuple):
     """The layout of a batch, or of its `only` input that a result holds."""
 
-    framing: Framing
+    collation: Collation
     layout: Arrangement
     only: int | None = None
 
@@ -43,7 +43,7 @@ class Placement(NamedTuple):
             offsets = layout.region_offsets
             crops = layout.region_starts[offsets[inputs.start] : offsets[inputs.stop]]
         sources = self._sources(crops)
-        views = self.framing.geometry.views
+        views = self.collation.geometry.views
         known = {source: views(*source)[0].matrix(*source[:2]) for source in set(sources)}
         matrices = np.array([known[source] for source in sources], float).reshape(-1, 3, 3)
         if layout.corners is not None and not layout.pictures:
@@ -69,7 +69,7 @@ class Placement(NamedTuple):
             if layout.crop_matrices is not None:
                 matrices = matrices @ layout.crop_matrices[crop]
             parts.append(matrices)
-            if layout.room and self.framing.piece == "tile":
+            if layout.room and self.collation.piece == "tile":
                 parts.append(np.full((layout.room - len(matrices), 3, 3), np.nan))
         return np.concatenate(parts)
 
@@ -84,8 +84,8 @@ class Placement(NamedTuple):
 
     def _tile_matrices(self, height: int, width: int, frames: int) -> Array:
         """Return the matrix to each picture of a crop [pictures, 3, 3]."""
-        views = self.framing.geometry.views(height, width, frames)
-        windows = self.framing.windows(height, width, frames)
+        views = self.collation.geometry.views(height, width, frames)
+        windows = self.collation.windows(height, width, frames)
         matrices = np.array([views[number].matrix(height, width) for number, _, _ in windows])
         matrices[:, :2, 2] -= [(left, top) for _, top, left in windows]
         return matrices

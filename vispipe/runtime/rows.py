@@ -61,13 +61,13 @@ class ImageRows(Loaded):
         return self.batch.roi_errors()
 
     def forms(self, inputs: list[int]) -> Sequence[Form]:
-        framing = self.plan.framing
-        if framing.mixes_sizes:
+        collation = self.plan.collation
+        if collation.mixes_sizes:
             return []
-        if framing.size:
+        if collation.size:
             # The plan has checked this form against all but the per-call tensors.
-            return [framing.form(framing.size)] * len(inputs) if self.plan.passed else []
-        return list(map(framing.form, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
+            return [collation.form(collation.size)] * len(inputs) if self.plan.passed else []
+        return list(map(collation.form, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
 
     def misfits(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         return self.plan.batches.misfits(self.batch, inputs, anew)
@@ -89,13 +89,13 @@ class ImageRows(Loaded):
         else:
             images, picks, counts = self.batch.locate_resized(layout.crop_rows)
             resized = self.run.resized_images(images).regrouped(picks, counts)
-        framing = self.plan.framing
+        collation = self.plan.collation
         branch_layout = layout.branches[branch] if branch else layout
-        if framing.is_direct:
-            rows = framing.rows(resized, branch_layout)
+        if collation.is_direct:
+            rows = collation.rows(resized, branch_layout)
         else:
-            rows = framing.derived_rows(resized, branch_layout, branch)
-        form = (framing.branches[branch] if branch else framing).form(branch_layout.size)
+            rows = collation.derived_rows(resized, branch_layout, branch)
+        form = (collation.branches[branch] if branch else collation).form(branch_layout.size)
         edges = layout.by_input(branch_layout.edges(of_images=True))
         return Source(rows, form, positions, edges, branch_layout)
 

@@ -23,21 +23,21 @@ class Explanation:
     def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
         self.plan, self.size = plan, size
         self.frames = (plan.config.input.frames or _FRAMES) if plan.is_video else 1
-        self.trace = plan.trace(plan.framing.dtype if plan.is_image else dtypes.parse(dtype), {})
+        self.trace = plan.trace(plan.collation.dtype if plan.is_image else dtypes.parse(dtype), {})
         self.program, shape = self.trace.finish(plan.has_filling), plan.shape
         if plan.is_image:
-            shape = (None, *plan.framing.form(plan.batches.alone(*size, self.frames).size)[1])
+            shape = (None, *plan.collation.form(plan.batches.alone(*size, self.frames).size)[1])
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:
         """Return the name, type and shape of the input, each stage's result and each output."""
         plan, source, output = self.plan, self.program.source, self.plan.config.output
-        rows, geometry = [], plan.framing.geometry.calls
+        rows, geometry = [], plan.collation.geometry.calls
         for number, value in enumerate(self.trace.values):
             name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
             if plan.is_image and number <= len(geometry):
                 views = Geometry(geometry[:number]).views(*self.size, self.frames)
-                _, shape = plan.framing.form(max(view.size for view in views))
+                _, shape = plan.collation.form(max(view.size for view in views))
                 shapes = Shapes({source: (None, *shape)}, source)
             rows.append(_row(name, value, shapes))
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
@@ -45,7 +45,7 @@ class Explanation:
 
     def kernels(self) -> list[tuple[str, str]]:
         """Return the stages that each kernel runs, and its work."""
-        geometry = self.plan.framing.geometry
+        geometry = self.plan.collation.geometry
         resize = [(geometry.name, "resampling of 8-bit pixels")] * bool(geometry.calls)
         return resize + [(step.name, _work(step)) for step in self.program.steps]
 

@@ -92,9 +92,9 @@ def _on_host(content: Content) -> Content:
 
 def _look_up(plan: Plan) -> LookUp | None:
     """Return a plan's program as one look-up, if the thread that made the pixels can do that."""
-    framing = plan.framing
-    is_plain = plan.is_image and framing.size and not framing.mixes_sizes and not plan.passed
-    return look_up_of(plan.example) if is_plain and framing.is_direct else None
+    collation = plan.collation
+    is_plain = plan.is_image and collation.size and not collation.mixes_sizes and not plan.passed
+    return look_up_of(plan.example) if is_plain and collation.is_direct else None
 
 
 class HostRun:
@@ -122,7 +122,7 @@ class HostRun:
 
     def _image(self, table: Table, row: int) -> None:
         pixels = decode(self.plan, table, row, self.timings)
-        is_bgr = self.plan.framing.geometry.is_bgr
+        is_bgr = self.plan.collation.geometry.is_bgr
         if self._look_up:
             (tables, order), own = self._look_up, self._places[row]
             target = self._output[own.start : own.stop].transpose(order)

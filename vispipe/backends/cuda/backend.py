@@ -88,9 +88,9 @@ class CudaBackend:
         kernels = [kernel for program in programs for _, kernel in kernels_of(*program)]
         if plan.is_image:
             kernels += [kernel for decoder in DECODERS.values() for kernel in decoder.kernels]
-            framing = plan.framing
-            kernels += [k for k in resample.KERNELS if k.name != "warp" or framing.geometry.warp]
-            kernels += [PATCHES[framing.dtype]] * isinstance(framing, Patched)
+            collation = plan.collation
+            kernels += [k for k in resample.KERNELS if k.name != "warp" or collation.geometry.warp]
+            kernels += [PATCHES[collation.dtype]] * isinstance(collation, Patched)
         for kernel in kernels:
             self.driver.load(kernel)
 
@@ -160,7 +160,7 @@ class CudaRun:
         assert self._step
         self.space.move_to(self.stream)
         places = self._step.resized.take(rows, axis=0)
-        if self.plan.framing.geometry.is_bgr:
+        if self.plan.collation.geometry.is_bgr:
             places[..., 0] += 2 * places[..., 3]
             places[..., 3] *= -1
         return DeviceImages(places, self._step)

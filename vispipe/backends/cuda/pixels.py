@@ -138,7 +138,7 @@ class PixelStep:
                 space.launch(launches, self.timings, decoder.phase)
                 if verdicts:
                     self._unjudged.append(_Unjudged(decoder, rows, verdicts, space.mark()))
-                phase = f"kernel: {self.plan.framing.geometry.name}"
+                phase = f"kernel: {self.plan.collation.geometry.name}"
                 space.launch(resizes, self.timings, phase, follows=bool(launches))
 
     def _fitting(self, decoder: Decoder, rows: list[int], left: dict[int, str]) -> _Share:

@@ -41,11 +41,11 @@ class _Request(NamedTuple):
 
 def _batch_size(engine: Engine, limits: Limits) -> int:
     """Return how many requests share a batch. More do where their rows are known to be small."""
-    framing, policy = engine.plan.framing, engine.plan.config.input
-    is_known = policy.kind == "image" and not (framing.mixes_sizes or framing.branches)
-    if not (is_known and framing.size and engine.backend.merges_many) or limits.max_device_bytes:
+    collation, policy = engine.plan.collation, engine.plan.config.input
+    is_known = policy.kind == "image" and not (collation.mixes_sizes or collation.branches)
+    if not (is_known and collation.size and engine.backend.merges_many) or limits.max_device_bytes:
         return policy.batch_size
-    return max(min(_MERGED_PIXELS // math.prod(framing.size), _MOST_MERGED), policy.batch_size)
+    return max(min(_MERGED_PIXELS // math.prod(collation.size), _MOST_MERGED), policy.batch_size)
 
 
 class Requests:
@@ -86,7 +86,7 @@ class Requests:
         if set(map(type, rois)) == {NoneType}:
             work.rois = default_rois(plan, len(requests))
         # A request's result must not depend on its neighbours, as padding to theirs would.
-        if plan.framing.depends_on_batch or any(tensors):
+        if plan.collation.depends_on_batch or any(tensors):
             work.tensors_by_input = tensors
         return work
 

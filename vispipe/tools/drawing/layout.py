@@ -55,17 +55,17 @@ class Layout:
     @staticmethod
     def of(plan: Plan, source: tuple[int, ...]) -> "Layout":
         """Return the layout of the main output, for an input of the shape `source`."""
-        framing, (_, *inner) = plan.framing, plan.example.output.axes
-        lead = framing.piece or BATCH
+        collation, (_, *inner) = plan.collation, plan.example.output.axes
+        lead = collation.piece or BATCH
         axes = (lead, *inner)
-        if (is_nested := plan.config.output.nested) or framing.is_stacked:
-            axes = (BATCH, *[_PICTURE] * is_nested, *[lead] * framing.is_stacked, *inner)
+        if (is_nested := plan.config.output.nested) or collation.is_stacked:
+            axes = (BATCH, *[_PICTURE] * is_nested, *[lead] * collation.is_stacked, *inner)
         if plan.config.output.layout == "strip":
             return Layout((BATCH, CHANNEL, ROW, COLUMN))
         if not plan.is_image:
             return Layout(axes)
         frames, size = source[0] if plan.is_video else 1, source[plan.is_video :][:2]
-        views = framing.views(size[0], size[1], frames)
+        views = collation.views(size[0], size[1], frames)
         batch = plan.batches.alone(size[0], size[1], frames)
         if lead == BATCH and batch.pictures:  # each has its own padding
             return Layout(axes)
@@ -78,7 +78,9 @@ class Layout:
         height, width = batch.size
         grids = [ImageGrid((v.size[0] // height, v.size[1] // width), v.content()) for v in views]
         runs = len(batch.sizes)
-        return Layout(axes, framing.pieces, (*grids,) * runs, _patches(plan), framing.merge, runs)
+        return Layout(
+            axes, collation.pieces, (*grids,) * runs, _patches(plan), collation.merge, runs
+        )
 
     @staticmethod
     def guess(shape: tuple[int, ...]) -> "Layout":
@@ -141,8 +143,8 @@ def _patches(plan: Plan) -> Patches | None:
     moving = [call.stage.name for call in plan.config.calls if call.stage.kind is StageKind.AXES]
     if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
         return None
-    assert isinstance(plan.framing, Patched)
-    keys, group = plan.framing.keys, plan.framing.group
+    assert isinstance(plan.collation, Patched)
+    keys, group = plan.collation.keys, plan.collation.group
     return Patches(keys["size"], keys.get("frames", 1), keys.get("layout", "hwc"), group)
 
 

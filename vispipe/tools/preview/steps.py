@@ -92,7 +92,7 @@ class Stepper(ExitStack):
         """Open a pipeline of `count` stages, whose output keeps the last one's type and axes."""
         config = self._plan.config
         if count <= len(config.calls):
-            calls = runnable(config.calls[:count], self._plan.framing)
+            calls = runnable(config.calls[:count], self._plan.collation)
             source = F32 if any(call.stage.name == "to_float" for call in calls) else source
             dtype = self._plan.trace(source, {}).values[count].dtype
             is_ordered = not self._plan.is_image or any(c.stage.name == "transpose" for c in calls)

@@ -23,8 +23,8 @@ class Place:
         self.config, calls = config, config.calls
         if config.input.kind == "video":
             raise ConfigError('stats measures images and tensors, not kind = "video"')
-        framing = Plan(config).framing
-        geometry = len(framing.geometry.calls)
+        collation = Plan(config).collation
+        geometry = len(collation.geometry.calls)
         self.after = _usual_place(calls) if after is None else after
         if not geometry <= self.after <= len(calls):
             raise ConfigError(
@@ -35,8 +35,8 @@ class Place:
         self.replaces = following if following and following.stage.name == "normalize" else None
         # Where a stage must go to receive the measured values.
         self.position = f"before {following.place}" if following else "as the last stage"
-        self._calls = runnable(_measured_calls(config, self.after, self.replaces), framing)
-        has_levels = config.input.kind == "image" and framing.dtype == U8
+        self._calls = runnable(_measured_calls(config, self.after, self.replaces), collation)
+        has_levels = config.input.kind == "image" and collation.dtype == U8
         self.is_pixels = has_levels and all(map(_keeps_pixels, self._calls))
         if self.is_pixels:  # 8-bit values are much quicker to count
             self._calls = [call for call in self._calls if call.stage.name != "cast"]
@@ -67,7 +67,7 @@ class Place:
 
     def dtype(self, given: DType = U8) -> DType:
         """Return the type of the measured values, for inputs of this type."""
-        given = self._plan.framing.dtype if self._plan.is_image else given
+        given = self._plan.collation.dtype if self._plan.is_image else given
         return self._plan.trace(given, {}).values[-1].dtype
 
     def measuring(self, dtype: DType) -> Config:

@@ -13,7 +13,7 @@ from vispipe.plan.plan import Plan
 
 class Regions:
     def __init__(self, plan: Plan) -> None:
-        self._framing, self._axes = plan.framing, plan.example.output.axes
+        self._collation, self._axes = plan.collation, plan.example.output.axes
         self._of_size = lru_cache(maxsize=4096)(self._pictures)
         products = [call for call in plan.config.calls if call.stage.name == "matmul"]
         mixed = [call.arguments.get("axis") for call in products]
@@ -47,7 +47,7 @@ class Regions:
         )
 
     def _pictures(self, height: int, width: int) -> Array:
-        views = self._framing.views(height, width)
+        views = self._collation.views(height, width)
         contents = np.array([view.content(whole_pixels=True) for view in views])
-        windows = np.array(self._framing.windows(height, width))
+        windows = np.array(self._collation.windows(height, width))
         return np.asarray(contents[windows[:, 0]] - windows[:, 1:, None])

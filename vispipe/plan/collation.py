@@ -49,7 +49,7 @@ class ResizedImages(Protocol[Rows]):
         """
 
 
-class Framing:
+class Collation:
     """Makes each image one row, so all images of a batch must come out in one size.
 
     Its subclasses let sizes differ. `keys` are those of the stage that asks for one.
@@ -71,7 +71,7 @@ class Framing:
         if not self.mixes_sizes:
             self.size = geometry.fixed_size()
         self.is_stacked = bool(keys.get("stack") or keys.get("pad_to"))
-        self.branches: dict[str, Framing] = {}  # of the outputs with stages of their own
+        self.branches: dict[str, Collation] = {}  # of the outputs with stages of their own
         # Whether the resized images in memory are just the views, and an image is one picture.
         self.is_direct = self.dtype == U8 and not geometry.is_apart
         self.tiling = lru_cache(maxsize=4096)(geometry.tiling)
@@ -87,7 +87,7 @@ class Framing:
         """Whether an image's output depends on the other images of its batch."""
         return self.is_shared
 
-    def add_branch(self, name: str, own: "Framing") -> None:
+    def add_branch(self, name: str, own: "Collation") -> None:
         """Have the pixels step also make the resized images of an output with stages of its own."""
         self.branches[name], self.is_direct = own, False
 
@@ -158,7 +158,7 @@ class Framing:
     def derived_rows(
         self, resized: ResizedImages[Rows], batch: Arrangement, branch: str | None
     ) -> Rows:
-        """Return the rows, or those of a branch, where the framing is not direct."""
+        """Return the rows, or those of a branch, where the collation is not direct."""
         own = self.branches[branch] if branch else self
         picks: list[Pair] = []
         rests: list[list[View]] = []
@@ -181,8 +181,8 @@ class Framing:
     def _eight_bit_views(self, height: int, width: int) -> dict[View, int]:
         """Return the number of each 8-bit view that the outputs need. Equal ones are made once."""
         found: dict[View, int] = {}
-        for framing in (self, *self.branches.values()):
-            framing.count(views := framing.views(height, width))
+        for collation in (self, *self.branches.values()):
+            collation.count(views := collation.views(height, width))
             for view in views:
                 found.setdefault(view.parted(height, width)[0], len(found))
         return found
