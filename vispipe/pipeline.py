@@ -16,7 +16,7 @@ from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
 from vispipe.decode.image.synthetic import synthetic_jpeg
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs.arrays import is_array
 from vispipe.inputs.footage import Footage
 from vispipe.inputs.items import PATHS, Content, items_of

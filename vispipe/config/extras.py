@@ -11,42 +11,42 @@ from vispipe.base.dtypes import F32, F64, I64, Array, DType
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import bind, parameters
 from vispipe.config import token_maps
-from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.stages.registry import Side
 
 SideIndex = Annotated[int, msgspec.Meta(ge=0, le=1)]
 
 
-def _positions(batch: Arrangement) -> Array:
-    down, across = np.divmod(np.arange(batch.room), batch.grids[:, 1:])
-    return np.where(batch.is_real()[..., None], np.stack([across, down], -1), -1)
+def _positions(layout: BatchLayout) -> Array:
+    down, across = np.divmod(np.arange(layout.room), layout.grids[:, 1:])
+    return np.where(layout.is_real()[..., None], np.stack([across, down], -1), -1)
 
 
-def _constant(batch: Arrangement, *, value: Side) -> Array:
-    return np.full(len(batch.sizes), value, I64)
+def _constant(layout: BatchLayout, *, value: Side) -> Array:
+    return np.full(len(layout.sizes), value, I64)
 
 
-def _scales(batch: Arrangement) -> Array:
-    return np.asarray(batch.lengths / batch.sizes.repeat(batch.pictures or 1, 0), F32)
+def _scales(layout: BatchLayout) -> Array:
+    return np.asarray(layout.lengths / layout.sizes.repeat(layout.pictures or 1, 0), F32)
 
 
 def _pairs(pairs: Sequence[Any]) -> Array:
     return np.array(pairs, I64).reshape(-1, 2)
 
 
-def _grids(batch: Arrangement) -> Array:
-    return _pairs([tiles.grid for tiles in batch.tilings()])
+def _grids(layout: BatchLayout) -> Array:
+    return _pairs([tiles.grid for tiles in layout.tilings()])
 
 
-def _grid_number(batch: Arrangement) -> Array:
+def _grid_number(layout: BatchLayout) -> Array:
     """Return each grid's number, from 1, among those that fit: by rows, and then by columns."""
-    earlier = np.cumsum([0, *(batch.room // rows for rows in range(1, batch.room))])
-    return np.asarray(earlier[_grids(batch)[:, 0] - 1] + _grids(batch)[:, 1])
+    earlier = np.cumsum([0, *(layout.room // rows for rows in range(1, layout.room))])
+    return np.asarray(earlier[_grids(layout)[:, 0] - 1] + _grids(layout)[:, 1])
 
 
-def _row_ends(batch: Arrangement) -> Array:
-    numbers = np.arange(1, batch.counts.max(initial=0) + 1)
-    return np.asarray((numbers % _grids(batch)[:, 1:] == 0) & (numbers < batch.counts[:, None]))
+def _row_ends(layout: BatchLayout) -> Array:
+    numbers = np.arange(1, layout.counts.max(initial=0) + 1)
+    return np.asarray((numbers % _grids(layout)[:, 1:] == 0) & (numbers < layout.counts[:, None]))
 
 
 class ExtraKind(NamedTuple):
@@ -103,19 +103,19 @@ def _of_clips(
     return ExtraKind(needs, make, is_pair=is_pair, of_clips=True)
 
 
-def _firsts(batch: Arrangement) -> Array:
+def _firsts(layout: BatchLayout) -> Array:
     """Return the first picture of each clip, and then the number of pictures."""
-    assert batch.region_starts is not None
-    return np.asarray(np.take(batch.firsts(), np.append(batch.region_starts, -1)))
+    assert layout.region_starts is not None
+    return np.asarray(np.take(layout.firsts(), np.append(layout.region_starts, -1)))
 
 
-def _clip_grids(batch: Arrangement) -> Array:
-    firsts = _firsts(batch)
-    return np.column_stack([np.diff(firsts), batch.grids[firsts[:-1]]])
+def _clip_grids(layout: BatchLayout) -> Array:
+    firsts = _firsts(layout)
+    return np.column_stack([np.diff(firsts), layout.grids[firsts[:-1]]])
 
 
-def _clip_tokens(batch: Arrangement) -> Array:
-    return np.diff(np.append(0, batch.counts.cumsum())[_firsts(batch)]) // batch.merge**2
+def _clip_tokens(layout: BatchLayout) -> Array:
+    return np.diff(np.append(0, layout.counts.cumsum())[_firsts(layout)]) // layout.merge**2
 
 
 def _each_clip(dtype: DType, value: Callable[[Sample], Any]) -> ExtraKind:
@@ -147,13 +147,13 @@ class Extra(NamedTuple):
     dtype: DType | None
     nested: bool
 
-    def values(self, batch: Arrangement) -> tuple[Array, Sequence[int] | None]:
+    def values(self, layout: BatchLayout) -> tuple[Array, Sequence[int] | None]:
         """Return the output, and where each image's or clip's rows start unless it has none."""
         assert self.kind.make
-        made = self.kind.make(batch, **self.keys)
-        is_apart = self.kind.of_pictures and batch.pictures
-        count = len(batch.clips) if self.kind.of_clips else len(batch.sizes)
-        edges: Sequence[int] = batch.firsts() if is_apart else range(count + 1)
+        made = self.kind.make(layout, **self.keys)
+        is_apart = self.kind.of_pictures and layout.pictures
+        count = len(layout.clips) if self.kind.of_clips else len(layout.sizes)
+        edges: Sequence[int] = layout.firsts() if is_apart else range(count + 1)
         if isinstance(made, list):  # its first entry is empty, and gives an empty batch its shape
             made, edges = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()
         made = made if self.take is None else made[:, self.take]

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from vispipe.base.dtypes import F32, I64, Array
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.views import Tiles
 from vispipe.stages.geometry import pair
 from vispipe.stages.registry import Side, Two
@@ -24,30 +24,30 @@ def _shown(tiles: Tiles, size: tuple[int, int], patch: int) -> list[Array]:
     return found
 
 
-def tile_patch_mask(batch: Arrangement, *, patch: Side) -> Array:
+def tile_patch_mask(layout: BatchLayout, *, patch: Side) -> Array:
     """Return 0 for each patch of each tile that is all border, and else 1 (Phi-4)."""
-    shape = [side // patch for side in batch.size]
-    mask = np.ones((len(batch.sizes), batch.room, *shape), F32)
-    for own, tiles in zip(mask, batch.tilings(), strict=True):
-        down, across = _shown(tiles, batch.size, patch)
+    shape = [side // patch for side in layout.size]
+    mask = np.ones((len(layout.sizes), layout.room, *shape), F32)
+    for own, tiles in zip(mask, layout.tilings(), strict=True):
+        down, across = _shown(tiles, layout.size, patch)
         both = (down[:, None, :, None] & across[:, None]).reshape(len(down) * len(across), *shape)
         own[tiles.cut :][: len(both)] = both
     return mask
 
 
-def tile_tokens(batch: Arrangement, *, patch: Side) -> Array:
+def tile_tokens(layout: BatchLayout, *, patch: Side) -> Array:
     """Return Phi-4's count: every other patch each way, one more for each row, and 273 others."""
-    shown = [_shown(tiles, batch.size, patch) for tiles in batch.tilings()]
+    shown = [_shown(tiles, layout.size, patch) for tiles in layout.tilings()]
     sides = [[axis[:, ::2].sum() for axis in own] for own in shown]
     return np.array([273 + down * (across + 1) for down, across in sides], I64)
 
 
-def _pooled(tiles: Tiles, batch: Arrangement, size: Pool) -> list[Array]:
+def _pooled(tiles: Tiles, layout: BatchLayout, size: Pool) -> list[Array]:
     """Return the numbers of the patches in each pool, for the overview and then for the tiles.
 
     Of the patches that two tiles share, each has the half that is nearer to it.
     """
-    patch, found = batch.size[0], []
+    patch, found = layout.size[0], []
     tall, wide = (side // patch for side in tiles.views[0].size)
     for first, grid in ((0, (1, 1)), (tall * wide, tiles.grid)):
         places = []
@@ -65,11 +65,11 @@ def _pooled(tiles: Tiles, batch: Arrangement, size: Pool) -> list[Array]:
     return found
 
 
-def pooling(batch: Arrangement, *, size: Pool) -> list[Array]:
+def pooling(layout: BatchLayout, *, size: Pool) -> list[Array]:
     """Return a row for each pool of `size`, with its patches' numbers or -1 (Molmo 2)."""
     cells = pair(size)[0] * pair(size)[1]
     images = [
-        [part.reshape(-1, cells) for part in _pooled(t, batch, size)] for t in batch.tilings()
+        [part.reshape(-1, cells) for part in _pooled(t, layout, size)] for t in layout.tilings()
     ]
     return [
         np.empty((0, cells), np.int32),
@@ -77,7 +77,7 @@ def pooling(batch: Arrangement, *, size: Pool) -> list[Array]:
     ]
 
 
-def pooled_grids(batch: Arrangement, *, size: Pool) -> Array:
+def pooled_grids(layout: BatchLayout, *, size: Pool) -> Array:
     """Return the pools down and across, in the overview and then in the tiles (Molmo 2)."""
-    shapes = [[part.shape[:2] for part in _pooled(t, batch, size)] for t in batch.tilings()]
+    shapes = [[part.shape[:2] for part in _pooled(t, layout, size)] for t in layout.tilings()]
     return np.array(shapes, I64).reshape(-1, 4)

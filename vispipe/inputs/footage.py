@@ -8,7 +8,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.base.schema import parameters
 from vispipe.config.model import Input
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs import arrays
 from vispipe.inputs.arrays import DeviceArray
 from vispipe.stages.sampling import RULES, Timeline

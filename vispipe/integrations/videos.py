@@ -17,7 +17,7 @@ from vispipe.base.dtypes import F32, I64, DType
 from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import Clip, open_clip
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.batch_layout import Sample
 from vispipe.importers import live
 from vispipe.inputs import arrays
 from vispipe.inputs.footage import Footage

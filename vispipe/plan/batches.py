@@ -11,7 +11,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.base.table import Table
 from vispipe.config.model import Config
-from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.plan.collation import Collation
 from vispipe.plan.crops import plan_crops
 from vispipe.plan.planner import Planner
@@ -138,19 +138,17 @@ class BatchPlanner:
             errors[int(owners[position])] = error
         return errors
 
-    def layout(self, batch: RaggedBatch, inputs: list[int]) -> Arrangement:
+    def layout(self, batch: RaggedBatch, inputs: list[int]) -> BatchLayout:
         """Return where the crops of some inputs go in the outputs."""
         table, collation = batch.crops, self._collation
         if batch.is_flat:
             rows = slice(None) if len(inputs) == len(table.cells) else np.array(inputs, int)
-            return collation.arrange(table.size[rows], table.resized_size[rows], table.pieces[rows])
+            return collation.layout(table.size[rows], table.resized_size[rows], table.pieces[rows])
         selection = batch.select(
             inputs, collation.depth, self._output.pad_frames, by_region=self._describes_clips
         )
         crops = selection.crops[:, 0]
-        layout = collation.arrange(
-            table.size[crops], table.resized_size[crops], table.pieces[crops]
-        )
+        layout = collation.layout(table.size[crops], table.resized_size[crops], table.pieces[crops])
         layout = layout._replace(
             crop_rows=selection.crops.ravel(),
             input_offsets=selection.input_offsets.tolist(),
@@ -167,7 +165,7 @@ class BatchPlanner:
         length = len(selection.crops) // regions if regions else 1
         return layout._replace(samples=samples, clip_length=length if self._output.nested else 0)
 
-    def alone(self, height: int, width: int, frames: int) -> Arrangement:
+    def alone(self, height: int, width: int, frames: int) -> BatchLayout:
         """Return the layout of one image, or of one clip that gives so many frames."""
         if self._policy.kind != "video":
             return self._collation.alone(height, width)

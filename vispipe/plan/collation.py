@@ -9,7 +9,7 @@ import numpy as np
 
 from vispipe.base.dtypes import F32, I64, U8, Array, DType
 from vispipe.base.errors import InputError
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import largest
 from vispipe.geometry.views import Pair, View
 from vispipe.plan.geometry import Geometry
@@ -30,22 +30,22 @@ class ResizedImages(Protocol[Rows]):
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> Self:
         """Return what a view of each resized image makes in f32, from the values of its levels."""
 
-    def whole(self, batch: Arrangement) -> Rows:
+    def whole(self, layout: BatchLayout) -> Rows:
         """Return each resized image as a row."""
 
-    def padded(self, batch: Arrangement) -> Rows:
+    def padded(self, layout: BatchLayout) -> Rows:
         """Return each resized image at its corner within a black row."""
 
     def windows(self, corners: Array, size: Pair) -> Rows:
         """Return a row for each line of `corners`: the image, its resized image, top and left."""
 
-    def patches(self, batch: Arrangement, group: int) -> Rows:
+    def patches(self, layout: BatchLayout, group: int) -> Rows:
         """Return each image's patches from its edge on. The filling may hold anything."""
 
-    def tubes(self, batch: Arrangement, group: int, depth: int) -> Rows:
+    def tubes(self, layout: BatchLayout, group: int, depth: int) -> Rows:
         """Return `patches` with a second axis, along which lie `depth` consecutive images.
 
-        Each such run is one image of `batch`.
+        Each such run is one image of `layout`.
         """
 
 
@@ -130,20 +130,20 @@ class Collation:
         """
         return {}
 
-    def arrange(
+    def layout(
         self, sizes: Array, lengths: Array, counts: Array, pictures: list[int] | None = None
-    ) -> Arrangement:
+    ) -> BatchLayout:
         """Return where the images of one batch go, given these columns of its table."""
         if self.geometry.is_apart and pictures is None:  # the table has no row for each picture
             return self._measured(sizes)
-        fields = self._layout(sizes, lengths, counts)
+        fields = self._layout_fields(sizes, lengths, counts)
         if self.branches:
             fields["branches"] = {name: own._measured(sizes) for name, own in self.branches.items()}
         fields |= {"pictures": pictures, "is_nested": self.is_nested, "tiling": self.tiling}
-        return Arrangement(sizes, lengths, counts, **fields)
+        return BatchLayout(sizes, lengths, counts, **fields)
 
-    def alone(self, height: int, width: int) -> Arrangement:
-        """Return the arrangement of a batch that holds one image."""
+    def alone(self, height: int, width: int) -> BatchLayout:
+        """Return the layout of a batch that holds one image."""
         self.resized_views((height, width), self.views(height, width))
         return self._measured(np.array([[height, width]], I64))
 
@@ -151,32 +151,32 @@ class Collation:
         """Return the view's number, top and left of each picture that an image gives."""
         return [(number, 0, 0) for number in range(len(self.tiling(height, width, frames).views))]
 
-    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
+    def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
         """Return the rows that the program runs over, from a resized image for each view."""
-        return resized.whole(batch)
+        return resized.whole(layout)
 
     def derived_rows(
-        self, resized: ResizedImages[Rows], batch: Arrangement, branch: str | None
+        self, resized: ResizedImages[Rows], layout: BatchLayout, branch: str | None
     ) -> Rows:
         """Return the rows, or those of a branch, where the collation is not direct."""
         own = self.branches[branch] if branch else self
         picks: list[Pair] = []
         rests: list[list[View]] = []
-        for image, size in enumerate(batch.sizes.tolist()):
+        for image, size in enumerate(layout.sizes.tolist()):
             parts = [view.parted(*size) for view in own.tiling(*size).views]
             for some in [[part] for part in parts] if own.geometry.is_apart else [parts]:
                 picks += [(image, self._stored(*size)[first]) for first, _ in some]
                 rests.append([rest for _, rest in some])
         resized = resized.regrouped(np.array(picks), np.array(list(map(len, rests))))
         levels = own.geometry.levels
-        if levels is None or batch.corners is None:
+        if levels is None or layout.corners is None:
             return own.rows(
-                resized if levels is None else resized.interpolated(rests, levels), batch
+                resized if levels is None else resized.interpolated(rests, levels), layout
             )
         # In floats, the resize itself writes the padding.
-        corners = zip(rests, batch.corners.tolist(), strict=True)
-        rests = [[rest.window(-top, -left, *batch.size)] for (rest,), (top, left) in corners]
-        return resized.interpolated(rests, levels).whole(batch)
+        corners = zip(rests, layout.corners.tolist(), strict=True)
+        rests = [[rest.window(-top, -left, *layout.size)] for (rest,), (top, left) in corners]
+        return resized.interpolated(rests, levels).whole(layout)
 
     def _eight_bit_views(self, height: int, width: int) -> dict[View, int]:
         """Return the number of each 8-bit view that the outputs need. Equal ones are made once."""
@@ -187,15 +187,15 @@ class Collation:
                 found.setdefault(view.parted(height, width)[0], len(found))
         return found
 
-    def _measured(self, sizes: Array) -> Arrangement:
-        """Return the arrangement of images, without the help of a table."""
+    def _measured(self, sizes: Array) -> BatchLayout:
+        """Return the layout of images, without the help of a table."""
         pictures, images = None, [self.tiling(*size).views for size in sizes.tolist()]
         if self.geometry.is_apart:
             pictures, images = list(map(len, images)), [(v,) for views in images for v in views]
         lengths = np.array([views[0].size if views else (0, 0) for views in images], I64)
         counts = np.array(list(map(self.count, images)), I64)
-        return self.arrange(sizes, lengths.reshape(-1, 2), counts, pictures)
+        return self.layout(sizes, lengths.reshape(-1, 2), counts, pictures)
 
-    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
-        """Return the size of a row, and the other fields of an arrangement that this settles."""
+    def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
+        """Return the size of a row, and the other fields of a layout that this settles."""
         return {"size": tuple(lengths[0].tolist()) if len(lengths) else self.size or (0, 0)}

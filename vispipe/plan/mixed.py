@@ -8,7 +8,7 @@ import numpy as np
 
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import ConfigError, InputError, shape_text
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import some
 from vispipe.geometry.views import Pair, View
 from vispipe.plan.collation import Collation, ResizedImages, Rows
@@ -59,13 +59,13 @@ class Padded(Collation):
                     size, count, pixels = (height, width), 1, height * width
         return found
 
-    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
+    def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         size = self.size or self._padded(*lengths.max(axis=0, initial=0).tolist())
         corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
         return {"size": size, "corners": corners}
 
-    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
-        return resized.padded(batch)
+    def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
+        return resized.padded(layout)
 
     def _padded(self, height: int, width: int) -> Pair:
         """Return the size of a batch whose greatest height and width these are."""
@@ -115,7 +115,7 @@ class Tiled(Collation):
             raise InputError(f"its {width}x{height} pixels are not whole tiles of {wide}x{tall}")
         return height * width // (tall * wide)
 
-    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
+    def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         room = self.keys.get("pad_to") or int(counts.max(initial=1)) * self.is_stacked
         return {"size": self.size, "room": room}
 
@@ -127,11 +127,11 @@ class Tiled(Collation):
             for left in range(0, view.size[1], self.size[1])
         ]
 
-    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
-        edges = batch.edges()
+    def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
+        edges = layout.edges()
         corners = np.zeros((edges[-1], 4), I64)  # the output masks the filling, so any tile will do
-        corners[:, 0] = np.repeat(range(len(batch.sizes)), np.diff(edges))
-        for first, size in zip(edges, batch.sizes.tolist(), strict=False):
+        corners[:, 0] = np.repeat(range(len(layout.sizes)), np.diff(edges))
+        for first, size in zip(edges, layout.sizes.tolist(), strict=False):
             own = self._corners(*size)
             corners[first : first + len(own), 1:] = own
         return resized.windows(corners, self.size)
@@ -165,7 +165,7 @@ class Patched(Collation):
             total += count
         return total
 
-    def _layout(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
+    def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         fields = {"size": self.size, "room": self.keys.get("pad_to", 0), "merge": self.merge}
         if "border" in self.keys:
             spans = [np.empty((0, 2, 2), I64)]
@@ -175,7 +175,7 @@ class Patched(Collation):
             fields["spans"] = np.concatenate(spans)
         return fields
 
-    def rows(self, resized: ResizedImages[Rows], batch: Arrangement) -> Rows:
+    def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
         if self.depth > 1:
-            return resized.tubes(batch, self.group, self.depth)
-        return resized.patches(batch, self.group)
+            return resized.tubes(layout, self.group, self.depth)
+        return resized.patches(layout, self.group)

@@ -17,7 +17,7 @@ import numpy as np
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
 from vispipe.base.table import Rois, Table
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.batch_layout import Sample
 
 MAX_CROPS = 1 << 20  # of one input
 

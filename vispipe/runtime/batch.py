@@ -11,7 +11,7 @@ from vispipe.backends.interface import Result
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
-from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.inputs import arrays
 from vispipe.runtime.placement import Placement
 
@@ -167,7 +167,7 @@ class Decoded(list[Any]):
         return [result.jax() for result in self._results]
 
 
-def layout_of(batch: Batch) -> Arrangement | None:
+def layout_of(batch: Batch) -> BatchLayout | None:
     """Return where a whole batch's images lie, unless its inputs needed no geometry."""
     return batch._placement.layout if batch._placement else None
 

@@ -15,7 +15,7 @@ from vispipe.expr.evaluate import evaluate
 from vispipe.expr.graph import BATCH, COLUMN, ROW, Inside, Leaf, Length, apply, constant, load
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import PartialShape, Shapes
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs import arrays
 from vispipe.inputs.arrays import Tensor
 from vispipe.plan.plan import Plan
@@ -33,15 +33,15 @@ class Source(NamedTuple):
     form: Form
     positions: Sequence[int]  # of the inputs
     edges: Sequence[int]  # the first row of each input, and then the number of rows
-    arrangement: Arrangement | None = None  # if they are images
+    layout: BatchLayout | None = None  # if they are images
 
 
-def output_shape(program: Program, shapes: Shapes, batch: Arrangement | None) -> Shape:
+def output_shape(program: Program, shapes: Shapes, layout: BatchLayout | None) -> Shape:
     """Return the main output's shape, with zero for any size that is not known."""
     own = tuple([size or 0 for size in shapes.of(program.output)])
-    if batch and program.output.axes[0] != BATCH:  # a strip of patches
-        return 1, *own[:2], batch.lead[0] * own[3]
-    return (*batch.lead, *own[1:]) if batch else own
+    if layout and program.output.axes[0] != BATCH:  # a strip of patches
+        return 1, *own[:2], layout.lead[0] * own[3]
+    return (*layout.lead, *own[1:]) if layout else own
 
 
 @cache
@@ -115,10 +115,10 @@ class Call:
             return InputError(error.cause)
         return None
 
-    def nothing(self, batch: Arrangement | None) -> Result:
+    def nothing(self, layout: BatchLayout | None) -> Result:
         """Return the main output of a batch in which no input succeeded."""
         program = self.plan.example
-        shape = output_shape(program, program.shapes((program.source, self.plan.shape)), batch)
+        shape = output_shape(program, program.shapes((program.source, self.plan.shape)), layout)
         return self.run.result(np.empty(shape, program.output.dtype), None)
 
     def execute(self, source: Source, timings: Timings, branch: str | None = None) -> Result:
@@ -132,11 +132,11 @@ class Call:
         for leaf in program.needs:
             is_source = leaf is program.source
             bound[leaf] = source.rows if is_source else self._bind(leaf, shapes, source)
-        whole = output_shape(program, shapes, source.arrangement)
+        whole = output_shape(program, shapes, source.layout)
         out = self.out.get(plan.config.output.name)
         return self.run.execute(program, shapes, bound, timings, whole, out)
 
-    def pixel_mask(self, dtype: Any, layout: Arrangement, timings: Timings, out: Any) -> Result:
+    def pixel_mask(self, dtype: Any, layout: BatchLayout, timings: Timings, out: Any) -> Result:
         """Return the mask of the pixels that show the images."""
         program = mask_program(dtype)
         masks = {_MASK_ROWS: layout.inside(0), _MASK_COLUMNS: layout.inside(1)}
@@ -145,20 +145,20 @@ class Call:
         return self.run.execute(program, shapes, bound, timings, (*layout.lead, *layout.size), out)
 
     def _bind(self, leaf: Leaf, shapes: Shapes, source: Source) -> Rows:
-        batch = source.arrangement
+        layout = source.layout
         match leaf.recipe:
-            case Inside(axis) if batch:
-                mask = batch.has_values() if axis == BATCH else batch.inside(int(axis == COLUMN))
+            case Inside(axis) if layout:
+                mask = layout.has_values() if axis == BATCH else layout.inside(int(axis == COLUMN))
                 return self.run.adopt([mask])[0]
             case Length(of, axis):
-                padded = batch.lengths[:, int(axis == COLUMN)] if batch and leaf.axes else None
+                padded = layout.lengths[:, int(axis == COLUMN)] if layout and leaf.axes else None
                 length = sizes_of(shapes, of)[axis] if padded is None else padded
                 return self.run.adopt([np.asarray(length, leaf.dtype)])[0]
         tensor = self.tensors[leaf.label]
         if BATCH not in leaf.axes or tensor.shape[0] == 1:
             return tensor
         rows = tensor.shape[0]
-        if self.complete and self.count == 1 and rows == source.edges[-1] and not batch:
+        if self.complete and self.count == 1 and rows == source.edges[-1] and not layout:
             return tensor  # a lone input has its own batch axis, and this matches it
         has_too_many = self.complete and rows > self.count
         if rows < self.count or has_too_many:

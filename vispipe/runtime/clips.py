@@ -13,7 +13,7 @@ from vispipe.base.timings import Timings
 from vispipe.config.model import Input
 from vispipe.decode.probe import probe
 from vispipe.decode.video.clips import Clip, open_clip
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs import footage
 from vispipe.inputs.footage import Footage
 from vispipe.inputs.items import Content, explained

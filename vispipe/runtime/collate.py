@@ -9,7 +9,7 @@ from vispipe.backends.interface import Result
 from vispipe.base.dtypes import NAMES
 from vispipe.base.errors import InputError, shape_text
 from vispipe.base.timings import Timings
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs.items import name_of
 from vispipe.runtime.batch import Batch, Decoded
 from vispipe.runtime.call import Call, Form
@@ -159,7 +159,7 @@ class _Collator:
         return named
 
     def _outputs(
-        self, call: Call, valid: list[int], positions: list[int], layout: Arrangement | None
+        self, call: Call, valid: list[int], positions: list[int], layout: BatchLayout | None
     ) -> Iterator[tuple[str, Result, Sequence[int] | None]]:
         """Yield each output, with where each input starts in it unless it is of the whole batch."""
         output, timings = call.plan.config.output, self._timings

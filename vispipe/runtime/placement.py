@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.base.dtypes import Array
-from vispipe.geometry.arrangement import Arrangement, Sample
+from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.plan.collation import Collation
 
 
@@ -13,7 +13,7 @@ class Placement(NamedTuple):
     """The layout of a batch, or of its `only` input that a result holds."""
 
     collation: Collation
-    layout: Arrangement
+    layout: BatchLayout
     only: int | None = None
 
     @property

@@ -9,7 +9,7 @@ from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.timings import Timings
 from vispipe.decode import host
 from vispipe.expr.graph import BATCH
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
@@ -36,7 +36,7 @@ class Loaded(Protocol):
         """Return the inputs that cannot join those before them, whatever their form."""
         return {}
 
-    def layout(self, inputs: list[int]) -> Arrangement | None:
+    def layout(self, inputs: list[int]) -> BatchLayout | None:
         """Return where some inputs' images go in the outputs."""
         return None
 
@@ -72,14 +72,14 @@ class ImageRows(Loaded):
     def misfits(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         return self.plan.batches.misfits(self.batch, inputs, anew)
 
-    def layout(self, inputs: list[int]) -> Arrangement:
+    def layout(self, inputs: list[int]) -> BatchLayout:
         return self.plan.batches.layout(self.batch, inputs)
 
     def source(
         self,
         inputs: list[int],
         positions: list[int],
-        layout: Arrangement,
+        layout: BatchLayout,
         branch: str | None = None,
     ) -> Source:
         if layout.crop_rows is None:

@@ -9,7 +9,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Rois
 from vispipe.expr.program import Shape
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs import arrays
 from vispipe.inputs.footage import Footage
 from vispipe.inputs.items import Content, content_of, name_of
@@ -75,7 +75,7 @@ def _entry(loaded: Loaded) -> dict[str, Any]:
     return entry
 
 
-def _extra_shapes(plan: Plan, layout: Arrangement) -> dict[str, Shape]:
+def _extra_shapes(plan: Plan, layout: BatchLayout) -> dict[str, Shape]:
     """Return the shapes of the extra outputs. An empty one of other stages is left out."""
     shapes = {}
     for name, extra in plan.extras.items():

@@ -16,7 +16,7 @@ from vispipe.base.files import read_file
 from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import open_clip
-from vispipe.geometry.arrangement import Sample
+from vispipe.geometry.batch_layout import Sample
 from vispipe.importers import files, live, policy, releases
 from vispipe.inputs import arrays, orientation
 from vispipe.inputs.footage import Footage

@@ -12,7 +12,7 @@ from vispipe.base.dtypes import F32, Array
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.geometry import blur, records
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.views import View
 
 
@@ -37,7 +37,7 @@ class Written(NamedTuple):
         is_whole = self.starts == list(range(len(self.output)))
         return self.output if is_whole else self.output[self.starts]
 
-    def whole(self, batch: Arrangement) -> "Written":
+    def whole(self, layout: BatchLayout) -> "Written":
         return self
 
 
@@ -64,15 +64,15 @@ class HostImages(NamedTuple):
         made = iter(self.workers.map(make, list(jobs)))
         return self._replace(images=[[next(made) for _ in own] for own in views])
 
-    def whole(self, batch: Arrangement) -> list[Array]:
+    def whole(self, layout: BatchLayout) -> list[Array]:
         return [images[0] for images in self.images]
 
-    def padded(self, batch: Arrangement) -> list[Array]:
+    def padded(self, layout: BatchLayout) -> list[Array]:
         def pad(image: int) -> Array:
-            assert batch.corners is not None
-            resized, (top, left) = self.images[image][0], batch.corners[image].tolist()
+            assert layout.corners is not None
+            resized, (top, left) = self.images[image][0], layout.corners[image].tolist()
             return resample(
-                resized, View.whole(*resized.shape[:2]).window(-top, -left, *batch.size)
+                resized, View.whole(*resized.shape[:2]).window(-top, -left, *layout.size)
             )
 
         return self.workers.map(pad, range(len(self.images)))
@@ -83,11 +83,11 @@ class HostImages(NamedTuple):
             for image, number, top, left in corners.tolist()
         ]
 
-    def patches(self, batch: Arrangement, group: int) -> Array:
-        return self.tubes(batch, group, 1)[:, 0]
+    def patches(self, layout: BatchLayout, group: int) -> Array:
+        return self.tubes(layout, group, 1)[:, 0]
 
-    def tubes(self, batch: Arrangement, group: int, depth: int) -> Array:
-        edges, (size, _) = batch.edges(), batch.size
+    def tubes(self, layout: BatchLayout, group: int, depth: int) -> Array:
+        edges, (size, _) = layout.edges(), layout.size
         patches = np.zeros((depth, edges[-1], 3, size, size), self.images[0][0].dtype)
 
         def cut(image: int) -> None:

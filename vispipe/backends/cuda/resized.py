@@ -13,7 +13,7 @@ from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.base.dtypes import F32, I64, NAMES, U8, Array, DType
 from vispipe.base.table import Table
 from vispipe.geometry import blur, records
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import matrix, numbers_of
 from vispipe.geometry.views import View
 from vispipe.inputs.arrays import DeviceArray, DeviceRows
@@ -101,14 +101,14 @@ class DeviceImages(NamedTuple):
         launch = Launch(argument, [INTERLEAVE], [int(edges[-1])])
         space.launch([launch], self.step.timings, "kernel: interleave")
 
-    def whole(self, batch: Arrangement) -> DeviceRows:
-        return DeviceRows(self.places[:, 0], (*batch.size, 3), self.dtype)
+    def whole(self, layout: BatchLayout) -> DeviceRows:
+        return DeviceRows(self.places[:, 0], (*layout.size, 3), self.dtype)
 
-    def padded(self, batch: Arrangement) -> DeviceRows:
+    def padded(self, layout: BatchLayout) -> DeviceRows:
         # Padding is one more resize, of a table whose inputs are the resized images.
         count, step = len(self.places), self.step
-        top, left = numbers_of(batch.corners)
-        view = View.whole(*numbers_of(batch.lengths)).window(-top, -left, *batch.size)
+        top, left = numbers_of(layout.corners)
+        view = View.whole(*numbers_of(layout.lengths)).window(-top, -left, *layout.size)
         table, (_held, *views) = Table([None] * count), records.pack([view], count)
         table.place[:], table.views[:], table.resized_count[:] = (
             self.places[:, 0],
@@ -117,17 +117,17 @@ class DeviceImages(NamedTuple):
         )
         padding = PixelStep(step.plan, table, step.space, step.scratch, step.workers, step.timings)
         padding.queue(padding.share(DevicePixels(table, step.space), table.alive()))
-        return DeviceImages(padding.resized, padding).whole(batch)
+        return DeviceImages(padding.resized, padding).whole(layout)
 
     def windows(self, corners: Array, size: tuple[int, int]) -> DeviceRows:
         places = self.places[corners[:, 0], corners[:, 1]]
         places[:, 0] += np.sum(corners[:, 2:] * places[:, 1:3], axis=1)
         return DeviceRows(places, (*size, 3), self.dtype)
 
-    def patches(self, batch: Arrangement, group: int) -> DeviceArray:
-        edges, (size, _), pictures, blocks = batch.edges(), batch.size, [], 0
+    def patches(self, layout: BatchLayout, group: int) -> DeviceArray:
+        edges, (size, _), pictures, blocks = layout.edges(), layout.size, [], 0
         for (address, *strides), (down, across), first in zip(
-            self.places[:, 0].tolist(), batch.grids.tolist(), edges, strict=False
+            self.places[:, 0].tolist(), layout.grids.tolist(), edges, strict=False
         ):
             picture = _PICTURE.pack(
                 first_block=blocks,
@@ -141,10 +141,10 @@ class DeviceImages(NamedTuple):
             blocks += blocks_for(down * across * 3 * size, _THREADS)
         return self._gathered(b"".join(pictures), blocks, edges[-1], size, group)
 
-    def tubes(self, batch: Arrangement, group: int, depth: int) -> DeviceArray:
+    def tubes(self, layout: BatchLayout, group: int, depth: int) -> DeviceArray:
         # The patches of all the runs' first frames come first, then those of their second ones.
-        edges, (size, _) = np.array(batch.edges()), batch.size
-        down, across = batch.grids.repeat(depth, axis=0).T
+        edges, (size, _) = np.array(layout.edges()), layout.size
+        down, across = layout.grids.repeat(depth, axis=0).T
         blocks = np.append(0, (-(-down * across * 3 * size // _THREADS)).cumsum())
         firsts = (edges[:-1, None] + edges[-1] * np.arange(depth)).ravel()
         counts = np.column_stack([down * across, across]).astype(np.uint32).view(I64)

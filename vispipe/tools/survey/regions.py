@@ -7,7 +7,7 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.expr.graph import COLUMN, ROW
-from vispipe.geometry.arrangement import Arrangement
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.plan.plan import Plan
 
 
@@ -23,7 +23,7 @@ class Regions:
             if plan.is_image and axis in self._axes and axis not in mixed
         }
 
-    def mask(self, xp: Any, layout: Arrangement | None, shape: tuple[int, ...]) -> Any:
+    def mask(self, xp: Any, layout: BatchLayout | None, shape: tuple[int, ...]) -> Any:
         """Return a mask of this shape, or None if every element counts."""
         if not self._sides or not layout:
             return None
@@ -37,7 +37,7 @@ class Regions:
                 mask = inside if mask is None else mask & inside
         return None if mask is None else xp.broadcast_to(mask, shape)
 
-    def _spans(self, layout: Arrangement) -> Array:
+    def _spans(self, layout: BatchLayout) -> Array:
         """Return, for each row of the batch, the image's start and stop down and across."""
         spans = np.concatenate([self._of_size(*size) for size in layout.sizes.tolist()])
         return (

@@ -25,7 +25,7 @@ class Sample(NamedTuple):
         return Sample(np.arange(frames), None, frames, None)
 
 
-class Arrangement(NamedTuple):
+class BatchLayout(NamedTuple):
     """What follows from the sizes of a batch's images.
 
     An image here is one crop of a RaggedBatch, or the crops of the frames that share their patches.
@@ -44,7 +44,7 @@ class Arrangement(NamedTuple):
     pictures: list[int] | None = None  # of each image, unless that is always one
     is_nested: bool = False  # whether the output has an axis for the pictures of an image
     tiling: Callable[[int, int], Tiles] | None = None  # gives the views for a source's size
-    branches: Mapping[str, "Arrangement"] = {}  # of the outputs that have stages of their own
+    branches: Mapping[str, "BatchLayout"] = {}  # of the outputs that have stages of their own
     # These four are None if each input is one image.
     crop_rows: Array | None = None  # in the table of crops, of each frame that is read
     input_offsets: Sequence[int] | None = None  # [inputs + 1] into the images
@@ -105,7 +105,7 @@ class Arrangement(NamedTuple):
         offsets = self.region_offsets if of_regions else self.input_offsets
         return edges if offsets is None else [edges[first] for first in offsets]
 
-    def input_splits(self, own: "Arrangement") -> Sequence[int]:
+    def input_splits(self, own: "BatchLayout") -> Sequence[int]:
         """Return where each input starts in the output of `own`, which is this or a branch."""
         if self.clip_length:
             return self.by_input(range(self.lead[0] + 1), of_regions=True)
