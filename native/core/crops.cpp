@@ -10,14 +10,14 @@ AxisRecord window(i64 length, i64 start, i64 extent) {
   return {0, length, length, first, end - first, first - start, extent, COPY, 0};
 }
 
-// Gives the record that makes an excerpt. What lies outside the image is black.
-ViewRecord record_of(const Row& image, const Row& own, const Excerpt& excerpt) {
+// Gives the record that makes a crop. What lies outside the image is black.
+ViewRecord record_of(const Row& image, const Row& own, const Crop& crop) {
   ViewRecord record{};
-  record.warp = excerpt.warp;
-  record.rows = window(image.height, excerpt.top, own.height);
-  record.columns = window(image.width, excerpt.left, own.width);
+  record.warp = crop.warp;
+  record.rows = window(image.height, crop.top, own.height);
+  record.columns = window(image.width, crop.left, own.width);
   for (AxisRecord* axis : {&record.rows, &record.columns}) {
-    if (excerpt.warp) axis->resized = axis->kept = axis->extent;
+    if (crop.warp) axis->resized = axis->kept = axis->extent;
   }
   if (record.is_empty()) {
     for (AxisRecord* axis : {&record.rows, &record.columns}) {
@@ -29,25 +29,25 @@ ViewRecord record_of(const Row& image, const Row& own, const Excerpt& excerpt) {
 
 }  // namespace
 
-void add_views(const Row& image, const Row& own, const Excerpt& excerpt,
+void add_views(const Row& image, const Row& own, const Crop& crop,
                std::vector<ViewRecord>& views) {
-  ViewRecord maker = record_of(image, own, excerpt);
-  bool reads_excerpt = true;
+  ViewRecord maker = record_of(image, own, crop);
+  bool reads_crop = true;
   for (ViewRecord record : Views(own)) {
     const bool is_whole = record.is_crop() && !record.turn && record.rows.kept == own.height &&
                           record.columns.kept == own.width;
     maker.depth = record.depth + !is_whole;
-    if (reads_excerpt && maker.is_crop()) {  // it is read in place
+    if (reads_crop && maker.is_crop()) {  // it is read in place
       const Rectangle box = Turn(record, image.height, image.width).upright(Rectangle{
-          excerpt.top, excerpt.top + own.height, excerpt.left, excerpt.left + own.width});
+          crop.top, crop.top + own.height, crop.left, crop.left + own.width});
       record.rows.origin += box.top, record.columns.origin += box.left;
-    } else if (reads_excerpt && is_whole) {
+    } else if (reads_crop && is_whole) {
       record = maker;
-    } else if (reads_excerpt) {
+    } else if (reads_crop) {
       views.push_back(maker);
     }
     views.push_back(record);
-    reads_excerpt = record.depth == 0;
+    reads_crop = record.depth == 0;
   }
 }
 

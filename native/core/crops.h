@@ -1,4 +1,4 @@
-// Joins the views of an image's excerpts into views of the image.
+// Joins the views of an image's crops into views of the image.
 #pragma once
 
 #include <vector>
@@ -7,13 +7,13 @@
 
 namespace vispipe {
 
-// Where an excerpt lies in its image, or else the address of the Warp that makes it.
-struct Excerpt {
+// Where a crop lies in its image, or else the address of the Warp that makes it.
+struct Crop {
   i64 top, left, warp;
 };
 
-// Appends the views of `own`, which were planned for the excerpt as an image by itself.
-void add_views(const Row& image, const Row& own, const Excerpt& excerpt,
+// Appends the views of `own`, which were planned for the crop as an image by itself.
+void add_views(const Row& image, const Row& own, const Crop& crop,
                std::vector<ViewRecord>& views);
 
 }  // namespace vispipe

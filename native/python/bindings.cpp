@@ -79,14 +79,14 @@ nb::capsule join_views(nb::handle cells, nb::handle own_cells, nb::handle places
                        const std::vector<i64>& counts) {
   using Records = std::vector<ViewRecord>;
   const Array<Row> images(cells, counts.size()), own(own_cells);
-  const Array<Excerpt> excerpts(places, own.count);
+  const Array<Crop> crops(places, own.count);
   Records& views = *new Records;
   const nb::capsule owner(&views, [](void* all) noexcept { delete static_cast<Records*>(all); });
   for (i64 row = 0, next = 0; row < images.count; row++) {
     Row& image = images[row];
     image.views = views.size(), image.resized_count = 0;
     for (const i64 end = next + counts[row]; next < end; next++) {
-      add_views(image, own[next], excerpts[next], views);
+      add_views(image, own[next], crops[next], views);
       image.resized_count += own[next].resized_count;
     }
     image.view_count = views.size() - image.views;

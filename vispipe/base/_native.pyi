@@ -118,7 +118,7 @@ def write_resized(
     """Do `resample` and then `look_up` with one release of the lock. Return the seconds of each."""
 
 def join_views(cells: Array, own_cells: Array, places: Array, counts: Sequence[int]) -> object:
-    """Give each image the views of so many excerpts, and return the owner of their records."""
+    """Give each image the views of so many crops, and return the owner of their records."""
 
 def look_up(pixels: Array, tables: Array, target: Array) -> None:
     """Write each byte's entry in its channel's table (3 x 256) to the same place in `target`.

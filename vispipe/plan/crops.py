@@ -40,7 +40,7 @@ def plan_crops(planner: Planner, batch: RaggedBatch, rows: range) -> None:
     else:
         faults = _faults(corners, planner.collation.limit)
 
-    sources = np.zeros((len(boxes), 3), I64)  # `Excerpt` in native/core/crops.h
+    sources = np.zeros((len(boxes), 3), I64)  # `Crop` in native/core/crops.h
     if warp and is_warped.any():
         corners[is_warped] = 0, 0, warp.size[1], warp.size[0]
         records, is_unusable = warp.records(matrices[is_warped])

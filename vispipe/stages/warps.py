@@ -37,7 +37,7 @@ def warp(
     if filter not in warps.MATCHES[match]:
         offered = ", ".join(warps.MATCHES[match])
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {offered}")
-    # An excerpt that a matrix has made has this size already.
+    # A crop that a matrix has made has this size already.
     return resized(view, pair(size), "bilinear", "opencv")
 
 
