@@ -60,12 +60,12 @@ def clients(folder: Path) -> Iterator[Row]:
         torch.cuda.current_stream().synchronize()
 
     def many(pipe: vispipe.Pipeline) -> None:
-        flying: deque[Future[vispipe.Batch]] = deque()
+        pending: deque[Future[vispipe.Batch]] = deque()
         for data in files * 32:
-            if len(flying) == 1024:
-                flying.popleft().result()
-            flying.append(pipe.submit(data))
-        for future in flying:
+            if len(pending) == 1024:
+                pending.popleft().result()
+            pending.append(pipe.submit(data))
+        for future in pending:
             future.result()
 
     peer, smaller = fastest_decoder(files), vispipe.Pipeline("clip", "cuda", max_batch_size=64)

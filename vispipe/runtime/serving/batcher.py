@@ -20,7 +20,7 @@ from vispipe.runtime.gate import closed
 from vispipe.runtime.serving.relay import Relay, Relayed
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
-_IN_FLIGHT = 2  # while the device works on one batch, the thread starts the next
+_MAX_PENDING = 2  # while the device works on one batch, the thread starts the next
 # A lone client that waits at once does its own work, since two hand-overs would cost it half as
 # much again. While that goes on the thread is not woken, but looks at the queue this often.
 _AT_ONCE_SECONDS, _POLL_SECONDS = 200e-6, 0.005
@@ -174,38 +174,38 @@ class Batcher:
 
     def _serve(self) -> None:
         _serving.batcher = self
-        flying: deque[tuple[list[_Ticket], Finish]] = deque()
+        pending: deque[tuple[list[_Ticket], Finish]] = deque()
         taken: list[_Ticket] = []
         try:
-            while self._take(taken, len(flying)):
+            while self._take(taken, len(pending)):
                 if taken:
                     self._clients = len(taken)
-                    flying.append((taken, self._started(taken)))
+                    pending.append((taken, self._started(taken)))
                 else:
-                    self._finish(*flying[0])
-                    flying.popleft()
+                    self._finish(*pending[0])
+                    pending.popleft()
                 taken = []
         except BaseException as error:  # a fault of this loop itself, such as a MemoryError
             with self._lock:
                 waiting, self._queue, self._thread = self._queue, {}, None
                 self._room.notify_all()
-            for ticket in (*taken, *waiting, *(own for tickets, _ in flying for own in tickets)):
+            for ticket in (*taken, *waiting, *(own for tickets, _ in pending for own in tickets)):
                 _answer(ticket, error)
         if self._is_closed:
             self._on_closed()
 
-    def _take(self, taken: list[_Ticket], flying: int) -> bool:
+    def _take(self, taken: list[_Ticket], pending: int) -> bool:
         """Fill `taken` with the next batch, unless one in flight is due. False ends the thread."""
         limits = self._limits
         with self._lock:
             # The last batch's clients are likely to return. A lone client waits for nobody.
             expected = min(self._clients, self._size, limits.max_queue)
-            if flying and (flying >= _IN_FLIGHT or len(self._queue) < expected):
+            if pending and (pending >= _MAX_PENDING or len(self._queue) < expected):
                 return True
             while not taken:
-                if not flying and expected > 1:
+                if not pending and expected > 1:
                     self._wait_for_many(expected)
-                if not flying and not self._wait_for_any():
+                if not pending and not self._wait_for_any():
                     if self._aside or (self._has_lone_client and not self._is_closed):
                         continue
                     self._thread = None
@@ -217,7 +217,7 @@ class Batcher:
                         taken.append(ticket)
                     del self._queue[ticket]
                 self._room.notify(self._size)
-                if flying:
+                if pending:
                     break
         return True
 
