@@ -2,8 +2,8 @@
 // sequential.cu and progressive.cu each set PROGRESSIVE, include this, and add their own kernels.
 //
 // The files are untrusted. Every loop below advances, every index is bounded by sizes that the host
-// derived from the headers, and anything unusual sets the image's verdict, which sends it to the
-// CPU and makes the later kernels skip it.
+// derived from the headers, and anything unusual sets the image's decode status, which sends it to
+// the CPU and makes the later kernels skip it.
 #include "common/prelude.cuh"
 #include "jpeg/records.cuh"
 #include "jpeg/state.cuh"
@@ -13,9 +13,9 @@
 #include "jpeg/entropy.cu"
 #include "jpeg/pixels.cu"
 
-// Writes the verdicts to the host's pinned memory, which is quicker than a copy between kernels.
+// Writes the statuses to the host's pinned memory, which is quicker than a copy between kernels.
 KERNEL(THREADS) jpeg_report(const Decoding args) {
   const i32 image = blockIdx.x * THREADS + threadIdx.x;
   if (image >= args.count) return;
-  reinterpret_cast<u32*>(args.report)[image] = reinterpret_cast<const u32*>(args.verdicts)[image];
+  reinterpret_cast<u32*>(args.report)[image] = reinterpret_cast<const u32*>(args.statuses)[image];
 }

@@ -239,9 +239,9 @@ struct Indexing {
   u32* const positions = stream.positions();
   i16* const dc_values = stream.dc_values();
   u64* const masks = stream.masks();
-  u32 verdict = DECODED;
+  u32 status = DECODED;
 
-  DEVICE void reject_if(bool is_wrong, u32 reason) { verdict = most(verdict, is_wrong * reason); }
+  DEVICE void reject_if(bool is_wrong, u32 reason) { status = most(status, is_wrong * reason); }
 
   DEVICE void step(u32 blocks, u32 k, u32 step, u32 found, u32 window, u32 position) {
     const u32 block = first + blocks, advance = step_advance(step);
@@ -277,7 +277,7 @@ KERNEL(GROUP_THREADS) jpeg_index(const Decoding args) {
   const Chunk chunk = chunks_of(args, stream)[index];
   Indexing indexing{stream, chunk.blocks};
   group.walk<!PROGRESSIVE>(t, chunk.entry, indexing);
-  if (indexing.verdict) stream.reject(indexing.verdict);
+  if (indexing.status) stream.reject(indexing.status);
 }
 
 // DC values are coded as differences within a component and a restart interval. A block sums one

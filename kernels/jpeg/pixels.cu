@@ -36,10 +36,10 @@ template <i32 LOW, i32 HIGH> DEVICE bool all_within(const i32 (&values)[64]) {
 DEVICE uint2 saturate_octet(const i32* v) { return {saturate_quad(v), saturate_quad(v + 4)}; }
 
 // The work of the kernel jpeg_idct, in which a thread makes one 8 x 8 block, and a block of threads
-// stays within one component. `decode` gives the dequantised coefficients, and a verdict.
+// stays within one component. `decode` gives the dequantised coefficients, and a status.
 template <class Decode> DEVICE void transform(const Decoding& args, Decode decode) {
   const Image image = Image::of_block(args, &File::first_idct);
-  if (image.verdict) return;
+  if (image.status) return;
   const Frame& frame = image.frame;
   const i32 own = blockIdx.x - image.file.first_idct;
   const i32 c = (own >= frame.components[1].first_idct) + (own >= frame.components[2].first_idct);
@@ -48,8 +48,8 @@ template <class Decode> DEVICE void transform(const Decoding& args, Decode decod
   const u32 row = index / component.columns, column = index % component.columns;
   if (row >= u32(component.rows)) return;
   i32 v[64];
-  const u32 verdict = decode(image, c, component.top + row, component.left + column, v);
-  if (verdict) return image.reject(verdict);
+  const u32 status = decode(image, c, component.top + row, component.left + column, v);
+  if (status) return image.reject(status);
 
 #pragma unroll
   for (i32 i = 0; i < 8; i++) idct_pass<8, 11>(v + i);
@@ -112,7 +112,7 @@ DEVICE void upsample(const u8* scratch, const Component& component, i32 y, i32 x
 // A thread makes eight pixels of COLOUR_ROWS rows.
 KERNEL(THREADS) jpeg_colour(const Decoding args) {
   const Image image = Image::of_block(args, &File::first_colour);
-  if (image.verdict) return;
+  if (image.status) return;
   const Frame frame = image.frame;  // a copy, or each store would make the compiler read it again
   const u32 index = (blockIdx.x - image.file.first_colour) * THREADS + threadIdx.x;
   const u32 octets = frame.columns / 8;

@@ -9,7 +9,7 @@ constexpr bool PROGRESSIVE = true;
 KERNEL(THREADS) jpeg_prepare(const Decoding args) {
   const Stream stream(args, blockIdx.x);
   const Header& header = stream.header;
-  if (stream.verdict) return;
+  if (stream.status) return;
   if (header.first && !header.is_refinement) {
     for (u32 block = threadIdx.x; block < header.blocks; block += THREADS) {
       stream.positions()[block] = IN_RUN, stream.masks()[block] = 0;

@@ -60,6 +60,6 @@ struct File {
 };
 
 struct Decoding {
-  u64 files, scans, verdicts, report, tables, tiles, chunks, streams;
+  u64 files, scans, statuses, report, tables, tiles, chunks, streams;
   i32 count, scan_count;
 };

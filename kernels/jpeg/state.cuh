@@ -67,22 +67,22 @@ static_assert(sizeof(Tables) == TABLES_BYTES);
 struct Image {
   const File& file;
   const Frame& frame;
-  u32& verdict;
+  u32& status;
   const i32 first_scan;
 
   DEVICE Image(const Decoding& args, i32 index)
       : file(reinterpret_cast<const File*>(args.files)[index]),
         frame(file.frame),
-        verdict(reinterpret_cast<u32*>(args.verdicts)[index]),
+        status(reinterpret_cast<u32*>(args.statuses)[index]),
         first_scan(PROGRESSIVE ? file.scans_from : index) {}
 
   static DEVICE Image of_block(const Decoding& args, i64 File::*first) {
     return Image(args, job_of_block(reinterpret_cast<const File*>(args.files), args.count, first));
   }
 
-  DEVICE void reject(u32 reason) const { atomicMax(&verdict, reason); }
+  DEVICE void reject(u32 reason) const { atomicMax(&status, reason); }
   // Another block may reject the image at any moment, and a block's threads must agree.
-  DEVICE bool block_skips() const { return __syncthreads_or(verdict != 0); }
+  DEVICE bool block_skips() const { return __syncthreads_or(status != 0); }
 
   DEVICE const u8* bytes() const { return reinterpret_cast<const u8*>(file.data); }
   template <class T> DEVICE T* scratch(i64 offset) const {

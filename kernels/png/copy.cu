@@ -51,7 +51,7 @@ DEVICE void resolve(u32 (&cells)[COPY_BYTES]) {
 
 KERNEL(THREADS) png_copy(const Decoding args) {
   Picture& picture = picture_of_block(args);
-  if (picture.verdict) return;
+  if (picture.status) return;
   const u64 size = picture.size, rows = picture.rows;
   const u32 first = threadIdx.x * COPY_BYTES;
   u64 plain = 0, weighted = 0;  // this thread's parts of the two sums of Adler's checksum
@@ -91,5 +91,5 @@ KERNEL(THREADS) png_copy(const Decoding args) {
   }
   sum_block<THREADS>(plain, plain), sum_block<THREADS>(weighted, weighted);
   const u32 checksum = (size + weighted) % ADLER << 16 | (1 + plain) % ADLER;
-  if (threadIdx.x == 0 && checksum != picture.checksum) picture.verdict = DAMAGED;
+  if (threadIdx.x == 0 && checksum != picture.checksum) picture.status = DAMAGED;
 }

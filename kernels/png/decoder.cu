@@ -1,7 +1,7 @@
 // Decodes a batch of PNGs to RGB. See docs/png.md.
 //
 // The files are untrusted. The host has derived every buffer's size from the headers, the kernels
-// check each length and distance against those, and anything unusual sets the image's verdict.
+// check each length and distance against those, and anything unusual sets the image's status.
 #include "common/prelude.cuh"
 #include "png/arithmetic.cuh"
 #include "png/records.cuh"

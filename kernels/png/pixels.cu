@@ -42,17 +42,17 @@ template <u32 CHANNELS> DEVICE u32 unfilter(const Picture& picture) {
   return highest;
 }
 
-// A block for each image. It ends by writing the verdict to the host's pinned memory.
+// A block for each image. It ends by writing the status to the host's pinned memory.
 KERNEL(THREADS) png_unfilter(const Decoding args) {
   const Picture picture = picture_of_block(args);
-  const u32 channels = picture.verdict ? 0 : picture.layout.channels;
+  const u32 channels = picture.status ? 0 : picture.layout.channels;
   u32 highest = 0;
   if (channels == 1) highest = unfilter<1>(picture);
   if (channels == 2) highest = unfilter<2>(picture);
   if (channels == 3) highest = unfilter<3>(picture);
   if (channels == 4) highest = unfilter<4>(picture);
-  const u32 verdict = __syncthreads_or(highest > PAETH) ? DAMAGED : picture.verdict;
-  if (threadIdx.x == 0) reinterpret_cast<u32*>(args.report)[blockIdx.x] = verdict;
+  const u32 status = __syncthreads_or(highest > PAETH) ? DAMAGED : picture.status;
+  if (threadIdx.x == 0) reinterpret_cast<u32*>(args.report)[blockIdx.x] = status;
 }
 
 // A thread makes EXPAND_PIXELS pixels of four bytes, from a palette or on a background.

@@ -23,7 +23,7 @@ struct Picture {
   u64 rows, size;  // first their tokens, and then the inflated rows, each after its filter's number
   u64 palette, samples, rgb;
   u32 pitch;              // of the unfiltered samples
-  u32 verdict, checksum;  // the kernels write these
+  u32 status, checksum;  // the kernels write these
   Layout layout;
 };
 

@@ -222,5 +222,5 @@ KERNEL(THREADS) png_tokens(const Decoding args) {
                     picture.size, reinterpret_cast<u16*>(picture.rows)};
   const bool is_whole = inflater.run(picture.checksum);
   if (is_whole || threadIdx.x) return;
-  picture.verdict = inflater.rounds_left < 0 ? TOO_SLOW : DAMAGED;
+  picture.status = inflater.rounds_left < 0 ? TOO_SLOW : DAMAGED;
 }

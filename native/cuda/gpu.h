@@ -41,7 +41,7 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
                                      const Reserve& reserve, const std::function<i64(i64)>& take);
 }  // namespace resize
 
-// What a decoder's kernels are launched with. They may leave each row's verdict at `report`.
+// What a decoder's kernels are launched with. They may leave each row's status at `report`.
 struct Packed {
   std::string argument;
   std::vector<i64> blocks;
@@ -51,7 +51,7 @@ struct Packed {
 // The host's part of one of the GPU's decoders.
 struct Decoder {
   Kernels kernels;
-  std::vector<std::string> verdicts;
+  std::vector<std::string> status_names;
   i64 (*scratch_bytes)(const Row& row);
   // Row i's file is at uploads[i] on the GPU, and places[i] gets where its upright RGB will be.
   Packed (*pack)(const Rows& rows, const i64* uploads, i64 scratch, Place* places,

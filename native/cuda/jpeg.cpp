@@ -134,10 +134,10 @@ template <bool PROGRESSIVE>
 Packed pack(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
             const Reserve& reserve) {
   const i64 count = rows.size(), scans = count * sizeof(File);
-  i64 verdicts = scans;
-  for (const Row* row : rows) verdicts += script_of(*row).scans.size() * sizeof(Scan);
-  const auto [on_host, on_device] = reserve(verdicts + 4 * count);
-  std::memset(reinterpret_cast<void*>(on_host + verdicts), DECODED, 4 * count);
+  i64 statuses = scans;
+  for (const Row* row : rows) statuses += script_of(*row).scans.size() * sizeof(Scan);
+  const auto [on_host, on_device] = reserve(statuses + 4 * count);
+  std::memset(reinterpret_cast<void*>(on_host + statuses), DECODED, 4 * count);
   Needs needs;
   for (i64 i = 0; i < count; i++) {
     File& file = reinterpret_cast<File*>(on_host)[i];
@@ -147,7 +147,7 @@ Packed pack(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
   Decoding args{};
   args.files = on_device, args.scans = on_device + scans;
   args.count = i32(count), args.scan_count = i32(needs.scans);
-  args.verdicts = on_device + verdicts, args.report = on_host + verdicts;
+  args.statuses = on_device + statuses, args.report = on_host + statuses;
   args.tables = scratch + needs.scratch;
   args.streams = args.tables + needs.scans * TABLES_BYTES;
   args.tiles = args.streams + needs.tiles * TILE_BYTES;

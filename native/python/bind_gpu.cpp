@@ -118,7 +118,7 @@ int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb
 void bind_gpu(nb::module_& module) {
   nb::class_<gpu::Decoder>(module, "GpuDecoder")
       .def_ro("kernels", &gpu::Decoder::kernels)
-      .def_ro("verdicts", &gpu::Decoder::verdicts)
+      .def_ro("status_names", &gpu::Decoder::status_names)
       .def("scratch_bytes", scratch_bytes, "cells"_a, "rows"_a)
       .def("pack", pack, "cells"_a, "rows"_a, "uploads"_a, "scratch"_a, "places"_a, "reserve"_a);
   module.attr("SEQUENTIAL_DECODER") = gpu::SEQUENTIAL_DECODER;

@@ -52,8 +52,8 @@ class Run(Protocol):
         A row is Postponed if the CPU would have to decode more than `max_cpu_pixels` pixels for it.
         """
 
-    def settle(self) -> bool:
-        """Wait for the decoders' verdicts. Return whether they changed any row's outcome."""
+    def synchronize(self) -> bool:
+        """Wait for the decoders' statuses. Return whether they changed any row's outcome."""
 
     def resized_images(self, rows: list[int]) -> ResizedImages[Rows]:
         """Return the resized images of these rows, in the config's order of channels."""

@@ -52,7 +52,7 @@ class GpuDecoder:
     @property
     def kernels(self) -> list[tuple[str, int]]: ...
     @property
-    def verdicts(self) -> list[str]: ...
+    def status_names(self) -> list[str]: ...
     def scratch_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]: ...
     def pack(
         self,
@@ -66,7 +66,7 @@ class GpuDecoder:
         """Write the decoder's records and `places`.
 
         Return the argument and blocks of its kernels, the end of its scratch memory, and the
-        host's address of the verdicts, or zero.
+        host's address of the statuses, or zero.
         """
 
 def read_files(names: list[str], most_bytes: int, threads: int) -> list[bytes | None]:

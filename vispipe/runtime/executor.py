@@ -89,7 +89,7 @@ class PendingBatch:
                 early = error
         yield Phase.ENQUEUED
 
-        if run.settle() or early is None:
+        if run.synchronize() or early is None:
             early = None  # this frees its memory for the second attempt
             self.results = program(self.loaded, work, timings)
         elif isinstance(early, Error):

@@ -137,7 +137,7 @@ class HostRun:
             resized = resized_images_of(table, row, pixels, self._threads)
         self._resized[row] = [image[..., :: -1 if is_bgr else 1] for image in resized]
 
-    def settle(self) -> bool:
+    def synchronize(self) -> bool:
         return False
 
     def resized_images(self, rows: list[int]) -> Any:

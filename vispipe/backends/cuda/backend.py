@@ -153,8 +153,8 @@ class CudaRun:
         )
         self._step.start(max_cpu_pixels)
 
-    def settle(self) -> bool:
-        return self._step is not None and self._step.settle()
+    def synchronize(self) -> bool:
+        return self._step is not None and self._step.synchronize()
 
     def resized_images(self, rows: list[int]) -> DeviceImages:
         assert self._step

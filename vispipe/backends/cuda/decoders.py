@@ -24,7 +24,7 @@ class Prepared(NamedTuple):
     places: Array  # for each, the address and the three strides of its upright RGB
     launches: list[Launch]
     free: int  # where the scratch memory that it leaves to the resize begins
-    verdicts: int = 0  # where in pinned memory a u32 for each is left, if any is
+    statuses: int = 0  # where in pinned memory a u32 for each is left, if any is
 
 
 class Decoder:
@@ -34,7 +34,7 @@ class Decoder:
     route: ClassVar[str]  # its name in `timings`
     phase: ClassVar[str] = ""
     kernels: ClassVar[list[Kernel]] = []
-    causes: ClassVar[list[str]] = []  # what each verdict but zero means
+    causes: ClassVar[list[str]] = []  # what each status but zero means
     # Whether a large image takes about as long as on the CPU, while most of the GPU is idle.
     is_slow: ClassVar[bool] = False
 
@@ -155,28 +155,28 @@ class FileDecoder(Decoder):
 
     def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
         places = np.empty((len(rows), 4), I64)
-        argument, blocks, free, verdicts = self.native.pack(
+        argument, blocks, free, statuses = self.native.pack(
             self.table.cells, rows, uploads, scratch, places, self.space.reserve
         )
-        return Prepared(places, [Launch(argument, self.kernels, blocks)], free, verdicts)
+        return Prepared(places, [Launch(argument, self.kernels, blocks)], free, statuses)
 
 
 class SequentialJpeg(FileDecoder):
     kind, native, if_quicker = Kind.SEQUENTIAL_JPEG, _native.SEQUENTIAL_DECODER, "tiny batch"
     route, phase = "gpu: JPEG", "kernel: JPEG decoding"
-    kernels, causes = _kernels("jpeg/sequential.cu", native), native.verdicts
+    kernels, causes = _kernels("jpeg/sequential.cu", native), native.status_names
 
 
 class ProgressiveJpeg(FileDecoder):
     kind, native, if_quicker = Kind.PROGRESSIVE_JPEG, _native.PROGRESSIVE_DECODER, "progressive"
     route, phase, is_slow = "gpu: progressive JPEG", "kernel: progressive JPEG decoding", True
-    kernels, causes = _kernels("jpeg/progressive.cu", native), native.verdicts
+    kernels, causes = _kernels("jpeg/progressive.cu", native), native.status_names
 
 
 class Png(FileDecoder):
     kind, native, if_quicker = Kind.PNG, _native.PNG_DECODER, "PNG"
     route, phase, is_slow = "gpu: PNG", "kernel: PNG decoding", True
-    kernels, causes = _kernels("png/decoder.cu", native), native.verdicts
+    kernels, causes = _kernels("png/decoder.cu", native), native.status_names
 
 
 # The slow ones start early, and those with large uploads late, so that the GPU works meanwhile.

@@ -51,8 +51,8 @@ class _Share(NamedTuple):
     needs: list[int]  # that, or its upload if that is greater
 
 
-class _Unjudged(NamedTuple):
-    """A group whose verdicts are on their way to the host."""
+class _Unchecked(NamedTuple):
+    """A group whose decode statuses are on their way to the host."""
 
     decoder: Decoder
     rows: list[int]
@@ -78,11 +78,11 @@ class PixelStep:
             (len(table.cells), max(table.resized_count.tolist(), default=1), 4), I64
         )
         self._max_cpu_pixels = 0.0
-        self._unjudged: list[_Unjudged] = []
+        self._unchecked: list[_Unchecked] = []
         self._decoding: dict[int, Future[Array | InputError]] = {}
 
     def start(self, max_cpu_pixels: float) -> None:
-        """Queue all the work, and wait for the CPU's images but not for the GPU's verdicts."""
+        """Queue all the work, and wait for the CPU's images but not for the GPU's statuses."""
         self._max_cpu_pixels = max_cpu_pixels
         shares, kinds = [], self.table.alive_by_kind()
         left = {row: _REASONS[kind] for kind in kinds.keys() - DECODERS for row in kinds[kind]}
@@ -96,15 +96,15 @@ class PixelStep:
             self.timings.route(decoder.route, len(share.rows))
         self._beside_the_cpu(shares, left)
 
-    def settle(self) -> bool:
-        """Wait for the verdicts, and redo the rejected rows. Return whether there were any."""
+    def synchronize(self) -> bool:
+        """Wait for the statuses, and redo the rejected rows. Return whether there were any."""
         rejected: dict[int, str] = {}
-        while self._unjudged:
-            decoder, rows, address, arrived = self._unjudged.pop()
+        while self._unchecked:
+            decoder, rows, address, arrived = self._unchecked.pop()
             arrived.synchronize()
             # An array of ctypes would make a class for each length, which only the collector frees.
-            if any(verdicts := memoryview(ctypes.string_at(address, 4 * len(rows))).cast("I")):
-                own = {row: decoder.causes[v] for row, v in zip(rows, verdicts, strict=True) if v}
+            if any(statuses := memoryview(ctypes.string_at(address, 4 * len(rows))).cast("I")):
+                own = {row: decoder.causes[v] for row, v in zip(rows, statuses, strict=True) if v}
                 self.timings.route(decoder.route, -len(own))
                 rejected |= own
         if rejected:
@@ -128,16 +128,16 @@ class PixelStep:
             rows = share.rows[run]
             uploads = decoder.upload(rows, self.timings)
             with self.scratch.lease(sum(share.scratch[run])) as scratch:
-                places, launches, free, verdicts = decoder.prepare(rows, uploads, scratch)
+                places, launches, free, statuses = decoder.prepare(rows, uploads, scratch)
                 resizes = resample.prepare(
                     space, table, rows, places, decoder.lasts(rows), free, self.resized
                 )
                 space.flush()  # before the wait, so that no kernel waits for the bus
                 self.scratch.wait_for_turn(space, decoder.is_slow)
-                # The resize does not wait for the verdicts: a rejected image is simply dropped.
+                # The resize does not wait for the statuses: a rejected image is simply dropped.
                 space.launch(launches, self.timings, decoder.phase)
-                if verdicts:
-                    self._unjudged.append(_Unjudged(decoder, rows, verdicts, space.mark()))
+                if statuses:
+                    self._unchecked.append(_Unchecked(decoder, rows, statuses, space.mark()))
                 phase = f"kernel: {self.plan.collation.geometry.name}"
                 space.launch(resizes, self.timings, phase, follows=bool(launches))
 
