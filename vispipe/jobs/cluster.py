@@ -1,7 +1,7 @@
 """Runs a job's parts on Ray Data. Names go out, actors write the shards, and receipts come back.
 
 Tensors never enter Ray's tables, which would turn bf16 into pickled lists. Ray restarts an actor
-that dies, and gives it its task again, without end: `screening` sets the bound.
+that dies, and gives it its task again, without end: `fatal_inputs` sets the bound.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, DeviceError, Error, unknown
-from vispipe.jobs import layout, screening
+from vispipe.jobs import fatal_inputs, layout
 from vispipe.jobs.journal import Journal
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.jobs.writer import Receipt, ShardWriter
@@ -46,7 +46,7 @@ class Cluster(NamedTuple):
         if not parts:
             return True
         rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
-        ledger = self.ray.remote(screening.TaskLedger).options(**_LEDGER).remote()
+        ledger = self.ray.remote(fatal_inputs.TaskLedger).options(**_LEDGER).remote()
         details = self.device, self.max_scratch_bytes, os.getcwd()
         results = self.ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _Actor,
@@ -172,7 +172,7 @@ class _Actor:
             return layout.shard_name(part.first, part.span.start + place)
 
         try:
-            part = screening.screened(part, self.settings, lambda: self.pipe, self._ask)
+            part = fatal_inputs.marked_as_failed(part, self.settings, lambda: self.pipe, self._ask)
             may_go_on = ShardWriter(counting, name, receipts.extend).run(self.pipe, [part])
         except (Error, OSError, MemoryError) as error:
             return {"result": pickle.dumps((self.device, receipts, left_out, error))}

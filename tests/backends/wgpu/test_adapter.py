@@ -1,4 +1,4 @@
-"""An adapter's limits, its failures, and the probe that decides whether it is trusted."""
+"""An adapter's limits, its failures, and its self-test."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ import pytest
 from support import SAMPLES, assert_same_bits, noise, on_cpu, pixel_config, tensor_config, values
 
 import vispipe
-from vispipe.backends.wgpu import driver, kernels, runner, trust
+from vispipe.backends.wgpu import driver, kernels, runner, self_test
 from vispipe.base.errors import is_out_of_memory
 from vispipe.tools.doctor import adapters as doctor
 
@@ -55,10 +55,10 @@ def fresh(portable, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def one_trial(monkeypatch):
+def one_case(monkeypatch):
     """Each device compiles the probe anew, which takes software long."""
-    trials = [trial for trial in trust._trials() if "subnormal" in trial[0]]
-    monkeypatch.setattr(trust, "_trials", lambda: trials)
+    cases = [case for case in self_test._cases() if "subnormal" in case[0]]
+    monkeypatch.setattr(self_test, "_cases", lambda: cases)
 
 
 def split_cases():
@@ -110,7 +110,7 @@ def test_an_adapter_that_runs_out_of_memory(portable, monkeypatch):
     assert_same_bits(values(pipe(SAMPLES[:2])), on_cpu(RESIZE, SAMPLES[:2]))
 
 
-def test_a_lost_device_is_an_error_and_a_new_pipeline_works(portable, fresh, one_trial):
+def test_a_lost_device_is_an_error_and_a_new_pipeline_works(portable, fresh, one_case):
     config, images = pixel_config(), [noise(np.random.default_rng(0), 5, 7)]
     pipe = portable(config)
     driver.connect(0).device.destroy()
@@ -119,9 +119,11 @@ def test_a_lost_device_is_an_error_and_a_new_pipeline_works(portable, fresh, one
     assert_same_bits(values(portable(config)(images))[0], images[0])
 
 
-def test_a_verdict_is_remembered_for_its_driver(portable, fresh, one_trial, monkeypatch, tmp_path):
-    probed, fault = [], trust._fault
-    monkeypatch.setattr(trust, "_fault", lambda card: probed.append(card) or fault(card))
+def test_a_self_test_result_is_remembered_for_its_driver(
+    portable, fresh, one_case, monkeypatch, tmp_path
+):
+    probed, fault = [], self_test._fault
+    monkeypatch.setattr(self_test, "_fault", lambda card: probed.append(card) or fault(card))
     for _ in range(2):
         portable(RESIZE)
         fresh()
@@ -137,7 +139,7 @@ def test_a_verdict_is_remembered_for_its_driver(portable, fresh, one_trial, monk
     assert len(probed) == 3
 
 
-def test_a_card_that_miscalculates_is_refused(portable, fresh, one_trial, monkeypatch):
+def test_a_card_that_miscalculates_is_refused(portable, fresh, one_case, monkeypatch):
     monkeypatch.setitem(kernels.files(), "single", kernels.files()["single"].replace(*FLUSHING))
     monkeypatch.setattr(doctor, "failure_of", lambda code: None)
     for _ in range(2):

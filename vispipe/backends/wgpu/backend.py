@@ -6,7 +6,7 @@ from typing import Any
 from vispipe.backends.cpu.backend import HostBackend, HostResult, HostRun
 from vispipe.backends.interface import Bound
 from vispipe.backends.limits import Limits
-from vispipe.backends.wgpu import driver, trust
+from vispipe.backends.wgpu import driver, self_test
 from vispipe.backends.wgpu.execute import Executor, kernels_of
 from vispipe.backends.wgpu.runner import Runner
 from vispipe.base.errors import DeviceError
@@ -34,11 +34,11 @@ def repays_upload(program: Program) -> bool:
 
 
 class WgpuBackend(HostBackend):
-    """An adapter that has passed its trials, with a pipeline's threads and memory."""
+    """An adapter that has passed its self-test, with a pipeline's threads and memory."""
 
     def __init__(self, index: int, limits: Limits) -> None:
         self.driver = driver.connect(index)
-        if fault := trust.verdict(self.driver):
+        if fault := self_test.result(self.driver):
             raise DeviceError(f"{self.driver.name}, {self.driver.adapter}, is refused: {fault}")
         super().__init__(limits)
         self.name = self.driver.name

@@ -113,7 +113,7 @@ class Driver:
 
     def __init__(self, name: str, adapter: Adapter) -> None:
         self.name, self.adapter, self.is_lost, self._wgpu = name, adapter, False, library()
-        self.verdict: str | None = None  # that of its trials, once it is known
+        self.self_test_result: str | None = None  # once it is known
         self.shader = lru_cache(maxsize=_MAX_SHADERS)(self._compile)
         with self.errors():
             self.device = adapter.handle.request_device_sync()

@@ -1,9 +1,10 @@
-"""Lists wgpu's adapters, with their limits and the verdicts of their trials."""
+"""Lists wgpu's adapters, with their limits and the results of their self-tests."""
 
 import importlib.util
 from collections.abc import Iterator
 
-from vispipe.backends.wgpu import driver, trust
+from vispipe.backends.wgpu import driver
+from vispipe.backends.wgpu.self_test import renewed_result
 from vispipe.base.errors import DeviceError
 from vispipe.tools.doctor import self_test
 from vispipe.tools.doctor.findings import Finding, failure_of, pip
@@ -26,10 +27,10 @@ def examine() -> Iterator[Finding]:
 def _adapter(index: int) -> Finding:
     adapter = driver.adapters()[index]
     try:
-        fault = trust.renewed_verdict(driver.connect(index))
+        fault = renewed_result(driver.connect(index))
     except DeviceError as error:
         fault = str(error)
     limits = f"{adapter.binding_bytes / 2**20:,.0f} MiB a binding"
     limits += f", {adapter.workgroups:,} workgroups a dispatch"
-    verdict = f"refused: {fault}" if fault else "it passes the probe"
-    return Finding(f"wgpu:{index}", "problem" if fault else "ok", f"{adapter}; {limits}; {verdict}")
+    outcome = f"refused: {fault}" if fault else "it passes the probe"
+    return Finding(f"wgpu:{index}", "problem" if fault else "ok", f"{adapter}; {limits}; {outcome}")

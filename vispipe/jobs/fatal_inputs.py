@@ -49,7 +49,7 @@ class TaskLedger:
         self.records[task].place, self.records[task].is_trying = place, is_trying
 
 
-def screened(
+def marked_as_failed(
     part: Part, settings: JobSettings, pipeline: Callable[[], Pipeline], ask: Callable[..., Any]
 ) -> Part:
     """Return the part with its fatal inputs as failures. `ask` calls a method of the ledger."""

@@ -1,4 +1,4 @@
-"""Tries an adapter against the CPU before it is trusted, and remembers the verdict.
+"""The self-test, which compares an adapter with the CPU before use. Its result is remembered.
 
 The kernels compute in integers, which no card may round. So what can fail here is its compiler.
 """
@@ -29,7 +29,7 @@ _COUNT = 4096
 _LEAVES = [Leaf(name, (BATCH,), F32) for name in "xyz"]
 
 
-def _trials() -> Iterator[tuple[str, Expr, Program]]:
+def _cases() -> Iterator[tuple[str, Expr, Program]]:
     x, y, z = map(load, _LEAVES)
     hazards = {
         "a product and a sum": x * y + z,
@@ -59,7 +59,7 @@ def _fault(driver: Driver) -> str:
         return operands[leaf] if leaf.value is None else leaf.value
 
     with closing(Runner(driver, Limits())) as runner:
-        for name, value, program in _trials():
+        for name, value, program in _cases():
             shapes = program.shapes(*((leaf, (_COUNT,)) for leaf in _LEAVES))
             found = runner.fetch(Executor(runner).run(program, shapes, operands, timings), timings)
             expected = dtypes.canonical(evaluate(value, [BATCH], read))
@@ -69,27 +69,29 @@ def _fault(driver: Driver) -> str:
     return "; ".join(faults)
 
 
-def verdict(driver: Driver) -> str:
-    """Return what is wrong with an adapter, or an empty text if it can be trusted."""
-    if driver.verdict is None:
+def result(driver: Driver) -> str:
+    """Return what is wrong with an adapter, or an empty text if it passes."""
+    if driver.self_test_result is None:
         with suppress(OSError, ValueError, LookupError, TypeError):  # it is missing or damaged
-            driver.verdict = str(json.loads(_path(driver).read_bytes())["fault"])
-    return renewed_verdict(driver) if driver.verdict is None else driver.verdict
+            driver.self_test_result = str(json.loads(_path(driver).read_bytes())["fault"])
+    return renewed_result(driver) if driver.self_test_result is None else driver.self_test_result
 
 
-def renewed_verdict(driver: Driver) -> str:
-    """Run the trials whatever is remembered, and remember their verdict."""
-    driver.verdict, path = _fault(driver), _path(driver)
+def renewed_result(driver: Driver) -> str:
+    """Run the self-test whatever is remembered, and remember its result."""
+    driver.self_test_result, path = _fault(driver), _path(driver)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"adapter": str(driver.adapter), "fault": driver.verdict}))
+        path.write_text(
+            json.dumps({"adapter": str(driver.adapter), "fault": driver.self_test_result})
+        )
     except OSError as error:
-        _log.info("the adapter's verdict is not remembered: %s", error)
-    return driver.verdict
+        _log.info("the adapter's self-test result is not remembered: %s", error)
+    return driver.self_test_result
 
 
 def _path(driver: Driver) -> Path:
-    """Return a verdict's file. Another driver, wgpu or kernel has another."""
-    sources = [kernel.source() for *_, program in _trials() for _, kernel in kernels_of(program)]
+    """Return a result's file. Another driver, wgpu or kernel has another."""
+    sources = [kernel.source() for *_, program in _cases() for _, kernel in kernels_of(program)]
     identity = repr((str(driver.adapter), library().__version__, sources))
     return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.verdict"
