@@ -17,7 +17,7 @@ from support import ROOT, noise
 from vispipe.backends.cpu import backend
 from vispipe.decode.image import libjpeg
 from vispipe.golden import report
-from vispipe.golden.verdict import Cause
+from vispipe.golden.check import Cause
 
 CONFIG = """stages = [
   { op = "resize", shortest = 16, filter = "bilinear" },

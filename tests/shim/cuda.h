@@ -26,7 +26,7 @@ static State states[MAX_THREADS];
 static char stacks[MAX_THREADS][STACK];
 static unsigned long long mailbox[MAX_THREADS][2];
 static unsigned turns[MAX_THREADS], threads, started;
-static int vote, verdict;
+static int vote, vote_result;
 static bool backwards;
 static void (*body)();
 
@@ -87,7 +87,7 @@ static void run_block() {
   for (;;) {
     bool moved = false;
     for (unsigned warp = 0; warp < threads; warp += 32) moved |= release(warp, 32, AT_WARP);
-    if (!moved && (moved = release(0, threads, AT_BLOCK))) verdict = vote, vote = 0;
+    if (!moved && (moved = release(0, threads, AT_BLOCK))) vote_result = vote, vote = 0;
     if (!moved) break;
     for (unsigned i = 0; i < threads; i++) {
       threadIdx.x = in_order(i, threads);
@@ -126,7 +126,7 @@ template <class Args> void launch(void (*kernel)(Args), const void* bytes, unsig
 
 inline void __syncthreads() { shim::park(shim::AT_BLOCK); }
 inline void __syncwarp() { shim::park(shim::AT_WARP); }
-inline int __syncthreads_or(int x) { return shim::vote |= !!x, __syncthreads(), shim::verdict; }
+inline int __syncthreads_or(int x) { return shim::vote |= !!x, __syncthreads(), shim::vote_result; }
 template <class T> T __shfl_up_sync(unsigned, T x, int by) { return shim::shuffle(x, -by); }
 template <class T> T __shfl_down_sync(unsigned, T x, int by) { return shim::shuffle(x, by); }
 template <class T> T __ldg(const T* address) { return *address; }

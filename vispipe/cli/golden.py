@@ -64,8 +64,8 @@ def check(
     from vispipe.config.reader import load_standalone
     from vispipe.golden import compare, index, locations, subject
     from vispipe.golden import report as reports
+    from vispipe.golden.check import CheckResult
     from vispipe.golden.locations import InputPaths
-    from vispipe.golden.verdict import Verdict
     from vispipe.pipeline import Pipeline
 
     tolerance = compare.Tolerance(ulps, atol)
@@ -79,14 +79,14 @@ def check(
     files = given.files(loaded.input.kind, may_be_gone=True)
     page = report or reports.default_path(Path(), os.path.relpath(folder))
     with Pipeline(loaded, device, recorded.origin.dtype) as pipe:
-        verdict = Verdict(folder, recorded, subject.Subject(pipe, files), tolerance)
-        print(*map(terminal.plain, verdict.lines()), sep="\n")
-        if verdict.passed:
+        outcome = CheckResult(folder, recorded, subject.Subject(pipe, files), tolerance)
+        print(*map(terminal.plain, outcome.lines()), sep="\n")
+        if outcome.passed:
             if not report:
                 reports.discard(page)
             raise typer.Exit(0)
         if not files:
             terminal.say(f"No input is in {given.base}; if they have moved, name them after DIR")
-        terminal.say(reports.write(page, verdict))
+        terminal.say(reports.write(page, outcome))
     terminal.say("If the change is intended, record again with --update")
     raise typer.Exit(1)

@@ -12,10 +12,10 @@ from vispipe.base import dtypes, resources
 from vispipe.base.errors import ConfigError
 from vispipe.config.reader import ConfigSource
 from vispipe.golden import index, locations, report, store
+from vispipe.golden.check import CheckResult
 from vispipe.golden.compare import Tolerance
 from vispipe.golden.index import INDEX, Origin
 from vispipe.golden.subject import Subject
-from vispipe.golden.verdict import Verdict
 from vispipe.inputs.items import PATHS
 from vispipe.pipeline import Pipeline, plan_of
 
@@ -61,7 +61,9 @@ class Golden:
                 self.fail(f"no golden set in {where}; record it with pytest --vispipe-update")
             else:
                 only = [only] if isinstance(only, str) else only
-                self._announce(Verdict(where, index.read(where / INDEX), subject, tolerance, only))
+                self._announce(
+                    CheckResult(where, index.read(where / INDEX), subject, tolerance, only)
+                )
 
     def _own_folder(self) -> Path:
         name = self.test_name + f"-{self.calls}" * (self.calls > 1)
@@ -96,12 +98,12 @@ class Golden:
     def _is_inside(self, path: str) -> bool:
         return Path(os.path.abspath(path)).is_relative_to(self.root)
 
-    def _announce(self, verdict: Verdict) -> None:
+    def _announce(self, outcome: CheckResult) -> None:
         test = f"{os.path.relpath(self.test_file, self.root)} {self.test_name}"
         page = report.default_path(self.root, test + f" {self.calls}" * (self.calls > 1))
-        if verdict.passed:
+        if outcome.passed:
             report.discard(page)
-            print(*verdict.lines(), sep="\n")
+            print(*outcome.lines(), sep="\n")
             return
         advice = "If the change is intended, run pytest --vispipe-update"
-        self.fail("\n".join([*verdict.lines(), report.write(page, verdict), advice]))
+        self.fail("\n".join([*outcome.lines(), report.write(page, outcome), advice]))

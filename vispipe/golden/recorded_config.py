@@ -45,8 +45,8 @@ def changes(old: RecordedConfig, new: RecordedConfig) -> list[str]:
 
 def _stage_changes(old: list[KeyTexts], new: list[KeyTexts]) -> Iterator[str]:
     before, after = ([keys.get("op") for keys in stages] for stages in (old, new))
-    for verdict, a, a_end, b, b_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
-        if verdict == "equal":
+    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+        if tag == "equal":
             for was, now in zip(range(a, a_end), range(b, b_end), strict=True):
                 yield from _key_changes(f"stage {now + 1} ({after[now]})", old[was], new[now])
         else:

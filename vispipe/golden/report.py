@@ -12,8 +12,8 @@ from PIL import Image
 from vispipe.base import dtypes
 from vispipe.base.dtypes import Array
 from vispipe.golden import heat, store
+from vispipe.golden.check import CheckResult
 from vispipe.golden.index import form_text
-from vispipe.golden.verdict import Verdict
 from vispipe.tools.drawing import paint
 from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import number, shown_range
@@ -34,9 +34,9 @@ def discard(path: Path) -> None:
         path.unlink()
 
 
-def write(path: Path, verdict: Verdict) -> str:
+def write(path: Path, outcome: CheckResult) -> str:
     """Write the report, and return a line for the user that says where it is or why it is not."""
-    text = _page(verdict)
+    text = _page(outcome)
     try:
         if path.parent.name == FOLDER and not path.parent.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,22 +48,22 @@ def write(path: Path, verdict: Verdict) -> str:
     return f"Report: {path}"
 
 
-def _page(verdict: Verdict) -> str:
-    sections, failures = [], verdict.failures
-    if changes := verdict.config_changes:
+def _page(outcome: CheckResult) -> str:
+    sections, failures = [], outcome.failures
+    if changes := outcome.config_changes:
         sections.append(f"<section><h2>The config changed</h2>{_list(changes)}</section>")
     for place, change in enumerate(failures[:MAX_LISTED]):
         causes = "".join(f'<span class="cause">{html.escape(c)}</span>' for c in change.causes)
         header = f"<header><h2>{html.escape(change.name)}</h2>{causes}</header>"
-        figures = _figures(change.name, verdict) if place < MAX_PICTURED else ""
+        figures = _figures(change.name, outcome) if place < MAX_PICTURED else ""
         sections.append(f'<section class="input">{header}{_list(change.lines)}{figures}</section>')
     if len(failures) > MAX_LISTED:
         sections.append(f"<p>And {len(failures) - MAX_LISTED:,} more.</p>")
     pictured = f" The first {MAX_PICTURED} have pictures." * (len(failures) > MAX_PICTURED)
     return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
-        headline=html.escape(verdict.headline),
-        folder=html.escape(str(verdict.folder)),
-        about=f"on {verdict.subject.pipe.device}, {verdict.tolerance}. Worst first.{pictured}",
+        headline=html.escape(outcome.headline),
+        folder=html.escape(str(outcome.folder)),
+        about=f"on {outcome.subject.pipe.device}, {outcome.tolerance}. Worst first.{pictured}",
         ramp=", ".join(f"rgb{colour}" for colour in heat.RAMP),
         nan=f"rgb{paint.NAN}",
         sections="\n".join(sections),
@@ -74,12 +74,12 @@ def _list(lines: list[str]) -> str:
     return "<ul>" + "".join(f"<li>{html.escape(line)}</li>" for line in lines) + "</ul>"
 
 
-def _figures(name: str, verdict: Verdict) -> str:
+def _figures(name: str, outcome: CheckResult) -> str:
     """Draw an input's main output, which is run again so that a check need not keep it."""
-    entry, subject = verdict.images.get(name), verdict.subject
+    entry, subject = outcome.images.get(name), outcome.subject
     main = subject.plan.config.output.name
     seen = subject.observe(name) if name in subject.items else None
-    expected = _main(store.expected(verdict.folder, entry), main) if entry else None
+    expected = _main(store.expected(outcome.folder, entry), main) if entry else None
     actual = _main(seen.outputs, main) if seen else None
     layout = subject.layout(seen) if seen and actual is not None else None
     span = shown_range(*(array for array in (expected, actual) if array is not None))

@@ -52,7 +52,7 @@ class ImageMatch:
         self._config, self._name = config, output.get("name", "pixel_values")
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
         self._takes_boxes = live.takes_boxes(reference.__class__)
-        self._verdicts: dict[tuple[Nesting, str], _Recipe | tuple[type, str]] = {}
+        self._outcomes: dict[tuple[Nesting, str], _Recipe | tuple[type, str]] = {}
 
     def run(
         self,
@@ -90,14 +90,14 @@ class ImageMatch:
     ) -> _Recipe:
         """Return how to serve calls of one sort, which are compared when they are first seen."""
         key = nesting.typical(), kind
-        if key not in self._verdicts:
+        if key not in self._outcomes:
             try:
-                self._verdicts[key] = self._compare(reference, options, *key)
+                self._outcomes[key] = self._compare(reference, options, *key)
             except UNMATCHED as error:
-                self._verdicts[key] = Refused if type(error) is Refused else Unmatched, str(error)
-        if not isinstance(verdict := self._verdicts[key], _Recipe):
-            raise verdict[0](verdict[1])
-        return verdict
+                self._outcomes[key] = Refused if type(error) is Refused else Unmatched, str(error)
+        if not isinstance(outcome := self._outcomes[key], _Recipe):
+            raise outcome[0](outcome[1])
+        return outcome
 
     def _compare(
         self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str

@@ -142,7 +142,7 @@ class VideoMatch:
         self._config, self._name = config, output["name"]
         self._theirs = partial(copy.copy(reference)._preprocess, **merged)
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
-        self._verdicts: dict[bool, _Recipe | str] = {}
+        self._outcomes: dict[bool, _Recipe | str] = {}
         self._agrees_on_size = lru_cache(maxsize=4096)(self._compare_size)
 
     def run(self, clips: list[Footage], dtype: DType | None) -> Any:
@@ -158,14 +158,14 @@ class VideoMatch:
 
     def _recipe(self, is_ragged: bool) -> _Recipe:
         """Return how to serve clips whose frames fill their last patches, or do not."""
-        if is_ragged not in self._verdicts:
+        if is_ragged not in self._outcomes:
             try:
-                self._verdicts[is_ragged] = self._compare(is_ragged)
+                self._outcomes[is_ragged] = self._compare(is_ragged)
             except UNMATCHED as error:
-                self._verdicts[is_ragged] = str(error)
-        if isinstance(verdict := self._verdicts[is_ragged], str):
-            raise Unmatched(verdict)
-        return verdict
+                self._outcomes[is_ragged] = str(error)
+        if isinstance(outcome := self._outcomes[is_ragged], str):
+            raise Unmatched(outcome)
+        return outcome
 
     def _compare(self, is_ragged: bool) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""

@@ -57,5 +57,5 @@ def damaged_shards(folder: Folder, checksums: Mapping[str, int | None]) -> set[s
             return shards.is_whole(file, sizes[name], crc)
 
     with ThreadPoolExecutor(_READERS, "vispipe-audit") as pool:
-        verdicts = pool.map(is_whole, checksums)
-        return {name for name, verdict in zip(checksums, verdicts, strict=True) if not verdict}
+        are_whole = pool.map(is_whole, checksums)
+        return {name for name, is_intact in zip(checksums, are_whole, strict=True) if not is_intact}

@@ -32,7 +32,7 @@ def holds(container: str, source: str) -> bool:
 def is_out_of_reach(cause: str) -> bool:
     """Return whether a container's failure says only that it is absent or shut.
 
-    A disk may not be mounted yet, so that is no verdict on the inputs that it holds.
+    A disk may not be mounted yet, so that says nothing about the inputs that it holds.
     """
     return _OUT_OF_REACH.match(cause) is not None
 

@@ -177,11 +177,11 @@ class _Search:
         """Return the files, all from one place, whose first bytes are not those of an input."""
         if not (files and urls.is_url(files[0])):
             return {file for file in files if not self._holds_input(file)}
-        verdicts: list[bool] = []
+        are_inputs: list[bool] = []
         with ThreadPoolExecutor(urls.requests_at_once(files[0]), "vispipe-search") as pool:
             for start in range(0, len(files), _HEADS_AT_ONCE):
-                verdicts += pool.map(self._holds_input, files[start : start + _HEADS_AT_ONCE])
-        return {file for file, is_input in zip(files, verdicts, strict=True) if not is_input}
+                are_inputs += pool.map(self._holds_input, files[start : start + _HEADS_AT_ONCE])
+        return {file for file, is_input in zip(files, are_inputs, strict=True) if not is_input}
 
     def _holds_input(self, file: str) -> bool:
         assert self.kind.recognises

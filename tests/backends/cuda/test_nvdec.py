@@ -87,7 +87,7 @@ def test_what_they_would_get_wrong_is_left_to_pyav(engines):
     assert compare(engines(pixel_config()), files) == [0] * len(files)
 
 
-def test_a_picture_that_never_comes_gets_pyavs_verdict(engines):
+def test_a_picture_that_never_comes_gets_pyavs_outcome(engines):
     sound = maker.clip(size=SIZE)
     at = sound.index(maker.packets(sound)[13]) + 5
     data = sound[:at] + b"\x80\x10\x01" + sound[at + 3 :]  # no slice has such a type

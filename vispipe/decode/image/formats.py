@@ -141,10 +141,10 @@ def _open(data: bytes, policy: Input, failure: str | None = None) -> Picture:
     for name, factory, accept in _plugins():
         try:
             # A plugin answers with text when it knows the format but lacks its codec.
-            verdict = accept is None or accept(data[:16])
-            if isinstance(verdict, str):
-                failure = failure or verdict
-            elif verdict:
+            accepted = accept is None or accept(data[:16])
+            if isinstance(accepted, str):
+                failure = failure or accepted
+            elif accepted:
                 return _opened(factory(io.BytesIO(data), ""), data, policy)
         except (Error, MemoryError):
             raise

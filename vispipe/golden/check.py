@@ -44,7 +44,7 @@ class Change:
         self.lines += lines
 
 
-class Verdict:
+class CheckResult:
     """The result of running a set's inputs again. Those outside `only` must merely be there."""
 
     def __init__(
