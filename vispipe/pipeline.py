@@ -18,9 +18,9 @@ from vispipe.config.model import Config
 from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs.arrays import is_array
-from vispipe.inputs.footage import Footage
 from vispipe.inputs.items import PATHS, Content, items_of
 from vispipe.inputs.rois import RoiArgument
+from vispipe.inputs.video import VideoInput
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch, Decoded
@@ -261,7 +261,9 @@ class Pipeline:
             # The first launch of each kernel and the first allocations are slow too.
             content: Content = synthetic_jpeg()
             if plan.is_video:
-                content = Footage("images", [content] * _WARM_FRAMES, Sample.of_all(_WARM_FRAMES))
+                content = VideoInput(
+                    "images", [content] * _WARM_FRAMES, Sample.of_all(_WARM_FRAMES)
+                )
             engine.run(Work([None], [content], default_rois(plan, 1), skips_inputs=True))
 
     def stats(self) -> dict[str, Any]:

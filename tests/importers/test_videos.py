@@ -19,7 +19,7 @@ from vispipe import importers  # noqa: E402
 from vispipe.config import reader  # noqa: E402
 from vispipe.importers import names, video_families  # noqa: E402
 from vispipe.importers.videos import REFUSED, VIDEO_PROCESSORS  # noqa: E402
-from vispipe.inputs.footage import sample_of  # noqa: E402
+from vispipe.inputs.video import sample_of  # noqa: E402
 from vispipe.plan.plan import Plan  # noqa: E402
 
 SAMPLES = {"do_sample_frames": True}

@@ -17,8 +17,8 @@ from vispipe.config.model import Input, Rate
 from vispipe.inputs import arrays, planes
 from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.inputs.columns import STORED_KEYS, Column, Files, is_column
-from vispipe.inputs.footage import Footage, channel_axis, frames_in, sample_of
 from vispipe.inputs.planes import Planes
+from vispipe.inputs.video import VideoInput, channel_axis, frames_in, sample_of
 
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
@@ -31,7 +31,7 @@ Content = (
     | np.ndarray
     | DeviceArray
     | Planes
-    | Footage
+    | VideoInput
     | InputError
 )
 
@@ -219,7 +219,7 @@ def _from_file(file: Any) -> bytes:
 def _is_one_clip(given: Any) -> bool:
     """Return whether an argument is the decoded frames of one clip, and not several clips."""
     if isinstance(given, list | tuple):
-        return isinstance(given, Footage) or (len(given) > 0 and all(map(_is_frame, given)))
+        return isinstance(given, VideoInput) or (len(given) > 0 and all(map(_is_frame, given)))
     if isinstance(given, Mapping):
         return "frames" in given
     return arrays.is_array(given) and len(getattr(given, "shape", ())) == 4
@@ -230,8 +230,8 @@ def _is_frame(item: Any) -> bool:
     return is_array or isinstance(item, Image.Image | Planes)
 
 
-def _clip(item: Any, policy: Input) -> Footage:
-    if isinstance(item, Footage):
+def _clip(item: Any, policy: Input) -> VideoInput:
+    if isinstance(item, VideoInput):
         return item
     if isinstance(item, InputError):
         raise item
@@ -248,12 +248,12 @@ def _clip(item: Any, policy: Input) -> Footage:
         file = None
     if not isinstance(file, (*PATHS, bytes)):
         raise UnusableType(f"expected {_EXPECTED_CLIP}, not {type(item).__name__}")
-    return Footage("file", [file])
+    return VideoInput("file", [file])
 
 
 def _decoded(
     policy: Input, *, frames: Any, fps: Rate | None = None, duration: Rate | None = None
-) -> Footage:
+) -> VideoInput:
     """Return a clip of decoded frames. Of a list, only those that are taken are looked at."""
     is_list = isinstance(frames, list | tuple)
     if not is_list:
@@ -270,9 +270,9 @@ def _decoded(
     sample = sample_of(policy, total, fps, duration)
     if not is_list:
         check_image_array(frames_in(arrays.form_of(frames), sample.indices[:1])[0])
-        return Footage("stack", [frames], sample)
+        return VideoInput("stack", [frames], sample)
     images = {index: image_of(frames[index]) for index in set(sample.indices.tolist())}
-    return Footage("images", [images[index] for index in sample.indices.tolist()], sample)
+    return VideoInput("images", [images[index] for index in sample.indices.tolist()], sample)
 
 
 def _tensor(item: Any) -> Any:

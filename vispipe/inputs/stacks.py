@@ -11,7 +11,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 from vispipe.inputs.arrays import DeviceArray
-from vispipe.inputs.footage import Footage, frames_in
+from vispipe.inputs.video import VideoInput, frames_in
 
 
 class _DeviceStack(NamedTuple):
@@ -35,14 +35,14 @@ class _Contents(list[Any]):
 class ClipFrames:
     """The frames that are taken of some opened clips, of which `distinct` are to be probed."""
 
-    def __init__(self, clips: Sequence[Footage]) -> None:
+    def __init__(self, clips: Sequence[VideoInput]) -> None:
         self.distinct: list[Any] = []
         self._repeats: list[int] = []  # the rows that each of those stands for
         self._stacks: list[_DeviceStack] = []
         row = 0
-        for form, parts, sample in clips:
+        for kind, parts, sample in clips:
             assert sample
-            if form != "stack":
+            if kind != "stack":
                 frames = parts
             elif type(parts[0]) is DeviceArray:
                 self._stacks.append(_DeviceStack(parts[0], sample.indices, row))

@@ -20,7 +20,7 @@ from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.batch_layout import Sample
 from vispipe.importers import live
 from vispipe.inputs import arrays
-from vispipe.inputs.footage import Footage
+from vispipe.inputs.video import VideoInput
 from vispipe.integrations import outputs
 from vispipe.integrations.images import UNMATCHED, Unmatched, check_levels
 from vispipe.integrations.matching import noise
@@ -61,7 +61,7 @@ def _opened(given: Any, sample_indices_fn: Any = None) -> Any:
     metadata = VideoMetadata(clip.count, clip.rate, width, height, clip.duration, "torchcodec")
     indices = sample_indices_fn(metadata=metadata) if sample_indices_fn else np.arange(clip.count)
     metadata.frames_indices = indices
-    return Footage("file", [clip], _sample(indices, clip.count)), metadata
+    return VideoInput("file", [clip], _sample(indices, clip.count)), metadata
 
 
 def _as_torchcodec(clip: Clip) -> Clip:
@@ -78,18 +78,18 @@ def _as_torchcodec(clip: Clip) -> Clip:
 
 def _sampled(
     spy: Any, videos: Any, video_metadata: Any, do_sample_frames: Any, sample_indices_fn: Any
-) -> tuple[list[Footage], Any]:
+) -> tuple[list[VideoInput], Any]:
     """Work as `_decode_and_sample_videos` does, but only note which decoded frames are taken."""
     videos, metadata = type(spy)._decode_and_sample_videos(
         spy, videos, video_metadata, do_sample_frames=False, sample_indices_fn=sample_indices_fn
     )
     clips = []
     for video, own in zip(videos, metadata, strict=True):
-        if not isinstance(video, Footage):
+        if not isinstance(video, VideoInput):
             indices = np.arange(len(video))
             if do_sample_frames:
                 indices = own.frames_indices = sample_indices_fn(metadata=own)
-            video = Footage("stack", [video], _sample(indices, len(video)))
+            video = VideoInput("stack", [video], _sample(indices, len(video)))
         clips.append(video)
     return clips, metadata
 
@@ -102,7 +102,9 @@ def _sample(indices: Any, total: int) -> Sample:
     return Sample(taken, None, total, None)
 
 
-def _prepared(videos: list[Footage], input_data_format: Any = None, **others: Any) -> list[Footage]:
+def _prepared(
+    videos: list[VideoInput], input_data_format: Any = None, **others: Any
+) -> list[VideoInput]:
     """Return the clips with each stack of frames as an array that has three channels second."""
 
     def planar(stack: Any) -> Any:
@@ -114,7 +116,7 @@ def _prepared(videos: list[Footage], input_data_format: Any = None, **others: An
         return array
 
     return [
-        own._replace(parts=[planar(*own.parts)]) if own.form == "stack" else own for own in videos
+        own._replace(parts=[planar(*own.parts)]) if own.kind == "stack" else own for own in videos
     ]
 
 
@@ -145,7 +147,7 @@ class VideoMatch:
         self._outcomes: dict[bool, _Recipe | str] = {}
         self._agrees_on_size = lru_cache(maxsize=4096)(self._compare_size)
 
-    def run(self, clips: list[Footage], dtype: DType | None) -> Any:
+    def run(self, clips: list[VideoInput], dtype: DType | None) -> Any:
         """Return the result for some clips, perhaps with its main output already in `dtype`."""
         collation = plan_of(self._pipeline(F32)).collation
         shapes = list(map(_shape, clips))
@@ -196,10 +198,10 @@ class VideoMatch:
             return False
 
 
-def _shape(clip: Footage) -> tuple[int, int, int]:
+def _shape(clip: VideoInput) -> tuple[int, int, int]:
     """Return the number of frames that are taken of a clip, and their height and width."""
     assert clip.sample
-    height, width = clip.parts[0].size if clip.form == "file" else clip.parts[0].shape[2:]
+    height, width = clip.parts[0].size if clip.kind == "file" else clip.parts[0].shape[2:]
     return len(clip.sample.indices), height, width
 
 

@@ -14,10 +14,10 @@ from vispipe.config.model import Input
 from vispipe.decode.probe import probe
 from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.batch_layout import Sample
-from vispipe.inputs import footage
-from vispipe.inputs.footage import Footage
+from vispipe.inputs import video
 from vispipe.inputs.items import Content, explained
 from vispipe.inputs.stacks import ClipFrames
+from vispipe.inputs.video import VideoInput
 from vispipe.plan.ragged import RaggedBatch
 
 _PROBED = columns("kind", "gpu_time")
@@ -33,18 +33,18 @@ class Expanded(NamedTuple):
 
 def parts_of(contents: Sequence[Content]) -> list[Any]:
     """Return the files, stacks and frames of all the clips that have not failed, in order."""
-    return [part for clip in contents if isinstance(clip, Footage) for part in clip.parts]
+    return [part for clip in contents if isinstance(clip, VideoInput) for part in clip.parts]
 
 
-def opened(policy: Input, clip: Footage) -> Footage:
+def opened(policy: Input, clip: VideoInput) -> VideoInput:
     """Return a clip with its sample. A file's part is then a Clip, and nothing is decoded."""
     if clip.sample:
         return clip
     file = attempt(open_clip, clip.parts[0], policy)
     if isinstance(file, InputError):
         raise explained(file, clip.parts[0])
-    sample = footage.sample_of(policy, file.count, file.rate, file.duration, file.times)
-    return Footage("file", [file], sample)
+    sample = video.sample_of(policy, file.count, file.rate, file.duration, file.times)
+    return VideoInput("file", [file], sample)
 
 
 def expand_clips(
@@ -55,21 +55,21 @@ def expand_clips(
     timings: Timings,
 ) -> Expanded:
     """Open the files, and choose each clip's frames. `parts` are as the back end reads them."""
-    clips: dict[int, Footage] = {}
+    clips: dict[int, VideoInput] = {}
     errors: dict[int, InputError] = {}
     remaining = iter(parts)
     for index, content in enumerate(contents):
         if isinstance(content, InputError):
             errors[index] = content
             continue
-        assert isinstance(content, Footage)
+        assert isinstance(content, VideoInput)
         clip = content._replace(parts=list(itertools.islice(remaining, len(content.parts))))
-        if clip.form == "stack" and isinstance(clip.parts[0], InputError):
+        if clip.kind == "stack" and isinstance(clip.parts[0], InputError):
             errors[index] = clip.parts[0]
         else:
             clips[index] = clip
 
-    def open_file(index: int) -> Footage:
+    def open_file(index: int) -> VideoInput:
         with timings.span("read"):
             return opened(policy, clips[index])
 

@@ -11,9 +11,9 @@ from vispipe.base.table import Rois
 from vispipe.expr.program import Shape
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs import arrays
-from vispipe.inputs.footage import Footage
 from vispipe.inputs.items import Content, content_of, name_of
 from vispipe.inputs.rois import RoiArgument
+from vispipe.inputs.video import VideoInput
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.call import output_shape
@@ -51,7 +51,7 @@ def shapes_of(
 
 def _without_pixels(content: Content) -> Content:
     """Return an input in which each array on a GPU is replaced by one that has only its shape."""
-    if isinstance(content, Footage):
+    if isinstance(content, VideoInput):
         return content._replace(parts=list(map(_without_pixels, content.parts)))
     return attempt(arrays.each, arrays.form_of, content) if arrays.on_device(content) else content
 

@@ -14,8 +14,8 @@ from vispipe.decode import host
 from vispipe.decode.image.pillow import pil_images
 from vispipe.inputs import arrays
 from vispipe.inputs.columns import Column
-from vispipe.inputs.footage import Footage, frames_in
 from vispipe.inputs.items import Content
+from vispipe.inputs.video import VideoInput, frames_in
 
 _PLAIN_MODES = ("RGB", "RGBA", "L", "LA", "P")
 
@@ -45,7 +45,7 @@ def snapshot(content: Content, policy: Input) -> Content:
 def _snapshot(content: Any, policy: Input) -> Any:
     if isinstance(content, Image.Image):
         return _of_pil_image(content, policy)
-    if isinstance(content, Footage):
+    if isinstance(content, VideoInput):
         return _of_clip(content, policy)
     if arrays.is_array(arrays.lead(content)):
         return arrays.each(_of_array, content)
@@ -61,11 +61,11 @@ def _of_array(array: Any) -> Any:
     return array.copy() if hasattr(array, "copy") else arrays.to_host(array).copy()
 
 
-def _of_clip(clip: Footage, policy: Input) -> Footage:
-    if clip.form == "stack" and isinstance(clip.parts[0], np.ndarray):
+def _of_clip(clip: VideoInput, policy: Input) -> VideoInput:
+    if clip.kind == "stack" and isinstance(clip.parts[0], np.ndarray):
         assert clip.sample
         # Only the sampled frames are copied, since the stack may be a whole file's memory map.
-        clip = Footage("images", frames_in(clip.parts[0], clip.sample.indices), clip.sample)
+        clip = VideoInput("images", frames_in(clip.parts[0], clip.sample.indices), clip.sample)
     return clip._replace(parts=[snapshot(part, policy) for part in clip.parts])
 
 

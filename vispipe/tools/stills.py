@@ -10,9 +10,9 @@ from vispipe.backends.limits import Limits
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import host
-from vispipe.inputs import arrays, footage
-from vispipe.inputs.footage import Footage
+from vispipe.inputs import arrays, video
 from vispipe.inputs.items import content_of
+from vispipe.inputs.video import VideoInput
 from vispipe.plan.plan import Plan
 from vispipe.runtime import clips
 from vispipe.runtime.shapes import shapes_of
@@ -29,20 +29,20 @@ def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     content = content_of(item, plan.config.input)
     if isinstance(content, InputError):
         raise content
-    clip = clips.opened(plan.config.input, cast(Footage, content))
+    clip = clips.opened(plan.config.input, cast(VideoInput, content))
     assert clip.sample
     try:
         (_,) = shapes_of(plan, [clip], None)  # this checks the limits
     except InputError as error:
         raise error.named(None) from None
     frames: Any = clip.parts
-    if clip.form == "stack":
-        frames = footage.frames_in(arrays.to_host(frames[0]), clip.sample.indices)
-    elif clip.form == "file":
+    if clip.kind == "stack":
+        frames = video.frames_in(arrays.to_host(frames[0]), clip.sample.indices)
+    elif clip.kind == "file":
         backend = HostBackend(Limits())
         with closing(backend.workers):
             (frames,) = backend.frames([(frames[0], clip.sample.indices.tolist())])
         if isinstance(frames, InputError):
             raise frames
     stack = np.stack([host.pixels(frame, plan.config.input) for frame in frames])
-    return stack, Footage("images", list(stack), clip.sample)
+    return stack, VideoInput("images", list(stack), clip.sample)

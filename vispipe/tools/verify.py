@@ -19,7 +19,7 @@ from vispipe.decode.video.clips import open_clip
 from vispipe.geometry.batch_layout import Sample
 from vispipe.importers import files, live, policy, releases
 from vispipe.inputs import arrays, orientation
-from vispipe.inputs.footage import Footage
+from vispipe.inputs.video import VideoInput
 from vispipe.pipeline import Pipeline
 
 _OF_IMAGES = "decoding: see orientation and alpha under [input], or 16-bit samples"
@@ -104,7 +104,7 @@ def _video_reference(found: files.Found) -> Reference:
             name: arrays.to_host(own) for name, own in result.items() if name != "video_metadata"
         }
         sample = Sample(indices, clip.rate, clip.count, clip.duration)
-        return Footage("images", list(frames), sample), named
+        return VideoInput("images", list(frames), sample), named
 
     return Reference(outputs)
 

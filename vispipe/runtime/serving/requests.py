@@ -14,8 +14,8 @@ from vispipe.base.errors import attempt
 from vispipe.base.table import Rois
 from vispipe.decode import host
 from vispipe.inputs import arrays
-from vispipe.inputs.footage import Footage
 from vispipe.inputs.items import Content, content_of, name_of
+from vispipe.inputs.video import VideoInput
 from vispipe.runtime.batch import Batch, single_inputs
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.executor import PendingBatch, Phase
@@ -70,7 +70,7 @@ class Requests:
 
     def _handed_over(self, content: Any, waits: list[Callable[[], None]]) -> Any:
         """Return an input or a tensor as another thread may read it, after the added `waits`."""
-        if isinstance(content, Footage):
+        if isinstance(content, VideoInput):
             return content._replace(parts=[self._handed_over(x, waits) for x in content.parts])
         if not arrays.on_device(content):
             return content

@@ -14,13 +14,13 @@ from vispipe.inputs.arrays import DeviceArray
 from vispipe.stages.sampling import RULES, Timeline
 
 
-class Footage(NamedTuple):
+class VideoInput(NamedTuple):
     """The content of a clip. Its `parts` are what a back end must see, since a GPU may hold them.
 
     They are a file, a `stack` of all the frames, or else an image for each frame that is taken.
     """
 
-    form: str  # "file", "stack" or "images"
+    kind: str  # "file", "stack" or "images"
     parts: Sequence[Any]
     sample: Sample | None = None  # of a file, it is known once that has been opened
 
