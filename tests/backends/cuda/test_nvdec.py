@@ -23,14 +23,14 @@ PICKS = [0, 1, 7, 7, 11, 14, 23, 24]
 
 @pytest.fixture
 def engines(kernels, monkeypatch):
-    """`kernels`, where the engines get every portion that they can do, however small."""
+    """`kernels`, where the engines get every task that they can do, however small."""
     if kernels.name == "shim":
         monkeypatch.setattr(nvdec, "library", lambda: video_codec)
     elif not nvdec.library():
         pytest.skip("needs NVDEC")
     monkeypatch.setattr(nvdec, "SESSION_PIXELS", 1)
     monkeypatch.setattr(nvdec, "ENGINE_CORES", 1000)
-    monkeypatch.setattr(runs, "_PORTION_PIXELS", 12 * SIZE[0] * SIZE[1])
+    monkeypatch.setattr(runs, "_TASK_PIXELS", 12 * SIZE[0] * SIZE[1])
     return kernels
 
 
@@ -117,9 +117,9 @@ def test_frames_beyond_their_share_of_a_cap_stay_on_the_host(engines):
 
 def test_the_cpu_shares_a_long_queue(engines, monkeypatch):
     monkeypatch.setattr(nvdec, "ENGINE_CORES", 0)
-    monkeypatch.setattr(runs, "_PORTION_PIXELS", 1)
+    monkeypatch.setattr(runs, "_TASK_PIXELS", 1)
     helped, work, decode = threading.Event(), frames.work, nvdec._Session.decode
-    monkeypatch.setattr(frames, "work", lambda portion: (work(portion), helped.set()))
+    monkeypatch.setattr(frames, "work", lambda task: (work(task), helped.set()))
     monkeypatch.setattr(nvdec._Session, "decode", lambda *a: helped.wait(60) and decode(*a))
     counts = compare(engines(pixel_config(), threads=12), [maker.clip(size=SIZE)] * 4)
     assert sum(counts) < 4 * len(PICKS)

@@ -99,9 +99,9 @@ def test_only_the_packets_that_are_needed_are_decoded(monkeypatch):
 
 
 def test_a_long_clip_is_split_among_the_threads(monkeypatch):
-    monkeypatch.setattr(runs, "_PORTION_PIXELS", 10 * 48 * 64)
+    monkeypatch.setattr(runs, "_TASK_PIXELS", 10 * 48 * 64)
     clip, picks = open_clip(maker.clip(72), Input()), list(range(3, 72, 4))
-    assert [len(portion.runs) for portion in runs.portions_of(clip, picks)] == [2, 2, 2]
+    assert [len(task.runs) for task in runs.tasks_of(clip, picks)] == [2, 2, 2]
     (found,) = frames.decode([(clip, picks)], Workers(3))
     assert_same_bits(np.stack([rgb(own) for own in found]), maker.decoded(maker.clip(72))[picks])
 

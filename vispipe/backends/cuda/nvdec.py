@@ -24,7 +24,7 @@ from vispipe.base.errors import DeviceError, InputError
 from vispipe.base.threads import Workers
 from vispipe.decode.video import demux, frames, runs
 from vispipe.decode.video.clips import Format
-from vispipe.decode.video.runs import PacketRun, Portion
+from vispipe.decode.video.runs import DecodeTask, PacketRun
 from vispipe.inputs import planes
 from vispipe.inputs.arrays import DeviceArray, dense_strides
 from vispipe.inputs.items import Content
@@ -35,7 +35,7 @@ CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27
 ENGINE_CORES = 5  # an engine decodes about as quickly as so many cores
-Queue = list[Portion]  # in ascending order of their pixels
+Queue = list[DecodeTask]  # in ascending order of their pixels
 _PIXELS = attrgetter("pixels")
 
 
@@ -66,15 +66,15 @@ class _Session:
             usedevicememory=True,
         )
 
-    def decode(self, portion: Portion, memory: Memory) -> dict[int, Content] | None:
-        """Return a portion's frames in this memory, or None if others came than were expected."""
+    def decode(self, task: DecodeTask, memory: Memory) -> dict[int, Content] | None:
+        """Return a task's frames in this memory, or None if others came than were expected."""
         found: dict[int, Content] = {}
         (height, width), size = self.format.size, _frame_bytes(self.format)
         try:
-            with demux.video_stream(portion.clip.source, height * width) as (stream, _):
-                for run in portion.runs:
+            with demux.video_stream(task.clip.source, height * width) as (stream, _):
+                for run in task.runs:
                     ranks = []
-                    for rank, picture in self._pictures(stream, portion, run):
+                    for rank, picture in self._pictures(stream, task, run):
                         if (*picture.shape, picture.framesize()) != (height * 3 // 2, width, size):
                             raise _Refused
                         ranks.append(rank)
@@ -82,7 +82,7 @@ class _Session:
                             target = memory.address + len(found) * size
                             self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
                             found[run.wanted[rank]] = self._planes(
-                                target, memory, portion.clip.conversion.turn
+                                target, memory, task.clip.conversion.turn
                             )
                     if ranks != run.expected():
                         return None
@@ -90,12 +90,10 @@ class _Session:
             self._stream.synchronize()
         return found
 
-    def _pictures(self, stream: Any, portion: Portion, run: PacketRun) -> Iterator[tuple[int, Any]]:
+    def _pictures(self, stream: Any, task: DecodeTask, run: PacketRun) -> Iterator[tuple[int, Any]]:
         """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
         convert = demux.self_contained(stream)
-        packets = (
-            own for one in runs.packets_of(stream, portion.clip, run) for own in convert(one)
-        )
+        packets = (own for one in runs.packets_of(stream, task.clip, run) for own in convert(one))
         for packet in demux.with_end(packets):
             data = library().PacketData()
             data.bsl_data, data.bsl = (0, 0) if packet is None else (packet.buffer_ptr, packet.size)
@@ -116,9 +114,9 @@ def _frame_bytes(format: Format) -> int:
     return math.prod(format.size) * 3 // 2
 
 
-def _portion_bytes(portion: Portion) -> int:
-    assert portion.clip.format
-    return _frame_bytes(portion.clip.format) * sum(len(run.wanted) for run in portion.runs)
+def _task_bytes(task: DecodeTask) -> int:
+    assert task.clip.format
+    return _frame_bytes(task.clip.format) * sum(len(run.wanted) for run in task.runs)
 
 
 class Nvdec:
@@ -131,35 +129,35 @@ class Nvdec:
         self._refused: deque[Format] = deque(maxlen=64)
         self._lock = threading.Lock()
 
-    def work(self, shares: Iterable[list[Portion]]) -> None:
-        """Do each clip's portions, on the engines and the CPU. Some may be left."""
+    def work(self, shares: Iterable[list[DecodeTask]]) -> None:
+        """Do each clip's tasks, on the engines and the CPU. Some may be left."""
         queues = defaultdict[Format | None, Queue](list)
-        others, fed = list[Portion](), set[Format]()
+        others, fed = list[DecodeTask](), set[Format]()
         room, feeders = self._room(), cache(lambda: Workers(self._count()))
-        tasks: list[Future[None]] = []
+        futures: list[Future[None]] = []
         try:
-            for portions in filter(None, shares):
-                queue = queues[format := portions[0].clip.format]
-                for portion in portions:
-                    is_taken = self._suits(portion) and _portion_bytes(portion) <= room
-                    room -= is_taken and _portion_bytes(portion)
-                    (queue if is_taken else others).append(portion)
+            for tasks in filter(None, shares):
+                queue = queues[format := tasks[0].clip.format]
+                for task in tasks:
+                    is_taken = self._suits(task) and _task_bytes(task) <= room
+                    room -= is_taken and _task_bytes(task)
+                    (queue if is_taken else others).append(task)
                 queue.sort(key=_PIXELS)
                 for _ in range(max(self._sessions_for(queue), format in fed)):
                     assert format
                     fed.add(format)
-                    tasks.append(feeders().submit(self._feed, format, queue))
+                    futures.append(feeders().submit(self._feed, format, queue))
             if fed:
-                others += [
-                    portion for format in queues.keys() - fed for portion in queues.pop(format)
-                ]
+                others += [task for format in queues.keys() - fed for task in queues.pop(format)]
                 others.sort(key=_PIXELS)
-                engines = min(len(tasks), self._count())
+                engines = min(len(futures), self._count())
                 help = partial(_help, others, list(queues.values()), engines)
                 # A feeder needs little of a core, but if it has to wait, its engine stands still.
-                tasks += [self._workers.submit(help) for _ in range(self._workers.count - engines)]
-            for task in tasks:
-                task.result()
+                futures += [
+                    self._workers.submit(help) for _ in range(self._workers.count - engines)
+                ]
+            for future in futures:
+                future.result()
         finally:
             for queue in (others, *queues.values()):
                 queue.clear()
@@ -186,37 +184,35 @@ class Nvdec:
             room = self._driver.free_bytes() // 2
         return min(room, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else room
 
-    def _suits(self, portion: Portion) -> bool:
-        format, traits = portion.clip.format, portion.clip.packets.traits
+    def _suits(self, task: DecodeTask) -> bool:
+        format, traits = task.clip.format, task.clip.packets.traits
         return (
             format is not None
             and format.codec in CODECS
             and not any(side % 2 for side in format.size)
             and format not in self._refused
-            and all(traits[run.start] & _native.PACKET_FRESH for run in portion.runs)
+            and all(traits[run.start] & _native.PACKET_FRESH for run in task.runs)
         )
 
     def _sessions_for(self, queue: Queue) -> int:
-        worth = min(sum(portion.pixels for portion in queue) // SESSION_PIXELS, len(queue))
+        worth = min(sum(task.pixels for task in queue) // SESSION_PIXELS, len(queue))
         return worth and min(worth, self._count())
 
     def _feed(self, format: Format, queue: Queue) -> None:
-        """Keep one engine busy. After any surprise its session goes, and PyAV has the portion."""
+        """Keep one engine busy. After any surprise its session goes, and PyAV has the task."""
         with self._driver.active():
             session = self._take(format)
-            for portion in _drained(queue):
+            for task in _drained(queue):
                 try:
                     session = session or _Session(self._driver, format)
                     # Freeing this waits for the device, so it outlasts the kernels that read it.
-                    portion.frames = session.decode(
-                        portion, self._ledger.allocate(_portion_bytes(portion))
-                    )
+                    task.frames = session.decode(task, self._ledger.allocate(_task_bytes(task)))
                 except (InputError, DeviceError, MemoryError):
                     pass
                 except Exception:  # its errors have no base class
                     self._refused.append(format)
                     return
-                session = None if portion.frames is None else session
+                session = None if task.frames is None else session
             with self._lock:
                 self._idle += [session] if session else []
                 del self._idle[: -self._count()]
@@ -229,18 +225,18 @@ class Nvdec:
         return None
 
 
-def _drained(queue: Queue) -> Iterator[Portion]:
-    """Yield the portions of a queue from which other threads take too, the largest first."""
+def _drained(queue: Queue) -> Iterator[DecodeTask]:
+    """Yield the tasks of a queue from which other threads take too, the largest first."""
     with suppress(IndexError):
         while True:
             yield queue.pop()
 
 
 def _help(own: Queue, shared: list[Queue], engines: int) -> None:
-    """Do the CPU's portions, and then the engines' smallest while they would not be done sooner."""
-    for portion in _drained(own):
-        frames.work(portion)
+    """Do the CPU's tasks, and then the engines' smallest while they would not be done sooner."""
+    for task in _drained(own):
+        frames.work(task)
     while sum(map(len, shared)) > engines * ENGINE_CORES:
         with suppress(IndexError):
-            portion = max(shared, key=len).pop(0)
-            frames.work(portion)
+            task = max(shared, key=len).pop(0)
+            frames.work(task)

@@ -14,7 +14,7 @@ from vispipe.decode.image import pictures
 from vispipe.decode.video import demux, runs, timeline
 from vispipe.decode.video.clips import Clip
 from vispipe.decode.video.demux import damaged
-from vispipe.decode.video.runs import PacketRun, Portion
+from vispipe.decode.video.runs import DecodeTask, PacketRun
 from vispipe.inputs.items import Content
 
 Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
@@ -24,42 +24,40 @@ Frames = list[list[Content] | InputError]
 def decode(
     requests: Sequence[Request],
     workers: Workers,
-    head_start: Callable[[list[list[Portion]]], None] | None = None,
+    head_start: Callable[[list[list[DecodeTask]]], None] | None = None,
 ) -> Frames:
     """Return the frames of each request, or its clip's error.
 
-    `head_start` is given each clip's portions first, and may do some of them.
+    `head_start` is given each clip's tasks first, and may do some of them.
     """
-    shares = [(request, runs.portions_of(*request)) for request in requests]
+    shares = [(request, runs.tasks_of(*request)) for request in requests]
 
-    def finish(share: tuple[Request, list[Portion]]) -> list[Content]:
-        (clip, picks), portions = share
-        found = {
-            index: frame for portion in portions for index, frame in (portion.frames or {}).items()
-        }
-        portions.clear()
+    def finish(share: tuple[Request, list[DecodeTask]]) -> list[Content]:
+        (clip, picks), tasks = share
+        found = {index: frame for task in tasks for index, frame in (task.frames or {}).items()}
+        tasks.clear()
         if not all(index in found for index in picks):
             found.clear()
             found = _from_the_start(clip, picks)
         return [found[index] for index in picks]
 
     if head_start:
-        head_start([portions for _, portions in shares])
-    undone = (portion for _, portions in shares for portion in portions if portion.frames is None)
-    workers.map(work, sorted(undone, key=lambda portion: -portion.pixels))
+        head_start([tasks for _, tasks in shares])
+    undone = (task for _, tasks in shares for task in tasks if task.frames is None)
+    workers.map(work, sorted(undone, key=lambda task: -task.pixels))
     return workers.map(partial(attempt, finish), shares)
 
 
-def work(portion: Portion) -> None:
-    """Do a portion. If it meets anything unexpected, it ends with no frames."""
-    found = attempt(_in_runs, portion)
-    portion.frames = {} if isinstance(found, InputError) else found
+def work(task: DecodeTask) -> None:
+    """Do a task. If it meets anything unexpected, it ends with no frames."""
+    found = attempt(_in_runs, task)
+    task.frames = {} if isinstance(found, InputError) else found
 
 
-def _in_runs(portion: Portion) -> dict[int, Content]:
-    clip, found = portion.clip, {}
+def _in_runs(task: DecodeTask) -> dict[int, Content]:
+    clip, found = task.clip, {}
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
-        for run in portion.runs:
+        for run in task.runs:
             ranks = []
             for frame in _decoded(stream, clip, run):
                 ranks.append(frame.pts)

@@ -13,7 +13,7 @@ from vispipe.decode.video.demux import damaged
 from vispipe.inputs.items import Content
 
 # Opening a file costs as much as a few million pixels, so short runs are done together.
-_PORTION_PIXELS = 1 << 26
+_TASK_PIXELS = 1 << 26
 
 
 class PacketRun(NamedTuple):
@@ -31,7 +31,7 @@ class PacketRun(NamedTuple):
 
 
 @dataclass(eq=False)
-class Portion:
+class DecodeTask:
     """Some runs of one clip, which one thread decodes."""
 
     clip: Clip
@@ -57,7 +57,7 @@ def whole_run(clip: Clip, picks: Sequence[int]) -> PacketRun:
     return PacketRun(0, ranks[: order[list(wanted)].max() + 1], wanted, ranks[~has_frame])
 
 
-def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
+def tasks_of(clip: Clip, picks: Sequence[int]) -> list[DecodeTask]:
     """Return the least work that gives some frames, or none if only `whole_run` can."""
     if not all(0 <= index < clip.count for index in picks):
         raise IndexError(f"the clip has only {clip.count:,} frames")
@@ -70,7 +70,7 @@ def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
     groups = np.searchsorted(ranks[entries], asked, side="right") - 1
     if groups[0] < 0 or (order[asked] < entries[groups]).any():
         return []
-    portions: list[Portion] = []
+    tasks: list[DecodeTask] = []
     is_spare, (height, width) = clip.packets.dispensable(), clip.stored_size
     is_spare[entries] = False
     numbers, firsts = np.unique(groups, return_index=True)
@@ -78,13 +78,13 @@ def portions_of(clip: Clip, picks: Sequence[int]) -> list[Portion]:
         span = slice(start, order[own].max() + 1)
         fed = np.where(is_spare[span], -1, ranks[span])
         fed[order[own] - start] = own
-        if not portions or portions[-1].pixels >= _PORTION_PIXELS:
-            portions.append(Portion(clip, [], 0))
+        if not tasks or tasks[-1].pixels >= _TASK_PIXELS:
+            tasks.append(DecodeTask(clip, [], 0))
         indices = {rank: wanted[rank] for rank in own.tolist()}
         frameless = ranks[span][~clip.packets.has_frame[span]]
-        portions[-1].runs.append(PacketRun(start, fed, indices, frameless))
-        portions[-1].pixels += int((fed >= 0).sum()) * height * width
-    return portions
+        tasks[-1].runs.append(PacketRun(start, fed, indices, frameless))
+        tasks[-1].pixels += int((fed >= 0).sum()) * height * width
+    return tasks
 
 
 def packets_of(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
