@@ -13,7 +13,7 @@ from vispipe.backends.cuda import nvdec
 from vispipe.base.threads import Workers
 from vispipe.config.model import Input
 from vispipe.decode import host
-from vispipe.decode.video import frames, runs
+from vispipe.decode.video import frames, segments
 from vispipe.decode.video.clips import open_clip
 from vispipe.inputs import arrays
 
@@ -30,7 +30,7 @@ def engines(kernels, monkeypatch):
         pytest.skip("needs NVDEC")
     monkeypatch.setattr(nvdec, "SESSION_PIXELS", 1)
     monkeypatch.setattr(nvdec, "ENGINE_CORES", 1000)
-    monkeypatch.setattr(runs, "_TASK_PIXELS", 12 * SIZE[0] * SIZE[1])
+    monkeypatch.setattr(segments, "_TASK_PIXELS", 12 * SIZE[0] * SIZE[1])
     return kernels
 
 
@@ -117,7 +117,7 @@ def test_frames_beyond_their_share_of_a_cap_stay_on_the_host(engines):
 
 def test_the_cpu_shares_a_long_queue(engines, monkeypatch):
     monkeypatch.setattr(nvdec, "ENGINE_CORES", 0)
-    monkeypatch.setattr(runs, "_TASK_PIXELS", 1)
+    monkeypatch.setattr(segments, "_TASK_PIXELS", 1)
     helped, work, decode = threading.Event(), frames.work, nvdec._Session.decode
     monkeypatch.setattr(frames, "work", lambda task: (work(task), helped.set()))
     monkeypatch.setattr(nvdec._Session, "decode", lambda *a: helped.wait(60) and decode(*a))

@@ -9,11 +9,11 @@ from vispipe import InputError
 from vispipe.base.threads import Workers
 from vispipe.config.model import Input
 from vispipe.decode import host
-from vispipe.decode.video import frames, runs
+from vispipe.decode.video import frames, segments
 from vispipe.decode.video.clips import open_clip
 
 UNEVEN = tuple(i + i * i // 9 for i in range(30))
-IN_RUNS = [
+IN_SEGMENTS = [
     *({"container": name} for name in ("mp4", "matroska", "mpegts", "flv")),
     {"flags": "frag_keyframe+empty_moov"},
     {"container": "avi", "tuning": "bframes=0"},
@@ -53,10 +53,12 @@ def rgb(frame):
     return host.pixels(frame, Input())
 
 
-@pytest.mark.parametrize("settings", IN_RUNS + FROM_THE_START, ids=lambda own: str(own)[:60])
+@pytest.mark.parametrize("settings", IN_SEGMENTS + FROM_THE_START, ids=lambda own: str(own)[:60])
 def test_any_frames_are_those_of_a_full_decode(settings, monkeypatch):
-    if settings in IN_RUNS:
-        monkeypatch.setattr(frames, "_from_the_start", lambda *_: pytest.fail("the runs failed"))
+    if settings in IN_SEGMENTS:
+        monkeypatch.setattr(
+            frames, "_from_the_start", lambda *_: pytest.fail("the segments failed")
+        )
     data, rng = maker.clip(**settings), np.random.default_rng(0)
     expected = maker.decoded(data)
     for count in (1, 3, 8, 60):
@@ -90,18 +92,18 @@ def test_each_back_end_gives_frames_that_it_takes_as_images(build):
 
 
 def test_only_the_packets_that_are_needed_are_decoded(monkeypatch):
-    fed, packets_of = [], runs.packets_of
+    fed, packets_of = [], segments.packets_of
     spy = lambda *given: (fed.append(own.pts) or own for own in packets_of(*given))  # noqa: E731
-    monkeypatch.setattr(runs, "packets_of", spy)
+    monkeypatch.setattr(segments, "packets_of", spy)
     # Each keyframe has these after it: P at 4, B at 2, and b at 1 and 3; then P at 8 and so on.
     taken(maker.clip(), [0, 19])
     assert fed == [0, 12, 16, 14, 20, 18, 19]
 
 
 def test_a_long_clip_is_split_among_the_threads(monkeypatch):
-    monkeypatch.setattr(runs, "_TASK_PIXELS", 10 * 48 * 64)
+    monkeypatch.setattr(segments, "_TASK_PIXELS", 10 * 48 * 64)
     clip, picks = open_clip(maker.clip(72), Input()), list(range(3, 72, 4))
-    assert [len(task.runs) for task in runs.tasks_of(clip, picks)] == [2, 2, 2]
+    assert [len(task.segments) for task in segments.tasks_of(clip, picks)] == [2, 2, 2]
     (found,) = frames.decode([(clip, picks)], Workers(3))
     assert_same_bits(np.stack([rgb(own) for own in found]), maker.decoded(maker.clip(72))[picks])
 

@@ -1,4 +1,4 @@
-"""Decodes runs of packets on the card's video engines, through PyNvVideoCodec.
+"""Decodes segments of clips on the card's video engines, through PyNvVideoCodec.
 
 Its own demuxer is never used, so the containers, the frames' numbers and the packets are those of
 the CPU's way. Whatever it cannot do exactly is left to PyAV, whose threads also work beside it.
@@ -22,9 +22,9 @@ from vispipe.backends.limits import CONCURRENT_CALLS
 from vispipe.base import _native
 from vispipe.base.errors import DeviceError, InputError
 from vispipe.base.threads import Workers
-from vispipe.decode.video import demux, frames, runs
+from vispipe.decode.video import demux, frames, segments
 from vispipe.decode.video.clips import Format
-from vispipe.decode.video.runs import DecodeTask, PacketRun
+from vispipe.decode.video.segments import DecodeTask, Segment
 from vispipe.inputs import planes
 from vispipe.inputs.arrays import DeviceArray, dense_strides
 from vispipe.inputs.items import Content
@@ -72,34 +72,38 @@ class _Session:
         (height, width), size = self.format.size, _frame_bytes(self.format)
         try:
             with demux.video_stream(task.clip.source, height * width) as (stream, _):
-                for run in task.runs:
+                for segment in task.segments:
                     ranks = []
-                    for rank, picture in self._pictures(stream, task, run):
+                    for rank, picture in self._pictures(stream, task, segment):
                         if (*picture.shape, picture.framesize()) != (height * 3 // 2, width, size):
                             raise _Refused
                         ranks.append(rank)
-                        if rank in run.wanted and run.wanted[rank] not in found:
+                        if rank in segment.wanted and segment.wanted[rank] not in found:
                             target = memory.address + len(found) * size
                             self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
-                            found[run.wanted[rank]] = self._planes(
+                            found[segment.wanted[rank]] = self._planes(
                                 target, memory, task.clip.conversion.turn
                             )
-                    if ranks != run.expected():
+                    if ranks != segment.expected():
                         return None
         finally:
             self._stream.synchronize()
         return found
 
-    def _pictures(self, stream: Any, task: DecodeTask, run: PacketRun) -> Iterator[tuple[int, Any]]:
+    def _pictures(
+        self, stream: Any, task: DecodeTask, segment: Segment
+    ) -> Iterator[tuple[int, Any]]:
         """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
         convert = demux.self_contained(stream)
-        packets = (own for one in runs.packets_of(stream, task.clip, run) for own in convert(one))
+        packets = (
+            own for one in segments.packets_of(stream, task.clip, segment) for own in convert(one)
+        )
         for packet in demux.with_end(packets):
             data = library().PacketData()
             data.bsl_data, data.bsl = (0, 0) if packet is None else (packet.buffer_ptr, packet.size)
             data.pts = 0 if packet is None else packet.pts + 1  # zero stands for no time
             for picture in self._decoder.Decode(data):
-                if (rank := picture.getPTS() - 1) >= run.ranks[0]:
+                if (rank := picture.getPTS() - 1) >= segment.ranks[0]:
                     yield rank, picture
 
     def _planes(self, address: int, memory: Memory, turn: int) -> Planes:
@@ -116,7 +120,7 @@ def _frame_bytes(format: Format) -> int:
 
 def _task_bytes(task: DecodeTask) -> int:
     assert task.clip.format
-    return _frame_bytes(task.clip.format) * sum(len(run.wanted) for run in task.runs)
+    return _frame_bytes(task.clip.format) * sum(len(segment.wanted) for segment in task.segments)
 
 
 class Nvdec:
@@ -191,7 +195,7 @@ class Nvdec:
             and format.codec in CODECS
             and not any(side % 2 for side in format.size)
             and format not in self._refused
-            and all(traits[run.start] & _native.PACKET_FRESH for run in task.runs)
+            and all(traits[segment.start] & _native.PACKET_FRESH for segment in task.segments)
         )
 
     def _sessions_for(self, queue: Queue) -> int:

@@ -1,7 +1,7 @@
 """Decodes chosen frames of clips with PyAV.
 
-A clip is first tried in short runs, on many threads. If anything about those is not as expected,
-it is decoded from its start with no packet left out, and only that can fail it.
+A clip is first tried in short segments, on many threads. If anything about those is not as
+expected, it is decoded from its start with no packet left out, and only that can fail it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +11,10 @@ from typing import Any
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.threads import Workers, checkpoint
 from vispipe.decode.image import pictures
-from vispipe.decode.video import demux, runs, timeline
+from vispipe.decode.video import demux, segments, timeline
 from vispipe.decode.video.clips import Clip
 from vispipe.decode.video.demux import damaged
-from vispipe.decode.video.runs import DecodeTask, PacketRun
+from vispipe.decode.video.segments import DecodeTask, Segment
 from vispipe.inputs.items import Content
 
 Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
@@ -30,7 +30,7 @@ def decode(
 
     `head_start` is given each clip's tasks first, and may do some of them.
     """
-    shares = [(request, runs.tasks_of(*request)) for request in requests]
+    shares = [(request, segments.tasks_of(*request)) for request in requests]
 
     def finish(share: tuple[Request, list[DecodeTask]]) -> list[Content]:
         (clip, picks), tasks = share
@@ -50,34 +50,34 @@ def decode(
 
 def work(task: DecodeTask) -> None:
     """Do a task. If it meets anything unexpected, it ends with no frames."""
-    found = attempt(_in_runs, task)
+    found = attempt(_in_segments, task)
     task.frames = {} if isinstance(found, InputError) else found
 
 
-def _in_runs(task: DecodeTask) -> dict[int, Content]:
+def _in_segments(task: DecodeTask) -> dict[int, Content]:
     clip, found = task.clip, {}
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
-        for run in task.runs:
+        for segment in task.segments:
             ranks = []
-            for frame in _decoded(stream, clip, run):
+            for frame in _decoded(stream, clip, segment):
                 ranks.append(frame.pts)
-                if frame.pts in run.wanted:
-                    found[run.wanted[frame.pts]] = clip.conversion.apply(frame)
-            if ranks != run.expected():
+                if frame.pts in segment.wanted:
+                    found[segment.wanted[frame.pts]] = clip.conversion.apply(frame)
+            if ranks != segment.expected():
                 return {}
     return found
 
 
 def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
-    run, found, count, last = runs.whole_run(clip, picks), {}, 0, -1
+    segment, found, count, last = segments.whole_segment(clip, picks), {}, 0, -1
     indices = set(picks)
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
-        for count, frame in enumerate(_decoded(stream, clip, run), 1):
+        for count, frame in enumerate(_decoded(stream, clip, segment), 1):
             index = count - 1
             if clip.is_timed:
                 if frame.pts is None or frame.pts <= last:
                     raise damaged("its frames come in another order than their times")
-                index, last = run.wanted.get(frame.pts, -1), frame.pts
+                index, last = segment.wanted.get(frame.pts, -1), frame.pts
             if index in indices:
                 found[index] = clip.conversion.apply(frame)
     if not clip.is_timed and count != clip.count:
@@ -87,15 +87,17 @@ def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
     return found
 
 
-def _decoded(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
-    """Yield a run's frames, and raise InputError for one that has errors or is too large."""
-    timeline.expect_reordering(stream, run.ranks[run.ranks >= 0] if clip.is_timed else None)
-    may_fail = clip.may_fail[run.start : run.start + len(run.ranks)][run.ranks >= 0].tolist()
-    packets = demux.with_end(runs.packets_of(stream, clip, run))
+def _decoded(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
+    """Yield a segment's frames, and raise InputError for one that has errors or is too large."""
+    timeline.expect_reordering(stream, segment.ranks[segment.ranks >= 0] if clip.is_timed else None)
+    may_fail = clip.may_fail[segment.start : segment.start + len(segment.ranks)][
+        segment.ranks >= 0
+    ].tolist()
+    packets = demux.with_end(segments.packets_of(stream, clip, segment))
     for packet, is_excused in zip(packets, [*may_fail, False], strict=True):
         checkpoint()
         for frame in demux.frames_of(stream, packet, is_excused):
-            if run.start and frame.pts is not None and frame.pts < run.ranks[0]:
+            if segment.start and frame.pts is not None and frame.pts < segment.ranks[0]:
                 continue
             pictures.check_size(frame.height, frame.width, clip.policy)
             if frame.is_corrupt:

@@ -12,11 +12,11 @@ from vispipe.decode.video.clips import Clip
 from vispipe.decode.video.demux import damaged
 from vispipe.inputs.items import Content
 
-# Opening a file costs as much as a few million pixels, so short runs are done together.
+# Opening a file costs as much as a few million pixels, so short segments are done together.
 _TASK_PIXELS = 1 << 26
 
 
-class PacketRun(NamedTuple):
+class Segment(NamedTuple):
     """Packets that a fresh decoder takes in turn. A rank is a place in the order of showing."""
 
     start: int  # the number of its first packet
@@ -32,10 +32,10 @@ class PacketRun(NamedTuple):
 
 @dataclass(eq=False)
 class DecodeTask:
-    """Some runs of one clip, which one thread decodes."""
+    """Some segments of one clip, which one thread decodes."""
 
     clip: Clip
-    runs: list[PacketRun]
+    segments: list[Segment]
     pixels: int  # in all the pictures that it decodes
     frames: dict[int, Content] | None = None  # by their indices, once it is done
 
@@ -48,17 +48,17 @@ def _ranked(clip: Clip, picks: Sequence[int]) -> tuple[Array, Array, dict[int, i
     return order, np.argsort(order), dict(zip(ranks.tolist(), indices, strict=True))
 
 
-def whole_run(clip: Clip, picks: Sequence[int]) -> PacketRun:
-    """Return a run from the first packet that leaves none out."""
+def whole_segment(clip: Clip, picks: Sequence[int]) -> Segment:
+    """Return a segment from the first packet that leaves none out."""
     has_frame = clip.packets.has_frame
     if not clip.is_timed:
-        return PacketRun(0, np.arange(len(has_frame)), {}, np.flatnonzero(~has_frame))
+        return Segment(0, np.arange(len(has_frame)), {}, np.flatnonzero(~has_frame))
     order, ranks, wanted = _ranked(clip, picks)
-    return PacketRun(0, ranks[: order[list(wanted)].max() + 1], wanted, ranks[~has_frame])
+    return Segment(0, ranks[: order[list(wanted)].max() + 1], wanted, ranks[~has_frame])
 
 
 def tasks_of(clip: Clip, picks: Sequence[int]) -> list[DecodeTask]:
-    """Return the least work that gives some frames, or none if only `whole_run` can."""
+    """Return the least work that gives some frames, or none if only `whole_segment` can."""
     if not all(0 <= index < clip.count for index in picks):
         raise IndexError(f"the clip has only {clip.count:,} frames")
     if not clip.is_timed:
@@ -82,16 +82,19 @@ def tasks_of(clip: Clip, picks: Sequence[int]) -> list[DecodeTask]:
             tasks.append(DecodeTask(clip, [], 0))
         indices = {rank: wanted[rank] for rank in own.tolist()}
         frameless = ranks[span][~clip.packets.has_frame[span]]
-        tasks[-1].runs.append(PacketRun(start, fed, indices, frameless))
+        tasks[-1].segments.append(Segment(start, fed, indices, frameless))
         tasks[-1].pixels += int((fed >= 0).sum()) * height * width
     return tasks
 
 
-def packets_of(stream: Any, clip: Clip, run: PacketRun) -> Iterator[Any]:
-    """Yield a run's packets, each with its rank for a time. A run from 0 needs a fresh stream."""
-    packets = _from(stream, clip, run.start) if run.start else demux.packets(stream)
-    sizes = clip.packets.sizes[run.start : run.start + len(run.ranks)]
-    for rank, size in zip(run.ranks.tolist(), sizes.tolist(), strict=True):
+def packets_of(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
+    """Yield a segment's packets, each with its rank for a time.
+
+    A segment from 0 needs a fresh stream.
+    """
+    packets = _from(stream, clip, segment.start) if segment.start else demux.packets(stream)
+    sizes = clip.packets.sizes[segment.start : segment.start + len(segment.ranks)]
+    for rank, size in zip(segment.ranks.tolist(), sizes.tolist(), strict=True):
         if (packet := next(packets, None)) is None or packet.size != size:
             raise damaged("it has changed since it was opened")
         if rank >= 0:
