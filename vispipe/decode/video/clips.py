@@ -8,7 +8,7 @@ from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.config.model import Input
 from vispipe.decode.image import pictures
-from vispipe.decode.video import demux, timeline, wholeness
+from vispipe.decode.video import demux, integrity, timeline
 from vispipe.decode.video.conversion import Colours, Conversion, orientation_of
 from vispipe.decode.video.demux import VideoFile
 from vispipe.decode.video.packets import Packets, Scan, check_count, scan
@@ -65,7 +65,7 @@ def open_clip(content: VideoFile, policy: Input) -> Clip:
             check_count(stream.frames)
         if context.height and context.width:
             pictures.check_size(context.height, context.width, policy)
-        structure = wholeness.check(file, stream)
+        structure = integrity.check(file, stream)
         found = scan(stream, structure.joins)
         if container == "jpeg_pipe" and _is_photograph(found):
             raise demux.unknown_container()

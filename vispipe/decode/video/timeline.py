@@ -15,7 +15,7 @@ from vispipe.base.errors import InputError
 from vispipe.base.threads import checkpoint
 from vispipe.config.model import Input
 from vispipe.decode.image import pictures
-from vispipe.decode.video import demux, wholeness
+from vispipe.decode.video import demux, integrity
 from vispipe.decode.video.demux import NO_TIME, VideoFile, damaged
 from vispipe.decode.video.packets import Packets, Scan, check_count
 
@@ -118,7 +118,7 @@ def _times_give_order(stream: Any, packets: Packets) -> bool:
     if times.min() == NO_TIME or len(np.unique(times)) < len(times):
         return False
     # Where the container cannot show a cut, the clip is decoded to its end.
-    if demux.codec_of(stream) in _ANIMATIONS or not wholeness.is_checked(container):
+    if demux.codec_of(stream) in _ANIMATIONS or not integrity.is_checked(container):
         return False
     if not stream.codec_context.has_b_frames and not packets.dispensable().any():
         return True
