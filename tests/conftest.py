@@ -103,7 +103,7 @@ def _allocate_exactly(monkeypatch):
 
     def choose(self, size):
         self.release()
-        memory = self._ledger.allocate(size)
+        memory = self._budget.allocate(size)
         self._blocks.append(scratch._Block(memory, self._driver.new_stream()))
         return self._blocks[-1]
 

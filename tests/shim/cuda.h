@@ -24,7 +24,7 @@ enum State { READY, AT_WARP, AT_BLOCK, DONE };
 static ucontext_t scheduler;
 static State states[MAX_THREADS];
 static char stacks[MAX_THREADS][STACK];
-static unsigned long long mailbox[MAX_THREADS][2];
+static unsigned long long exchanged[MAX_THREADS][2];
 static unsigned turns[MAX_THREADS], threads, started;
 static int vote, vote_result;
 static bool backwards;
@@ -101,9 +101,9 @@ static void run_block() {
 
 template <class T> T shuffle(T value, int offset) {
   const unsigned t = threadIdx.x, turn = turns[t]++ % 2, lane = t % 32 + offset;
-  memcpy(&mailbox[t][turn], &value, sizeof value);
+  memcpy(&exchanged[t][turn], &value, sizeof value);
   park(AT_WARP);
-  if (lane < 32) memcpy(&value, &mailbox[t + offset][turn], sizeof value);
+  if (lane < 32) memcpy(&value, &exchanged[t + offset][turn], sizeof value);
   return value;
 }
 

@@ -34,7 +34,7 @@ def use_local_cluster(monkeypatch):
         return SimpleNamespace(options=lambda **options: SimpleNamespace(remote=kind))
 
     def ask(actor, method, *arguments):
-        return copy.deepcopy(getattr(actor.ledger, method)(*arguments))
+        return copy.deepcopy(getattr(actor.task_log, method)(*arguments))
 
     def connect(address, device, max_scratch_bytes):
         return contextlib.nullcontext(cluster.Cluster(ray, "cpu", max_scratch_bytes, 2, {}))

@@ -30,7 +30,7 @@ from vispipe.sources.kinds import LeftOut
 _CONNECT_SECONDS = 30
 _CORES_FOR_AN_ACTOR = 4
 _TASKS_FOR_AN_ACTOR, _MAX_TASK_BATCHES = 8, 64
-_LEDGER = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+_TASK_LOG = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
 class Cluster(NamedTuple):
@@ -46,11 +46,11 @@ class Cluster(NamedTuple):
         if not parts:
             return True
         rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
-        ledger = self.ray.remote(fatal_inputs.TaskLedger).options(**_LEDGER).remote()
+        task_log = self.ray.remote(fatal_inputs.TaskLog).options(**_TASK_LOG).remote()
         details = self.device, self.max_scratch_bytes, os.getcwd()
         results = self.ray.data.from_items(rows, override_num_blocks=len(rows)).map(
             _Actor,
-            fn_constructor_args=(settings, *details, ledger),
+            fn_constructor_args=(settings, *details, task_log),
             compute=self.ray.data.ActorPoolStrategy(size=min(self.actors, len(rows))),
             **self.resources,
         )
@@ -160,7 +160,7 @@ class _Actor:
     device: str
     max_scratch_bytes: int
     directory: str
-    ledger: Any
+    task_log: Any
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Do one task. A failure is part of its result, so that the work before it is kept."""
@@ -181,7 +181,7 @@ class _Actor:
     def _ask(self, method: str, *arguments: Any) -> Any:
         import ray
 
-        return ray.get(getattr(self.ledger, method).remote(*arguments))
+        return ray.get(getattr(self.task_log, method).remote(*arguments))
 
     @cached_property
     def pipe(self) -> Pipeline:

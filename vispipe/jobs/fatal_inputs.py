@@ -1,7 +1,7 @@
 """Finds the inputs that kill a cluster's actors, and bounds the tries at a task.
 
 A first death may be the machine's doing, so the task is simply repeated. After a second, its
-inputs are tried one at a time, while a ledger in another process is told which. One that two
+inputs are tried one at a time, while a task log in another process is told which. One that two
 actors die of is recorded as failed. The task then runs in its usual batches, with the usual bits.
 """
 
@@ -30,7 +30,7 @@ class _Record:
     deaths: Counter[int] = field(default_factory=Counter)
 
 
-class TaskLedger:
+class TaskLog:
     """What became of the earlier tries at each task."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class TaskLedger:
 def marked_as_failed(
     part: Part, settings: JobSettings, pipeline: Callable[[], Pipeline], ask: Callable[..., Any]
 ) -> Part:
-    """Return the part with its fatal inputs as failures. `ask` calls a method of the ledger."""
+    """Return the part with its fatal inputs as failures. `ask` calls a method of the task log."""
     task = part.first, part.span.start
     record: _Record = ask("begin", task)
     if record.tries > _MAX_TRIES:

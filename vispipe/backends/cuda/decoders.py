@@ -61,7 +61,7 @@ class Decoder:
     def upload(self, rows: list[int], timings: Timings) -> list[int]:
         """Queue the uploads of a group. Return where each is on the GPU, and then their end."""
         spans = _native.spans_of(self.table.cells, rows)
-        arena = self.space.kept if self.lasts(rows) else self.space.inbox
+        arena = self.space.kept if self.lasts(rows) else self.space.group_inputs
         return self.space.upload_spans(spans, arena, timings)
 
     def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
@@ -110,7 +110,7 @@ class Yuv(Decoder):
     def upload(self, rows: list[int], timings: Timings) -> list[int]:
         frames = [self.table.contents[row] for row in rows]
         hosts = [part for own in frames for part in own.parts if isinstance(part, np.ndarray)]
-        sent = iter(self.space.upload_arrays(hosts, timings, self.space.inbox))
+        sent = iter(self.space.upload_arrays(hosts, timings, self.space.group_inputs))
         self._frames = [
             own.mapped(lambda part: next(sent) if isinstance(part, np.ndarray) else part)
             for own in frames

@@ -11,7 +11,7 @@ import numpy as np
 from vispipe.backends.cuda import codegen
 from vispipe.backends.cuda.codegen import Compiled, Tiling
 from vispipe.backends.cuda.driver import Driver, Kernel, Launch
-from vispipe.backends.cuda.memory import Ledger
+from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.backends.cuda.strides import Spacing, Walk, lay_out
 from vispipe.backends.cuda.workspace import Workspace
@@ -40,8 +40,8 @@ MATMUL = Kernel(
 class Executor:
     """Holds a pipeline's generated kernels, and its constants on the device."""
 
-    def __init__(self, driver: Driver, ledger: Ledger) -> None:
-        self._driver, self._ledger = driver, ledger
+    def __init__(self, driver: Driver, budget: MemoryBudget) -> None:
+        self._driver, self._budget = driver, budget
         self.constant = lru_cache(maxsize=1024)(self._upload)
         self.compiled = lru_cache(maxsize=256)(self._compiled)
         self.walk = lru_cache(maxsize=256)(self._walk)
@@ -57,7 +57,7 @@ class Executor:
     def _upload(self, leaf: Leaf) -> DeviceArray:
         assert leaf.value is not None
         value, stream = leaf.value, self._driver.new_stream()
-        memory = self._ledger.allocate(max(value.nbytes, 1))
+        memory = self._budget.allocate(max(value.nbytes, 1))
         self._driver.copy(memory.address, value.ctypes.data, value.nbytes, stream)
         stream.synchronize()  # any stream may read it from now on
         return DeviceArray(memory.address, value.shape, value.strides, value.dtype, memory)

@@ -17,7 +17,7 @@ class _Claim:
         self.memory = memory
 
 
-class Ledger:
+class MemoryBudget:
     """Device or pinned memory under a cap. `reclaim` frees what no batch is using."""
 
     def __init__(
@@ -60,8 +60,8 @@ class Ledger:
 class Arena:
     """Hands out memory by moving a mark. After a few batches it is one block that never changes."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._allocate = ledger.allocate
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._allocate = budget.allocate
         self._blocks: list[Memory] = []
         self._mark = 0
         self._wanted = 0

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from vispipe.backends.cuda.driver import Driver, Memory
-from vispipe.backends.cuda.memory import Ledger
+from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.limits import CONCURRENT_CALLS
 from vispipe.base import _native
 from vispipe.base.errors import DeviceError, InputError
@@ -126,8 +126,10 @@ def _task_bytes(task: DecodeTask) -> int:
 class Nvdec:
     """A card's video engines, with the sessions that one pipeline keeps open on them."""
 
-    def __init__(self, driver: Driver, ledger: Ledger, cap: int | None, workers: Workers) -> None:
-        self._driver, self._ledger, self._cap, self._workers = driver, ledger, cap, workers
+    def __init__(
+        self, driver: Driver, budget: MemoryBudget, cap: int | None, workers: Workers
+    ) -> None:
+        self._driver, self._budget, self._cap, self._workers = driver, budget, cap, workers
         self._engines: int | None = None
         self._idle: list[_Session] = []
         self._refused: deque[Format] = deque(maxlen=64)
@@ -210,7 +212,7 @@ class Nvdec:
                 try:
                     session = session or _Session(self._driver, format)
                     # Freeing this waits for the device, so it outlasts the kernels that read it.
-                    task.frames = session.decode(task, self._ledger.allocate(_task_bytes(task)))
+                    task.frames = session.decode(task, self._budget.allocate(_task_bytes(task)))
                 except (InputError, DeviceError, MemoryError):
                     pass
                 except Exception:  # its errors have no base class

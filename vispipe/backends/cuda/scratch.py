@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vispipe.backends.cuda.driver import Driver, Event, Memory
-from vispipe.backends.cuda.memory import Ledger
+from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.cuda.workspace import Workspace
 
 _MAX_BLOCKS = 4
@@ -33,8 +33,8 @@ class _Block:
 class Scratch:
     """Blocks of `limit` bytes in all. Threads take turns by a lock, and streams by events."""
 
-    def __init__(self, driver: Driver, ledger: Ledger, limit: int) -> None:
-        self._driver, self._ledger, self.limit = driver, ledger, limit
+    def __init__(self, driver: Driver, budget: MemoryBudget, limit: int) -> None:
+        self._driver, self._budget, self.limit = driver, budget, limit
         self._blocks: list[_Block] = []  # the one that was leased last comes last
         self._user: tuple[Workspace, Any] | None = None  # with the stream that it came from
         self._lock = threading.Lock()
@@ -82,6 +82,6 @@ class Scratch:
                 return fitting[0]
             held, room = [], self.limit
         self.release(keep=held)
-        memory = self._ledger.allocate(size, max(min(size // 4, room - size), 0))
+        memory = self._budget.allocate(size, max(min(size // 4, room - size), 0))
         self._blocks.append(_Block(memory, self._driver.new_stream()))
         return self._blocks[-1]

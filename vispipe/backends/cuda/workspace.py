@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vispipe.backends.cuda.driver import Driver, Event, Launch, Memory
-from vispipe.backends.cuda.memory import Arena, Ledger
+from vispipe.backends.cuda.memory import Arena, MemoryBudget
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
@@ -50,11 +50,11 @@ class Workspace:
         self._wave = pool.limits.staging_bytes  # the most that is staged at once
         self.own_stream = self.stream = self.driver.new_stream()
         self._staging = Arena(pool.pinned)
-        self._mailbox = Arena(pool.pinned)  # records for the kernels, and what they report back
+        self._host_records = Arena(pool.pinned)  # for the kernels, and what they report back
         self._records = Arena(pool.device)
-        self.inbox = Arena(pool.device)  # what one group of images needs until it is resized
+        self.group_inputs = Arena(pool.device)  # what one group of images needs until it is resized
         self.kept = Arena(pool.device)  # what the batch needs until it is done
-        self.arenas = self._staging, self._mailbox, self._records, self.inbox, self.kept
+        self.arenas = self._staging, self._host_records, self._records, self.group_inputs, self.kept
         self.held: list[Any] = []  # objects whose memory queued work still uses
         self._unsent: list[_Unsent] = []
         self._mark: Event | None = None  # an event that no work has been queued behind
@@ -115,8 +115,8 @@ class Workspace:
 
     def reserve(self, size: int) -> tuple[int, int]:
         """Return where to write some records, and where the next `flush` puts them on the GPU."""
-        source, target = self._mailbox.take(size), self._records.take(size)
-        blocks = self._mailbox.block, self._records.block
+        source, target = self._host_records.take(size), self._records.take(size)
+        blocks = self._host_records.block, self._records.block
         if self._unsent and (last := self._unsent[-1]).blocks == blocks:
             last.size = source + size - last.source  # one copy serves both
         else:
@@ -143,7 +143,7 @@ class Workspace:
         addresses = _native.lay_out(spans, 0)
         if not (total := addresses[-1]):
             return addresses
-        if arena is self.inbox and arena.taken > max(self._scratch_bytes - total, 0):
+        if arena is self.group_inputs and arena.taken > max(self._scratch_bytes - total, 0):
             self.join()
             self.stream.synchronize()  # the groups before have been queued
             arena.rewind()
@@ -206,10 +206,10 @@ class Workspaces:
 
     def __init__(self, driver: Driver, limits: Limits, threads: int) -> None:
         self.driver, self.limits, self.threads = driver, limits, threads
-        self.device = Ledger(
+        self.device = MemoryBudget(
             driver.allocate, limits.max_device_bytes, "max_device_bytes", self.reclaim
         )
-        self.pinned = Ledger(
+        self.pinned = MemoryBudget(
             driver.allocate_pinned, limits.max_pinned_bytes, "max_pinned_bytes", self.reclaim
         )
         self._idle: list[Workspace] = []
