@@ -131,11 +131,11 @@ struct Group {
         }
       }
       while (position < least(end, limit)) {
-        const u32 window = peek(), room = limit - position;
+        const u32 window = peek(), bits_left = limit - position;
         u32 found = stream.tables.lookups[pattern >> b & 3].entries[Lookups::index(window, k)];
         if (found == 0) found = search(window);
         // A symbol that would cross the interval's end is the padding.
-        take(step_length(found) <= room ? found : make_step(room, 0), found, window);
+        take(step_length(found) <= bits_left ? found : make_step(bits_left, 0), found, window);
       }
       if (position == limit && ++segment < stream.header.segments) {
         visitor.restart(blocks, k, segment);

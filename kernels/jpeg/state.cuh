@@ -12,7 +12,9 @@ DEVICE u32 step_length(u32 step) { return step & 31; }
 DEVICE u32 step_advance(u32 step) { return step >> 5 & 255; }
 DEVICE u32 long_step(u32 entry) { return entry >> 13; }
 // Gives whether the long step advances by at most so much, apart from any END_OF_BLOCK.
-DEVICE bool long_step_fits(u32 entry, u32 room) { return (entry & 127 << 18) <= room << 18; }
+DEVICE bool long_step_fits(u32 entry, u32 bits_left) {
+  return (entry & 127 << 18) <= bits_left << 18;
+}
 DEVICE u32 value_size(u32 entry) { return entry >> 26; }
 DEVICE u32 make_step(u32 length, u32 advance) { return length | advance << 5; }
 DEVICE u32 make_entry(u32 step, u32 size) { return step | step << 13 | size << 26; }

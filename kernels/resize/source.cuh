@@ -93,14 +93,14 @@ struct Source {
 #pragma unroll
     for (i32 j = 0; j < 4; j++) lines[j] = corner + least(top + j, rows - 1) * row + x * column;
     const u8* lowest = least(lines[0], lines[3]);
-    const i64 room = end - most(lines[0], lines[3]);
+    const i64 readable = end - most(lines[0], lines[3]);
     // A mirrored octet is read from its far end.
     constexpr bool IS_MIRRORED = DIRECTION == BACKWARDS, IS_TURNED = DIRECTION == TURNED;
     const i64 back = IS_MIRRORED ? 7 * column : 0, step = IS_MIRRORED ? -column : column;
     const bool has_run = !IS_TURNED && (!IS_MIRRORED || lowest + back >= begin);
-    const bool has_rows = IS_TURNED && top + 3 < rows && room - most(spare * column, 0ll) >= 8;
+    const bool has_rows = IS_TURNED && top + 3 < rows && readable - most(spare * column, 0ll) >= 8;
 
-    if (has_run && step == 1 && room >= 16) {  // planes
+    if (has_run && step == 1 && readable >= 16) {  // planes
 #pragma unroll
       for (i32 i = 0; i < 12; i++) {
         u32 w[2];
@@ -108,7 +108,7 @@ struct Source {
         octets[i / 4][i % 4] = {w[0], w[1]};
       }
       if (IS_MIRRORED) reverse(octets);
-    } else if (has_run && step == 3 && channel == 1 && room >= 32) {  // RGB
+    } else if (has_run && step == 3 && channel == 1 && readable >= 32) {  // RGB
 #pragma unroll
       for (i32 j = 0; j < 4; j++) {
         u32 w[6];
@@ -117,7 +117,7 @@ struct Source {
         for (i32 c = 0; c < 3; c++) octets[c][j] = {channel_of(w, c), channel_of(w + 3, c)};
       }
       if (IS_MIRRORED) reverse(octets);
-    } else if (has_run && step == 4 && channel == 1 && room >= 40) {  // RGB and a fourth byte
+    } else if (has_run && step == 4 && channel == 1 && readable >= 40) {  // RGB and a fourth byte
 #pragma unroll
       for (i32 j = 0; j < 4; j++) {
         u32 w[8];

@@ -6,27 +6,27 @@
 namespace vispipe::planes {
 namespace {
 
-// Gives a row of a plane as dense bytes, which are put in `room` unless they lie so already.
-const u8* row_of(const Plane plane, i32 extra_bits, i64 row, i64 count, u8* room) {
+// Gives a row of a plane as dense bytes, which are put in `buffer` unless they lie so already.
+const u8* row_of(const Plane plane, i32 extra_bits, i64 row, i64 count, u8* buffer) {
   if (!extra_bits && plane.column_step == 1) {
     return reinterpret_cast<const u8*>(plane.address + row * plane.row_step);
   }
-  for (i64 i = 0; i < count; i++) room[i] = u8(sample(plane, extra_bits, row, i));
-  return room;
+  for (i64 i = 0; i < count; i++) buffer[i] = u8(sample(plane, extra_bits, row, i));
+  return buffer;
 }
 
 // Each step is a loop of its own over a dense row, so that compilers vectorise it.
 void convert(const Frame frame, u8* target) {
   const i64 width = frame.width, pairs = (width + 1) / 2;
   const i32 extra = i32(frame.extra_bits);
-  std::vector<u8> room(2 * pairs);
+  std::vector<u8> buffer(2 * pairs);
   std::vector<i16> tints(6 * pairs), luma_row(width);
   i16* const lumas = luma_row.data();
   i16 *const red = tints.data(), *const green = red + 2 * pairs, *const blue = green + 2 * pairs;
   for (i64 row = 0; row < frame.height; row++) {
     if (row % 2 == 0) {
-      const u8* __restrict u = row_of(frame.u, extra, row / 2, pairs, room.data());
-      const u8* __restrict v = row_of(frame.v, extra, row / 2, pairs, room.data() + pairs);
+      const u8* __restrict u = row_of(frame.u, extra, row / 2, pairs, buffer.data());
+      const u8* __restrict v = row_of(frame.v, extra, row / 2, pairs, buffer.data() + pairs);
       for (i64 i = 0; i < pairs; i++) {
         const Tint tint = tint_of(frame.matrix, u[i], v[i]);
         red[2 * i] = red[2 * i + 1] = i16(tint.red);
@@ -34,7 +34,7 @@ void convert(const Frame frame, u8* target) {
         blue[2 * i] = blue[2 * i + 1] = i16(tint.blue);
       }
     }
-    const u8* __restrict y = row_of(frame.y, extra, row, width, room.data());
+    const u8* __restrict y = row_of(frame.y, extra, row, width, buffer.data());
     u8* __restrict to = target + 4 * width * row;
     for (i64 i = 0; i < width; i++) lumas[i] = brightness(frame.matrix, y[i]);
     for (i64 i = 0; i < width; i++) {

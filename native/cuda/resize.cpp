@@ -153,11 +153,11 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
   const i64 base = take(targets);
   for (Job& job : levels[0].jobs) job.target += base;
   for (Place* resized_place : made) resized_place->address += base;
-  auto room = reserve(count * sizeof(Job) + warps * sizeof(Warp));
-  const auto put = [&room](const void* records, i64 bytes) {
-    std::memcpy(reinterpret_cast<void*>(room.first), records, bytes);
-    room.first += bytes, room.second += bytes;
-    return room.second - bytes;
+  auto cursor = reserve(count * sizeof(Job) + warps * sizeof(Warp));
+  const auto put = [&cursor](const void* records, i64 bytes) {
+    std::memcpy(reinterpret_cast<void*>(cursor.first), records, bytes);
+    cursor.first += bytes, cursor.second += bytes;
+    return cursor.second - bytes;
   };
   std::vector<Launch<Resampling>> launches;
   for (auto level = levels.rbegin(); level != levels.rend(); ++level) {

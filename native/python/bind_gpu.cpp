@@ -54,9 +54,10 @@ nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, 
   const Array<Place> from(places, rows.size()), to(resized);
   std::vector<Place*> own;
   for (const i64 row : rows) {
-    const i64 count = table[row].resized_count, room = to.count / table.count;
-    if (count > room) throw std::invalid_argument("a row has more resized images than there is room for");
-    own.push_back(to.data + row * room);
+    const i64 count = table[row].resized_count, capacity = to.count / table.count;
+    if (count > capacity)
+      throw std::invalid_argument("a row has more resized images than there is room for");
+    own.push_back(to.data + row * capacity);
   }
   nb::list launches;
   const gpu::Rows found = rows_of(table, rows);

@@ -59,13 +59,15 @@ def by_pillow(rng, largest=150, progressive=False):
 
 def table(rng, symbols):
     """A random canonical code, often with 16-bit codes. Gives its bytes and each symbol's bits."""
-    lengths, room = [], 2**16 - 1
+    lengths, capacity = [], 2**16 - 1
     for left in range(len(symbols), 0, -1):
         length = max(lengths[-1] if lengths else 2, 1) + int(rng.random() < rng.choice([0.02, 0.3]))
-        while length < 16 and (room - 2 ** (16 - length)) < (left - 1) * 2 ** max(12 - length, 0):
+        while length < 16 and (capacity - 2 ** (16 - length)) < (left - 1) * 2 ** max(
+            12 - length, 0
+        ):
             length += 1
         lengths.append(min(length, 16))
-        room -= 2 ** (16 - lengths[-1])
+        capacity -= 2 ** (16 - lengths[-1])
     codes, position = {}, 0
     for symbol, length in zip(symbols, lengths, strict=True):
         codes[symbol] = f"{position:016b}"[:length]

@@ -154,7 +154,7 @@ NORMALIZE = {"op": "normalize", "divisor": 3, "mean": 9}
     ],
     ids=range(8),
 )
-def test_padding_borders_and_filling_do_not_count(device, stages):
+def test_padding_borders_and_added_tiles_do_not_count(device, stages):
     assert_matches(measure({"stages": stages}, IMAGES, device), channels(IMAGES))
 
 

@@ -18,7 +18,7 @@ SideIndex = Annotated[int, msgspec.Meta(ge=0, le=1)]
 
 
 def _positions(layout: BatchLayout) -> Array:
-    down, across = np.divmod(np.arange(layout.room), layout.grids[:, 1:])
+    down, across = np.divmod(np.arange(layout.pad_to), layout.grids[:, 1:])
     return np.where(layout.is_real()[..., None], np.stack([across, down], -1), -1)
 
 
@@ -40,7 +40,7 @@ def _grids(layout: BatchLayout) -> Array:
 
 def _grid_number(layout: BatchLayout) -> Array:
     """Return each grid's number, from 1, among those that fit: by rows, and then by columns."""
-    earlier = np.cumsum([0, *(layout.room // rows for rows in range(1, layout.room))])
+    earlier = np.cumsum([0, *(layout.pad_to // rows for rows in range(1, layout.pad_to))])
     return np.asarray(earlier[_grids(layout)[:, 0] - 1] + _grids(layout)[:, 1])
 
 

@@ -27,7 +27,7 @@ def _shown(tiles: Tiles, size: tuple[int, int], patch: int) -> list[Array]:
 def tile_patch_mask(layout: BatchLayout, *, patch: Side) -> Array:
     """Return 0 for each patch of each tile that is all border, and else 1 (Phi-4)."""
     shape = [side // patch for side in layout.size]
-    mask = np.ones((len(layout.sizes), layout.room, *shape), F32)
+    mask = np.ones((len(layout.sizes), layout.pad_to, *shape), F32)
     for own, tiles in zip(mask, layout.tilings(), strict=True):
         down, across = _shown(tiles, layout.size, patch)
         both = (down[:, None, :, None] & across[:, None]).reshape(len(down) * len(across), *shape)

@@ -142,7 +142,7 @@ class Length(NamedTuple):
 
 
 class Inside(NamedTuple):
-    """Which positions along a padded axis belong to each image; or which rows are not filling."""
+    """Which positions along a padded axis belong to each image; or which rows are not padding."""
 
     axis: str
 

@@ -37,7 +37,7 @@ class BatchLayout(NamedTuple):
     lengths: Array  # for each picture, those of its first resized image
     counts: Array  # for each picture, its tiles or patches, or else 1
     size: tuple[int, int]  # of a row of the batch: a picture with any padding, a tile or a patch
-    room: int = 0  # the rows that each picture has in a stacked output; 0 if they are concatenated
+    pad_to: int = 0  # the rows of each picture in a stacked output; 0 if they are concatenated
     merge: int = 1  # patches along the side of a token
     corners: Array | None = None  # where each picture starts within its padding
     spans: Array | None = None  # for each row and axis, where the image starts and stops
@@ -71,11 +71,11 @@ class BatchLayout(NamedTuple):
     @property
     def lead(self) -> tuple[int, ...]:
         """The leading axes of the main output."""
-        count = len(self.counts) if self.room else sum(self.counts.tolist())
+        count = len(self.counts) if self.pad_to else sum(self.counts.tolist())
         images = (len(self.sizes), max(self.pictures or [1])) if self.is_nested else (count,)
         if self.clip_length:
             images = count // self.clip_length, self.clip_length
-        return (*images, self.room) if self.room else images
+        return (*images, self.pad_to) if self.pad_to else images
 
     def tilings(self) -> list[Tiles]:
         """Return the views of each image."""
@@ -90,7 +90,7 @@ class BatchLayout(NamedTuple):
 
     def edges(self, of_images: bool = False) -> list[int]:
         """Return the first row of each picture or of each image, and then the number of rows."""
-        counts = [self.room] * len(self.counts) if self.room else self.counts.tolist()
+        counts = [self.pad_to] * len(self.counts) if self.pad_to else self.counts.tolist()
         edges = [0, *itertools.accumulate(counts)]
         return [edges[first] for first in self.firsts()] if of_images and self.pictures else edges
 
@@ -98,7 +98,7 @@ class BatchLayout(NamedTuple):
         """Return where each image starts along the output's first axis, and then its length."""
         if self.is_nested:
             return range(len(self.sizes) + 1)
-        return self.firsts() if self.room else self.edges(of_images=True)
+        return self.firsts() if self.pad_to else self.edges(of_images=True)
 
     def by_input(self, edges: Sequence[int], of_regions: bool = False) -> Sequence[int]:
         """Return where each input starts, given where each image or each region does."""
@@ -112,7 +112,7 @@ class BatchLayout(NamedTuple):
         return self.by_input(own.splits())
 
     def has_values(self) -> Array:
-        """Return, for each row of the batch, whether it is neither filling nor an added frame."""
+        """Return, for each row of the batch, whether it is neither padding nor an added frame."""
         is_real = self.is_real().ravel()
         if not (self.clip_length and len(is_real)):
             return is_real
@@ -121,9 +121,9 @@ class BatchLayout(NamedTuple):
         return np.asarray(is_real & is_taken.repeat(len(is_real) // len(is_taken)))
 
     def is_real(self) -> Array:
-        """Return, for each row of the batch, whether it is more than filling."""
-        if self.room:
-            return np.asarray(np.arange(self.room) < self.counts[:, None])
+        """Return, for each row of the batch, whether it is more than padding."""
+        if self.pad_to:
+            return np.asarray(np.arange(self.pad_to) < self.counts[:, None])
         return np.ones(sum(self.counts.tolist()), bool)
 
     def inside(self, axis: int) -> Array:

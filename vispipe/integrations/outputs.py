@@ -14,7 +14,7 @@ from vispipe.integrations.images import Unmatched
 from vispipe.runtime.batch import Batch
 
 _LISTS = (list, tuple)
-# What a config with stacked tiles is asked for besides, to tell tiles from filling.
+# What a config with stacked tiles is asked for besides, to tell tiles from padding.
 TILING = {"_count": "count"}
 
 
@@ -48,7 +48,7 @@ class Ours:
         return list(self.tensors[name])
 
     def tiles(self, name: str) -> list[Any]:
-        """Return each image's tiles in a stacked output, without the filling."""
+        """Return each image's tiles in a stacked output, without the padding."""
         return [own[:count] for own, count in zip(self.tensors[name], self.counts, strict=True)]
 
     def by_sample(self, parts: list[Any]) -> list[Any]:
@@ -60,7 +60,7 @@ class Ours:
         return torch.nn.utils.rnn.pad_sequence(self.by_sample(parts), batch_first=True)
 
     def padded_mask(self, parts: list[Any]) -> Any:
-        """Return masks of tiles as `padded` does, but the filling has one tile (Mllama)."""
+        """Return masks of tiles as `padded` does, but the padding has one tile (Mllama)."""
         mask = self.padded(parts)
         mask[..., 0] = 1
         return mask

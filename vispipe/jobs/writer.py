@@ -96,10 +96,10 @@ class ShardWriter:
             [own.fate for own in stretch.inputs if isinstance(own.fate, int)],
         )
         widths = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
-        room, start, used = self.settings.max_shard_bytes - shards.header_bytes(widths), 0, 0
-        for count, k in enumerate(good) if size > room else ():
+        capacity, start, used = self.settings.max_shard_bytes - shards.header_bytes(widths), 0, 0
+        for count, k in enumerate(good) if size > capacity else ():
             need = sum(widths[name] * len(range(*own[k])) for name, own in batch.splits.items())
-            if used + need > room and count > start:
+            if used + need > capacity and count > start:
                 yield good[start:count]
                 start, used = count, 0
             used += need

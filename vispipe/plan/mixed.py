@@ -21,7 +21,7 @@ from vispipe.stages.layout import MAX_PADDED_PIXELS
 _MAX_PADDING_FACTOR, _FEW_PIXELS = 4, 1 << 26
 
 
-def _too_much_filling(pixels: int) -> str:
+def _too_much_padding(pixels: int) -> str:
     return f"pad_to gives an image {pixels:,} pixels; the limit is {MAX_PADDED_PIXELS:,}"
 
 
@@ -90,7 +90,7 @@ class Tiled(Collation):
         if not (size := geometry.fixed_size()):
             raise ConfigError("its tiles differ in size; resize, crop or pad them to one")
         if (pixels := keys.get("pad_to", 0) * size[0] * size[1]) > MAX_PADDED_PIXELS:
-            raise ConfigError(_too_much_filling(pixels))
+            raise ConfigError(_too_much_padding(pixels))
         self.size = size
         self._corners = lru_cache(maxsize=4096)(
             lambda *size: np.array(self.windows(*size), I64).reshape(-1, 3)
@@ -116,8 +116,8 @@ class Tiled(Collation):
         return height * width // (tall * wide)
 
     def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
-        room = self.keys.get("pad_to") or int(counts.max(initial=1)) * self.is_stacked
-        return {"size": self.size, "room": room}
+        pad_to = self.keys.get("pad_to") or int(counts.max(initial=1)) * self.is_stacked
+        return {"size": self.size, "pad_to": pad_to}
 
     def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
         return [
@@ -129,7 +129,7 @@ class Tiled(Collation):
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
         edges = layout.edges()
-        corners = np.zeros((edges[-1], 4), I64)  # the output masks the filling, so any tile will do
+        corners = np.zeros((edges[-1], 4), I64)  # the output masks the padding, so any tile will do
         corners[:, 0] = np.repeat(range(len(layout.sizes)), np.diff(edges))
         for first, size in zip(edges, layout.sizes.tolist(), strict=False):
             own = self._corners(*size)
@@ -150,9 +150,9 @@ class Patched(Collation):
         self.group: int = self.merge if keys.get("order") == "merged" else 1
 
     def count(self, views: tuple[View, ...]) -> int:
-        total, area, room = 0, self.size[0] ** 2, self.keys.get("pad_to", 0)
-        if (pixels := len(views) * room * self.keys.get("frames", 1) * area) > MAX_PADDED_PIXELS:
-            raise InputError(_too_much_filling(pixels))
+        total, area, pad_to = 0, self.size[0] ** 2, self.keys.get("pad_to", 0)
+        if (pixels := len(views) * pad_to * self.keys.get("frames", 1) * area) > MAX_PADDED_PIXELS:
+            raise InputError(_too_much_padding(pixels))
         for view in views:
             (height, width), unit = view.size, self.size[0] * self.merge
             if some(height % unit + width % unit):
@@ -160,13 +160,13 @@ class Patched(Collation):
                     f"it is {shape_text(view.size)}, but its sides must be multiples of {unit}"
                 )
             count = height * width // area
-            if room and some(count > room):
-                raise InputError(f"it has {count} patches, more than pad_to = {room}")
+            if pad_to and some(count > pad_to):
+                raise InputError(f"it has {count} patches, more than pad_to = {pad_to}")
             total += count
         return total
 
     def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
-        fields = {"size": self.size, "room": self.keys.get("pad_to", 0), "merge": self.merge}
+        fields = {"size": self.size, "pad_to": self.keys.get("pad_to", 0), "merge": self.merge}
         if "border" in self.keys:
             spans = [np.empty((0, 2, 2), I64)]
             for view in (v for size in sizes.tolist() for v in self.tiling(*size).views):

@@ -42,7 +42,7 @@ class Plan:
         has_clip_axis = config.output.nested or self.collation.depth > 1
         has_clip_extras = any(extra.kind.of_clips for extra in self.extras.values())
         self.batches = BatchPlanner(config, self.collation, has_clip_axis or has_clip_extras)
-        self.has_filling = self.collation.is_stacked or config.output.pad_frames
+        self.has_padding_rows = self.collation.is_stacked or config.output.pad_frames
         self.program = lru_cache(maxsize=64)(self._program)
         self.shape: PartialShape = (None,) * len(self.axes)
         if self.is_image:
@@ -70,7 +70,7 @@ class Plan:
     def _program(self, dtype: DType, *passed: tuple[str, DType]) -> Program:
         """Return the program for these types of the input and of the per-call tensors."""
         with located(self.config.name):
-            return self.trace(dtype, dict(passed)).finish(self.has_filling)
+            return self.trace(dtype, dict(passed)).finish(self.has_padding_rows)
 
     def trace(self, dtype: DType, passed: Mapping[str, DType]) -> Trace:
         padded = {

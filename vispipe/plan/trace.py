@@ -129,7 +129,7 @@ class Trace:
         self.names[leaf] = name
         return leaf
 
-    def finish(self, has_filling: bool) -> Program:
+    def finish(self, has_padding_rows: bool) -> Program:
         x, output = self.values[-1], self.config.output
         stages = self.fused.get(x, [])
         flat = x.leaf if x.op == "load" and x.leaf and self.config.fused else None
@@ -146,8 +146,8 @@ class Trace:
                 *dtypes.limits(dtype),
             )
         result = self.rewriter.into_choices(x.to(dtype), x, self.earlier)
-        if has_filling:
-            is_real = load(Leaf("the filling", (BATCH,), BOOL, recipe=Inside(BATCH)))
+        if has_padding_rows:
+            is_real = load(Leaf("the padding rows", (BATCH,), BOOL, recipe=Inside(BATCH)))
             result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
         functions = {call.stage.function for call in self.config.calls}
         is_image = self.config.input.kind != "tensor"

@@ -172,7 +172,7 @@ class _Collator:
             main, edges = call.nothing(layout), [0] * (len(valid) + 1)
         if output.layout == "strip":  # its images do not lie along the first axis
             edges = range(len(valid) + 1) if len(valid) <= 1 else None
-        elif layout and (layout.room or layout.is_nested or layout.clip_length):
+        elif layout and (layout.pad_to or layout.is_nested or layout.clip_length):
             edges = layout.input_splits(layout)
         yield output.name, main, edges
 

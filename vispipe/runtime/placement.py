@@ -69,8 +69,8 @@ class Placement(NamedTuple):
             if layout.crop_matrices is not None:
                 matrices = matrices @ layout.crop_matrices[crop]
             parts.append(matrices)
-            if layout.room and self.collation.piece == "tile":
-                parts.append(np.full((layout.room - len(matrices), 3, 3), np.nan))
+            if layout.pad_to and self.collation.piece == "tile":
+                parts.append(np.full((layout.pad_to - len(matrices), 3, 3), np.nan))
         return np.concatenate(parts)
 
     def _sources(self, crops: Array) -> list[tuple[int, int, int]]:

@@ -228,12 +228,15 @@ class _TarMember:
         check_file_size(entry.size)
         runs: Any = entry.sparse  # the offsets and sizes of a sparse member's data
         if runs is not None:
-            sizes, room = [size for _, size in runs], self.archive.offset - entry.offset_data
-            if min(sizes, default=0) < 0 or sum(sizes) > room:
+            sizes, stored_bytes = (
+                [size for _, size in runs],
+                self.archive.offset - entry.offset_data,
+            )
+            if min(sizes, default=0) < 0 or sum(sizes) > stored_bytes:
                 raise InputError("the map of the sparse member is damaged")
-            if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * room:
+            if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * stored_bytes:
                 raise InputError(
-                    f"the sparse member would grow from {room:,} to {entry.size:,} bytes"
+                    f"the sparse member would grow from {stored_bytes:,} to {entry.size:,} bytes"
                 )
         return self._with_file(read_all)
 

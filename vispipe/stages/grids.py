@@ -94,7 +94,7 @@ def least_scale(
 
     def merit(grid: Pair) -> tuple[bool, float]:
         sides = zip(_times(grid, step), (height - overlap, width - overlap), strict=True)
-        scale = min(room / side if side else math.inf for room, side in sides)
+        scale = min(canvas_side / side if side else math.inf for canvas_side, side in sides)
         return scale >= 1, -scale if scale >= 1 else scale
 
     tall, wide = _times(max(up_to(max_tiles), key=merit), step)
@@ -110,8 +110,8 @@ def least_scale_padded(
     """
     canvas = least_scale(height, width, size=size, max_tiles=max_tiles).size
     tall, wide = (
-        min(max(side, tile), np.float32(room) if f32 else room)
-        for side, tile, room in zip((height, width), pair(size), canvas, strict=True)
+        min(max(side, tile), np.float32(canvas_side) if f32 else canvas_side)
+        for side, tile, canvas_side in zip((height, width), pair(size), canvas, strict=True)
     )
     if wide / width < tall / height:
         return Canvas(canvas, (int(min(int(height * (wide / width)) or 1, tall)), int(wide)))

@@ -24,7 +24,7 @@ class Explanation:
         self.plan, self.size = plan, size
         self.frames = (plan.config.input.frames or _FRAMES) if plan.is_video else 1
         self.trace = plan.trace(plan.collation.dtype if plan.is_image else dtypes.parse(dtype), {})
-        self.program, shape = self.trace.finish(plan.has_filling), plan.shape
+        self.program, shape = self.trace.finish(plan.has_padding_rows), plan.shape
         if plan.is_image:
             shape = (None, *plan.collation.form(plan.batches.alone(*size, self.frames).size)[1])
         self.shapes = self.program.shapes((self.program.source, shape))

@@ -103,8 +103,10 @@ def _block_sizes(
         block[folded] = min(_FOLD_BLOCK, 1 << (sizes[folded] - 1).bit_length())
     for axis in reversed(sizes):
         if axis != BATCH or not by_row:
-            room = max(budget * block[axis] // math.prod(block.values()), 1)
-            block[axis] = sizes[axis] if sizes[axis] <= room else 1 << (room.bit_length() - 1)
+            capacity = max(budget * block[axis] // math.prod(block.values()), 1)
+            block[axis] = (
+                sizes[axis] if sizes[axis] <= capacity else 1 << (capacity.bit_length() - 1)
+            )
     return block
 
 

@@ -42,12 +42,12 @@ class MemoryBudget:
             if self._cap is not None:
                 if self.size + size > self._cap:
                     self._reclaim()
-                if (room := self._cap - self.size - size) < 0:
+                if (free_bytes := self._cap - self.size - size) < 0:
                     raise out_of_memory(
                         f"out of memory: {size:,} more bytes would exceed {self._name} = "
                         f"{self._cap:,}; raise it, or use smaller batches"
                     )
-                spare = min(spare, room // 16)
+                spare = min(spare, free_bytes // 16)
             try:
                 memory = self._allocate(size + spare)
             except DeviceError:

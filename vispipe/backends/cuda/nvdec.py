@@ -139,14 +139,14 @@ class Nvdec:
         """Do each clip's tasks, on the engines and the CPU. Some may be left."""
         queues = defaultdict[Format | None, Queue](list)
         others, fed = list[DecodeTask](), set[Format]()
-        room, feeders = self._room(), cache(lambda: Workers(self._count()))
+        free_bytes, feeders = self._frame_budget(), cache(lambda: Workers(self._count()))
         futures: list[Future[None]] = []
         try:
             for tasks in filter(None, shares):
                 queue = queues[format := tasks[0].clip.format]
                 for task in tasks:
-                    is_taken = self._suits(task) and _task_bytes(task) <= room
-                    room -= is_taken and _task_bytes(task)
+                    is_taken = self._suits(task) and _task_bytes(task) <= free_bytes
+                    free_bytes -= is_taken and _task_bytes(task)
                     (queue if is_taken else others).append(task)
                 queue.sort(key=_PIXELS)
                 for _ in range(max(self._sessions_for(queue), format in fed)):
@@ -184,11 +184,11 @@ class Nvdec:
                 self._engines = caps["num_decoder_engines"] if caps["supported"] else 0
         return self._engines
 
-    def _room(self) -> int:
+    def _frame_budget(self) -> int:
         """Return how many bytes of frames one batch may keep on the card."""
         with self._driver.active():
-            room = self._driver.free_bytes() // 2
-        return min(room, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else room
+            free_bytes = self._driver.free_bytes() // 2
+        return min(free_bytes, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else free_bytes
 
     def _suits(self, task: DecodeTask) -> bool:
         format, traits = task.clip.format, task.clip.packets.traits

@@ -75,13 +75,15 @@ class Scratch:
         fitting = [block for block in self._blocks if block.memory.size >= size]
         if ready := [block for block in fitting if block not in held]:
             return min(ready, key=lambda block: block.memory.size)
-        room = self.limit - sum(block.memory.size for block in held)
+        free_bytes = self.limit - sum(block.memory.size for block in held)
         # A further block only saves time, so it must not take the last of the card's memory.
-        if held and (len(held) >= _MAX_BLOCKS or size > min(room, self._driver.free_bytes() // 4)):
+        if held and (
+            len(held) >= _MAX_BLOCKS or size > min(free_bytes, self._driver.free_bytes() // 4)
+        ):
             if fitting:
                 return fitting[0]
-            held, room = [], self.limit
+            held, free_bytes = [], self.limit
         self.release(keep=held)
-        memory = self._budget.allocate(size, max(min(size // 4, room - size), 0))
+        memory = self._budget.allocate(size, max(min(size // 4, free_bytes - size), 0))
         self._blocks.append(_Block(memory, self._driver.new_stream()))
         return self._blocks[-1]

@@ -21,12 +21,12 @@ _MAX_IDLE_WORKSPACES = 4
 
 def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:
     """Yield runs of the needs that add up to the limit or less, or else hold only one."""
-    start, room = 0, limit
+    start, free_bytes = 0, limit
     for index, need in enumerate(needs if sum(needs) > limit else ()):
-        if need > room and index > start:
+        if need > free_bytes and index > start:
             yield slice(start, index)
-            start, room = index, limit
-        room -= need
+            start, free_bytes = index, limit
+        free_bytes -= need
     if needs:
         yield slice(start, len(needs))
 

@@ -33,7 +33,7 @@ class Runner:
 
     def __init__(self, driver: Driver, limits: Limits) -> None:
         self.driver, self._cap = driver, limits.max_device_bytes
-        self._room = min(driver.adapter.binding_bytes, limits.scratch_bytes, _MAX_BINDING)
+        self._capacity = min(driver.adapter.binding_bytes, limits.scratch_bytes, _MAX_BINDING)
         self._chunk = min(_CHUNK, limits.staging_bytes // 8 * 8)
         self._copiers = Workers(min(limits.threads or cores(), _COPIERS))
         self._launching = threading.Semaphore(CONCURRENT_CALLS)
@@ -65,7 +65,7 @@ class Runner:
 
     def resident(self, tensor: Strided, timings: Timings) -> Strided:
         """Return a tensor that several launches will read, on the adapter if that pays."""
-        if not tensor.is_on_host or not _SMALL <= len(tensor.memory) <= self._room:
+        if not tensor.is_on_host or not _SMALL <= len(tensor.memory) <= self._capacity:
             return tensor
         with timings.span("upload"), self.driver.errors():
             buffer = self._allocate(len(tensor.memory))
@@ -95,7 +95,7 @@ class Runner:
         return array
 
     def _fits(self, launch: Launch) -> bool:
-        return max(launch.source_bytes, launch.target_bytes) <= self._room
+        return max(launch.source_bytes, launch.target_bytes) <= self._capacity
 
     def _halves(self, box: Box, launch: Launch, describe: Describe) -> list[tuple[Box, Launch]]:
         """Halve the first axis that saves a fair share of the bytes, or else the best one."""
@@ -111,7 +111,7 @@ class Runner:
         if not choices:
             raise DeviceError(
                 f"{self.driver.name}: one element needs {launch.source_bytes:,} bytes, "
-                f"but the adapter and the pipeline's limits allow {self._room:,}"
+                f"but the adapter and the pipeline's limits allow {self._capacity:,}"
             )
         return min(choices, key=lambda halves: _bytes(halves[0][1]))
 

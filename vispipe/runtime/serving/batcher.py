@@ -71,7 +71,10 @@ class Batcher:
         self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
         self._side, self._aside, self.relay = Workers(limits.threads), 0, Relay()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
-        self._arrival, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._arrival, self._not_full = (
+            threading.Condition(self._lock),
+            threading.Condition(self._lock),
+        )
         self._thread: threading.Thread | None = None
         self._wanted = 1  # the thread is woken only when this many wait
         self._clients = 1  # in the last batch
@@ -88,7 +91,7 @@ class Batcher:
             if not (
                 self._has_room()
                 or self.is_serving()
-                or self._room.wait_for(self._has_room, timeout)
+                or self._not_full.wait_for(self._has_room, timeout)
             ):
                 raise queue.Full(f"{self.depth + self._aside} requests are waiting")
             if self._is_closed:
@@ -126,14 +129,14 @@ class Batcher:
             if ticket in self._queue:
                 del self._queue[ticket]
                 ticket.set_running_or_notify_cancel()  # this tells those in `futures.wait`
-                self._room.notify()
+                self._not_full.notify()
 
     def close(self) -> None:
         """Take no more requests. Those that wait are still answered."""
         with self._lock:
             self._is_closed, is_idle = True, self._thread is None
             self._arrival.notify()
-            self._room.notify_all()
+            self._not_full.notify_all()
         if is_idle:
             self._on_closed()
 
@@ -188,7 +191,7 @@ class Batcher:
         except BaseException as error:  # a fault of this loop itself, such as a MemoryError
             with self._lock:
                 waiting, self._queue, self._thread = self._queue, {}, None
-                self._room.notify_all()
+                self._not_full.notify_all()
             for ticket in (*taken, *waiting, *(own for tickets, _ in pending for own in tickets)):
                 _answer(ticket, error)
         if self._is_closed:
@@ -216,7 +219,7 @@ class Batcher:
                     elif ticket.set_running_or_notify_cancel():
                         taken.append(ticket)
                     del self._queue[ticket]
-                self._room.notify(self._size)
+                self._not_full.notify(self._size)
                 if pending:
                     break
         return True
@@ -252,7 +255,7 @@ class Batcher:
             _serving.batcher = before
             with self._lock:
                 self._aside -= 1
-                self._room.notify()
+                self._not_full.notify()
                 if self._is_closed:
                     self._arrival.notify()
 

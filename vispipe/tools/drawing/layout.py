@@ -130,9 +130,9 @@ class Layout:
         else:
             cells = rows.reshape(len(rows), frames, size, size, -1)[:, 0]
         order = np.arange(down * across).reshape(down // group, across // group, group, group)
-        # The filling goes below the image, and its last patch is repeated to complete a row.
-        filling = np.arange(order.size, len(rows) + -len(rows) % across).clip(max=len(rows) - 1)
-        cells = cells[np.concatenate([order.swapaxes(1, 2).ravel(), filling])]
+        # The padding goes below the image, and its last patch is repeated to complete a row.
+        padding = np.arange(order.size, len(rows) + -len(rows) % across).clip(max=len(rows) - 1)
+        cells = cells[np.concatenate([order.swapaxes(1, 2).ravel(), padding])]
         cells = cells if cells.shape[-1] == 3 else cells[..., :1]
         joined = _joined(cells, (len(cells) // across, across))
         return Pane(joined, content, (size, size), self.merge)

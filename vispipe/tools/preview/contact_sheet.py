@@ -123,8 +123,8 @@ def _row(cards: list[Card], side: int) -> Image.Image:
         left, top = place * (width + _GAP), MARGIN - 2
         box = (left, 0, left + width - 1, height - 1)
         ImageDraw.Draw(image).rounded_rectangle(box, 6, CARD, RULE)
-        for part, room in zip(parts, heights, strict=True):
+        for part, part_height in zip(parts, heights, strict=True):
             corner = (left + (width - part.width) // 2, top)
             image.paste(part, corner, part if part.mode == "RGBA" else None)
-            top += room
+            top += part_height
     return image

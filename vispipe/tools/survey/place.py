@@ -13,7 +13,7 @@ from vispipe.plan.rules import runnable
 from vispipe.stages import StageKind
 
 WHOLE = "none"  # in place of an axis
-_FILLING_KEYS = ("stack", "pad_to")
+_PADDING_KEYS = ("stack", "pad_to")
 
 
 class Place:
@@ -89,7 +89,7 @@ def _measured_calls(config: Config, after: int, replaces: StageCall | None) -> l
     if replaces and replaces.start not in (None, "x"):
         while calls[-1].save != replaces.start:
             calls.pop()
-    calls = [_without(call, _FILLING_KEYS) for call in calls]
+    calls = [_without(call, _PADDING_KEYS) for call in calls]
     # Earlier stages' operands have the padded size, and padding lets all sizes share a batch.
     for call in config.calls[len(calls) :]:
         if call.stage.name == "pad":
