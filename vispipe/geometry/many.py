@@ -13,15 +13,15 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 _AT_ONCE: set[Callable[..., Any]] = set()
 
 
-def lesser(a: Any, b: Any) -> Any:
+def minimum(a: Any, b: Any) -> Any:
     return (a if a < b else b) if type(a) is type(b) is int else np.minimum(a, b)
 
 
-def greater(a: Any, b: Any) -> Any:
+def maximum(a: Any, b: Any) -> Any:
     return (a if a > b else b) if type(a) is type(b) is int else np.maximum(a, b)
 
 
-def choose(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Any, a: Any, b: Any) -> Any:
     if type(condition) is np.ndarray:
         return np.where(condition, a, b)
     return a if condition else b
@@ -35,7 +35,7 @@ def rounded(x: Any) -> Any:
     return np.rint(x).astype(np.int64) if type(x) is np.ndarray else round(x)
 
 
-def some(condition: Any) -> bool:
+def any_of(condition: Any) -> bool:
     return bool(np.count_nonzero(condition) if type(condition) is np.ndarray else condition)
 
 

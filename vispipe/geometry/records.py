@@ -8,7 +8,7 @@ import numpy as np
 
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
-from vispipe.geometry.many import choose, matrix
+from vispipe.geometry.many import matrix, where
 from vispipe.geometry.views import FLOAT_FILTERS, Axis, View
 
 _CODES = {name: code for code, name in enumerate(_native.FILTERS)}
@@ -64,4 +64,4 @@ def in_floats(view: View) -> tuple[int, ...]:
 
 def _axis(axis: Axis) -> tuple[Any, ...]:
     code = _CODES[axis.filter] + axis.fused  # the fused variant follows its filter
-    return *axis[:7], choose(axis.copies, _CODES["copy"], code), axis.short_weights
+    return *axis[:7], where(axis.copies, _CODES["copy"], code), axis.short_weights

@@ -11,7 +11,7 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.geometry.many import choose, greater, lesser, some
+from vispipe.geometry.many import any_of, maximum, minimum, where
 
 MAX_SIDE = 1 << 24
 MAX_PICTURES = 4096
@@ -64,7 +64,7 @@ class Axis(NamedTuple):
 
     def lines_read(self) -> int:
         """Return about how many of its input's samples it reads. A first pass makes only those."""
-        lines: int = lesser(self.length, (self.kept + 8) * (self.length // self.resized + 1))
+        lines: int = minimum(self.length, (self.kept + 8) * (self.length // self.resized + 1))
         return lines
 
     def flipped(self) -> "Axis":
@@ -74,7 +74,7 @@ class Axis(NamedTuple):
     def window(self, start: int, extent: int) -> "Axis":
         """Return the output samples start..start+extent, which may reach past either end."""
         origin, length, resized, first, kept, offset, _, filter, short_weights, fused = self
-        low, high = greater(start, offset), lesser(start + extent, offset + kept)
+        low, high = maximum(start, offset), minimum(start + extent, offset + kept)
         placed = first + low - offset, high - low, low - start, extent
         return Axis(origin, length, resized, *placed, filter, short_weights, fused)
 
@@ -109,15 +109,15 @@ class View(NamedTuple):
     def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
         """Return a part of this view. What lies past its edges gets the colour `fill`."""
         rows, columns = self.rows.window(top, height), self.columns.window(left, width)
-        if some(self.has_border) and (
-            fill != self.fill or some(lesser(rows.kept, columns.kept) <= 0)
+        if any_of(self.has_border) and (
+            fill != self.fill or any_of(minimum(rows.kept, columns.kept) <= 0)
         ):
             return View.whole(*self.size, parent=self).window(top, left, height, width, fill)
         return View(rows, columns, self.rows_first, self.parent, fill, self.turn)
 
     def turned(self, turn: int) -> "View":
         """Return the view whose output is this one's, flipped and then swapped."""
-        view = View.whole(*self.size, parent=self) if some(self.is_crop == 0) else self
+        view = View.whole(*self.size, parent=self) if any_of(self.is_crop == 0) else self
         rows = view.rows.flipped() if turn & FLIP_ROWS else view.rows
         columns = view.columns.flipped() if turn & FLIP_COLUMNS else view.columns
         if turn & SWAP:
@@ -179,9 +179,9 @@ class View(NamedTuple):
         """Return about the pixels of the largest image that is made on the way."""
         rows, columns = self.rows, self.columns
         between = rows.kept * columns.lines_read(), columns.kept * rows.lines_read()
-        own = choose(self.rows_first, *between)
-        peak: int = greater(own, rows.extent * columns.extent)
-        return greater(peak, self.parent.peak_pixels()) if self.parent else peak
+        own = where(self.rows_first, *between)
+        peak: int = maximum(own, rows.extent * columns.extent)
+        return maximum(peak, self.parent.peak_pixels()) if self.parent else peak
 
 
 class Tiles(NamedTuple):

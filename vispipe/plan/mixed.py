@@ -9,7 +9,7 @@ import numpy as np
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.geometry.batch_layout import BatchLayout
-from vispipe.geometry.many import some
+from vispipe.geometry.many import any_of
 from vispipe.geometry.views import Pair, View
 from vispipe.plan.collation import Collation, ResizedImages, Rows
 from vispipe.plan.geometry import Geometry
@@ -37,7 +37,7 @@ class Padded(Collation):
     def count(self, views: tuple[View, ...]) -> int:
         for view in views:
             (height, width), size = view.size, self.size
-            if size and some((height > size[0]) | (width > size[1])):
+            if size and any_of((height > size[0]) | (width > size[1])):
                 raise InputError(
                     f"it is {shape_text(view.size)}, larger than pad's {shape_text(size)}"
                 )
@@ -155,12 +155,12 @@ class Patched(Collation):
             raise InputError(_too_much_padding(pixels))
         for view in views:
             (height, width), unit = view.size, self.size[0] * self.merge
-            if some(height % unit + width % unit):
+            if any_of(height % unit + width % unit):
                 raise InputError(
                     f"it is {shape_text(view.size)}, but its sides must be multiples of {unit}"
                 )
             count = height * width // area
-            if pad_to and some(count > pad_to):
+            if pad_to and any_of(count > pad_to):
                 raise InputError(f"it has {count} patches, more than pad_to = {pad_to}")
             total += count
         return total

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from vispipe.base.errors import ConfigError, InputError
-from vispipe.geometry.many import choose, each, greater, lesser, some
+from vispipe.geometry.many import any_of, each, maximum, minimum, where
 from vispipe.geometry.views import MAX_SIDE, View
 from vispipe.stages import grids
 from vispipe.stages.geometry import (
@@ -51,14 +51,14 @@ def extend(
     height, width = view.size[0] + margin[0], view.size[1] + margin[1]
     if size:
         new = pair(size)
-        if some((height > new[0]) | (width > new[1])):
+        if any_of((height > new[0]) | (width > new[1])):
             raise InputError(f"its {width}x{height} pixels do not fit in {new[1]}x{new[0]}")
     elif multiple:
         new = height + -height % multiple, width + -width % multiple
     else:
-        short, long = lesser(height, width), greater(height, width)
+        short, long = minimum(height, width), maximum(height, width)
         is_due = (long / short > if_aspect_above) & (short < (if_side_below or math.inf))
-        new = choose(is_due, long, height), choose(is_due, long, width)
+        new = where(is_due, long, height), where(is_due, long, width)
     if mirror:
         if align == "center":
             raise ConfigError("key 'mirror' needs align = \"top-left\"")

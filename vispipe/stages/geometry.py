@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from vispipe.base.errors import ConfigError, InputError, unknown
-from vispipe.geometry.many import choose, each, greater, lesser, some, truncated
+from vispipe.geometry.many import any_of, each, maximum, minimum, truncated, where
 from vispipe.geometry.views import BLACK, FLOAT_FILTERS, MAX_SIDE, Axis, Colour, Pair, View
 from vispipe.stages import areas, clip_sizes, sizes
 from vispipe.stages.registry import (
@@ -83,9 +83,9 @@ def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
     if filter not in offered:
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {', '.join(offered)}")
     height, width = view.size
-    if match == "torch-blurred" and some((height > 64 * new[0]) | (width > 64 * new[1])):
+    if match == "torch-blurred" and any_of((height > 64 * new[0]) | (width > 64 * new[1])):
         raise InputError("torch-blurred shrinks a side by a factor of 64 at most")
-    rows_first = match == "pillow-13" and height - new[0] > greater(2 * (width - new[1]), 0)
+    rows_first = match == "pillow-13" and height - new[0] > maximum(2 * (width - new[1]), 0)
     return resampled(view, new, offered[filter], match.startswith("torchvision"), rows_first)
 
 
@@ -94,15 +94,15 @@ def resampled(
 ) -> View:
     """Return the view that takes another to a new size, with one of the back ends' filters."""
     height, width = view.size
-    if some((lesser(*new) <= 0) | (greater(*new) > MAX_SIDE)):
+    if any_of((minimum(*new) <= 0) | (maximum(*new) > MAX_SIDE)):
         raise InputError(
             f"resizing its {width}x{height} pixels gives {new[1]}x{new[0]}; "
             f"a side must be from 1 to {MAX_SIDE:,}"
         )
-    if not some((new[0] != height) | (new[1] != width)):
+    if not any_of((new[0] != height) | (new[1] != width)):
         return view
     fused = method == "pick_centre" and sum(new) > 128  # torch has another kernel for these sizes
-    is_apart = some(view.is_crop == 0) or (view.turn and method in FLOAT_FILTERS)
+    is_apart = any_of(view.is_crop == 0) or (view.turn and method in FLOAT_FILTERS)
     base = View.whole(height, width, parent=view) if is_apart else view
 
     def along(axis: Axis, n: int, m: int) -> Axis:
@@ -118,7 +118,7 @@ def centred(
     """Return the middle of a view, with a border of `fill` where it is smaller than `size`."""
 
     def offset(spare: int) -> int:
-        is_rounded_up: bool = choose(spare < 0, not odd_first, to_even and spare % 4 == 3)
+        is_rounded_up: bool = where(spare < 0, not odd_first, to_even and spare % 4 == 3)
         return (spare + is_rounded_up) // 2
 
     height, width = view.size
@@ -196,9 +196,9 @@ def resize(
     new = each(new_size, *old)
     if not enlarge:
         stays = (new[0] >= old[0]) & (new[1] >= old[1])
-        new = choose(stays, old[0], new[0]), choose(stays, old[1], new[1])
+        new = where(stays, old[0], new[0]), where(stays, old[1], new[1])
     if min_side:
-        new = greater(new[0], min_side), greater(new[1], min_side)
+        new = maximum(new[0], min_side), maximum(new[1], min_side)
     return resized(view, new, filter, match)
 
 
@@ -223,9 +223,9 @@ def center_crop(
     if (size is None) == (fraction is None):
         raise ConfigError("key 'size' is required, or else the key 'fraction'")
     if size is None:
-        short = lesser(*view.size)
+        short = minimum(*view.size)
         size = tuple(truncated(part * short) for part in fraction or ())
-        if some(lesser(*size) <= 0):
+        if any_of(minimum(*size) <= 0):
             raise InputError(f"its short side of {short} leaves nothing to keep")
     return centred(view, pair(size), colour(fill), round == "even", odd_border == "first")
 
@@ -234,7 +234,7 @@ def center_crop(
 def crop(view: View, *, top: Offset = 0, left: Offset = 0, size: Size) -> View:
     """Keep `size` from `top` and `left`. An image that is too small for that fails."""
     (height, width), (rows, columns) = pair(size), view.size
-    if some((top + height > rows) | (left + width > columns)):
+    if any_of((top + height > rows) | (left + width > columns)):
         raise InputError(f"its {columns}x{rows} pixels do not hold the crop")
     return view.window(top, left, height, width)
 

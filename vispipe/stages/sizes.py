@@ -3,7 +3,7 @@
 import math
 
 from vispipe.base.errors import ConfigError
-from vispipe.geometry.many import at_once, choose, greater, lesser, rounded, truncated
+from vispipe.geometry.many import at_once, maximum, minimum, rounded, truncated, where
 from vispipe.geometry.views import Pair
 
 
@@ -39,13 +39,13 @@ def shortest(
 
 
 def _shortest(height: int, width: int, shortest: int, longest: int | None, may_stay: bool) -> Pair:
-    short, long = lesser(height, width), greater(height, width)
+    short, long = minimum(height, width), maximum(height, width)
     exact: float = shortest
     if longest:
-        exact = choose(long / short * shortest > longest, longest * short / long, shortest)
+        exact = where(long / short * shortest > longest, longest * short / long, shortest)
     new = rounded(exact)
-    other = choose((new == short) & may_stay, long, truncated(exact * long / short))
-    return choose(height <= width, new, other), choose(height <= width, other, new)
+    other = where((new == short) & may_stay, long, truncated(exact * long / short))
+    return where(height <= width, new, other), where(height <= width, other, new)
 
 
 def shortest_down(height: int, width: int, *, shortest: int, longest: int, multiple: int) -> Pair:
