@@ -33,7 +33,7 @@ from vispipe.base import files
 from vispipe.base.errors import ResourceError
 from vispipe.jobs import batches
 from vispipe.jobs.writer import ShardWriter
-from vispipe.sources import archives, patience, search
+from vispipe.sources import archives, retries, search
 from vispipe.sources.selection import Selection
 
 FILES = pictures(12, bad=[2])
@@ -42,7 +42,7 @@ THREE = ["in/0000.png", "in/0001.png", "in/0003.png"]
 
 @pytest.fixture
 def run(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     put(tmp_path, {"pad.toml": PADDED, "plain.toml": PIXELS})
     put(tmp_path, {"a.tar": tar_of(FILES), "a.zip": zip_of(FILES)})
     put(tmp_path / "in", FILES)
@@ -71,7 +71,7 @@ def is_complete():
 
 
 @pytest.mark.parametrize("config", ["pad", "plain"])
-def test_a_passing_lack_of_memory_changes_nothing(run, monkeypatch, config):
+def test_a_transient_lack_of_memory_changes_nothing(run, monkeypatch, config):
     run(config, "in", "a.tar", o="whole")
     rng = np.random.default_rng(0)
 
@@ -244,7 +244,7 @@ def test_a_batch_that_waits_to_be_written_holds_no_input(run, monkeypatch):
     assert (run("pad", "a.tar")[0], counts, len(lines("out"))) == (1, [0], 12)
 
 
-def test_passing_faults_of_the_disk_are_not_the_inputs(run, monkeypatch):
+def test_transient_faults_of_the_disk_are_not_the_inputs(run, monkeypatch):
     def failing(*arguments):
         raise OSError(code, os.strerror(code))
 

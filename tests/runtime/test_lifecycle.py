@@ -214,7 +214,7 @@ def test_when_no_thread_can_start(monkeypatch):
 
 def test_a_slow_image_holds_up_no_other_request(build, monkeypatch):
     slow, gate, pixels = encode(np.tile(PIXELS, (3, 3, 1)), "PNG"), Gate(), host.pixels
-    monkeypatch.setattr(requests, "PATIENCE_PIXELS", 1000)
+    monkeypatch.setattr(requests, "MAX_MERGED_CPU_PIXELS", 1000)
     monkeypatch.setattr(
         host,
         "pixels",

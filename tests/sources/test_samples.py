@@ -8,7 +8,7 @@ from support.jobs import IMAGES, PIXELS, labels, lines, pictures, put, tar_of, z
 
 import vispipe
 from vispipe.sources import containers, entries, samples
-from vispipe.sources.patience import Patience, UnavailableError
+from vispipe.sources.retries import RetryPolicy, UnavailableError
 
 PICTURE = pictures(1)["0000.png"]
 LABELLED = IMAGES._replace(keep=("cls", "txt"))
@@ -46,7 +46,7 @@ def test_members_before_or_after_their_image_or_missing(run, name, pack):
 @pytest.mark.parametrize("share", [1, 0.7], ids=["whole", "cut"])
 def test_the_spans_of_a_tar_add_up_to_it(run, selection, share):
     def read(*span):
-        found = entries.listed(["a.tar"], selection, Patience(), *span)
+        found = entries.listed(["a.tar"], selection, RetryPolicy(), *span)
         return [(name, str(item), kept) for name, item, kept, *_ in found]
 
     data = tar_of(random_samples(np.random.default_rng(1), 40)[0])

@@ -22,7 +22,7 @@ from support.servers import web_server
 
 import vispipe
 from vispipe.base.redaction import redacted, redacted_text
-from vispipe.sources import patience
+from vispipe.sources import retries
 
 FILES = pictures(3)
 PICTURE = FILES["0000.png"]
@@ -82,7 +82,7 @@ def web(cli, monkeypatch):
     pytest.importorskip("aiohttp")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     put(".", {"c.toml": PIXELS})
     with web_server() as server:
         yield server

@@ -31,7 +31,7 @@ from support.servers import web_server
 
 import vispipe
 from vispipe.base.errors import ResourceError
-from vispipe.sources import entries, patience, search, streams, tables
+from vispipe.sources import entries, retries, search, streams, tables
 from vispipe.sources.selection import Stretch
 
 pa = pytest.importorskip("pyarrow")
@@ -257,7 +257,7 @@ def test_a_damaged_table_gives_every_row_or_says_that_it_cannot(tmp_path, kind):
         data[rng.integers(len(data))] = rng.integers(256)
         path.write_bytes(data)
         found = entries.listed(
-            [str(path)], IMAGES._replace(keep=("id",)), patience.Patience(0, True)
+            [str(path)], IMAGES._replace(keep=("id",)), retries.RetryPolicy(0, True)
         )
         names = [name.removeprefix(str(path)) for name, *_ in found]
         faults += (is_cut := names[-1] == "")
@@ -276,7 +276,7 @@ def test_any_span_gives_its_own_rows(tmp_path, kind):
             (300, None),
             *np.sort(rng.choice(301, (6, 2), False)).tolist(),
         ]:
-            found = entries.listed([path], IMAGES, patience.Patience(), Stretch(start, stop))
+            found = entries.listed([path], IMAGES, retries.RetryPolicy(), Stretch(start, stop))
             assert [e[:2] for e in found] == [(f"{path}/{n}", cells[n]) for n in range(300)][
                 start:stop
             ]
@@ -295,7 +295,7 @@ def test_a_huge_row_group_is_read_a_little_at_a_time(tmp_path, monkeypatch, dist
     assert 0 < most < sum(map(len, cells)) / 4
 
 
-def test_a_remote_table_is_read_in_part_and_again_after_a_passing_failure(run, monkeypatch):
+def test_a_remote_table_is_read_in_part_and_again_after_a_transient_error(run, monkeypatch):
     system, folder = pytest.importorskip("fsspec").filesystem("memory"), f"memory://{uuid.uuid4()}"
     clutter = [os.urandom(1 << 20) for _ in DATA]
     table = table_of({"x": LAYOUTS["struct of both"], "id": range(5), "big": clutter}, rows=2)
@@ -310,7 +310,7 @@ def test_a_remote_table_is_read_in_part_and_again_after_a_passing_failure(run, m
         return readinto(file, buffer)
 
     failures = []
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     monkeypatch.setattr(streams._Guarded, "readinto", failing)
     assert run(f"{folder}/t.pq", "--column", "x", "--keep", "id")[0] == 0
     assert (len(failures), labels("out")) == (1, [{"id": n} for n in range(5)])

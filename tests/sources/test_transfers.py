@@ -25,7 +25,7 @@ from support.servers import sftp_server, web_server
 import vispipe
 from vispipe.base import files
 from vispipe.jobs import folders
-from vispipe.sources import entries, patience, search, urls
+from vispipe.sources import entries, retries, search, urls
 from vispipe.sources.selection import Entry
 
 pytest.importorskip("fsspec")
@@ -45,7 +45,7 @@ BODIES = {
 def web(monkeypatch):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     with web_server() as server:
         server.files |= {f"/{name}": body for name, body in BODIES.items()}
         yield server
@@ -66,7 +66,7 @@ def assert_same_tensors(folder, other):
 
 
 @pytest.mark.parametrize("name", BODIES)
-def test_passing_failures_are_tried_again(web, name):
+def test_transient_errors_are_tried_again(web, name):
     for mishaps in ([], ["cut", "drop", "cut"], [408, 429, 500, 502, 503]):
         web.mishaps[f"/{name}"], web.requests[:] = list(mishaps), []
         assert fetched(f"{web.url}/{name}") == ([PICTURE] if name == "a.png" else [*FILES.values()])
@@ -85,9 +85,9 @@ def test_only_silence_ends_a_transfer(web, monkeypatch):
 
 def test_pauses_grow(web, monkeypatch):
     pauses, web.mishaps["/a.tar"] = [], [503] * 9
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0.5)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.5)
     monkeypatch.setattr(time, "sleep", pauses.append)
-    with pytest.raises(patience.UnavailableError, match="503"):
+    with pytest.raises(retries.UnavailableError, match="503"):
         fetched(f"{web.url}/a.tar")
     assert pauses == [0.5, 1, 2, 4, 8]
 
@@ -106,7 +106,7 @@ def test_an_archive_that_changes_between_tries(web):
     found = entries.entries([f"{web.url}/b.tar"], IMAGES)
     assert next(found)[1] == b"1"
     web.files["/b.tar"] = tar_of(FILES)
-    with pytest.raises(patience.UnavailableError, match="changed"):
+    with pytest.raises(retries.UnavailableError, match="changed"):
         next(found)
 
 
@@ -157,7 +157,7 @@ def test_the_proxy_variables(web, monkeypatch):
 def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
     monkeypatch.setattr(entries, "MAX_AHEAD_BYTES", 0)
     web.files["/b.png"] = bytes(3 << 20)
-    downloads, waiting = entries._Downloads(IMAGES, patience.Patience(), None), set()
+    downloads, waiting = entries._Downloads(IMAGES, retries.RetryPolicy(), None), set()
 
     def wait():
         waiting.add(threading.get_ident())
@@ -178,7 +178,7 @@ def test_sftp(run, tmp_path, monkeypatch):
     paramiko = pytest.importorskip("paramiko")
     monkeypatch.setenv("HOME", str(tmp_path))  # the client must find no keys, and no agent
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
-    monkeypatch.setattr(patience, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     put(tmp_path / "in", pictures(2))
     names = ["in", "a.tgz", "a.zip", "gone.png"]
     with sftp_server(paramiko, tmp_path) as server:
@@ -233,7 +233,7 @@ def test_a_file_that_changes_on_its_server_is_done_again(web, run, name, is_sign
 
 
 @pytest.mark.parametrize(
-    ("code", "kind", "is_passing"),
+    ("code", "kind", "is_transient"),
     [
         ("400", OSError, True),
         ("InvalidToken", OSError, True),
@@ -242,12 +242,12 @@ def test_a_file_that_changes_on_its_server_is_done_again(web, run, name, is_sign
         ("InvalidBucketName", OSError, False),
     ],
 )
-def test_bad_credentials_are_not_the_files_fault(code, kind, is_passing):
+def test_bad_credentials_are_not_the_files_fault(code, kind, is_transient):
     cause = Exception()
     cause.response = {"Error": {"Code": code}}
     with pytest.raises(OSError) as caught, urls.as_os_errors("s3://bucket/a.png"):
         raise kind(errno.EINVAL, "refused") from cause
-    assert files.is_passing(caught.value) == is_passing
+    assert files.is_transient(caught.value) == is_transient
 
 
 def test_urls_are_joined_with_slashes(monkeypatch):

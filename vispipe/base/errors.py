@@ -40,7 +40,7 @@ class InputError(Error):
 
 
 class ResourceError(InputError):
-    """An input failed through a passing fault of the machine, so another try may succeed."""
+    """An input failed through a transient fault of the machine, so another try may succeed."""
 
 
 class DeviceError(Error):

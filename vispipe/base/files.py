@@ -1,4 +1,4 @@
-"""Reads users' files, and tells a file's own faults from the machine's passing ones."""
+"""Reads users' files, and tells a file's own faults from the machine's transient ones."""
 
 import errno
 import io
@@ -14,16 +14,16 @@ from vispipe.base.errors import InputError, ResourceError
 MAX_FILE_BYTES = 1 << 32
 _WITHOUT_WAITING = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 # EIO is among them, since mounted buckets and network disks report a lost connection with it.
-_PASSING = {
+_TRANSIENT = {
     *("EAGAIN", "EBUSY", "EDQUOT", "EIO", "EMFILE", "ENFILE", "ENOBUFS", "ENOMEM", "ENOSPC"),
     *("ECONNABORTED", "ECONNREFUSED", "ECONNRESET", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN"),
     *("ENETRESET", "ENETUNREACH", "ENOTCONN", "EREMOTEIO", "ESTALE", "ETIMEDOUT"),
 }
 
 
-def is_passing(error: OSError) -> bool:
+def is_transient(error: OSError) -> bool:
     """Return whether a failure is the machine's or the network's, and not the file's."""
-    return errno.errorcode.get(error.errno or 0) in _PASSING
+    return errno.errorcode.get(error.errno or 0) in _TRANSIENT
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def as_input_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = ResourceError if is_passing(error) else InputError
+        kind = ResourceError if is_transient(error) else InputError
         raise kind(error.strerror or str(error)) from None
     except MemoryError:
         raise ResourceError("there is not enough memory to read it") from None

@@ -13,7 +13,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.options import ColumnName, ConfigOrModel, Device, DType, Json, Threads
-from vispipe.sources.patience import RETRIES, Patience, UnavailableError
+from vispipe.sources.retries import RETRIES, RetryPolicy, UnavailableError
 
 if TYPE_CHECKING:
     from vispipe.jobs.journal import Journal, Mode
@@ -129,7 +129,7 @@ def run(
             batch_size=batch_size or (earlier and earlier.batch_size) or loaded.input.batch_size,
             max_shard_bytes=max_shard_bytes,
             stop_at_error=on_error is OnError.STOP and not retry_failed,
-            patience=Patience(retries, skip_unavailable),
+            retry_policy=RetryPolicy(retries, skip_unavailable),
             selection=selection,
             search_version=version,
         )

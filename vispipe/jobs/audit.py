@@ -14,7 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError
-from vispipe.base.files import is_passing
+from vispipe.base.files import is_transient
 from vispipe.base.redaction import redacted
 from vispipe.jobs import parts, recovery
 from vispipe.jobs.layout import Line
@@ -150,7 +150,7 @@ class _InputCheck:
         except (FileNotFoundError, NotADirectoryError):
             return _State.ABSENT
         except OSError as error:
-            if host and is_passing(error) and not hasattr(error.__context__, "status"):
+            if host and is_transient(error) and not hasattr(error.__context__, "status"):
                 self._silent_hosts.add(host)  # each of its files might cost a minute
             return _State.UNKNOWN
         except (ValueError, ConfigError):  # a manifest may hold any name

@@ -15,7 +15,7 @@ from vispipe.pipeline import Pipeline, map_chunks
 from vispipe.plan.rules import collation_of
 from vispipe.runtime.batch import Batch, forget_sources
 from vispipe.sources import containers, entries
-from vispipe.sources.patience import Patience
+from vispipe.sources.retries import RetryPolicy
 from vispipe.sources.selection import Entry
 from vispipe.sources.urls import Stamp
 
@@ -57,7 +57,10 @@ def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[St
     found = inputs_of(settings, part, done - done % size)
     limit = MAX_PADDED_BYTES if is_padded else MAX_BYTES
     chunks = _chunks(found, done - done % size, size, limit)
-    with closing(found), closing(_Feeder(pipe, settings.patience, is_padded).run(chunks)) as made:
+    with (
+        closing(found),
+        closing(_Feeder(pipe, settings.retry_policy, is_padded).run(chunks)) as made,
+    ):
         for batch, first, inputs in made:
             if new := inputs[done - first :]:  # a retry also makes inputs again
                 yield Stretch(batch, done, new)
@@ -66,18 +69,18 @@ def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[St
 
 def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry, None, None]:
     """Yield a part's inputs from the place `first` on."""
-    selection, patience = settings.selection, settings.patience
-    with closing(entries.listed(part.files, selection, patience, part.span)) as listed:
-        wanted = itertools.islice(part.sieve(_checked(listed, part, patience)), first, None)
-        yield from entries.fetched(wanted, selection, patience)
+    selection, retry_policy = settings.selection, settings.retry_policy
+    with closing(entries.listed(part.files, selection, retry_policy, part.span)) as listed:
+        wanted = itertools.islice(part.sieve(_checked(listed, part, retry_policy)), first, None)
+        yield from entries.fetched(wanted, selection, retry_policy)
 
 
-def _checked(found: Iterator[Entry], part: Part, patience: Patience) -> Iterator[Entry]:
+def _checked(found: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> Iterator[Entry]:
     """Yield a part's inputs, which must begin with those that are done."""
     for place, source in enumerate(part.done):
         entry = next(found, None)
         if entry and entry.name != source and _is_out_of_reach(entry, part):
-            patience.give_up(entry.name, entry.item)
+            retry_policy.give_up(entry.name, entry.item)
             # If that lets the job go on, the failure is to follow the lines that it has.
             yield from (entry._replace(name=name) for name in part.done[place:])
             yield entry
@@ -107,10 +110,10 @@ def _chunks(found: Iterator[Entry], first: int, size: int, limit: int) -> Iterat
 
 
 class _Feeder(NamedTuple):
-    """Gives chunks to the Pipeline, and asks less of the machine after a passing failure."""
+    """Gives chunks to the Pipeline, and asks less of the machine after a transient error."""
 
     pipe: Pipeline
-    patience: Patience
+    retry_policy: RetryPolicy
     is_padded: bool
 
     def run(self, chunks: Iterator[_Chunk]) -> Generator[Stretch, None, None]:
@@ -125,7 +128,7 @@ class _Feeder(NamedTuple):
         sound, unfinished = until_failure(), deque[_Chunk]()
         while (yield from self._try(sound, unfinished)):
             while unfinished:
-                yield from self._alone(unfinished.popleft(), self.patience.pauses())
+                yield from self._alone(unfinished.popleft(), self.retry_policy.pauses())
         if failures:
             raise failures[0]
 
@@ -135,17 +138,17 @@ class _Feeder(NamedTuple):
         while error := (yield from self._try([chunk], deque())):
             if (len(own) == 1 or self.is_padded) and (pause := next(pauses, None)) is not None:
                 time.sleep(pause)
-            elif len(own) > 1 and (self.patience.skips or not self.is_padded):
+            elif len(own) > 1 and (self.retry_policy.skips or not self.is_padded):
                 half = len(own) // 2
                 for smaller in _Chunk(first, own[:half]), _Chunk(first + half, own[half:]):
                     yield from self._alone(
-                        smaller, pauses if self.is_padded else self.patience.pauses()
+                        smaller, pauses if self.is_padded else self.retry_policy.pauses()
                     )
                 return
             else:
                 name = own[0].name
                 name = name if len(own) == 1 else f"the batch from {name} to {own[-1].name}"
-                failure = self.patience.give_up(error.source or name, error)
+                failure = self.retry_policy.give_up(error.source or name, error)
                 if isinstance(own[0].item, InputError):
                     raise MemoryError  # there is no room even to record it
                 own[0] = own[0]._replace(item=failure)
@@ -153,7 +156,7 @@ class _Feeder(NamedTuple):
     def _try(
         self, chunks: Iterable[_Chunk], unfinished: deque[_Chunk]
     ) -> Generator[Stretch, None, ResourceError | None]:
-        """Yield results up to the first passing failure, and return that."""
+        """Yield results up to the first transient error, and return that."""
 
         def items() -> Iterator[list[Any]]:
             for chunk in chunks:

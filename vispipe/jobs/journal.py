@@ -74,7 +74,7 @@ class Journal:
         self.out_of_reach: list[str] = []  # the archives and tables that could not be opened
         self.is_through = False
         self.on_progress: Callable[[int], None] = lambda inputs: None
-        self._may_lack_containers = settings.patience.skips
+        self._may_lack_containers = settings.retry_policy.skips
         self._kept_lines = self._kept_bytes = 0
         self._has_secrets = False
 

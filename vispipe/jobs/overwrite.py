@@ -10,7 +10,7 @@ from vispipe.jobs.folders import Folder
 from vispipe.jobs.layout import MANIFEST
 from vispipe.jobs.parts import JobSettings
 from vispipe.pipeline import Pipeline
-from vispipe.sources.patience import UnavailableError
+from vispipe.sources.retries import UnavailableError
 
 
 def check(pipe: Pipeline, settings: JobSettings, files: Sequence[str]) -> None:

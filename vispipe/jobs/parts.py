@@ -17,7 +17,7 @@ from vispipe.config.model import Config
 from vispipe.jobs.folders import Folder
 from vispipe.jobs.layout import Line
 from vispipe.sources import containers, tables
-from vispipe.sources.patience import Patience
+from vispipe.sources.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
 Lines = Iterable[tuple[int, Line]]  # each with the place of its file
@@ -32,7 +32,7 @@ class JobSettings(NamedTuple):
     batch_size: int
     max_shard_bytes: int
     stop_at_error: bool
-    patience: Patience
+    retry_policy: RetryPolicy
     selection: Selection
     search_version: int
 

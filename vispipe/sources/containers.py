@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
 from vispipe.sources import archives, cells, samples, stamps, tables, urls
-from vispipe.sources.patience import Patience, UnavailableError
+from vispipe.sources.retries import RetryPolicy, UnavailableError
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
 _OUT_OF_REACH = re.compile(
@@ -65,21 +65,27 @@ def check(files: Sequence[str], selection: Selection) -> None:
         raise unknown("column for --keep", unseen[0], seen)
 
 
-def contents(file: str, selection: Selection, patience: Patience, span: Stretch) -> Iterator[Entry]:
+def contents(
+    file: str, selection: Selection, retry_policy: RetryPolicy, span: Stretch
+) -> Iterator[Entry]:
     """Yield the inputs in a span of a container, and then any fault under its own name."""
     name = redacted(file)
     if tables.is_table(file):
-        found = _patiently(lambda n, _: tables.rows(file, selection, span.start + n), patience)
+        found = _with_retries(
+            lambda n, _: tables.rows(file, selection, span.start + n), retry_policy
+        )
         inputs: Iterator[Entry] = found
         empty = "the table has no rows"
     else:
         # What lies in a span was counted when the archive was cut.
         counting = selection if span == WHOLE else selection._replace(left_out=None)
-        inputs = found = _patiently(
-            partial(archives.members, file, counting, span.offset), patience
+        inputs = found = _with_retries(
+            partial(archives.members, file, counting, span.offset), retry_policy
         )
         if selection.keep:
-            index = partial(_label_index, file, selection._replace(left_out=None), patience, span)
+            index = partial(
+                _label_index, file, selection._replace(left_out=None), retry_policy, span
+            )
             inputs = samples.labelled(name, found, selection, index)
         empty = "the archive holds no input: no member is of a known kind"
     place, cause = span.start - span.lead, "it changed while it was read"
@@ -90,7 +96,7 @@ def contents(file: str, selection: Selection, patience: Patience, span: Stretch)
                 if span.stop or place < span.start:
                     break
                 if span.start and is_out_of_reach(cause):  # an earlier run has read part of it
-                    patience.give_up(name, entry.item)
+                    retry_policy.give_up(name, entry.item)
             if (place := place + 1) > span.start:
                 yield entry
             if place == span.stop:
@@ -102,37 +108,37 @@ def contents(file: str, selection: Selection, patience: Patience, span: Stretch)
 
 
 def _label_index(
-    file: str, selection: Selection, patience: Patience, span: Stretch
+    file: str, selection: Selection, retry_policy: RetryPolicy, span: Stretch
 ) -> samples.LabelIndex:
     """Return an archive's labels. An actor reads them once for all its spans of one file."""
     read = _read_labels if span == WHOLE else _labels_of_spans
-    return read(file, selection, patience, stamps.after_reading(file, time.time_ns()))
+    return read(file, selection, retry_policy, stamps.after_reading(file, time.time_ns()))
 
 
 def _read_labels(
-    file: str, selection: Selection, patience: Patience, version: object
+    file: str, selection: Selection, retry_policy: RetryPolicy, version: object
 ) -> samples.LabelIndex:
     read = partial(archives.members, file, selection, 0, reads_inputs=False)
-    return samples.LabelIndex(redacted(file), _patiently(read, patience), selection)
+    return samples.LabelIndex(redacted(file), _with_retries(read, retry_policy), selection)
 
 
 _labels_of_spans: Callable[..., samples.LabelIndex] = lru_cache(1)(_read_labels)
 
 
-def _patiently(
-    read: Callable[[int, str | None], Generator[Entry, None, None]], patience: Patience
+def _with_retries(
+    read: Callable[[int, str | None], Generator[Entry, None, None]], retry_policy: RetryPolicy
 ) -> Generator[Entry, None, None]:
-    """Yield a reading's entries. After a passing failure, a new one goes on after the last."""
-    given, last, pauses = 0, None, patience.pauses()
+    """Yield a reading's entries. After a transient error, a new one goes on after the last."""
+    given, last, pauses = 0, None, retry_policy.pauses()
     while True:
         with closing(read(given, last)) as found:
             for entry in found:
                 if isinstance(entry.item, ResourceError):
                     if (pause := next(pauses, None)) is not None:
                         break
-                    entry = entry._replace(item=patience.give_up(entry.name, entry.item))
+                    entry = entry._replace(item=retry_policy.give_up(entry.name, entry.item))
                 yield entry
-                given, last, pauses = given + 1, entry.name, patience.pauses()
+                given, last, pauses = given + 1, entry.name, retry_policy.pauses()
             else:
                 return
         time.sleep(pause)

@@ -13,46 +13,46 @@ from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers, streams, urls
-from vispipe.sources.patience import Patience
+from vispipe.sources.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 from vispipe.sources.urls import Stamp
 from vispipe.sources.zip_paths import OpenZips
 
 MAX_AHEAD_BYTES = 256 << 20  # of the downloads that are not yet wanted
-_PATIENCE = Patience()
+_DEFAULT_RETRY_POLICY = RetryPolicy()
 
 
 def entries(
-    files: Iterable[str], selection: Selection, patience: Patience = _PATIENCE
+    files: Iterable[str], selection: Selection, retry_policy: RetryPolicy = _DEFAULT_RETRY_POLICY
 ) -> Generator[Entry, None, None]:
     """Yield the inputs in these files.
 
-    A passing failure is tried again and, if it lasts, raises UnavailableError in its place.
+    A transient error is tried again and, if it lasts, raises UnavailableError in its place.
     """
-    return fetched(listed(files, selection, patience), selection, patience)
+    return fetched(listed(files, selection, retry_policy), selection, retry_policy)
 
 
 def listed(
-    files: Iterable[str], selection: Selection, patience: Patience, span: Stretch = WHOLE
+    files: Iterable[str], selection: Selection, retry_policy: RetryPolicy, span: Stretch = WHOLE
 ) -> Generator[Entry, None, None]:
     """Yield the inputs with their URLs not yet downloaded, so that passing over one is cheap."""
     nothing = dict.fromkeys(selection.keep)
     for file in files:
         if containers.is_container(file):
-            yield from containers.contents(file, selection, patience, span)
+            yield from containers.contents(file, selection, retry_policy, span)
         else:
             yield Entry(redacted(file), file, nothing)
 
 
 def fetched(
-    found: Iterable[Entry], selection: Selection, patience: Patience
+    found: Iterable[Entry], selection: Selection, retry_policy: RetryPolicy
 ) -> Generator[Entry, None, None]:
     """Yield the entries with each URL replaced by its content."""
     with closing(OpenZips()) as zips:
         for threads, group in itertools.groupby(found, _threads):
             own = iter(group)
             yield from (
-                _Downloads(selection, patience, zips).entries(own, threads) if threads else own
+                _Downloads(selection, retry_policy, zips).entries(own, threads) if threads else own
             )
 
 
@@ -66,8 +66,8 @@ def _threads(entry: Entry) -> int:
 class _Downloads:
     """Fetches several files at once. All but the one that is wanted next share a bound in bytes."""
 
-    def __init__(self, selection: Selection, patience: Patience, zips: OpenZips) -> None:
-        self.selection, self.patience, self.zips = selection, patience, zips
+    def __init__(self, selection: Selection, retry_policy: RetryPolicy, zips: OpenZips) -> None:
+        self.selection, self.retry_policy, self.zips = selection, retry_policy, zips
         self.changed, self.has_ended = threading.Condition(), False
         self.held: dict[int, int] = {}  # bytes by turn, in order, until they are handed over
 
@@ -86,7 +86,7 @@ class _Downloads:
                     turn, entry, future = started.popleft()
                     item, stamp = future.result()
                     if isinstance(item, ResourceError):
-                        item = self.patience.give_up(entry.name, item)
+                        item = self.retry_policy.give_up(entry.name, item)
                     with self.changed:
                         del self.held[turn]
                         self.changed.notify_all()
@@ -97,7 +97,7 @@ class _Downloads:
                     self.changed.notify_all()
 
     def _fetch(self, turn: int, url: str) -> tuple[Any, Stamp | None]:
-        for pause in itertools.chain(self.patience.pauses(), [None]):
+        for pause in itertools.chain(self.retry_policy.pauses(), [None]):
             item, stamp = self._download(turn, url)
             if not isinstance(item, ResourceError) or pause is None:
                 break

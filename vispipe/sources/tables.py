@@ -14,7 +14,7 @@ from itertools import accumulate, chain, islice, pairwise, repeat, starmap
 from typing import IO, Any, TypeVar
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
-from vispipe.base.files import is_passing
+from vispipe.base.files import is_transient
 from vispipe.base.redaction import redacted
 from vispipe.sources import cells, streams, urls
 from vispipe.sources.selection import Entry, Selection
@@ -96,7 +96,7 @@ def _fault(error: Exception) -> InputError:
     # Only a damaged length asks for 100 GB at once.
     if isinstance(error, MemoryError) and not re.search(r"\d{12}", str(error)):
         return ResourceError("there is not enough memory to read it")
-    if isinstance(error, OSError) and is_passing(error):
+    if isinstance(error, OSError) and is_transient(error):
         return ResourceError(os.strerror(error.errno or 0))
     if isinstance(error, ConfigError):
         return InputError(str(error))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from vispipe.base.errors import ConfigError
-from vispipe.base.files import is_passing
+from vispipe.base.files import is_transient
 from vispipe.base.redaction import redacted
 from vispipe.sources import urls
 
@@ -162,6 +162,6 @@ def _children(folder: str) -> list[tuple[str, bool]] | None:
                 for entry in listing
             )
     except OSError as error:
-        if is_passing(error):
+        if is_transient(error):
             raise  # else the folder would count as one bad input, and its files be lost
         return None

@@ -15,7 +15,7 @@ from vispipe.sources import web
 
 SILENCE_SECONDS = 60  # a transfer may take any time, as long as it goes on
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-_PASSING_STATUSES = {407, 408, 425, 429, *range(500, 600)}
+_TRANSIENT_STATUSES = {407, 408, 425, 429, *range(500, 600)}
 _STATUSES_OF_OLD_SIGNATURES = {400, 401, 403, 410}
 # S3's codes for credentials that do not hold. The answer to a HEAD has no body, and so only "400".
 _CREDENTIAL_CODES = {
@@ -137,7 +137,7 @@ def located(url: str) -> Iterator[tuple[Any, str]]:
 def as_os_errors(url: str) -> Iterator[None]:
     """Turn the exceptions of a URL's client, which share no base, into OSErrors.
 
-    What is not known to be the file's own fault becomes EIO, which counts as passing.
+    What is not known to be the file's own fault becomes EIO, which counts as transient.
     """
     try:
         yield
@@ -174,7 +174,7 @@ def _public_cause(error: Exception, url: str) -> str:
 def _is_lasting(error: Exception, url: str) -> bool:
     """Return whether a failure is the file's own. Credentials that ran out say nothing of it."""
     if isinstance(status := getattr(error, "status", None), int):
-        return status not in _PASSING_STATUSES and not _is_refused(status, url)
+        return status not in _TRANSIENT_STATUSES and not _is_refused(status, url)
     if _has_bad_credentials(error) or "expired" in str(error).replace(url, "").lower():
         return False
     if isinstance(error, PermissionError):

@@ -24,7 +24,7 @@ from vispipe.runtime.serving.batcher import Aside, Batcher, Finish
 from vispipe.runtime.work import Tensors, Work
 
 # An image with more pixels that the CPU must decode gets a thread and a batch of its own.
-PATIENCE_PIXELS = 1 << 20
+MAX_MERGED_CPU_PIXELS = 1 << 20
 _MOST_MERGED, _MERGED_PIXELS = 256, 1 << 24
 
 
@@ -94,7 +94,7 @@ class Requests:
         engine, work = self._engine, self._work(requests)
         work.skips_inputs = work.may_split = True
         if not engine.plan.is_video:  # all the requests for clips are slow
-            work.max_cpu_pixels = PATIENCE_PIXELS
+            work.max_cpu_pixels = MAX_MERGED_CPU_PIXELS
         with engine.gate, engine.backend.active():
             for request in requests:
                 for wait in request.waits:

@@ -16,7 +16,7 @@ from vispipe.jobs.summary import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import layout_of
-from vispipe.sources.patience import UnavailableError
+from vispipe.sources.retries import UnavailableError
 from vispipe.sources.selection import Entry
 from vispipe.tools.survey.keys import SortKeys, countable
 from vispipe.tools.survey.place import WHOLE, Place

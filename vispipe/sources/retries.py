@@ -10,10 +10,10 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds
 
 
 class UnavailableError(Error):
-    """A passing failure has outlasted the retries, so the work cannot go on."""
+    """A transient error has outlasted the retries, so the work cannot go on."""
 
 
-class Patience(NamedTuple):
+class RetryPolicy(NamedTuple):
     """How often to try again, and whether an input that still fails then counts as bad."""
 
     retries: int = RETRIES
