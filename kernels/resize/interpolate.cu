@@ -22,7 +22,7 @@ KERNEL(THREADS) interpolate(const Interpolation args) {
                          job.blur_size[0], job.blur_size[1]};
   f32 sums[3] = {};
   if (row >= 0 && row < view.rows.kept && column >= 0 && column < view.columns.kept) {
-    const Terms y(view.rows, view.method, row), x(view.columns, view.method, column);
+    const FilterTaps y(view.rows, view.method, row), x(view.columns, view.method, column);
     if (view.has_one_pass()) {
       for (i32 c = 0; c < 3; c++) sums[c] = one_pass(from, view.method, y, x, c);
     } else {

@@ -62,13 +62,13 @@ DEVICE f32 near_cubic(f32 x, f32 a) { return fmaf(fmaf(a + 2, x, -(a + 3)) * x, 
 DEVICE f32 far_cubic(f32 x, f32 a) { return fmaf(fmaf(fmaf(a, x, -5 * a), x, 8 * a), x, -4 * a); }
 
 // The samples that one output blends along an axis, numbered in the order of their sum.
-struct Terms {
+struct FilterTaps {
   i64 last, start;
   i32 count, unfused = 0;  // after the first product, so many are rounded before they are added
   bool is_smooth, is_cubic;
   f32 centre = 0, shrink = 0, total = 0, fraction = 0;
 
-  DEVICE Terms(const FloatAxis& axis, i64 method, i64 kept)
+  DEVICE FilterTaps(const FloatAxis& axis, i64 method, i64 kept)
       : last(axis.length - 1), start(axis.first + kept), count(1),
         is_smooth(method < SHARP_LINEAR), is_cubic(method % 2) {
     const i64 output = start;
@@ -125,7 +125,8 @@ DEVICE f32 add_term(f32 sum, i32 term, i32 unfused, f32 sample, f32 weight) {
 }
 
 // One channel of one output, for a view that `has_one_pass`.
-DEVICE f32 one_pass(const FloatSource& from, i64 method, const Terms& y, const Terms& x, i32 c) {
+DEVICE f32 one_pass(const FloatSource& from, i64 method, const FilterTaps& y, const FilterTaps& x,
+                    i32 c) {
   const i64 top = y.source(y.count - 1), bottom = y.source(0);
   const i64 left = x.source(x.count - 1), right = x.source(0);
   const f32 a = from.at(top, left, c), b = from.at(top, right, c);

@@ -21,8 +21,8 @@ class Across {
  public:
   Across(const FloatView& view, const FloatSource& from) : from_(from) {
     for (i64 column = 0; column < view.columns.kept; column++) {
-      const Terms& x = outputs.emplace_back(view.columns, view.method, column);
-      for (i32 j = 0; j < x.count; j++) terms_.push_back({i32(x.source(j)), x.weight(j)});
+      const FilterTaps& x = outputs.emplace_back(view.columns, view.method, column);
+      for (i32 j = 0; j < x.count; j++) taps_.push_back({i32(x.source(j)), x.weight(j)});
     }
   }
 
@@ -34,7 +34,7 @@ class Across {
     blend(line, [&](i64 x, i32 c) { return blurred_[3 * x + c]; });
   }
 
-  std::vector<Terms> outputs;
+  std::vector<FilterTaps> outputs;
 
  private:
   // As FloatSource::at, for a whole row in loops that compilers vectorise.
@@ -56,13 +56,13 @@ class Across {
   }
 
   template <class Sample> void blend(f32* line, Sample sample) const {
-    const Term* term = terms_.data();
+    const Tap* tap = taps_.data();
     const size_t width = outputs.size();
-    for (const Terms& x : outputs) {
+    for (const FilterTaps& x : outputs) {
       f32 sums[3] = {};
-      for (i32 j = 0; j < x.count; j++, term++) {
+      for (i32 j = 0; j < x.count; j++, tap++) {
         for (i32 c = 0; c < 3; c++) {
-          sums[c] = add_term(sums[c], j, x.unfused, sample(term->source, c), term->weight);
+          sums[c] = add_term(sums[c], j, x.unfused, sample(tap->source, c), tap->weight);
         }
       }
       for (i32 c = 0; c < 3; c++) line[c * width] = sums[c];
@@ -70,12 +70,12 @@ class Across {
     }
   }
 
-  struct Term {
+  struct Tap {
     i32 source;
     f32 weight;
   };
   const FloatSource from_;
-  std::vector<Term> terms_;
+  std::vector<Tap> taps_;
   std::vector<f32> wide_, blurred_;
 };
 
@@ -87,7 +87,7 @@ void run(const FloatSource& from, const FloatView& view, const Image& to) {
   std::vector<f32> lines(slots * 3 * width);
   std::vector<i64> held(slots, -1);
   for (i64 row = 0; row < to.height; row++) {
-    const Terms y(view.rows, view.method, row);
+    const FilterTaps y(view.rows, view.method, row);
     const auto plane = [&](i32 c) {
       return reinterpret_cast<f32*>(to.at(row, 0) + c * to.channel_step);
     };
