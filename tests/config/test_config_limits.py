@@ -1,4 +1,4 @@
-"""Absurd configs are refused briefly, and an output type that ruins values is warned of."""
+"""Absurd configs are refused briefly, and a lossy cast to the output type is warned of."""
 
 import math
 import os
@@ -131,7 +131,7 @@ def test_an_input_error_keeps_the_name_that_its_message_cuts():
         ([NORMALIZE, {"op": "cast", "to": "i8"}], "i8", False),
     ],
 )
-def test_a_type_that_ruins_the_values_is_warned_of(caplog, stages, dtype, warns):
+def test_a_lossy_cast_is_warned_of(caplog, stages, dtype, warns):
     vispipe.Pipeline({"stages": stages}, "cpu", dtype).close()
     assert ["holds only whole numbers" in line for line in caplog.messages] == [True] * warns
 

@@ -26,9 +26,9 @@ from vispipe.expr.graph import (
     nodes,
     where,
 )
+from vispipe.expr.lossy_casts import is_lossy_cast
 from vispipe.expr.program import Check, Program
 from vispipe.expr.rewrite import Rewriter
-from vispipe.expr.ruin import ruins
 from vispipe.expr.shapes import Shapes
 from vispipe.stages import Checked, Scope, StageKind, layout
 
@@ -138,7 +138,7 @@ class Trace:
         else:
             flat = None
         dtype = dtypes.parse(output.dtype)
-        if self.config.is_retyped and ruins(dtype, x, self.rewriter):
+        if self.config.is_retyped and is_lossy_cast(dtype, x, self.rewriter):
             logging.getLogger("vispipe").warning(
                 "the output type %s holds only whole numbers from %d to %d, so it will lose much "
                 "of what the stages compute; a float type such as bf16 or f32 keeps it",

@@ -1,4 +1,4 @@
-"""Judges whether an output type would ruin the values that the stages compute."""
+"""Judges whether the cast to an output type would lose the values that the stages compute."""
 
 from vispipe.base.dtypes import U8, DType, fits, holds, is_float
 from vispipe.expr.graph import Expr, Fold, Product
@@ -9,7 +9,7 @@ _ROUNDING = {"floor", "ceil", "rint"}
 _KEEPING = {"where", "cast", "add", "mul", "abs", "min", "max"}
 
 
-def ruins(dtype: DType, x: Expr, rewriter: Rewriter) -> bool:
+def is_lossy_cast(dtype: DType, x: Expr, rewriter: Rewriter) -> bool:
     """Return whether `dtype` is not a float, and `x` may have fractions or signs that it lacks.
 
     Tables and constants are judged by their values. Inputs count as suitable, since only the
