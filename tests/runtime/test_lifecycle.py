@@ -294,7 +294,7 @@ def test_parts_are_made_ahead_only_for_clients_that_wait(monkeypatch, are_awaite
         assert gate.reached.wait(LONG)
         futures = [pipe.submit(PNG) for _ in range(3)]
         clients = [in_background(future.result) for future in futures if are_awaited]
-        while pipe._requests.batcher.relay.sleepers < len(clients):
+        while pipe._requests.batcher.wake_chain.sleepers < len(clients):
             assert not wait(clients, 0.001).done
         gate.open.set()
         results = [future.result(LONG) for future in futures]

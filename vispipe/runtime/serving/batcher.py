@@ -17,7 +17,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
 from vispipe.base.threads import Workers
 from vispipe.runtime.gate import closed
-from vispipe.runtime.serving.relay import Relay, Relayed
+from vispipe.runtime.serving.wake_chain import ChainedFuture, WakeChain
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _MAX_PENDING = 2  # while the device works on one batch, the thread starts the next
@@ -38,18 +38,18 @@ class Aside(NamedTuple):
 Finish = Callable[[], Sequence[Any]]
 
 
-class _Ticket(Relayed):
+class _RequestFuture(ChainedFuture):
     """A request's future, which gives up its place in the queue when it is cancelled."""
 
     def __init__(self, item: Any, batcher: "Batcher", is_lone: bool) -> None:
-        super().__init__(batcher.relay)
+        super().__init__(batcher.wake_chain)
         self.item, self._batcher = item, batcher
         self._at_once_until = is_lone and time.perf_counter() + _AT_ONCE_SECONDS
 
     def result(self, timeout: float | None = None) -> Any:
         if timeout is None and self._at_once_until and time.perf_counter() < self._at_once_until:
             self._batcher.serve_here(self)
-        return Relayed.result(self, timeout)
+        return ChainedFuture.result(self, timeout)
 
     def cancel(self) -> bool:
         if is_cancelled := super().cancel():
@@ -68,8 +68,8 @@ class Batcher:
         size: int,
     ) -> None:
         self._begin, self._on_closed, self._limits, self._size = begin, on_closed, limits, size
-        self._queue: dict[_Ticket, None] = {}  # in order, and quick to remove from
-        self._side, self._aside, self.relay = Workers(limits.threads), 0, Relay()
+        self._queue: dict[_RequestFuture, None] = {}  # in order, and quick to remove from
+        self._side, self._aside, self.wake_chain = Workers(limits.threads), 0, WakeChain()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival, self._not_full = (
             threading.Condition(self._lock),
@@ -85,7 +85,7 @@ class Batcher:
         return len(self._queue)
 
     def submit(self, item: Any, timeout: float | None) -> Future[Any]:
-        ticket = _Ticket(item, self, is_lone=self._clients == 1)
+        future = _RequestFuture(item, self, is_lone=self._clients == 1)
         with self._lock:
             # A callback cannot wait for room, since its own thread would have to make it.
             if not (
@@ -103,32 +103,32 @@ class Batcher:
                 except RuntimeError as error:
                     raise Error(f"no thread can serve the request: {error}") from None
                 self._thread = thread
-            self._queue[ticket] = None
+            self._queue[future] = None
             is_lone = self._is_polling and len(self._queue) + self._aside == 1
             if len(self._queue) >= self._wanted and not is_lone:
                 self._arrival.notify()
-        return ticket
+        return future
 
-    def serve_here(self, ticket: _Ticket) -> None:
+    def serve_here(self, future: _RequestFuture) -> None:
         """Run a request on this thread, if it is still waiting and no other is about."""
         with self._lock:
-            if len(self._queue) + self._aside > 1 or self._clients > 1 or ticket not in self._queue:
+            if len(self._queue) + self._aside > 1 or self._clients > 1 or future not in self._queue:
                 return
-            del self._queue[ticket]
-            if not ticket.set_running_or_notify_cancel():
+            del self._queue[future]
+            if not future.set_running_or_notify_cancel():
                 return
             self._aside, self._has_lone_client = 1, True
-        self._work_aside(ticket, lambda: self._result_of(ticket.item))
+        self._work_aside(future, lambda: self._result_of(future.item))
 
     def _result_of(self, item: Any) -> Any:
         (outcome,) = self._begin([item])()
         return outcome.work() if type(outcome) is Aside else outcome
 
-    def withdraw(self, ticket: _Ticket) -> None:
+    def withdraw(self, future: _RequestFuture) -> None:
         with self._lock:
-            if ticket in self._queue:
-                del self._queue[ticket]
-                ticket.set_running_or_notify_cancel()  # this tells those in `futures.wait`
+            if future in self._queue:
+                del self._queue[future]
+                future.set_running_or_notify_cancel()  # this tells those in `futures.wait`
                 self._not_full.notify()
 
     def close(self) -> None:
@@ -157,7 +157,7 @@ class Batcher:
         self._wanted, seconds = count, self._limits.max_wait
         # Those clients keep the interpreter busy, and a small batch would only delay them.
         while not self._arrival.wait_for(lambda: self._is_closed or self.depth >= count, seconds):
-            if not (seconds and self.relay.is_running):
+            if not (seconds and self.wake_chain.is_running):
                 return
 
     def _wait_for_any(self) -> bool:
@@ -177,8 +177,8 @@ class Batcher:
 
     def _serve(self) -> None:
         _serving.batcher = self
-        pending: deque[tuple[list[_Ticket], Finish]] = deque()
-        taken: list[_Ticket] = []
+        pending: deque[tuple[list[_RequestFuture], Finish]] = deque()
+        taken: list[_RequestFuture] = []
         try:
             while self._take(taken, len(pending)):
                 if taken:
@@ -192,12 +192,12 @@ class Batcher:
             with self._lock:
                 waiting, self._queue, self._thread = self._queue, {}, None
                 self._not_full.notify_all()
-            for ticket in (*taken, *waiting, *(own for tickets, _ in pending for own in tickets)):
-                _answer(ticket, error)
+            for future in (*taken, *waiting, *(own for futures, _ in pending for own in futures)):
+                _answer(future, error)
         if self._is_closed:
             self._on_closed()
 
-    def _take(self, taken: list[_Ticket], pending: int) -> bool:
+    def _take(self, taken: list[_RequestFuture], pending: int) -> bool:
         """Fill `taken` with the next batch, unless one in flight is due. False ends the thread."""
         limits = self._limits
         with self._lock:
@@ -213,42 +213,42 @@ class Batcher:
                         continue
                     self._thread = None
                     return False
-                for ticket in list(itertools.islice(self._queue, self._size)):
-                    if ticket.done() and not ticket.cancelled():
+                for future in list(itertools.islice(self._queue, self._size)):
+                    if future.done() and not future.cancelled():
                         pass  # its owner has set a result
-                    elif ticket.set_running_or_notify_cancel():
-                        taken.append(ticket)
-                    del self._queue[ticket]
+                    elif future.set_running_or_notify_cancel():
+                        taken.append(future)
+                    del self._queue[future]
                 self._not_full.notify(self._size)
                 if pending:
                     break
         return True
 
-    def _started(self, tickets: list[_Ticket]) -> Finish:
+    def _started(self, futures: list[_RequestFuture]) -> Finish:
         """Begin a batch. What it raises is kept for `_finish`, like a failure at its end."""
-        finish = _outcome(self._begin, [ticket.item for ticket in tickets])
+        finish = _outcome(self._begin, [future.item for future in futures])
         return cast(Finish, (lambda: finish) if isinstance(finish, BaseException) else finish)
 
-    def _finish(self, tickets: list[_Ticket], finish: Finish) -> None:
+    def _finish(self, futures: list[_RequestFuture], finish: Finish) -> None:
         outcomes = _outcome(finish)
         if isinstance(outcomes, BaseException):
-            if len(tickets) > 1:  # whose fault it is shows when each runs alone
-                for ticket in tickets:
-                    self._finish([ticket], self._started([ticket]))
+            if len(futures) > 1:  # whose fault it is shows when each runs alone
+                for future in futures:
+                    self._finish([future], self._started([future]))
                 return
             outcomes = [outcomes]
-        for ticket, outcome in zip(tickets, outcomes, strict=True):
+        for future, outcome in zip(futures, outcomes, strict=True):
             if type(outcome) is Aside:
                 with self._lock:
                     self._aside += 1
-                self._side.submit(self._work_aside, ticket, outcome.work)
+                self._side.submit(self._work_aside, future, outcome.work)
             else:
-                _answer(ticket, outcome)
+                _answer(future, outcome)
 
-    def _work_aside(self, ticket: _Ticket, work: Callable[[], Any]) -> None:
+    def _work_aside(self, future: _RequestFuture, work: Callable[[], Any]) -> None:
         before, _serving.batcher = getattr(_serving, "batcher", None), self
         try:
-            _answer(ticket, outcome := _outcome(work))
+            _answer(future, outcome := _outcome(work))
             if isinstance(outcome, KeyboardInterrupt):
                 raise outcome
         finally:
@@ -267,14 +267,14 @@ def _outcome(function: Callable[..., Any], *args: Any) -> Any:
         return error
 
 
-def _answer(ticket: _Ticket, outcome: Any) -> None:
-    ticket.item = None  # or a result that is kept would keep its input
+def _answer(future: _RequestFuture, outcome: Any) -> None:
+    future.item = None  # or a result that is kept would keep its input
     try:
         if not isinstance(outcome, BaseException):
-            ticket.set_result(outcome)
+            future.set_result(outcome)
         elif isinstance(outcome, Exception):
-            ticket.set_exception(outcome)
+            future.set_exception(outcome)
         else:  # such as SystemExit, which would end the thread that reads the result
-            ticket.set_exception(Error(f"the request was interrupted by {outcome!r}"))
+            future.set_exception(Error(f"the request was interrupted by {outcome!r}"))
     except BaseException:  # its owner has answered it, or a callback tried to end this thread
         _log.exception("a request's future could not be completed as usual")

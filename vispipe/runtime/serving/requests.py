@@ -114,7 +114,9 @@ class Requests:
             try:
                 pending.advance(Phase.DONE)
                 for batch in pending.results:
-                    singles = single_inputs(batch, 2 * self.batcher.relay.sleepers > len(requests))
+                    singles = single_inputs(
+                        batch, 2 * self.batcher.wake_chain.sleepers > len(requests)
+                    )
                     for index, single in zip(batch.indices, singles, strict=True):
                         outcomes[index] = single
                     for index, error in batch.errors.items():

@@ -9,44 +9,44 @@ import pytest
 
 from vispipe.backends.limits import Limits
 from vispipe.runtime.serving.batcher import Batcher
-from vispipe.runtime.serving.relay import Relay, Relayed
+from vispipe.runtime.serving.wake_chain import ChainedFuture, WakeChain
 
 LONG = 60  # seconds, after which a test fails and does not hang
 
 
-class Watched(Relay):
+class Watched(WakeChain):
     """Tells when a thread wakes, and lets it go on only with a permit."""
 
     def __init__(self):
         super().__init__()
         self.woken, self.permits = queue.Queue(), queue.Queue()
 
-    def _leave(self, future, bell):
+    def _leave(self, future, waiter):
         self.woken.put(future)
         self.permits.get(timeout=LONG)
-        super()._leave(future, bell)
+        super()._leave(future, waiter)
 
 
-class Uncalled(Relayed):
+class Uncalled(ChainedFuture):
     """Keeps its client from seeing the call, so that one who is late to sleep still sleeps."""
 
     is_called = property(lambda self: False, lambda self, value: None)
 
 
 def test_each_thread_is_woken_by_the_one_before():
-    relay = Watched()
-    futures = [Uncalled(relay) for _ in range(4)]
+    wake_chain = Watched()
+    futures = [Uncalled(wake_chain) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         answers = [pool.submit(future.result, LONG) for future in futures]
-        while relay.sleepers < 4:
+        while wake_chain.sleepers < 4:
             assert not wait(answers, 0.001).done
         for number in (2, 0, 3, 1):
             futures[number].set_result(number)
         for number in (2, 0, 3, 1):
-            assert relay.woken.get(timeout=LONG) is futures[number]
+            assert wake_chain.woken.get(timeout=LONG) is futures[number]
             with pytest.raises(queue.Empty):
-                relay.woken.get(timeout=0.02)
-            relay.permits.put(None)
+                wake_chain.woken.get(timeout=0.02)
+            wake_chain.permits.put(None)
         assert [answer.result() for answer in answers] == [0, 1, 2, 3]
 
 
@@ -68,7 +68,7 @@ def test_it_ends_for_all_its_waiters_as_a_standard_future_does(end):
             end(future)
             return [type(early), *(type(own.exception(LONG) or own.result()) for own in waiters)]
 
-    assert outcomes(Relayed(Relay())) == outcomes(Future())
+    assert outcomes(ChainedFuture(WakeChain())) == outcomes(Future())
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -99,7 +99,7 @@ def test_timeouts_and_cancellations_strand_nobody(seed):
     with ThreadPoolExecutor(12) as pool:
         assert min(pool.map(client, range(12), timeout=LONG / 2)) > 50
     batcher.close()
-    assert (batcher.relay._line, batcher.relay._sleepers) == ([], {})
+    assert (batcher.wake_chain._line, batcher.wake_chain._sleepers) == ([], {})
 
 
 def test_a_callback_may_wait_for_the_client_of_its_own_request():
@@ -128,7 +128,7 @@ def test_a_batch_waits_while_the_last_ones_clients_are_being_woken(monkeypatch, 
         return lambda: release.wait(LONG) and items
 
     batcher = Batcher(begin, list, Limits(max_wait=max_wait), 8)
-    monkeypatch.setattr(Relay, "is_running", True)
+    monkeypatch.setattr(WakeChain, "is_running", True)
     batcher.submit(1, None)
     assert sizes.get(timeout=LONG) == 1
     together = [batcher.submit(n, None) for n in (2, 3, 4)]

@@ -13,13 +13,13 @@ from concurrent.futures import Future
 from typing import Any
 
 
-class Relay:
+class WakeChain:
     """A line of threads whose futures are done. Each wakes the next as soon as it runs."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a finaliser may cancel a future within it
         # Each thread sleeps on a lock of its own. Of those in the line, the first has been woken.
-        self._sleepers: dict[Relayed, threading.Lock] = {}
+        self._sleepers: dict[ChainedFuture, threading.Lock] = {}
         self._line: list[threading.Lock] = []
         self._main = threading.main_thread().ident  # a signal could make it break the line
 
@@ -31,66 +31,69 @@ class Relay:
     def sleepers(self) -> int:
         return len(self._sleepers)
 
-    def wait(self, future: "Relayed", timeout: float | None) -> float | None:
+    def wait(self, future: "ChainedFuture", timeout: float | None) -> float | None:
         """Sleep until the future is called and it is this thread's turn. Return the time left.
 
         A thread that cannot take part returns at once, and must wait in the usual way.
         """
         if future.is_called or threading.get_ident() == self._main:
             return timeout
-        (bell := threading.Lock()).acquire()
+        (waiter := threading.Lock()).acquire()
         end = None if timeout is None else time.monotonic() + timeout
         try:
-            if self._sleepers.setdefault(future, bell) is bell and not future.is_called:
-                bell.acquire(True, -1 if timeout is None else max(timeout, 0))
+            if self._sleepers.setdefault(future, waiter) is waiter and not future.is_called:
+                waiter.acquire(True, -1 if timeout is None else max(timeout, 0))
         finally:
-            self._leave(future, bell)
+            self._leave(future, waiter)
         return None if end is None else end - time.monotonic()
 
-    def call(self, future: "Relayed") -> None:
+    def call(self, future: "ChainedFuture") -> None:
         """Put the thread that sleeps on a future, if any does, at the end of the line."""
         future.is_called = True
         with self._lock:
-            if bell := self._sleepers.pop(future, None):
-                self._line.append(bell)
-                if self._line[0] is bell:
-                    bell.release()
+            if waiter := self._sleepers.pop(future, None):
+                self._line.append(waiter)
+                if self._line[0] is waiter:
+                    waiter.release()
 
-    def _leave(self, future: "Relayed", bell: threading.Lock) -> None:
+    def _leave(self, future: "ChainedFuture", waiter: threading.Lock) -> None:
         with self._lock:
-            if self._sleepers.get(future) is bell:
+            if self._sleepers.get(future) is waiter:
                 del self._sleepers[future]
-            elif bell in self._line:
-                was_first = self._line[0] is bell
-                self._line.remove(bell)
+            elif waiter in self._line:
+                was_first = self._line[0] is waiter
+                self._line.remove(waiter)
                 if was_first and self._line:
                     self._line[0].release()
 
 
-class Relayed(Future[Any]):
-    """A future whose client sleeps in a relay. Callbacks may block, so they follow the call."""
+class ChainedFuture(Future[Any]):
+    """A future whose client sleeps in a wake-up chain.
 
-    def __init__(self, relay: Relay) -> None:
+    Callbacks may block, so they follow the call.
+    """
+
+    def __init__(self, wake_chain: WakeChain) -> None:
         super().__init__()
-        self._relay, self.is_called = relay, False
+        self._wake_chain, self.is_called = wake_chain, False
         self._value: Any = None
 
     def result(self, timeout: float | None = None) -> Any:
-        timeout = self._relay.wait(self, timeout)
+        timeout = self._wake_chain.wait(self, timeout)
         return super().result(timeout) if self._value is None else self._value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._relay.wait(self, timeout))
+        return super().exception(self._wake_chain.wait(self, timeout))
 
     def set_result(self, result: Any) -> None:
-        self._relay.call(self)
+        self._wake_chain.call(self)
         super().set_result(result)
         self._value = result
 
     def set_exception(self, exception: BaseException | None) -> None:
-        self._relay.call(self)
+        self._wake_chain.call(self)
         super().set_exception(exception)
 
     def cancel(self) -> bool:
-        self._relay.call(self)
+        self._wake_chain.call(self)
         return super().cancel()
