@@ -26,11 +26,11 @@ from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch, Decoded
 from vispipe.runtime.call import mask_program
 from vispipe.runtime.engine import Engine
-from vispipe.runtime.gate import closed
 from vispipe.runtime.intake import Intake, default_rois, take_all
 from vispipe.runtime.prefetch import Prefetcher, chunks_of
 from vispipe.runtime.serving.requests import Requests
 from vispipe.runtime.shapes import shapes_of
+from vispipe.runtime.shutdown import closed
 from vispipe.runtime.snapshots import holds_its_items
 from vispipe.runtime.work import Work
 
@@ -255,7 +255,7 @@ class Pipeline:
         for extra in plan.extras.values():
             if extra.name == "pixel_mask":
                 programs.append((mask := mask_program(extra.dtype), mask.shapes()))
-        with engine.gate, engine.backend.active():
+        with engine.guard, engine.backend.active():
             engine.backend.warmup(plan, programs)
         if plan.is_image and not plan.passed:
             # The first launch of each kernel and the first allocations are slow too.
@@ -318,9 +318,9 @@ class Pipeline:
         batcher.close()
         # A thread cannot wait for its own work, and a generator may be finalised on any thread.
         is_finaliser = isinstance(sys.exception(), GeneratorExit)
-        if not (is_finaliser or engine.gate.is_inside() or batcher.is_serving()):
+        if not (is_finaliser or engine.guard.is_inside() or batcher.is_serving()):
             batcher.join()
-            engine.gate.wait()
+            engine.guard.wait()
             engine.backend.workers.close()
 
     def __enter__(self) -> Self:

@@ -12,18 +12,18 @@ from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.counters import Counters
 from vispipe.runtime.executor import PendingBatch, Phase, ProgramStep
-from vispipe.runtime.gate import Gate
+from vispipe.runtime.shutdown import ShutdownGuard
 from vispipe.runtime.work import Work
 
 
 class Engine:
-    """A plan on a back end. All work happens within `gate` and the back end's `active`."""
+    """A plan on a back end. All work happens within `guard` and the back end's `active`."""
 
     def __init__(self, plan: Plan, backend: Backend) -> None:
         self.plan = plan
         self.backend = backend
         self.counters = Counters()
-        self.gate = Gate(self._release)
+        self.guard = ShutdownGuard(self._release)
         self.prefetching = CancelScope()  # holds the loading of every `map`
         self._pending: set[PendingBatch] = set()
         # The batches of a `map` that was dropped, each with its loading. See `prefetch`.
@@ -58,7 +58,7 @@ class Engine:
         self, work: Work, plan: Plan | None = None, program: ProgramStep = collate.batches
     ) -> Any:
         """Take one batch through all its phases on this thread, and return its one result."""
-        with self.gate, self.backend.turn, self.backend.active():
+        with self.guard, self.backend.turn, self.backend.active():
             pending = self.begin(work, plan, program)
             try:
                 pending.advance(Phase.DONE)

@@ -15,8 +15,8 @@ from vispipe.runtime.batch import Batch
 from vispipe.runtime.clips import parts_of
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.executor import PendingBatch, Phase
-from vispipe.runtime.gate import closed
 from vispipe.runtime.intake import Intake
+from vispipe.runtime.shutdown import closed
 from vispipe.runtime.work import Tensors, Work
 
 # Batches that load at once: while one is on the GPU, the CPU prepares the other.
@@ -66,7 +66,7 @@ class Prefetcher:
                     loading.result()
                 except CancelledError:
                     raise closed() from None
-                with engine.gate, engine.backend.active():
+                with engine.guard, engine.backend.active():
                     pending.advance(Phase.DONE)  # a loader would idle here while the GPU works
                 while (batch := self._next_of(pending)) is not None:
                     engine.counters.count(len(batch.indices), batch.errors.values())
@@ -82,7 +82,7 @@ class Prefetcher:
                 engine.counters.count(0, [error])
             self._abandon()
             self._loaders.close()
-            with suppress(Error), engine.gate, engine.backend.active():
+            with suppress(Error), engine.guard, engine.backend.active():
                 engine.end_abandoned()
             raise
         self._loaders.close()
@@ -90,7 +90,7 @@ class Prefetcher:
             raise self._intake.failure
 
     def _next_of(self, pending: PendingBatch) -> Batch | None:
-        with self._engine.gate, self._engine.backend.active():
+        with self._engine.guard, self._engine.backend.active():
             batch: Batch | None = next(pending.results, None)
             if batch is None:
                 self._engine.end(pending)
@@ -141,13 +141,13 @@ class Prefetcher:
             self._unusable = contents[0].named(name_of(work.items[0], 0))
         parts = parts_of(contents) if engine.plan.is_video else contents
         file_bytes = sum([len(part) for part in parts if type(part) is bytes])
-        with engine.gate, engine.backend.active():
+        with engine.guard, engine.backend.active():
             pending = engine.begin(work)
             loading = self._loaders.submit(self._loading.run, self._load, pending)
             self._queue.append(_Prefetched(pending, loading, file_bytes))
 
     def _load(self, pending: PendingBatch) -> None:
-        with self._engine.gate, self._engine.backend.active():
+        with self._engine.guard, self._engine.backend.active():
             pending.advance(Phase.LOADED)
 
 

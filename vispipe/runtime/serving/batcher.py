@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, cast
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
 from vispipe.base.threads import Workers
-from vispipe.runtime.gate import closed
 from vispipe.runtime.serving.wake_chain import ChainedFuture, WakeChain
+from vispipe.runtime.shutdown import closed
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _MAX_PENDING = 2  # while the device works on one batch, the thread starts the next

@@ -54,7 +54,7 @@ class Requests:
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
         size = limits.max_batch_size or _batch_size(engine, limits)
-        self.batcher = Batcher(self._begin, engine.gate.shut, limits, size)
+        self.batcher = Batcher(self._begin, engine.guard.shut, limits, size)
 
     def submit(
         self, item: Any, timeout: float | None, rois: Rois, tensors: Tensors
@@ -95,7 +95,7 @@ class Requests:
         work.skips_inputs = work.may_split = True
         if not engine.plan.is_video:  # all the requests for clips are slow
             work.max_cpu_pixels = MAX_MERGED_CPU_PIXELS
-        with engine.gate, engine.backend.active():
+        with engine.guard, engine.backend.active():
             for request in requests:
                 for wait in request.waits:
                     wait()
@@ -110,7 +110,7 @@ class Requests:
     def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[Any]:
         engine = self._engine
         outcomes: list[Any] = [None] * len(requests)
-        with engine.gate, engine.backend.active():
+        with engine.guard, engine.backend.active():
             try:
                 pending.advance(Phase.DONE)
                 for batch in pending.results:

@@ -10,7 +10,7 @@ def closed() -> Error:
     return Error("the pipeline is closed")
 
 
-class Gate:
+class ShutdownGuard:
     """Admits work until it is shut. Whoever leaves last after that calls `release`.
 
     It holds no lock, since a finaliser or a signal handler may shut it on a thread that is inside.
