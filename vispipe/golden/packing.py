@@ -17,7 +17,7 @@ from vispipe.base.dtypes import Array, DType
 
 _SAMPLE = 1 << 18
 # What data that is well formed, but not ours, leads to.
-_MISFITS = (ArithmeticError, LookupError, RecursionError, TypeError)
+_MALFORMED_ERRORS = (ArithmeticError, LookupError, RecursionError, TypeError)
 
 
 class _Packed(msgspec.Struct, array_like=True):
@@ -45,7 +45,7 @@ def unpack(data: bytes, forms: Sequence[tuple[DType, tuple[int, ...]]]) -> list[
         if not stream.eof or stream.unused_data:
             raise ValueError("its length is wrong")
         return [_unpack(own, *form) for own, form in zip(packed, forms, strict=True)]
-    except (lzma.LZMAError, msgspec.DecodeError, *_MISFITS) as error:
+    except (lzma.LZMAError, msgspec.DecodeError, *_MALFORMED_ERRORS) as error:
         raise ValueError(error) from None
 
 

@@ -116,7 +116,9 @@ class BatchPlanner:
             crops = crops[np.minimum(selection.input_offsets[:-1], len(crops) - 1)]
         return batch.crops.resized_size[crops]
 
-    def misfits(self, batch: RaggedBatch, inputs: list[int], anew: bool) -> dict[int, InputError]:
+    def incompatible(
+        self, batch: RaggedBatch, inputs: list[int], anew: bool
+    ) -> dict[int, InputError]:
         """Return the inputs that cannot join those before them, whatever the size of their rows.
 
         Each is then left out, or with `anew` starts another batch.
@@ -132,7 +134,7 @@ class BatchPlanner:
             selection = batch.select(inputs)
             crops = selection.crops[selection.region_starts, 0]
             owners = np.repeat(inputs, np.diff(selection.region_offsets))
-        for position, error in self._collation.misfits(
+        for position, error in self._collation.incompatible(
             batch.crops.resized_size[crops], anew
         ).items():
             errors[int(owners[position])] = error

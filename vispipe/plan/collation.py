@@ -123,7 +123,7 @@ class Collation:
         """Return the number of rows that an image's views give. Raise InputError if none can."""
         return len(views)
 
-    def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+    def incompatible(self, lengths: Array, anew: bool) -> dict[int, InputError]:
         """Return the places of the images that cannot join those before them in a batch.
 
         Each is then left out, or with `anew` starts another batch.

@@ -43,7 +43,7 @@ class Padded(Collation):
                 )
         return len(views)
 
-    def misfits(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+    def incompatible(self, lengths: Array, anew: bool) -> dict[int, InputError]:
         found, size, count, pixels = {}, (0, 0), 0, 0
         for place, (height, width) in enumerate([] if self.size else lengths.tolist()):
             count, pixels = count + 1, pixels + height * width

@@ -75,8 +75,8 @@ class _Collator:
                 self._fail_unlike(forms)
         for part in parts:
             valid = self._valid(part)
-            if misfits := self._loaded.misfits(valid, anew=False):
-                self._errors |= misfits
+            if incompatible := self._loaded.incompatible(valid, anew=False):
+                self._errors |= incompatible
                 valid = self._valid(part)
             if len(valid) < len(part) and not work.skips_inputs:
                 bad = next(index for index in part if index in self._errors)
@@ -126,7 +126,7 @@ class _Collator:
         for (_, earlier), (index, form) in itertools.pairwise(forms.items()):
             if form != earlier:
                 cuts.add(index)
-        cuts.update(self._loaded.misfits(self._valid(span), anew=True))
+        cuts.update(self._loaded.incompatible(self._valid(span), anew=True))
         if self._loaded.plan.config.output.layout == "strip":  # only then has each image its rows
             cuts.update(span)
         return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))

@@ -32,7 +32,7 @@ class Loaded(Protocol):
     def forms(self, inputs: list[int]) -> Sequence[Form]:
         """Return the form of each input's rows, or none if no form could fail or split them."""
 
-    def misfits(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
+    def incompatible(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         """Return the inputs that cannot join those before them, whatever their form."""
         return {}
 
@@ -69,8 +69,8 @@ class ImageRows(Loaded):
             return [collation.form(collation.size)] * len(inputs) if self.plan.passed else []
         return list(map(collation.form, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
 
-    def misfits(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
-        return self.plan.batches.misfits(self.batch, inputs, anew)
+    def incompatible(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
+        return self.plan.batches.incompatible(self.batch, inputs, anew)
 
     def layout(self, inputs: list[int]) -> BatchLayout:
         return self.plan.batches.layout(self.batch, inputs)

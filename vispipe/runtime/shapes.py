@@ -59,7 +59,7 @@ def _without_pixels(content: Content) -> Content:
 def _entry(loaded: Loaded) -> dict[str, Any]:
     """Return the entry of a planned batch's one input."""
     plan, program = loaded.plan, loaded.plan.example
-    errors = loaded.errors() or loaded.roi_errors().get(0) or loaded.misfits([0], anew=False)
+    errors = loaded.errors() or loaded.roi_errors().get(0) or loaded.incompatible([0], anew=False)
     if errors:
         raise errors[min(errors)]
     layout = loaded.layout([0])
