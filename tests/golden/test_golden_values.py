@@ -14,7 +14,7 @@ from vispipe.golden.compare import Tolerance, compare, distances
 FLOATS = [name for name, dtype in dtypes.TYPES.items() if dtypes.is_float(dtype)]
 
 
-def forms(arrays):
+def specs(arrays):
     return [(array.dtype, array.shape) for array in arrays]
 
 
@@ -28,7 +28,7 @@ def test_packing_keeps_every_bit(name):
             arrays.append(palette[rng.integers(0, distinct, shape)])
             arrays.append(palette[np.sort(rng.integers(0, distinct, shape))].T)
     for found, array in zip(
-        packing.unpack(packing.pack(arrays), forms(arrays)), arrays, strict=True
+        packing.unpack(packing.pack(arrays), specs(arrays)), arrays, strict=True
     ):
         assert_same_bits(found, np.ascontiguousarray(array))
 
@@ -38,7 +38,7 @@ def test_packing_beats_plain_compression():
     for array in (output, np.moveaxis(output, 1, 3), output.astype("f4")):
         data = packing.pack([array])
         assert len(data) < 0.7 * len(lzma.compress(output.tobytes()))
-        assert_same_bits(packing.unpack(data, forms([array]))[0], np.ascontiguousarray(array))
+        assert_same_bits(packing.unpack(data, specs([array]))[0], np.ascontiguousarray(array))
 
 
 def test_damaged_data_is_refused():
@@ -47,7 +47,7 @@ def test_damaged_data_is_refused():
     flipped = [data[:n] + bytes([data[n] ^ 4]) + data[n + 1 :] for n in range(len(data))]
     for bad in [*flipped, *(data[:n] for n in range(len(data))), data + b"\n", lzma.compress(b"1")]:
         with pytest.raises(ValueError):
-            packing.unpack(bad, forms([array]))
+            packing.unpack(bad, specs([array]))
 
 
 def test_well_formed_nonsense_is_refused():
@@ -57,7 +57,7 @@ def test_well_formed_nonsense_is_refused():
     nested = msgspec.msgpack.encode([[*fields, None]])[:-1] + b"\x91" * 5000 + b"\0"
     for bad in (no_channels, nested):
         with pytest.raises(ValueError):
-            packing.unpack(lzma.compress(bad), forms([array]))
+            packing.unpack(lzma.compress(bad), specs([array]))
 
 
 @pytest.mark.parametrize("name", ["f8e4m3", "f8e5m2", "f16", "bf16"])

@@ -139,7 +139,7 @@ class CheckResult:
             change.blame(Cause.STAGES)
 
     def _source_change(self, entry: RecordedInput, pixels: Array) -> str:
-        if (was := index.form_in(entry.pixels)) != (now := index.form_text(pixels)):
+        if (was := index.spec_in(entry.pixels)) != (now := index.spec_text(pixels)):
             return f"the source was {was}, and is now {now}"
         axes, spans = self.subject.axes, changed_spans(entry.bands, pixels)
         return "the source differs" + f" within {spans_text(axes, spans)}" * bool(spans)
@@ -155,7 +155,7 @@ class CheckResult:
             was, now = entry.outputs.get(key), actual.get(key)
             if was is None or now is None:
                 yield Mismatch([f"{key}: this output is {'new' if now else 'gone'}"])
-            elif (old := index.form_in(was)) != (new := index.form_in(now)):
+            elif (old := index.spec_in(was)) != (new := index.spec_in(now)):
                 yield Mismatch([f"{key}: it was {old}, and is now {new}"])
             elif was != now and key not in expected:
                 yield Mismatch([f"{key}: it differs; a digest cannot tell how"])

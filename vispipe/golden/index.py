@@ -102,17 +102,17 @@ def file_digest(path: str | os.PathLike[str]) -> str:
 
 def summarise(array: Array) -> str:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return f"{form_text(array)} {digest(data)}"
+    return f"{spec_text(array)} {digest(data)}"
 
 
-def form_text(array: Array) -> str:
+def spec_text(array: Array) -> str:
     return f"{dtypes.NAMES[array.dtype]} {shape_text(array.shape)}"
 
 
-def form_in(summary: str) -> str:
+def spec_in(summary: str) -> str:
     return summary.rpartition(" ")[0]
 
 
-def form_of(summary: str) -> tuple[DType, tuple[int, ...]]:
-    name, _, shape = form_in(summary).partition(" ")
+def spec_of(summary: str) -> tuple[DType, tuple[int, ...]]:
+    name, _, shape = spec_in(summary).partition(" ")
     return dtypes.TYPES[name], tuple(map(int, re.findall(r"\d+", shape)))

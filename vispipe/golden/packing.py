@@ -36,15 +36,15 @@ def pack(arrays: Sequence[Array]) -> bytes:
     return lzma.compress(packed, filters=filters)
 
 
-def unpack(data: bytes, forms: Sequence[tuple[DType, tuple[int, ...]]]) -> list[Array]:
+def unpack(data: bytes, specs: Sequence[tuple[DType, tuple[int, ...]]]) -> list[Array]:
     """Return the arrays of these types and shapes, or raise ValueError if the data lacks them."""
-    most = sum(2 * dtype.itemsize * math.prod(shape) + 1024 for dtype, shape in forms)
+    most = sum(2 * dtype.itemsize * math.prod(shape) + 1024 for dtype, shape in specs)
     try:
         stream = lzma.LZMADecompressor(lzma.FORMAT_XZ)
         packed = msgspec.msgpack.decode(stream.decompress(data, most), type=list[_Packed])
         if not stream.eof or stream.unused_data:
             raise ValueError("its length is wrong")
-        return [_unpack(own, *form) for own, form in zip(packed, forms, strict=True)]
+        return [_unpack(own, *spec) for own, spec in zip(packed, specs, strict=True)]
     except (lzma.LZMAError, msgspec.DecodeError, *_MALFORMED_ERRORS) as error:
         raise ValueError(error) from None
 

@@ -13,7 +13,7 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import Array
 from vispipe.golden import heat, store
 from vispipe.golden.check import CheckResult
-from vispipe.golden.index import form_text
+from vispipe.golden.index import spec_text
 from vispipe.tools.drawing import paint
 from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import number, shown_range
@@ -89,14 +89,14 @@ def _figures(name: str, outcome: CheckResult) -> str:
             return _absent(title, absence)
         fits = actual is not None and array.shape == actual.shape
         panes = (layout if layout and fits else Layout.guess(array.shape)).panes(array)
-        return _figure(title, paint.picture(panes, span, _SIDE), form_text(array))
+        return _figure(title, paint.picture(panes, span, _SIDE), spec_text(array))
 
     absence = "The set holds only a digest" if entry else "Not recorded"
     figures = figure("Expected", expected, absence)
     figures += figure("Actual", actual, "It fails" if seen else "Not among the inputs")
     if expected is None or actual is None or layout is None:
         figures += _absent("Difference", "Nothing to compare")
-    elif form_text(expected) != form_text(actual):
+    elif spec_text(expected) != spec_text(actual):
         figures += _absent("Difference", "The type or the shape differs")
     else:
         image, largest = heat.heat_map(expected, actual, layout, span, _SIDE)

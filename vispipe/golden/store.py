@@ -30,7 +30,7 @@ def expected(folder: Path, entry: RecordedInput) -> dict[str, Array]:
     path, names = folder / EXPECTED / entry.values, sorted(entry.outputs)
     summaries = [entry.outputs[name] for name in names]
     try:
-        arrays = packing.unpack(read_file(path), list(map(index.form_of, summaries)))
+        arrays = packing.unpack(read_file(path), list(map(index.spec_of, summaries)))
     except InputError as error:
         raise Damaged(path, error.cause) from None
     except ValueError as error:

@@ -91,7 +91,7 @@ class Collation:
         """Have the pixels step also make the resized images of an output with stages of its own."""
         self.branches[name], self.is_direct = own, False
 
-    def form(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
+    def spec(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
         """Return the type and shape of a row that has this size."""
         frames = (self.depth,) if self.depth > 1 else ()
         return self.dtype, (*frames, *size, 3)

@@ -46,7 +46,7 @@ class Plan:
         self.program = lru_cache(maxsize=64)(self._program)
         self.shape: PartialShape = (None,) * len(self.axes)
         if self.is_image:
-            self.shape = (None, *self.collation.form(self.collation.size or (None, None))[1])
+            self.shape = (None, *self.collation.spec(self.collation.size or (None, None))[1])
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
         self.example = self.program(self.collation.dtype if self.is_image else F32)
 

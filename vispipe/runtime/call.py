@@ -22,7 +22,7 @@ from vispipe.plan.plan import Plan
 from vispipe.plan.trace import tensor_label
 
 # Inputs can share a batch when they agree in type and in shape, less any batch axis of their own.
-Form = tuple[DType, Shape]
+TensorSpec = tuple[DType, Shape]
 _MASK_ROWS, _MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (ROW, COLUMN))
 
 
@@ -30,7 +30,7 @@ class Source(NamedTuple):
     """The rows that a program runs over, and which of the caller's inputs they come from."""
 
     rows: Rows
-    form: Form
+    spec: TensorSpec
     positions: Sequence[int]  # of the inputs
     edges: Sequence[int]  # the first row of each input, and then the number of rows
     layout: BatchLayout | None = None  # if they are images
@@ -105,10 +105,10 @@ class Call:
                 found.append((leaf, (shape[0], *own[1:]) if BATCH in leaf.axes else own))
         return found
 
-    def mismatch(self, form: Form) -> InputError | None:
-        """Return why the stages cannot take an input of this form, if they cannot."""
-        program = self.plan.program(form[0], *self.types)
-        given = self._given_shapes(program, (1, *form[1]))
+    def mismatch(self, spec: TensorSpec) -> InputError | None:
+        """Return why the stages cannot take an input of this spec, if they cannot."""
+        program = self.plan.program(spec[0], *self.types)
+        given = self._given_shapes(program, (1, *spec[1]))
         try:
             program.shapes(*given)
         except InputError as error:
@@ -123,7 +123,7 @@ class Call:
 
     def execute(self, source: Source, timings: Timings, branch: str | None = None) -> Result:
         """Run the program, and return the main output; or do so for a branch."""
-        (dtype, shape), plan = source.form, self.plan.branches[branch] if branch else self.plan
+        (dtype, shape), plan = source.spec, self.plan.branches[branch] if branch else self.plan
         program = plan.program(dtype, *self.types)
         shapes = program.shapes(*self._given_shapes(program, (source.edges[-1], *shape)))
         if program.checks:

@@ -12,7 +12,7 @@ from vispipe.base.timings import Timings
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs.items import name_of
 from vispipe.runtime.batch import Batch, Decoded
-from vispipe.runtime.call import Call, Form
+from vispipe.runtime.call import Call, TensorSpec
 from vispipe.runtime.placement import Placement
 from vispipe.runtime.rows import ImageRows, Loaded
 from vispipe.runtime.work import Work
@@ -66,13 +66,13 @@ class _Collator:
 
     def batches(self, call: Call, span: range) -> Iterator[Batch]:
         """Yield the batches of consecutive inputs, which share their per-call tensors."""
-        work, forms = self._work, self._differing_forms(call, span)
+        work, specs = self._work, self._differing_specs(call, span)
         if work.may_split:
-            parts = self._split(span, forms)
+            parts = self._split(span, specs)
         else:
             parts = [span]
-            if forms:
-                self._fail_unlike(forms)
+            if specs:
+                self._fail_unlike(specs)
         for part in parts:
             valid = self._valid(part)
             if incompatible := self._loaded.incompatible(valid, anew=False):
@@ -92,39 +92,39 @@ class _Collator:
     def _valid(self, span: range) -> list[int]:
         return list(itertools.filterfalse(self._errors.__contains__, span))
 
-    def _differing_forms(self, call: Call, span: range) -> dict[int, Form]:
-        """Fail the inputs that the program cannot take. Return the others' forms, unless alike."""
+    def _differing_specs(self, call: Call, span: range) -> dict[int, TensorSpec]:
+        """Fail the inputs that the program cannot take. Return the others' specs, unless alike."""
         valid = self._valid(span)
-        forms = self._loaded.forms(valid)
-        if not forms:
+        specs = self._loaded.specs(valid)
+        if not specs:
             return {}
-        are_alike = forms.count(forms[0]) == len(forms)
-        if are_alike and not call.mismatch(forms[0]):
+        are_alike = specs.count(specs[0]) == len(specs)
+        if are_alike and not call.mismatch(specs[0]):
             return {}
-        faults = {form: call.mismatch(form) for form in set(forms)}
+        faults = {spec: call.mismatch(spec) for spec in set(specs)}
         usable = {}
-        for index, form in zip(valid, forms, strict=True):
-            if fault := faults[form]:
+        for index, spec in zip(valid, specs, strict=True):
+            if fault := faults[spec]:
                 self._errors[index] = fault
             else:
-                usable[index] = form
+                usable[index] = spec
         return usable
 
-    def _fail_unlike(self, forms: dict[int, Form]) -> None:
+    def _fail_unlike(self, specs: dict[int, TensorSpec]) -> None:
         """Fail each input that differs from the first."""
-        expected = next(iter(forms.values()))
-        for index, form in forms.items():
-            if form != expected:
+        expected = next(iter(specs.values()))
+        for index, spec in specs.items():
+            if spec != expected:
                 self._errors[index] = InputError(
-                    f"it is {_described(form)} here, but the batch's first input is "
+                    f"it is {_described(spec)} here, but the batch's first input is "
                     f"{_described(expected)}; resize, crop or pad to one size, or use Pipeline.map"
                 )
 
-    def _split(self, span: range, forms: dict[int, Form]) -> list[range]:
-        """Cut the inputs wherever the form changes, or the padding grows too large."""
+    def _split(self, span: range, specs: dict[int, TensorSpec]) -> list[range]:
+        """Cut the inputs wherever the spec changes, or the padding grows too large."""
         cuts = {span.start, span.stop}
-        for (_, earlier), (index, form) in itertools.pairwise(forms.items()):
-            if form != earlier:
+        for (_, earlier), (index, spec) in itertools.pairwise(specs.items()):
+            if spec != earlier:
                 cuts.add(index)
         cuts.update(self._loaded.incompatible(self._valid(span), anew=True))
         if self._loaded.plan.config.output.layout == "strip":  # only then has each image its rows
@@ -195,8 +195,8 @@ class _Collator:
                 yield name, call.execute(source, timings, name), layout.input_splits(described)
 
 
-def _described(form: Form) -> str:
-    dtype, shape = form
+def _described(spec: TensorSpec) -> str:
+    dtype, shape = spec
     return f"{NAMES[dtype]} {shape_text(shape)}"
 
 

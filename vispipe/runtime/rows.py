@@ -13,7 +13,7 @@ from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
-from vispipe.runtime.call import Form, Source
+from vispipe.runtime.call import Source, TensorSpec
 
 
 class Loaded(Protocol):
@@ -29,11 +29,11 @@ class Loaded(Protocol):
         """Return the error of each bad ROI, by its input and its number there."""
         return {}
 
-    def forms(self, inputs: list[int]) -> Sequence[Form]:
-        """Return the form of each input's rows, or none if no form could fail or split them."""
+    def specs(self, inputs: list[int]) -> Sequence[TensorSpec]:
+        """Return the spec of each input's rows, or none if no spec could fail or split them."""
 
     def incompatible(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
-        """Return the inputs that cannot join those before them, whatever their form."""
+        """Return the inputs that cannot join those before them, whatever their spec."""
         return {}
 
     def layout(self, inputs: list[int]) -> BatchLayout | None:
@@ -60,14 +60,14 @@ class ImageRows(Loaded):
     def roi_errors(self) -> dict[int, dict[int, InputError]]:
         return self.batch.roi_errors()
 
-    def forms(self, inputs: list[int]) -> Sequence[Form]:
+    def specs(self, inputs: list[int]) -> Sequence[TensorSpec]:
         collation = self.plan.collation
         if collation.mixes_sizes:
             return []
         if collation.size:
-            # The plan has checked this form against all but the per-call tensors.
-            return [collation.form(collation.size)] * len(inputs) if self.plan.passed else []
-        return list(map(collation.form, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
+            # The plan has checked this spec against all but the per-call tensors.
+            return [collation.spec(collation.size)] * len(inputs) if self.plan.passed else []
+        return list(map(collation.spec, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
 
     def incompatible(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         return self.plan.batches.incompatible(self.batch, inputs, anew)
@@ -95,9 +95,9 @@ class ImageRows(Loaded):
             rows = collation.rows(resized, branch_layout)
         else:
             rows = collation.derived_rows(resized, branch_layout, branch)
-        form = (collation.branches[branch] if branch else collation).form(branch_layout.size)
+        spec = (collation.branches[branch] if branch else collation).spec(branch_layout.size)
         edges = layout.by_input(branch_layout.edges(of_images=True))
-        return Source(rows, form, positions, edges, branch_layout)
+        return Source(rows, spec, positions, edges, branch_layout)
 
 
 class TensorRows(Loaded):
@@ -130,7 +130,7 @@ class TensorRows(Loaded):
     def errors(self) -> dict[int, InputError]:
         return dict(self._errors)
 
-    def forms(self, inputs: list[int]) -> Sequence[Form]:
+    def specs(self, inputs: list[int]) -> Sequence[TensorSpec]:
         first_axis = 1 if self._has_batch_axis else 0
         tensors = map(self._tensors.__getitem__, inputs)
         return [(tensor.dtype, tensor.shape[first_axis:]) for tensor in tensors]
@@ -139,14 +139,14 @@ class TensorRows(Loaded):
         self, inputs: list[int], positions: list[int], layout: None, branch: str | None = None
     ) -> Source:
         tensors = [self._tensors[index] for index in inputs]
-        (form,) = self.forms(inputs[:1])
+        (spec,) = self.specs(inputs[:1])
         if not self._has_batch_axis:
-            return Source(tensors, form, positions, range(len(tensors) + 1))
+            return Source(tensors, spec, positions, range(len(tensors) + 1))
         edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in tensors)]
         if len(tensors) == 1:
-            return Source(tensors[0], form, positions, edges)
+            return Source(tensors[0], spec, positions, edges)
         rows = [tensor[row] for tensor in tensors for row in range(tensor.shape[0])]
-        return Source(rows, form, positions, edges)
+        return Source(rows, spec, positions, edges)
 
 
 class StackRows(Loaded):
@@ -163,7 +163,7 @@ class StackRows(Loaded):
             return dict.fromkeys(range(self._count), self._adopted)
         return {}
 
-    def forms(self, inputs: list[int]) -> Sequence[Form]:
+    def specs(self, inputs: list[int]) -> Sequence[TensorSpec]:
         if isinstance(self._adopted, InputError):
             return []
         (stack,) = self._adopted
@@ -174,5 +174,5 @@ class StackRows(Loaded):
     ) -> Source:
         assert not isinstance(self._adopted, InputError)
         (stack,) = self._adopted
-        form = stack.dtype, stack.shape[1:]
-        return Source(stack, form, range(self._count), range(self._count + 1))
+        spec = stack.dtype, stack.shape[1:]
+        return Source(stack, spec, range(self._count), range(self._count + 1))

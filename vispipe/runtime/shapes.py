@@ -64,7 +64,7 @@ def _entry(loaded: Loaded) -> dict[str, Any]:
         raise errors[min(errors)]
     layout = loaded.layout([0])
     assert layout
-    row_shape = plan.collation.form(layout.size)[1] if len(layout.sizes) else plan.shape[1:]
+    row_shape = plan.collation.spec(layout.size)[1] if len(layout.sizes) else plan.shape[1:]
     shapes = program.shapes((program.source, (1, *row_shape)))
     outputs = {plan.config.output.name: output_shape(program, shapes, layout)}
     entry: dict[str, Any] = {"shapes": outputs | _extra_shapes(plan, layout), "tokens": None}

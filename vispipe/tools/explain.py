@@ -26,7 +26,7 @@ class Explanation:
         self.trace = plan.trace(plan.collation.dtype if plan.is_image else dtypes.parse(dtype), {})
         self.program, shape = self.trace.finish(plan.has_padding_rows), plan.shape
         if plan.is_image:
-            shape = (None, *plan.collation.form(plan.batches.alone(*size, self.frames).size)[1])
+            shape = (None, *plan.collation.spec(plan.batches.alone(*size, self.frames).size)[1])
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:
@@ -37,7 +37,7 @@ class Explanation:
             name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
             if plan.is_image and number <= len(geometry):
                 views = Geometry(geometry[:number]).views(*self.size, self.frames)
-                _, shape = plan.collation.form(max(view.size for view in views))
+                _, shape = plan.collation.spec(max(view.size for view in views))
                 shapes = Shapes({source: (None, *shape)}, source)
             rows.append(_row(name, value, shapes))
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
