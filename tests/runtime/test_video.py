@@ -31,7 +31,7 @@ def resized(frames, size=(12, 16)):
     return np.stack([Image.fromarray(f).resize(size[::-1], Image.BILINEAR) for f in frames])
 
 
-def tubes(frames, size, depth):
+def temporal_patches(frames, size, depth):
     """Return patches in raster order, each as channels x frames x rows x columns."""
     frames = np.concatenate([frames, frames[[-1] * (-len(frames) % depth)]])
     return np.array(
@@ -102,7 +102,7 @@ def test_patches_span_frames(build):
         extra = {"grid": "grid_thw", "tokens": "tokens", "taken": "frame_indices"}
         pipe = build(config(patches, output={"extra": extra}))
         clips = [stack(k, rng.integers(1, 8), *4 * rng.integers(2, 5, 2)) for k in range(4)]
-        expected, batch = [tubes(clip, 4, depth) for clip in clips], pipe(clips)
+        expected, batch = [temporal_patches(clip, 4, depth) for clip in clips], pipe(clips)
         found = batch.numpy()
         assert_same_bits(found["pixel_values"], np.concatenate(expected))
         grids = [[-(-len(c) // depth), c.shape[1] // 4, c.shape[2] // 4] for c in clips]
@@ -117,7 +117,9 @@ def test_a_size_may_depend_on_the_number_of_frames(build):
     pipe = build(config(BUDGET, {"op": "patches", "size": 8, "layout": "chw"}))
     clips, sides = [stack(count, count, 64, 64) for count in (1, 4, 16, 4)], [64, 32, 16, 32]
     batch = pipe(clips)
-    expected = [tubes(resized(c, (n, n)), 8, 1) for c, n in zip(clips, sides, strict=True)]
+    expected = [
+        temporal_patches(resized(c, (n, n)), 8, 1) for c, n in zip(clips, sides, strict=True)
+    ]
     assert_same_bits(values(batch), np.concatenate(expected))
     assert batch.scales.tolist() == [[side / 64] * 2 for side in sides]
 

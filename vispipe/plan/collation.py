@@ -42,7 +42,7 @@ class ResizedImages(Protocol[Rows]):
     def patches(self, layout: BatchLayout, group: int) -> Rows:
         """Return each image's patches from its edge on. The padding may hold anything."""
 
-    def tubes(self, layout: BatchLayout, group: int, depth: int) -> Rows:
+    def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> Rows:
         """Return `patches` with a second axis, along which lie `depth` consecutive images.
 
         Each such run is one image of `layout`.

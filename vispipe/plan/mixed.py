@@ -177,5 +177,5 @@ class Patched(Collation):
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
         if self.depth > 1:
-            return resized.tubes(layout, self.group, self.depth)
+            return resized.temporal_patches(layout, self.group, self.depth)
         return resized.patches(layout, self.group)

@@ -84,9 +84,9 @@ class HostImages(NamedTuple):
         ]
 
     def patches(self, layout: BatchLayout, group: int) -> Array:
-        return self.tubes(layout, group, 1)[:, 0]
+        return self.temporal_patches(layout, group, 1)[:, 0]
 
-    def tubes(self, layout: BatchLayout, group: int, depth: int) -> Array:
+    def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> Array:
         edges, (size, _) = layout.edges(), layout.size
         patches = np.zeros((depth, edges[-1], 3, size, size), self.images[0][0].dtype)
 

@@ -141,7 +141,7 @@ class DeviceImages(NamedTuple):
             blocks += blocks_for(down * across * 3 * size, _THREADS)
         return self._gathered(b"".join(pictures), blocks, edges[-1], size, group)
 
-    def tubes(self, layout: BatchLayout, group: int, depth: int) -> DeviceArray:
+    def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> DeviceArray:
         # The patches of all the runs' first frames come first, then those of their second ones.
         edges, (size, _) = np.array(layout.edges()), layout.size
         down, across = layout.grids.repeat(depth, axis=0).T
