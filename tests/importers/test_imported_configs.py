@@ -86,7 +86,7 @@ def test_jobs_goldens_and_previews(cli, tmp_path, files, name):
 @pytest.mark.parametrize(
     ("name", "mean"), [("DINOv3ViT", 0.5), ("Idefics2", 127.5), ("MiniCPMOcr", 127.5)]
 )
-def test_the_survey_sees_floats_and_tiles_of_any_size(cli, tmp_path, files, name, mean):
+def test_the_statistics_see_floats_and_tiles_of_any_size(cli, tmp_path, files, name, mean):
     (tmp_path / "a.toml").write_text(to_toml(config_of(tmp_path, name, small(name))))
     code, out, _ = cli("stats", "a.toml", files, "--json", "--device", "cpu")
     assert code == 0 and json.loads(out)["mean"] == pytest.approx([mean] * 3, rel=0.03)

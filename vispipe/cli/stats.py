@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from vispipe.sources.selection import Entry
-    from vispipe.tools.survey.passes import Survey
+    from vispipe.tools.statistics.passes import Statistics
 
 app = typer.Typer()
 _MAX_PERCENTILES = 16
@@ -61,9 +61,9 @@ def stats(
     from vispipe.cli import configs
     from vispipe.sources import containers, entries, kinds, search
     from vispipe.sources.selection import Selection
-    from vispipe.tools.survey import advice
-    from vispipe.tools.survey.passes import survey
-    from vispipe.tools.survey.place import Place
+    from vispipe.tools.statistics import advice
+    from vispipe.tools.statistics.passes import gather_statistics
+    from vispipe.tools.statistics.place import Place
 
     wanted = _percentiles(percentiles)
     if bounds and (bounds.suffix.lower() != ".safetensors" or len(wanted) < 2):
@@ -83,7 +83,7 @@ def stats(
 
     total = None if any(map(containers.is_container, files)) else len(files)
     with terminal.progress("Measuring", total) as update:
-        found = survey(place, read, wanted, device, batch_size, update)
+        found = gather_statistics(place, read, wanted, device, batch_size, update)
     terminal.show_failures(found.summary)
     left_out.update(in_archives)
     if left_out:
@@ -149,7 +149,7 @@ def _write(path: Path, content: bytes) -> None:
     terminal.say(f"Wrote {path}")
 
 
-def _show_figures(found: "Survey") -> None:
+def _show_figures(found: "Statistics") -> None:
     place, succeeded = found.place, found.summary.succeeded
     columns = {"Mean": found.mean, "Std": found.std, "Min": found.min}
     columns |= {f"{percentile:g}%": own for percentile, own in found.percentiles.items()}
@@ -170,7 +170,7 @@ def _show_figures(found: "Survey") -> None:
 
 
 def _show_stages(
-    found: "Survey", stage: dict[str, Any] | None, clip: dict[str, Any] | None
+    found: "Statistics", stage: dict[str, Any] | None, clip: dict[str, Any] | None
 ) -> None:
     place, lines = found.place, []
     if stage:

@@ -108,7 +108,7 @@ def _segments(data: bytes, at: int) -> Iterator[tuple[int, int, int]]:
 
 def samples(data: bytes, head: JpegHeader, fill: bool) -> Array:
     """Decode to grey or RGB. With `fill`, libjpeg makes up for missing data."""
-    last_scan, is_complete = _survey(data, head)
+    last_scan, is_complete = _find_last_scan(data, head)
     if not is_complete and not fill:
         raise _truncated()
     pixels = None
@@ -138,7 +138,7 @@ def sound_samples(data: bytes, height: int, width: int, turn: int) -> Array | No
     return orientation.upright(pixels, turn)
 
 
-def _survey(data: bytes, head: JpegHeader) -> tuple[int, bool]:
+def _find_last_scan(data: bytes, head: JpegHeader) -> tuple[int, bool]:
     """Return the start of the last scan's data, and whether no scan is missing.
 
     A file that is cut between scans is valid, but lacks a component or some coefficients' bits.

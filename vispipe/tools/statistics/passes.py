@@ -9,14 +9,14 @@ import numpy as np
 
 from vispipe.base.dtypes import NAMES, U8, Array, is_float
 from vispipe.base.errors import InputError
-from vispipe.tools.survey.histograms import CHANGED, Brackets, Coarse, Fine
-from vispipe.tools.survey.keys import countable
-from vispipe.tools.survey.moments import Moments
-from vispipe.tools.survey.pieces import EntrySource, NeedsType, PieceStream
-from vispipe.tools.survey.place import Place
+from vispipe.tools.statistics.histograms import CHANGED, Brackets, Coarse, Fine
+from vispipe.tools.statistics.keys import countable
+from vispipe.tools.statistics.moments import Moments
+from vispipe.tools.statistics.pieces import EntrySource, NeedsType, PieceStream
+from vispipe.tools.statistics.place import Place
 
 
-class Survey:
+class Statistics:
     """The figures of a data set: an entry for each group, which is NaN if no value is finite."""
 
     def __init__(
@@ -68,21 +68,21 @@ def _listed(array: Array) -> list[float | None]:
     return [number if np.isfinite(number) else None for number in array.tolist()]
 
 
-def survey(
+def gather_statistics(
     place: Place,
     entries: EntrySource,
     percentiles: Sequence[float],
     device: str,
     batch_size: int,
     on_progress: Callable[[int], None] = lambda count: None,
-) -> Survey:
+) -> Statistics:
     dtype = countable(place.dtype()) if place.config.input.kind == "image" else U8
     while True:
         with ExitStack() as resources:
             stream = PieceStream(place, dtype, device, resources)
             new_pass = partial(stream.pieces, entries, batch_size, on_progress)
             try:
-                return Survey(stream, new_pass, percentiles)
+                return Statistics(stream, new_pass, percentiles)
             except NeedsType as needed:
                 dtype, device = needed.dtype, stream.device
 

@@ -1,4 +1,4 @@
-"""The stages, bounds and configs that a survey leads to."""
+"""The stages, bounds and configs that the statistics lead to."""
 
 import os
 from pathlib import Path
@@ -12,17 +12,17 @@ from vispipe.base.dtypes import F32, F64, cast
 from vispipe.config.reader import VERSION
 from vispipe.config.text import to_toml
 from vispipe.expr.graph import CHANNEL
-from vispipe.tools.survey.passes import Survey
-from vispipe.tools.survey.place import WHOLE
+from vispipe.tools.statistics.passes import Statistics
+from vispipe.tools.statistics.place import WHOLE
 
 _BOUNDS = {"min": "lower_bound", "max": "upper_bound"}
 
 
-def normalize_stage(survey: Survey) -> dict[str, Any] | None:
+def normalize_stage(stats: Statistics) -> dict[str, Any] | None:
     """Return the stage that gives a mean of 0 and a deviation of 1, or None if f32 cannot."""
-    place, replaced = survey.place, survey.place.replaces
+    place, replaced = stats.place, stats.place.replaces
     divisor = 255 if place.is_pixels else 1
-    mean, std = cast(np.where(survey.count > 0, [survey.mean, survey.std], 0) / divisor, F32)
+    mean, std = cast(np.where(stats.count > 0, [stats.mean, stats.std], 0) / divisor, F32)
     if not (np.isfinite(mean).all() and np.isfinite(std).all()):
         return None
     stage: dict[str, Any] = {"op": "normalize", "divisor": divisor}
@@ -35,10 +35,10 @@ def normalize_stage(survey: Survey) -> dict[str, Any] | None:
     return stage | {key: name for key, name in wiring.items() if name}
 
 
-def notes(survey: Survey) -> list[str]:
+def notes(stats: Statistics) -> list[str]:
     """Return what the user should know before relying on the figures."""
-    axis, lengths = survey.place.axis, survey.lengths
-    nan, infinite = int(survey.nan.sum()), int(survey.infinite.sum())
+    axis, lengths = stats.place.axis, stats.lengths
+    nan, infinite = int(stats.nan.sum()), int(stats.infinite.sum())
     found = []
     if nan or infinite:
         found.append(f"{nan:,} NaN and {infinite:,} infinite values are left out")
@@ -48,15 +48,15 @@ def notes(survey: Survey) -> list[str]:
             "bounds fit only the longest, unless the config gives all inputs one size"
         )
     for is_odd, remark in [
-        (survey.count == 0, "no finite value, so the stage and the bounds change nothing"),
-        (survey.std == 0, "only one value, so the stage only subtracts it"),
+        (stats.count == 0, "no finite value, so the stage and the bounds change nothing"),
+        (stats.std == 0, "only one value, so the stage only subtracts it"),
     ]:
         if count := int(is_odd.sum()):
             where = f" at {count:,} of {len(is_odd):,} places along {axis!r}"
             found.append(f"there is {remark}{where * (axis != WHOLE)}")
-    if normalize_stage(survey) is None:
+    if normalize_stage(stats) is None:
         found.append("the values are too large for `normalize`, which works in f32")
-    elif ((np.spacing(cast(abs(survey.mean), F32)) > survey.std / 50) & (survey.std > 0)).any():
+    elif ((np.spacing(cast(abs(stats.mean), F32)) > stats.std / 50) & (stats.std > 0)).any():
         found.append(
             "the spread is so small beside the mean that `normalize`, which works in f32, "
             "will be coarse; subtract an offset from the data first"
@@ -64,32 +64,32 @@ def notes(survey: Survey) -> list[str]:
     return found
 
 
-def bounds_file(survey: Survey) -> bytes:
+def bounds_file(stats: Statistics) -> bytes:
     """Return the lowest and the highest of the percentiles, as safetensors."""
     tensors = {}
     for name, pick, unbounded in zip(_BOUNDS.values(), (min, max), (-np.inf, np.inf), strict=True):
-        values = np.where(survey.count > 0, survey.percentiles[pick(survey.percentiles)], unbounded)
-        values = values.astype(F64 if survey.dtype == F64 else F32)
-        tensors[name] = values.reshape(()) if survey.place.axis == WHOLE else values
+        values = np.where(stats.count > 0, stats.percentiles[pick(stats.percentiles)], unbounded)
+        values = values.astype(F64 if stats.dtype == F64 else F32)
+        tensors[name] = values.reshape(()) if stats.place.axis == WHOLE else values
     return safetensors.numpy.save(tensors)
 
 
-def clipping(survey: Survey, file: str) -> dict[str, Any]:
+def clipping(stats: Statistics, file: str) -> dict[str, Any]:
     """Return the `stage` and the `tensors` that apply a bounds file."""
-    axes = [] if survey.place.axis == WHOLE else [survey.place.axis]
+    axes = [] if stats.place.axis == WHOLE else [stats.place.axis]
     stage = {"op": "clip", **_BOUNDS}
     tensors = {name: {"axes": axes, "file": file, "key": name} for name in _BOUNDS.values()}
-    replaced = survey.place.replaces
+    replaced = stats.place.replaces
     if replaced and replaced.start:
         stage |= {"from": replaced.start, "save": replaced.start}
     return {"stage": stage, "tensors": tensors}
 
 
 def normalizing_config(
-    survey: Survey, stage: dict[str, Any], folder: Path, origin: Path, table: dict[str, Any]
+    stats: Statistics, stage: dict[str, Any], folder: Path, origin: Path, table: dict[str, Any]
 ) -> str:
     """Return a config's `table`, which was read in `origin`, with the stage, for `folder`."""
-    place = survey.place
+    place = stats.place
     table["stages"][place.after : place.after + bool(place.replaces)] = [stage]
     for tensor in table.get("tensors", {}).values():
         if "file" in tensor and not os.path.isabs(tensor["file"]):

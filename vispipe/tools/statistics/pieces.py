@@ -18,9 +18,9 @@ from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import layout_of
 from vispipe.sources.retries import UnavailableError
 from vispipe.sources.selection import Entry
-from vispipe.tools.survey.keys import SortKeys, countable
-from vispipe.tools.survey.place import WHOLE, Place
-from vispipe.tools.survey.regions import Regions
+from vispipe.tools.statistics.keys import SortKeys, countable
+from vispipe.tools.statistics.place import WHOLE, Place
+from vispipe.tools.statistics.regions import Regions
 
 MAX_GROUPS = 1 << 16
 # Elements in a piece: few enough for a CPU's cache, and enough to hide a GPU's launches.

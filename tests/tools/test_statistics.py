@@ -23,9 +23,9 @@ from vispipe.config import reader as configs
 from vispipe.config.text import inline
 from vispipe.inputs import arrays
 from vispipe.sources.selection import Entry
-from vispipe.tools.survey import advice, histograms, moments, pieces
-from vispipe.tools.survey.passes import survey
-from vispipe.tools.survey.place import Place
+from vispipe.tools.statistics import advice, histograms, moments, pieces
+from vispipe.tools.statistics.passes import gather_statistics
+from vispipe.tools.statistics.place import Place
 
 PERCENTILES = [0, 0.1, 7, 50, 99, 100]
 SIZES = [(9, 30), (25, 11), (16, 16), (5, 7), (9, 30)]
@@ -34,7 +34,9 @@ IMAGES = [noise(np.random.default_rng(n), *size) for n, size in enumerate(SIZES)
 
 def measure(config, items, device="cpu", percentiles=PERCENTILES, **place):
     entries = list(map(Entry, map(str, itertools.count()), items))
-    return survey(Place(configs.load(config), **place), lambda: entries, percentiles, device, 3)
+    return gather_statistics(
+        Place(configs.load(config), **place), lambda: entries, percentiles, device, 3
+    )
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -134,7 +136,7 @@ def test_inputs_that_change_between_passes_are_noticed():
     passes = iter([[Entry("a", IMAGES[0])], [Entry("a", 0 * IMAGES[0])]])
     place = Place(configs.load({"stages": [{"op": "sqrt"}]}))
     with pytest.raises(vispipe.InputError, match="changed between two passes"):
-        survey(place, passes.__next__, [50], "cpu", 64)
+        gather_statistics(place, passes.__next__, [50], "cpu", 64)
 
 
 NORMALIZE = {"op": "normalize", "divisor": 3, "mean": 9}

@@ -6,7 +6,7 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.inputs.arrays import to_host
-from vispipe.tools.survey.keys import SortKeys
+from vispipe.tools.statistics.keys import SortKeys
 
 
 class Moments:

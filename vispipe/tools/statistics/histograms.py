@@ -7,7 +7,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.inputs.arrays import to_host
-from vispipe.tools.survey.keys import SortKeys
+from vispipe.tools.statistics.keys import SortKeys
 
 MAX_BINS = 1 << 24  # of 8 bytes, over all groups
 _FEW_BINS = 4096
