@@ -204,10 +204,10 @@ struct Inflater {
       if (--rounds_left < 0) return false;
       const u32 bit = stage(), kind = bench.peek(bit) >> 1 & 3;
       is_final = bench.peek(bit) & 1;
-      const bool is_sound = kind == 0   ? stored_block(bit + 3)
+      const bool is_valid = kind == 0   ? stored_block(bit + 3)
                             : kind == 1 ? fixed_codes(bit + 3)
                                         : kind == 2 && dynamic_codes(bit + 3);
-      if (!is_sound || (kind != 0 && !coded_block())) return false;
+      if (!is_valid || (kind != 0 && !coded_block())) return false;
     }
     const u32 bit = (stage() + 7) & -8;
     if (threadIdx.x == 0) checksum = __byte_perm(bench.peek(bit), 0, 0x0123);

@@ -8,9 +8,9 @@ constexpr i64 MAX_SEGMENTS = 4096;       // a header of 256 MB, if they are full
 constexpr i64 MAX_SCANS = 100;           // the CPU refuses more
 constexpr i64 MAX_FILE_BYTES = 1 << 27;  // bit positions are 32-bit numbers, with room to spare
 constexpr auto XMP = "http://ns.adobe.com/xap/1.0/\0"sv;
-constexpr Kind SOUND = OTHER;  // so far
+constexpr Kind VALID = OTHER;  // so far
 
-// Walks a file's segments. Each method gives SOUND, or else the kind of file that it has met.
+// Walks a file's segments. Each method gives VALID, or else the kind of file that it has met.
 class Walk {
  public:
   Walk(Bytes file, Script& script) : file(file), script(script) {}
@@ -38,16 +38,16 @@ class Walk {
       case 0xFFC9: case 0xFFCA: return ARITHMETIC_JPEG;
       case 0xFFC4: return read_codes(body);
       case 0xFFDB: return read_quantisers(body);
-      case 0xFFDD: return interval = body.number(0, 2), body.size() == 2 ? SOUND : UNUSUAL_JPEG;
+      case 0xFFDD: return interval = body.number(0, 2), body.size() == 2 ? VALID : UNUSUAL_JPEG;
       case 0xFFDA: return read_scan(body);
     }
     if (marker >> 4 != 0xFFE && marker != 0xFFFE) return UNUSUAL_JPEG;
-    if (!script.scans.empty()) return SOUND;  // metadata counts only before the first scan
+    if (!script.scans.empty()) return VALID;  // metadata counts only before the first scan
     if (marker == 0xFFE0) has_jfif |= body.size() >= 14 && body.starts_with("JFIF\0"sv);
     if (marker == 0xFFEE && body.size() >= 12 && body.starts_with("Adobe")) adobe = body.number(11);
     if (marker == 0xFFE1 && exif.empty() && body.starts_with(EXIF)) exif = body.data;
     if (marker == 0xFFE1 && body.starts_with(XMP)) xmp = body.data;
-    return SOUND;
+    return VALID;
   }
 
   Kind read_frame(Bytes body, bool is_progressive_frame) {
@@ -74,7 +74,7 @@ class Walk {
       if (script.most_across % own.across || script.most_down % own.down) return UNUSUAL_JPEG;
     }
     blocks = mcus_across(1) * mcus_down(1) * mcu_blocks;
-    return mcu_blocks > MAX_BLOCKS_IN_MCU ? UNUSUAL_JPEG : SOUND;
+    return mcu_blocks > MAX_BLOCKS_IN_MCU ? UNUSUAL_JPEG : VALID;
   }
 
   Kind read_codes(Bytes body) {
@@ -86,7 +86,7 @@ class Walk {
       if (name & 0xEC || symbols > 256) return UNUSUAL_JPEG;
       codes[name >> 4][name & 3] = place_of(body, next + 1), next += 17 + symbols;
     }
-    return next == body.size() ? SOUND : UNUSUAL_JPEG;
+    return next == body.size() ? VALID : UNUSUAL_JPEG;
   }
 
   Kind read_quantisers(Bytes body) {
@@ -95,7 +95,7 @@ class Walk {
       if (name & 0xEC) return UNUSUAL_JPEG;
       quantisers[name & 3] = place_of(body, next);
     }
-    return next == body.size() ? SOUND : UNUSUAL_JPEG;
+    return next == body.size() ? VALID : UNUSUAL_JPEG;
   }
 
   Kind read_scan(Bytes body) {
@@ -127,7 +127,7 @@ class Walk {
     // The GPU finds the end of a sequential file's only scan itself.
     scan.start = u32(at), scan.limit = u32(is_progressive ? pass_data() + 2 : file.size());
     script.scans.push_back(scan);
-    return is_progressive ? SOUND : finish();
+    return is_progressive ? VALID : finish();
   }
 
   // Gives whether a scan brings just the bits of a component's coefficients that are next.

@@ -8,7 +8,7 @@
 namespace vispipe::packets {
 
 #define VISPIPE_TRAITS(X)                                                                       \
-  X(BROKEN, 1)      /* no sound stream has such bytes */                                        \
+  X(BROKEN, 1)      /* no valid stream has such bytes */                                        \
   X(DISPENSABLE, 2) /* no other picture of its temporal layer refers to it */                   \
   X(FRESH, 4)       /* a decoder that starts here needs no earlier picture */                   \
   X(PARAMETERS, 8)  /* it carries parameter sets, which later packets may use */                \

@@ -1,4 +1,4 @@
-"""The native parsers, on sound and on damaged bytes. They also run under the sanitizers.
+"""The native parsers, on valid and on damaged bytes. They also run under the sanitizers.
 
 VISPIPE_FUZZ_BATCHES sets the length of the run.
 """
@@ -68,9 +68,9 @@ def any_progressive(rng):
 )
 def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutated, kind):
     rng = np.random.default_rng(seed)
-    sound = [make(rng) for _ in range(8)]
-    files = sound + [damaged(rng, data, 300) for data in sound for _ in range(200)]
-    files += [mutated(rng, data) for data in sound for _ in range(40)]
+    valid = [make(rng) for _ in range(8)]
+    files = valid + [damaged(rng, data, 300) for data in valid for _ in range(200)]
+    files += [mutated(rng, data) for data in valid for _ in range(40)]
     table = Table(files)
     policy = Input(orientation=[True, "torchvision", "torchcodec"][seed % 3])
     left, _details = _native.probe(
@@ -139,7 +139,7 @@ def test_gathering_equals_joining(seed):
 @pytest.mark.parametrize("mode", ["RGB", "L", "P", "LA"])
 def test_a_png_whose_stream_ends_early_is_truncated(mode):
     pixels = noise(np.random.default_rng(0), 20, 9)
-    pixels[-3:] = 0  # a sound file that ends in black looks just the same
+    pixels[-3:] = 0  # a valid file that ends in black looks just the same
     data = encode(Image.fromarray(pixels).convert(mode), "PNG")
     assert on_cpu(pixel_config(), [data]).shape == (1, 20, 9, 3)
     header = image_maker.png_chunk(b"IHDR", struct.pack(">II", 9, 21) + data[24:29])

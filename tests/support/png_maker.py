@@ -59,7 +59,7 @@ def _changed(rng, data):
 
 
 def mutated(rng, data):
-    """Most have sound checksums, so that the damage gets as far as it can."""
+    """Most have valid checksums, so that the damage gets as far as it can."""
     chunks, at = [], len(SIGNATURE)
     while at < len(data):
         length, name = struct.unpack_from(">I4s", data, at)

@@ -92,7 +92,7 @@ def probe(
 
 
 def _beside_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int]:
-    """Describe the sound RGB arrays on a GPU all at once, and return the other rows."""
+    """Describe the valid RGB arrays on a GPU all at once, and return the other rows."""
     kind, most, side = Kind.DEVICE_PIXELS.value, policy.max_pixels, pictures.MAX_SOURCE_SIDE
     found = {
         row: (kind, height, width, own.address, *own.strides)

@@ -125,8 +125,8 @@ class _Feeder(NamedTuple):
             except (Error, MemoryError) as error:  # the chunks before it are finished first
                 failures.append(error)
 
-        sound, unfinished = until_failure(), deque[_Chunk]()
-        while (yield from self._try(sound, unfinished)):
+        usable, unfinished = until_failure(), deque[_Chunk]()
+        while (yield from self._try(usable, unfinished)):
             while unfinished:
                 yield from self._alone(unfinished.popleft(), self.retry_policy.pauses())
         if failures:

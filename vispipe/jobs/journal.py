@@ -90,7 +90,7 @@ class Journal:
         is_finished = False
         if earlier := self.earlier:
             self._check(earlier)
-            self._kept_lines = recovery.sound_lines(self.folder)
+            self._kept_lines = recovery.valid_lines(self.folder)
             is_finished = earlier.inputs is not None and self._kept_lines >= earlier.inputs
         left = self._prepare(files, parts.matched(files, self._recorded()), is_finished)
         self.summary.resumed = self.summary.inputs

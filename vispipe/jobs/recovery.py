@@ -14,7 +14,7 @@ _READERS = 8
 _log = logging.getLogger("vispipe")
 
 
-def sound_lines(folder: Folder) -> int:
+def valid_lines(folder: Folder) -> int:
     """Count the lines to keep. They end with a whole shard, so that no input is stored twice."""
     sizes = folder.sizes()
     if MANIFEST not in sizes:

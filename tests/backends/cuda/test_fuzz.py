@@ -35,13 +35,13 @@ def test_mutations(kernels, config, route):
         rng = np.random.default_rng([config, seed])
         files = []
         for _ in range(6):
-            sound = maker.turned(make(rng), int(rng.integers(1, 9)))
-            files += [sound, *(maker.mutated(rng, sound) for _ in range(10))]
+            valid = maker.turned(make(rng), int(rng.integers(1, 9)))
+            files += [valid, *(maker.mutated(rng, valid) for _ in range(10))]
         results, routes = outcomes(pipe, files, int(rng.choice([1, 7, 66])))
         np.testing.assert_equal(results, outcomes(reference, files)[0], err_msg=f"seed {seed}")
         seen.update(routes)
     print(dict(seen))
-    assert seen[route] > seen.total() / 6  # more than the sound files
+    assert seen[route] > seen.total() / 6  # more than the valid files
     assert seen["cpu: damaged"] > 0
     assert seen["cpu: unusual header" if maker is jpeg_maker else "cpu: another format"] > 0
 

@@ -114,7 +114,7 @@ def test_the_furthest_distance(kernels):
 
 
 ROW = b"\0\7\7\7\7"
-SOUND = fixed_block(0, 7, (257, 0, ""), rows=ROW)
+VALID = fixed_block(0, 7, (257, 0, ""), rows=ROW)
 FAULTS = {
     "a distance before the start": fixed_block(0, 7, (257, 2, ""), rows=ROW),
     "a distance with no meaning": fixed_block(0, 7, (257, 30, ""), rows=ROW),
@@ -122,19 +122,19 @@ FAULTS = {
     "too few bytes": fixed_block(0, 7, 7, 7, rows=ROW[:4]),
     "too many bytes": fixed_block(0, 7, (285, 0, ""), rows=b"\0" + b"\7" * 259),
     "another checksum": fixed_block(0, 8, (257, 0, ""), rows=ROW),
-    "a cut checksum": SOUND[:-1],
+    "a cut checksum": VALID[:-1],
     "no such filter": fixed_block(5, 7, (257, 0, ""), rows=b"\5" + ROW[1:]),
-    "a dictionary": b"\x78\x20" + SOUND[2:],
-    "a wrong header": b"\x78\x02" + SOUND[2:],
-    "no such kind of block": SOUND[:2] + bytes([SOUND[2] | 4]) + SOUND[3:],
-    "no last block": SOUND[:2] + bytes([SOUND[2] & 254]) + SOUND[3:],
+    "a dictionary": b"\x78\x20" + VALID[2:],
+    "a wrong header": b"\x78\x02" + VALID[2:],
+    "no such kind of block": VALID[:2] + bytes([VALID[2] | 4]) + VALID[3:],
+    "no last block": VALID[:2] + bytes([VALID[2] & 254]) + VALID[3:],
     "a stored length that disagrees": zlib.compress(ROW, 0).replace(b"\xfa\xff", b"\xfb\xff"),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_cpu_judges_what_is_out_of_order(kernels, fault):
-    files = [png_of(stream, 1, 4) for stream in (SOUND, FAULTS[fault], SOUND)]
+    files = [png_of(stream, 1, 4) for stream in (VALID, FAULTS[fault], VALID)]
     results, routes = outcomes(kernels(pixel_config()), files)
     assert routes == {"gpu: PNG": 2, "cpu: damaged": 1}
     np.testing.assert_equal(results, outcomes(vispipe.Pipeline(pixel_config(), "cpu"), files)[0])

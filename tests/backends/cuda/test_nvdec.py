@@ -88,10 +88,10 @@ def test_what_they_would_get_wrong_is_left_to_pyav(engines):
 
 
 def test_a_picture_that_never_comes_gets_pyavs_outcome(engines):
-    sound = maker.clip(size=SIZE)
-    at = sound.index(maker.packets(sound)[13]) + 5
-    data = sound[:at] + b"\x80\x10\x01" + sound[at + 3 :]  # no slice has such a type
-    assert compare(engines(pixel_config()), [data, sound]) == [None, len(PICKS)]
+    valid = maker.clip(size=SIZE)
+    at = valid.index(maker.packets(valid)[13]) + 5
+    data = valid[:at] + b"\x80\x10\x01" + valid[at + 3 :]  # no slice has such a type
+    assert compare(engines(pixel_config()), [data, valid]) == [None, len(PICKS)]
 
 
 def test_sessions_are_kept_and_frames_are_not(engines, monkeypatch):

@@ -120,8 +120,8 @@ def test_the_frames_of_an_mpo_and_drafts_are_checked():
     data = encode(PIXELS, "MPO", save_all=True, append_images=views)
     second = Image.open(io.BytesIO(data[:-200] + END))
     second.seek(1)
-    sound = FILES["baseline"]
-    cut, whole, expected = (Image.open(io.BytesIO(d)) for d in (sound[:-200] + END, sound, sound))
+    valid = FILES["baseline"]
+    cut, whole, expected = (Image.open(io.BytesIO(d)) for d in (valid[:-200] + END, valid, valid))
     for image in (cut, whole, expected):
         image.draft("RGB", (14, 10))
     first_end = data.index(END)

@@ -193,7 +193,7 @@ def test_a_jpeg_2000_that_ends_before_a_parts_length_is_refused(lost):
         assert all("JPEG" in own for own in causes_of(cut))
 
 
-def test_a_sound_jpeg_2000_may_state_little_and_hold_anything(read):
+def test_a_valid_jpeg_2000_may_state_little_and_hold_anything(read):
     head, parts = tile_parts(states_count=False)
     open_ended = parts[-1][:6] + bytes(4) + parts[-1][10:]
     false_part = struct.pack(">HHHIBB", 0xFF90, 10, 0, 14, 7, 9)

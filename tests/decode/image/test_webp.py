@@ -29,9 +29,9 @@ def test_an_animation_is_left_to_pillow():
 
 def test_what_it_makes_of_a_damaged_file_pillow_makes_too():
     rng, decoded = np.random.default_rng(0), 0
-    for sound in files():
+    for valid in files():
         for _ in range(300):
-            data = bytearray(sound)
+            data = bytearray(valid)
             data[rng.integers(12, rng.choice([70, len(data)]))] ^= 1 << rng.integers(8)
             data = bytes(data[: rng.choice([len(data), len(data), rng.integers(30, len(data))])])
             if (pixels := webp.plain_samples(data)) is not None:

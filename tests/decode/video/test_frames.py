@@ -133,14 +133,14 @@ def test_colours_that_change_are_followed():
 
 @pytest.mark.parametrize("settings", [{}, {"codec": "av1"}, {"codec": "mpeg4"}], ids=str)
 def test_damage_in_a_picture_fails_the_frames_that_need_it_and_only_that_clip(settings):
-    sound = maker.clip(size=(96, 128), **settings)
-    packet = max(maker.packets(sound)[10:15], key=len)  # the second keyframe
-    at, noise = sound.index(packet) + 100, np.random.default_rng(0).integers(1, 256, 300, np.uint8)
-    data = sound[:at] + noise.tobytes() + sound[at + 300 :]
-    clips = [open_clip(own, Input()) for own in (data, sound, data)]
+    valid = maker.clip(size=(96, 128), **settings)
+    packet = max(maker.packets(valid)[10:15], key=len)  # the second keyframe
+    at, noise = valid.index(packet) + 100, np.random.default_rng(0).integers(1, 256, 300, np.uint8)
+    data = valid[:at] + noise.tobytes() + valid[at + 300 :]
+    clips = [open_clip(own, Input()) for own in (data, valid, data)]
     bad, good, spared = frames.decode(zip(clips, [[3, 15], [3, 15], [3]], strict=True), Workers(2))
     assert "damaged" in str(bad)
-    assert_same_bits(np.stack([*map(rgb, good + spared)]), maker.decoded(sound)[[3, 15, 3]])
+    assert_same_bits(np.stack([*map(rgb, good + spared)]), maker.decoded(valid)[[3, 15, 3]])
 
 
 def test_a_file_that_changes_after_it_is_opened_fails(tmp_path):

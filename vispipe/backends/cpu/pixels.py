@@ -16,7 +16,7 @@ from vispipe.geometry.views import View
 from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 
-_SOUND_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
+_VALID_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
 _IMAGES_AT_ONCE = 16  # for each thread
 
 
@@ -33,8 +33,8 @@ def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
     """Return a row's upright RGB. It is planned again if its header gave another size."""
     content, (height, width) = table.contents[row], table.size[row].tolist()
     with timings.span("decode"):
-        if table.kind.item(row) in _SOUND_JPEGS:
-            pixels = libjpeg.sound_samples(content, height, width, table.turn.item(row))
+        if table.kind.item(row) in _VALID_JPEGS:
+            pixels = libjpeg.valid_samples(content, height, width, table.turn.item(row))
             if pixels is not None:
                 return pixels
         source = content.owner if isinstance(content, DeviceArray) else content

@@ -22,7 +22,7 @@ from vispipe.inputs import orientation
 NEVER_OPENED = {"EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC"}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _PLAINER = {"not identified by this driver": "it gives no size or no kind of pixel"}
-# How files start that are sound, but that no plugin reads.
+# How files start that are valid, but that no plugin reads.
 _UNSUPPORTED = {
     "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "JPEG XR": rb"II\xbc",

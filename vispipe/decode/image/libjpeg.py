@@ -125,8 +125,8 @@ def samples(data: bytes, head: JpegHeader, fill: bool) -> Array:
     return np.asarray(inks.convert("RGB"))
 
 
-def sound_samples(data: bytes, height: int, width: int, turn: int) -> Array | None:
-    """Return the upright RGB of a file whose header is known to be sound, or None after a warning.
+def valid_samples(data: bytes, height: int, width: int, turn: int) -> Array | None:
+    """Return the upright RGB of a file whose header is known to be valid, or None after a warning.
 
     It has this size once it is turned. Reading the header again would hold up the other threads.
     """

@@ -41,7 +41,7 @@ def header(webp: bytes, reads_xmp: bool = True) -> tuple[int, int, int]:
 
 
 def plain_samples(webp: bytes) -> Array | None:
-    """Decode a sound, still image straight into an array, by the libwebp that Pillow uses."""
+    """Decode a valid, still image straight into an array, by the libwebp that Pillow uses."""
     chunks = list(itertools.islice(_chunks(webp), 8))
     kinds = [kind for kind, _, _ in chunks]
     if not _PLAIN_CHUNKS.fullmatch(b"".join(kinds)):

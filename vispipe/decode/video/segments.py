@@ -25,7 +25,7 @@ class Segment(NamedTuple):
     frameless: Array  # the ranks of those of its packets that give no frame
 
     def expected(self) -> list[int]:
-        """Return the ranks that a sound stream gives. Lower ones need an earlier keyframe."""
+        """Return the ranks that a valid stream gives. Lower ones need an earlier keyframe."""
         ranks = np.setdiff1d(self.ranks[self.ranks >= self.ranks[0]], self.frameless)
         return list(ranks.tolist())
 
