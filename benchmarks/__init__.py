@@ -1,1 +1,1 @@
-"""vispipe beside its peers, in one run on one card: python -m benchmarks PHOTO_FOLDER."""
+"""vispipe beside its peers, in one run on one GPU: python -m benchmarks PHOTO_FOLDER."""

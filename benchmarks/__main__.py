@@ -40,8 +40,8 @@ parser.add_argument("--json", type=Path, help="also save the figures, for benchm
 arguments = parser.parse_args()
 
 has_gpu = torch.cuda.is_available()
-card = torch.cuda.get_device_name() if has_gpu else "no GPU"
-print(f"{card} with {len(os.sched_getaffinity(0))} cores")
+gpu = torch.cuda.get_device_name() if has_gpu else "no GPU"
+print(f"{gpu} with {len(os.sched_getaffinity(0))} cores")
 packages = ("torch", "torchvision", "transformers", "pillow")
 print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
 groups = {}
@@ -51,4 +51,4 @@ for name in arguments.only or (GROUPS if has_gpu else ["cpu", "boxes_on_cpu", "v
     print("|---|--:|---|--:|--:|", *(row.line() for row in rows), sep="\n", flush=True)
     groups[name] = [row._asdict() for row in rows]
     if arguments.json:
-        arguments.json.write_text(json.dumps({"card": card, "groups": groups}, indent=1))
+        arguments.json.write_text(json.dumps({"card": gpu, "groups": groups}, indent=1))

@@ -145,7 +145,7 @@ def end_to_end(folder: Path) -> Iterator[Row]:
         )
         if name == "web":
             unseen = [workloads.build(folder, "web", edition) for edition in range(1, 6)]
-            median(partial(pipe, files), 0)  # the card and the threads have dozed meanwhile
+            median(partial(pipe, files), 0)  # the GPU and the threads have dozed meanwhile
             seconds = statistics.median(once(partial(pipe, files)) for files in unseen)
             check(pipe(unseen[0]), reference(folder, "web", 1))
             yield Row("web, one call, files never read before", RATE, count / seconds, *peer)

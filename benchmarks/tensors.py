@@ -1,4 +1,4 @@
-"""Value stages on large tensors, beside the card's copy speed, torch.compile and cuBLAS."""
+"""Value stages on large tensors, beside the GPU's copy speed, torch.compile and cuBLAS."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

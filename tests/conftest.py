@@ -34,7 +34,7 @@ def has_gpu():
 
 
 def has_real_adapter():
-    """Whether wgpu has a card, and not only software such as lavapipe."""
+    """Whether wgpu has a GPU, and not only software such as lavapipe."""
     pytest.importorskip("wgpu")
     if not adapters():
         if os.environ.get("CI"):

@@ -1,5 +1,5 @@
 // The narrow float types, and the one rule that converts between any two types.
-// vispipe/base/dtypes.py is its twin. The integer code defines the narrow types; where a card has
+// vispipe/base/dtypes.py is its twin. The integer code defines the narrow types; where a GPU has
 // an instruction with the same results, it takes that code's place.
 #pragma once
 #include "common/prelude.cuh"

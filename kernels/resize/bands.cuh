@@ -37,7 +37,7 @@ struct Band {
 };
 
 #ifdef __CUDA_ARCH__
-#ifndef MMA_ARCH  // the tests set it, to run older cards' code on a newer one
+#ifndef MMA_ARCH  // the tests set it, to run older GPUs' code on a newer one
 #define MMA_ARCH __CUDA_ARCH__
 #endif
 

@@ -1,7 +1,7 @@
 // IEEE f32 arithmetic in 32-bit integers.
 //
 // An adapter's own floats will not do: WGSL lets it fuse a product with a sum, round quotients
-// and roots loosely, and flush subnormals, and real cards do all three.
+// and roots loosely, and flush subnormals, and real GPUs do all three.
 
 const SIGN = 0x80000000u;
 const INFINITY = 0x7F800000u;

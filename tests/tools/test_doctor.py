@@ -17,7 +17,7 @@ import pytest
 from support import ROOT
 
 from vispipe.backends.cuda import compiler, driver
-from vispipe.tools.doctor import cards, examine, findings, self_test, toolkit
+from vispipe.tools.doctor import examine, findings, gpus, self_test, toolkit
 from vispipe.tools.doctor.toolkit import Toolkit, requirements
 
 WORKING = """
@@ -133,7 +133,7 @@ def test_a_faulty_nvrtc(site, monkeypatch, failure, version, said):
 
 
 def fake_driver(status, arch):
-    """The functions of libcuda that list the cards."""
+    """The functions of libcuda that list the GPUs."""
 
     def answer(value):
         def function(target, *arguments):
@@ -164,7 +164,7 @@ def doctor(cli, site, monkeypatch, tmp_path):
 
     def run(cuda, status=0, arch=90):
         monkeypatch.setattr(driver, "installed_cuda", lambda: cuda)
-        monkeypatch.setattr(cards, "library", lambda: fake_driver(status, arch))
+        monkeypatch.setattr(gpus, "library", lambda: fake_driver(status, arch))
         code, printed, _ = cli("doctor", "--json")
         report = json.loads(printed)
         assert report["healthy"] == (code == 0)
@@ -191,7 +191,7 @@ def test_faults_of_the_driver(doctor):
 
 
 @pytest.mark.parametrize(("arch", "cuda"), [(70, 12), (75, 13)])
-def test_cuda_13_is_not_prescribed_for_a_card_that_it_has_dropped(doctor, monkeypatch, arch, cuda):
+def test_cuda_13_is_not_prescribed_for_a_gpu_that_it_has_dropped(doctor, monkeypatch, arch, cuda):
     monkeypatch.setattr(Toolkit, "_cupy_fault", lambda self, names: "not installed")
     code, checks = doctor(13, arch=arch)
     assert (code, steps(checks["CuPy"]["fix"])) == (1, [["install", *requirements(cuda)]])
@@ -250,18 +250,18 @@ def test_the_self_test_passes_on_the_kernels(kernels):
         ("reduce", ["values"]),
     ],
 )
-def test_the_self_test_finds_a_card_that_miscalculates(kernels, monkeypatch, name, parts):
-    """This card gets the lowest bit wrong in the bytes that one kernel writes."""
-    card = driver.connect(0)
-    launch = card._launch
+def test_the_self_test_finds_a_gpu_that_miscalculates(kernels, monkeypatch, name, parts):
+    """This GPU gets the lowest bit wrong in the bytes that one kernel writes."""
+    gpu = driver.connect(0)
+    launch = gpu._launch
 
     def faulty(kernel, *arguments):
-        before = [(b, b.copy()) for b in list(card.live.values()) if kernel.name == name]
+        before = [(b, b.copy()) for b in list(gpu.live.values()) if kernel.name == name]
         launch(kernel, *arguments)
         for buffer, old in before:
             buffer ^= (buffer != old).view(np.uint8)
 
-    monkeypatch.setattr(card, "_launch", faulty)
+    monkeypatch.setattr(gpu, "_launch", faulty)
     finding = self_test.on_gpu("cuda:0")
     assert finding.status == "problem"
     assert re.findall(r"[:;] ([\w ]+): [\d,]+ of", finding.detail) == parts
@@ -272,4 +272,4 @@ def test_a_real_gpu_is_healthy(gpu, cli):
     assert code == 0, printed
     assert "on cuda:0 equal the CPU's" in printed
     assert "CuPy cannot compile" not in printed
-    assert cards.find()[0].arch == int(driver.connect(0).cuda.Device(0).compute_capability)
+    assert gpus.find()[0].arch == int(driver.connect(0).cuda.Device(0).compute_capability)

@@ -54,10 +54,10 @@ def _cpu(limits: Limits) -> Backend:
 
 
 def _cuda(index: int | None, limits: Limits) -> Backend:
-    card = driver.connect(index)
+    gpu = driver.connect(index)
     from vispipe.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(card, limits)
+    return CudaBackend(gpu, limits)
 
 
 def _wgpu(index: int, limits: Limits) -> Backend:

@@ -1,4 +1,4 @@
-"""NVRTC needs no GPU, so every kernel is built for every generation of card."""
+"""NVRTC needs no GPU, so every kernel is built for every generation of GPU."""
 
 import os
 
@@ -49,7 +49,7 @@ def generated_sources(presets):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
     if architecture not in compiler.architectures():
-        pytest.skip("needs NVRTC: release 12 compiles for this card")
+        pytest.skip("needs NVRTC: release 12 compiles for this GPU")
     sources = {
         *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
         *(kernel.source for kernel in resample.KERNELS),
@@ -57,7 +57,7 @@ def test_every_kernel_compiles(architecture):
         resized.INTERPOLATE.source,
         resized.INTERLEAVE.source,
         *(kernel.source for kernel in resized.PATCHES.values()),
-        # The presets differ only in their expressions, which are the same for every card.
+        # The presets differ only in their expressions, which are the same for every GPU.
         *generated_sources(resources.presets() if architecture == 90 else ["demo", "standardize"]),
     }
     for source in sources:
@@ -88,7 +88,7 @@ def test_a_compiler_error_is_a_device_error():
         compiler.compile_source("not CUDA", "sm_90")
 
 
-def test_a_card_that_nvrtc_does_not_know():
+def test_a_gpu_that_nvrtc_does_not_know():
     known = compiler.architectures()
     assert compiler.target_for(known[-1]) == f"sm_{known[-1]}"
     target = compiler.target_for(990)
@@ -100,14 +100,14 @@ def test_a_card_that_nvrtc_does_not_know():
 
 
 @pytest.mark.parametrize("architecture", [35, 50, 52, 60])
-def test_a_card_without_dp4a_is_refused_though_nvrtc_knows_it(monkeypatch, architecture):
+def test_a_gpu_without_dp4a_is_refused_though_nvrtc_knows_it(monkeypatch, architecture):
     monkeypatch.setattr(compiler, "architectures", lambda: [50, 52, 60, 61, 70, 90])
     assert compiler.target_for(61) == "sm_61"
     with pytest.raises(vispipe.DeviceError, match=rf"\(sm_{architecture}\) is too old"):
         compiler.target_for(architecture)
 
 
-def test_a_card_that_only_nvrtc_12_knows(monkeypatch):
+def test_a_gpu_that_only_nvrtc_12_knows(monkeypatch):
     monkeypatch.setattr(compiler, "architectures", lambda: [75, 90])
-    with pytest.raises(vispipe.DeviceError, match=r"this card \(sm_70\); it needs the extra"):
+    with pytest.raises(vispipe.DeviceError, match=r"this GPU \(sm_70\); it needs the extra"):
         compiler.target_for(70)

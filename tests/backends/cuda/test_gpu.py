@@ -280,7 +280,7 @@ def test_no_thread_is_left_with_a_context(gpu):
     assert (len(contexts) >= 8, set(contexts)) == (True, {0})
 
 
-def test_a_card_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):
+def test_a_gpu_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):
     monkeypatch.setattr(compiler, "architectures", lambda: [75])
     monkeypatch.setattr(driver, "_driver", driver.Driver)
     assert_same_bits(values(gpu("standardize")(SAMPLES)), on_cpu("standardize", SAMPLES))
@@ -294,7 +294,7 @@ def test_auto_takes_the_cpu_if_the_driver_refuses_the_compilers_code(gpu, monkey
     monkeypatch.setattr(driver, "_driver", driver.Driver)
     monkeypatch.setattr(compiler, "target_for", lambda architecture: "sm_75")
     if cupy.cuda.Device().compute_capability == "75":
-        pytest.skip("this card runs that code")
+        pytest.skip("this GPU runs that code")
     assert vispipe.Pipeline("clip", "auto").device == "cpu"
 
 

@@ -1,4 +1,4 @@
-"""The card's video engines give PyAV's frames, and leave to it what they cannot do exactly."""
+"""The GPU's video engines give PyAV's frames, and leave to it what they cannot do exactly."""
 
 import threading
 
@@ -17,7 +17,7 @@ from vispipe.decode.video import frames, segments
 from vispipe.decode.video.clips import open_clip
 from vispipe.inputs import arrays
 
-SIZE = (144, 176)  # cards take nothing much smaller
+SIZE = (144, 176)  # GPUs take nothing much smaller
 PICKS = [0, 1, 7, 7, 11, 14, 23, 24]
 
 
@@ -35,7 +35,7 @@ def engines(kernels, monkeypatch):
 
 
 def compare(pipe, files, picks=PICKS):
-    """Assert the CPU's outcome for each clip, and return how many of its frames the card made."""
+    """Assert the CPU's outcome for each clip, and return how many of its frames the GPU made."""
     requests, counts = [(open_clip(data, Input()), picks) for data in files], []
     found = pipe._engine.backend.frames(requests)
     for own, wanted in zip(found, frames.decode(requests, Workers(1)), strict=True):

@@ -111,7 +111,7 @@ def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):
 
 
 @pytest.mark.parametrize("arch", [700, 750])
-def test_older_cards_matrix_products(gpu, monkeypatch, arch):
+def test_older_gpus_matrix_products(gpu, monkeypatch, arch):
     older = [k._replace(source=f"#define MMA_ARCH {arch}\n{k.source}") for k in resample.KERNELS]
     monkeypatch.setattr(resample, "KERNELS", older)
     rng = np.random.default_rng(3)

@@ -32,7 +32,7 @@ class Step:
         self.before |= event.before
 
 
-class Card(ShimDriver):
+class FakeGpu(ShimDriver):
     """Its work finishes only when the host waits for it."""
 
     def __init__(self, free=1 << 32):
@@ -46,9 +46,9 @@ class Card(ShimDriver):
         return Step(self.finished, stream.before)
 
 
-def pool_on(card, limit):
-    spaces = Workspaces(card, Limits(), 1)
-    return spaces, scratch.Scratch(card, spaces.device, limit)
+def pool_on(gpu, limit):
+    spaces = Workspaces(gpu, Limits(), 1)
+    return spaces, scratch.Scratch(gpu, spaces.device, limit)
 
 
 def work(blocks, space, name, size, is_slow):
@@ -70,7 +70,7 @@ def work(blocks, space, name, size, is_slow):
     ],
 )
 def test_only_slow_work_gets_further_blocks_and_only_with_room(is_slow, limit, free, count):
-    spaces, blocks = pool_on(Card(free), limit)
+    spaces, blocks = pool_on(FakeGpu(free), limit)
     made = [work(blocks, Workspace(spaces), n, 100, is_slow) for n in range(8)]
     assert len({own.address for own in made}) == count
     assert sum(not own.before for own in made) == count
@@ -78,17 +78,17 @@ def test_only_slow_work_gets_further_blocks_and_only_with_room(is_slow, limit, f
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_block_serves_one_piece_of_work_at_a_time_within_the_limit(seed):
-    card, rng = Card(), np.random.default_rng(seed)
-    (spaces, blocks), last = pool_on(card, 1000), {}
+    gpu, rng = FakeGpu(), np.random.default_rng(seed)
+    (spaces, blocks), last = pool_on(gpu, 1000), {}
     for batch in range(40):
         space, names = Workspace(spaces), [(batch, k) for k in range(rng.integers(1, 4))]
         for name in names:
             size = int(rng.choice([50, 200, 1000]) * rng.random())
             own = work(blocks, space, name, size, rng.random() < 0.7)
             assert size <= own.block.memory.size and bytes_in(blocks) <= 1000
-            assert own.block not in last or last[own.block] in own.before | card.finished
+            assert own.block not in last or last[own.block] in own.before | gpu.finished
             last[own.block] = name
-            assert all(last[x] in card.finished for x in last.keys() - set(blocks._blocks))
+            assert all(last[x] in gpu.finished for x in last.keys() - set(blocks._blocks))
         space.join()
         assert space.stream.before >= set(names)
         if rng.random() < 0.3:
@@ -118,7 +118,7 @@ def test_the_output_waits_for_decoders_on_other_streams(gpu, monkeypatch, joined
     with driver.active():
         stream = driver.cuda.Stream(non_blocking=True, priority=-1)
     monkeypatch.setattr(scratch.Scratch, "wait_for_turn", held_turn)
-    for attempt in range(6):  # the first ones allocate, which waits for the whole card
+    for attempt in range(6):  # the first ones allocate, which waits for the whole GPU
         if attempt == 5 and not joined:
             monkeypatch.setattr(Workspace, "join", lambda self: self._apart.clear())
         files, flag[0] = mixed_files(rng), 0

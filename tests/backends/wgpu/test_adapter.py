@@ -16,7 +16,7 @@ RESIZE = pixel_config({"op": "resize", "size": [90, 70], "filter": "bicubic"})
 MATMUL = tensor_config(
     [{"op": "matmul", "other": "w", "axis": "column"}], w={"axes": ["column", "feature"]}
 )
-# This card's products lose their subnormals, as those of a real card's own floats do.
+# This GPU's products lose their subnormals, as those of a real GPU's own floats do.
 FLUSHING = (
     "let special = select(large, NAN, small == 0);",
     "let special = select(large, NAN, small == 0);"
@@ -27,9 +27,9 @@ FLUSHING = (
 @pytest.fixture
 def small(portable, monkeypatch):
     """Gives the adapter tiny limits and holds it to them. It returns each dispatch's size."""
-    card, seen = driver.connect(0), []
+    gpu, seen = driver.connect(0), []
     portable(RESIZE)  # the probe comes first, so that it is not counted
-    dispatch, limits = card.dispatch, card.adapter._replace(binding_bytes=1 << 16, workgroups=7)
+    dispatch, limits = gpu.dispatch, gpu.adapter._replace(binding_bytes=1 << 16, workgroups=7)
 
     def checked(shader, head, source, target, workgroups):
         assert max(source.size, target.size) <= limits.binding_bytes
@@ -37,8 +37,8 @@ def small(portable, monkeypatch):
         seen.append(workgroups)
         dispatch(shader, head, source, target, workgroups)
 
-    monkeypatch.setattr(card, "adapter", limits)
-    monkeypatch.setattr(card, "dispatch", checked)
+    monkeypatch.setattr(gpu, "adapter", limits)
+    monkeypatch.setattr(gpu, "dispatch", checked)
     return seen
 
 
@@ -123,7 +123,7 @@ def test_a_self_test_result_is_remembered_for_its_driver(
     portable, fresh, one_case, monkeypatch, tmp_path
 ):
     probed, fault = [], self_test._fault
-    monkeypatch.setattr(self_test, "_fault", lambda card: probed.append(card) or fault(card))
+    monkeypatch.setattr(self_test, "_fault", lambda gpu: probed.append(gpu) or fault(gpu))
     for _ in range(2):
         portable(RESIZE)
         fresh()
@@ -133,13 +133,13 @@ def test_a_self_test_result_is_remembered_for_its_driver(
     portable(RESIZE)
     assert (len(probed), json.loads(path.read_text())["fault"]) == (2, "")
     fresh()
-    card = driver.connect(0)
-    card.adapter = card.adapter._replace(driver="a newer one")
+    gpu = driver.connect(0)
+    gpu.adapter = gpu.adapter._replace(driver="a newer one")
     portable(RESIZE)
     assert len(probed) == 3
 
 
-def test_a_card_that_miscalculates_is_refused(portable, fresh, one_case, monkeypatch):
+def test_a_gpu_that_miscalculates_is_refused(portable, fresh, one_case, monkeypatch):
     monkeypatch.setitem(kernels.files(), "single", kernels.files()["single"].replace(*FLUSHING))
     monkeypatch.setattr(doctor, "failure_of", lambda code: None)
     for _ in range(2):

@@ -47,8 +47,8 @@ def test_explain_prints_wgsl(cli):
 
 
 def test_a_configs_names_never_reach_the_source(portable, monkeypatch):
-    card, sources = driver.connect(0), []
-    monkeypatch.setattr(card, "shader", lambda k, f=card.shader: sources.append(k.source()) or f(k))
+    gpu, sources = driver.connect(0), []
+    monkeypatch.setattr(gpu, "shader", lambda k, f=gpu.shader: sources.append(k.source()) or f(k))
     config = tensor_config([{"op": "add", "other": "zebra"}], ["yak"], zebra={"axes": ["yak"]})
     x = np.float32([1, 2])
     assert values(portable(config)([x], {"zebra": x})).tolist() == [[2, 4]]
@@ -73,8 +73,8 @@ def test_calls_maps_and_requests_at_once(portable):
 
 
 def test_nothing_compiles_after_warmup(portable, monkeypatch):
-    pipe, card, used = portable("demo"), driver.connect(0), set()
-    monkeypatch.setattr(card, "shader", lambda kernel, f=card.shader: used.add(kernel) or f(kernel))
+    pipe, gpu, used = portable("demo"), driver.connect(0), set()
+    monkeypatch.setattr(gpu, "shader", lambda kernel, f=gpu.shader: used.add(kernel) or f(kernel))
     # The sample would hide a gap.
     monkeypatch.setattr(vispipe.pipeline, "synthetic_jpeg", lambda: b"")
     pipe.warmup()

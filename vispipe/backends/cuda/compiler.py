@@ -43,15 +43,15 @@ def architectures() -> list[int]:
 
 
 def target_for(arch: int) -> str:
-    """Return what to compile for a card: its machine code, or else PTX for the driver to finish."""
+    """Return what to compile for a GPU: its machine code, or else PTX for the driver to finish."""
     if arch < OLDEST_ARCHITECTURE:
         raise DeviceError(
-            f"this card (sm_{arch}) is too old; the kernels need sm_{OLDEST_ARCHITECTURE} or later"
+            f"this GPU (sm_{arch}) is too old; the kernels need sm_{OLDEST_ARCHITECTURE} or later"
         )
     known, (major, minor) = architectures(), nvrtc_version()
     if arch < min(known):
         raise DeviceError(
-            f"NVRTC {major}.{minor} cannot compile for this card (sm_{arch}); it needs the extra "
+            f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{arch}); it needs the extra "
             "[cuda12] in place of [cuda13], and `vispipe doctor` gives the command"
         )
     return f"sm_{arch}" if arch in known else f"compute_{max(n for n in known if n < arch)}"

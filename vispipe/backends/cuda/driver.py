@@ -220,7 +220,7 @@ class Driver:
         self._try_a_kernel()
 
     def _try_a_kernel(self) -> None:
-        """Fail now if NVRTC and the driver do not suit the card, so that "auto" takes the CPU."""
+        """Fail now if NVRTC and the driver do not suit the GPU, so that "auto" takes the CPU."""
         try:
             with self.active():
                 self.load(Kernel('extern "C" __global__ void nothing() {}', "nothing", 1))

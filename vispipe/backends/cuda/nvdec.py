@@ -1,4 +1,4 @@
-"""Decodes segments of clips on the card's video engines, through PyNvVideoCodec.
+"""Decodes segments of clips on the GPU's video engines, through PyNvVideoCodec.
 
 Its own demuxer is never used, so the containers, the frames' numbers and the packets are those of
 the CPU's way. Whatever it cannot do exactly is left to PyAV, whose threads also work beside it.
@@ -50,7 +50,7 @@ def library() -> Any:
 
 
 class _Refused(Exception):
-    """The card does not decode this format, or gives pictures of another size."""
+    """The GPU does not decode this format, or gives pictures of another size."""
 
 
 class _Session:
@@ -124,7 +124,7 @@ def _task_bytes(task: DecodeTask) -> int:
 
 
 class Nvdec:
-    """A card's video engines, with the sessions that one pipeline keeps open on them."""
+    """A GPU's video engines, with the sessions that one pipeline keeps open on them."""
 
     def __init__(
         self, driver: Driver, budget: MemoryBudget, cap: int | None, workers: Workers
@@ -175,7 +175,7 @@ class Nvdec:
             self._idle.clear()
 
     def _count(self) -> int:
-        """Return the number of the card's engines, which may be none."""
+        """Return the number of the GPU's engines, which may be none."""
         if self._engines is None:
             self._engines, own = 0, library()
             with suppress(Exception):  # it has no base class for its errors
@@ -185,7 +185,7 @@ class Nvdec:
         return self._engines
 
     def _frame_budget(self) -> int:
-        """Return how many bytes of frames one batch may keep on the card."""
+        """Return how many bytes of frames one batch may keep on the GPU."""
         with self._driver.active():
             free_bytes = self._driver.free_bytes() // 2
         return min(free_bytes, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else free_bytes

@@ -76,7 +76,7 @@ class Scratch:
         if ready := [block for block in fitting if block not in held]:
             return min(ready, key=lambda block: block.memory.size)
         free_bytes = self.limit - sum(block.memory.size for block in held)
-        # A further block only saves time, so it must not take the last of the card's memory.
+        # A further block only saves time, so it must not take the last of the GPU's memory.
         if held and (
             len(held) >= _MAX_BLOCKS or size > min(free_bytes, self._driver.free_bytes() // 4)
         ):

@@ -26,7 +26,7 @@ _drivers: dict[int, "Driver"] = {}
 
 
 class Adapter(NamedTuple):
-    """A card as one graphics interface shows it."""
+    """A GPU as one graphics interface shows it."""
 
     name: str
     kind: str
@@ -62,7 +62,7 @@ def _found() -> tuple[int, list[Adapter]]:
         raise DeviceError(f"wgpu cannot list the adapters: {error}") from None
     for handle in handles:
         info, limits = handle.info, handle.limits
-        if info["backend_type"] != "OpenGL":  # it lists the same cards again
+        if info["backend_type"] != "OpenGL":  # it lists the same GPUs again
             adapter = Adapter(
                 info["device"],
                 _KINDS.get(info["adapter_type"], "other"),

@@ -20,8 +20,8 @@ from vispipe.base.threads import Workers, cores
 from vispipe.base.timings import Timings
 from vispipe.expr.program import Shape
 
-_MAX_BINDING = 256 << 20  # larger ones are no faster, and integrated cards have little memory
-_MAX_WORK = 1 << 30  # operations in one dispatch, since a driver resets a card after some seconds
+_MAX_BINDING = 256 << 20  # larger ones are no faster, and integrated GPUs have little memory
+_MAX_WORK = 1 << 30  # operations in one dispatch, since a driver resets a GPU after some seconds
 _CHUNK = 8 << 20  # one thread copies this much at a time
 _COPIERS = 8
 _SMALL = 64 << 10  # less than this is gathered on the host, since a call to wgpu costs more

@@ -1,6 +1,6 @@
 """The self-test, which compares an adapter with the CPU before use. Its result is remembered.
 
-The kernels compute in integers, which no card may round. So what can fail here is its compiler.
+The kernels compute in integers, which no GPU may round. So what can fail here is its compiler.
 """
 
 import hashlib

@@ -11,7 +11,7 @@ from typing import Any
 
 from vispipe.base.errors import DeviceError
 from vispipe.base.resources import cache_folder
-from vispipe.tools.doctor import cards
+from vispipe.tools.doctor import gpus
 from vispipe.tools.doctor.findings import Finding, Status, command, failure_of, pip
 from vispipe.tools.doctor.toolkit import Toolkit, installed
 
@@ -33,7 +33,7 @@ _CODECS = {
     "JPEG 2000": "jpg_2000",
 }
 _OLDEST_FOR_CUDA_13 = 75
-_NO_CARD = Finding("card", "ok", "none, so the CPU is used")
+_NO_GPU = Finding("card", "ok", "none, so the CPU is used")
 
 
 def examine() -> Iterator[Finding]:
@@ -99,8 +99,8 @@ def _devices() -> Iterator[Finding]:
     from vispipe.tools.doctor import self_test
 
     cuda = driver.installed_cuda() or 0
-    card, found = _cards() if cuda else (_NO_CARD, [])
-    findings = [_driver(cuda, bool(found)), card]
+    gpu, found = _gpus() if cuda else (_NO_GPU, [])
+    findings = [_driver(cuda, bool(found)), gpu]
     if all(finding.status != "problem" for finding in findings):
         findings += _toolkit(cuda, found)
     yield from findings
@@ -123,16 +123,16 @@ def _driver(cuda: int, is_needed: bool) -> Finding:
     return Finding("driver", "ok", f"supports CUDA {cuda}" if cuda else "no NVIDIA driver")
 
 
-def _toolkit(cuda: int, found: list[cards.GraphicsCard]) -> list[Finding]:
-    newest = min((12 if card.arch < _OLDEST_FOR_CUDA_13 else cuda for card in found), default=None)
+def _toolkit(cuda: int, found: list[gpus.Gpu]) -> list[Finding]:
+    newest = min((12 if gpu.arch < _OLDEST_FOR_CUDA_13 else cuda for gpu in found), default=None)
     toolkit = Toolkit(newest)
     cupy = _guarded("CuPy", toolkit.cupy)
     return [cupy, _guarded("NVRTC", toolkit.nvrtc, cupy.status == "ok")]
 
 
-def _cards() -> tuple[Finding, list[cards.GraphicsCard]]:
+def _gpus() -> tuple[Finding, list[gpus.Gpu]]:
     try:
-        found = cards.find()
+        found = gpus.find()
     except DeviceError as error:
         advice = "if the driver was just updated, restart the machine"
         return Finding("card", "problem", f"{error}; see what nvidia-smi says, and {advice}"), []
@@ -141,7 +141,7 @@ def _cards() -> tuple[Finding, list[cards.GraphicsCard]]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         fix = "set CUDA_VISIBLE_DEVICES=" if os.name == "nt" else "unset CUDA_VISIBLE_DEVICES"
         return Finding("card", "note", f"CUDA_VISIBLE_DEVICES={visible!r} shows none", fix), []
-    return _NO_CARD, []
+    return _NO_GPU, []
 
 
 def _cache(is_needed: bool) -> Finding:

@@ -1,4 +1,4 @@
-"""Asks the NVIDIA driver itself for its cards, which must work when CuPy does not."""
+"""Asks the NVIDIA driver itself for its GPUs, which must work when CuPy does not."""
 
 import ctypes
 import sys
@@ -10,7 +10,7 @@ _STUB_LIBRARY, _NO_DEVICE = 34, 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
-class GraphicsCard(NamedTuple):
+class Gpu(NamedTuple):
     name: str
     arch: int
     memory: int
@@ -23,7 +23,7 @@ def library() -> Any:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def find() -> list[GraphicsCard]:
+def find() -> list[Gpu]:
     driver = library()
 
     def call(function: str, *arguments: Any) -> None:
@@ -37,15 +37,15 @@ def find() -> list[GraphicsCard]:
         call(function, ctypes.byref(result), *arguments)
         return int(result.value)
 
-    def card(device: int) -> GraphicsCard:
+    def gpu(device: int) -> Gpu:
         name = ctypes.create_string_buffer(256)
         call("cuDeviceGetName", name, len(name), device)
         major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
         minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
         memory = number("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
-        return GraphicsCard(name.value.decode(errors="replace"), 10 * major + minor, memory)
+        return Gpu(name.value.decode(errors="replace"), 10 * major + minor, memory)
 
     if driver.cuInit(0) in (_NO_DEVICE, _STUB_LIBRARY):
         return []
     call("cuInit", 0)
-    return [card(number("cuDeviceGet", index)) for index in range(number("cuDeviceGetCount"))]
+    return [gpu(number("cuDeviceGet", index)) for index in range(number("cuDeviceGetCount"))]
