@@ -1,6 +1,6 @@
 // Lends arrays to other libraries through DLPack.
 //
-// nanobind's own export takes the interpreter's lock whenever a borrower lets go, which is slow
+// nanobind's own export takes the GIL whenever a borrower lets go, which is slow
 // among many threads. Here the borrowers share one reference, and only the last needs the lock.
 #include <memory>
 

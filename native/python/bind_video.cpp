@@ -9,7 +9,7 @@
 namespace vispipe {
 namespace {
 
-// It keeps the interpreter's lock, which would take longer to win back than a packet takes.
+// It keeps the GIL, which would take longer to win back than a packet takes.
 nb::tuple inspect_packet(nb::handle packet, std::string_view codec, i64 prefix) {
   const Buffer data(packet, PyBUF_SIMPLE);
   const auto found = packets::inspect({static_cast<char*>(data.buf), size_t(data.len)}, codec, prefix);

@@ -1,5 +1,5 @@
 // The module vispipe.base._native. A function here unpacks its arguments, and then works without
-// the interpreter's lock. vispipe/base/_native.pyi holds the same signatures.
+// the GIL. vispipe/base/_native.pyi holds the same signatures.
 // nanobind turns std::bad_alloc into MemoryError, and std::invalid_argument into ValueError.
 #include "python/bindings.h"
 

@@ -64,5 +64,5 @@ class Files(Column):
         return np.concatenate(found)
 
     def copies(self) -> list[bytes]:
-        """Return the files. pyarrow would hold the interpreter's lock while it copies them."""
+        """Return the files. pyarrow would hold the GIL while it copies them."""
         return _native.copy_spans(self.spans())

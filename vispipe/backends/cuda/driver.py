@@ -204,7 +204,7 @@ class Driver:
             cupy.cuda.driver.CUDADriverError,
             cupy.cuda.memory.OutOfMemoryError,
         )
-        # Native code calls these two, so that a batch frees the interpreter's lock only once.
+        # Native code calls these two, so that a batch frees the GIL only once.
         self.copy_function, self._launch_function = (
             int(ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value or 0)
             for name in ("cuMemcpyAsync", "cuLaunchKernel")
@@ -212,7 +212,7 @@ class Driver:
         status, context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
         self.check(status, "open the GPU")
         self.context = int(context)
-        # These three never wait, so they keep the interpreter's lock, which is slow to win back.
+        # These three never wait, so they keep the GIL, which is slow to win back.
         locked, self._handle = _library(ctypes.PyDLL), ctypes.c_void_p(self.context)
         self._push, self._pop = locked.cuCtxPushCurrent_v2, locked.cuCtxPopCurrent_v2
         self._swap_capture_mode = locked.cuThreadExchangeStreamCaptureMode

@@ -137,7 +137,7 @@ class DeviceResult:
     def torch(self) -> Any:
         import torch
 
-        # Nothing here frees the interpreter's lock needlessly: among many clients that is slow.
+        # Nothing here frees the GIL needlessly: among many clients that is slow.
         driver, code = self._driver, _DLPACK_CODES.get(self.dtype)
         self._lease.lend(driver.torch_stream())
         kind, device = (code or 0, self.dtype.itemsize), (driver.dlpack_device, driver.index)

@@ -134,7 +134,7 @@ def _check_joins(packets: Packets, suspects: list[int]) -> None:
 
 @contextmanager
 def _turn() -> Iterator[None]:
-    """Let scans take turns, since together they mostly fight over the interpreter's lock.
+    """Let scans take turns, since together they mostly fight over the GIL.
 
     The wait is bounded, so that a slow disk does not hold up the others.
     """

@@ -1,7 +1,7 @@
 """Wakes a batch's waiting clients one after another.
 
 Only one thread can run Python at a time. Woken together, the others would queue for the
-interpreter's lock, and take it from the running one each time that it calls into torch.
+GIL, and take it from the running one each time that it calls into torch.
 
 A thread wakes on a core with cold caches, where code is several times as slow. So a client's way
 to its result is short, and leaves the standard future's locking to the thread that answers it.

@@ -1,6 +1,6 @@
 """Takes a loaded PIL image's pixels as they lie in Pillow's memory.
 
-`np.asarray` would convert and join them under the interpreter's lock.
+`np.asarray` would convert and join them under the GIL.
 """
 
 from typing import Any
