@@ -86,7 +86,7 @@ class Backend(Protocol):
 
     name: str
     workers: Workers
-    turn: AbstractContextManager[Any]  # held during a call, to bound how many work at once
+    call_slots: AbstractContextManager[Any]  # held during a call, to bound how many work at once
     own_stream: Any
     merges_many: bool  # whether a batch costs much beside its inputs, so that large ones pay
 

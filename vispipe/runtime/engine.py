@@ -58,7 +58,7 @@ class Engine:
         self, work: Work, plan: Plan | None = None, program: ProgramStep = collate.batches
     ) -> Any:
         """Take one batch through all its phases on this thread, and return its one result."""
-        with self.guard, self.backend.turn, self.backend.active():
+        with self.guard, self.backend.call_slots, self.backend.active():
             pending = self.begin(work, plan, program)
             try:
                 pending.advance(Phase.DONE)

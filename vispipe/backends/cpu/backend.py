@@ -55,7 +55,7 @@ class HostBackend:
     """The CPU, with a pipeline's threads and its outputs' memory."""
 
     name = "cpu"
-    turn: AbstractContextManager[Any] = nullcontext()
+    call_slots: AbstractContextManager[Any] = nullcontext()
     own_stream, merges_many = None, False
 
     def __init__(self, limits: Limits) -> None:

@@ -60,7 +60,7 @@ class CudaBackend:
     def __init__(self, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
         self.driver = driver
-        self.turn: AbstractContextManager[Any] = _Turns(CONCURRENT_CALLS)
+        self.call_slots: AbstractContextManager[Any] = _Turns(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
         self.workspaces = Workspaces(driver, limits, self.workers.count)
         self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
