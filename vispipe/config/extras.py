@@ -67,8 +67,10 @@ EXTRAS = {
     "scale": ExtraKind("", _scales, of_pictures=True, is_pair=True),
     "count": ExtraKind("", lambda b: b.counts, of_pictures=True),
     "crops": ExtraKind("", lambda b: b.counts - 1, of_pictures=True),
-    "pictures": ExtraKind("", lambda b: np.diff(b.firsts())),
-    "most_pictures": ExtraKind("", lambda b: np.diff(b.firsts()).max(initial=0), of_batch=True),
+    "pictures": ExtraKind("", lambda b: np.diff(b.picture_offsets())),
+    "most_pictures": ExtraKind(
+        "", lambda b: np.diff(b.picture_offsets()).max(initial=0), of_batch=True
+    ),
     "constant": ExtraKind("", _constant),
     "pixel_mask": ExtraKind("", None, options=("dtype",)),
     "pixels": ExtraKind("", None, options=("stages",)),
@@ -103,19 +105,22 @@ def _of_clips(
     return ExtraKind(needs, make, is_pair=is_pair, of_clips=True)
 
 
-def _firsts(layout: BatchLayout) -> Array:
+def _region_picture_offsets(layout: BatchLayout) -> Array:
     """Return the first picture of each clip, and then the number of pictures."""
     assert layout.region_starts is not None
-    return np.asarray(np.take(layout.firsts(), np.append(layout.region_starts, -1)))
+    return np.asarray(np.take(layout.picture_offsets(), np.append(layout.region_starts, -1)))
 
 
 def _clip_grids(layout: BatchLayout) -> Array:
-    firsts = _firsts(layout)
-    return np.column_stack([np.diff(firsts), layout.grids[firsts[:-1]]])
+    offsets = _region_picture_offsets(layout)
+    return np.column_stack([np.diff(offsets), layout.grids[offsets[:-1]]])
 
 
 def _clip_tokens(layout: BatchLayout) -> Array:
-    return np.diff(np.append(0, layout.counts.cumsum())[_firsts(layout)]) // layout.merge**2
+    return (
+        np.diff(np.append(0, layout.counts.cumsum())[_region_picture_offsets(layout)])
+        // layout.merge**2
+    )
 
 
 def _each_clip(dtype: DType, value: Callable[[Sample], Any]) -> ExtraKind:
@@ -129,10 +134,14 @@ CLIP_EXTRAS = {
     "total_frames": _each_clip(I64, lambda clip: clip.total_frames),
     "fps": _each_clip(F64, lambda clip: clip.fps or np.nan),
     "original_size": _of_clips("", lambda b: b.sizes[b.region_starts], is_pair=True),
-    "resized_size": _of_clips("", lambda b: b.lengths[_firsts(b)[:-1]], is_pair=True),
+    "resized_size": _of_clips(
+        "", lambda b: b.lengths[_region_picture_offsets(b)[:-1]], is_pair=True
+    ),
     "grid_thw": _of_clips("patches", _clip_grids),
     "tokens": _of_clips("patches", _clip_tokens),
-    "frame_tokens": _of_clips("patches", lambda b: b.counts[_firsts(b)[:-1]] // b.merge**2),
+    "frame_tokens": _of_clips(
+        "patches", lambda b: b.counts[_region_picture_offsets(b)[:-1]] // b.merge**2
+    ),
 }
 
 
@@ -153,12 +162,12 @@ class Extra(NamedTuple):
         made = self.kind.make(layout, **self.keys)
         is_apart = self.kind.of_pictures and layout.pictures
         count = len(layout.clips) if self.kind.of_clips else len(layout.sizes)
-        edges: Sequence[int] = layout.firsts() if is_apart else range(count + 1)
+        offsets: Sequence[int] = layout.picture_offsets() if is_apart else range(count + 1)
         if isinstance(made, list):  # its first entry is empty, and gives an empty batch its shape
-            made, edges = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()
+            made, offsets = np.concatenate(made), np.cumsum(list(map(len, made))).tolist()
         made = made if self.take is None else made[:, self.take]
         made = made[:, None] if self.nested and made.ndim else made
-        return np.array(made, self.dtype, order="C"), edges if made.ndim else None
+        return np.array(made, self.dtype, order="C"), offsets if made.ndim else None
 
 
 def table(

@@ -82,28 +82,30 @@ class BatchLayout(NamedTuple):
         assert self.tiling
         return [self.tiling(*size) for size in self.sizes.tolist()]
 
-    def firsts(self) -> Sequence[int]:
+    def picture_offsets(self) -> Sequence[int]:
         """Return the first picture of each image, and then the number of pictures."""
         if self.pictures is None:
             return range(len(self.counts) + 1)
         return [0, *itertools.accumulate(self.pictures)]
 
-    def edges(self, of_images: bool = False) -> list[int]:
+    def row_offsets(self, of_images: bool = False) -> list[int]:
         """Return the first row of each picture or of each image, and then the number of rows."""
         counts = [self.pad_to] * len(self.counts) if self.pad_to else self.counts.tolist()
-        edges = [0, *itertools.accumulate(counts)]
-        return [edges[first] for first in self.firsts()] if of_images and self.pictures else edges
+        offsets = [0, *itertools.accumulate(counts)]
+        if of_images and self.pictures:
+            return [offsets[first] for first in self.picture_offsets()]
+        return offsets
 
     def splits(self) -> Sequence[int]:
         """Return where each image starts along the output's first axis, and then its length."""
         if self.is_nested:
             return range(len(self.sizes) + 1)
-        return self.firsts() if self.pad_to else self.edges(of_images=True)
+        return self.picture_offsets() if self.pad_to else self.row_offsets(of_images=True)
 
-    def by_input(self, edges: Sequence[int], of_regions: bool = False) -> Sequence[int]:
+    def by_input(self, inner_offsets: Sequence[int], of_regions: bool = False) -> Sequence[int]:
         """Return where each input starts, given where each image or each region does."""
         offsets = self.region_offsets if of_regions else self.input_offsets
-        return edges if offsets is None else [edges[first] for first in offsets]
+        return inner_offsets if offsets is None else [inner_offsets[first] for first in offsets]
 
     def input_splits(self, own: "BatchLayout") -> Sequence[int]:
         """Return where each input starts in the output of `own`, which is this or a branch."""

@@ -78,7 +78,7 @@ def bands(pixels: Array) -> str:
     """Return a checksum for each band of rows, then of columns, to tell where pixels changed."""
     words = []
     for axis in range(min(pixels.ndim, 2)):
-        parts = np.split(pixels, _edges(pixels.shape[axis])[1:-1], axis)
+        parts = np.split(pixels, _part_offsets(pixels.shape[axis])[1:-1], axis)
         words.append("".join(f"{zlib.crc32(part.tobytes()) & 0xFFFF:04x}" for part in parts))
     return " ".join(words)
 
@@ -88,10 +88,12 @@ def changed_spans(old: str, pixels: Array) -> list[tuple[int, int]]:
     spans = []
     for was, now, length in zip(old.split(), bands(pixels).split(), pixels.shape, strict=False):
         differ = [n for n in range(_BANDS) if was[4 * n : 4 * n + 4] != now[4 * n : 4 * n + 4]]
-        edges = _edges(length)
-        spans.append((edges[differ[0]], edges[differ[-1] + 1] - 1) if differ else (0, length - 1))
+        offsets = _part_offsets(length)
+        spans.append(
+            (offsets[differ[0]], offsets[differ[-1] + 1] - 1) if differ else (0, length - 1)
+        )
     return spans
 
 
-def _edges(length: int) -> list[int]:
+def _part_offsets(length: int) -> list[int]:
     return [length * band // _BANDS for band in range(_BANDS + 1)]

@@ -59,8 +59,12 @@ class Files(Column):
         found = []
         for chunk in self._array.chunks:
             _, offsets, data = chunk.buffers()
-            edges = np.frombuffer(offsets, I64, len(chunk) + 1, 8 * chunk.offset)
-            found.append(np.stack([edges[:-1] + (data.address if data else 0), np.diff(edges)], 1))
+            byte_offsets = np.frombuffer(offsets, I64, len(chunk) + 1, 8 * chunk.offset)
+            found.append(
+                np.stack(
+                    [byte_offsets[:-1] + (data.address if data else 0), np.diff(byte_offsets)], 1
+                )
+            )
         return np.concatenate(found)
 
     def copies(self) -> list[bytes]:

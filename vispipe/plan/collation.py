@@ -40,7 +40,7 @@ class ResizedImages(Protocol[Rows]):
         """Return a row for each line of `corners`: the image, its resized image, top and left."""
 
     def patches(self, layout: BatchLayout, group: int) -> Rows:
-        """Return each image's patches from its edge on. The padding may hold anything."""
+        """Return each image's patches from its row offset on. The padding may hold anything."""
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> Rows:
         """Return `patches` with a second axis, along which lie `depth` consecutive images.

@@ -77,8 +77,8 @@ def _gather(
     boxes = np.tile([0.0, 0.0, 1.0, 1.0], (len(matrices), 1))
     is_warped = np.zeros(len(boxes), bool)
     whole_images = {}
-    inputs, starts = batch.inputs_of(rows).tolist(), offsets.tolist()
-    for row, index, start, stop in zip(rows, inputs, starts, starts[1:], strict=False):
+    inputs, crop_offsets = batch.inputs_of(rows).tolist(), offsets.tolist()
+    for row, index, start, stop in zip(rows, inputs, crop_offsets, crop_offsets[1:], strict=False):
         rois = batch.rois[index]
         if rois is None:
             boxes[start, 2:] = batch.images.size[row, ::-1]

@@ -128,10 +128,12 @@ class Tiled(Collation):
         ]
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
-        edges = layout.edges()
-        corners = np.zeros((edges[-1], 4), I64)  # the output masks the padding, so any tile will do
-        corners[:, 0] = np.repeat(range(len(layout.sizes)), np.diff(edges))
-        for first, size in zip(edges, layout.sizes.tolist(), strict=False):
+        row_offsets = layout.row_offsets()
+        corners = np.zeros(
+            (row_offsets[-1], 4), I64
+        )  # the output masks the padding, so any tile will do
+        corners[:, 0] = np.repeat(range(len(layout.sizes)), np.diff(row_offsets))
+        for first, size in zip(row_offsets, layout.sizes.tolist(), strict=False):
             own = self._corners(*size)
             corners[first : first + len(own), 1:] = own
         return resized.windows(corners, self.size)

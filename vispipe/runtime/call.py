@@ -32,7 +32,7 @@ class Source(NamedTuple):
     rows: Rows
     spec: TensorSpec
     positions: Sequence[int]  # of the inputs
-    edges: Sequence[int]  # the first row of each input, and then the number of rows
+    row_offsets: Sequence[int]  # the first row of each input, and then the number of rows
     layout: BatchLayout | None = None  # if they are images
 
 
@@ -125,7 +125,7 @@ class Call:
         """Run the program, and return the main output; or do so for a branch."""
         (dtype, shape), plan = source.spec, self.plan.branches[branch] if branch else self.plan
         program = plan.program(dtype, *self.types)
-        shapes = program.shapes(*self._given_shapes(program, (source.edges[-1], *shape)))
+        shapes = program.shapes(*self._given_shapes(program, (source.row_offsets[-1], *shape)))
         if program.checks:
             self._check(program)
         bound: dict[Leaf, Rows] = {}
@@ -158,7 +158,7 @@ class Call:
         if BATCH not in leaf.axes or tensor.shape[0] == 1:
             return tensor
         rows = tensor.shape[0]
-        if self.complete and self.count == 1 and rows == source.edges[-1] and not layout:
+        if self.complete and self.count == 1 and rows == source.row_offsets[-1] and not layout:
             return tensor  # a lone input has its own batch axis, and this matches it
         has_too_many = self.complete and rows > self.count
         if rows < self.count or has_too_many:
@@ -168,7 +168,8 @@ class Call:
         if isinstance(source.positions, range):
             return tensor  # the inputs came as one stack
         return [
-            tensor[owner] for owner in np.repeat(source.positions, np.diff(source.edges)).tolist()
+            tensor[owner]
+            for owner in np.repeat(source.positions, np.diff(source.row_offsets)).tolist()
         ]
 
     def _check(self, program: Program) -> None:

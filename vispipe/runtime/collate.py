@@ -136,10 +136,10 @@ class _Collator:
         positions = [first + index for index in valid] if first else valid
         layout = self._loaded.layout(valid)
         results, splits = {}, {}
-        for name, result, edges in self._outputs(call, valid, positions, layout):
+        for name, result, offsets in self._outputs(call, valid, positions, layout):
             results[name] = result
-            if edges is not None:
-                splits[name] = list(itertools.pairwise(edges))
+            if offsets is not None:
+                splits[name] = list(itertools.pairwise(offsets))
         errors = {}
         if len(valid) < len(span):
             errors = named_errors({i: self._errors[i] for i in span if i in self._errors}, work)
@@ -164,29 +164,29 @@ class _Collator:
         """Yield each output, with where each input starts in it unless it is of the whole batch."""
         output, timings = call.plan.config.output, self._timings
         has_rows = bool(len(layout.sizes) if layout else valid)
-        edges: Sequence[int] | None
+        offsets: Sequence[int] | None
         if has_rows:
             source = self._loaded.source(valid, positions, layout)
-            main, edges = call.execute(source, timings), source.edges
+            main, offsets = call.execute(source, timings), source.row_offsets
         else:
-            main, edges = call.nothing(layout), [0] * (len(valid) + 1)
+            main, offsets = call.nothing(layout), [0] * (len(valid) + 1)
         if output.layout == "strip":  # its images do not lie along the first axis
-            edges = range(len(valid) + 1) if len(valid) <= 1 else None
+            offsets = range(len(valid) + 1) if len(valid) <= 1 else None
         elif layout and (layout.pad_to or layout.is_nested or layout.clip_length):
-            edges = layout.input_splits(layout)
-        yield output.name, main, edges
+            offsets = layout.input_splits(layout)
+        yield output.name, main, offsets
 
         for name, extra in call.plan.extras.items():
             assert layout
             described = layout.branches[extra.of] if extra.of else layout
             out = call.out.get(name) if has_rows else None
             if extra.kind.make:
-                array, edges = extra.values(described)
+                array, offsets = extra.values(described)
                 if extra.of and has_rows and not array.size:
                     continue  # it describes an output that this batch lacks
-                if edges:
-                    edges = layout.by_input(edges, of_regions=extra.kind.of_clips)
-                yield name, call.run.result(array, out), edges
+                if offsets:
+                    offsets = layout.by_input(offsets, of_regions=extra.kind.of_clips)
+                yield name, call.run.result(array, out), offsets
             elif extra.name == "pixel_mask":
                 mask = call.pixel_mask(extra.dtype, described, timings, out)
                 yield name, mask, layout.input_splits(described)

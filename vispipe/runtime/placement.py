@@ -60,7 +60,7 @@ class Placement(NamedTuple):
         crops = np.arange(offsets[inputs.start], offsets[inputs.stop])
         sources = self._sources(crops)
         known = {source: self._tile_matrices(*source) for source in set(sources)}
-        first_pictures, parts = layout.firsts(), [np.empty((0, 3, 3))]
+        first_pictures, parts = layout.picture_offsets(), [np.empty((0, 3, 3))]
         for crop, source in zip(crops.tolist(), sources, strict=True):
             matrices = known[source].copy()
             if layout.corners is not None:

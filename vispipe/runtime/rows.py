@@ -96,8 +96,8 @@ class ImageRows(Loaded):
         else:
             rows = collation.derived_rows(resized, branch_layout, branch)
         spec = (collation.branches[branch] if branch else collation).spec(branch_layout.size)
-        edges = layout.by_input(branch_layout.edges(of_images=True))
-        return Source(rows, spec, positions, edges, branch_layout)
+        row_offsets = layout.by_input(branch_layout.row_offsets(of_images=True))
+        return Source(rows, spec, positions, row_offsets, branch_layout)
 
 
 class TensorRows(Loaded):
@@ -142,11 +142,11 @@ class TensorRows(Loaded):
         (spec,) = self.specs(inputs[:1])
         if not self._has_batch_axis:
             return Source(tensors, spec, positions, range(len(tensors) + 1))
-        edges = [0, *itertools.accumulate(tensor.shape[0] for tensor in tensors)]
+        row_offsets = [0, *itertools.accumulate(tensor.shape[0] for tensor in tensors)]
         if len(tensors) == 1:
-            return Source(tensors[0], spec, positions, edges)
+            return Source(tensors[0], spec, positions, row_offsets)
         rows = [tensor[row] for tensor in tensors for row in range(tensor.shape[0])]
-        return Source(rows, spec, positions, edges)
+        return Source(rows, spec, positions, row_offsets)
 
 
 class StackRows(Loaded):

@@ -113,10 +113,10 @@ class HostRun:
         self.timings.route("cpu", len(rows))
         self._threads = self.workers.count // max(len(rows), 1)  # for one image's resized images
         if self._look_up:
-            edges = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
-            shapes = program.shapes((program.source, (edges[-1], *self.plan.shape[1:])))
+            row_offsets = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
+            shapes = program.shapes((program.source, (row_offsets[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
-            self._places = dict(zip(rows, map(range, edges, edges[1:]), strict=True))
+            self._places = dict(zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True))
         failures = self.workers.map(partial(attempt, self._image, table), rows)
         table.errors |= {row: error for row, error in zip(rows, failures, strict=True) if error}
 

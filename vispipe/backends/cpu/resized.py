@@ -87,14 +87,14 @@ class HostImages(NamedTuple):
         return self.temporal_patches(layout, group, 1)[:, 0]
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> Array:
-        edges, (size, _) = layout.edges(), layout.size
-        patches = np.zeros((depth, edges[-1], 3, size, size), self.images[0][0].dtype)
+        row_offsets, (size, _) = layout.row_offsets(), layout.size
+        patches = np.zeros((depth, row_offsets[-1], 3, size, size), self.images[0][0].dtype)
 
         def cut(image: int) -> None:
             resized = self.images[image][0]
             down, across = (side // (size * group) for side in resized.shape[:2])
             squares = resized.reshape(down, group, size, across, group, size, 3)
-            own = patches[image % depth, edges[image // depth] :][: down * across * group**2]
+            own = patches[image % depth, row_offsets[image // depth] :][: down * across * group**2]
             own = own.reshape(down, across, group, group, 3, size, size)
             with self.timings.span("kernel: patches"):
                 own[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)

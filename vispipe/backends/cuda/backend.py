@@ -166,15 +166,16 @@ class CudaRun:
         return DeviceImages(places, self._step)
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        starts = [
+        byte_offsets = [
             0,
             *itertools.accumulate(aligned(3 * aligned(sizes.prod(axis=1), 4), 256).tolist()),
         ]
-        block = self._output((starts[-1],), U8, None)
-        self.resized_images(rows).interleave(sizes, block.address + np.array(starts[:-1]))
+        block = self._output((byte_offsets[-1],), U8, None)
+        self.resized_images(rows).interleave(sizes, block.address + np.array(byte_offsets[:-1]))
         block.finish(self.space.mark())
         return [
-            block.part(at, (*size, 3)) for at, size in zip(starts, sizes.tolist(), strict=False)
+            block.part(at, (*size, 3))
+            for at, size in zip(byte_offsets, sizes.tolist(), strict=False)
         ]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:

@@ -94,11 +94,14 @@ class DeviceImages(NamedTuple):
 
     def interleave(self, sizes: Array, targets: Array) -> None:
         """Write each resized image as packed RGB, at an address that is a multiple of 4."""
-        space, edges = self.step.space, np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS)))
-        edges = edges.cumsum()
-        images = np.column_stack([edges[:-1], targets, sizes, self.places[:, 0]])
+        space, block_offsets = (
+            self.step.space,
+            np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS))),
+        )
+        block_offsets = block_offsets.cumsum()
+        images = np.column_stack([block_offsets[:-1], targets, sizes, self.places[:, 0]])
         argument = _IMAGES.pack(images=space.put(images.tobytes()), count=len(images))
-        launch = Launch(argument, [INTERLEAVE], [int(edges[-1])])
+        launch = Launch(argument, [INTERLEAVE], [int(block_offsets[-1])])
         space.launch([launch], self.step.timings, "kernel: interleave")
 
     def whole(self, layout: BatchLayout) -> DeviceRows:
@@ -125,9 +128,9 @@ class DeviceImages(NamedTuple):
         return DeviceRows(places, (*size, 3), self.dtype)
 
     def patches(self, layout: BatchLayout, group: int) -> DeviceArray:
-        edges, (size, _), pictures, blocks = layout.edges(), layout.size, [], 0
+        row_offsets, (size, _), pictures, blocks = layout.row_offsets(), layout.size, [], 0
         for (address, *strides), (down, across), first in zip(
-            self.places[:, 0].tolist(), layout.grids.tolist(), edges, strict=False
+            self.places[:, 0].tolist(), layout.grids.tolist(), row_offsets, strict=False
         ):
             picture = _PICTURE.pack(
                 first_block=blocks,
@@ -139,17 +142,17 @@ class DeviceImages(NamedTuple):
             )
             pictures.append(picture)
             blocks += blocks_for(down * across * 3 * size, _THREADS)
-        return self._gathered(b"".join(pictures), blocks, edges[-1], size, group)
+        return self._gathered(b"".join(pictures), blocks, row_offsets[-1], size, group)
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> DeviceArray:
         # The patches of all the runs' first frames come first, then those of their second ones.
-        edges, (size, _) = np.array(layout.edges()), layout.size
+        row_offsets, (size, _) = np.array(layout.row_offsets()), layout.size
         down, across = layout.grids.repeat(depth, axis=0).T
         blocks = np.append(0, (-(-down * across * 3 * size // _THREADS)).cumsum())
-        firsts = (edges[:-1, None] + edges[-1] * np.arange(depth)).ravel()
+        firsts = (row_offsets[:-1, None] + row_offsets[-1] * np.arange(depth)).ravel()
         counts = np.column_stack([down * across, across]).astype(np.uint32).view(I64)
         pictures = np.column_stack([blocks[:-1], firsts, self.places[:, 0], counts])
-        count = int(edges[-1])
+        count = int(row_offsets[-1])
         own = self._gathered(pictures.tobytes(), int(blocks[-1]), count * depth, size, group)
         step, *inner = own.strides
         shape, strides = (count, depth, *own.shape[1:]), (step, count * step, *inner)

@@ -149,8 +149,8 @@ def _ticks(stream: Any, packets: Packets, durations: Array) -> Array:
     """Return each packet's time as f64, on a clock that runs on through restarts."""
     # Where only some packets tell when they are shown, the two kinds of times must not be mixed.
     ticks = (packets.times if packets.has_pts.all() else packets.decoding_times).astype(float)
-    edges = [0, *_restarts(stream, packets).tolist(), len(ticks)]
-    for before, after in itertools.pairwise(map(slice, edges, edges[1:])):
+    offsets = [0, *_restarts(stream, packets).tolist(), len(ticks)]
+    for before, after in itertools.pairwise(map(slice, offsets, offsets[1:])):
         end = (ticks[before] + durations[before]).max()
         ticks[after] += end - ticks[after][packets.has_frame[after]].min(initial=ticks[after][0])
     return ticks
