@@ -1,9 +1,9 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -37,21 +37,6 @@ from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
 
 
-class _Turns:
-    """A semaphore that is made of a queue, since the standard one takes ten times as long."""
-
-    def __init__(self, count: int) -> None:
-        self._tokens: SimpleQueue[None] = SimpleQueue()
-        for _ in range(count):
-            self._tokens.put(None)
-
-    def __enter__(self) -> None:
-        self._tokens.get()
-
-    def __exit__(self, *details: object) -> None:
-        self._tokens.put(None)
-
-
 class CudaBackend:
     """One GPU, with a pipeline's memory and kernels on it."""
 
@@ -60,7 +45,7 @@ class CudaBackend:
     def __init__(self, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
         self.driver = driver
-        self.call_slots: AbstractContextManager[Any] = _Turns(CONCURRENT_CALLS)
+        self.call_slots: AbstractContextManager[Any] = threading.Semaphore(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
         self.workspaces = Workspaces(driver, limits, self.workers.count)
         self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
