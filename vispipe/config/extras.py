@@ -105,21 +105,20 @@ def _of_clips(
     return ExtraKind(needs, make, is_pair=is_pair, of_clips=True)
 
 
-def _region_picture_offsets(layout: BatchLayout) -> Array:
+def _picture_offsets(layout: BatchLayout) -> Array:
     """Return the first picture of each clip, and then the number of pictures."""
     assert layout.region_starts is not None
     return np.asarray(np.take(layout.picture_offsets(), np.append(layout.region_starts, -1)))
 
 
 def _clip_grids(layout: BatchLayout) -> Array:
-    offsets = _region_picture_offsets(layout)
+    offsets = _picture_offsets(layout)
     return np.column_stack([np.diff(offsets), layout.grids[offsets[:-1]]])
 
 
 def _clip_tokens(layout: BatchLayout) -> Array:
     return (
-        np.diff(np.append(0, layout.counts.cumsum())[_region_picture_offsets(layout)])
-        // layout.merge**2
+        np.diff(np.append(0, layout.counts.cumsum())[_picture_offsets(layout)]) // layout.merge**2
     )
 
 
@@ -134,13 +133,11 @@ CLIP_EXTRAS = {
     "total_frames": _each_clip(I64, lambda clip: clip.total_frames),
     "fps": _each_clip(F64, lambda clip: clip.fps or np.nan),
     "original_size": _of_clips("", lambda b: b.sizes[b.region_starts], is_pair=True),
-    "resized_size": _of_clips(
-        "", lambda b: b.lengths[_region_picture_offsets(b)[:-1]], is_pair=True
-    ),
+    "resized_size": _of_clips("", lambda b: b.lengths[_picture_offsets(b)[:-1]], is_pair=True),
     "grid_thw": _of_clips("patches", _clip_grids),
     "tokens": _of_clips("patches", _clip_tokens),
     "frame_tokens": _of_clips(
-        "patches", lambda b: b.counts[_region_picture_offsets(b)[:-1]] // b.merge**2
+        "patches", lambda b: b.counts[_picture_offsets(b)[:-1]] // b.merge**2
     ),
 }
 

@@ -60,11 +60,8 @@ class Files(Column):
         for chunk in self._array.chunks:
             _, offsets, data = chunk.buffers()
             byte_offsets = np.frombuffer(offsets, I64, len(chunk) + 1, 8 * chunk.offset)
-            found.append(
-                np.stack(
-                    [byte_offsets[:-1] + (data.address if data else 0), np.diff(byte_offsets)], 1
-                )
-            )
+            addresses = byte_offsets[:-1] + (data.address if data else 0)
+            found.append(np.stack([addresses, np.diff(byte_offsets)], 1))
         return np.concatenate(found)
 
     def copies(self) -> list[bytes]:

@@ -129,9 +129,8 @@ class Tiled(Collation):
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
         row_offsets = layout.row_offsets()
-        corners = np.zeros(
-            (row_offsets[-1], 4), I64
-        )  # the output masks the padding, so any tile will do
+        # The output masks the padding, so any tile will do.
+        corners = np.zeros((row_offsets[-1], 4), I64)
         corners[:, 0] = np.repeat(range(len(layout.sizes)), np.diff(row_offsets))
         for first, size in zip(row_offsets, layout.sizes.tolist(), strict=False):
             own = self._corners(*size)

@@ -228,10 +228,8 @@ class _TarMember:
         check_file_size(entry.size)
         runs: Any = entry.sparse  # the offsets and sizes of a sparse member's data
         if runs is not None:
-            sizes, stored_bytes = (
-                [size for _, size in runs],
-                self.archive.offset - entry.offset_data,
-            )
+            sizes = [size for _, size in runs]
+            stored_bytes = self.archive.offset - entry.offset_data
             if min(sizes, default=0) < 0 or sum(sizes) > stored_bytes:
                 raise InputError("the map of the sparse member is damaged")
             if entry.size > MAX_HOLE_BYTES + _MAX_HOLE_RATIO * stored_bytes:

@@ -94,10 +94,8 @@ class DeviceImages(NamedTuple):
 
     def interleave(self, sizes: Array, targets: Array) -> None:
         """Write each resized image as packed RGB, at an address that is a multiple of 4."""
-        space, block_offsets = (
-            self.step.space,
-            np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS))),
-        )
+        space = self.step.space
+        block_offsets = np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS)))
         block_offsets = block_offsets.cumsum()
         images = np.column_stack([block_offsets[:-1], targets, sizes, self.places[:, 0]])
         argument = _IMAGES.pack(images=space.put(images.tobytes()), count=len(images))
@@ -113,11 +111,9 @@ class DeviceImages(NamedTuple):
         top, left = numbers_of(layout.corners)
         view = View.whole(*numbers_of(layout.lengths)).window(-top, -left, *layout.size)
         table, (_held, *views) = Table([None] * count), records.pack([view], count)
-        table.place[:], table.views[:], table.resized_count[:] = (
-            self.places[:, 0],
-            matrix(views, count),
-            1,
-        )
+        table.place[:] = self.places[:, 0]
+        table.views[:] = matrix(views, count)
+        table.resized_count[:] = 1
         padding = PixelStep(step.plan, table, step.space, step.scratch, step.workers, step.timings)
         padding.queue(padding.share(DevicePixels(table, step.space), table.alive()))
         return DeviceImages(padding.resized, padding).whole(layout)

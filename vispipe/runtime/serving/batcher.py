@@ -71,10 +71,8 @@ class Batcher:
         self._queue: dict[_RequestFuture, None] = {}  # in order, and quick to remove from
         self._side, self._aside, self.wake_chain = Workers(limits.threads), 0, WakeChain()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
-        self._arrival, self._not_full = (
-            threading.Condition(self._lock),
-            threading.Condition(self._lock),
-        )
+        self._arrival = threading.Condition(self._lock)
+        self._not_full = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
         self._wanted = 1  # the thread is woken only when this many wait
         self._clients = 1  # in the last batch
