@@ -146,6 +146,7 @@ def test_sizes_follow_the_number_of_frames(name, is_capped):
         assert ours.tolist() == theirs.tolist(), (count, height, width)
 
 
+@pytest.mark.skipif(IS_OLDER, reason="needs a newer transformers")
 def test_frames_without_a_rate_are_sampled_as_qwen3_vl_does():
     reference, clip = small("Qwen3VL", is_even=True), frames(0, 75, 40, 40)
     with vispipe.Pipeline.from_pretrained(reference, "cpu", "f32") as pipe:

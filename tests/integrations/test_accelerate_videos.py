@@ -106,8 +106,13 @@ def test_files_inside_multimodal_processors(build, make, files, caplog):
     theirs = reference(videos=[[clip] for clip in decoded], video_metadata=told, **options)
     name = next(name for name in theirs if name.startswith("pixel_values"))
     assert ours[name].is_cuda == (build.name == "cuda")
-    with vispipe.Pipeline.from_pretrained(fast, "cpu", "f32", kind="video") as pipe:
-        assert torch.equal(next(iter(pipe(paths).torch().values())).ravel(), theirs[name].ravel())
+    if make is qwen3_vl and IS_OLDER:  # it has other sizes for odd numbers of frames
+        with pytest.raises(vispipe.ConfigError, match="not supported as it is"):
+            vispipe.Pipeline.from_pretrained(fast, "cpu", kind="video")
+    else:
+        with vispipe.Pipeline.from_pretrained(fast, "cpu", "f32", kind="video") as pipe:
+            imported = next(iter(pipe(paths).torch().values()))
+            assert torch.equal(imported.ravel(), theirs[name].ravel())
     theirs[name] = theirs[name].to(torch.bfloat16)
     assert_same(ours, theirs)
     assert not logged(caplog)

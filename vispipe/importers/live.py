@@ -233,11 +233,12 @@ def _saved_with(processor: Any, merged: Mapping[str, Any]) -> JsonObject:
     """Return what a processor would save if its options were these."""
     known = processor.valid_kwargs.__annotations__
     saved = {key: value for key, value in processor.to_dict().items() if key not in known}
+    is_fast = is_a(processor, "BaseImageProcessorFast")
     for key, value in merged.items():
-        # As in a file, a null is left out unless it undoes a default, which for a flag may be
-        # another release's.
-        undoes = key.startswith("do_") or getattr(type(processor), key, None) is not None
-        if value is not None or undoes:
+        # As in a file, a null is left out unless it undoes a default. A flag that a `Fast` class
+        # leaves null may be on by default in the followed release.
+        undoes = getattr(type(processor), key, None) is not None
+        if value is not None or undoes or (is_fast and key.startswith("do_")):
             saved[key] = value
     return saved
 
