@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from vispipe.importers import hugging_face, releases, video_families, videos
-from vispipe.importers.hugging_face import REFUSED, REFUSED_OPTIONS
-from vispipe.importers.processors import PROCESSORS
+from vispipe.importers.huggingface import images, releases, video_families, videos
+from vispipe.importers.huggingface.images import REFUSED, REFUSED_OPTIONS
+from vispipe.importers.huggingface.processors import PROCESSORS
 from vispipe.stages import STAGES, StageKind
 
 PAGE = Path(__file__).with_name("models.md")
@@ -47,7 +47,7 @@ def _stage(stage: dict[str, Any]) -> str:
 
 def _supported(name: str) -> str:
     off = dict.fromkeys(_refused_options(name), False)
-    return _described(hugging_face.convert(name, off, "torchvision"))
+    return _described(images.convert(name, off, "torchvision"))
 
 
 def _supported_video(name: str) -> str:

@@ -19,7 +19,7 @@ from support.processor_cases import config_of, small
 import vispipe
 from vispipe.base import resources
 from vispipe.config.extras import EXTRAS
-from vispipe.importers.processors import PROCESSORS
+from vispipe.importers.huggingface.processors import PROCESSORS
 from vispipe.stages import STAGES, grids
 from vispipe.stages.geometry import RULES
 

@@ -3,7 +3,7 @@
 They are not copies of those files, and most leave out the mean and the deviation.
 """
 
-from vispipe.importers.processors import IMAGENET, OPENAI
+from vispipe.importers.huggingface.processors import IMAGENET, OPENAI
 
 
 def square(side):

@@ -10,7 +10,7 @@ from support.processor_cases import config_of, random_pixels, small
 
 import vispipe
 from vispipe.config.text import to_toml
-from vispipe.importers.processors import PROCESSORS
+from vispipe.importers.huggingface.processors import PROCESSORS
 
 # Between them these have every new collation and kind of output. The shim compiles slowly.
 KINDS = ["Aria", "DINOv3ViT", "Idefics2", "Inkling", "MiniCPMOcr", "Mllama", "Molmo2"]

@@ -24,7 +24,7 @@ from support.image_maker import png_chunk
 import vispipe
 from vispipe import importers
 from vispipe.importers import policy
-from vispipe.importers.processors import PROCESSORS
+from vispipe.importers.huggingface.processors import PROCESSORS
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Palette images")
 

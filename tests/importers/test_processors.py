@@ -15,8 +15,8 @@ from support import assert_same_bits
 from support.processor_cases import config_of, may_refuse, random_pixels, small, varied
 
 import vispipe
-from vispipe.importers.hugging_face import ONLY_PIL, ONLY_TORCHVISION, REFUSED
-from vispipe.importers.processors import LANCZOS, PROCESSORS
+from vispipe.importers.huggingface.images import ONLY_PIL, ONLY_TORCHVISION, REFUSED
+from vispipe.importers.huggingface.processors import LANCZOS, PROCESSORS
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")

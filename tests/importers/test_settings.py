@@ -15,7 +15,8 @@ from support import SAMPLES, assert_same_bits, noise
 
 import vispipe
 from vispipe import importers
-from vispipe.importers import files, hugging_face, names, timm
+from vispipe.importers import files, timm
+from vispipe.importers.huggingface import images, names
 
 IMAGE = Image.fromarray(noise(np.random.default_rng(0), 90, 130))
 TIMM = {"architecture": "test_resnet", "pretrained_cfg": {"input_size": [3, 40, 40]}}
@@ -384,12 +385,12 @@ def test_absurd_values_raise_only_config_errors(tmp_path):
     atoms = [*numbers, None, True, "", "\ud800", "x" * 9999, json.loads("[" * 200 + "]" * 200)]
     edges = ["height", "width", "shortest_edge", "longest_edge", "AutoImageProcessor", "x" * 9999]
     for _ in range(int(os.environ.get("VISPIPE_SETTINGS_CASES", 10)) * 100):
-        name = rng.choice([*hugging_face.PROCESSORS, "timm", "timm", "timm"])
+        name = rng.choice([*images.PROCESSORS, "timm", "timm", "timm"])
         if name == "timm":
             table, keys = {"input_size": [3, 40, 40], "crop_mode": "border"}, timm.OPTIONS
         else:
             table = processor(name, do_pad=True)
-            keys = [*hugging_face.options(name), "auto_map", "image_processor_type", "max_size"]
+            keys = [*images.options(name), "auto_map", "image_processor_type", "max_size"]
         for key in rng.sample(keys, 2):
             atom = rng.choice(atoms)
             table[key] = rng.choice(

@@ -17,8 +17,8 @@ from support.video_classes import frames, metadata, small, video_class  # noqa: 
 import vispipe  # noqa: E402
 from vispipe import importers  # noqa: E402
 from vispipe.config import reader  # noqa: E402
-from vispipe.importers import names, video_families  # noqa: E402
-from vispipe.importers.videos import REFUSED, VIDEO_PROCESSORS  # noqa: E402
+from vispipe.importers.huggingface import names, video_families  # noqa: E402
+from vispipe.importers.huggingface.videos import REFUSED, VIDEO_PROCESSORS  # noqa: E402
 from vispipe.inputs.video import sample_of  # noqa: E402
 from vispipe.plan.plan import Plan  # noqa: E402
 

@@ -12,7 +12,7 @@ from support import encode
 from support.processor_cases import may_refuse, random_pixels, small, varied
 
 import vispipe
-from vispipe.importers.processors import PROCESSORS
+from vispipe.importers.huggingface.processors import PROCESSORS
 
 transformers = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")

@@ -16,7 +16,7 @@ from support.stand_ins import PT, accelerate, assert_same, logged, natively, tok
 from support.video_classes import frames, metadata, small  # noqa: E402
 
 import vispipe  # noqa: E402
-from vispipe.importers.videos import VIDEO_PROCESSORS  # noqa: E402
+from vispipe.importers.huggingface.videos import VIDEO_PROCESSORS  # noqa: E402
 
 T = transformers
 A, B = frames(0, 12), frames(1, 12, 70, 50)

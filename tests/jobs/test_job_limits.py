@@ -33,7 +33,9 @@ from vispipe.base import files
 from vispipe.base.errors import ResourceError
 from vispipe.jobs import batches
 from vispipe.jobs.writer import ShardWriter
-from vispipe.sources import archives, retries, search
+from vispipe.sources import search
+from vispipe.sources.data_sets import archives
+from vispipe.sources.remote import retries
 from vispipe.sources.selection import Selection
 
 FILES = pictures(12, bad=[2])

@@ -14,8 +14,8 @@ from support.jobs import PADDED, PIXELS, assert_same_results, lines, pictures, p
 import vispipe
 from vispipe.base import dtypes
 from vispipe.config import reader as config
-from vispipe.jobs import shards
 from vispipe.jobs.fingerprint import fingerprint
+from vispipe.jobs.storage import shards
 
 
 def random_array(rng, dtype, shape):

@@ -24,7 +24,7 @@ from support.jobs import (
 from support.local_cluster import use_local_cluster
 
 import vispipe
-from vispipe.jobs import folders, shards
+from vispipe.jobs.storage import folders, shards
 
 BAD = (0, 3, 4, 11)
 ARGUMENTS = ["c.toml", "in", "t.parquet", "w.tar", "cut.tar", "late.tar", "in/0003.png"]

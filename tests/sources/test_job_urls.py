@@ -24,7 +24,7 @@ from support.jobs import (
 )
 
 import vispipe
-from vispipe.jobs import buckets, folders
+from vispipe.jobs.storage import buckets, folders
 from vispipe.sources import entries, search
 
 fsspec = pytest.importorskip("fsspec")

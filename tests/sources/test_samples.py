@@ -7,8 +7,9 @@ import pytest
 from support.jobs import IMAGES, PIXELS, labels, lines, pictures, put, tar_of, zip_of
 
 import vispipe
-from vispipe.sources import containers, entries, samples
-from vispipe.sources.retries import RetryPolicy, UnavailableError
+from vispipe.sources import containers, entries
+from vispipe.sources.data_sets import samples
+from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
 
 PICTURE = pictures(1)["0000.png"]
 LABELLED = IMAGES._replace(keep=("cls", "txt"))

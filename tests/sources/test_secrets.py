@@ -22,7 +22,7 @@ from support.servers import web_server
 
 import vispipe
 from vispipe.base.redaction import redacted, redacted_text
-from vispipe.sources import retries
+from vispipe.sources.remote import retries
 
 FILES = pictures(3)
 PICTURE = FILES["0000.png"]

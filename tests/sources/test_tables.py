@@ -31,7 +31,9 @@ from support.servers import web_server
 
 import vispipe
 from vispipe.base.errors import ResourceError
-from vispipe.sources import entries, retries, search, streams, tables
+from vispipe.sources import entries, search, streams
+from vispipe.sources.data_sets import tables
+from vispipe.sources.remote import retries
 from vispipe.sources.selection import Stretch
 
 pa = pytest.importorskip("pyarrow")

@@ -24,8 +24,9 @@ from support.servers import sftp_server, web_server
 
 import vispipe
 from vispipe.base import files
-from vispipe.jobs import folders
-from vispipe.sources import entries, retries, search, urls
+from vispipe.jobs.storage import folders
+from vispipe.sources import entries, search
+from vispipe.sources.remote import retries, urls
 from vispipe.sources.selection import Entry
 
 pytest.importorskip("fsspec")

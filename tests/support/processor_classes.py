@@ -12,8 +12,8 @@ import transformers
 from packaging.version import Version
 from PIL import Image
 
-from vispipe.importers.hugging_face import ONLY_PIL, REFUSED_OPTIONS
-from vispipe.importers.processors import LANCZOS, PROCESSORS
+from vispipe.importers.huggingface.images import ONLY_PIL, REFUSED_OPTIONS
+from vispipe.importers.huggingface.processors import LANCZOS, PROCESSORS
 
 CASES = int(os.environ.get("VISPIPE_PROCESSOR_CASES", 3))
 # These take a list of samples, each a list of images.

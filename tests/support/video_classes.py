@@ -7,8 +7,8 @@ import transformers
 
 from support import noise
 from support.processor_classes import HAS_LANCZOS, IS_OLDER
-from vispipe.importers.processors import LANCZOS
-from vispipe.importers.videos import VIDEO_PROCESSORS
+from vispipe.importers.huggingface.processors import LANCZOS
+from vispipe.importers.huggingface.videos import VIDEO_PROCESSORS
 
 # transformers 5.17 has other outputs, other sizes or other roundings for these.
 CHANGED = {"Gemma4", "Gemma4Unified", "Cosmos3Edge", "Glm46V", "Glm4v", "Glmga", "Vivit"}

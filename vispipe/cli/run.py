@@ -13,7 +13,7 @@ from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.options import ColumnName, ConfigOrModel, Device, DType, Json, Threads
-from vispipe.sources.retries import RETRIES, RetryPolicy, UnavailableError
+from vispipe.sources.remote.retries import RETRIES, RetryPolicy, UnavailableError
 
 if TYPE_CHECKING:
     from vispipe.jobs.journal import Journal, Mode
@@ -86,10 +86,11 @@ def run(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
     from vispipe.cli.configs import load_standalone
-    from vispipe.jobs import cluster, folders, journal, layout
+    from vispipe.jobs import cluster, journal
     from vispipe.jobs.fingerprint import fingerprint
     from vispipe.jobs.parts import JobSettings
     from vispipe.jobs.runs import Run
+    from vispipe.jobs.storage import folders, layout
     from vispipe.pipeline import Pipeline
     from vispipe.sources import containers, kinds, search
     from vispipe.sources.selection import Selection
@@ -161,8 +162,9 @@ def _explained(folder: str, remedy: str) -> Iterator[None]:
 
 
 def _report(job: "Journal", left_out: "LeftOut", total: int | None, as_json: bool) -> None:
-    from vispipe.jobs.layout import MANIFEST
-    from vispipe.sources import kinds, urls
+    from vispipe.jobs.storage.layout import MANIFEST
+    from vispipe.sources import kinds
+    from vispipe.sources.remote import urls
 
     summary, manifest = job.summary, urls.join(job.folder.name, MANIFEST)
     terminal.show_failures(summary, f": see {manifest}")

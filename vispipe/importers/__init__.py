@@ -8,7 +8,8 @@ from typing import Any
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import located, parameters
 from vispipe.config.model import Input
-from vispipe.importers import files, hugging_face, live, names, policy, timm, transforms, videos
+from vispipe.importers import files, live, policy, timm, transforms
+from vispipe.importers.huggingface import images, names, videos
 
 BACKENDS = ("torchvision", "pil")
 KINDS = ("image", "video")
@@ -118,5 +119,5 @@ def _config(
     if found.is_timm:
         return {"version": 1, "stages": timm.stages(found, overrides(timm.OPTIONS))}
     name = names.processor_name(found)
-    given = found.settings | overrides(hugging_face.options(name))
-    return {"version": 1, **hugging_face.convert(name, given, backend)}
+    given = found.settings | overrides(images.options(name))
+    return {"version": 1, **images.convert(name, given, backend)}

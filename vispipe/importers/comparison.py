@@ -17,8 +17,9 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, Array
 from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.base.schema import located
-from vispipe.importers import live, releases, torch_state
+from vispipe.importers import live, torch_state
 from vispipe.importers.files import JsonObject
+from vispipe.importers.huggingface import releases
 
 NamedArrays = dict[str, Array]
 Build = Callable[[JsonObject], Any]  # from a config to its pipeline

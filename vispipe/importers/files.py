@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, quoted
 from vispipe.base.schema import convert, located
-from vispipe.importers import multimodal
+from vispipe.importers.huggingface import multimodal
 
 _log = logging.getLogger("vispipe")
 _PROCESSOR = "processor_config.json"

@@ -16,8 +16,8 @@ import PIL
 from PIL import Image
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers import releases
 from vispipe.importers.files import Found, JsonObject
+from vispipe.importers.huggingface import releases
 
 # A subclass may replace these, since no image passes through them.
 _HARMLESS = ("__init__", "__repr__", "post_process", "valid_kwargs")

@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vispipe.importers import files, hugging_face, live, names, transforms
+from vispipe.importers import files, live, transforms
+from vispipe.importers.huggingface import images, names
 
 Policy = dict[str, Any]
 # A transform is given `Image.open(path).convert("RGB")`, which turns nothing but a TIFF.
@@ -44,9 +45,7 @@ def of_saved(found: files.Found, backend: str, keywords: Mapping[str, Any]) -> P
     if found.is_timm:
         return OF_TRANSFORMS
     name = names.processor_name(found)
-    is_pil = name in hugging_face.ONLY_PIL or (
-        backend == "pil" and name not in hugging_face.ONLY_TORCHVISION
-    )
+    is_pil = name in images.ONLY_PIL or (backend == "pil" and name not in images.ONLY_TORCHVISION)
     converts = {**found.settings, **keywords}.get("do_convert_rgb", name not in UNCONVERTED)
     if is_pil:
         return {"orientation": "files", "alpha": "pil" if converts else "drop"}

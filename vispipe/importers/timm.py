@@ -6,7 +6,7 @@ from typing import Any, Literal
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import bind, parameters
 from vispipe.importers.files import Found
-from vispipe.importers.settings import Ratio, Real, Whole
+from vispipe.importers.huggingface.settings import Ratio, Real, Whole
 
 
 def stages(found: Found, overrides: dict[str, Any]) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import located
-from vispipe.importers.settings import StageTable
+from vispipe.importers.huggingface.settings import StageTable
 
 # Only these libraries' own classes are known by name. A user's subclass may do anything.
 _LIBRARIES = ("torchvision", "timm", "open_clip", "clip")

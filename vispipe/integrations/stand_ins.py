@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError
-from vispipe.importers import live, releases
+from vispipe.importers import live
+from vispipe.importers.huggingface import releases
 from vispipe.integrations import images, outputs
 from vispipe.integrations.servers import Server, Target, VideoServer, returned_names
 

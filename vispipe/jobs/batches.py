@@ -15,9 +15,9 @@ from vispipe.pipeline import Pipeline, map_chunks
 from vispipe.plan.rules import collation_of
 from vispipe.runtime.batch import Batch, forget_sources
 from vispipe.sources import containers, entries
-from vispipe.sources.retries import RetryPolicy
+from vispipe.sources.remote.retries import RetryPolicy
+from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry
-from vispipe.sources.urls import Stamp
 
 # Of the members and downloads in a batch. Where a cut changes the padding, cuts are kept rare.
 MAX_BYTES, MAX_PADDED_BYTES = 128 << 20, 1 << 30

@@ -19,9 +19,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, DeviceError, Error, unknown
-from vispipe.jobs import fatal_inputs, layout
+from vispipe.jobs import fatal_inputs
 from vispipe.jobs.journal import Journal
 from vispipe.jobs.parts import JobSettings, Part
+from vispipe.jobs.storage import layout
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline
 from vispipe.sources import containers

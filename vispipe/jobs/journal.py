@@ -13,10 +13,12 @@ from typing import Literal
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.base.redaction import redacted
-from vispipe.jobs import layout, old_lines, parts, recovery
-from vispipe.jobs.folders import Folder, Manifest
-from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
+from vispipe.jobs import parts
 from vispipe.jobs.parts import JobSettings, Lines
+from vispipe.jobs.rerun import old_lines, recovery
+from vispipe.jobs.storage import layout
+from vispipe.jobs.storage.folders import Folder, Manifest
+from vispipe.jobs.storage.layout import JOB, MANIFEST, Job, Line
 from vispipe.jobs.summary import Summary
 from vispipe.jobs.writer import Receipt, ShardWriter
 from vispipe.pipeline import Pipeline

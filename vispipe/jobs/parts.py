@@ -14,10 +14,11 @@ from typing import NamedTuple
 from vispipe.base.errors import ConfigError
 from vispipe.base.redaction import redacted
 from vispipe.config.model import Config
-from vispipe.jobs.folders import Folder
-from vispipe.jobs.layout import Line
-from vispipe.sources import containers, tables
-from vispipe.sources.retries import RetryPolicy
+from vispipe.jobs.storage.folders import Folder
+from vispipe.jobs.storage.layout import Line
+from vispipe.sources import containers
+from vispipe.sources.data_sets import tables
+from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
 Lines = Iterable[tuple[int, Line]]  # each with the place of its file

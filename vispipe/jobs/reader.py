@@ -11,10 +11,11 @@ from safetensors import SafetensorError
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error
-from vispipe.jobs import layout, shards
-from vispipe.jobs.folders import Folder, folder_at
-from vispipe.jobs.layout import JOB, MANIFEST, Job, Line
-from vispipe.sources import kept, urls
+from vispipe.jobs.storage import layout, shards
+from vispipe.jobs.storage.folders import Folder, folder_at
+from vispipe.jobs.storage.layout import JOB, MANIFEST, Job, Line
+from vispipe.sources.data_sets import kept
+from vispipe.sources.remote import urls
 
 _PIECE_BYTES = 1 << 16
 _log = logging.getLogger("vispipe")

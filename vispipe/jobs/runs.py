@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from vispipe.jobs import overwrite
 from vispipe.jobs.cluster import Cluster
-from vispipe.jobs.folders import Manifest
 from vispipe.jobs.journal import Journal, Mode, earlier_job
 from vispipe.jobs.parts import JobSettings, Part
-from vispipe.jobs.repair import Repair
-from vispipe.jobs.retry import Retry
+from vispipe.jobs.rerun import overwrite
+from vispipe.jobs.rerun.repair import Repair
+from vispipe.jobs.rerun.retry import Retry
+from vispipe.jobs.storage.folders import Manifest
 from vispipe.pipeline import Pipeline
 
 

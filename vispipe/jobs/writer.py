@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.base.redaction import redacted
-from vispipe.jobs import shards
 from vispipe.jobs.batches import Outcome, Stretch, stretches
 from vispipe.jobs.parts import JobSettings, Part
+from vispipe.jobs.storage import shards
 from vispipe.pipeline import Pipeline
 from vispipe.runtime.batch import Batch
 from vispipe.sources import stamps

@@ -10,8 +10,10 @@ from functools import lru_cache, partial
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
-from vispipe.sources import archives, cells, samples, stamps, tables, urls
-from vispipe.sources.retries import RetryPolicy, UnavailableError
+from vispipe.sources import stamps
+from vispipe.sources.data_sets import archives, cells, samples, tables
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
 
 _OUT_OF_REACH = re.compile(

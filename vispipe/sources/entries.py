@@ -12,11 +12,12 @@ from typing import Any
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
 from vispipe.base.redaction import redacted
-from vispipe.sources import containers, streams, urls
-from vispipe.sources.retries import RetryPolicy
+from vispipe.sources import containers, streams
+from vispipe.sources.data_sets.zip_paths import OpenZips
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.retries import RetryPolicy
+from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
-from vispipe.sources.urls import Stamp
-from vispipe.sources.zip_paths import OpenZips
 
 MAX_AHEAD_BYTES = 256 << 20  # of the downloads that are not yet wanted
 _DEFAULT_RETRY_POLICY = RetryPolicy()

@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.redaction import redacted
-from vispipe.sources import archives, containers, kinds, saved_sets, streams, tables, trees, urls
+from vispipe.sources import containers, kinds, streams, trees
+from vispipe.sources.data_sets import archives, saved_sets, tables
 from vispipe.sources.kinds import SEARCH_VERSION, LeftOut
+from vispipe.sources.remote import urls
 from vispipe.sources.trees import Route
 
 STDIN = "-"

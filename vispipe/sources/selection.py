@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from vispipe.base import tensor_files
 from vispipe.sources.kinds import FileKind, LeftOut
-from vispipe.sources.urls import Stamp
+from vispipe.sources.remote.urls import Stamp
 
 
 class Selection(NamedTuple):

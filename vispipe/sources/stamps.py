@@ -4,8 +4,8 @@ import os
 import time
 from contextlib import suppress
 
-from vispipe.sources import urls
-from vispipe.sources.urls import Stamp
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.urls import Stamp
 
 
 def is_remote(file: str) -> bool:

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from vispipe.base.errors import ResourceError
 from vispipe.base.files import as_input_errors, open_regular
-from vispipe.sources import urls
-from vispipe.sources.urls import Stamp
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.urls import Stamp
 
 _PIECE_BYTES, _BUFFER_BYTES, _AHEAD_BYTES = 1 << 20, 1 << 16, 16 << 20
 

@@ -11,7 +11,7 @@ from typing import Literal
 from vispipe.base.errors import ConfigError
 from vispipe.base.files import is_transient
 from vispipe.base.redaction import redacted
-from vispipe.sources import urls
+from vispipe.sources.remote import urls
 
 MAX_RANGE, MAX_RANGE_CHARACTERS = 10_000_000, 4_000_000_000
 _MAX_PATTERN = 4096  # no path is longer

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from vispipe.backends.cuda.execute import kernels_of
+from vispipe.backends.cuda.program.execute import kernels_of
 from vispipe.backends.wgpu import execute as wgpu
 from vispipe.base import dtypes
 from vispipe.base.errors import unknown

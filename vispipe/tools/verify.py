@@ -17,7 +17,8 @@ from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import open_clip
 from vispipe.geometry.batch_layout import Sample
-from vispipe.importers import files, live, policy, releases
+from vispipe.importers import files, live, policy
+from vispipe.importers.huggingface import releases
 from vispipe.inputs import arrays, orientation
 from vispipe.inputs.video import VideoInput
 from vispipe.pipeline import Pipeline

@@ -5,7 +5,8 @@ import os
 import pytest
 
 import vispipe
-from vispipe.backends.cuda import compiler, decoders, execute, resample, resized
+from vispipe.backends.cuda import compiler, decoders, resample, resized
+from vispipe.backends.cuda.program import execute
 from vispipe.base import resources
 from vispipe.base.dtypes import TYPES
 from vispipe.config import reader as config

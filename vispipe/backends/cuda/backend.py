@@ -11,9 +11,9 @@ import numpy as np
 from vispipe.backends.cuda import resample
 from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.backends.cuda.driver import Driver
-from vispipe.backends.cuda.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.nvdec import Nvdec
 from vispipe.backends.cuda.pixels import PixelStep
+from vispipe.backends.cuda.program.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.records import aligned
 from vispipe.backends.cuda.resized import PATCHES, DeviceImages
 from vispipe.backends.cuda.results import DeviceResult, Outputs

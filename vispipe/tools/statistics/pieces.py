@@ -16,7 +16,7 @@ from vispipe.jobs.summary import Summary
 from vispipe.pipeline import Pipeline
 from vispipe.plan.plan import Plan
 from vispipe.runtime.batch import layout_of
-from vispipe.sources.retries import UnavailableError
+from vispipe.sources.remote.retries import UnavailableError
 from vispipe.sources.selection import Entry
 from vispipe.tools.statistics.keys import SortKeys, countable
 from vispipe.tools.statistics.place import WHOLE, Place

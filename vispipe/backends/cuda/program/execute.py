@@ -1,0 +1,205 @@
+"""Launches a program's steps."""
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, cast
+
+import numpy as np
+
+from vispipe.backends.cuda.driver import Driver, Kernel, Launch
+from vispipe.backends.cuda.memory import MemoryBudget
+from vispipe.backends.cuda.program import codegen
+from vispipe.backends.cuda.program.codegen import Compiled, Tiling
+from vispipe.backends.cuda.program.strides import Spacing, Walk, lay_out
+from vispipe.backends.cuda.records import Record, blocks_for, declarations
+from vispipe.backends.cuda.workspace import Workspace
+from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
+from vispipe.base.dtypes import I64, DType
+from vispipe.base.timings import Timings
+from vispipe.expr.graph import Fold, Leaf, load
+from vispipe.expr.program import Multiply, Program, Shape, Step
+from vispipe.expr.shapes import Shapes
+from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides
+
+Sizes = tuple[tuple[str, int], ...]
+_address = struct.Struct("Q").pack
+_MATMUL_TILE, _MATMUL_THREADS = 128, 256
+_MATMUL_ARGUMENTS = Record(
+    "Matmul", **dict.fromkeys(("target", "left", "right"), "u64"), m="i64", n="i64", k="i64"
+)
+MATMUL = Kernel(
+    declarations({"TILE": _MATMUL_TILE, "THREADS": _MATMUL_THREADS}, _MATMUL_ARGUMENTS)
+    + '#include "expr/matmul.cu"\n',
+    "matmul",
+    _MATMUL_THREADS,
+)
+
+
+class Executor:
+    """Holds a pipeline's generated kernels, and its constants on the device."""
+
+    def __init__(self, driver: Driver, budget: MemoryBudget) -> None:
+        self._driver, self._budget = driver, budget
+        self.constant = lru_cache(maxsize=1024)(self._upload)
+        self.compiled = lru_cache(maxsize=256)(self._compiled)
+        self.walk = lru_cache(maxsize=256)(self._walk)
+        self.partial = lru_cache(maxsize=256)(_partial)
+        self._generate = lru_cache(maxsize=256)(generate)
+
+    def _compiled(self, step: Step, sizes: Sizes) -> Compiled:
+        return self._generate(step, _tiling(step, sizes))
+
+    def _walk(self, step: Step, sizes: Sizes, group: int, spacings: tuple[Spacing, ...]) -> Walk:
+        return lay_out(self.compiled(step, sizes), dict(sizes), step.reduced_axis, group, spacings)
+
+    def _upload(self, leaf: Leaf) -> DeviceArray:
+        assert leaf.value is not None
+        value, stream = leaf.value, self._driver.new_stream()
+        memory = self._budget.allocate(max(value.nbytes, 1))
+        self._driver.copy(memory.address, value.ctypes.data, value.nbytes, stream)
+        stream.synchronize()  # any stream may read it from now on
+        return DeviceArray(memory.address, value.shape, value.strides, value.dtype, memory)
+
+
+def generate(step: Step, tiling: Tiling) -> Compiled:
+    return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
+
+
+def _tiling(step: Step, sizes: Sizes) -> Tiling:
+    return Tiling.choose(dict(sizes), step.reduced_axis)
+
+
+def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:
+    """Yield each step's name with its kernels. A size that is not yet known counts as large."""
+    for step in program.steps:
+        if isinstance(step, Multiply):
+            yield step.name, MATMUL
+            continue
+        sizes = tuple((axis, size or 1024) for axis, size in shapes.sizes(step.frame).items())
+        for own in (step, _partial(step)) if step.reduce else (step,):
+            yield step.name, generate(own, _tiling(own, sizes)).kernel
+
+
+def _partial(step: Step) -> Step:
+    """Return the step that carries on a reduction from the partial results of the launch before."""
+    assert step.reduce
+    value = load(Leaf("partial results", tuple(step.frame.axes), step.value.dtype))
+    return Step(step.name, step.target, value, value, step.reduce._replace(of=value))
+
+
+def _placed(rows: Rows) -> DeviceArray | DeviceRows:
+    """Return rows that are alike and evenly spaced as one array, which needs no table."""
+    if isinstance(rows, DeviceArray):
+        return rows
+    if not isinstance(rows, DeviceRows):
+        each = cast(Sequence[DeviceArray], rows)
+        places = np.array([[x.address, *x.strides] for x in each], I64)
+        rows = DeviceRows(places, each[0].shape, each[0].dtype)
+    places, (first, *strides) = rows.places, rows.places[0].tolist()
+    step = int(places[1, 0]) - first if len(places) > 1 else 0
+    if len(places) > 1 and (places[1:] - places[:-1] != [step, *[0] * len(strides)]).any():
+        return rows
+    return DeviceArray(first, (len(places), *rows.shape), (step, *strides), rows.dtype)
+
+
+class Execution:
+    """One run of a program, with the places of its operands and of its steps' results."""
+
+    def __init__(self, executor: Executor, space: Workspace, bound: Bound, timings: Timings):
+        self.executor, self.space, self.timings = executor, space, timings
+        self.memory = {leaf: _placed(rows) for leaf, rows in bound.items() if rows != []}
+
+    def run(self, program: Program, shapes: Shapes, output: int) -> None:
+        """Queue the steps. The last one writes to the address `output`."""
+        for step in program.steps:
+            shape, dtype = shape_of(shapes, step.target), step.target.dtype
+            target = self._dense(shape, dtype, output if step.target is program.output else None)
+            self.memory[step.target] = target
+            if 0 in shape:
+                continue
+            if isinstance(step, Multiply):
+                launches = [self._multiply(step, target)]
+            elif step.reduce:
+                launches = [*self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)]
+            else:
+                sizes = sizes_of(shapes, step.frame)
+                if len(sizes) > len(shape):  # a patch's axes are not yet flat
+                    target = self._dense(tuple(sizes.values()), dtype, target.address)
+                launches = [self._tiles(step, sizes, target)]
+            self.space.launch(launches, self.timings, f"kernel: {step.name}")
+
+    def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
+        if address is None:
+            address = self.space.kept.take(math.prod(shape) * dtype.itemsize)
+        return DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype)
+
+    def _operand(self, leaf: Leaf) -> Any:
+        if leaf.value is None:
+            return self.memory[leaf]
+        self.space.held.append(constant := self.executor.constant(leaf))
+        return constant
+
+    def _multiply(self, step: Multiply, target: DeviceArray) -> Launch:
+        left, right = self._operand(step.left), self._operand(step.right)
+        m, (k, n) = math.prod(left.shape[:-1]), right.shape
+        argument = _MATMUL_ARGUMENTS.pack(
+            target=target.address, left=left.address, right=right.address, m=m, n=n, k=k
+        )
+        blocks = blocks_for(m, _MATMUL_TILE) * blocks_for(n, _MATMUL_TILE)
+        return Launch(argument, [MATMUL], [blocks])
+
+    def _reduce(
+        self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray
+    ) -> Iterator[Launch]:
+        if sizes[fold.axis] == 0:
+            filled = np.full(target.shape, fold.identity)
+            target.address = self.space.upload_arrays([filled], None)[0].address
+            return
+        later = self.executor.partial(step)
+        while True:
+            compiled = self.executor.compiled(step, tuple(sizes.items()))
+            lanes = compiled.lanes if fold.axis == compiled.tiling.lane else 1
+            tiles = blocks_for(sizes[fold.axis], lanes)
+            group = min(1 << (tiles - 1).bit_length(), codegen.MAX_GROUP)
+            left = sizes | {fold.axis: blocks_for(tiles, group)}
+            last = left[fold.axis] == 1
+            result = self._dense(
+                tuple(left.values()), target.dtype, target.address if last else None
+            )
+            yield self._tiles(step, sizes, result, group)
+            if last:
+                return
+            assert later.value.leaf
+            step, sizes, self.memory[later.value.leaf] = later, left, result
+
+    def _tiles(
+        self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
+    ) -> Launch:
+        """Return the launch of a step's generated kernel."""
+        compiled = self.executor.compiled(step, shape := tuple(sizes.items()))
+        operands: list[tuple[tuple[str, ...], Any]] = [(tuple(sizes), target)]
+        operands += [(leaf.axes, self._operand(leaf)) for leaf in compiled.operands]
+        spacings: list[Spacing] = []
+        for axes, tensor in operands:
+            if isinstance(tensor, DeviceRows):
+                spacings += [(axes[1:], tensor.shape, own) for own in _strides_in(tensor)]
+            else:
+                spacings.append((axes, tensor.shape, tensor.strides))
+        walk = self.executor.walk(step, shape, group, tuple(spacings))
+
+        parts, tails = [walk.head], iter(walk.tails)
+        for _, tensor in operands:
+            if isinstance(tensor, DeviceRows):
+                own = dict(zip(_strides_in(tensor), tails, strict=False))
+                rows = [_address(at) + own[tuple(rest)] for at, *rest in tensor.places.tolist()]
+                parts += _address(self.space.put(b"".join(rows))), walk.table_tail
+            else:
+                parts += _address(tensor.address), next(tails)
+        return Launch(b"".join(parts), [compiled.kernel], [walk.blocks])
+
+
+def _strides_in(rows: DeviceRows) -> Iterable[tuple[int, ...]]:
+    """Return each kind of strides once, in the order in which the rows have them."""
+    return dict.fromkeys(map(tuple, rows.places[:, 1:].tolist()))

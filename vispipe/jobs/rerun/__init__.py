@@ -1,0 +1,1 @@
+"""What a run does about the output of an earlier one: resume, repair, retry or overwrite."""

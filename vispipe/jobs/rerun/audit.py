@@ -1,0 +1,190 @@
+"""Finds the recorded batches that no longer hold: an input has changed, or a shard is damaged.
+
+Whole batches are done again, since padding may depend on all of one, and whole shards are dropped,
+so that no outdated row stays in the folder.
+"""
+
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from vispipe.base.errors import ConfigError, InputError
+from vispipe.base.files import is_transient
+from vispipe.base.redaction import redacted
+from vispipe.jobs import parts
+from vispipe.jobs.parts import JobSettings, Lines, Part
+from vispipe.jobs.rerun import recovery
+from vispipe.jobs.storage.layout import Line
+from vispipe.sources import containers, stamps, streams
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.urls import Stamp
+
+_LINES_AT_ONCE, _NAMES_SHOWN = 4096, 5
+_log = logging.getLogger("vispipe")
+
+
+@dataclass
+class RecordedBatch:
+    """The lines of a manifest that one batch gave."""
+
+    part: Part
+    start: int  # its first input's place in the part
+    count: int = 0
+    shards: set[str] = field(default_factory=set)
+    is_stale: bool = False
+    is_replaced: bool = False  # its container has changed, and may hold other inputs
+    absent: str | None = None  # a file that it read, and that is gone
+
+
+class _State(Enum):
+    SAME = auto()
+    CHANGED = auto()
+    ABSENT = auto()
+    UNKNOWN = auto()
+
+
+class _Question(NamedTuple):
+    file: str
+    stamp: Stamp | None
+
+
+def audited(settings: JobSettings, files: Sequence[str], lines: Lines) -> list[RecordedBatch]:
+    """Return the manifest's batches, or raise ConfigError if a stale one cannot be done again."""
+    batches, checksums = list[RecordedBatch](), dict[str, int | None]()
+    inputs = _InputCheck(files)
+    recorded = _in_batches(files, lines, settings.batch_size, batches)
+    while some := list(itertools.islice(recorded, _LINES_AT_ONCE)):
+        inputs.check(some)
+        checksums |= {line.shard: line.crc32 for _, _, line in some if line.shard}
+    for batch in batches:
+        if batch.part.first in inputs.replaced:
+            batch.is_stale = batch.is_replaced = True
+    damaged = recovery.damaged_shards(settings.folder, checksums)
+    _spread(batches, damaged)
+    for batch in batches:
+        if batch.is_stale and batch.absent:
+            raise ConfigError(
+                f"cannot resume {settings.folder.name}: a changed input or a damaged shard has "
+                f"to be made again with {batch.absent}, which is gone; the output is as it was"
+            )
+    _tell(inputs.changed, "input file(s) have changed, and are done again")
+    _tell(sorted(damaged), "shard(s) are missing or damaged, and are made again")
+    _tell(inputs.unknown, "finished file(s) cannot be checked for changes, and keep their results")
+    return batches
+
+
+def _in_batches(
+    files: Sequence[str], lines: Lines, size: int, batches: list[RecordedBatch]
+) -> Iterator[tuple[RecordedBatch, int, Line]]:
+    """Yield each line with its batch and its file's place, and append each batch to `batches`."""
+    following, part, start = parts.divide(files), None, 0
+    for place, line in lines:
+        while part is None or place >= part.first + len(part.files):
+            part, start = next(following), 0
+        if start % size == 0:
+            batches.append(RecordedBatch(part, start))
+        start += 1
+        batches[-1].count += 1
+        if line.shard:
+            batches[-1].shards.add(line.shard)
+        yield batches[-1], place, line
+
+
+class _InputCheck:
+    """Compares the stamps in the manifest with those that the files have."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        self.files = files
+        self.replaced: set[int] = set()  # the places of the containers that have changed
+        self.changed: dict[str, None] = {}
+        self.unknown: dict[str, None] = {}
+        self._states: dict[_Question, _State] = {}
+        self._silent_hosts: set[str] = set()
+
+    def check(self, recorded: list[tuple[RecordedBatch, int, Line]]) -> None:
+        asked = []
+        for batch, place, line in recorded:
+            file = self.files[place]
+            is_container = containers.is_container(file)
+            if line.shard or (is_container and line.stamp):
+                asked.append((batch, _Question(file, line.stamp), is_container))
+            if line.shard and line.file:
+                asked.append((batch, _Question(line.file, line.file_stamp), False))
+            if is_container and _is_back(file, line):
+                self.replaced.add(place)
+        self._ask({question for _, question, _ in asked})
+        for batch, question, is_container in asked:
+            state = self._states[question]
+            if state is _State.CHANGED:
+                self.changed[question.file] = None
+                batch.is_stale = True
+                if is_container:
+                    self.replaced.add(batch.part.first)
+            elif state is _State.ABSENT:
+                batch.absent = question.file
+            elif state is _State.UNKNOWN:
+                self.unknown[question.file] = None
+
+    def _ask(self, questions: set[_Question]) -> None:
+        """Find the state of each. The last ones are remembered, since a container spans many."""
+        states = {own: self._states[own] for own in questions & self._states.keys()}
+        new = questions - states.keys()
+        remote = [own for own in new if own.stamp and stamps.is_remote(own.file)]
+        states |= {own: self._state(own) for own in new.difference(remote)}
+        if remote:
+            threads = min(urls.requests_at_once(own.file) for own in remote)
+            with ThreadPoolExecutor(threads, "vispipe-audit") as pool:
+                states |= zip(remote, pool.map(self._state, remote), strict=True)
+        self._states = states
+
+    def _state(self, question: _Question) -> _State:
+        file = urls.outer_file(question.file)
+        host = file.split("/")[2] if urls.is_url(file) else None
+        if host in self._silent_hosts:
+            return _State.UNKNOWN
+        try:
+            return _State.CHANGED if stamps.has_changed(*question) else _State.SAME
+        except (FileNotFoundError, NotADirectoryError):
+            return _State.ABSENT
+        except OSError as error:
+            if host and is_transient(error) and not hasattr(error.__context__, "status"):
+                self._silent_hosts.add(host)  # each of its files might cost a minute
+            return _State.UNKNOWN
+        except (ValueError, ConfigError):  # a manifest may hold any name
+            return _State.UNKNOWN
+
+
+def _is_back(container: str, line: Line) -> bool:
+    """Return whether a line says that a container was out of reach, and it can be opened."""
+    if not containers.is_out_of_reach(line.error or "") or line.source != redacted(container):
+        return False
+    try:
+        with streams.opened(container, reads_ahead=False):
+            return True
+    except InputError:
+        return False
+
+
+def _spread(batches: Sequence[RecordedBatch], damaged: set[str]) -> None:
+    """Mark the batches that have rows in a shard which is damaged, or which a stale one has."""
+    users = defaultdict[str, list[RecordedBatch]](list)
+    for batch in batches:
+        for shard in batch.shards:
+            users[shard].append(batch)
+    dropped = [*damaged, *(shard for batch in batches if batch.is_stale for shard in batch.shards)]
+    while dropped:
+        for batch in users.pop(dropped.pop(), []):
+            if not batch.is_stale:
+                batch.is_stale = True
+                dropped += batch.shards
+
+
+def _tell(files: Iterable[str], what: str) -> None:
+    if names := [redacted(file) for file in files]:
+        shown = names[:_NAMES_SHOWN] + (["..."] if len(names) > _NAMES_SHOWN else [])
+        _log.warning(f"{len(names):,} {what}: {', '.join(shown)}")

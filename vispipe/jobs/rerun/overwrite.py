@@ -1,0 +1,60 @@
+"""What must hold before `--overwrite` deletes an earlier job."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from vispipe.base.errors import ConfigError, Error, InputError
+from vispipe.jobs import parts
+from vispipe.jobs.batches import stretches
+from vispipe.jobs.parts import JobSettings
+from vispipe.jobs.storage import layout, shards
+from vispipe.jobs.storage.folders import Folder
+from vispipe.jobs.storage.layout import MANIFEST
+from vispipe.pipeline import Pipeline
+from vispipe.sources.remote.retries import UnavailableError
+
+
+def check(pipe: Pipeline, settings: JobSettings, files: Sequence[str]) -> None:
+    """Raise an error unless the folder's shards are vispipe's, and an input succeeds."""
+    folder = settings.folder
+    sizes = folder.sizes()
+    stored = {name for name in sizes if layout.is_shard(name) and sizes[name]}
+    if not stored:
+        return
+    named = _named_shards(folder) if MANIFEST in sizes else set()
+    for name in sorted(stored - named):
+        with folder.stream(name, reads_ahead=False) as file:
+            if not shards.is_vispipes(file):
+                raise ConfigError(
+                    f"{folder.name} holds {name}, which vispipe did not write, so --overwrite "
+                    "will not touch it; move that file, or choose another folder"
+                )
+    untouched = f"the earlier job in {folder.name} is as it was"
+    try:
+        failure = _failure_of_all(pipe, settings, files)
+    except UnavailableError as error:
+        raise Error(f"{error}; {untouched}") from None
+    if failure:
+        raise InputError(f"{failure.cause}; no input succeeded, so {untouched}", failure.source)
+
+
+def _named_shards(folder: Folder) -> set[str]:
+    with folder.open(MANIFEST) as file:
+        return {line.shard for _, line in layout.decode_lines(file) if line and line.shard}
+
+
+def _failure_of_all(
+    pipe: Pipeline, settings: JobSettings, files: Sequence[str]
+) -> InputError | None:
+    """Go through the inputs, and store nothing. Return the first failure if none succeeds."""
+    first = None
+    trial = settings._replace(selection=settings.selection._replace(left_out=None))
+    for part in parts.divide(files):
+        with closing(stretches(pipe, trial, part)) as made:
+            for outcome in (outcome for stretch in made for outcome in stretch.inputs):
+                if isinstance(outcome.fate, int):
+                    return None
+                first = first or InputError(outcome.fate, outcome.name)
+                if settings.stop_at_error:
+                    return first
+    return first

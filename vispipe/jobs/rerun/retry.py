@@ -1,0 +1,116 @@
+"""Tries a finished job's failed inputs again."""
+
+import json
+import logging
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from vispipe.base.errors import ConfigError
+from vispipe.base.redaction import redacted
+from vispipe.jobs import parts
+from vispipe.jobs.journal import Revision
+from vispipe.jobs.parts import Lines
+from vispipe.jobs.rerun import recovery
+from vispipe.jobs.summary import Summary
+from vispipe.sources import containers, stamps
+from vispipe.sources.selection import Entry
+
+_log = logging.getLogger("vispipe")
+
+
+class Retry(Revision):
+    """The account of a run that gives each failure's line to the input's new outcome."""
+
+    def _prepare(self, files: Sequence[str], lines: Lines, is_finished: bool) -> list[parts.Part]:
+        failed, place = list[_Failures](), -1
+        for place, own in groupby(_noting_changes(files, lines), itemgetter(0)):
+            if (failures := _Failures(files[place]).record(own)).places or failures.is_cut:
+                failed.append(failures)
+        damaged = recovery.damaged_shards(self.folder, self.checksums)
+        if damaged or not is_finished or place + 1 < len(files):
+            raise ConfigError(
+                f"{self.folder.name} holds no finished job with these inputs and whole shards; "
+                "run --resume without --retry-failed first"
+            )
+        self.sweep()
+        self._cut = {redacted(own.file) for own in failed if own.is_cut}
+        self.out_of_reach.clear()
+        self.summary = Summary("", self.summary.succeeded)
+        sieves = {own.file: own.sieve for own in failed if containers.is_container(own.file)}
+        divided = parts.divide([own.file for own in failed], self._first_free_place())
+        return [part._replace(sieve=sieves.get(part.files[0], iter)) for part in divided]
+
+    def end(self, is_through: bool) -> None:
+        self.is_through = True
+        if self._new or self._cut or self._has_secrets:
+            self._replace_manifest(self._merged(), self.summary.inputs)
+        else:
+            self._store(self.summary.inputs)
+
+    def _merged(self) -> Iterator[bytes]:
+        """Yield the new manifest. A container's own failure gives way to any number of inputs."""
+        new = self._new
+        for text, old in self._stored_lines():
+            if old.source in self._cut:
+                while new and containers.holds(old.source, json.loads(new[0])["source"]):
+                    yield new.popleft()
+            else:
+                yield text if old.shard else new.popleft()
+
+
+def _noting_changes(files: Sequence[str], lines: Lines) -> Lines:
+    """Yield the lines, and then say how many local files have changed since they succeeded."""
+    changed, checked = 0, None
+    for place, line in lines:
+        if line.shard and place != checked and not stamps.is_remote(files[place]):
+            checked = place
+            with suppress(OSError, ValueError):
+                changed += stamps.has_changed(files[place], line.stamp)
+        yield place, line
+    if changed:
+        _log.warning(f"{changed:,} file(s) that succeeded have changed; --resume does them again")
+
+
+@dataclass
+class _Failures:
+    """Where a file's inputs failed, with what shows that a container still holds the same ones."""
+
+    file: str
+    places: set[int] = field(default_factory=set)
+    count: int = 0
+    digest: int = 0
+    is_cut: bool = False  # a fault of the whole container follows its `count` inputs
+
+    def record(self, lines: Lines) -> "_Failures":
+        for _, line in lines:
+            if line.source == redacted(self.file) and containers.is_container(self.file):
+                self.is_cut = True
+                continue
+            if not line.shard:
+                self.places.add(self.count)
+            self.digest = self._added(self.digest, self.count, line.source, line.columns)
+            self.count += 1
+        return self
+
+    def sieve(self, found: Iterator[Entry]) -> Iterator[Entry]:
+        """Yield the inputs that failed, and those that were never reached."""
+        digest = 0
+        for place, entry in enumerate(found):
+            if place < self.count or not self.is_cut:
+                digest = self._added(digest, place, entry.name, entry.kept)
+            if place in self.places or (place >= self.count and self.is_cut):
+                yield entry
+        if digest != self.digest:
+            raise ConfigError(
+                f"cannot retry, since {self.file} cannot be read, or no longer holds the same "
+                "inputs in the same order; the output is as it was"
+            )
+
+    def _added(self, digest: int, place: int, name: str, kept: Mapping[str, Any]) -> int:
+        values = None if place in self.places else sorted(kept.items())
+        return zlib.crc32(json.dumps([name, values]).encode(), digest)

@@ -1,0 +1,1 @@
+"""A job's files: their format, and the folder or bucket that holds them."""

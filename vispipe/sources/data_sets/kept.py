@@ -1,0 +1,91 @@
+"""Spells the values that `--keep` copies in strict JSON, and reads them back.
+
+A value that JSON lacks becomes an object with one key, which is `$` and the name of its type.
+"""
+
+import base64
+import math
+import re
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+
+from vispipe.base.redaction import redacted, redacted_text
+from vispipe.sources.remote import urls
+
+_MAX_DEPTH = 64
+
+
+def _instant(text: str) -> datetime | np.datetime64:
+    """Return a datetime or, since that would lose nanoseconds, NumPy's kind in UTC."""
+    value, rest = datetime.fromisoformat(text), re.search(r"\.\d{6}(\d{3})", text)
+    if rest is None:
+        return value
+    utc = value.replace(tzinfo=None) - (value.utcoffset() or timedelta())
+    return np.datetime64(utc, "ns") + np.timedelta64(int(rest[1]), "ns")
+
+
+def _nanoseconds(value: timedelta) -> int:
+    return value // timedelta(microseconds=1) * 1000 + getattr(value, "nanoseconds", 0)
+
+
+def _duration(count: int) -> timedelta | np.timedelta64:
+    return np.timedelta64(count, "ns") if count % 1000 else timedelta(microseconds=count // 1000)
+
+
+# Each type with its two ways. A datetime is also a date, so it comes first.
+_TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "$bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    "$float": (float, repr, float),
+    "$datetime": (datetime, lambda value: value.isoformat(), _instant),
+    "$date": (date, date.isoformat, date.fromisoformat),
+    "$time": (time, time.isoformat, time.fromisoformat),
+    "$nanoseconds": (timedelta, _nanoseconds, _duration),
+    "$decimal": (Decimal, str, Decimal),
+    "$uuid": (UUID, str, UUID),
+}
+
+
+def to_json(value: Any, depth: int = 0) -> Any:
+    """Return a value as JSON's types, with no secrets in its URLs, or raise ValueError."""
+    if isinstance(value, str):
+        is_lone_url = urls.is_url(value) and " " not in value
+        return redacted(value) if is_lone_url else redacted_text(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if depth >= _MAX_DEPTH:
+        raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, list | tuple):
+        return [to_json(own, depth + 1) for own in value]
+    if isinstance(value, dict):  # a further `$` keeps the user's keys apart from the tags
+        return {"$" * k.startswith("$") + k: to_json(own, depth + 1) for k, own in value.items()}
+    for tag, (kind, spell, _) in _TAGS.items():
+        if isinstance(value, kind):
+            return {tag: spell(value)}
+    raise ValueError(f"its type is {type(value).__name__}")
+
+
+def without_secrets(value: Any) -> Any:
+    """Return a value of JSON's types with its texts as `to_json` gives them."""
+    if isinstance(value, list):
+        return [without_secrets(own) for own in value]
+    if isinstance(value, dict):
+        return {key: without_secrets(own) for key, own in value.items()}
+    return to_json(value)
+
+
+def from_json(value: Any) -> Any:
+    """Return the value that `to_json` was given, with lists for its tuples."""
+    if isinstance(value, list):
+        return [from_json(own) for own in value]
+    if not isinstance(value, dict):
+        return value
+    for tag in value.keys() & _TAGS:
+        return _TAGS[tag][2](value[tag])
+    return {key.removeprefix("$"): from_json(own) for key, own in value.items()}

@@ -1,0 +1,178 @@
+"""Gives an archive's inputs their labels, which are the members that `--keep` names.
+
+A label belongs to the input with its stem: `cat.1.cls` to `cat.1.png`. As in WebDataset, it also
+serves inputs that have none of their own and whose names go on after a dot, as `cat.left.png` does.
+
+An archive is streamed as long as each input has its own labels next to it. For any other input, a
+second reading collects all the archive's labels, once.
+"""
+
+import json
+import logging
+import tempfile
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from vispipe.base.errors import InputError
+from vispipe.sources.data_sets import kept
+from vispipe.sources.selection import Entry, Selection
+
+MAX_WAITING_BYTES = 128 << 20  # of one sample's inputs, while a label may still follow
+_LEAST_BYTES = 512 << 10  # an input counts as this much, which also bounds their number
+_Key = tuple[str, str]  # a label's stem and its extension
+_Label = bytes | InputError
+_log = logging.getLogger("vispipe")
+
+
+def sample_of(name: str) -> str:
+    """Return a name up to the first dot of its last part."""
+    folder, slash, base = name.rpartition("/")
+    return folder + slash + base.partition(".")[0]
+
+
+class LabelIndex:
+    """All the labels of an archive. Their content waits in a temporary file."""
+
+    def __init__(self, archive: str, members: Iterable[Entry], selection: Selection) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._places: dict[_Key, tuple[int, int] | InputError] = {}
+        self._inputs = Counter[str]()
+        self._fault: InputError | None = None
+        for entry in members:
+            if entry.name == archive:
+                self._fault = entry.item
+            elif keys := _keys(entry.name, selection):
+                self._add(keys, entry.item)
+            else:
+                self._inputs[entry.name] += 1
+        self._stems = set(map(_stem, self._inputs))
+
+    def _add(self, keys: list[_Key], label: _Label) -> None:
+        for key in keys:
+            if key in self._places and self._read(key) != label:
+                self._places[key] = InputError("the archive has several that differ")
+            elif isinstance(label, InputError):
+                self._places[key] = label
+            else:
+                self._places[key] = self._file.seek(0, 2), self._file.write(label)
+
+    def _read(self, key: _Key) -> _Label:
+        place = self._places[key]
+        if isinstance(place, InputError):
+            return place
+        self._file.seek(place[0])
+        return self._file.read(place[1])
+
+    def label(self, name: str, extension: str, nearby: dict[_Key, _Label]) -> _Label | None:
+        """Return an input's label. Those `nearby` come first, since names may be used twice."""
+        for stem in _stems(name):
+            key = stem, extension
+            if key not in nearby and key not in self._places:
+                continue
+            if self._is_anothers(stem, name):
+                break
+            if key in nearby:
+                return nearby[key]
+            if self._inputs[name] > 1:
+                return InputError("several members have its name, and no label is next to this one")
+            return self._read(key)
+        return self._fault  # the label may be in what was lost
+
+    def _is_anothers(self, stem: str, name: str) -> bool:
+        """Return whether an input is the next of a series, as `cat.1.png` is after `cat.png`."""
+        rest = _stem(name)[len(stem) :]
+        return stem in self._stems and any(map(str.isdigit, rest))
+
+
+def labelled(
+    archive: str, members: Iterable[Entry], selection: Selection, index: Callable[[], LabelIndex]
+) -> Iterator[Entry]:
+    """Yield the inputs among the members, and any fault of the archive after them."""
+    lacking, total = Counter[str](), 0
+    whole_index = cache(index)
+    for entry, nearby in _gathered(archive, members, selection):
+        values = dict.fromkeys(selection.keep)
+        for extension in selection.keep if entry.name != archive else ():
+            label = _own_label(entry.name, extension, nearby)
+            if label is None:
+                label = whole_index().label(entry.name, extension, nearby)
+            if label is None:
+                lacking[extension] += 1
+            elif isinstance(label, InputError):
+                cause = f"its .{extension} cannot be read: {label.cause}"
+                entry = entry._replace(item=InputError(cause))
+            else:
+                values[extension] = _value(extension.lower(), label)
+        total += 1
+        yield entry._replace(kept=values)
+    for extension, count in lacking.items():
+        _log.warning(f"{archive}: {count:,} of {total:,} have no .{extension}")
+
+
+def _gathered(
+    archive: str, members: Iterable[Entry], selection: Selection
+) -> Iterator[tuple[Entry, dict[_Key, _Label]]]:
+    """Yield each input with the labels next to it, once it has its own or no more can follow."""
+    waiting, nearby, names = deque[Entry](), dict[_Key, _Label](), set[str]()
+    sample, held = None, 0
+    for entry in members:
+        if sample != sample_of(entry.name) or entry.name in names or entry.name == archive:
+            yield from ((own, nearby) for own in waiting)
+            waiting, nearby, names = deque(), {}, set()
+            sample, held = sample_of(entry.name), 0
+        names.add(entry.name)
+        if entry.name != archive and (keys := _keys(entry.name, selection)):
+            nearby |= dict.fromkeys(keys, entry.item)
+        else:
+            waiting.append(entry)
+            held += max(entry.size, _LEAST_BYTES)
+        while waiting and (held > MAX_WAITING_BYTES or _has_all(waiting[0], selection, nearby)):
+            held -= max(waiting[0].size, _LEAST_BYTES)
+            yield waiting.popleft(), nearby
+    yield from ((own, nearby) for own in waiting)
+
+
+def _has_all(entry: Entry, selection: Selection, nearby: dict[_Key, _Label]) -> bool:
+    return all(_own_label(entry.name, own, nearby) is not None for own in selection.keep)
+
+
+def _own_label(name: str, extension: str, nearby: dict[_Key, _Label]) -> _Label | None:
+    """Return the label that is named as `a.png.cls` or `a.cls` is for `a.png`."""
+    return nearby.get((name, extension), nearby.get((_stem(name), extension)))
+
+
+def _keys(name: str, selection: Selection) -> list[_Key]:
+    return [(name[: -len(extension) - 1], extension) for extension in selection.kept_as(name)]
+
+
+def _stem(name: str) -> str:
+    """Return a name without its last ending."""
+    return name.rpartition(".")[0] if "." in name.rpartition("/")[2] else name
+
+
+def _stems(name: str) -> Iterator[str]:
+    """Yield a name, and then what is left as each of its endings is taken off."""
+    yield name
+    while name != (name := _stem(name)):
+        yield name
+
+
+def _value(extension: str, data: bytes) -> Any:
+    """Return a member's content as the type that its extension stands for, or as text or bytes."""
+    # Binary data may begin with the mark of UTF-16 by chance.
+    is_wide = extension.endswith(("json", "cls", "txt")) and data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        return kept.to_json(data)
+    with suppress(ValueError, RecursionError):
+        if extension.endswith("json"):
+            return kept.to_json(json.loads(text))
+        if extension.endswith("cls"):
+            return int(text)
+    return kept.to_json(data if "\0" in text else text)

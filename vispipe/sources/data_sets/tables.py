@@ -1,0 +1,207 @@
+"""Streams the rows of Parquet and Arrow files. Whatever cannot be read comes out as an error.
+
+pyarrow is optional, so it is imported only once there is a table to read.
+"""
+
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import accumulate, chain, islice, pairwise, repeat, starmap
+from typing import IO, Any, TypeVar
+
+from vispipe.base.errors import ConfigError, InputError, ResourceError
+from vispipe.base.files import is_transient
+from vispipe.base.redaction import redacted
+from vispipe.sources import streams
+from vispipe.sources.data_sets import cells
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.urls import Stamp
+from vispipe.sources.selection import Entry, Selection
+
+SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
+_PIECE_ROWS, _PIECE_BYTES = 64, 8 << 20
+# Writers put up to 1,024 images in one page, whose reading must overlap the work on the last.
+_PIECES_AHEAD = 16
+# One thread reads less than a disk can write, so several each take a row group, if those are small.
+# The rows count too, since a dictionary stores equal images only once.
+_READERS, _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 3, 32 << 20, 256
+_BUFFER_BYTES = 4 << 20  # without a buffer, pyarrow reads a row group's whole column at once
+
+# The number of a first row, with a record batch or else the errors of rows that are lost.
+_Piece = tuple[int, Any]
+T = TypeVar("T")
+
+
+def is_table(file: str) -> bool:
+    return urls.plain_name(file).endswith(SUFFIXES)
+
+
+def require(table: str) -> None:
+    try:
+        import pyarrow.parquet  # noqa: F401
+    except ImportError:
+        raise ConfigError(f"{table}: tables need another package: pip install pyarrow") from None
+
+
+def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, None, None]:
+    """Yield each input from the place `start` on, and then any fault of the whole.
+
+    Their names are `TABLE/ROW` or, in a column of lists, `TABLE/ROW/INDEX`.
+    """
+    stamp = None
+    try:
+        with opened(table) as reader:
+            stamp, chosen = reader.stamp, cells.choose(table, reader, selection)
+            # Only reading tells in which row of lists an input lies.
+            first_row, passed = (0, start) if chosen.has_lists else (start, 0)
+            convert = partial(_entries, chosen, stamp)
+            with (
+                closing(reader.pieces(chosen.names, first_row)) as pieces,
+                closing(_ahead(starmap(convert, pieces), _PIECES_AHEAD)) as found,
+            ):
+                yield from islice(chain.from_iterable(found), passed, None)
+    except Exception as error:
+        yield Entry(redacted(table), _fault(error), stamp=stamp)
+
+
+def _entries(chosen: cells.Chosen, stamp: Stamp | None, first: int, piece: Any) -> list[Entry]:
+    if isinstance(piece, InputError):
+        return [Entry(f"{redacted(chosen.table)}/{first}", piece, stamp=stamp)]
+    return [entry._replace(stamp=stamp) for entry in chosen.entries(first, piece)]
+
+
+@contextmanager
+def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
+    """Give the reader for a table's content, whatever its name says."""
+    import pyarrow as pa
+
+    with ExitStack() as stack:
+        file = stack.enter_context(streams.opened(table, jumps=True, reads_ahead=False))
+        stamp, magic = streams.stamp_of(file), file.read(6)
+        file.seek(0)
+        if is_local := not urls.is_url(table):  # this saves two copies of every byte
+            file = stack.enter_context(pa.OSFile(os.fsencode(table)))
+        is_parquet = magic.startswith(b"PAR")
+        reader = _Parquet(file, is_local) if is_parquet else _Arrow(file, magic == b"ARROW1")
+        reader.stamp = stamp
+        yield reader
+
+
+def _fault(error: Exception) -> InputError:
+    """Return what a failure to read a table means. pyarrow raises OSError for damage too."""
+    if isinstance(error, InputError):
+        return error.named(None)
+    # Only a damaged length asks for 100 GB at once.
+    if isinstance(error, MemoryError) and not re.search(r"\d{12}", str(error)):
+        return ResourceError("there is not enough memory to read it")
+    if isinstance(error, OSError) and is_transient(error):
+        return ResourceError(os.strerror(error.errno or 0))
+    if isinstance(error, ConfigError):
+        return InputError(str(error))
+    return InputError(f"the table is truncated or damaged: {' '.join(str(error).split())}")
+
+
+class _Parquet:
+    """A Parquet file, with the number of rows in each of its row `groups`."""
+
+    stamp: Stamp | None
+
+    def __init__(self, file: IO[bytes], is_local: bool) -> None:
+        from pyarrow.parquet import ParquetFile
+
+        self.file = ParquetFile(
+            file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        )
+        self.schema, self.footer = self.file.schema_arrow, self.file.metadata
+        self.groups = [self.footer.row_group(n).num_rows for n in range(self.file.num_row_groups)]
+        if sum(self.groups) != self.footer.num_rows or min(self.groups, default=0) < 0:
+            raise ValueError("its counts of rows disagree")
+        self._sizes = [self.footer.row_group(n).total_byte_size for n in range(len(self.groups))]
+        self._is_shared = is_local and all(
+            size <= _SMALL_GROUP_BYTES and count <= _SMALL_GROUP_ROWS
+            for size, count in zip(self._sizes, self.groups, strict=True)
+        )
+
+    def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
+        """Yield the rows from `start` on, which other threads read meanwhile."""
+        groups = (
+            self._group(group, names, row, start)
+            for group, (row, end) in enumerate(pairwise(accumulate(self.groups, initial=0)))
+            if end > max(row, start)
+        )
+        if self._is_shared:
+            tasks = (partial(list[_Piece], group) for group in groups)
+            with closing(_in_order(tasks, _READERS, _READERS)) as found:
+                yield from chain.from_iterable(found)
+        else:
+            yield from _ahead(chain.from_iterable(groups), 2)
+
+    def _group(self, group: int, names: Sequence[str], row: int, start: int) -> Iterator[_Piece]:
+        """Yield from `start` on the rows of the group at `row`. Damage costs only its rest."""
+        count = self.groups[group]
+        end, fitting = row + count, _PIECE_BYTES * count // max(self._sizes[group], 1)
+        size, fault = min(fitting + 1, _PIECE_ROWS), _fault(ValueError("rows are missing"))
+        try:
+            for batch in self.file.iter_batches(size, [group], names, use_threads=False):
+                if (row := row + len(batch)) > start:
+                    yield max(row - len(batch), start), batch[-(row - start) :]
+        except Exception as error:
+            if isinstance(fault := _fault(error), ResourceError):
+                raise
+        yield from ((lost, fault) for lost in range(max(row, start), end))
+
+
+class _Arrow:
+    """An Arrow file or stream. Neither says how many rows it has, so it has no `groups`."""
+
+    stamp: Stamp | None
+
+    def __init__(self, file: IO[bytes], has_footer: bool) -> None:
+        from pyarrow import ipc
+
+        self.file, self.open = file, ipc.open_file if has_footer else ipc.open_stream
+        self.schema, self.groups = self.open(file).schema, list[int]()
+
+    def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
+        """Yield the rows from `start` on."""
+        from pyarrow import ipc
+
+        self.file.seek(0)
+        fields = [self.schema.get_field_index(name) for name in names]
+        batches = self.open(self.file, options=ipc.IpcReadOptions(included_fields=fields))
+        if self.open is ipc.open_file:
+            batches = map(batches.get_batch, range(batches.num_record_batches))
+        row = 0
+        for batch in batches:
+            batch.validate(full=True)  # nothing else checks its offsets
+            for place in range(max(start - row, 0), len(batch), _PIECE_ROWS):
+                yield row + place, batch[place : place + _PIECE_ROWS]
+            row += len(batch)
+        if self.open is ipc.open_stream and self.file.read(1):
+            raise ValueError("more bytes follow the end of its stream")
+
+
+def _ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
+    """Yield items of which another thread has made up to `depth` meanwhile."""
+    with closing(_in_order(repeat(partial(next, items, None)), 1, depth)) as found:
+        while (item := next(found)) is not None:
+            yield item
+
+
+def _in_order(
+    tasks: Iterator[Callable[[], Any]], threads: int, depth: int
+) -> Generator[Any, None, None]:
+    """Yield the results of tasks, of which `depth` are begun before they are wanted."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="vispipe-table")
+    try:
+        asked = deque(map(pool.submit, islice(tasks, depth)))
+        while asked:
+            result = asked.popleft().result()
+            asked.extend(map(pool.submit, islice(tasks, 1)))
+            yield result
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Inputs behind URLs, and what to do when the network fails."""
