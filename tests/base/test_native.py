@@ -55,6 +55,7 @@ def test_the_stub_says_what_the_extension_has():
     assert re.findall(r"(\w+) = \.\.\.", stub.read_text()) == [kind.name for kind in _native.Kind]
     built = "".join(f"{function.__nb_signature__[0][0]}: ...\n" for function in functions)
     built = re.sub(r" = \\\d+", "", built)  # nanobind numbers the defaults
+    built = re.sub(r"ndarray\[.*?\]", "ndarray", built)  # and spells shapes as Python does not
     assert signatures(stub.read_text()) == signatures(built) != {}
 
 

@@ -83,7 +83,7 @@ def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutate
         assert table.size[row].tolist() == [height, width][:: -1 if turn > 4 else 1]
 
     table.size[left] = 0
-    CLIP.planner.fill(table)
+    CLIP.batches.planner.fill(table)
     rows = [row for row in sized if row not in table.errors and table.kind[row] == kind.value]
     decoder, memory = DECODERS[kind.value].native, []
 

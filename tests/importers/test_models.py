@@ -65,7 +65,7 @@ def assert_equal_reference(pipe, process, images, nested=False):
             alone[index] = process([image])
         except (ValueError, RuntimeError):
             continue
-    batches = list(pipe.map(images))
+    batches = list(pipe.map(images, on_error="skip"))
     assert [index for batch in batches for index in batch.indices] == list(alone)
     assert len(alone) >= len(images) - 3
     for batch in batches:
@@ -109,7 +109,8 @@ def test_presets_on_a_gpu_equal_the_cpu(gpu, preset):
     items = [*SAMPLES, *(encode(image, "JPEG") for image in images), *images[:2]]
     for dtype in ("bf16", "f32"):
         pipes = gpu(preset, dtype=dtype), vispipe.Pipeline(preset, "cpu", dtype)
-        for ours, theirs in zip(*(pipe.map(items) for pipe in pipes), strict=True):
+        maps = [pipe.map(items, on_error="skip") for pipe in pipes]
+        for ours, theirs in zip(*maps, strict=True):
             assert (ours.indices, ours.splits) == (theirs.indices, theirs.splits)
             for key, array in ours.numpy().items():
                 assert_same_bits(array, theirs[key], key)

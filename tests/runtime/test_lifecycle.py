@@ -303,13 +303,17 @@ def test_parts_are_made_ahead_only_for_clients_that_wait(monkeypatch, are_awaite
     assert len(made) == 3
 
 
+@pytest.fixture
 def interrupt_main():
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    """A function that presses Ctrl-C. A shell has its background jobs ignore that signal."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.mark.parametrize("way", ["call", "map"])
 @pytest.mark.parametrize(("images", "boxes"), [(60, 1), (1, 2000), (2, 2000)])
-def test_ctrl_c_stops_the_work_that_has_not_begun(monkeypatch, way, images, boxes):
+def test_ctrl_c_stops_the_work_that_has_not_begun(monkeypatch, interrupt_main, way, images, boxes):
     pipe, begun = vispipe.Pipeline("clip", "cpu", threads=1), []
     is_cancelled, cancel = threading.Event(), threads.CancelScope.cancel
 

@@ -253,7 +253,7 @@ def test_the_self_test_passes_on_the_kernels(kernels):
 def test_the_self_test_finds_a_gpu_that_miscalculates(kernels, monkeypatch, name, parts):
     """This GPU gets the lowest bit wrong in the bytes that one kernel writes."""
     gpu = driver.connect(0)
-    launch = gpu._launch
+    launch = gpu._run
 
     def faulty(kernel, *arguments):
         before = [(b, b.copy()) for b in list(gpu.live.values()) if kernel.name == name]
@@ -261,7 +261,7 @@ def test_the_self_test_finds_a_gpu_that_miscalculates(kernels, monkeypatch, name
         for buffer, old in before:
             buffer ^= (buffer != old).view(np.uint8)
 
-    monkeypatch.setattr(gpu, "_launch", faulty)
+    monkeypatch.setattr(gpu, "_run", faulty)
     finding = self_test.on_gpu("cuda:0")
     assert finding.status == "problem"
     assert re.findall(r"[:;] ([\w ]+): [\d,]+ of", finding.detail) == parts
