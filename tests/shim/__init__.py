@@ -41,23 +41,31 @@ FLAGS += ["--param=asan-stack=0"] * SANITIZE  # it cannot follow fibers
 
 
 def expanded(source):
-    return re.sub('#include "(.+)"', lambda found: expanded(compiler.headers()[found[1]]), source)
+    return re.sub('#include "(.+)"', lambda match: expanded(compiler.headers()[match[1]]), source)
+
+
+def compiled(arguments, suffix, depends_on, text=""):
+    """Return the file that g++ makes, which is kept for later runs. `text` is its input."""
+    key = hashlib.sha256(repr((arguments, depends_on, text)).encode()).hexdigest()
+    path = BUILDS / f"{key}{suffix}"
+    if not path.exists():
+        BUILDS.mkdir(exist_ok=True)
+        unfinished = path.with_suffix(f".{os.getpid()}")
+        command = ["g++", *arguments, "-o", unfinished]
+        subprocess.run(command, input=text.encode(), check=True, env={"PATH": os.environ["PATH"]})
+        unfinished.replace(path)
+    return path
 
 
 def build(source):
     """Fixed kernels run often and are optimised; generated ones are many and compile quickly."""
-    names = re.findall(r"^KERNEL\(.+?\) (\w+)", expanded(source), re.MULTILINE)
-    text = HEADER.read_text() + source + "".join(f"SHIM_EXPORT({name})\n" for name in names)
     flags = [*FLAGS, "-O0" if "tile.cuh" in source else "-O1"]
-    key = hashlib.sha256(repr((text, flags, compiler.headers())).encode()).hexdigest()
-    library = BUILDS / f"{key}.so"
-    if not library.exists():
-        BUILDS.mkdir(exist_ok=True)
-        unfinished = library.with_suffix(f".{os.getpid()}")
-        command = ["g++", *flags, f"-I{KERNELS}", "-x", "c++", "-", "-o", unfinished]
-        subprocess.run(command, input=text.encode(), check=True, env={"PATH": os.environ["PATH"]})
-        unfinished.replace(library)
-    return ctypes.CDLL(str(library))
+    # Parsing the C library's headers would be most of the work for a generated kernel.
+    header = compiled([*flags, "-x", "c++-header", HEADER], ".h.gch", HEADER.read_text())
+    flags += ["-include", header.with_suffix(""), f"-I{KERNELS}", "-x", "c++", "-"]
+    names = re.findall(r"^KERNEL\(.+?\) (\w+)", expanded(source), re.MULTILINE)
+    text = source + "".join(f"SHIM_EXPORT({name})\n" for name in names)
+    return ctypes.CDLL(str(compiled(flags, ".so", compiler.headers(), text)))
 
 
 class ShimArray:

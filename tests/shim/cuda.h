@@ -32,20 +32,17 @@ static void (*body)();
 
 static unsigned in_order(unsigned i, unsigned count) { return backwards ? count - 1 - i : i; }
 
-#ifdef __SANITIZE_ADDRESS__
-static ucontext_t fibers[MAX_THREADS], &home = scheduler;
-static void hand_over(ucontext_t& from, ucontext_t& to) { swapcontext(&from, &to); }
-static void start(ucontext_t& fresh) { swapcontext(&scheduler, &fresh); }
-#else  // swapcontext makes a system call, which would be most of the tests' time
+// swapcontext makes a system call, which would be most of the tests' time. AddressSanitizer
+// must not see these jumps, since it knows of one stack only.
+#define SHIM_JUMP __attribute__((noinline, no_sanitize_address)) static void
 static void *fibers[MAX_THREADS][5], *home[5];
-__attribute__((noinline)) static void resume(void** to) { __builtin_longjmp(to, 1); }
-__attribute__((noinline)) static void hand_over(void** from, void** to) {
+SHIM_JUMP resume(void** to) { __builtin_longjmp(to, 1); }
+SHIM_JUMP hand_over(void** from, void** to) {
   if (!__builtin_setjmp(from)) resume(to);
 }
-__attribute__((noinline)) static void start(ucontext_t& fresh) {
+SHIM_JUMP start(ucontext_t& fresh) {
   if (!__builtin_setjmp(home)) setcontext(&fresh);
 }
-#endif
 
 static void park(State state) {
   states[threadIdx.x] = state;
