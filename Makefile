@@ -20,14 +20,17 @@ EXTENSION := vispipe/base/_native$(SUFFIX)
 # The folders themselves are listed so that removing a file counts as a change.
 NATIVE := CMakeLists.txt $(wildcard native/* native/*/* kernels/*/*.cuh)
 
-.PHONY: demo test test-vllm lint in-place compiler
+.PHONY: demo test test-vllm release-check lint in-place compiler
 .PRECIOUS: .venv/with-%.done
 
 demo: $(call installed,base)
 	$(BIN)/vispipe run demo sample_images -o out --overwrite
 
 test: $(call installed,test)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+release-check: demo
+	.ci/release-check
 
 # vLLM pins its own torch and transformers, and takes 9 GB, so it has an environment of its own.
 VLLM_ENV ?= build/vllm

@@ -89,3 +89,30 @@ def test_ci_installs_every_library_that_a_test_may_lack():
     extras = {module: skips.EXTRAS.get(skips.PACKAGES.get(module, module)) for module in modules}
     assert set(extras.values()) <= {"test", *installed.split(",")}, extras
     assert "torch" in modules
+
+
+@pytest.mark.parametrize("workers", [[], ["-p", "xdist", "-n", "2"]], ids=["alone", "xdist"])
+def test_a_second_run_omits_only_what_passed_in_the_first(tmp_path, workers):
+    (tmp_path / "conftest.py").write_text("pytest_plugins = ['support.passed']")
+    (tmp_path / "test_some.py").write_text("""
+import os, pytest
+
+def test_a():
+    assert not any(name.endswith("_PASSED") for name in os.environ)
+
+def test_a_longer_name():
+    pytest.skip("needs luck")
+
+def test_failing():
+    assert False
+""")
+
+    def last_line(variable):
+        settings = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", variable: str(tmp_path / "passed")}
+        command = [sys.executable, "-m", "pytest", "-q", *workers]
+        environment = child_environment() | settings
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
+        return done.stdout.decode().splitlines()[-1]
+
+    assert last_line("VISPIPE_RECORD_PASSED").startswith("1 failed, 1 passed, 1 skipped")
+    assert last_line("VISPIPE_OMIT_PASSED").startswith("1 failed, 1 skipped")

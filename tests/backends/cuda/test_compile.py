@@ -14,6 +14,8 @@ from vispipe.plan.plan import Plan
 from vispipe.stages import STAGES, StageKind
 
 ARCHITECTURES = [compiler.OLDEST_ARCHITECTURE, 75, 80, 90, 100]
+if "VISPIPE_ARCHITECTURES" in os.environ:  # each takes a quarter of a minute
+    ARCHITECTURES = list(map(int, os.environ["VISPIPE_ARCHITECTURES"].split()))
 
 
 @pytest.fixture(autouse=True)
