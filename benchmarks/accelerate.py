@@ -41,8 +41,8 @@ def accelerate(folder: Path) -> Iterator[Row]:
     expected = processor(opened(), return_tensors="pt")["pixel_values"]
     for device in ("cuda", "cpu") if torch.cuda.is_available() else ("cpu",):
         fast = partial(vispipe.accelerate(processor, device), return_tensors="pt")
-        found = fast(images := opened())["pixel_values"]
-        require(torch.equal(found.cpu(), expected), "it differs from Hugging Face's")
+        actual = fast(images := opened())["pixel_values"]
+        require(torch.equal(actual.cpu(), expected), "it differs from Hugging Face's")
         require(all(image.tile for image in images), "Pillow decoded the files")
         plain = partial(processor, return_tensors="pt", device=device)
         sides = [fast, plain, partial(decoding_in_threads, plain), partial(in_shares, plain)]
@@ -52,5 +52,5 @@ def accelerate(folder: Path) -> Iterator[Row]:
         ours, alone, *threaded = len(files) / np.median(rounds[1:], axis=0)
         peers = {"as it is": alone, f"in {cores()} threads": np.max(threaded, axis=0)}
         for how, theirs in peers.items():
-            for name, own, other in zip(_MEASURES, ours, theirs, strict=True):
-                yield Row(f"web, {name}, {device}", RATE, own, f"the same processor, {how}", other)
+            for name, rate, other in zip(_MEASURES, ours, theirs, strict=True):
+                yield Row(f"web, {name}, {device}", RATE, rate, f"the same processor, {how}", other)

@@ -31,8 +31,8 @@ def _workload(folder: Path, count: int) -> tuple[list[Image.Image], Any]:
 
 
 def _reference(images: list[Image.Image], boxes: Any) -> torch.Tensor:
-    def rows(image: Image.Image, own: list[Any]) -> torch.Tensor:
-        result = PROCESSOR([image.crop(box) for box in own], return_tensors="pt")
+    def rows(image: Image.Image, its_boxes: list[list[float]]) -> torch.Tensor:
+        result = PROCESSOR([image.crop(box) for box in its_boxes], return_tensors="pt")
         return result["pixel_values"].to(torch.bfloat16)
 
     with ThreadPoolExecutor() as pool:
@@ -42,8 +42,8 @@ def _reference(images: list[Image.Image], boxes: Any) -> torch.Tensor:
 def _resized_crops(images: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
     """Only the centre square of each box is resized, which is the least that `clip` needs."""
     rows = []
-    for image, own in zip(images, boxes.round().int().tolist(), strict=True):
-        for left, top, right, bottom in own:
+    for image, its_boxes in zip(images, boxes.round().int().tolist(), strict=True):
+        for left, top, right, bottom in its_boxes:
             side = min(right - left, bottom - top)
             square = (top + bottom - side) // 2, (left + right - side) // 2, side, side
             bicubic = v2.InterpolationMode.BICUBIC
@@ -77,7 +77,7 @@ def boxes_on_cpu(folder: Path) -> Iterator[Row]:
     with new_sizes():
         ours = count / median(partial(pipe, images, boxes=corners))
     pairs = zip(pictures, corners.tolist(), strict=True)
-    crops = [partial(picture.crop, box) for picture, own in pairs for box in own]
+    crops = [partial(picture.crop, box) for picture, its_boxes in pairs for box in its_boxes]
     with pillow_peer.processes(crops) as (processes, run):
         peer = f"Pillow in {processes} processes"
         yield Row("16 fhd, 32 boxes each, CPU back end", RATE, ours, peer, count / median(run))

@@ -37,7 +37,7 @@ def _write_table(path: Path, jpegs: list[bytes], group: int) -> Path:
     import pyarrow.parquet as pq
 
     pieces = [jpegs[start : start + 1024] for start in range(0, len(jpegs), 1024)]
-    images = pa.chunked_array([[{"bytes": data, "path": ""} for data in own] for own in pieces])
+    images = pa.chunked_array([[{"bytes": data, "path": ""} for data in part] for part in pieces])
     with open(path, "wb") as file:
         pq.write_table(pa.table({"image": images, "id": range(len(jpegs))}), file, group)
         file.flush()
@@ -72,9 +72,9 @@ def _speed(web: list[bytes], scratch: Path, small: str, device: str) -> Iterator
                 require(sums == expected and len(sums) == len(jpegs), f"{name} gives other tensors")
                 rates[name].append(rate)
         loose = statistics.median(rates.pop("loose files"))
-        for name, own in rates.items():
+        for name, its_rates in rates.items():
             measure = f"{label}, {len(jpegs):,} web rows, {name}"
-            yield Row(measure, RATE, statistics.median(own), "loose files", loose)
+            yield Row(measure, RATE, statistics.median(its_rates), "loose files", loose)
 
 
 def _memory(web: list[bytes], scratch: Path, small: str, device: str) -> Iterator[Row]:

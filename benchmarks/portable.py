@@ -47,8 +47,9 @@ def wgpu(folder: Path) -> Iterator[Row]:
 
 
 def _compared(name: str, config: Any, *arguments: Any) -> Row:
-    (ours, found), (theirs, expected) = (_timed(config, own, arguments) for own in ("wgpu", "cpu"))
-    require(np.array_equal(found, expected), name)
+    ours, actual = _timed(config, "wgpu", arguments)
+    theirs, expected = _timed(config, "cpu", arguments)
+    require(np.array_equal(actual, expected), name)
     return Row(name, "ms", 1000 * ours, f"the CPU back end on {cores()} cores", 1000 * theirs)
 
 

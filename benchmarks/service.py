@@ -69,9 +69,9 @@ def clients(folder: Path) -> Iterator[Row]:
             future.result()
 
     peer, smaller = fastest_decoder(files), vispipe.Pipeline("clip", "cuda", max_batch_size=64)
-    for label, own in {"": pipe, ", `max_batch_size=64`": smaller}.items():
+    for label, pipeline in {"": pipe, ", `max_batch_size=64`": smaller}.items():
         with new_sizes():
-            rate = 32 * len(files) / median(partial(many, own))
+            rate = 32 * len(files) / median(partial(many, pipeline))
         yield Row(f"one thread, 1,024 in flight{label}", RATE, rate, *peer)
     for count in (1, 8, 64):
         with new_sizes():

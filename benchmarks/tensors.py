@@ -65,7 +65,7 @@ def chain(folder: Path) -> Iterator[Row]:
         "pixel_values"
     ]
     require(torch.allclose(exact, eager(images[:1]).cpu(), 2**-7, 1e-6), "the chain is not torch's")
-    found = {}
+    seconds = {}
     for name, tensors, inputs in [
         ("chain", stored, {}),
         ("chain, mask passed with each call", stored | {"keep": declared["keep"]}, {"keep": keep}),
@@ -73,13 +73,13 @@ def chain(folder: Path) -> Iterator[Row]:
     ]:
         call = partial(vispipe.Pipeline(config | {"tensors": tensors}, "cuda"), images, inputs)
         require(torch.equal(call().torch()["pixel_values"][:1].cpu(), exact), name)
-        found[name] = queued(call), kernel_seconds(call)["map"]
+        seconds[name] = queued(call), kernel_seconds(call)["map"]
     yield Row(
-        "chain", "GB/s", 3 * images.nbytes / found["chain"][0] / 1e9, "device copy", _copy_rate()
+        "chain", "GB/s", 3 * images.nbytes / seconds["chain"][0] / 1e9, "device copy", _copy_rate()
     )
     # Last, since its compile workers keep the CPU busy for a while.
     compiled = 1000 * queued(partial(torch.compile(eager), images))
-    for name, (whole, alone) in found.items():
+    for name, (whole, alone) in seconds.items():
         yield Row(name, "ms", 1000 * whole, "torch.compile", compiled)
         yield Row(f"{name}, its kernel alone", "ms", 1000 * alone, "torch.compile", compiled)
 

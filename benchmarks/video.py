@@ -78,9 +78,9 @@ def _ours(
 
 
 def _check(batch: vispipe.Batch, expected: list[Any]) -> None:
-    for name, found in batch.torch().items():
+    for name, actual in batch.torch().items():
         whole = torch.cat([result[name] for result in expected])
-        require(torch.equal(found.cpu(), whole), f"{name} differs from Hugging Face's")
+        require(torch.equal(actual.cpu(), whole), f"{name} differs from Hugging Face's")
 
 
 def _peer(processor: Any, paths: list[str], device: str) -> tuple[float, list[Any]]:

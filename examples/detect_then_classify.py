@@ -26,20 +26,21 @@ if not images:
     sys.exit(1)
 
 with torch.inference_mode():
-    found = detector(**first(images).torch())
-    scores, kinds = found.logits.softmax(-1)[..., :-1].max(-1)  # the last class is "nothing"
+    detections = detector(**first(images).torch())
+    scores, kinds = detections.logits.softmax(-1)[..., :-1].max(-1)  # the last class is "nothing"
     # DETR gives shares of each image's width and height.
     sizes = scores.new_tensor([image.shape[1::-1] * 2 for image in images])
-    corners = center_to_corners_format(found.pred_boxes) * sizes[:, None]
-    boxes = [own[is_sure] for own, is_sure in zip(corners, scores > 0.9, strict=True)]
+    corners = center_to_corners_format(detections.pred_boxes) * sizes[:, None]
+    boxes = [candidates[is_sure] for candidates, is_sure in zip(corners, scores > 0.9, strict=True)]
 
     crops = second(images, boxes=boxes, on_error="skip")
     names = classifier(**crops.torch()).logits.argmax(1).tolist()
 
-for place, error in crops.errors.items():
-    print(f"{files[images.indices[place]]}: {error.cause}", file=sys.stderr)
-for place, (start, stop) in zip(crops.indices, crops.splits["pixel_values"], strict=True):
-    own = boxes[place].round().int().tolist(), kinds[place][scores[place] > 0.9].tolist()
-    for box, kind, name in zip(*own, names[start:stop], strict=True):
+for index, error in crops.errors.items():
+    print(f"{files[images.indices[index]]}: {error.cause}", file=sys.stderr)
+for index, (start, stop) in zip(crops.indices, crops.splits["pixel_values"], strict=True):
+    sure_boxes = boxes[index].round().int().tolist()
+    sure_kinds = kinds[index][scores[index] > 0.9].tolist()
+    for box, kind, name in zip(sure_boxes, sure_kinds, names[start:stop], strict=True):
         labels = detector.config.id2label[kind], classifier.config.id2label[name]
-        print(files[images.indices[place]], box, *labels, sep="\t")
+        print(files[images.indices[index]], box, *labels, sep="\t")
