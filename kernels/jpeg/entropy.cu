@@ -93,15 +93,15 @@ struct Group {
       return stream.tables.codes[pattern >> b & 3][k != 0].decode(window, k == 0);
     };
     // Written without branches: threads of a warp end their blocks at different steps.
-    const auto take = [&](u32 step, u32 found, u32 window) {
-      visitor.step(blocks, k, step, found, window, origin + position);
+    const auto take = [&](u32 step, u32 symbol, u32 window) {
+      visitor.step(blocks, k, step, symbol, window, origin + position);
       position += step_length(step);
       k += step_advance(step);
       const u32 next = b + 2 == 2 * period ? 0 : b + 2;
       const bool ends = k > high;
-      const bool is_run = PROGRESSIVE && ends && step_advance(found) == END_OF_BLOCK;
+      const bool is_run = PROGRESSIVE && ends && step_advance(symbol) == END_OF_BLOCK;
       b = ends ? next : b;
-      blocks += is_run ? run_length(window, found) : ends;
+      blocks += is_run ? run_length(window, symbol) : ends;
       k = ends ? low : k;
     };
 
@@ -111,31 +111,31 @@ struct Group {
       const i32 stop = stream.header.sets <= STAGED_SETS ? least(end, limit - 31) : 0;
       // A round lasts as long as this chain of steps, and a branch costs as much as a step. So
       // several go in a row: past `stop` or at a long code the entry is zero, which does nothing.
-      for (u32 window = peek(), found; position < stop;) {
+      for (u32 window = peek(), symbol; position < stop;) {
 #pragma unroll
         for (i32 i = 0; i < STEPS_IN_A_ROW; i++) {
           const u32 following = peek(1);
           const u32* entries = staged.lookups[pattern >> b & 1].entries;
-          found = entries[Lookups::index(window, k)] & (position - stop) >> 31;
+          symbol = entries[Lookups::index(window, k)] & (position - stop) >> 31;
           // A walk that takes single symbols must leave the chunk where this one does.
           const bool stays = !PROGRESSIVE || position + 16 <= end;
-          const bool strides = STRIDES && stays && long_step_fits(found, high - k);
-          const u32 step = strides ? long_step(found) : found;
-          take(step, found, window);
+          const bool strides = STRIDES && stays && long_step_fits(symbol, high - k);
+          const u32 step = strides ? long_step(symbol) : symbol;
+          take(step, symbol, window);
           window = __funnelshift_l(following, window, step);
         }
-        if (found == 0 && position < stop) {
-          found = search(window);
-          take(found, found, window);
+        if (symbol == 0 && position < stop) {
+          symbol = search(window);
+          take(symbol, symbol, window);
           window = peek();
         }
       }
       while (position < least(end, limit)) {
         const u32 window = peek(), bits_left = limit - position;
-        u32 found = stream.tables.lookups[pattern >> b & 3].entries[Lookups::index(window, k)];
-        if (found == 0) found = search(window);
+        u32 symbol = stream.tables.lookups[pattern >> b & 3].entries[Lookups::index(window, k)];
+        if (symbol == 0) symbol = search(window);
         // A symbol that would cross the interval's end is the padding.
-        take(step_length(found) <= bits_left ? found : make_step(bits_left, 0), found, window);
+        take(step_length(symbol) <= bits_left ? symbol : make_step(bits_left, 0), symbol, window);
       }
       if (position == limit && ++segment < stream.header.segments) {
         visitor.restart(blocks, k, segment);
@@ -211,16 +211,16 @@ KERNEL(THREADS) jpeg_place(const Decoding args) {
   u32 carried = 0;
   for (i32 base = 0; base < count; base += THREADS * EACH) {
     const i32 first = base + threadIdx.x * EACH;
-    u32 blocks[EACH], own = 0, total;
+    u32 blocks[EACH], thread_blocks = 0, total;
     bool settled = true;
 #pragma unroll
     for (i32 i = 0; i < EACH; i++) {
       const i32 index = least(first + i, count - 1);
-      own += blocks[i] = first + i < count ? chunks[index].blocks : 0;
+      thread_blocks += blocks[i] = first + i < count ? chunks[index].blocks : 0;
       settled &= index == 0 || chunks[index].entry == chunks[index - 1].exit;
     }
     if (!settled) stream.reject(UNSYNCHRONISED);
-    u32 before = carried + sum_block<THREADS>(own, total);
+    u32 before = carried + sum_block<THREADS>(thread_blocks, total);
 #pragma unroll
     for (i32 i = 0; i < EACH; i++) {
       if (first + i < count) chunks[first + i].blocks = before;
@@ -243,19 +243,19 @@ struct Indexing {
 
   DEVICE void reject_if(bool is_wrong, u32 reason) { status = most(status, is_wrong * reason); }
 
-  DEVICE void step(u32 blocks, u32 k, u32 step, u32 found, u32 window, u32 position) {
+  DEVICE void step(u32 blocks, u32 k, u32 step, u32 symbol, u32 window, u32 position) {
     const u32 block = first + blocks, advance = step_advance(step);
     // What follows the last block is not data, but further runs could overflow the count.
     const bool is_data = block < total, is_dc = is_data & (k == 0) & (advance == 1);
     reject_if(is_data ? advance == BAD_CODE : PROGRESSIVE && advance, DAMAGED);
     if (!PROGRESSIVE) store_if(is_dc, positions + block, position + step_length(step));
-    store_if(is_dc, dc_values + block, i16(coded_value(window, found)));
+    store_if(is_dc, dc_values + block, i16(coded_value(window, symbol)));
     if (!PROGRESSIVE || !is_data || k == 0 || advance == 0 || advance >= END_OF_BLOCK) return;
     if (k == low) positions[block] = position;
-    if (value_size(found) == 0) return;
+    if (value_size(symbol) == 0) return;
     if (k + advance - 1 > high) return reject_if(true, DAMAGED);
     // libjpeg keeps 16 bits, and so could take a larger value for a zero.
-    reject_if(value_size(found) + shift > 15, OUT_OF_RANGE);
+    reject_if(value_size(symbol) + shift > 15, OUT_OF_RANGE);
     atomicOr(masks + block, 1ull << (k + advance - 1));
   }
 
@@ -298,16 +298,16 @@ KERNEL(THREADS) jpeg_dc(const Decoding args) {
     const u32 first = base + threadIdx.x * EACH;
     u32 in_mcu = first % per_mcu, in_interval = first % per_interval;
     u32 place = first / per_mcu * mcu_blocks + in_mcu, places[EACH];
-    u64 sums[EACH], own = 0, total;
+    u64 sums[EACH], thread_sum = 0, total;
 #pragma unroll
     for (i32 i = 0; i < EACH; i++) {
       const u32 difference = first + i < count ? values[places[i] = place] : 0;
-      own = sums[i] = join(own, difference | (in_interval ? 0 : CUT));
+      thread_sum = sums[i] = join(thread_sum, difference | (in_interval ? 0 : CUT));
       if (++in_interval == per_interval) in_interval = 0;
       place++;
       if (++in_mcu == per_mcu) in_mcu = 0, place += mcu_blocks - per_mcu;
     }
-    const u64 before = join(carried, scan_block<THREADS>(own, total, join));
+    const u64 before = join(carried, scan_block<THREADS>(thread_sum, total, join));
 #pragma unroll
     for (i32 i = 0; i < EACH; i++) {
       if (first + i >= count) break;

@@ -41,10 +41,11 @@ template <class Decode> DEVICE void transform(const Decoding& args, Decode decod
   const Image image = Image::of_block(args, &File::first_idct);
   if (image.status) return;
   const Frame& frame = image.frame;
-  const i32 own = blockIdx.x - image.file.first_idct;
-  const i32 c = (own >= frame.components[1].first_idct) + (own >= frame.components[2].first_idct);
+  const i32 block_in_file = blockIdx.x - image.file.first_idct;
+  const i32 c = (block_in_file >= frame.components[1].first_idct) +
+                (block_in_file >= frame.components[2].first_idct);
   const Component& component = frame.components[c];
-  const u32 index = (own - component.first_idct) * IDCT_THREADS + threadIdx.x;
+  const u32 index = (block_in_file - component.first_idct) * IDCT_THREADS + threadIdx.x;
   const u32 row = index / component.columns, column = index % component.columns;
   if (row >= u32(component.rows)) return;
   i32 v[64];

@@ -34,9 +34,11 @@ DEVICE void read_band(const Stream& stream, u32 position, Coefficients coefficie
   const Reader reader(stream, 0);
   const u32 last = stream.last(), one = 1u << stream.header.shift;
   for (u32 k = position & IN_RUN ? 64 : stream.first(); k <= last;) {
-    const u32 window = reader.window(position), found = reader.symbol(window);
-    k += step_advance(found), position += step_length(found);
-    if (k <= last + 1 && value_size(found)) coefficients[k - 1] = coded_value(window, found) * one;
+    const u32 window = reader.window(position), symbol = reader.symbol(window);
+    k += step_advance(symbol), position += step_length(symbol);
+    if (k <= last + 1 && value_size(symbol)) {
+      coefficients[k - 1] = coded_value(window, symbol) * one;
+    }
   }
 }
 
@@ -49,9 +51,9 @@ DEVICE void refine_band(const Stream& stream, u32 position, Coefficients coeffic
   position &= ~IN_RUN;
   for (u32 k = stream.first(), last = stream.last(); k <= last; k++) {
     if (zeros == 0) {
-      const u32 window = reader.window(position), found = reader.symbol(window);
-      zeros = step_advance(found), position += step_length(found);
-      value = coded_value(window, found) * one;
+      const u32 window = reader.window(position), symbol = reader.symbol(window);
+      zeros = step_advance(symbol), position += step_length(symbol);
+      value = coded_value(window, symbol) * one;
     }
     const i32 old = coefficients[k];
     if (old) coefficients[k] = old + i32(reader.bit(position++)) * (old > 0 ? one : -one);

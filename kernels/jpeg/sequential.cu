@@ -21,13 +21,13 @@ KERNEL(IDCT_THREADS) jpeg_idct(const Decoding args) {
     for (i32 i = 0; i < 32; i++) pairs[i][threadIdx.x] = 0;
     put(0, stream.dc_values()[block]);
     for (u32 k = 1; k < 64;) {
-      const u32 window = reader.window(position), found = reader.symbol(window);
-      k += step_advance(found);
-      if (value_size(found)) {
+      const u32 window = reader.window(position), symbol = reader.symbol(window);
+      k += step_advance(symbol);
+      if (value_size(symbol)) {
         if (k > 64) return DAMAGED;
-        put(k - 1, coded_value(window, found));
+        put(k - 1, coded_value(window, symbol));
       }
-      position += step_length(found);
+      position += step_length(symbol);
     }
 #pragma unroll
     for (i32 i = 0; i < 32; i++) {

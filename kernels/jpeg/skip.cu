@@ -46,11 +46,11 @@ struct Skipper {
       }
 #pragma unroll
       for (u32 i = 0; i < UNIT_WORDS; i++) {
-        const u32 found = reader.completed(entries[i], windows[i]), size = value_size(found);
-        const u32 advance = step_advance(found), at = known % RING + 32 * i + lane;
+        const u32 symbol = reader.completed(entries[i], windows[i]), size = value_size(symbol);
+        const u32 advance = step_advance(symbol), at = known % RING + 32 * i + lane;
         const bool sets = size && advance != END_OF_BLOCK;
         shared.advances[at] = sets && size > 1 ? BAD_CODE : advance;
-        shared.details[at] = step_length(found) | size << 5 | sets << 9;
+        shared.details[at] = step_length(symbol) | size << 5 | sets << 9;
       }
     }
     __syncwarp();
@@ -106,8 +106,8 @@ struct Skipper {
     for (u32 i = 0; i < count && !is_damaged; i++) {
       if (left == 0) end_interval();
       const u32 here = position | (run ? IN_RUN : 0), corrections = shared.rows[i * ROW + SET];
-      const u64 found = run ? (run--, 0) : pass_symbols(shared.rows + i * ROW);
-      if (lane == i) start = here, set = found;
+      const u64 newly_set = run ? (run--, 0) : pass_symbols(shared.rows + i * ROW);
+      if (lane == i) start = here, set = newly_set;
       position += corrections, left--;
     }
     is_damaged |= position / 32 > reader.last_word;
@@ -134,15 +134,15 @@ KERNEL(SKIP_THREADS) jpeg_skip(const Decoding args) {
   const Image image(args, blockIdx.x % args.count);  // luma is the slowest, and so starts first
   const u32 c = blockIdx.x / args.count, warp = threadIdx.x / 32;
   for (i32 next = image.first_scan; !image.block_skips();) {
-    u32 taken = 0, own = 0;
+    u32 taken = 0, warp_scan = 0;
     for (; next < image.file.scans_to && taken < SKIP_WARPS; next++) {
       const Header& header = Stream(args, next).header;
       if (header.first && header.is_refinement && header.parts[c].across && taken++ <= warp) {
-        own = next;
+        warp_scan = next;
       }
     }
     if (taken == 0) return;
-    Skipper skipper{Stream(args, own), shared[warp]};
+    Skipper skipper{Stream(args, warp_scan), shared[warp]};
     const u32 stretches = (skipper.stream.header.blocks + STRETCH - 1) / STRETCH;
     for (u32 round = 0; round < stretches + taken - 1; round++) {
       if (warp < taken && round - warp < stretches) skipper.pass_stretch((round - warp) * STRETCH);

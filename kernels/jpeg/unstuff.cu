@@ -86,8 +86,8 @@ KERNEL(THREADS) jpeg_measure(const Decoding args) {
   u64 carried = 0;
   for (i32 i = threadIdx.x; i < (count + THREADS - 1) / THREADS * THREADS; i += THREADS) {
     u64 total;
-    const u64 own = i <= last ? tiles[i].kept | u64(tiles[i].restarts) << 32 : 0;
-    const u64 before = carried + sum_block<THREADS>(own, total);
+    const u64 tile_counts = i <= last ? tiles[i].kept | u64(tiles[i].restarts) << 32 : 0;
+    const u64 before = carried + sum_block<THREADS>(tile_counts, total);
     if (i < count) tiles[i] = {u32(before), u32(before >> 32), end};
     carried += total;
   }

@@ -1,5 +1,5 @@
 // The arithmetic of PNG, for the GPU and the CPU alike. Whoever includes this declares the basics
-// of prelude.cuh first.
+// of common/prelude.cuh first.
 #pragma once
 
 constexpr u32 SUB = 1, UP = 2, AVERAGE = 3, PAETH = 4;
@@ -47,8 +47,9 @@ DEVICE u32 expanded(const Layout& layout, const u32* palette, const u8* row, u32
     const u32 bit = x * layout.bits;
     return palette[row[bit / 8] >> (8 - layout.bits - bit % 8) & ((1u << layout.bits) - 1)];
   }
-  const u8* own = row + x * layout.channels;
+  const u8* samples = row + x * layout.channels;
   const bool is_grey = layout.channels == 2;
-  const u32 colour = is_grey ? own[0] * 0x010101u : own[0] | own[1] << 8 | own[2] << 16;
-  return blended(colour, own[layout.channels - 1], layout.background);
+  const u32 colour =
+      is_grey ? samples[0] * 0x010101u : samples[0] | samples[1] << 8 | samples[2] << 16;
+  return blended(colour, samples[layout.channels - 1], layout.background);
 }

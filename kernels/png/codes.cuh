@@ -48,20 +48,20 @@ struct __align__(16) Code {
   // code than they have room for, and for the end, are zero.
   DEVICE bool build(Alphabet alphabet, const u8* lengths, u32 count, u32* entries) {
     constexpr u32 PARTS = THREADS / 16;  // so many threads share the symbols of one length
-    const u32 own = threadIdx.x / PARTS, share = (count + PARTS - 1) / PARTS;
-    const u32 from = threadIdx.x % PARTS * share, to = own ? least(from + share, count) : 0;
-    u32 found = 0;
-    for (u32 s = from; s < to; s++) found += lengths[s] == own;
+    const u32 length = threadIdx.x / PARTS, share = (count + PARTS - 1) / PARTS;
+    const u32 from = threadIdx.x % PARTS * share, to = length ? least(from + share, count) : 0;
+    u32 matches = 0;
+    for (u32 s = from; s < to; s++) matches += lengths[s] == length;
     // The lower half counts the symbols before these, and the upper their part of all the codes.
     u64 total;
-    const u64 before = sum_block<THREADS>(found | u64(found * (FULL >> own)) << 32, total);
+    const u64 before = sum_block<THREADS>(matches | u64(matches * (FULL >> length)) << 32, total);
     u32 next = u32(before);
-    if (own && from == 0) {
-      limits[own - 1] = before >> 32, offsets[own] = next - (before >> 32 >> (15 - own));
+    if (length && from == 0) {
+      limits[length - 1] = before >> 32, offsets[length] = next - (before >> 32 >> (15 - length));
     }
-    if (own == 0 && from == 0) limits[15] = total >> 32;
+    if (length == 0 && from == 0) limits[15] = total >> 32;
     for (u32 s = from; s < to; s++) {
-      if (lengths[s] == own) symbols[next++] = s;
+      if (lengths[s] == length) symbols[next++] = s;
     }
     __syncthreads();
     // A block with one distance or none has a code with gaps.

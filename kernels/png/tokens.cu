@@ -103,30 +103,30 @@ struct Inflater {
   // Gives this thread's true entry and its walk from there, unless its chunk lies past `last`.
   DEVICE Walked synchronise(u32& entry) {
     const u32 t = threadIdx.x;
-    Walked own{};
+    Walked walked{};
     for (bool is_stale = true; rounds_left-- > 0;) {
-      if (is_stale) own = walk(entry, [](bool, u32, u32) {});
+      if (is_stale) walked = walk(entry, [](bool, u32, u32) {});
       if (t == 0) bench.last = THREADS - 1;
-      bench.exits[t] = own.exit;
+      bench.exits[t] = walked.exit;
       __syncthreads();
-      if (own.exit & ENDED) atomicMin(&bench.last, t);
+      if (walked.exit & ENDED) atomicMin(&bench.last, t);
       const u32 before = t ? bench.exits[t - 1] : entry;
       is_stale = before != entry && !(before & ENDED);
       if (is_stale) entry = before;
       __syncthreads();
       if (!__syncthreads_or(is_stale && t <= bench.last)) break;
     }
-    return own;
+    return walked;
   }
 
   DEVICE bool coded_block() {
     for (u32 exit = 0; !(exit & ENDED);) {
       const u32 start = stage();
       u32 entry = threadIdx.x ? threadIdx.x * CHUNK_BITS : start, total;
-      const Walked own = synchronise(entry);
+      const Walked walked = synchronise(entry);
       if (rounds_left < 0) return false;
       const bool is_data = threadIdx.x <= bench.last;
-      const u64 first = made + sum_block<THREADS>(is_data ? own.bytes : 0, total);
+      const u64 first = made + sum_block<THREADS>(is_data ? walked.bytes : 0, total);
       exit = bench.exits[bench.last];
       if (exit & BROKEN || !advance_to(exit & ~ENDED) || !make_room(total)) return false;
       const u32 reach = DISTANCE + least<u64>(first, 1 << 15);

@@ -58,19 +58,19 @@ template <bool SIGNED> DEVICE void multiply(uint4 a, const uint2 (&b)[4], i32 (&
     const u32 weights[4] = {a.x, a.y, a.z, a.w};
 #pragma unroll
     for (i32 part = 0; part < 4; part++) {
-      const u32 own = weights[part], samples = part < 2 ? b[j].x : b[j].y;
+      const u32 four_weights = weights[part], samples = part < 2 ? b[j].x : b[j].y;
       i32* pair = d + part % 2 * 2;
 #if MMA_ARCH >= 750
 #define MMA(type)                                                                       \
   asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".u8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
-      : "+r"(pair[0]), "+r"(pair[1]) : "r"(own), "r"(samples))
+      : "+r"(pair[0]), "+r"(pair[1]) : "r"(four_weights), "r"(samples))
       if constexpr (SIGNED) MMA("s8");
       else MMA("u8");
 #else  // no tensor cores: the lanes fetch each other's operands
 #pragma unroll
       for (i32 i = 0; i < 8; i++) {
         const u32 x = __shfl_sync(WHOLE_WARP, samples, threadIdx.x % 4 * 8 + i);
-        const u32 w = __shfl_sync(WHOLE_WARP, own, i % 4, 4);
+        const u32 w = __shfl_sync(WHOLE_WARP, four_weights, i % 4, 4);
         i32& sum = pair[i / 4];
         if constexpr (SIGNED) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(x), "r"(w));
         else sum = __dp4a(x, w, u32(sum));

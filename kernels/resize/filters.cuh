@@ -1,5 +1,5 @@
 // The resampling filters, in the references' own f64 arithmetic, for the GPU and the CPU alike.
-// Whoever includes this declares Axis, the filters' codes and the basics of prelude.cuh first.
+// Whoever includes this first declares Axis, the filters' codes and common/prelude.cuh's basics.
 #pragma once
 
 constexpr i32 BITS = 22;  // the fractional bits of Pillow's weights

@@ -1,6 +1,6 @@
 // torch's resize in f32, step for step as on an x86 CPU with AVX2, for the GPU and the CPU alike.
 // Which steps are fused is its compiler's choice, and changes the last bit.
-// Whoever includes this declares the basics of prelude.cuh first.
+// Whoever includes this declares the basics of common/prelude.cuh first.
 #pragma once
 
 // An odd one is cubic. vispipe/geometry/views.py lists them in this order.

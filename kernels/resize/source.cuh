@@ -28,8 +28,8 @@ DEVICE uint2 bytes_at(const u32 (&w)[8], i32 i) { return {quad_at(w, i), quad_at
 DEVICE void reverse(Octets& octets) {
 #pragma unroll
   for (i32 i = 0; i < 12; i++) {
-    uint2& own = octets[i / 4][i % 4];
-    own = {__byte_perm(own.y, 0, 0x0123), __byte_perm(own.x, 0, 0x0123)};
+    uint2& octet = octets[i / 4][i % 4];
+    octet = {__byte_perm(octet.y, 0, 0x0123), __byte_perm(octet.x, 0, 0x0123)};
   }
 }
 
@@ -139,9 +139,9 @@ struct Source {
       for (i32 sample = spare; sample >= 0; sample--) {
 #pragma unroll
         for (i32 i = 0; i < 12; i++) {
-          uint2& own = octets[i / 4][i % 4];
+          uint2& moved = octets[i / 4][i % 4];
           const u32 level = __ldg(lines[i % 4] + sample * column + i / 4 * channel);
-          own = {own.x << 8 | level, __funnelshift_l(own.x, own.y, 8)};
+          moved = {moved.x << 8 | level, __funnelshift_l(moved.x, moved.y, 8)};
         }
       }
     }

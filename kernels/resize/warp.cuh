@@ -3,7 +3,7 @@
 //
 // A pixel takes three steps: `locate` finds its place in the source, `gather` reads the square of
 // samples there, and `blend` weighs them. Each method is a struct with the first and the last.
-// Whoever includes this declares the basics of prelude.cuh first.
+// Whoever includes this declares the basics of common/prelude.cuh first.
 #pragma once
 
 // vispipe/geometry/warps.py lists them in this order.
@@ -200,9 +200,10 @@ DEVICE f64 add_repeatedly(f64 sum, f64 step, i64 count) {
     memcpy(bits, sums, sizeof bits);
     count -= 2;
     if ((((bits[0] ^ bits[1]) | (bits[1] ^ bits[2])) & ~MANTISSA) == 0) {
-      const i64 move = bits[2] - bits[1], own = bits[2] & MANTISSA;
+      const i64 move = bits[2] - bits[1], mantissa = bits[2] & MANTISSA;
       if (move == 0) return sums[2];
-      const i64 run = bounded<i64>(move > 0 ? (MANTISSA - own) / move : (1 - own) / move, 0, count);
+      const i64 run =
+          bounded<i64>(move > 0 ? (MANTISSA - mantissa) / move : (1 - mantissa) / move, 0, count);
       bits[2] += run * move, count -= run;
     }
     memcpy(&sum, &bits[2], sizeof sum);

@@ -10,10 +10,10 @@ struct Conversion {
 
 KERNEL(THREADS) planes_to_rgb(const Conversions args) {
   const Conversion* all = reinterpret_cast<const Conversion*>(args.conversions);
-  const Conversion& own = all[job_of_block(all, args.count, &Conversion::first_block)];
-  const Frame frame = own.frame;
+  const Conversion& job = all[job_of_block(all, args.count, &Conversion::first_block)];
+  const Frame frame = job.frame;
   const i32 height = frame.height, width = frame.width, extra = frame.extra_bits;
-  const u32 quads = (width + 3) / 4, index = (blockIdx.x - own.first_block) * THREADS + threadIdx.x;
+  const u32 quads = (width + 3) / 4, index = (blockIdx.x - job.first_block) * THREADS + threadIdx.x;
   const i32 top = index / quads * 2, left = index % quads * 4;
   if (top >= height) return;
   Tint tints[2];
@@ -35,7 +35,7 @@ KERNEL(THREADS) planes_to_rgb(const Conversions args) {
         words[(3 * i + c) / 4] |= value << (3 * i + c) % 4 * 8;
       }
     }
-    u32* const to = reinterpret_cast<u32*>(own.target + 3 * (i64(row) * 4 * quads + left));
+    u32* const to = reinterpret_cast<u32*>(job.target + 3 * (i64(row) * 4 * quads + left));
 #pragma unroll
     for (i32 i = 0; i < 3; i++) to[i] = words[i];
   }

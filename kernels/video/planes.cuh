@@ -1,5 +1,5 @@
 // The arithmetic that turns 4:2:0 planes into RGB, for the GPU and the CPU alike. It is that of
-// swscale on x86. Whoever includes this declares the basics of prelude.cuh first.
+// swscale on x86. Whoever includes this declares the basics of common/prelude.cuh first.
 #pragma once
 
 struct Plane {

@@ -17,9 +17,9 @@ fn parts(size: u32) -> Parts {
 
 // Here bit 23 leads the digits of a subnormal too.
 fn normal_parts(size: u32) -> Parts {
-  let own = parts(size);
-  let zeros = countLeadingZeros(own.digits) - 8;
-  return Parts(own.field - i32(zeros), own.digits << zeros);
+  let stored = parts(size);
+  let zeros = countLeadingZeros(stored.digits) - 8;
+  return Parts(stored.field - i32(zeros), stored.digits << zeros);
 }
 
 fn shifted_sticky(digits: u32, count: i32) -> u32 {
@@ -30,9 +30,10 @@ fn shifted_sticky(digits: u32, count: i32) -> u32 {
 // Gives the size nearest to digits * 2^(field - 157). The last of the 31 digits marks any loss.
 fn nearest(field: i32, digits: u32) -> u32 {
   let zeros = countLeadingZeros(digits) - 1;
-  let own = field - i32(zeros);
-  let placed = shifted_sticky(digits << zeros, max(1 - own, 0));
-  let size = (u32(clamp(own, 1, 255) - 1) << 23) + ((placed + 0x3F + (placed >> 7 & 1)) >> 7);
+  let normal_field = field - i32(zeros);
+  let placed = shifted_sticky(digits << zeros, max(1 - normal_field, 0));
+  let size = (u32(clamp(normal_field, 1, 255) - 1) << 23) +
+             ((placed + 0x3F + (placed >> 7 & 1)) >> 7);
   return select(min(size, INFINITY), 0, digits == 0);
 }
 

@@ -12,8 +12,8 @@ struct Crop {
   i64 top, left, warp;
 };
 
-// Appends the views of `own`, which were planned for the crop as an image by itself.
-void add_views(const Row& image, const Row& own, const Crop& crop,
+// Appends the views of `crop_row`, which were planned for the crop as an image by itself.
+void add_views(const Row& image, const Row& crop_row, const Crop& crop,
                std::vector<ViewRecord>& views);
 
 }  // namespace vispipe

@@ -40,10 +40,10 @@ struct AxisRecord {
   i64 origin, length, resized, first, kept, offset, extent, filter, short_weights;
 
   Axis axis() const {
-    Axis own{i32(origin), i32(length), i32(resized), i32(first), i32(kept), i32(offset)};
-    own.short_weights = short_weights != 0;
-    own.set_filter(Filter(filter));
-    return own;
+    Axis narrowed{i32(origin), i32(length), i32(resized), i32(first), i32(kept), i32(offset)};
+    narrowed.short_weights = short_weights != 0;
+    narrowed.set_filter(Filter(filter));
+    return narrowed;
   }
 };
 
@@ -51,7 +51,7 @@ struct AxisRecord {
 struct ViewRecord {
   AxisRecord rows, columns;
   i64 rows_first, fill[3];
-  i64 turn;   // the axes above are those of the input after this: see Turn in orientation.h
+  i64 turn;   // the axes above are those of the input after this: see formats/orientation.h
   i64 warp;   // the address of a Warp of the whole input, which replaces the axes' filters
   i64 depth;  // how many records follow before its resized image is done
 

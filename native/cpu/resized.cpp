@@ -2,10 +2,10 @@
 
 #include <exception>
 
-#include "formats/orientation.h"
-#include "cpu/resample.h"
 #include "core/threads.h"
+#include "cpu/resample.h"
 #include "cpu/warp.h"
+#include "formats/orientation.h"
 
 namespace vispipe {
 namespace {
@@ -17,8 +17,8 @@ ResizedImage resized_image_of(const Image& source, const ViewRecord* record) {
     ResizedImage made{{}, std::unique_ptr<u8[]>(new u8[3 * height * width])};
     made.image = {made.memory.get(), height, width, 3 * width, 3, 1};
     const Turn turn(*record, input.image.height, input.image.width);
-    if (const Warp* own = reinterpret_cast<const Warp*>(record->warp)) {
-      warp(input.image, *own, made.image);
+    if (const Warp* mapping = reinterpret_cast<const Warp*>(record->warp)) {
+      warp(input.image, *mapping, made.image);
     } else {
       resample(turn.upright(input.image), record->view(), made.image);
     }

@@ -72,14 +72,15 @@ Frame frame_of(const Row& row, const Turn& turn, i64& idct_blocks) {
   frame.left = i32(window.left) & -8, frame.columns = i32(aligned(window.right, 8)) - frame.left;
   for (i64 c = 0; c < 3; c++) {
     const auto [across, down, quantisers] = script.components[c];
-    Component& own = frame.components[c];
-    own.widening = script.most_across / most(across, 1);
-    own.heightening = script.most_down / most(down, 1);
-    const Needed x(frame.left, frame.columns, own.widening, turn.width);
-    const Needed y(frame.top, frame.rows, own.heightening, turn.height);
-    own.width = x.samples, own.left = x.first, own.columns = x.count;
-    own.height = y.samples, own.top = y.first, own.rows = y.count;
-    own.plane = frame.rgb, own.quantisers = quantisers, own.first_idct = i32(idct_blocks);
+    Component& component = frame.components[c];
+    component.widening = script.most_across / most(across, 1);
+    component.heightening = script.most_down / most(down, 1);
+    const Needed x(frame.left, frame.columns, component.widening, turn.width);
+    const Needed y(frame.top, frame.rows, component.heightening, turn.height);
+    component.width = x.samples, component.left = x.first, component.columns = x.count;
+    component.height = y.samples, component.top = y.first, component.rows = y.count;
+    component.plane = frame.rgb, component.quantisers = quantisers;
+    component.first_idct = i32(idct_blocks);
     const i64 blocks = across ? i64(x.count) * y.count : 0;
     frame.rgb += 64 * blocks, idct_blocks += blocks_for(blocks, IDCT_THREADS);
     frame.component_count += across > 0;

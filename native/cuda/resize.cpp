@@ -1,6 +1,6 @@
 // Turns a batch's views into the jobs of kernels/resize/resample.cu.
-#include "cuda/gpu.h"
 #include "cpu/warp.h"
+#include "cuda/gpu.h"
 
 namespace vispipe::gpu::resize {
 
@@ -11,19 +11,21 @@ const Kernels KERNELS = {{"border", PASS_THREADS}, {"opencv", PASS_THREADS}, {"w
 namespace {
 
 Axis pass_of(const AxisRecord& record) {
-  const vispipe::Axis own = record.axis();
+  const vispipe::Axis planned = record.axis();
   Axis axis{};
-  axis.scale = own.scale, axis.support = own.support;
+  axis.scale = planned.scale, axis.support = planned.support;
   // The pick filters place samples with rounding errors, so they get some room.
-  axis.margin = own.filter == COPY ? 0 : own.support + 1 + own.length / f64(1 << 22);
-  axis.origin = own.origin, axis.length = own.length, axis.resized = own.resized;
-  axis.first = own.first, axis.count = own.kept;
-  axis.filter = own.filter, axis.short_weights = own.short_weights;
-  const i64 low = most<i64>(i64(own.first * own.scale - axis.margin), 0);
-  const i64 high = i64((own.first + own.kept) * own.scale + axis.margin) + (axis.margin > 0);
-  axis.low = i32(low - (own.origin + low) % 8);  // so that an aligned image's octets are aligned
-  axis.high = i32(least<i64>(high, own.length));
-  const i64 span = i64(least(own.kept, BAND) * own.scale + 2 * axis.margin) + 2 + 7;
+  axis.margin = planned.filter == COPY ? 0 : planned.support + 1 + planned.length / f64(1 << 22);
+  axis.origin = planned.origin, axis.length = planned.length, axis.resized = planned.resized;
+  axis.first = planned.first, axis.count = planned.kept;
+  axis.filter = planned.filter, axis.short_weights = planned.short_weights;
+  const i64 low = most<i64>(i64(planned.first * planned.scale - axis.margin), 0);
+  const i64 high =
+      i64((planned.first + planned.kept) * planned.scale + axis.margin) + (axis.margin > 0);
+  // This keeps the octets of an aligned image aligned.
+  axis.low = i32(low - (planned.origin + low) % 8);
+  axis.high = i32(least<i64>(high, planned.length));
+  const i64 span = i64(least(planned.kept, BAND) * planned.scale + 2 * axis.margin) + 2 + 7;
   axis.steps = i32(blocks_for(least<i64>(span, axis.high - axis.low), 32));
   return axis;
 }
@@ -92,10 +94,10 @@ Rectangle window_of(const Row& row) {
     if (record.warp) return {0, row.height, 0, row.width};
     if (reads_source && !record.is_empty()) {
       const Axis y = pass_of(record.rows), x = pass_of(record.columns);
-      const Rectangle own = Turn(record, row.height, row.width).stored(
+      const Rectangle read = Turn(record, row.height, row.width).stored(
           {y.origin + y.low, y.origin + y.high, x.origin + x.low, x.origin + x.high});
-      all = {least(all.top, own.top), most(all.bottom, own.bottom), least(all.left, own.left),
-             most(all.right, own.right)};
+      all = {least(all.top, read.top), most(all.bottom, read.bottom), least(all.left, read.left),
+             most(all.right, read.right)};
     }
     reads_source = record.depth == 0;
   }

@@ -1,8 +1,8 @@
 #include <atomic>
 #include <thread>
 
-#include "cuda/gpu.h"
 #include "core/threads.h"
+#include "cuda/gpu.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <emmintrin.h>

@@ -70,8 +70,10 @@ class Walk {
       script.most_down = most(script.most_down, down);
     }
     for (i64 c = 0; c < count; c++) {
-      const auto& own = script.components[c];
-      if (script.most_across % own.across || script.most_down % own.down) return UNUSUAL_JPEG;
+      const auto& sampling = script.components[c];
+      if (script.most_across % sampling.across || script.most_down % sampling.down) {
+        return UNUSUAL_JPEG;
+      }
     }
     blocks = mcus_across(1) * mcus_down(1) * mcu_blocks;
     return mcu_blocks > MAX_BLOCKS_IN_MCU ? UNUSUAL_JPEG : VALID;
@@ -142,15 +144,16 @@ class Walk {
 
   // Gives whether the component has the tables that the scan needs.
   bool add_part(i64 c, bool is_alone, i64 tables, Header& scan) {
-    Script::Sampling& own = script.components[c];
+    Script::Sampling& sampling = script.components[c];
     const i64 factors = frame.number(8 + 3 * c);
     if (factors > 3 || tables & 0xCC) return false;
-    if (!own.quantisers) own.quantisers = quantisers[factors];  // later ones do not count
+    if (!sampling.quantisers) sampling.quantisers = quantisers[factors];  // later ones do not count
     Part& part = scan.parts[c];
-    part = {is_alone ? 1 : u32(own.across), is_alone ? 1 : u32(own.down), scan.mcu_blocks, 0};
+    part = {is_alone ? 1 : u32(sampling.across), is_alone ? 1 : u32(sampling.down),
+            scan.mcu_blocks, 0};
     scan.mcu_blocks += part.across * part.down;
-    scan.mcus_across = u32(mcus_across(own.across / part.across));
-    scan.blocks = u32(scan.mcus_across * mcus_down(own.down / part.down) * scan.mcu_blocks);
+    scan.mcus_across = u32(mcus_across(sampling.across / part.across));
+    scan.blocks = u32(scan.mcus_across * mcus_down(sampling.down / part.down) * scan.mcu_blocks);
 
     const bool has_dc = !scan.first && !scan.is_refinement, has_ac = scan.last;
     const u32 dc = has_dc * codes[0][tables >> 4], ac = has_ac * codes[1][tables & 3];
@@ -160,14 +163,14 @@ class Walk {
     for (u32 block = part.first_in_mcu; block < scan.mcu_blocks; block++) {
       scan.pattern |= set << 2 * block;
     }
-    return own.quantisers && has_dc == bool(dc) && has_ac == bool(ac);
+    return sampling.quantisers && has_dc == bool(dc) && has_ac == bool(ac);
   }
 
   // Moves to the marker that ends a scan's data, or else to the file's last bytes.
   i64 pass_data() {
-    for (size_t found; (found = file.data.find('\xFF', at)) != file.data.npos; at = found + 1) {
-      const i64 next = file.number(found + 1);
-      if (next != 0 && next >> 3 != 0xD0 >> 3) return at = found;
+    for (size_t marker; (marker = file.data.find('\xFF', at)) != file.data.npos; at = marker + 1) {
+      const i64 next = file.number(marker + 1);
+      if (next != 0 && next >> 3 != 0xD0 >> 3) return at = marker;
     }
     return at = file.size() - 1;
   }

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/bytes.h"
-#include "formats/orientation.h"
 #include "core/table.h"
+#include "formats/orientation.h"
 
 namespace vispipe::jpeg {
 

@@ -104,12 +104,13 @@ class Units {
 
  private:
   Findings findings() {
-    if (has_picture_ && !is_needed_ && !found_.traits) found_.traits = DISPENSABLE;
-    const bool are_headers = found_.traits & PARAMETERS || (has_header_ && bytes_ <= MOST_HEADER_BYTES);
-    if (are_headers && !has_picture_) found_.traits |= FRAMELESS;
-    if (is_leading_) found_.traits |= LEADING;
-    found_.traits += layer_ * LAYER;
-    return found_;
+    if (has_picture_ && !is_needed_ && !findings_.traits) findings_.traits = DISPENSABLE;
+    const bool are_headers =
+        findings_.traits & PARAMETERS || (has_header_ && bytes_ <= MOST_HEADER_BYTES);
+    if (are_headers && !has_picture_) findings_.traits |= FRAMELESS;
+    if (is_leading_) findings_.traits |= LEADING;
+    findings_.traits += layer_ * LAYER;
+    return findings_;
   }
 
   // More zeros after a picture than `padding` may be data that was wiped.
@@ -119,13 +120,13 @@ class Units {
     bytes_ += unit.size();
     if (!(is_hevc_ ? add_hevc(unit) : add_h264(unit))) return;
     has_picture_ = true;
-    if (u8(unit[0]) >> 7) found_.traits |= BROKEN;
-    if (padded.size() - unit.size() > padding) found_.traits |= UNUSUAL;
+    if (u8(unit[0]) >> 7) findings_.traits |= BROKEN;
+    if (padded.size() - unit.size() > padding) findings_.traits |= UNUSUAL;
     // Encoders escape every pair of zeros that a byte below three follows.
     for (size_t at = 0; (at = unit.find(TWO_ZEROS, at)) != Text::npos;) {
       const size_t end = unit.find_first_not_of('\0', at);
-      if (unit[end] == 1) return void(found_.traits |= UNUSUAL);  // some muxers join units so
-      if (end - at > 2 || unit[end] == 2) found_.traits |= BROKEN;
+      if (unit[end] == 1) return void(findings_.traits |= UNUSUAL);  // some muxers join units so
+      if (end - at > 2 || unit[end] == 2) findings_.traits |= BROKEN;
       at = end;
     }
   }
@@ -136,11 +137,11 @@ class Units {
     const bool is_slice = type == 1 || type == 5;
     if (is_slice ? unit[0] & 0x60 : type == 10 || type == 11) is_needed_ = true;
     if (type >= 6 && type <= 12) has_header_ = true;
-    if (type == 5) found_.traits |= FRESH;
-    if (type == 7 || type == 8) found_.traits |= PARAMETERS;
-    if (type == 7) found_.format += unit;
+    if (type == 5) findings_.traits |= FRESH;
+    if (type == 7 || type == 8) findings_.traits |= PARAMETERS;
+    if (type == 7) findings_.format += unit;
     const bool is_extension = (type >= 2 && type <= 4) || (type >= 13 && type <= 21);
-    if (is_extension || (type == 7 && !is_usual_sequence(unit))) found_.traits |= UNUSUAL;
+    if (is_extension || (type == 7 && !is_usual_sequence(unit))) findings_.traits |= UNUSUAL;
     return is_slice;
   }
 
@@ -150,10 +151,10 @@ class Units {
     if (type < 32 ? type > 14 || type % 2 : type == 36 || type == 37) is_needed_ = true;
     if (type == 8 || type == 9) is_leading_ = true;
     if (type >= 32 && type <= 40) has_header_ = true;
-    if (type >= 16 && type <= 21) found_.traits |= FRESH;
-    if (type >= 32 && type <= 34) found_.traits |= PARAMETERS;
-    if (type == 33) found_.format += unit;
-    if (unit[0] & 1 || unit[1] & 0xF8) found_.traits |= UNUSUAL;  // a second view, or alpha
+    if (type >= 16 && type <= 21) findings_.traits |= FRESH;
+    if (type >= 32 && type <= 34) findings_.traits |= PARAMETERS;
+    if (type == 33) findings_.format += unit;
+    if (unit[0] & 1 || unit[1] & 0xF8) findings_.traits |= UNUSUAL;  // a second view, or alpha
     return type < 32;
   }
 
@@ -161,50 +162,50 @@ class Units {
   bool has_picture_ = false, has_header_ = false, is_needed_ = false, is_leading_ = false;
   size_t bytes_ = 0;
   i32 layer_ = 0;
-  Findings found_;
+  Findings findings_;
 };
 
 // Any frame of VP9 may change the size, which is usual only if a keyframe does it.
-void add_vp9(Text frame, Findings& found) {
+void add_vp9(Text frame, Findings& findings) {
   Bits bits(frame);
-  if (bits.take(2) != 2) return void(found.traits |= BROKEN);
+  if (bits.take(2) != 2) return void(findings.traits |= BROKEN);
   const u32 profile = bits.take(2);
-  if (profile) found.traits |= UNUSUAL;  // it is not 4:2:0 in 8 bits
+  if (profile) findings.traits |= UNUSUAL;  // it is not 4:2:0 in 8 bits
   if (profile == 3) bits.take(1);
-  if (bits.take(1)) return void(found.traits &= ~FRAMELESS);  // it shows an earlier frame
+  if (bits.take(1)) return void(findings.traits &= ~FRAMELESS);  // it shows an earlier frame
   const bool is_key = !bits.take(1), is_shown = bits.take(1), is_resilient = bits.take(1);
-  if (is_shown) found.traits &= ~FRAMELESS;
+  if (is_shown) findings.traits &= ~FRAMELESS;
   if (profile) return;
   if (is_key) {
     bits.take(24);
-    found.traits |= FRESH;
-    found.format = std::to_string(bits.take(4)) + " ";
-    found.format += std::to_string(bits.take(32));
-    if (bits.take(1)) found.traits |= UNUSUAL;  // it is to be shown at another size
+    findings.traits |= FRESH;
+    findings.format = std::to_string(bits.take(4)) + " ";
+    findings.format += std::to_string(bits.take(32));
+    if (bits.take(1)) findings.traits |= UNUSUAL;  // it is to be shown at another size
     return;
   }
   const bool is_intra = !is_shown && bits.take(1);
   bits.take(is_resilient ? 20 : 22);
-  if (is_intra || !bits.take(3)) found.traits |= UNUSUAL;  // no reference lends it its size
+  if (is_intra || !bits.take(3)) findings.traits |= UNUSUAL;  // no reference lends it its size
 }
 
 // A packet of several frames ends in a list of their sizes.
 Findings of_vp9(Text packet) {
-  Findings found{FRAMELESS, {}};
+  Findings findings{FRAMELESS, {}};
   const u8 marker = packet.back();
   const size_t count = (marker & 7) + 1, each = (marker >> 3 & 3) + 1, list = 2 + count * each;
   if (marker >> 5 != 6 || list > packet.size() || u8(packet[packet.size() - list]) != marker) {
-    return add_vp9(packet, found), found;
+    return add_vp9(packet, findings), findings;
   }
   const Text sizes = packet.substr(packet.size() - list + 1);
   for (size_t i = 0; i < count; i++) {
     size_t size = 0;
     for (size_t byte = 0; byte < each; byte++) size |= size_t(u8(sizes[i * each + byte])) << 8 * byte;
     if (size > packet.size()) return {BROKEN, {}};
-    if (size) add_vp9(packet.substr(0, size), found);
+    if (size) add_vp9(packet.substr(0, size), findings);
     packet.remove_prefix(size);
   }
-  return found;
+  return findings;
 }
 
 // Gives at most `size` bytes of the header with this start code, if a packet begins with one.
@@ -228,9 +229,10 @@ Findings inspect(Text packet, Text codec, i64 prefix) {
   if (codec != "h264" && codec != "hevc") return {};
   Units units(codec == "hevc");
   if (prefix < 1 || prefix > 4) return units.of_divided(packet);
-  const Findings found = units.of_prefixed(packet, prefix);
+  const Findings findings = units.of_prefixed(packet, prefix);
   // Some muxers leave the start codes in, and FFmpeg notices.
-  return found.traits & BROKEN && packet.substr(0, 4) == "\0\0\0\1"sv ? Findings{UNUSUAL, {}} : found;
+  const bool has_start_code = packet.substr(0, 4) == "\0\0\0\1"sv;
+  return findings.traits & BROKEN && has_start_code ? Findings{UNUSUAL, {}} : findings;
 }
 
 }  // namespace vispipe::packets

@@ -66,9 +66,9 @@ bool File::read_header(Bytes header) {
 
 bool File::read_chunk(std::string_view name, Bytes body) {
   if (name == "PLTE" || name == "tRNS") {
-    Bytes& own = name == "PLTE" ? colours : alphas;
-    const bool is_due = !own.size() && !alphas.size() && !stream.data.data();
-    own = body;
+    Bytes& chunk_body = name == "PLTE" ? colours : alphas;
+    const bool is_due = !chunk_body.size() && !alphas.size() && !stream.data.data();
+    chunk_body = body;
     return is_due && body.size() && body.size() <= 768 && has_checksum(body);
   }
   if (name == "fcTL" && !stream.data.data()) return is_whole_frame(body);

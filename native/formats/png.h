@@ -3,8 +3,8 @@
 #pragma once
 
 #include "core/bytes.h"
-#include "formats/orientation.h"
 #include "core/table.h"
+#include "formats/orientation.h"
 
 namespace vispipe::png {
 

@@ -36,7 +36,7 @@ void let_go(PyObject* object) {
 
 nb::capsule shared_reference(nb::handle object) {
   return nb::capsule(new Reference(object.inc_ref().ptr(), let_go), REFERENCE,
-                     [](void* own) noexcept { delete static_cast<Reference*>(own); });
+                     [](void* held) noexcept { delete static_cast<Reference*>(held); });
 }
 
 // A borrower renames the capsule, and from then on calls the deleter itself.

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
-#include "python/bindings.h"
 #include "cuda/gpu.h"
+#include "python/bindings.h"
 
 namespace vispipe {
 namespace {
@@ -52,17 +52,17 @@ nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, 
                       const std::function<i64(i64)>& take) {
   const Array<Row> table(cells);
   const Array<Place> from(places, rows.size()), to(resized);
-  std::vector<Place*> own;
+  std::vector<Place*> targets;
   for (const i64 row : rows) {
     const i64 count = table[row].resized_count, capacity = to.count / table.count;
     if (count > capacity)
       throw std::invalid_argument("a row has more resized images than there is room for");
-    own.push_back(to.data + row * capacity);
+    targets.push_back(to.data + row * capacity);
   }
   nb::list launches;
-  const gpu::Rows found = rows_of(table, rows);
+  const gpu::Rows chosen = rows_of(table, rows);
   for (const auto& launch :
-       gpu::resize::pack(found, from.data, are_lasting, scratch, own, reserve, take)) {
+       gpu::resize::pack(chosen, from.data, are_lasting, scratch, targets, reserve, take)) {
     launches.append(nb::make_tuple(to_python(gpu::bytes_of(launch.argument)), launch.blocks));
   }
   return launches;
@@ -83,9 +83,9 @@ std::vector<gpu::Span> unpacked(nb::bytes packed) {
 }
 
 Indices lay_out(nb::bytes spans, i64 start) {
-  Indices found = gpu::lay_out(unpacked(spans));
-  for (i64& offset : found) offset += start;
-  return found;
+  Indices addresses = gpu::lay_out(unpacked(spans));
+  for (i64& offset : addresses) offset += start;
+  return addresses;
 }
 
 // Gives the status of the first call of cuMemcpyAsync that fails, or zero.

@@ -2,10 +2,10 @@
 #include <filesystem>
 #include <fstream>
 
-#include "python/bindings.h"
+#include "core/threads.h"
 #include "formats/orientation.h"
 #include "formats/probe.h"
-#include "core/threads.h"
+#include "python/bindings.h"
 
 namespace vispipe {
 namespace {
@@ -44,12 +44,12 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
     const auto size = std::filesystem::file_size(file.path, error);
     file.size = error || size > u64(most_bytes) ? 0 : size;
   });
-  nb::list found;
+  nb::list contents;
   for (File& file : files) {
     PyObject* const made = file.size ? PyBytes_FromStringAndSize(nullptr, file.size) : nullptr;
     const auto bytes = nb::steal(made);
     bytes.is_valid() ? void(file.data = PyBytes_AS_STRING(bytes.ptr())) : PyErr_Clear();
-    found.append(bytes.is_valid() ? bytes : nb::none());
+    contents.append(bytes.is_valid() ? bytes : nb::none());
   }
   for_each([](File& file) {
     try {
@@ -62,9 +62,9 @@ nb::list read_files(nb::list names, i64 most_bytes, i64 threads) {
     file.data = nullptr;
   });
   for (size_t i = 0; i < files.size(); i++) {
-    if (!files[i].data) found[i] = nb::none();
+    if (!files[i].data) contents[i] = nb::none();
   }
-  return found;
+  return contents;
 }
 
 nb::list copy_spans(nb::handle spans) {
@@ -133,9 +133,9 @@ nb::tuple probe(nb::handle cells, nb::list contents, i64 metadata, png::Backgrou
 u64 address_of(nb::handle array) { return reinterpret_cast<u64>(Buffer(array, PyBUF_SIMPLE).buf); }
 
 void describe(nb::handle cells, i64 index, nb::handle pixels) {
-  const Row found = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
+  const Row described = probe_pixels(Buffer(pixels, PyBUF_STRIDED_RO).image());
   // The plan's columns stay.
-  std::memcpy(&Array<Row>(cells)[index], &found, offsetof(Row, resized_height));
+  std::memcpy(&Array<Row>(cells)[index], &described, offsetof(Row, resized_height));
 }
 
 i64 orientation_of(nb::handle exif, nb::handle xmp) {

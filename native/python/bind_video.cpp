@@ -1,10 +1,10 @@
 // The module's functions for video: what a packet is for, and a frame's RGB.
 #include <nanobind/stl/string_view.h>
 
-#include "python/bindings.h"
-#include "formats/packets.h"
 #include "cpu/planes.h"
 #include "cpu/tone_map.h"
+#include "formats/packets.h"
+#include "python/bindings.h"
 
 namespace vispipe {
 namespace {
@@ -12,8 +12,9 @@ namespace {
 // It keeps the GIL, which would take longer to win back than a packet takes.
 nb::tuple inspect_packet(nb::handle packet, std::string_view codec, i64 prefix) {
   const Buffer data(packet, PyBUF_SIMPLE);
-  const auto found = packets::inspect({static_cast<char*>(data.buf), size_t(data.len)}, codec, prefix);
-  return nb::make_tuple(found.traits, nb::bytes(found.format.data(), found.format.size()));
+  const auto findings =
+      packets::inspect({static_cast<char*>(data.buf), size_t(data.len)}, codec, prefix);
+  return nb::make_tuple(findings.traits, nb::bytes(findings.format.data(), findings.format.size()));
 }
 
 nb::object planes_to_rgb(nb::handle record) {

@@ -5,8 +5,8 @@
 
 #include <chrono>
 
-#include "cpu/blend.h"
 #include "core/crops.h"
+#include "cpu/blend.h"
 #include "cpu/interpolate.h"
 #include "cpu/look_up.h"
 #include "cpu/resized.h"
@@ -78,16 +78,16 @@ nb::tuple write_resized(nb::handle pixels, i64 views, i64 count, i64 threads, bo
 nb::capsule join_views(nb::handle cells, nb::handle own_cells, nb::handle places,
                        const std::vector<i64>& counts) {
   using Records = std::vector<ViewRecord>;
-  const Array<Row> images(cells, counts.size()), own(own_cells);
-  const Array<Crop> crops(places, own.count);
+  const Array<Row> images(cells, counts.size()), crop_rows(own_cells);
+  const Array<Crop> crops(places, crop_rows.count);
   Records& views = *new Records;
   const nb::capsule owner(&views, [](void* all) noexcept { delete static_cast<Records*>(all); });
   for (i64 row = 0, next = 0; row < images.count; row++) {
     Row& image = images[row];
     image.views = views.size(), image.resized_count = 0;
     for (const i64 end = next + counts[row]; next < end; next++) {
-      add_views(image, own[next], crops[next], views);
-      image.resized_count += own[next].resized_count;
+      add_views(image, crop_rows[next], crops[next], views);
+      image.resized_count += crop_rows[next].resized_count;
     }
     image.view_count = views.size() - image.views;
   }
@@ -105,17 +105,17 @@ void interpolate_array(nb::handle pixels, nb::handle view, nb::handle levels, nb
   if (values.len != 3 * 256 * 4 || weights.ndim != 2 || weights.itemsize != 4 || !weights.len) {
     throw std::invalid_argument("the levels must be 3 x 256 of f32, and the blur a matrix of f32");
   }
-  const Blur own{static_cast<const f32*>(weights.buf), weights.shape[0], weights.shape[1]};
+  const Blur kernel{static_cast<const f32*>(weights.buf), weights.shape[0], weights.shape[1]};
   const WithoutGil unlocked;
-  interpolate(from.image(), record[0], static_cast<const f32*>(values.buf), own, to.image(4));
+  interpolate(from.image(), record[0], static_cast<const f32*>(values.buf), kernel, to.image(4));
 }
 
 void warp_array(nb::handle pixels, nb::handle record, nb::handle target, bool is_plain) {
   const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
   if (from.ndim != 3 || to.ndim != 3) throw std::invalid_argument("an image must have three axes");
-  const Warp own = Array<Warp>(record, 1)[0];
+  const Warp mapping = Array<Warp>(record, 1)[0];
   const WithoutGil unlocked;
-  (is_plain ? warp_plainly : warp)(from.image(), own, to.image());
+  (is_plain ? warp_plainly : warp)(from.image(), mapping, to.image());
 }
 
 }  // namespace

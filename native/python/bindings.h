@@ -59,11 +59,11 @@ struct Buffer : Py_buffer {
 
   // Gives the image with this number, counted through the leading axes.
   Image image(i64 element_size, i64 number) const {
-    Image found = image(element_size);
+    Image selected = image(element_size);
     for (int axis = ndim - 4; axis >= 0; number /= shape[axis--]) {
-      found.data += number % shape[axis] * strides[axis];
+      selected.data += number % shape[axis] * strides[axis];
     }
-    return found;
+    return selected;
   }
 };
 
