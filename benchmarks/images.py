@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import numpy as np
@@ -22,6 +22,8 @@ from benchmarks import pillow_peer, workloads
 from benchmarks.measure import Row, kernel_seconds, median, once, require
 from vispipe.base.threads import cores
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 SIZES = ("web", "fhd", "12mp")
 MIXES = ("wild", "web, 25% progressive", "progressive", "png")
 RATE = "images/s"
@@ -46,10 +48,10 @@ def _hugging_face(files: list[bytes], is_turned: bool = False) -> torch.Tensor:
     return PROCESSOR(images, return_tensors="pt")["pixel_values"].to(torch.bfloat16)
 
 
-def in_shares(function: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
+def in_shares(function: Callable[[list[Item]], Result], items: list[Item]) -> list[Result]:
     """Return the results for a share of the items on each core, as a peer's user could get them."""
 
-    def share(first: int) -> Any:
+    def share(first: int) -> Result:
         torch.set_num_threads(1)  # the other shares have the other cores
         return function(items[first :: cores()])
 

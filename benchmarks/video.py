@@ -4,7 +4,7 @@ import os
 import statistics
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -20,6 +20,7 @@ import vispipe
 from benchmarks.clips import long_clip
 from benchmarks.measure import Row, median, once, require
 
+Tensors = Mapping[str, torch.Tensor]
 _CLIPS, _RATE = 16, "clips/s"
 _CORES = len(os.sched_getaffinity(0))
 _PEER = f"Hugging Face with PyAV, {_CORES} threads"
@@ -65,7 +66,7 @@ def _files() -> Iterator[list[str]]:
 
 
 def _ours(
-    processor: Any, paths: list[str], device: str, expected: list[Any], repeats: int
+    processor: Any, paths: list[str], device: str, expected: list[Tensors], repeats: int
 ) -> float:
     """Return the clips a second of one call. Each call's output is checked afterwards."""
     times, batches = [], list[vispipe.Batch]()
@@ -77,13 +78,13 @@ def _ours(
     return len(paths) / statistics.median(times)
 
 
-def _check(batch: vispipe.Batch, expected: list[Any]) -> None:
+def _check(batch: vispipe.Batch, expected: list[Tensors]) -> None:
     for name, actual in batch.torch().items():
         whole = torch.cat([result[name] for result in expected])
         require(torch.equal(actual.cpu(), whole), f"{name} differs from Hugging Face's")
 
 
-def _peer(processor: Any, paths: list[str], device: str) -> tuple[float, list[Any]]:
+def _peer(processor: Any, paths: list[str], device: str) -> tuple[float, list[Tensors]]:
     """Return the clips a second and the results, with a clip on each core. It is timed once."""
 
     def one(path: str) -> Any:
@@ -94,7 +95,7 @@ def _peer(processor: Any, paths: list[str], device: str) -> tuple[float, list[An
 
     # A GPU takes the clips in turn anyway, and all of them in f32 might not fit.
     turn = threading.Lock() if device == "cuda" else nullcontext()
-    results, threads = list[Any](), torch.get_num_threads()
+    results, threads = list[Tensors](), torch.get_num_threads()
     with ThreadPoolExecutor(_CORES) as pool:
         seconds = once(lambda: results.extend(pool.map(one, paths)))
     torch.set_num_threads(threads)
