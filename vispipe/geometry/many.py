@@ -1,6 +1,7 @@
-"""Arithmetic on a number of one image, or equally on an array with one for each of many.
+"""Arithmetic that takes a plain number for one image, or an array [images] for many.
 
-Geometry is written with these, and so plans all of a batch's new sizes in one pass.
+Geometry is written with these, and so plans all of a batch's new sizes in one pass. Plain numbers
+stay out of NumPy, whose overhead would slow a call on one image.
 """
 
 import struct
@@ -10,15 +11,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
-_AT_ONCE: set[Callable[..., Any]] = set()
+_ARRAY_RULES: set[Callable[..., Any]] = set()
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return (a if a < b else b) if type(a) is type(b) is int else np.minimum(a, b)
+    if type(a) is int and type(b) is int:
+        return a if a < b else b
+    return np.minimum(a, b)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return (a if a > b else b) if type(a) is type(b) is int else np.maximum(a, b)
+    if type(a) is int and type(b) is int:
+        return a if a > b else b
+    return np.maximum(a, b)
 
 
 def where(condition: Any, a: Any, b: Any) -> Any:
@@ -45,24 +50,29 @@ def largest(x: Any) -> int:
 
 def at_once(rule: Rule) -> Rule:
     """Mark a size rule that takes arrays too. The commonest do, since a loop costs 1 us a size."""
-    _AT_ONCE.add(rule)
+    _ARRAY_RULES.add(rule)
     return rule
 
 
 def each(rule: Callable[[int, int], tuple[int, ...]], height: Any, width: Any) -> Any:
-    """Apply a size rule, or a `partial` of one. Most branch, and so take one image at a time."""
-    if type(height) is not np.ndarray or getattr(rule, "func", rule) in _AT_ONCE:
+    """Apply a size rule, or a `partial` of one, to one size or to arrays [images] of sizes.
+
+    The result is a tuple of numbers, or of arrays [images]. Most rules branch, and so are called
+    for one image at a time.
+    """
+    if type(height) is not np.ndarray or getattr(rule, "func", rule) in _ARRAY_RULES:
         return rule(height, width)
-    return tuple(map(np.array, zip(*map(rule, height.tolist(), width.tolist()), strict=True)))
+    results = map(rule, height.tolist(), width.tolist())
+    return tuple(map(np.array, zip(*results, strict=True)))
 
 
 def numbers_of(table: Any) -> Any:
-    """Return the columns of an array with a row for each image; of one image, as plain numbers."""
+    """Return the columns of an array [images, k]: [k, images], or k plain numbers for one image."""
     return table[0].tolist() if len(table) == 1 else table.T.copy()
 
 
 def matrix(numbers: Sequence[Any], count: int) -> Any:
-    """Return an array with a row for each of `count` images, and a column for each number."""
+    """Return i64 [count, len(numbers)]. Each of `numbers` is plain, or an array [count]."""
     if count == 1:
         return np.array([numbers], np.int64)
     table = np.empty((count, len(numbers)), np.int64)

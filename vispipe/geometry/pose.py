@@ -9,12 +9,13 @@ _UNIT = 200.0  # the processor divides by this and multiplies again, which round
 
 
 def pose_matrices(boxes: Array, size: tuple[int, int]) -> Array:
-    """Return the n x 3 x 3 matrices from a source to outputs of a height and width.
+    """Return f64 [n, 3, 3], the matrices from a source to outputs of `size`, for boxes [n, 4].
 
     A box is its left, top, width and height. It grows about its centre to the output's shape, and
     then by a quarter. As in the processor, boxes of f32 are measured in f32 and others in f64.
     """
-    boxes = boxes if boxes.dtype == F32 else boxes.astype(F64)
+    if boxes.dtype != F32:
+        boxes = boxes.astype(F64)
     left, top, width, height = boxes.T
     aspect = size[1] / size[0]
     with np.errstate(all="ignore"):

@@ -24,16 +24,20 @@ class Records(NamedTuple):
 
 
 def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
-    """Return the records for `count` images, and the address and number of each image's own.
+    """Return (records, the address of each image's records, the records per image).
 
-    Each view gives a record for each resampling in its chain, starting from the source.
+    The records are i64 [count, records per image * 25]. The addresses are i64 [count], or a plain
+    number for one image. Each view gives a record for each resampling in its chain, starting from
+    the source.
     """
-    fields: list[Any] = []
+    fields: list[int | Array] = []
     number = 0
     for view in views:
         chain = view.chain()
         for done, (rows, columns, rows_first, _, fill, turn) in enumerate(chain, 1):
-            fields += (*_axis(rows), *_axis(columns), rows_first, *fill, turn, 0, len(chain) - done)
+            warp = 0  # native/core/crops.cpp sets this address
+            depth = len(chain) - done
+            fields += (*_axis(rows), *_axis(columns), rows_first, *fill, turn, warp, depth)
         number += len(chain)
     records = matrix(fields, count)
     offsets = np.arange(count) * records[0].nbytes if count > 1 else 0
@@ -58,10 +62,13 @@ def split(address: int, number: int, most_images: int) -> list[Records]:
 
 def in_floats(view: View) -> tuple[int, ...]:
     """Return a view that has no parent as a `FloatView` of kernels/resize/interpolation.cuh."""
-    method = view.rows.filter if view.rows.filter in FLOAT_FILTERS[:-1] else "sharp_linear"
+    method = view.rows.filter
+    if method not in FLOAT_FILTERS[:-1]:  # a blurred resize, or none at all
+        method = "sharp_linear"
     return *view.rows[:7], *view.columns[:7], FLOAT_FILTERS.index(method)
 
 
 def _axis(axis: Axis) -> tuple[Any, ...]:
+    """Return the fields of an `AxisRecord`."""
     code = _CODES[axis.filter] + axis.fused  # the fused variant follows its filter
     return *axis[:7], where(axis.copies, _CODES["copy"], code), axis.short_weights

@@ -4,7 +4,6 @@ Any number here may be an array that holds one for each image of a batch: see `m
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ Colour = tuple[int, int, int]
 BLACK = (0, 0, 0)
 Pair = tuple[int, int]
 Span = tuple[float, float]
-# The bits of a view's `turn`. The flips come before the swap.
+# The bits of a view's `turn`, its change of orientation. The flips come before the swap of axes.
 FLIP_ROWS, FLIP_COLUMNS, SWAP = 1, 2, 4
 # The filters that give f32, in the order of `Method` in kernels/resize/interpolation.cuh.
 # The last is `sharp_linear` after a blur.
@@ -30,9 +29,11 @@ FLOAT_FILTERS = (
 
 
 class Axis(NamedTuple):
-    """Samples origin..origin+length become `resized`, of which `kept` are used, from `first`.
+    """A crop, a resize, another crop and a border, along the pixel rows or the columns.
 
-    Those land at `offset` in an output of `extent` samples; the rest is border.
+    The input's samples origin..origin+length are resized to `resized` samples. Of those, `kept` are
+    used, starting at `first`. They land at `offset` in an output of `extent` samples, and the rest
+    of that is border.
     """
 
     origin: int
@@ -57,9 +58,14 @@ class Axis(NamedTuple):
 
     def mapping(self) -> tuple[float, float]:
         """Return the scale and the offset from input to output coordinates."""
-        scale, margin = self.resized / self.length, 0
-        if self.filter in ("pick_mirror", "pick_reflect"):
-            scale, margin = 1.0, (self.resized - self.length) // 2 * (self.filter == "pick_reflect")
+        margin = 0
+        if self.filter == "pick_reflect":
+            scale = 1.0
+            margin = (self.resized - self.length) // 2
+        elif self.filter == "pick_mirror":
+            scale = 1.0
+        else:
+            scale = self.resized / self.length
         return scale, margin - self.origin * scale - self.first + self.offset
 
     def lines_read(self) -> int:
@@ -74,13 +80,22 @@ class Axis(NamedTuple):
     def window(self, start: int, extent: int) -> "Axis":
         """Return the output samples start..start+extent, which may reach past either end."""
         origin, length, resized, first, kept, offset, _, filter, short_weights, fused = self
-        low, high = maximum(start, offset), minimum(start + extent, offset + kept)
-        placed = first + low - offset, high - low, low - start, extent
-        return Axis(origin, length, resized, *placed, filter, short_weights, fused)
+        low = maximum(start, offset)
+        high = minimum(start + extent, offset + kept)
+        first = first + low - offset
+        kept = high - low
+        offset = low - start
+        return Axis(
+            origin, length, resized, first, kept, offset, extent, filter, short_weights, fused
+        )
 
 
 class View(NamedTuple):
-    """One separable resampling, of the source image or of what `parent` gives, after a `turn`."""
+    """One separable resampling of the source image, or of what `parent` gives.
+
+    Its input is first flipped and transposed as `turn` says. `rows_first` is whether the vertical
+    pass comes before the horizontal one, and `fill` is the colour of the border.
+    """
 
     rows: Axis
     columns: Axis
@@ -108,7 +123,9 @@ class View(NamedTuple):
 
     def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
         """Return a part of this view. What lies past its edges gets the colour `fill`."""
-        rows, columns = self.rows.window(top, height), self.columns.window(left, width)
+        rows = self.rows.window(top, height)
+        columns = self.columns.window(left, width)
+        # One view has one colour of border, and must keep some of its input.
         if any_of(self.has_border) and (
             fill != self.fill or any_of(minimum(rows.kept, columns.kept) <= 0)
         ):
@@ -127,7 +144,7 @@ class View(NamedTuple):
         return view._replace(rows=rows, columns=columns, turn=view.turn ^ turn)
 
     def matrix(self, height: int, width: int) -> Array:
-        """Return the matrix from (x, y, 1) in a source of this size to the output."""
+        """Return f64 [3, 3], the matrix from (x, y, 1) in a source of this size to the output."""
         matrix = np.eye(3)
         for view in self.chain():
             if view.turn & FLIP_ROWS:
@@ -136,23 +153,27 @@ class View(NamedTuple):
                 matrix[0] = width * matrix[2] - matrix[0]
             if view.turn & SWAP:
                 matrix = matrix[[1, 0, 2]]
-            for own, axis in zip(matrix, (view.columns, view.rows), strict=False):
+            for coefficients, axis in zip(matrix, (view.columns, view.rows), strict=False):
                 scale, offset = axis.mapping()
-                own[:] = own * scale + offset * matrix[2]
+                coefficients[:] = coefficients * scale + offset * matrix[2]
             height, width = view.size
         return matrix
 
     def content(self, whole_pixels: bool = False) -> tuple[Span, Span]:
-        """Return the rows and columns that show the image, and no view's border."""
-        earlier: Sequence[Span | None] = [None, None]
+        """Return the spans of pixel rows and of columns that show the image, and no border."""
+        inherited: list[Span | None] = [None, None]  # the parent's spans, in this orientation
         if self.parent:
-            sides = zip(self.parent.content(whole_pixels), self.parent.size, strict=True)
-            earlier = [
-                (side - high, side - low) if self.turn & flip else (low, high)
-                for flip, ((low, high), side) in enumerate(sides, FLIP_ROWS)
-            ][:: -1 if self.turn & SWAP else 1]
+            (top, bottom), (left, right) = self.parent.content(whole_pixels)
+            height, width = self.parent.size
+            if self.turn & FLIP_ROWS:
+                top, bottom = height - bottom, height - top
+            if self.turn & FLIP_COLUMNS:
+                left, right = width - right, width - left
+            inherited = [(top, bottom), (left, right)]
+            if self.turn & SWAP:
+                inherited.reverse()
         spans = []
-        for before, axis in zip(earlier, (self.rows, self.columns), strict=True):
+        for before, axis in zip(inherited, (self.rows, self.columns), strict=True):
             span: Span = axis.offset, axis.offset + axis.kept
             if before:
                 low, high = (
@@ -178,9 +199,10 @@ class View(NamedTuple):
     def peak_pixels(self) -> int:
         """Return about the pixels of the largest image that is made on the way."""
         rows, columns = self.rows, self.columns
-        between = rows.kept * columns.lines_read(), columns.kept * rows.lines_read()
-        own = where(self.rows_first, *between)
-        peak: int = maximum(own, rows.extent * columns.extent)
+        if_rows_first = rows.kept * columns.lines_read()
+        if_columns_first = columns.kept * rows.lines_read()
+        between_passes = where(self.rows_first, if_rows_first, if_columns_first)
+        peak: int = maximum(between_passes, rows.extent * columns.extent)
         return maximum(peak, self.parent.peak_pixels()) if self.parent else peak
 
 
@@ -192,21 +214,22 @@ class Tiles(NamedTuple):
     grid: Pair = (1, 1)
     tile: Pair = (0, 0)
     overlap: int = 0
-    overview: Pair = (0, 0)  # its size, also where it is left out
+    overview: Pair = (0, 0)  # the overview's size, even if `views` leaves it out
 
     def apart(self) -> "Tiles":
         """Return the same pictures, with a view for each tile."""
         if self.cut is None:
             return self
-        if (count := self.grid[0] * self.grid[1]) > MAX_PICTURES:
+        count = self.grid[0] * self.grid[1]
+        if count > MAX_PICTURES:
             raise InputError(f"it has {count:,} tiles; later stages can take {MAX_PICTURES:,}")
-        uncut, (height, width) = self.views[self.cut], self.tile
-        tiles = [
-            uncut.window(
-                top, left, min(height, uncut.size[0] - top), min(width, uncut.size[1] - left)
-            )
-            for top in range(0, uncut.size[0] - self.overlap, height - self.overlap)
-            for left in range(0, uncut.size[1] - self.overlap, width - self.overlap)
-        ]
+        uncut = self.views[self.cut]
+        height, width = uncut.size
+        tile_height, tile_width = self.tile
+        tiles = []
+        for top in range(0, height - self.overlap, tile_height - self.overlap):
+            for left in range(0, width - self.overlap, tile_width - self.overlap):
+                size = min(tile_height, height - top), min(tile_width, width - left)
+                tiles.append(uncut.window(top, left, *size))
         views = (*self.views[: self.cut], *tiles, *self.views[self.cut + 1 :])
         return self._replace(views=views, cut=None)
