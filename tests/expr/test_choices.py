@@ -28,15 +28,15 @@ def test_random_chains_equal_their_stages_run_one_by_one(build):
     for case in range(build.count(shim=6, cpu=60, cuda=12)):
         low, high = AXES[case % len(AXES)], AXES[rng.integers(len(AXES))]
         later = [LATER[0], *(LATER[n] for n in rng.integers(len(LATER), size=rng.integers(3)))]
-        own = config([SCALE, CLIP, *later], low, high, str(rng.choice(["bf16", "f32", "u8"])))
+        table = config([SCALE, CLIP, *later], low, high, str(rng.choice(["bf16", "f32", "u8"])))
         inputs = {
             "low": np.float32(-rng.random([SIZES[axis] for axis in low])),
             "high": np.float32(rng.random([SIZES[axis] for axis in high])),
             "keep": rng.random((5, 37)) < 0.7,
         }
         images = [noise(rng, 5, 37) for _ in range(2)]
-        expected = on_cpu(replace(load(own), fused=False), images, inputs=inputs)
-        assert_same_bits(values(build(own)(images, inputs)), expected, own)
+        expected = on_cpu(replace(load(table), fused=False), images, inputs=inputs)
+        assert_same_bits(values(build(table)(images, inputs)), expected, table)
 
 
 @pytest.mark.parametrize("axes", AXES)

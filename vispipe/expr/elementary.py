@@ -16,7 +16,7 @@ _TWO_OVER_PI = (0xA2F9836, 0xE4E4415, 0x29FC275, 0x7D1F534, 0xDDC0DB6, 0x295993C
 
 
 def _polynomial(x: Expr, *coefficients: float) -> Expr:
-    """Lowest power first."""
+    """Return a polynomial by Horner's rule. The coefficients start with the lowest power."""
     total = x * coefficients[-1]
     for coefficient in coefficients[-2:0:-1]:
         total = (total + coefficient) * x
@@ -54,9 +54,9 @@ def log(x: Expr) -> Expr:
     k = apply("exponent", normal) + where(high, 1, 0) - where(subnormal, 24, 0)
     fraction = where(high, mantissa * 0.5, mantissa) - 1
     result = k * _LN2_HIGH + (log1p_small(fraction) + k * _LN2_LOW)
-    return where(
-        x > 0, where(x < math.inf, result, x), where(abs(x) < 2.0**-149, -math.inf, math.nan)
-    )
+    if_positive = where(x < math.inf, result, x)
+    is_zero = abs(x) < 2.0**-149
+    return where(x > 0, if_positive, where(is_zero, -math.inf, math.nan))
 
 
 def sigmoid(x: Expr) -> Expr:

@@ -45,18 +45,26 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 def align(array: Array, axes: Sequence[str], order: Sequence[str]) -> Array:
-    """A view of `array` with its axes in `order`, of size one where it lacks them."""
+    """Return a view of `array`, whose axes are named `axes`, with the axes in `order`.
+
+    An axis that it lacks gets size one.
+    """
     moved = array.transpose([axes.index(axis) for axis in order if axis in axes])
-    return np.asarray(moved[tuple(slice(None) if axis in axes else None for axis in order)])
+    index = tuple(slice(None) if axis in axes else np.newaxis for axis in order)
+    return np.asarray(moved[index])
 
 
 def stored(leaf: Leaf) -> Array:
+    """Return the array of a leaf whose value comes from the config."""
     assert leaf.value is not None
     return leaf.value
 
 
 def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = stored) -> Array:
-    """The values with their axes in `order`; those that they do not vary along have size one."""
+    """Return the values of `root`, in its type, with an axis for each name in `order`.
+
+    An axis that they do not vary along has size one. `read` gives each leaf's array.
+    """
     schedule = list(nodes(root))
     last_reader = {arg: node for node in schedule for arg in node.args}
     values: dict[Expr, Array] = {}
@@ -66,7 +74,8 @@ def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = s
             if node.leaf and node.op == "load":
                 result = align(read(node.leaf), node.leaf.axes, order)
             elif node.leaf:
-                result = _lookup(align(read(node.leaf), node.leaf.axes, [*order, LEVEL]), args[0])
+                tables = align(read(node.leaf), node.leaf.axes, [*order, LEVEL])
+                result = _lookup(tables, args[0])
             elif node.op == "cast":
                 result = dtypes.cast(args[0], node.dtype)
             else:
@@ -79,6 +88,7 @@ def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = s
 
 
 def _lookup(tables: Array, levels: Array) -> Array:
+    """Return each byte's entry, for `tables` [..., 256] and `levels` [...] that broadcast."""
     count = tables.size // 256
     starts = np.arange(0, 256 * count, 256).reshape(tables.shape[:-1])
     entries = np.add(levels.view(np.uint8), starts, order="C")  # `take` would copy any other order

@@ -98,7 +98,8 @@ class Expr:
 
     def is_canonical(self) -> bool:
         """Whether any NaN that this gives is known to be in the stored form already."""
-        sources, seen = [self], set[Expr]()
+        sources = [self]
+        seen: set[Expr] = set()
         while sources:
             node = sources.pop()
             if node.op == "where":
@@ -106,15 +107,21 @@ class Expr:
                 seen.update(node.args[1:])
             elif node.op == "cast" and dtypes.is_narrow(node.dtype):
                 continue
-            elif node.op != "lookup" and not (node.leaf and node.leaf.value is not None):
+            elif node.op == "lookup" or (node.leaf and node.leaf.value is not None):
+                continue  # `constant` has made these values canonical
+            else:
                 return not dtypes.is_float(self.dtype)
         return True
 
     def inside(self, axis: str) -> Leaf | None:
         """The mask of the image's part of `axis`, if padding follows it."""
-        return next((leaf.padded[axis] for leaf in self.axes[axis] if axis in leaf.padded), None)
+        for leaf in self.axes[axis]:
+            if axis in leaf.padded:
+                return leaf.padded[axis]
+        return None
 
     def padding(self, axes: Iterable[str]) -> dict[str, Leaf]:
+        """Return the mask of `inside` for each of these axes that is padded."""
         return {axis: mask for axis in axes if (mask := self.inside(axis))}
 
 
@@ -142,7 +149,7 @@ class Length(NamedTuple):
 
 
 class Inside(NamedTuple):
-    """Which positions along a padded axis belong to each image; or which rows are not padding."""
+    """Which positions along a padded axis show the image, or which output rows are not padding."""
 
     axis: str
 
@@ -152,12 +159,15 @@ def load(leaf: Leaf) -> Expr:
 
 
 def constant(value: Array, axes: tuple[str, ...] = (), label: str = "a constant") -> Expr:
-    return load(Leaf(label, axes, value.dtype, np.asarray(dtypes.canonical(value), order="C")))
+    """Return an expression for an array, which has one dimension for each name in `axes`."""
+    dense = np.asarray(dtypes.canonical(value), order="C")
+    return load(Leaf(label, axes, value.dtype, dense))
 
 
 def apply(op: str, *args: Expr) -> Expr:
     dtype = BOOL if op in _PREDICATES else args[-1].dtype
-    return Expr(op, args, dtype, _merge(sorted(args, key=lambda arg: -len(arg.axes))))
+    most_axes_first = sorted(args, key=lambda arg: -len(arg.axes))
+    return Expr(op, args, dtype, _merge(most_axes_first))
 
 
 def where(mask: Expr, then: Expr | float, otherwise: Expr | float) -> Expr:
@@ -185,8 +195,15 @@ def common_type(x: Expr, *operands: Expr) -> DType:
         value = value_of(operand)
         return dtypes.holds(dtype, operand.dtype) if value is None else dtypes.fits(value, dtype)
 
-    own = [o.dtype for o in operands if o.dtype != F64 or value_of(o) is None]
-    return next((t for t in (x.dtype, F32, *own) if all(fit(o, t) for o in operands)), F32)
+    candidates = [x.dtype, F32]
+    for operand in operands:
+        is_decimal = operand.dtype == F64 and value_of(operand) is not None
+        if not is_decimal:
+            candidates.append(operand.dtype)
+    for dtype in candidates:
+        if all(fit(operand, dtype) for operand in operands):
+            return dtype
+    return F32
 
 
 def value_of(x: Expr) -> Array | None:
@@ -202,7 +219,8 @@ def nodes(root: Expr, skip: Container[Expr] = ()) -> Iterator[Expr]:
     done: set[Expr] = set()
     stack = [root]
     while stack:
-        if (node := stack[-1]) in done or node in skip:
+        node = stack[-1]
+        if node in done or node in skip:
             stack.pop()
         elif waiting := [arg for arg in node.args if arg not in done and arg not in skip]:
             stack.extend(reversed(waiting))
@@ -216,7 +234,7 @@ def leaves(root: Expr) -> list[Leaf]:
 
 
 def _merge(parts: list[Expr]) -> dict[str, tuple[Leaf, ...]]:
-    """In the order of the parts, but with `batch` first."""
+    """Return the axes of all the parts, in their order but with `batch` first."""
     merged: dict[str, tuple[Leaf, ...]] = {}
     if any(BATCH in part.axes for part in parts):
         merged[BATCH] = ()

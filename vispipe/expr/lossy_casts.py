@@ -15,13 +15,17 @@ def is_lossy_cast(dtype: DType, x: Expr, rewriter: Rewriter) -> bool:
     Tables and constants are judged by their values. Inputs count as suitable, since only the
     caller knows theirs.
     """
-    stack, seen = [] if is_float(dtype) else [rewriter.fold(x)], set()
+    if is_float(dtype):
+        return False
+    stack = [rewriter.fold(x)]
+    seen: set[Expr] = set()
     while stack:
         node = stack.pop()
         if node in seen or holds(dtype, node.dtype) or node.op in _ROUNDING:
             continue
         seen.add(node)
-        if not (leaf := node.leaf):
+        leaf = node.leaf
+        if leaf is None:
             if node.op not in _KEEPING:
                 return True
             stack += node.args[1:] if node.op == "where" else node.args

@@ -49,6 +49,8 @@ class Check(NamedTuple):
 
 
 class Program:
+    """The steps that compute `output` from `source`, and the checks on the tensors they read."""
+
     def __init__(
         self,
         source: Leaf,
@@ -57,14 +59,16 @@ class Program:
         checks: list[Check],
         rewriter: Rewriter | None = None,
     ) -> None:
-        self.source, self.output = source, output
+        self.source = source
+        self.output = output
         lowering = _Lowering(output, names, rewriter or Rewriter())
-        self.steps, self.needs = lowering.steps, lowering.needs
+        self.steps = lowering.steps
+        self.needs = lowering.needs
         self.checks = [check for check in checks if set(self.needs).issuperset(check.reads)]
         self.shapes = lru_cache(maxsize=256)(self._shapes)
 
     def _shapes(self, *given: tuple[Leaf, PartialShape]) -> Shapes:
-        """Raises InputError if the shapes do not suit the stages."""
+        """Return every tensor's shape, or raise InputError if the given ones do not suit."""
         shapes = Shapes(dict(given), self.source)
         for step in self.steps:
             shapes.of(step.target)
@@ -81,11 +85,14 @@ class _Lowering:
         self.steps: list[Step | Multiply] = []
         # What the steps read, other than constants and each other's results.
         self.needs: list[Leaf] = []
-        self._names, self._fold = names, rewriter.fold
+        self._names = names
+        self._fold = rewriter.fold
         self._ready: set[Expr] = set()  # nodes whose leaves are all filled
-        seen, stack = {output}, [self._lower(output)]
+        seen = {output}
+        stack = [self._lower(output)]
         while stack:
-            if (leaf := next(stack[-1], None)) is None:
+            leaf = next(stack[-1], None)
+            if leaf is None:
                 stack.pop()
             elif leaf not in seen and leaf.value is None:
                 seen.add(leaf)
@@ -122,7 +129,8 @@ class _Lowering:
             return
         dense = []
         for x in (left, right):
-            leaf = folded.leaf if (folded := self._fold(x)).op == "load" else None
+            folded = self._fold(x)
+            leaf = folded.leaf if folded.op == "load" else None
             if not leaf or leaf.value is None or leaf.axes != tuple(x.axes):
                 leaf = Leaf(name, tuple(x.axes), x.dtype, recipe=x)
                 yield from self._step(f"operand of {name}", leaf, x)
@@ -131,6 +139,7 @@ class _Lowering:
 
 
 def _is_short(matrix: Expr) -> bool:
+    """Return whether a matrix [k, n] is a constant whose k is at most 3."""
     inner = next(iter(matrix.axes))
     owner = matrix.axes[inner][0]
     return owner.value is not None and 0 < owner.value.shape[owner.axes.index(inner)] <= 3

@@ -34,11 +34,16 @@ class Dependence(NamedTuple):
             return not self.unknowns
         (leaf,) = self.unknowns
         is_byte = leaf.dtype.itemsize == 1 and leaf.dtype != BOOL
-        return is_byte and all(a == CHANNEL and n <= _MAX_TABLES for a, n in self.lengths.items())
+        return is_byte and all(
+            axis == CHANNEL and length <= _MAX_TABLES for axis, length in self.lengths.items()
+        )
 
     @property
     def axes(self) -> set[str]:
-        return {*self.lengths, *(axis for leaf in self.unknowns for axis in leaf.axes)}
+        axes = set(self.lengths)
+        for leaf in self.unknowns:
+            axes.update(leaf.axes)
+        return axes
 
     @property
     def is_few(self) -> bool:
@@ -46,7 +51,8 @@ class Dependence(NamedTuple):
         return self.is_known or (BATCH not in self.axes and len(self.axes - {CHANNEL}) <= 1)
 
     def joined(self, other: "Dependence") -> "Dependence":
-        if other is self or not any(other):
+        """Return what a node reads, if its arguments read this and `other`."""
+        if other is self or not (other.unknowns or other.lengths):
             return self
         lengths = {a: max(n, self.lengths.get(a, 0)) for a, n in other.lengths.items()}
         unknowns = {**other.unknowns, **self.unknowns}
@@ -62,24 +68,26 @@ class Rewriter:
         self._listed: dict[Expr, Expr] = {}  # a known node's values, as a constant
 
     def dependence(self, root: Expr) -> Dependence:
-        found = self._dependences
-        for node in nodes(root, found):
+        dependences = self._dependences
+        for node in nodes(root, dependences):
             if not node.leaf:
-                found[node] = found[node.args[0]]
+                dependences[node] = dependences[node.args[0]]
                 for arg in node.args[1:]:
-                    found[node] = found[node].joined(found[arg])
+                    dependences[node] = dependences[node].joined(dependences[arg])
             elif node.leaf.value is None:
-                found[node] = Dependence({node.leaf: node}, {})
+                dependences[node] = Dependence({node.leaf: node}, {})
             else:
                 lengths = zip(node.leaf.axes, node.leaf.value.shape, strict=True)
-                found[node] = Dependence({}, dict(lengths))
-        return found[root]
+                dependences[node] = Dependence({}, dict(lengths))
+        return dependences[root]
 
     def fold(self, root: Expr) -> Expr:
         """Replace constant parts by their values, and functions of one byte by 256-entry tables."""
-        folded, stack = self._folded, [root]
+        folded = self._folded
+        stack = [root]
         while stack:
-            if (node := stack[-1]) in folded:
+            node = stack[-1]
+            if node in folded:
                 stack.pop()
             elif node.args and self.dependence(node).is_known and not self._widens_tensor(node):
                 folded[node] = self._tabulate(node)
@@ -94,23 +102,28 @@ class Rewriter:
         if node.op != "cast" or node.dtype.itemsize < 4 or node.args[0].dtype.itemsize >= 4:
             return False
         unknowns, lengths = self.dependence(node)
-        return node.args[0].op == "load" if unknowns else bool(lengths)
+        if unknowns:
+            return node.args[0].op == "load"
+        return bool(lengths)
 
     def _tabulate(self, node: Expr) -> Expr:
+        """Return a known node as a constant, or as a lookup of the one byte that it reads."""
         unknowns, lengths = self.dependence(node)
         if math.prod(lengths.values()) > MAX_CONSTANT:
             raise ConfigError(
                 f"its operands combine to the shape {shape_text(lengths.values())}; "
                 f"the limit is {MAX_CONSTANT:,} elements"
             )
-        own = list(nodes(node, self._listed))
-        changes = {arg: self._listed[arg] for n in own for arg in n.args if arg in self._listed}
+        unlisted = list(nodes(node, self._listed))
+        changes: dict[Expr, Expr] = {}
+        for inner in unlisted:
+            changes |= {arg: self._listed[arg] for arg in inner.args if arg in self._listed}
         axes = tuple(axis for axis in node.axes if axis in lengths)
         for byte in unknowns:
             levels = constant(np.arange(256, dtype=U8).view(byte.dtype), (LEVEL,))
-            changes |= {n: levels for n in own if n.leaf is byte}
+            changes |= {inner: levels for inner in unlisted if inner.leaf is byte}
             axes += (LEVEL,)
-        values = evaluate(_substitute(node, own, changes), axes)
+        values = evaluate(_substitute(node, unlisted, changes), axes)
         listed = self._listed[node] = constant(values, axes, "a table")
         if not unknowns:
             return listed
@@ -141,7 +154,8 @@ class Rewriter:
                 stack.append(waiting[0])
                 continue
             else:
-                moved[choice] = apply("where", choice.args[0], *(moved[s] for s in choice.args[1:]))
+                mask, then, otherwise = choice.args
+                moved[choice] = apply("where", mask, moved[then], moved[otherwise])
             stack.pop()
         return replace(moved[x], axes=result.axes)
 
@@ -149,9 +163,11 @@ class Rewriter:
         """Return f(choice). If that is costly and needs a call's tensor, a step stores it first."""
         is_costly = len(function) > _CHEAP_NODES
         if choice.leaf and isinstance(choice.leaf.recipe, Expr):  # one step serves all the stages
-            choice, is_costly = choice.leaf.recipe, True
+            choice = choice.leaf.recipe
+            is_costly = True
         value = _substitute(result, function, {x: choice})
-        if (reads := self.dependence(value)).is_known or not is_costly:
+        reads = self.dependence(value)
+        if reads.is_known or not is_costly:
             return value
         axes = tuple(axis for axis in value.axes if axis in reads.axes)
         return load(Leaf("per-call operand", axes, value.dtype, recipe=value.ordered(axes)))

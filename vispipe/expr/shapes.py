@@ -11,6 +11,8 @@ PartialShape = tuple[int | None, ...]
 
 
 class Shapes:
+    """The shapes of leaves and expressions, derived on demand from those that are given."""
+
     def __init__(self, given: Mapping[Leaf, PartialShape], source: Leaf) -> None:
         self._known = dict(given)
         self._sizes: dict[Expr, dict[str, int | None]] = {}
@@ -36,8 +38,11 @@ class Shapes:
             case Expr() as whole:
                 if len(leaf.axes) == len(whole.axes):
                     return tuple(self.sizes(whole).values())
+                # A patch is flattened to one axis.
                 first, *rest = self.sizes(whole).values()
-                return first, None if None in rest else math.prod(filter(None, rest))  # a patch
+                if None in rest:
+                    return first, None
+                return first, math.prod(filter(None, rest))
             case Fold(of, folded):
                 return tuple(size for axis, size in self.sizes(of).items() if axis != folded)
             case Product(left, right):
