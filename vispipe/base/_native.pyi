@@ -1,13 +1,24 @@
-"""The C++ extension, which the bindings in native/ define. Images are rows x columns x 3.
+"""The C++ extension, which the bindings in native/python/ define.
 
-`cells` are those of a Table. An address is trusted, so its memory must be kept alive.
+These parameters mean the same throughout:
+
+- `pixels` is one image, u8 [height, width, 3], with any strides.
+- `cells` is a Table's, i64 [images, len(COLUMNS)], and `rows` are indices of its table rows.
+- `places` on the GPU is i64 [len(rows), 4]: the address of each image's first pixel, and the bytes
+  to its next pixel row, column and channel.
+- `reserve` takes a size in bytes, and gives the addresses on the host and on the GPU of memory
+  that will be uploaded.
+
+An address is trusted, so its memory must be kept alive.
 """
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 from vispipe.base.dtypes import Array
+
+_Content = TypeVar("_Content")  # bytes and arrays are read, and anything else is passed over
 
 COLUMNS: list[str]
 FILTERS: list[str]
@@ -47,13 +58,14 @@ class Kind(Enum):
     PLANES = ...
 
 class GpuDecoder:
-    """The host's part of a decoder on the GPU. It takes only rows of its own Kind."""
+    """The host's part of a decoder on the GPU. It takes only table rows of its own Kind."""
 
     @property
     def kernels(self) -> list[tuple[str, int]]: ...
     @property
     def status_names(self) -> list[str]: ...
-    def scratch_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]: ...
+    def scratch_bytes(self, cells: Array, rows: Sequence[int]) -> list[int]:
+        """Return the bytes of GPU memory that decoding each table row needs."""
     def pack(
         self,
         cells: Array,
@@ -63,42 +75,42 @@ class GpuDecoder:
         places: Array,
         reserve: Callable[[int], tuple[int, int]],
     ) -> tuple[bytes, list[int], int, int]:
-        """Write the decoder's records and `places`.
+        """Write the decoder's records, and fill `places` with where it will put the images.
 
-        Return the argument and blocks of its kernels, the end of its scratch memory, and the
-        host's address of the statuses, or zero.
+        `uploads` has each file's address on the GPU. Return (the kernels' argument, the blocks of
+        each kernel, the end of its scratch memory, the host's address of the statuses or zero).
         """
 
 def read_files(names: list[str], most_bytes: int, threads: int) -> list[bytes | None]:
     """Return each file's content, or None if it is empty, too large or cannot simply be read."""
 
 def copy_spans(spans: Array) -> list[bytes]:
-    """Return the bytes at each address and length."""
+    """Return a copy of the bytes of each span. `spans` is i64 [n, 2]: address and length."""
 
 def probe(
     cells: Array,
-    contents: list[Any],
+    contents: list[_Content],
     metadata: int,
     background: int,
     max_pixels: int,
     threads: int,
 ) -> tuple[list[int], object]:
-    """Fill the rows of common files and of RGB arrays. A row with a span needs no content.
+    """Fill the table rows of common files and of RGB arrays. One with a span needs no content.
 
-    Return the rows with no size or a doubtful one, and the owner of what the others point to.
+    Return (the table rows with no size or a doubtful one, the owner of what the others point to).
     """
 
 def use_libdeflate(addresses: Sequence[int]) -> None:
     """Give the functions of `Libdeflate` in native/formats/png.h. PNGs are read with them."""
 
 def decode_png(file: bytes, background: int) -> Array | None:
-    """Return a common PNG's RGB as it is stored, and None for a rare or a damaged one."""
+    """Return u8 [height, width, 3] in the stored orientation; None for a rare or damaged PNG."""
 
 def address_of(array: Array) -> int:
     """Return where a contiguous array starts, in a tenth of the time that its `ctypes` takes."""
 
 def describe(cells: Array, row: int, pixels: Array) -> None:
-    """Point a row at its decoded pixels."""
+    """Point a table row at its decoded pixels."""
 
 def orientation(exif: bytes | memoryview, xmp: bytes | memoryview) -> int:
     """Return 1 to 8. As in Pillow, XMP counts when EXIF is silent; other damage is ignored."""
@@ -107,30 +119,45 @@ def torchvision_orientation(file: bytes) -> int:
     """Return the orientation by which torchvision turns a JPEG or a PNG, and else 1."""
 
 def arrow_bytes(capsule: Any) -> Array:
-    """Return the values of an Arrow array of bytes, or of fixed lists of them, with no copy."""
+    """Return u8 [n], a view of an Arrow array of bytes or of fixed lists of them."""
 
 def resample(pixels: Array, views: int, count: int, threads: int = 1) -> list[Array]:
-    """Return the resized images that the view records at an address make of some pixels."""
+    """Return the resized images, each u8 [height, width, 3].
+
+    `views` is the address of `count` view records.
+    """
 
 def write_resized(
     pixels: Array, views: int, count: int, threads: int, is_bgr: bool, tables: Array, target: Array
 ) -> tuple[float, float]:
-    """Do `resample` and then `look_up` with one release of the lock. Return the seconds of each."""
+    """Do `resample` and then `look_up` with one release of the GIL. Return the seconds of each.
+
+    `tables` is [3, 256], and `target` is [resized images, height, width, 3] of the same type.
+    """
 
 def join_views(cells: Array, own_cells: Array, places: Array, counts: Sequence[int]) -> object:
-    """Give each image the views of so many crops, and return the owner of their records."""
+    """Give each image the views of its crops, and return the owner of their records.
+
+    `counts` [images] has each image's number of crops. `own_cells` are the crops' table rows, and
+    `places` is i64 [crops, 3]: each one's top, left, and the address of its `Warp` or zero.
+    """
 
 def look_up(pixels: Array, tables: Array, target: Array) -> None:
-    """Write each byte's entry in its channel's table (3 x 256) to the same place in `target`.
+    """Write each byte's entry in its channel's table to the same position in `target`.
 
-    Both arrays may have any strides, and further axes before the rows.
+    `pixels` is u8 [..., height, width, 3], and `target` has that shape. Both may have any strides.
+    `tables` is [3, 256], of the target's type.
     """
 
 def interpolate(pixels: Array, view: Array, levels: Array, blur: Array, target: Array) -> None:
-    """Fill the f32 planes of `target` with what a `FloatView` makes of the levels' values."""
+    """Resize in floats, into `target`, f32 [height, width, 3], which is stored plane by plane.
+
+    `view` is a `FloatView`, i64 [15]. `levels` is f32 [3, 256], the value of each byte in each
+    channel. `blur` is a kernel, f32 [height, width], that is applied first.
+    """
 
 def warp(pixels: Array, record: Array, target: Array, is_plain: bool = False) -> None:
-    """Fill the 8-bit `target` with what a `Warp` makes of some pixels.
+    """Fill `target`, u8 [height, width, 3], by the `Warp` in `record`, i64 [16].
 
     `is_plain` makes each pixel alone as a kernel does, for tests.
     """
@@ -139,7 +166,7 @@ def use_vectors(wanted: bool) -> bool:
     """Choose the vector code or the portable code, for tests; return whether the first runs."""
 
 def resize_scratch_bytes(cells: Array, rows: Sequence[int], are_lasting: bool) -> list[int]:
-    """Return what the GPU's resize needs for each row."""
+    """Return the bytes of GPU memory that resizing each table row needs."""
 
 def pack_resizes(
     cells: Array,
@@ -151,10 +178,14 @@ def pack_resizes(
     reserve: Callable[[int], tuple[int, int]],
     take: Callable[[int], int],
 ) -> list[tuple[bytes, list[int]]]:
-    """Write the resize's records and `resized`. Return the argument and blocks for each level."""
+    """Write the resize's records for the images at `places`, and fill `resized`.
+
+    `resized` is i64 [images, most resized images of one, 4], with entries like those of `places`.
+    Return (the kernels' argument, the blocks of each kernel) for each level of the views' chains.
+    """
 
 def spans_of(cells: Array, rows: Sequence[int]) -> bytes:
-    """Return the address and the length of each row's memory on the host, as pairs of int64."""
+    """Return the address and the length of each table row's host memory, as pairs of i64."""
 
 def lay_out(spans: bytes, start: int) -> list[int]:
     """Return the addresses of spans that are laid end to end from `start`, and then their end."""
@@ -197,9 +228,12 @@ def inspect_packet(packet: Any, codec: str, prefix: int) -> tuple[int, bytes]:
     """
 
 def planes_to_rgb(record: Array) -> Array:
-    """Return the RGB of the planes that a `Frame` of kernels/video/planes.cuh describes."""
+    """Return u8 [height, width, 3] for the i64 fields of a `Frame` (kernels/video/planes.cuh)."""
 
 def map_tones(
     signal: Array, light: Array, matrix: Array, levels: Array, knee: float, rgb: Array
 ) -> None:
-    """Fill `rgb` (u8) from `signal` (u16), both [rows, columns, 3]. See native/cpu/tone_map.h."""
+    """Fill `rgb` (u8) from `signal` (u16), both [height, width, 3].
+
+    `light` is f32 [65536], `matrix` f32 [3, 3] and `levels` u8 [8192]: see native/cpu/tone_map.h.
+    """

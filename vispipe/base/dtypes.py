@@ -85,7 +85,8 @@ def limits(dtype: DType) -> tuple[Any, Any]:
 @cache
 def holds(target: DType, source: DType) -> bool:
     """Return whether every value of `source` is a value of `target`."""
-    (low, high), (least, most) = limits(target), limits(source)
+    low, high = limits(target)
+    least, most = limits(source)
     if least < low or most > high:
         return False
     if not is_float(target):
@@ -98,16 +99,23 @@ def fits(values: Array, target: DType) -> bool:
     """Return whether these particular values survive a cast to `target`."""
     if holds(target, values.dtype):
         return True
-    before, after = (
-        cast(v, F64) if is_float(v.dtype) else v for v in (values, cast(values, target))
-    )
+    before = values
+    after = cast(values, target)
+    if is_float(before.dtype):
+        before = cast(before, F64)
+    if is_float(after.dtype):
+        after = cast(after, F64)
     if I64 in (before.dtype, after.dtype) or U64 in (before.dtype, after.dtype):
         before, after = before.astype(object), after.astype(object)  # NumPy would compare in f64
-    return bool(np.all((before == after) | ((before != before) & (after != after))))
+    both_nan = (before != before) & (after != after)
+    return bool(np.all((before == after) | both_nan))
 
 
 def cast(values: Array, target: DType) -> Array:
-    """Round once to a float; truncate and saturate to an integer; "not zero" to bool."""
+    """Return the values in another type, with the same shape.
+
+    To a float, round once. To an integer, truncate and saturate. To bool, test for "not zero".
+    """
     if values.dtype == target:
         return values
     with np.errstate(all="ignore"):
@@ -137,11 +145,13 @@ def _round_to_odd(values: Array) -> Array:
     if holds(F32, values.dtype):
         return values.astype(F32, copy=False)
     if values.dtype in (I64, U64):
+        # Above 2^53, f64 would round as well. So one bit stands for the 11 that it cannot hold.
         sticky = np.where(values & 0x7FF != 0, (values | 0xFFF) ^ 0x7FF, values)
         values = np.where(np.abs(values.astype(F64)) >= 2.0**53, sticky, values)
     wide = values.astype(F64)
     single = wide.astype(F32)
-    bits = single.view(np.uint32) - (np.abs(single) > np.abs(wide))
+    was_rounded_away = np.abs(single) > np.abs(wide)
+    bits = single.view(np.uint32) - was_rounded_away
     return np.asarray(bits | (single != wide)).view(F32)
 
 
@@ -155,6 +165,6 @@ def canonical(values: Array) -> Array:
 
 
 def differing(expected: Array, actual: Array) -> Array:
-    """Return where two arrays of one shape and type differ in their bits."""
+    """Return a bool array of where two arrays of one shape and type differ in their bits."""
     bits = f"u{expected.itemsize}"
     return np.asarray(expected.view(bits) != actual.view(bits))

@@ -15,7 +15,7 @@ class Error(Exception):
     """Base of every error that vispipe raises. No URL in its message has a secret."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(redacted_text(own) if isinstance(own, str) else own for own in args))
+        super().__init__(*(redacted_text(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ConfigError(Error):
@@ -31,8 +31,8 @@ class InputError(Error):
     def __init__(self, cause: str, source: str | None = None) -> None:
         self.cause = shortened(cause)
         self.source = None if source is None else redacted(source)
-        place = "" if source is None else f"{shortened(self.source, _MAX_NAME)}: "
-        super().__init__(place + self.cause)
+        prefix = "" if source is None else f"{shortened(self.source, _MAX_NAME)}: "
+        super().__init__(prefix + self.cause)
 
     def named(self, source: str | None) -> Self:
         """Return the same failure under this name, and with no traceback to keep pixels alive."""
@@ -58,15 +58,13 @@ def out_of_memory(message: str) -> DeviceError:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Return whether an error is a lack of memory, on the host or on the GPU."""
-    return (
-        error._is_out_of_memory
-        if isinstance(error, DeviceError)
-        else isinstance(error, MemoryError)
-    )
+    if isinstance(error, DeviceError):
+        return error._is_out_of_memory
+    return isinstance(error, MemoryError)
 
 
 def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:
-    """Return the text, without its middle if it is long. Its ends hold the place and the cause."""
+    """Return the text, without its middle if it is long. Its ends say where and why."""
     whole = redacted_text(str(text))  # first, since half a URL would not be known for one
     kept = (limit - 3) // 2
     return whole if len(whole) <= limit else f"{whole[:kept]}...{whole[-kept:]}"
@@ -75,22 +73,26 @@ def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:
 def quoted(value: object) -> str:
     """Return a short `repr` of a user's value, however long or deep that is."""
     brief = reprlib.Repr()
-    brief.maxlevel, brief.maxstring, brief.maxother = 2, _MAX_VALUE, _MAX_VALUE
+    brief.maxlevel = 2
+    brief.maxstring = brief.maxother = _MAX_VALUE
     try:
-        return shortened(
-            brief.repr(redacted(value) if isinstance(value, str) else value), _MAX_VALUE
-        )
+        if isinstance(value, str):
+            value = redacted(value)
+        return shortened(brief.repr(value), _MAX_VALUE)
     except ValueError:  # Python refuses to print more than 4,300 digits
         return "an enormous number"
 
 
 def unknown(what: str, word: object, valid: Iterable[str]) -> ConfigError:
     """Return the error for a word outside a vocabulary, which offers the nearest valid one."""
-    words, spelling = list(valid), word if isinstance(word, str) else quoted(word)
+    words = list(valid)
+    spelling = word if isinstance(word, str) else quoted(word)
     if nearest := difflib.get_close_matches(spelling[:_MAX_VALUE].lower(), words, n=1):
         hint = f"did you mean {quoted(nearest[0])}?"
+    elif words:
+        hint = f"choose from {', '.join(words)}"
     else:
-        hint = f"choose from {', '.join(words)}" if words else "there is none to choose from"
+        hint = "there is none to choose from"
     return ConfigError(f"unknown {what} {quoted(word)}; {hint}")
 
 

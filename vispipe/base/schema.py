@@ -13,12 +13,12 @@ from vispipe.base.errors import ConfigError, quoted, shortened, unknown
 
 
 @contextmanager
-def located(place: str) -> Iterator[None]:
+def located(location: str) -> Iterator[None]:
     """Prefix errors with the file, stage or key that they concern."""
     try:
         yield
     except ConfigError as error:
-        raise ConfigError(f"{shortened(place, 300)}: {error}") from None
+        raise ConfigError(f"{shortened(location, 300)}: {error}") from None
 
 
 def squash(word: str) -> str:
@@ -29,8 +29,8 @@ def squash(word: str) -> str:
 @cache
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Return a function's keyword-only parameters by their keys. `else_` stands for `else`."""
-    found = inspect.signature(function, eval_str=True).parameters.values()
-    return {p.name.rstrip("_"): p for p in found if p.kind is p.KEYWORD_ONLY}
+    declared = inspect.signature(function, eval_str=True).parameters.values()
+    return {p.name.rstrip("_"): p for p in declared if p.kind is p.KEYWORD_ONLY}
 
 
 def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -> dict[str, Any]:
@@ -53,8 +53,10 @@ def bind(function: Callable[..., Any], table: Any, also: tuple[str, ...] = ()) -
 
 def choices(annotation: Any) -> tuple[str, ...]:
     """Return the words of a `Literal`, optional or not."""
-    options = (annotation, *get_args(annotation))
-    return next((get_args(option) for option in options if get_origin(option) is Literal), ())
+    for option in (annotation, *get_args(annotation)):
+        if get_origin(option) is Literal:
+            return get_args(option)
+    return ()
 
 
 def convert(value: Any, annotation: Any) -> Any:
@@ -72,5 +74,6 @@ def convert(value: Any, annotation: Any) -> Any:
         raise ConfigError(f"{quoted(value)} is not valid Unicode") from None
     except msgspec.ValidationError as error:
         message = str(error).replace("`", "").replace(" | null", "").replace(" - at $", " at ")
-        got = f", got {quoted(value)}" * (isinstance(value, int | float) and "got" not in message)
-        raise ConfigError(message[0].lower() + message[1:] + got) from None
+        if isinstance(value, int | float) and "got" not in message:
+            message += f", got {quoted(value)}"
+        raise ConfigError(message[0].lower() + message[1:]) from None

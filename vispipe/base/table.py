@@ -35,7 +35,8 @@ class Table:
     """What is known of a batch of images. A row that is in `errors` takes no further part.
 
     `contents` has each input's file, PIL image or array. Addresses in the cells point into those,
-    or into objects in `held`.
+    or into objects in `held`. `cells` is i64 [images, len(COLUMNS)]. Each attribute below is a view
+    of it: [images] for one column, and [images, k] for a run of k.
     """
 
     # The probe fills these.
@@ -43,15 +44,15 @@ class Table:
     size = _Columns("height", "width")
     span = _Columns("address", "length")
     length = _Columns("length")
-    place = _Columns("corner", "channel_stride")
-    turn = _Columns("turn")
+    place = _Columns("corner", "channel_stride")  # the first pixel's offset, and three strides
+    turn = _Columns("turn")  # the orientation that the file asks for
     cpu_time = _Columns("cpu_time")
     gpu_time = _Columns("gpu_time")
     # The plan fills these.
     planned = _Columns("resized_height", "view_count")
     resized_size = _Columns("resized_height", "resized_width")
     resized_count = _Columns("resized_count")
-    pieces = _Columns("pieces")
+    pieces = _Columns("pieces")  # its output rows
     views = _Columns("views", "view_count")
     replan: Callable[["Table", slice], None]  # fills them again, for rows whose size has changed
 
@@ -62,15 +63,15 @@ class Table:
         self.held: list[object] = []
 
     def alive(self) -> list[int]:
-        """Return the rows that have not failed."""
+        """Return the table rows that have not failed."""
         rows = range(len(self.contents))
         return [row for row in rows if row not in self.errors] if self.errors else list(rows)
 
     def alive_by_kind(self) -> dict[int, list[int]]:
-        """Return the rows that have not failed, sorted by the value of their Kind."""
-        kinds, rows = self.kind.tolist(), self.alive()
+        """Return the table rows that have not failed, grouped by the value of their Kind."""
+        kinds = self.kind.tolist()
+        rows = self.alive()
         if rows and kinds.count(kinds[0]) == len(kinds):
             return {kinds[0]: rows}
-        return {
-            kind: [row for row in rows if kinds[row] == kind] for kind in {kinds[r] for r in rows}
-        }
+        present = {kinds[row] for row in rows}
+        return {kind: [row for row in rows if kinds[row] == kind] for kind in present}

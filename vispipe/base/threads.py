@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 # The files that hold a quota and its period, in the two versions of Linux's control groups.
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
@@ -27,12 +28,20 @@ def _quotas() -> Iterator[int]:
         for line in _MEMBERSHIP.read_bytes().splitlines():
             _, controllers, group = os.fsdecode(line).split(":", 2)
             for controller in _QUOTA_FILES.keys() & controllers.split(","):
-                own = Path(group.lstrip("/"))
-                for folder in (_GROUPS / controller / level for level in (own, *own.parents)):
-                    with suppress(OSError, ValueError):  # no such file, or the quota is "max"
-                        texts = [(folder / name).read_text() for name in _QUOTA_FILES[controller]]
-                        quota, period = map(int, " ".join(texts).split())
-                        yield from [math.ceil(quota / period)] * (quota > 0)
+                innermost = Path(group.lstrip("/"))
+                for level in (innermost, *innermost.parents):
+                    if quota := _quota_in(_GROUPS / controller / level, _QUOTA_FILES[controller]):
+                        yield quota
+
+
+def _quota_in(folder: Path, names: list[str]) -> int | None:
+    """Return the quota, in cores, that these files of a control group set, if they set one."""
+    try:
+        texts = [(folder / name).read_text() for name in names]
+        quota, period = map(int, " ".join(texts).split())
+    except (OSError, ValueError):  # no such file, or the quota is "max"
+        return None
+    return math.ceil(quota / period) if quota > 0 else None
 
 
 class _Running(threading.local):

@@ -36,4 +36,5 @@ class Timings:
         routes: Counter[str] = Counter()
         for name, images in self._routes:
             routes[name] += images
-        return {"seconds": dict(seconds), "routes": dict(+routes)}
+        taken = {name: images for name, images in routes.items() if images > 0}
+        return {"seconds": dict(seconds), "routes": taken}
