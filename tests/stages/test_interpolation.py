@@ -48,11 +48,11 @@ def torch():
 def test_floats_equal_torchs(build, torch, match, filter):
     for size, images in cases(match + filter, build.count(2, 20, 20)):
         pipe = build(in_floats({"op": "resize", "size": size, "filter": filter, "match": match}))
-        for image, found in zip(images, values(pipe(images)), strict=True):
+        for image, actual in zip(images, values(pipe(images)), strict=True):
             x = (image * np.float32(1 / 255) - np.float32(LEVELS["mean"])) / np.float32(0.3)
             planes = torch.from_numpy(x).permute(2, 0, 1).contiguous()[None]
             expected = torch.nn.functional.interpolate(planes, size, mode=filter, **TORCH[match])
-            assert_same_bits(found, expected[0].permute(1, 2, 0).numpy(), (image.shape, size))
+            assert_same_bits(actual, expected[0].permute(1, 2, 0).numpy(), (image.shape, size))
 
 
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic"])
@@ -61,10 +61,10 @@ def test_8_bits_without_antialiasing_equal_torchvisions(build, torch, filter):
     mode = functional.InterpolationMode(filter)
     for size, images in cases(filter, build.count(2, 20, 20)):
         stage = {"op": "resize", "size": size, "filter": filter, "match": "torchvision-aliased"}
-        for image, found in zip(images, values(build(pixel_config(stage))(images)), strict=True):
+        for image, actual in zip(images, values(build(pixel_config(stage))(images)), strict=True):
             planes = torch.from_numpy(image).permute(2, 0, 1)
             expected = functional.resize(planes, size, mode, antialias=False)
-            assert_same_bits(found, expected.permute(1, 2, 0).numpy(), (image.shape, size))
+            assert_same_bits(actual, expected.permute(1, 2, 0).numpy(), (image.shape, size))
 
 
 @pytest.mark.parametrize("match", FLOAT_MATCHES)

@@ -158,16 +158,18 @@ def random_chain(rng, axes, x):
     x = x.astype(np.float32)
 
     def operand(low=0.5, high=2.0):
-        own = [str(axis) for axis in rng.permutation(axes) if rng.random() < 0.4]
-        value = rng.uniform(low, high, [x.shape[axes.index(a)] for a in own]).astype(np.float32)
+        its_axes = [str(axis) for axis in rng.permutation(axes) if rng.random() < 0.4]
+        value = rng.uniform(low, high, [x.shape[axes.index(a)] for a in its_axes]).astype(
+            np.float32
+        )
         name = f"t{len(tensors)}"
-        tensors[name] = {"axes": own}
+        tensors[name] = {"axes": its_axes}
         if rng.random() < 0.5:
             tensors[name]["values"] = value
         else:
             inputs[name] = scattered(rng, value)
-        value = value.transpose([own.index(a) for a in axes if a in own])
-        return name, value[*(slice(None) if a in own else None for a in axes), ...]
+        value = value.transpose([its_axes.index(a) for a in axes if a in its_axes])
+        return name, value[*(slice(None) if a in its_axes else None for a in axes), ...]
 
     ops = [*ARITHMETIC, "normalize", "clip", "select", "relu", "floor", "cast", "transpose"]
     for op in rng.choice(ops, rng.integers(1, 7)):

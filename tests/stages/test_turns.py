@@ -55,7 +55,7 @@ def test_a_border_is_found_again_after_any_turn():
         stages = [{"op": "extend", "size": [5, 9]}, stage]
         image = on_cpu(pixel_config(*stages), [np.ones((2, 3), np.uint8)])[0, ..., 0]
         plan = Plan(vispipe.config.reader.load(pixel_config(*stages)))
-        spans = tuple((own.min(), own.max() + 1) for own in np.nonzero(image))
+        spans = tuple((indices.min(), indices.max() + 1) for indices in np.nonzero(image))
         assert plan.collation.views(2, 3)[0].content() == spans
 
 

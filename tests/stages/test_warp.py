@@ -17,11 +17,11 @@ CASES = [(match, filter) for match, filters in warps.MATCHES.items() for filter 
 
 
 def matrices(rng, count, is_perspective):
-    found = np.tile(np.eye(3), (count, 1, 1))
-    found[:, :2, :2] += rng.normal(0, 0.5, (count, 2, 2))
-    found[:, :2, 2] = rng.normal(0, 9, (count, 2))
-    found[:, 2, :2] = rng.normal(0, 0.01, (count, 2)) * is_perspective
-    return found
+    drawn = np.tile(np.eye(3), (count, 1, 1))
+    drawn[:, :2, :2] += rng.normal(0, 0.5, (count, 2, 2))
+    drawn[:, :2, 2] = rng.normal(0, 9, (count, 2))
+    drawn[:, 2, :2] = rng.normal(0, 0.01, (count, 2)) * is_perspective
+    return drawn
 
 
 def opencv(image, matrix, filter, border):
@@ -29,8 +29,8 @@ def opencv(image, matrix, filter, border):
     flags = {"nearest": cv2.INTER_NEAREST, "bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
     mode = cv2.BORDER_CONSTANT if border == "constant" else cv2.BORDER_REPLICATE
     is_affine = not matrix[2, :2].any()
-    function, own = (cv2.warpAffine, matrix[:2]) if is_affine else (cv2.warpPerspective, matrix)
-    return function(image, own, SIZE[::-1], None, flags[filter], mode, FILL)
+    function, rows = (cv2.warpAffine, matrix[:2]) if is_affine else (cv2.warpPerspective, matrix)
+    return function(image, rows, SIZE[::-1], None, flags[filter], mode, FILL)
 
 
 def pillow(image, matrix, filter, border):
@@ -58,11 +58,11 @@ def test_it_equals_the_reference(build, without_ipp, oracle, border, filter):
     inputs = [arrays[0], build.resident(arrays[1]), arrays[2], jpeg]
     pixels = [*map(np.ascontiguousarray, arrays), on_cpu(pixel_config(), [jpeg])[0]]
     full = [matrices(rng, count, count % 2) for count in (2, 3, 0, 4)]
-    batch = pipe(inputs, transforms=[own if len(own) % 2 else own[:, :2] for own in full])
+    batch = pipe(inputs, transforms=[stack if len(stack) % 2 else stack[:, :2] for stack in full])
     expected = [
         oracle(image, matrix, filter, border)
-        for image, own in zip(pixels, full, strict=True)
-        for matrix in own
+        for image, stack in zip(pixels, full, strict=True)
+        for matrix in stack
     ]
     assert_same_bits(values(batch), np.stack(expected))
     assert batch.splits["pixel_values"] == [(0, 2), (2, 5), (5, 5), (5, 9)]
@@ -96,8 +96,8 @@ def test_points_go_back_through_the_matrix():
     given, point = matrices(np.random.default_rng(3), 4, True), np.array([7.0, 11.0, 1.0])
     pipe = vispipe.Pipeline(pixel_config(stage(), {"op": "crop", "top": 2, "size": 9}), "cpu")
     batch, moved = pipe(SAMPLES[0], transforms=given), given @ point
-    found = batch.to_source(moved[:, :2] / moved[:, 2:] - [0, 2])
-    np.testing.assert_allclose(found, [point[:2]] * 4)
+    points = batch.to_source(moved[:, :2] / moved[:, 2:] - [0, 2])
+    np.testing.assert_allclose(points, [point[:2]] * 4)
 
 
 def test_requests_mix_matrices_boxes_and_neither(build):

@@ -9,7 +9,8 @@ from vispipe.stages.sizes import down, nearest, up
 
 
 def _check_aspect(height: int, width: int, max_aspect: float) -> None:
-    if (aspect := max(height, width) / min(height, width)) > max_aspect:
+    aspect = max(height, width) / min(height, width)
+    if aspect > max_aspect:
         raise InputError(f"its aspect ratio is {aspect:.1f}; the config allows {max_aspect:g}")
 
 
@@ -22,8 +23,13 @@ def _thickened(height: int, width: int, multiple: int, thin: str) -> Pair:
         return height, width
     if thin == "round-each" and height < multiple:
         height, width = multiple, round(width * multiple / height)
-        return (round(height * multiple / width), multiple) if width < multiple else (height, width)
-    long = round(long * multiple / short if thin == "round-each" else multiple / short * long)
+        if width < multiple:
+            return round(height * multiple / width), multiple
+        return height, width
+    if thin == "round-each":
+        long = round(long * multiple / short)
+    else:
+        long = round(multiple / short * long)
     return (multiple, long) if height < width else (long, multiple)
 
 
@@ -93,10 +99,13 @@ def patch_budget(height: int, width: int, *, max_pixels: int, multiple: int) -> 
     def sides(scale: float) -> Pair:
         return up(height * scale, multiple), up(width * scale, multiple)
 
-    low, high = 1e-5 / 10, 100.0
+    low, high = 1e-5 / 10, 100.0  # the bounds of the reference's binary search
     while high - low >= 1e-5:
         middle = (low + high) / 2
-        low, high = (middle, high) if math.prod(sides(middle)) <= max_pixels else (low, middle)
+        if math.prod(sides(middle)) <= max_pixels:
+            low = middle
+        else:
+            high = middle
     return sides(low)
 
 
@@ -119,7 +128,8 @@ def patch_range(
     height: int, width: int, *, min_pixels: int, max_pixels: int, patch: int, multiple: int
 ) -> Pair:
     """Whole patches with an area in range, raised to multiples where that fits (Nemotron)."""
-    least, most, merge = min_pixels // patch**2, max_pixels // patch**2, -(-multiple // patch)
+    least, most = min_pixels // patch**2, max_pixels // patch**2
+    merge = -(-multiple // patch)  # patches in a multiple, rounded up
     rows, columns = round(height / patch + 0.5), round(width / patch + 0.5)
     scale = min(math.sqrt(most / (rows * columns)), 1)
     rows, columns = math.floor(scale * rows), math.floor(scale * columns)
@@ -127,9 +137,11 @@ def patch_range(
         scale = math.sqrt(least / (rows * columns))
         rows, columns = math.ceil(scale * rows), math.ceil(scale * columns)
 
-    def merged(own: int, other: int) -> int:
-        fits = up(own, merge) * other <= most
-        return up(own, merge) if fits or not own % merge else max(down(own, merge), merge)
+    def merged(side: int, other_side: int) -> int:
+        raised = up(side, merge)
+        if raised * other_side <= most or side % merge == 0:
+            return raised
+        return max(down(side, merge), merge)
 
     rows = merged(rows, columns)
     return rows * patch, merged(columns, rows) * patch
@@ -137,7 +149,8 @@ def patch_range(
 
 def nearest_aspect(height: int, width: int, *, max_pixels: int, multiple: int) -> Pair:
     """Of the multiples on either side that fit `max_pixels`, the truest in shape (MuseGlimmer)."""
-    most, ideal = max_pixels // multiple**2, (height / multiple, width / multiple)
+    most = max_pixels // multiple**2
+    ideal = height / multiple, width / multiple
     if ideal[0] * ideal[1] > most:
         ratio = ideal[1] / ideal[0]
         ideal = (most / ratio) ** 0.5, (most / ratio) ** 0.5 * ratio

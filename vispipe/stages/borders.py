@@ -46,7 +46,7 @@ def extend(
     With `mirror`, the border is the image's mirror image, below it and to its right. A `square` is
     made only of images that meet `if_aspect_above` and `if_side_below`.
     """
-    if (size is not None) + square + (multiple is not None) != 1:
+    if [size is not None, square, multiple is not None].count(True) != 1:
         raise ConfigError("give one of the keys 'size', 'square' and 'multiple'")
     height, width = view.size[0] + margin[0], view.size[1] + margin[1]
     if size:
@@ -57,8 +57,9 @@ def extend(
         new = height + -height % multiple, width + -width % multiple
     else:
         short, long = minimum(height, width), maximum(height, width)
-        is_due = (long / short > if_aspect_above) & (short < (if_side_below or math.inf))
-        new = where(is_due, long, height), where(is_due, long, width)
+        side_limit = if_side_below or math.inf
+        is_squared = (long / short > if_aspect_above) & (short < side_limit)
+        new = where(is_squared, long, height), where(is_squared, long, width)
     if mirror:
         if align == "center":
             raise ConfigError("key 'mirror' needs align = \"top-left\"")
@@ -94,8 +95,9 @@ def canvas(
     rule = grids.rule_of(grid)
 
     def sides(height: int, width: int) -> tuple[int, ...]:
-        found = rule(height, width) or grids.Canvas((height, width))
-        return (*found.size, *(found.fitted or found.size))
+        chosen = rule(height, width) or grids.Canvas((height, width))
+        fitted = chosen.fitted or chosen.size
+        return (*chosen.size, *fitted)
 
     height, width, *fitted = each(sides, *view.size)
     inner = resized(view, pair(tuple(fitted)), filter, match)

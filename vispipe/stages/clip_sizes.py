@@ -32,8 +32,10 @@ def clip_range(
     if cap_pixels:
         share = min(cap_pixels, max_pixels // frames)
         max_pixels = max(share, int(min_pixels * _ABOVE_LEAST)) * frames
-    limits = min_pixels, max_pixels, multiple, max_aspect
-    return areas.in_range(height, width, up(frames, frame_multiple), *limits, "truncate")
+    frames = up(frames, frame_multiple)
+    return areas.in_range(
+        height, width, frames, min_pixels, max_pixels, multiple, max_aspect, "truncate"
+    )
 
 
 def shared_range(

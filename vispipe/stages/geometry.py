@@ -92,7 +92,10 @@ def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
 def resampled(
     view: View, new: Pair, method: str, short: bool = False, rows_first: bool = False
 ) -> View:
-    """Return the view that takes another to a new size, with one of the back ends' filters."""
+    """Return the view that takes another to a new size, with one of the back ends' filters.
+
+    `short` selects torchvision's 16-bit weights.
+    """
     height, width = view.size
     if any_of((minimum(*new) <= 0) | (maximum(*new) > MAX_SIDE)):
         raise InputError(
@@ -102,13 +105,16 @@ def resampled(
     if not any_of((new[0] != height) | (new[1] != width)):
         return view
     fused = method == "pick_centre" and sum(new) > 128  # torch has another kernel for these sizes
-    is_apart = any_of(view.is_crop == 0) or (view.turn and method in FLOAT_FILTERS)
-    base = View.whole(height, width, parent=view) if is_apart else view
+    # A view resamples once, so only a plain crop can be merged into the new one.
+    needs_parent = any_of(view.is_crop == 0) or (view.turn and method in FLOAT_FILTERS)
+    base = View.whole(height, width, parent=view) if needs_parent else view
 
-    def along(axis: Axis, n: int, m: int) -> Axis:
-        return Axis(axis.origin + axis.first, n, m, 0, m, 0, m, method, short, fused)
+    def along(axis: Axis, length: int, new_length: int) -> Axis:
+        origin = axis.origin + axis.first
+        return Axis(origin, length, new_length, 0, new_length, 0, new_length, method, short, fused)
 
-    rows, columns = along(base.rows, height, new[0]), along(base.columns, width, new[1])
+    rows = along(base.rows, height, new[0])
+    columns = along(base.columns, width, new[1])
     return View(rows, columns, rows_first, base.parent, turn=base.turn)
 
 
@@ -127,9 +133,12 @@ def centred(
 
 @lru_cache(maxsize=64)
 def _size_rule(rule: str | None, frames: int, **keys: Any) -> Callable[[int, int], Pair]:
+    """Return the size rule that the keys of `resize` choose, with those keys bound."""
     given = {key: value for key, value in keys.items() if value is not None}
-    if rule is None:
-        rule = "stretch" if "size" in given else next((k for k in given if k in RULES), None)
+    if rule is None and "size" in given:
+        rule = "stretch"
+    if rule is None:  # the keys 'shortest' and 'longest' name their rules
+        rule = next((key for key in given if key in RULES), None)
     if rule is None:
         raise ConfigError("give the key 'size', 'shortest', 'longest' or 'rule'")
     if rule not in RULES:
@@ -233,7 +242,8 @@ def center_crop(
 @stage(StageKind.GEOMETRY)
 def crop(view: View, *, top: Offset = 0, left: Offset = 0, size: Size) -> View:
     """Keep `size` from `top` and `left`. An image that is too small for that fails."""
-    (height, width), (rows, columns) = pair(size), view.size
+    height, width = pair(size)
+    rows, columns = view.size
     if any_of((top + height > rows) | (left + width > columns)):
         raise InputError(f"its {columns}x{rows} pixels do not hold the crop")
     return view.window(top, left, height, width)
@@ -256,7 +266,8 @@ def letterbox(
     frame = pair(size)
     fitted = each(partial(sizes.fit, size=frame), *view.size)
     if multiple:
-        frame = pair(tuple(n + (m - n) % multiple for n, m in zip(fitted, frame, strict=True)))
+        height, width = fitted
+        frame = height + (frame[0] - height) % multiple, width + (frame[1] - width) % multiple
     return centred(resized(view, fitted, filter, match), frame, colour(fill))
 
 
@@ -287,7 +298,8 @@ def fixed_size(stage: Callable[..., Any], keys: Mapping[str, Any]) -> Pair | Non
         return None
     if "min_side" in keys or not keys.get("enlarge", True):
         return None
-    size, multiple = pair(keys["size"]), keys.get("multiple")
+    size = pair(keys["size"])
+    multiple = keys.get("multiple")
     if multiple is None:
         return size
     # Halfway between two multiples, the reference's rounding errors decide for each image.

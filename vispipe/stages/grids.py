@@ -1,5 +1,6 @@
 """The rules that choose a canvas of whole tiles for an image, in their references' arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -31,11 +32,14 @@ class Canvas(NamedTuple):
 @cache
 def up_to(most: int) -> list[Pair]:
     """Return the grids of at most so many tiles, by their number and then by their columns."""
-    grids = [(r, c) for c in range(1, most + 1) for r in range(1, most // c + 1)]
+    grids: list[Pair] = []
+    for columns in range(1, most + 1):
+        grids += [(rows, columns) for rows in range(1, most // columns + 1)]
     return sorted(grids, key=math.prod)
 
 
 def _times(grid: Pair, size: Size) -> Pair:
+    """Return the height and width in pixels of a grid of tiles of `size`."""
     return grid[0] * pair(size)[0], grid[1] * pair(size)[1]
 
 
@@ -46,7 +50,8 @@ def best_canvas(height: int, width: int, canvases: list[Pair]) -> Canvas:
         kept = min(math.prod(fit_down(height, width, size=canvas)), height * width)
         return kept, kept - canvas[0] * canvas[1]
 
-    canvas = tall, wide = max(canvases, key=merit)
+    canvas = max(canvases, key=merit)
+    tall, wide = canvas
     if wide / width < tall / height:
         return Canvas(canvas, (min(math.ceil(height * (wide / width)), tall), wide))
     return Canvas(canvas, (tall, min(math.ceil(width * (tall / height)), wide)))
@@ -72,12 +77,17 @@ def nearest_aspect(
     area = math.prod(max(nearest(side, multiple), multiple // 2) for side in (height, width))
     if max(height, width) <= if_side_above or area <= (if_area_above or 0):
         return None
-    best, gap = (1, 1), math.inf
+    best = (1, 1)
+    best_gap = math.inf
     for grid in up_to(max_tiles):
-        if grid[0] * grid[1] >= min_tiles and max(grid) <= max_across:
-            own = abs(width / height - grid[1] / grid[0])
-            if own < gap or (own == gap and 2 * height * width > math.prod(_times(grid, size))):
-                best, gap = grid, own
+        if grid[0] * grid[1] < min_tiles or max(grid) > max_across:
+            continue
+        gap = abs(width / height - grid[1] / grid[0])
+        # A tie goes to the larger grid, if the image has more than half of its pixels.
+        wins_tie = gap == best_gap and 2 * height * width > math.prod(_times(grid, size))
+        if gap < best_gap or wins_tie:
+            best = grid
+            best_gap = gap
     return Canvas(_times(best, size))
 
 
@@ -95,7 +105,9 @@ def least_scale(
     def merit(grid: Pair) -> tuple[bool, float]:
         sides = zip(_times(grid, step), (height - overlap, width - overlap), strict=True)
         scale = min(canvas_side / side if side else math.inf for canvas_side, side in sides)
-        return scale >= 1, -scale if scale >= 1 else scale
+        if scale >= 1:
+            return True, -scale
+        return False, scale
 
     tall, wide = _times(max(up_to(max_tiles), key=merit), step)
     return Canvas((tall + overlap, wide + overlap), overlap=overlap)
@@ -114,16 +126,19 @@ def least_scale_padded(
         for side, tile, canvas_side in zip((height, width), pair(size), canvas, strict=True)
     )
     if wide / width < tall / height:
-        return Canvas(canvas, (int(min(int(height * (wide / width)) or 1, tall)), int(wide)))
-    return Canvas(canvas, (int(tall), int(min(int(width * (tall / height)) or 1, wide))))
+        tall = min(max(int(height * (wide / width)), 1), tall)
+    else:
+        wide = min(max(int(width * (tall / height)), 1), wide)
+    return Canvas(canvas, (int(tall), int(wide)))
 
 
 def enough(height: int, width: int, *, size: Size, max_tiles: Count) -> Canvas:
     """The fewest tiles that hold the image, or else `nearest-aspect`. It is padded (Phi-4)."""
-    tall, wide = (up(side, tile) for side, tile in zip((height, width), pair(size), strict=True))
-    if tall * wide > max_tiles * math.prod(pair(size)):
-        found = nearest_aspect(height, width, size=size, max_tiles=max_tiles)
-        tall, wide = found.size if found else pair(size)
+    tile = pair(size)
+    tall, wide = up(height, tile[0]), up(width, tile[1])
+    if tall * wide > max_tiles * math.prod(tile):
+        canvas = nearest_aspect(height, width, size=size, max_tiles=max_tiles)
+        tall, wide = canvas.size if canvas else tile
     if wide / width < tall / height:
         return Canvas((tall, wide), (int(height * (wide / width)), wide))
     return Canvas((tall, wide), (tall, int(width * (tall / height))))
@@ -131,7 +146,8 @@ def enough(height: int, width: int, *, size: Size, max_tiles: Count) -> Canvas:
 
 def most_scale(height: int, width: int, *, size: Side, max_tiles: Count) -> Canvas:
     """The grid that enlarges most, or else the largest of a squarer shape (PerceptionLM)."""
-    aspect, shapes = width / height, dict[float, list[Pair]]()
+    aspect = width / height
+    shapes: dict[float, list[Pair]] = {}  # the grids of each aspect ratio, largest first
     for grid in sorted(up_to(max_tiles), key=lambda grid: -math.prod(grid)):
         shapes.setdefault(grid[1] / grid[0], []).append(grid)
 
@@ -141,32 +157,33 @@ def most_scale(height: int, width: int, *, size: Side, max_tiles: Count) -> Canv
             return scale * height
         return math.floor(scale * width / aspect if aspect > 1 else scale * height * aspect)
 
-    canvases = [_times(grid, size) for grids in shapes.values() for grid in grids]
-    if holding := [(tall, wide) for tall, wide in canvases if tall >= height and wide >= width]:
+    canvases = [_times(grid, size) for grid in itertools.chain(*shapes.values())]
+    holding = [(tall, wide) for tall, wide in canvases if tall >= height and wide >= width]
+    if holding:
         return Canvas(max(reversed(holding), key=short_side))
-    shape = (
-        max(s for s in shapes if s <= aspect)
-        if aspect >= 1
-        else min(s for s in shapes if s > aspect)
-    )
+    if aspect >= 1:
+        shape = max(ratio for ratio in shapes if ratio <= aspect)
+    else:
+        shape = min(ratio for ratio in shapes if ratio > aspect)
     return Canvas(_times(shapes[shape][0], size))
 
 
 def covering(height: int, width: int, *, size: Side, max_tiles: Few) -> Canvas:
     """The fewest tiles that keep nine tenths of the pixels (Ovis2, which transposes the grid)."""
 
-    def kept(grid: Pair) -> float:
-        across, down = (
-            [side // count] * (count - 1) + [side // count + side % count]
-            for side, count in zip((width, height), grid, strict=True)
-        )
-        parts = (sorted((tall, wide)) for tall in down for wide in across)
-        pixels = sum(size * (a / b * size) if b > size else a * b for a, b in parts)
-        return pixels / (height * width)
+    def parts(side: int, count: int) -> list[int]:
+        return [side // count] * (count - 1) + [side // count + side % count]
+
+    def pixels_kept(part: Pair) -> float:
+        short, long = sorted(part)
+        return size * (short / long * size) if long > size else short * long
 
     def merit(grid: Pair) -> tuple[int, float]:
-        share = kept(grid)
-        return -math.prod(grid) if share > 0.9 else -max_tiles - 1, share
+        pieces = itertools.product(parts(height, grid[1]), parts(width, grid[0]))
+        share = sum(map(pixels_kept, pieces)) / (height * width)
+        if share > 0.9:
+            return -math.prod(grid), share
+        return -max_tiles - 1, share
 
     return Canvas(_times(max(up_to(max_tiles), key=merit), size))
 
@@ -175,12 +192,17 @@ def slices(
     height: int, width: int, *, size: Side, max_tiles: Count, multiple: Side
 ) -> Canvas | None:
     """Tiles of about the area of `size`, as many as the image holds, in its shape (MiniCPM-V)."""
-    if (count := min(math.ceil(width * height / size**2), max_tiles)) <= 1:
+    count = min(math.ceil(width * height / size**2), max_tiles)
+    if count <= 1:
         return None
-    rows, columns = min(
-        (grid for grid in up_to(min(count + 1, max_tiles)) if math.prod(grid) >= max(count - 1, 2)),
-        key=lambda grid: (abs(math.log(width / height) - math.log(grid[1] / grid[0])), -grid[0]),
-    )
+
+    def distance(grid: Pair) -> tuple[float, int]:
+        return abs(math.log(width / height) - math.log(grid[1] / grid[0])), -grid[0]
+
+    fewest = max(count - 1, 2)
+    most = min(count + 1, max_tiles)
+    candidates = [grid for grid in up_to(most) if math.prod(grid) >= fewest]
+    rows, columns = min(candidates, key=distance)
     part = max(round(height / rows), 1), max(round(width / columns), 1)
     tile = areas.area(*part, size=(size, size), multiple=multiple)
     return Canvas(_times((rows, columns), tile), tile=tile)
@@ -198,11 +220,22 @@ def windows(
     short, long = sorted((height, width))
     if long <= if_side_above and long / short <= 1.5:
         return None
-    side = short if long <= if_side_above else min(short, size) if long / short > 4 else size
-    tall, wide = (
-        own if own < side else side * (own // side + (own % side > 0.2 * side))
-        for own in (height, width)
-    )
+    if long <= if_side_above:
+        side = short
+    elif long / short > 4:
+        side = min(short, size)
+    else:
+        side = size
+
+    def in_whole_windows(length: int) -> int:
+        if length < side:
+            return length
+        count, rest = divmod(length, side)
+        if rest > 0.2 * side:
+            count += 1
+        return count * side
+
+    tall, wide = in_whole_windows(height), in_whole_windows(width)
     return Canvas((tall, wide), tile=(min(tall, side), min(wide, side)))
 
 
@@ -214,15 +247,20 @@ def token_range(height: int, width: int, *, size: Side, min_tiles: Area, max_til
         scale = math.sqrt(least / (height * width))
         tall, wide = up(math.ceil(height * scale), size), up(math.ceil(width * scale), size)
     if tall * wide > most:
-        tall, wide, low, high = size, size, 1, height
+        # Search for the greatest height whose canvas fits.
+        tall = wide = size
+        low, high = 1, height
         while low <= high:
             middle = (low + high) // 2
             tried = up(middle, size), up(max(int(width * middle / height), 1), size)
             if math.prod(tried) <= most:
-                (tall, wide), low = tried, middle + 1
+                tall, wide = tried
+                low = middle + 1
             else:
                 high = middle - 1
-    scale = min(tall / height, wide / width, 1 if height * width >= least else math.inf)
+    scale = min(tall / height, wide / width)
+    if height * width >= least:
+        scale = min(scale, 1)
     return Canvas((tall, wide), (max(int(height * scale), 1), max(int(width * scale), 1)))
 
 
@@ -232,6 +270,7 @@ RULES: dict[str, Callable[..., Canvas | None]] = rules_in(globals())
 def rule_of(table: Mapping[str, Any]) -> Callable[[int, int], Canvas | None]:
     """Return the rule that a stage's key `grid` names, with its keys."""
     with located("key 'grid'"):
-        if not isinstance(name := table.get("rule"), str) or name not in RULES:
+        name = table.get("rule")
+        if not isinstance(name, str) or name not in RULES:
             raise unknown("rule", name, RULES)
         return partial(RULES[name], **bind(RULES[name], table, also=("rule",)))

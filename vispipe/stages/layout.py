@@ -42,7 +42,9 @@ def transpose(scope: Scope, *, axes: list[str]) -> Expr:
     """
     present = [axis for axis in scope.x.axes if axis != BATCH]
     with located("key 'axes'"):
-        order = [scope.axis(axis) for axis in (axes[1:] if axes[:1] == [BATCH] else axes)]
+        if axes[:1] == [BATCH]:
+            axes = axes[1:]
+        order = [scope.axis(axis) for axis in axes]
         if sorted(order) != sorted(present):
             raise ConfigError(f"name each of {shape_text(present)} once")
     return scope.x.ordered([BATCH, *order])
@@ -77,7 +79,8 @@ def pad(
 def _outside(x: Expr, masks: Iterable[Leaf], fill: Expr) -> Expr:
     """Return `x` where all masks hold, and `fill` elsewhere."""
     dtype = common_type(x, x, fill)
-    result, fill = x.to(dtype), fill.to(dtype)
+    result = x.to(dtype)
+    fill = fill.to(dtype)
     for mask in masks:
         result = where(load(mask), result, fill)
     return result
@@ -113,7 +116,8 @@ def patches(
         raise ConfigError("patches needs the rows, columns and channels of an image")
     if any(len(x.axes[axis]) > 1 for axis in (ROW, COLUMN)):
         raise ConfigError("a stage before it has an operand along 'row' or 'column'")
-    if pad_to and (pixels := pad_to * frames * size**2) > MAX_PADDED_PIXELS:
+    pixels = pad_to * frames * size**2 if pad_to else 0
+    if pixels > MAX_PADDED_PIXELS:
         raise ConfigError(
             f"key 'pad_to': each image would get {pixels:,} pixels; "
             f"the limit is {MAX_PADDED_PIXELS:,}"

@@ -29,7 +29,7 @@ _RESULT = "(result)"
 
 
 def _axes(scope: Scope, over: Over | None) -> list[str]:
-    """Return the axes to reduce in the value's own order, so that the config's changes no bit."""
+    """Return the axes to reduce in the value's order, so that the config's changes no bit."""
     if over is None:
         return [axis for axis in scope.x.axes if axis != BATCH]
     with located("key 'over'"):
@@ -40,6 +40,7 @@ def _axes(scope: Scope, over: Over | None) -> list[str]:
 
 
 def _fold(x: Expr, axes: list[str], op: str, identity: float, label: str) -> Expr:
+    """Reduce `x` by `op` along each axis in turn. Padding counts as `identity`."""
     neutral = np.array(identity, x.dtype)
     for axis in axes:
         if mask := x.inside(axis):
@@ -58,7 +59,8 @@ def _total(x: Expr, axes: list[str], label: str) -> Expr:
 def _extreme(scope: Scope, over: Over | None, op: str) -> Expr:
     x = scope.x.to(F32) if dtypes.holds(F32, scope.x.dtype) else scope.x
     low, high = (-math.inf, math.inf) if dtypes.is_float(x.dtype) else dtypes.limits(x.dtype)
-    return _fold(x, _axes(scope, over), op, high if op == "min" else low, scope.place)
+    identity = high if op == "min" else low
+    return _fold(x, _axes(scope, over), op, identity, scope.place)
 
 
 @stage(StageKind.AXES, "reduce_sum")
@@ -137,6 +139,7 @@ def matmul(scope: Scope, *, other: Operand, axis: str = CHANNEL) -> Expr:
 
 
 def _matrix(scope: Scope, other: Operand, axis: str) -> Expr:
+    """Return the key `other` of `matmul`, with two axes: `axis` and a new one."""
     if not isinstance(other, str):
         with located("key 'other'"):
             rows = literal(other)

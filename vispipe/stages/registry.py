@@ -17,6 +17,7 @@ from vispipe.geometry.views import MAX_SIDE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 T = TypeVar("T")
+# msgspec reads this type. It must pass a list's items unchecked, since `literal` checks them.
 Operand = bool | int | float | str | list[Any]
 # Not tuple[T, T]: msgspec 0.23 crashes on a fixed tuple in a union with a bounded number.
 Two = Annotated[tuple[T, ...], msgspec.Meta(min_length=2, max_length=2)]
@@ -94,12 +95,16 @@ def check_keys(name: str, rule: Callable[..., Any], given: Collection[str]) -> N
     known = parameters(rule)
     required = {key for key, parameter in known.items() if parameter.default is parameter.empty}
     if not required <= set(given) <= set(known):
-        takes = ", ".join(repr(key) + " (optional)" * (key not in required) for key in known)
+        takes = ", ".join(repr(key) if key in required else f"{key!r} (optional)" for key in known)
         raise ConfigError(f"the {name} takes the keys {takes}")
 
 
 def literal(value: Any) -> Array:
-    """Return a config's numbers as an array, with 64-bit integers unharmed."""
+    """Return a config's numbers as an array in the shape of their lists.
+
+    Its type is bool, i64, u64 or f64, so that 64-bit integers are unharmed. An array of one of our
+    types keeps that.
+    """
     if isinstance(value, np.ndarray) and value.dtype in NAMES:
         return value.copy()
     try:
@@ -127,9 +132,10 @@ class Scope:
 
     x: Expr
     names: Mapping[str, Expr]
-    place: str
+    place: str  # where the stage is in the config, for messages
 
     def axis(self, name: str) -> str:
+        """Return the name, or raise ConfigError if a stage cannot work along that axis."""
         if name == BATCH:
             raise ConfigError("cannot work along 'batch': a result must not depend on its batch")
         if name not in self.x.axes:

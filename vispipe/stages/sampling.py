@@ -1,4 +1,7 @@
-"""Rules that choose a clip's frames. The order of each one's arithmetic is its reference's."""
+"""Rules that choose a clip's frames. The order of each one's arithmetic is its reference's.
+
+Each returns the numbers of the frames to take, as i64 [taken].
+"""
 
 import math
 from collections.abc import Callable
@@ -56,10 +59,13 @@ def _stepped(first: float, total: int, count: int) -> Array:
 
     It works in f32, and rounds twice in its pairs of whole vectors.
     """
-    step, numbers = total / count, np.arange(count)
-    lanes = np.where(numbers < count - count % (2 * _LANES), numbers % _LANES, 0)
+    step = total / count
+    numbers = np.arange(count)
+    in_vectors = count - count % (2 * _LANES)
+    lanes = np.where(numbers < in_vectors, numbers % _LANES, 0)
     bases = (first + step * (numbers - lanes)).astype(F32)
-    return np.asarray(np.minimum((bases + step * lanes).astype(F32).astype(I64), total - 1))
+    indices = (bases + step * lanes).astype(F32).astype(I64)
+    return np.asarray(np.minimum(indices, total - 1))
 
 
 def starts(
@@ -70,8 +76,15 @@ def starts(
     max_frames: int | None = None,
 ) -> Array:
     """The first frame of each of n equal parts (LLaVA-OneVision). A rate gives at least one."""
-    count = frames or (max(int(clip.frames_at(fps)), 1) if fps else clip.total)
-    count = _available(clip, min(count, max_frames or count))
+    if frames:
+        count = frames
+    elif fps:
+        count = max(int(clip.frames_at(fps)), 1)
+    else:
+        count = clip.total
+    if max_frames:
+        count = min(count, max_frames)
+    count = _available(clip, count)
     return np.arange(count) * clip.total // count
 
 
@@ -88,14 +101,20 @@ def grouped(
     count = round(frames / frame_multiple) * frame_multiple if frames else clip.total
     if fps:
         most = min(max_frames or clip.total, clip.total)
-        count = math.floor(min(max(clip.frames_at(fps), min_frames), most) / frame_multiple)
-        count *= frame_multiple
+        wanted = min(max(clip.frames_at(fps), min_frames), most)
+        count = math.floor(wanted / frame_multiple) * frame_multiple
     return _stepped(0, clip.total, _available(clip, count))
 
 
 def middles(clip: Timeline, *, frames: int | None = None, fps: float | None = None) -> Array:
     """The middle frame of each of n equal parts (InternVL)."""
-    count = _available(clip, frames or (int(clip.frames_at(fps)) if fps else clip.total))
+    if frames:
+        count = frames
+    elif fps:
+        count = int(clip.frames_at(fps))
+    else:
+        count = clip.total
+    count = _available(clip, count)
     return _stepped(clip.total / count / 2, clip.total, count)
 
 
@@ -108,17 +127,27 @@ def ends(
     max_frames: int | None = None,
 ) -> Array:
     """Even steps from the first frame to the last, rounded; frames may repeat (Qwen3-VL)."""
-    count = max(int(clip.frames_at(fps)) if fps else clip.total, min_frames)
-    count = frames or min(count, max_frames or count, clip.total if fps else count)
+    count = int(clip.frames_at(fps)) if fps else clip.total
+    count = max(count, min_frames)
+    if max_frames:
+        count = min(count, max_frames)
+    if fps:
+        count = min(count, clip.total)
+    if frames:
+        count = frames
     return np.linspace(0, clip.total - 1, check_count(count)).round().astype(I64)
 
 
 def trimmed(clip: Timeline, *, fps: float, max_frames: int) -> Array:
     """As `ends`, truncated and with no repeats; long clips lose a second at each end (SmolVLM)."""
-    rate, first, last = clip.rate, 0, clip.total - 1
+    rate = clip.rate
+    first, last = 0, clip.total - 1
     duration = clip.duration or clip.total / rate
-    if duration - 2 > max_frames * fps and int(rate) < min(int(clip.total - rate), last):
-        first, last = int(rate), min(int(clip.total - rate), last)
+    if duration - 2 > max_frames * fps:
+        inner_first = int(rate)
+        inner_last = min(int(clip.total - rate), last)
+        if inner_first < inner_last:
+            first, last = inner_first, inner_last
     count = max(min(round(fps * duration), max_frames), 1)
     return np.unique(np.linspace(first, last, check_count(count), dtype=I64))
 

@@ -8,14 +8,17 @@ from vispipe.geometry.views import Pair
 
 
 def up(value: float, multiple: int) -> int:
+    """Return the value, rounded up to a multiple."""
     return math.ceil(value / multiple) * multiple
 
 
 def down(value: float, multiple: int) -> int:
+    """Return the value, rounded down to a multiple."""
     return math.floor(value / multiple) * multiple
 
 
 def nearest(value: float, multiple: int) -> int:
+    """Return the nearest multiple. A tie goes to the even one."""
     multiples: int = rounded(value / multiple)
     return multiples * multiple
 
@@ -39,13 +42,16 @@ def shortest(
 
 
 def _shortest(height: int, width: int, shortest: int, longest: int | None, may_stay: bool) -> Pair:
+    """Return the size by `shortest`. With `may_stay`, an unchanged short side keeps the other."""
     short, long = minimum(height, width), maximum(height, width)
     exact: float = shortest
     if longest:
-        exact = where(long / short * shortest > longest, longest * short / long, shortest)
-    new = rounded(exact)
-    other = where((new == short) & may_stay, long, truncated(exact * long / short))
-    return where(height <= width, new, other), where(height <= width, other, new)
+        is_too_long = long / short * shortest > longest
+        exact = where(is_too_long, longest * short / long, shortest)
+    new_short = rounded(exact)
+    new_long = where((new_short == short) & may_stay, long, truncated(exact * long / short))
+    is_wide = height <= width
+    return where(is_wide, new_short, new_long), where(is_wide, new_long, new_short)
 
 
 def shortest_down(height: int, width: int, *, shortest: int, longest: int, multiple: int) -> Pair:
@@ -78,7 +84,8 @@ def longest(height: int, width: int, *, longest: int) -> Pair:
 
 def longest_even(height: int, width: int, *, longest: int) -> Pair:
     """As `longest`, but the other side is truncated and then raised to even (SmolVLM)."""
-    other = int(longest / (width / height)) if width >= height else int(longest * (width / height))
+    aspect = width / height
+    other = int(longest / aspect) if width >= height else int(longest * aspect)
     other = max(other + other % 2, 1)
     return (other, longest) if width >= height else (longest, other)
 
@@ -114,7 +121,8 @@ def longest_aspect(height: int, width: int, *, longest: int) -> Pair:
 
 def cover(height: int, width: int, *, multiple: int) -> Pair:
     """The long side rises to a multiple; the other follows, and rises to one too (SmolVLM)."""
-    long, aspect = up(max(height, width), multiple), width / height
+    long = up(max(height, width), multiple)
+    aspect = width / height
     if width >= height:
         return up(int(long / aspect), multiple), long
     return long, up(int(long * aspect), multiple)

@@ -55,43 +55,51 @@ def tiles(
     tile, and `"instead"` if there is any. All images' tiles are concatenated, or with `stack` get
     an axis of their own, which is filled with zeros to the batch's greatest count or to `pad_to`.
     """
-    found: grids.Canvas | None = grids.Canvas(view.size)
-    if bool(canvases) + bool(max_tiles) + bool(grid) > 1:
+    chosen: grids.Canvas | None = grids.Canvas(view.size)
+    if [bool(canvases), bool(max_tiles), bool(grid)].count(True) > 1:
         raise ConfigError("give the key 'canvases' or the key 'max_tiles' or 'grid', not both")
     if canvases:
-        sides = (
-            side % own for c in canvases for side, own in zip(pair(c), pair(size), strict=True)
-        )
-        if any(sides) and not ragged:
+        offered = [pair(canvas) for canvas in canvases]
+        tall, wide = pair(size)
+        if not ragged and any(height % tall or width % wide for height, width in offered):
             raise ConfigError("key 'canvases': their sides must be multiples of 'size'")
-        found = grids.best_canvas(*view.size, [pair(canvas) for canvas in canvases])
+        chosen = grids.best_canvas(*view.size, offered)
     elif max_tiles:
-        found = grids.nearest_aspect(
+        chosen = grids.nearest_aspect(
             *view.size, size=size, min_tiles=min_tiles, max_tiles=max_tiles
         )
     elif grid:
-        found = grids.rule_of({"size": size, **grid})(*view.size)
+        chosen = grids.rule_of({"size": size, **grid})(*view.size)
     if overview_size:
         small = _overview(view, overview_size, filter, match)
     else:
         small = resized(view, pair(size), filter, match)
-    if found is None:
-        return Tiles((small,) * (overview != "none"), overview=small.size)
+    if chosen is None:
+        return Tiles(() if overview == "none" else (small,), overview=small.size)
 
-    uncut = resized(view, found.fitted or found.size, filter, match)
-    if found.fitted:
-        uncut = centred(uncut, found.size) if canvases else uncut.window(0, 0, *found.size)
-    (height, width), tile, shared = found.size, found.tile or pair(size), found.overlap
-    if shared >= min(tile):
+    uncut = resized(view, chosen.fitted or chosen.size, filter, match)
+    if chosen.fitted:
+        uncut = centred(uncut, chosen.size) if canvases else uncut.window(0, 0, *chosen.size)
+    height, width = chosen.size
+    tile = chosen.tile or pair(size)
+    overlap = chosen.overlap
+    if overlap >= min(tile):
         raise ConfigError("key 'grid': its 'overlap' must be below the 'size' of the tiles")
-    if (height % tile[0] or width % tile[1]) and not (ragged or shared):
+    if (height % tile[0] or width % tile[1]) and not (ragged or overlap):
         raise InputError(f"its {width}x{height} pixels are not whole tiles of {tile[1]}x{tile[0]}")
-    counts = -((shared - height) // (tile[0] - shared)), -((shared - width) // (tile[1] - shared))
-    before = overview == "first" or (overview == "first-of-several" and counts != (1, 1))
-    after = overview == "last" and counts != (1, 1)
-    views = (small,) * before + (uncut,) + (small,) * after
-    cut = Tiles(views, int(before), counts, tile, shared, small.size)
-    return cut.apart() if shared else cut
+    # These divisions round up, since the last tiles may be smaller.
+    rows = -((overlap - height) // (tile[0] - overlap))
+    columns = -((overlap - width) // (tile[1] - overlap))
+    has_several = (rows, columns) != (1, 1)
+    views: tuple[View, ...] = (uncut,)
+    uncut_index = 0
+    if overview == "first" or (overview == "first-of-several" and has_several):
+        views = (small, uncut)
+        uncut_index = 1
+    elif overview == "last" and has_several:
+        views = (uncut, small)
+    cut = Tiles(views, uncut_index, (rows, columns), tile, overlap, small.size)
+    return cut.apart() if overlap else cut
 
 
 def _overview(view: View, table: dict[str, Any], filter: Filter, match: Match) -> View:
@@ -109,8 +117,14 @@ def quarters(view: View) -> Tiles:
     """The four quarters of the image, row by row, and then the whole of it (Idefics2)."""
     if min(view.size) < 2:
         raise InputError("a side of one pixel cannot be halved")
-    rows, columns = ([(0, n // 2), (n // 2, n - n // 2)] for n in view.size)
-    parts = (view.window(top, left, tall, wide) for top, tall in rows for left, wide in columns)
+    height, width = view.size
+    top, left = height // 2, width // 2
+    parts = (
+        view.window(0, 0, top, left),
+        view.window(0, left, top, width - left),
+        view.window(top, 0, height - top, left),
+        view.window(top, left, height - top, width - left),
+    )
     return Tiles((*parts, view), grid=(2, 2))
 
 
@@ -130,13 +144,17 @@ def strips(
     There are no strips if the aspect ratio is below `min_aspect`, or if a strip would have a side
     under `min_length`. All images' pictures are concatenated.
     """
-    (height, width), parts = view.size, [view]
+    height, width = view.size
     short, long = sorted(view.size)
-    count = min(max(min(math.floor(long / short + 0.5), long // min_length), 2), max_strips)
-    length = -(-long // count)
+    count = min(math.floor(long / short + 0.5), long // min_length)
+    count = min(max(count, 2), max_strips)
+    length = -(-long // count)  # rounded up
+    parts = [view]
     if long / short >= min_aspect and min(short, length) >= min_length:
         for start in range(0, long, length):
-            own = min(length, long - start)
-            box = (0, start, height, own) if width >= height else (start, 0, own, width)
-            parts.append(view.window(*box))
+            kept = min(length, long - start)
+            if width >= height:
+                parts.append(view.window(0, start, height, kept))
+            else:
+                parts.append(view.window(start, 0, kept, width))
     return Tiles(tuple(resized(part, pair(size), filter, match) for part in parts))

@@ -33,12 +33,15 @@ def normalize(
     `divisor` has no default, since forgetting it goes unnoticed: give 255 when `mean` and `std`
     are on a scale of 0 to 1, and 1 when they are on the scale of `x`.
     """
-    given = {"divisor": divisor, "mean": mean, "std": std}
-    d, m, s = (scope.operand(key, value, axis).to(F32) for key, value in given.items())
-    zero = [
-        (abs(v) < 2.0**-149, f"key {key!r} holds a zero") for key, v in [("divisor", d), ("std", s)]
+    by = scope.operand("divisor", divisor, axis).to(F32)
+    centre = scope.operand("mean", mean, axis).to(F32)
+    spread = scope.operand("std", std, axis).to(F32)
+    least = 2.0**-149  # the least f32 above zero
+    faults = [
+        (abs(by) < least, "key 'divisor' holds a zero"),
+        (abs(spread) < least, "key 'std' holds a zero"),
     ]
-    return Checked((scope.x.to(F32) / d - m) / s, zero)
+    return Checked((scope.x.to(F32) / by - centre) / spread, faults)
 
 
 @stage(StageKind.VALUE, "clamp")
@@ -52,11 +55,11 @@ def clip(
     """
     if min is None and max is None:
         raise ConfigError("give the key 'min', the key 'max', or both")
-    bounds = {
-        key: scope.operand(key, value, axis)
-        for key, value, unbounded in [("min", min, -math.inf), ("max", max, math.inf)]
-        if value is not None and value != unbounded
-    }
+    bounds: dict[str, Expr] = {}
+    if min is not None and min != -math.inf:
+        bounds["min"] = scope.operand("min", min, axis)
+    if max is not None and max != math.inf:
+        bounds["max"] = scope.operand("max", max, axis)
     dtype = common_type(scope.x, scope.x, *bounds.values())
     x = result = scope.x.to(dtype)
     bounds = {key: bound.to(dtype) for key, bound in bounds.items()}
@@ -93,15 +96,18 @@ def select(
             tests = _comparisons(scope, mask, axis)
     else:
         tests = [scope.operand("mask", mask, axis).to(BOOL)]
-    yes, no = scope.operand("then", then, axis), scope.operand("else", else_, axis)
+    yes = scope.operand("then", then, axis)
+    no = scope.operand("else", else_, axis)
     dtype = common_type(scope.x, yes, no)
-    result, no = yes.to(dtype), no.to(dtype)
+    result = yes.to(dtype)
+    no = no.to(dtype)
     for test in tests:
         result = where(test, result, no)
     return result
 
 
 def _comparisons(scope: Scope, table: dict[str, Any], axis: str) -> list[Expr]:
+    """Return a bool expression for each test in a table such as `{ ge = 0, lt = 1 }`."""
     subject = scope.operand("of", convert(table.get("of", "x"), str), axis)
     tests = []
     for key, value in table.items():

@@ -1,4 +1,4 @@
-"""The geometry stage that takes a matrix for each row."""
+"""The geometry stage that takes a matrix for each output row."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -46,14 +46,19 @@ class Warp:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._keys = keys = {**warp.__kwdefaults__, **given}  # type: ignore[dict-item]
-        self.size, self.follows_boxes = pair(keys["size"]), keys["boxes"] != "crop"
+        self.size = pair(keys["size"])
+        self.follows_boxes = keys["boxes"] != "crop"
 
     def around(self, boxes: Array) -> Array:
-        """Return the matrix for each box."""
-        return pose_matrices(np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]), self.size)
+        """Return matrices, f64 [n, 3, 3], for boxes [n, 4] of left, top, right and bottom."""
+        corners = boxes[:, :2]
+        sides = boxes[:, 2:] - corners
+        return pose_matrices(np.hstack([corners, sides]), self.size)
 
     def records(self, matrices: Array) -> tuple[Array, Array]:
-        """Return the back ends' record for each matrix, and whether it is unusable."""
-        match, filter, border = (self._keys[key] for key in ("match", "filter", "border"))
-        made = warps.records(matrices, match, filter, border, colour(self._keys["fill"]), self.size)
-        return made, warps.unusable(matrices, match)
+        """Return (`Warp` records: i64 [n, 16], is unusable: bool [n]) for matrices [n, 3, 3]."""
+        keys = self._keys
+        match = keys["match"]
+        fill = colour(keys["fill"])
+        records = warps.records(matrices, match, keys["filter"], keys["border"], fill, self.size)
+        return records, warps.unusable(matrices, match)
