@@ -1,5 +1,7 @@
 #include "formats/png.h"
 
+#include <array>
+
 namespace vispipe::png {
 namespace {
 
@@ -9,21 +11,37 @@ constexpr i64 MAX_RATIO = 1032;                          // of Deflate
 constexpr auto SIGNATURE = "\x89PNG\r\n\x1A\n"sv, XMP = "XML:com.adobe.xmp\0"sv;
 constexpr i64 GREY = 0, PALETTE = 3, CHANNELS[] = {1, 0, 3, 1, 2, 0, 4};  // by the type of colour
 
+// PNG's CRC-32 of each byte. Only small chunks are summed, so one table is fast enough.
+constexpr auto CRC_TABLE = [] {
+  std::array<u32, 256> table{};
+  for (u32 byte = 0; byte < 256; byte++) {
+    u32 crc = byte;
+    for (int bit = 0; bit < 8; bit++) crc = crc & 1 ? 0xEDB88320 ^ (crc >> 1) : crc >> 1;
+    table[byte] = crc;
+  }
+  return table;
+}();
+
+u32 crc32_of(std::string_view data) {
+  u32 crc = 0xFFFFFFFF;
+  for (const char byte : data) crc = CRC_TABLE[u8(crc ^ u8(byte))] ^ (crc >> 8);
+  return ~crc;
+}
+
 }  // namespace
 
 Libdeflate libdeflate{};
 
 // Metadata may have a bad checksum, and so may the pixels' chunks, whose stream has its own.
 bool has_checksum(Bytes body) {
-  if (!libdeflate.crc32) return true;
   const char* start = body.data.data() - 4;
   const Bytes stored{{start + 4 + body.size(), 4}};
-  return libdeflate.crc32(0, start, body.size() + 4) == stored.number(0, 4);
+  return crc32_of({start, body.data.size() + 4}) == stored.number(0, 4);
 }
 
 File::File(Bytes file, Background given)
     : file(file), background(given == KEYS_DECLINED ? DROPPED : given) {
-  if (!libdeflate.inflate || !file.starts_with(SIGNATURE)) return;
+  if (!file.starts_with(SIGNATURE)) return;
   std::string_view last;
   for (i64 chunk = 0, at = SIGNATURE.size(); chunk < MAX_CHUNKS; chunk++) {
     const i64 length = file.number(at, 4);
@@ -111,6 +129,7 @@ void File::make_palette(u32* palette) const {
 }
 
 bool File::inflate(u8* rows) const noexcept {
+  if (!libdeflate.allocate || !libdeflate.inflate || !libdeflate.free) return false;
   // libdeflate takes its input in one piece.
   std::unique_ptr<char[]> joined;
   if (stream.size() < stream_bytes) {

@@ -13,16 +13,16 @@ namespace vispipe::png {
 #include "png/records.cuh"
 #undef DEVICE
 
-// The functions of libdeflate, which comes from a wheel. Until they are given, no PNG is read.
+// The functions of libdeflate, which comes from a wheel. Only the CPU inflates with them: without
+// them it leaves PNGs to Pillow, and the GPU decodes them all the same.
 struct Libdeflate {
   void* (*allocate)();
   int (*inflate)(void* state, const void* from, size_t length, void* to, size_t size, size_t*);
   void (*free)(void* state);
-  u32 (*crc32)(u32 start, const void* from, size_t length);
 };
 extern Libdeflate libdeflate;
 
-// Gives whether a chunk's body is followed by its checksum. Without libdeflate it is trusted.
+// Gives whether a chunk's body is followed by its checksum.
 bool has_checksum(Bytes body);
 
 // A colour as a word, or DROPPED if alpha is ignored. KEYS_DECLINED is the same, but leaves a file
