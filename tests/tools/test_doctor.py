@@ -17,6 +17,7 @@ import pytest
 from support import ROOT
 
 from vispipe.backends.cuda import compiler, driver
+from vispipe.decode.image import codecs
 from vispipe.tools.doctor import examine, findings, gpus, self_test, toolkit
 from vispipe.tools.doctor.toolkit import Toolkit, requirements
 
@@ -180,6 +181,26 @@ def test_a_machine_with_no_gpu_is_healthy(doctor, cli, tmp_path):
         assert checks["self-test"]["status"] == "ok"
     assert "No problems found" in cli("doctor")[1]
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other wheels may not export the functions")
+def test_borrowed_functions_are_found(doctor):
+    checks = doctor(None)[1]
+    for name in ("libdeflate", "libwebp", "libtiff"):
+        assert checks[name]["status"] == "ok"
+        assert checks[name]["detail"].startswith("found in")
+
+
+@pytest.mark.parametrize(
+    "change", [{"module": "no_such_module"}, {"functions": ("WebPDecodeRGBInto", "NoSuchName")}]
+)
+def test_a_missing_borrowed_function_is_a_note_that_says_what_is_slower(
+    doctor, monkeypatch, change
+):
+    monkeypatch.setattr(examine, "BORROWED", [codecs.LIBWEBP._replace(**change)])
+    code, checks = doctor(None)
+    assert (code, checks["libwebp"]["status"]) == (0, "note")
+    assert checks["libwebp"]["detail"].startswith("not found in pillow, so WebP is slower")
 
 
 def test_faults_of_the_driver(doctor):

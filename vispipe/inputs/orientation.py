@@ -47,6 +47,11 @@ def counted(policy: Input) -> Metadata:
     return _COUNTED.get(policy.orientation, Metadata.NONE)
 
 
+def reads_xmp(policy: Input) -> bool:
+    """Return whether the orientation that a file states may come from its XMP."""
+    return _COUNTED.get(policy.orientation) is not Metadata.EXIF
+
+
 def of_file(data: bytes, format: str, stated: int, policy: Input) -> int:
     """Return the orientation to apply to a file, whose metadata states this one."""
     if format == "TIFF":  # Pillow turns it as it loads it

@@ -27,7 +27,7 @@ from support import (
 from support.image_maker import png_chunk
 
 import vispipe
-from vispipe.decode.image import formats, gif
+from vispipe.decode.image.other_formats import gif, heif
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -481,7 +481,7 @@ def test_heic_with_10_bits_or_alpha(read):
 
 def test_heic_without_its_library(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.setattr(formats, "heif_library", formats.heif_library.__wrapped__)
+    monkeypatch.setattr(heif, "heif_library", heif.heif_library.__wrapped__)
     for brands in (b"heic\0\0\0\0mif1heic", b"mif1\0\0\0\0mif1heic"):
         assert "pip install pillow-heif" in cause_of(b"\0\0\0\x18ftyp" + brands + bytes(100))
 

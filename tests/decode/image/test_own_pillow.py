@@ -13,7 +13,7 @@ from support import assert_same_bits, child_environment, encode, noise, on_cpu, 
 WITHOUT_NAMES = """
 import functools, io, sys, PIL.Image, vispipe
 from vispipe.decode.image.pillow import own_pillow
-from vispipe.decode.image import tiff
+from vispipe.decode.image.other_formats import tiff
 
 file = io.BytesIO()
 PIL.Image.new("L", (2, 2)).save(file, "TIFF")

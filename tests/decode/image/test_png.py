@@ -23,6 +23,7 @@ import vispipe
 from vispipe.backends.cuda import decoders
 from vispipe.backends.cuda.decoders import HANDOVER_TIME
 from vispipe.base import _native
+from vispipe.decode.image import codecs
 
 ON_GPU = "gpu: PNG"
 SMALL = pixel_config({"op": "resize", "size": 20})
@@ -34,7 +35,7 @@ def assert_native(build, files, routes):
     assert all(_native.decode_png(data, -1) is not None for data in files)
 
 
-def without_libdeflate(monkeypatch, config, files):
+def by_pillow(monkeypatch, config, files):
     """What each file gives through Pillow alone."""
     with monkeypatch.context() as patch:
         patch.setattr(_native, "decode_png", lambda *arguments: None)
@@ -88,7 +89,7 @@ def test_damaged_files_have_the_outcome_that_pillow_gives(monkeypatch, alpha):
     files = valid + [png_maker.mutated(rng, data) for data in valid for _ in range(25)]
     assert 200 < sum(_native.decode_png(data, -1) is not None for data in files) < 1000
     found = outcomes(vispipe.Pipeline(config, "cpu"), files)[0]
-    np.testing.assert_equal(found, without_libdeflate(monkeypatch, config, files))
+    np.testing.assert_equal(found, by_pillow(monkeypatch, config, files))
 
 
 @pytest.mark.parametrize("alpha", ["drop", [9, 99, 199]], ids=str)
@@ -96,8 +97,21 @@ def test_public_files(build, monkeypatch, alpha):
     config = pixel_config(alpha=alpha, max_pixels=10**6)
     files = [path.read_bytes() for path in public_files("[ic]*/**/*.png")]
     results, routes = outcomes(build(config), files)
-    np.testing.assert_equal(results, without_libdeflate(monkeypatch, config, files))
+    np.testing.assert_equal(results, by_pillow(monkeypatch, config, files))
     assert build.name == "cpu" or routes[ON_GPU] > 90
+
+
+def test_only_the_cpu_needs_libdeflate(build):
+    rng = np.random.default_rng(5)
+    files = [png_maker.made(rng, kind) for kind in png_maker.KINDS]
+    pipe = build(pixel_config())
+    _native.use_libdeflate([0, 0, 0])
+    try:
+        assert all(_native.decode_png(data, -1) is None for data in files)
+        routes = assert_equal_pillow(pipe, files)
+    finally:
+        _native.use_libdeflate(codecs.LIBDEFLATE.addresses())
+    assert routes == {"cpu" if build.name == "cpu" else ON_GPU: len(files)}
 
 
 def test_a_thin_image_is_quicker_on_the_cpu(kernels, monkeypatch):

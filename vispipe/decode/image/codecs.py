@@ -1,20 +1,57 @@
-"""C functions of the codecs that wheels bring. Through Python their output would be copied."""
+"""C functions that are borrowed from other wheels. Through Python their output would be copied.
+
+A wheel need not export them, and a DLL exports none. Pillow then does the work, with the same
+pixels, and `vispipe doctor` says so.
+"""
 
 import ctypes
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 
-def function(module: str, name: str) -> Any:
-    """Return a function of an extension or of a library that it links, if it is exported.
+class Borrowed(NamedTuple):
+    """Some functions of a C library that another wheel's extension holds or links."""
 
-    A DLL exports none, and there Pillow does the work.
-    """
-    try:
-        return getattr(ctypes.CDLL(importlib.import_module(module).__file__), name, None)
-    except (ImportError, OSError):  # Pillow can be built without a codec
-        return None
+    library: str
+    package: str  # the wheel's name
+    module: str  # its extension
+    functions: tuple[str, ...]
+    if_missing: str  # what is worse without them
+
+    def function(self, name: str) -> Any:
+        """Return one of the functions, or None if it is not exported."""
+        try:
+            extension = ctypes.CDLL(importlib.import_module(self.module).__file__)
+        except (ImportError, OSError):  # Pillow can be built without a codec
+            return None
+        return getattr(extension, name, None)
+
+    def addresses(self) -> list[int]:
+        """Return the address of each function, or 0 for one that is not exported."""
+        pointers = [ctypes.cast(self.function(name), ctypes.c_void_p) for name in self.functions]
+        return [pointer.value or 0 for pointer in pointers]
 
 
-def address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+LIBDEFLATE = Borrowed(
+    "libdeflate",
+    "deflate",
+    "deflate._deflate",
+    # These are in the order of `Libdeflate` in native/formats/png.h.
+    ("libdeflate_alloc_decompressor", "libdeflate_zlib_decompress", "libdeflate_free_decompressor"),
+    "PNG is slower on the CPU, where Pillow decodes it",
+)
+LIBWEBP = Borrowed(
+    "libwebp",
+    "pillow",
+    "PIL._webp",
+    ("WebPDecodeRGBInto", "WebPDecodeRGBAInto"),
+    "WebP is slower, since Pillow copies the pixels several times",
+)
+LIBTIFF = Borrowed(
+    "libtiff",
+    "pillow",
+    "PIL._imaging",
+    ("TIFFSetErrorHandler",),
+    "nothing is slower, but commands let libtiff print its errors about damaged files",
+)
+BORROWED = (LIBDEFLATE, LIBWEBP, LIBTIFF)

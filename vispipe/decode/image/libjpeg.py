@@ -7,6 +7,7 @@ such warnings. simplejpeg reports the first, and is faster, so it is tried befor
 import re
 import struct
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from PIL import Image
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode.image.pillow import modes
+from vispipe.config.model import Input
+from vispipe.decode.image.pillow import modes, plugins
+from vispipe.decode.image.stored import Picture
 from vispipe.inputs import orientation
 
-SIGNATURE = b"\xff\xd8\xff"
+matches = re.compile(rb"\xff\xd8\xff").match
 MAX_SCANS = 100  # each is a pass over the whole image; encoders write about ten
 _MAX_SIDE = 65500
 _SOI, _EOI, _SOS, _APP1, _APP14 = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE
@@ -48,6 +51,15 @@ class JpegHeader(NamedTuple):
     coding: int
     components: bytes
     scans_at: int
+
+
+def open_picture(data: bytes, policy: Input) -> Picture:
+    try:
+        head = header(data, orientation.reads_xmp(policy))
+    except InputError as error:  # the program may have added a plugin, as for JPEG-LS
+        return plugins.open_picture(data, policy, failure=error.cause)
+    decode = partial(samples, data, head, policy.truncated == "fill")
+    return Picture("JPEG", head.height, head.width, head.turn, decode)
 
 
 def header(data: bytes, reads_xmp: bool = True) -> JpegHeader:

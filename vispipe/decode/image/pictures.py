@@ -10,7 +10,7 @@ from PIL import Image
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
-from vispipe.decode.image import alpha, formats
+from vispipe.decode.image import alpha, formats, stored
 from vispipe.decode.image.pillow import own_pillow, pil_images
 from vispipe.inputs import orientation
 
@@ -44,14 +44,14 @@ def decode(item: bytes | Image.Image, policy: Input) -> Array:
     origin = "file" if isinstance(item, bytes) else alpha.origin_of(item, policy)
     with _picture(item, policy) as picture:
         check_size(picture.height, picture.width, policy)
-        with formats.decoding(picture.format):
+        with stored.decoding(picture.format):
             samples = picture.samples()
     check_size(samples.shape[0], samples.shape[1], policy)  # a header may understate it
     return orientation.upright(alpha.as_rgb(samples, policy, origin), picture.turn)
 
 
 @contextlib.contextmanager
-def _picture(item: bytes | Image.Image, policy: Input) -> Iterator[formats.Picture]:
+def _picture(item: bytes | Image.Image, policy: Input) -> Iterator[stored.Picture]:
     """Open an input under the policy's limits. The picture's turn is the one to apply."""
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):

@@ -1,8 +1,10 @@
 """Reads a PNG's size and orientation, and keeps from Pillow the metadata that could fail it."""
 
+import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,12 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image import alpha, codecs, depth
-from vispipe.decode.image.pillow import modes, own_pillow
+from vispipe.decode.image.pillow import modes, own_pillow, plugins
+from vispipe.decode.image.stored import Picture
 from vispipe.inputs import orientation
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
+matches = re.compile(re.escape(SIGNATURE)).match
 _MAX_CHUNKS = 1 << 20  # the largest file has half as many, at libpng's 8 kB each
 _MAX_TEXT_BYTES = 16 << 20
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
@@ -35,10 +39,28 @@ _DROPPED, _KEYS_DECLINED = -1, -2  # as in native/formats/png.h
 _FRAME_CONTROL_BYTES = 38
 _PIECE_BYTES = 1 << 14  # it inflates to 16 MB at most
 _chunk_head = struct.Struct(">I4s").unpack_from
-_LIBDEFLATE = ("alloc_decompressor", "zlib_decompress", "free_decompressor", "crc32")
-_native.use_libdeflate(
-    [codecs.address(codecs.function("deflate._deflate", f"libdeflate_{n}")) for n in _LIBDEFLATE]
-)
+_native.use_libdeflate(codecs.LIBDEFLATE.addresses())
+
+
+def open_picture(data: bytes, policy: Input) -> Picture:
+    height, width, turn = header(data, orientation.reads_xmp(policy))
+    return Picture("PNG", height, width, turn, partial(_samples, data, policy))
+
+
+def _samples(data: bytes, policy: Input) -> Array:
+    """Return u8 [rows, columns] or [rows, columns, 1 to 4], by native code if it can."""
+    if (pixels := _native.decode_png(data, background(policy))) is not None:
+        return pixels
+    check_chunks(data)
+    plain = without_metadata(data)
+    picture = plugins.open_picture(plain, policy)  # this says what is wrong with a header
+    if is_deep(data):
+        return deep_samples(data, partial(plugins.open_as, "PNG", plain), policy.range)
+    if alpha.whitens_keys(policy):
+        image = plugins.open_as("PNG", plain)
+        whole(data, modes.samples(image))
+        return plugins.with_white_key(image, policy)
+    return whole(data, picture.samples())
 
 
 def background(policy: Input) -> int:

@@ -5,7 +5,7 @@ import itertools
 import re
 import struct
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,30 @@ import numpy as np
 from vispipe.base import _native
 from vispipe.base.dtypes import U8, Array
 from vispipe.base.errors import InputError
+from vispipe.config.model import Input
 from vispipe.decode.image import codecs
+from vispipe.decode.image.pillow import plugins
+from vispipe.decode.image.stored import Picture
 from vispipe.inputs import orientation
 
+matches = re.compile(rb"(?s)RIFF.{4}WEBP").match
 _MAX_CHUNKS = 1 << 20
 _FLAGS = {b"EXIF": 8, b"XMP ": 4}  # libwebp ignores metadata that the header does not announce
 _ALPHA, _ANIMATED_OR_RESERVED = 0x10, 0xC3
 _PIXEL_CHUNKS = (b"ALPH", b"VP8 ", b"VP8L")
 _PLAIN_CHUNKS = re.compile(b"VP8[ L]|VP8X(ICCP)?(ALPHVP8 |VP8[ L])(EXIF|XMP ){0,2}")
+
+
+def open_picture(data: bytes, policy: Input) -> Picture:
+    height, width, turn = header(data, orientation.reads_xmp(policy))
+    return Picture("WEBP", height, width, turn, partial(_samples, data, policy))
+
+
+def _samples(data: bytes, policy: Input) -> Array:
+    """Return u8 [rows, columns, 3 or 4]."""
+    if (pixels := plain_samples(data)) is not None:
+        return pixels
+    return plugins.open_picture(data, policy).samples()
 
 
 def header(webp: bytes, reads_xmp: bool = True) -> tuple[int, int, int]:
@@ -77,7 +93,8 @@ def _byte(webp: bytes, at: int) -> int:
 
 @cache
 def _decoder(has_alpha: bool) -> Any:
-    if decode := codecs.function("PIL._webp", f"WebPDecodeRGB{'A' * has_alpha}Into"):
+    name = "WebPDecodeRGBAInto" if has_alpha else "WebPDecodeRGBInto"
+    if decode := codecs.LIBWEBP.function(name):
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
         decode.argtypes, decode.restype = (pointer, size, pointer, size, ctypes.c_int), pointer
     return decode

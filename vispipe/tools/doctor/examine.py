@@ -11,6 +11,7 @@ from typing import Any
 
 from vispipe.base.errors import DeviceError
 from vispipe.base.resources import cache_folder
+from vispipe.decode.image.codecs import BORROWED, Borrowed
 from vispipe.tools.doctor import gpus
 from vispipe.tools.doctor.findings import Finding, Status, command, failure_of, pip
 from vispipe.tools.doctor.toolkit import Toolkit, installed
@@ -43,6 +44,8 @@ def examine() -> Iterator[Finding]:
         return
     yield _guarded("codecs", _codecs)
     yield _guarded("HEIC", _heic)
+    for borrowed in BORROWED:
+        yield _guarded(borrowed.library, _borrowed, borrowed)
     for name, checks in (("GPU", _devices), ("wgpu", _adapters)):
         try:
             yield from checks()
@@ -92,6 +95,15 @@ def _heic() -> Finding:
         fix = pip("install", "--force-reinstall", "--no-deps", "pillow-heif")
         return Finding("HEIC", "note", f"pillow-heif cannot be loaded: {failure}", fix)
     return Finding("HEIC", "ok", f"pillow-heif {installed().get('pillow-heif', '')}".strip())
+
+
+def _borrowed(borrowed: Borrowed) -> Finding:
+    """Say whether another wheel exports the C functions that vispipe calls directly."""
+    if all(borrowed.addresses()):
+        detail = f"found in {borrowed.package}; without it {borrowed.if_missing}"
+        return Finding(borrowed.library, "ok", detail)
+    detail = f"not found in {borrowed.package}, so {borrowed.if_missing}"
+    return Finding(borrowed.library, "note", detail)
 
 
 def _devices() -> Iterator[Finding]:

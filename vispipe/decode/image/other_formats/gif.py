@@ -1,15 +1,32 @@
 """Takes a GIF's comments out, and paints its first frame as torchvision does."""
 
+import re
 import struct
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vispipe.base.dtypes import Array
-from vispipe.decode.image.pillow import modes
+from vispipe.config.model import Input
+from vispipe.decode.image import alpha
+from vispipe.decode.image.pillow import modes, plugins
+from vispipe.decode.image.stored import Picture
 
-SIGNATURES = (b"GIF87a", b"GIF89a")
+matches = re.compile(rb"GIF8[79]a").match
 _EXTENSION, _COMMENT, _IMAGE, _HAS_PALETTE = ord("!"), b"!\xfe", ord(","), 0x80
+
+
+def open_picture(data: bytes, policy: Input) -> Picture:
+    return plugins.open_picture(without_comments(data), policy, _describe)
+
+
+def _describe(image: Any, data: bytes, policy: Input) -> Picture:
+    if image.format == "GIF" and alpha.shows_gif_background(policy):
+        height, width = screen_size(data)
+        if height and width:
+            return Picture("GIF", height, width, 1, partial(on_background, image, data))
+    return plugins.describe(image, data, policy)
 
 
 def without_comments(gif: bytes) -> bytes:

@@ -3,20 +3,29 @@
 import math
 import struct
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
+from vispipe.config.model import Input
 from vispipe.decode.image.depth import Depth
-from vispipe.decode.image.pillow import modes
+from vispipe.decode.image.pillow import modes, plugins
+from vispipe.decode.image.stored import Picture
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _TILE_PART, _PART_LENGTHS, _END = b"\xff\x90", b"\xff\x55", b"\xff\xd9"  # SOT, TLM and EOC
 _FIRST_WITH_LENGTH = b"\xff\x50"
 # What a part of a tile starts with: the tile's number, its own length, and the tile's parts or 0.
 _PART_HEADER = struct.Struct(">4xHIxB")
+
+
+def describe(image: Any, data: bytes, policy: Input) -> Picture:
+    picture = plugins.describe(image, data, policy)
+    check_depth(data)
+    return picture._replace(samples=partial(samples, image, data, policy.range))
 
 
 def check_depth(data: bytes) -> None:

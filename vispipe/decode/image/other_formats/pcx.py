@@ -1,14 +1,21 @@
 """Refuses a PCX file that is cut inside its palette, which Pillow would read as grey."""
 
 import io
+from functools import partial
 from typing import Any
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode.image.pillow import modes
+from vispipe.config.model import Input
+from vispipe.decode.image.pillow import modes, plugins
+from vispipe.decode.image.stored import Picture
 
-FORMATS = ("PCX", "DCX")
 _PALETTE_MARK, _PALETTE_BYTES = b"\x0c", 769
+
+
+def describe(image: Any, data: bytes, policy: Input) -> Picture:
+    picture = plugins.describe(image, data, policy)
+    return picture._replace(samples=partial(samples, image, data))
 
 
 def samples(image: Any, data: bytes) -> Array:

@@ -2,7 +2,7 @@
 
 import io
 import math
-from functools import cache
+from functools import cache, partial
 from typing import IO, Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from PIL import Image
 from vispipe import decode
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
-from vispipe.decode.image import codecs, depth, tiff_samples
-from vispipe.decode.image.pillow import modes, own_pillow
-from vispipe.decode.image.tiff_samples import (
+from vispipe.config.model import Input
+from vispipe.decode.image import codecs, depth
+from vispipe.decode.image.other_formats import tiff_samples
+from vispipe.decode.image.other_formats.tiff_samples import (
     BANDS,
     BITS,
     BLACK_IS_ZERO,
@@ -36,6 +37,8 @@ from vispipe.decode.image.tiff_samples import (
     WHITE_IS_ZERO,
     WIDTH,
 )
+from vispipe.decode.image.pillow import modes, own_pillow
+from vispipe.decode.image.stored import Picture
 from vispipe.inputs import orientation
 
 _MAX_SAMPLE_VALUE, _EXTRA_SAMPLES, _XMP = 281, 338, 700
@@ -56,7 +59,7 @@ _SPARE_TILE_PIXELS = 1 << 24
 @cache
 def _stored_class() -> Any:
     """Return a subclass of Pillow's TIFF reader that turns nothing, and knows more layouts."""
-    set_handler = codecs.function("PIL._imaging", "TIFFSetErrorHandler")
+    set_handler = codecs.LIBTIFF.function("TIFFSetErrorHandler")
     if set_handler and decode.owns_process:  # libtiff's handler prints, and is process-wide
         set_handler(None)
     plugin = own_pillow.package().TiffImagePlugin
@@ -117,6 +120,12 @@ def open_file(file: io.BytesIO, name: str = "") -> Any:
     image = _stored_class()(metered, None)
     metered.allowance = math.inf
     return image
+
+
+def describe(image: Any, data: bytes, policy: Input) -> Picture:
+    """Describe a page that `open_file` has opened."""
+    decode = partial(samples, image, policy.range)
+    return Picture("TIFF", image.height, image.width, image.turn, decode)
 
 
 def reopened(image: Any) -> Any:

@@ -8,7 +8,7 @@ from PIL import Image, ImageFile
 
 from vispipe.base.errors import InputError
 from vispipe.base.files import read_file
-from vispipe.decode.image import tiff
+from vispipe.decode.image.other_formats import tiff
 from vispipe.decode.image.pillow import own_pillow
 from vispipe.inputs import orientation
 

@@ -8,14 +8,13 @@ from PIL import Image, ImageFile
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
-from vispipe.decode.image import formats, libjpeg, pcx, png, tiff
+from vispipe.decode.image import formats, libjpeg, png
 from vispipe.decode.image.depth import Depth
-from vispipe.decode.image.formats import Picture
-from vispipe.decode.image.pillow import modes, own_pillow, pil_edits
+from vispipe.decode.image.other_formats import tiff
+from vispipe.decode.image.pillow import modes, own_pillow, pil_edits, plugins
+from vispipe.decode.image.stored import Picture, decoding
 from vispipe.inputs import orientation
 
-# Pillow's own loading gets some files of these formats wrong.
-_READ_AGAIN = ("PPM", "JPEG2000", "ICNS", "SGI", *pcx.FORMATS)
 _PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
 _PLAIN_PLUGINS = {f"PIL.{name}ImagePlugin" for name in ("Jpeg", "Mpo", "Png", "WebP")}
 
@@ -102,14 +101,14 @@ def _is_unedited(image: Any) -> bool:
 def _with_files_turn(image: Any, policy: Input) -> Picture:
     """Describe the image. Its turn is what its metadata says, unless it is plainly edited."""
     turn = 1 if pil_edits.is_marked(image) else orientation.from_info(image.info)
-    own = formats.from_image(image, turn, policy)
+    own = plugins.from_image(image, turn, policy)
     if is_loaded(image):
         return own
-    if image.format in formats.NEVER_OPENED and getattr(image, "tile", None):
+    if image.format in plugins.NEVER_OPENED and getattr(image, "tile", None):
         raise InputError(f"{image.format} is not read; load the image before passing it")
     if not _has_file(image):
         return own._replace(samples=partial(_without_file, image, policy))
-    with formats.decoding(image.format):
+    with decoding(image.format):
         return _from_file(image, own, policy)
 
 
@@ -119,14 +118,14 @@ def _from_file(image: Any, own: Picture, policy: Input) -> Picture:
         if pil_edits.is_recoloured(image):
             return own._replace(turn=1)  # Pillow turns it as it loads it
         stored = tiff.reopened(image)
-        return formats.from_image(stored, stored.turn, policy)
-    if image.format in _READ_AGAIN:
+        return plugins.from_image(stored, stored.turn, policy)
+    if image.format in formats.READ_AGAIN:
         if _is_only_opened(image) and not pil_edits.is_recoloured(
             image, data := _file_bytes(image)
         ):
             return formats.from_bytes(data, policy)
         image.load()  # only this tells the size that the caller has asked for
-        return formats.from_image(image, own.turn, policy)
+        return plugins.from_image(image, own.turn, policy)
     if image.format == "PNG" and image.tile:
         return _from_png(image, own, policy)
     if image.format in ("JPEG", "MPO") and image.tile:
