@@ -41,12 +41,12 @@ def damaged(rng, data, reach):
     """Return bytes that are cut, or changed within the first `reach`."""
     if rng.random() < 0.3:
         return data[: rng.integers(min(reach, len(data)))]
-    own = np.frombuffer(data, np.uint8).copy()
-    places = rng.integers(min(reach, len(own)), size=rng.integers(1, 4))
-    own[places] = rng.choice(
-        [0, 1, 2, 0x11, 0xC0, 0xDA, 0xE1, 0xFF, rng.integers(256)], len(places)
+    changed = np.frombuffer(data, np.uint8).copy()
+    offsets = rng.integers(min(reach, len(changed)), size=rng.integers(1, 4))
+    changed[offsets] = rng.choice(
+        [0, 1, 2, 0x11, 0xC0, 0xDA, 0xE1, 0xFF, rng.integers(256)], len(offsets)
     )
-    return own.tobytes()
+    return changed.tobytes()
 
 
 def any_jpeg(rng):
@@ -109,10 +109,10 @@ def test_orientations_equal_pillows_and_damage_gives_one(seed):
         exif.update({271: "a maker", 274: turn, 305: "x" * rng.integers(40)})
         data, xmp = exif.tobytes(), f'<a tiff:Orientation tiff:Orientation="{turn}"/>'.encode()
         assert orientation.read(data, None) == orientation.read(None, xmp) == turn
-        found = {
+        orientations = {
             orientation.read(damaged(rng, data, 99), damaged(rng, xmp, 99)) for _ in range(300)
         }
-        assert {turn} <= found <= set(range(1, 9))
+        assert {turn} <= orientations <= set(range(1, 9))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

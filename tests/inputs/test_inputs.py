@@ -49,8 +49,8 @@ def causes(pipe, item):
     with pytest.raises(vispipe.InputError) as caught:
         pipe.shapes([item])
     batches = pipe([item], on_error="skip"), next(pipe.map([item, DATA], on_error="skip"))
-    found = [batch.errors[0] for batch in batches]
-    return {str(error) for error in (*found, caught.value, pipe.submit(item).exception())}
+    errors = [batch.errors[0] for batch in batches]
+    return {str(error) for error in (*errors, caught.value, pipe.submit(item).exception())}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -94,8 +94,8 @@ def closed_file():
     ids=range(12),
 )
 def test_what_is_no_image_is_named_alike_everywhere(item, message):
-    (found,) = causes(vispipe.Pipeline(pixel_config(), "cpu"), item)
-    assert (found[: len(message)], len(found) < 300) == (message, True)
+    (cause,) = causes(vispipe.Pipeline(pixel_config(), "cpu"), item)
+    assert (cause[: len(message)], len(cause) < 300) == (message, True)
 
 
 def test_map_reads_a_file_before_its_generator_closes_it(path):
@@ -146,8 +146,8 @@ def test_arrays_on_the_device_meet_the_checks_of_those_on_the_host(build):
     config = {"stages": [{"op": "resize", "size": 4}], "input": {"max_pixels": 1 << 21}}
     shapes = [(5, 6, 3), (0, 6, 3), (2000, 2000, 3), (1, (1 << 20) + 1, 3), (5, 6, 5), (7, 6, 3)]
     images = [np.full(shape, 9, np.uint8) for shape in shapes] + [np.ones((5, 6, 3), np.int8)]
-    found = build(config)(list(map(build.resident, images)), on_error="skip")
+    actual = build(config)(list(map(build.resident, images)), on_error="skip")
     expected = vispipe.Pipeline(config, "cpu")(images, on_error="skip")
-    assert found.indices == [0, 5]
-    assert list(map(str, found.errors.values())) == list(map(str, expected.errors.values()))
-    assert_same_bits(values(found), values(expected))
+    assert actual.indices == [0, 5]
+    assert list(map(str, actual.errors.values())) == list(map(str, expected.errors.values()))
+    assert_same_bits(values(actual), values(expected))

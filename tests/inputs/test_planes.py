@@ -16,12 +16,14 @@ WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627
 
 def formula(y, u, v, matrix="bt601", range="limited", bits=8):
     """The documented rule, with its numbers worked out from the standards' weights."""
-    y, u, v = (np.minimum(own / 2 ** (bits - 8) + 0.5, 255).astype(np.int32) for own in (y, u, v))
-    u, v = (own.repeat(2, 0).repeat(2, 1)[: len(y), : y.shape[1]] - 128 for own in (u, v))
+    y, u, v = (
+        np.minimum(plane / 2 ** (bits - 8) + 0.5, 255).astype(np.int32) for plane in (y, u, v)
+    )
+    u, v = (plane.repeat(2, 0).repeat(2, 1)[: len(y), : y.shape[1]] - 128 for plane in (u, v))
     (red, blue), is_full = WEIGHTS[matrix], range == "full"
     green, gain = 1 - red - blue, 2 * 8192 * (1 if is_full else 255 / 224)
     rv, bu = round(gain * (1 - red)), round(gain * (1 - blue))
-    gu, gv = (-round(gain * own * (1 - own) / green) for own in (blue, red))
+    gu, gv = (-round(gain * weight * (1 - weight) / green) for weight in (blue, red))
     y = y if is_full else (y - 16) * round(8192 * 255 / 219) >> 13
     channels = [y + (v * rv >> 13), y + (u * gu >> 13) + (v * gv >> 13), y + (u * bu >> 13)]
     return np.stack(channels, -1).clip(0, 255).astype(np.uint8)
@@ -44,11 +46,11 @@ def test_every_triple_gives_ffmpegs_colour(build, matrix, range):
     y, u, v = every_triple()
     if build.name == "shim":  # which is slow, and compiles the CPU's own arithmetic
         y, u, v = y.reshape(2048, 2, -1)[::128].reshape(32, -1), u[::128], v[::128]
-    packed = np.concatenate([own.ravel() for own in (y, u, v)]).reshape(-1, 4096)
+    packed = np.concatenate([plane.ravel() for plane in (y, u, v)]).reshape(-1, 4096)
     frame = av.VideoFrame.from_numpy_buffer(packed, "yuv420p")
     frame.colorspace, frame.color_range = maker.MATRICES[matrix], 1 + (range == "full")
-    found = values(build(pixel_config())(Planes(packed, "i420", matrix=matrix, range=range)))
-    assert np.array_equal(found[0], frame.to_ndarray(format="rgb24", threads=1))
+    actual = values(build(pixel_config())(Planes(packed, "i420", matrix=matrix, range=range)))
+    assert np.array_equal(actual[0], frame.to_ndarray(format="rgb24", threads=1))
 
 
 def random_frame(rng, place):
@@ -59,7 +61,7 @@ def random_frame(rng, place):
         height, width = height + height % 2, width + width % 2
     dtype, half = np.uint8 if bits == 8 else np.uint16, ((height + 1) // 2, (width + 1) // 2)
     y, u, v = (
-        rng.integers(0, 1 << bits, own).astype(dtype) for own in ((height, width), half, half)
+        rng.integers(0, 1 << bits, shape).astype(dtype) for shape in ((height, width), half, half)
     )
     pairs = np.stack([u, v], -1)
     if form == 0:
@@ -68,7 +70,7 @@ def random_frame(rng, place):
         data = place(scattered(rng, np.concatenate([y, pairs.reshape(len(u), -1)])))
     else:
         parts = [(y, pairs), (y, pairs.reshape(len(u), -1)), (y, u, v)][form - 2]
-        data = tuple(place(scattered(rng, own)) for own in parts)
+        data = tuple(place(scattered(rng, part)) for part in parts)
     layout, colours = "nv12" if 0 < form < 4 else "i420", {"matrix": matrix, "range": range}
     return Planes(data, layout, bits=bits, **colours), formula(y, u, v, bits=bits, **colours)
 
@@ -77,8 +79,8 @@ def test_any_form_on_the_host_or_the_device(build):
     rng = np.random.default_rng(0)
     cases = [random_frame(rng, build.resident if i % 2 else np.asarray) for i in range(60)]
     pipe = build(pixel_config())
-    found = pipe.decode([planes for planes, _ in cases])
-    for index, (image, (planes, expected)) in enumerate(zip(found, cases, strict=True)):
+    images = pipe.decode([planes for planes, _ in cases])
+    for index, (image, (planes, expected)) in enumerate(zip(images, cases, strict=True)):
         assert_same_bits(image.get() if build.name == "cuda" else image, expected, index)
         assert pipe.shapes(planes) == pipe.shapes(expected)
 
@@ -87,9 +89,9 @@ def test_planes_are_resized_like_their_rgb_beside_other_inputs(build):
     rng = np.random.default_rng(1)
     cases = [random_frame(rng, build.resident if i % 2 else np.asarray) for i in range(6)]
     pipe = build(pixel_config({"op": "resize", "size": [20, 24]}))
-    found = values(pipe([item for case in cases for item in case]))
-    assert_same_bits(found[::2], found[1::2])
-    assert_same_bits(values(pipe.submit(cases[1][0]).result())[0], found[2])
+    images = values(pipe([item for case in cases for item in case]))
+    assert_same_bits(images[::2], images[1::2])
+    assert_same_bits(values(pipe.submit(cases[1][0]).result())[0], images[2])
 
 
 def test_the_launches_do_not_depend_on_the_batch(kernels, launches):
@@ -108,9 +110,9 @@ def test_the_launches_do_not_depend_on_the_batch(kernels, launches):
 def test_a_frame_too_large_for_the_scratch_memory_goes_to_the_cpu(kernels):
     data = np.random.default_rng(3).integers(0, 256, (300, 200), np.uint8)
     pipe = kernels(pixel_config(), max_scratch_bytes=50_000)
-    found, routes = outcomes(pipe, [Planes(data), Planes(kernels.resident(data))])
+    images, routes = outcomes(pipe, [Planes(data), Planes(kernels.resident(data))])
     assert routes["cpu: too large"] == 2
-    for image in found:
+    for image in images:
         assert_same_bits(image, formula(data[:200], data[200:, ::2], data[200:, 1::2]))
 
 
@@ -127,10 +129,10 @@ def test_arrays_that_do_not_fit_fail_alone(build):
         "empty": Planes(y[:0]),
         "max_pixels": Planes(np.zeros((12, 8), np.uint8)),
     }
-    found, _ = outcomes(build(pixel_config(max_pixels=48)), [*cases.values(), Planes(y)])
-    for cause, message in zip(cases, found, strict=False):
+    results, _ = outcomes(build(pixel_config(max_pixels=48)), [*cases.values(), Planes(y)])
+    for cause, message in zip(cases, results, strict=False):
         assert cause in message
-    assert found[-1].shape == (4, 8, 3)
+    assert results[-1].shape == (4, 8, 3)
 
 
 def test_wrong_arguments_are_named():

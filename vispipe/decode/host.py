@@ -19,7 +19,7 @@ _TENSORS = Input(kind="tensor")
 
 
 def pixels(item: Any, policy: Input) -> Array:
-    """Return an image as upright RGB, in rows x columns x 3."""
+    """Return an image as upright RGB, u8 [rows, columns, 3]."""
     content = image_of(item)
     if isinstance(content, InputError):
         raise content.named(None)
@@ -28,15 +28,18 @@ def pixels(item: Any, policy: Input) -> Array:
     if isinstance(content, bytes | Image.Image):
         return pictures.decode(content, policy)
     if isinstance(content, Planes):
-        pictures.check_size(*planes.stored_size(content := content.mapped(planes.on_host)), policy)
-        return planes.rgb(content)
-    check_image_array(array := arrays.to_host(content))
+        frame = content.mapped(planes.on_host)
+        height, width = planes.stored_size(frame)
+        pictures.check_size(height, width, policy)
+        return planes.rgb(frame)
+    array = arrays.to_host(content)
+    check_image_array(array)
     pictures.check_size(array.shape[0], array.shape[1], policy)
     return alpha.as_rgb(array, policy)
 
 
 def tensor(item: Any) -> Array:
-    """Return an array, or the one in a tensor file."""
+    """Return an array of any shape and type, or the one in a tensor file."""
     content = content_of(item, _TENSORS)
     if isinstance(content, InputError):
         raise content.named(None)

@@ -1,6 +1,6 @@
 """The probe step: reads a batch's files, and fills its table from their headers alone.
 
-Native code does the common inputs all at once, and names the rows that it leaves to Python.
+Native code does the common inputs all at once, and names the table rows that it leaves to Python.
 """
 
 import os
@@ -62,64 +62,74 @@ def probe(
         return given.repeated(probe(given.distinct, policy, workers, timings))
     contents = given
     if not are_files(given) and set(map(type, given)) != {DeviceArray}:
-        contents = [_in_place(own, policy) for own in _read(given, policy, workers, timings)]
+        loaded = _read(given, policy, workers, timings)
+        contents = [_in_place(content, policy) for content in loaded]
         _turn_loaded_images(contents, policy, workers)
     # The cells will point into these very objects, which a sequence may make anew each time.
     objects = [] if type(contents) is Files else list(contents)
     table = Table(objects or contents)
-    devices = {}
     if type(contents) is Files:
         table.span[:] = contents.spans()
-    most = min(policy.max_pixels, 1 << 62)
+    max_pixels = min(policy.max_pixels, 1 << 62)
     metadata = orientation.counted(policy)
-    left, details = _native.probe(
-        table.cells, objects, metadata, png.background(policy), most, workers.count
+    unprobed, details = _native.probe(
+        table.cells, objects, metadata, png.background(policy), max_pixels, workers.count
     )
     table.held.append(details)
-    for row in left and _beside_device_rgb(table, left, policy):
+    if unprobed:
+        unprobed = _describe_device_rgb(table, unprobed, policy)
+    device_cells = {}
+    for row in unprobed:
         content = contents[row]
-        if isinstance(size := attempt(_upright_size, content, policy), InputError):
-            table.errors[row], table.size[row] = explained(size, given[row]), 0
+        size = attempt(_upright_size, content, policy)
+        if isinstance(size, InputError):
+            table.errors[row] = explained(size, given[row])
+            table.size[row] = 0
         elif isinstance(content, DeviceArray) and (strides := _rgb_strides(content, policy)):
-            devices[row] = Kind.DEVICE_PIXELS.value, *size, content.address, *strides
+            device_cells[row] = Kind.DEVICE_PIXELS.value, *size, content.address, *strides
         else:
             table.size[row] = size
             if isinstance(content, Planes):
                 table.kind[row] = Kind.PLANES.value
-    if devices:
-        table.cells[list(devices), _DESCRIBED] = list(devices.values())
+    if device_cells:
+        table.cells[list(device_cells), _DESCRIBED] = list(device_cells.values())
     return table
 
 
-def _beside_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int]:
-    """Describe the valid RGB arrays on a GPU all at once, and return the other rows."""
-    kind, most, side = Kind.DEVICE_PIXELS.value, policy.max_pixels, pictures.MAX_SOURCE_SIDE
-    found = {
-        row: (kind, height, width, own.address, *own.strides)
-        for row in rows
-        if type(own := table.contents[row]) is DeviceArray and own.shape[2:] == (3,)
-        for height, width, _ in [own.shape]
-        if own.dtype == U8 and 0 < height * width <= most and height <= side and width <= side
-    }
-    if found:
-        table.cells[list(found), _DESCRIBED] = list(found.values())
-    return [row for row in rows if row not in found]
+def _describe_device_rgb(table: Table, rows: list[int], policy: Input) -> list[int]:
+    """Describe the valid RGB arrays on a GPU all at once, and return the other table rows."""
+    kind = Kind.DEVICE_PIXELS.value
+    max_pixels = policy.max_pixels
+    max_side = pictures.MAX_SOURCE_SIDE
+    cells = {}
+    for row in rows:
+        array = table.contents[row]
+        if type(array) is not DeviceArray or array.shape[2:] != (3,) or array.dtype != U8:
+            continue
+        height, width, _ = array.shape
+        if 0 < height * width <= max_pixels and height <= max_side and width <= max_side:
+            cells[row] = (kind, height, width, array.address, *array.strides)
+    if cells:
+        table.cells[list(cells), _DESCRIBED] = list(cells.values())
+    return [row for row in rows if row not in cells]
 
 
 def _read(
     given: Sequence[Content], policy: Input, workers: Workers, timings: Timings
 ) -> Sequence[Content]:
     """Return the inputs with each path replaced by its file's bytes, or by its error."""
-    paths = {row: os.fspath(own) for row, own in enumerate(given) if isinstance(own, PATHS)}
+    paths = {row: os.fspath(item) for row, item in enumerate(given) if isinstance(item, PATHS)}
     if not paths:
         return given
     with timings.span("read"):
-        found = _native.read_files(list(paths.values()), KEPT_FILE_BYTES, workers.count)
-        read: dict[int, Content] = {r: x for r, x in zip(paths, found, strict=True) if x}
-        left = [row for row in paths if row not in read]
-        rest = workers.map(partial(attempt, _read_one, policy), [paths[row] for row in left])
-    read.update(zip(left, rest, strict=True))
-    return [read.get(row, own) for row, own in enumerate(given)]
+        files = _native.read_files(list(paths.values()), KEPT_FILE_BYTES, workers.count)
+        read: dict[int, Content] = {
+            row: data for row, data in zip(paths, files, strict=True) if data
+        }
+        unread = [row for row in paths if row not in read]
+        rest = workers.map(partial(attempt, _read_one, policy), [paths[row] for row in unread])
+    read.update(zip(unread, rest, strict=True))
+    return [read.get(row, item) for row, item in enumerate(given)]
 
 
 def _read_one(policy: Input, path: str) -> Content:
@@ -151,10 +161,10 @@ def _turn_loaded_images(contents: list[Content], policy: Input, workers: Workers
     """
     rows = [
         row
-        for row, own in enumerate(contents)
-        if isinstance(own, Image.Image)
-        and pil_images.is_loaded(own)
-        and not pil_images.is_as_shown(own, policy)
+        for row, content in enumerate(contents)
+        if isinstance(content, Image.Image)
+        and pil_images.is_loaded(content)
+        and not pil_images.is_as_shown(content, policy)
     ]
     if rows:
         decoded = workers.map(lambda row: attempt(pictures.decode, contents[row], policy), rows)
@@ -168,10 +178,12 @@ def _is_blended(image: Tensor, policy: Input) -> bool:
 
 
 def _rgb_strides(image: DeviceArray, policy: Input) -> tuple[int, ...] | None:
-    """Return the strides that repeat grey and drop alpha, if that is all that it takes."""
+    """Return the strides that show an array as RGB, or None if its alpha must be blended."""
     if _is_blended(image, policy):
         return None
-    return image.strides if image.shape[2:] in ((3,), (4,)) else (*image.strides[:2], 0)
+    if image.shape[2:] in ((3,), (4,)):
+        return image.strides
+    return (*image.strides[:2], 0)  # this repeats grey
 
 
 def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
@@ -179,15 +191,17 @@ def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
         check_image_array(content)
         if len(content.shape) == 1:
             raise UnusableType("a file's bytes in a DLPack array on the GPU must have a `shape`")
-        height, width, turn = content.shape[0], content.shape[1], 1
+        height, width = content.shape[:2]
+        exif_orientation = 1
     elif isinstance(content, Planes):
-        (height, width), turn = planes.stored_size(content), planes.turn_of(content)
+        height, width = planes.stored_size(content)
+        exif_orientation = planes.turn_of(content)
     elif isinstance(content, bytes | Image.Image):
-        height, width, turn = pictures.stored_size(content, policy)
+        height, width, exif_orientation = pictures.stored_size(content, policy)
     elif isinstance(content, InputError):
         raise content.named(None)
     else:
         assert isinstance(content, _LargeFile | Clip)  # a clip stands for its undecoded frames
         return content.size
     pictures.check_size(height, width, policy)
-    return (width, height) if turn > 4 else (height, width)
+    return (width, height) if exif_orientation > 4 else (height, width)

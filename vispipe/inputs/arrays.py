@@ -26,8 +26,8 @@ class DeviceArray:
     dtype: DType
     owner: Any = None
 
-    def __getitem__(self, row: int) -> "DeviceArray":
-        address = self.address + row * self.strides[0]
+    def __getitem__(self, index: int) -> "DeviceArray":
+        address = self.address + index * self.strides[0]
         return DeviceArray(address, self.shape[1:], self.strides[1:], self.dtype, self.owner)
 
 
@@ -35,9 +35,9 @@ Tensor = Array | DeviceArray
 
 
 class DeviceRows(NamedTuple):
-    """Arrays of one shape and type in GPU memory, each with a place of its own."""
+    """Arrays of one shape and type in GPU memory, each with its own address and strides."""
 
-    places: Array  # for each, its address, and then its strides
+    places: Array  # i64 [arrays, 1 + axes]: for each, its address, and then its strides
     shape: tuple[int, ...]
     dtype: DType
 
@@ -60,7 +60,7 @@ def each(function: Callable[[Any], Any], item: Any) -> Any:
 
 
 def lead(item: Any) -> Any:
-    """Return an array, or the one that stands for a bundle."""
+    """Return an array itself, or the first part of a bundle."""
     return item.parts[0] if isinstance(item, Bundle) else item
 
 
@@ -102,9 +102,10 @@ def form_of(item: Any) -> Array:
 
 
 def to_host(item: Any) -> Array:
-    """Return a NumPy view of an array. One on a GPU is downloaded."""
+    """Return a NumPy view with an array's shape and type. One on a GPU is downloaded."""
     if is_torch(item):
-        dtype, torch = torch_dtype(item), sys.modules["torch"]
+        torch = sys.modules["torch"]
+        dtype = torch_dtype(item)
         bits = getattr(torch, f"int{8 * dtype.itemsize}")  # torch hands NumPy no bf16 or fp8
         return np.asarray(item.detach().cpu().resolve_neg().view(bits).numpy().view(dtype))
     if hasattr(item, "__cuda_array_interface__") and hasattr(item, "get"):
@@ -118,6 +119,7 @@ def to_host(item: Any) -> Array:
 
 
 def to_torch(array: Array) -> Any:
+    """Return a torch tensor with an array's shape, type and memory."""
     import torch
 
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

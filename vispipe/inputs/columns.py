@@ -30,8 +30,8 @@ class Column(Sequence[Any]):
         return len(self._array)
 
     def __getitem__(self, index: Any) -> Any:
-        found = self._array[index]
-        return Column(found) if isinstance(index, slice) else found.as_py()
+        selected = self._array[index]
+        return Column(selected) if isinstance(index, slice) else selected.as_py()
 
     def __iter__(self) -> Iterator[Any]:
         return (value.as_py() for value in self._array)
@@ -39,11 +39,13 @@ class Column(Sequence[Any]):
     def files(self) -> "Files | None":
         """Return the files, if every row holds one: bare, or as the datasets library stores it."""
         arrow = sys.modules["pyarrow"]
-        chunks, kind = getattr(self._array, "chunks", [self._array]), self._array.type
+        chunks = getattr(self._array, "chunks", [self._array])
+        kind = self._array.type
         if arrow.types.is_struct(kind) and (field := kind.get_field_index("bytes")) >= 0:
             if not set(kind.names) <= set(STORED_KEYS):
                 return None  # each row then says which field is unknown
-            chunks, kind = [chunk.flatten()[field] for chunk in chunks], kind[field].type
+            chunks = [chunk.flatten()[field] for chunk in chunks]
+            kind = kind[field].type
         is_binary = kind in (arrow.binary(), arrow.large_binary(), arrow.binary_view())
         if not len(self) or not is_binary or any(chunk.null_count for chunk in chunks):
             return None
@@ -55,14 +57,14 @@ class Files(Column):
     """A chunked column of `large_binary`, with no nulls."""
 
     def spans(self) -> Array:
-        """Return the address and the length of each file."""
-        found = []
+        """Return i64 [files, 2]: the address and the length of each file."""
+        spans = []
         for chunk in self._array.chunks:
             _, offsets, data = chunk.buffers()
             byte_offsets = np.frombuffer(offsets, I64, len(chunk) + 1, 8 * chunk.offset)
             addresses = byte_offsets[:-1] + (data.address if data else 0)
-            found.append(np.stack([addresses, np.diff(byte_offsets)], 1))
-        return np.concatenate(found)
+            spans.append(np.stack([addresses, np.diff(byte_offsets)], 1))
+        return np.concatenate(spans)
 
     def copies(self) -> list[bytes]:
         """Return the files. pyarrow would hold the GIL while it copies them."""

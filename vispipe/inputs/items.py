@@ -1,4 +1,4 @@
-"""Says what an input is. Every entrance asks here, so that they cannot disagree."""
+"""Says what an input is. Every entry point asks here, so that they cannot disagree."""
 
 import os
 import re
@@ -63,7 +63,8 @@ def items_of(given: Any, policy: Input) -> Iterable[Any]:
     if isinstance(given, np.ndarray) and given.dtype.kind in "OSUT":  # objects or texts
         return list(np.atleast_1d(given))
     if arrays.is_array(given):
-        return given if len(getattr(given, "shape", ())) > len(policy.item_axes) else [given]
+        is_stack = len(getattr(given, "shape", ())) > len(policy.item_axes)
+        return given if is_stack else [given]
     if (
         isinstance(given, (*PATHS, *BUFFERS, Image.Image, Planes))
         or _is_stored(given)
@@ -93,7 +94,7 @@ def image_of(item: Any) -> Content:
 
 
 def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
-    """Return the content of each item. Files in memory cost nothing for each."""
+    """Return the content of each item. Files in memory need no Python call each."""
     if policy.kind == "image" and type(items) is Column and (files := items.files()):
         return files
     taken = list(items)  # a sequence may make its items anew each time that it is read
@@ -111,7 +112,9 @@ def name_of(item: Any, position: int) -> str:
     """Return what an error calls an input: its file's name, or else its position."""
     name = item.get("path") if _is_stored(item) else item
     if not isinstance(name, PATHS):
-        name = getattr(item, "filename", None) or (_is_file(item) and getattr(item, "name", None))
+        name = getattr(item, "filename", None)
+        if not name and _is_file(item):
+            name = getattr(item, "name", None)
         if not isinstance(name, (*PATHS, bytes)) or not name:
             return f"input {position}"
     text = os.fsdecode(name)
@@ -174,12 +177,16 @@ def _image_array(array: Any) -> Any:
     # The probe checks an array on a GPU, once a back end has described it.
     if arrays.on_device(array) and len(getattr(array, "shape", ())) != 1:
         return array
-    check_image_array(array := _on_host(array))
+    array = _on_host(array)
+    check_image_array(array)
     return array.tobytes() if array.ndim == 1 else array
 
 
 def check_image_array(array: Tensor) -> None:
-    """Raise UnusableType unless an array holds an image's pixels, or along one axis its file."""
+    """Raise UnusableType unless an array is u8, and holds an image's pixels or its file.
+
+    Pixels are [rows, columns] or [rows, columns, 1 to 4], and a file is [bytes].
+    """
     dtype, shape = array.dtype, array.shape
     if dtype != U8:
         raise UnusableType(
@@ -207,7 +214,7 @@ def _from_file(file: Any) -> bytes:
     try:
         if not isinstance(file.read(0), bytes):
             raise UnusableType("the file is open as text; open it with the mode 'rb'")
-        if getattr(file, "seekable", bool)():
+        if hasattr(file, "seekable") and file.seekable():
             file.seek(0)
         return read_all(file)
     except (InputError, MemoryError):
@@ -219,7 +226,9 @@ def _from_file(file: Any) -> bytes:
 def _is_one_clip(given: Any) -> bool:
     """Return whether an argument is the decoded frames of one clip, and not several clips."""
     if isinstance(given, list | tuple):
-        return isinstance(given, VideoInput) or (len(given) > 0 and all(map(_is_frame, given)))
+        if isinstance(given, VideoInput):
+            return True
+        return len(given) > 0 and all(map(_is_frame, given))
     if isinstance(given, Mapping):
         return "frames" in given
     return arrays.is_array(given) and len(getattr(given, "shape", ())) == 4
@@ -259,13 +268,15 @@ def _decoded(
     if not is_list:
         if not (arrays.is_array(frames) and hasattr(frames, "shape")):
             raise UnusableType(f"expected {_EXPECTED_CLIP}, not {type(frames).__name__}")
-        frames = frames if arrays.on_device(frames) else _on_host(frames)
+        if not arrays.on_device(frames):
+            frames = _on_host(frames)
         if channel_axis(frames.shape) is None:
             raise UnusableType(
                 "a clip's array is frames x rows x columns x 1 to 4 channels, or has its channels "
                 f"second; this one is {shape_text(frames.shape)}"
             )
-    if not (total := len(frames) if is_list else frames.shape[0]):
+    total = len(frames) if is_list else frames.shape[0]
+    if not total:
         raise InputError("it has no frames")
     sample = sample_of(policy, total, fps, duration)
     if not is_list:

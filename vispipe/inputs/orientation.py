@@ -88,6 +88,9 @@ def _as_bytes(metadata: Any) -> bytes | None:
 
 
 def upright(pixels: Array, orientation: int) -> Array:
+    """Return a view of pixels [rows, columns, channels] with an EXIF orientation applied."""
     swap, flip_rows, flip_columns = TURNS[orientation]
     turned = pixels.swapaxes(0, 1) if swap else pixels
-    return turned[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
+    row_step = -1 if flip_rows else 1
+    column_step = -1 if flip_columns else 1
+    return turned[::row_step, ::column_step]

@@ -47,13 +47,16 @@ class Planes(arrays.Bundle):
         bits: int = 8,
     ) -> None:
         self.parts = tuple(data) if isinstance(data, tuple | list) else (data,)
-        self.layout, self.matrix, self.range, self.bits = layout, matrix, range, bits
+        self.layout = layout
+        self.matrix = matrix
+        self.range = range
+        self.bits = bits
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 known = ", ".join(map(repr, choices))
                 raise InputError(f"expected one of {known}, not {quoted(value)}", name)
         count, expected = (2, "(Y, UV)") if layout == "nv12" else (3, "(Y, U, V)")
-        are_arrays = all(arrays.is_array(own) or type(own) is DeviceArray for own in self.parts)
+        are_arrays = all(arrays.is_array(part) or type(part) is DeviceArray for part in self.parts)
         if len(self.parts) not in (1, count) or not are_arrays:
             raise InputError(f"for {layout} it is one array, or the arrays {expected}", "data")
         if len(set(map(arrays.on_device, self.parts))) > 1:
@@ -61,18 +64,20 @@ class Planes(arrays.Bundle):
 
 
 def turned(planes: Planes, turn: int) -> Planes:
-    """Give a new frame the orientation that makes it upright."""
+    """Give a new frame the EXIF orientation that makes it upright."""
     planes._turn = turn
     return planes
 
 
 def turn_of(planes: Planes) -> int:
+    """Return the EXIF orientation that makes a frame upright."""
     return planes._turn
 
 
 def stored_size(planes: Planes) -> tuple[int, int]:
     """Return a frame's height and width, or raise InputError if its arrays do not fit together."""
-    wanted, first = np.dtype(np.uint8 if planes.bits == 8 else np.uint16), planes.parts[0]
+    wanted = np.dtype(np.uint8 if planes.bits == 8 else np.uint16)
+    first = planes.parts[0]
     for part in planes.parts:
         if part.dtype != wanted:
             cause = f"planes of {planes.bits} bits are {NAMES[wanted]}, not {NAMES[part.dtype]}"
@@ -84,7 +89,7 @@ def stored_size(planes: Planes) -> tuple[int, int]:
                 "planes in one array are 3/2 rows x columns, of a frame whose sides are even; "
                 f"this one is {shape_text(first.shape)}"
             )
-        # Where the rows of I420 are padded, libraries disagree about the place of chroma.
+        # Where the rows of I420 are padded, libraries disagree about where chroma lies.
         if planes.layout == "i420" and first.strides[0] != first.shape[1] * first.strides[1]:
             raise InputError("I420 in one array must be contiguous; give (Y, U, V) instead")
         return first.shape[0] // 3 * 2, first.shape[1]
@@ -93,29 +98,38 @@ def stored_size(planes: Planes) -> tuple[int, int]:
     pairs = [(rows, columns, 2), (rows, 2 * columns)]
     allowed = pairs if planes.layout == "nv12" else [(rows, columns)]
     if height < 0 or any(shape not in allowed for shape in shapes[1:]):
-        found = ", ".join(map(shape_text, shapes))
-        raise InputError(f"chroma has half the rows and columns of Y, but the planes are {found}")
+        given = ", ".join(map(shape_text, shapes))
+        raise InputError(f"chroma has half the rows and columns of Y, but the planes are {given}")
     return height, width
 
 
 def record(planes: Planes, addresses: Sequence[int]) -> list[int]:
     """Return the `Frame` of kernels/video/planes.cuh, for parts that start at these addresses."""
     height, width = stored_size(planes)
-    places = [(at, *part.strides) for at, part in zip(addresses, planes.parts, strict=True)]
-    start, down, right = luma = places[0]
-    if len(places) == 1 and planes.layout == "i420":
-        u = start + height * down
-        places += [(u + half * height * down // 4, down // 2, right) for half in (0, 1)]
-    elif planes.layout == "nv12":
-        u, down, *steps = places[1] if places[1:] else (start + height * down, down, right)
-        right, beside = steps if len(steps) == 2 else (2 * steps[0], steps[0])
-        places = [luma, (u, down, right), (u + beside, down, right)]
-    numbers = MATRICES[planes.matrix, planes.range]
-    return [height, width, planes.bits - 8, *luma, *places[1], *places[2], *numbers]
+    # A plane is its address, its stride between rows, and its stride between columns.
+    parts = [(at, *part.strides) for at, part in zip(addresses, planes.parts, strict=True)]
+    y = parts[0]
+    start, down, right = y
+    after_luma = start + height * down
+    if planes.layout == "nv12":
+        chroma = parts[1] if len(parts) > 1 else (after_luma, down, right)
+        address, down, *steps = chroma
+        if len(steps) == 2:  # UV is [rows, columns, 2]
+            right, from_u_to_v = steps
+        else:  # UV is [rows, 2 * columns]
+            from_u_to_v = steps[0]
+            right = 2 * from_u_to_v
+        parts = [y, (address, down, right), (address + from_u_to_v, down, right)]
+    elif len(parts) == 1:
+        u_bytes = height * down // 4
+        parts = [y, (after_luma, down // 2, right), (after_luma + u_bytes, down // 2, right)]
+    y, u, v = parts
+    matrix = MATRICES[planes.matrix, planes.range]
+    return [height, width, planes.bits - 8, *y, *u, *v, *matrix]
 
 
 def on_host(part: Any) -> Array:
-    """Return a plane in the host's memory, with its samples aligned."""
+    """Return a plane in the host's memory, with the same shape and type, and aligned."""
     array = arrays.to_host(part.owner if isinstance(part, DeviceArray) else part)
     return array if array.flags.aligned else array.copy()
 
@@ -125,6 +139,6 @@ def address_of(part: Tensor) -> int:
 
 
 def rgb(planes: Planes) -> Array:
-    """Return a frame's upright RGB. Its parts are on the host."""
+    """Return a frame's upright RGB, u8 [rows, columns, 3]. Its parts are on the host."""
     numbers = np.array(record(planes, list(map(address_of, planes.parts))), I64)
     return orientation.upright(_native.planes_to_rgb(numbers), planes._turn)

@@ -24,7 +24,7 @@ class RoiArgument(NamedTuple):
         return attempt(_read, self.name, self.given)
 
     def of_batch(self, count: int) -> list[Rois]:
-        """Return what each of so many inputs is asked for. A lone one needs no list around it."""
+        """Return the ROIs of each of `count` inputs. A lone input's need no list around them."""
         entries = self._entries()
         if not (isinstance(entries, list | tuple) or arrays.is_array(entries)):
             entries = map(_kept, entries)
@@ -57,7 +57,7 @@ _END = object()
 
 
 class RoiSeries(NamedTuple):
-    """What `map` asks of each of its rows in turn."""
+    """The ROIs of the inputs that `map` takes, one input after another."""
 
     name: str
     entry_of: Callable[[Any], Any]
@@ -83,7 +83,10 @@ def _kept(entry: Any) -> Any:
 
 
 def _read(name: str, entry: Any) -> Array:
-    """Return a copy of one image's entry. It may be None for no ROI, or a lone one."""
+    """Return a copy of one image's entry: boxes f64 [n, 4], or matrices f64 [n, 3, 3].
+
+    The entry may be None for no ROI, or a lone one with no list around it.
+    """
     shapes = _SHAPES[name]
     _check_format(entry)
     try:
@@ -91,14 +94,16 @@ def _read(name: str, entry: Any) -> Array:
     except InputError as error:
         raise InputError(f"its {name} cannot be read: {error.cause}") from None
     if numbers.shape in shapes or numbers.shape == (0,):
-        numbers = numbers.reshape(-1, *(numbers.shape if numbers.size else shapes[0]))
+        roi_shape = numbers.shape if numbers.size else shapes[0]
+        numbers = numbers.reshape(-1, *roi_shape)
     if numbers.shape[1:] not in shapes or numbers.dtype == BOOL:
         expected = " or ".join(shape_text(("n", *shape)) for shape in shapes)
         raise InputError(f"its {name} are {_kind(numbers)}, and not numbers in {expected}")
     if len(numbers) > MAX_ROIS:
         raise InputError(f"it has {len(numbers):,} {name}; the limit is {MAX_ROIS:,}")
-    if numbers.shape[1] == 2:
-        return np.concatenate([numbers.astype(F64), np.tile([0, 0, 1], (len(numbers), 1, 1))], 1)
+    if numbers.shape[1] == 2:  # affine matrices
+        last_rows = np.tile([0, 0, 1], (len(numbers), 1, 1))
+        return np.concatenate([numbers.astype(F64), last_rows], axis=1)
     return numbers.astype(F64)
 
 
@@ -117,7 +122,9 @@ def _numbers(entry: Any) -> Array:
 
 def _check_format(boxes: Any) -> None:
     """Refuse torchvision's boxes if they say that they are not corners."""
-    if (name := getattr(getattr(boxes, "format", None), "name", "XYXY")) != "XYXY":
+    box_format = getattr(boxes, "format", None)
+    name = getattr(box_format, "name", "XYXY")
+    if name != "XYXY":
         raise InputError(f"the boxes are {name}; convert them to XYXY")
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 from vispipe.inputs.arrays import DeviceArray
+from vispipe.inputs.items import Content
 from vispipe.inputs.video import VideoInput, frames_in
 
 
@@ -18,12 +19,12 @@ class _DeviceStack(NamedTuple):
     """A stack on a GPU, with the frames that are taken of it."""
 
     array: DeviceArray
-    indices: Array
-    first_row: int
+    indices: Array  # i64 [frames taken]
+    first_row: int  # in the table
 
 
-class _Contents(list[Any]):
-    """Each row's content. A frame of a stack on a GPU is made only if the CPU must take it over."""
+class _Contents(list[Content | _DeviceStack]):
+    """Each table row's content. A frame of a GPU's stack is made only if the CPU needs it."""
 
     def __getitem__(self, row: Any) -> Any:
         content = super().__getitem__(row)
@@ -36,8 +37,8 @@ class ClipFrames:
     """The frames that are taken of some opened clips, of which `distinct` are to be probed."""
 
     def __init__(self, clips: Sequence[VideoInput]) -> None:
-        self.distinct: list[Any] = []
-        self._repeats: list[int] = []  # the rows that each of those stands for
+        self.distinct: list[Content] = []
+        self._repeats: list[int] = []  # the table rows that each of those stands for
         self._stacks: list[_DeviceStack] = []
         row = 0
         for kind, parts, sample in clips:

@@ -10,7 +10,7 @@ from vispipe.base.schema import parameters
 from vispipe.config.model import Input
 from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs import arrays
-from vispipe.inputs.arrays import DeviceArray
+from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.stages.sampling import RULES, Timeline
 
 
@@ -28,10 +28,16 @@ class VideoInput(NamedTuple):
 def sample_of(
     policy: Input, total: int, fps: float | None, duration: float | None, times: Array | None = None
 ) -> Sample:
-    """Return the frames that a config takes of a clip. `times` [total] default to its rate's."""
-    rule, clip = RULES[policy.sampling], Timeline(total, fps or policy.assumed_fps, duration)
-    keys = {key: own for key in parameters(rule) if (own := getattr(policy, key)) is not None}
-    duration = duration or (total / clip.fps if clip.fps else None)
+    """Return the frames that a config takes of a clip.
+
+    `times` is f64 [total], in seconds. Without it, they follow from the frame rate.
+    """
+    rule = RULES[policy.sampling]
+    clip = Timeline(total, fps or policy.assumed_fps, duration)
+    settings = {key: getattr(policy, key) for key in parameters(rule)}
+    keys = {key: value for key, value in settings.items() if value is not None}
+    if not duration:
+        duration = total / clip.fps if clip.fps else None
     indices = rule(clip, **keys)
     if times is not None:
         times = times[indices]
@@ -41,23 +47,32 @@ def sample_of(
 
 
 def channel_axis(shape: Sequence[int]) -> int | None:
-    """Return the axis of a stack's channels, if it has any. As in transformers, three lead."""
+    """Return the axis of a stack's channels, or None if the shape is not a stack's."""
     if len(shape) != 4:
         return None
-    return 1 if shape[1] == 3 else 3 if 0 < shape[3] <= 4 else 1 if 0 < shape[1] <= 4 else None
+    if shape[1] == 3:  # as in transformers, this is tried first
+        return 1
+    if 0 < shape[3] <= 4:
+        return 3
+    if 0 < shape[1] <= 4:
+        return 1
+    return None
 
 
-def frames_in(stack: Array | DeviceArray, indices: Array) -> list[Any]:
-    """Return some frames of a stack as rows x columns x channels, over the same memory."""
+def frames_in(stack: Array | DeviceArray, indices: Array) -> list[Tensor]:
+    """Return a view [rows, columns, channels] of a stack's frame for each of `indices` [n].
+
+    The stack is [frames, rows, columns, channels] or [frames, channels, rows, columns].
+    """
     order = (0, 2, 3, 1) if channel_axis(stack.shape) == 1 else (0, 1, 2, 3)
     if isinstance(stack, np.ndarray):
         return list(map(stack.transpose(order).__getitem__, indices.tolist()))
-    shape, strides = (
-        tuple(own[axis] for axis in order[1:]) for own in (stack.shape, stack.strides)
-    )
-    first, step, dtype = stack.address, stack.strides[0], stack.dtype
+    shape = tuple(stack.shape[axis] for axis in order[1:])
+    strides = tuple(stack.strides[axis] for axis in order[1:])
+    first = stack.address
+    step = stack.strides[0]
     return [
-        DeviceArray(first + index * step, shape, strides, dtype, _Frame(stack, index))
+        DeviceArray(first + index * step, shape, strides, stack.dtype, _Frame(stack, index))
         for index in indices.tolist()
     ]
 
@@ -68,7 +83,8 @@ class _Frame:
     __slots__ = ("_index", "_stack")
 
     def __init__(self, stack: DeviceArray, index: int) -> None:
-        self._stack, self._index = stack, index
+        self._stack = stack
+        self._index = index
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.__array__().__dlpack__(**options)
@@ -77,5 +93,5 @@ class _Frame:
         return 1, 0
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        own = arrays.to_host(self._stack.owner[self._index : self._index + 1])
-        return np.asarray(frames_in(own, np.zeros(1, int))[0])
+        stack_of_one = arrays.to_host(self._stack.owner[self._index : self._index + 1])
+        return np.asarray(frames_in(stack_of_one, np.zeros(1, int))[0])

@@ -45,7 +45,7 @@ def with_odd_version(data):
 def cuts(data):
     """The file's starts, up to points within its scans and up to each later marker."""
     first = data.index(b"\xff\xda") + 20
-    markers = [found.start() for found in re.finditer(rb"\xff[\xd0-\xd7\xda\xc4]", data)]
+    markers = [match.start() for match in re.finditer(rb"\xff[\xd0-\xd7\xda\xc4]", data)]
     within = np.linspace(first, len(data) - 20, 12).astype(int).tolist()
     return [data[:at].rstrip(b"\xff") for at in within + markers if at >= first]
 
@@ -58,7 +58,7 @@ def without_a_cut_segment(start):
 
 
 def causes(pipe, items):
-    return {str(found).rpartition(": ")[2] for found in outcomes(pipe, items)[0]}
+    return {str(outcome).rpartition(": ")[2] for outcome in outcomes(pipe, items)[0]}
 
 
 @pytest.mark.parametrize("kind", FILES)

@@ -111,8 +111,8 @@ def test_few_bits_in_16_need_a_range(samples, bits):
 def test_black_and_15_bits_give_the_high_byte(samples):
     bright = samples.copy()
     bright[3, 4, 0] = 1 << 14
-    for own in bright, 0 * samples:
-        assert_all_give(rgb(own >> 8), forms(*unlabelled_files(own)))
+    for stored in bright, 0 * samples:
+        assert_all_give(rgb(stored >> 8), forms(*unlabelled_files(stored)))
 
 
 def test_every_back_end_has_the_rule(build):
@@ -134,7 +134,7 @@ def test_a_stated_depth_is_honoured(samples, dimming):
     samples = samples // dimming
     multiplied = np.rint(samples / 4095 * 65535).astype(np.uint16)
     scaled = [multiplied, samples << 4, samples << 4 | samples >> 8]
-    files = [with_sbit(own, 12) for own in (samples, *scaled)]
+    files = [with_sbit(stored, 12) for stored in (samples, *scaled)]
     files += [with_sbit(multiplied, 16), netpbm(samples, 4095), tiff(samples, tags={281: [4095]})]
     assert_all_give(rgb(samples >> 4), forms(*files))
 

@@ -158,9 +158,9 @@ def tile_parts(states_count, lists_lengths=False, no_jp2=True):
     data = encode(PIXELS, "JPEG2000", no_jp2=no_jp2, num_resolutions=1, tile_size=(7, 10), plt=True)
     head, *tiles = data[:-2].split(b"\xff\x90\0\x0a")
     parts = {}
-    for tile, own in enumerate(tiles):
-        lengths, packets = own[13:16], io.BytesIO(own[18:])
-        assert own[16:18] == b"\xff\x93"  # each of the three lengths takes one byte
+    for tile, tile_bytes in enumerate(tiles):
+        lengths, packets = tile_bytes[13:16], io.BytesIO(tile_bytes[18:])
+        assert tile_bytes[16:18] == b"\xff\x93"  # each of the three lengths takes one byte
         for index, length in enumerate(lengths):
             start = struct.pack(">HHHIBB", 0xFF90, 10, tile, 14 + length, index, 3 * states_count)
             parts[index, tile] = start + b"\xff\x93" + packets.read(length)
@@ -180,7 +180,7 @@ def test_a_jpeg_2000_that_lacks_a_part_of_a_tile_is_refused(read, told_by, no_jp
     assert_same_bits(read(b"".join([head, *parts, b"\xff\xd9"])), PIXELS)
     for lost in range(len(parts)):
         for kept in (parts[:lost], parts[:lost] + parts[lost + 1 :]):
-            assert all("JPEG" in own for own in causes_of(b"".join([head, *kept, b"\xff\xd9"])))
+            assert all("JPEG" in cause for cause in causes_of(b"".join([head, *kept, b"\xff\xd9"])))
     cut = b"".join([head, *parts[:-1], b"\xff\xd9"])
     assert causes_of(cut) == {"the JPEG 2000 data is truncated"}
 
@@ -190,7 +190,7 @@ def test_a_jpeg_2000_that_ends_before_a_parts_length_is_refused(lost):
     head, parts = tile_parts(states_count=False)
     for count in range(1, len(parts) + 1):
         cut = b"".join([head, *parts[:count]])[:-lost] + b"\xff\xd9"
-        assert all("JPEG" in own for own in causes_of(cut))
+        assert all("JPEG" in cause for cause in causes_of(cut))
 
 
 def test_a_valid_jpeg_2000_may_state_little_and_hold_anything(read):
@@ -232,8 +232,8 @@ def test_a_grey_pcx_needs_no_palette(read, shape):
     grey = np.full(shape, 200, np.uint8)
     grey[-1, -1] = 12
     data = encode(grey, "PCX")
-    for own in (data, data[:-769], data[:-769] + b"\x1a" * 50):
-        assert_same_bits(read(own), colour(grey[..., None]))
+    for variant in (data, data[:-769], data[:-769] + b"\x1a" * 50):
+        assert_same_bits(read(variant), colour(grey[..., None]))
 
 
 @pytest.mark.parametrize("dtype", ["i1", "i2", "i4", "u4", "f2", "f4", "f8"])

@@ -88,8 +88,8 @@ def test_damaged_files_have_the_outcome_that_pillow_gives(monkeypatch, alpha):
     valid = [png_maker.turned(png_maker.made(rng), 1 + n % 8) for n in range(60)]
     files = valid + [png_maker.mutated(rng, data) for data in valid for _ in range(25)]
     assert 200 < sum(_native.decode_png(data, -1) is not None for data in files) < 1000
-    found = outcomes(vispipe.Pipeline(config, "cpu"), files)[0]
-    np.testing.assert_equal(found, by_pillow(monkeypatch, config, files))
+    results = outcomes(vispipe.Pipeline(config, "cpu"), files)[0]
+    np.testing.assert_equal(results, by_pillow(monkeypatch, config, files))
 
 
 @pytest.mark.parametrize("alpha", ["drop", [9, 99, 199]], ids=str)

@@ -45,15 +45,17 @@ FROM_THE_START = [
 
 def taken(data, picks, **policy):
     """Return the RGB of some frames, or the error."""
-    (found,) = frames.decode([(open_clip(data, Input(**policy)), picks)], Workers(1))
-    return found if isinstance(found, InputError) else np.stack([rgb(own) for own in found])
+    (result,) = frames.decode([(open_clip(data, Input(**policy)), picks)], Workers(1))
+    return result if isinstance(result, InputError) else np.stack([rgb(frame) for frame in result])
 
 
 def rgb(frame):
     return host.pixels(frame, Input())
 
 
-@pytest.mark.parametrize("settings", IN_SEGMENTS + FROM_THE_START, ids=lambda own: str(own)[:60])
+@pytest.mark.parametrize(
+    "settings", IN_SEGMENTS + FROM_THE_START, ids=lambda settings: str(settings)[:60]
+)
 def test_any_frames_are_those_of_a_full_decode(settings, monkeypatch):
     if settings in IN_SEGMENTS:
         monkeypatch.setattr(
@@ -87,13 +89,13 @@ def test_each_back_end_gives_frames_that_it_takes_as_images(build):
     files = [maker.clip(rotation=turn, size=(46, 62)) for turn in (0, 90, 180, -90)]
     pipe, picks = build(pixel_config()), [0, 13, 13, 29]
     requests = [(open_clip(data, Input()), picks) for data in files]
-    for data, own in zip(files, pipe._engine.backend.frames(requests), strict=True):
-        assert_same_bits(pipe(own).numpy()["pixel_values"], maker.decoded(data)[picks])
+    for data, decoded in zip(files, pipe._engine.backend.frames(requests), strict=True):
+        assert_same_bits(pipe(decoded).numpy()["pixel_values"], maker.decoded(data)[picks])
 
 
 def test_only_the_packets_that_are_needed_are_decoded(monkeypatch):
     fed, packets_of = [], segments.packets_of
-    spy = lambda *given: (fed.append(own.pts) or own for own in packets_of(*given))  # noqa: E731
+    spy = lambda *given: (fed.append(packet.pts) or packet for packet in packets_of(*given))  # noqa: E731
     monkeypatch.setattr(segments, "packets_of", spy)
     # Each keyframe has these after it: P at 4, B at 2, and b at 1 and 3; then P at 8 and so on.
     taken(maker.clip(), [0, 19])
@@ -104,8 +106,10 @@ def test_a_long_clip_is_split_among_the_threads(monkeypatch):
     monkeypatch.setattr(segments, "_TASK_PIXELS", 10 * 48 * 64)
     clip, picks = open_clip(maker.clip(72), Input()), list(range(3, 72, 4))
     assert [len(task.segments) for task in segments.tasks_of(clip, picks)] == [2, 2, 2]
-    (found,) = frames.decode([(clip, picks)], Workers(3))
-    assert_same_bits(np.stack([rgb(own) for own in found]), maker.decoded(maker.clip(72))[picks])
+    (decoded,) = frames.decode([(clip, picks)], Workers(3))
+    assert_same_bits(
+        np.stack([rgb(frame) for frame in decoded]), maker.decoded(maker.clip(72))[picks]
+    )
 
 
 @pytest.mark.parametrize(
@@ -137,7 +141,7 @@ def test_damage_in_a_picture_fails_the_frames_that_need_it_and_only_that_clip(se
     packet = max(maker.packets(valid)[10:15], key=len)  # the second keyframe
     at, noise = valid.index(packet) + 100, np.random.default_rng(0).integers(1, 256, 300, np.uint8)
     data = valid[:at] + noise.tobytes() + valid[at + 300 :]
-    clips = [open_clip(own, Input()) for own in (data, valid, data)]
+    clips = [open_clip(file, Input()) for file in (data, valid, data)]
     bad, good, spared = frames.decode(zip(clips, [[3, 15], [3, 15], [3]], strict=True), Workers(2))
     assert "damaged" in str(bad)
     assert_same_bits(np.stack([*map(rgb, good + spared)]), maker.decoded(valid)[[3, 15, 3]])

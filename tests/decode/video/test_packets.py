@@ -47,8 +47,10 @@ def test_only_usual_streams_have_a_format(settings, is_usual):
 def test_a_picture_with_wiped_bytes_or_a_wrong_length_is_broken():
     packet = maker.packets(maker.clip())[1]
     wiped, longer = packet[:20] + bytes(3) + b"\7" + packet[24:], packet[:-1]
-    found = [_native.inspect_packet(own, "h264", 4)[0] for own in (packet, wiped, longer)]
-    assert [bool(traits & _native.PACKET_BROKEN) for traits in found] == [False, True, True]
+    all_traits = [
+        _native.inspect_packet(variant, "h264", 4)[0] for variant in (packet, wiped, longer)
+    ]
+    assert [bool(traits & _native.PACKET_BROKEN) for traits in all_traits] == [False, True, True]
 
 
 @pytest.mark.parametrize(

@@ -13,14 +13,19 @@ from vispipe.config.model import Input
 
 # A file is given as a path or as bytes.
 Origin = Literal["file", "PIL image", "array"]
-# It takes u8 colours (rows x columns x 1 or 3) and their alpha (rows x columns x 1).
+# It takes colours, u8 [rows, columns, 1 or 3], and their alpha, u8 [rows, columns, 1]. It gives
+# the blended colours, u8 [rows, columns, 1 or 3].
 Blend = Callable[[Array, Array], Array]
 _WHITE = (255, 255, 255)
 
 
 def as_rgb(pixels: Array, policy: Input, origin: Origin = "array") -> Array:
-    """Return rows x columns x 3 from grey or colour, each with or without alpha last."""
-    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    """Return u8 [rows, columns, 3] for u8 [rows, columns] or [rows, columns, 1 to 4].
+
+    With 2 or 4 channels, the last is alpha.
+    """
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
     if pixels.shape[2] in (2, 4):
         pixels, alpha = pixels[..., :-1], pixels[..., -1:]
         if blend := blend_for(policy, origin):
@@ -54,7 +59,7 @@ def whitens_keys(policy: Input) -> bool:
 
 
 def origin_of(image: Image.Image, policy: Input) -> Origin:
-    """Return as what a PIL image is treated, or raise InputError if the policy refuses its mode."""
+    """Return the origin that a PIL image counts as. Raise InputError if its mode is refused."""
     if policy.alpha == "refuse" and image.mode not in ("RGB", "L", "RGBA", "LA"):
         raise _refused(f"a PIL image of mode {image.mode}")
     # These sources pass an RGB image on as it is, whatever colour it calls transparent.

@@ -26,7 +26,7 @@ class Depth(NamedTuple):
     may_be_scaled: bool = False
 
     def levels(self, stored: Array) -> Array:
-        """Return the u8 levels of samples of any shape, or raise InputError if they are unknown."""
+        """Return u8 levels in the samples' shape, or raise InputError if white is unknown."""
         if self.range is not None:
             return _in_range(stored, *self.range)
         if stored.dtype.kind != "u" or stored.itemsize > 2:
@@ -41,30 +41,35 @@ class Depth(NamedTuple):
         return (stored >> 8).astype(np.uint8)
 
     def levels_of_bytes(self, high_bytes: Array, low_bytes: Callable[[], Array]) -> Array:
-        """Return the levels of 16-bit samples, of which Pillow gives one byte at a time.
+        """Return u8 levels for 16-bit samples that Pillow gives as two u8 arrays of one shape.
 
         `low_bytes` decodes the image again, so it is called only where they matter.
         """
-        least = max(self.white or 0, (1 << _SENSOR_BITS) - 1) >> 8
-        if self.range is None and (self.white == FULL_SCALE or high_bytes.max() > least):
+        # A high byte above this shows that the samples use all 16 bits.
+        threshold = max(self.white or 0, (1 << _SENSOR_BITS) - 1) >> 8
+        if self.range is None and (self.white == FULL_SCALE or high_bytes.max() > threshold):
             return high_bytes
         return self.levels(joined(high_bytes, low_bytes()))
 
 
 def of_alpha(stored: Array) -> Array:
-    """Return the u8 levels of alpha, which spans its type, or 0 to 1 in floats."""
+    """Return u8 levels in the shape of the alpha, which spans its type, or 0 to 1 in floats."""
     if stored.dtype.kind == "u":
         return (stored >> (8 * stored.itemsize - 8)).astype(np.uint8)
-    return _in_range(stored, 0, 1 if stored.dtype.kind == "f" else np.iinfo(stored.dtype).max)
+    opaque = 1 if stored.dtype.kind == "f" else np.iinfo(stored.dtype).max
+    return _in_range(stored, 0, opaque)
 
 
 def joined(high_bytes: Array, low_bytes: Array) -> Array:
-    """Return the u16 samples that have these bytes."""
+    """Return u16 samples, given their bytes as two u8 arrays of the same shape."""
     return np.asarray(high_bytes.astype(np.uint16) << 8 | low_bytes)
 
 
 def low_bytes(image: Any) -> Array:
-    """Load an opened image of big-endian 16-bit samples, and return the bytes that Pillow drops."""
+    """Load an opened image of big-endian 16-bit samples, and return the bytes that Pillow drops.
+
+    They are u8 [rows, columns] or [rows, columns, bands].
+    """
     (tile,) = image.tile
     unpacker, *others = [tile.args] if isinstance(tile.args, str) else tile.args
     swapped = "L;16" if unpacker == "L;16B" else unpacker.replace(";16B", ";16L")
@@ -91,7 +96,7 @@ def _too_dark(brightest: int) -> InputError:
 
 
 def _in_range(stored: Array, low: float, high: float) -> Array:
-    """Return the nearest levels. Samples beyond the range are clipped, and NaN is black."""
+    """Return the nearest u8 levels, in the same shape. Outliers are clipped, and NaN is black."""
     with np.errstate(invalid="ignore"):  # a file may hold a signalling NaN
         levels = stored.astype(np.float64)
         np.fmax(levels, low, out=levels)
@@ -103,7 +108,7 @@ def _in_range(stored: Array, low: float, high: float) -> Array:
 
 
 def _stretched(white: int) -> Array:
-    """Return what each sample up to `white` is in 16 bits."""
+    """Return u16 [white + 1]: each sample up to `white`, scaled to 16 bits."""
     return np.asarray(np.rint(np.arange(white + 1) / white * FULL_SCALE).astype(np.uint16))
 
 

@@ -25,11 +25,14 @@ matches = re.compile(rb"\xff\xd8\xff").match
 MAX_SCANS = 100  # each is a pass over the whole image; encoders write about ten
 _MAX_SIDE = 65500
 _SOI, _EOI, _SOS, _APP1, _APP14 = 0xD8, 0xD9, 0xDA, 0xE1, 0xEE
-_END, _INTERVAL = b"\xff\xd9", b"\xff\xdd\0\4"
+_END = b"\xff\xd9"
+_INTERVAL = b"\xff\xdd\0\4"  # how the segment that sets a restart interval begins
 _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # all but those that may lie within a scan
 _RESTART = re.compile(rb"\xff[\xd0-\xd7]")
 _FRAMES = (0xC0, 0xC1, 0xC2, 0xC3, 0xC9, 0xCA)
-_SEQUENTIAL, _PROGRESSIVE, _ARITHMETIC = (0xC0, 0xC1), (0xC2, 0xCA), (0xC9, 0xCA)
+_SEQUENTIAL = (0xC0, 0xC1)
+_PROGRESSIVE = (0xC2, 0xCA)
+_ARITHMETIC = (0xC9, 0xCA)
 _LOSSLESS = 0xC3
 _OTHER_CODINGS = {
     **dict.fromkeys((0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF, 0xDE), "hierarchical JPEG"),
@@ -47,9 +50,9 @@ class JpegHeader(NamedTuple):
 
     height: int
     width: int
-    turn: int
-    coding: int
-    components: bytes
+    exif_orientation: int
+    coding: int  # the marker of its frame header
+    components: bytes  # the identifier of each
     scans_at: int
 
 
@@ -59,25 +62,28 @@ def open_picture(data: bytes, policy: Input) -> Picture:
     except InputError as error:  # the program may have added a plugin, as for JPEG-LS
         return plugins.open_picture(data, policy, failure=error.cause)
     decode = partial(samples, data, head, policy.truncated == "fill")
-    return Picture("JPEG", head.height, head.width, head.turn, decode)
+    return Picture("JPEG", head.height, head.width, head.exif_orientation, decode)
 
 
 def header(data: bytes, reads_xmp: bool = True) -> JpegHeader:
     """Read the header, passing over stray bytes and damaged metadata as libjpeg does."""
-    coding, frame, exif, xmp = 0, b"", None, None
+    coding = 0
+    frame = b""
+    exif = xmp = None
     for marker, start, end in _segments(data, 2):
         if marker in _OTHER_CODINGS:
             raise modes.unsupported(_OTHER_CODINGS[marker])
         if marker in _FRAMES and not coding:
-            coding, frame = marker, data[start:end]
+            coding = marker
+            frame = data[start:end]
         elif marker == _APP1 and exif is None and data.startswith(b"Exif\0\0", start):
             exif = data[start:end]
         elif marker == _APP1 and data.startswith(b"http://ns.adobe.com/xap/1.0/\0", start):
             xmp = data[start:end]
         elif marker == _SOS:
             height, width, components = _frame(frame)
-            turn = orientation.read(exif, xmp if reads_xmp else None)
-            return JpegHeader(height, width, turn, coding, components, start - 4)
+            exif_orientation = orientation.read(exif, xmp if reads_xmp else None)
+            return JpegHeader(height, width, exif_orientation, coding, components, start - 4)
     raise _truncated()
 
 
@@ -103,7 +109,9 @@ def _frame(frame: bytes) -> tuple[int, int, bytes]:
 
 def _has_fractional_sampling(samplings: bytes) -> bool:
     """Return whether a component would be enlarged by 3/2 or 4/3, which libjpeg cannot do."""
-    for factors in ({own >> 4 for own in samplings}, {own & 15 for own in samplings}):
+    horizontal = {sampling >> 4 for sampling in samplings}
+    vertical = {sampling & 15 for sampling in samplings}
+    for factors in (horizontal, vertical):
         if factors <= {1, 2, 3, 4} and any(max(factors) % factor for factor in factors):
             return True
     return False
@@ -111,15 +119,18 @@ def _has_fractional_sampling(samplings: bytes) -> bool:
 
 def _segments(data: bytes, at: int) -> Iterator[tuple[int, int, int]]:
     """Yield each segment's marker, and its body's start and end, up to the image's end."""
-    while (found := _MARKER.search(data, at)) and (marker := found[0][1]) not in (_SOI, _EOI):
-        start = found.end() + 2
+    while match := _MARKER.search(data, at):
+        marker = match[0][1]
+        if marker in (_SOI, _EOI):
+            return
+        start = match.end() + 2
         at = start + max(int.from_bytes(data[start - 2 : start]) - 2, 0)
         if at <= len(data):
             yield marker, start, at
 
 
 def samples(data: bytes, head: JpegHeader, fill: bool) -> Array:
-    """Decode to grey or RGB. With `fill`, libjpeg makes up for missing data."""
+    """Return grey or RGB, u8 [rows, columns, 1 or 3]. With `fill`, missing data is made up."""
     last_scan, is_complete = _find_last_scan(data, head)
     if not is_complete and not fill:
         raise _truncated()
@@ -138,9 +149,10 @@ def samples(data: bytes, head: JpegHeader, fill: bool) -> Array:
 
 
 def valid_samples(data: bytes, height: int, width: int, turn: int) -> Array | None:
-    """Return the upright RGB of a file whose header is known to be valid, or None after a warning.
+    """Return upright RGB, u8 [height, width, 3], or None after a warning.
 
-    It has this size once it is turned. Reading the header again would hold up the other threads.
+    The header is known to be valid, and `turn` is its EXIF orientation. Reading it again would
+    hold up the other threads.
     """
     pixels = np.empty((width, height, 3) if turn > 4 else (height, width, 3), np.uint8)
     try:
@@ -157,24 +169,25 @@ def _find_last_scan(data: bytes, head: JpegHeader) -> tuple[int, bool]:
     """
     is_progressive = head.coding in _PROGRESSIVE
     lacking = dict.fromkeys(head.components, (1 << 64) - 1)  # a bit for each coefficient
-    scans = (found for found in _segments(data, head.scans_at) if found[0] == _SOS)
+    scans = (segment for segment in _segments(data, head.scans_at) if segment[0] == _SOS)
     for count, (_, start, end) in enumerate(scans, 1):
         if count > MAX_SCANS:
             raise InputError(f"the JPEG has more than {MAX_SCANS} scans")
-        if count == 1 and not is_progressive and data[start : start + 1] == bytes([len(lacking)]):
+        has_all_components = data[start : start + 1] == bytes([len(lacking)])
+        if count == 1 and not is_progressive and has_all_components:
             return end, True  # libjpeg reads no other, so the data need not be searched
         first, last, precision = data[end - 3 : end] if is_progressive else (0, 63, 0)
-        if precision & 15 == 0:
+        if precision & 15 == 0:  # the scan gives the lowest bit of these coefficients
             for component in lacking.keys() & data[start + 1 : end - 3 : 2]:
                 lacking[component] &= ~((2 << last) - (1 << first))
     return end, not any(lacking.values())
 
 
 def _by_simplejpeg(data: bytes, head: JpegHeader, fill: bool) -> Array | None:
-    """Return the pixels, or None after a warning or for a rare sampling."""
+    """Return u8 [rows, columns, components], or None after a warning or for a rare sampling."""
     count = len(head.components)
     pixels = np.empty((head.height, head.width, count), np.uint8)
-    pixels[-1] = 0
+    pixels[-1] = 0  # to tell afterwards whether the last row was written
     try:
         simplejpeg.decode_jpeg(data, _COLOURS[count][0], buffer=pixels, strict=True)
     except ValueError as warning:
@@ -201,7 +214,7 @@ def _tidied(data: bytes, head: JpegHeader) -> bytes:
 
 
 def _despite_warnings(data: bytes, head: JpegHeader, last_scan: int, fill: bool) -> Array:
-    """Decode with Pillow, and find out without libjpeg's warnings whether the last scan is cut."""
+    """Return what `_by_pillow` does, having checked without warnings that no scan is cut."""
     following = _MARKER.search(data, last_scan)
     end = following.start() if following else len(data)
     if fill:
@@ -218,7 +231,7 @@ def _despite_warnings(data: bytes, head: JpegHeader, last_scan: int, fill: bool)
 
 
 def _by_pillow(data: bytes, head: JpegHeader) -> Array:
-    """Return rows x columns x 1, 3 or 4 samples. RGB may have a fourth byte of padding."""
+    """Return u8 [rows, columns, 1, 3 or 4]. RGB may have a fourth byte of padding."""
     _, mode, stored = _COLOURS[len(head.components)]
     try:
         return _in_mode(data, head, mode, stored)
@@ -232,7 +245,7 @@ def _by_pillow(data: bytes, head: JpegHeader) -> Array:
 
 
 def _in_mode(data: bytes, head: JpegHeader, mode: str, stored: str) -> Array:
-    """Decode into our own array, which spares a copy."""
+    """Return u8 [rows, columns, bands]. Pillow decodes into that array, which spares a copy."""
     pixels = np.zeros((head.height, head.width, len(mode)), np.uint8)
     image = Image.frombuffer(mode, (head.width, head.height), pixels, "raw", mode, 0, 1)
     if stored == "YCbCr":  # Pillow maps no memory in this mode
@@ -257,7 +270,10 @@ def _is_luma_and_chroma(data: bytes, head: JpegHeader) -> bool:
 
 
 def _from_ycbcr(samples: Array) -> Array:
-    """Return RGB by JFIF's formulas, in the 16-bit fixed point that libjpeg has for other files."""
+    """Return RGB for YCbCr, both u8 [rows, columns, 3], in libjpeg's 16-bit fixed point.
+
+    The formulas are JFIF's.
+    """
     luma = samples[..., 0]
     blue, red = (samples[..., channel].astype(np.int32) - 128 for channel in (1, 2))
     offsets = 91881 * red, -22554 * blue - 46802 * red, 116130 * blue

@@ -36,28 +36,30 @@ def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int
     if not isinstance(item, bytes) and pil_images.is_as_shown(item, policy):
         return item.height, item.width, 1
     with _picture(item, policy) as picture:
-        return picture.height, picture.width, picture.turn
+        return picture.height, picture.width, picture.exif_orientation
 
 
 def decode(item: bytes | Image.Image, policy: Input) -> Array:
-    """Return the upright RGB pixels of a file or a PIL image."""
+    """Return the upright RGB of a file or a PIL image, u8 [rows, columns, 3]."""
     origin = "file" if isinstance(item, bytes) else alpha.origin_of(item, policy)
     with _picture(item, policy) as picture:
         check_size(picture.height, picture.width, policy)
         with stored.decoding(picture.format):
             samples = picture.samples()
     check_size(samples.shape[0], samples.shape[1], policy)  # a header may understate it
-    return orientation.upright(alpha.as_rgb(samples, policy, origin), picture.turn)
+    return orientation.upright(alpha.as_rgb(samples, policy, origin), picture.exif_orientation)
 
 
 @contextlib.contextmanager
 def _picture(item: bytes | Image.Image, policy: Input) -> Iterator[stored.Picture]:
-    """Open an input under the policy's limits. The picture's turn is the one to apply."""
+    """Open an input under the policy's limits. The picture's orientation is the one to apply."""
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):
             picture = formats.from_bytes(item, policy)
-            turn = orientation.of_file(item, picture.format, picture.turn, policy)
-            yield picture._replace(turn=turn)
+            exif_orientation = orientation.of_file(
+                item, picture.format, picture.exif_orientation, policy
+            )
+            yield picture._replace(exif_orientation=exif_orientation)
         else:
             with _LOADING[id(item) % len(_LOADING)]:
                 yield pil_images.picture(item, policy)

@@ -39,12 +39,13 @@ _DROPPED, _KEYS_DECLINED = -1, -2  # as in native/formats/png.h
 _FRAME_CONTROL_BYTES = 38
 _PIECE_BYTES = 1 << 14  # it inflates to 16 MB at most
 _chunk_head = struct.Struct(">I4s").unpack_from
+_read_header = struct.Struct(">II5B").unpack_from  # the fields of IHDR
 _native.use_libdeflate(codecs.LIBDEFLATE.addresses())
 
 
 def open_picture(data: bytes, policy: Input) -> Picture:
-    height, width, turn = header(data, orientation.reads_xmp(policy))
-    return Picture("PNG", height, width, turn, partial(_samples, data, policy))
+    height, width, exif_orientation = header(data, orientation.reads_xmp(policy))
+    return Picture("PNG", height, width, exif_orientation, partial(_samples, data, policy))
 
 
 def _samples(data: bytes, policy: Input) -> Array:
@@ -64,7 +65,7 @@ def _samples(data: bytes, policy: Input) -> Array:
 
 
 def background(policy: Input) -> int:
-    """Return the policy for alpha as native code takes it: a colour in one word, or a sign."""
+    """Return the policy for alpha as native code takes it: a packed colour, or a negative code."""
     if not isinstance(policy.alpha, str):
         return int.from_bytes(policy.alpha, "little")
     return _KEYS_DECLINED if alpha.whitens_keys(policy) else _DROPPED
@@ -85,21 +86,24 @@ def metadata(png: bytes, start: int = 0) -> dict[str, bytes]:
 
     Checksums are ignored, since editors that patch metadata in place often leave the old one.
     """
-    found, view = {}, memoryview(png)
+    chunks = {}
+    view = memoryview(png)
     for kind, at, end in _chunks(png):
         if kind == b"eXIf" and at >= start:
-            found["exif"] = kind, view[at + 8 : end - 4]
+            chunks["exif"] = kind, view[at + 8 : end - 4]
         elif kind in _TEXTS and at >= start:
             key = png[at + 8 : at + 32].partition(b"\0")[0].decode("latin-1")
             if key in orientation.INFO_KEYS:
-                found[key] = kind, view[at + 9 + len(key) : end - 4]
+                chunks[key] = kind, view[at + 9 + len(key) : end - 4]
     # Only the last of each key is inflated, so that many of them cost no more than one.
-    return {key: _content(kind, bytes(body)) for key, (kind, body) in found.items()}
+    return {key: _content(kind, bytes(body)) for key, (kind, body) in chunks.items()}
 
 
 def without_metadata(png: bytes) -> bytes:
     """Return the file with only the chunks that bear on its first frame's pixels."""
-    kept, start, view = [], 0, memoryview(png)
+    view = memoryview(png)
+    kept = []
+    start = 0
     for kind, at, end in _chunks(png):
         if kind[:1].islower() and kind != b"tRNS":
             kept.append(view[start:at])
@@ -110,12 +114,14 @@ def without_metadata(png: bytes) -> bytes:
 def ends_plainly(png: bytes) -> bool:
     """Return whether nothing follows the pixels on which Pillow could fail, or change them."""
     kinds = [kind for kind, _, _ in _chunks(png)]
-    late = set(kinds[kinds.index(b"IDAT") :]) if b"IDAT" in kinds else {b""}
+    if b"IDAT" not in kinds:
+        return False
+    late = set(kinds[kinds.index(b"IDAT") :])
     return late <= {b"IDAT", b"tEXt", b"tIME", b"eXIf"} and png.endswith(b"IEND\xaeB`\x82")
 
 
 def check_chunks(png: bytes) -> None:
-    """Raise InputError if the chunks before the pixels leave it open what those show."""
+    """Raise InputError if the chunks before the pixels make the image ambiguous."""
     width, height, _, colour_type = struct.unpack_from(">IIBB", png, 16)
     has_palette = False
     for kind, at, end in _chunks(png):
@@ -141,8 +147,12 @@ def is_deep(png: bytes) -> bool:
 
 
 def deep_samples(png: bytes, opened: Callable[[], Any], range: tuple[float, float] | None) -> Array:
-    """Return the 8-bit samples of a 16-bit file, which each call of `opened` opens in Pillow."""
-    image, colour_type = opened(), png[25]
+    """Return u8 [rows, columns] or [rows, columns, 2 to 4] for a 16-bit file.
+
+    Each call of `opened` opens the file anew in Pillow.
+    """
+    image = opened()
+    colour_type = png[25]
     white = _stated_white(png)
     meaning = depth.Depth(range, white, may_be_scaled=white is not None)
     if colour_type == _GREY_WITH_ALPHA:
@@ -160,7 +170,7 @@ def deep_samples(png: bytes, opened: Callable[[], Any], range: tuple[float, floa
 
 
 def _grey_with_alpha(image: Any) -> Array:
-    """Load an opened file as rows x columns x 2 of u16, by taking each pixel's bytes for RGBA."""
+    """Load an opened file as u16 [rows, columns, 2], by taking each pixel's bytes for RGBA."""
     own_pillow.require(image, "_mode")
     image._mode = "RGBA"
     image.tile = [tile._replace(args="RGBA") for tile in image.tile]
@@ -182,24 +192,42 @@ def _has_checksum(chunk: bytes) -> bool:
 
 
 def whole(png: bytes, samples: Array) -> Array:
-    """Return a file's samples, unless its stream ends early. Pillow leaves the rest at zero."""
-    width, height, bits, kind, _, _, is_interlaced = struct.unpack_from(">II5B", png, 16)
+    """Return `samples` ([rows, columns] or [rows, columns, bands]), unless the file is truncated.
+
+    Where its stream ends early, Pillow leaves the rest at zero.
+    """
+    _, height, _, colour_type, _, _, is_interlaced = _read_header(png, 16)
     # An interlaced file ends with its last odd row. Only if that is blank are the bytes counted.
-    row = np.atleast_3d(samples)[-1 - (is_interlaced and height % 2 and height > 1)]
-    if height > 1 and ((row != row[0]).any() or (kind != _PALETTE and row[0, 0])):
-        return samples
-    missing, stream = 0, zlib.decompressobj()
-    for left, top, across, down in _PASSES if is_interlaced else [(0, 0, 1, 1)]:
-        if columns := len(range(left, width, across)):
-            row_bytes = 1 + (columns * bits * _BANDS[kind] + 7) // 8
-            missing += len(range(top, height, down)) * row_bytes
-    for name, at, end in _chunks(png):
-        for start in range(at + 8, end - 4, _PIECE_BYTES) if name == b"IDAT" else ():
+    ends_a_row_early = is_interlaced and height % 2 == 1 and height > 1
+    last_row = np.atleast_3d(samples)[-2 if ends_a_row_early else -1]
+    if height > 1:
+        if (last_row != last_row[0]).any():
+            return samples
+        if colour_type != _PALETTE and last_row[0, 0]:
+            return samples
+    missing = _inflated_bytes(png)
+    stream = zlib.decompressobj()
+    for kind, at, end in _chunks(png):
+        if kind != b"IDAT":
+            continue
+        for start in range(at + 8, end - 4, _PIECE_BYTES):
             piece = png[start : min(start + _PIECE_BYTES, end - 4)]
             missing -= len(stream.decompress(piece, missing))
             if not missing:
                 return samples
     raise InputError("the PNG data is truncated")
+
+
+def _inflated_bytes(png: bytes) -> int:
+    """Return the length that the header implies for the filtered rows."""
+    width, height, bits, colour_type, _, _, is_interlaced = _read_header(png, 16)
+    passes = _PASSES if is_interlaced else [(0, 0, 1, 1)]
+    total = 0
+    for left, top, across, down in passes:
+        if columns := len(range(left, width, across)):
+            row_bytes = 1 + (columns * bits * _BANDS[colour_type] + 7) // 8
+            total += len(range(top, height, down)) * row_bytes
+    return total
 
 
 def _chunks(png: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -219,10 +247,16 @@ def _chunks(png: bytes) -> Iterator[tuple[bytes, int, int]]:
 def _content(kind: bytes, body: bytes) -> bytes:
     """Return a chunk's text or EXIF, given what follows its key."""
     if kind == b"iTXt":  # a flag, a method, a language and a translated key come first
-        is_packed, body = body[:1] != b"\0", body[2:].split(b"\0", 2)[-1]
+        is_packed = body[:1] != b"\0"
+        body = body[2:].split(b"\0", 2)[-1]
+    elif kind == b"zTXt":  # a method comes first
+        is_packed = True
+        body = body[1:]
     else:
-        is_packed, body = kind == b"zTXt", body[kind == b"zTXt" :]
+        is_packed = False
+    if not is_packed:
+        return body
     try:
-        return zlib.decompressobj().decompress(body, _MAX_TEXT_BYTES) if is_packed else body
+        return zlib.decompressobj().decompress(body, _MAX_TEXT_BYTES)
     except zlib.error:
         return b""

@@ -20,7 +20,7 @@ class Picture(NamedTuple):
     format: str
     height: int
     width: int
-    turn: int  # from 1 to 8
+    exif_orientation: int  # from 1 to 8
     samples: Callable[[], Array]
 
 

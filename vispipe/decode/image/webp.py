@@ -28,8 +28,8 @@ _PLAIN_CHUNKS = re.compile(b"VP8[ L]|VP8X(ICCP)?(ALPHVP8 |VP8[ L])(EXIF|XMP ){0,
 
 
 def open_picture(data: bytes, policy: Input) -> Picture:
-    height, width, turn = header(data, orientation.reads_xmp(policy))
-    return Picture("WEBP", height, width, turn, partial(_samples, data, policy))
+    height, width, exif_orientation = header(data, orientation.reads_xmp(policy))
+    return Picture("WEBP", height, width, exif_orientation, partial(_samples, data, policy))
 
 
 def _samples(data: bytes, policy: Input) -> Array:
@@ -50,14 +50,18 @@ def header(webp: bytes, reads_xmp: bool = True) -> tuple[int, int, int]:
         return (sides >> 14 & 0x3FFF) + 1, (sides & 0x3FFF) + 1, 1
     if kind == b"VP8X" and len(webp) >= 30:
         sides = int.from_bytes(webp[24:30], "little")
-        exif, xmp = (_chunk(webp, name) if webp[20] & _FLAGS[name] else None for name in _FLAGS)
-        turn = orientation.read(exif, xmp if reads_xmp else None)
-        return (sides >> 24) + 1, (sides & 0xFFFFFF) + 1, turn
+        exif = _metadata(webp, b"EXIF")
+        xmp = _metadata(webp, b"XMP ")
+        exif_orientation = orientation.read(exif, xmp if reads_xmp else None)
+        return (sides >> 24) + 1, (sides & 0xFFFFFF) + 1, exif_orientation
     raise InputError("cannot read the WEBP header: its first chunk is cut or of an unknown kind")
 
 
 def plain_samples(webp: bytes) -> Array | None:
-    """Decode a valid, still image straight into an array, by the libwebp that Pillow uses."""
+    """Return u8 [rows, columns, 3 or 4] for a valid, still image, and None for any other.
+
+    The libwebp that Pillow uses decodes it straight into the array.
+    """
     chunks = list(itertools.islice(_chunks(webp), 8))
     kinds = [kind for kind, _, _ in chunks]
     if not _PLAIN_CHUNKS.fullmatch(b"".join(kinds)):
@@ -65,18 +69,24 @@ def plain_samples(webp: bytes) -> Array | None:
     if not _even(chunks[-1][2]) == _stated_length(webp) <= len(webp):
         return None
     parts = [(start - 8, _even(stop)) for kind, start, stop in chunks if kind in _PIXEL_CHUNKS]
-    first, (last, end) = parts[0][0], parts[-1]
-    has_alpha = b"ALPH" in kinds or (b"VP8L" in kinds and _byte(webp, last + 12) & _ALPHA > 0)
+    first = parts[0][0]
+    last, end = parts[-1]
+    is_lossless_with_alpha = b"VP8L" in kinds and bool(_byte(webp, last + 12) & _ALPHA)
+    has_alpha = b"ALPH" in kinds or is_lossless_with_alpha
     height, width, _ = header(webp)
     if b"VP8X" in kinds:  # libwebp is given only the frame, so the header must agree with that
         flags = _byte(webp, 20) & (_ALPHA | _ANIMATED_OR_RESERVED)
+        expected_flags = _ALPHA if has_alpha else 0
         frame = webp[:12] + webp[last : last + 18].ljust(18)
-        if header(frame)[:2] != (height, width) or flags != _ALPHA * has_alpha:
+        if header(frame)[:2] != (height, width) or flags != expected_flags:
             return None
-    pixels, decode = np.empty((height, width, 3 + has_alpha), U8), _decoder(has_alpha)
-    source = _native.address_of(np.frombuffer(webp, U8)) + first, end - first
-    target = _native.address_of(pixels), pixels.size, pixels.strides[0]
-    return pixels if decode and decode(*source, *target) else None
+    if not (decode := _decoder(has_alpha)):
+        return None
+    pixels = np.empty((height, width, 4 if has_alpha else 3), U8)
+    source = _native.address_of(np.frombuffer(webp, U8)) + first
+    target = _native.address_of(pixels)
+    is_decoded = decode(source, end - first, target, pixels.size, pixels.strides[0])
+    return pixels if is_decoded else None
 
 
 def _stated_length(webp: bytes) -> int:
@@ -96,19 +106,24 @@ def _decoder(has_alpha: bool) -> Any:
     name = "WebPDecodeRGBAInto" if has_alpha else "WebPDecodeRGBInto"
     if decode := codecs.LIBWEBP.function(name):
         pointer, size = ctypes.c_void_p, ctypes.c_size_t
-        decode.argtypes, decode.restype = (pointer, size, pointer, size, ctypes.c_int), pointer
+        decode.argtypes = (pointer, size, pointer, size, ctypes.c_int)
+        decode.restype = pointer
     return decode
 
 
-def _chunk(webp: bytes, wanted: bytes) -> memoryview | None:
-    """Return the body of the first chunk of a kind."""
-    found = (memoryview(webp)[start:end] for kind, start, end in _chunks(webp) if kind == wanted)
-    return next(found, None)
+def _metadata(webp: bytes, wanted: bytes) -> memoryview | None:
+    """Return the body of the first chunk of a kind, if the header announces it."""
+    if webp[20] & _FLAGS[wanted]:
+        for kind, start, end in _chunks(webp):
+            if kind == wanted:
+                return memoryview(webp)[start:end]
+    return None
 
 
 def _chunks(webp: bytes) -> Iterator[tuple[bytes, int, int]]:
     """Yield each chunk's kind, and its body's start and end."""
-    at, end = 12, min(_stated_length(webp), len(webp))
+    at = 12
+    end = min(_stated_length(webp), len(webp))
     for _ in range(_MAX_CHUNKS):
         if at + 8 > end:
             return

@@ -60,22 +60,24 @@ class Clip:
 def open_clip(content: VideoFile, policy: Input) -> Clip:
     """Return the clip in some bytes or at a path, or raise InputError."""
     with demux.video_stream(content, policy.max_pixels, guesses_rate=True) as (stream, file):
-        container, context = demux.container_of(stream), stream.codec_context
+        container = demux.container_of(stream)
+        context = stream.codec_context
         if container == "mov":  # in other containers this number may be a placeholder
             check_count(stream.frames)
         if context.height and context.width:
             pictures.check_size(context.height, context.width, policy)
         structure = integrity.check(file, stream)
-        found = scan(stream, structure.joins)
-        if container == "jpeg_pipe" and _is_photograph(found):
+        scanned = scan(stream, structure.joins)
+        if container == "jpeg_pipe" and _is_photograph(scanned):
             raise demux.unknown_container()
-        numbering = timeline.number_frames(content, policy, stream, found)
+        numbering = timeline.number_frames(content, policy, stream, scanned)
         if structure.is_open_ended:
             _check_end(content, policy, demux.codec_of(stream), numbering.packets)
         first = numbering.first_frame
         pictures.check_size(first.height, first.width, policy)
-        turn = orientation_of(first) if policy.orientation else 1
-        conversion = Conversion((first.height, first.width), turn, policy.hdr == "tone-map")
+        exif_orientation = orientation_of(first) if policy.orientation else 1
+        maps_tones = policy.hdr == "tone-map"
+        conversion = Conversion((first.height, first.width), exif_orientation, maps_tones)
         times, rate, duration = timeline.timing(stream, numbering)
         return Clip(
             content,
@@ -90,13 +92,13 @@ def open_clip(content: VideoFile, policy: Input) -> Clip:
             may_fail=numbering.packets.may_fail(),
             is_timed=numbering.is_timed,
             is_regular=numbering.is_regular,
-            format=_format_of(stream, found, numbering, conversion),
+            format=_format_of(stream, scanned, numbering, conversion),
         )
 
 
-def _is_photograph(found: Scan) -> bool:
+def _is_photograph(scanned: Scan) -> bool:
     """Return whether a series of JPEGs is one image, perhaps with a preview or a gain map."""
-    return len(found.packets.sizes) == 1 or b"MPF\0" in bytes(found.keyframe)[: 1 << 17]
+    return len(scanned.packets.sizes) == 1 or b"MPF\0" in bytes(scanned.keyframe)[: 1 << 17]
 
 
 def _check_end(source: VideoFile, policy: Input, codec: str, packets: Packets) -> None:
@@ -124,29 +126,36 @@ def _check_last_picture(source: VideoFile, policy: Input, packets: Packets) -> N
                 if last is not None:
                     demux.frames_of(stream, last, may_fail=True)
                 last = packet
-            if last is None or not _ends_in_a_slice(data := bytes(last)):
+            if last is None:
+                return
+            data = bytes(last)
+            if not _ends_in_a_slice(data):
                 return
             frames = demux.frames_of(stream, demux.pyav().Packet(data + following), may_fail=True)
             frames += demux.frames_of(stream, None)
-            outcomes.append([own.to_ndarray(format="rgb24", threads=1).tobytes() for own in frames])
+            pixels = [frame.to_ndarray(format="rgb24", threads=1) for frame in frames]
+            outcomes.append([rgb.tobytes() for rgb in pixels])
     if outcomes[0] != outcomes[1]:
         raise demux.damaged("its last picture is not whole")
 
 
 def _ends_in_a_slice(packet: bytes) -> bool:
-    return packet.rpartition(b"\0\0\1")[2][:1] < b"\x40"
+    _, _, last_unit = packet.rpartition(b"\0\0\1")
+    return last_unit[:1] < b"\x40"  # HEVC's NAL unit types below 32 are slices
 
 
 def _format_of(
-    stream: Any, found: Scan, numbering: Numbering, conversion: Conversion
+    stream: Any, scanned: Scan, numbering: Numbering, conversion: Conversion
 ) -> Format | None:
-    codec, packets = demux.codec_of(stream), found.packets
+    """Return the stream's format, if it never changes and all decoders agree about it."""
+    codec = demux.codec_of(stream)
+    packets = scanned.packets
     colours = conversion.colours_of(numbering.first_frame)
     if not colours or not numbering.is_timed or packets.is_reconfigured.any():
         return None
-    (keyframe,) = demux.self_contained(stream)(found.keyframe)
+    (keyframe,) = demux.self_contained(stream)(scanned.keyframe)
     traits, header = _native.inspect_packet(keyframe, codec, 0)
     is_unusual = traits & _native.PACKET_UNUSUAL or packets.have(_native.PACKET_UNUSUAL).any()
-    if is_unusual or not header or found.formats - {header}:
+    if is_unusual or not header or scanned.formats - {header}:
         return None
     return Format(codec, conversion.size, colours, header)

@@ -36,7 +36,7 @@ class Conversion(NamedTuple):
     as_torchcodec: bool = False
 
     def apply(self, frame: Any) -> Content:
-        """Return a frame's planes where they lie, or else its upright RGB [rows, columns, 3]."""
+        """Return a frame's planes in place, or else its upright RGB, u8 [rows, columns, 3]."""
         if (frame.height, frame.width) != self.size:
             if self.as_torchcodec:
                 raise InputError("its frames change size, and decoders scale them differently")
@@ -57,7 +57,8 @@ class Conversion(NamedTuple):
 
     def colours_of(self, frame: Any) -> Colours | None:
         """Return what a frame's planes mean, if the formula of `Planes` gives the right RGB."""
-        name, matrix = frame.format.name, _MATRICES.get(frame.colorspace)
+        name = frame.format.name
+        matrix = _MATRICES.get(frame.colorspace)
         if name not in _PLANAR or not matrix or self._is_mapped(frame):
             return None
         # For these, FFmpeg interpolates the chroma.
@@ -84,4 +85,6 @@ def orientation_of(frame: Any) -> int:
     if a * d == b * c:
         return 1
     swaps = abs(b) / math.hypot(b, d) > abs(a) / math.hypot(a, c)
-    return _ORIENTATIONS[(True, b < 0, c < 0) if swaps else (False, d < 0, a < 0)]
+    if swaps:
+        return _ORIENTATIONS[True, b < 0, c < 0]
+    return _ORIENTATIONS[False, d < 0, a < 0]

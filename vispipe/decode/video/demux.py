@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from vispipe.base.errors import InputError
 from vispipe.base.files import as_input_errors, open_regular
@@ -35,7 +35,7 @@ ENDINGS = (
     *(".m1v", ".m2v", ".mpv", ".h261", ".h263", ".obu", ".ivf", ".y4m", ".dv", ".dif"),
     *(".mjpeg", ".mjpg", ".gif", ".apng", ".avifs"),
 )
-# How a clip begins. Where a container also serves for stills or sound, more than its name is asked.
+# How a clip begins. Where a container also serves for stills or audio, more than its name is asked.
 _SIGNATURES = (
     rb"\0...ftyp(?!avif|avci|hei[cxms]|mif[123]|jp[2xe]|jxl |crx |M4[ABP] |F4[AB] )",
     rb"\0...(?:moov|mdat|moof|wide|free|skip|pnot)",
@@ -60,6 +60,9 @@ _SIGNATURES = (
     rb"\x89PNG\r\n\x1a\n.*\0\0\0\x08acTL",
 )
 NO_TIME = -(1 << 63)
+# PyAV's classes. It is an extra, so they cannot be imported here.
+Packet: TypeAlias = Any
+Frame: TypeAlias = Any
 _BUFFER_BYTES = 1 << 18
 _STRICT = {"err_detect": "explode"}
 
@@ -93,13 +96,15 @@ class _Nameless:
     """A file without its name, so that only its content decides what FFmpeg takes it for."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.tell, self._seek = file.read, file.tell, file.seek
+        self.read = file.read
+        self.tell = file.tell
+        self._seek = file.seek
         file.seek(0)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         try:
             return self._seek(offset, whence)
-        except (OSError, ValueError, OverflowError):  # a damaged file may name any place
+        except (OSError, ValueError, OverflowError):  # a damaged file may name any offset
             return -1
 
 
@@ -119,8 +124,9 @@ def video_stream(
         io.BytesIO(source) if isinstance(source, bytes) else open_regular(source) as file,
     ):
         # For its guesses FFmpeg decodes several frames. An MP4 leaves nothing to guess.
-        guesses_rate &= file.read(8)[4:] != b"ftyp"
-        with _opened(file, limit if guesses_rate else limit | {"skip_frame": "all"}) as container:
+        is_mp4 = file.read(8)[4:] == b"ftyp"
+        options = limit if guesses_rate and not is_mp4 else limit | {"skip_frame": "all"}
+        with _opened(file, options) as container:
             stream = container.streams.best("video")
             if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
                 raise InputError("it has no video stream")
@@ -132,7 +138,7 @@ def video_stream(
             # With threads of its own, a decoder may hand on a frame before it has found its errors.
             context.thread_count = 1
             # H.264's decoder marks what it patches up. The others have to be told to stop.
-            context.options = limit | ({} if codec_of(stream) == "h264" else _STRICT)
+            context.options = limit if codec_of(stream) == "h264" else limit | _STRICT
             try:
                 yield stream, file
             except av.FFmpegError as error:
@@ -172,29 +178,30 @@ def codec_of(stream: Any) -> str:
     return str(stream.codec_context.codec.canonical_name)
 
 
-def packets(stream: Any) -> Iterator[Any]:
+def packets(stream: Any) -> Iterator[Packet]:
     """Yield the packets that hold anything, from where the container stands."""
     return (packet for packet in stream.container.demux(stream) if packet.size)
 
 
-def with_end(packets: Iterable[Any]) -> Iterator[Any]:
+def with_end(packets: Iterable[Packet]) -> Iterator[Packet | None]:
     """Yield some packets and then None, which makes a decoder give up the frames that it holds."""
     return itertools.chain(packets, [None])
 
 
-def time_of(packet: Any) -> int:
+def time_of(packet: Packet) -> int:
     """Return when a packet is shown, or else when it is decoded, or else NO_TIME."""
-    if (time := packet.pts) is None and (time := packet.dts) is None:
-        return NO_TIME
-    return int(time)
+    time = packet.pts
+    if time is None:
+        time = packet.dts
+    return NO_TIME if time is None else int(time)
 
 
-def shown(packet: Any) -> Any:
+def shown(packet: Packet) -> Packet:
     """Return a packet whose frame the decoder gives out, even if an edit list hides it."""
     return pyav().Packet(bytes(packet)) if packet.is_discard else packet
 
 
-def frames_of(stream: Any, packet: Any, may_fail: bool = False) -> list[Any]:
+def frames_of(stream: Any, packet: Packet | None, may_fail: bool = False) -> list[Frame]:
     """Feed the decoder a packet, or None at the end, and return the frames that come out."""
     try:
         return list(stream.codec_context.decode(packet))
@@ -204,8 +211,8 @@ def frames_of(stream: Any, packet: Any, may_fail: bool = False) -> list[Any]:
         raise
 
 
-def self_contained(stream: Any) -> Callable[[Any], list[Any]]:
-    """Return a function that uses a packet up, and gives it as it would be with no container."""
+def self_contained(stream: Any) -> Callable[[Packet], list[Packet]]:
+    """Return a function that consumes a packet, and gives it as in a bare stream (Annex B)."""
     if (codec := codec_of(stream)) not in ("h264", "hevc"):
         return lambda packet: [packet]
     converter = pyav().BitStreamFilterContext(f"{codec}_mp4toannexb", stream)

@@ -34,12 +34,12 @@ def decode(
 
     def finish(share: tuple[Request, list[DecodeTask]]) -> list[Content]:
         (clip, picks), tasks = share
-        found = {index: frame for task in tasks for index, frame in (task.frames or {}).items()}
+        frames = _frames_by_index(tasks)
         tasks.clear()
-        if not all(index in found for index in picks):
-            found.clear()
-            found = _from_the_start(clip, picks)
-        return [found[index] for index in picks]
+        if not all(index in frames for index in picks):
+            frames.clear()
+            frames = _from_the_start(clip, picks)
+        return [frames[index] for index in picks]
 
     if head_start:
         head_start([tasks for _, tasks in shares])
@@ -48,51 +48,66 @@ def decode(
     return workers.map(partial(attempt, finish), shares)
 
 
+def _frames_by_index(tasks: list[DecodeTask]) -> dict[int, Content]:
+    frames: dict[int, Content] = {}
+    for task in tasks:
+        if task.frames:
+            frames.update(task.frames)
+    return frames
+
+
 def work(task: DecodeTask) -> None:
     """Do a task. If it meets anything unexpected, it ends with no frames."""
-    found = attempt(_in_segments, task)
-    task.frames = {} if isinstance(found, InputError) else found
+    outcome = attempt(_in_segments, task)
+    task.frames = {} if isinstance(outcome, InputError) else outcome
 
 
 def _in_segments(task: DecodeTask) -> dict[int, Content]:
-    clip, found = task.clip, {}
+    """Return the wanted frames by their indices, or none if the decoder gives unexpected ones."""
+    clip = task.clip
+    frames = {}
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
         for segment in task.segments:
             ranks = []
             for frame in _decoded(stream, clip, segment):
                 ranks.append(frame.pts)
                 if frame.pts in segment.wanted:
-                    found[segment.wanted[frame.pts]] = clip.conversion.apply(frame)
+                    frames[segment.wanted[frame.pts]] = clip.conversion.apply(frame)
             if ranks != segment.expected():
                 return {}
-    return found
+    return frames
 
 
 def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
-    segment, found, count, last = segments.whole_segment(clip, picks), {}, 0, -1
+    """Return the wanted frames by their indices, from a decode that skips no packet."""
+    segment = segments.whole_segment(clip, picks)
+    frames = {}
+    count = 0
+    last_rank = -1
     indices = set(picks)
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
         for count, frame in enumerate(_decoded(stream, clip, segment), 1):
             index = count - 1
             if clip.is_timed:
-                if frame.pts is None or frame.pts <= last:
+                if frame.pts is None or frame.pts <= last_rank:
                     raise damaged("its frames come in another order than their times")
-                index, last = segment.wanted.get(frame.pts, -1), frame.pts
+                index = segment.wanted.get(frame.pts, -1)
+                last_rank = frame.pts
             if index in indices:
-                found[index] = clip.conversion.apply(frame)
+                frames[index] = clip.conversion.apply(frame)
     if not clip.is_timed and count != clip.count:
         raise damaged(f"{count:,} of its {clip.count:,} frames can be decoded")
-    if missing := indices - found.keys():
+    if missing := indices - frames.keys():
         raise damaged(f"frame {min(missing):,} cannot be decoded")
-    return found
+    return frames
 
 
 def _decoded(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
     """Yield a segment's frames, and raise InputError for one that has errors or is too large."""
-    timeline.expect_reordering(stream, segment.ranks[segment.ranks >= 0] if clip.is_timed else None)
-    may_fail = clip.may_fail[segment.start : segment.start + len(segment.ranks)][
-        segment.ranks >= 0
-    ].tolist()
+    is_fed = segment.ranks >= 0
+    timeline.expect_reordering(stream, segment.ranks[is_fed] if clip.is_timed else None)
+    span = slice(segment.start, segment.start + len(segment.ranks))
+    may_fail = clip.may_fail[span][is_fed].tolist()
     packets = demux.with_end(segments.packets_of(stream, clip, segment))
     for packet, is_excused in zip(packets, [*may_fail, False], strict=True):
         checkpoint()

@@ -30,14 +30,16 @@ _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 def check(file: IO[bytes], stream: Any) -> Structure:
     """Raise InputError unless the file of a video stream holds all that it announces."""
-    place, size = file.tell(), file.seek(0, os.SEEK_END)
+    position = file.tell()
+    size = file.seek(0, os.SEEK_END)
     container = container_of(stream)
-    end, structure = size, Structure([], is_open_ended=container in BARE_STREAMS)
+    end = size
+    structure = Structure([], is_open_ended=container in BARE_STREAMS)
     if container == "mpegts":
         end, structure = transport.walk(file, size, stream.id)
     elif container in _WALKS:
         end = _WALKS[container](file, size, stream)
-    file.seek(place)
+    file.seek(position)
     if end > size:
         raise damaged(f"it has {size:,} bytes, and its container says at least {end:,}")
     if end < size:
@@ -58,12 +60,15 @@ def _read(file: IO[bytes], at: int, count: int) -> bytes:
 # Each of these returns where the container's parts end, or where they stop making sense.
 
 
-def _boxes(file: IO[bytes], size: int, stream: Any) -> int:
-    at, is_fragmented = 0, False
+def _mp4_boxes(file: IO[bytes], size: int, stream: Any) -> int:
+    at = 0
+    is_fragmented = False
     while at < size:
         head = _read(file, at, 16)
-        length, name = int.from_bytes(head[:4]), head[4:8]
-        length = int.from_bytes(head[8:]) if length == 1 else length
+        length = int.from_bytes(head[:4])
+        name = head[4:8]
+        if length == 1:  # a length of 64 bits follows
+            length = int.from_bytes(head[8:])
         is_fragmented |= name == b"moof"
         if length == 0 and name in (b"moov", b"mdat"):  # it takes the rest
             return size
@@ -75,12 +80,15 @@ def _boxes(file: IO[bytes], size: int, stream: Any) -> int:
     return at
 
 
-def _elements(file: IO[bytes], size: int, stream: Any) -> int:
-    at, end, tracks = 0, size, set[int]()
+def _matroska_elements(file: IO[bytes], size: int, stream: Any) -> int:
+    at = 0
+    end = size
+    tracks = set[int]()
     while at < end:
         head = _read(file, at, 18).ljust(18, b"\x80")
         name_bytes = 9 - head[0].bit_length()
-        name, length_bytes = int.from_bytes(head[:name_bytes]), 9 - head[name_bytes].bit_length()
+        name = int.from_bytes(head[:name_bytes])
+        length_bytes = 9 - head[name_bytes].bit_length()
         if name == _BLOCK:
             tracks.add(head[1 + length_bytes])
         if name not in _ELEMENTS or length_bytes > 8 or len(tracks) > len(stream.container.streams):
@@ -93,21 +101,22 @@ def _elements(file: IO[bytes], size: int, stream: Any) -> int:
         elif length != unknown:  # a live recording does not know these two lengths
             if at + length > size:
                 return at + length
-            end = at + length if name == _SEGMENT else end
+            if name == _SEGMENT:
+                end = at + length
     return max(at, size)
 
 
-def _chunks(file: IO[bytes], size: int, stream: Any) -> int:
+def _avi_chunks(file: IO[bytes], size: int, stream: Any) -> int:
     at = 0
     while at < size and (head := _read(file, at, 8)).startswith(b"RIFF"):
         length = int.from_bytes(head[4:], "little")
         if length in _UNKNOWN_LENGTHS:
-            return _piped_chunks(file, at + 12, size)
+            return _piped_avi_chunks(file, at + 12, size)
         at += 8 + length
     return max(at, size)
 
 
-def _piped_chunks(file: IO[bytes], at: int, size: int) -> int:
+def _piped_avi_chunks(file: IO[bytes], at: int, size: int) -> int:
     """Walk an AVI whose writer could not go back to fill in the lengths of its lists."""
     while at < size:
         head = _read(file, at, 8)
@@ -115,18 +124,22 @@ def _piped_chunks(file: IO[bytes], at: int, size: int) -> int:
             return at
         length = 4 if head[:4] in (b"RIFF", b"LIST") else int.from_bytes(head[4:], "little")
         at += 8 + length
-        at += at < size and length % 2
+        if at < size:
+            at += length % 2  # a chunk is padded to an even length
     return at
 
 
-def _tags(file: IO[bytes], size: int, stream: Any) -> int:
+def _flv_tags(file: IO[bytes], size: int, stream: Any) -> int:
     at = int.from_bytes(_read(file, 5, 4)) + 4
-    while at < size and (head := _read(file, at, 4))[0] & 31 in (8, 9, 18):
+    while at < size:
+        head = _read(file, at, 4)
+        if head[0] & 31 not in (8, 9, 18):  # audio, video and script data
+            break
         at += 11 + int.from_bytes(head[1:]) + 4
     return at
 
 
-def _packs(file: IO[bytes], size: int, stream: Any) -> int:
+def _mpeg_packs(file: IO[bytes], size: int, stream: Any) -> int:
     """Walk MPEG-PS from its first pack. That of a Video CD lies in sectors, and is not walked."""
     lead = _read(file, 0, 1 << 16)
     at = lead.find(b"\0\0\1\xba")
@@ -138,7 +151,8 @@ def _packs(file: IO[bytes], size: int, stream: Any) -> int:
             padding = _read(file, at, 4096)
             rest = padding.lstrip(b"\0")
             if not rest.startswith(b"\1\xba"):
-                return size if at + len(padding) == size and not rest else at
+                is_padded_to_the_end = not rest and at + len(padding) == size
+                return size if is_padded_to_the_end else at
             at += len(padding) - len(rest) - 2
         elif not head.startswith(b"\0\0\1") or head[3] < 0xB9:
             return at
@@ -147,38 +161,43 @@ def _packs(file: IO[bytes], size: int, stream: Any) -> int:
             if _read(file, at, 2) != b"\0\0":
                 return size
         elif head[3] == 0xBA:
-            at += 14 + head[13] % 8 if head[4] & 0x40 else 12
+            is_mpeg2 = head[4] & 0x40
+            at += (14 + head[13] % 8) if is_mpeg2 else 12
         else:
             at += 6 + int.from_bytes(head[4:6])
     return at
 
 
-def _objects(file: IO[bytes], size: int, stream: Any) -> int:
+def _asf_packets(file: IO[bytes], size: int, stream: Any) -> int:
     """Walk the data packets of ASF, which all have one length."""
     data = int.from_bytes(_read(file, 16, 8), "little")
     header = _read(file, 0, min(data, 1 << 20))
-    if (found := header.find(_ASF_PROPERTIES)) < 0 or data > size:
+    properties_at = header.find(_ASF_PROPERTIES)
+    if properties_at < 0 or data > size:
         return max(data, size)
-    properties = header[found + _ASF_OBJECT :][:80].ljust(80, b"\0")
-    count, is_live, length = map(int, struct.unpack_from("<32xQ24xII", properties))
+    properties = header[properties_at + _ASF_OBJECT :][:80].ljust(80, b"\0")
+    count, flags, length = map(int, struct.unpack_from("<32xQ24xII", properties))
+    is_live = flags & 1
     start = data + 50
     if not length:
-        return found
-    has_marks = _read(file, start, 3) == _ASF_PACKET
-    if is_live & 1 and not has_marks:  # it states no count, and so nothing tells its end
-        return size
-    end = size if is_live & 1 else start + count * length
-    for at in range(start, min(end, size) if has_marks else 0, length):
-        if not (head := _read(file, at, 4)).startswith(_ASF_PACKET):
-            return size if is_live & 1 and head.startswith(_ASF_ENDS) else at
+        return properties_at
+    # A live recording states no count.
+    end = size if is_live else start + count * length
+    if _read(file, start, 3) != _ASF_PACKET:  # its packets have no marks to walk by
+        return max(end, size)
+    for at in range(start, min(end, size), length):
+        head = _read(file, at, 4)
+        if not head.startswith(_ASF_PACKET):
+            return size if is_live and head.startswith(_ASF_ENDS) else at
         if at + length > size:
             return at + length
     return max(end, size)
 
 
-def _pages(file: IO[bytes], size: int, stream: Any) -> int:
+def _ogg_pages(file: IO[bytes], size: int, stream: Any) -> int:
     """Walk Ogg, whose pages have checksums and numbers. FFmpeg would skip a page that is wrong."""
-    at, next_numbers = 0, dict[bytes, int]()
+    at = 0
+    next_numbers = dict[bytes, int]()  # for each stream that has not ended
     while at < size:
         head = _read(file, at, 27 + 255).ljust(27, b"\0")
         if not head.startswith(b"OggS"):
@@ -186,7 +205,9 @@ def _pages(file: IO[bytes], size: int, stream: Any) -> int:
         length = 27 + head[26] + sum(head[27 : 27 + head[26]])
         if at + length > size:
             return at + length
-        page, serial, number = _read(file, at, length), head[14:18], head[18:22]
+        page = _read(file, at, length)
+        serial = head[14:18]
+        number = int.from_bytes(head[18:22], "little")
         # Its CRC is zlib's with the bits of every byte reversed, and with no inversions.
         plain = (page[:22] + bytes(4) + page[26:]).translate(_REVERSED_BITS)
         checksum = (zlib.crc32(plain, 0xFFFFFFFF) ^ 0xFFFFFFFF).to_bytes(4)
@@ -194,16 +215,18 @@ def _pages(file: IO[bytes], size: int, stream: Any) -> int:
             return at
         # A recording of a live stream has the headers' pages, and then some much later ones.
         expected = next_numbers.pop(serial, 0)
-        if expected and expected != int.from_bytes(number, "little"):
+        if expected and expected != number:
             return at
         if not head[5] & 4:  # it is not its stream's last page
             has_data = any(head[6:14]) or expected
-            next_numbers[serial] = int.from_bytes(number, "little") + 1 if has_data else 0
+            next_numbers[serial] = number + 1 if has_data else 0
         at += length
-    return at + 27 * bool(next_numbers)
+    if next_numbers:  # at least the header of a last page is missing
+        return at + 27
+    return at
 
 
-def _triplets(file: IO[bytes], size: int, stream: Any) -> int:
+def _mxf_triplets(file: IO[bytes], size: int, stream: Any) -> int:
     """Walk the keys, lengths and values of MXF, whose header may say where its footer is."""
     at = first = max(_read(file, 0, 1 << 16).find(_MXF_KEY), 0)
     footer = 0
@@ -211,6 +234,7 @@ def _triplets(file: IO[bytes], size: int, stream: Any) -> int:
         head = _read(file, at, 64).ljust(64, b"\0")
         if not head.startswith(_MXF_KEY):
             return at if at <= footer or not footer else size
+        # In BER, the first byte is a short length, or counts the bytes of a long one.
         count = head[16] - 0x80 if head[16] >= 0x80 else 0
         length = int.from_bytes(head[17 : 17 + count]) if count else head[16]
         if at == first:
@@ -222,7 +246,8 @@ def _triplets(file: IO[bytes], size: int, stream: Any) -> int:
 def _nut_index(file: IO[bytes], size: int, stream: Any) -> int:
     """Look for the index with which NUT ends, since its frames have no marks to walk by."""
     length = int.from_bytes(_read(file, size - 12, 8))
-    return size if length <= size and _read(file, size - length, 2) == b"NX" else size + 12
+    has_index = length <= size and _read(file, size - length, 2) == b"NX"
+    return size if has_index else size + 12
 
 
 def _ivf_frames(file: IO[bytes], size: int, stream: Any) -> int:
@@ -260,7 +285,9 @@ def _png_chunks(file: IO[bytes], size: int, stream: Any) -> int:
         at += 12 + int.from_bytes(head[:4])
         if head[4:] == b"IEND":
             return max(at, size)
-    return at if at != size else at + 12
+    if at == size:  # IEND is missing
+        return at + 12
+    return at
 
 
 def _dv_frames(file: IO[bytes], size: int, stream: Any) -> int:
@@ -269,15 +296,15 @@ def _dv_frames(file: IO[bytes], size: int, stream: Any) -> int:
 
 
 _WALKS: dict[str, Callable[[IO[bytes], int, Any], int]] = {
-    "mov": _boxes,
-    "matroska": _elements,
-    "avi": _chunks,
-    "flv": _tags,
-    "live_flv": _tags,
-    "mpeg": _packs,
-    "asf": _objects,
-    "ogg": _pages,
-    "mxf": _triplets,
+    "mov": _mp4_boxes,
+    "matroska": _matroska_elements,
+    "avi": _avi_chunks,
+    "flv": _flv_tags,
+    "live_flv": _flv_tags,
+    "mpeg": _mpeg_packs,
+    "asf": _asf_packets,
+    "ogg": _ogg_pages,
+    "mxf": _mxf_triplets,
     "nut": _nut_index,
     "ivf": _ivf_frames,
     "yuv4mpegpipe": _y4m_frames,

@@ -22,13 +22,16 @@ _SCANNING = threading.Lock()
 
 
 class Packets(NamedTuple):
-    """A column for each fact of a stream's packets, which are in the order of decoding."""
+    """A column [packets] for each fact of a stream's packets, in the order of decoding.
+
+    The first five are i64, and the others bool. Times are in the stream's time base.
+    """
 
     times: Array
     decoding_times: Array  # both kinds are demux.NO_TIME where the container has neither
     durations: Array
-    sizes: Array
-    traits: Array  # those of native/formats/packets.h
+    sizes: Array  # in bytes
+    traits: Array  # the flags of native/formats/packets.h
     is_key: Array
     is_shown: Array  # whether it has a frame, and no edit list hides that
     is_reconfigured: Array  # the container changes the codec's settings or the palette here
@@ -37,35 +40,41 @@ class Packets(NamedTuple):
     is_join: Array  # another recording or segment begins here
 
     def have(self, trait: int) -> Array:
+        """Return bool [packets]: whether each has this trait."""
         return (self.traits & trait).astype(bool)
 
     def with_frames(self, has_frame: Array) -> "Packets":
+        """Return a copy in which only the packets in `has_frame`, bool [packets], give frames."""
         return self._replace(has_frame=has_frame, is_shown=self.is_shown & has_frame)
 
     def may_fail(self) -> Array:
-        """Return for each packet whether a decoder may refuse it in a clip that is not damaged."""
+        """Return bool [packets]: whether a decoder may refuse each, although the clip is valid."""
         groups = self.is_key.cumsum()
-        lacks_past = np.isin(groups, [1, *groups[self.is_join]]) & self.have(_native.PACKET_LEADING)
+        begins_recording = np.isin(groups, [1, *groups[self.is_join]])
+        lacks_past = begins_recording & self.have(_native.PACKET_LEADING)
         return np.asarray((groups == 0) | lacks_past | self.have(_native.PACKET_FRAMELESS))
 
     def entries(self) -> Array:
-        """Return the packets at which decoding may start."""
+        """Return i64 [entries]: the numbers of the packets at which decoding may start."""
         is_entry = self.is_key & (self.is_reconfigured.cumsum() == 0)
         # Parameter sets last until they are replaced, so a jump must not pass the ones in force.
-        if (has_own := self.have(_native.PACKET_PARAMETERS)).any():
-            is_entry &= has_own
+        has_parameters = self.have(_native.PACKET_PARAMETERS)
+        if has_parameters.any():
+            is_entry &= has_parameters
         return np.flatnonzero(is_entry)
 
     def dispensable(self) -> Array:
-        """Return for each packet whether all the others decode as well without it."""
+        """Return bool [packets]: whether all the others decode as well without each."""
         layers = self.traits // _native.PACKET_LAYER
         is_spare = self.have(_native.PACKET_DISPENSABLE) & ~self.is_reconfigured
         return np.asarray(is_spare & (layers == layers.max()))
 
 
 class Scan(NamedTuple):
+    """What one pass over a stream has read."""
+
     packets: Packets
-    formats: set[bytes]  # all that the packets themselves set
+    formats: set[bytes]  # the headers that the packets themselves set; two at most
     keyframe: Any  # the first
 
 
@@ -79,17 +88,19 @@ def scan(stream: Any, joins: Sequence[int]) -> Scan:
 
     `joins` are the offsets in the file at which further segments begin.
     """
-    codec, settings = demux.codec_of(stream), stream.codec_context.extradata or b""
-    at = _PREFIX_AT.get(codec, len(settings))
-    has_prefix = at < len(settings) and not settings.startswith((b"\0\0\1", b"\0\0\0\1"))
-    prefix = settings[at] % 4 + 1 if has_prefix else 0
-    cells, formats, keyframe, count = array("q"), set[bytes](), None, 0
+    codec = demux.codec_of(stream)
+    prefix = _prefix_bytes(codec, stream.codec_context.extradata or b"")
+    cells = array("q")  # for each packet, the fields of `Packets`
+    formats = set[bytes]()
+    keyframe = None
+    count = 0
     marks_no_keys = demux.container_of(stream) == "swf"
     may_have_palette = codec not in _PREFIX_AT
-    later_joins, suspects = deque(joins), list[int]()
-    with _turn():
+    later_joins = deque(joins)
+    suspects = list[int]()
+    with _scan_lock():
         for count, packet in enumerate(demux.packets(stream), 1):
-            traits, own_format = _native.inspect_packet(packet, codec, prefix)
+            traits, header = _native.inspect_packet(packet, codec, prefix)
             if traits & _native.PACKET_BROKEN:
                 raise damaged(f"packet {count - 1:,} is broken")
             if packet.is_corrupt:
@@ -99,20 +110,25 @@ def scan(stream: Any, joins: Sequence[int]) -> Scan:
                 later_joins.popleft()
                 is_join = True
             check_count(count)
-            if own_format and len(formats) < 2:
-                formats.add(own_format)
+            if header and len(formats) < 2:
+                formats.add(header)
             is_key = packet.is_keyframe or (count == 1 and marks_no_keys)
             if is_key and keyframe is None:
                 keyframe = packet
-            time, earlier = demux.time_of(packet), packet.dts
-            cells.extend((time, time if earlier is None else earlier, packet.duration or 0))
-            is_new = packet.has_sidedata("new_extradata")
-            is_new |= may_have_palette and packet.has_sidedata("palette")
-            cells.extend((packet.size, traits, is_key, not packet.is_discard, is_new))
-            cells.extend((True, packet.pts is not None, is_join))
+            time = demux.time_of(packet)
+            decoding_time = time if packet.dts is None else packet.dts
+            cells.extend((time, decoding_time, packet.duration or 0, packet.size, traits))
+            is_reconfigured = packet.has_sidedata("new_extradata")
+            if may_have_palette and packet.has_sidedata("palette"):
+                is_reconfigured = True
+            is_shown = not packet.is_discard
+            has_pts = packet.pts is not None
+            cells.extend((is_key, is_shown, is_reconfigured, True, has_pts, is_join))
     entries = stream.index_entries
-    if len(entries) > count and (listed := sum(own.size > 0 for own in entries)) > count:
-        raise damaged(f"it has {count:,} of the {listed:,} packets that its index lists")
+    if len(entries) > count:
+        listed = sum(entry.size > 0 for entry in entries)
+        if listed > count:
+            raise damaged(f"it has {count:,} of the {listed:,} packets that its index lists")
     columns = np.asarray(cells).reshape(-1, len(Packets._fields)).T
     packets = Packets(*columns[:5], *columns[5:].astype(bool))
     packets = packets.with_frames(~packets.have(_native.PACKET_FRAMELESS))
@@ -122,25 +138,34 @@ def scan(stream: Any, joins: Sequence[int]) -> Scan:
     return Scan(packets, formats, keyframe)
 
 
+def _prefix_bytes(codec: str, settings: bytes) -> int:
+    """Return the size of the length before each NAL unit, or 0 if the packets have none."""
+    at = _PREFIX_AT.get(codec, len(settings))
+    if at >= len(settings) or settings.startswith((b"\0\0\1", b"\0\0\0\1")):
+        return 0
+    return settings[at] % 4 + 1
+
+
 def _check_joins(packets: Packets, suspects: list[int]) -> None:
     """Raise InputError for a packet that FFmpeg calls corrupt, unless a join explains that."""
     for number in suspects:
         # Its parser holds a packet back, so the mark may come that much early.
         if not packets.is_join[number : number + 3].any():
             raise damaged(f"packet {number:,} is broken")
-    if (is_gap := packets.is_join & ~packets.is_key & (packets.is_key.cumsum() > 0)).any():
+    is_gap = packets.is_join & ~packets.is_key & (packets.is_key.cumsum() > 0)
+    if is_gap.any():
         raise damaged(f"some packets are missing before packet {is_gap.argmax():,}")
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
-    """Let scans take turns, since together they mostly fight over the GIL.
+def _scan_lock() -> Iterator[None]:
+    """Run one scan at a time, since together they mostly fight over the GIL.
 
     The wait is bounded, so that a slow disk does not hold up the others.
     """
-    is_mine = _SCANNING.acquire(timeout=1)
+    is_acquired = _SCANNING.acquire(timeout=1)
     try:
         yield
     finally:
-        if is_mine:
+        if is_acquired:
             _SCANNING.release()

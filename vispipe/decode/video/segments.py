@@ -17,12 +17,12 @@ _TASK_PIXELS = 1 << 26
 
 
 class Segment(NamedTuple):
-    """Packets that a fresh decoder takes in turn. A rank is a place in the order of showing."""
+    """Consecutive packets for a fresh decoder. A rank is an index in the order of showing."""
 
     start: int  # the number of its first packet
-    ranks: Array  # of each packet from there on, or -1 for one that is left out
+    ranks: Array  # i64 [packets]: of each from there on, or -1 for one that is left out
     wanted: dict[int, int]  # for the rank of each frame that is asked for, that frame's index
-    frameless: Array  # the ranks of those of its packets that give no frame
+    frameless: Array  # i64 [n]: the ranks of those of its packets that give no frame
 
     def expected(self) -> list[int]:
         """Return the ranks that a valid stream gives. Lower ones need an earlier keyframe."""
@@ -41,7 +41,10 @@ class DecodeTask:
 
 
 def _ranked(clip: Clip, picks: Sequence[int]) -> tuple[Array, Array, dict[int, int]]:
-    """Return the packet of each rank, the rank of each packet, and the index of each wanted one."""
+    """Return (the packet of each rank, the rank of each packet, the frame of each wanted rank).
+
+    The first two are i64 [packets]. The last maps a rank to the frame's index.
+    """
     order = np.argsort(clip.packets.times, kind="stable")
     indices = sorted(set(picks))
     ranks = np.flatnonzero(clip.packets.is_shown[order])[indices]
@@ -54,7 +57,8 @@ def whole_segment(clip: Clip, picks: Sequence[int]) -> Segment:
     if not clip.is_timed:
         return Segment(0, np.arange(len(has_frame)), {}, np.flatnonzero(~has_frame))
     order, ranks, wanted = _ranked(clip, picks)
-    return Segment(0, ranks[: order[list(wanted)].max() + 1], wanted, ranks[~has_frame])
+    last_packet = order[list(wanted)].max()
+    return Segment(0, ranks[: last_packet + 1], wanted, ranks[~has_frame])
 
 
 def tasks_of(clip: Clip, picks: Sequence[int]) -> list[DecodeTask]:
@@ -63,24 +67,28 @@ def tasks_of(clip: Clip, picks: Sequence[int]) -> list[DecodeTask]:
         raise IndexError(f"the clip has only {clip.count:,} frames")
     if not clip.is_timed:
         return []
-    (order, ranks, wanted), entries = _ranked(clip, picks), clip.packets.entries()
+    order, ranks, wanted = _ranked(clip, picks)
+    entries = clip.packets.entries()
     if not wanted or (np.diff(ranks[entries]) < 0).any():
         return []
     asked = np.array(list(wanted))
+    # For each wanted frame, the index of the last entry that is not shown after it.
     groups = np.searchsorted(ranks[entries], asked, side="right") - 1
     if groups[0] < 0 or (order[asked] < entries[groups]).any():
         return []
     tasks: list[DecodeTask] = []
-    is_spare, (height, width) = clip.packets.dispensable(), clip.stored_size
+    height, width = clip.stored_size
+    is_spare = clip.packets.dispensable()
     is_spare[entries] = False
-    numbers, firsts = np.unique(groups, return_index=True)
-    for start, own in zip(entries[numbers].tolist(), np.split(asked, firsts[1:]), strict=True):
-        span = slice(start, order[own].max() + 1)
+    numbers, offsets = np.unique(groups, return_index=True)
+    starts = entries[numbers].tolist()
+    for start, wanted_ranks in zip(starts, np.split(asked, offsets[1:]), strict=True):
+        span = slice(start, order[wanted_ranks].max() + 1)
         fed = np.where(is_spare[span], -1, ranks[span])
-        fed[order[own] - start] = own
+        fed[order[wanted_ranks] - start] = wanted_ranks
         if not tasks or tasks[-1].pixels >= _TASK_PIXELS:
             tasks.append(DecodeTask(clip, [], 0))
-        indices = {rank: wanted[rank] for rank in own.tolist()}
+        indices = {rank: wanted[rank] for rank in wanted_ranks.tolist()}
         frameless = ranks[span][~clip.packets.has_frame[span]]
         tasks[-1].segments.append(Segment(start, fed, indices, frameless))
         tasks[-1].pixels += int((fed >= 0).sum()) * height * width
@@ -109,7 +117,7 @@ def _from(stream: Any, clip: Clip, start: int) -> Iterator[Any]:
     for target in (time, int(clip.packets.decoding_times[start])):
         stream.container.seek(target, stream=stream)
         packets = demux.packets(stream)
-        first = next((own for own in packets if demux.time_of(own) >= time), None)
+        first = next((packet for packet in packets if demux.time_of(packet) >= time), None)
         if first is not None and demux.time_of(first) == time:
             yield first
             yield from packets

@@ -37,19 +37,19 @@ class Numbering(NamedTuple):
 
     packets: Packets
     origins: Array  # i64 [frames]: the packet of each frame that is shown, in any order
-    is_timed: bool  # whether each frame has a packet of its own, whose time gives its place
+    is_timed: bool  # whether each frame has a packet of its own, whose time gives its order
     is_regular: bool  # whether it is one recording, with one frame for each packet
     first_frame: Any  # from PyAV
 
 
-def number_frames(source: VideoFile, policy: Input, stream: Any, found: Scan) -> Numbering:
+def number_frames(source: VideoFile, policy: Input, stream: Any, scanned: Scan) -> Numbering:
     """Return the frames of a stream that has just been scanned, or raise InputError."""
-    packets = found.packets
+    packets = scanned.packets
     restarts = _restarts(stream, packets)
     is_timed = not len(restarts) and _times_give_order(stream, packets)
-    decodes_all = _has_doubts(stream, found, restarts)
+    decodes_all = _has_doubts(stream, scanned, restarts)
     if not decodes_all:
-        origins, first = _by_the_start(source, policy, stream, found, is_timed)
+        origins, first = _by_the_start(source, policy, stream, scanned, is_timed)
         decodes_all = first is None
     if decodes_all:
         fed = len(packets.times)
@@ -65,19 +65,22 @@ def number_frames(source: VideoFile, policy: Input, stream: Any, found: Scan) ->
 
 
 def expect_reordering(stream: Any, times: Array | None) -> None:
-    """Prepare a decoder for packets with these times [packets], or for any order."""
+    """Prepare a decoder for packets with these times, i64 [packets], or for any order."""
     if demux.codec_of(stream) != "h264":
         return
     # Unless the stream states the depth, the decoder learns it by losing a frame.
-    depth, context = _MOST_REORDERED, stream.codec_context
+    context = stream.codec_context
+    depth = _MOST_REORDERED
     if times is not None:
         depth = int((np.argsort(times, kind="stable") - np.arange(len(times))).max())
     context.reorder_depth = min(max(depth, context.reorder_depth), _MOST_REORDERED)
 
 
 def timing(stream: Any, numbering: Numbering) -> tuple[Array, float, float]:
-    """Return each frame's time [frames], the rate and the duration, with torchcodec's roundings."""
-    packets, origins, base = numbering.packets, numbering.origins, stream.time_base
+    """Return (times f64 [frames], rate, duration), in seconds, with torchcodec's roundings."""
+    packets = numbering.packets
+    origins = numbering.origins
+    base = stream.time_base
     container = demux.container_of(stream)
     stated_rate = float(stream.average_rate or stream.guessed_rate or 0)
     usual_duration = float(1 / base) / stated_rate if stated_rate else 0.0
@@ -94,10 +97,9 @@ def timing(stream: Any, numbering: Numbering) -> tuple[Array, float, float]:
         # Its times count packets. The pictures that a trimmed start has lost would have come first.
         first, second = np.argsort(origins, kind="stable")[:2]
         starts[first] = ticks[max(origins[second] - 1, origins[first])]
-    start, end = (
-        float(edge) * base.numerator / base.denominator
-        for edge in (starts.min(), (starts + durations[origins]).max())
-    )
+    ends = starts + durations[origins]
+    start = float(starts.min()) * base.numerator / base.denominator
+    end = float(ends.max()) * base.numerator / base.denominator
     count = len(origins)
     if end > start:
         times = (np.sort(starts) - starts.min()) * base.numerator / base.denominator
@@ -108,13 +110,14 @@ def timing(stream: Any, numbering: Numbering) -> tuple[Array, float, float]:
 
 
 def _go_back(times: Array) -> bool:
-    """Return whether times go back anywhere, as those of showing do around B-frames."""
+    """Return whether times [n] decrease anywhere, as those of showing do around B-frames."""
     return bool((times[1:] < times[:-1]).any())
 
 
 def _times_give_order(stream: Any, packets: Packets) -> bool:
     """Return whether times can be trusted. AVI stores none, and some muxers just count packets."""
-    times, container = packets.times[packets.has_frame], demux.container_of(stream)
+    times = packets.times[packets.has_frame]
+    container = demux.container_of(stream)
     if times.min() == NO_TIME or len(np.unique(times)) < len(times):
         return False
     # Where the container cannot show a cut, the clip is decoded to its end.
@@ -127,12 +130,12 @@ def _times_give_order(stream: Any, packets: Packets) -> bool:
 
 
 def _groups(packets: Packets) -> Array:
-    """Return the first packet of each group of pictures."""
+    """Return i64 [GOPs]: the first packet of each group of pictures."""
     return np.union1d([0], np.flatnonzero(packets.is_key))
 
 
 def _restarts(stream: Any, packets: Packets) -> Array:
-    """Return the keyframes at which the clock starts anew, since recordings were joined."""
+    """Return i64 [n]: the keyframes at which the clock restarts, since recordings were joined."""
     container = demux.container_of(stream)
     if container in ("avi", *demux.BARE_STREAMS) or packets.times.min() == NO_TIME:
         return np.empty(0, I64)
@@ -146,13 +149,18 @@ def _restarts(stream: Any, packets: Packets) -> Array:
 
 
 def _ticks(stream: Any, packets: Packets, durations: Array) -> Array:
-    """Return each packet's time as f64, on a clock that runs on through restarts."""
+    """Return f64 [packets]: times on a clock that runs on through restarts.
+
+    `durations` is f64 [packets]. Both are in the stream's time base.
+    """
     # Where only some packets tell when they are shown, the two kinds of times must not be mixed.
     ticks = (packets.times if packets.has_pts.all() else packets.decoding_times).astype(float)
     offsets = [0, *_restarts(stream, packets).tolist(), len(ticks)]
-    for before, after in itertools.pairwise(map(slice, offsets, offsets[1:])):
+    recordings = [slice(start, stop) for start, stop in itertools.pairwise(offsets)]
+    for before, after in itertools.pairwise(recordings):
         end = (ticks[before] + durations[before]).max()
-        ticks[after] += end - ticks[after][packets.has_frame[after]].min(initial=ticks[after][0])
+        frame_ticks = ticks[after][packets.has_frame[after]]
+        ticks[after] += end - frame_ticks.min(initial=ticks[after][0])
     return ticks
 
 
@@ -165,13 +173,16 @@ def _starts_cleanly(stream: Any, packets: Packets) -> bool:
 
 
 def _by_the_start(
-    source: VideoFile, policy: Input, stream: Any, found: Scan, is_timed: bool
+    source: VideoFile, policy: Input, stream: Any, scanned: Scan, is_timed: bool
 ) -> tuple[Array, Any]:
-    """Return each frame's packet [frames], and the first frame, or None if a doubt is left."""
-    packets = found.packets
+    """Return (each frame's packet, i64 [frames]; the first frame), decoding only the start.
+
+    The frame is None if the start leaves a doubt about the rest.
+    """
+    packets = scanned.packets
     origins = np.flatnonzero(packets.has_frame)
     if is_timed and _starts_cleanly(stream, packets):
-        frames = demux.frames_of(stream, demux.shown(found.keyframe))
+        frames = demux.frames_of(stream, demux.shown(scanned.keyframe))
         frames += demux.frames_of(stream, None)
         if frames and not _may_have_fields(stream, frames[0]):
             return origins, frames[0]
@@ -181,7 +192,9 @@ def _by_the_start(
         return origins, None
     if _may_have_fields(stream, first) and np.ptp(packets.durations) > 1:
         return origins, None
-    return (np.concatenate([head, origins[origins >= fed]]) if is_timed else origins), first
+    if is_timed:
+        origins = np.concatenate([head, origins[origins >= fed]])
+    return origins, first
 
 
 def _may_have_fields(stream: Any, frame: Any) -> bool:
@@ -189,13 +202,14 @@ def _may_have_fields(stream: Any, frame: Any) -> bool:
     return bool(frame.interlaced_frame) and demux.codec_of(stream) == "h264"
 
 
-def _has_doubts(stream: Any, found: Scan, restarts: Array) -> bool:
+def _has_doubts(stream: Any, scanned: Scan, restarts: Array) -> bool:
     """Return whether packets beyond the clip's start may give no frame, or several."""
-    codec, packets = demux.codec_of(stream), found.packets
+    codec = demux.codec_of(stream)
+    packets = scanned.packets
     if codec not in _REGULAR_CODECS and not stream.codec_context.codec.intra_only:
         return True
     # At a change of size, these decoders drop the frame that they were holding back.
-    if codec.startswith("mpeg") and len(found.formats) > 1:
+    if codec.startswith("mpeg") and len(scanned.formats) > 1:
         return True
     if codec == "mpeg4":
         uncoded = (packets.sizes <= _UNCODED_BYTES).sum()
@@ -204,11 +218,15 @@ def _has_doubts(stream: Any, found: Scan, restarts: Array) -> bool:
     # A later part may begin with pictures that need some from before it.
     groups = _groups(packets)
     is_open = np.minimum.reduceat(packets.times, groups) < packets.times[groups]
-    return bool((is_open & (packets.is_join[groups] | np.isin(groups, restarts))).any())
+    begins_part = packets.is_join[groups] | np.isin(groups, restarts)
+    return bool((is_open & begins_part).any())
 
 
 def _only_leading_are_lost(packets: Packets, head: Array, fed: int, is_timed: bool) -> bool:
-    """Return whether the frames of the first `fed` packets leave no doubt about the others."""
+    """Return whether the frames of the first `fed` packets leave no doubt about the others.
+
+    `head` is i64 [frames]: the packet of each of those frames.
+    """
     expected = np.flatnonzero(packets.has_frame[:fed])
     if not is_timed or not len(head):
         return 0 < len(head) == len(expected)
@@ -227,8 +245,9 @@ def _head_length(packets: Packets) -> int:
 def _decode(
     source: VideoFile, policy: Input, packets: Packets, is_timed: bool, count: int
 ) -> tuple[Array, Any]:
-    """Decode `count` packets, and return each frame's packet [frames] and the first frame."""
-    origins, first = list[int](), None
+    """Decode `count` packets. Return (each frame's packet, i64 [frames]; the first frame)."""
+    origins = list[int]()
+    first = None
     may_fail = packets.may_fail()
     with demux.video_stream(source, policy.max_pixels) as (stream, _):
         expect_reordering(stream, packets.times if is_timed else None)
@@ -238,9 +257,11 @@ def _decode(
             if packet is not None:
                 packet = demux.shown(packet)
                 packet.pts = number
-            for frame in demux.frames_of(stream, packet, packet is not None and may_fail[number]):
+            is_excused = packet is not None and may_fail[number]
+            for frame in demux.frames_of(stream, packet, is_excused):
                 pictures.check_size(frame.height, frame.width, policy)
-                first = first or frame
+                if first is None:
+                    first = frame
                 origins.append(min(number, count - 1) if frame.pts is None else frame.pts)
             check_count(len(origins))
     return np.array(origins, I64), first

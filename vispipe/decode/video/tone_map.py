@@ -36,7 +36,7 @@ def to_srgb(signal: Array, transfer: int, primaries: int) -> Array:
 
 @cache
 def _light(transfer: int) -> Array:
-    """Return the linear light of each 16-bit signal, as a multiple of white."""
+    """Return f32 [65,536]: the linear light of each 16-bit signal, as a multiple of white."""
     signal = np.linspace(0, 1, _SIGNALS)
     if transfer == PQ:
         light = _pq_nits(signal) / _WHITE_NITS
@@ -46,21 +46,24 @@ def _light(transfer: int) -> Array:
 
 
 def _pq_nits(signal: Array) -> Array:
-    """The EOTF of PQ, from BT.2100."""
+    """Return nits for signals from 0 to 1, in f64 of any shape: the EOTF of PQ in BT.2100."""
     root = signal ** (32 / 2523)
     ratio = np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)
     return np.asarray(10_000 * ratio ** (8192 / 1305))
 
 
 def _hlg_scene_light(signal: Array) -> Array:
-    """The inverse OETF of HLG, from BT.2100. At an SDR display's brightness its OOTF is near 1."""
+    """Return scene light for signals from 0 to 1, in f64 of any shape.
+
+    This is the inverse OETF of HLG in BT.2100. At an SDR display's brightness its OOTF is near 1.
+    """
     bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
     return np.where(signal <= 0.5, signal**2 / 3, bright)
 
 
 @cache
 def _levels() -> Array:
-    """Return the sRGB level of even steps of light from 0 to 1."""
+    """Return u8 [8,192]: the sRGB level of even steps of light from 0 to 1."""
     light = np.linspace(0, 1, _LEVELS)
     encoded = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
     return np.asarray(np.rint(255 * encoded), np.uint8)

@@ -1,4 +1,7 @@
-"""Checks the cells of MPEG-TS, and tells segments that were joined from cells that were lost."""
+"""Checks the cells of MPEG-TS, and tells segments that were joined from cells that were lost.
+
+A cell is a transport packet of 188 bytes. A packet, here as in FFmpeg, is a coded picture.
+"""
 
 from typing import IO, NamedTuple
 
@@ -6,7 +9,8 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 
-_SYNC, _CELLS = 0x47, 1 << 13  # how a cell begins, and how many are read at once
+_SYNC = 0x47  # how a cell begins
+_CELLS = 1 << 13  # how many are read at once
 # A cell has 188 bytes, and may come with a time before it or a code after it.
 _LAYOUTS = ((188, 0), (192, 4), (204, 0))
 _PROGRAM_TABLE = 0  # the number of its stream
@@ -23,11 +27,12 @@ class Structure(NamedTuple):
 class _Cells(NamedTuple):
     """The cells of one stream in a part of the file, after the last one of the parts before."""
 
-    offsets: Array
-    counters: Array  # of four bits
-    steps: Array  # from the counter before
+    offsets: Array  # i64 [cells], in the file
+    counters: Array  # i64 [cells]: the continuity counters, of four bits
+    steps: Array  # i64 [cells]: from the counter before
 
     def followed_by(self, offsets: Array, counters: Array) -> "_Cells":
+        """Return this one's last cell, and then those with these offsets and counters [n]."""
         counters = np.append(self.counters[-1], counters)
         steps = np.where(counters[:-1] == _NONE, 1, np.diff(counters) % 16)
         return _Cells(
@@ -48,32 +53,36 @@ def walk(file: IO[bytes], size: int, stream_id: int) -> tuple[int, Structure]:
         offsets = at + length * np.arange(len(cells))
         sync, high, low, control, extra, flags = cells[:, :6].T.astype(int)
         is_bad = (sync != _SYNC) | (high >= 0x80)
-        ids = np.where(control & 0x10, (high & 31) << 8 | low, -1)
-        is_table, is_video = ids == _PROGRAM_TABLE, ids == stream_id
+        has_payload = control & 0x10 > 0
+        has_adaptation = control & 0x20 > 0  # a field of `extra` bytes, which begins with `flags`
+        ids = np.where(has_payload, (high & 31) << 8 | low, -1)
+        is_table = ids == _PROGRAM_TABLE
+        is_video = ids == stream_id
         tables = tables.followed_by(offsets[is_table], control[is_table] % 16)
         video = video.followed_by(offsets[is_video], control[is_video] % 16)
 
         # The stream's cells count up, unless one is repeated, announces a jump or begins a segment.
         begins_packet = is_video & (high & 0x40 > 0)
-        may_jump = ((control & 0x20 > 0) & (extra > 0) & (flags >= 0x80))[is_video]
+        may_jump = (has_adaptation & (extra > 0) & (flags >= 0x80))[is_video]
         segment_offsets = np.where(begins_packet[is_video], _segment_offsets(video, tables), -1)
         is_join = (video.steps[1:] != 1) & ~may_jump & (segment_offsets >= 0)
         is_bad[is_video] |= (video.steps[1:] > 1) & ~may_jump & ~is_join
         joins += segment_offsets[is_join].tolist()
 
         # A cell that begins a packet has a start code after its own header.
-        firsts = np.flatnonzero(begins_packet)
-        skips = np.where(control & 0x20, 5 + extra, 4)[firsts, None].clip(max=185)
-        is_bad[firsts] |= (cells[firsts[:, None], skips + np.arange(3)] != (0, 0, 1)).any(axis=1)
+        packet_starts = np.flatnonzero(begins_packet)
+        header_bytes = np.where(has_adaptation, 5 + extra, 4)[packet_starts, None].clip(max=185)
+        start_codes = cells[packet_starts[:, None], header_bytes + np.arange(3)]
+        is_bad[packet_starts] |= (start_codes != (0, 0, 1)).any(axis=1)
         if is_bad.any():
             return int(offsets[is_bad.argmax()]), Structure(joins, True)
         if is_video.any():  # a packet's last cell is padded, unless it fits by chance
-            is_open_ended = not control[is_video][-1] & 0x20
+            is_open_ended = not has_adaptation[is_video][-1]
     return size + (start - size) % length, Structure(joins, is_open_ended)
 
 
 def _segment_offsets(video: _Cells, tables: _Cells) -> Array:
-    """Return for each new cell of the video where the segment that it may begin starts, or -1.
+    """Return i64 [new video cells]: the offset of the segment that each may begin, or -1.
 
     A segment has a table before its first cell. The table's counter jumps too, or both are at 0.
     """

@@ -19,7 +19,8 @@ def examine() -> Iterator[Finding]:
         yield Finding("wgpu", "note", driver.NO_ADAPTER)
     else:
         for index in range(len(driver.adapters())):
-            yield (finding := _adapter(index))
+            finding = _adapter(index)
+            yield finding
             if finding.status == "ok":
                 yield self_test.on_adapter(finding.name)
 

@@ -71,7 +71,8 @@ def _packages() -> Finding:
             if failure := failure_of(f"import {module}"):
                 fix = pip("install", "--force-reinstall", "--no-deps", name)
                 return Finding("packages", "problem", f"{name} cannot be loaded: {failure}", fix)
-    listed = ", ".join(f"{n} {versions[n]}" for n in ("vispipe", *_PACKAGES) if n in versions)
+    names = [name for name in ("vispipe", *_PACKAGES) if name in versions]
+    listed = ", ".join(f"{name} {versions[name]}" for name in names)
     return Finding("packages", "ok", f"Python {platform.python_version()}, {listed}")
 
 
@@ -80,7 +81,8 @@ def _codecs() -> Finding:
 
     missing = [name for name, feature in _CODECS.items() if not features.check(feature)]
     # The GPU's decoder equals libjpeg-turbo, and not the original libjpeg.
-    missing += [] if "JPEG" in missing or features.check("libjpeg_turbo") else ["libjpeg-turbo"]
+    if "JPEG" not in missing and not features.check("libjpeg_turbo"):
+        missing.append("libjpeg-turbo")
     if not missing:
         return Finding("codecs", "ok", ", ".join(_CODECS))
     fix = pip("install", "--force-reinstall", "--only-binary", ":all:", "pillow")
@@ -111,15 +113,15 @@ def _devices() -> Iterator[Finding]:
     from vispipe.tools.doctor import self_test
 
     cuda = driver.installed_cuda() or 0
-    gpu, found = _gpus() if cuda else (_NO_GPU, [])
-    findings = [_driver(cuda, bool(found)), gpu]
+    gpu, visible_gpus = _gpus() if cuda else (_NO_GPU, [])
+    findings = [_driver(cuda, bool(visible_gpus)), gpu]
     if all(finding.status != "problem" for finding in findings):
-        findings += _toolkit(cuda, found)
+        findings += _toolkit(cuda, visible_gpus)
     yield from findings
-    yield _guarded("cache", _cache, bool(found))
+    yield _guarded("cache", _cache, bool(visible_gpus))
     yield _guarded("self-test", self_test.on_cpu)
     if all(finding.status != "problem" for finding in findings):
-        for index in range(len(found)):
+        for index in range(len(visible_gpus)):
             yield _guarded("self-test", self_test.on_gpu, f"cuda:{index}")
 
 
@@ -135,8 +137,9 @@ def _driver(cuda: int, is_needed: bool) -> Finding:
     return Finding("driver", "ok", f"supports CUDA {cuda}" if cuda else "no NVIDIA driver")
 
 
-def _toolkit(cuda: int, found: list[gpus.Gpu]) -> list[Finding]:
-    newest = min((12 if gpu.arch < _OLDEST_FOR_CUDA_13 else cuda for gpu in found), default=None)
+def _toolkit(cuda: int, visible_gpus: list[gpus.Gpu]) -> list[Finding]:
+    newest_of_each = [12 if gpu.arch < _OLDEST_FOR_CUDA_13 else cuda for gpu in visible_gpus]
+    newest = min(newest_of_each, default=None)
     toolkit = Toolkit(newest)
     cupy = _guarded("CuPy", toolkit.cupy)
     return [cupy, _guarded("NVRTC", toolkit.nvrtc, cupy.status == "ok")]
@@ -144,12 +147,12 @@ def _toolkit(cuda: int, found: list[gpus.Gpu]) -> list[Finding]:
 
 def _gpus() -> tuple[Finding, list[gpus.Gpu]]:
     try:
-        found = gpus.find()
+        visible_gpus = gpus.find()
     except DeviceError as error:
         advice = "if the driver was just updated, restart the machine"
         return Finding("card", "problem", f"{error}; see what nvidia-smi says, and {advice}"), []
-    if found:
-        return Finding("card", "ok", ", ".join(map(str, found))), found
+    if visible_gpus:
+        return Finding("card", "ok", ", ".join(map(str, visible_gpus))), visible_gpus
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         fix = "set CUDA_VISIBLE_DEVICES=" if os.name == "nt" else "unset CUDA_VISIBLE_DEVICES"
         return Finding("card", "note", f"CUDA_VISIBLE_DEVICES={visible!r} shows none", fix), []
@@ -162,16 +165,19 @@ def _cache(is_needed: bool) -> Finding:
         return Finding("cache", "ok", f"{folder}, with {len(list(folder.glob('*.cubin')))} kernels")
     homes = os.path.expanduser("~/.cache"), os.path.join(sys.prefix, "cache"), tempfile.gettempdir()
     fix = None
-    if other := next((home for home in homes if not _unwritable(Path(home, "vispipe"))), None):
-        setting = f"VISPIPE_CACHE_DIR={Path(other, 'vispipe').absolute()}"
-        fix = command("set" if os.name == "nt" else "export", setting)
+    for home in homes:
+        other = Path(home, "vispipe")
+        if not _unwritable(other):
+            setting = f"VISPIPE_CACHE_DIR={other.absolute()}"
+            fix = command("set" if os.name == "nt" else "export", setting)
+            break
     detail = f"cannot write to {folder} ({cause}), so every process would compile its GPU kernels"
     return Finding("cache", "problem" if is_needed else "note", detail, fix)
 
 
 def _unwritable(folder: Path) -> str | None:
     """Return why no file can be made in the folder, if so. Nothing is left behind."""
-    nearest = next(own for own in (folder, *folder.absolute().parents) if os.path.lexists(own))
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(b"full?")

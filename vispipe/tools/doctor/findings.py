@@ -22,7 +22,8 @@ class Finding(NamedTuple):
 def command(*words: str) -> str:
     if os.name != "nt":
         return shlex.join(words)
-    return " ".join(f'"{word}"' if set(word) & set(" <>&|^()[],") else word for word in words)
+    special = set(" <>&|^()[],")
+    return " ".join(f'"{word}"' if set(word) & special else word for word in words)
 
 
 def pip(action: str, *arguments: str) -> str:

@@ -12,8 +12,8 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 class Gpu(NamedTuple):
     name: str
-    arch: int
-    memory: int
+    arch: int  # its compute capability, such as 90
+    memory: int  # in bytes
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.arch}, {self.memory / 2**30:.0f} GiB)"

@@ -69,13 +69,16 @@ def _parts() -> Iterator[tuple[str, dict[str, Any], Any]]:
 
 
 def _jpegs() -> list[bytes]:
-    image, files = Image.open(io.BytesIO(synthetic_jpeg())).crop((0, 0, 161, 117)), []
+    image = Image.open(io.BytesIO(synthetic_jpeg())).crop((0, 0, 161, 117))
+    files = []
     for options in ({"subsampling": "4:2:0"}, {"subsampling": "4:4:4", "restart_marker_rows": 1}):
-        image.save(buffer := io.BytesIO(), "JPEG", quality=90, **options)
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=90, **options)
         files.append(buffer.getvalue())
     return files
 
 
 def _difference(actual: Array, expected: Array) -> str | None:
+    """Say how many values differ between two arrays of one shape and type, if any do."""
     count = np.count_nonzero(differing(expected, actual))
     return f"{count:,} of {expected.size:,} values differ" if count else None

@@ -23,27 +23,33 @@ def requirements(cuda: int) -> list[str]:
 
 def installed() -> dict[str, str]:
     """Return the version of each distribution."""
-    found: dict[str, str] = {}
+    versions: dict[str, str] = {}
     for distribution in importlib.metadata.distributions():
         metadata = distribution.metadata
         if metadata and "Name" in metadata and "Version" in metadata:  # else it is damaged
-            found.setdefault(metadata["Name"].lower().replace("_", "-"), metadata["Version"])
-    return found
+            versions.setdefault(metadata["Name"].lower().replace("_", "-"), metadata["Version"])
+    return versions
 
 
 class Toolkit:
     """Checks CuPy and NVRTC against the `newest` CUDA that the GPUs run, or None with no GPU."""
 
     def __init__(self, newest: int | None) -> None:
-        self._newest, self._versions = newest, installed()
+        self._newest = newest
+        self._versions = installed()
         self._wheels = sorted(
             name for name in self._versions if re.match("cupy(-cuda|-rocm|$)", name)
         )
         # What is installed is kept if it suits, since torch may share the NVIDIA packages.
-        suitable = [n for n in (13, 12) if n <= (newest or 13)]
+        suitable = [cuda for cuda in (13, 12) if cuda <= (newest or 13)]
         bindings = _major(self._versions.get("cuda-bindings", ""))
-        own = [n for n in suitable if self._wheels == [f"cupy-cuda{n}x"]]
-        self._cuda = (own or [n for n in suitable if n == bindings] or suitable)[0]
+        of_cupy = [cuda for cuda in suitable if self._wheels == [f"cupy-cuda{cuda}x"]]
+        if of_cupy:
+            self._cuda = of_cupy[0]
+        elif bindings in suitable:
+            self._cuda = bindings
+        else:
+            self._cuda = suitable[0]
 
     def cupy(self) -> Finding:
         names = " and ".join(f"{name} {self._versions[name]}" for name in self._wheels)
@@ -70,7 +76,7 @@ class Toolkit:
         if spec.origin is None:
             return "only an empty `cupy` module is left, as after removing one of two CuPy wheels"
         failure = _cupy_failure("cupy.cuda.runtime.runtimeGetVersion()")
-        return failure and f"{names or 'it'} cannot be loaded: {failure}"
+        return f"{names or 'it'} cannot be loaded: {failure}" if failure else None
 
     def nvrtc(self, has_cupy: bool) -> Finding:
         from vispipe.backends.cuda import compiler
@@ -83,7 +89,8 @@ class Toolkit:
             is_damaged = "cuda-bindings" in self._versions and any(
                 name.startswith("nvidia-cuda-nvrtc") for name in self._versions
             )
-            fix = pip("install", *["--force-reinstall"] * is_damaged, *wanted)
+            options = ["--force-reinstall"] if is_damaged else []
+            fix = pip("install", *options, *wanted)
             return Finding("NVRTC", "problem", failure.removeprefix(_ERROR), fix)
         major, minor = compiler.nvrtc_version()
         if not 12 <= major <= self._newest:

@@ -14,7 +14,9 @@ from vispipe.decode.image.pillow import modes, plugins
 from vispipe.decode.image.stored import Picture
 
 matches = re.compile(rb"GIF8[79]a").match
-_EXTENSION, _COMMENT, _IMAGE, _HAS_PALETTE = ord("!"), b"!\xfe", ord(","), 0x80
+_EXTENSION, _IMAGE = ord("!"), ord(",")  # the first bytes of blocks
+_COMMENT = b"!\xfe"
+_HAS_PALETTE = 0x80  # a flag in the header
 
 
 def open_picture(data: bytes, policy: Input) -> Picture:
@@ -35,7 +37,10 @@ def without_comments(gif: bytes) -> bytes:
     Older releases of Pillow join them in quadratic time.
     """
     flags = int.from_bytes(gif[10:11])
-    kept, start, at = [], 0, 13 + (6 << (flags & 7) if flags & _HAS_PALETTE else 0)
+    palette_bytes = 6 << (flags & 7) if flags & _HAS_PALETTE else 0
+    at = 13 + palette_bytes
+    kept = []
+    start = 0
     while at < len(gif) and gif[at] != _IMAGE:
         end = at + 1  # Pillow passes over stray bytes too
         if gif[at] == _EXTENSION:
@@ -57,7 +62,7 @@ def screen_size(gif: bytes) -> tuple[int, int]:
 
 
 def on_background(image: Any, gif: bytes) -> Array:
-    """Load an opened file, and return its screen (rows x columns x 3) with the first frame on it.
+    """Load a file, and return its screen with the first frame on it, u8 [rows, columns, 3].
 
     Where the frame is transparent or absent, the background colour shows. Pillow ignores that.
     """

@@ -43,14 +43,17 @@ def check_depth(data: bytes) -> None:
 
 
 def samples(image: Any, data: bytes, range: tuple[float, float] | None) -> Array:
-    """Load an opened file, unless it lacks a tile or a part of one, which Pillow passes over."""
+    """Return u8 [rows, columns] or [rows, columns, 1 to 4].
+
+    A file fails if it lacks a tile or a part of one, which Pillow would pass over.
+    """
     start = _start(data)
     right, bottom, _, _, width, height, left, top = struct.unpack_from(">8I", data, start + 8)
     image.load()  # first, since the decoder refuses a grid that makes no sense
     tiles = math.ceil((right - left) / width) * math.ceil((bottom - top) / height)
     first, listed = _main_header(data, start)
-    found, stated = _parts(data, first)
-    if len(found) < tiles or found.total() < listed or not stated <= found:
+    present, stated = _parts(data, first)
+    if len(present) < tiles or present.total() < listed or not stated <= present:
         raise _truncated()
     _, bits, is_signed = _precision(data)
     if bits <= 8 and not is_signed:
@@ -61,7 +64,8 @@ def samples(image: Any, data: bytes, range: tuple[float, float] | None) -> Array
     stored = aligned >> spare if spare >= 0 else aligned.astype(np.uint16) << -spare
     if is_signed:
         stored = stored.astype(np.int32) - (1 << (bits - 1))
-    return Depth(range, (1 << bits) - 1 if bits < 16 else None).levels(stored)
+    white = (1 << bits) - 1 if bits < 16 else None
+    return Depth(range, white).levels(stored)
 
 
 def _precision(data: bytes) -> tuple[int, int, bool]:
@@ -76,26 +80,29 @@ def _main_header(data: bytes, at: int) -> tuple[int, int]:
     while at + 6 <= len(data) and (marker := data[at : at + 2]) != _TILE_PART:
         length, form = struct.unpack_from(">HxB", data, at + 2)
         if marker == _PART_LENGTHS:
-            listed += (length - 4) // ((form >> 4 & 3) + (4 if form & 0x40 else 2))
+            number_bytes = form >> 4 & 3
+            length_bytes = 4 if form & 0x40 else 2
+            listed += (length - 4) // (number_bytes + length_bytes)
         at += 2 + (length if marker >= _FIRST_WITH_LENGTH else 0)
     return at, listed
 
 
 def _parts(data: bytes, at: int) -> tuple[Counter[int], Counter[int]]:
     """Return how many parts each tile has, and how many they say that it has."""
-    found, stated = Counter[int](), Counter[int]()
+    present, stated = Counter[int](), Counter[int]()
+    end = len(data) - len(_END) if data.endswith(_END) else len(data)
     while data.startswith(_TILE_PART, at) and at + _PART_HEADER.size <= len(data):
         tile, length, count = _PART_HEADER.unpack_from(data, at)
-        if at + length > len(data) - len(_END) * data.endswith(_END):
+        if at + length > end:
             raise _truncated()
-        found[tile] += 1
+        present[tile] += 1
         stated[tile] = max(stated[tile], count)
         at += length or len(data)  # the last part need not state its length
-    return found, stated
+    return present, stated
 
 
 def _start(data: bytes) -> int:
-    """Return the place of the codestream, which may be bare or in a box."""
+    """Return the offset of the codestream, which may be bare or in a box."""
     if (start := data.find(_CODESTREAM)) < 0:
         raise _truncated()
     return start

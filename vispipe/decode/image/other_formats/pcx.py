@@ -10,7 +10,8 @@ from vispipe.config.model import Input
 from vispipe.decode.image.pillow import modes, plugins
 from vispipe.decode.image.stored import Picture
 
-_PALETTE_MARK, _PALETTE_BYTES = b"\x0c", 769
+_PALETTE_MARK = b"\x0c"
+_PALETTE_BYTES = 769
 
 
 def describe(image: Any, data: bytes, policy: Input) -> Picture:
@@ -19,14 +20,15 @@ def describe(image: Any, data: bytes, policy: Input) -> Picture:
 
 
 def samples(image: Any, data: bytes) -> Array:
-    """Load an opened file, unless a palette begins after its pixels and has no room to end.
+    """Return `modes.samples`, unless a palette begins after the pixels and has no room to end.
 
     Only decoding tells where the pixels end, so the decoder gets the last bytes one at a time.
     """
     (tile,) = image.tile
     if tile.args[0] not in ("L", "P"):  # the other kinds have no palette at their end
         return modes.samples(image)
-    file, last_start = io.BytesIO(data), len(data) - _PALETTE_BYTES
+    file = io.BytesIO(data)
+    last_start = len(data) - _PALETTE_BYTES  # of a whole palette
     image.load_seek = file.seek
     image.load_read = lambda count: file.read(max(min(count, last_start - file.tell()), 1))
     pixels = modes.samples(image)

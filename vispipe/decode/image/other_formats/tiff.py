@@ -79,7 +79,7 @@ def _stored_class() -> Any:
                 tags.load(self.fp)
             _check_samples(tags)
             _check_tiles(tags)
-            self.turn = _pop_turn(tags)
+            self.exif_orientation = _pop_orientation(tags)
             if (compression := tags.get(COMPRESSION, 1)) not in plugin.COMPRESSION_INFO:
                 raise modes.unsupported(_with_compression(compression))
             self.dtype = tiff_samples.dtype_of(tags)
@@ -115,7 +115,8 @@ class _MeteredFile(io.BytesIO):
 
 def open_file(file: io.BytesIO, name: str = "") -> Any:
     """Open a file's first page, to give its pixels as they are stored."""
-    metered = _MeteredFile(data := file.getvalue())
+    data = file.getvalue()
+    metered = _MeteredFile(data)
     metered.allowance = 8 * len(data)
     image = _stored_class()(metered, None)
     metered.allowance = math.inf
@@ -125,7 +126,7 @@ def open_file(file: io.BytesIO, name: str = "") -> Any:
 def describe(image: Any, data: bytes, policy: Input) -> Picture:
     """Describe a page that `open_file` has opened."""
     decode = partial(samples, image, policy.range)
-    return Picture("TIFF", image.height, image.width, image.turn, decode)
+    return Picture("TIFF", image.height, image.width, image.exif_orientation, decode)
 
 
 def reopened(image: Any) -> Any:
@@ -134,7 +135,7 @@ def reopened(image: Any) -> Any:
     return _stored_class()(image.fp, image.tag_v2.offset if image.tell() else None)
 
 
-def _pop_turn(tags: Any) -> int:
+def _pop_orientation(tags: Any) -> int:
     """Return the orientation, and hide it from Pillow."""
     if (tag := tags.pop(orientation.TAG, None)) is not None:
         return orientation.from_tag(tag)
@@ -143,7 +144,7 @@ def _pop_turn(tags: Any) -> int:
 
 
 def samples(image: Any, range: tuple[float, float] | None) -> Array:
-    """Load a TIFF, and return its 8-bit samples as its tags define them."""
+    """Load a TIFF as its tags define it: u8 [rows, columns] or [rows, columns, 1 to 4]."""
     tags = image.tag_v2
     _check_samples(tags)
     meaning = depth.Depth(range, _stated_white(tags))
@@ -159,7 +160,7 @@ def samples(image: Any, range: tuple[float, float] | None) -> Array:
 
 
 def _by_pillow(image: Any, meaning: depth.Depth) -> Array:
-    """Return the samples of a type that Pillow reads well, or of a caller's loaded image."""
+    """Return `samples` for a type that Pillow reads well, or for a caller's loaded image."""
     tags = image.tag_v2
     # Pillow has no mode for either of these types, and keeps their bits in another.
     if image.mode == "L" and _sample_format(tags) == SIGNED:
@@ -173,7 +174,7 @@ def _by_pillow(image: Any, meaning: depth.Depth) -> Array:
 
 
 def _levels(stored: Array, tags: Any, meaning: depth.Depth) -> Array:
-    """Return 8-bit grey or RGB, with any alpha, from rows x columns x bands of another type."""
+    """Return u8 [rows, columns, 1 to 4] for samples [rows, columns, bands] of another type."""
     photometric = tags.get(PHOTOMETRIC)
     count = 3 if photometric == RGB else 1
     colours = meaning.levels(stored[..., :count])
@@ -196,12 +197,13 @@ def _sample_format(tags: Any) -> int:
 def _stated_white(tags: Any) -> int | None:
     """Return the greatest sample of the depth that the tags state.
 
-    Sixteen bits are only the room for the samples, and the greatest value may be a mere statistic.
+    Sixteen bits are only the samples' storage, and the greatest value may be a mere statistic.
     So neither counts unless it leaves the high bit free.
     """
     bits = tags.get(BITS, (1,))[0]
     greatest = tags.get(_MAX_SAMPLE_VALUE, ())
-    greatest = max(greatest, default=0) if isinstance(greatest, tuple) else greatest
+    if isinstance(greatest, tuple):
+        greatest = max(greatest, default=0)
     if bits == 16 and isinstance(greatest, int) and 0 < greatest < 1 << 15:
         return greatest
     return (1 << bits) - 1 if bits < 16 else None
@@ -209,12 +211,14 @@ def _stated_white(tags: Any) -> int | None:
 
 def _check_samples(tags: Any) -> None:
     """Refuse samples that have no one meaning as grey or colour."""
-    kind, bands = tags.get(PHOTOMETRIC, WHITE_IS_ZERO), tags.get(BANDS, 1)
+    kind = tags.get(PHOTOMETRIC, WHITE_IS_ZERO)
+    bands = tags.get(BANDS, 1)
     if kind in _CAMERA_RAW:
         raise modes.unsupported("camera raw")
     is_grey = kind in (WHITE_IS_ZERO, BLACK_IS_ZERO) and tags.get(COMPRESSION) != _OLD_JPEG
     has_alpha = any(tags.get(_EXTRA_SAMPLES, ()))
-    if is_grey and bands > 1 + has_alpha:
+    grey_bands = 2 if has_alpha else 1
+    if is_grey and bands > grey_bands:
         raise InputError(f"the TIFF has {bands} bands that are not colours; save one, or RGB")
 
 
@@ -231,7 +235,9 @@ def _with_compression(number: int) -> str:
 
 
 def _with_layout(tags: Any) -> str:
-    bits, bands, kind = max(tags.get(BITS, (1,))), tags.get(BANDS, 1), tags.get(PHOTOMETRIC)
+    bits = max(tags.get(BITS, (1,)))
+    bands = tags.get(BANDS, 1)
+    kind = tags.get(PHOTOMETRIC)
     form = {SIGNED: " signed", FLOAT: " floating-point"}.get(_sample_format(tags), "")
     return f"{bits}-bit{form} TIFF with {bands} samples a pixel and photometric type {kind}"
 

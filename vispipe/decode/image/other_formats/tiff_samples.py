@@ -14,12 +14,29 @@ import numpy as np
 from vispipe.base.dtypes import Array
 from vispipe.decode.image.pillow import own_pillow
 
-WIDTH, HEIGHT, BITS, COMPRESSION, PHOTOMETRIC, FILL_ORDER = 256, 257, 258, 259, 262, 266
-STRIP_OFFSETS, BANDS, STRIP_HEIGHT, STRIP_BYTES, PLANAR, PREDICTOR = 273, 277, 278, 279, 284, 317
-TILE_WIDTH, TILE_HEIGHT, TILE_OFFSETS, TILE_BYTES, SAMPLE_FORMAT = 322, 323, 324, 325, 339
-WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = 0, 1, 2
-UNSIGNED, SIGNED, FLOAT = 1, 2, 3
-UNCOMPRESSED, SEPARATE_PLANES = 1, 2
+# The numbers of tags.
+WIDTH = 256
+HEIGHT = 257
+BITS = 258
+COMPRESSION = 259
+PHOTOMETRIC = 262
+FILL_ORDER = 266
+STRIP_OFFSETS = 273
+BANDS = 277
+STRIP_HEIGHT = 278
+STRIP_BYTES = 279
+PLANAR = 284
+PREDICTOR = 317
+TILE_WIDTH = 322
+TILE_HEIGHT = 323
+TILE_OFFSETS = 324
+TILE_BYTES = 325
+SAMPLE_FORMAT = 339
+
+WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = 0, 1, 2  # values of PHOTOMETRIC
+UNSIGNED, SIGNED, FLOAT = 1, 2, 3  # of SAMPLE_FORMAT
+UNCOMPRESSED = 1  # of COMPRESSION
+SEPARATE_PLANES = 2  # of PLANAR
 _JPEG_COMPRESSIONS = (6, 7)  # these are codecs of pixels, and not of bytes
 _PREDICTED_COMPRESSIONS = (5, 8, 32946, 34925, 50000)  # LZW, Deflate twice, LZMA and Zstandard
 _DIFFERENCES, _FLOAT_DIFFERENCES = 2, 3
@@ -33,7 +50,8 @@ _LONG = 4
 
 def dtype_of(tags: Any) -> np.dtype[Any] | None:
     """Return the type of a page's grey or RGB, if that is a type of NumPy's other than u8."""
-    bits, formats = set(tags.get(BITS, (1,))), set(tags.get(SAMPLE_FORMAT, (UNSIGNED,)))
+    bits = set(tags.get(BITS, (1,)))
+    formats = set(tags.get(SAMPLE_FORMAT, (UNSIGNED,)))
     photometric = tags.get(PHOTOMETRIC, WHITE_IS_ZERO)
     is_rgb = photometric == RGB and tags.get(BANDS, 1) >= 3
     if not is_rgb and photometric not in (WHITE_IS_ZERO, BLACK_IS_ZERO):
@@ -41,11 +59,14 @@ def dtype_of(tags: Any) -> np.dtype[Any] | None:
     if len(bits) != 1 or len(formats) != 1 or tags.get(COMPRESSION) in _JPEG_COMPRESSIONS:
         return None
     name = _TYPES.get(formats.pop(), {}).get(bits.pop())
-    return np.dtype(("<" if tags.prefix == b"II" else ">") + name) if name else None
+    if not name:
+        return None
+    byte_order = "<" if tags.prefix == b"II" else ">"
+    return np.dtype(byte_order + name)
 
 
 def read(file: IO[bytes], tags: Any, open_tiff: Callable[[IO[bytes]], Any]) -> Array:
-    """Return a page's samples, as rows x columns x bands of the type that `dtype_of` gives."""
+    """Return a page's samples [rows, columns, bands], of the type that `dtype_of` gives."""
     bands = tags.get(BANDS, 1)
     plane_count = bands if tags.get(PLANAR) == SEPARATE_PLANES else 1
     planes = [
@@ -58,28 +79,32 @@ def read(file: IO[bytes], tags: Any, open_tiff: Callable[[IO[bytes]], Any]) -> A
 def _plane(
     file: IO[bytes], tags: Any, open_tiff: Callable[[IO[bytes]], Any], number: int, bands: int
 ) -> Array:
-    """Return one plane as rows x columns x `bands`, with all that its tiles cover."""
+    """Return one plane [rows, columns, `bands`], with all that its tiles cover."""
     dtype = dtype_of(tags)
     assert dtype is not None
     is_tiled = STRIP_OFFSETS not in tags
     width, height = tags[WIDTH], tags[HEIGHT]
-    piece_width = tags[TILE_WIDTH] if is_tiled else width
-    piece_height = tags[TILE_HEIGHT] if is_tiled else min(tags.get(STRIP_HEIGHT) or height, height)
+    if is_tiled:
+        piece_width, piece_height = tags[TILE_WIDTH], tags[TILE_HEIGHT]
+        offsets_tag, counts_tag = TILE_OFFSETS, TILE_BYTES
+    else:
+        piece_width = width
+        piece_height = min(tags.get(STRIP_HEIGHT) or height, height)
+        offsets_tag, counts_tag = STRIP_OFFSETS, STRIP_BYTES
     across, down = -(-width // piece_width), -(-height // piece_height)
     piece_row_bytes = piece_width * bands * dtype.itemsize
 
-    offsets_tag, counts_tag = (
-        (TILE_OFFSETS, TILE_BYTES) if is_tiled else (STRIP_OFFSETS, STRIP_BYTES)
-    )
     chosen = slice(number * across * down, (number + 1) * across * down)
-    offsets, counts = tags[offsets_tag][chosen], tags.get(counts_tag, ())[chosen]
+    offsets = tags[offsets_tag][chosen]
+    counts = tags.get(counts_tag, ())[chosen]
     if len(offsets) < across * down:
         raise OSError("it lacks some of its strips or tiles")
     compression = tags.get(COMPRESSION, UNCOMPRESSED)
     if compression == UNCOMPRESSED:  # writers often leave these out, or get them wrong
         counts = [piece_height * piece_row_bytes] * len(offsets)
     file_bytes = file.seek(0, io.SEEK_END)
-    counts = counts or [file_bytes - offset for offset in offsets]
+    if not counts:
+        counts = [file_bytes - offset for offset in offsets]
     start = min(offsets)
     end = max(offset + count for offset, count in zip(offsets, counts, strict=True))
     file.seek(start)
@@ -111,7 +136,8 @@ def _plane(
 
 def _header(fields: dict[int, Sequence[int]]) -> bytes:
     """Return the start of a little-endian TIFF of one page, whose tags all hold 32-bit numbers."""
-    entries, lists = [], b""
+    entries = []
+    lists = b""  # the values that do not fit into their entries
     lists_at = 8 + 2 + 12 * len(fields) + 4
     for tag, numbers in sorted(fields.items()):
         if len(numbers) == 1:
@@ -124,7 +150,7 @@ def _header(fields: dict[int, Sequence[int]]) -> bytes:
 
 
 def _unpredicted(rows: Array, predictor: int | None, dtype: np.dtype[Any], bands: int) -> Array:
-    """Return the samples in the bytes of the rows of strips or tiles (rows x bytes)."""
+    """Return the samples in u8 [rows of strips or tiles, bytes], with the same first axis."""
     if predictor == _DIFFERENCES:  # each sample's bits are an integer, less the pixel before
         size = dtype.itemsize
         differences = rows.view(f"{dtype.str[0]}u{size}").reshape(len(rows), -1, bands)

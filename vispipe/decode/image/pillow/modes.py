@@ -19,9 +19,12 @@ def unsupported(kind: str) -> InputError:
 
 
 def samples(image: Any, depth: Depth = _UNKNOWN) -> Array:
-    """Load an image, and return its 8-bit samples. `depth` gives the meaning of deeper grey."""
+    """Load an image, and return u8 [rows, columns] or [rows, columns, 1 to 4].
+
+    `depth` gives the meaning of grey that has more than 8 bits.
+    """
     tiles = getattr(image, "tile", None)
-    stored = tiles[0].args if tiles and image.format == "PNG" else None
+    raw_mode = tiles[0].args if tiles and image.format == "PNG" else None
     image.load()
     key = image.info.get("transparency")
     if image.mode.startswith(("I", "F")):
@@ -29,7 +32,7 @@ def samples(image: Any, depth: Depth = _UNKNOWN) -> Array:
         return keyed(depth.levels(deep), deep, key)
     if image.mode in ("1", "L", "RGB"):
         pixels = pil_memory.samples(image.convert("L") if image.mode == "1" else image)
-        return keyed(pixels, pixels, _in_8_bits(key, image.mode, stored))
+        return keyed(pixels, pixels, _in_8_bits(key, image.mode, raw_mode))
     if image.has_transparency_data:
         wanted = "LA" if image.mode in ("LA", "La") else "RGBA"
     else:
@@ -38,7 +41,7 @@ def samples(image: Any, depth: Depth = _UNKNOWN) -> Array:
 
 
 def _deep_grey(image: Any) -> Array:
-    """Return grey samples of more than 8 bits, which Pillow's own conversion would clip."""
+    """Return grey [rows, columns] of more than 8 bits, which Pillow's conversion would clip."""
     if image.format == "FITS":  # Pillow ignores their sign, their offset and their scale
         raise unsupported("FITS of more than 8 bits")
     # Pillow gives a 16-bit PGM the mode of 32-bit integers.
@@ -46,19 +49,23 @@ def _deep_grey(image: Any) -> Array:
     return np.asarray(image).clip(0, 65535).astype(np.uint16) if is_pgm else np.asarray(image)
 
 
-def _in_8_bits(key: Any, mode: str, stored: Any) -> Any:
+def _in_8_bits(key: Any, mode: str, raw_mode: Any) -> Any:
     """Return the level or colour that stands for transparency, as 8-bit pixels hold it."""
     if mode == "1" and isinstance(key, int):
-        return 255 * bool(key)
+        return 255 if key else 0
     if mode == "L" and isinstance(key, int):
-        return key * _LEVEL_STEPS.get(stored, 1)
+        return key * _LEVEL_STEPS.get(raw_mode, 1)
     if mode == "RGB" and isinstance(key, tuple):
-        return np.array(key[:3]) >> (8 if stored == "RGB;16B" or max(key) > 255 else 0)
+        is_deep = raw_mode == "RGB;16B" or max(key) > 255
+        return np.array(key[:3]) >> (8 if is_deep else 0)
     return None
 
 
 def keyed(pixels: Array, stored: Array, key: Any) -> Array:
-    """Return the pixels with an alpha channel, if a level or colour stands for transparency."""
+    """Return u8 `pixels` with one more channel, alpha, if a level or colour is transparent.
+
+    `key` is compared with `stored`. Both arrays are [rows, columns] or [rows, columns, bands].
+    """
     if key is None:
         return pixels
     opaque = (np.atleast_3d(stored) != key).any(axis=2)

@@ -35,10 +35,10 @@ def is_as_shown(image: Image.Image, policy: Input) -> bool:
 
 def turn_of(image: Image.Image) -> int:
     """Return the orientation that an image's `getexif()` has now, which it may have inherited."""
-    return _held_turn(image) or orientation.from_info(image.info)
+    return _held_orientation(image) or orientation.from_info(image.info)
 
 
-def _held_turn(image: Image.Image) -> int | None:
+def _held_orientation(image: Image.Image) -> int | None:
     """Return the orientation in what `getexif()` has handed out, which may have been edited.
 
     To call it would parse all of the EXIF, warn of any damage in it, and load a PNG.
@@ -75,22 +75,26 @@ def equal_file(image: Any) -> bytes | None:
 
 
 def picture(image: Any, policy: Input) -> Picture:
-    """Describe the image, with the turn to apply. Call this within `own_pillow.checking`.
+    """Describe the image, with the orientation to apply. Call this within `own_pillow.checking`.
 
     Until it is loaded, its file is read where that gives a better result.
     """
     is_unloaded_tiff = image.format == "TIFF" and bool(getattr(image, "tile", None))
-    found = _with_files_turn(image, policy)
+    described = _with_files_orientation(image, policy)
     if policy.orientation is not True:
         # Other libraries turn no PIL image, but Pillow turns a TIFF as it loads it for them.
-        return found if policy.orientation and is_unloaded_tiff else found._replace(turn=1)
-    held = _held_turn(image)
-    inherited = found.turn if is_unloaded_tiff else orientation.from_info(image.info)
+        if policy.orientation and is_unloaded_tiff:
+            return described
+        return described._replace(exif_orientation=1)
+    held = _held_orientation(image)
+    inherited = (
+        described.exif_orientation if is_unloaded_tiff else orientation.from_info(image.info)
+    )
     if held and held != inherited:  # the caller has set or deleted it
-        return found._replace(turn=held)
-    if found.turn > 1 and _has_pixels(image) and not _is_unedited(image):
-        return found._replace(turn=1)
-    return found
+        return described._replace(exif_orientation=held)
+    if described.exif_orientation > 1 and _has_pixels(image) and not _is_unedited(image):
+        return described._replace(exif_orientation=1)
+    return described
 
 
 def _is_unedited(image: Any) -> bool:
@@ -98,56 +102,59 @@ def _is_unedited(image: Any) -> bool:
     return not is_loaded(image) or pil_edits.is_unedited(image)
 
 
-def _with_files_turn(image: Any, policy: Input) -> Picture:
-    """Describe the image. Its turn is what its metadata says, unless it is plainly edited."""
-    turn = 1 if pil_edits.is_marked(image) else orientation.from_info(image.info)
-    own = plugins.from_image(image, turn, policy)
+def _with_files_orientation(image: Any, policy: Input) -> Picture:
+    """Describe the image. Its orientation is its metadata's, unless it is plainly edited."""
+    exif_orientation = 1 if pil_edits.is_marked(image) else orientation.from_info(image.info)
+    described = plugins.from_image(image, exif_orientation, policy)
     if is_loaded(image):
-        return own
+        return described
     if image.format in plugins.NEVER_OPENED and getattr(image, "tile", None):
         raise InputError(f"{image.format} is not read; load the image before passing it")
     if not _has_file(image):
-        return own._replace(samples=partial(_without_file, image, policy))
+        return described._replace(samples=partial(_without_file, image, policy))
     with decoding(image.format):
-        return _from_file(image, own, policy)
+        return _from_file(image, described, policy)
 
 
-def _from_file(image: Any, own: Picture, policy: Input) -> Picture:
-    """Return a better description of an unloaded image than `own`, if its file gives one."""
+def _from_file(image: Any, described: Picture, policy: Input) -> Picture:
+    """Return a better description of an unloaded image than this one, if its file gives one."""
     if image.format == "TIFF" and image.tile:
         if pil_edits.is_recoloured(image):
-            return own._replace(turn=1)  # Pillow turns it as it loads it
+            return described._replace(exif_orientation=1)  # Pillow turns it as it loads it
         stored = tiff.reopened(image)
-        return plugins.from_image(stored, stored.turn, policy)
+        return plugins.from_image(stored, stored.exif_orientation, policy)
     if image.format in formats.READ_AGAIN:
-        if _is_only_opened(image) and not pil_edits.is_recoloured(
-            image, data := _file_bytes(image)
-        ):
-            return formats.from_bytes(data, policy)
+        if _is_only_opened(image):
+            data = _file_bytes(image)
+            if not pil_edits.is_recoloured(image, data):
+                return formats.from_bytes(data, policy)
         image.load()  # only this tells the size that the caller has asked for
-        return plugins.from_image(image, own.turn, policy)
+        return plugins.from_image(image, described.exif_orientation, policy)
     if image.format == "PNG" and image.tile:
-        return _from_png(image, own, policy)
+        return _from_png(image, described, policy)
     if image.format in ("JPEG", "MPO") and image.tile:
-        return own._replace(samples=partial(_jpeg_samples, image, policy.truncated == "fill"))
-    return own
+        return described._replace(samples=partial(_jpeg_samples, image, policy.truncated == "fill"))
+    return described
 
 
-def _from_png(image: Any, own: Picture, policy: Input) -> Picture:
+def _from_png(image: Any, described: Picture, policy: Input) -> Picture:
     data = _file_bytes(image)
     late = png.metadata(data, image.tile[0].offset)  # loading would add what follows the pixels
-    turn = orientation.from_info(image.info | late)
+    exif_orientation = orientation.from_info(image.info | late)
     if image.tell():
-        return own._replace(turn=turn)
+        return described._replace(exif_orientation=exif_orientation)
     png.check_chunks(data)
     if pil_edits.is_recoloured(image, data):
-        turn = 1
+        exif_orientation = 1
     elif png.is_deep(data):  # loading would lose the low bytes of colour, and the stated depth
-        return formats.from_bytes(data, policy)._replace(turn=turn)
-    return own._replace(turn=turn, samples=lambda: png.whole(data, own.samples()))
+        return formats.from_bytes(data, policy)._replace(exif_orientation=exif_orientation)
+    return described._replace(
+        exif_orientation=exif_orientation, samples=lambda: png.whole(data, described.samples())
+    )
 
 
 def _jpeg_samples(image: Any, fill: bool) -> Array:
+    """Return u8 [rows, columns, 1 to 4] for an unloaded JPEG, unless its file is truncated."""
     data = _file_bytes(image)[image.tile[0].offset :]
     is_edited = pil_edits.is_marked(image)  # only Pillow decodes a draft, or applies a palette
     if is_edited and fill:
@@ -157,7 +164,7 @@ def _jpeg_samples(image: Any, fill: bool) -> Array:
 
 
 def _without_file(image: Image.Image, policy: Input) -> Array:
-    """Return the samples if the plugin has kept the file's bytes, as those of WebP and AVIF do."""
+    """Return `modes.samples`, if the plugin has kept the file's bytes, as for WebP and AVIF."""
     try:
         image.load()
     except (AssertionError, AttributeError, ValueError):

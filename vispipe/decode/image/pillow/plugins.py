@@ -40,8 +40,8 @@ Describe = Callable[[Any, bytes, Input], Picture]
 
 def describe(image: Any, data: bytes, policy: Input) -> Picture:
     """Describe an opened file that Pillow decodes rightly by itself."""
-    turn = orientation.from_info(image.info, orientation.reads_xmp(policy))
-    picture = from_image(image, turn, policy)
+    exif_orientation = orientation.from_info(image.info, orientation.reads_xmp(policy))
+    picture = from_image(image, exif_orientation, policy)
     if "transparency" in image.info and alpha.whitens_keys(policy):
         return picture._replace(samples=partial(with_white_key, image, policy))
     return picture
@@ -82,13 +82,13 @@ def open_picture(
     raise InputError(failure or f"not an image in a known format (it starts with {data[:12]!r})")
 
 
-def from_image(image: Any, turn: int, policy: Input) -> Picture:
+def from_image(image: Any, exif_orientation: int, policy: Input) -> Picture:
     """Describe an image that Pillow is to load."""
     if hasattr(image, "tag_v2"):  # a pickled TIFF has none
         samples = partial(tiff.samples, image, policy.range)
     else:
         samples = partial(modes.samples, image, depth.Depth(policy.range))
-    return Picture(image.format or "image", image.height, image.width, turn, samples)
+    return Picture(image.format or "image", image.height, image.width, exif_orientation, samples)
 
 
 def open_as(format: str, data: bytes) -> Any:
