@@ -4,7 +4,7 @@ A call goes through all the phases at once. `map` loads on other threads, `submi
 batch before it asks for the result of the last, and `shapes` stops once the batch is planned.
 """
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -52,7 +52,7 @@ class PendingBatch:
 
     def _execute(
         self, plan: Plan, backend: Backend, program: ProgramStep, timings: Timings
-    ) -> Generator[Phase, None, None]:
+    ) -> Iterator[Phase]:
         work, run, policy = self.work, self._run, plan.config.input
         if work.is_stack:
             self.loaded = StackRows(plan, run, len(work.items), timings)
@@ -99,5 +99,6 @@ class PendingBatch:
         yield Phase.DONE
 
     def close(self) -> None:
-        self._phases.close()
+        # The generator refers to this batch, and closing it frees nothing in Python 3.12.3.
+        self._phases = iter(())
         self._run.close()
