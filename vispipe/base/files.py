@@ -28,12 +28,12 @@ def is_transient(error: OSError) -> bool:
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
-    """Turn a failure to read into an InputError, which is a ResourceError if it may pass."""
+    """Turn a failure to read into an InputError, or a ResourceError if it is transient."""
     try:
         yield
     except OSError as error:
         kind = ResourceError if is_transient(error) else InputError
-        raise kind(error.strerror or str(error)) from None
+        raise kind(error.strerror or str(error) or repr(error)) from None
     except MemoryError:
         raise ResourceError("there is not enough memory to read it") from None
 

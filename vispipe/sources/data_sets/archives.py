@@ -139,8 +139,9 @@ def fault_of(error: Exception) -> InputError:
     """Return what a failure to read an archive means."""
     if isinstance(error, MemoryError):
         return ResourceError("there is not enough memory to read it")
-    cause = f"the archive is truncated or damaged: {str(error) or type(error).__name__}"
-    return error if isinstance(error, InputError) else InputError(cause)
+    if isinstance(error, InputError):
+        return error
+    return InputError(f"the archive is truncated or damaged: {str(error) or repr(error)}")
 
 
 def _zip(file: IO[bytes]) -> _Listing:
@@ -166,7 +167,7 @@ def zip_member(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"the member cannot be read: {error}") from None
+        raise InputError(f"the member cannot be read: {str(error) or repr(error)}") from None
 
 
 class _TarHeader(tarfile.TarInfo):

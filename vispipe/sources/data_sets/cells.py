@@ -131,7 +131,7 @@ class Chosen(NamedTuple):
                 name = self.names[0]
                 cell = data or inputs[place].as_py()
             except (ValueError, ArithmeticError) as error:
-                cause = f"a value cannot be read: {quoted(name)}: {error}"
+                cause = f"a value cannot be read: {quoted(name)}: {str(error) or repr(error)}"
                 yield Entry(row, InputError(cause), values)
                 continue
             if isinstance(cell, list) and cell:

@@ -102,7 +102,8 @@ def _fault(error: Exception) -> InputError:
         return ResourceError(os.strerror(error.errno or 0))
     if isinstance(error, ConfigError):
         return InputError(str(error))
-    return InputError(f"the table is truncated or damaged: {' '.join(str(error).split())}")
+    cause = " ".join(str(error).split()) or repr(error)
+    return InputError(f"the table is truncated or damaged: {cause}")
 
 
 class _Parquet:
