@@ -45,7 +45,8 @@ def test_the_first_releases_folders_open(tmp_path, name):
         '{"source": "c\\udcff.jpg", "shard": "shard-000000.safetensors", "rows": {"x": [1, 3]}}\n'
         '{"source": "d.jpg", "shard": "shard-000001.safetensors", "rows": {"x": [0, 1]}}\n'
     )
-    put(tmp_path, {"job.json": '{"format_version": 1}\n', "manifest.jsonl": manifest})
+    job = {"format_version": 1, "fingerprint": "f" * 64, "batch_size": 2, "complete": True}
+    put(tmp_path, {"job.json": json.dumps(job), "manifest.jsonl": manifest})
     for number, rows in enumerate([x[:3], x[3:]]):
         path = tmp_path / f"shard-00000{number}.safetensors"
         save_file({"x": rows}, path, {"vispipe_format_version": "1"})
@@ -143,6 +144,7 @@ def test_an_unfinished_job_gives_what_is_done_and_warns(cli, out, capsys):
     [
         ("job.json", lambda _: b'{"format_version": 2}', "output format 2"),
         ("job.json", lambda _: b"[]", "job.json is damaged"),
+        ("job.json", lambda _: b'{"format_version": 1}', "is not a vispipe job's"),
         ("job.json", None, "job.json: No such file"),
         ("manifest.jsonl", lambda data: data[:-9], "line 4 of manifest.jsonl is damaged"),
         ("manifest.jsonl", lambda data: data.splitlines()[0], "has 1 of its 4 lines"),
@@ -164,7 +166,7 @@ def test_an_unfinished_iterator_can_be_closed_as_python_exits(cli, monkeypatch):
     put("in", pictures(2))
     cli("run", "clip", "in", "-o", "out", "--device", "cpu")
     next(found := vispipe.read_output("out"))
-    monkeypatch.setattr("vispipe.jobs.reader.SafetensorError", None)  # as at the exit
+    monkeypatch.setattr("vispipe.jobs.reader.DamagedShardError", None)  # as at the exit
     monkeypatch.setattr("sys.unraisablehook", (faults := []).append)
     found.close()
     assert faults == []

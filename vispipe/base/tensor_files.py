@@ -1,14 +1,23 @@
-"""Reads one array from a .npy or .safetensors file.
+"""Reads .npy and .safetensors files, and writes .safetensors files.
 
-Nothing is mapped, since a file that shrinks would then kill the process. Nor does the safetensors
-library read the values: it copies every tensor, and panics where memory is short.
+A .safetensors file is the length of its header in 8 bytes, a JSON header, and then the raw values.
+This is the package's only code for that format. The safetensors library is not used, because:
+
+- its writer copies the tensors and holds the GIL, where a job writes their own memory from threads;
+- its NumPy loader refuses fp8;
+- it reads either a mapped file, which kills the process if the file shrinks, or bytes, of which it
+  copies every tensor, and it panics where memory is short.
+
+The tests read our files with the library, as an independent check.
 """
 
 import io
+import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Annotated, Any, NamedTuple
+from typing import IO, Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -19,19 +28,22 @@ from vispipe.base.errors import InputError, shape_text
 from vispipe.base.files import as_input_errors, open_regular
 
 SUFFIXES = (".npy", ".safetensors")
-# The NumPy loader of safetensors refuses fp8, so its types are mapped here.
-SAFETENSORS_TYPES = {name.upper(): dtype for name, dtype in dtypes.TYPES.items()} | {
+_SAFETENSORS_TYPES = {name.upper(): dtype for name, dtype in dtypes.TYPES.items()} | {
     "F8_E4M3": dtypes.TYPES["f8e4m3"],
     "F8_E5M2": dtypes.TYPES["f8e5m2"],
 }
+_SAFETENSORS_CODES = {dtype: code for code, dtype in _SAFETENSORS_TYPES.items()}
+_MAX_AXES = 64  # as NumPy has it
 _MAX_NPY_HEADER = 1 << 14  # NumPy takes 10,000 bytes
 _MAX_SAFETENSORS_HEADER = 100_000_000  # as the format has it
 _MAX_EMPTY = 1 << 20  # a tensor with no values costs nothing to store, but its rows are counted
 _NAMES_SHOWN = 10
 _Count = Annotated[int, msgspec.Meta(ge=0)]
+# What parsing a damaged file raises.
+FORMAT_ERRORS = (ValueError, TypeError, RecursionError, msgspec.DecodeError)
 
 
-class _Described(msgspec.Struct):
+class TensorHeader(msgspec.Struct):
     """A tensor in the header of a .safetensors file."""
 
     dtype: str
@@ -45,7 +57,7 @@ class _Stored(NamedTuple):
     start: int
     dtype: DType
     shape: tuple[int, ...]
-    order: Any = "C"
+    order: Literal["C", "F"] = "C"
 
 
 def read(path: Path, key: str | None = None, untyped_as: DType | None = None) -> Array:
@@ -67,15 +79,71 @@ def from_bytes(data: bytes, name: str) -> Array:
         return _load(io.BytesIO(data), name[name.rindex(".") :], None, None)
 
 
+def encode_safetensors(
+    tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+) -> list[memoryview]:
+    """Return the pieces of a .safetensors file: its header, and then each tensor's bytes.
+
+    The tensors may have any shape and supported type. A contiguous one is not copied.
+    """
+    header: dict[str, object] = {}
+    if metadata:
+        header["__metadata__"] = metadata
+    buffers = []
+    offset = 0
+    # The widest types go first, so that every tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):
+        header[name] = {
+            "dtype": _SAFETENSORS_CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": [offset, offset + tensor.nbytes],
+        }
+        offset += tensor.nbytes
+        buffers.append(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [memoryview(len(text).to_bytes(8, "little") + text), *buffers]
+
+
+def decode_safetensors(data: bytes) -> dict[str, Array]:
+    """Return a writable copy of each tensor in a file, or raise InputError or a FORMAT_ERRORS."""
+    values_start, headers = safetensors_header(io.BytesIO(data), len(data))
+    tensors = {}
+    for name, header in headers.items():
+        stored = _locate(header, values_start)
+        tensors[name] = np.ndarray(stored.shape, stored.dtype, data, stored.start).copy()
+    return tensors
+
+
+def safetensors_header(file: IO[bytes], length: int) -> tuple[int, dict[str, TensorHeader]]:
+    """Return the byte at which the values begin, and each tensor's entry in the header.
+
+    `file` is at its start, and has `length` bytes. Damage raises one of FORMAT_ERRORS.
+    """
+    values_start = 8 + int.from_bytes(file.read(8), "little")
+    if values_start > min(length, _MAX_SAFETENSORS_HEADER):
+        raise ValueError("its header is cut or damaged")
+    table = msgspec.json.decode(file.read(values_start - 8), type=dict[str, Any])
+    table.pop("__metadata__", None)
+    headers = msgspec.convert(table, dict[str, TensorHeader])
+    spans = sorted(header.data_offsets for header in headers.values())
+    starts = [start for start, _ in spans]
+    ends = [end for _, end in spans]
+    if [*starts, length - values_start] != [0, *ends]:
+        raise ValueError("its tensors do not fill it exactly")
+    return values_start, headers
+
+
 def _load(file: Any, suffix: str, key: str | None, untyped_as: DType | None) -> Array:
     length = file.seek(0, os.SEEK_END)
     file.seek(0)
     try:
-        start, dtype, shape, order = (
-            _npy(file, untyped_as) if suffix == ".npy" else _safetensor(file, length, key)
-        )
+        stored = _npy(file, untyped_as) if suffix == ".npy" else _safetensor(file, length, key)
+        start, dtype, shape, order = stored
         size = math.prod(shape) * dtype.itemsize
-        if min(shape, default=0) < 0 or (not size and math.prod(filter(None, shape)) > _MAX_EMPTY):
+        is_negative = min(shape, default=0) < 0
+        is_vast_and_empty = size == 0 and math.prod(filter(None, shape)) > _MAX_EMPTY
+        if is_negative or is_vast_and_empty:
             raise ValueError(f"its shape is {shape_text(shape)}")
         if start + size > length:
             raise ValueError("it is shorter than its header says")
@@ -84,12 +152,13 @@ def _load(file: Any, suffix: str, key: str | None, untyped_as: DType | None) -> 
         if file.readinto(values) < size:
             raise ValueError("it was cut short while it was read")
         return dtypes.usable(np.ndarray(shape, dtype, values, order=order))
-    except (ValueError, TypeError, RecursionError, msgspec.DecodeError) as error:
-        raise InputError(f"not a readable {suffix} file: {error}") from None
+    except FORMAT_ERRORS as error:
+        raise InputError(f"not a readable {suffix} file: {str(error) or repr(error)}") from None
 
 
 def _npy(file: IO[bytes], untyped_as: DType | None) -> _Stored:
-    head, npy = io.BytesIO(file.read(_MAX_NPY_HEADER)), np.lib.format
+    npy = np.lib.format
+    head = io.BytesIO(file.read(_MAX_NPY_HEADER))
     version = npy.read_magic(head)
     if version not in ((1, 0), (2, 0), (3, 0)):
         raise ValueError(f"its version is {version}")
@@ -109,25 +178,24 @@ def _npy(file: IO[bytes], untyped_as: DType | None) -> _Stored:
 
 
 def _safetensor(file: IO[bytes], length: int, key: str | None) -> _Stored:
-    start = 8 + int.from_bytes(file.read(8), "little")
-    if start > min(length, _MAX_SAFETENSORS_HEADER):
-        raise ValueError("its header is cut or damaged")
-    header = msgspec.json.decode(file.read(start - 8), type=dict[str, Any])
-    header.pop("__metadata__", None)
-    tensors = msgspec.convert(header, dict[str, _Described])
-    spans = sorted(tensor.data_offsets for tensor in tensors.values())
-    if [*(first for first, _ in spans), length - start] != [0, *(end for _, end in spans)]:
-        raise ValueError("its tensors do not fill it exactly")
+    values_start, tensors = safetensors_header(file, length)
     names = ", ".join(sorted(tensors)[:_NAMES_SHOWN]) or "none"
-    names += ", ..." * (len(tensors) > _NAMES_SHOWN)
+    if len(tensors) > _NAMES_SHOWN:
+        names += ", ..."
     if key is None and len(tensors) != 1:
         raise InputError(f"expected one tensor, but the file has {len(tensors)} ({names})")
     if key is not None and key not in tensors:
         raise InputError(f"the file has no tensor {key!r}; it has {names}")
-    tensor = tensors[next(iter(tensors)) if key is None else key]
-    if tensor.dtype not in SAFETENSORS_TYPES:
-        raise InputError(f"type {tensor.dtype} is not supported")
-    dtype, (first, end) = SAFETENSORS_TYPES[tensor.dtype], tensor.data_offsets
-    if len(tensor.shape) > 64 or math.prod(tensor.shape) * dtype.itemsize != end - first:
+    if key is None:
+        (key,) = tensors
+    return _locate(tensors[key], values_start)
+
+
+def _locate(header: TensorHeader, values_start: int) -> _Stored:
+    if header.dtype not in _SAFETENSORS_TYPES:
+        raise InputError(f"type {header.dtype} is not supported")
+    dtype = _SAFETENSORS_TYPES[header.dtype]
+    start, end = header.data_offsets
+    if len(header.shape) > _MAX_AXES or math.prod(header.shape) * dtype.itemsize != end - start:
         raise ValueError("a tensor's shape does not suit its size")
-    return _Stored(start + first, dtype, tensor.shape)
+    return _Stored(values_start + start, dtype, header.shape)

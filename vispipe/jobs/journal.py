@@ -45,11 +45,6 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
                 )
         return None
     job = layout.decode_job(folder.read(JOB), folder.name)
-    if not job.is_vispipes:
-        raise ConfigError(
-            f"{folder.name}: its {JOB} is not a vispipe job's, and neither --resume nor "
-            "--overwrite will touch it; choose another folder"
-        )
     if mode == "new":
         raise ConfigError(
             f"{folder.name} already holds a job's output; "

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 import deflate
-from safetensors import SafetensorError
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error
 from vispipe.jobs.storage import layout, shards
 from vispipe.jobs.storage.folders import Folder, folder_at
 from vispipe.jobs.storage.layout import JOB, MANIFEST, Job, Line
+from vispipe.jobs.storage.shards import DamagedShardError
 from vispipe.sources.data_sets import kept
 from vispipe.sources.remote import urls
 
@@ -40,7 +40,7 @@ def read_output(folder: str | os.PathLike[str], columns: bool = False) -> Iterat
     found = folder_at(os.fspath(folder))
     with _reading(found, JOB):
         job = layout.decode_job(found.read(JOB), found.name)
-    if job.complete is False:
+    if not job.complete:
         _log.warning(f"{found.name} holds an unfinished job; `vispipe run --resume` finishes it")
     return (
         (line.source, tensors, _columns(found, line)) if columns else (line.source, tensors)
@@ -64,7 +64,7 @@ def _successes(folder: Folder, job: Job) -> Iterator[tuple[Line, _Tensors]]:
 def _tensors(data: bytes, line: Line) -> _Tensors:
     tensors = shards.decode(data)
     if line.crc32 is not None and line.crc32 != deflate.crc32(data):
-        raise SafetensorError("its checksum is wrong; `vispipe run --resume` makes it again")
+        raise DamagedShardError("its checksum is wrong; `vispipe run --resume` makes it again")
     return tensors
 
 
@@ -117,6 +117,6 @@ def _texts(folder: Folder) -> Iterator[bytes]:
 def _reading(folder: Folder, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except (OSError, DamagedShardError) as error:
         cause = getattr(error, "strerror", None) or error
         raise Error(f"cannot read {urls.join(folder.name, name)}: {cause}") from None

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from safetensors import SafetensorError
-
 from vispipe.jobs.storage import layout, shards
 from vispipe.jobs.storage.folders import Folder
 from vispipe.jobs.storage.layout import MANIFEST, Line
@@ -41,7 +39,7 @@ def valid_lines(folder: Folder) -> int:
 def _has_more_rows(folder: Folder, line: Line) -> bool:
     try:
         return not shards.ends_with(shards.decode(folder.read(line.shard or "")), line)
-    except SafetensorError:
+    except shards.DamagedShardError:
         return False  # it is among the `damaged_shards`
 
 

@@ -15,26 +15,19 @@ MANIFEST, JOB, LOCK = "manifest.jsonl", "job.json", ".vispipe-lock"
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
 _OWN = "|".join([_SHARD.pattern, *map(re.escape, (MANIFEST, JOB, LOCK))])
 _PARTIAL = re.compile(rf"\.({_OWN})(\.[0-9a-f]{{32}})?\.part")
-_FINGERPRINT = re.compile("[0-9a-f]{64}")
 
 
 class Job(msgspec.Struct, frozen=True):
-    """The content of job.json."""
+    """The content of job.json. The required keys tell it from another program's job.json."""
 
     format_version: int
-    fingerprint: str | None = None
-    batch_size: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    complete: bool | None = None
+    fingerprint: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    batch_size: Annotated[int, msgspec.Meta(ge=1)]
+    complete: bool
     inputs: int | None = None  # once it has gone through them all
     column: str | None = None
     keep: tuple[str, ...] = ()
     search_version: int = 1
-
-    @property
-    def is_vispipes(self) -> bool:
-        """Whether it has all that vispipe writes. Another program may have a job.json too."""
-        has_state = self.batch_size is not None and self.complete is not None
-        return has_state and _FINGERPRINT.fullmatch(self.fingerprint or "") is not None
 
 
 class Line(msgspec.Struct):
