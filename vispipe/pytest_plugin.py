@@ -21,6 +21,7 @@ def vispipe_golden(request: pytest.FixtureRequest) -> Callable[..., None]:
     """Checks a config on some inputs against a recorded golden set: `(config, inputs)`."""
     from vispipe.golden.fixture import Golden
 
-    name, update = request.node.getmodpath(), request.config.getoption("vispipe_update")
+    name = request.node.getmodpath()
+    update = request.config.getoption("vispipe_update")
     fail = partial(pytest.fail, pytrace=False)
     return Golden(request.config.rootpath, request.path, name, update, fail)

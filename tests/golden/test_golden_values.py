@@ -27,10 +27,10 @@ def test_packing_keeps_every_bit(name):
             palette = data.view(dtype)
             arrays.append(palette[rng.integers(0, distinct, shape)])
             arrays.append(palette[np.sort(rng.integers(0, distinct, shape))].T)
-    for found, array in zip(
+    for unpacked, array in zip(
         packing.unpack(packing.pack(arrays), specs(arrays)), arrays, strict=True
     ):
-        assert_same_bits(found, np.ascontiguousarray(array))
+        assert_same_bits(unpacked, np.ascontiguousarray(array))
 
 
 def test_packing_beats_plain_compression():

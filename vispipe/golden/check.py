@@ -55,17 +55,22 @@ class CheckResult:
         tolerance: Tolerance,
         only: Collection[str] | None = None,
     ) -> None:
-        self.folder, self.images = folder, recorded.images
-        self.subject, self.tolerance = subject, tolerance
+        self.folder = folder
+        self.images = recorded.images
+        self.subject = subject
+        self.tolerance = tolerance
         if (tolerance.ulps or tolerance.atol) and not all(e.values for e in self.images.values()):
             raise ConfigError(f"{folder} holds digests only, and a tolerance needs the values")
-        names, unmatched = sorted({*self.images, *subject.items}), {*self.images} ^ {*subject.items}
+        names = sorted({*self.images, *subject.items})
+        unmatched = {*self.images} ^ {*subject.items}
         if only is not None and not only:
             raise ConfigError("`only` names no input, so nothing would be checked")
-        if strangers := set(only or ()) - set(names):
-            raise unknown("input", min(strangers), names)
+        if unknown_names := set(only or ()) - set(names):
+            raise unknown("input", min(unknown_names), names)
         self.config_changes = recorded_config.changes(recorded.settings, subject.recorded_config)
-        self.checked = [self._examine(n) for n in names if not only or n in only or n in unmatched]
+        if only:
+            names = [name for name in names if name in only or name in unmatched]
+        self.checked = [self._examine(name) for name in names]
         self.checked.sort(key=lambda change: (change.fails, change.severity), reverse=True)
         self.failures = [change for change in self.checked if change.fails]
         config_fails = self.config_changes and tolerance.is_exact
@@ -97,8 +102,10 @@ class CheckResult:
     def _examine(self, name: str) -> Change:
         if name not in self.images or name not in self.subject.items:
             return Change(name, [Cause.MISSING if name in self.images else Cause.EXTRA], fails=True)
-        entry, change = self.images[name], Change(name)
-        expected, seen = store.expected(self.folder, entry), self.subject.observe(name)
+        entry = self.images[name]
+        change = Change(name)
+        expected = store.expected(self.folder, entry)
+        seen = self.subject.observe(name)
         if seen.pixels is None or index.summarise(seen.pixels) != entry.pixels:
             self._blame_source(change, entry, seen)
         if mismatches := list(self._mismatches(entry, expected, seen)):
@@ -139,10 +146,14 @@ class CheckResult:
             change.blame(Cause.STAGES)
 
     def _source_change(self, entry: RecordedInput, pixels: Array) -> str:
-        if (was := index.spec_in(entry.pixels)) != (now := index.spec_text(pixels)):
+        """Say how decoded pixels, which have the subject's `axes`, differ from those recorded."""
+        was = index.spec_in(entry.pixels)
+        now = index.spec_text(pixels)
+        if was != now:
             return f"the source was {was}, and is now {now}"
-        axes, spans = self.subject.axes, changed_spans(entry.bands, pixels)
-        return "the source differs" + f" within {spans_text(axes, spans)}" * bool(spans)
+        if spans := changed_spans(entry.bands, pixels):
+            return f"the source differs within {spans_text(self.subject.axes, spans)}"
+        return "the source differs"
 
     def _mismatches(
         self, entry: RecordedInput, expected: dict[str, Array], seen: Observation
@@ -155,8 +166,10 @@ class CheckResult:
             was, now = entry.outputs.get(key), actual.get(key)
             if was is None or now is None:
                 yield Mismatch([f"{key}: this output is {'new' if now else 'gone'}"])
-            elif (old := index.spec_in(was)) != (new := index.spec_in(now)):
-                yield Mismatch([f"{key}: it was {old}, and is now {new}"])
+            elif index.spec_in(was) != index.spec_in(now):
+                yield Mismatch(
+                    [f"{key}: it was {index.spec_in(was)}, and is now {index.spec_in(now)}"]
+                )
             elif was != now and key not in expected:
                 yield Mismatch([f"{key}: it differs; a digest cannot tell how"])
             elif was != now:

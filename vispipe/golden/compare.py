@@ -34,6 +34,7 @@ class Tolerance:
         return self.ulps is None and self.atol is None
 
     def allows(self, absolute: Array, ulps: Array) -> Array:
+        """Return which values pass, bool [n], given their `distances`, f64 [n] and u64 [n]."""
         allowed = np.zeros(absolute.shape, bool)
         if self.ulps is not None:
             allowed |= (ulps <= self.ulps) & (ulps != _FARTHEST)
@@ -55,7 +56,10 @@ class Mismatch(NamedTuple):
 
 
 def distances(expected: Array, actual: Array) -> tuple[Array, Array]:
-    """Return how far apart the values are, absolutely and in ulps. NaN is endlessly far."""
+    """Return (absolute distance f64 [n], distance in ulps u64 [n]) of two arrays [n] of one type.
+
+    A NaN or an infinity is infinitely far from any other value.
+    """
     is_float = dtypes.is_float(expected.dtype)
     a, b = (ordered_bits(values) if is_float else values for values in (expected, actual))
     ulps = np.maximum(a, b).astype(U64) - np.minimum(a, b).astype(U64)  # right even if it wraps
@@ -65,27 +69,36 @@ def distances(expected: Array, actual: Array) -> tuple[Array, Array]:
     ulps -= np.signbit(a) != np.signbit(b)  # the two zeros count as one value
     with np.errstate(all="ignore"):
         absolute = np.abs(a - b)
-    unbounded, alike = ~(np.isfinite(a) & np.isfinite(b)), (a == b) | (np.isnan(a) & np.isnan(b))
-    absolute[unbounded], ulps[unbounded] = np.inf, _FARTHEST
-    absolute[alike], ulps[alike] = 0, 0
+    unbounded = ~(np.isfinite(a) & np.isfinite(b))
+    absolute[unbounded] = np.inf
+    ulps[unbounded] = _FARTHEST
+    alike = (a == b) | (np.isnan(a) & np.isnan(b))
+    absolute[alike] = 0
+    ulps[alike] = 0
     return absolute, ulps
 
 
 def compare(
     name: str, expected: Array, actual: Array, axes: Sequence[str], tolerance: Tolerance
 ) -> Mismatch:
-    """Describe how two unequal arrays differ. If some values fail, only those are described."""
+    """Describe how two unequal arrays of one type and shape differ. `axes` names their axes.
+
+    If some values fail, only those are described.
+    """
     if axes[0] == BATCH and len(expected) == 1 and len(axes) > 1:
-        axes, expected, actual = axes[1:], expected[0], actual[0]
+        axes = axes[1:]
+        expected, actual = expected[0], actual[0]
     mask = dtypes.differing(expected, actual)
     absolute, ulps = distances(expected[mask], actual[mask])
-    failing, verb = ~tolerance.allows(absolute, ulps), "differ"
+    failing = ~tolerance.allows(absolute, ulps)
+    verb = "differ"
     if not tolerance.is_exact:
         verb += f" {'beyond' if failing.any() else 'within'} the tolerance"
         if failing.any():
             mask[mask.copy()] = failing
             absolute, ulps = absolute[failing], ulps[failing]
-    count, largest = len(absolute), float(absolute.max())
+    count = len(absolute)
+    largest = float(absolute.max())
     part = f"{count:,} of {mask.size:,} values ({100 * count / mask.size:.3g}%)"
     worst = np.unravel_index(np.flatnonzero(mask)[absolute.argmax()], mask.shape)
     was, now = _told_apart(expected[worst], actual[worst])
@@ -110,19 +123,24 @@ def _told_apart(*values: Array) -> list[str]:
     """Return the values as text, with just enough digits to tell them apart."""
     plain = [value.item() for value in values]
     for digits in range(4, 18):
-        if len(set(texts := [number(value, digits) for value in plain])) > 1:
+        texts = [number(value, digits) for value in plain]
+        if len(set(texts)) > 1:
             break
     return texts
 
 
 def _spans(mask: Array) -> list[tuple[int, int]]:
-    axes = range(mask.ndim)
-    along = (np.flatnonzero(mask.any(tuple(a for a in axes if a != axis))) for axis in axes)
-    return [(places[0], places[-1]) for places in along]
+    """Return the bounding box of a bool array's true values: each axis's first and last index."""
+    spans = []
+    for axis in range(mask.ndim):
+        other_axes = tuple(other for other in range(mask.ndim) if other != axis)
+        indices = np.flatnonzero(mask.any(other_axes))
+        spans.append((indices[0], indices[-1]))
+    return spans
 
 
 def spans_text(axes: Sequence[str], spans: Sequence[tuple[int, int]]) -> str:
     return ", ".join(
-        f"{axis} {first}" + f" to {last}" * int(last > first)
+        f"{axis} {first} to {last}" if last > first else f"{axis} {first}"
         for axis, (first, last) in zip(axes, spans, strict=False)
     )

@@ -47,26 +47,33 @@ class Golden:
         only: Collection[str] | None = None,
     ) -> None:
         self.calls += 1
-        tolerance, where = Tolerance(ulps, atol), Path(folder or self._own_folder())
+        tolerance = Tolerance(ulps, atol)
+        set_folder = Path(folder or self._default_folder())
         if isinstance(config, Pipeline) and (device != "auto" or dtype is not None):
             raise ConfigError("a Pipeline has its own device and dtype")
-        with (
+        opened = (
             nullcontext(config) if isinstance(config, Pipeline) else Pipeline(config, device, dtype)
-        ) as pipe:
+        )
+        with opened as pipe:
             subject, given = self._subject(pipe, inputs)
             if self.update and only is None:
-                origin = self._origin(where, subject, given, dtype is not None or pipe is config)
-                store.record(where, subject, origin, digests_only)
-            elif not (where / INDEX).exists():
-                self.fail(f"no golden set in {where}; record it with pytest --vispipe-update")
+                records_dtype = dtype is not None or pipe is config
+                origin = self._origin(set_folder, subject, given, records_dtype)
+                store.record(set_folder, subject, origin, digests_only)
+            elif not (set_folder / INDEX).exists():
+                self.fail(f"no golden set in {set_folder}; record it with pytest --vispipe-update")
             else:
                 only = [only] if isinstance(only, str) else only
                 self._announce(
-                    CheckResult(where, index.read(where / INDEX), subject, tolerance, only)
+                    CheckResult(
+                        set_folder, index.read(set_folder / INDEX), subject, tolerance, only
+                    )
                 )
 
-    def _own_folder(self) -> Path:
-        name = self.test_name + f"-{self.calls}" * (self.calls > 1)
+    def _default_folder(self) -> Path:
+        name = self.test_name
+        if self.calls > 1:
+            name += f"-{self.calls}"
         if not re.fullmatch("[a-z0-9_-]{1,64}", name):
             name = store.safe_name(name)
         return self.test_file.parent / "goldens" / self.test_file.stem / name
@@ -83,7 +90,11 @@ class Golden:
         return Subject(pipe, files), given
 
     def _origin(
-        self, folder: Path, subject: Subject, given: locations.InputPaths | None, has_own_type: bool
+        self,
+        folder: Path,
+        subject: Subject,
+        given: locations.InputPaths | None,
+        records_dtype: bool,
     ) -> Origin:
         """Return the origin, less the paths outside the project, which would differ on each run."""
         config = subject.plan.config
@@ -91,7 +102,7 @@ class Golden:
         return locations.origin_of(
             folder,
             config.name if is_file or config.name.lower() in resources.presets() else None,
-            dtypes.NAMES[dtypes.parse(config.output.dtype)] if has_own_type else None,
+            dtypes.NAMES[dtypes.parse(config.output.dtype)] if records_dtype else None,
             given if given and self._is_inside(given.base) else None,
         )
 
@@ -100,7 +111,9 @@ class Golden:
 
     def _announce(self, outcome: CheckResult) -> None:
         test = f"{os.path.relpath(self.test_file, self.root)} {self.test_name}"
-        page = report.default_path(self.root, test + f" {self.calls}" * (self.calls > 1))
+        if self.calls > 1:
+            test += f" {self.calls}"
+        page = report.default_path(self.root, test)
         if outcome.passed:
             report.discard(page)
             print(*outcome.lines(), sep="\n")

@@ -101,6 +101,7 @@ def file_digest(path: str | os.PathLike[str]) -> str:
 
 
 def summarise(array: Array) -> str:
+    """Return any array's type, shape and digest, as in `u8 [2, 3] 9f86...`."""
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     return f"{spec_text(array)} {digest(data)}"
 

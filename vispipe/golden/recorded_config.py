@@ -27,38 +27,46 @@ def describe(config: Config) -> RecordedConfig:
 
 def _chosen(table: Input | Output) -> KeyTexts:
     defaults = asdict(type(table)())
-    return {key: value_text(own) for key, own in asdict(table).items() if own != defaults[key]}
+    return {
+        key: value_text(value) for key, value in asdict(table).items() if value != defaults[key]
+    }
 
 
 def changes(old: RecordedConfig, new: RecordedConfig) -> list[str]:
     """Return a line for each stage or key that differs, and none if the two mean the same."""
     if old.fingerprint == new.fingerprint:
         return []
-    found = list(_stage_changes(old.stages, new.stages))
-    for place in old.tables | new.tables:
-        if place in old.tables and place in new.tables:
-            found += _key_changes(place, old.tables[place], new.tables[place])
+    lines = list(_stage_changes(old.stages, new.stages))
+    for table in old.tables | new.tables:
+        if table in old.tables and table in new.tables:
+            lines += _key_changes(table, old.tables[table], new.tables[table])
         else:
-            found.append(f"{place} was {'added' if place in new.tables else 'removed'}")
-    return found or ["its fingerprint is not the recorded one"]
+            lines.append(f"{table} was {'added' if table in new.tables else 'removed'}")
+    return lines or ["its fingerprint is not the recorded one"]
 
 
 def _stage_changes(old: list[KeyTexts], new: list[KeyTexts]) -> Iterator[str]:
-    before, after = ([keys.get("op") for keys in stages] for stages in (old, new))
-    for tag, a, a_end, b, b_end in difflib.SequenceMatcher(None, before, after).get_opcodes():
+    before = [keys.get("op") for keys in old]
+    after = [keys.get("op") for keys in new]
+    for tag, old_start, old_end, new_start, new_end in difflib.SequenceMatcher(
+        None, before, after
+    ).get_opcodes():
         if tag == "equal":
-            for was, now in zip(range(a, a_end), range(b, b_end), strict=True):
+            for was, now in zip(range(old_start, old_end), range(new_start, new_end), strict=True):
                 yield from _key_changes(f"stage {now + 1} ({after[now]})", old[was], new[now])
         else:
-            yield from (f"stage {n + 1} ({before[n]}) was removed" for n in range(a, a_end))
-            yield from (f"stage {n + 1} ({after[n]}) was added" for n in range(b, b_end))
+            yield from (
+                f"stage {n + 1} ({before[n]}) was removed" for n in range(old_start, old_end)
+            )
+            yield from (f"stage {n + 1} ({after[n]}) was added" for n in range(new_start, new_end))
 
 
-def _key_changes(place: str, old: KeyTexts, new: KeyTexts) -> Iterator[str]:
+def _key_changes(location: str, old: KeyTexts, new: KeyTexts) -> Iterator[str]:
     for key in old | new:
         if old.get(key) != new.get(key):
-            was, now = (_short(keys.get(key, "the default")) for keys in (old, new))
-            yield f"{place}: key {key!r} was {was}, and is now {now}"
+            was = _short(old.get(key, "the default"))
+            now = _short(new.get(key, "the default"))
+            yield f"{location}: key {key!r} was {was}, and is now {now}"
 
 
 def _short(text: str) -> str:

@@ -19,7 +19,8 @@ from vispipe.tools.drawing.layout import Layout
 from vispipe.tools.drawing.values import number, shown_range
 
 FOLDER = "vispipe-reports"
-MAX_PICTURED, MAX_LISTED = 50, 1000
+MAX_PICTURED = 50
+MAX_LISTED = 1000
 _SIDE = 384
 _PNG_BYTES = 48 << 10  # a photograph that needs more is stored as a JPEG
 
@@ -49,17 +50,18 @@ def write(path: Path, outcome: CheckResult) -> str:
 
 
 def _page(outcome: CheckResult) -> str:
-    sections, failures = [], outcome.failures
+    sections = []
+    failures = outcome.failures
     if changes := outcome.config_changes:
         sections.append(f"<section><h2>The config changed</h2>{_list(changes)}</section>")
-    for place, change in enumerate(failures[:MAX_LISTED]):
+    for rank, change in enumerate(failures[:MAX_LISTED]):
         causes = "".join(f'<span class="cause">{html.escape(c)}</span>' for c in change.causes)
         header = f"<header><h2>{html.escape(change.name)}</h2>{causes}</header>"
-        figures = _figures(change.name, outcome) if place < MAX_PICTURED else ""
+        figures = _figures(change.name, outcome) if rank < MAX_PICTURED else ""
         sections.append(f'<section class="input">{header}{_list(change.lines)}{figures}</section>')
     if len(failures) > MAX_LISTED:
         sections.append(f"<p>And {len(failures) - MAX_LISTED:,} more.</p>")
-    pictured = f" The first {MAX_PICTURED} have pictures." * (len(failures) > MAX_PICTURED)
+    pictured = f" The first {MAX_PICTURED} have pictures." if len(failures) > MAX_PICTURED else ""
     return Template(Path(__file__).with_suffix(".html").read_text("utf-8")).substitute(
         headline=html.escape(outcome.headline),
         folder=html.escape(str(outcome.folder)),
@@ -76,7 +78,8 @@ def _list(lines: list[str]) -> str:
 
 def _figures(name: str, outcome: CheckResult) -> str:
     """Draw an input's main output, which is run again so that a check need not keep it."""
-    entry, subject = outcome.images.get(name), outcome.subject
+    entry = outcome.images.get(name)
+    subject = outcome.subject
     main = subject.plan.config.output.name
     seen = subject.observe(name) if name in subject.items else None
     expected = _main(store.expected(outcome.folder, entry), main) if entry else None
@@ -88,7 +91,8 @@ def _figures(name: str, outcome: CheckResult) -> str:
         if array is None:
             return _absent(title, absence)
         fits = actual is not None and array.shape == actual.shape
-        panes = (layout if layout and fits else Layout.guess(array.shape)).panes(array)
+        array_layout = layout if layout and fits else Layout.guess(array.shape)
+        panes = array_layout.panes(array)
         return _figure(title, paint.picture(panes, span, _SIDE), spec_text(array))
 
     absence = "The set holds only a digest" if entry else "Not recorded"
@@ -113,18 +117,20 @@ def _main(outputs: dict[str, Array], name: str) -> Array | None:
 
 def _figure(title: str, image: Image.Image, caption: str) -> str:
     heading = f"<figcaption><b>{title}</b><span>{caption}</span></figcaption>"
-    return f'<figure>{heading}<img alt="{title}" src="{_address(image)}"></figure>'
+    return f'<figure>{heading}<img alt="{title}" src="{_data_url(image)}"></figure>'
 
 
 def _absent(title: str, reason: str) -> str:
     return f'<figure><figcaption><b>{title}</b></figcaption><p class="absent">{reason}</p></figure>'
 
 
-def _address(image: Image.Image) -> str:
-    kind, data = "png", io.BytesIO()
+def _data_url(image: Image.Image) -> str:
+    kind = "png"
+    data = io.BytesIO()
     image.save(data, kind)
     if data.tell() > _PNG_BYTES:
-        kind, data = "jpeg", io.BytesIO()
+        kind = "jpeg"
+        data = io.BytesIO()
         flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
         flat.save(data, kind, quality=85, subsampling=0)
     return f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"

@@ -27,7 +27,8 @@ def expected(folder: Path, entry: RecordedInput) -> dict[str, Array]:
     """Return an input's recorded outputs, of which a set of digests has none."""
     if entry.values is None:
         return {}
-    path, names = folder / EXPECTED / entry.values, sorted(entry.outputs)
+    path = folder / EXPECTED / entry.values
+    names = sorted(entry.outputs)
     summaries = [entry.outputs[name] for name in names]
     try:
         arrays = packing.unpack(read_file(path), list(map(index.spec_of, summaries)))
@@ -56,7 +57,8 @@ def record(folder: Path, subject: Subject, origin: Origin, digests_only: bool) -
         files = {entry.values for entry in new.images.values() if entry.values}
         for name in old_files - files:
             (folder / EXPECTED / name).unlink(missing_ok=True)
-        return sum(map(os.path.getsize, [folder / INDEX, *(folder / EXPECTED / f for f in files)]))
+        paths = [folder / INDEX, *(folder / EXPECTED / name for name in files)]
+        return sum(map(os.path.getsize, paths))
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from None
     finally:
@@ -73,7 +75,8 @@ def _stage(
     if seen.error:
         raise InputError(f"{seen.error.cause}; nothing was recorded", seen.error.source)
     assert seen.pixels is not None
-    pixels, outputs = index.summarise(seen.pixels), seen.summaries()
+    pixels = index.summarise(seen.pixels)
+    outputs = seen.summaries()
     entry = RecordedInput(file=seen.file, pixels=pixels, bands=bands(seen.pixels), outputs=outputs)
     if not digests_only:
         keys = sorted(outputs)  # a formatter may reorder the index

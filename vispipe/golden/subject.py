@@ -34,13 +34,16 @@ class Observation:
 
 class Subject:
     def __init__(self, pipe: Pipeline, items: Mapping[str, Any]) -> None:
-        self.pipe, self.plan, self.items = pipe, plan_of(pipe), items
+        self.pipe = pipe
+        self.plan = plan_of(pipe)
+        self.items = items
         if names := ", ".join(self.plan.passed):
             raise ConfigError(f"a golden set cannot hold per-call tensors: {names}")
         self.recorded_config = recorded_config.describe(self.plan.config)
 
     def observe(self, name: str) -> Observation:
-        item, seen = self.items[name], Observation()
+        item = self.items[name]
+        seen = Observation()
         try:
             if isinstance(item, PATHS):
                 seen.file = index.file_digest(item)
@@ -55,19 +58,25 @@ class Subject:
         return seen
 
     def device_pixels(self, name: str) -> Array | None:
-        """Return what the GPU's own decoder gives, if it has a part in this pipeline."""
+        """Return what the GPU's decoder gives, if this pipeline uses it.
+
+        That is u8 [height, width, channels] or, for a video, [frames, height, width, channels].
+        """
         if self.pipe.device == "cpu" or not self.plan.is_image:
             return None
         output = Output(layout="hwc", dtype="u8")
         config = replace(self.plan.config, calls=[], tensors={}, output=output)
         with Pipeline(config, self.pipe.device) as decoder:
             images = decoder([self.items[name]], on_error="skip").numpy()[output.name]
-        return None if not len(images) else images if self.plan.is_video else images[0]
+        if not len(images):
+            return None
+        return images if self.plan.is_video else images[0]
 
     @property
     def axes(self) -> tuple[str, ...]:
         """The names of the axes of an input's pixels."""
-        return ("frame",) * self.plan.is_video + self.plan.config.input.item_axes
+        item_axes = self.plan.config.input.item_axes
+        return ("frame", *item_axes) if self.plan.is_video else item_axes
 
     def layout(self, seen: Observation) -> Layout:
         assert seen.pixels is not None
@@ -75,10 +84,14 @@ class Subject:
 
 
 def bands(pixels: Array) -> str:
-    """Return a checksum for each band of rows, then of columns, to tell where pixels changed."""
+    """Return checksums that tell where an array of any type and shape has changed.
+
+    Its first two axes, which are an image's rows and columns, each give a word. A word has four hex
+    digits for each of the _BANDS bands along its axis.
+    """
     words = []
     for axis in range(min(pixels.ndim, 2)):
-        parts = np.split(pixels, _part_offsets(pixels.shape[axis])[1:-1], axis)
+        parts = np.split(pixels, _band_offsets(pixels.shape[axis])[1:-1], axis)
         words.append("".join(f"{zlib.crc32(part.tobytes()) & 0xFFFF:04x}" for part in parts))
     return " ".join(words)
 
@@ -88,12 +101,13 @@ def changed_spans(old: str, pixels: Array) -> list[tuple[int, int]]:
     spans = []
     for was, now, length in zip(old.split(), bands(pixels).split(), pixels.shape, strict=False):
         differ = [n for n in range(_BANDS) if was[4 * n : 4 * n + 4] != now[4 * n : 4 * n + 4]]
-        offsets = _part_offsets(length)
-        spans.append(
-            (offsets[differ[0]], offsets[differ[-1] + 1] - 1) if differ else (0, length - 1)
-        )
+        offsets = _band_offsets(length)
+        if differ:
+            spans.append((offsets[differ[0]], offsets[differ[-1] + 1] - 1))
+        else:
+            spans.append((0, length - 1))
     return spans
 
 
-def _part_offsets(length: int) -> list[int]:
+def _band_offsets(length: int) -> list[int]:
     return [length * band // _BANDS for band in range(_BANDS + 1)]
