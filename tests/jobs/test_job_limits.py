@@ -224,8 +224,8 @@ def test_a_batch_that_waits_to_be_written_holds_no_input(run, monkeypatch):
         """A file's bytes, to which a weak reference can be made."""
 
     def item(selection, data, name):
-        alive[name] = own = np.frombuffer(data, np.uint8).view(Tracked)
-        return own
+        alive[name] = array = np.frombuffer(data, np.uint8).view(Tracked)
+        return array
 
     def write(writer, *details):
         all_are_made.wait(60)

@@ -101,9 +101,9 @@ def test_a_batch_that_cannot_be_padded_is_divided(cli, tmp_path):
     text = 'stages = [{ op = "pad", multiple = 4 }]\ninput.max_pixels = 1000'
     put(tmp_path, images | {"c.toml": text})
     assert cli("run", "c.toml", "in", "-o", "out", "--batch-size", 4)[0] == 1
-    found = [own for _, own in results("out")]
-    assert "above max_pixels" in found.pop(2)
-    assert [own["pixel_values"].shape[2:] for own in found] == [
+    outputs = [output for _, output in results("out")]
+    assert "above max_pixels" in outputs.pop(2)
+    assert [output["pixel_values"].shape[2:] for output in outputs] == [
         (8, 92),
         (92, 8),
         (8, 8),
@@ -165,8 +165,8 @@ def test_damage_is_an_error(out, name, change, message):
 def test_an_unfinished_iterator_can_be_closed_as_python_exits(cli, monkeypatch):
     put("in", pictures(2))
     cli("run", "clip", "in", "-o", "out", "--device", "cpu")
-    next(found := vispipe.read_output("out"))
+    next(reading := vispipe.read_output("out"))
     monkeypatch.setattr("vispipe.jobs.reader.DamagedShardError", None)  # as at the exit
     monkeypatch.setattr("sys.unraisablehook", (faults := []).append)
-    found.close()
+    reading.close()
     assert faults == []

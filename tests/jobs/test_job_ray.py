@@ -63,7 +63,7 @@ def test_a_cluster_equals_one_process_whatever_kills_its_actors(cli, isolated, t
     put(tmp_path, {FATAL: b""})
     cli("run", *arguments, "-o", "whole")
     killed = (FATAL, "it killed the actor that worked on it, twice")
-    expected = [killed if own[0] == FATAL else own for own in results("whole")]
+    expected = [killed if result[0] == FATAL else result for result in results("whole")]
     assert_same_results(results("out"), expected)
     assert labels("out") == labels("whole")
     tasks = [json.loads(line) for line in Path("tasks.jsonl").read_text().splitlines()]

@@ -115,8 +115,8 @@ def test_a_stop_at_any_write_leaves_the_old_output_or_the_new(cli, job, monkeypa
         shutil.copytree("old", "out")
         calls, last = itertools.count(), first_failure
         cli(*RETRY)
-        seen.add(len(found := list(vispipe.read_output("out"))))
-        assert_same_results(found, old if len(found) == len(old) else new)
+        seen.add(len(stored := list(vispipe.read_output("out"))))
+        assert_same_results(stored, old if len(stored) == len(old) else new)
         last = 10**9
         assert cli(*RETRY)[0] == 0
         assert_is_whole()

@@ -69,9 +69,9 @@ def test_inputs_that_kill_are_found_and_the_others_lose_nothing(cli, job, tmp_pa
     files = {f"{n:04}.png": b"" if n in failed else data for n, data in enumerate(images)}
     put("in", files)
     cli("run", "c.toml", "in", "--batch-size", 4, "--device", "cpu", "-o", "loose")
-    expected = [("", own) for _, own in results("loose") if not isinstance(own, str)]
-    found = [("", own) for _, own in results("out") if not isinstance(own, str)]
-    assert_same_results(found, expected * 2)
+    expected = [("", output) for _, output in results("loose") if not isinstance(output, str)]
+    actual = [("", output) for _, output in results("out") if not isinstance(output, str)]
+    assert_same_results(actual, expected * 2)
 
 
 def test_deaths_that_no_input_causes_blame_none(cli, job, monkeypatch):

@@ -20,9 +20,9 @@ def stored(cli, tmp_path):
 
 @pytest.mark.parametrize(("folder", "count"), [("finished", 8), ("unfinished", 5)])
 def test_they_open(folder, count):
-    expected = [own for own in results("today") if not isinstance(own[1], str)][:count]
+    expected = [result for result in results("today") if not isinstance(result[1], str)][:count]
     assert_same_results(list(vispipe.read_output(folder)), expected)
-    assert [own for *_, own in vispipe.read_output(folder, columns=True)] == [{}] * count
+    assert [columns for *_, columns in vispipe.read_output(folder, columns=True)] == [{}] * count
 
 
 @pytest.mark.parametrize(("folder", "count"), [("finished", 10), ("unfinished", 7)])
@@ -38,9 +38,9 @@ def test_they_resume(cli, folder, count):
 def test_their_failures_are_retried(cli):
     put("in", {"0001.png": Path("in/0000.png").read_bytes()})
     assert cli(*ARGUMENTS, "-o", "finished", "--retry-failed")[0] == 1
-    found, expected = results("finished"), results("today")
-    assert_same_results([("in/0000.png", found.pop(1)[1])], expected[:1])
-    assert_same_results(found, expected[:1] + expected[2:])
+    actual, expected = results("finished"), results("today")
+    assert_same_results([("in/0000.png", actual.pop(1)[1])], expected[:1])
+    assert_same_results(actual, expected[:1] + expected[2:])
 
 
 @pytest.mark.parametrize("folder", ["finished", "unfinished"])

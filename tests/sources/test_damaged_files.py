@@ -16,6 +16,7 @@ from support.jobs import IMAGES, tar_of, zip_of
 import vispipe
 from vispipe.base import tensor_files
 from vispipe.sources import entries, search
+from vispipe.sources.data_sets import archives
 
 SEEDS = range(int(os.environ.get("VISPIPE_FUZZ_BATCHES", 5)))
 WORDS = [b"9" * 23, b"-1", b"(" * 300, b"[" * 2000, b"\xff" * 8, bytes(8), b"O", b"True", b"'"]
@@ -44,9 +45,9 @@ def members(path, data):
 def test_tensor_files_as_numpy_writes_them():
     for array in (X, np.asfortranarray(X), X.astype(">i2"), X[0, 0, 0, ...], X[:0], X > 3):
         for version in ((1, 0), (2, 0), (3, 0)):
-            found = tensor_files.from_bytes(npy(array, version), "a.npy")
-            assert (found.shape, found.dtype.name) == (array.shape, array.dtype.name)
-            assert np.array_equal(found, array) and found.flags.writeable
+            loaded = tensor_files.from_bytes(npy(array, version), "a.npy")
+            assert (loaded.shape, loaded.dtype.name) == (array.shape, array.dtype.name)
+            assert np.array_equal(loaded, array) and loaded.flags.writeable
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
@@ -58,13 +59,13 @@ def test_a_damaged_tensor_file_is_refused_or_read_as_its_library_does(suffix):
         for _ in range(200):
             data = damaged(rng, npy(X) if is_npy else save({"x": X}))
             try:
-                found = tensor_files.from_bytes(data, suffix)
+                loaded = tensor_files.from_bytes(data, suffix)
             except vispipe.InputError as error:
                 assert type(error) is vispipe.InputError, (seed, error)
                 refused += 1
             else:
                 (expected,) = [np.load(io.BytesIO(data))] if is_npy else load(data).values()
-                assert_same_bits(found, expected.astype(found.dtype))
+                assert_same_bits(loaded, expected.astype(loaded.dtype))
     assert 0 < refused < 200 * len(SEEDS)
 
 
@@ -106,11 +107,11 @@ def test_a_damaged_archive_gives_only_members_and_input_errors(tmp_path, kind):
     for seed in SEEDS:
         rng = np.random.default_rng(seed)
         for _ in range(40):
-            found = members(tmp_path / ("a.zip" if is_zip else "a.tar"), damaged(rng, whole))
-            assert found and {type(item) for item in found} <= {bytes, vispipe.InputError}, seed
-            if kind != "" and all(isinstance(item, bytes) for item in found):  # it has checksums
+            items = members(tmp_path / ("a.zip" if is_zip else "a.tar"), damaged(rng, whole))
+            assert items and {type(item) for item in items} <= {bytes, vispipe.InputError}, seed
+            if kind != "" and all(isinstance(item, bytes) for item in items):  # it has checksums
                 # Zeros over a zip's size and checksum describe an empty file, which fails later.
-                assert set(found) <= {b"", *files.values()}, seed
+                assert set(items) <= {b"", *files.values()}, seed
 
 
 @pytest.mark.parametrize("level", [1, 5, 9])
@@ -174,3 +175,20 @@ def test_absurd_patterns_and_ranges(tmp_path, monkeypatch):
     for text in ("{0..9}" * 5000, "x" * 100_000 + "{0..999999}"):
         with pytest.raises(vispipe.ConfigError, match="a range may give at most"):
             search.find([text], "image")
+
+
+def test_an_exception_without_a_message_still_names_a_cause(tmp_path, monkeypatch):
+    def fail(*arguments):
+        raise ValueError
+
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.png", b"1")
+    monkeypatch.setattr(archives, "read_all", fail)
+    with (
+        zipfile.ZipFile(tmp_path / "a.zip") as archive,
+        pytest.raises(vispipe.InputError, match=r"cannot be read: ValueError\(\)"),
+    ):
+        archives.zip_member(archive, archive.getinfo("a.png"))
+    monkeypatch.setattr(np.lib.format, "read_magic", fail)
+    with pytest.raises(vispipe.InputError, match=r"file: ValueError\(\)"):
+        tensor_files.from_bytes(b"", "a.npy")

@@ -36,8 +36,8 @@ def run(cli, tmp_path):
 
 def streamed(path, data):
     path.write_bytes(data)
-    found = entries.entries([str(path)], IMAGES)
-    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, *_ in found}
+    inputs = entries.entries([str(path)], IMAGES)
+    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, *_ in inputs}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_tensors_in_an_archive(cli, tmp_path):
     }
     put(tmp_path, {"t.tar": tar_of(members)})
     assert cli("run", "projection", "t.tar", "-o", "out")[0] == 1
-    a, b, c = (found for _, found in results("out"))
+    a, b, c = (output for _, output in results("out"))
     assert_same_bits(np.concatenate([a["features"], b["features"]]), on_cpu("projection", [x, x]))
     assert c.startswith("not a readable .npy file")
 
@@ -165,18 +165,18 @@ def test_a_tar_cut_anywhere_keeps_its_whole_members_and_says_so(tmp_path, compre
     with tarfile.open(fileobj=io.BytesIO(whole)) as archive:
         ends = {entry.name: entry.offset_data + entry.size for entry in archive}
     for size in [*range(0, ends["last.txt"] + 511, 256), *ends.values()]:
-        found = streamed(tmp_path / "a.tar", compress(whole[:size]))
-        good = {name: item for name, item in found.items() if isinstance(item, bytes)}
+        by_name = streamed(tmp_path / "a.tar", compress(whole[:size]))
+        good = {name: item for name, item in by_name.items() if isinstance(item, bytes)}
         assert good == {name: data for name, data in FILES.items() if ends[name] <= size}, size
-        assert list(found)[-1] == "" and "truncated" in found[""].cause, size
+        assert list(by_name)[-1] == "" and "truncated" in by_name[""].cause, size
 
 
 def test_damage_in_a_tar_is_reported(tmp_path):
     whole, path = tar_of(FILES), tmp_path / "a.tar"
     place = whole.index(b"0002.png")
-    found = streamed(path, whole[:place] + b"?" + whole[place + 1 :])
-    assert list(found) == ["0000.png", "0001.png", ""]
-    assert "nothing after 0001.png" in found[""].cause
+    by_name = streamed(path, whole[:place] + b"?" + whole[place + 1 :])
+    assert list(by_name) == ["0000.png", "0001.png", ""]
+    assert "nothing after 0001.png" in by_name[""].cause
     packed = gzip.compress(whole)
     assert "truncated" in streamed(path, packed[: len(packed) // 2])[""].cause
     assert "CRC" in streamed(path, packed[:-8] + bytes(8))[""].cause
@@ -190,10 +190,10 @@ def test_tars_that_were_joined(tmp_path):
 def test_links_and_false_sizes_in_a_tar(tmp_path):
     link, huge = tarfile.TarInfo("link.png"), tarfile.TarInfo("huge.png")
     link.type, link.linkname, huge.size = tarfile.SYMTYPE, "a.png", 1 << 40
-    found = streamed(tmp_path / "a.tar", link.tobuf() + tar_of({"a.png": b"1"}))
-    assert ("is a link" in found["link.png"].cause, found["a.png"]) == (True, b"1")
-    found = streamed(tmp_path / "a.tar", huge.tobuf())
-    assert ("the limit is" in found["huge.png"].cause, list(found)[-1]) == (True, "")
+    by_name = streamed(tmp_path / "a.tar", link.tobuf() + tar_of({"a.png": b"1"}))
+    assert ("is a link" in by_name["link.png"].cause, by_name["a.png"]) == (True, b"1")
+    by_name = streamed(tmp_path / "a.tar", huge.tobuf())
+    assert ("the limit is" in by_name["huge.png"].cause, list(by_name)[-1]) == (True, "")
 
 
 def test_a_zips_member_fails_alone(tmp_path, monkeypatch):
@@ -201,9 +201,9 @@ def test_a_zips_member_fails_alone(tmp_path, monkeypatch):
     members = {"big.png": bytes(101), "crc.png": b"damage", "locked.png": b"", "ok.png": bytes(100)}
     data = bytearray(zip_of(members, zipfile.ZIP_STORED).replace(b"damage", b"DAMAGE"))
     data[data.rindex(b"locked.png") - 38] |= 1  # the flags of its entry in the directory
-    found = streamed(tmp_path / "a.zip", data)
-    assert found.pop("ok.png") == bytes(100)
-    for error, word in zip(found.values(), ["101 bytes", "CRC", "encrypted"], strict=True):
+    by_name = streamed(tmp_path / "a.zip", data)
+    assert by_name.pop("ok.png") == bytes(100)
+    for error, word in zip(by_name.values(), ["101 bytes", "CRC", "encrypted"], strict=True):
         assert word in error.cause
 
 

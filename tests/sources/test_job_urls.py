@@ -86,7 +86,7 @@ def website(tmp_path, monkeypatch):
 
 
 def successes(folder):
-    return [(source, own) for source, own in results(folder) if not isinstance(own, str)]
+    return [(source, output) for source, output in results(folder) if not isinstance(output, str)]
 
 
 def test_from_a_bucket_to_a_bucket(cli, s3, tmp_path):
@@ -114,7 +114,7 @@ def test_a_table_in_a_bucket(cli, s3, tmp_path):
     system.put_file(table, f"{bucket}/set.parquet/{table}")
     arguments = ["run", config, f"{bucket}/set.parquet", *flags, "-o", "out", "--resume"]
     assert cli(*arguments)[0] == 1
-    expected = [(f"{bucket}/set.parquet/{name}", own) for name, own in results("whole")]
+    expected = [(f"{bucket}/set.parquet/{name}", output) for name, output in results("whole")]
     assert_same_results(results("out"), expected)
     system.pipe_file(f"{bucket}/set.parquet/{table}", b"another size")
     assert "have changed" in cli(*arguments)[2]
@@ -134,9 +134,9 @@ def test_patterns_and_missing_objects(cli, s3):
             f"{bucket}/{x}" for x in expected
         ]
     files = search.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], "image")
-    found = list(entries.entries(files, IMAGES))
-    assert [item for _, item, *_ in found[:3]] == list(FILES.values())
-    assert [item.cause for _, item, *_ in found[3:]] == ["No such file or directory"] * 2
+    inputs = list(entries.entries(files, IMAGES))
+    assert [item for _, item, *_ in inputs[:3]] == list(FILES.values())
+    assert [item.cause for _, item, *_ in inputs[3:]] == ["No such file or directory"] * 2
     code, _, err = cli("run", "clip", f"{bucket}/a", "-o", f"{bucket}-gone/out")
     assert (code, "cannot write to" in err) == (2, True)
 
@@ -218,10 +218,10 @@ def test_a_failed_download_fails_alone(cli, website, tmp_path):
     flags = ["--files-from", "list", "--retries", 0, "--skip-unavailable"]
     assert cli("run", "c.toml", *flags, "-o", f"file://{tmp_path}/out")[0] == 1
     cli("run", "c.toml", "0000.png", "0001.png", "a.tgz", "a.zip", "-o", "whole")
-    found = results("out")
-    (_, gone), (_, cut) = found.pop(1), found.pop(1)
+    outputs = results("out")
+    (_, gone), (_, cut) = outputs.pop(1), outputs.pop(1)
     assert "404" in gone and cut.startswith("the request failed")
-    assert_same_results([("", x) for _, x in found], [("", x) for _, x in results("whole")])
+    assert_same_results([("", x) for _, x in outputs], [("", x) for _, x in results("whole")])
     assert_same_results(list(vispipe.read_output(f"{website}/whole")), results("whole"))
 
 

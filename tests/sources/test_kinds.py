@@ -34,7 +34,7 @@ def test_every_format_that_pillow_writes_and_vispipe_reads(tmp_path):
                     continue
                 if pipe([file.getvalue()], on_error="skip").errors:
                     continue
-                endings = [own for own, owner in Image.EXTENSION.items() if owner == name]
+                endings = [ending for ending, owner in Image.EXTENSION.items() if owner == name]
                 files = [f"{tmp_path}/{name}-{mode}{ending}" for ending in ["", *endings]]
                 put(tmp_path, dict.fromkeys(files, file.getvalue()))
                 expected += files

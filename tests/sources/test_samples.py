@@ -26,9 +26,15 @@ def random_samples(rng, count):
     members, expected = {}, []
     for number in range(count):
         key = f"v1.{number % 2}/{'long' * 30 * (number % 3)}{number // 2}"
-        own = {"cls": b"%d" % number, "txt": b"t%d" % number, "png": b"", "b.jpg": b"", "x": b""}
-        chosen = [extension for extension in rng.permutation(list(own)) if rng.random() < 0.7]
-        members |= {f"{key}.{extension}": own[extension] for extension in chosen}
+        contents = {
+            "cls": b"%d" % number,
+            "txt": b"t%d" % number,
+            "png": b"",
+            "b.jpg": b"",
+            "x": b"",
+        }
+        chosen = [extension for extension in rng.permutation(list(contents)) if rng.random() < 0.7]
+        members |= {f"{key}.{extension}": contents[extension] for extension in chosen}
         values = {"cls": number, "txt": f"t{number}"}
         kept = {name: value if name in chosen else None for name, value in values.items()}
         expected += [(f"{key}.{end}", kept) for end in chosen if end in ("png", "b.jpg")]
@@ -39,21 +45,21 @@ def random_samples(rng, count):
 def test_members_before_or_after_their_image_or_missing(run, name, pack):
     members, expected = random_samples(np.random.default_rng(0), 200)
     put(".", {name: pack(members)})
-    found = [(entry.name, entry.kept) for entry in entries.entries([name], LABELLED)]
-    assert found == [(f"{name}/{member}", kept) for member, kept in expected]
+    inputs = [(entry.name, entry.kept) for entry in entries.entries([name], LABELLED)]
+    assert inputs == [(f"{name}/{member}", kept) for member, kept in expected]
 
 
 @pytest.mark.parametrize("selection", [IMAGES, LABELLED], ids=["plain", "labelled"])
 @pytest.mark.parametrize("share", [1, 0.7], ids=["whole", "cut"])
 def test_the_spans_of_a_tar_add_up_to_it(run, selection, share):
     def read(*span):
-        found = entries.listed(["a.tar"], selection, RetryPolicy(), *span)
-        return [(name, str(item), kept) for name, item, kept, *_ in found]
+        inputs = entries.listed(["a.tar"], selection, RetryPolicy(), *span)
+        return [(name, str(item), kept) for name, item, kept, *_ in inputs]
 
     data = tar_of(random_samples(np.random.default_rng(1), 40)[0])
     put(".", {"a.tar": data[: int(len(data) * share)]})
     for step in (1, 3):
-        spans, _ = containers.entrances("a.tar", selection, step)
+        spans, _ = containers.split_points("a.tar", selection, step)
         stops = [*(span.start for span in spans[1:]), None]
         spans = [span._replace(stop=stop) for span, stop in zip(spans, stops, strict=True)]
         assert len(spans) > 8 and [entry for span in spans for entry in read(span)] == read()
@@ -61,7 +67,7 @@ def test_the_spans_of_a_tar_add_up_to_it(run, selection, share):
     with pytest.raises(UnavailableError):
         read(spans[3])
     put(".", {"a.tar": tar_of({"a.png": b""}, "gz")})
-    assert containers.entrances("a.tar", selection, 1) == ([], 0)
+    assert containers.split_points("a.tar", selection, 1) == ([], 0)
 
 
 def test_the_types_of_members(run):
@@ -89,7 +95,7 @@ def test_names_with_more_dots_and_members_that_lie_apart(run):
     members = {name: PICTURE if "png" in name else name.encode() for name in names}
     put(".", {"a.tar": tar_of(members), "loose.png": PICTURE})
     code, _, err = run("a.tar", "loose.png", "--keep", "txt")
-    assert [own["txt"] for own in labels("out")] == [
+    assert [columns["txt"] for columns in labels("out")] == [
         "a.1.txt",
         None,
         "a.2.txt",
@@ -121,15 +127,17 @@ def test_every_order_gives_the_same_labels(tmp_path, name, pack):
     rng, path = np.random.default_rng(0), f"{tmp_path}/{name}"
     for order in [sorted(members), *(rng.permutation(list(members)) for _ in range(20))]:
         put(".", {path: pack({str(member): members[member] for member in order})})
-        found = entries.entries([path], IMAGES._replace(keep=("cls",)))
-        assert {own.name.removeprefix(f"{path}/"): own.kept["cls"] for own in found} == expected
+        inputs = entries.entries([path], IMAGES._replace(keep=("cls",)))
+        assert {
+            entry.name.removeprefix(f"{path}/"): entry.kept["cls"] for entry in inputs
+        } == expected
 
 
 def test_names_that_joined_archives_use_twice(run):
     parts = [{"a.png": PICTURE, "a.cls": b"1"}, {"a.png": PICTURE, "a.cls": b"2", "b.png": PICTURE}]
     put(".", {"a.tar": b"".join(map(tar_of, [*parts, {"a.png": PICTURE}]))})
     assert run("a.tar", "--keep", "cls")[0] == 1
-    assert [own["cls"] for own in labels("out")] == [1, 2, None, None]
+    assert [columns["cls"] for columns in labels("out")] == [1, 2, None, None]
     assert "several members have its name" in lines("out")[3]["error"]
 
 

@@ -101,7 +101,7 @@ def run(cli):
 def signed(web, word):
     """Two images and an archive, which the server gives only with this signature."""
     bodies = {"/i?id=1&": PICTURE, "/i?id=2&": PICTURE, "/a.tar?": tar_of(FILES)}
-    targets = {f"{path}Expires={len(word)}&Signature={word}": own for path, own in bodies.items()}
+    targets = {f"{path}Expires={len(word)}&Signature={word}": body for path, body in bodies.items()}
     web.files = targets
     return [web.url.replace("//", "//bob:HUSH@") + target for target in targets]
 
@@ -112,13 +112,13 @@ def test_successes_failures_and_redirects(web, run, cli):
     web.files |= {"/odd": "nonesuch://h/a?x=HUSH"}
     web.mishaps["/no?x=HUSH"] = [403] * 2
     inputs += [
-        web.url + own for own in ("/hop", "/loop", "/odd", "/no?sig=HUSH", "/b.zip?sig=HUSH")
+        web.url + path for path in ("/hop", "/loop", "/odd", "/no?sig=HUSH", "/b.zip?sig=HUSH")
     ]
     inputs.append(web.url.replace("//", "//127.0.0.1:HUSH/HUSH@"))
     code, summary = run(*inputs)
     assert (code, summary["succeeded"], summary["failed"]) == (1, 5, 6)
     assert sources("out")[:3] == [
-        web.url + own for own in ("/i?id=1", "/i?id=2", "/a.tar/0000.png")
+        web.url + path for path in ("/i?id=1", "/i?id=2", "/a.tar/0000.png")
     ]
     code, *said = cli("stats", "c.toml", *inputs, "--json", "--device", "cpu")
     assert (code, "HUSH" in str(said)) == (1, False)

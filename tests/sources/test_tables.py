@@ -34,7 +34,7 @@ from vispipe.base.errors import ResourceError
 from vispipe.sources import entries, search, streams
 from vispipe.sources.data_sets import tables
 from vispipe.sources.remote import retries
-from vispipe.sources.selection import Stretch
+from vispipe.sources.selection import Span
 
 pa = pytest.importorskip("pyarrow")
 FILES = pictures(5)
@@ -65,8 +65,8 @@ def run(cli, tmp_path):
 
 
 def assert_holds(images):
-    found = list(vispipe.read_output("out"))
-    for (_, tensors), data in zip(found, images, strict=True):
+    stored = list(vispipe.read_output("out"))
+    for (_, tensors), data in zip(stored, images, strict=True):
         assert_same_bits(tensors["pixel_values"][0], pillow_pixels(data))
 
 
@@ -80,7 +80,7 @@ def test_every_way_to_store_an_image(run, kind):
         assert run("set/t.parquet", "--keep", "label,id")[0] == 0, layout
         assert sources("out") == [f"set/t.parquet/{n}" for n in range(5)]
         assert_holds(DATA)
-        kept = [own for *_, own in vispipe.read_output("out", columns=True)]
+        kept = [columns for *_, columns in vispipe.read_output("out", columns=True)]
         assert kept == [{"label": n, "id": "abcde"[n]} for n in range(5)]
 
 
@@ -133,17 +133,17 @@ def test_flags_with_nothing_to_act_on_and_a_missing_package(run, monkeypatch):
 
 def test_tables_with_differing_schemas(run):
     twice = pa.Table.from_arrays([DATA[:1]] * 2, ["x", "x"])
-    found = {
+    table_files = {
         "a.parquet": table_of({"image": DATA[:1], "mask": DATA[1:2]}),
         "b.arrow": table_of({"id": ["b"], "image": [{"bytes": DATA[1]}]}, "stream"),
         "c.parquet": table_of({"x": DATA[:1], "id": [3]}),
         "d.parquet": table_of({"image": pa.array([], pa.binary())}),
         "e.feather": table_of({"image": DATA[2:3], "id": [5]}, "file"),
     }
-    put("many", found | {"_SUCCESS": b""})
+    put("many", table_files | {"_SUCCESS": b""})
     code, _, err = run("many", "--column", "image", "--keep", "id")
     assert (code, "many/a.parquet has no column 'id'" in err) == (1, True)
-    assert [own for *_, own in vispipe.read_output("out", columns=True)] == [
+    assert [columns for *_, columns in vispipe.read_output("out", columns=True)] == [
         {"id": value} for value in (None, "b", 5)
     ]
     errors = {line["source"]: line["error"] for line in lines("out") if "error" in line}
@@ -174,7 +174,7 @@ def test_a_column_of_lists_from_every_line_of_the_manifest(run, cli, layout):
     for count in range(7):
         assert cli(*arguments, "--resume", "--device", "cpu")[0] == 1
         assert [name[14:] for name in sources("out")] == ["0/0", "0/1", "1", "2/0", "2/1", "2/2"]
-        assert [own["id"] for own in labels("out")] == list("aabccc")
+        assert [columns["id"] for columns in labels("out")] == list("aabccc")
         assert_holds(DATA)
         keep_lines("out", count)
 
@@ -258,10 +258,10 @@ def test_a_damaged_table_gives_every_row_or_says_that_it_cannot(tmp_path, kind):
         data = bytearray(whole if rng.random() < 0.9 else whole[: rng.integers(len(whole)) | 1])
         data[rng.integers(len(data))] = rng.integers(256)
         path.write_bytes(data)
-        found = entries.listed(
+        inputs = entries.listed(
             [str(path)], IMAGES._replace(keep=("id",)), retries.RetryPolicy(0, True)
         )
-        names = [name.removeprefix(str(path)) for name, *_ in found]
+        names = [name.removeprefix(str(path)) for name, *_ in inputs]
         faults += (is_cut := names[-1] == "")
         assert names == [f"/{n}" for n in range(len(names) - 1 if is_cut else 5)] + [""] * is_cut
     assert faults > 10
@@ -278,8 +278,8 @@ def test_any_span_gives_its_own_rows(tmp_path, kind):
             (300, None),
             *np.sort(rng.choice(301, (6, 2), False)).tolist(),
         ]:
-            found = entries.listed([path], IMAGES, retries.RetryPolicy(), Stretch(start, stop))
-            assert [e[:2] for e in found] == [(f"{path}/{n}", cells[n]) for n in range(300)][
+            inputs = entries.listed([path], IMAGES, retries.RetryPolicy(), Span(start, stop))
+            assert [e[:2] for e in inputs] == [(f"{path}/{n}", cells[n]) for n in range(300)][
                 start:stop
             ]
 
@@ -337,7 +337,7 @@ def test_tensors_in_a_table(cli):
     np.save(file := io.BytesIO(), x)
     put(".", {"t.parquet": table_of({"x": [file.getvalue(), save({"x": x}), b"text"]})})
     assert cli("run", "projection", "t.parquet", "-o", "out", "--device", "cpu")[0] == 1
-    a, b, c = (found for _, found in results("out"))
+    a, b, c = (output for _, output in results("out"))
     assert_same_bits(np.concatenate([a["features"], b["features"]]), on_cpu("projection", [x, x]))
     assert c.startswith("not a readable")
 

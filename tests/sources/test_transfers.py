@@ -104,17 +104,17 @@ def test_a_large_tar_is_streamed_past_what_is_not_wanted(web):
 def test_an_archive_that_changes_between_tries(web):
     web.files["/b.tar"] = tar_of({"a.png": b"1", "b.png": bytes(8 << 20)})
     web.mishaps["/b.tar"] = ["cut"]
-    found = entries.entries([f"{web.url}/b.tar"], IMAGES)
-    assert next(found)[1] == b"1"
+    inputs = entries.entries([f"{web.url}/b.tar"], IMAGES)
+    assert next(inputs)[1] == b"1"
     web.files["/b.tar"] = tar_of(FILES)
     with pytest.raises(retries.UnavailableError, match="changed"):
-        next(found)
+        next(inputs)
 
 
 def test_lasting_faults_are_the_inputs_at_once(web):
     web.files["/cut.tar"], web.mishaps["/a.png"] = BODIES["a.tar"][:100], [403]
-    found = fetched(*(f"{web.url}/{name}" for name in ("gone.png", "a.png", "b.zip", "cut.tar")))
-    for error, word in zip(found, ["404", "403", "404", "damaged"], strict=True):
+    errors = fetched(*(f"{web.url}/{name}" for name in ("gone.png", "a.png", "b.zip", "cut.tar")))
+    for error, word in zip(errors, ["404", "403", "404", "damaged"], strict=True):
         assert type(error) is vispipe.InputError and word in error.cause
     assert len(web.requests) == 4
 
@@ -168,11 +168,11 @@ def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
 
     all_wait, downloads.changed.wait = threading.Event(), lambda timeout=None: wait()
     names = [f"{web.url}/a.png", *[f"{web.url}/b.png"] * 4]
-    found = downloads.entries(map(Entry, names, names), 5)
-    assert next(found)[1] == PICTURE
+    inputs = downloads.entries(map(Entry, names, names), 5)
+    assert next(inputs)[1] == PICTURE
     assert all_wait.wait(60)
     assert all(downloads.held[turn] <= 1 << 20 for turn in (2, 3, 4))
-    assert [item for _, item, *_ in found] == [bytes(3 << 20)] * 4
+    assert [item for _, item, *_ in inputs] == [bytes(3 << 20)] * 4
 
 
 def test_sftp(run, tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
     with as_input_errors():
         descriptor = _open(path, os.O_RDONLY)
         try:
-            left = os.fstat(descriptor).st_size  # pipes and devices have none, and no end
+            left = os.fstat(descriptor).st_size  # 0 for a pipe or a device, which may never end
             check_file_size(left)
             pieces = []
             while left and (piece := os.read(descriptor, left)):

@@ -73,16 +73,17 @@ def _without_secrets(text: str, queries: re.Pattern[str], depth: int = 0) -> str
     return queries.sub(lambda query: _public_query(query[0], depth), text)
 
 
-def _user_only(found: re.Match[str]) -> str:
+def _user_only(match: re.Match[str]) -> str:
     """Keep the user, who may name a home or a container. On the web, it is often a token."""
-    scheme, user = found["scheme"], found["user"].partition(":")[0]
+    scheme = match["scheme"]
+    user = match["user"].partition(":")[0]
     if scheme.lower().endswith(("http", "https")) or not user:
         return f"{scheme}://"
     return f"{scheme}://{user}@"
 
 
 def _public_query(query: str, depth: int) -> str:
-    """Return a query and its fragment, which begin with their mark, less the secrets."""
+    """Return a query and fragment without their secrets. `query` begins with `?` or `#`."""
     parameters = _PARAMETER.findall(query)
     words = [re.sub("[^a-z0-9]", "", unquote(name).lower()) for _, name, _, _ in parameters]
     expires = any(map(_EXPIRY.fullmatch, words))
@@ -91,7 +92,8 @@ def _public_query(query: str, depth: int) -> str:
         for word, (*_, value) in zip(words, parameters, strict=True)
     ]
     has_secret = any(are_secret)
-    public, opening = [], ""
+    public = []
+    opening = ""  # a `?` or `#` that the next public parameter must take over
     for (mark, name, equals, value), word, is_secret in zip(
         parameters, words, are_secret, strict=True
     ):
@@ -114,7 +116,10 @@ def _is_secret(word: str, value: str, expires: bool) -> bool:
 
 def _public_value(value: str, depth: int) -> str:
     """Return a parameter's value, which for a proxy of images is another URL."""
-    if "%" not in value or depth >= _MAX_NESTING or "://" not in (inner := unquote(value)):
+    if "%" not in value or depth >= _MAX_NESTING:
+        return value
+    inner = unquote(value)
+    if "://" not in inner:
         return value
     public = _without_secrets(inner, _QUERY, depth + 1)
     return value if public == inner else quote(public, safe="", errors="surrogateescape")

@@ -1,4 +1,4 @@
-"""Takes a part of a job through the Pipeline, in batches of bounded size that every run shares."""
+"""Runs a part of a job through the Pipeline. Every run cuts it into the same batches."""
 
 import itertools
 import time
@@ -19,24 +19,28 @@ from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry
 
-# Of the members and downloads in a batch. Where a cut changes the padding, cuts are kept rare.
-MAX_BYTES, MAX_PADDED_BYTES = 128 << 20, 1 << 30
+# Limits on the archive members and downloads that one batch holds in memory. The second is for
+# configs whose padding depends on the batch: an early cut changes their output, so it is kept rare.
+MAX_BYTES = 128 << 20
+MAX_PADDED_BYTES = 1 << 30
 
 
 class Outcome(NamedTuple):
+    """What became of one input."""
+
     name: str
     kept: Mapping[str, Any]
-    fate: int | str  # its number among the batch's successes, or the cause of its failure
+    result: int | str  # its index among the batch's successes, or the cause of its failure
     stamp: Stamp | None  # of its archive or table
     path: str | None  # of the local file that the Pipeline read
     fetched: tuple[str, Stamp] | None  # the URL that it came from, with its stamp
 
 
-class Stretch(NamedTuple):
-    """Consecutive inputs of one batch."""
+class ProcessedBatch(NamedTuple):
+    """A batch from the Pipeline, and the outcomes of those of its inputs that are to be stored."""
 
     batch: Batch
-    first: int  # the place of the first in its part
+    first: int  # the index of the first input in its part
     inputs: list[Outcome]
 
 
@@ -47,76 +51,88 @@ class _Chunk(NamedTuple):
     entries: list[Entry]
 
 
-def stretches(pipe: Pipeline, settings: JobSettings, part: Part) -> Generator[Stretch, None, None]:
+def processed_batches(
+    pipe: Pipeline, settings: JobSettings, part: Part
+) -> Generator[ProcessedBatch, None, None]:
     """Yield the results of a part's inputs that the manifest lacks.
 
     A batch that was written in part is made whole again, as its padding depends on all of it.
     """
-    size, done = settings.batch_size, len(part.done)
+    batch_size = settings.batch_size
+    done = len(part.done)
+    batch_start = done - done % batch_size
     is_padded = collation_of(settings.config).depends_on_batch
-    found = inputs_of(settings, part, done - done % size)
-    limit = MAX_PADDED_BYTES if is_padded else MAX_BYTES
-    chunks = _chunks(found, done - done % size, size, limit)
-    with (
-        closing(found),
-        closing(_Feeder(pipe, settings.retry_policy, is_padded).run(chunks)) as made,
-    ):
-        for batch, first, inputs in made:
-            if new := inputs[done - first :]:  # a retry also makes inputs again
-                yield Stretch(batch, done, new)
+    max_bytes = MAX_PADDED_BYTES if is_padded else MAX_BYTES
+    part_inputs = inputs_of(settings, part, batch_start)
+    chunks = _chunks(part_inputs, batch_start, batch_size, max_bytes)
+    feeder = _Feeder(pipe, settings.retry_policy, is_padded)
+    with closing(part_inputs), closing(feeder.run(chunks)) as processed:
+        for batch, first, outcomes in processed:
+            if new := outcomes[done - first :]:  # a retry also makes inputs again
+                yield ProcessedBatch(batch, done, new)
                 done += len(new)
 
 
 def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry, None, None]:
-    """Yield a part's inputs from the place `first` on."""
+    """Yield a part's inputs from the index `first` on."""
     selection, retry_policy = settings.selection, settings.retry_policy
     with closing(entries.listed(part.files, selection, retry_policy, part.span)) as listed:
-        wanted = itertools.islice(part.sieve(_checked(listed, part, retry_policy)), first, None)
+        checked = _checked(listed, part, retry_policy)
+        wanted = itertools.islice(part.sieve(checked), first, None)
         yield from entries.fetched(wanted, selection, retry_policy)
 
 
-def _checked(found: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> Iterator[Entry]:
+def _checked(listed: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> Iterator[Entry]:
     """Yield a part's inputs, which must begin with those that are done."""
-    for place, source in enumerate(part.done):
-        entry = next(found, None)
+    for index, source in enumerate(part.done):
+        entry = next(listed, None)
         if entry and entry.name != source and _is_out_of_reach(entry, part):
             retry_policy.give_up(entry.name, entry.item)
             # If that lets the job go on, the failure is to follow the lines that it has.
-            yield from (entry._replace(name=name) for name in part.done[place:])
+            yield from (entry._replace(name=name) for name in part.done[index:])
             yield entry
             return
         if entry is None or entry.name != source:
             raise parts.changed(source, entry.name if entry else None)
         yield entry
-    yield from found
+    yield from listed
 
 
 def _is_out_of_reach(entry: Entry, part: Part) -> bool:
-    is_own_fault = entry.name == redacted(part.files[0]) and isinstance(entry.item, InputError)
-    return is_own_fault and containers.is_out_of_reach(entry.item.cause)
+    """Return whether an entry says that the part's container is absent or may not be read."""
+    if entry.name != redacted(part.files[0]) or not isinstance(entry.item, InputError):
+        return False
+    return containers.is_out_of_reach(entry.item.cause)
 
 
-def _chunks(found: Iterator[Entry], first: int, size: int, limit: int) -> Iterator[_Chunk]:
-    """Cut inputs that begin at the place `first` at each multiple of `size`, and at `limit`."""
-    chunk, held = _Chunk(first, []), 0
-    for count, entry in enumerate(found, first + 1):
+def _chunks(
+    inputs: Iterator[Entry], first: int, batch_size: int, max_bytes: int
+) -> Iterator[_Chunk]:
+    """Group inputs, of which the first has the index `first`, into chunks.
+
+    A chunk ends at each multiple of `batch_size`, and once it holds `max_bytes`.
+    """
+    chunk = _Chunk(first, [])
+    held_bytes = 0
+    for count, entry in enumerate(inputs, first + 1):
         chunk.entries.append(entry)
-        held += entry.size
-        if count % size == 0 or held >= limit:
+        held_bytes += entry.size
+        if count % batch_size == 0 or held_bytes >= max_bytes:
             yield chunk
-            chunk, held = _Chunk(count, []), 0
+            chunk = _Chunk(count, [])
+            held_bytes = 0
     if chunk.entries:
         yield chunk
 
 
 class _Feeder(NamedTuple):
-    """Gives chunks to the Pipeline, and asks less of the machine after a transient error."""
+    """Gives chunks to the Pipeline, and after a transient error retries them one at a time."""
 
     pipe: Pipeline
     retry_policy: RetryPolicy
     is_padded: bool
 
-    def run(self, chunks: Iterator[_Chunk]) -> Generator[Stretch, None, None]:
+    def run(self, chunks: Iterator[_Chunk]) -> Generator[ProcessedBatch, None, None]:
         failures: list[Exception] = []
 
         def until_failure() -> Iterator[_Chunk]:
@@ -125,60 +141,67 @@ class _Feeder(NamedTuple):
             except (Error, MemoryError) as error:  # the chunks before it are finished first
                 failures.append(error)
 
-        usable, unfinished = until_failure(), deque[_Chunk]()
+        usable = until_failure()
+        unfinished = deque[_Chunk]()
         while (yield from self._try(usable, unfinished)):
             while unfinished:
                 yield from self._alone(unfinished.popleft(), self.retry_policy.pauses())
         if failures:
             raise failures[0]
 
-    def _alone(self, chunk: _Chunk, pauses: Iterator[float]) -> Iterator[Stretch]:
-        """Try a chunk with no other in flight: in halves if that changes nothing, else later."""
-        first, own = chunk
+    def _alone(self, chunk: _Chunk, pauses: Iterator[float]) -> Iterator[ProcessedBatch]:
+        """Retry a chunk with no other in flight.
+
+        It is halved at once if that cannot change the output. Otherwise it is tried again after
+        each pause, and only then halved or given up.
+        """
+        first, inputs = chunk
         while error := (yield from self._try([chunk], deque())):
-            if (len(own) == 1 or self.is_padded) and (pause := next(pauses, None)) is not None:
+            is_single = len(inputs) == 1
+            pause = next(pauses, None) if is_single or self.is_padded else None
+            if pause is not None:
                 time.sleep(pause)
-            elif len(own) > 1 and (self.retry_policy.skips or not self.is_padded):
-                half = len(own) // 2
-                for smaller in _Chunk(first, own[:half]), _Chunk(first + half, own[half:]):
-                    yield from self._alone(
-                        smaller, pauses if self.is_padded else self.retry_policy.pauses()
-                    )
+            elif not is_single and (self.retry_policy.skips or not self.is_padded):
+                half = len(inputs) // 2
+                for smaller in _Chunk(first, inputs[:half]), _Chunk(first + half, inputs[half:]):
+                    pauses_left = pauses if self.is_padded else self.retry_policy.pauses()
+                    yield from self._alone(smaller, pauses_left)
                 return
             else:
-                name = own[0].name
-                name = name if len(own) == 1 else f"the batch from {name} to {own[-1].name}"
+                name = inputs[0].name
+                if not is_single:
+                    name = f"the batch from {name} to {inputs[-1].name}"
                 failure = self.retry_policy.give_up(error.source or name, error)
-                if isinstance(own[0].item, InputError):
+                if isinstance(inputs[0].item, InputError):
                     raise MemoryError  # there is no room even to record it
-                own[0] = own[0]._replace(item=failure)
+                inputs[0] = inputs[0]._replace(item=failure)
 
     def _try(
         self, chunks: Iterable[_Chunk], unfinished: deque[_Chunk]
-    ) -> Generator[Stretch, None, ResourceError | None]:
+    ) -> Generator[ProcessedBatch, None, ResourceError | None]:
         """Yield results up to the first transient error, and return that."""
 
-        def items() -> Iterator[list[Any]]:
+        def items() -> Iterator[list[object]]:
             for chunk in chunks:
                 unfinished.append(chunk)
                 yield [entry.item for entry in chunk.entries]
 
-        start, batches = 0, map_chunks(self.pipe, items())
+        batches = map_chunks(self.pipe, items())
+        start = 0  # in the oldest unfinished chunk, which the Pipeline may give as several batches
         try:
             for batch in batches:
                 forget_sources(batch)  # it may wait long to be written
-                inputs, numbers = list[Outcome](), itertools.count()
-                for place, position in enumerate(sorted([*batch.indices, *batch.errors]), start):
-                    entry = unfinished[0].entries[place]
-                    name, item = entry.name, entry.item
-                    if isinstance(error := batch.errors.get(position), ResourceError):
-                        return ResourceError(error.cause, name)
-                    if error and isinstance(item, str) and error.source == item != name:
-                        error = InputError(f"{error.cause} ({item})")  # the path in a table's cell
-                    fate = error.cause if error else next(numbers)
-                    path = item if isinstance(item, str) and not item.startswith("data:") else None
-                    inputs.append(Outcome(name, entry.kept, fate, entry.stamp, path, entry.fetched))
-                yield Stretch(batch, unfinished[0].first + start, inputs)
+                inputs: list[Outcome] = []
+                success_indices = itertools.count()
+                positions = sorted([*batch.indices, *batch.errors])
+                for index_in_chunk, position in enumerate(positions, start):
+                    entry = unfinished[0].entries[index_in_chunk]
+                    error = batch.errors.get(position)
+                    if isinstance(error, ResourceError):
+                        return ResourceError(error.cause, entry.name)
+                    result = _cause(error, entry) if error else next(success_indices)
+                    inputs.append(_outcome(entry, result))
+                yield ProcessedBatch(batch, unfinished[0].first + start, inputs)
                 start += len(inputs)
                 if start == len(unfinished[0].entries):
                     unfinished.popleft()
@@ -191,3 +214,17 @@ class _Feeder(NamedTuple):
         finally:
             batches.close()
         return None
+
+
+def _cause(error: InputError, entry: Entry) -> str:
+    """Return why an input failed. If a table's cell named its file, that path is added."""
+    item = entry.item
+    if isinstance(item, str) and error.source == item and item != entry.name:
+        return InputError(f"{error.cause} ({item})").cause  # shortened, and with no secrets
+    return error.cause
+
+
+def _outcome(entry: Entry, result: int | str) -> Outcome:
+    is_path = isinstance(entry.item, str) and not entry.item.startswith("data:")
+    path = entry.item if is_path else None
+    return Outcome(entry.name, entry.kept, result, entry.stamp, path, entry.fetched)

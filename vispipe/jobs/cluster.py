@@ -30,11 +30,14 @@ from vispipe.sources.kinds import LeftOut
 
 _CONNECT_SECONDS = 30
 _CORES_FOR_AN_ACTOR = 4
-_TASKS_FOR_AN_ACTOR, _MAX_TASK_BATCHES = 8, 64
+_TASKS_FOR_AN_ACTOR = 8
+_MAX_TASK_BATCHES = 64
 _TASK_LOG = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
 
 
 class Cluster(NamedTuple):
+    """A connection to Ray, with the number of actors to start and what each reserves."""
+
     ray: Any
     device: str
     max_scratch_bytes: int
@@ -46,19 +49,19 @@ class Cluster(NamedTuple):
         journal.summary.device = self.device
         if not parts:
             return True
-        rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
+        task_rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
         task_log = self.ray.remote(fatal_inputs.TaskLog).options(**_TASK_LOG).remote()
         details = self.device, self.max_scratch_bytes, os.getcwd()
-        results = self.ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+        results = self.ray.data.from_items(task_rows, override_num_blocks=len(task_rows)).map(
             _Actor,
             fn_constructor_args=(settings, *details, task_log),
-            compute=self.ray.data.ActorPoolStrategy(size=min(self.actors, len(rows))),
+            compute=self.ray.data.ActorPoolStrategy(size=min(self.actors, len(task_rows))),
             **self.resources,
         )
         is_through = False
         try:
-            for row in results.iter_rows():
-                device, receipts, left_out, may_go_on = pickle.loads(row["result"])
+            for result_row in results.iter_rows():
+                device, receipts, left_out, may_go_on = pickle.loads(result_row["result"])
                 journal.summary.device = device
                 journal.commit(receipts)
                 _count(left_out, settings)
@@ -82,32 +85,42 @@ def _count(left_out: LeftOut, settings: JobSettings) -> None:
 
 def tasks(settings: JobSettings, parts: Sequence[Part], actors: int) -> Iterator[Part]:
     """Cut the parts into tasks of whole batches. Many containers give enough tasks as they are."""
-
-    def length(batches: int) -> int:
-        return min(-(-batches // (actors * _TASKS_FOR_AN_ACTOR)), _MAX_TASK_BATCHES)
-
-    size = settings.batch_size
-    are_few = sum(containers.is_container(part.files[0]) for part in parts) < 2 * actors
-    step = size * length(-(-sum(len(part.files) for part in parts) // size))
+    batch_size = settings.batch_size
+    container_count = sum(containers.is_container(part.files[0]) for part in parts)
+    splits_containers = container_count < 2 * actors
+    file_count = sum(len(part.files) for part in parts)
+    files_per_task = batch_size * _batches_per_task(math.ceil(file_count / batch_size), actors)
     for part in parts:
         if not containers.is_container(part.files[0]):
-            for start in range(0, len(part.files), step):
+            for start in range(0, len(part.files), files_per_task):
                 done = () if start else part.done
-                yield Part(part.first + start, part.files[start : start + step], done)
-        elif are_few and part.sieve is iter:
-            selection = settings.selection._replace(left_out=(left_out := LeftOut()))
-            spans, group = containers.entrances(part.files[0], selection, size)
-            spans = [span for span in spans if span.start > part.span.start + len(part.done)]
-            # Each task reads its first row group from the start, so large ones call for few tasks.
-            every = max(length(len(spans) + 1), min(group // size, -(-len(spans) // actors)))
-            starts = [part.span, *spans[every - 1 :: every]]
-            if len(starts) > 1:  # else its one task counts them
-                _count(left_out, settings)
-            for span, stop in itertools.zip_longest(starts, [own.start for own in starts[1:]]):
-                done = part.done if span is part.span else ()
-                yield Part(part.first, part.files, done, span._replace(stop=stop))
+                yield Part(part.first + start, part.files[start : start + files_per_task], done)
+        elif splits_containers and part.sieve is iter:
+            yield from _split_container(settings, part, actors)
         else:
             yield part
+
+
+def _batches_per_task(batches: int, actors: int) -> int:
+    return min(math.ceil(batches / (actors * _TASKS_FOR_AN_ACTOR)), _MAX_TASK_BATCHES)
+
+
+def _split_container(settings: JobSettings, part: Part, actors: int) -> Iterator[Part]:
+    """Cut what is left of one archive or table into tasks."""
+    left_out = LeftOut()
+    selection = settings.selection._replace(left_out=left_out)
+    spans, group_rows = containers.split_points(part.files[0], selection, settings.batch_size)
+    spans = [span for span in spans if span.start > part.span.start + len(part.done)]
+    # Each task reads its first row group from the start, so large ones call for few tasks.
+    at_least = min(group_rows // settings.batch_size, math.ceil(len(spans) / actors))
+    task_batches = max(_batches_per_task(len(spans) + 1, actors), at_least)
+    later_spans = spans[task_batches - 1 :: task_batches]
+    if later_spans:  # else its one task counts them
+        _count(left_out, settings)
+    stops = [span.start for span in later_spans]
+    for span, stop in itertools.zip_longest([part.span, *later_spans], stops):
+        done = part.done if span is part.span else ()
+        yield Part(part.first, part.files, done, span._replace(stop=stop))
 
 
 @contextmanager
@@ -121,14 +134,15 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
         raise ConfigError('--ray needs another package: pip install "ray[data]"') from None
     with redirect_stdout(sys.stderr):  # stdout is for --json
         try:
-            _knock(address)
+            _check_listening(address)
             ray.init(address, include_dashboard=False, log_to_driver=False, logging_level="error")
         except (OSError, ValueError, RuntimeError) as error:
             raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from None
         try:
             context = ray.data.DataContext.get_current()
             context.execution_options.preserve_order = True  # the manifest is in input order
-            context.enable_progress_bars = context.print_on_execution_start = False
+            context.enable_progress_bars = False
+            context.print_on_execution_start = False
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
             yield Cluster(ray, device, max_scratch_bytes, *_actors(ray.nodes(), device))
         except ray.exceptions.RayError as error:
@@ -137,10 +151,10 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
             ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _check_listening(address: str) -> None:
     """Check that something listens. Ray itself would try a wrong HOST:PORT for many minutes."""
-    if found := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):
-        socket.create_connection((found[1], int(found[2])), _CONNECT_SECONDS).close()
+    if match := re.fullmatch(r"([\w.-]+):(\d{1,5})", address):
+        socket.create_connection((match[1], int(match[2])), _CONNECT_SECONDS).close()
 
 
 def _actors(nodes: list[dict[str, Any]], device: str) -> tuple[int, dict[str, float]]:
@@ -165,12 +179,14 @@ class _Actor:
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Do one task. A failure is part of its result, so that the work before it is kept."""
-        part, receipts = pickle.loads(row["part"]), list[Receipt]()
-        selection, left_out = self.settings.selection, LeftOut()
+        part = pickle.loads(row["part"])
+        receipts: list[Receipt] = []
+        selection = self.settings.selection
+        left_out = LeftOut()
         counting = self.settings._replace(selection=selection._replace(left_out=left_out))
 
-        def name(place: int) -> str:  # the same at every try
-            return layout.shard_name(part.first, part.span.start + place)
+        def name(input_index: int) -> str:  # the same at every try
+            return layout.shard_name(part.first, part.span.start + input_index)
 
         try:
             part = fatal_inputs.marked_as_failed(part, self.settings, lambda: self.pipe, self._ask)

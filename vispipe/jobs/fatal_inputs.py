@@ -18,14 +18,16 @@ from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline
 from vispipe.sources.selection import Entry
 
-_PLAIN_TRIES, _MAX_TRIES, _DEATHS_TO_BLAME = 2, 6, 2
-_Task = tuple[int, int]
+_PLAIN_TRIES = 2
+_MAX_TRIES = 6
+_DEATHS_TO_BLAME = 2
+_Task = tuple[int, int]  # the index of its first file, and of its first input in a container
 
 
 @dataclass
 class _Record:
     tries: int = 0  # not counting those after a death that an input accounts for
-    place: int = 0  # the inputs before it have been tried alone
+    input_index: int = 0  # the inputs before it have been tried alone
     is_trying: bool = False
     deaths: Counter[int] = field(default_factory=Counter)
 
@@ -39,14 +41,16 @@ class TaskLog:
     def begin(self, task: _Task) -> _Record:
         record = self.records[task]
         if record.is_trying:
-            record.deaths[record.place] += 1
+            record.deaths[record.input_index] += 1
         else:
             record.tries += 1
         record.is_trying = False
         return record
 
-    def note(self, task: _Task, place: int, is_trying: bool) -> None:
-        self.records[task].place, self.records[task].is_trying = place, is_trying
+    def note(self, task: _Task, input_index: int, is_trying: bool) -> None:
+        record = self.records[task]
+        record.input_index = input_index
+        record.is_trying = is_trying
 
 
 def marked_as_failed(
@@ -62,27 +66,31 @@ def marked_as_failed(
         )
     if record.tries <= _PLAIN_TRIES:
         return part
-    fatal = {place for place, count in record.deaths.items() if count >= _DEATHS_TO_BLAME}
-    part, pipe = part._replace(sieve=partial(_without, fatal, part.sieve)), pipeline()
+    fatal = {
+        input_index for input_index, count in record.deaths.items() if count >= _DEATHS_TO_BLAME
+    }
+    part = part._replace(sieve=partial(_without, fatal, part.sieve))
+    pipe = pipeline()
     if settings.config.input.kind != "tensor":
         pipe.warmup()  # a machine that dies of any image must not have the inputs blamed
-    first = max(record.place, len(part.done) - len(part.done) % settings.batch_size)
-    with closing(inputs_of(settings, part, first)) as found:
-        for place, entry in enumerate(found, first):
+    batch_start = len(part.done) - len(part.done) % settings.batch_size
+    first = max(record.input_index, batch_start)
+    with closing(inputs_of(settings, part, first)) as inputs:
+        for input_index, entry in enumerate(inputs, first):
             if not isinstance(entry.item, InputError):
-                ask("note", task, place, True)
+                ask("note", task, input_index, True)
                 try:
                     pipe([entry.item], on_error="skip").numpy()
                 except (MemoryError, DeviceError) as fault:
                     if not is_out_of_memory(fault):
                         raise
-                ask("note", task, place + 1, False)
+                ask("note", task, input_index + 1, False)
     return part
 
 
 def _without(
-    fatal: set[int], sieve: Callable[[Iterator[Entry]], Iterator[Entry]], found: Iterator[Entry]
+    fatal: set[int], sieve: Callable[[Iterator[Entry]], Iterator[Entry]], inputs: Iterator[Entry]
 ) -> Iterator[Entry]:
     failure = InputError("it killed the actor that worked on it, twice")
-    for place, entry in enumerate(sieve(found)):
-        yield entry._replace(item=failure) if place in fatal else entry
+    for input_index, entry in enumerate(sieve(inputs)):
+        yield entry._replace(item=failure) if input_index in fatal else entry

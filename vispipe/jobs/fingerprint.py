@@ -56,25 +56,26 @@ def _extra(config: Config, name: str) -> Any:
 
 
 def _tensor(tensor: DeclaredTensor) -> dict[str, Any]:
-    found: dict[str, Any] = {"axes": tensor.axes}
+    meaning: dict[str, Any] = {"axes": tensor.axes}
     if tensor.dtype is not None:
-        found["dtype"] = dtypes.NAMES[tensor.dtype]
+        meaning["dtype"] = dtypes.NAMES[tensor.dtype]
     if tensor.value is not None:
-        found["shape"] = tensor.value.shape
-        found["values"] = hashlib.sha256(tensor.value.tobytes()).hexdigest()
-    return found
+        meaning["shape"] = tensor.value.shape
+        meaning["values"] = hashlib.sha256(tensor.value.tobytes()).hexdigest()
+    return meaning
 
 
 def _keys(schema: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys that differ from their defaults, each in its one spelling."""
-    found = {}
+    changed = {}
     for key, parameter in parameters(schema).items():
         if arguments.get(parameter.name) is not None:
             value = _plain(arguments[parameter.name])
-            value = _SPELLINGS[key](value) if key in _SPELLINGS else value
+            if key in _SPELLINGS:
+                value = _SPELLINGS[key](value)
             if _text(value) != _text(_plain(parameter.default)):  # not ==, for which -0.0 is 0
-                found[key] = value
-    return found
+                changed[key] = value
+    return changed
 
 
 def _plain(value: Any) -> Any:

@@ -27,7 +27,8 @@ from vispipe.sources import containers
 from vispipe.sources.kinds import SEARCH_VERSION
 
 Mode = Literal["new", "resume", "retry", "overwrite"]
-_FIRST_REVISED = 10**9  # a cluster names shards by the places of files, and no job has so many
+# A cluster names shards by the indices of files. No job has this many, so a revision starts here.
+_FIRST_REVISED = 10**9
 
 
 def earlier_job(folder: Folder, mode: Mode) -> Job | None:
@@ -38,7 +39,8 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
         return None
     if JOB not in sizes:
         for name in sorted(sizes):
-            if not name.startswith(".") and (name != MANIFEST or sizes[name]):
+            is_empty_manifest = name == MANIFEST and not sizes[name]  # taking the lock makes one
+            if not name.startswith(".") and not is_empty_manifest:
                 raise ConfigError(
                     f"{folder.name} holds {name} but no {JOB}, so it may not be a job's output, "
                     "and neither --resume nor --overwrite will touch it; choose another folder"
@@ -59,7 +61,7 @@ def locked(folder: Folder) -> AbstractContextManager[Manifest]:
 
 
 class Journal:
-    """The account of what a job has stored, kept by the run that holds its folder."""
+    """The record of what a job has stored, kept by the run that holds its folder."""
 
     def __init__(self, settings: JobSettings, manifest: Manifest, earlier: Job | None) -> None:
         self.settings, self.folder = settings, settings.folder
@@ -69,10 +71,11 @@ class Journal:
         self.checksums: dict[str, int | None] = {}  # of the shards of earlier runs
         self.provisional: set[str] = set()  # the shards that only a later manifest will name
         self.out_of_reach: list[str] = []  # the archives and tables that could not be opened
-        self.is_through = False
+        self.is_through = False  # whether every input has been tried
         self.on_progress: Callable[[int], None] = lambda inputs: None
         self._may_lack_containers = settings.retry_policy.skips
-        self._kept_lines = self._kept_bytes = 0
+        self._kept_lines = 0  # of the earlier run's manifest
+        self._kept_bytes = 0
         self._has_secrets = False
 
     @property
@@ -139,7 +142,7 @@ class Journal:
                 yield public, line
 
     def _recorded(self) -> Iterator[Line]:
-        """Yield those lines, and add them to the account."""
+        """Yield the manifest's valid lines, and count them in the summary."""
         for text, line in self._stored_lines():
             if line.shard:
                 self.shards.add(line.shard)
@@ -161,7 +164,9 @@ class Journal:
         self.summary.device = pipe.device
         numbered = map(layout.shard_name, itertools.count(len(self.shards)))
         names = (name for name in numbered if name not in self.shards)  # retries leave gaps
-        return ShardWriter(self.settings, lambda place: next(names), self.commit).run(pipe, left)
+        return ShardWriter(self.settings, lambda input_index: next(names), self.commit).run(
+            pipe, left
+        )
 
     def commit(self, receipts: list[Receipt]) -> None:
         self._append(receipts)
@@ -177,7 +182,8 @@ class Journal:
 
     def sweep(self) -> None:
         """Remove partial files, and shards that the manifest does not name."""
-        self.folder.remove(filter(layout.is_data, self.folder.sizes().keys() - self.shards))
+        unnamed = self.folder.sizes().keys() - self.shards
+        self.folder.remove(filter(layout.is_data, unnamed))
 
     def end(self, is_through: bool) -> None:
         self.manifest.flush()
@@ -204,19 +210,20 @@ class Journal:
 
 
 class Revision(Journal):
-    """The account of a run that gives some recorded inputs new outcomes.
+    """The journal of a run that gives some recorded inputs new outcomes.
 
-    Their shards are stored beside the others, and then a new manifest takes the old one's place at
-    one stroke. Until then the output is what it was, so any moment is safe to stop at.
+    Their shards are stored beside the others, and then a new manifest replaces the old one
+    atomically. Until then the output is what it was, so any moment is safe to stop at.
     """
 
     def __init__(self, settings: JobSettings, manifest: Manifest, earlier: Job | None) -> None:
         super().__init__(settings, manifest, earlier)
         self._new: deque[bytes] = deque()
 
-    def _first_free_place(self) -> int:
-        """Return a place for the first part, from which a cluster makes unused names of shards."""
-        return max([_FIRST_REVISED, *(1 + int(re.split("[-.]", name)[1]) for name in self.shards)])
+    def _first_free_index(self) -> int:
+        """Return a `Part.first` from which a cluster makes shard names that are not in use."""
+        used = [int(re.split("[-.]", name)[1]) for name in self.shards]
+        return max(_FIRST_REVISED, max(used, default=0) + 1)
 
     def _append(self, receipts: list[Receipt]) -> None:
         for receipt in receipts:

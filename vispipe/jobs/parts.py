@@ -19,9 +19,9 @@ from vispipe.jobs.storage.layout import Line
 from vispipe.sources import containers
 from vispipe.sources.data_sets import tables
 from vispipe.sources.remote.retries import RetryPolicy
-from vispipe.sources.selection import WHOLE, Entry, Selection, Stretch
+from vispipe.sources.selection import WHOLE, Entry, Selection, Span
 
-Lines = Iterable[tuple[int, Line]]  # each with the place of its file
+Lines = Iterable[tuple[int, Line]]  # each with the index of its file
 
 
 class JobSettings(NamedTuple):
@@ -39,34 +39,40 @@ class JobSettings(NamedTuple):
 
 
 class Part(NamedTuple):
-    first: int  # its first file's place among the job's
+    """One container, or consecutive loose files."""
+
+    first: int  # the index of its first file among the job's files
     files: Sequence[str]
     done: Sequence[str] = ()  # its first inputs, which the manifest has already
-    span: Stretch = WHOLE  # of a container, from the start of a batch
+    span: Span = WHOLE  # of a container, from the start of a batch
     # Changes which inputs the part has, or what they hold. It must survive pickling.
     sieve: Callable[[Iterator[Entry]], Iterator[Entry]] = iter
 
 
 def divide(files: Sequence[str], first: int = 0) -> Iterator[Part]:
     for are_containers, group in itertools.groupby(files, containers.is_container):
-        for own in ([file] for file in group) if are_containers else [list(group)]:
-            yield Part(first, own)
-            first += len(own)
+        consecutive = list(group)
+        files_of_parts = [[file] for file in consecutive] if are_containers else [consecutive]
+        for part_files in files_of_parts:
+            yield Part(first, part_files)
+            first += len(part_files)
 
 
 def matched(files: Sequence[str], lines: Iterable[Line]) -> Iterator[tuple[int, Line]]:
-    """Yield a manifest's lines, each with the place of the file that it came from."""
-    place, container = -1, None
+    """Yield a manifest's lines, each with the index of the file that it came from."""
+    file_index = -1
+    container = None
     for line in lines:
         if not (container and containers.holds(container, line.source)):
-            place += 1
-            if place == len(files):
+            file_index += 1
+            if file_index == len(files):
                 raise changed(line.source, None)
-            file = redacted(files[place])
+            file = redacted(files[file_index])
             container = file if containers.is_container(file) else None
-            if not (containers.holds(container, line.source) if container else file == line.source):
+            is_match = containers.holds(file, line.source) if container else file == line.source
+            if not is_match:
                 raise changed(line.source, file)
-        yield place, line
+        yield file_index, line
 
 
 def remaining(files: Sequence[str], lines: Lines, batch_size: int, is_finished: bool) -> list[Part]:
@@ -74,18 +80,21 @@ def remaining(files: Sequence[str], lines: Lines, batch_size: int, is_finished: 
 
     The last one is the exception if the job is not finished, or if it has no stamp.
     """
-    last, line = -1, None
-    names, in_last_file = deque[str](), 0
-    for place, line in lines:
-        if place != last:
-            last, in_last_file = place, 0
-            is_table = tables.is_table(files[place])
+    last = -1  # the index of the last file that has a line
+    line = None
+    names = deque[str]()  # of that file's inputs; of a table, only one batch of them
+    in_last_file = 0
+    for file_index, line in lines:
+        if file_index != last:
+            last = file_index
+            in_last_file = 0
+            is_table = tables.is_table(files[file_index])
             names = deque(maxlen=min(batch_size, sys.maxsize) if is_table else None)
         names.append(line.source)
         in_last_file += 1
     left = []
     for part in divide(files):
-        count = last + 1 - part.first
+        count = last + 1 - part.first  # of the files from this part's first on that have lines
         if count <= 0:
             left.append(part)
         elif count < len(part.files):
@@ -100,7 +109,7 @@ def remaining(files: Sequence[str], lines: Lines, batch_size: int, is_finished: 
             elif not is_finished:
                 in_batch = in_last_file % batch_size
                 done = list(names)[len(names) - in_batch :]
-                left.append(part._replace(done=done, span=Stretch(in_last_file - in_batch)))
+                left.append(part._replace(done=done, span=Span(in_last_file - in_batch)))
     return left
 
 
@@ -109,8 +118,8 @@ def _may_have_grown(archive: str, last: Line) -> bool:
     return last.stamp is None and os.path.isfile(archive)
 
 
-def changed(recorded: str | None, found: str | None) -> ConfigError:
-    now = "they now end" if found is None else f"there is now {found}"
+def changed(recorded: str | None, present: str | None) -> ConfigError:
+    now = "they now end" if present is None else f"there is now {present}"
     return ConfigError(
         f"cannot resume, since the inputs have changed: where the job had {recorded}, {now}; "
         "give the same inputs, or start again with --overwrite"

@@ -37,14 +37,14 @@ def read_output(folder: str | os.PathLike[str], columns: bool = False) -> Iterat
     URL. One shard is in memory at a time, and one more for each `--retry-failed`. Of an unfinished
     job this gives what is done, and logs a warning. Missing or damaged files raise `vispipe.Error`.
     """
-    found = folder_at(os.fspath(folder))
-    with _reading(found, JOB):
-        job = layout.decode_job(found.read(JOB), found.name)
+    output = folder_at(os.fspath(folder))
+    with _reading(output, JOB):
+        job = layout.decode_job(output.read(JOB), output.name)
     if not job.complete:
-        _log.warning(f"{found.name} holds an unfinished job; `vispipe run --resume` finishes it")
+        _log.warning(f"{output.name} holds an unfinished job; `vispipe run --resume` finishes it")
     return (
-        (line.source, tensors, _columns(found, line)) if columns else (line.source, tensors)
-        for line, tensors in _successes(found, job)
+        (line.source, tensors, _columns(output, line)) if columns else (line.source, tensors)
+        for line, tensors in _successes(output, job)
     )
 
 
@@ -69,6 +69,7 @@ def _tensors(data: bytes, line: Line) -> _Tensors:
 
 
 def _rows(folder: Folder, line: Line, tensors: _Tensors) -> _Tensors:
+    """Return one input's views [its output rows, ...] of a shard's tensors [output rows, ...]."""
     for name, (start, stop) in line.rows.items():
         if name not in tensors or not 0 <= start <= stop <= len(tensors[name]):
             raise Error(f"{folder.name}: {line.shard} lacks the rows of {line.source}")
@@ -118,5 +119,5 @@ def _reading(folder: Folder, name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, DamagedShardError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or str(error) or repr(error)
         raise Error(f"cannot read {urls.join(folder.name, name)}: {cause}") from None

@@ -25,19 +25,20 @@ class Run(NamedTuple):
     on_progress: Callable[[int], None]
 
     def do(self, mode: Mode) -> Journal:
-        """Do the work, and return its account."""
-        settings, repair = self.settings, None
+        """Do the work, and return its journal."""
+        settings = self.settings
+        repair = None
         earlier = earlier_job(settings.folder, mode)
         if mode == "overwrite":
             overwrite.check(self.pipe, settings, self.files)
         elif mode == "resume" and earlier:
             uncounted = settings.selection._replace(left_out=None)
-            repair = Repair(
-                settings._replace(stop_at_error=False, selection=uncounted), self.manifest, earlier
-            )
+            repair_settings = settings._replace(stop_at_error=False, selection=uncounted)
+            repair = Repair(repair_settings, self.manifest, earlier)
             self._finish(repair, repair.begin(self.files))
             earlier = earlier_job(settings.folder, mode)
-        journal = (Retry if mode == "retry" else Journal)(settings, self.manifest, earlier)
+        journal_class = Retry if mode == "retry" else Journal
+        journal = journal_class(settings, self.manifest, earlier)
         left = journal.begin(self.files)
         if repair:
             journal.summary.add_redone(repair.summary)
@@ -49,9 +50,10 @@ class Run(NamedTuple):
         self.on_progress(journal.summary.inputs)
         try:
             if self.cluster:
-                journal.end(self.cluster.run(journal, journal.settings, parts))
+                is_through = self.cluster.run(journal, journal.settings, parts)
             else:
-                journal.end(journal.run(self.pipe, parts))
+                is_through = journal.run(self.pipe, parts)
+            journal.end(is_through)
         finally:
             with suppress(OSError):  # the next run sweeps them up
                 journal.folder.remove(journal.provisional)

@@ -47,7 +47,9 @@ class Summary:
         """Count as this run's work the inputs that it did again, which are among those resumed."""
         self.resumed -= redone.inputs
         self.succeeded_earlier -= redone.succeeded
-        self.seconds, self.routes, self.batches = redone.seconds, redone.routes, redone.batches
+        self.seconds = redone.seconds
+        self.routes = redone.routes
+        self.batches = redone.batches
 
     @property
     def inputs(self) -> int:

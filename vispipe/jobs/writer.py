@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.base.redaction import redacted
-from vispipe.jobs.batches import Outcome, Stretch, stretches
+from vispipe.jobs.batches import Outcome, ProcessedBatch, processed_batches
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.jobs.storage import shards
 from vispipe.pipeline import Pipeline
@@ -38,7 +38,10 @@ class Receipt(NamedTuple):
 
 @dataclass
 class ShardWriter:
-    """Stores one run of parts. `name` names a shard, from a place in its part that no other has."""
+    """Processes parts, and stores their shards.
+
+    `name` gives a shard's name, from an index in its part that no other shard has.
+    """
 
     settings: JobSettings
     name: Callable[[int], str]
@@ -62,21 +65,22 @@ class ShardWriter:
 
     def _add_part(self, pipe: Pipeline, part: Part) -> bool:
         begun = time.time_ns()
-        with closing(stretches(pipe, self.settings, part)) as made:
-            for stretch in made:
-                failed = [k for k, own in enumerate(stretch.inputs) if isinstance(own.fate, str)]
-                if failed and self.settings.stop_at_error:
-                    self._add(stretch._replace(inputs=stretch.inputs[: failed[0] + 1]), begun)
-                    return False
-                self._add(stretch, begun)
+        with closing(processed_batches(pipe, self.settings, part)) as batches:
+            for processed in batches:
+                if self.settings.stop_at_error:
+                    for count, outcome in enumerate(processed.inputs, 1):
+                        if isinstance(outcome.result, str):
+                            self._add(processed._replace(inputs=processed.inputs[:count]), begun)
+                            return False
+                self._add(processed, begun)
         return True
 
-    def _add(self, stretch: Stretch, begun: int) -> None:
-        """Queue a stretch. This waits while too much is unwritten, and raises earlier failures."""
-        size = sum(a.dtype.itemsize * math.prod(a.shape) for a in stretch.batch.values())
-        spans = list(self._spans(stretch, size))
-        plan = {self.name(stretch.first + span[0] - spans[0][0]): span for span in spans}
-        written = self._writers.submit(self._write, stretch, plan, begun)
+    def _add(self, processed: ProcessedBatch, begun: int) -> None:
+        """Queue a batch. This waits while too much is unwritten, and raises earlier failures."""
+        size = sum(a.dtype.itemsize * math.prod(a.shape) for a in processed.batch.values())
+        spans = list(self._spans(processed, size))
+        plan = {self.name(processed.first + span[0] - spans[0][0]): span for span in spans}
+        written = self._writers.submit(self._write, processed, plan, begun)
         self._writing.append((written, size))
         self._uncommitted.append(written)
         self._commits.append(self._committer.submit(self._commit_ready))
@@ -86,44 +90,57 @@ class ShardWriter:
             self._commits.popleft().result()
 
     def _is_full(self) -> bool:
-        count, size = len(self._writing), sum(size for _, size in self._writing)
+        count = len(self._writing)
+        size = sum(size for _, size in self._writing)
         return count > 2 * THREADS or (count > 1 and size > _MAX_BYTES)
 
-    def _spans(self, stretch: Stretch, size: int) -> Iterator[list[int]]:
-        """Yield runs of successes that fit a shard. An input is never divided."""
-        batch, good = (
-            stretch.batch,
-            [own.fate for own in stretch.inputs if isinstance(own.fate, int)],
-        )
-        widths = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
-        capacity, start, used = self.settings.max_shard_bytes - shards.header_bytes(widths), 0, 0
-        for count, k in enumerate(good) if size > capacity else ():
-            need = sum(widths[name] * len(range(*own[k])) for name, own in batch.splits.items())
-            if used + need > capacity and count > start:
-                yield good[start:count]
-                start, used = count, 0
-            used += need
-        if good:
-            yield good[start:]
+    def _spans(self, processed: ProcessedBatch, size: int) -> Iterator[list[int]]:
+        """Yield the indices of the successes in each shard. An input is never divided."""
+        batch = processed.batch
+        results = [outcome.result for outcome in processed.inputs]
+        successes = [result for result in results if isinstance(result, int)]
+        row_bytes = {name: a.dtype.itemsize * math.prod(a.shape[1:]) for name, a in batch.items()}
+        capacity = self.settings.max_shard_bytes - shards.header_bytes(row_bytes)
+        start = 0
+        if size > capacity:
+            used = 0
+            for count, index in enumerate(successes):
+                needed = sum(
+                    row_bytes[name] * len(range(*splits[index]))
+                    for name, splits in batch.splits.items()
+                )
+                if used + needed > capacity and count > start:
+                    yield successes[start:count]
+                    start = count
+                    used = 0
+                used += needed
+        if successes:
+            yield successes[start:]
 
-    def _write(self, stretch: Stretch, plan: dict[str, list[int]], begun: int) -> Receipt:
-        batch = stretch.batch
-        timings, before = batch.timings, time.perf_counter()
-        arrays, downloaded = batch.numpy(), time.perf_counter()
-        errors = [
-            InputError(own.fate, own.name) for own in stretch.inputs if isinstance(own.fate, str)
-        ]
-        fields: dict[int, Any] = {}
+    def _write(self, processed: ProcessedBatch, plan: dict[str, list[int]], begun: int) -> Receipt:
+        batch = processed.batch
+        timings = batch.timings
+        before = time.perf_counter()
+        arrays = batch.numpy()
+        downloaded = time.perf_counter()
+        fields: dict[int, dict[str, object]] = {}  # of each success's line
         for shard, span in plan.items():
             tensors, rows = _cut(batch, arrays, span)
             buffers = shards.encode(tensors, self.settings.fingerprint)
             self.settings.folder.write(shard, buffers)
             crc = shards.checksum(buffers)
-            fields |= {k: {"shard": shard, "rows": own, "crc32": crc} for k, own in rows.items()}
+            for index, input_rows in rows.items():
+                fields[index] = {"shard": shard, "rows": input_rows, "crc32": crc}
         lines = []
-        for own in stretch.inputs:
-            result = {"error": own.fate} if isinstance(own.fate, str) else fields[own.fate]
-            lines.append(json.dumps({"source": own.name} | result | _notes(own, begun)) + "\n")
+        errors = []
+        for outcome in processed.inputs:
+            line: dict[str, object] = {"source": outcome.name}
+            if isinstance(outcome.result, str):
+                errors.append(InputError(outcome.result, outcome.name))
+                line["error"] = outcome.result
+            else:
+                line |= fields[outcome.result]
+            lines.append(json.dumps(line | _notes(outcome, begun)) + "\n")
         spent = {"download": downloaded - before, "write": time.perf_counter() - downloaded}
         timings = timings | {"seconds": timings["seconds"] | spent}
         return Receipt("".join(lines).encode(), [*plan], len(lines) - len(errors), errors, timings)
@@ -161,15 +178,23 @@ def _notes(outcome: Outcome, begun: int) -> dict[str, Any]:
 def _cut(
     batch: Batch, arrays: dict[str, Array], span: list[int]
 ) -> tuple[dict[str, Array], dict[int, _Rows]]:
-    """Return the tensors of a shard for a run of successes, and the rows that each has there."""
-    tensors, rows = {}, {k: _Rows() for k in span}
+    """Return one shard's tensors, and the output rows that each input has in them.
+
+    `arrays` are the batch's outputs, each [output rows, ...]. `span` has the indices of consecutive
+    successes. An output that describes the whole batch becomes [1, ...], which its inputs share.
+    """
+    tensors = {}
+    rows = {index: _Rows() for index in span}
     for name, splits in batch.splits.items():
-        base = splits[span[0]][0]
-        tensors[name] = arrays[name][base : splits[span[-1]][1]]
-        for k in span:
-            rows[k][name] = splits[k][0] - base, splits[k][1] - base
-    for name in (name for name in arrays if name not in batch.splits):
-        tensors[name] = arrays[name][None]  # it describes the batch, whose inputs share it
-        for k in span:
-            rows[k][name] = 0, 1
+        first_row = splits[span[0]][0]
+        end_row = splits[span[-1]][1]
+        tensors[name] = arrays[name][first_row:end_row]
+        for index in span:
+            start, stop = splits[index]
+            rows[index][name] = start - first_row, stop - first_row
+    for name, array in arrays.items():
+        if name not in batch.splits:
+            tensors[name] = array[None]
+            for index in span:
+                rows[index][name] = 0, 1
     return tensors, rows

@@ -99,7 +99,9 @@ class LeftOut(Counter[str]):
     """How many files a search has passed over, by their endings."""
 
     def add(self, name: str, is_hidden: bool = False) -> None:
-        ending = HIDDEN if is_hidden else os.path.splitext(name)[1].lower() or "(no ending)"
+        ending = os.path.splitext(name)[1].lower() or "(no ending)"
+        if is_hidden:
+            ending = HIDDEN
         has_room = ending in self or len(self) < _MAX_COUNTED_ENDINGS
         self[ending if has_room else "(other)"] += 1
 

@@ -62,7 +62,8 @@ def find_any(
     for name in lists:
         files += search.listed(name)
     remote = filter(urls.is_url, map(urls.outer_file, files))
-    for url in {file.partition(":")[0]: file for file in remote}.values():
+    one_of_each_scheme = {url.partition(":")[0]: url for url in remote}
+    for url in one_of_each_scheme.values():
         urls.require(url)
     return search.checked(list(_containers_once(files)))
 
@@ -96,16 +97,17 @@ class _Search:
             raise ConfigError(f"{path}: this command reads local files only")
         try:
             names = trees.ranges(path)
-            for name in [path] if len(names) > 1 and os.path.lexists(path) else names:
+            if len(names) > 1 and os.path.lexists(path):  # the braces are part of a file's name
+                names = [path]
+            for name in names:
                 yield from self._one(name)
         except OSError as error:
             raise ConfigError(f"cannot list {path}: {error.strerror}") from None
 
     def _one(self, path: str) -> Iterable[str]:
         is_pattern = trees.is_pattern(path)
-        if urls.is_url(path) and (
-            urls.is_web(path) or (urls.plain_name(path).endswith(self.known) and not is_pattern)
-        ):
+        names_a_file = urls.plain_name(path).endswith(self.known) and not is_pattern
+        if urls.is_url(path) and (urls.is_web(path) or names_a_file):
             return [path]  # with no request, since a range may give thousands
         if trees.is_folder(path):
             return self._folder(path)
@@ -119,11 +121,11 @@ class _Search:
     def _matches(self, pattern: str) -> list[str]:
         """Return what a pattern gives. Tables that it does not name count only if all are such."""
         names_a_kind = not urls.plain_name(pattern).endswith("*")
-        found = list(trees.glob(pattern, self.barred))
+        reached = list(trees.glob(pattern, self.barred))
         if pattern.endswith("/"):
-            found = [(path, route) for path, route in found if route != "matched"]
-        named = {path for path, route in found if route == "matched" and names_a_kind}
-        files = self._inputs(found, named)
+            reached = [(path, route) for path, route in reached if route != "matched"]
+        named = {path for path, route in reached if route == "matched" and names_a_kind}
+        files = self._inputs(reached, named)
         if not all(map(tables.is_table, files)):
             indexes = {file for file in files if tables.is_table(file)} - named
             files = self._without(files, indexes)
@@ -152,11 +154,12 @@ class _Search:
             return files
         return self._without(files, {file for file in files if _sort_of(file) not in taken})
 
-    def _inputs(self, found: Iterable[tuple[str, Route]], named: set[str]) -> list[str]:
+    def _inputs(self, reached: Iterable[tuple[str, Route]], named: set[str]) -> list[str]:
         """Return the files that are `named` or of a known kind, in order. Count the others."""
-        files, doubtful = [], []
+        files = []
+        doubtful = []  # only their first bytes can tell
         endings = self.known + self.tables
-        for path, route in found:
+        for path, route in reached:
             name = urls.plain_name(path)
             if route == "hidden":
                 self.left_out.add(name, is_hidden=True)
@@ -176,7 +179,7 @@ class _Search:
         return [file for file in files if file not in unwanted] if unwanted else files
 
     def _unrecognised(self, files: list[str]) -> set[str]:
-        """Return the files, all from one place, whose first bytes are not those of an input."""
+        """Return the files, all from one search, whose first bytes are not those of an input."""
         if not (files and urls.is_url(files[0])):
             return {file for file in files if not self._holds_input(file)}
         are_inputs: list[bool] = []
@@ -219,7 +222,9 @@ class _Search:
 
 
 def _sort_of(file: str) -> str:
-    return "archive" if archives.is_archive(file) else "table" if tables.is_table(file) else "file"
+    if archives.is_archive(file):
+        return "archive"
+    return "table" if tables.is_table(file) else "file"
 
 
 def _is_there(file: str) -> bool:

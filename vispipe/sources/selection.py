@@ -18,7 +18,9 @@ class Selection(NamedTuple):
 
     def kept_as(self, name: str) -> list[str]:
         """Return the extensions in `keep` that a member has. With any, it is not an input."""
-        return [own for own in self.keep if name.lower().endswith(f".{own.lower()}")]
+        return [
+            extension for extension in self.keep if name.lower().endswith(f".{extension.lower()}")
+        ]
 
     def item(self, data: bytes, name: str) -> Any:
         """Return a file's content as a Pipeline takes it. `name` tells a tensor's format."""
@@ -26,8 +28,8 @@ class Selection(NamedTuple):
         return tensor_files.from_bytes(data, name.lower()) if is_tensor else data
 
 
-class Stretch(NamedTuple):
-    """Some consecutive inputs of a container, by their places in it."""
+class Span(NamedTuple):
+    """Some consecutive inputs of a container, by their indices in it."""
 
     start: int = 0
     stop: int | None = None
@@ -35,7 +37,7 @@ class Stretch(NamedTuple):
     lead: int = 0  # the inputs between that byte and `start`
 
 
-WHOLE = Stretch()
+WHOLE = Span()
 
 
 class Entry(NamedTuple):

@@ -16,7 +16,9 @@ from vispipe.base.files import as_input_errors, open_regular
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.urls import Stamp
 
-_PIECE_BYTES, _BUFFER_BYTES, _AHEAD_BYTES = 1 << 20, 1 << 16, 16 << 20
+_PIECE_BYTES = 1 << 20
+_BUFFER_BYTES = 1 << 16
+_AHEAD_BYTES = 16 << 20
 
 
 @contextmanager
@@ -36,7 +38,8 @@ def opened(name: str, jumps: bool = False, reads_ahead: bool = True) -> Iterator
             remote = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES)
             stamp = remote.stamp
             if not urls.is_web(name):
-                file, size = remote.file, remote.size
+                file = remote.file
+                size = remote.size
             elif jumps:  # not every web server answers for a range of bytes
                 file = _copy(name, remote)
             else:
@@ -75,8 +78,10 @@ class _Guarded(io.RawIOBase):
     """A file that raises InputError if it cannot be read, or ends before its `size`."""
 
     def __init__(self, file: Any, source: str, size: int | None, stamp: Stamp) -> None:
-        self.file, self.source = file, source
-        self.size, self.stamp = size or 0, stamp
+        self.file = file
+        self.source = source
+        self.size = size or 0
+        self.stamp = stamp
 
     def readable(self) -> bool:
         return True
@@ -86,13 +91,15 @@ class _Guarded(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         if whence == io.SEEK_END and self.size:  # a client may answer 0 if its connection is lost
-            offset, whence = self.size + offset, io.SEEK_SET
+            offset += self.size
+            whence = io.SEEK_SET
         self.file.seek(offset, whence)
         return int(self.file.tell())
 
     def readinto(self, buffer: Any) -> int:
         is_url = urls.is_url(self.source)
-        with as_input_errors(), urls.as_os_errors(self.source) if is_url else nullcontext():
+        client_errors = urls.as_os_errors(self.source) if is_url else nullcontext()
+        with as_input_errors(), client_errors:
             data = self.file.read(len(buffer))
         if not data and self.file.tell() < self.size:
             raise ResourceError("the transfer broke off")
@@ -104,15 +111,19 @@ class _Rewindable:
     """A response that seeks forward, and back within its start, as tarfile needs to detect it."""
 
     def __init__(self, response: Any) -> None:
-        self.response, self.close = response, response.close
-        self.start, self.position, self.received = bytearray(), 0, 0
+        self.response = response
+        self.close = response.close
+        self.start = bytearray()  # the first bytes, which can be read again
+        self.position = 0
+        self.received = 0
 
     def tell(self) -> int:
         return self.position
 
     def seek(self, offset: int, whence: int) -> None:
         position = offset + (self.position if whence == io.SEEK_CUR else 0)
-        if whence == io.SEEK_END or (len(self.start) < self.received > position):
+        has_dropped_bytes = self.received > len(self.start)
+        if whence == io.SEEK_END or (has_dropped_bytes and position < self.received):
             raise io.UnsupportedOperation("a download cannot go back")
         self.position = position
 
@@ -120,7 +131,9 @@ class _Rewindable:
         while self.received < self.position:
             if not self._receive(min(self.position - self.received, _PIECE_BYTES)):
                 return b""
-        data = bytes(self.start[self.position : self.position + size]) or self._receive(size)
+        data = bytes(self.start[self.position : self.position + size])
+        if not data:
+            data = self._receive(size)
         self.position += len(data)
         return data
 

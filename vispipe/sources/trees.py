@@ -22,7 +22,7 @@ _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 Barred = frozenset[object]
 # How a path was reached. A "shut" one is a folder that cannot be listed, which fails as an input.
 Route = Literal["matched", "inside", "hidden", "shut"]
-# Yields paths, and further searches to be made in their places.
+# Yields paths, and further searches to be made where they stand.
 _Steps = Iterator["tuple[str, Route] | _Steps"]
 
 
@@ -46,7 +46,9 @@ def ranges(text: str) -> list[str]:
     for (first, last), tail in zip(ends, pieces[3::3], strict=True):
         step = 1 if int(first) <= int(last) else -1
         width = max((len(end) for end in (first, last) if end.startswith("0")), default=1)
-        choices += [[f"{n:0{width}}" for n in range(int(first), int(last) + step, step)], [tail]]
+        numbers = range(int(first), int(last) + step, step)
+        choices.append([f"{number:0{width}}" for number in numbers])
+        choices.append([tail])
     return list(map("".join, itertools.product(*choices)))
 
 
@@ -107,17 +109,18 @@ def glob(pattern: str, barred: Barred) -> Iterator[tuple[str, Route]]:
     if urls.is_in_zip(pattern):
         pattern, archive = urls.zip_parts(pattern)
     parts = pattern.split("/")
-    fixed = next(place for place, part in enumerate(parts) if is_pattern(part))
-    root = "".join(f"{part}/" for part in parts[:fixed])
+    first_wildcard = next(index for index, part in enumerate(parts) if is_pattern(part))
+    root = "".join(f"{part}/" for part in parts[:first_wildcard])
     if archive:
         root = f"zip://{root}::{archive}"
     if is_folder(root or "."):
-        rest = [part for part in parts[fixed:] if part not in ("", ".")]
+        rest = [part for part in parts[first_wildcard:] if part not in ("", ".")]
         yield from _flattened(matches(root, rest, barred))
 
 
 def _walk(folder: str, barred: Barred) -> _Steps:
-    if (own := identity(folder)) in barred:
+    folder_identity = identity(folder)
+    if folder_identity in barred:
         return
     if (children := _children(folder)) is None:
         yield folder, "shut"
@@ -127,7 +130,7 @@ def _walk(folder: str, barred: Barred) -> _Steps:
         if name.startswith("."):
             yield path, "hidden"
         elif has_children:
-            yield _walk(path, barred | {own})
+            yield _walk(path, barred | {folder_identity})
         else:
             yield path, "inside"
 
@@ -145,6 +148,7 @@ def _flattened(steps: _Steps) -> Iterator[tuple[str, Route]]:
 
 
 def _select(children: list[tuple[str, bool]], part: str) -> list[tuple[str, bool]]:
+    """Return the children that one part of a pattern matches. An exact name wins over wildcards."""
     if literal := [child for child in [*children, ("..", True)] if child[0] == part]:
         return literal
     visible = (child for child in children if part.startswith(".") or not child[0].startswith("."))

@@ -24,7 +24,8 @@ from vispipe.sources import containers, stamps, streams
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.urls import Stamp
 
-_LINES_AT_ONCE, _NAMES_SHOWN = 4096, 5
+_LINES_AT_ONCE = 4096
+_NAMES_SHOWN = 5
 _log = logging.getLogger("vispipe")
 
 
@@ -33,7 +34,7 @@ class RecordedBatch:
     """The lines of a manifest that one batch gave."""
 
     part: Part
-    start: int  # its first input's place in the part
+    start: int  # the index of its first input in the part
     count: int = 0
     shards: set[str] = field(default_factory=set)
     is_stale: bool = False
@@ -48,19 +49,22 @@ class _State(Enum):
     UNKNOWN = auto()
 
 
-class _Question(NamedTuple):
+class _StampedFile(NamedTuple):
+    """A file, with the stamp that the manifest recorded for it."""
+
     file: str
     stamp: Stamp | None
 
 
 def audited(settings: JobSettings, files: Sequence[str], lines: Lines) -> list[RecordedBatch]:
     """Return the manifest's batches, or raise ConfigError if a stale one cannot be done again."""
-    batches, checksums = list[RecordedBatch](), dict[str, int | None]()
+    batches: list[RecordedBatch] = []
+    checksums: dict[str, int | None] = {}
     inputs = _InputCheck(files)
     recorded = _in_batches(files, lines, settings.batch_size, batches)
-    while some := list(itertools.islice(recorded, _LINES_AT_ONCE)):
-        inputs.check(some)
-        checksums |= {line.shard: line.crc32 for _, _, line in some if line.shard}
+    while group := list(itertools.islice(recorded, _LINES_AT_ONCE)):
+        inputs.check(group)
+        checksums |= {line.shard: line.crc32 for _, _, line in group if line.shard}
     for batch in batches:
         if batch.part.first in inputs.replaced:
             batch.is_stale = batch.is_replaced = True
@@ -81,18 +85,21 @@ def audited(settings: JobSettings, files: Sequence[str], lines: Lines) -> list[R
 def _in_batches(
     files: Sequence[str], lines: Lines, size: int, batches: list[RecordedBatch]
 ) -> Iterator[tuple[RecordedBatch, int, Line]]:
-    """Yield each line with its batch and its file's place, and append each batch to `batches`."""
-    following, part, start = parts.divide(files), None, 0
-    for place, line in lines:
-        while part is None or place >= part.first + len(part.files):
-            part, start = next(following), 0
+    """Yield each line with its batch and its file's index, and append each batch to `batches`."""
+    following = parts.divide(files)
+    part = None
+    start = 0
+    for file_index, line in lines:
+        while part is None or file_index >= part.first + len(part.files):
+            part = next(following)
+            start = 0
         if start % size == 0:
             batches.append(RecordedBatch(part, start))
         start += 1
         batches[-1].count += 1
         if line.shard:
             batches[-1].shards.add(line.shard)
-        yield batches[-1], place, line
+        yield batches[-1], file_index, line
 
 
 class _InputCheck:
@@ -100,55 +107,55 @@ class _InputCheck:
 
     def __init__(self, files: Sequence[str]) -> None:
         self.files = files
-        self.replaced: set[int] = set()  # the places of the containers that have changed
+        self.replaced: set[int] = set()  # the file indices of the containers that have changed
         self.changed: dict[str, None] = {}
         self.unknown: dict[str, None] = {}
-        self._states: dict[_Question, _State] = {}
+        self._states: dict[_StampedFile, _State] = {}
         self._silent_hosts: set[str] = set()
 
     def check(self, recorded: list[tuple[RecordedBatch, int, Line]]) -> None:
-        asked = []
-        for batch, place, line in recorded:
-            file = self.files[place]
+        checks = []
+        for batch, file_index, line in recorded:
+            file = self.files[file_index]
             is_container = containers.is_container(file)
             if line.shard or (is_container and line.stamp):
-                asked.append((batch, _Question(file, line.stamp), is_container))
+                checks.append((batch, _StampedFile(file, line.stamp), is_container))
             if line.shard and line.file:
-                asked.append((batch, _Question(line.file, line.file_stamp), False))
+                checks.append((batch, _StampedFile(line.file, line.file_stamp), False))
             if is_container and _is_back(file, line):
-                self.replaced.add(place)
-        self._ask({question for _, question, _ in asked})
-        for batch, question, is_container in asked:
-            state = self._states[question]
+                self.replaced.add(file_index)
+        self._look_up({stamped for _, stamped, _ in checks})
+        for batch, stamped, is_container in checks:
+            state = self._states[stamped]
             if state is _State.CHANGED:
-                self.changed[question.file] = None
+                self.changed[stamped.file] = None
                 batch.is_stale = True
                 if is_container:
                     self.replaced.add(batch.part.first)
             elif state is _State.ABSENT:
-                batch.absent = question.file
+                batch.absent = stamped.file
             elif state is _State.UNKNOWN:
-                self.unknown[question.file] = None
+                self.unknown[stamped.file] = None
 
-    def _ask(self, questions: set[_Question]) -> None:
-        """Find the state of each. The last ones are remembered, since a container spans many."""
-        states = {own: self._states[own] for own in questions & self._states.keys()}
-        new = questions - states.keys()
-        remote = [own for own in new if own.stamp and stamps.is_remote(own.file)]
-        states |= {own: self._state(own) for own in new.difference(remote)}
+    def _look_up(self, wanted: set[_StampedFile]) -> None:
+        """Find each file's state. The last call's are reused, since a container has many lines."""
+        states = {stamped: self._states[stamped] for stamped in wanted & self._states.keys()}
+        new = wanted - states.keys()
+        remote = [stamped for stamped in new if stamped.stamp and stamps.is_remote(stamped.file)]
+        states |= {stamped: self._state(stamped) for stamped in new.difference(remote)}
         if remote:
-            threads = min(urls.requests_at_once(own.file) for own in remote)
+            threads = min(urls.requests_at_once(stamped.file) for stamped in remote)
             with ThreadPoolExecutor(threads, "vispipe-audit") as pool:
                 states |= zip(remote, pool.map(self._state, remote), strict=True)
         self._states = states
 
-    def _state(self, question: _Question) -> _State:
-        file = urls.outer_file(question.file)
+    def _state(self, stamped: _StampedFile) -> _State:
+        file = urls.outer_file(stamped.file)
         host = file.split("/")[2] if urls.is_url(file) else None
         if host in self._silent_hosts:
             return _State.UNKNOWN
         try:
-            return _State.CHANGED if stamps.has_changed(*question) else _State.SAME
+            return _State.CHANGED if stamps.has_changed(*stamped) else _State.SAME
         except (FileNotFoundError, NotADirectoryError):
             return _State.ABSENT
         except OSError as error:
@@ -176,7 +183,10 @@ def _spread(batches: Sequence[RecordedBatch], damaged: set[str]) -> None:
     for batch in batches:
         for shard in batch.shards:
             users[shard].append(batch)
-    dropped = [*damaged, *(shard for batch in batches if batch.is_stale for shard in batch.shards)]
+    dropped = list(damaged)
+    for batch in batches:
+        if batch.is_stale:
+            dropped += batch.shards
     while dropped:
         for batch in users.pop(dropped.pop(), []):
             if not batch.is_stale:
@@ -186,5 +196,7 @@ def _spread(batches: Sequence[RecordedBatch], damaged: set[str]) -> None:
 
 def _tell(files: Iterable[str], what: str) -> None:
     if names := [redacted(file) for file in files]:
-        shown = names[:_NAMES_SHOWN] + (["..."] if len(names) > _NAMES_SHOWN else [])
+        shown = names[:_NAMES_SHOWN]
+        if len(names) > _NAMES_SHOWN:
+            shown.append("...")
         _log.warning(f"{len(names):,} {what}: {', '.join(shown)}")

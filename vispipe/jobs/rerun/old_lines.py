@@ -34,9 +34,9 @@ def _source(source: str, files: Container[str]) -> str:
     """Return an input's name. That of a member follows its archive's query, after a slash."""
     if not (urls.is_web(source) and "?" in source and containers.is_container(source)):
         return redacted(source)
-    ends = [found.start() for found in re.finditer("/|$", source)]
+    ends = [match.start() for match in re.finditer("/|$", source)]
     end = next((end for end in ends if source[:end] in files), None)
     if end is None:  # it has been signed again
-        found = _UP_TO_LAST_PARAMETER.match(source)
-        end = found.end() if found else len(source)
+        match = _UP_TO_LAST_PARAMETER.match(source)
+        end = match.end() if match else len(source)
     return redacted(source[:end]) + source[end:]

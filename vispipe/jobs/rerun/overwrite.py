@@ -5,7 +5,7 @@ from contextlib import closing
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.jobs import parts
-from vispipe.jobs.batches import stretches
+from vispipe.jobs.batches import processed_batches
 from vispipe.jobs.parts import JobSettings
 from vispipe.jobs.storage import layout, shards
 from vispipe.jobs.storage.folders import Folder
@@ -50,11 +50,13 @@ def _failure_of_all(
     first = None
     trial = settings._replace(selection=settings.selection._replace(left_out=None))
     for part in parts.divide(files):
-        with closing(stretches(pipe, trial, part)) as made:
-            for outcome in (outcome for stretch in made for outcome in stretch.inputs):
-                if isinstance(outcome.fate, int):
-                    return None
-                first = first or InputError(outcome.fate, outcome.name)
-                if settings.stop_at_error:
-                    return first
+        with closing(processed_batches(pipe, trial, part)) as batches:
+            for processed in batches:
+                for outcome in processed.inputs:
+                    if isinstance(outcome.result, int):
+                        return None
+                    if first is None:
+                        first = InputError(outcome.result, outcome.name)
+                    if settings.stop_at_error:
+                        return first
     return first

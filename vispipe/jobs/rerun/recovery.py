@@ -17,7 +17,8 @@ def valid_lines(folder: Folder) -> int:
     sizes = folder.sizes()
     if MANIFEST not in sizes:
         return 0
-    count = before_shard = 0
+    count = 0
+    before_shard = 0  # the lines before those of the last shard
     last: Line | None = None
     with folder.open(MANIFEST) as file:
         for text, line in layout.decode_lines(file):
@@ -32,8 +33,9 @@ def valid_lines(folder: Folder) -> int:
                     before_shard = count
                 last = line
             count += 1
-    is_torn = last is not None and sizes.get(last.shard or "") and _has_more_rows(folder, last)
-    return before_shard if is_torn else count
+    if last is not None and sizes.get(last.shard or "") and _has_more_rows(folder, last):
+        return before_shard  # the manifest ends in the middle of that shard's lines
+    return count
 
 
 def _has_more_rows(folder: Folder, line: Line) -> bool:

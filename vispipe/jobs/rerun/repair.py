@@ -1,4 +1,4 @@
-"""Does a job's stale batches again before it is resumed, and puts their lines in the old places."""
+"""Does a job's stale batches again before it is resumed, and replaces their manifest lines."""
 
 import itertools
 import json
@@ -17,7 +17,7 @@ from vispipe.sources.selection import Entry
 
 
 class Repair(Revision):
-    """The account of that work. Its summary counts only what is done again."""
+    """The journal of a repair. Its summary counts only what is done again."""
 
     def _prepare(self, files: Sequence[str], lines: Lines, is_finished: bool) -> list[Part]:
         self._batches = audit.audited(self.settings, files, lines)
@@ -33,14 +33,15 @@ class Repair(Revision):
         return list(self._parts())
 
     def _parts(self) -> Iterator[Part]:
-        first, size = self._first_free_place(), self.settings.batch_size
+        first = self._first_free_index()
+        size = self.settings.batch_size
         for _, group in itertools.groupby(self._stale, attrgetter("part.first")):
             batches = list(group)
             files = batches[0].part.files
             if not containers.is_container(files[0]):
-                chosen = [
-                    file for own in batches for file in files[own.start : own.start + own.count]
-                ]
+                chosen: list[str] = []
+                for batch in batches:
+                    chosen += files[batch.start : batch.start + batch.count]
                 part = Part(first, chosen)
             elif batches[0].is_replaced:
                 part = Part(first, files)
@@ -62,7 +63,8 @@ class Repair(Revision):
         self._replace_manifest(self._merged(), total)
 
     def _merged(self) -> Iterator[bytes]:
-        old, new = self._stored_lines(), self._new
+        old = self._stored_lines()
+        new = self._new
         for batch in self._batches:
             recorded = list(itertools.islice(old, batch.count))
             if not batch.is_stale:
@@ -81,8 +83,10 @@ class Repair(Revision):
                     yield new.popleft()
 
 
-def _in_batches(numbers: set[int], size: int, stop: int, found: Iterator[Entry]) -> Iterator[Entry]:
-    """Yield the inputs of the batches with these numbers, which end before the place `stop`."""
-    for place, entry in enumerate(itertools.islice(found, stop)):
-        if place // size in numbers:
+def _in_batches(
+    numbers: set[int], size: int, stop: int, inputs: Iterator[Entry]
+) -> Iterator[Entry]:
+    """Yield the inputs of the batches with these numbers, which end before the index `stop`."""
+    for index, entry in enumerate(itertools.islice(inputs, stop)):
+        if index // size in numbers:
             yield entry

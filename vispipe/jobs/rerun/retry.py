@@ -24,25 +24,31 @@ _log = logging.getLogger("vispipe")
 
 
 class Retry(Revision):
-    """The account of a run that gives each failure's line to the input's new outcome."""
+    """The journal of a run that replaces each failure's line with the input's new outcome."""
 
     def _prepare(self, files: Sequence[str], lines: Lines, is_finished: bool) -> list[parts.Part]:
-        failed, place = list[_Failures](), -1
-        for place, own in groupby(_noting_changes(files, lines), itemgetter(0)):
-            if (failures := _Failures(files[place]).record(own)).places or failures.is_cut:
+        failed: list[_Failures] = []
+        file_index = -1
+        for file_index, file_lines in groupby(_noting_changes(files, lines), itemgetter(0)):
+            failures = _Failures(files[file_index]).record(file_lines)
+            if failures.indices or failures.is_cut:
                 failed.append(failures)
         damaged = recovery.damaged_shards(self.folder, self.checksums)
-        if damaged or not is_finished or place + 1 < len(files):
+        if damaged or not is_finished or file_index + 1 < len(files):
             raise ConfigError(
                 f"{self.folder.name} holds no finished job with these inputs and whole shards; "
                 "run --resume without --retry-failed first"
             )
         self.sweep()
-        self._cut = {redacted(own.file) for own in failed if own.is_cut}
+        self._cut = {redacted(failures.file) for failures in failed if failures.is_cut}
         self.out_of_reach.clear()
         self.summary = Summary("", self.summary.succeeded)
-        sieves = {own.file: own.sieve for own in failed if containers.is_container(own.file)}
-        divided = parts.divide([own.file for own in failed], self._first_free_place())
+        sieves = {
+            failures.file: failures.sieve
+            for failures in failed
+            if containers.is_container(failures.file)
+        }
+        divided = parts.divide([failures.file for failures in failed], self._first_free_index())
         return [part._replace(sieve=sieves.get(part.files[0], iter)) for part in divided]
 
     def end(self, is_through: bool) -> None:
@@ -65,13 +71,14 @@ class Retry(Revision):
 
 def _noting_changes(files: Sequence[str], lines: Lines) -> Lines:
     """Yield the lines, and then say how many local files have changed since they succeeded."""
-    changed, checked = 0, None
-    for place, line in lines:
-        if line.shard and place != checked and not stamps.is_remote(files[place]):
-            checked = place
+    changed = 0
+    checked = None
+    for file_index, line in lines:
+        if line.shard and file_index != checked and not stamps.is_remote(files[file_index]):
+            checked = file_index
             with suppress(OSError, ValueError):
-                changed += stamps.has_changed(files[place], line.stamp)
-        yield place, line
+                changed += stamps.has_changed(files[file_index], line.stamp)
+        yield file_index, line
     if changed:
         _log.warning(f"{changed:,} file(s) that succeeded have changed; --resume does them again")
 
@@ -81,9 +88,9 @@ class _Failures:
     """Where a file's inputs failed, with what shows that a container still holds the same ones."""
 
     file: str
-    places: set[int] = field(default_factory=set)
+    indices: set[int] = field(default_factory=set)  # of the failed inputs in the file
     count: int = 0
-    digest: int = 0
+    digest: int = 0  # of the inputs' names and kept values, in order
     is_cut: bool = False  # a fault of the whole container follows its `count` inputs
 
     def record(self, lines: Lines) -> "_Failures":
@@ -92,18 +99,19 @@ class _Failures:
                 self.is_cut = True
                 continue
             if not line.shard:
-                self.places.add(self.count)
+                self.indices.add(self.count)
             self.digest = self._added(self.digest, self.count, line.source, line.columns)
             self.count += 1
         return self
 
-    def sieve(self, found: Iterator[Entry]) -> Iterator[Entry]:
+    def sieve(self, inputs: Iterator[Entry]) -> Iterator[Entry]:
         """Yield the inputs that failed, and those that were never reached."""
         digest = 0
-        for place, entry in enumerate(found):
-            if place < self.count or not self.is_cut:
-                digest = self._added(digest, place, entry.name, entry.kept)
-            if place in self.places or (place >= self.count and self.is_cut):
+        for index, entry in enumerate(inputs):
+            if index < self.count or not self.is_cut:
+                digest = self._added(digest, index, entry.name, entry.kept)
+            was_never_reached = self.is_cut and index >= self.count
+            if index in self.indices or was_never_reached:
                 yield entry
         if digest != self.digest:
             raise ConfigError(
@@ -111,6 +119,6 @@ class _Failures:
                 "inputs in the same order; the output is as it was"
             )
 
-    def _added(self, digest: int, place: int, name: str, kept: Mapping[str, Any]) -> int:
-        values = None if place in self.places else sorted(kept.items())
+    def _added(self, digest: int, index: int, name: str, kept: Mapping[str, Any]) -> int:
+        values = None if index in self.indices else sorted(kept.items())
         return zlib.crc32(json.dumps([name, values]).encode(), digest)

@@ -20,7 +20,8 @@ from vispipe.jobs.storage import layout
 from vispipe.sources import streams
 from vispipe.sources.remote import urls
 
-RENEW_SECONDS, EXPIRE_SECONDS = 2.0, 30.0
+RENEW_SECONDS = 2.0
+EXPIRE_SECONDS = 30.0
 _UPLOAD_SHARE = 0.1  # of the job's time, at most, goes to uploading the manifest again
 # These show an object only once its upload has ended, and check its bytes themselves.
 _OBJECT_STORES = (
@@ -64,8 +65,8 @@ class Bucket(NamedTuple):
 
     def sizes(self) -> dict[str, int]:
         with urls.located(self.place) as (system, path):
-            found = system.ls(path, detail=True)
-        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in found}
+            listing = system.ls(path, detail=True)
+        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
         for name in (layout.JOB, layout.MANIFEST):
             if _set_aside(name) in sizes:
                 sizes.setdefault(name, sizes[_set_aside(name)])
@@ -138,7 +139,7 @@ def _set_aside(name: str) -> str:
 
 
 def _rename(system: Any, partial: str, path: str, aside: str) -> None:
-    """Put a file in another's place. Where a server cannot do that at one stroke, lose neither."""
+    """Rename `partial` to `path`. If a server cannot replace a file atomically, lose neither."""
     try:
         system.mv(partial, path)
     except OSError:
@@ -163,17 +164,20 @@ class Lease:
     """
 
     def __init__(self, bucket: Bucket, copy: str) -> None:
-        self.bucket, self.copy, self.ended = bucket, copy, Event()
+        self.bucket = bucket
+        self.copy = copy
+        self.ended = Event()
         self.holder = {"host": socket.gethostname(), "pid": os.getpid(), "run": uuid.uuid4().hex}
         self.renewer = Thread(target=self._renew, name="vispipe-lease", daemon=True)
-        self.is_ahead, self.due = False, 0.0
+        self.is_ahead = False  # whether the copy has lines that the stored manifest lacks
+        self.due = 0.0  # the time from which `append` uploads it again
         self.renewing = RLock()  # on some servers, the file is away while it is being replaced
 
     def take(self) -> None:
-        if found := self._read():
-            self._outwait(found)
+        if other_lease := self._read():
+            self._outwait(other_lease)
         try:
-            self._write(0, "overwrite" if found else "create")
+            self._write(0, "overwrite" if other_lease else "create")
         except FileExistsError:
             raise layout.in_use(self.bucket.name) from None
         self.renewer.start()
@@ -191,15 +195,15 @@ class Lease:
         with self.renewing:
             return self._read().get("run") == self.holder["run"]
 
-    def _outwait(self, found: dict[str, Any]) -> None:
-        is_here = found.get("host") == self.holder["host"] and os.path.isdir("/proc/self")
-        if is_here and not os.path.exists(f"/proc/{found['pid']}"):
+    def _outwait(self, other_lease: dict[str, Any]) -> None:
+        is_here = other_lease.get("host") == self.holder["host"] and os.path.isdir("/proc/self")
+        if is_here and not os.path.exists(f"/proc/{other_lease['pid']}"):
             return
         _log.info(f"{self.bucket.name} is locked; waiting to see whether that run is alive")
         deadline = time.monotonic() + EXPIRE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(RENEW_SECONDS / 4)
-            if self._read() != found:
+            if self._read() != other_lease:
                 raise layout.in_use(self.bucket.name)
 
     def _renew(self) -> None:
@@ -208,7 +212,8 @@ class Lease:
             with suppress(OSError), self.renewing:
                 if not self.is_held():
                     return
-                self._write(count := count + 1)
+                count += 1
+                self._write(count)
 
     def _read(self) -> dict[str, Any]:
         try:
@@ -245,7 +250,8 @@ class Lease:
             self.flush()
 
     def replace(self, lines: Iterable[bytes]) -> None:
-        with open(partial := f"{self.copy}.part", "wb") as copy:
+        partial = f"{self.copy}.part"
+        with open(partial, "wb") as copy:
             copy.writelines(lines)
         os.replace(partial, self.copy)
         self.is_ahead = True
@@ -258,4 +264,5 @@ class Lease:
         if not self.is_held():
             raise Error(f"another run has taken over {self.bucket.name}")
         self.bucket.store(layout.MANIFEST, lambda system, path: system.put_file(self.copy, path))
-        self.is_ahead, self.due = False, start + (time.monotonic() - start) / _UPLOAD_SHARE
+        self.is_ahead = False
+        self.due = start + (time.monotonic() - start) / _UPLOAD_SHARE

@@ -18,9 +18,11 @@ from vispipe.sources.remote import urls
 _log = logging.getLogger("vispipe")
 
 
-def folder_at(place: str) -> "Folder":
-    place = urls.localized(place)
-    return Bucket(place.rstrip("/")) if urls.is_url(place) else LocalFolder(str(Path(place)))
+def folder_at(location: str) -> "Folder":
+    location = urls.localized(location)
+    return (
+        Bucket(location.rstrip("/")) if urls.is_url(location) else LocalFolder(str(Path(location)))
+    )
 
 
 class LocalFolder(NamedTuple):
@@ -113,7 +115,7 @@ class _LocalManifest:
         _write_through(self.file, [lines])
 
     def replace(self, lines: Iterable[bytes]) -> None:
-        """Put a new manifest in this one's place, at one stroke."""
+        """Replace the manifest atomically."""
         if sys.platform == "win32":  # an open file cannot be replaced there, and it holds no lock
             self.file.close()
         self.folder.write(layout.MANIFEST, lines)

@@ -11,10 +11,12 @@ import msgspec
 from vispipe.base.errors import ConfigError
 
 FORMAT_VERSION = 1
-MANIFEST, JOB, LOCK = "manifest.jsonl", "job.json", ".vispipe-lock"
+MANIFEST = "manifest.jsonl"
+JOB = "job.json"
+LOCK = ".vispipe-lock"
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
-_OWN = "|".join([_SHARD.pattern, *map(re.escape, (MANIFEST, JOB, LOCK))])
-_PARTIAL = re.compile(rf"\.({_OWN})(\.[0-9a-f]{{32}})?\.part")
+_JOB_FILES = "|".join([_SHARD.pattern, *map(re.escape, (MANIFEST, JOB, LOCK))])
+_PARTIAL = re.compile(rf"\.({_JOB_FILES})(\.[0-9a-f]{{32}})?\.part")
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -35,7 +37,7 @@ class Line(msgspec.Struct):
 
     source: str
     shard: str | None = None
-    rows: dict[str, tuple[int, int]] = {}
+    rows: dict[str, tuple[int, int]] = {}  # its start and stop on the first axis of each tensor
     error: str | None = None
     columns: dict[str, Any] = {}
     stamp: tuple[int, int] | None = None
@@ -73,7 +75,9 @@ def in_use(folder: str) -> ConfigError:
 def encode_job(job: Job) -> bytes:
     """Return job.json. It names `column` and `keep` only if they were given."""
     table = msgspec.structs.asdict(job)
-    table = {key: own for key, own in table.items() if own or key not in ("column", "keep")}
+    for key in ("column", "keep"):
+        if not table[key]:
+            del table[key]
     if job.search_version == 1:
         del table["search_version"]
     return json.dumps(table).encode() + b"\n"

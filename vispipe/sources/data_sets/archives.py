@@ -52,18 +52,20 @@ def members(
     A second reading passes over the members that were `given` already, up to the name `last`.
     Unless it `reads_inputs`, only the members that are kept have an item.
     """
-    is_zip, prefix = urls.plain_name(archive).endswith(".zip"), f"{redacted(archive)}/"
-    stamp, passed = None, LeftOut()
+    is_zip = urls.plain_name(archive).endswith(".zip")
+    prefix = f"{redacted(archive)}/"
+    stamp = None
+    passed = LeftOut()
     try:
         with (
             streams.opened(archive, is_zip) as file,
             closing(_zip(file) if is_zip else _tar(file, offset)) as listing,
         ):
-            stamp, taken = streams.stamp_of(file), _taken(listing, selection, passed)
+            stamp = streams.stamp_of(file)
+            taken = _taken(listing, selection, passed)
             if given:
-                if [prefix + own.name for own in itertools.islice(taken, given - 1, given)] != [
-                    last
-                ]:
+                last_given = next(itertools.islice(taken, given - 1, None), None)
+                if last_given is None or prefix + last_given.name != last:
                     raise ResourceError("the archive changed while it was read")
                 passed.clear()
             for member in taken:
@@ -76,9 +78,11 @@ def members(
             _hand_over(passed, selection)
     except Exception as error:  # each decompressor has its own
         fault = fault_of(error)
-        lost = "nothing" if last is None else f"nothing after {last.removeprefix(prefix)}"
-        is_plain = last is None and fault is error
-        cause = fault.cause + ("" if is_plain else f"; {lost} could be read")
+        cause = fault.cause
+        if last is not None:
+            cause += f"; nothing after {last.removeprefix(prefix)} could be read"
+        elif fault is not error:
+            cause += "; nothing could be read"
         yield Entry(redacted(archive), type(fault)(cause), stamp=stamp)
 
 
@@ -148,7 +152,8 @@ def _zip(file: IO[bytes]) -> _Listing:
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             if not entry.filename.endswith("/"):
-                read, head = partial(zip_member, archive, entry), partial(_zip_head, archive, entry)
+                read = partial(zip_member, archive, entry)
+                head = partial(_zip_head, archive, entry)
                 yield _Member(entry.filename, entry.header_offset, read, head)
 
 
@@ -219,7 +224,8 @@ class _TarMember:
     """Reads a member without ever going back, which a compressed stream or a download cannot."""
 
     def __init__(self, archive: tarfile.TarFile, entry: tarfile.TarInfo) -> None:
-        self.archive, self.entry = archive, entry
+        self.archive = archive
+        self.entry = entry
         self.file: Any = None
 
     def head(self) -> bytes:
@@ -228,9 +234,9 @@ class _TarMember:
     def read(self) -> bytes:
         entry = self.entry
         check_file_size(entry.size)
-        runs: Any = entry.sparse  # the offsets and sizes of a sparse member's data
-        if runs is not None:
-            sizes = [size for _, size in runs]
+        extents: Any = entry.sparse  # the offsets and sizes of a sparse member's data
+        if extents is not None:
+            sizes = [size for _, size in extents]
             stored_bytes = self.archive.offset - entry.offset_data
             if min(sizes, default=0) < 0 or sum(sizes) > stored_bytes:
                 raise InputError("the map of the sparse member is damaged")

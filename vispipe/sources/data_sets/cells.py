@@ -20,7 +20,8 @@ _log = logging.getLogger("vispipe")
 
 def choose(table: str, reader: Any, selection: Selection) -> "Chosen":
     """Return the columns to read, or raise ConfigError."""
-    column, present = input_column(reader, selection), reader.schema.names
+    column = input_column(reader, selection)
+    present = reader.schema.names
     for name in selection.keep:
         if name not in present:
             _log.warning(f"{redacted(table)} has no column {quoted(name)}, so null is kept for it")
@@ -37,15 +38,19 @@ def input_column(reader: Any, selection: Selection) -> str:
         if column not in kinds:
             raise unknown("column", column, kinds)
         if not kinds[column]:
-            own = next(field.type for field in reader.schema if field.name == column)
-            raise ConfigError(f"the column {quoted(column)} holds {own}, and not bytes or paths")
+            column_type = next(field.type for field in reader.schema if field.name == column)
+            raise ConfigError(
+                f"the column {quoted(column)} holds {column_type}, and not bytes or paths"
+            )
         return column
-    found = _candidates(reader, kinds, selection.kind.suffixes)
-    if len(found) > 1:
-        raise ConfigError(f"give --column, since the inputs may be in any of {', '.join(found)}")
-    if not found:
+    candidates = _candidates(reader, kinds, selection.kind.suffixes)
+    if len(candidates) > 1:
+        raise ConfigError(
+            f"give --column, since the inputs may be in any of {', '.join(candidates)}"
+        )
+    if not candidates:
         raise ConfigError(f"no column holds bytes or paths; there are {', '.join(kinds) or 'none'}")
-    return str(found[0])
+    return str(candidates[0])
 
 
 def holds_lists(reader: Any, column: str) -> bool:
@@ -59,9 +64,13 @@ def _candidates(reader: Any, kinds: dict[str, str | None], suffixes: tuple[str, 
     def columns(wanted: str) -> list[str]:
         return [name for name, kind in kinds.items() if kind == wanted]
 
-    texts, lists_of_files, lists_of_texts = map(columns, ("text", "list of bytes", "list of text"))
-    if columns("bytes") or (len(texts) == 1 and not lists_of_files and not lists_of_texts):
-        return columns("bytes") or texts
+    if files := columns("bytes"):
+        return files
+    texts = columns("text")
+    lists_of_files = columns("list of bytes")
+    lists_of_texts = columns("list of text")
+    if len(texts) == 1 and not lists_of_files and not lists_of_texts:
+        return texts
     return (
         _naming_files(reader, texts, suffixes)
         or lists_of_files
@@ -88,24 +97,24 @@ def _kind(arrow_type: Any) -> str | None:
         return _kind(arrow_type.value_type)
     if pa.types.is_struct(arrow_type):
         return "bytes" if {"bytes", "path"} & {field.name for field in arrow_type} else None
-    return "bytes" if str(arrow_type) in _BYTES else "text" if str(arrow_type) in _TEXTS else None
+    if str(arrow_type) in _BYTES:
+        return "bytes"
+    return "text" if str(arrow_type) in _TEXTS else None
 
 
 def _naming_files(reader: Any, names: list[str], suffixes: tuple[str, ...]) -> list[str]:
-    """Return the columns of text whose first rows look like paths, and not like ids or captions."""
+    """Return the text columns whose first cells look like paths, and not like ids or captions."""
     if not names:
         return []
     _, batch = next(reader.pieces(names, 0), (0, None))
-    cells = {} if batch is None or isinstance(batch, InputError) else batch.to_pydict()
-    return [
-        name
-        for name, column in cells.items()
-        if any(
-            urls.plain_name(text or "").endswith(suffixes)
-            for cell in column
-            for text in (cell if isinstance(cell, list) else [cell])
-        )
-    ]
+    if batch is None or isinstance(batch, InputError):
+        return []
+
+    def names_a_file(cell: str | list[str | None] | None) -> bool:
+        texts = cell if isinstance(cell, list) else [cell]
+        return any(urls.plain_name(text or "").endswith(suffixes) for text in texts)
+
+    return [name for name, cells in batch.to_pydict().items() if any(map(names_a_file, cells))]
 
 
 class Chosen(NamedTuple):
@@ -117,28 +126,34 @@ class Chosen(NamedTuple):
     has_lists: bool
 
     def entries(self, first: int, batch: Any) -> Iterator[Entry]:
-        """Yield a record batch's inputs. A cell that cannot be converted fails its row alone."""
-        keep, table = self.selection.keep, redacted(self.table)
+        """Yield the inputs of an Arrow record batch, which begins at the table row `first`.
+
+        A cell that cannot be converted fails its table row alone.
+        """
+        keep = self.selection.keep
+        table = redacted(self.table)
         folder = os.path.dirname(urls.without_query(self.table))
         others = {name: batch.column(name) for name in keep if name in self.names}
         inputs = batch.column(self.names[0])
         files = Column(inputs).files()
-        for place, data in enumerate(files.copies() if files else [None] * len(inputs)):
-            row, values = f"{table}/{first + place}", dict.fromkeys(keep)
+        contents = files.copies() if files else [None] * len(inputs)
+        for batch_row, data in enumerate(contents):
+            row_name = f"{table}/{first + batch_row}"
+            values = dict.fromkeys(keep)
             try:
                 for name, column in others.items():
-                    values[name] = kept.to_json(column[place].as_py())
+                    values[name] = kept.to_json(column[batch_row].as_py())
                 name = self.names[0]
-                cell = data or inputs[place].as_py()
+                cell = data or inputs[batch_row].as_py()
             except (ValueError, ArithmeticError) as error:
                 cause = f"a value cannot be read: {quoted(name)}: {str(error) or repr(error)}"
-                yield Entry(row, InputError(cause), values)
+                yield Entry(row_name, InputError(cause), values)
                 continue
             if isinstance(cell, list) and cell:
                 for index, value in enumerate(cell):
-                    yield Entry(f"{row}/{index}", attempt(self._item, value, folder), values)
+                    yield Entry(f"{row_name}/{index}", attempt(self._item, value, folder), values)
             else:
-                yield Entry(row, attempt(self._item, cell, folder), values)
+                yield Entry(row_name, attempt(self._item, cell, folder), values)
 
     def _item(self, value: Any, folder: str) -> Any:
         if isinstance(value, dict):  # as the datasets library stores an image
@@ -147,8 +162,8 @@ class Chosen(NamedTuple):
             is_npy = value.startswith(b"\x93NUMPY")
             return self.selection.item(value, ".npy" if is_npy else ".safetensors")
         if not value or not isinstance(value, str):
-            found = "null" if value is None else quoted(value)
-            raise InputError(f"the row has no input: {quoted(self.names[0])} is {found}")
+            shown = "null" if value is None else quoted(value)
+            raise InputError(f"the row has no input: {quoted(self.names[0])} is {shown}")
         if urls.is_in_zip(value):
             member, archive = urls.zip_parts(value)
             return f"zip://{member}::{_located(archive, folder)}"

@@ -22,11 +22,12 @@ _MAX_DEPTH = 64
 
 def _instant(text: str) -> datetime | np.datetime64:
     """Return a datetime or, since that would lose nanoseconds, NumPy's kind in UTC."""
-    value, rest = datetime.fromisoformat(text), re.search(r"\.\d{6}(\d{3})", text)
-    if rest is None:
+    value = datetime.fromisoformat(text)
+    nanoseconds = re.search(r"\.\d{6}(\d{3})", text)
+    if nanoseconds is None:
         return value
     utc = value.replace(tzinfo=None) - (value.utcoffset() or timedelta())
-    return np.datetime64(utc, "ns") + np.timedelta64(int(rest[1]), "ns")
+    return np.datetime64(utc, "ns") + np.timedelta64(int(nanoseconds[1]), "ns")
 
 
 def _nanoseconds(value: timedelta) -> int:
@@ -37,7 +38,7 @@ def _duration(count: int) -> timedelta | np.timedelta64:
     return np.timedelta64(count, "ns") if count % 1000 else timedelta(microseconds=count // 1000)
 
 
-# Each type with its two ways. A datetime is also a date, so it comes first.
+# Each tag's type, encoder and decoder. A datetime is also a date, so it comes first.
 _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "$bytes": (bytes, lambda value: base64.b64encode(value).decode(), base64.b64decode),
     "$float": (float, repr, float),
@@ -62,30 +63,36 @@ def to_json(value: Any, depth: int = 0) -> Any:
     if depth >= _MAX_DEPTH:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, list | tuple):
-        return [to_json(own, depth + 1) for own in value]
-    if isinstance(value, dict):  # a further `$` keeps the user's keys apart from the tags
-        return {"$" * k.startswith("$") + k: to_json(own, depth + 1) for k, own in value.items()}
-    for tag, (kind, spell, _) in _TAGS.items():
+        return [to_json(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return {_escaped(key): to_json(item, depth + 1) for key, item in value.items()}
+    for tag, (kind, encode, _) in _TAGS.items():
         if isinstance(value, kind):
-            return {tag: spell(value)}
+            return {tag: encode(value)}
     raise ValueError(f"its type is {type(value).__name__}")
+
+
+def _escaped(key: str) -> str:
+    """Return a user's key, with a further `$` if it could be taken for a tag."""
+    return f"${key}" if key.startswith("$") else key
 
 
 def without_secrets(value: Any) -> Any:
     """Return a value of JSON's types with its texts as `to_json` gives them."""
     if isinstance(value, list):
-        return [without_secrets(own) for own in value]
+        return [without_secrets(item) for item in value]
     if isinstance(value, dict):
-        return {key: without_secrets(own) for key, own in value.items()}
+        return {key: without_secrets(item) for key, item in value.items()}
     return to_json(value)
 
 
 def from_json(value: Any) -> Any:
     """Return the value that `to_json` was given, with lists for its tuples."""
     if isinstance(value, list):
-        return [from_json(own) for own in value]
+        return [from_json(item) for item in value]
     if not isinstance(value, dict):
         return value
     for tag in value.keys() & _TAGS:
-        return _TAGS[tag][2](value[tag])
-    return {key.removeprefix("$"): from_json(own) for key, own in value.items()}
+        _, _, decode = _TAGS[tag]
+        return decode(value[tag])
+    return {key.removeprefix("$"): from_json(item) for key, item in value.items()}

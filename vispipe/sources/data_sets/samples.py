@@ -9,6 +9,7 @@ second reading collects all the archive's labels, once.
 
 import json
 import logging
+import os
 import tempfile
 import weakref
 from collections import Counter, deque
@@ -40,7 +41,8 @@ class LabelIndex:
     def __init__(self, archive: str, members: Iterable[Entry], selection: Selection) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._places: dict[_Key, tuple[int, int] | InputError] = {}
+        # Each label's offset and size in the file, or why it cannot be used.
+        self._extents: dict[_Key, tuple[int, int] | InputError] = {}
         self._inputs = Counter[str]()
         self._fault: InputError | None = None
         for entry in members:
@@ -54,25 +56,27 @@ class LabelIndex:
 
     def _add(self, keys: list[_Key], label: _Label) -> None:
         for key in keys:
-            if key in self._places and self._read(key) != label:
-                self._places[key] = InputError("the archive has several that differ")
+            if key in self._extents and self._read(key) != label:
+                self._extents[key] = InputError("the archive has several that differ")
             elif isinstance(label, InputError):
-                self._places[key] = label
+                self._extents[key] = label
             else:
-                self._places[key] = self._file.seek(0, 2), self._file.write(label)
+                offset = self._file.seek(0, os.SEEK_END)
+                self._extents[key] = offset, self._file.write(label)
 
     def _read(self, key: _Key) -> _Label:
-        place = self._places[key]
-        if isinstance(place, InputError):
-            return place
-        self._file.seek(place[0])
-        return self._file.read(place[1])
+        extent = self._extents[key]
+        if isinstance(extent, InputError):
+            return extent
+        offset, size = extent
+        self._file.seek(offset)
+        return self._file.read(size)
 
     def label(self, name: str, extension: str, nearby: dict[_Key, _Label]) -> _Label | None:
         """Return an input's label. Those `nearby` come first, since names may be used twice."""
         for stem in _stems(name):
             key = stem, extension
-            if key not in nearby and key not in self._places:
+            if key not in nearby and key not in self._extents:
                 continue
             if self._is_anothers(stem, name):
                 break
@@ -93,11 +97,14 @@ def labelled(
     archive: str, members: Iterable[Entry], selection: Selection, index: Callable[[], LabelIndex]
 ) -> Iterator[Entry]:
     """Yield the inputs among the members, and any fault of the archive after them."""
-    lacking, total = Counter[str](), 0
+    lacking = Counter[str]()
+    total = 0
     whole_index = cache(index)
     for entry, nearby in _gathered(archive, members, selection):
         values = dict.fromkeys(selection.keep)
-        for extension in selection.keep if entry.name != archive else ():
+        is_archives_fault = entry.name == archive
+        extensions = () if is_archives_fault else selection.keep
+        for extension in extensions:
             label = _own_label(entry.name, extension, nearby)
             if label is None:
                 label = whole_index().label(entry.name, extension, nearby)
@@ -118,27 +125,37 @@ def _gathered(
     archive: str, members: Iterable[Entry], selection: Selection
 ) -> Iterator[tuple[Entry, dict[_Key, _Label]]]:
     """Yield each input with the labels next to it, once it has its own or no more can follow."""
-    waiting, nearby, names = deque[Entry](), dict[_Key, _Label](), set[str]()
-    sample, held = None, 0
+    sample = None
+    waiting = deque[Entry]()  # that sample's inputs
+    nearby: dict[_Key, _Label] = {}  # its labels
+    names: set[str] = set()  # of all its members
+    held_bytes = 0
     for entry in members:
         if sample != sample_of(entry.name) or entry.name in names or entry.name == archive:
-            yield from ((own, nearby) for own in waiting)
-            waiting, nearby, names = deque(), {}, set()
-            sample, held = sample_of(entry.name), 0
+            yield from ((waiting_input, nearby) for waiting_input in waiting)
+            sample = sample_of(entry.name)
+            waiting = deque()
+            nearby = {}
+            names = set()
+            held_bytes = 0
         names.add(entry.name)
         if entry.name != archive and (keys := _keys(entry.name, selection)):
             nearby |= dict.fromkeys(keys, entry.item)
         else:
             waiting.append(entry)
-            held += max(entry.size, _LEAST_BYTES)
-        while waiting and (held > MAX_WAITING_BYTES or _has_all(waiting[0], selection, nearby)):
-            held -= max(waiting[0].size, _LEAST_BYTES)
+            held_bytes += max(entry.size, _LEAST_BYTES)
+        while waiting and (
+            held_bytes > MAX_WAITING_BYTES or _has_all(waiting[0], selection, nearby)
+        ):
+            held_bytes -= max(waiting[0].size, _LEAST_BYTES)
             yield waiting.popleft(), nearby
-    yield from ((own, nearby) for own in waiting)
+    yield from ((waiting_input, nearby) for waiting_input in waiting)
 
 
 def _has_all(entry: Entry, selection: Selection, nearby: dict[_Key, _Label]) -> bool:
-    return all(_own_label(entry.name, own, nearby) is not None for own in selection.keep)
+    return all(
+        _own_label(entry.name, extension, nearby) is not None for extension in selection.keep
+    )
 
 
 def _own_label(name: str, extension: str, nearby: dict[_Key, _Label]) -> _Label | None:
@@ -158,7 +175,8 @@ def _stem(name: str) -> str:
 def _stems(name: str) -> Iterator[str]:
     """Yield a name, and then what is left as each of its endings is taken off."""
     yield name
-    while name != (name := _stem(name)):
+    while _stem(name) != name:
+        name = _stem(name)
         yield name
 
 

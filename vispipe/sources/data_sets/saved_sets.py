@@ -19,18 +19,19 @@ def surplus(files: Sequence[str]) -> set[str]:
     for file in files:
         if file.endswith(".arrow"):
             by_folder[os.path.dirname(file)].append(file)
-    found = set[str]()
+    unwanted = set[str]()
     for folder, tables in by_folder.items():
         listed = _listed(urls.join(folder, _STATE))
         others = [table for table in tables if not _is_data(os.path.basename(table), listed)]
         if len(others) < len(tables):  # else these are the very files that the user wants
-            found.update(others)
-    return found
+            unwanted.update(others)
+    return unwanted
 
 
 def _is_data(name: str, listed: set[str] | None) -> bool:
-    # The library's own cache folder has no list.
-    return not name.startswith("cache-") if listed is None else name in listed
+    if listed is None:  # the library's own cache folder has no list
+        return not name.startswith("cache-")
+    return name in listed
 
 
 def _listed(state: str) -> set[str] | None:

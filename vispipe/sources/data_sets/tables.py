@@ -23,15 +23,18 @@ from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Selection
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
-_PIECE_ROWS, _PIECE_BYTES = 64, 8 << 20
+_PIECE_ROWS = 64
+_PIECE_BYTES = 8 << 20
 # Writers put up to 1,024 images in one page, whose reading must overlap the work on the last.
 _PIECES_AHEAD = 16
 # One thread reads less than a disk can write, so several each take a row group, if those are small.
 # The rows count too, since a dictionary stores equal images only once.
-_READERS, _SMALL_GROUP_BYTES, _SMALL_GROUP_ROWS = 3, 32 << 20, 256
+_READERS = 3
+_SMALL_GROUP_BYTES = 32 << 20
+_SMALL_GROUP_ROWS = 256
 _BUFFER_BYTES = 4 << 20  # without a buffer, pyarrow reads a row group's whole column at once
 
-# The number of a first row, with a record batch or else the errors of rows that are lost.
+# A table row, with the record batch that begins there or else the InputError of that one lost row.
 _Piece = tuple[int, Any]
 T = TypeVar("T")
 
@@ -48,22 +51,24 @@ def require(table: str) -> None:
 
 
 def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, None, None]:
-    """Yield each input from the place `start` on, and then any fault of the whole.
+    """Yield each input from the index `start` on, and then any fault of the whole.
 
     Their names are `TABLE/ROW` or, in a column of lists, `TABLE/ROW/INDEX`.
     """
     stamp = None
     try:
         with opened(table) as reader:
-            stamp, chosen = reader.stamp, cells.choose(table, reader, selection)
-            # Only reading tells in which row of lists an input lies.
-            first_row, passed = (0, start) if chosen.has_lists else (start, 0)
+            stamp = reader.stamp
+            chosen = cells.choose(table, reader, selection)
+            # Only reading tells in which table row of lists an input lies.
+            first_row = 0 if chosen.has_lists else start
+            skipped = start - first_row
             convert = partial(_entries, chosen, stamp)
             with (
                 closing(reader.pieces(chosen.names, first_row)) as pieces,
-                closing(_ahead(starmap(convert, pieces), _PIECES_AHEAD)) as found,
+                closing(_ahead(starmap(convert, pieces), _PIECES_AHEAD)) as entry_lists,
             ):
-                yield from islice(chain.from_iterable(found), passed, None)
+                yield from islice(chain.from_iterable(entry_lists), skipped, None)
     except Exception as error:
         yield Entry(redacted(table), _fault(error), stamp=stamp)
 
@@ -81,9 +86,11 @@ def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
 
     with ExitStack() as stack:
         file = stack.enter_context(streams.opened(table, jumps=True, reads_ahead=False))
-        stamp, magic = streams.stamp_of(file), file.read(6)
+        stamp = streams.stamp_of(file)
+        magic = file.read(6)
         file.seek(0)
-        if is_local := not urls.is_url(table):  # this saves two copies of every byte
+        is_local = not urls.is_url(table)
+        if is_local:  # this saves two copies of every byte
             file = stack.enter_context(pa.OSFile(os.fsencode(table)))
         is_parquet = magic.startswith(b"PAR")
         reader = _Parquet(file, is_local) if is_parquet else _Arrow(file, magic == b"ARROW1")
@@ -117,7 +124,8 @@ class _Parquet:
         self.file = ParquetFile(
             file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        self.schema, self.footer = self.file.schema_arrow, self.file.metadata
+        self.schema = self.file.schema_arrow
+        self.footer = self.file.metadata
         self.groups = [self.footer.row_group(n).num_rows for n in range(self.file.num_row_groups)]
         if sum(self.groups) != self.footer.num_rows or min(self.groups, default=0) < 0:
             raise ValueError("its counts of rows disagree")
@@ -129,31 +137,44 @@ class _Parquet:
 
     def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
         """Yield the rows from `start` on, which other threads read meanwhile."""
+        bounds = pairwise(accumulate(self.groups, initial=0))
         groups = (
-            self._group(group, names, row, start)
-            for group, (row, end) in enumerate(pairwise(accumulate(self.groups, initial=0)))
-            if end > max(row, start)
+            self._group(group, names, first_row, start)
+            for group, (first_row, end_row) in enumerate(bounds)
+            if end_row > max(first_row, start)
         )
         if self._is_shared:
             tasks = (partial(list[_Piece], group) for group in groups)
-            with closing(_in_order(tasks, _READERS, _READERS)) as found:
-                yield from chain.from_iterable(found)
+            with closing(_in_order(tasks, _READERS, _READERS)) as piece_lists:
+                yield from chain.from_iterable(piece_lists)
         else:
             yield from _ahead(chain.from_iterable(groups), 2)
 
-    def _group(self, group: int, names: Sequence[str], row: int, start: int) -> Iterator[_Piece]:
-        """Yield from `start` on the rows of the group at `row`. Damage costs only its rest."""
+    def _group(
+        self, group: int, names: Sequence[str], first_row: int, start: int
+    ) -> Iterator[_Piece]:
+        """Yield a row group's table rows from `start` on. Damage loses only the rest of the group.
+
+        `first_row` is the table row at which the group begins.
+        """
         count = self.groups[group]
-        end, fitting = row + count, _PIECE_BYTES * count // max(self._sizes[group], 1)
-        size, fault = min(fitting + 1, _PIECE_ROWS), _fault(ValueError("rows are missing"))
+        rows_that_fit = _PIECE_BYTES * count // max(self._sizes[group], 1)
+        piece_rows = min(rows_that_fit + 1, _PIECE_ROWS)
+        fault = _fault(ValueError("rows are missing"))
+        next_row = first_row
         try:
-            for batch in self.file.iter_batches(size, [group], names, use_threads=False):
-                if (row := row + len(batch)) > start:
-                    yield max(row - len(batch), start), batch[-(row - start) :]
+            for batch in self.file.iter_batches(piece_rows, [group], names, use_threads=False):
+                batch_start = next_row
+                next_row += len(batch)
+                if next_row > start:
+                    skipped = max(start - batch_start, 0)
+                    yield batch_start + skipped, batch[skipped:]
         except Exception as error:
-            if isinstance(fault := _fault(error), ResourceError):
+            fault = _fault(error)
+            if isinstance(fault, ResourceError):
                 raise
-        yield from ((lost, fault) for lost in range(max(row, start), end))
+        for lost_row in range(max(next_row, start), first_row + count):
+            yield lost_row, fault
 
 
 class _Arrow:
@@ -164,8 +185,10 @@ class _Arrow:
     def __init__(self, file: IO[bytes], has_footer: bool) -> None:
         from pyarrow import ipc
 
-        self.file, self.open = file, ipc.open_file if has_footer else ipc.open_stream
-        self.schema, self.groups = self.open(file).schema, list[int]()
+        self.file = file
+        self.open = ipc.open_file if has_footer else ipc.open_stream
+        self.schema = self.open(file).schema
+        self.groups: list[int] = []
 
     def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
         """Yield the rows from `start` on."""
@@ -176,20 +199,21 @@ class _Arrow:
         batches = self.open(self.file, options=ipc.IpcReadOptions(included_fields=fields))
         if self.open is ipc.open_file:
             batches = map(batches.get_batch, range(batches.num_record_batches))
-        row = 0
+        table_row = 0
         for batch in batches:
             batch.validate(full=True)  # nothing else checks its offsets
-            for place in range(max(start - row, 0), len(batch), _PIECE_ROWS):
-                yield row + place, batch[place : place + _PIECE_ROWS]
-            row += len(batch)
+            for batch_row in range(max(start - table_row, 0), len(batch), _PIECE_ROWS):
+                yield table_row + batch_row, batch[batch_row : batch_row + _PIECE_ROWS]
+            table_row += len(batch)
         if self.open is ipc.open_stream and self.file.read(1):
             raise ValueError("more bytes follow the end of its stream")
 
 
 def _ahead(items: Iterator[T], depth: int) -> Generator[T, None, None]:
-    """Yield items of which another thread has made up to `depth` meanwhile."""
-    with closing(_in_order(repeat(partial(next, items, None)), 1, depth)) as found:
-        while (item := next(found)) is not None:
+    """Yield the items, while another thread makes up to `depth` of them in advance."""
+    take_next = partial(next, items, None)
+    with closing(_in_order(repeat(take_next), 1, depth)) as results:
+        while (item := next(results)) is not None:
             yield item
 
 

@@ -1,4 +1,4 @@
-"""What to do about a failure that is the network's or the machine's, and may pass."""
+"""What to do about a failure that is the network's or the machine's, and so transient."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 from vispipe.base.errors import Error, InputError
 
 RETRIES = 5
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds
+FIRST_PAUSE = 0.5  # seconds
+LONGEST_PAUSE = 30.0
 
 
 class UnavailableError(Error):

@@ -109,8 +109,12 @@ def require(url: str) -> None:
 
         fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        package = "s3fs" if scheme.startswith("s3") else "fsspec"
-        remedy = f"pip install {package}" if package == "s3fs" or error.name == "fsspec" else error
+        if scheme.startswith("s3"):
+            remedy = "pip install s3fs"
+        elif error.name == "fsspec":
+            remedy = "pip install fsspec"
+        else:
+            remedy = str(error)  # fsspec names the package
         raise ConfigError(f"{url}: {scheme}:// needs another package: {remedy}") from None
     except ValueError:
         raise ConfigError(f"{url}: fsspec knows no {scheme}://") from None
@@ -246,12 +250,13 @@ def _web_stamp(headers: Mapping[str, str]) -> Stamp:
 def children(url: str) -> list[tuple[str, bool]]:
     """Return the names in a folder, and whether each is a folder. A file has none."""
     with located(url) as (system, path):
-        found = system.ls(path, detail=True)
-    return [
-        (name.rpartition("/")[2], entry["type"] == "directory")
-        for entry in found
-        if (name := entry["name"].rstrip("/")).strip("/") != path.strip("/")
-    ]
+        listing = system.ls(path, detail=True)
+    names = []
+    for entry in listing:
+        child = entry["name"].rstrip("/")
+        if child.strip("/") != path.strip("/"):  # a listing may hold the path itself
+            names.append((child.rpartition("/")[2], entry["type"] == "directory"))
+    return names
 
 
 def kind(url: str) -> str | None:

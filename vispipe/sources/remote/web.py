@@ -43,8 +43,8 @@ def headers(system: Any, url: str, method: str) -> Mapping[str, str]:
             response.raise_for_status()
             return response.headers
 
-    found: Mapping[str, str] = sync(system.loop, ask)
-    return found
+    response_headers: Mapping[str, str] = sync(system.loop, ask)
+    return response_headers
 
 
 def is_bad_redirect(error: Exception) -> bool:
