@@ -75,7 +75,8 @@ def processed_batches(
 
 def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry, None, None]:
     """Yield a part's inputs from the index `first` on."""
-    selection, retry_policy = settings.selection, settings.retry_policy
+    selection = settings.selection
+    retry_policy = settings.retry_policy
     with closing(entries.listed(part.files, selection, retry_policy, part.span)) as listed:
         checked = _checked(listed, part, retry_policy)
         wanted = itertools.islice(part.sieve(checked), first, None)

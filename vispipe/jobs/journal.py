@@ -64,8 +64,10 @@ class Journal:
     """The record of what a job has stored, kept by the run that holds its folder."""
 
     def __init__(self, settings: JobSettings, manifest: Manifest, earlier: Job | None) -> None:
-        self.settings, self.folder = settings, settings.folder
-        self.manifest, self.earlier = manifest, earlier
+        self.settings = settings
+        self.folder = settings.folder
+        self.manifest = manifest
+        self.earlier = earlier
         self.summary = Summary("")
         self.shards: set[str] = set()
         self.checksums: dict[str, int | None] = {}  # of the shards of earlier runs
@@ -109,7 +111,8 @@ class Journal:
         return left
 
     def _check(self, earlier: Job) -> None:
-        settings, selection = self.settings, self.settings.selection
+        settings = self.settings
+        selection = settings.selection
         is_padded = collation_of(settings.config).depends_on_batch
         if earlier.search_version > SEARCH_VERSION:
             reason = "a newer vispipe began it"
