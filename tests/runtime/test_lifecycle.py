@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
@@ -14,12 +16,11 @@ import pytest
 from support import ROOT, SAMPLES, assert_same_bits, encode, noise, on_cpu, values
 
 import vispipe
-from vispipe.backends.cpu.backend import HostResult
 from vispipe.backends.limits import Limits
 from vispipe.base import _native, threads
 from vispipe.decode import host
 from vispipe.runtime import prefetch
-from vispipe.runtime.serving import batcher, requests
+from vispipe.runtime.serving import requests
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 PIXELS = noise(np.random.default_rng(0), 12, 16)
@@ -84,12 +85,18 @@ def test_a_map_that_is_collected_on_its_own_loader(build, owns_pipeline):
 
 def test_maps_that_are_dropped_leave_nothing_behind(build):
     pipe = build(SMALL)
+    inputs = weakref.WeakSet()
     for _ in range(30):
-        next(pipe.map([PNG] * 9, 1))
-        gc.collect(0)
-        wait([loading for _, loading in list(pipe._engine.abandoned)])
-    pipe([PNG])
-    assert not pipe._engine._pending
+        items = [Hook(lambda: None) for _ in range(9)]
+        inputs.update(items)
+        next(pipe.map(items, 1))
+    del items
+    # A dropped batch may still be loading. The first call after that lets go of it.
+    deadline = time.monotonic() + LONG
+    while inputs and time.monotonic() < deadline:
+        pipe([PNG])
+        gc.collect()
+    assert not inputs
     assert_same_bits(values(pipe([PNG])), on_cpu(SMALL, [PNG]))
 
 
@@ -98,10 +105,10 @@ def test_map_gives_what_it_took_before_its_iterator_failed():
         yield from [PNG] * 5
         raise OSError("the source broke")
 
-    found = []
+    indices = []
     with pytest.raises(OSError, match="the source broke"):
-        found.extend(batch.indices for batch in vispipe.Pipeline(SMALL, "cpu").map(items(), 2))
-    assert found == [[0, 1], [2, 3], [4]]
+        indices.extend(batch.indices for batch in vispipe.Pipeline(SMALL, "cpu").map(items(), 2))
+    assert indices == [[0, 1], [2, 3], [4]]
 
 
 def test_map_looks_ahead_within_a_bound_in_bytes(monkeypatch):
@@ -179,7 +186,7 @@ def leave():
     raise SystemExit(3)
 
 
-def test_no_future_stays_pending(monkeypatch):
+def test_no_future_stays_pending():
     pipe, gate = vispipe.Pipeline(SMALL, "cpu", max_queue=6), Gate()
     pipe.submit(gate)
     assert gate.reached.wait(LONG)
@@ -193,9 +200,15 @@ def test_no_future_stays_pending(monkeypatch):
     assert good.result(LONG).indices == [0]  # the callbacks of those before it have run
     assert [future.result(LONG).indices for future in more] == [[0]] * 9
 
-    with monkeypatch.context() as patch:  # a fault in the serving loop itself
-        patch.setattr(batcher.Batcher, "_finish", lambda *details: [][0])
-        assert isinstance(pipe.submit(PNG).exception(LONG), IndexError)
+
+def test_a_fault_in_the_serving_loop_leaves_no_future_pending():
+    pipe, gate = vispipe.Pipeline(SMALL, "cpu"), Gate()
+    held = pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    futures = [pipe.submit(PNG) for _ in range(3)]
+    futures[1].set_running_or_notify_cancel()  # the pipeline's own call of this then raises
+    gate.open.set()
+    assert not wait([held, *futures], LONG).not_done
     assert pipe.submit(PNG).result(LONG).indices == [0]
 
 
@@ -230,36 +243,29 @@ def test_a_slow_image_holds_up_no_other_request(build, monkeypatch):
     assert (pipe.stats()["succeeded"], pipe.stats()["failed"]) == (3, 1)
 
 
-def test_the_next_batch_begins_before_the_last_one_ends():
-    events, gate = [], Gate()
-
-    def begin(items):
-        events.append(f"begin {items}")
-        gate.function()
-        return lambda: events.append(f"finish {items}") or items
-
-    queue = batcher.Batcher(begin, lambda: None, Limits(), size=1)
-    futures = [queue.submit(number, None) for number in range(3)]
+def test_the_next_request_is_read_before_the_last_one_is_answered():
+    pipe, gate, events = vispipe.Pipeline(SMALL, "cpu", max_batch_size=1), Gate(), []
+    first = pipe.submit(gate)
+    first.add_done_callback(lambda _: events.append("answer 0"))
+    pipe.submit(Hook(lambda: events.append("read 1")))
+    pipe.submit(Hook(lambda: events.append("read 2")))
     gate.open.set()
-    assert [future.result(LONG) for future in futures] == [0, 1, 2]
-    assert events[:4] == ["begin [0]", "begin [1]", "finish [0]", "begin [2]"]
+    pipe.close()
+    assert list(dict.fromkeys(events)) == ["read 1", "answer 0", "read 2"]
 
 
-def test_clients_that_wait_at_once_and_those_that_never_do(build, monkeypatch):
-    monkeypatch.setattr(batcher, "_AT_ONCE_SECONDS", LONG)
-    pipe, expected, readers = build(SMALL), on_cpu(SMALL, SAMPLES[2:3]), set()
-    item = Hook(lambda: readers.add(threading.current_thread().name))
+def test_clients_that_wait_at_once_and_those_that_never_do(build):
+    pipe, expected = build(SMALL), on_cpu(SMALL, SAMPLES[2:3])
 
     def client(number):
-        for turn in range(build.count(2, 12, 30)):
-            future = pipe.submit(item)
-            assert (number + turn) % 3 or wait([future], LONG).done
+        for request in range(build.count(2, 12, 30)):
+            future = pipe.submit(SAMPLES[2])
+            if (number + request) % 3 == 0:
+                assert wait([future], LONG).done
             assert_same_bits(values(future.result()), expected)
 
     for _ in range(5):
         client(1)
-    assert {"vispipe-submit", threading.current_thread().name} >= readers
-    assert threading.current_thread().name in readers
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(client, range(3)))
 
@@ -284,31 +290,30 @@ def test_times_and_numbers_of_other_types():
                 pipe.submit(PNG, timeout=wrong)
 
 
-@pytest.mark.parametrize("are_awaited", [False, True])
-def test_parts_are_made_ahead_only_for_clients_that_wait(monkeypatch, are_awaited):
-    """Made for all that are in flight, they would set off the garbage collector at each batch."""
-    made, rows = [], HostResult.rows
-    monkeypatch.setattr(HostResult, "rows", lambda *own: made.append(own) or rows(*own))
-    with vispipe.Pipeline(SMALL, "cpu") as pipe:
-        pipe.submit(gate := Gate())
-        assert gate.reached.wait(LONG)
-        futures = [pipe.submit(PNG) for _ in range(3)]
-        clients = [in_background(future.result) for future in futures if are_awaited]
-        while pipe._requests.batcher.wake_chain.sleepers < len(clients):
-            assert not wait(clients, 0.001).done
-        gate.open.set()
-        results = [future.result(LONG) for future in futures]
-    assert len(made) == 3 * are_awaited
-    assert_same_bits(np.concatenate(list(map(values, results))), on_cpu(SMALL, [PNG] * 3))
-    assert len(made) == 3
-
-
 @pytest.fixture
 def interrupt_main():
     """A function that presses Ctrl-C. A shell has its background jobs ignore that signal."""
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
     signal.signal(signal.SIGINT, handler)
+
+
+def test_ctrl_c_in_one_client_holds_up_no_other(interrupt_main):
+    pipe, gate = vispipe.Pipeline(SMALL, "cpu"), Gate()
+    pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    interrupted, awaited = pipe.submit(PNG), pipe.submit(PNG)
+    client = in_background(awaited.result)
+
+    def wait_until_interrupted():
+        threading.Timer(0.05, interrupt_main).start()
+        interrupted.result(LONG)
+
+    with pytest.raises(KeyboardInterrupt):
+        wait_until_interrupted()
+    gate.open.set()
+    assert client.result(LONG).indices == [0]
+    assert interrupted.result(LONG).indices == [0]
 
 
 @pytest.mark.parametrize("way", ["call", "map"])

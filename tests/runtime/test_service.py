@@ -33,7 +33,6 @@ from support import (
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
-from vispipe.runtime.serving import batcher
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
 
@@ -114,9 +113,14 @@ def test_a_full_queue_pushes_back_and_requests_can_be_cancelled():
         pipe.submit(SAMPLES[2])
 
 
-def test_submit_from_asyncio_and_after_the_thread_has_ended(monkeypatch):
-    monkeypatch.setattr(batcher, "_IDLE_SECONDS", 0)
-    pipe = vispipe.Pipeline(SMALL, "cpu")
+def test_submit_from_asyncio_and_after_the_thread_has_ended():
+    pipe, serving = vispipe.Pipeline(SMALL, "cpu"), queue.Queue()
+    gate, future = held_up(pipe)
+    future.add_done_callback(lambda _: serving.put(threading.current_thread()))
+    gate.open.set()
+    thread = serving.get(timeout=60)
+    thread.join(60)  # it ends once it has been idle for a while
+    assert not thread.is_alive()
 
     async def serve():
         return [await asyncio.wrap_future(pipe.submit(path)) for path in SAMPLES]
