@@ -37,7 +37,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'vispipe' has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"vispipe.{_HOMES[name]}"), name)
+        value = getattr(import_module(f"vispipe.{_HOMES[name]}"), name)
+        globals()[name] = value
         return value
 
     def __dir__() -> list[str]:

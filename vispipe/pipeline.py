@@ -73,12 +73,14 @@ class Pipeline:
             max_queue=max_queue,
             threads=threads,
         )
-        self._plan, self._wanted = Plan(loaded), str(device).lower()
-        self._start(choice.choose(self._wanted, self._limits))
+        self._plan = Plan(loaded)
+        self._wanted_device = str(device).lower()
+        self._start(choice.choose(self._wanted_device, self._limits))
         self._closed = False
 
     def _start(self, backend: Backend) -> None:
-        self._engine, self._process = Engine(self._plan, backend), os.getpid()
+        self._engine = Engine(self._plan, backend)
+        self._process = os.getpid()
         self._requests = Requests(self._engine, self._limits)
 
     @classmethod
@@ -108,17 +110,17 @@ class Pipeline:
         from vispipe import importers  # a process that has its config need not wait for these
         from vispipe.importers import comparison
 
-        names = list(asdict(Limits()))
-        table = importers.convert(source, backend, keywords, names, revision, subfolder, kind)
-        overrides = {key: value for key, value in keywords.items() if key not in names}
+        limit_names = list(asdict(Limits()))
+        table = importers.convert(source, backend, keywords, limit_names, revision, subfolder, kind)
+        overrides = {key: value for key, value in keywords.items() if key not in limit_names}
         on_cpu = partial(Pipeline, device="cpu", dtype="f32")
         table = comparison.checked(source, table, overrides, on_cpu)
         table = importers.with_input(table, {} if input is None else input)
-        limits = {name: keywords[name] for name in names if name in keywords}
+        limits = {name: keywords[name] for name in limit_names if name in keywords}
         return cls(configs.load(table, name=importers.name_of(source)), device, dtype, **limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **asdict(self._limits)), (self._plan.config, self._wanted)
+        return partial(type(self), **asdict(self._limits)), (self._plan.config, self._wanted_device)
 
     @property
     def device(self) -> str:
@@ -148,7 +150,8 @@ class Pipeline:
         With `boxes` (n x 4 for each image, as x0, y0, x1, y1) or `transforms` (n x 2 x 3 or
         n x 3 x 3, for a `warp` stage), each image gives n rows.
         """
-        engine, skips = self._open(), _skips(on_error)
+        engine = self._open()
+        skips = _skips(on_error)
         buffers = None if out is None else self._buffers(out)
         items = items_of(images, self._plan.config.input)
         work = take_all(self._plan, items, self._rois(boxes, transforms))
@@ -173,10 +176,12 @@ class Pipeline:
         Of the config, only `[input]` applies. The arguments are those of a call, and the list has
         a Batch's `indices`, `errors`, `numpy`, `torch` and `jax`.
         """
-        plan, kind = self._plan, self._plan.config.input.kind
+        plan = self._plan
+        kind = plan.config.input.kind
         if kind != "image":
             raise ConfigError(f'decode works on images, not on kind = "{kind}"')
-        engine, skips = self._open(), _skips(on_error)
+        engine = self._open()
+        skips = _skips(on_error)
         items = items_of(images, plan.config.input)
         if is_array(items):  # each image of a stack is copied by itself
             items = list(items)
@@ -219,7 +224,8 @@ class Pipeline:
             raise ConfigError(f"key must be a function, not {type(key).__name__}")
         items = items_of(items, policy)
         rois = self._rois(boxes, transforms)
-        intake = Intake(self._plan, not holds_its_items(items), key, rois and rois.of_stream())
+        roi_series = rois.of_stream() if rois else None
+        intake = Intake(self._plan, not holds_its_items(items), key, roi_series)
         chunks = chunks_of(items, size)
         return Prefetcher(self._open(), chunks, intake, skips, inputs, stream).batches()
 
@@ -247,14 +253,17 @@ class Pipeline:
 
     def warmup(self, dtype: Any = "f32") -> None:
         """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
-        plan, engine = self._plan, self._open()
+        plan = self._plan
+        engine = self._open()
         program = plan.example if plan.is_image else plan.program(dtypes.named(dtype))
         programs = [(program, program.shapes((program.source, plan.shape)))]
-        for own in plan.branches.values():
-            programs.append((own.example, own.example.shapes((own.example.source, own.shape))))
+        for branch in plan.branches.values():
+            program = branch.example
+            programs.append((program, program.shapes((program.source, branch.shape))))
         for extra in plan.extras.values():
             if extra.name == "pixel_mask":
-                programs.append((mask := mask_program(extra.dtype), mask.shapes()))
+                program = mask_program(extra.dtype)
+                programs.append((program, program.shapes()))
         with engine.guard, engine.backend.active():
             engine.backend.warmup(plan, programs)
         if plan.is_image and not plan.passed:
@@ -268,7 +277,8 @@ class Pipeline:
 
     def stats(self) -> dict[str, Any]:
         """Return the counts so far, the queue and memory now, and recent latencies."""
-        backend, depth = self._engine.backend, self._requests.batcher.depth
+        backend = self._engine.backend
+        depth = self._requests.batcher.depth
         with backend.active():
             return self._engine.counters.summary() | {"queue_depth": depth} | backend.memory()
 
@@ -313,7 +323,8 @@ class Pipeline:
         self._closed = True
         if self._process != os.getpid():
             return
-        engine, batcher = self._engine, self._requests.batcher
+        engine = self._engine
+        batcher = self._requests.batcher
         engine.prefetching.cancel()
         batcher.close()
         # A thread cannot wait for its own work, and a generator may be finalised on any thread.
@@ -338,7 +349,7 @@ def plan_of(pipe: Pipeline) -> Plan:
     return pipe._plan
 
 
-def map_chunks(pipe: Pipeline, chunks: Iterable[list[Any]]) -> Generator[Batch, None, None]:
+def map_chunks(pipe: Pipeline, chunks: Iterable[list[object]]) -> Generator[Batch, None, None]:
     """Work as `map` does when it skips, on batches that the caller has cut. None may be empty."""
     intake = Intake(pipe._plan, are_borrowed=False)
     return Prefetcher(pipe._open(), iter(chunks), intake, skips=True).batches()

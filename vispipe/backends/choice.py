@@ -18,9 +18,8 @@ def choose(device: str, limits: Limits) -> Backend:
     kind, _, number = device.partition(":")
     if device == "cpu":
         return _cpu(limits)
-    if device not in ("auto", "cuda", "wgpu") and not (
-        kind in ("cuda", "wgpu") and number.isdecimal() and len(number) < 10
-    ):
+    is_numbered = kind in ("cuda", "wgpu") and number.isdecimal() and len(number) < 10
+    if device not in ("auto", "cuda", "wgpu") and not is_numbered:
         raise unknown("device", device, ("auto", "cpu", "cuda", "cuda:N", "wgpu", "wgpu:N"))
     if kind == "wgpu":
         return _wgpu(int(number or 0), limits)

@@ -47,7 +47,7 @@ class Run(Protocol):
         """The inputs, with each array on a GPU in the form that this back end reads."""
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
-        """The pixels step: start to make each row's resized images, and fail rows that have none.
+        """The pixels step: start to make each table row's resized images, or else fail the row.
 
         A row is Postponed if the CPU would have to decode more than `max_cpu_pixels` pixels for it.
         """
@@ -56,10 +56,10 @@ class Run(Protocol):
         """Wait for the decoders' statuses. Return whether they changed any row's outcome."""
 
     def resized_images(self, rows: list[int]) -> ResizedImages[Rows]:
-        """Return the resized images of these rows, in the config's order of channels."""
+        """Return the resized images of these table rows, in the config's order of channels."""
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        """Return each row's one resized image, of a given size, as a dense array for the caller."""
+        """Return each table row's image as dense u8 [height, width, 3], given `sizes` [rows, 2]."""
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         """Return arrays in this back end's memory."""
@@ -125,12 +125,11 @@ def sizes_of(shapes: Shapes, x: Expr) -> dict[str, int]:
 
 def check_buffer(buffer: Tensor, shape: Shape, dtype: DType) -> None:
     """Raise InputError unless a caller's buffer suits an output. It may have rows to spare."""
-    own, dense = buffer.shape, dense_strides(buffer.shape, dtype.itemsize)
-    if buffer.dtype != dtype or own[1:] != shape[1:] or own[:1] < shape[:1]:
-        found, wanted = (
-            f"{NAMES[buffer.dtype]} {shape_text(own)}",
-            f"{NAMES[dtype]} {shape_text(shape)}",
-        )
-        raise InputError(f"it is {found}, but the output is {wanted}", "out")
-    if any(a != b and size > 1 for a, b, size in zip(buffer.strides, dense, own, strict=True)):
+    dense = dense_strides(buffer.shape, dtype.itemsize)
+    if buffer.dtype != dtype or buffer.shape[1:] != shape[1:] or buffer.shape[:1] < shape[:1]:
+        given = f"{NAMES[buffer.dtype]} {shape_text(buffer.shape)}"
+        wanted = f"{NAMES[dtype]} {shape_text(shape)}"
+        raise InputError(f"it is {given}, but the output is {wanted}", "out")
+    axes = zip(buffer.shape, buffer.strides, dense, strict=True)
+    if any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes):
         raise InputError("it must be contiguous", "out")

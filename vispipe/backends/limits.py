@@ -54,8 +54,10 @@ class Limits:
     @property
     def scratch_bytes(self) -> int:
         """The most for decoding and resizing. Each call may upload as much again."""
-        share = (self.max_device_bytes or 0) // (2 * CONCURRENT_CALLS)
-        return min(self.max_scratch_bytes, share or self.max_scratch_bytes)
+        if self.max_device_bytes is None:
+            return self.max_scratch_bytes
+        share = self.max_device_bytes // (2 * CONCURRENT_CALLS)
+        return min(self.max_scratch_bytes, share) if share else self.max_scratch_bytes
 
     @property
     def staging_bytes(self) -> int:

@@ -50,14 +50,14 @@ class BatchPlanner:
         for index, sample in enumerate(batch.samples or ()):
             if sample and index not in batch.input_errors:
                 self._fill_clip(batch, index, sample)
-        self._check_rows(batch, range(len(batch)))
+        self._check_output_rows(batch, range(len(batch)))
 
     def _replan(self, batch: RaggedBatch, images: Table, rows: slice) -> None:
         """Plan an image again whose pixels have another size than its header gave."""
         (index,) = batch.inputs_of(range(rows.start, rows.stop)).tolist()
         planner = self._planner_of(batch.samples[index] if batch.samples else None)
         self._fill_images(planner, batch, range(rows.start, rows.stop))
-        self._check_rows(batch, range(index, index + 1))
+        self._check_output_rows(batch, range(index, index + 1))
 
     def _planner_of(self, sample: Sample | None) -> Planner:
         if sample and self._collation.geometry.counts_frames:
@@ -71,9 +71,11 @@ class BatchPlanner:
             plan_crops(planner, batch, rows)
 
     def _fill_clip(self, batch: RaggedBatch, index: int, sample: Sample) -> None:
-        rows, limit = batch.images_of(index), self._policy.max_clip_pixels
+        rows = batch.images_of(index)
+        limit = self._policy.max_clip_pixels
         height, width = batch.images.size[rows.start].tolist()
-        if (pixels := len(rows) * height * width) > limit:
+        pixels = len(rows) * height * width
+        if pixels > limit:
             cause = (
                 f"the {len(rows):,} frames that would be taken have {pixels:,} pixels, "
                 f"above [input] max_clip_pixels = {limit:,}"
@@ -84,22 +86,24 @@ class BatchPlanner:
         if error := batch.images.errors.get(rows.start):  # its frames all have one size
             batch.fail(index, error)
 
-    def _check_rows(self, batch: RaggedBatch, inputs: range) -> None:
-        """Fail those of the inputs whose rows are too large in all, or differ in size."""
-        collation, crops = self._collation, batch.crops
+    def _check_output_rows(self, batch: RaggedBatch, inputs: range) -> None:
+        """Fail those of the inputs whose output rows are too large in all, or differ in size."""
+        collation = self._collation
+        crops = batch.crops
         offsets = batch.input_crop_offsets()[inputs.start : inputs.stop + 1]
         sizes = crops.resized_size[offsets[0] : offsets[-1]]
         pieces = crops.pieces[offsets[0] : offsets[-1]]
         is_valid = pieces > 0
-        rows = np.maximum(pieces, collation.keys.get("pad_to", 0)) * is_valid
-        pixels = np.prod(collation.size or sizes, -1) * rows
+        output_rows = np.maximum(pieces, collation.keys.get("pad_to", 0)) * is_valid
+        pixels = np.prod(collation.size or sizes, -1) * output_rows
         may_differ = not (collation.size or collation.mixes_sizes) and batch.rois is not None
         if pixels.sum() <= MAX_ROW_PIXELS and not may_differ:
             return
         spans = itertools.starmap(slice, itertools.pairwise((offsets - offsets[0]).tolist()))
         for index, span in zip(inputs, spans, strict=True):
             valid_sizes = sizes[span][is_valid[span]]
-            if (total := int(pixels[span].sum())) > MAX_ROW_PIXELS:
+            total = int(pixels[span].sum())
+            if total > MAX_ROW_PIXELS:
                 cause = f"its rows would have {total:,} pixels; the limit is {MAX_ROW_PIXELS:,}"
                 batch.fail(index, InputError(cause))
             elif may_differ and (valid_sizes != valid_sizes[:1]).any():
@@ -134,15 +138,15 @@ class BatchPlanner:
             selection = batch.select(inputs)
             crops = selection.crops[selection.region_starts, 0]
             owners = np.repeat(inputs, np.diff(selection.region_offsets))
-        for position, error in self._collation.incompatible(
-            batch.crops.resized_size[crops], anew
-        ).items():
+        sizes = batch.crops.resized_size[crops]
+        for position, error in self._collation.incompatible(sizes, anew).items():
             errors[int(owners[position])] = error
         return errors
 
     def layout(self, batch: RaggedBatch, inputs: list[int]) -> BatchLayout:
         """Return where the crops of some inputs go in the outputs."""
-        table, collation = batch.crops, self._collation
+        table = batch.crops
+        collation = self._collation
         if batch.is_flat:
             rows = slice(None) if len(inputs) == len(table.cells) else np.array(inputs, int)
             return collation.layout(table.size[rows], table.resized_size[rows], table.pieces[rows])

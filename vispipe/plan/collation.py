@@ -22,13 +22,14 @@ class ResizedImages(Protocol[Rows]):
     """Resized images in a back end's memory, with its ways to make rows of them."""
 
     def regrouped(self, picks: Array, counts: Array) -> Self:
-        """Return the resized images of other sources, which in turn take `counts` of the `picks`.
+        """Return these resized images in new groups, each of which stands for one source.
 
-        A pick is the number of one of these images, and then of one of its resized images.
+        `picks` [n, 2] has an image's number, and then that of one of its resized images. The groups
+        take `counts` [groups] of them, in order.
         """
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> Self:
-        """Return what a view of each resized image makes in f32, from the values of its levels."""
+        """Resize each image again, in f32. `levels` [3, 256] has the value of each u8 level."""
 
     def whole(self, layout: BatchLayout) -> Rows:
         """Return each resized image as a row."""
@@ -37,7 +38,7 @@ class ResizedImages(Protocol[Rows]):
         """Return each resized image at its corner within a black row."""
 
     def windows(self, corners: Array, size: Pair) -> Rows:
-        """Return a row for each line of `corners`: the image, its resized image, top and left."""
+        """Return a row for each of `corners` [rows, 4]: (image, resized image, top, left)."""
 
     def patches(self, layout: BatchLayout, group: int) -> Rows:
         """Return each image's patches from its row offset on. The padding may hold anything."""
@@ -56,7 +57,8 @@ class Collation:
     """
 
     mixes_sizes: ClassVar[bool] = False
-    piece, pieces = "", ""  # what a row is called, if it is only a part of an image
+    piece = ""  # what a row is called, if it is only a part of an image
+    pieces = ""  # its plural
     merge = 1
     depth = 1  # the frames of a clip that one row spans
     is_nested = False
@@ -64,7 +66,9 @@ class Collation:
 
     def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
         geometry.check()
-        self.geometry, self.keys, self.limit = geometry, keys, limit
+        self.geometry = geometry
+        self.keys = keys
+        self.limit = limit  # on an image's pixels
         self.dtype = U8 if geometry.levels is None else F32  # of the rows
         # The size of every row of every batch, if the config settles it.
         self.size = pair(keys["size"]) if "size" in keys else None
@@ -87,9 +91,10 @@ class Collation:
         """Whether an image's output depends on the other images of its batch."""
         return self.is_shared
 
-    def add_branch(self, name: str, own: "Collation") -> None:
+    def add_branch(self, name: str, branch: "Collation") -> None:
         """Have the pixels step also make the resized images of an output with stages of its own."""
-        self.branches[name], self.is_direct = own, False
+        self.branches[name] = branch
+        self.is_direct = False
 
     def spec(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
         """Return the type and shape of a row that has this size."""
@@ -101,7 +106,8 @@ class Collation:
         tiling = self.geometry.tiling(height, width, frames)
         is_apart = self.geometry.is_apart or (tiling.tile[0] and tiling.cut is None)
         for view in tiling.views:
-            if (peak := largest(view.peak_pixels())) > self.limit:
+            peak = largest(view.peak_pixels())
+            if peak > self.limit:
                 raise InputError(
                     f"its {width}x{height} pixels would grow to {peak:,} in the resize, "
                     f"above [input] max_pixels = {self.limit:,}"
@@ -124,21 +130,27 @@ class Collation:
         return len(views)
 
     def incompatible(self, lengths: Array, anew: bool) -> dict[int, InputError]:
-        """Return the places of the images that cannot join those before them in a batch.
+        """Return by index, the images that cannot join those before them in a batch.
 
-        Each is then left out, or with `anew` starts another batch.
+        `lengths` [n, 2] has their resized sizes. Each is left out, or with `anew` starts a batch.
         """
         return {}
 
     def layout(
         self, sizes: Array, lengths: Array, counts: Array, pictures: list[int] | None = None
     ) -> BatchLayout:
-        """Return where the images of one batch go, given these columns of its table."""
+        """Return where the n images of one batch go.
+
+        `sizes` [n, 2] are their heights and widths, `lengths` [n, 2] those once resized, and
+        `counts` [n] their numbers of output rows.
+        """
         if self.geometry.is_apart and pictures is None:  # the table has no row for each picture
             return self._measured(sizes)
         fields = self._layout_fields(sizes, lengths, counts)
         if self.branches:
-            fields["branches"] = {name: own._measured(sizes) for name, own in self.branches.items()}
+            fields["branches"] = {
+                name: branch._measured(sizes) for name, branch in self.branches.items()
+            }
         fields |= {"pictures": pictures, "is_nested": self.is_nested, "tiling": self.tiling}
         return BatchLayout(sizes, lengths, counts, **fields)
 
@@ -159,20 +171,22 @@ class Collation:
         self, resized: ResizedImages[Rows], layout: BatchLayout, branch: str | None
     ) -> Rows:
         """Return the rows, or those of a branch, where the collation is not direct."""
-        own = self.branches[branch] if branch else self
+        collation = self.branches[branch] if branch else self
+        # Each view is an 8-bit part, which the pixels step has made, and a rest in floats.
         picks: list[Pair] = []
         rests: list[list[View]] = []
         for image, size in enumerate(layout.sizes.tolist()):
-            parts = [view.parted(*size) for view in own.tiling(*size).views]
-            for some in [[part] for part in parts] if own.geometry.is_apart else [parts]:
-                picks += [(image, self._stored(*size)[first]) for first, _ in some]
-                rests.append([rest for _, rest in some])
+            parts = [view.parted(*size) for view in collation.tiling(*size).views]
+            pictures = [[part] for part in parts] if collation.geometry.is_apart else [parts]
+            for picture in pictures:
+                picks += [(image, self._stored(*size)[first]) for first, _ in picture]
+                rests.append([rest for _, rest in picture])
         resized = resized.regrouped(np.array(picks), np.array(list(map(len, rests))))
-        levels = own.geometry.levels
-        if levels is None or layout.corners is None:
-            return own.rows(
-                resized if levels is None else resized.interpolated(rests, levels), layout
-            )
+        levels = collation.geometry.levels
+        if levels is None:
+            return collation.rows(resized, layout)
+        if layout.corners is None:
+            return collation.rows(resized.interpolated(rests, levels), layout)
         # In floats, the resize itself writes the padding.
         corners = zip(rests, layout.corners.tolist(), strict=True)
         rests = [[rest.window(-top, -left, *layout.size)] for (rest,), (top, left) in corners]
@@ -180,22 +194,27 @@ class Collation:
 
     def _eight_bit_views(self, height: int, width: int) -> dict[View, int]:
         """Return the number of each 8-bit view that the outputs need. Equal ones are made once."""
-        found: dict[View, int] = {}
+        numbers: dict[View, int] = {}
         for collation in (self, *self.branches.values()):
-            collation.count(views := collation.views(height, width))
+            views = collation.views(height, width)
+            collation.count(views)  # this raises for a size that cannot be used
             for view in views:
-                found.setdefault(view.parted(height, width)[0], len(found))
-        return found
+                numbers.setdefault(view.parted(height, width)[0], len(numbers))
+        return numbers
 
     def _measured(self, sizes: Array) -> BatchLayout:
-        """Return the layout of images, without the help of a table."""
-        pictures, images = None, [self.tiling(*size).views for size in sizes.tolist()]
-        if self.geometry.is_apart:
-            pictures, images = list(map(len, images)), [(v,) for views in images for v in views]
+        """Return the layout of images of these sizes [n, 2], without the help of a table."""
+        pictures = None
+        images = [self.tiling(*size).views for size in sizes.tolist()]
+        if self.geometry.is_apart:  # each view counts as an image
+            pictures = list(map(len, images))
+            images = [(view,) for views in images for view in views]
         lengths = np.array([views[0].size if views else (0, 0) for views in images], I64)
         counts = np.array(list(map(self.count, images)), I64)
         return self.layout(sizes, lengths.reshape(-1, 2), counts, pictures)
 
     def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         """Return the size of a row, and the other fields of a layout that this settles."""
-        return {"size": tuple(lengths[0].tolist()) if len(lengths) else self.size or (0, 0)}
+        if len(lengths):
+            return {"size": tuple(lengths[0].tolist())}
+        return {"size": self.size or (0, 0)}

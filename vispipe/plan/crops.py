@@ -61,7 +61,8 @@ def plan_crops(planner: Planner, batch: RaggedBatch, rows: range) -> None:
         if error := crops.errors.get(span.start + crop):
             images.errors.setdefault(row, error)
 
-    cells, counts = images.cells[rows.start : rows.stop], np.diff(offsets).tolist()
+    cells = images.cells[rows.start : rows.stop]
+    counts = np.diff(offsets).tolist()
     images.held.append(_native.join_views(cells, crops.cells[span], sources, counts))
 
 
@@ -77,7 +78,8 @@ def _gather(
     boxes = np.tile([0.0, 0.0, 1.0, 1.0], (len(matrices), 1))
     is_warped = np.zeros(len(boxes), bool)
     whole_images = {}
-    inputs, crop_offsets = batch.inputs_of(rows).tolist(), offsets.tolist()
+    inputs = batch.inputs_of(rows).tolist()
+    crop_offsets = offsets.tolist()
     for row, index, start, stop in zip(rows, inputs, crop_offsets, crop_offsets[1:], strict=False):
         rois = batch.rois[index]
         if rois is None:
@@ -118,8 +120,8 @@ def _faults(boxes: Array, max_pixels: float) -> dict[int, str]:
             f"it reaches beyond {MAX_SIDE // 2:,}": reach > MAX_SIDE // 2,
             f"it has more pixels than [input] max_pixels = {max_pixels:,}": is_large,
         }
-    return {
-        box: cause
-        for cause, is_so in reversed(causes.items())
-        for box in np.flatnonzero(is_so).tolist()
-    }
+    faults: dict[int, str] = {}
+    for cause, is_so in reversed(causes.items()):  # so the first cause that applies is kept
+        for box in np.flatnonzero(is_so).tolist():
+            faults[box] = cause
+    return faults

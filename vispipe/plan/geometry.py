@@ -29,26 +29,31 @@ class Geometry:
     """The stages that work on pixels. With `is_apart`, each tile gets a view of its own."""
 
     def __init__(self, calls: Sequence[StageCall], is_apart: bool = False) -> None:
-        self.calls, self.is_apart = calls, is_apart
+        self.calls = calls
+        self.is_apart = is_apart
         self.name = " + ".join(call.stage.name for call in calls) or "copy"
         orders = [call.arguments["order"] for call in calls if call.stage.function is channel_order]
         self.is_bgr = orders[-1:] == ["bgr"]
         # Whether a size depends on how many frames are taken of a clip.
         self.counts_frames = any(map(_counts_frames, calls))
         self.warp: Warp | None = None
-        for call in (call for call in calls if call.stage.function is warp):
+        for call in calls:
+            if call.stage.function is not warp:
+                continue
             if call is not calls[0]:
                 raise ConfigError(f"{call.place}: it must be the first stage")
             self.warp = Warp(call.arguments)
-        # The f32 value of each level in each channel, if the resized images end in floats.
+        # The f32 value of each level in each channel [3, 256], if the resized images end in floats.
         self.levels: Array | None = None
         for call in calls:
-            if call.stage.function is to_float and self.levels is None:
+            is_to_float = call.stage.function is to_float
+            is_in_floats = self.levels is not None
+            wants_floats = (
+                "match" in call.stage.keys and call.arguments.get("match") in FLOAT_MATCHES
+            )
+            if is_to_float and not is_in_floats:
                 self.levels = _levels(**call.arguments)
-            elif call.stage.function is to_float or (
-                "match" in call.stage.keys
-                and (call.arguments.get("match") in FLOAT_MATCHES) == (self.levels is None)
-            ):
+            elif is_to_float or ("match" in call.stage.keys and wants_floats != is_in_floats):
                 raise ConfigError(
                     f"{call.place}: one to_float must come before a `match` in floats "
                     f"({', '.join(FLOAT_MATCHES)}), and no other can follow it"
@@ -79,9 +84,14 @@ class Geometry:
                     made = made._replace(views=tuple(views), cut=None)
             except ConfigError as error:
                 raise ConfigError(f"{call.place}: {error}") from None
-        made = Tiles((made,)) if isinstance(made, View) else made.apart() if self.is_apart else made
-        for view in made.views if self.levels is not None else ():
-            *earlier, last = (own.rows.filter in FLOAT_FILTERS for own in view.chain())
+        if isinstance(made, View):
+            made = Tiles((made,))
+        elif self.is_apart:
+            made = made.apart()
+        if self.levels is None:
+            return made
+        for view in made.views:
+            *earlier, last = (link.rows.filter in FLOAT_FILTERS for link in view.chain())
             if any(earlier) or (last and any(view.fill)):
                 raise ConfigError("only a crop or a black border can follow a resize in floats")
         return made
@@ -105,6 +115,7 @@ def _counts_frames(call: StageCall) -> bool:
 
 
 def _levels(scale: float = 1, mean: Any = 0, std: Any = 1) -> Array:
+    """Return the f32 value of each u8 level in each channel [3, 256]."""
     with np.errstate(all="ignore"):
         levels = np.arange(256, dtype=F32)[:, None].repeat(3, 1) * np.float32(scale)
         return np.ascontiguousarray(((levels - np.float32(mean)) / np.float32(std)).T)

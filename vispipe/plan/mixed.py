@@ -16,9 +16,9 @@ from vispipe.plan.geometry import Geometry
 from vispipe.stages.geometry import pair
 from vispipe.stages.layout import MAX_PADDED_PIXELS
 
-# `map` starts another batch where padding would multiply the pixels by more than this,
-# unless they stay below the number that follows.
-_MAX_PADDING_FACTOR, _FEW_PIXELS = 4, 1 << 26
+# `map` starts another batch where padding would multiply the pixels by more than this.
+_MAX_PADDING_FACTOR = 4
+_FEW_PIXELS = 1 << 26  # a batch that stays below this may have any padding
 
 
 def _too_much_padding(pixels: int) -> str:
@@ -35,8 +35,9 @@ class Padded(Collation):
         return self.size is None or self.is_shared
 
     def count(self, views: tuple[View, ...]) -> int:
+        size = self.size
         for view in views:
-            (height, width), size = view.size, self.size
+            height, width = view.size
             if size and any_of((height > size[0]) | (width > size[1])):
                 raise InputError(
                     f"it is {shape_text(view.size)}, larger than pad's {shape_text(size)}"
@@ -44,9 +45,15 @@ class Padded(Collation):
         return len(views)
 
     def incompatible(self, lengths: Array, anew: bool) -> dict[int, InputError]:
-        found, size, count, pixels = {}, (0, 0), 0, 0
-        for place, (height, width) in enumerate([] if self.size else lengths.tolist()):
-            count, pixels = count + 1, pixels + height * width
+        errors: dict[int, InputError] = {}
+        if self.size:
+            return errors
+        # These describe the batch so far. `pixels` leaves out the padding.
+        size = 0, 0
+        count = pixels = 0
+        for index, (height, width) in enumerate(lengths.tolist()):
+            count += 1
+            pixels += height * width
             try:
                 grown = self._padded(max(size[0], height), max(size[1], width))
                 most = max(_MAX_PADDING_FACTOR * pixels, _FEW_PIXELS)
@@ -54,14 +61,17 @@ class Padded(Collation):
                     raise InputError("its batch would be mostly padding")
                 size = grown
             except InputError as error:
-                found[place] = error.named(None)
+                errors[index] = error.named(None)
                 if anew:
-                    size, count, pixels = (height, width), 1, height * width
-        return found
+                    size = height, width
+                    count = 1
+                    pixels = height * width
+        return errors
 
     def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         size = self.size or self._padded(*lengths.max(axis=0, initial=0).tolist())
-        corners = (size - lengths) // 2 * (self.keys.get("align") == "center")
+        is_centred = self.keys.get("align") == "center"
+        corners = (size - lengths) // 2 if is_centred else np.zeros(lengths.shape, I64)
         return {"size": size, "corners": corners}
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
@@ -69,7 +79,8 @@ class Padded(Collation):
 
     def _padded(self, height: int, width: int) -> Pair:
         """Return the size of a batch whose greatest height and width these are."""
-        least, multiple = pair(self.keys.get("min_size", 0)), self.keys.get("multiple", 1)
+        least = pair(self.keys.get("min_size", 0))
+        multiple = self.keys.get("multiple", 1)
         height, width = max(height, least[0]), max(width, least[1])
         height, width = height + -height % multiple, width + -width % multiple
         if height * width > self.limit:
@@ -82,14 +93,17 @@ class Padded(Collation):
 class Tiled(Collation):
     """Cuts each resized image into tiles, which are windows on it and cost no copy."""
 
-    mixes_sizes, piece, pieces = True, "tile", "tiles"
+    mixes_sizes = True
+    piece, pieces = "tile", "tiles"
     size: Pair
 
     def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
         super().__init__(geometry, keys, limit)
-        if not (size := geometry.fixed_size()):
+        size = geometry.fixed_size()
+        if not size:
             raise ConfigError("its tiles differ in size; resize, crop or pad them to one")
-        if (pixels := keys.get("pad_to", 0) * size[0] * size[1]) > MAX_PADDED_PIXELS:
+        pixels = keys.get("pad_to", 0) * size[0] * size[1]
+        if pixels > MAX_PADDED_PIXELS:
             raise ConfigError(_too_much_padding(pixels))
         self.size = size
         self._corners = lru_cache(maxsize=4096)(
@@ -105,27 +119,31 @@ class Tiled(Collation):
         return (self.is_stacked and "pad_to" not in self.keys) or self.is_shared
 
     def count(self, views: tuple[View, ...]) -> int:
-        if (count := sum(map(self._count, views))) > self.keys.get("pad_to", count):
+        count = sum(map(self._count, views))
+        if count > self.keys.get("pad_to", count):
             raise InputError(f"it has {count} tiles, more than pad_to = {self.keys['pad_to']}")
         return count
 
     def _count(self, view: View) -> int:
-        (height, width), (tall, wide) = view.size, self.size
+        height, width = view.size
+        tall, wide = self.size
         if height % tall or width % wide:
             raise InputError(f"its {width}x{height} pixels are not whole tiles of {wide}x{tall}")
         return height * width // (tall * wide)
 
     def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
-        pad_to = self.keys.get("pad_to") or int(counts.max(initial=1)) * self.is_stacked
+        pad_to = self.keys.get("pad_to") or 0
+        if self.is_stacked and not pad_to:
+            pad_to = int(counts.max(initial=1))
         return {"size": self.size, "pad_to": pad_to}
 
     def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
-        return [
-            (number, top, left)
-            for number, view in enumerate(self.views(height, width, frames))
-            for top in range(0, view.size[0], self.size[0])
-            for left in range(0, view.size[1], self.size[1])
-        ]
+        windows = []
+        for number, view in enumerate(self.views(height, width, frames)):
+            for top in range(0, view.size[0], self.size[0]):
+                for left in range(0, view.size[1], self.size[1]):
+                    windows.append((number, top, left))
+        return windows
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:
         row_offsets = layout.row_offsets()
@@ -133,15 +151,16 @@ class Tiled(Collation):
         corners = np.zeros((row_offsets[-1], 4), I64)
         corners[:, 0] = np.repeat(range(len(layout.sizes)), np.diff(row_offsets))
         for first, size in zip(row_offsets, layout.sizes.tolist(), strict=False):
-            own = self._corners(*size)
-            corners[first : first + len(own), 1:] = own
+            windows = self._corners(*size)
+            corners[first : first + len(windows), 1:] = windows
         return resized.windows(corners, self.size)
 
 
 class Patched(Collation):
     """Cuts each resized image into square patches, which are gathered into one dense array."""
 
-    mixes_sizes, piece, pieces = True, "patch", "patches"
+    mixes_sizes = True
+    piece, pieces = "patch", "patches"
     size: Pair
 
     def __init__(self, geometry: Geometry, keys: Mapping[str, Any], limit: int) -> None:
@@ -151,11 +170,15 @@ class Patched(Collation):
         self.group: int = self.merge if keys.get("order") == "merged" else 1
 
     def count(self, views: tuple[View, ...]) -> int:
-        total, area, pad_to = 0, self.size[0] ** 2, self.keys.get("pad_to", 0)
-        if (pixels := len(views) * pad_to * self.keys.get("frames", 1) * area) > MAX_PADDED_PIXELS:
+        area = self.size[0] ** 2
+        unit = self.size[0] * self.merge
+        pad_to = self.keys.get("pad_to", 0)
+        pixels = len(views) * pad_to * self.keys.get("frames", 1) * area
+        if pixels > MAX_PADDED_PIXELS:
             raise InputError(_too_much_padding(pixels))
+        total = 0
         for view in views:
-            (height, width), unit = view.size, self.size[0] * self.merge
+            height, width = view.size
             if any_of(height % unit + width % unit):
                 raise InputError(
                     f"it is {shape_text(view.size)}, but its sides must be multiples of {unit}"
@@ -170,9 +193,11 @@ class Patched(Collation):
         fields = {"size": self.size, "pad_to": self.keys.get("pad_to", 0), "merge": self.merge}
         if "border" in self.keys:
             spans = [np.empty((0, 2, 2), I64)]
-            for view in (v for size in sizes.tolist() for v in self.tiling(*size).views):
-                grid = np.indices(np.floor_divide(view.size, self.size).tolist()).reshape(2, -1).T
-                spans.append(view.content(whole_pixels=True) - (grid * self.size)[..., None])
+            for size in sizes.tolist():
+                for view in self.tiling(*size).views:
+                    grid_shape = np.floor_divide(view.size, self.size).tolist()
+                    corners = np.indices(grid_shape).reshape(2, -1).T * self.size  # [patches, 2]
+                    spans.append(view.content(whole_pixels=True) - corners[..., None])
             fields["spans"] = np.concatenate(spans)
         return fields
 

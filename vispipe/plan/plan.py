@@ -34,7 +34,7 @@ class Plan:
         self.axes = (BATCH, *(axis for axis in config.input.item_axes if axis != BATCH))
         with located(config.name):
             self.collation = collation_of(config)
-            self.branches = {name: Plan(own) for name, own in branches_of(config).items()}
+            self.branches = {name: Plan(branch) for name, branch in branches_of(config).items()}
         if self.collation.depth > 1:
             self.axes = (BATCH, FRAME, *self.axes[1:])
         specs = config.output.extra.items()
@@ -57,7 +57,8 @@ class Plan:
 
     def takes_stacks_of(self, shape: Sequence[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""
-        collation, policy = self.collation, self.config.input
+        collation = self.collation
+        policy = self.config.input
         if collation.geometry.calls or collation.mixes_sizes or self.extras or collation.is_nested:
             return False
         if self.is_video or BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
@@ -73,10 +74,11 @@ class Plan:
             return self.trace(dtype, dict(passed)).finish(self.has_padding_rows)
 
     def trace(self, dtype: DType, passed: Mapping[str, DType]) -> Trace:
-        padded = {
-            axis: Leaf("the padding", (BATCH, axis), BOOL, recipe=Inside(axis))
-            for axis in ((ROW, COLUMN) if isinstance(self.collation, Padded) else ())
-        }
+        """Run the stages on an input of this type, given the types of the per-call tensors."""
+        padded = {}
+        if isinstance(self.collation, Padded):
+            for axis in (ROW, COLUMN):
+                padded[axis] = Leaf("the padding", (BATCH, axis), BOOL, recipe=Inside(axis))
         source = Leaf(
             "the image" if self.is_image else "the input", self.axes, dtype, padded=padded
         )

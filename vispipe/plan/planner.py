@@ -1,4 +1,4 @@
-"""The plan step: from the sizes in a batch's table to each image's views and rows."""
+"""The plan step: from the sizes in a batch's table to each image's views and output rows."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -37,7 +37,9 @@ class Planner:
     """
 
     def __init__(self, collation: Collation, frames: int = 1) -> None:
-        self.collation, self._frames, self._known = collation, frames, _Known()
+        self.collation = collation
+        self._frames = frames
+        self._known = _Known()
 
     def fill(self, table: Table, rows: slice = slice(None)) -> None:
         """Fill in the plan's columns, and fail the rows whose size cannot be used."""
@@ -60,19 +62,23 @@ class Planner:
         sizes = table.size[rows]
         if len(sizes) >= _TOGETHER and self.collation.plans_together and sizes.all():
             with suppress(InputError):  # `fill` finds those at fault
-                own, cells = self._planned(numbers_of(sizes), len(sizes))
+                view_records, cells = self._planned(numbers_of(sizes), len(sizes))
                 table.cells[rows, _PLANNED] = matrix(cells, len(sizes))
-                table.held.append(own)
+                table.held.append(view_records)
                 return
         self.fill(table, rows)
 
-    def _planned(self, numbers: Any, count: int) -> tuple[Array, list[Any]]:
-        """Return the records of so many heights and widths, and the values of their columns."""
+    def _planned(self, numbers: Any, count: int) -> tuple[Array, list[int | Array]]:
+        """Plan `count` sizes, whose heights and widths are the two `numbers`.
+
+        Return the packed views, and the value of each planned column: one number, or [count].
+        """
         views = self.collation.views(numbers[0], numbers[1], self._frames)
-        pieces, is_plain = self.collation.count(views), views and self.collation.is_direct
+        pieces = self.collation.count(views)
+        is_plain = views and self.collation.is_direct
         resized_views = views if is_plain else self.collation.resized_views(numbers, views)
-        own, addresses, number = records.pack(resized_views, count)
-        return own, [*views[0].size, len(resized_views), pieces, addresses, number]
+        view_records, addresses, number = records.pack(resized_views, count)
+        return view_records, [*views[0].size, len(resized_views), pieces, addresses, number]
 
     def _plan(self, sizes: list[SizeKey], known: _Known) -> None:
         count = len(sizes)
@@ -82,13 +88,14 @@ class Planner:
             return
         try:
             numbers = numbers_of(np.frombuffer(b"".join(sizes), I64).reshape(-1, 2))
-            own, cells = self._planned(numbers, count)
+            view_records, cells = self._planned(numbers, count)
         except InputError as error:
             if count > 1:  # halving finds the few that are at fault
                 self._plan(sizes[: count // 2], known)
                 self._plan(sizes[count // 2 :], known)
             else:
-                known.refusals[sizes[0]], known.cells[sizes[0]] = error.named(None), _NOTHING
+                known.refusals[sizes[0]] = error.named(None)
+                known.cells[sizes[0]] = _NOTHING
             return
-        known.records.append(own)
+        known.records.append(view_records)
         known.cells.update(zip(sizes, packed(cells, count), strict=True))

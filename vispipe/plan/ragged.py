@@ -32,7 +32,7 @@ class Selection(NamedTuple):
     input_offsets: Array  # [inputs + 1] into `crops`
     region_offsets: Array  # [inputs + 1] into the next two
     region_starts: Array  # [regions]: the line of `crops` for the first frame
-    roi_numbers: Array  # [regions]: the place among the ROIs that the caller gave
+    roi_numbers: Array  # [regions]: the index among the ROIs that the caller gave
 
 
 def offsets_of(counts: Sequence[int] | Array) -> Array:
@@ -81,7 +81,8 @@ class RaggedBatch:
 
     def _add_crops(self, given: Sequence[Rois]) -> None:
         self.rois = []
-        errors, image_counts = self.errors(), np.diff(self._image_offsets())
+        errors = self.errors()
+        image_counts = np.diff(self._image_offsets())
         for index, (rois, frames) in enumerate(zip(given, image_counts.tolist(), strict=True)):
             if isinstance(rois, np.ndarray) and (count := frames * len(rois)) > MAX_CROPS:
                 rois = InputError(f"it would give {count:,} crops; the limit is {MAX_CROPS:,}")
@@ -111,7 +112,7 @@ class RaggedBatch:
         return images if self.crop_offsets is None else self.crop_offsets[images]
 
     def images_of(self, index: int) -> range:
-        """Return the rows of an input's images."""
+        """Return the table rows of an input's images."""
         if self.image_offsets is None:
             return range(index, index + 1)
         return range(*self.image_offsets[index : index + 2].tolist())
@@ -129,14 +130,17 @@ class RaggedBatch:
         """Return the error of each input that has failed, by itself or through an image."""
         if self.samples is None:
             return self.images.errors | self.input_errors
-        errors, failed_rows = dict(self.input_errors), sorted(self.images.errors)
+        errors = dict(self.input_errors)
+        failed_rows = sorted(self.images.errors)
         for index, sample in enumerate(self.samples):
             if index in errors or sample is None:
                 continue
             rows = self.images_of(index)
             first = bisect.bisect_left(failed_rows, rows.start)
-            if first < len(failed_rows) and (row := failed_rows[first]) in rows:
-                error, frame = self.images.errors[row], sample.indices[row - rows.start]
+            if first < len(failed_rows) and failed_rows[first] in rows:
+                row = failed_rows[first]
+                error = self.images.errors[row]
+                frame = sample.indices[row - rows.start]
                 errors[index] = type(error)(f"frame {frame:,}: {error.cause}")
             elif unequal := _unequal_frames(self.images.size[rows.start : rows.stop], sample):
                 errors[index] = unequal
@@ -150,7 +154,8 @@ class RaggedBatch:
         offsets = self.input_crop_offsets().tolist()
         for row in sorted(self.crops.errors):
             index = bisect.bisect_right(offsets, row) - 1
-            rois, number = self.rois[index], row - offsets[index]
+            rois = self.rois[index]
+            number = row - offsets[index]
             if rois is not None and number < len(rois):  # later frames repeat the first
                 kind = "box" if rois.ndim == 2 else "transform"
                 values = ", ".join(f"{value:g}" for value in rois[number].ravel().tolist())

@@ -22,11 +22,11 @@ MAX_BRANCHES = 8
 
 def branches_of(config: Config) -> dict[str, Config]:
     """Return a config for each extra output that has stages of its own."""
-    found: dict[str, Config] = {}
+    branches: dict[str, Config] = {}
     for name, spec in config.output.extra.items():
         if isinstance(spec, dict) and "stages" in spec:
             with located(f"[output]: extra {name!r}"):
-                if len(found) == MAX_BRANCHES:
+                if len(branches) == MAX_BRANCHES:
                     raise ConfigError(f"at most {MAX_BRANCHES} extra outputs may have stages")
                 calls = reader.stage_calls(spec["stages"])
                 for call in calls:
@@ -34,18 +34,15 @@ def branches_of(config: Config) -> dict[str, Config]:
                     if stage.kind is StageKind.AXES or stage.function in (*_COLLATIONS, warp):
                         raise ConfigError(f"{call.place}: only the main output can have it")
             output = Output(name=name, dtype=config.output.dtype)
-            found[name] = replace(config, name=f"extra {name!r}", calls=calls, output=output)
-    return found
+            branches[name] = replace(config, name=f"extra {name!r}", calls=calls, output=output)
+    return branches
 
 
 def runnable(calls: list[StageCall], collation: Collation) -> list[StageCall]:
     """Return a config's first stages, with a `pad` if only a later one let their tiles differ."""
     functions = {call.stage.function for call in calls}
-    if (
-        not collation.geometry.is_apart
-        or functions.isdisjoint(_CUTS)
-        or functions & set(_COLLATIONS)
-    ):
+    needs_pad = not functions.isdisjoint(_CUTS) and functions.isdisjoint(_COLLATIONS)
+    if not (collation.geometry.is_apart and needs_pad):
         return calls
     return [*calls, *reader.stage_calls([{"op": "pad"}])]
 
@@ -57,15 +54,15 @@ def collation_of(config: Config) -> Collation:
     calls = [call for call in config.calls if call.stage.function in _COLLATIONS]
     _check_order(config, geometry, cuts)
     _check_order(config, geometry, calls)
-    if (
-        cuts
-        and calls
-        and ({"stack", "pad_to"} & set(cuts[0].arguments) or "align" in calls[0].arguments)
-    ):
-        raise ConfigError(f"{calls[0].place}: it cannot be combined with {cuts[0].place}")
-    kind, keys = Collation, {}
-    for call in cuts + calls:
-        kind, keys = (_CUTS | _COLLATIONS)[call.stage.function], call.arguments
+    if cuts and calls:
+        stacks_tiles = "stack" in cuts[0].arguments or "pad_to" in cuts[0].arguments
+        if stacks_tiles or "align" in calls[0].arguments:
+            raise ConfigError(f"{calls[0].place}: it cannot be combined with {cuts[0].place}")
+    kind = Collation
+    keys = {}
+    for call in cuts + calls:  # the last one decides
+        kind = (_CUTS | _COLLATIONS)[call.stage.function]
+        keys = call.arguments
     collation = kind(Geometry(geometry, bool(cuts and calls)), keys, config.input.max_pixels)
     if config.input.kind == "video":
         collation.depth = keys.get("frames", 1)
@@ -77,7 +74,8 @@ def collation_of(config: Config) -> Collation:
             collation.add_branch(name, collation_of(branch))
     with located("[output]"):
         _check_output(config, collation, cuts)
-    if (size := collation.size) and size[0] * size[1] > collation.limit:
+    size = collation.size
+    if size and size[0] * size[1] > collation.limit:
         raise ConfigError(
             f"it makes {size[1]}x{size[0]} pixels, above [input] max_pixels = {collation.limit:,}"
         )
@@ -85,7 +83,8 @@ def collation_of(config: Config) -> Collation:
 
 
 def _check_video(config: Config, collation: Collation, cuts: list[StageCall]) -> None:
-    geometry, output = collation.geometry, config.output
+    geometry = collation.geometry
+    output = config.output
     if output.layout == "strip" or branches_of(config):
         raise ConfigError(
             'kind = "video" cannot be combined with layout = "strip" '
@@ -125,25 +124,29 @@ def _check_order(config: Config, geometry: list[StageCall], collation: list[Stag
                     raise ConfigError(f"{call.place}: it cannot be combined with {other.place}")
 
 
+def _ends_in_plain_patches(config: Config, collation: Collation) -> bool:
+    """Return whether the last stage cuts single frames into patches, unflattened and unpadded."""
+    if not config.calls or config.calls[-1].stage.function is not layout.patches:
+        return False
+    keys = config.calls[-1].arguments
+    if keys.get("flatten", True) or collation.is_stacked:
+        return False
+    return bool(keys.get("frames", 1) == 1)
+
+
 def _check_output(config: Config, collation: Collation, cuts: list[StageCall]) -> None:
-    output, is_image = config.output, config.input.kind != "tensor"
+    output = config.output
+    is_image = config.input.kind != "tensor"
     is_video = config.input.kind == "video"
     if output.pad_frames and not (is_video and output.nested and collation.depth == 1):
         raise ConfigError("key 'pad_frames' needs clips that are `nested`, and single frames")
     if output.nested and is_video and collation.geometry.is_apart:
         raise ConfigError("key 'nested' needs frames that each give one picture")
     is_even = not collation.geometry.is_apart or cuts[0].stage.function is tiles.quarters
-    if output.nested and not (
-        is_image and is_even and (collation.is_stacked or not collation.piece)
-    ):
+    has_fixed_rows = collation.is_stacked or not collation.piece
+    if output.nested and not (is_image and is_even and has_fixed_rows):
         raise ConfigError("key 'nested' needs images that all give the same number of rows")
-    last = config.calls[-1] if config.calls else None
-    if output.layout == "strip" and not (
-        last
-        and last.stage.function is layout.patches
-        and not (last.arguments.get("flatten", True) or collation.is_stacked)
-        and last.arguments.get("frames", 1) == 1
-    ):
+    if output.layout == "strip" and not _ends_in_plain_patches(config, collation):
         raise ConfigError('layout = "strip" needs a last stage of plain, unflattened patches')
     collation.is_shared = output.layout == "strip" or bool(collation.branches) or output.pad_frames
     for name, spec in output.extra.items():
@@ -153,10 +156,13 @@ def _check_output(config: Config, collation: Collation, cuts: list[StageCall]) -
                 raise ConfigError(f"the name {name!r} is taken")
             if extra.of is not None and extra.of not in collation.branches:
                 raise ConfigError(f"key 'of': {extra.of!r} is no output with stages of its own")
-        own = collation.branches[extra.of] if extra.of else collation
-        offered = ["", own.pieces, f"stacked {own.pieces}" * own.is_stacked]
+        described = collation.branches[extra.of] if extra.of else collation
+        offered = ["", described.pieces]
+        if described.is_stacked:
+            offered.append(f"stacked {described.pieces}")
+        has_size = described.size or described is collation
         if extra.kind.needs not in offered or not is_image:
             raise ConfigError(f"{extra.name!r} needs {extra.kind.needs or 'images'}")
-        if own.geometry.is_bgr != collation.geometry.is_bgr or not (own.size or own is collation):
+        if described.geometry.is_bgr != collation.geometry.is_bgr or not has_size:
             raise ConfigError(f"{name!r} needs one size, and the main output's order of channels")
         collation.is_shared |= extra.kind.of_batch

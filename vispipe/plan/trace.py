@@ -43,7 +43,9 @@ class Trace:
     def __init__(
         self, config: Config, source: Leaf, shapes: Shapes, passed: Mapping[str, DType]
     ) -> None:
-        self.config, self.source, self.shapes = config, source, shapes
+        self.config = config
+        self.source = source
+        self.shapes = shapes
         self.values = [load(source)]
         self.tensors: dict[str, Expr] = {}
         for name, tensor in config.tensors.items():
@@ -108,14 +110,17 @@ class Trace:
 
     def _record(self, result: Expr, stages: list[str]) -> Expr:
         """Name the kernels that this stage ends."""
-        pending, ended = [result], False
+        pending = [result]
+        ended = False
         while pending:
             for node in nodes(pending.pop(), self.earlier):
                 self.earlier.add(node)
-                if not (leaf := node.leaf) or leaf in self.names:
+                leaf = node.leaf
+                if not leaf or leaf in self.names:
                     continue
                 if isinstance(leaf.recipe, Fold | Product | Expr) and BATCH in leaf.axes:
-                    self.names[leaf], ended = " + ".join(stages), True
+                    self.names[leaf] = " + ".join(stages)
+                    ended = True
                     pending.append(leaf.recipe if isinstance(leaf.recipe, Expr) else leaf.recipe[0])
         if not self.config.fused:
             return load(self._store(result, stages[-1]))
@@ -130,11 +135,14 @@ class Trace:
         return leaf
 
     def finish(self, has_padding_rows: bool) -> Program:
-        x, output = self.values[-1], self.config.output
+        """Return the program, which ends with the output's cast, padding and order of axes."""
+        x = self.values[-1]
+        output = self.config.output
         stages = self.fused.get(x, [])
         flat = x.leaf if x.op == "load" and x.leaf and self.config.fused else None
         if flat and isinstance(flat.recipe, Expr) and tuple(x.axes) == flat.axes:
-            x, stages = flat.recipe, [self.names[flat]]  # patches go straight to the output
+            x = flat.recipe  # patches go straight to the output
+            stages = [self.names[flat]]
         else:
             flat = None
         dtype = dtypes.parse(output.dtype)
@@ -151,11 +159,10 @@ class Trace:
             result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
         functions = {call.stage.function for call in self.config.calls}
         is_image = self.config.input.kind != "tensor"
+        is_arranged = output.layout or (is_image and layout.transpose not in functions)
         if output.layout == "strip":
             result = result.ordered([CHANNEL, ROW, BATCH, COLUMN])
-        elif layout.patches not in functions and (
-            output.layout or (is_image and layout.transpose not in functions)
-        ):
+        elif is_arranged and layout.patches not in functions:
             # After a projection, its new axis plays the channel's part.
             others = [a for a in x.axes if a not in (BATCH, ROW, COLUMN) and is_image]
             channel = CHANNEL if CHANNEL in x.axes else next(iter(others), None)

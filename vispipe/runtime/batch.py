@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,10 @@ from vispipe.base.timings import Timings
 from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.inputs import arrays
 from vispipe.runtime.placement import Placement
+
+# Callers use these two freely, so `object` would make them cast.
+SourceItem: TypeAlias = Any  # an item as the caller gave it
+LibraryArray: TypeAlias = Any  # an array of NumPy, or of CuPy, torch or JAX, which are optional
 
 
 class Batch(Mapping[str, Any]):
@@ -30,7 +34,7 @@ class Batch(Mapping[str, Any]):
         results: dict[str, Result],
         splits: dict[str, list[tuple[int, int]]],
         indices: list[int],
-        sources: Callable[[], list[Any]],
+        sources: Callable[[], list[SourceItem]],
         errors: dict[int, InputError],
         timings: Timings,
         placement: Placement | None,
@@ -59,7 +63,7 @@ class Batch(Mapping[str, Any]):
         return f"<Batch {outputs}; {len(self.errors)} failed>"
 
     @cached_property
-    def sources(self) -> list[Any]:
+    def sources(self) -> list[SourceItem]:
         """For each of `indices`, the item as it was given."""
         return self._sources()
 
@@ -87,19 +91,21 @@ class Batch(Mapping[str, Any]):
 
     @cached_property
     def _matrices(self) -> Array:
+        """The matrix from each region's upright source to its output [regions, 3, 3]."""
         if self._placement is None:
             return np.tile(np.eye(3), (len(self.indices), 1, 1))
         return self._placement.region_matrices()
 
     @property
     def _upright_matrices(self) -> Array:
+        """The same matrices [regions, 3, 3], provided that they only scale and shift."""
         if self._matrices[:, [0, 1, 2, 2], [1, 0, 0, 1]].any():
             raise Error("no scales and offsets describe a turn or a warp; use `to_source`")
         return self._matrices / self._matrices[:, 2:, 2:]
 
     @property
     def scales(self) -> Array:
-        """For each of `indices`, (x, y) such that output = upright source * scale + offset.
+        """For each of `indices`, (x, y) such that output = upright source * scale + offset [n, 2].
 
         With boxes or transforms there is one for each of those.
         """
@@ -107,7 +113,7 @@ class Batch(Mapping[str, Any]):
 
     @property
     def offsets(self) -> Array:
-        """The (x, y) offset that goes with each of `scales`."""
+        """The (x, y) offset that goes with each of `scales` [n, 2]."""
         return self._upright_matrices[:, :2, 2]
 
     def to_source(self, points: Any) -> Array:
@@ -140,7 +146,7 @@ class Batch(Mapping[str, Any]):
         return self._timings.summary()
 
 
-class Decoded(list[Any]):
+class Decoded(list[LibraryArray]):
     """The images that succeeded: CuPy arrays on CUDA, and else NumPy arrays.
 
     `indices` and `errors` are as in a Batch.
@@ -158,11 +164,11 @@ class Decoded(list[Any]):
         """Return the images on the host."""
         return [result.numpy() for result in self._results]
 
-    def torch(self) -> list[Any]:
+    def torch(self) -> list[LibraryArray]:
         """Return the images as torch tensors over the same memory, ready on torch's stream."""
         return [result.torch() for result in self._results]
 
-    def jax(self) -> list[Any]:
+    def jax(self) -> list[LibraryArray]:
         """Return the images as JAX arrays. On the GPU they share its memory."""
         return [result.jax() for result in self._results]
 
@@ -180,23 +186,28 @@ def forget_sources(batch: Batch) -> None:
 class _Single(Batch):
     """One input's part of a batch. Its members are made when they are read, and few ever are."""
 
-    def __init__(self, whole: Batch, k: int, source: Any) -> None:
-        self._whole, self._k, self._source, self._timings = whole, k, source, whole._timings
+    def __init__(self, whole: Batch, number: int, source: SourceItem) -> None:
+        self._whole = whole
+        self._number = number  # among the inputs that succeeded
+        self._source = source
+        self._timings = whole._timings
 
-    def _own_results(self) -> dict[str, Result]:
-        results, splits = self._whole._results, self._whole.splits
-        return results | {name: results[name].rows(*splits[name][self._k]) for name in splits}
+    def _sliced_results(self) -> dict[str, Result]:
+        results = self._whole._results
+        splits = self._whole.splits
+        return results | {name: results[name].rows(*splits[name][self._number]) for name in splits}
 
-    _results = cached_property(_own_results)
+    _results = cached_property(_sliced_results)
 
     @cached_property
     def _placement(self) -> Placement | None:  # type: ignore[override]
-        return self._whole._placement and self._whole._placement._replace(only=self._k)
+        placement = self._whole._placement
+        return placement._replace(only=self._number) if placement else None
 
     @cached_property
     def splits(self) -> dict[str, list[tuple[int, int]]]:  # type: ignore[override]
-        own = {name: rows[self._k] for name, rows in self._whole.splits.items()}
-        return {name: [(0, stop - start)] for name, (start, stop) in own.items()}
+        spans = {name: splits[self._number] for name, splits in self._whole.splits.items()}
+        return {name: [(0, stop - start)] for name, (start, stop) in spans.items()}
 
     @cached_property
     def indices(self) -> list[int]:  # type: ignore[override]
@@ -211,7 +222,7 @@ class _Single(Batch):
         return {}
 
     @cached_property
-    def sources(self) -> list[Any]:
+    def sources(self) -> list[SourceItem]:
         return [self._source]
 
 
@@ -223,9 +234,10 @@ def single_inputs(batch: Batch, are_awaited: bool = False) -> Sequence[Batch]:
         return [batch]
     # A result must not keep its neighbours' inputs in memory.
     whole = Batch(batch._results, batch.splits, [], list, {}, batch._timings, batch._placement, {})
-    singles = [_Single(whole, k, source) for k, source in enumerate(batch.sources)]
+    singles = [_Single(whole, number, source) for number, source in enumerate(batch.sources)]
     # This is quicker here than on a thread that has just woken. For results that nobody awaits,
     # so many new objects at once would set off the garbage collector.
-    for single in singles if are_awaited else ():
-        single._results = single._own_results()
+    if are_awaited:
+        for single in singles:
+            single._results = single._sliced_results()
     return singles

@@ -27,7 +27,7 @@ _MASK_ROWS, _MASK_COLUMNS = (Leaf("the mask", (BATCH, axis), BOOL) for axis in (
 
 
 class Source(NamedTuple):
-    """The rows that a program runs over, and which of the caller's inputs they come from."""
+    """The rows of the batch that a program runs over, and the inputs that they come from."""
 
     rows: Rows
     spec: TensorSpec
@@ -38,17 +38,21 @@ class Source(NamedTuple):
 
 def output_shape(program: Program, shapes: Shapes, layout: BatchLayout | None) -> Shape:
     """Return the main output's shape, with zero for any size that is not known."""
-    own = tuple([size or 0 for size in shapes.of(program.output)])
-    if layout and program.output.axes[0] != BATCH:  # a strip of patches
-        return 1, *own[:2], layout.lead[0] * own[3]
-    return (*layout.lead, *own[1:]) if layout else own
+    shape = tuple([size or 0 for size in shapes.of(program.output)])
+    if not layout:
+        return shape
+    if program.output.axes[0] != BATCH:  # a strip of patches
+        return 1, *shape[:2], layout.lead[0] * shape[3]
+    return *layout.lead, *shape[1:]
 
 
 @cache
 def mask_program(dtype: DType | None) -> Program:
     """Return the program that makes a pixel mask from those of its rows and its columns."""
     both = apply("where", load(_MASK_ROWS), load(_MASK_COLUMNS), constant(np.array(False)))
-    axes, dtype = (BATCH, ROW, COLUMN), I64 if dtype is None else dtype
+    axes = BATCH, ROW, COLUMN
+    if dtype is None:
+        dtype = I64
     mask = Leaf("the mask", axes, dtype, recipe=both.to(dtype).ordered(axes))
     return Program(_MASK_ROWS, mask, {mask: "pixel mask"}, [])
 
@@ -69,7 +73,10 @@ class Call:
         out: Mapping[str, Any] | None = None,
     ) -> None:
         self.out = out or {}
-        self.plan, self.run, self.count, self.complete = plan, run, count, complete
+        self.plan = plan
+        self.run = run
+        self.count = count
+        self.complete = complete
         self.given: dict[str, Any] = {}  # these two are by label, as the leaves are
         self.tensors: dict[str, Tensor] = {}
         self.types: list[tuple[str, DType]] = []
@@ -93,17 +100,22 @@ class Call:
             )
         if dtype is not None and not dtypes.holds(dtype, tensor.dtype):
             raise InputError(f"it is {NAMES[tensor.dtype]}, but declared {NAMES[dtype]}")
-        self.given[tensor_label(name)], self.tensors[tensor_label(name)] = array, tensor
+        label = tensor_label(name)
+        self.given[label] = array
+        self.tensors[label] = tensor
 
     def _given_shapes(self, program: Program, shape: Shape) -> list[tuple[Leaf, PartialShape]]:
-        found: list[tuple[Leaf, PartialShape]] = [(program.source, shape)]
+        """Return the shape of each leaf that the caller gives. `shape` is that of the source."""
+        given: list[tuple[Leaf, PartialShape]] = [(program.source, shape)]
         for leaf in program.needs:
             if leaf.recipe is None and leaf is not program.source:
                 if leaf.label not in self.tensors:
                     raise InputError("it has no file or values, so pass it in `inputs`", leaf.label)
-                own = self.tensors[leaf.label].shape
-                found.append((leaf, (shape[0], *own[1:]) if BATCH in leaf.axes else own))
-        return found
+                leaf_shape = self.tensors[leaf.label].shape
+                if BATCH in leaf.axes:
+                    leaf_shape = (shape[0], *leaf_shape[1:])
+                given.append((leaf, leaf_shape))
+        return given
 
     def mismatch(self, spec: TensorSpec) -> InputError | None:
         """Return why the stages cannot take an input of this spec, if they cannot."""
@@ -123,7 +135,8 @@ class Call:
 
     def execute(self, source: Source, timings: Timings, branch: str | None = None) -> Result:
         """Run the program, and return the main output; or do so for a branch."""
-        (dtype, shape), plan = source.spec, self.plan.branches[branch] if branch else self.plan
+        dtype, shape = source.spec
+        plan = self.plan.branches[branch] if branch else self.plan
         program = plan.program(dtype, *self.types)
         shapes = program.shapes(*self._given_shapes(program, (source.row_offsets[-1], *shape)))
         if program.checks:
@@ -145,14 +158,18 @@ class Call:
         return self.run.execute(program, shapes, bound, timings, (*layout.lead, *layout.size), out)
 
     def _bind(self, leaf: Leaf, shapes: Shapes, source: Source) -> Rows:
+        """Return the values of a leaf other than the source: a mask, a length or a tensor."""
         layout = source.layout
         match leaf.recipe:
             case Inside(axis) if layout:
                 mask = layout.has_values() if axis == BATCH else layout.inside(int(axis == COLUMN))
                 return self.run.adopt([mask])[0]
             case Length(of, axis):
-                padded = layout.lengths[:, int(axis == COLUMN)] if layout and leaf.axes else None
-                length = sizes_of(shapes, of)[axis] if padded is None else padded
+                length: Array | int
+                if layout and leaf.axes:  # each image has its own, within its padding
+                    length = layout.lengths[:, int(axis == COLUMN)]
+                else:
+                    length = sizes_of(shapes, of)[axis]
                 return self.run.adopt([np.asarray(length, leaf.dtype)])[0]
         tensor = self.tensors[leaf.label]
         if BATCH not in leaf.axes or tensor.shape[0] == 1:
@@ -167,12 +184,11 @@ class Call:
             )
         if isinstance(source.positions, range):
             return tensor  # the inputs came as one stack
-        return [
-            tensor[owner]
-            for owner in np.repeat(source.positions, np.diff(source.row_offsets)).tolist()
-        ]
+        row_positions = np.repeat(source.positions, np.diff(source.row_offsets))
+        return [tensor[position] for position in row_positions.tolist()]
 
     def _check(self, program: Program) -> None:
+        """Raise InputError if the per-call tensors' values fail one of the stages' checks."""
         values: dict[Leaf, Array] = {}
 
         def read(leaf: Leaf) -> Array:

@@ -31,7 +31,7 @@ class Expanded(NamedTuple):
     errors: dict[int, InputError] | None = None
 
 
-def parts_of(contents: Sequence[Content]) -> list[Any]:
+def parts_of(contents: Sequence[Content]) -> list[Content]:
     """Return the files, stacks and frames of all the clips that have not failed, in order."""
     return [part for clip in contents if isinstance(clip, VideoInput) for part in clip.parts]
 
@@ -85,7 +85,7 @@ def expand_clips(
 
 
 def decode_clips(batch: RaggedBatch, policy: Input, backend: Backend, timings: Timings) -> None:
-    """Put the frames of each file in the rows that have stood for them."""
+    """Put the frames of each file in the table rows that have stood for them."""
     images = batch.images
     requests: dict[int, tuple[Clip, list[int]]] = {}
     for index, sample in enumerate(batch.samples or ()):

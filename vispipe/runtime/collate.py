@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from vispipe.backends.interface import Result
 from vispipe.base.dtypes import NAMES
@@ -20,7 +20,8 @@ from vispipe.runtime.work import Work
 
 def batches(loaded: Loaded, work: Work, timings: Timings) -> Iterator[Batch]:
     """Run the program, and yield the batches that the work asks for."""
-    plan, run, count = loaded.plan, loaded.run, len(work.items)
+    plan, run = loaded.plan, loaded.run
+    count = len(work.items)
     collator = _Collator(loaded, work, timings)
     if work.tensors_by_input is None:
         given = work.first_position + count
@@ -66,7 +67,8 @@ class _Collator:
 
     def batches(self, call: Call, span: range) -> Iterator[Batch]:
         """Yield the batches of consecutive inputs, which share their per-call tensors."""
-        work, specs = self._work, self._differing_specs(call, span)
+        work = self._work
+        specs = self._differing_specs(call, span)
         if work.may_split:
             parts = self._split(span, specs)
         else:
@@ -132,7 +134,8 @@ class _Collator:
         return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
 
     def _batch(self, call: Call, span: range, valid: list[int]) -> Batch:
-        work, first = self._work, self._work.first_position
+        work = self._work
+        first = work.first_position
         positions = [first + index for index in valid] if first else valid
         layout = self._loaded.layout(valid)
         results, splits = {}, {}
@@ -143,7 +146,8 @@ class _Collator:
         errors = {}
         if len(valid) < len(span):
             errors = named_errors({i: self._errors[i] for i in span if i in self._errors}, work)
-        sources = partial(_picked, work.items if work.sources is None else work.sources, valid)
+        items = work.items if work.sources is None else work.sources
+        sources = partial(_picked, items, valid)
         placement = Placement(call.plan.collation, layout) if layout else None
         box_errors = self._named_roi_errors(valid) if self._roi_errors else {}
         return Batch(
@@ -161,15 +165,18 @@ class _Collator:
     def _outputs(
         self, call: Call, valid: list[int], positions: list[int], layout: BatchLayout | None
     ) -> Iterator[tuple[str, Result, Sequence[int] | None]]:
-        """Yield each output, with where each input starts in it unless it is of the whole batch."""
-        output, timings = call.plan.config.output, self._timings
+        """Yield (name, output, row offsets [inputs + 1]). One of the whole batch has no offsets."""
+        output = call.plan.config.output
+        timings = self._timings
         has_rows = bool(len(layout.sizes) if layout else valid)
         offsets: Sequence[int] | None
         if has_rows:
             source = self._loaded.source(valid, positions, layout)
-            main, offsets = call.execute(source, timings), source.row_offsets
+            main = call.execute(source, timings)
+            offsets = source.row_offsets
         else:
-            main, offsets = call.nothing(layout), [0] * (len(valid) + 1)
+            main = call.nothing(layout)
+            offsets = [0] * (len(valid) + 1)
         if output.layout == "strip":  # its images do not lie along the first axis
             offsets = range(len(valid) + 1) if len(valid) <= 1 else None
         elif layout and (layout.pad_to or layout.is_nested or layout.clip_length):
@@ -200,5 +207,5 @@ def _described(spec: TensorSpec) -> str:
     return f"{NAMES[dtype]} {shape_text(shape)}"
 
 
-def _picked(items: Sequence[Any], indices: list[int]) -> list[Any]:
+def _picked(items: Sequence[object], indices: list[int]) -> list[object]:
     return [items[index] for index in indices]

@@ -11,7 +11,8 @@ import numpy as np
 _WINDOW = 4096
 _MAX_CAUSES = 64
 # What follows a cause's first words, and its numbers, differ from file to file.
-_DETAILS, _NUMBERS = re.compile(r"(: | \(|; ).*", re.DOTALL), re.compile(r"\d[\d,.]*")
+_DETAILS = re.compile(r"(: | \(|; ).*", re.DOTALL)
+_NUMBERS = re.compile(r"\d[\d,.]*")
 
 
 class Causes:
@@ -22,8 +23,8 @@ class Causes:
 
     def add(self, text: str) -> None:
         cause = _NUMBERS.sub("N", _DETAILS.sub("", text))
-        has_room = cause in self.counts or len(self.counts) < _MAX_CAUSES
-        self.counts[cause if has_room else "other"] += 1
+        is_listed = cause in self.counts or len(self.counts) < _MAX_CAUSES
+        self.counts[cause if is_listed else "other"] += 1
 
 
 def _cause_of(error: BaseException) -> str:
@@ -53,11 +54,9 @@ class Counters:
 
     def summary(self) -> dict[str, Any]:
         with self._lock:
-            counts, causes, latencies = (
-                dict(self._counts),
-                dict(self._causes.counts),
-                list(self._latencies),
-            )
+            counts = dict(self._counts)
+            causes = dict(self._causes.counts)
+            latencies = list(self._latencies)
         quantiles = {
             f"p{p}": float(np.percentile(latencies, p)) if latencies else None for p in (50, 90, 99)
         }

@@ -1,4 +1,4 @@
-"""The one way of a batch from its inputs to its outputs.
+"""Takes a batch from its inputs to its outputs. Every entry point goes through here.
 
 A call goes through all the phases at once. `map` loads on other threads, `submit` begins the next
 batch before it asks for the result of the last, and `shapes` stops once the batch is planned.
@@ -32,7 +32,7 @@ class Phase(Enum):
 
 
 class PendingBatch:
-    """Holds a batch's place on the device until `close`. It is used within `Backend.active`."""
+    """Holds a batch's memory on the device until `close`. It is used within `Backend.active`."""
 
     loaded: Loaded
     results: Iterator[Any]
@@ -53,7 +53,9 @@ class PendingBatch:
     def _execute(
         self, plan: Plan, backend: Backend, program: ProgramStep, timings: Timings
     ) -> Iterator[Phase]:
-        work, run, policy = self.work, self._run, plan.config.input
+        work = self.work
+        run = self._run
+        policy = plan.config.input
         if work.is_stack:
             self.loaded = StackRows(plan, run, len(work.items), timings)
         elif not plan.is_image:
@@ -81,7 +83,7 @@ class PendingBatch:
         # Program. The GPU's decoders seldom give a file up, so it is queued before their status is
         # in. But a first attempt could write to rows of `out` that the second leaves, and a
         # prefetched batch has had time enough.
-        early: list[Any] | Error | None = None
+        early: list[object] | Error | None = None
         if not work.out and not work.is_prefetched:
             try:
                 early = list(program(self.loaded, work, timings))

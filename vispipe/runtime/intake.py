@@ -19,7 +19,7 @@ def take_all(plan: Plan, items: Iterable[Any], rois: RoiArgument | None) -> Work
     policy = plan.config.input
     if type(items) is not list and not rois and _is_plain_stack(plan, items):
         stack: Any = items
-        return Work(_Rows(stack), [stack], is_stack=True)
+        return Work(_StackItems(stack), [stack], is_stack=True)
     if type(items) is list or holds_its_items(items):
         taken = items if type(items) is Column else list(items)
         work = Work(taken, contents_of(taken, policy))
@@ -39,7 +39,7 @@ def default_rois(plan: Plan, count: int) -> list[Rois] | None:
 
 
 def _is_plain_stack(plan: Plan, items: Any) -> bool:
-    """Return whether the items are one array, whose rows the program can read as they are."""
+    """Return whether the items are one array, which the program can read as it is."""
     if not arrays.is_array(items) or items.shape[0] == 0:
         return False
     if not plan.takes_stacks_of(items.shape[1:]):
@@ -48,8 +48,8 @@ def _is_plain_stack(plan: Plan, items: Any) -> bool:
     return not isinstance(form, InputError) and plan.takes_type(form.dtype)
 
 
-class _Rows(Sequence[Any]):
-    """The rows of an array of any library, each of which is made when it is asked for."""
+class _StackItems(Sequence[Any]):
+    """The items of a stack of any library, each of which is made when it is asked for."""
 
     def __init__(self, stack: Any) -> None:
         self._stack = stack
@@ -62,9 +62,9 @@ class _Rows(Sequence[Any]):
 
 
 class Intake:
-    """Takes rows one at a time, and reads each before it asks for the next.
+    """Takes the caller's sources one at a time, and reads each before it asks for the next.
 
-    `key` gives a row's input. If the rows `are_borrowed`, their iterator may change one later.
+    `key` gives a source's input. If the sources `are_borrowed`, their iterator may change one.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Intake:
         self.failure: Exception | None = None  # of the caller's code
 
     def take(self, chunk: Iterable[Any]) -> Work:
-        """Return the work for a chunk's rows, up to any failure of the caller's code."""
+        """Return the work for a chunk's sources, up to any failure of the caller's code."""
         if type(chunk) is Column and not (self._key or self._rois):
             work = Work(chunk, contents_of(chunk, self._plan.config.input))
         else:
@@ -94,25 +94,26 @@ class Intake:
         return work
 
     def _take_each(self, chunk: Iterable[Any]) -> Work:
-        policy, key = self._plan.config.input, self._key
-        rows: list[Any] = []
-        items: list[Any] = []
+        policy = self._plan.config.input
+        key = self._key
+        sources: list[object] = []
+        items: list[object] = []
         contents: list[Content] = []
         rois: list[Rois] = []
         try:
-            for row in chunk:
-                item = key(row) if key else row
+            for source in chunk:
+                item = key(source) if key else source
                 content = content_of(item, policy)
                 may_change = type(content) is not bytes and not isinstance(content, str)
-                if may_change and (self._are_borrowed or not is_part_of(item, row)):
+                if may_change and (self._are_borrowed or not is_part_of(item, source)):
                     content = snapshot(content, policy)
                 if self._rois:
-                    rois.append(self._rois.take(row))
+                    rois.append(self._rois.take(source))
                 contents.append(content)
                 items.append(item)
-                rows.append(row)
-            if self._rois and not rows:
+                sources.append(source)
+            if self._rois and not sources:
                 self._rois.check_end()
         except Exception as error:
             self.failure = error
-        return Work(items, contents, rois, sources=rows)
+        return Work(items, contents, rois, sources=sources)

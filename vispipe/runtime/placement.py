@@ -36,7 +36,8 @@ class Placement(NamedTuple):
 
     def region_matrices(self) -> Array:
         """Return the matrix to each region's first picture, before it is cut [regions, 3, 3]."""
-        layout, inputs = self.layout, self._inputs
+        layout = self.layout
+        inputs = self._inputs
         if layout.region_offsets is None or layout.region_starts is None:
             crops = np.array(inputs, int)
         else:
@@ -44,8 +45,8 @@ class Placement(NamedTuple):
             crops = layout.region_starts[offsets[inputs.start] : offsets[inputs.stop]]
         sources = self._sources(crops)
         views = self.collation.geometry.views
-        known = {source: views(*source)[0].matrix(*source[:2]) for source in set(sources)}
-        matrices = np.array([known[source] for source in sources], float).reshape(-1, 3, 3)
+        by_source = {source: views(*source)[0].matrix(*source[:2]) for source in set(sources)}
+        matrices = np.array([by_source[source] for source in sources], float).reshape(-1, 3, 3)
         if layout.corners is not None and not layout.pictures:
             matrices[:, :2, 2] += layout.corners[crops, ::-1]
         return matrices if layout.crop_matrices is None else matrices @ layout.crop_matrices[crops]
@@ -55,14 +56,16 @@ class Placement(NamedTuple):
 
         The tiles that only fill a stack have NaN.
         """
-        layout, inputs = self.layout, self._inputs
+        layout = self.layout
+        inputs = self._inputs
         offsets = layout.input_offsets or range(len(layout.sizes) + 1)
         crops = np.arange(offsets[inputs.start], offsets[inputs.stop])
         sources = self._sources(crops)
-        known = {source: self._tile_matrices(*source) for source in set(sources)}
-        first_pictures, parts = layout.picture_offsets(), [np.empty((0, 3, 3))]
+        by_source = {source: self._tile_matrices(*source) for source in set(sources)}
+        first_pictures = layout.picture_offsets()
+        parts = [np.empty((0, 3, 3))]
         for crop, source in zip(crops.tolist(), sources, strict=True):
-            matrices = known[source].copy()
+            matrices = by_source[source].copy()
             if layout.corners is not None:
                 corners = layout.corners[first_pictures[crop] : first_pictures[crop + 1]]
                 matrices[:, :2, 2] += corners[:, ::-1]

@@ -33,7 +33,7 @@ class _Prefetched(NamedTuple):
 
 
 class Prefetcher:
-    """One use of `map`. `chunks` gives each batch's rows, and an empty chunk at the end."""
+    """One use of `map`. `chunks` gives each batch's sources, and an empty chunk at the end."""
 
     def __init__(
         self,

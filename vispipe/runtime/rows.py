@@ -1,4 +1,4 @@
-"""A batch's inputs once they are loaded, as the rows that they give the program."""
+"""A batch's loaded inputs, as the rows (along the batch axis) that the program reads."""
 
 import itertools
 from collections.abc import Sequence
@@ -95,7 +95,9 @@ class ImageRows(Loaded):
             rows = collation.rows(resized, branch_layout)
         else:
             rows = collation.derived_rows(resized, branch_layout, branch)
-        spec = (collation.branches[branch] if branch else collation).spec(branch_layout.size)
+        if branch:
+            collation = collation.branches[branch]
+        spec = collation.spec(branch_layout.size)
         row_offsets = layout.by_input(branch_layout.row_offsets(of_images=True))
         return Source(rows, spec, positions, row_offsets, branch_layout)
 

@@ -58,7 +58,8 @@ def _without_pixels(content: Content) -> Content:
 
 def _entry(loaded: Loaded) -> dict[str, Any]:
     """Return the entry of a planned batch's one input."""
-    plan, program = loaded.plan, loaded.plan.example
+    plan = loaded.plan
+    program = plan.example
     errors = loaded.errors() or loaded.roi_errors().get(0) or loaded.incompatible([0], anew=False)
     if errors:
         raise errors[min(errors)]
@@ -86,6 +87,7 @@ def _extra_shapes(plan: Plan, layout: BatchLayout) -> dict[str, Shape]:
             shape = (*described.lead, 3, *described.size)
         else:
             shape = (*described.lead, *described.size)
-        if all(shape) or not extra.of or (extra.kind.make and not len(layout.sizes)):
+        is_absent = extra.of and not all(shape)
+        if not is_absent or (extra.kind.make and not len(layout.sizes)):
             shapes[name] = shape
     return shapes

@@ -17,9 +17,11 @@ class ShutdownGuard:
     """
 
     def __init__(self, release: Callable[[], None]) -> None:
-        self._release, self._is_shut = release, False
-        self._inside: list[int] = []
-        self._once, self._released = threading.Lock(), threading.Event()
+        self._release = release
+        self._is_shut = False
+        self._inside: list[int] = []  # the threads that are at work, once for each entry
+        self._once = threading.Lock()
+        self._released = threading.Event()
 
     def __enter__(self) -> None:
         self._inside.append(threading.get_ident())

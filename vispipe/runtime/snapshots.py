@@ -25,15 +25,15 @@ def holds_its_items(items: Any) -> bool:
     return type(items) in (list, tuple, Column) or arrays.is_array(items)
 
 
-def is_part_of(item: Any, row: Any) -> bool:
-    """Return whether an item is a row or one of its fields, and so is no buffer of a `key`."""
-    if item is row:
+def is_part_of(item: Any, source: Any) -> bool:
+    """Return whether an item is a source or one of its fields, and so is no buffer of a `key`."""
+    if item is source:
         return True
-    fields: Iterable[Any] = getattr(row, "__dict__", {}).values()
-    if isinstance(row, Mapping):
-        fields = row.values()
-    elif isinstance(row, list | tuple):
-        fields = row
+    fields: Iterable[Any] = getattr(source, "__dict__", {}).values()
+    if isinstance(source, Mapping):
+        fields = source.values()
+    elif isinstance(source, list | tuple):
+        fields = source
     return any(item is field for field in fields)
 
 

@@ -53,7 +53,7 @@ def pool_on(gpu, limit):
 
 def work(blocks, space, name, size, is_slow):
     with blocks.lease(size) as address:
-        blocks.wait_for_turn(space, is_slow)
+        blocks.wait_for_block(space, is_slow)
         before = set(space.stream.before)
         space.stream.before.add(name)
         space._mark = None
@@ -107,7 +107,7 @@ def test_the_output_waits_for_decoders_on_other_streams(gpu, monkeypatch, joined
     from cuda.bindings import driver as api
 
     pipe, rng, flag = gpu(SMALL), np.random.default_rng(0), cupyx.zeros_pinned(1, np.uint32)
-    driver, turn = pipe._engine.backend.driver, scratch.Scratch.wait_for_turn
+    driver, turn = pipe._engine.backend.driver, scratch.Scratch.wait_for_block
 
     def held_turn(self, space, is_slow):
         turn(self, space, is_slow)
@@ -117,7 +117,7 @@ def test_the_output_waits_for_decoders_on_other_streams(gpu, monkeypatch, joined
     # Streams of one priority may share a hardware queue, and then one would hold up the other.
     with driver.active():
         stream = driver.cuda.Stream(non_blocking=True, priority=-1)
-    monkeypatch.setattr(scratch.Scratch, "wait_for_turn", held_turn)
+    monkeypatch.setattr(scratch.Scratch, "wait_for_block", held_turn)
     for attempt in range(6):  # the first ones allocate, which waits for the whole GPU
         if attempt == 5 and not joined:
             monkeypatch.setattr(Workspace, "join", lambda self: self._apart.clear())

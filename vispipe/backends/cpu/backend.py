@@ -56,10 +56,12 @@ class HostBackend:
 
     name = "cpu"
     call_slots: AbstractContextManager[Any] = nullcontext()
-    own_stream, merges_many = None, False
+    own_stream = None
+    merges_many = False
 
     def __init__(self, limits: Limits) -> None:
-        self.workers, self.outputs = Workers(limits.threads), Outputs()
+        self.workers = Workers(limits.threads)
+        self.outputs = Outputs()
         self.look_up = cache(_look_up)
 
     def active(self) -> AbstractContextManager[None]:
@@ -103,29 +105,37 @@ class HostRun:
     def __init__(
         self, backend: HostBackend, plan: Plan, timings: Timings, contents: Sequence[Content]
     ) -> None:
-        self.plan, self.workers, self.timings = plan, backend.workers, timings
+        self.plan = plan
+        self.workers = backend.workers
+        self.timings = timings
         self.contents = contents if are_files(contents) else list(map(_on_host, contents))
-        self._look_up, self._outputs = backend.look_up(plan), backend.outputs
+        self._look_up = backend.look_up(plan)
+        self._outputs = backend.outputs
         self._resized: dict[int, list[Array]] = {}
 
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
-        rows, program = unpostponed(table, table.alive(), max_cpu_pixels), self.plan.example
+        rows = unpostponed(table, table.alive(), max_cpu_pixels)
         self.timings.route("cpu", len(rows))
         self._threads = self.workers.count // max(len(rows), 1)  # for one image's resized images
         if self._look_up:
+            program = self.plan.example
             row_offsets = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
             shapes = program.shapes((program.source, (row_offsets[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
-            self._places = dict(zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True))
+            self._output_rows = dict(
+                zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True)
+            )
         failures = self.workers.map(partial(attempt, self._image, table), rows)
         table.errors |= {row: error for row, error in zip(rows, failures, strict=True) if error}
 
     def _image(self, table: Table, row: int) -> None:
+        """Decode and resize one table row. With a look-up, also write its rows of the output."""
         pixels = decode(self.plan, table, row, self.timings)
         is_bgr = self.plan.collation.geometry.is_bgr
         if self._look_up:
-            (tables, order), own = self._look_up, self._places[row]
-            target = self._output[own.start : own.stop].transpose(order)
+            tables, order = self._look_up
+            output_rows = self._output_rows[row]
+            target = self._output[output_rows.start : output_rows.stop].transpose(order)
             for address, number, part in records_of(table, row, self._threads):
                 resizing, writing = _native.write_resized(
                     pixels, address, number, self._threads, is_bgr, tables, target[part]
@@ -143,7 +153,7 @@ class HostRun:
     def resized_images(self, rows: list[int]) -> Any:
         if not self._look_up:
             return HostImages([self._resized[row] for row in rows], self.workers, self.timings)
-        return Written(self._output, [self._places[row].start for row in rows])
+        return Written(self._output, [self._output_rows[row].start for row in rows])
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
         return [HostResult(self._resized[row][0]) for row in rows]
@@ -160,7 +170,8 @@ class HostRun:
         shape: Shape,
         out: Any,
     ) -> HostResult:
-        if isinstance(source := bound.get(program.source), Written):
+        source = bound.get(program.source)
+        if isinstance(source, Written):
             return self.result(source.rows().reshape(shape), out)
         output = execute(program, shapes, cast(Operands, dict(bound)), self.workers, timings)
         return self.result(output.reshape(shape), out)
@@ -168,11 +179,9 @@ class HostRun:
     def result(self, array: Array, out: Any) -> HostResult:
         if out is None:
             return HostResult(array)
-        if (
-            not arrays.is_array(out)
-            or arrays.on_device(out)
-            or not (buffer := arrays.to_host(out)).flags.writeable
-        ):
+        is_on_host = arrays.is_array(out) and not arrays.on_device(out)
+        buffer = arrays.to_host(out) if is_on_host else None
+        if buffer is None or not buffer.flags.writeable:
             raise InputError("it must be a writable array on the CPU", "out")
         check_buffer(buffer, array.shape, array.dtype)
         buffer[: len(array)] = array

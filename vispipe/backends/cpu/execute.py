@@ -28,6 +28,7 @@ Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
 def execute(
     program: Program, shapes: Shapes, memory: Operands, workers: Workers, timings: Timings
 ) -> Array:
+    """Return a program's output. `memory` has its inputs, and gains each step's result."""
     for step in program.steps:
         spread = partial(_spread, workers, timings, f"kernel: {step.name}")
         if isinstance(step, Multiply):
@@ -42,29 +43,32 @@ def execute(
 class LookUp(NamedTuple):
     """A whole program that only looks each byte up. `order` makes its output images of HWC."""
 
-    tables: Array
+    tables: Array  # [3, 256], in the output's type
     order: list[int]
 
 
 def look_up_of(program: Program) -> LookUp | None:
     """Return a program as a look-up, if it is no more than that."""
-    source, (step, *others) = program.source, program.steps
-    if others or not isinstance(step, Step) or (tables := _lone_tables(step)) is None:
+    source = program.source
+    step, *others = program.steps
+    if others or not isinstance(step, Step):
         return None
-    axes, image = step.target.axes, (ROW, COLUMN, CHANNEL)
-    if (
-        step.value.args[0].leaf is not source
-        or source.axes != (BATCH, *image)
-        or (axes[0], *sorted(axes[1:])) != (BATCH, *sorted(image))
-        # Another tensor's axis could stretch an image of one row or column.
-        or any(step.frame.axes[axis] != (source,) for axis in (BATCH, ROW, COLUMN))
-    ):
+    tables = _lone_tables(step)
+    if tables is None or step.value.args[0].leaf is not source:
+        return None
+    axes = step.target.axes
+    image = ROW, COLUMN, CHANNEL
+    is_image_output = axes[0] == BATCH and sorted(axes[1:]) == sorted(image)
+    if source.axes != (BATCH, *image) or not is_image_output:
+        return None
+    # Another tensor's axis could stretch an image of one row or column.
+    if any(step.frame.axes[axis] != (source,) for axis in (BATCH, ROW, COLUMN)):
         return None
     return LookUp(tables, [0, *map(axes.index, image)])
 
 
 def _lone_tables(step: Step) -> Array | None:
-    """Return a table for each of three channels, if the step does nothing but look bytes up."""
+    """Return a table for each channel [3, 256], if the step does nothing but look bytes up."""
     if step.reduce or step.value.op != "lookup" or not step.value.leaf:
         return None
     tables = stored(step.value.leaf).reshape(-1, 256)
@@ -104,15 +108,17 @@ def _block_sizes(
     for axis in reversed(sizes):
         if axis != BATCH or not by_row:
             capacity = max(budget * block[axis] // math.prod(block.values()), 1)
-            block[axis] = (
-                sizes[axis] if sizes[axis] <= capacity else 1 << (capacity.bit_length() - 1)
-            )
+            if sizes[axis] <= capacity:
+                block[axis] = sizes[axis]
+            else:
+                block[axis] = 1 << (capacity.bit_length() - 1)
     return block
 
 
 def _step(step: Step, sizes: dict[str, int], memory: Operands, spread: Spread) -> Array:
     """Evaluate a step block by block. A reduction combines each block, and then their results."""
-    order, fold = list(sizes), step.reduce
+    order = list(sizes)
+    fold = step.reduce
     if 0 in sizes.values():
         shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
         return np.full(shape, fold.identity if fold else 0, step.target.dtype)
@@ -126,7 +132,7 @@ def _step(step: Step, sizes: dict[str, int], memory: Operands, spread: Spread) -
     counts = {axis: -(-size // block[axis]) for axis, size in sizes.items()}
     shape = [counts[axis] if fold and axis == fold.axis else sizes[axis] for axis in order]
     target = np.empty(shape, step.target.dtype)
-    ready = step.value.is_canonical()
+    is_canonical = step.value.is_canonical()
 
     def run(numbers: tuple[int, ...]) -> None:
         cuts = {
@@ -138,32 +144,30 @@ def _step(step: Step, sizes: dict[str, int], memory: Operands, spread: Spread) -
             whole = memory[leaf] if leaf.value is None else leaf.value
             if isinstance(whole, list):
                 whole = whole[cuts[BATCH].start][None]
-            return whole[
-                *(
-                    cuts[axis] if size > 1 and axis in cuts else slice(None)
-                    for axis, size in zip(leaf.axes, whole.shape, strict=True)
-                ),
-                ...,
+            index = [
+                cuts[axis] if size > 1 and axis in cuts else slice(None)  # a size of 1 broadcasts
+                for axis, size in zip(leaf.axes, whole.shape, strict=True)
             ]
+            return whole[*index, ...]
 
         if tables is not None:
-            own = align(target[tuple(cuts.values())], order, walk)
+            destination = align(target[tuple(cuts.values())], order, walk)
             pixels = evaluate(step.value.args[0], walk, read)
-            return _native.look_up(np.broadcast_to(pixels, own.shape), tables, own)
+            return _native.look_up(np.broadcast_to(pixels, destination.shape), tables, destination)
         values = evaluate(step.value, order, read)
         if fold:
             along = order.index(fold.axis)
             values = np.broadcast_to(values, [cut.stop - cut.start for cut in cuts.values()])
             values = _tree(values, along, fold)
             cuts[fold.axis] = slice(numbers[along], numbers[along] + 1)
-        target[tuple(cuts.values())] = values if ready else dtypes.canonical(values)
+        target[tuple(cuts.values())] = values if is_canonical else dtypes.canonical(values)
 
     spread(run, list(itertools.product(*map(range, counts.values()))), 4)
     return _tree(target, order.index(fold.axis), fold) if fold else target
 
 
 def _tree(values: Array, along: int, fold: Fold) -> Array:
-    """Combine neighbours in pairs until one is left. An odd one out moves up unchanged."""
+    """Combine pairs along an axis until its size is 1. An odd one out moves up unchanged."""
     combine = PRIMITIVES[fold.op]
     values = np.moveaxis(values, along, 0)
     with np.errstate(all="ignore"):
@@ -174,7 +178,7 @@ def _tree(values: Array, along: int, fold: Fold) -> Array:
 
 
 def _multiply(left: Array, right: Array, spread: Spread) -> Array:
-    """Return a matrix product whose terms are added in order. BLAS would fuse and reorder them."""
+    """Return f32 [..., k] times [k, n] as [m, n], adding in order. BLAS would fuse and reorder."""
     rows = left.reshape(math.prod(left.shape[:-1]), len(right))
     result = np.zeros((len(rows), right.shape[1]), F32)
     height = max(_BLOCK // max(right.shape[1], 1), 1)

@@ -25,9 +25,10 @@ class Outputs:
         return sum(block.size for block in self._spare.copy())
 
     def new(self, shape: Shape, dtype: DType) -> Array:
-        size, block = math.prod(shape) * dtype.itemsize, None
+        size = math.prod(shape) * dtype.itemsize
         if size not in _KEPT_BYTES:
             return np.empty(shape, dtype)
+        block = None
         with suppress(IndexError):
             block = self._spare.pop()
         if block is None or not size <= block.size < 2 * size:

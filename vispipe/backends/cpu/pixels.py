@@ -21,7 +21,7 @@ _IMAGES_AT_ONCE = 16  # for each thread
 
 
 def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[int]:
-    """Return the rows of at most so many pixels, and postpone the others."""
+    """Return the table rows of at most so many pixels, and postpone the others."""
     sizes = table.size.tolist()
     for row in rows:
         if sizes[row][0] * sizes[row][1] > max_cpu_pixels:
@@ -30,8 +30,9 @@ def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[in
 
 
 def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
-    """Return a row's upright RGB. It is planned again if its header gave another size."""
-    content, (height, width) = table.contents[row], table.size[row].tolist()
+    """Return a row's upright u8 [height, width, 3]. It is planned again if its header was wrong."""
+    content = table.contents[row]
+    height, width = table.size[row].tolist()
     with timings.span("decode"):
         if table.kind.item(row) in _VALID_JPEGS:
             pixels = libjpeg.valid_samples(content, height, width, table.turn.item(row))
@@ -56,7 +57,7 @@ def records_of(table: Table, row: int, threads: int) -> Iterator[records.Records
 
 
 def resized_images_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
-    """Return the resized images that a row's views make of its pixels."""
+    """Return the u8 [height, width, 3] that each of a table row's views makes of its pixels."""
     resized: list[Array] = []
     for part in records_of(table, row, threads):
         resized += _native.resample(pixels, part.address, part.number, threads)
@@ -64,6 +65,6 @@ def resized_images_of(table: Table, row: int, pixels: Array, threads: int = 1) -
 
 
 def resample(pixels: Array, view: View) -> Array:
-    """Return what one view makes of rows x columns x 3, with any strides."""
+    """Return what one view makes of u8 [height, width, 3], with any strides."""
     _held, address, count = records.pack([view], 1)
     return _native.resample(pixels, address, count)[0]

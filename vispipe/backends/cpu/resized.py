@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,8 @@ from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.views import View
 
 
-def regroup(images: Sequence[Sequence[Any]], picks: Array, counts: Array) -> list[list[Any]]:
-    """Return the picked resized images, each an image and a number, in groups of `counts`."""
+def regroup(images: Sequence[Sequence[Array]], picks: Array, counts: Array) -> list[list[Array]]:
+    """Return the resized images at `picks` [n, 2] (image, number), in groups of `counts`."""
     picked = (images[image][number] for image, number in picks.tolist())
     return [list(itertools.islice(picked, count)) for count in counts.tolist()]
 
@@ -62,7 +62,7 @@ class HostImages(NamedTuple):
 
         jobs = zip(itertools.chain(*self.images), itertools.chain(*views), strict=True)
         made = iter(self.workers.map(make, list(jobs)))
-        return self._replace(images=[[next(made) for _ in own] for own in views])
+        return self._replace(images=[[next(made) for _ in image_views] for image_views in views])
 
     def whole(self, layout: BatchLayout) -> list[Array]:
         return [images[0] for images in self.images]
@@ -70,7 +70,8 @@ class HostImages(NamedTuple):
     def padded(self, layout: BatchLayout) -> list[Array]:
         def pad(image: int) -> Array:
             assert layout.corners is not None
-            resized, (top, left) = self.images[image][0], layout.corners[image].tolist()
+            resized = self.images[image][0]
+            top, left = layout.corners[image].tolist()
             return resample(
                 resized, View.whole(*resized.shape[:2]).window(-top, -left, *layout.size)
             )
@@ -87,17 +88,20 @@ class HostImages(NamedTuple):
         return self.temporal_patches(layout, group, 1)[:, 0]
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> Array:
-        row_offsets, (size, _) = layout.row_offsets(), layout.size
+        """Return the patches as [rows, depth, size, size, 3]."""
+        row_offsets = layout.row_offsets()
+        size = layout.size[0]
         patches = np.zeros((depth, row_offsets[-1], 3, size, size), self.images[0][0].dtype)
 
         def cut(image: int) -> None:
             resized = self.images[image][0]
             down, across = (side // (size * group) for side in resized.shape[:2])
             squares = resized.reshape(down, group, size, across, group, size, 3)
-            own = patches[image % depth, row_offsets[image // depth] :][: down * across * group**2]
-            own = own.reshape(down, across, group, group, 3, size, size)
+            first = row_offsets[image // depth]
+            target = patches[image % depth, first : first + down * across * group**2]
+            target = target.reshape(down, across, group, group, 3, size, size)
             with self.timings.span("kernel: patches"):
-                own[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
+                target[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
 
         self.workers.map(cut, range(len(self.images)))
         return patches.transpose(1, 0, 3, 4, 2)

@@ -52,7 +52,8 @@ class CudaBackend:
         self.executor = Executor(driver, self.workspaces.device)
         self.nvdec = Nvdec(driver, self.workspaces.device, limits.max_device_bytes, self.workers)
         with driver.active():
-            self.outputs, self.own_stream = Outputs(driver), driver.new_stream()
+            self.outputs = Outputs(driver)
+            self.own_stream = driver.new_stream()
 
     def active(self) -> AbstractContextManager[None]:
         return self.driver.active()
@@ -74,8 +75,11 @@ class CudaBackend:
         if plan.is_image:
             kernels += [kernel for decoder in DECODERS.values() for kernel in decoder.kernels]
             collation = plan.collation
-            kernels += [k for k in resample.KERNELS if k.name != "warp" or collation.geometry.warp]
-            kernels += [PATCHES[collation.dtype]] * isinstance(collation, Patched)
+            for kernel in resample.KERNELS:
+                if kernel.name != "warp" or collation.geometry.warp:
+                    kernels.append(kernel)
+            if isinstance(collation, Patched):
+                kernels.append(PATCHES[collation.dtype])
         for kernel in kernels:
             self.driver.load(kernel)
 
@@ -106,25 +110,32 @@ class CudaRun:
         stream: Any,
         ahead: bool,
     ) -> None:
-        self.backend, self.driver, self.plan = backend, backend.driver, plan
-        self.timings, self.stream = timings, stream
+        self.backend = backend
+        self.driver = backend.driver
+        self.plan = plan
+        self.timings = timings
+        self.stream = stream
         self.space = backend.workspaces.acquire(None if ahead else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
         self.contents = contents if are_files(contents) else self._described(contents)
 
-    def _described(self, items: Sequence[Any]) -> list[Any]:
+    def _described(self, items: Sequence[Content]) -> list[Content]:
         """Return the items with each array on a GPU described, and wait behind their writers."""
-        described, libraries, space = list(items), {}, self.space
+        space = self.space
+        described = list(items)
+        libraries = {}  # one array of each library, which tells that library's current stream
         for index, item in enumerate(items):
             if arrays.on_device(item):
-                own = described[index] = attempt(arrays.each, self.driver.describe, item)
+                description = attempt(arrays.each, self.driver.describe, item)
+                described[index] = description
                 array = arrays.lead(item)
                 libraries[type(array)] = array
-                if getattr(arrays.lead(own), "owner", array) is not array:
-                    space.held.append(own)  # DLPack's lender knows no streams
+                if getattr(arrays.lead(description), "owner", array) is not array:
+                    space.held.append(description)  # DLPack's lender knows no streams
         if libraries:
-            writers = {own.ptr: own for own in map(self.driver.stream_of, libraries.values())}
+            streams = map(self.driver.stream_of, libraries.values())
+            writers = {stream.ptr: stream for stream in streams}
             self._writers |= writers
             for stream in (writers | {self.stream.ptr: self.stream}).values():
                 if stream.ptr != space.stream.ptr:
@@ -145,16 +156,14 @@ class CudaRun:
         assert self._step
         self.space.move_to(self.stream)
         places = self._step.resized.take(rows, axis=0)
-        if self.plan.collation.geometry.is_bgr:
+        if self.plan.collation.geometry.is_bgr:  # start at the last channel, and step backwards
             places[..., 0] += 2 * places[..., 3]
             places[..., 3] *= -1
         return DeviceImages(places, self._step)
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        byte_offsets = [
-            0,
-            *itertools.accumulate(aligned(3 * aligned(sizes.prod(axis=1), 4), 256).tolist()),
-        ]
+        byte_counts = aligned(3 * aligned(sizes.prod(axis=1), 4), 256)
+        byte_offsets = [0, *itertools.accumulate(byte_counts.tolist())]
         block = self._output((byte_offsets[-1],), U8, None)
         self.resized_images(rows).interleave(sizes, block.address + np.array(byte_offsets[:-1]))
         block.finish(self.space.mark())
@@ -164,16 +173,16 @@ class CudaRun:
         ]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
-        found = self._described(tensors)
-        for error in found:
+        adopted = self._described(tensors)
+        for error in adopted:
             if isinstance(error, InputError):
                 raise error
-        hosts = {i: arrays.to_host(x) for i, x in enumerate(found) if type(x) is not DeviceArray}
+        hosts = {i: arrays.to_host(x) for i, x in enumerate(adopted) if type(x) is not DeviceArray}
         if hosts:
             uploaded = self.space.upload_arrays(list(hosts.values()), timings)
             for index, tensor in zip(hosts, uploaded, strict=True):
-                found[index] = tensor
-        return found
+                adopted[index] = tensor
+        return adopted  # type: ignore[return-value]  # all are DeviceArrays by now
 
     def execute(
         self,
@@ -185,9 +194,8 @@ class CudaRun:
         out: Any,
     ) -> Result:
         result = self._output(shape, program.output.dtype, out)
-        Execution(self.backend.executor, self.space, bound, timings).run(
-            program, shapes, result.address
-        )
+        execution = Execution(self.backend.executor, self.space, bound, timings)
+        execution.run(program, shapes, result.address)
         result.finish(self.space.mark())
         return result
 

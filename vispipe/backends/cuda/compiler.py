@@ -48,7 +48,8 @@ def target_for(arch: int) -> str:
         raise DeviceError(
             f"this GPU (sm_{arch}) is too old; the kernels need sm_{OLDEST_ARCHITECTURE} or later"
         )
-    known, (major, minor) = architectures(), nvrtc_version()
+    known = architectures()
+    major, minor = nvrtc_version()
     if arch < min(known):
         raise DeviceError(
             f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{arch}); it needs the extra "
@@ -95,7 +96,8 @@ def compile_source(source: str, target: str) -> bytes:
             raise DeviceError(f"NVRTC failed: {status.name}")
         return values[0] if values else None
 
-    names, texts = ([text.encode() for text in part] for part in (headers(), headers().values()))
+    names = [name.encode() for name in headers()]
+    texts = [text.encode() for text in headers().values()]
     program = checked(
         *nvrtc.nvrtcCreateProgram(source.encode(), b"vispipe", len(names), texts, names)
     )

@@ -21,14 +21,14 @@ HANDOVER_TIME = 150_000.0
 class Prepared(NamedTuple):
     """A group of images that a decoder is ready to make."""
 
-    places: Array  # for each, the address and the three strides of its upright RGB
+    places: Array  # i64 [images, 4]: the address and three strides of each one's upright RGB
     launches: list[Launch]
     free: int  # where the scratch memory that it leaves to the resize begins
     statuses: int = 0  # where in pinned memory a u32 for each is left, if any is
 
 
 class Decoder:
-    """Turns the rows of one kind into RGB on the GPU. This base leaves the pixels as they are."""
+    """Turns the table rows of one kind into RGB on the GPU. This base leaves the pixels as they are."""
 
     kind: ClassVar[Kind]
     route: ClassVar[str]  # its name in `timings`
@@ -39,7 +39,8 @@ class Decoder:
     is_slow: ClassVar[bool] = False
 
     def __init__(self, table: Table, space: Workspace) -> None:
-        self.table, self.space = table, space
+        self.table = table
+        self.space = space
 
     def declines(self, rows: list[int]) -> dict[int, str]:
         """Return the rows of its kind that it leaves to the CPU, each with the reason."""
@@ -74,7 +75,8 @@ class Decoder:
 class DevicePixels(Decoder):
     """Reads a caller's arrays on the GPU in place."""
 
-    kind, route = Kind.DEVICE_PIXELS, "gpu: array"
+    kind = Kind.DEVICE_PIXELS
+    route = "gpu: array"
 
     def lasts(self, rows: list[int]) -> bool:
         return True
@@ -83,10 +85,12 @@ class DevicePixels(Decoder):
 class HostPixels(Decoder):
     """Uploads pixels with the strides that they have, so that the CPU rearranges nothing."""
 
-    kind, route = Kind.HOST_PIXELS, "cpu: not a file"
+    kind = Kind.HOST_PIXELS
+    route = "cpu: not a file"
 
     def declines(self, rows: list[int]) -> dict[int, str]:
-        sizes, lengths = self.table.size.tolist(), self.table.length.tolist()
+        sizes = self.table.size.tolist()
+        lengths = self.table.length.tolist()
         return {r: "not a file" for r in rows if is_sparse(sizes[r], lengths[r])}
 
     def lasts(self, rows: list[int]) -> bool:
@@ -97,23 +101,28 @@ class HostPixels(Decoder):
 class Yuv(Decoder):
     """Turns planes into RGB. Those on the GPU are read in place, and the others are uploaded."""
 
-    kind, kernels = Kind.PLANES, planes.KERNELS
-    route, phase = "gpu: planes", "kernel: planes"
+    kind = Kind.PLANES
+    route = "gpu: planes"
+    phase = "kernel: planes"
+    kernels = planes.KERNELS
 
     def upload_bytes(self, rows: list[int]) -> list[int]:
-        parts = [self.table.contents[row].parts for row in rows]
-        return [sum(part.nbytes for part in own if isinstance(part, np.ndarray)) for own in parts]
+        frames = [self.table.contents[row] for row in rows]
+        return [
+            sum(part.nbytes for part in frame.parts if isinstance(part, np.ndarray))
+            for frame in frames
+        ]
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         return [planes.rgb_bytes(self.table.contents[row]) for row in rows]
 
     def upload(self, rows: list[int], timings: Timings) -> list[int]:
         frames = [self.table.contents[row] for row in rows]
-        hosts = [part for own in frames for part in own.parts if isinstance(part, np.ndarray)]
+        hosts = [part for frame in frames for part in frame.parts if isinstance(part, np.ndarray)]
         sent = iter(self.space.upload_arrays(hosts, timings, self.space.group_inputs))
         self._frames = [
-            own.mapped(lambda part: next(sent) if isinstance(part, np.ndarray) else part)
-            for own in frames
+            frame.mapped(lambda part: next(sent) if isinstance(part, np.ndarray) else part)
+            for frame in frames
         ]
         return []
 
@@ -139,7 +148,8 @@ class FileDecoder(Decoder):
 
     def declines(self, rows: list[int]) -> dict[int, str]:
         # The GPU works on all files at once, and the CPU on one for each thread.
-        on_gpu, handovers = self.table.gpu_time.tolist(), HANDOVER_TIME * len(rows)
+        on_gpu = self.table.gpu_time.tolist()
+        handovers = HANDOVER_TIME * len(rows)
         if max(on_gpu) + HANDOVER_TIME <= handovers:
             return {}
         on_cpu = self.table.cpu_time.tolist()
@@ -162,21 +172,35 @@ class FileDecoder(Decoder):
 
 
 class SequentialJpeg(FileDecoder):
-    kind, native, if_quicker = Kind.SEQUENTIAL_JPEG, _native.SEQUENTIAL_DECODER, "tiny batch"
-    route, phase = "gpu: JPEG", "kernel: JPEG decoding"
-    kernels, causes = _kernels("jpeg/sequential.cu", native), native.status_names
+    kind = Kind.SEQUENTIAL_JPEG
+    route = "gpu: JPEG"
+    phase = "kernel: JPEG decoding"
+    native = _native.SEQUENTIAL_DECODER
+    kernels = _kernels("jpeg/sequential.cu", native)
+    causes = native.status_names
+    if_quicker = "tiny batch"
 
 
 class ProgressiveJpeg(FileDecoder):
-    kind, native, if_quicker = Kind.PROGRESSIVE_JPEG, _native.PROGRESSIVE_DECODER, "progressive"
-    route, phase, is_slow = "gpu: progressive JPEG", "kernel: progressive JPEG decoding", True
-    kernels, causes = _kernels("jpeg/progressive.cu", native), native.status_names
+    kind = Kind.PROGRESSIVE_JPEG
+    route = "gpu: progressive JPEG"
+    phase = "kernel: progressive JPEG decoding"
+    native = _native.PROGRESSIVE_DECODER
+    kernels = _kernels("jpeg/progressive.cu", native)
+    causes = native.status_names
+    if_quicker = "progressive"
+    is_slow = True
 
 
 class Png(FileDecoder):
-    kind, native, if_quicker = Kind.PNG, _native.PNG_DECODER, "PNG"
-    route, phase, is_slow = "gpu: PNG", "kernel: PNG decoding", True
-    kernels, causes = _kernels("png/decoder.cu", native), native.status_names
+    kind = Kind.PNG
+    route = "gpu: PNG"
+    phase = "kernel: PNG decoding"
+    native = _native.PNG_DECODER
+    kernels = _kernels("png/decoder.cu", native)
+    causes = native.status_names
+    if_quicker = "PNG"
+    is_slow = True
 
 
 # The slow ones start early, and those with large uploads late, so that the GPU works meanwhile.

@@ -14,7 +14,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from vispipe.backends.cuda import compiler
 from vispipe.base import _native
@@ -83,12 +83,14 @@ def installed_cuda() -> int | None:
         library = _library()
     except OSError:
         return None
-    return None if library.cuDriverGetVersion(ctypes.byref(version)) else version.value // 1000
+    status = library.cuDriverGetVersion(ctypes.byref(version))
+    return None if status else version.value // 1000
 
 
 def connect(index: int | None) -> "Driver":
     """Return the driver for a GPU, by default the current one, or say what would mend it."""
-    if (version := installed_cuda()) is None:
+    version = installed_cuda()
+    if version is None:
         raise DeviceError("no NVIDIA driver was found, so there is no GPU to use")
     if version < 12:
         raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 12 or later")
@@ -156,13 +158,25 @@ def _stream_class(driver: "Driver") -> Any:
     return Stream
 
 
+class _CupyEvent(Protocol):
+    """What is used of `cupy.cuda.Event`."""
+
+    ptr: int
+    done: bool
+
+    def record(self, stream: Any) -> None: ...
+    def synchronize(self) -> None: ...
+
+
 class Event:
     """A point in a stream. CuPy's events are reused, since making one costs more than its use."""
 
     __slots__ = ("_event", "_spare", "ptr")
 
-    def __init__(self, event: Any, spare: list[Any]) -> None:
-        self._event, self._spare, self.ptr = event, spare, event.ptr
+    def __init__(self, event: _CupyEvent, spare: list[_CupyEvent]) -> None:
+        self._event = event
+        self._spare = spare
+        self.ptr = event.ptr
 
     def __del__(self) -> None:
         self._spare.append(self._event)
@@ -190,13 +204,17 @@ class Driver:
         import cupy
         from cuda.bindings import driver
 
-        self.cupy, self.cuda, self._api, self.index = cupy, cupy.cuda, driver, index
+        self.cupy = cupy
+        self.cuda = cupy.cuda
+        self._api = driver
+        self.index = index
         self.process = os.getpid()
         self._target = compiler.target_for(int(cupy.cuda.Device(index).compute_capability))
         self._modules: OrderedDict[str, Any] = OrderedDict()
         self._functions: dict[Kernel, int] = {}
         # Holding all events keeps the collector from destroying one that is on its way back.
-        self._events, self._spare_events = list[Any](), list[Any]()
+        self._events: list[_CupyEvent] = []
+        self._spare_events: list[_CupyEvent] = []
         self._own_stream = _stream_class(self)
         self._compiling = threading.Lock()
         self._faults = (
@@ -212,9 +230,11 @@ class Driver:
         status, context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
         self.check(status, "open the GPU")
         self.context = int(context)
+        self._handle = ctypes.c_void_p(self.context)
         # These three never wait, so they keep the GIL, which is slow to win back.
-        locked, self._handle = _library(ctypes.PyDLL), ctypes.c_void_p(self.context)
-        self._push, self._pop = locked.cuCtxPushCurrent_v2, locked.cuCtxPopCurrent_v2
+        locked = _library(ctypes.PyDLL)
+        self._push = locked.cuCtxPushCurrent_v2
+        self._pop = locked.cuCtxPopCurrent_v2
         self._swap_capture_mode = locked.cuThreadExchangeStreamCaptureMode
         self._capture_modes = _CaptureModes()
         self._try_a_kernel()
@@ -315,7 +335,8 @@ class Driver:
         try:
             event = self._spare_events.pop()
         except IndexError:
-            self._events.append(event := self.cuda.Event())
+            event = self.cuda.Event()
+            self._events.append(event)
         event.record(stream)
         return Event(event, self._spare_events)
 
@@ -330,10 +351,12 @@ class Driver:
 
     def launch(self, launch: Launch, stream: Any) -> float:
         """Queue some kernels, and return the seconds that compiling or loading them took."""
-        grids, seconds = [], 0.0
+        grids = []
+        seconds = 0.0
         for kernel, blocks in zip(launch.kernels, launch.blocks, strict=True):
             if blocks:
-                if (function := self._functions.get(kernel)) is None:
+                function = self._functions.get(kernel)
+                if function is None:
                     start = time.perf_counter()
                     function = self.load(kernel)
                     seconds += time.perf_counter() - start
@@ -360,8 +383,11 @@ class Driver:
     def describe(self, item: Any) -> DeviceArray:
         """Return where an array lies. Attributes are read if possible, since DLPack takes 35 us."""
         if arrays.is_torch(item):
-            dtype, address, index = arrays.torch_dtype(item), item.data_ptr(), item.get_device()
-            size, strides = dtype.itemsize, item.stride()
+            dtype = arrays.torch_dtype(item)
+            address = item.data_ptr()
+            index = item.get_device()
+            size = dtype.itemsize
+            strides = item.stride()
             if size > 1:
                 strides = tuple([stride * size for stride in strides])
         else:
@@ -370,7 +396,9 @@ class Driver:
                     item = self.cupy.from_dlpack(item)  # ordered before CuPy's current stream
                 except (BufferError, TypeError, ValueError) as error:
                     raise InputError(f"cannot read the array through DLPack: {error}") from None
-            dtype, address, strides = item.dtype, item.data.ptr, item.strides
+            dtype = item.dtype
+            address = item.data.ptr
+            strides = item.strides
             index = item.data.device_id
             if dtype not in NAMES:
                 raise InputError(f"type {dtype} is not supported")

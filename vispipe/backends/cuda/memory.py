@@ -27,7 +27,10 @@ class MemoryBudget:
         name: str,
         reclaim: Callable[[], None],
     ) -> None:
-        self._allocate, self._cap, self._name, self._reclaim = allocate, cap, name, reclaim
+        self._allocate = allocate
+        self._cap = cap
+        self._name = name  # of the limit, for messages
+        self._reclaim = reclaim
         self._claims: weakref.WeakSet[_Claim] = weakref.WeakSet()
         self._lock = threading.RLock()
 
@@ -37,12 +40,13 @@ class MemoryBudget:
             return sum(claim.memory.size for claim in self._claims)
 
     def allocate(self, size: int, spare: int = 0) -> Memory:
-        """Return a block, with `spare` bytes more if there is plenty of room."""
+        """Return a block, with `spare` bytes more if there is plenty of space."""
         with self._lock:
             if self._cap is not None:
                 if self.size + size > self._cap:
                     self._reclaim()
-                if (free_bytes := self._cap - self.size - size) < 0:
+                free_bytes = self._cap - self.size - size
+                if free_bytes < 0:
                     raise out_of_memory(
                         f"out of memory: {size:,} more bytes would exceed {self._name} = "
                         f"{self._cap:,}; raise it, or use smaller batches"
@@ -53,7 +57,8 @@ class MemoryBudget:
             except DeviceError:
                 self._reclaim()
                 memory = self._allocate(size)
-            self._claims.add(claim := _Claim(memory))
+            claim = _Claim(memory)
+            self._claims.add(claim)
             return Memory(memory.address, memory.size, claim)
 
 
@@ -63,21 +68,21 @@ class Arena:
     def __init__(self, budget: MemoryBudget) -> None:
         self._allocate = budget.allocate
         self._blocks: list[Memory] = []
-        self._mark = 0
-        self._wanted = 0
-        self.taken = 0
+        self._mark = 0  # the bytes that are in use in the last block
+        self._wanted = 0  # the least size of the next block
+        self.taken = 0  # the bytes handed out since the last rewind
 
     def take(self, size: int) -> int:
-        size = (size + 255) & -256 or 256
+        """Return the address of so many bytes, which is a multiple of 256."""
+        size = (size + 255) & -256 if size else 256
         self.taken += size
         if not self._blocks or self._mark + size > self._blocks[-1].size:
             if self._mark == 0:
                 self._blocks.clear()
             # Batches vary, and allocating is slow: pinned memory takes a millisecond a megabyte.
             wanted = max(size, self._wanted)
-            self._blocks.append(
-                self._allocate(size, wanted - size + min(wanted // 4, 64 << 20) + (1 << 20))
-            )
+            headroom = min(wanted // 4, 64 << 20) + (1 << 20)
+            self._blocks.append(self._allocate(size, wanted - size + headroom))
             self._mark = self._wanted = 0
         self._mark += size
         return self._blocks[-1].address + self._mark - size
@@ -93,6 +98,8 @@ class Arena:
     def rewind(self) -> None:
         """Take everything back. The GPU must have finished with it."""
         blocks = self._blocks
-        if len(blocks) > 1 or (blocks and blocks[0].size > _IDLE_BYTES >= 2 * self.taken > 0):
-            self._blocks, self._wanted = [], self.taken
+        is_little_used = 0 < 2 * self.taken <= _IDLE_BYTES
+        if len(blocks) > 1 or (blocks and blocks[0].size > _IDLE_BYTES and is_little_used):
+            self._blocks = []
+            self._wanted = self.taken
         self._mark = self.taken = 0

@@ -57,7 +57,9 @@ class _Session:
     """A hardware decoder for one format. Given another size, it would rescale and not say so."""
 
     def __init__(self, driver: Driver, format: Format) -> None:
-        self.format, self._driver, self._stream = format, driver, driver.new_stream()
+        self.format = format
+        self._driver = driver
+        self._stream = driver.new_stream()
         self._decoder = library().CreateDecoder(
             gpuid=driver.index,
             codec=getattr(library().cudaVideoCodec, CODECS[format.codec]),
@@ -68,8 +70,9 @@ class _Session:
 
     def decode(self, task: DecodeTask, memory: Memory) -> dict[int, Content] | None:
         """Return a task's frames in this memory, or None if others came than were expected."""
-        found: dict[int, Content] = {}
-        (height, width), size = self.format.size, _frame_bytes(self.format)
+        decoded: dict[int, Content] = {}
+        height, width = self.format.size
+        size = _frame_bytes(self.format)
         try:
             with demux.video_stream(task.clip.source, height * width) as (stream, _):
                 for segment in task.segments:
@@ -78,17 +81,17 @@ class _Session:
                         if (*picture.shape, picture.framesize()) != (height * 3 // 2, width, size):
                             raise _Refused
                         ranks.append(rank)
-                        if rank in segment.wanted and segment.wanted[rank] not in found:
-                            target = memory.address + len(found) * size
+                        if rank in segment.wanted and segment.wanted[rank] not in decoded:
+                            target = memory.address + len(decoded) * size
                             self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
-                            found[segment.wanted[rank]] = self._planes(
+                            decoded[segment.wanted[rank]] = self._planes(
                                 target, memory, task.clip.conversion.turn
                             )
                     if ranks != segment.expected():
                         return None
         finally:
             self._stream.synchronize()
-        return found
+        return decoded
 
     def _pictures(
         self, stream: Any, task: DecodeTask, segment: Segment
@@ -96,22 +99,34 @@ class _Session:
         """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
         convert = demux.self_contained(stream)
         packets = (
-            own for one in segments.packets_of(stream, task.clip, segment) for own in convert(one)
+            converted
+            for stored in segments.packets_of(stream, task.clip, segment)
+            for converted in convert(stored)
         )
         for packet in demux.with_end(packets):
             data = library().PacketData()
-            data.bsl_data, data.bsl = (0, 0) if packet is None else (packet.buffer_ptr, packet.size)
-            data.pts = 0 if packet is None else packet.pts + 1  # zero stands for no time
+            if packet is None:  # the end, which flushes the decoder
+                data.bsl_data = 0
+                data.bsl = 0
+                data.pts = 0
+            else:
+                data.bsl_data = packet.buffer_ptr
+                data.bsl = packet.size
+                data.pts = packet.pts + 1  # zero stands for no time
             for picture in self._decoder.Decode(data):
-                if (rank := picture.getPTS() - 1) >= segment.ranks[0]:
+                rank = picture.getPTS() - 1
+                if rank >= segment.ranks[0]:
                     yield rank, picture
 
-    def _planes(self, address: int, memory: Memory, turn: int) -> Planes:
-        (height, width), colours = self.format.size, self.format.colours
-        shape, dtype = (height * 3 // 2, width), np.dtype(np.uint8)
+    def _planes(self, address: int, memory: Memory, orientation: int) -> Planes:
+        """Return the frame at an address, which is NV12: u8 [height * 3 / 2, width]."""
+        height, width = self.format.size
+        colours = self.format.colours
+        shape = height * 3 // 2, width
+        dtype = np.dtype(np.uint8)
         owner = self._driver.array(address, shape, dtype, memory)
         data = DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype, owner)
-        return planes.turned(Planes(data, "nv12", **colours._asdict()), turn)
+        return planes.turned(Planes(data, "nv12", **colours._asdict()), orientation)
 
 
 def _frame_bytes(format: Format) -> int:
@@ -129,7 +144,10 @@ class Nvdec:
     def __init__(
         self, driver: Driver, budget: MemoryBudget, cap: int | None, workers: Workers
     ) -> None:
-        self._driver, self._budget, self._cap, self._workers = driver, budget, cap, workers
+        self._driver = driver
+        self._budget = budget
+        self._cap = cap
+        self._workers = workers
         self._engines: int | None = None
         self._idle: list[_Session] = []
         self._refused: deque[Format] = deque(maxlen=64)
@@ -138,18 +156,24 @@ class Nvdec:
     def work(self, shares: Iterable[list[DecodeTask]]) -> None:
         """Do each clip's tasks, on the engines and the CPU. Some may be left."""
         queues = defaultdict[Format | None, Queue](list)
-        others, fed = list[DecodeTask](), set[Format]()
-        free_bytes, feeders = self._frame_budget(), cache(lambda: Workers(self._count()))
+        others: Queue = []  # the tasks that only the CPU does
+        fed: set[Format] = set()  # the formats that an engine works on
+        free_bytes = self._frame_budget()
+        feeders = cache(lambda: Workers(self._count()))
         futures: list[Future[None]] = []
         try:
             for tasks in filter(None, shares):
-                queue = queues[format := tasks[0].clip.format]
+                format = tasks[0].clip.format
+                queue = queues[format]
                 for task in tasks:
-                    is_taken = self._suits(task) and _task_bytes(task) <= free_bytes
-                    free_bytes -= is_taken and _task_bytes(task)
-                    (queue if is_taken else others).append(task)
+                    if self._suits(task) and _task_bytes(task) <= free_bytes:
+                        free_bytes -= _task_bytes(task)
+                        queue.append(task)
+                    else:
+                        others.append(task)
                 queue.sort(key=_PIXELS)
-                for _ in range(max(self._sessions_for(queue), format in fed)):
+                least_sessions = 1 if format in fed else 0
+                for _ in range(max(self._sessions_for(queue), least_sessions)):
                     assert format
                     fed.add(format)
                     futures.append(feeders().submit(self._feed, format, queue))
@@ -177,10 +201,12 @@ class Nvdec:
     def _count(self) -> int:
         """Return the number of the GPU's engines, which may be none."""
         if self._engines is None:
-            self._engines, own = 0, library()
+            self._engines = 0
+            nvc = library()
             with suppress(Exception):  # it has no base class for its errors
-                codec, chroma = own.cudaVideoCodec.H264, getattr(own.cudaVideoChromaFormat, "420")
-                caps = own.GetDecoderCaps(self._driver.index, codec, chroma, 8)
+                codec = nvc.cudaVideoCodec.H264
+                chroma = getattr(nvc.cudaVideoChromaFormat, "420")
+                caps = nvc.GetDecoderCaps(self._driver.index, codec, chroma, 8)
                 self._engines = caps["num_decoder_engines"] if caps["supported"] else 0
         return self._engines
 
@@ -191,7 +217,8 @@ class Nvdec:
         return min(free_bytes, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else free_bytes
 
     def _suits(self, task: DecodeTask) -> bool:
-        format, traits = task.clip.format, task.clip.packets.traits
+        format = task.clip.format
+        traits = task.clip.packets.traits
         return (
             format is not None
             and format.codec in CODECS
@@ -202,7 +229,7 @@ class Nvdec:
 
     def _sessions_for(self, queue: Queue) -> int:
         worth = min(sum(task.pixels for task in queue) // SESSION_PIXELS, len(queue))
-        return worth and min(worth, self._count())
+        return min(worth, self._count()) if worth else 0
 
     def _feed(self, format: Format, queue: Queue) -> None:
         """Keep one engine busy. After any surprise its session goes, and PyAV has the task."""
@@ -210,7 +237,8 @@ class Nvdec:
             session = self._take(format)
             for task in _drained(queue):
                 try:
-                    session = session or _Session(self._driver, format)
+                    if session is None:
+                        session = _Session(self._driver, format)
                     # Freeing this waits for the device, so it outlasts the kernels that read it.
                     task.frames = session.decode(task, self._budget.allocate(_task_bytes(task)))
                 except (InputError, DeviceError, MemoryError):
@@ -218,16 +246,18 @@ class Nvdec:
                 except Exception:  # its errors have no base class
                     self._refused.append(format)
                     return
-                session = None if task.frames is None else session
+                if task.frames is None:
+                    session = None
             with self._lock:
-                self._idle += [session] if session else []
+                if session:
+                    self._idle.append(session)
                 del self._idle[: -self._count()]
 
     def _take(self, format: Format) -> _Session | None:
         with self._lock:
-            for place, session in enumerate(self._idle):
+            for index, session in enumerate(self._idle):
                 if session.format == format:
-                    return self._idle.pop(place)
+                    return self._idle.pop(index)
         return None
 
 
@@ -238,9 +268,9 @@ def _drained(queue: Queue) -> Iterator[DecodeTask]:
             yield queue.pop()
 
 
-def _help(own: Queue, shared: list[Queue], engines: int) -> None:
+def _help(cpu_tasks: Queue, shared: list[Queue], engines: int) -> None:
     """Do the CPU's tasks, and then the engines' smallest while they would not be done sooner."""
-    for task in _drained(own):
+    for task in _drained(cpu_tasks):
         frames.work(task)
     while sum(map(len, shared)) > engines * ENGINE_CORES:
         with suppress(IndexError):

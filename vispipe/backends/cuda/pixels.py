@@ -1,4 +1,4 @@
-"""The pixels step on the GPU: each row goes to the decoder for its kind, and then to the resize.
+"""The pixels step on the GPU: each table row goes to the decoder for its kind, then to the resize.
 
 What no decoder takes, or one gives up, is decoded by the CPU's threads and comes back as pixels.
 """
@@ -61,7 +61,7 @@ class _Unchecked(NamedTuple):
 
 
 class PixelStep:
-    """Resizes one table. `resized[row, k]` gets the address and strides of each result."""
+    """Resizes one table. `resized` [table rows, views, 4] gets the addresses and strides."""
 
     def __init__(
         self,
@@ -72,11 +72,14 @@ class PixelStep:
         workers: Workers,
         timings: Timings,
     ) -> None:
-        self.plan, self.table, self.space, self.scratch = plan, table, space, scratch
-        self.workers, self.timings = workers, timings
-        self.resized = np.zeros(
-            (len(table.cells), max(table.resized_count.tolist(), default=1), 4), I64
-        )
+        self.plan = plan
+        self.table = table
+        self.space = space
+        self.scratch = scratch
+        self.workers = workers
+        self.timings = timings
+        most_resized = max(table.resized_count.tolist(), default=1)
+        self.resized = np.zeros((len(table.cells), most_resized, 4), I64)
         self._max_cpu_pixels = 0.0
         self._unchecked: list[_Unchecked] = []
         self._decoding: dict[int, Future[Array | InputError]] = {}
@@ -84,15 +87,21 @@ class PixelStep:
     def start(self, max_cpu_pixels: float) -> None:
         """Queue all the work, and wait for the CPU's images but not for the GPU's statuses."""
         self._max_cpu_pixels = max_cpu_pixels
-        shares, kinds = [], self.table.alive_by_kind()
+        shares = []
+        kinds = self.table.alive_by_kind()
+        # These rows are left to the CPU, each with the reason.
         left = {row: _REASONS[kind] for kind in kinds.keys() - DECODERS for row in kinds[kind]}
         for kind in filter(kinds.__contains__, DECODERS):
-            decoder, rows = DECODERS[kind](self.table, self.space), kinds[kind]
+            decoder = DECODERS[kind](self.table, self.space)
+            rows = kinds[kind]
             if decoder.is_slow:
                 rows = on_cpu.unpostponed(self.table, rows, max_cpu_pixels)
-            if declined := rows and decoder.declines(rows):
-                left, rows = left | declined, [row for row in rows if row not in declined]
-            shares.append(share := self._fitting(decoder, rows, left))
+            declined = decoder.declines(rows) if rows else None
+            if declined:
+                left |= declined
+                rows = [row for row in rows if row not in declined]
+            share = self._fitting(decoder, rows, left)
+            shares.append(share)
             self.timings.route(decoder.route, len(share.rows))
         self._beside_the_cpu(shares, left)
 
@@ -103,10 +112,12 @@ class PixelStep:
             decoder, rows, address, arrived = self._unchecked.pop()
             arrived.synchronize()
             # An array of ctypes would make a class for each length, which only the collector frees.
-            if any(statuses := memoryview(ctypes.string_at(address, 4 * len(rows))).cast("I")):
-                own = {row: decoder.causes[v] for row, v in zip(rows, statuses, strict=True) if v}
-                self.timings.route(decoder.route, -len(own))
-                rejected |= own
+            statuses = memoryview(ctypes.string_at(address, 4 * len(rows))).cast("I")
+            if any(statuses):
+                pairs = zip(rows, statuses, strict=True)
+                causes = {row: decoder.causes[status] for row, status in pairs if status}
+                self.timings.route(decoder.route, -len(causes))
+                rejected |= causes
         if rejected:
             self._beside_the_cpu([], rejected)
         return bool(rejected)
@@ -123,7 +134,9 @@ class PixelStep:
 
     def queue(self, share: _Share) -> None:
         """Upload, decode and resize some rows, in groups that fit the scratch memory."""
-        decoder, space, table = share.decoder, self.space, self.table
+        decoder = share.decoder
+        space = self.space
+        table = self.table
         for run in runs_within(self.scratch.limit, share.needs):
             rows = share.rows[run]
             uploads = decoder.upload(rows, self.timings)
@@ -133,7 +146,7 @@ class PixelStep:
                     space, table, rows, places, decoder.lasts(rows), free, self.resized
                 )
                 space.flush()  # before the wait, so that no kernel waits for the bus
-                self.scratch.wait_for_turn(space, decoder.is_slow)
+                self.scratch.wait_for_block(space, decoder.is_slow)
                 # The resize does not wait for the statuses: a rejected image is simply dropped.
                 space.launch(launches, self.timings, decoder.phase)
                 if statuses:
@@ -143,7 +156,8 @@ class PixelStep:
 
     def _fitting(self, decoder: Decoder, rows: list[int], left: dict[int, str]) -> _Share:
         """Return the share of the rows that fit the scratch memory, and leave the others."""
-        share, limit = self.share(decoder, rows), self.scratch.limit
+        share = self.share(decoder, rows)
+        limit = self.scratch.limit
         if max(share.needs, default=0) <= limit:
             return share
         left |= {row: "too large" for row, n in zip(rows, share.needs, strict=True) if n > limit}
@@ -184,17 +198,23 @@ class PixelStep:
 
     def _take_decoded(self, rows: list[int]) -> None:
         """Wait for the CPU's pixels, and queue their resize. It resizes those too large for us."""
-        table, decoded, too_large = self.table, {}, dict[int, str]()
+        table = self.table
+        decoded: dict[int, Array] = {}
+        too_large: dict[int, str] = {}
         for row in rows:
-            if isinstance(pixels := self._decoding.pop(row).result(), InputError):
+            pixels = self._decoding.pop(row).result()
+            if isinstance(pixels, InputError):
                 table.errors[row] = pixels
             else:
                 decoded[row] = pixels
                 _native.describe(table.cells, row, pixels)
-        if (more := max(table.resized_count.tolist()) - self.resized.shape[1]) > 0:  # replanned
+        more = max(table.resized_count.tolist()) - self.resized.shape[1]
+        if more > 0:  # a row was planned again, and has more views
             self.resized = np.pad(self.resized, [(0, 0), (0, more), (0, 0)])
         self.queue(self._fitting(HostPixels(table, self.space), list(decoded), too_large))
         for row in too_large:
             resized = on_cpu.resized_images_of(table, row, decoded[row])
             uploaded = self.space.upload_arrays(resized, self.timings)
-            self.resized[row, : len(resized)] = [(own.address, *own.strides) for own in uploaded]
+            self.resized[row, : len(resized)] = [
+                (image.address, *image.strides) for image in uploaded
+            ]

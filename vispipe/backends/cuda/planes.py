@@ -24,27 +24,35 @@ def rgb_bytes(frame: Planes) -> int:
 
 
 def prepare(space: Workspace, frames: Sequence[Planes], start: int) -> tuple[Array, Launch, int]:
-    """Return the places of some frames' upright RGB from `start`, their launch, and their end.
+    """Prepare to write the upright RGB of some frames on the GPU, from the address `start` on.
 
-    Their parts are on the GPU.
+    Return (each one's address and three strides [frames, 4], the launch, the end address).
     """
-    records, places, blocks = [], [], 0
+    records = []
+    places = []
+    blocks = 0
     for frame in frames:
         record = planes.record(frame, list(map(planes.address_of, frame.parts)))
         records.append([blocks, start, *record])
         height, width = record[:2]
         places.append(_upright(start, height, width, planes.turn_of(frame)))
-        blocks += -(-((height + 1) // 2) * ((width + 3) // 4) // _THREADS)
+        threads = ((height + 1) // 2) * ((width + 3) // 4)  # each converts 2 x 4 pixels
+        blocks += -(-threads // _THREADS)
         start += rgb_bytes(frame)
     table = space.put(np.array(records, I64).tobytes())
     argument = _ARGUMENTS.pack(conversions=table, count=len(records))
     return np.array(places, I64), Launch(argument, KERNELS, [blocks]), start
 
 
-def _upright(address: int, height: int, width: int, turn: int) -> list[int]:
-    swaps, *flips = TURNS[turn]
-    axes, strides = [(height, 3 * aligned(width, 4)), (width, 3)], []
-    for (length, stride), is_flipped in zip(axes[:: -1 if swaps else 1], flips, strict=True):
-        address += is_flipped * (length - 1) * stride
+def _upright(address: int, height: int, width: int, orientation: int) -> list[int]:
+    """Return the address and the three strides that show stored RGB upright."""
+    swaps, *flips = TURNS[orientation]
+    axes = [(height, 3 * aligned(width, 4)), (width, 3)]  # each one's length and stride
+    if swaps:
+        axes.reverse()
+    strides = []
+    for (length, stride), is_flipped in zip(axes, flips, strict=True):
+        if is_flipped:
+            address += (length - 1) * stride
         strides.append(-stride if is_flipped else stride)
     return [address, *strides, 1]

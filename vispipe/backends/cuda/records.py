@@ -12,18 +12,24 @@ class Record:
     """A struct. Each field is a scalar type's name or another Record, alone or with a length."""
 
     def __init__(self, name: str, /, **fields: "str | Record | tuple[str | Record, int]") -> None:
-        self.name, self.texts = name, list[str]()
-        self._values, self._sequences = itemgetter(*fields), list[int]()
-        lines, layout = "", ""
-        for place, (field, spec) in enumerate(fields.items()):
+        self.name = name
+        self.texts: list[str] = []  # the CUDA declarations of the nested structs, and then its own
+        self._values = itemgetter(*fields)
+        self._sequences: list[int] = []  # the indices of the arrays of scalars, the last one first
+        lines = ""
+        layout = ""
+        for index, (field, spec) in enumerate(fields.items()):
             kind, count = spec if isinstance(spec, tuple) else (spec, None)
             if isinstance(kind, Record):
                 self.texts += kind.texts
                 layout += f"0q{kind.size * (count or 1)}s"
             else:
                 layout += f"{count or 1}{_CODES[kind]}"
-                self._sequences[:0] = [place] * (count is not None)  # the last comes first
-            lines += f"  {getattr(kind, 'name', kind)} {field}{f'[{count}]' * bool(count)};\n"
+                if count is not None:
+                    self._sequences.insert(0, index)
+            type_name = kind.name if isinstance(kind, Record) else kind
+            length = f"[{count}]" if count else ""
+            lines += f"  {type_name} {field}{length};\n"
         self._struct = struct.Struct(f"{layout}0q")
         self.size: int = self._struct.size
         self.texts.append(
@@ -34,8 +40,8 @@ class Record:
     def pack(self, **fields: Any) -> bytes:
         """Return the struct's bytes. A nested record, or an array of them, is given as bytes."""
         values = list(self._values(fields))
-        for place in self._sequences:
-            values[place : place + 1] = values[place]
+        for index in self._sequences:
+            values[index : index + 1] = values[index]
         return self._struct.pack(*values)
 
 

@@ -25,6 +25,7 @@ def prepare(
 ) -> list[Launch]:
     """Return the launches that resize the images at `places`, and write where the results go.
 
+    `places` [rows, 4] and `resized` [table rows, views, 4] hold an address and three strides.
     If the images `are_lasting` until the batch ends, a mere crop is a window on its image.
     """
     levels = _native.pack_resizes(

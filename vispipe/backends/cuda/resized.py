@@ -71,13 +71,18 @@ class DeviceImages(NamedTuple):
         return self._replace(places=places)
 
     def interpolated(self, views: Sequence[Sequence[View]], levels: Array) -> "DeviceImages":
-        space, places, jobs, blocks = self.step.space, np.zeros_like(self.places), [], 0
-        for image, own in enumerate(views):
-            for number, view in enumerate(own):
-                area, weights = math.prod(view.size), blur.kernel_of(view)
+        space = self.step.space
+        places = np.zeros_like(self.places)
+        jobs = []
+        blocks = 0
+        for image, image_views in enumerate(views):
+            for number, view in enumerate(image_views):
+                area = math.prod(view.size)
+                weights = blur.kernel_of(view)
+                target = space.kept.take(12 * area)  # three planes of f32
                 job = _JOB.pack(
                     first_block=blocks,
-                    target=(target := space.kept.take(12 * area)),
+                    target=target,
                     blur=space.put(weights.tobytes()) if weights.size > 1 else 0,
                     blur_size=weights.shape,
                     source=self.places[image, number].tolist(),
@@ -86,14 +91,15 @@ class DeviceImages(NamedTuple):
                 jobs.append(job)
                 places[image, number] = target, 4 * view.size[1], 4, 4 * area
                 blocks += blocks_for(area, _THREADS)
-        table, values = space.put(b"".join(jobs)), space.put(levels.tobytes())
+        table = space.put(b"".join(jobs))
+        values = space.put(levels.tobytes())
         argument = _JOBS.pack(jobs=table, levels=values, count=len(jobs))
         launch = Launch(argument, [INTERPOLATE], [blocks])
         space.launch([launch], self.step.timings, "kernel: resize in floats")
         return DeviceImages(places, self.step, F32)
 
     def interleave(self, sizes: Array, targets: Array) -> None:
-        """Write each resized image as packed RGB, at an address that is a multiple of 4."""
+        """Write images of `sizes` [n, 2] as packed RGB at `targets` [n], each a multiple of 4."""
         space = self.step.space
         block_offsets = np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS)))
         block_offsets = block_offsets.cumsum()
@@ -107,10 +113,12 @@ class DeviceImages(NamedTuple):
 
     def padded(self, layout: BatchLayout) -> DeviceRows:
         # Padding is one more resize, of a table whose inputs are the resized images.
-        count, step = len(self.places), self.step
+        count = len(self.places)
+        step = self.step
         top, left = numbers_of(layout.corners)
         view = View.whole(*numbers_of(layout.lengths)).window(-top, -left, *layout.size)
-        table, (_held, *views) = Table([None] * count), records.pack([view], count)
+        table = Table([None] * count)
+        _held, *views = records.pack([view], count)
         table.place[:] = self.places[:, 0]
         table.views[:] = matrix(views, count)
         table.resized_count[:] = 1
@@ -124,7 +132,11 @@ class DeviceImages(NamedTuple):
         return DeviceRows(places, (*size, 3), self.dtype)
 
     def patches(self, layout: BatchLayout, group: int) -> DeviceArray:
-        row_offsets, (size, _), pictures, blocks = layout.row_offsets(), layout.size, [], 0
+        """Return the patches as [rows, size, size, 3]."""
+        row_offsets = layout.row_offsets()
+        size = layout.size[0]
+        pictures = []
+        blocks = 0
         for (address, *strides), (down, across), first in zip(
             self.places[:, 0].tolist(), layout.grids.tolist(), row_offsets, strict=False
         ):
@@ -141,30 +153,36 @@ class DeviceImages(NamedTuple):
         return self._gathered(b"".join(pictures), blocks, row_offsets[-1], size, group)
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> DeviceArray:
+        """Return the patches as [rows, depth, size, size, 3]."""
         # The patches of all the runs' first frames come first, then those of their second ones.
-        row_offsets, (size, _) = np.array(layout.row_offsets()), layout.size
+        row_offsets = np.array(layout.row_offsets())
+        size = layout.size[0]
         down, across = layout.grids.repeat(depth, axis=0).T
         blocks = np.append(0, (-(-down * across * 3 * size // _THREADS)).cumsum())
         firsts = (row_offsets[:-1, None] + row_offsets[-1] * np.arange(depth)).ravel()
         counts = np.column_stack([down * across, across]).astype(np.uint32).view(I64)
         pictures = np.column_stack([blocks[:-1], firsts, self.places[:, 0], counts])
         count = int(row_offsets[-1])
-        own = self._gathered(pictures.tobytes(), int(blocks[-1]), count * depth, size, group)
-        step, *inner = own.strides
-        shape, strides = (count, depth, *own.shape[1:]), (step, count * step, *inner)
-        return DeviceArray(own.address, shape, strides, self.dtype)
+        flat = self._gathered(pictures.tobytes(), int(blocks[-1]), count * depth, size, group)
+        step, *inner = flat.strides
+        shape = count, depth, *flat.shape[1:]
+        strides = step, count * step, *inner
+        return DeviceArray(flat.address, shape, strides, self.dtype)
 
     def _gathered(
         self, pictures: bytes, blocks: int, count: int, size: int, group: int
     ) -> DeviceArray:
-        """Return the `count` patches that some records of pictures describe."""
-        space, area, width = self.step.space, size * size, self.dtype.itemsize
-        table, target = space.put(pictures), space.kept.take(count * 3 * area * width)
+        """Return the patches [count, size, size, 3] that some records of pictures describe."""
+        space = self.step.space
+        area = size * size
+        itemsize = self.dtype.itemsize
+        table = space.put(pictures)
+        target = space.kept.take(count * 3 * area * itemsize)
         number = len(pictures) // _PICTURE.size
         argument = _ARGUMENTS.pack(
             pictures=table, target=target, count=number, size=size, group=group
         )
         launch = Launch(argument, [PATCHES[self.dtype]], [blocks])
         space.launch([launch], self.step.timings, "kernel: patches")
-        strides = 3 * area * width, size * width, width, area * width
+        strides = 3 * area * itemsize, size * itemsize, itemsize, area * itemsize
         return DeviceArray(target, (count, size, size, 3), strides, self.dtype)

@@ -8,7 +8,7 @@ import math
 import os
 import weakref
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -22,20 +22,28 @@ _SPARE_BYTES = 256 << 20  # freed outputs are kept for reuse up to this, or to t
 _DLPACK_CODES = {TYPES["u8"]: 1, TYPES["f16"]: 2, TYPES["f32"]: 2, TYPES["bf16"]: 4}
 
 
+class _PoolBlock(Protocol):
+    """What is used of `cupy.cuda.MemoryPointer`."""
+
+    mem: Any
+
+
 class Outputs:
     """A pipeline's own pool, so that CuPy's shared one is left alone and `close` can empty it."""
 
     def __init__(self, driver: Driver) -> None:
-        self.driver, self.pool = driver, driver.new_pool()
+        self.driver = driver
+        self.pool = driver.new_pool()
         # Blocks that JAX has read, on streams that it does not name.
-        self.quarantine: list[Any] = []
+        self.quarantine: list[_PoolBlock] = []
 
     @property
     def size(self) -> int:
         return int(self.pool.total_bytes())
 
     def new(self, shape: tuple[int, ...], dtype: DType, stream: Any) -> "DeviceResult":
-        size, before = dtype.itemsize * math.prod(shape), self.pool.total_bytes()
+        size = dtype.itemsize * math.prod(shape)
+        before = self.pool.total_bytes()
         with stream:
             lease = _Lease(self, self.pool.malloc(size), stream, is_ours=True)
         if self.pool.total_bytes() > before:
@@ -60,7 +68,10 @@ class _Lease:
     """Holds an output's memory until it is dropped and its readers have finished."""
 
     def __init__(self, outputs: Outputs, block: Any, stream: Any, is_ours: bool) -> None:
-        self.outputs, self.block, self.stream, self.is_ours = outputs, block, stream, is_ours
+        self.outputs = outputs
+        self.block = block
+        self.stream = stream
+        self.is_ours = is_ours
         self.readers: dict[int, Any] = {}
         self.has_unknown_readers = False
         self.ready: Event | None = None
@@ -93,9 +104,12 @@ class DeviceResult:
     def __init__(
         self, lease: _Lease, address: int, shape: tuple[int, ...], dtype: DType, owner: Any = None
     ) -> None:
-        self._lease, self._driver = lease, lease.outputs.driver
+        self._lease = lease
+        self._driver = lease.outputs.driver
         self._owner = owner or _native.shared_reference(lease)  # one for all of an output's parts
-        self.address, self.shape, self.dtype = address, shape, dtype
+        self.address = address
+        self.shape = shape
+        self.dtype = dtype
 
     def finish(self, event: Event) -> None:
         """Say that the work which writes it has been queued, and ends at this event."""
@@ -138,9 +152,11 @@ class DeviceResult:
         import torch
 
         # Nothing here frees the GIL needlessly: among many clients that is slow.
-        driver, code = self._driver, _DLPACK_CODES.get(self.dtype)
+        driver = self._driver
+        code = _DLPACK_CODES.get(self.dtype)
         self._lease.lend(driver.torch_stream())
-        kind, device = (code or 0, self.dtype.itemsize), (driver.dlpack_device, driver.index)
+        kind = code or 0, self.dtype.itemsize
+        device = driver.dlpack_device, driver.index
         tensor = torch.from_dlpack(
             _native.to_dlpack(self.address, self.shape, *kind, *device, self._owner)
         )

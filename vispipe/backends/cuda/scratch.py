@@ -31,17 +31,19 @@ class _Block:
 
 
 class Scratch:
-    """Blocks of `limit` bytes in all. Threads take turns by a lock, and streams by events."""
+    """Blocks of `limit` bytes in all. A lock orders the threads, and events the streams."""
 
     def __init__(self, driver: Driver, budget: MemoryBudget, limit: int) -> None:
-        self._driver, self._budget, self.limit = driver, budget, limit
+        self._driver = driver
+        self._budget = budget
+        self.limit = limit
         self._blocks: list[_Block] = []  # the one that was leased last comes last
         self._user: tuple[Workspace, Any] | None = None  # with the stream that it came from
         self._lock = threading.Lock()
 
     @contextmanager
     def lease(self, size: int) -> Iterator[int]:
-        """Give a block's address, for work that is queued within, after `wait_for_turn`."""
+        """Give a block's address, for work that is queued within, after `wait_for_block`."""
         with self._lock:
             block = self._choose(max(size, 1))
             self._blocks.remove(block)
@@ -50,18 +52,21 @@ class Scratch:
                 yield block.memory.address
             finally:
                 if self._user:
-                    (space, stream), self._user = self._user, None
+                    space, stream = self._user
+                    self._user = None
                     block.free = space.mark()
                     space.return_to(stream)
 
-    def wait_for_turn(self, space: Workspace, is_slow: bool) -> None:
+    def wait_for_block(self, space: Workspace, is_slow: bool) -> None:
         """Put a workspace's further work behind the last that the leased block was given."""
-        block, stream = self._blocks[-1], space.stream
+        block = self._blocks[-1]
+        stream = space.stream
         if is_slow:
             space.move_to(block.stream)
         if block.free:
             space.wait_for(block.free)
-        self._user, block.is_slow = (space, stream), is_slow
+        self._user = space, stream
+        block.is_slow = is_slow
 
     def release(self, keep: Sequence[_Block] = ()) -> None:
         for block in self._blocks:
@@ -82,7 +87,8 @@ class Scratch:
         ):
             if fitting:
                 return fitting[0]
-            held, free_bytes = [], self.limit
+            held = []
+            free_bytes = self.limit
         self.release(keep=held)
         memory = self._budget.allocate(size, max(min(size // 4, free_bytes - size), 0))
         self._blocks.append(_Block(memory, self._driver.new_stream()))

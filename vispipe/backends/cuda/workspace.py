@@ -21,12 +21,15 @@ _MAX_IDLE_WORKSPACES = 4
 
 def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:
     """Yield runs of the needs that add up to the limit or less, or else hold only one."""
-    start, free_bytes = 0, limit
-    for index, need in enumerate(needs if sum(needs) > limit else ()):
-        if need > free_bytes and index > start:
-            yield slice(start, index)
-            start, free_bytes = index, limit
-        free_bytes -= need
+    start = 0
+    if sum(needs) > limit:
+        free_bytes = limit
+        for index, need in enumerate(needs):
+            if need > free_bytes and index > start:
+                yield slice(start, index)
+                start = index
+                free_bytes = limit
+            free_bytes -= need
     if needs:
         yield slice(start, len(needs))
 
@@ -45,7 +48,8 @@ class Workspace:
     """One batch's memory, and the stream that its work currently goes to."""
 
     def __init__(self, pool: "Workspaces") -> None:
-        self.driver, self.threads = pool.driver, pool.threads
+        self.driver = pool.driver
+        self.threads = pool.threads
         self._scratch_bytes = pool.limits.scratch_bytes
         self._wave = pool.limits.staging_bytes  # the most that is staged at once
         self.own_stream = self.stream = self.driver.new_stream()
@@ -55,7 +59,7 @@ class Workspace:
         self.group_inputs = Arena(pool.device)  # what one group of images needs until it is resized
         self.kept = Arena(pool.device)  # what the batch needs until it is done
         self.arenas = self._staging, self._host_records, self._records, self.group_inputs, self.kept
-        self.held: list[Any] = []  # objects whose memory queued work still uses
+        self.held: list[object] = []  # objects whose memory queued work still uses
         self._unsent: list[_Unsent] = []
         self._mark: Event | None = None  # an event that no work has been queued behind
         self._apart: list[Event] = []  # the ends of work that `stream` does not yet wait for
@@ -71,7 +75,8 @@ class Workspace:
         """Undo `move_to`. Further work runs beside what was queued meanwhile, until `join`."""
         if stream is not self.stream:
             self._apart.append(self.mark())
-            self.stream, self._mark = stream, None
+            self.stream = stream
+            self._mark = None
 
     def join(self) -> None:
         while self._apart:
@@ -83,14 +88,18 @@ class Workspace:
 
     def mark(self) -> Event:
         """Return an event that follows all the queued work."""
-        self._mark = self._mark or self.driver.record(self.stream)
+        if self._mark is None:
+            self._mark = self.driver.record(self.stream)
         return self._mark
 
     def reset(self, stream: Any, is_done: bool = False) -> None:
         """Take all the memory back for a new batch, once the GPU has finished the last one."""
         if self._mark and not is_done:
             self._mark.synchronize()
-        self.stream, self._mark, self._unsent, self.held = stream, None, [], []
+        self.stream = stream
+        self._mark = None
+        self._unsent = []
+        self.held = []
         for arena in self.arenas:
             arena.rewind()
 
@@ -106,7 +115,8 @@ class Workspace:
         """Queue kernels as one phase, which starts where the last one ended if it `follows`."""
         if launches:
             self.flush()
-            start, compiling = self._begin(phase, follows), 0.0
+            start = self._begin(phase, follows)
+            compiling = 0.0
             try:
                 for launch in launches:
                     compiling += self.driver.launch(launch, self.stream)
@@ -115,9 +125,11 @@ class Workspace:
 
     def reserve(self, size: int) -> tuple[int, int]:
         """Return where to write some records, and where the next `flush` puts them on the GPU."""
-        source, target = self._host_records.take(size), self._records.take(size)
+        source = self._host_records.take(size)
+        target = self._records.take(size)
         blocks = self._host_records.block, self._records.block
-        if self._unsent and (last := self._unsent[-1]).blocks == blocks:
+        last = self._unsent[-1] if self._unsent else None
+        if last and last.blocks == blocks:
             last.size = source + size - last.source  # one copy serves both
         else:
             self._unsent.append(_Unsent(source, target, size, blocks))
@@ -141,13 +153,15 @@ class Workspace:
         Each is a multiple of 16. The memory may change on return.
         """
         addresses = _native.lay_out(spans, 0)
-        if not (total := addresses[-1]):
+        total = addresses[-1]
+        if not total:
             return addresses
         if arena is self.group_inputs and arena.taken > max(self._scratch_bytes - total, 0):
             self.join()
             self.stream.synchronize()  # the groups before have been queued
             arena.rewind()
-        target, start = arena.take(total), self._begin("upload", follows=False)
+        target = arena.take(total)
+        start = self._begin("upload", follows=False)
         try:
             self.send(spans, total, target)
         finally:
@@ -158,12 +172,12 @@ class Workspace:
         self, hosts: Sequence[Array], timings: Timings | None, arena: Arena | None = None
     ) -> list[DeviceArray]:
         """Return copies, by default for the whole batch. Strides are kept if they waste little."""
-        found = [_span(array) for array in hosts]
-        spans = np.array([span for _, *span in found], I64).tobytes()
+        located = [_span(array) for array in hosts]
+        spans = np.array([span for _, *span in located], I64).tobytes()
         addresses = self.upload_spans(spans, arena or self.kept, timings)[:-1]
         return [
             DeviceArray(address + a.ctypes.data - low, a.shape, a.strides, a.dtype)
-            for address, (a, low, _) in zip(addresses, found, strict=True)
+            for address, (a, low, _) in zip(addresses, located, strict=True)
         ]
 
     def send(self, spans: bytes, total: int, target: int) -> None:
@@ -173,17 +187,21 @@ class Workspace:
             if self._staging.taken + size > self._wave:
                 self.stream.synchronize()
                 self._staging.rewind()
-            staged, self._mark = self._staging.take(size), None
+            staged = self._staging.take(size)
+            self._mark = None
             copy = staged, target + start, self.driver.copy_function, self.stream.ptr
             self.driver.check(_native.upload(spans, start, size, *copy, self.threads), "upload")
 
     def _begin(self, phase: str, follows: bool) -> Event:
-        start, self._mark = (follows and self._mark) or self.driver.record(self.stream), None
+        """Start a timed phase, and return the event at its start."""
+        start = self._mark if follows and self._mark else self.driver.record(self.stream)
+        self._mark = None
         self.driver.push_range(phase)
         return start
 
     def _end(self, timings: Timings | None, phase: str, start: Event, compiling: float = 0) -> None:
-        driver, stop = self.driver, self.mark()
+        driver = self.driver
+        stop = self.mark()
         driver.pop_range()
         if timings:
             timings.add(phase, lambda: max(driver.seconds(start, stop) - compiling, 0))
@@ -205,7 +223,9 @@ class Workspaces:
     """A pool of workspaces, each reused only when the GPU has finished its last batch."""
 
     def __init__(self, driver: Driver, limits: Limits, threads: int) -> None:
-        self.driver, self.limits, self.threads = driver, limits, threads
+        self.driver = driver
+        self.limits = limits
+        self.threads = threads
         self.device = MemoryBudget(
             driver.allocate, limits.max_device_bytes, "max_device_bytes", self.reclaim
         )
@@ -218,7 +238,8 @@ class Workspaces:
     def acquire(self, stream: Any) -> Workspace:
         """Return a workspace that works on this stream or, given None, on its own."""
         with self._lock:
-            if is_done := bool(self._idle) and self._idle[-1].mark().is_done():
+            is_done = bool(self._idle) and self._idle[-1].mark().is_done()
+            if is_done:
                 space = self._idle.pop()  # the latest is the likeliest to have the right sizes
             elif len(self._idle) >= 2:  # enough to keep the GPU fed
                 space = self._idle.pop(-2)

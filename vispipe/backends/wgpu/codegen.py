@@ -64,8 +64,8 @@ def generate(value: Expr, axes: tuple[str, ...], fold: Fold | None) -> Generated
     fields += [f"{name}_{n}" for n in range(len(operands)) for name in ("records", "pitch")]
     lines = ["fn evaluate(index: u32, step: u32) -> Bits {", "  var rest = index;"]
     for number, axis in reversed(list(enumerate(axes))):
-        place = "step" if fold and axis == fold.axis else f"rest % args.extent_{number}"
-        lines.append(f"  let at{number} = {place}; rest /= args.extent_{number};")
+        index = "step" if fold and axis == fold.axis else f"rest % args.extent_{number}"
+        lines.append(f"  let at{number} = {index}; rest /= args.extent_{number};")
     names: dict[Expr, str] = {}
     for node in nodes(value):
         args = [names[arg] for arg in node.args]
@@ -108,7 +108,7 @@ def _load(leaf: Leaf, number: int, axes: tuple[str, ...], level: str = "") -> st
     record = f"args.records_{number}"
     if BATCH in leaf.axes:
         record += f" + at{axes.index(BATCH)} * args.pitch_{number}"
-    places = [f"at{axes.index(axis)}" if axis in axes else f"{level}.x" for axis in leaf.axes]
-    steps = [f" + {at} * word({record} + {4 * i})" for i, at in enumerate(places, 1)]
+    indices = [f"at{axes.index(axis)}" if axis in axes else f"{level}.x" for axis in leaf.axes]
+    steps = [f" + {at} * word({record} + {4 * i})" for i, at in enumerate(indices, 1)]
     kind = "bool" if leaf.dtype == BOOL else 8 * leaf.dtype.itemsize
     return f"load_{kind}(word({record}){''.join(steps)})"

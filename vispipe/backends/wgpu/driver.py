@@ -48,9 +48,10 @@ def library() -> Any:
 
 
 @cache
-def _found() -> tuple[int, list[Adapter]]:
+def _enumerated() -> tuple[int, list[Adapter]]:
     """Return this process's number, and its adapters."""
-    wgpu, found = library(), []
+    wgpu = library()
+    usable = []
     try:
         from wgpu.backends.wgpu_native.extras import set_instance_extras
 
@@ -71,28 +72,29 @@ def _found() -> tuple[int, list[Adapter]]:
                 limits["max-compute-workgroups-per-dimension"],
                 handle,
             )
-            found.append(adapter)
+            usable.append(adapter)
     order = ["discrete", "integrated", "other", "software"]
-    return os.getpid(), sorted(found, key=lambda adapter: order.index(adapter.kind))
+    return os.getpid(), sorted(usable, key=lambda adapter: order.index(adapter.kind))
 
 
 def adapters() -> list[Adapter]:
     """Return the adapters in the order of their numbers, which is the strongest kind first."""
-    process, found = _found()
+    process, usable = _enumerated()
     if process != os.getpid():
         raise DeviceError(FORKED)
-    return found
+    return usable
 
 
 def connect(index: int) -> "Driver":
     """Return the process's one driver for an adapter, or a new one if that has been lost."""
     with _lock:
-        if not (found := adapters()):
+        usable = adapters()
+        if not usable:
             raise DeviceError(NO_ADAPTER)
-        if index >= len(found):
+        if index >= len(usable):
             raise DeviceError(f"there is no wgpu:{index}; `vispipe doctor` lists the adapters")
         if index not in _drivers or _drivers[index].is_lost:
-            _drivers[index] = Driver(f"wgpu:{index}", found[index])
+            _drivers[index] = Driver(f"wgpu:{index}", usable[index])
         return _drivers[index]
 
 
@@ -112,7 +114,10 @@ class Driver:
     """An open adapter. Any thread may call its methods, within `errors`."""
 
     def __init__(self, name: str, adapter: Adapter) -> None:
-        self.name, self.adapter, self.is_lost, self._wgpu = name, adapter, False, library()
+        self.name = name
+        self.adapter = adapter
+        self.is_lost = False
+        self._wgpu = library()
         self.self_test_result: str | None = None  # once it is known
         self.shader = lru_cache(maxsize=_MAX_SHADERS)(self._compile)
         with self.errors():
@@ -132,7 +137,8 @@ class Driver:
         except (self._wgpu.GPUError, self._wgpu.GPUPipelineError, RuntimeError) as error:
             cause = " ".join(str(error).rpartition("Caused by:")[2].split())
             if "lost" in cause.lower():
-                self.is_lost, cause = True, f"the device was lost; make a new Pipeline ({cause})"
+                self.is_lost = True
+                cause = f"the device was lost; make a new Pipeline ({cause})"
             elif "memory" in cause.lower():
                 cause = f"out of memory; use smaller batches ({cause})"
                 raise out_of_memory(f"{self.name}: {cause}") from None
@@ -150,7 +156,7 @@ class Driver:
         return self.device.create_buffer(size=size, usage="MAP_READ|COPY_DST")
 
     def write(self, buffer: Any, address: int, data: Array) -> None:
-        """Queue an upload of some bytes, which are rounded up to whole words."""
+        """Queue an upload of u8 [n], which are rounded up to whole words."""
         whole = len(data) // 4 * 4
         if whole:
             self.device.queue.write_buffer(buffer, address, data[:whole])
@@ -158,7 +164,7 @@ class Driver:
             self.device.queue.write_buffer(buffer, address + whole, np.resize(data[whole:], 4))
 
     def read(self, buffer: Any, address: int, into: Array, through: Any) -> None:
-        """Download some bytes through a readable buffer."""
+        """Download into u8 [n], through a readable buffer."""
         size = len(into) + -len(into) % 4
         self.copy([(buffer, address, through, 0, size)])
         through.map_sync("READ_NOSYNC", 0, size)
@@ -175,7 +181,9 @@ class Driver:
     def dispatch(self, shader: Any, head: int, source: Any, target: Any, workgroups: int) -> None:
         """Run a kernel to its end. Its arguments are the first `head` bytes of `source`."""
         bound = {"buffer": source, "size": head}, {"buffer": source}, {"buffer": target}
-        entries = [{"binding": number, "resource": own} for number, own in enumerate(bound)]
+        entries = [
+            {"binding": number, "resource": resource} for number, resource in enumerate(bound)
+        ]
         group = self.device.create_bind_group(layout=self._bindings, entries=entries)
         encoder = self.device.create_command_encoder()
         work = encoder.begin_compute_pass()

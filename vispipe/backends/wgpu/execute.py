@@ -33,12 +33,14 @@ def kernels_of(program: Program) -> Iterator[tuple[str, Kernel]]:
         if isinstance(step, Multiply):
             yield step.name, MATMUL
         else:
-            yield from ((step.name, own.kernel) for own in _generate(step))
+            for generated in _generate(step):
+                yield step.name, generated.kernel
 
 
 def _generate(step: Step) -> list[Generated]:
     """Return a step's kernel, and for a reduction the one that carries on from its results."""
-    axes, values = tuple(step.frame.axes), [step.value]
+    axes = tuple(step.frame.axes)
+    values = [step.value]
     if step.reduce:
         values.append(load(Leaf("partial results", axes, step.value.dtype)))
     return [codegen.generate(value, axes, step.reduce) for value in values]
@@ -48,7 +50,8 @@ class Executor:
     """Holds a pipeline's generated kernels, and its constants on the adapter."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self._generated = runner, lru_cache(maxsize=256)(_generate)
+        self.runner = runner
+        self._generated = lru_cache(maxsize=256)(_generate)
         self.constant = lru_cache(maxsize=1024)(
             lambda leaf: runner.resident(Strided.of(stored(leaf)), Timings())
         )
@@ -58,11 +61,12 @@ class Executor:
     ) -> Strided:
         """Return the dense output. Inputs are arrays or lists of rows."""
         reads = [_reads(step) for step in program.steps]
-        readers = Counter(leaf for own in reads for leaf in own)
+        readers = Counter(leaf for operands in reads for leaf in operands)
         memory = {leaf: self._bind(x, readers[leaf] > 1, timings) for leaf, x in bound.items()}
-        for step, own in zip(program.steps, reads, strict=True):
+        for step, operands in zip(program.steps, reads, strict=True):
             tensors: dict[Leaf, Any] = {
-                leaf: memory[leaf] if leaf.value is None else self.constant(leaf) for leaf in own
+                leaf: memory[leaf] if leaf.value is None else self.constant(leaf)
+                for leaf in operands
             }
             shape = shape_of(shapes, step.target)
             if 0 in shape:
@@ -72,7 +76,7 @@ class Executor:
             else:
                 result = self._step(step, sizes_of(shapes, step.frame), tensors, timings)
             memory[step.target] = last = result.reshaped(shape)
-            readers.subtract(own)
+            readers.subtract(operands)
             memory = {leaf: tensor for leaf, tensor in memory.items() if readers[leaf]}
         return last
 
@@ -86,19 +90,24 @@ class Executor:
     def _step(
         self, step: Step, sizes: dict[str, int], tensors: Mapping[Leaf, Readable], timings: Timings
     ) -> Strided:
-        fold, (own, *later) = step.reduce, self._generated(step)
+        fold = step.reduce
+        generated, *later = self._generated(step)
         if fold and sizes[fold.axis] == 0:
             return Strided.of(np.full([*(sizes | {fold.axis: 1}).values()], fold.identity))
         while True:
             left = sizes | {fold.axis: math.ceil(sizes[fold.axis] / GROUP)} if fold else sizes
-            describe = partial(_launch, own, sizes, tensors, fold)
+            describe = partial(_launch, generated, sizes, tensors, fold)
             result = self.runner.make(tuple(left.values()), describe, timings, step.name)
             if not fold or left[fold.axis] == 1:
                 return result
-            own, sizes, tensors = later[0], left, {later[0].operands[0]: result}
+            generated = later[0]
+            sizes = left
+            tensors = {generated.operands[0]: result}
 
     def _multiply(self, left: Strided, right: Strided, timings: Timings, name: str) -> Strided:
-        m, (k, n) = math.prod(left.shape[:-1]), right.shape
+        """Return f32 [..., k] times [k, n] as [m, n]."""
+        m = math.prod(left.shape[:-1])
+        k, n = right.shape
         left = left.reshaped((m, k))
         sums = Strided.of(np.broadcast_to(np.float32(0), (m, n)) if k else np.zeros((m, n), F32))
         for first in range(0, k, MAX_TERMS):
@@ -113,30 +122,35 @@ def _reads(step: Step | Multiply) -> list[Leaf]:
 
 
 def _launch(
-    own: Generated,
+    generated: Generated,
     sizes: dict[str, int],
     tensors: Mapping[Leaf, Readable],
     fold: Fold | None,
     box: Box,
 ) -> Launch:
     """Return the launch of a generated kernel for a part of its target."""
-    shape, cuts = shape_of_box(box), dict(zip(sizes, box, strict=True))
-    launch = Launch(own.kernel, shape, own.cost)
+    shape = shape_of_box(box)
+    cuts = dict(zip(sizes, box, strict=True))
+    launch = Launch(generated.kernel, shape, generated.cost)
     launch.set(**{f"extent_{number}": extent for number, extent in enumerate(shape)})
     if fold:
-        along, groups = list(sizes).index(fold.axis), cuts[fold.axis]
-        start, stop = groups.start * GROUP, min(groups.stop * GROUP, sizes[fold.axis])
+        along = list(sizes).index(fold.axis)
+        groups = cuts[fold.axis]
+        start = groups.start * GROUP
+        stop = min(groups.stop * GROUP, sizes[fold.axis])
         cuts[fold.axis] = slice(start, stop)
         launch.set(inner=math.prod(shape[along + 1 :]), groups=shape[along], length=stop - start)
-    for number, leaf in enumerate(own.operands):
+    for number, leaf in enumerate(generated.operands):
         lengths = zip(leaf.axes, tensors[leaf].shape, strict=True)
         kept = [cuts[axis] if size > 1 and axis in cuts else slice(None) for axis, size in lengths]
         tensor = tensors[leaf].cut(*kept)
         parts = tensor.parts if isinstance(tensor, Stack) else [tensor]
-        records, pitch = np.array([launch.place(part) for part in parts]), 0
+        records = np.array([launch.place(part) for part in parts])  # [parts, 1 + axes]
+        pitch = 0
         if len(parts) > 1:
             # Each row gets its part's record, whose address is where row zero would be.
-            counts, pitch = np.array([part.shape[0] for part in parts]), 4 * records.shape[1]
+            counts = np.array([part.shape[0] for part in parts])
+            pitch = 4 * records.shape[1]
             records[:, 0] -= (counts.cumsum() - counts) * records[:, 1]
             records = records.repeat(counts, axis=0)
         launch.set(**{f"records_{number}": launch.put(words(records)), f"pitch_{number}": pitch})
@@ -144,7 +158,8 @@ def _launch(
 
 
 def _product(sums: Strided, left: Strided, right: Strided, box: Box) -> Launch:
-    (rows, columns), terms = box, right.shape[0]
+    rows, columns = box
+    terms = right.shape[0]
     launch = Launch(MATMUL, shape_of_box(box), terms)
     launch.set(columns=launch.shape[1], terms=terms)
     parts = sums.cut(rows, columns), left.cut(rows), right.cut(slice(None), columns)

@@ -59,13 +59,14 @@ def _declarations() -> str:
     lines = [f"const THREADS = {THREADS};"]
     for dtype in TYPES.values():
         low, high = dtypes.limits(dtype)
-        fraction, edges = 0, [high, high, 0]
+        fraction = 0
+        edges = [high, high, 0]  # the greatest finite value, what overflow gives, and NaN
         if dtypes.is_float(dtype):
             has_infinity = np.isinf(np.array(math.inf).astype(dtype))
             fraction = ml_dtypes.finfo(dtype).nmant
             edges = [high, math.inf if has_infinity else high, math.nan]
         bits = ", ".join(literal(np.array(edge, dtype)) for edge in edges)
         is_signed = "true" if low < 0 else "false"
-        own = f"Format({8 * dtype.itemsize}, {fraction}, {is_signed}, {bits})"
-        lines.append(f"const {format_name(dtype)} = {own};")
+        record = f"Format({8 * dtype.itemsize}, {fraction}, {is_signed}, {bits})"
+        lines.append(f"const {format_name(dtype)} = {record};")
     return "\n".join(lines)

@@ -36,7 +36,10 @@ class Launch:
     """
 
     def __init__(self, kernel: Kernel, shape: Shape, cost: int) -> None:
-        self.kernel, self.shape, self.cost, self.pieces = kernel, shape, cost, list[Piece]()
+        self.kernel = kernel
+        self.shape = shape
+        self.cost = cost
+        self.pieces: list[Piece] = []
         self.arguments = {"first_thread": 0, "count": math.prod(shape)}
         self.head = self.source_bytes = aligned(4 * len(kernel.arguments), 16)
         self.target_bytes = aligned(math.prod(shape) * kernel.dtype.itemsize)
@@ -49,7 +52,8 @@ class Launch:
 
     def place(self, tensor: Strided) -> tuple[int, ...]:
         """Add a tensor. Return its address and its strides, which are zero where it broadcasts."""
-        (low, high), address = tensor.span, self.source_bytes
+        low, high = tensor.span
+        address = self.source_bytes
         shape = [n if step else 1 for n, step in zip(tensor.shape, tensor.strides, strict=True)]
         tensor = tensor._replace(shape=tuple(shape))
         if tensor.is_on_host and high - low > 2 * tensor.nbytes:
@@ -61,7 +65,7 @@ class Launch:
             placed = tensor._replace(address=tensor.address - low)
         self.pieces.append(piece)
         self.source_bytes += aligned(piece.size)
-        strides = (step * (n > 1) for n, step in zip(shape, placed.strides, strict=True))
+        strides = (step if n > 1 else 0 for n, step in zip(shape, placed.strides, strict=True))
         return address + placed.address, *strides
 
     def put(self, array: Array) -> int:
@@ -74,5 +78,5 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def words(numbers: Sequence[int] | Array) -> Array:
-    """Return numbers as a kernel's words, in which the negative ones wrap."""
+    """Return numbers as a kernel's u32 words, in which the negative ones wrap."""
     return np.asarray(numbers, I64).astype(np.uint32)

@@ -32,12 +32,14 @@ class Runner:
     """A pipeline's use of an adapter. A tensor that does not fit a binding stays on the host."""
 
     def __init__(self, driver: Driver, limits: Limits) -> None:
-        self.driver, self._cap = driver, limits.max_device_bytes
+        self.driver = driver
+        self._cap = limits.max_device_bytes
         self._capacity = min(driver.adapter.binding_bytes, limits.scratch_bytes, _MAX_BINDING)
         self._chunk = min(_CHUNK, limits.staging_bytes // 8 * 8)
         self._copiers = Workers(min(limits.threads or cores(), _COPIERS))
         self._launching = threading.Semaphore(CONCURRENT_CALLS)
-        self._lock, self._buffers = threading.Lock(), weakref.WeakSet[Any]()
+        self._lock = threading.Lock()
+        self._buffers = weakref.WeakSet[Any]()
         self._readable = deque[Any](maxlen=_COPIERS)
 
     def memory(self) -> dict[str, int]:
@@ -51,10 +53,12 @@ class Runner:
 
     def make(self, shape: Shape, describe: Describe, timings: Timings, name: str) -> Strided:
         """Return the dense target of some work. If that has to be split, it is on the host."""
-        launch = describe(box := whole_box(shape))
+        box = whole_box(shape)
+        launch = describe(box)
         if self._fits(launch):
             return self._run(launch, timings, name)
-        target, waiting = np.empty(shape, launch.kernel.dtype), [(box, launch)]
+        target = np.empty(shape, launch.kernel.dtype)
+        waiting = [(box, launch)]
         while waiting:
             box, launch = waiting.pop()
             if self._fits(launch):
@@ -100,10 +104,10 @@ class Runner:
     def _halves(self, box: Box, launch: Launch, describe: Describe) -> list[tuple[Box, Launch]]:
         """Halve the first axis that saves a fair share of the bytes, or else the best one."""
         choices = []
-        for axis, own in enumerate(box):
-            if own.stop - own.start > 1:
-                middle = (own.start + own.stop) // 2
-                sides = slice(middle, own.stop), slice(own.start, middle)
+        for axis, span in enumerate(box):
+            if span.stop - span.start > 1:
+                middle = (span.start + span.stop) // 2
+                sides = slice(middle, span.stop), slice(span.start, middle)
                 parts = [(*box[:axis], side, *box[axis + 1 :]) for side in sides]
                 choices.append([(part, describe(part)) for part in parts])
                 if _bytes(choices[-1][0][1]) < 0.8 * _bytes(launch):
@@ -122,7 +126,8 @@ class Runner:
                     f"out of memory: a buffer of {size:,} bytes would pass max_device_bytes = "
                     f"{self._cap:,}; raise it, or use smaller batches"
                 )
-            self._buffers.add(buffer := self.driver.allocate(aligned(size)))
+            buffer = self.driver.allocate(aligned(size))
+            self._buffers.add(buffer)
         return buffer
 
     def _upload(self, buffer: Any, pieces: list[tuple[int, Array]]) -> None:
@@ -135,7 +140,9 @@ class Runner:
 
     def _fill(self, source: Any, launch: Launch) -> None:
         """Bring a launch's pieces into its source buffer. Small neighbours travel together."""
-        runs, copies, end = [(0, [launch.packed_arguments()])], [], 4 * len(launch.arguments)
+        runs = [(0, [launch.packed_arguments()])]  # each has an address, and arrays to join there
+        copies = []
+        end = 4 * len(launch.arguments)  # of the last run, if a small piece may join it
         for piece in launch.pieces:
             if not piece.tensor.is_on_host:
                 size = aligned(piece.size)
@@ -154,14 +161,16 @@ class Runner:
             self.driver.copy(copies)
 
     def _run(self, launch: Launch, timings: Timings, name: str) -> Strided:
-        driver, dtype = self.driver, launch.kernel.dtype
-        each = max(4 // dtype.itemsize, 1)
-        groups = math.ceil(math.prod(launch.shape) / (each * THREADS))
-        most = min(driver.adapter.workgroups, _MAX_WORK // (launch.cost * each * THREADS) or 1)
+        driver = self.driver
+        dtype = launch.kernel.dtype
+        per_group = max(4 // dtype.itemsize, 1) * THREADS  # a thread writes at least a whole word
+        groups = math.ceil(math.prod(launch.shape) / per_group)
+        most = min(driver.adapter.workgroups, max(_MAX_WORK // (launch.cost * per_group), 1))
         with self._launching, driver.errors():
             shader = driver.shader(launch.kernel)
             with timings.span("upload"):
-                self._fill(source := self._allocate(launch.source_bytes), launch)
+                source = self._allocate(launch.source_bytes)
+                self._fill(source, launch)
             with timings.span(f"kernel: {name}"):
                 target = self._allocate(launch.target_bytes)
                 for first in range(0, groups, most):

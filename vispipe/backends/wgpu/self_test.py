@@ -47,13 +47,17 @@ def _cases() -> Iterator[tuple[str, Expr, Program]]:
 
 def _operands() -> dict[Leaf, Array]:
     """Return values of like sizes, whose results need rounding, and then any bits at all."""
-    rng, half = np.random.default_rng(0), (len(_LEAVES), _COUNT // 2)
+    rng = np.random.default_rng(0)
+    half = len(_LEAVES), _COUNT // 2
     any_bits = rng.integers(0, 1 << 32, half, np.uint32).view(F32)
     return dict(zip(_LEAVES, np.hstack([rng.standard_normal(half, F32), any_bits]), strict=True))
 
 
 def _fault(driver: Driver) -> str:
-    operands, faults, timings = _operands(), [], Timings()
+    """Return how an adapter's results differ from the CPU's, or an empty text."""
+    operands = _operands()
+    faults = []
+    timings = Timings()
 
     def read(leaf: Leaf) -> Array:
         return operands[leaf] if leaf.value is None else leaf.value
@@ -61,10 +65,10 @@ def _fault(driver: Driver) -> str:
     with closing(Runner(driver, Limits())) as runner:
         for name, value, program in _cases():
             shapes = program.shapes(*((leaf, (_COUNT,)) for leaf in _LEAVES))
-            found = runner.fetch(Executor(runner).run(program, shapes, operands, timings), timings)
+            actual = runner.fetch(Executor(runner).run(program, shapes, operands, timings), timings)
             expected = dtypes.canonical(evaluate(value, [BATCH], read))
-            bits = f"u{found.itemsize}"
-            if wrong := np.count_nonzero(found.view(bits) != expected.view(bits)):
+            bits = f"u{actual.itemsize}"
+            if wrong := np.count_nonzero(actual.view(bits) != expected.view(bits)):
                 faults.append(f"{name} differs from the CPU's for {wrong:,} of {_COUNT:,} values")
     return "; ".join(faults)
 
@@ -79,7 +83,8 @@ def result(driver: Driver) -> str:
 
 def renewed_result(driver: Driver) -> str:
     """Run the self-test whatever is remembered, and remember its result."""
-    driver.self_test_result, path = _fault(driver), _path(driver)
+    driver.self_test_result = _fault(driver)
+    path = _path(driver)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(

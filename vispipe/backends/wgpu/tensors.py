@@ -16,7 +16,7 @@ Box = tuple[slice, ...]
 
 
 class Strided(NamedTuple):
-    """A view of `memory`, which is a buffer or an array of bytes. Places and steps count bytes."""
+    """A view of `memory`, a buffer or an array of bytes. The address and strides are in bytes."""
 
     memory: Any
     address: int
@@ -51,7 +51,9 @@ class Strided(NamedTuple):
         """The start and the end of the bytes that it touches."""
         low = high = self.address
         for size, step in zip(self.shape, self.strides, strict=True):
-            low, high = low + min((size - 1) * step, 0), high + max((size - 1) * step, 0)
+            reach = (size - 1) * step
+            low += min(reach, 0)
+            high += max(reach, 0)
         return low, high + self.dtype.itemsize
 
     def array(self) -> Array:
@@ -60,11 +62,14 @@ class Strided(NamedTuple):
 
     def cut(self, *box: slice) -> "Strided":
         """Return what NumPy would, for slices of the first axes."""
-        address, shape, strides = self.address, list(self.shape), list(self.strides)
-        for axis, own in enumerate(box):
-            kept = range(shape[axis])[own]
+        address = self.address
+        shape = list(self.shape)
+        strides = list(self.strides)
+        for axis, span in enumerate(box):
+            kept = range(shape[axis])[span]
             address += kept.start * strides[axis]
-            shape[axis], strides[axis] = len(kept), kept.step * strides[axis]
+            shape[axis] = len(kept)
+            strides[axis] *= kept.step
         return Strided(self.memory, address, tuple(shape), tuple(strides), self.dtype)
 
     def reshaped(self, shape: Shape) -> "Strided":
@@ -85,7 +90,8 @@ class Stack(NamedTuple):
         return sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:]
 
     def cut(self, rows: slice, *box: slice) -> "Stack":
-        kept, first = [], 0
+        kept = []
+        first = 0
         start, stop, _ = rows.indices(self.shape[0])
         for part in self.parts:
             if max(start, first) < min(stop, first + part.shape[0]):
@@ -99,4 +105,4 @@ def whole_box(shape: Shape) -> Box:
 
 
 def shape_of_box(box: Box) -> Shape:
-    return tuple(own.stop - own.start for own in box)
+    return tuple(span.stop - span.start for span in box)

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
@@ -23,9 +23,11 @@ _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes
 _MAX_PENDING = 2  # while the device works on one batch, the thread starts the next
 # A lone client that waits at once does its own work, since two hand-overs would cost it half as
 # much again. While that goes on the thread is not woken, but looks at the queue this often.
-_AT_ONCE_SECONDS, _POLL_SECONDS = 200e-6, 0.005
+_AT_ONCE_SECONDS = 200e-6
+_POLL_SECONDS = 0.005
 _log = logging.getLogger("vispipe")
 _serving = threading.local()
+Item = TypeVar("Item")
 
 
 class Aside(NamedTuple):
@@ -39,12 +41,14 @@ Finish = Callable[[], Sequence[Any]]
 
 
 class _RequestFuture(ChainedFuture):
-    """A request's future, which gives up its place in the queue when it is cancelled."""
+    """A request's future, which leaves the queue when it is cancelled."""
 
-    def __init__(self, item: Any, batcher: "Batcher", is_lone: bool) -> None:
+    def __init__(self, item: Any, batcher: "Batcher[Any]", is_lone: bool) -> None:
         super().__init__(batcher.wake_chain)
-        self.item, self._batcher = item, batcher
-        self._at_once_until = is_lone and time.perf_counter() + _AT_ONCE_SECONDS
+        self.item = item
+        self._batcher = batcher
+        # A client that starts to wait before this time may run the request on its own thread.
+        self._at_once_until = time.perf_counter() + _AT_ONCE_SECONDS if is_lone else None
 
     def result(self, timeout: float | None = None) -> Any:
         if timeout is None and self._at_once_until and time.perf_counter() < self._at_once_until:
@@ -57,41 +61,45 @@ class _RequestFuture(ChainedFuture):
         return is_cancelled
 
 
-class Batcher:
+class Batcher(Generic[Item]):
     """`begin` starts a batch of up to `size` items. `on_closed` follows the last one's answer."""
 
     def __init__(
         self,
-        begin: Callable[[list[Any]], Finish],
+        begin: Callable[[list[Item]], Finish],
         on_closed: Callable[[], None],
         limits: Limits,
         size: int,
     ) -> None:
-        self._begin, self._on_closed, self._limits, self._size = begin, on_closed, limits, size
+        self._begin = begin
+        self._on_closed = on_closed
+        self._limits = limits
+        self._batch_size = size
         self._queue: dict[_RequestFuture, None] = {}  # in order, and quick to remove from
-        self._side, self._aside, self.wake_chain = Workers(limits.threads), 0, WakeChain()
+        self._aside_workers = Workers(limits.threads)
+        self._running_aside = 0  # the requests that run on those threads, or on their client's
+        self.wake_chain = WakeChain()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival = threading.Condition(self._lock)
         self._not_full = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
-        self._wanted = 1  # the thread is woken only when this many wait
+        self._wake_at = 1  # the thread is woken only when this many wait
         self._clients = 1  # in the last batch
-        self._is_closed = self._has_lone_client = self._is_polling = False
+        self._is_closed = False
+        self._has_lone_client = False  # whether a client has lately run its own request
+        self._is_polling = False
 
     @property
     def depth(self) -> int:
         return len(self._queue)
 
-    def submit(self, item: Any, timeout: float | None) -> Future[Any]:
+    def submit(self, item: Item, timeout: float | None) -> Future[Any]:
         future = _RequestFuture(item, self, is_lone=self._clients == 1)
         with self._lock:
-            # A callback cannot wait for room, since its own thread would have to make it.
-            if not (
-                self._has_room()
-                or self.is_serving()
-                or self._not_full.wait_for(self._has_room, timeout)
-            ):
-                raise queue.Full(f"{self.depth + self._aside} requests are waiting")
+            # A callback cannot wait for space, since its own thread would have to make it.
+            may_enter = self._has_space() or self.is_serving()
+            if not may_enter and not self._not_full.wait_for(self._has_space, timeout):
+                raise queue.Full(f"{self.depth + self._running_aside} requests are waiting")
             if self._is_closed:
                 raise closed()
             if self._thread is None:
@@ -102,23 +110,25 @@ class Batcher:
                     raise Error(f"no thread can serve the request: {error}") from None
                 self._thread = thread
             self._queue[future] = None
-            is_lone = self._is_polling and len(self._queue) + self._aside == 1
-            if len(self._queue) >= self._wanted and not is_lone:
+            is_lone = self._is_polling and len(self._queue) + self._running_aside == 1
+            if len(self._queue) >= self._wake_at and not is_lone:
                 self._arrival.notify()
         return future
 
     def serve_here(self, future: _RequestFuture) -> None:
         """Run a request on this thread, if it is still waiting and no other is about."""
         with self._lock:
-            if len(self._queue) + self._aside > 1 or self._clients > 1 or future not in self._queue:
+            has_company = len(self._queue) + self._running_aside > 1 or self._clients > 1
+            if has_company or future not in self._queue:
                 return
             del self._queue[future]
             if not future.set_running_or_notify_cancel():
                 return
-            self._aside, self._has_lone_client = 1, True
+            self._running_aside = 1
+            self._has_lone_client = True
         self._work_aside(future, lambda: self._result_of(future.item))
 
-    def _result_of(self, item: Any) -> Any:
+    def _result_of(self, item: Item) -> Any:
         (outcome,) = self._begin([item])()
         return outcome.work() if type(outcome) is Aside else outcome
 
@@ -132,7 +142,8 @@ class Batcher:
     def close(self) -> None:
         """Take no more requests. Those that wait are still answered."""
         with self._lock:
-            self._is_closed, is_idle = True, self._thread is None
+            self._is_closed = True
+            is_idle = self._thread is None
             self._arrival.notify()
             self._not_full.notify_all()
         if is_idle:
@@ -145,14 +156,15 @@ class Batcher:
     def join(self) -> None:
         if thread := self._thread:
             thread.join()
-        self._side.close()
+        self._aside_workers.close()
 
-    def _has_room(self) -> bool:
-        return self._is_closed or len(self._queue) + self._aside < self._limits.max_queue
+    def _has_space(self) -> bool:
+        return self._is_closed or len(self._queue) + self._running_aside < self._limits.max_queue
 
     def _wait_for_many(self, count: int) -> None:
         """Wait for so many requests, for `max_wait` and while clients are still being woken."""
-        self._wanted, seconds = count, self._limits.max_wait
+        self._wake_at = count
+        seconds = self._limits.max_wait
         # Those clients keep the interpreter busy, and a small batch would only delay them.
         while not self._arrival.wait_for(lambda: self._is_closed or self.depth >= count, seconds):
             if not (seconds and self.wake_chain.is_running):
@@ -161,17 +173,20 @@ class Batcher:
     def _wait_for_any(self) -> bool:
         """Wait for a request, for a while. Return whether there is one."""
         if not self._queue:
-            self._is_polling, self._has_lone_client, self._wanted = self._has_lone_client, False, 1
+            self._is_polling = self._has_lone_client
+            self._has_lone_client = False
+            self._wake_at = 1
             if self._is_polling:
                 self._arrival.wait(_POLL_SECONDS)
                 self._is_polling = False
-            self._arrival.wait_for(
-                lambda: (
-                    self._queue or self._has_lone_client or (self._is_closed and not self._aside)
-                ),
-                _IDLE_SECONDS,
-            )
+            self._arrival.wait_for(self._has_news, _IDLE_SECONDS)
         return bool(self._queue)
+
+    def _has_news(self) -> bool:
+        """Return whether the idle thread has something to do, which may be to end."""
+        if self._queue or self._has_lone_client:
+            return True
+        return self._is_closed and not self._running_aside
 
     def _serve(self) -> None:
         _serving.batcher = self
@@ -188,9 +203,14 @@ class Batcher:
                 taken = []
         except BaseException as error:  # a fault of this loop itself, such as a MemoryError
             with self._lock:
-                waiting, self._queue, self._thread = self._queue, {}, None
+                waiting = self._queue
+                self._queue = {}
+                self._thread = None
                 self._not_full.notify_all()
-            for future in (*taken, *waiting, *(own for futures, _ in pending for own in futures)):
+            unanswered = [*taken, *waiting]
+            for futures, _ in pending:
+                unanswered += futures
+            for future in unanswered:
                 _answer(future, error)
         if self._is_closed:
             self._on_closed()
@@ -200,24 +220,24 @@ class Batcher:
         limits = self._limits
         with self._lock:
             # The last batch's clients are likely to return. A lone client waits for nobody.
-            expected = min(self._clients, self._size, limits.max_queue)
+            expected = min(self._clients, self._batch_size, limits.max_queue)
             if pending and (pending >= _MAX_PENDING or len(self._queue) < expected):
                 return True
             while not taken:
                 if not pending and expected > 1:
                     self._wait_for_many(expected)
                 if not pending and not self._wait_for_any():
-                    if self._aside or (self._has_lone_client and not self._is_closed):
+                    if self._running_aside or (self._has_lone_client and not self._is_closed):
                         continue
                     self._thread = None
                     return False
-                for future in list(itertools.islice(self._queue, self._size)):
+                for future in list(itertools.islice(self._queue, self._batch_size)):
                     if future.done() and not future.cancelled():
                         pass  # its owner has set a result
                     elif future.set_running_or_notify_cancel():
                         taken.append(future)
                     del self._queue[future]
-                self._not_full.notify(self._size)
+                self._not_full.notify(self._batch_size)
                 if pending:
                     break
         return True
@@ -225,7 +245,9 @@ class Batcher:
     def _started(self, futures: list[_RequestFuture]) -> Finish:
         """Begin a batch. What it raises is kept for `_finish`, like a failure at its end."""
         finish = _outcome(self._begin, [future.item for future in futures])
-        return cast(Finish, (lambda: finish) if isinstance(finish, BaseException) else finish)
+        if isinstance(finish, BaseException):
+            return cast(Finish, lambda: finish)
+        return cast(Finish, finish)
 
     def _finish(self, futures: list[_RequestFuture], finish: Finish) -> None:
         outcomes = _outcome(finish)
@@ -238,27 +260,30 @@ class Batcher:
         for future, outcome in zip(futures, outcomes, strict=True):
             if type(outcome) is Aside:
                 with self._lock:
-                    self._aside += 1
-                self._side.submit(self._work_aside, future, outcome.work)
+                    self._running_aside += 1
+                self._aside_workers.submit(self._work_aside, future, outcome.work)
             else:
                 _answer(future, outcome)
 
     def _work_aside(self, future: _RequestFuture, work: Callable[[], Any]) -> None:
-        before, _serving.batcher = getattr(_serving, "batcher", None), self
+        outer_batcher = getattr(_serving, "batcher", None)
+        _serving.batcher = self
         try:
-            _answer(future, outcome := _outcome(work))
+            outcome = _outcome(work)
+            _answer(future, outcome)
             if isinstance(outcome, KeyboardInterrupt):
                 raise outcome
         finally:
-            _serving.batcher = before
+            _serving.batcher = outer_batcher
             with self._lock:
-                self._aside -= 1
+                self._running_aside -= 1
                 self._not_full.notify()
                 if self._is_closed:
                     self._arrival.notify()
 
 
 def _outcome(function: Callable[..., Any], *args: Any) -> Any:
+    """Return what a function returns, or else the exception that it raises."""
     try:
         return function(*args)
     except BaseException as error:
@@ -266,6 +291,7 @@ def _outcome(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _answer(future: _RequestFuture, outcome: Any) -> None:
+    """Complete a future with a result or an exception. This never raises."""
     future.item = None  # or a result that is kept would keep its input
     try:
         if not isinstance(outcome, BaseException):

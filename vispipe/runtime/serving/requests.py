@@ -25,7 +25,10 @@ from vispipe.runtime.work import Tensors, Work
 
 # An image with more pixels that the CPU must decode gets a thread and a batch of its own.
 MAX_MERGED_CPU_PIXELS = 1 << 20
-_MOST_MERGED, _MERGED_PIXELS = 256, 1 << 24
+# Where the output's size is fixed, a batch takes requests up to both of these limits.
+_MAX_MERGED_REQUESTS = 256
+_MAX_MERGED_PIXELS = 1 << 24
+_Outcome = Batch | BaseException | Aside | None
 
 
 class _Request(NamedTuple):
@@ -40,12 +43,15 @@ class _Request(NamedTuple):
 
 
 def _batch_size(engine: Engine, limits: Limits) -> int:
-    """Return how many requests share a batch. More do where their rows are known to be small."""
-    collation, policy = engine.plan.collation, engine.plan.config.input
-    is_known = policy.kind == "image" and not (collation.mixes_sizes or collation.branches)
-    if not (is_known and collation.size and engine.backend.merges_many) or limits.max_device_bytes:
+    """Return how many requests share a batch. More do if their outputs are known to be small."""
+    collation = engine.plan.collation
+    policy = engine.plan.config.input
+    if not engine.backend.merges_many or limits.max_device_bytes:
         return policy.batch_size
-    return max(min(_MERGED_PIXELS // math.prod(collation.size), _MOST_MERGED), policy.batch_size)
+    if policy.kind != "image" or collation.mixes_sizes or collation.branches or not collation.size:
+        return policy.batch_size
+    fitting = min(_MAX_MERGED_PIXELS // math.prod(collation.size), _MAX_MERGED_REQUESTS)
+    return max(fitting, policy.batch_size)
 
 
 class Requests:
@@ -91,7 +97,8 @@ class Requests:
         return work
 
     def _begin(self, requests: list[_Request]) -> Finish:
-        engine, work = self._engine, self._work(requests)
+        engine = self._engine
+        work = self._work(requests)
         work.skips_inputs = work.may_split = True
         if not engine.plan.is_video:  # all the requests for clips are slow
             work.max_cpu_pixels = MAX_MERGED_CPU_PIXELS
@@ -107,16 +114,15 @@ class Requests:
                 raise
         return partial(self._finish, pending, requests)
 
-    def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[Any]:
+    def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[_Outcome]:
         engine = self._engine
-        outcomes: list[Any] = [None] * len(requests)
+        outcomes: list[_Outcome] = [None] * len(requests)
         with engine.guard, engine.backend.active():
             try:
                 pending.advance(Phase.DONE)
                 for batch in pending.results:
-                    singles = single_inputs(
-                        batch, 2 * self.batcher.wake_chain.sleepers > len(requests)
-                    )
+                    are_awaited = 2 * self.batcher.wake_chain.sleepers > len(requests)
+                    singles = single_inputs(batch, are_awaited)
                     for index, single in zip(batch.indices, singles, strict=True):
                         outcomes[index] = single
                     for index, error in batch.errors.items():
@@ -136,10 +142,11 @@ class Requests:
         return outcomes
 
     def _alone(self, request: _Request) -> Batch | Exception:
+        """Run a postponed request as a batch of its own."""
         engine = self._engine
         outcome: Batch | Exception
         try:
-            # Decoding comes first, so that it holds none of the device's turns.
+            # Decoding comes first, so that it holds none of the device's call slots.
             pixels = attempt(host.pixels, request.content, engine.plan.config.input)
             (outcome,) = single_inputs(engine.run(self._work([request._replace(content=pixels)])))
         except Exception as error:
@@ -155,7 +162,7 @@ class Requests:
         if len(requests) == 1:
             self._count([(requests[0], error)])
 
-    def _count(self, answered: list[tuple[_Request, Any]]) -> None:
+    def _count(self, answered: list[tuple[_Request, _Outcome]]) -> None:
         errors = [outcome for _, outcome in answered if isinstance(outcome, BaseException)]
         now = time.perf_counter()
         latencies = [now - request.start for request, _ in answered]

@@ -21,7 +21,8 @@ class WakeChain:
         # Each thread sleeps on a lock of its own. Of those in the line, the first has been woken.
         self._sleepers: dict[ChainedFuture, threading.Lock] = {}
         self._line: list[threading.Lock] = []
-        self._main = threading.main_thread().ident  # a signal could make it break the line
+        # The main thread takes no part, since a signal could make it break the line.
+        self._main_thread = threading.main_thread().ident
 
     @property
     def is_running(self) -> bool:
@@ -32,24 +33,26 @@ class WakeChain:
         return len(self._sleepers)
 
     def wait(self, future: "ChainedFuture", timeout: float | None) -> float | None:
-        """Sleep until the future is called and it is this thread's turn. Return the time left.
+        """Sleep until the future ends and those ahead in the line have woken. Return the time left.
 
         A thread that cannot take part returns at once, and must wait in the usual way.
         """
-        if future.is_called or threading.get_ident() == self._main:
+        if future.is_ending or threading.get_ident() == self._main_thread:
             return timeout
-        (waiter := threading.Lock()).acquire()
+        waiter = threading.Lock()
+        waiter.acquire()
         end = None if timeout is None else time.monotonic() + timeout
         try:
-            if self._sleepers.setdefault(future, waiter) is waiter and not future.is_called:
+            is_first_sleeper = self._sleepers.setdefault(future, waiter) is waiter
+            if is_first_sleeper and not future.is_ending:
                 waiter.acquire(True, -1 if timeout is None else max(timeout, 0))
         finally:
             self._leave(future, waiter)
         return None if end is None else end - time.monotonic()
 
-    def call(self, future: "ChainedFuture") -> None:
+    def wake(self, future: "ChainedFuture") -> None:
         """Put the thread that sleeps on a future, if any does, at the end of the line."""
-        future.is_called = True
+        future.is_ending = True
         with self._lock:
             if waiter := self._sleepers.pop(future, None):
                 self._line.append(waiter)
@@ -70,12 +73,13 @@ class WakeChain:
 class ChainedFuture(Future[Any]):
     """A future whose client sleeps in a wake-up chain.
 
-    Callbacks may block, so they follow the call.
+    Callbacks may block, so the client is put in the line before they run.
     """
 
     def __init__(self, wake_chain: WakeChain) -> None:
         super().__init__()
-        self._wake_chain, self.is_called = wake_chain, False
+        self._wake_chain = wake_chain
+        self.is_ending = False  # once it is set, no client starts to sleep in the chain
         self._value: Any = None
 
     def result(self, timeout: float | None = None) -> Any:
@@ -86,14 +90,14 @@ class ChainedFuture(Future[Any]):
         return super().exception(self._wake_chain.wait(self, timeout))
 
     def set_result(self, result: Any) -> None:
-        self._wake_chain.call(self)
+        self._wake_chain.wake(self)
         super().set_result(result)
         self._value = result
 
     def set_exception(self, exception: BaseException | None) -> None:
-        self._wake_chain.call(self)
+        self._wake_chain.wake(self)
         super().set_exception(exception)
 
     def cancel(self) -> bool:
-        self._wake_chain.call(self)
+        self._wake_chain.wake(self)
         return super().cancel()

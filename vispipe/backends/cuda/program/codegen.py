@@ -52,7 +52,9 @@ class Tiling(NamedTuple):
     @staticmethod
     def choose(sizes: dict[str, int], reduced: str | None) -> "Tiling":
         axes = [axis for axis in sizes if axis != BATCH]
-        candidate = CHANNEL if CHANNEL in axes else axes[-1] if axes else None
+        candidate = axes[-1] if axes else None  # for the short axis
+        if CHANNEL in axes:
+            candidate = CHANNEL
         if len(axes) > 1 and candidate and 1 <= sizes[candidate] <= _WIDTH:
             axes.remove(candidate)
             if not reduced and sizes[candidate] > 1:
@@ -74,6 +76,7 @@ class Compiled(NamedTuple):
 
 
 def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | None) -> Compiled:
+    """Return the kernel that evaluates an expression over some axes, and reduces it by `fold`."""
     operands = [leaf for leaf in leaves(value) if leaf.axes or leaf.value is None]
     lanes = _lanes(value, operands, tiling, fold)
     rank = max(len(set(axes) - {BATCH, tiling.runs if tiling.short else None}), 1)
@@ -143,25 +146,32 @@ def _literal(value: Array) -> str:
 
 
 def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) -> list[str]:
-    loads, steps, staged = {}, [], 0
+    """Return the lines of `evaluate`: each operand's load, and then a loop over the tile."""
+    loads: dict[int, str] = {}
+    steps = []
+    staged = 0  # the bytes of look-up tables in shared memory
     names: dict[Expr, str] = {}
     for node in nodes(value):
-        args, leaf = [names[arg] for arg in node.args], node.leaf
+        args = [names[arg] for arg in node.args]
+        leaf = node.leaf
         if leaf is None:
             text = SPELLINGS[node.op].format(*args, type=NAMES[node.dtype])
         elif leaf.value is not None and not leaf.axes:
             text = _literal(leaf.value)
         else:
-            number, kind = operands.index(leaf) + 1, _stored(leaf.dtype)
+            number = operands.index(leaf) + 1
+            kind = _stored(leaf.dtype)
             is_input = BATCH in leaf.axes and leaf.recipe is None
             place = f"{'place_of_input' if is_input else 'place'}(args.operands[{number}], at)"
-            wide, long = tiling.runs in leaf.axes, tiling.lane in leaf.axes
+            wide = tiling.runs in leaf.axes
+            long = tiling.lane in leaf.axes
             channel = "c" if wide else "0"
             if node.op == "lookup":
                 level = f"bit_cast<u8>({args[0]})"
                 size = 256 * tiling.width * leaf.dtype.itemsize
-                own = leaf.axes[:-1] in ((), (tiling.runs,) * tiling.short)
-                if can_stage and own and staged + size <= _MAX_STAGED_BYTES:
+                table_axes = leaf.axes[:-1]
+                is_uniform = not table_axes or (tiling.short and table_axes == (tiling.runs,))
+                if can_stage and is_uniform and staged + size <= _MAX_STAGED_BYTES:
                     staged += size
                     loads[number] = (
                         f"  __shared__ {kind} t{number}[{'WIDTH' if wide else 1}][256];\n"
@@ -179,9 +189,10 @@ def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) ->
                 text = f"t{number}[{channel}][{'l' if long else 0}]"
         names[node] = f"v{len(names)}"
         steps.append(f"    const {NAMES[node.dtype]} {names[node]} = {text};")
+    barrier = ["  __syncthreads();"] if staged else []
     return [
         *loads.values(),
-        *["  __syncthreads();"] * (staged > 0),
+        *barrier,
         "#pragma unroll",
         "  for (i32 i = 0; i < WIDTH * LANES; i++) {",
         "    const i32 c = i % WIDTH, l = i / WIDTH;",

@@ -25,7 +25,8 @@ from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides
 
 Sizes = tuple[tuple[str, int], ...]
 _address = struct.Struct("Q").pack
-_MATMUL_TILE, _MATMUL_THREADS = 128, 256
+_MATMUL_TILE = 128
+_MATMUL_THREADS = 256
 _MATMUL_ARGUMENTS = Record(
     "Matmul", **dict.fromkeys(("target", "left", "right"), "u64"), m="i64", n="i64", k="i64"
 )
@@ -41,7 +42,8 @@ class Executor:
     """Holds a pipeline's generated kernels, and its constants on the device."""
 
     def __init__(self, driver: Driver, budget: MemoryBudget) -> None:
-        self._driver, self._budget = driver, budget
+        self._driver = driver
+        self._budget = budget
         self.constant = lru_cache(maxsize=1024)(self._upload)
         self.compiled = lru_cache(maxsize=256)(self._compiled)
         self.walk = lru_cache(maxsize=256)(self._walk)
@@ -56,7 +58,8 @@ class Executor:
 
     def _upload(self, leaf: Leaf) -> DeviceArray:
         assert leaf.value is not None
-        value, stream = leaf.value, self._driver.new_stream()
+        value = leaf.value
+        stream = self._driver.new_stream()
         memory = self._budget.allocate(max(value.nbytes, 1))
         self._driver.copy(memory.address, value.ctypes.data, value.nbytes, stream)
         stream.synchronize()  # any stream may read it from now on
@@ -78,8 +81,9 @@ def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]
             yield step.name, MATMUL
             continue
         sizes = tuple((axis, size or 1024) for axis, size in shapes.sizes(step.frame).items())
-        for own in (step, _partial(step)) if step.reduce else (step,):
-            yield step.name, generate(own, _tiling(own, sizes)).kernel
+        passes = [step, _partial(step)] if step.reduce else [step]
+        for one_pass in passes:
+            yield step.name, generate(one_pass, _tiling(one_pass, sizes)).kernel
 
 
 def _partial(step: Step) -> Step:
@@ -97,7 +101,8 @@ def _placed(rows: Rows) -> DeviceArray | DeviceRows:
         each = cast(Sequence[DeviceArray], rows)
         places = np.array([[x.address, *x.strides] for x in each], I64)
         rows = DeviceRows(places, each[0].shape, each[0].dtype)
-    places, (first, *strides) = rows.places, rows.places[0].tolist()
+    places = rows.places
+    first, *strides = places[0].tolist()
     step = int(places[1, 0]) - first if len(places) > 1 else 0
     if len(places) > 1 and (places[1:] - places[:-1] != [step, *[0] * len(strides)]).any():
         return rows
@@ -105,16 +110,19 @@ def _placed(rows: Rows) -> DeviceArray | DeviceRows:
 
 
 class Execution:
-    """One run of a program, with the places of its operands and of its steps' results."""
+    """One run of a program, with the addresses of its operands and of its steps' results."""
 
     def __init__(self, executor: Executor, space: Workspace, bound: Bound, timings: Timings):
-        self.executor, self.space, self.timings = executor, space, timings
+        self.executor = executor
+        self.space = space
+        self.timings = timings
         self.memory = {leaf: _placed(rows) for leaf, rows in bound.items() if rows != []}
 
     def run(self, program: Program, shapes: Shapes, output: int) -> None:
         """Queue the steps. The last one writes to the address `output`."""
         for step in program.steps:
-            shape, dtype = shape_of(shapes, step.target), step.target.dtype
+            shape = shape_of(shapes, step.target)
+            dtype = step.target.dtype
             target = self._dense(shape, dtype, output if step.target is program.output else None)
             self.memory[step.target] = target
             if 0 in shape:
@@ -138,12 +146,14 @@ class Execution:
     def _operand(self, leaf: Leaf) -> Any:
         if leaf.value is None:
             return self.memory[leaf]
-        self.space.held.append(constant := self.executor.constant(leaf))
+        constant = self.executor.constant(leaf)
+        self.space.held.append(constant)
         return constant
 
     def _multiply(self, step: Multiply, target: DeviceArray) -> Launch:
         left, right = self._operand(step.left), self._operand(step.right)
-        m, (k, n) = math.prod(left.shape[:-1]), right.shape
+        m = math.prod(left.shape[:-1])
+        k, n = right.shape
         argument = _MATMUL_ARGUMENTS.pack(
             target=target.address, left=left.address, right=right.address, m=m, n=n, k=k
         )
@@ -153,6 +163,7 @@ class Execution:
     def _reduce(
         self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray
     ) -> Iterator[Launch]:
+        """Yield launches that each shorten the reduced axis, until its size is 1."""
         if sizes[fold.axis] == 0:
             filled = np.full(target.shape, fold.identity)
             target.address = self.space.upload_arrays([filled], None)[0].address
@@ -172,28 +183,35 @@ class Execution:
             if last:
                 return
             assert later.value.leaf
-            step, sizes, self.memory[later.value.leaf] = later, left, result
+            self.memory[later.value.leaf] = result
+            step = later
+            sizes = left
 
     def _tiles(
         self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
     ) -> Launch:
         """Return the launch of a step's generated kernel."""
-        compiled = self.executor.compiled(step, shape := tuple(sizes.items()))
+        shape = tuple(sizes.items())
+        compiled = self.executor.compiled(step, shape)
         operands: list[tuple[tuple[str, ...], Any]] = [(tuple(sizes), target)]
         operands += [(leaf.axes, self._operand(leaf)) for leaf in compiled.operands]
         spacings: list[Spacing] = []
         for axes, tensor in operands:
             if isinstance(tensor, DeviceRows):
-                spacings += [(axes[1:], tensor.shape, own) for own in _strides_in(tensor)]
+                spacings += [(axes[1:], tensor.shape, strides) for strides in _strides_in(tensor)]
             else:
                 spacings.append((axes, tensor.shape, tensor.strides))
         walk = self.executor.walk(step, shape, group, tuple(spacings))
 
-        parts, tails = [walk.head], iter(walk.tails)
+        parts = [walk.head]
+        tails = iter(walk.tails)
         for _, tensor in operands:
             if isinstance(tensor, DeviceRows):
-                own = dict(zip(_strides_in(tensor), tails, strict=False))
-                rows = [_address(at) + own[tuple(rest)] for at, *rest in tensor.places.tolist()]
+                tail_of = dict(zip(_strides_in(tensor), tails, strict=False))
+                rows = [
+                    _address(at) + tail_of[tuple(strides)]
+                    for at, *strides in tensor.places.tolist()
+                ]
                 parts += _address(self.space.put(b"".join(rows))), walk.table_tail
             else:
                 parts += _address(tensor.address), next(tails)

@@ -37,8 +37,8 @@ def lay_out(
     def along(axis: str | None) -> list[int]:
         """Return each operand's stride. Broadcasting is a stride of zero."""
         return [
-            strides[axes.index(axis)] if axis in axes and own[axes.index(axis)] > 1 else 0
-            for axes, own, strides in spacings
+            strides[axes.index(axis)] if axis in axes and shape[axes.index(axis)] > 1 else 0
+            for axes, shape, strides in spacings
         ]
 
     # Neighbours that every operand walks evenly become one dimension, for fewer divisions.
@@ -54,16 +54,20 @@ def lay_out(
                 dimensions.append((sizes[axis], along(axis)))
 
     length, lane = dimensions[0]
-    tiles, tile_strides = blocks_for(length, lanes), [lanes * stride for stride in lane]
-    spread, run = 0, along(tiling.runs)
+    tiles = blocks_for(length, lanes)
+    tile_strides = [lanes * stride for stride in lane]
+    spread = 0
+    run = along(tiling.runs)
     if tiling.runs == tiling.lane:
         tiles = blocks_for(tiles, tiling.width * group) * group
         spread = tiles * lanes
         run = [spread * stride for stride in lane]
         if reduced:  # the target has one element for each group of tiles
-            tile_strides[0], run[0] = lane[0], tiles // group * lane[0]
+            tile_strides[0] = lane[0]
+            run[0] = tiles // group * lane[0]
     dimensions[0] = tiles, tile_strides
-    if quick := not reduced and _quicker_dimension(dimensions, lane):
+    quick = 0 if reduced else _quicker_dimension(dimensions, lane)
+    if quick:
         dimensions.insert(0, dimensions.pop(quick))
     step = [0] * len(spacings)
     dimensions += [(1, step)] * (rank - len(dimensions))
@@ -72,7 +76,8 @@ def lay_out(
         strides = [step[0], *(group * stride for stride in step[1:])]
         dimensions[-1] = blocks_for(sizes[reduced], group), strides
 
-    rows, extents = sizes.get(BATCH, 1), [extent for extent, _ in dimensions]
+    rows = sizes.get(BATCH, 1)
+    extents = [extent for extent, _ in dimensions]
     if max(extents) > _MAX_EXTENT:
         raise InputError(f"on the GPU, an axis other than the last is limited to {_MAX_EXTENT:,}")
     head = compiled.arguments.pack(
@@ -87,14 +92,16 @@ def lay_out(
         operands=b"",
     )[: -compiled.operand.size * (len(compiled.operands) + 1)]
 
-    def tail(is_table: bool, *own: object) -> bytes:
-        fields = dict(zip(("row", "lane", "run", "step", "strides"), own, strict=True))
+    def tail(is_table: bool, *values: object) -> bytes:
+        fields = dict(zip(("row", "lane", "run", "step", "strides"), values, strict=True))
         return compiled.operand.pack(address=0, is_table=is_table, **fields)[8:]
 
     outer = zip(*(strides for _, strides in dimensions), strict=True)
     operands = list(zip(along(BATCH), lane, run, step, outer, strict=True))
     blocks = blocks_for(rows * math.prod(extents), THREADS)
-    return Walk(blocks, head, [tail(False, *own) for own in operands], tail(True, *operands[0]))
+    return Walk(
+        blocks, head, [tail(False, *operand) for operand in operands], tail(True, *operands[0])
+    )
 
 
 def _quicker_dimension(dimensions: list[tuple[int, list[int]]], lane: list[int]) -> int:
