@@ -63,8 +63,8 @@ def test_scales_and_offsets_map_a_point(stages):
     image[44:56, 58:68] = 255
     batch = vispipe.Pipeline(pixel_config(*stages), "cpu")([image])
     weights = values(batch)[0, :, :, 0] > 127
-    found = [np.average(index + 0.5, weights=weights) for index in np.indices(weights.shape)[::-1]]
-    np.testing.assert_allclose((found - batch.offsets[0]) / batch.scales[0], [63, 50], atol=1.1)
+    centre = [np.average(index + 0.5, weights=weights) for index in np.indices(weights.shape)[::-1]]
+    np.testing.assert_allclose((centre - batch.offsets[0]) / batch.scales[0], [63, 50], atol=1.1)
 
 
 def test_patches_in_merged_order_with_frames(build):
@@ -92,9 +92,9 @@ def test_stacked_patches_are_filled_with_zeros_after_the_value_stages(build):
     batch = pipe([grid(2, 4), grid(4, 4)], on_error="skip")
     assert values(batch)[0, 1].tolist() == [n + c for n in (3, 4, 7, 8) for c in (10, 20, 30)]
     assert values(batch)[0, 2].tolist() == [0] * 12
-    found = lists(batch)
-    assert (found["mask"], found["grid"]) == ([[1, 1, 0]], [[1, 2]])
-    assert found["places"] == [[[0, 0], [1, 0], [-1, -1]]]
+    outputs = lists(batch)
+    assert (outputs["mask"], outputs["grid"]) == ([[1, 1, 0]], [[1, 2]])
+    assert outputs["places"] == [[[0, 0], [1, 0], [-1, -1]]]
     assert "4 patches, more than pad_to = 3" in str(batch.errors[1])
     assert {k: a.shape for k, a in pipe([]).items()}["pixel_values"] == (0, 3, 12)
 
@@ -122,9 +122,9 @@ def test_stacked_tiles_and_their_mask(build):
 
 def test_a_pixel_mask_marks_the_image(build):
     pipe = build(with_extra({"op": "pad", "multiple": 2}, mask="pixel_mask", size="original_size"))
-    found = lists(pipe([grid(1, 3), grid(2, 1)]))
-    assert found["mask"] == [[[1, 1, 1, 0], [0] * 4], [[1, 0, 0, 0]] * 2]
-    assert found["size"] == [[1, 3], [2, 1]]
+    outputs = lists(pipe([grid(1, 3), grid(2, 1)]))
+    assert outputs["mask"] == [[[1, 1, 1, 0], [0] * 4], [[1, 0, 0, 0]] * 2]
+    assert outputs["size"] == [[1, 3], [2, 1]]
 
 
 @pytest.mark.parametrize(

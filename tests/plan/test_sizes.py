@@ -29,7 +29,9 @@ def any_keys(rng, rule):
     }
     known = parameters(RULES[rule])
     return {
-        k: choices[k] for k, own in known.items() if own.default is own.empty or rng.integers(2)
+        k: choices[k]
+        for k, parameter in known.items()
+        if parameter.default is parameter.empty or rng.integers(2)
     }
 
 
@@ -40,19 +42,19 @@ def test_shapes_and_every_back_end_agree(build, rule):
         stages = [{"op": "resize", "rule": rule, **any_keys(rng, rule)}]
         config = {"stages": stages, "output": PIXELS | {"extra": {"sizes": "resized_size"}}}
         pipe, sides = build(config), rng.integers(1, 60, (14, 1)) + rng.integers(0, 25, (14, 2))
-        images = [noise(rng, *own) for own in [*sides, (30, 30), (32, 40)]]
-        for image, found in zip(images, outcomes(pipe, images)[0], strict=True):
-            if isinstance(found, str):
+        images = [noise(rng, *image_size) for image_size in [*sides, (30, 30), (32, 40)]]
+        for image, actual in zip(images, outcomes(pipe, images)[0], strict=True):
+            if isinstance(actual, str):
                 with pytest.raises(vispipe.InputError) as refusal:
                     pipe.shapes(image)
-                assert found.endswith(refusal.value.cause)
+                assert actual.endswith(refusal.value.cause)
                 continue
             _, height, width, _ = pipe.shapes(image)[0]["shapes"]["pixel_values"]
             expected = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
-            assert found.shape == (height, width, 3), stages
+            assert actual.shape == (height, width, 3), stages
             # Older Pillows take the axes in another order, which the resize's own tests cover.
-            assert np.abs(found - np.asarray(expected, int)).max() <= 2, stages
-            assert_same_bits(found, values(vispipe.Pipeline(config, "cpu")(image))[0], stages)
+            assert np.abs(actual - np.asarray(expected, int)).max() <= 2, stages
+            assert_same_bits(actual, values(vispipe.Pipeline(config, "cpu")(image))[0], stages)
             compared += 1
     assert compared > 10
 
@@ -65,17 +67,17 @@ def test_shapes_and_every_back_end_agree_on_a_grid(build, rule):
     for _ in range(build.count(1, 6, 6)):
         grid = {
             key: choices[key]
-            for key, own in parameters(grids.RULES[rule]).items()
-            if own.default is own.empty or (key in choices and rng.integers(2))
+            for key, parameter in parameters(grids.RULES[rule]).items()
+            if parameter.default is parameter.empty or (key in choices and rng.integers(2))
         }
         stages = [{"op": "tiles", "size": 16, "grid": grid | {"rule": rule}, "overview": "first"}]
         config = {"stages": [*stages, {"op": "resize", "size": 9}], "output": PIXELS}
         pipe, cpu = build(config), vispipe.Pipeline(config, "cpu")
         for image in (noise(rng, *sides) for sides in rng.integers(8, 100, (8, 2))):
-            found = values(pipe([image]))
-            assert pipe.shapes([image])[0]["shapes"]["pixel_values"] == found.shape, grid
-            assert_same_bits(found, values(cpu([image])), grid)
-            compared += len(found) > 2
+            actual = values(pipe([image]))
+            assert pipe.shapes([image])[0]["shapes"]["pixel_values"] == actual.shape, grid
+            assert_same_bits(actual, values(cpu([image])), grid)
+            compared += len(actual) > 2
     assert compared > 2
 
 
@@ -85,8 +87,8 @@ def test_a_rule_gives_many_sizes_what_it_gives_each(rule):
     for _ in range(100):
         sides = (2 ** rng.uniform(0, rng.choice([7, 24]), (2, 200))).astype(np.int64)
         keys = any_keys(rng, rule)
-        found = np.transpose(RULES[rule](*sides, **keys)).tolist()
-        assert found == [list(RULES[rule](*size, **keys)) for size in sides.T.tolist()], keys
+        actual = np.transpose(RULES[rule](*sides, **keys)).tolist()
+        assert actual == [list(RULES[rule](*size, **keys)) for size in sides.T.tolist()], keys
 
 
 def test_a_size_that_only_seems_fixed(build):

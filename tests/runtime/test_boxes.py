@@ -69,7 +69,11 @@ def sources(rng, build):
 
 def crops_of(pictures, boxes):
     pairs = zip(pictures, boxes, strict=True)
-    return [picture.crop(tuple(box)) for picture, own in pairs for box in np.array(own).tolist()]
+    return [
+        picture.crop(tuple(box))
+        for picture, its_boxes in pairs
+        for box in np.array(its_boxes).tolist()
+    ]
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -216,10 +220,10 @@ def test_shapes_are_those_of_a_call(name):
     rng, pipe = np.random.default_rng(2), vispipe.Pipeline(CONFIGS[name], "cpu")
     pictures = [Image.fromarray(noise(rng, 40, 50)) for _ in range(3)]
     boxes = [random_boxes(rng, picture, n) for picture, n in zip(pictures, (3, 0, 1), strict=True)]
-    for entry, picture, own in zip(
+    for entry, picture, its_boxes in zip(
         pipe.shapes(pictures, boxes=boxes), pictures, boxes, strict=True
     ):
-        outputs = pipe([picture], boxes=[own])
+        outputs = pipe([picture], boxes=[its_boxes])
         assert entry["shapes"] == {output: array.shape for output, array in outputs.items()}
     with pytest.raises(vispipe.InputError, match=r"input 1: box 0 \(3, 3, 3, 9\): it is empty"):
         pipe.shapes(pictures[:2], boxes=[boxes[0], [[3, 3, 3, 9]]])
@@ -265,19 +269,22 @@ def test_a_per_call_tensor_and_a_buffer_go_by_image_and_by_row(build):
 
 
 def test_map(build):
-    pipe, own = build(pixel_config()), [BOXES, [], [[0, 0, 0, 0]], BOXES[:1], [[0, 0, 1, 2]], None]
-    rows = [{"image": GRID, "boxes": boxes} for boxes in own]
+    pipe, all_boxes = (
+        build(pixel_config()),
+        [BOXES, [], [[0, 0, 0, 0]], BOXES[:1], [[0, 0, 1, 2]], None],
+    )
+    rows = [{"image": GRID, "boxes": boxes} for boxes in all_boxes]
     for batches in (
-        pipe.map([GRID] * 6, 2, "skip", boxes=iter(own)),
+        pipe.map([GRID] * 6, 2, "skip", boxes=iter(all_boxes)),
         pipe.map(rows, 2, "skip", key=lambda row: row["image"], boxes=lambda row: row["boxes"]),
     ):
-        found = [(b.indices, list(b.errors), greys(b), b.splits["pixel_values"]) for b in batches]
-        assert found == [
+        actual = [(b.indices, list(b.errors), greys(b), b.splits["pixel_values"]) for b in batches]
+        assert actual == [
             ([0, 1], [], ROWS, [(0, 2), (2, 2)]),
             ([2, 3], [], ROWS[:1], [(0, 0), (0, 1)]),
             ([4, 5], [], [[[1], [7]]], [(0, 1), (1, 1)]),
         ]
-    first, second = pipe.map([GRID] * 6, on_error="skip", boxes=own)
+    first, second = pipe.map([GRID] * 6, on_error="skip", boxes=all_boxes)
     assert (first.indices, second.indices, list(first.box_errors)) == ([0, 1, 2, 3], [4, 5], [2])
     for count, word in ((1, "more"), (3, "fewer")):
         batches = pipe.map([GRID] * count, boxes=[BOXES] * 2)
@@ -293,10 +300,13 @@ def test_requests_with_and_without_boxes_share_a_batch(build, name):
     inputs.append(encode(np.zeros((1100, 1000), np.uint8), "BMP"))  # this one is put aside
     boxes = [random_boxes(rng, pictures[0], n) for n in (3, 1, 0, 2)]
     boxes = [boxes[0], None, *boxes[1:], BOXES]
-    futures = [pipe.submit(x, boxes=own) for x, own in zip(inputs, boxes, strict=True)]
+    futures = [pipe.submit(x, boxes=its_boxes) for x, its_boxes in zip(inputs, boxes, strict=True)]
     bad = pipe.submit(GRID, boxes=[[1, 1, 0, 0]])
-    for future, image, own in zip(futures, inputs, boxes, strict=True):
-        result, alone = future.result(), pipe([image], boxes=None if own is None else [own])
+    for future, image, its_boxes in zip(futures, inputs, boxes, strict=True):
+        result, alone = (
+            future.result(),
+            pipe([image], boxes=None if its_boxes is None else [its_boxes]),
+        )
         assert result.splits == alone.splits
         assert np.array_equal(result.offsets, alone.offsets)
         for output, array in result.numpy().items():
@@ -356,8 +366,8 @@ def test_points_of_each_tile_go_back_to_the_source(stages, boxes):
     seen = [n for n, tile in enumerate(tiles) if tile.max() > 128]
     spots = np.zeros((len(tiles), 2))
     spots[seen] = [np.argwhere(tiles[n] > 128).mean(0)[::-1] + 0.5 for n in seen]
-    found = {tuple(point) for point in np.round(batch.to_source(spots)[seen] / 2) * 2}
-    assert found == {(100, 60), (50, 10)}
+    points_seen = {tuple(point) for point in np.round(batch.to_source(spots)[seen] / 2) * 2}
+    assert points_seen == {(100, 60), (50, 10)}
 
 
 def test_the_launches_do_not_depend_on_the_number_of_boxes(kernels, launches):

@@ -53,18 +53,20 @@ def rewrite(file, frame):
 
 def torchs_buffer():
     torch = pytest.importorskip("torch")
-    return refilled(torch.tensor(FRAMES[0]), lambda own, frame: own.copy_(torch.tensor(frame)))
+    return refilled(
+        torch.tensor(FRAMES[0]), lambda reused, frame: reused.copy_(torch.tensor(frame))
+    )
 
 
 SOURCES = {
     "array": lambda: refilled(FRAMES[0].copy(), np.copyto),
-    "view": lambda: (own[:] for own in refilled(FRAMES[0].copy(), np.copyto)),
+    "view": lambda: (reused[:] for reused in refilled(FRAMES[0].copy(), np.copyto)),
     "torch": torchs_buffer,
-    "bytearray": lambda: refilled(bytearray(), lambda own, f: own.__init__(encode(f, "PNG"))),
-    "dict": lambda: refilled({}, lambda own, frame: own.update(bytes=encode(frame, "PNG"))),
+    "bytearray": lambda: refilled(bytearray(), lambda reused, f: reused.__init__(encode(f, "PNG"))),
+    "dict": lambda: refilled({}, lambda reused, frame: reused.update(bytes=encode(frame, "PNG"))),
     "file": lambda: refilled(io.BytesIO(), rewrite),
     "canvas": lambda: refilled(
-        Image.new("RGB", (16, 12)), lambda own, f: own.frombytes(f.tobytes())
+        Image.new("RGB", (16, 12)), lambda reused, f: reused.frombytes(f.tobytes())
     ),
     "TIFF": lambda: pages("TIFF"),
     "APNG": lambda: pages("PNG"),
@@ -86,14 +88,16 @@ def test_an_iterator_may_reuse_its_item(build, source):
 def test_an_iterator_may_reuse_its_array_on_the_device(build, library):
     module = pytest.importorskip(library)
     upload = module.asarray if library == "cupy" else lambda x: module.tensor(x, device="cuda")
-    frames = refilled(upload(FRAMES[0]), lambda own, frame: own.__setitem__(..., upload(frame)))
+    frames = refilled(
+        upload(FRAMES[0]), lambda reused, frame: reused.__setitem__(..., upload(frame))
+    )
     batches = build(pixel_config()).map(frames, 2)
     assert_same_bits(np.concatenate(list(map(values, batches))), FRAMES)
 
 
 def test_planes_tensors_clips_keys_and_boxes_may_be_reused_too():
     images, buffer = vispipe.Pipeline(pixel_config(), "cpu"), FRAMES[0].copy()
-    planes = (vispipe.Planes(own[..., 0]) for own in refilled(buffer, np.copyto))
+    planes = (vispipe.Planes(reused[..., 0]) for reused in refilled(buffer, np.copyto))
     assert_same_bits(
         values(images(planes)), values(images([vispipe.Planes(f[..., 0]) for f in FRAMES]))
     )

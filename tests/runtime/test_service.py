@@ -340,7 +340,7 @@ def test_soak(build):
     print(np.array(memory) >> 20, stats)
     assert stats["succeeded"] + stats["failed"] == requests
     if build.name in ("shim", "cuda"):
-        assert routes >= {"cpu: another format", *(own.route for own in DECODERS.values())}
+        assert routes >= {"cpu: another format", *(decoder.route for decoder in DECODERS.values())}
     assert (np.subtract(memory[-1], memory[0]) < 48 << 20).all(), memory
 
 
@@ -381,9 +381,9 @@ def test_each_request_has_its_own_per_call_tensors(build):
     table = {"stages": [{"op": "add", "other": "shift"}], "tensors": {"shift": shift}}
     pipe = build(table | {"output": {"dtype": "f32", "layout": "hwc"}}, max_wait=0.05)
     image, shifts = np.ones((2, 2, 3), np.uint8), np.arange(18, dtype=np.float32).reshape(6, 3)
-    futures = [pipe.submit(image, inputs={"shift": build.resident(own)}) for own in shifts[:3]]
+    futures = [pipe.submit(image, inputs={"shift": build.resident(shift)}) for shift in shifts[:3]]
     wrong = [pipe.submit(image), pipe.submit(image, inputs={"shift": shifts})]
-    futures += [pipe.submit(image, inputs={"shift": own}) for own in shifts[3:]]
+    futures += [pipe.submit(image, inputs={"shift": shift}) for shift in shifts[3:]]
     assert [values(future.result())[0, 0, 0].tolist() for future in futures] == (
         shifts + 1
     ).tolist()

@@ -89,9 +89,9 @@ def test_grey_and_transparent_frames_are_taken_as_images_are(build):
     pipe, alpha = build(config(alpha=[9, 99, 199])), {"alpha": [9, 99, 199]}
     for frames in rgba, rgba[..., :1]:
         expected = on_cpu({"stages": [], "input": alpha, "output": PIXELS}, list(frames))
-        for own in frames, frames.transpose(0, 3, 1, 2):
+        for stack in frames, frames.transpose(0, 3, 1, 2):
             assert_same_bits(
-                values(pipe([own, build.resident(own)])), np.tile(expected, (2, 1, 1, 1))
+                values(pipe([stack, build.resident(stack)])), np.tile(expected, (2, 1, 1, 1))
             )
 
 
@@ -103,14 +103,16 @@ def test_patches_span_frames(build):
         pipe = build(config(patches, output={"extra": extra}))
         clips = [stack(k, rng.integers(1, 8), *4 * rng.integers(2, 5, 2)) for k in range(4)]
         expected, batch = [temporal_patches(clip, 4, depth) for clip in clips], pipe(clips)
-        found = batch.numpy()
-        assert_same_bits(found["pixel_values"], np.concatenate(expected))
+        outputs = batch.numpy()
+        assert_same_bits(outputs["pixel_values"], np.concatenate(expected))
         grids = [[-(-len(c) // depth), c.shape[1] // 4, c.shape[2] // 4] for c in clips]
-        assert found["grid"].tolist() == grids
-        assert found["tokens"].tolist() == list(map(len, expected))
+        assert outputs["grid"].tolist() == grids
+        assert outputs["tokens"].tolist() == list(map(len, expected))
         for k, clip in enumerate(clips):
             assert len(range(*batch.splits["pixel_values"][k])) == len(expected[k])
-            assert found["taken"][slice(*batch.splits["taken"][k])].tolist() == [*range(len(clip))]
+            assert outputs["taken"][slice(*batch.splits["taken"][k])].tolist() == [
+                *range(len(clip))
+            ]
 
 
 def test_a_size_may_depend_on_the_number_of_frames(build):
@@ -148,7 +150,7 @@ def test_nested_clips_have_one_length_or_are_padded(build):
     assert_same_bits(values(batch), np.stack([resized(clips[0]), resized(clips[2])]))
     assert "2 of its frames are taken, but 3" in str(batch.errors[1])
     assert batch.splits["pixel_values"] == [(0, 1), (1, 2)]
-    assert [values(own).shape[:2] for own in pipe.map(clips)] == [(1, 3), (1, 2), (1, 3)]
+    assert [values(batch).shape[:2] for batch in pipe.map(clips)] == [(1, 3), (1, 2), (1, 3)]
 
     pipe = build(config(RESIZE, output={"nested": True, "pad_frames": True}))
     expected = np.stack([resized(clip[[0, 1, -1]]) for clip in clips])
@@ -179,7 +181,7 @@ def test_a_clip_fails_alone(build, tmp_path):
         (Image.fromarray(good[0]), "an array of frames or a list of images, not Image"),
         (7, "not int"),
     ]
-    items = [own for bad, _ in causes for own in (bad, good)]
+    items = [item for bad, _ in causes for item in (bad, good)]
     pipe = build(config(RESIZE, frames=2, max_pixels=10**6))
     batch = pipe(items, on_error="skip")
     assert_same_bits(values(batch), np.tile(resized(good[::2]), (len(causes), 1, 1, 1)))
@@ -201,10 +203,10 @@ def test_a_call_map_submit_and_shapes_agree(build):
     assert whole.numpy()["rate"].tolist() == [30, 10, 30, 12]
     for k, (mapped, known) in enumerate(zip(pipe.map(clips, 1), pipe.shapes(clips), strict=True)):
         expected = {n: a[slice(*whole.splits[n][k])] for n, a in whole.numpy().items()}
-        for own in mapped, futures[k].result():
-            for name, array in own.numpy().items():
+        for result in mapped, futures[k].result():
+            for name, array in result.numpy().items():
                 assert_same_bits(array, expected[name])
-            assert own.clips[0].indices.tolist() == expected["taken"].tolist()
+            assert result.clips[0].indices.tolist() == expected["taken"].tolist()
         assert known["shapes"] == {name: array.shape for name, array in expected.items()}
         assert known["tokens"] == len(expected["pixel_values"]) // 4
         assert known["clip"].indices.tolist() == expected["taken"].tolist()
@@ -286,7 +288,7 @@ def test_a_clips_boxes_apply_to_each_of_its_frames(build):
     clips = [stack(0, 2), stack(1, 4), np.stack(video_maker.decoded(file))]
     pipe = build(config(RESIZE))
     batch = pipe([build.resident(clips[0]), list(clips[1]), file], boxes=BOXES)
-    crops = [cropped([f], box)[0] for c, own in zip(clips, BOXES) for f in c for box in own]  # noqa: B905
+    crops = [cropped([f], box)[0] for c, boxes in zip(clips, BOXES) for f in c for box in boxes]  # noqa: B905
     assert_same_bits(values(batch), resized(crops))
     assert batch.splits["pixel_values"] == [(0, 4), (4, 4), (4, 7)]
     assert ([len(sample.indices) for sample in batch.clips], batch.box_indices) == (
@@ -321,7 +323,7 @@ def test_where_outputs_describe_clips_each_box_gives_a_clip(build, settings):
     clips, pipe = [stack(0, 3), stack(1, 4), stack(2, 5)], build(settings)
     given = [[BOXES[0][0], [3, 3, 3, 3], BOXES[0][1]], *BOXES[1:]]
     batch = pipe(clips, on_error="skip", boxes=given)
-    expected = pipe([cropped(clip, box) for clip, own in zip(clips, BOXES) for box in own])  # noqa: B905
+    expected = pipe([cropped(clip, box) for clip, boxes in zip(clips, BOXES) for box in boxes])  # noqa: B905
     assert list(batch.box_errors[0]) == [1]
     for name, array in batch.numpy().items():
         assert_same_bits(array, expected.numpy()[name], name)

@@ -81,8 +81,10 @@ class Padded(Collation):
         """Return the size of a batch whose greatest height and width these are."""
         least = pair(self.keys.get("min_size", 0))
         multiple = self.keys.get("multiple", 1)
-        height, width = max(height, least[0]), max(width, least[1])
-        height, width = height + -height % multiple, width + -width % multiple
+        height = max(height, least[0])
+        width = max(width, least[1])
+        height += -height % multiple
+        width += -width % multiple
         if height * width > self.limit:
             raise InputError(
                 f"padding gives {width}x{height} pixels, above max_pixels = {self.limit:,}"

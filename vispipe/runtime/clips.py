@@ -33,7 +33,11 @@ class Expanded(NamedTuple):
 
 def parts_of(contents: Sequence[Content]) -> list[Content]:
     """Return the files, stacks and frames of all the clips that have not failed, in order."""
-    return [part for clip in contents if isinstance(clip, VideoInput) for part in clip.parts]
+    parts: list[Content] = []
+    for clip in contents:
+        if isinstance(clip, VideoInput):
+            parts += clip.parts
+    return parts
 
 
 def opened(policy: Input, clip: VideoInput) -> VideoInput:

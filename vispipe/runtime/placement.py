@@ -29,7 +29,8 @@ class Placement(NamedTuple):
 
     def roi_numbers(self) -> list[list[int]]:
         """Return, for each input, which of its ROIs have rows. With no ROIs, it is empty."""
-        offsets, numbers = self.layout.region_offsets, self.layout.roi_numbers
+        offsets = self.layout.region_offsets
+        numbers = self.layout.roi_numbers
         if offsets is None or numbers is None:
             return []
         return [numbers[offsets[index] : offsets[index + 1]].tolist() for index in self._inputs]

@@ -133,14 +133,14 @@ def test_jax_shares_the_memory_and_keeps_it_while_it_reads(gpu, monkeypatch):
     monkeypatch.setattr(results, "_SPARE_BYTES", 8 << 20)
     pipe, busy = gpu(tensor_config([{"op": "neg"}], dtype="bf16")), jax.numpy.ones((8192, 8192))
     slow = jax.jit(lambda x, busy: (x + 0 * (busy @ busy)[:1024, :1024]).max())
-    found = []
+    maxima = []
     for n in range(24):
         stream = cupy.cuda.Stream(non_blocking=True) if n % 2 else None
         batch = pipe([np.full((1024, 1024), n, np.float32)], stream=stream)
         array = batch.jax()["pixel_values"]
         assert array.unsafe_buffer_pointer() == batch["pixel_values"].data.ptr
-        found.append(slow(array, busy))
-    assert [float(value) for value in found] == [-n for n in range(24)]
+        maxima.append(slow(array, busy))
+    assert [float(value) for value in maxima] == [-n for n in range(24)]
 
 
 def test_out_feeds_a_cuda_graph(gpu, torch):
@@ -200,7 +200,9 @@ def test_batches_queued_behind_a_busy_stream_keep_their_own_memory(gpu, torch):
     batches = [pipe(images[:1])]
     for pair in zip(images[1::2], images[2::2], strict=True):
         with held(*streams):
-            batches += [pipe([image], stream=own) for image, own in zip(pair, streams, strict=True)]
+            batches += [
+                pipe([image], stream=stream) for image, stream in zip(pair, streams, strict=True)
+            ]
     assert_same_bits(np.concatenate([values(batch) for batch in batches]), on_cpu("clip", images))
 
 

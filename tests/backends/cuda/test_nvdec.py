@@ -37,14 +37,18 @@ def engines(kernels, monkeypatch):
 def compare(pipe, files, picks=PICKS):
     """Assert the CPU's outcome for each clip, and return how many of its frames the GPU made."""
     requests, counts = [(open_clip(data, Input()), picks) for data in files], []
-    found = pipe._engine.backend.frames(requests)
-    for own, wanted in zip(found, frames.decode(requests, Workers(1)), strict=True):
+    decoded = pipe._engine.backend.frames(requests)
+    for clip_frames, wanted in zip(decoded, frames.decode(requests, Workers(1)), strict=True):
         if isinstance(wanted, InputError):
-            assert str(own) == str(wanted)
+            assert str(clip_frames) == str(wanted)
             counts.append(None)
         else:
-            assert_same_bits(values(pipe(own)), np.stack([host.pixels(x, Input()) for x in wanted]))
-            counts.append(sum(type(arrays.lead(frame)) is arrays.DeviceArray for frame in own))
+            assert_same_bits(
+                values(pipe(clip_frames)), np.stack([host.pixels(x, Input()) for x in wanted])
+            )
+            counts.append(
+                sum(type(arrays.lead(frame)) is arrays.DeviceArray for frame in clip_frames)
+            )
     return counts
 
 
@@ -58,7 +62,7 @@ def test_the_engines_give_pyavs_frames(engines):
         {"codec": "hevc", "container": "mpegts"},
         {"codec": "vp9", "container": "webm"},
     ]
-    files = [maker.clip(**{"size": SIZE} | own) for own in settings]
+    files = [maker.clip(**{"size": SIZE} | setting) for setting in settings]
     files.append(maker.with_matrix(files[0], 0, 1, 1, 0))
     # One starts between keyframes, and one has lost the pictures that lead its first.
     for codec, start in [("h264", 4), ("hevc", 9)]:
@@ -78,7 +82,7 @@ def test_what_they_would_get_wrong_is_left_to_pyav(engines):
         {"codec": "vp9", "size": (145, 177)},
         {"size": (32, 32)},
     ]
-    files = [maker.clip(**{"size": SIZE} | own) for own in settings]
+    files = [maker.clip(**{"size": SIZE} | setting) for setting in settings]
     for codec, container in [("h264", "mpegts"), ("vp9", "webm")]:
         sizes = [SIZE, (128, 160)]
         files += [
@@ -103,9 +107,9 @@ def test_sessions_are_kept_and_frames_are_not(engines, monkeypatch):
     assert len(opened) == 1
     backend = pipe._engine.backend
     before = backend.memory()["device_bytes"]
-    found = backend.frames([(open_clip(files[0], Input()), [2, 2, 9])])
+    decoded = backend.frames([(open_clip(files[0], Input()), [2, 2, 9])])
     assert backend.memory()["device_bytes"] == before + 2 * SIZE[0] * SIZE[1] * 3 // 2
-    del found
+    del decoded
     assert backend.memory()["device_bytes"] == before
 
 

@@ -57,8 +57,8 @@ def test_many_new_sizes_give_what_each_gives_on_the_cpu(kernels, monkeypatch):
         files = [jpeg_maker.turned(jpeg_maker.any_file(rng), n % 8 + 1) for n in range(10)]
         # Batches of four are planned one size at a time.
         expected, _ = outcomes(vispipe.Pipeline(config, "cpu"), images + files, 4)
-        found, _ = outcomes(kernels(config), [*map(kernels.resident, images), *files])
-        np.testing.assert_equal(found, expected, err_msg=str(config))
+        actual, _ = outcomes(kernels(config), [*map(kernels.resident, images), *files])
+        np.testing.assert_equal(actual, expected, err_msg=str(config))
     assert (min(together), max(together) > 12) == (1, True)
 
 
@@ -92,10 +92,10 @@ def test_files_read_alone_or_by_threads(kernels, monkeypatch, tmp_path, threads,
         path.write_bytes(jpeg_maker.any_file(rng))
     items[4], items[9] = bytearray(items[4].read_bytes()), tmp_path
     items[5].write_bytes(encode(noise(rng, 20, 30), "PNG"))
-    found, _ = outcomes(kernels(SMALL, threads=threads), items)
-    np.testing.assert_equal(found, outcomes(vispipe.Pipeline(SMALL, "cpu"), items)[0])
-    assert_same_bits(np.stack(found[5:9]), on_cpu(SMALL, [x.read_bytes() for x in items[5:9]]))
-    assert ("No such file" in found[0], "Is a directory" in found[9]) == (True, True)
+    actual, _ = outcomes(kernels(SMALL, threads=threads), items)
+    np.testing.assert_equal(actual, outcomes(vispipe.Pipeline(SMALL, "cpu"), items)[0])
+    assert_same_bits(np.stack(actual[5:9]), on_cpu(SMALL, [x.read_bytes() for x in items[5:9]]))
+    assert ("No such file" in actual[0], "Is a directory" in actual[9]) == (True, True)
 
 
 def test_a_file_that_the_gpu_gives_up_counts_as_on_the_cpu(build):

@@ -43,7 +43,11 @@ def test_seeded_files_equal_pillow(kernels, seed):
 def test_every_sampling(kernels):
     rng = np.random.default_rng(3)
     sizes = [(1, 1), (41, 35)]
-    files = [progressive_maker.by_hand(rng, own, s) for own in jpeg_maker.SAMPLINGS for s in sizes]
+    files = [
+        progressive_maker.by_hand(rng, sampling, s)
+        for sampling in jpeg_maker.SAMPLINGS
+        for s in sizes
+    ]
     assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
 
 
@@ -80,7 +84,9 @@ def test_scripts_that_are_incomplete_or_out_of_order_go_to_the_cpu(kernels, trun
         ON_GPU: UNREFINED,
     }
     rng, config = np.random.default_rng(6), pixel_config(truncated=truncated)
-    files = [progressive_maker.by_hand(rng, COLOUR, (30, 30), own) for own in scripts.values()]
+    files = [
+        progressive_maker.by_hand(rng, COLOUR, (30, 30), script) for script in scripts.values()
+    ]
     results, routes = outcomes(kernels(config), files)
     assert routes == dict.fromkeys(scripts, 1)
     np.testing.assert_equal(results, outcomes(vispipe.Pipeline(config, "cpu"), files)[0])
@@ -109,7 +115,7 @@ def test_the_predicted_time_chooses_the_route(kernels, monkeypatch):
 def test_any_batch_takes_the_launches_of_an_upright_and_a_turned_file(kernels, launches):
     rng, pipe, exif = np.random.default_rng(7), kernels(SMALL), Image.Exif()
     exif[274], photo = 6, jpeg_maker.PHOTO[:64, :64]
-    pipe([encode(photo, "JPEG", progressive=True, exif=own) for own in (b"", exif)])
+    pipe([encode(photo, "JPEG", progressive=True, exif=tags) for tags in (b"", exif)])
     first = list(launches)
     pipe([progressive_maker.any_file(rng) for _ in range(12)])
     assert launches == first * 2

@@ -72,8 +72,8 @@ def work(blocks, space, name, size, is_slow):
 def test_only_slow_work_gets_further_blocks_and_only_with_room(is_slow, limit, free, count):
     spaces, blocks = pool_on(FakeGpu(free), limit)
     made = [work(blocks, Workspace(spaces), n, 100, is_slow) for n in range(8)]
-    assert len({own.address for own in made}) == count
-    assert sum(not own.before for own in made) == count
+    assert len({job.address for job in made}) == count
+    assert sum(not job.before for job in made) == count
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -84,10 +84,10 @@ def test_a_block_serves_one_piece_of_work_at_a_time_within_the_limit(seed):
         space, names = Workspace(spaces), [(batch, k) for k in range(rng.integers(1, 4))]
         for name in names:
             size = int(rng.choice([50, 200, 1000]) * rng.random())
-            own = work(blocks, space, name, size, rng.random() < 0.7)
-            assert size <= own.block.memory.size and bytes_in(blocks) <= 1000
-            assert own.block not in last or last[own.block] in own.before | gpu.finished
-            last[own.block] = name
+            job = work(blocks, space, name, size, rng.random() < 0.7)
+            assert size <= job.block.memory.size and bytes_in(blocks) <= 1000
+            assert job.block not in last or last[job.block] in job.before | gpu.finished
+            last[job.block] = name
             assert all(last[x] in gpu.finished for x in last.keys() - set(blocks._blocks))
         space.join()
         assert space.stream.before >= set(names)
@@ -97,7 +97,7 @@ def test_a_block_serves_one_piece_of_work_at_a_time_within_the_limit(seed):
 
 def mixed_files(rng):
     formats = [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {})]
-    return [encode(noise(rng, 90, 70) // 8, name, **own) for name, own in formats * 3]
+    return [encode(noise(rng, 90, 70) // 8, name, **options) for name, options in formats * 3]
 
 
 @pytest.mark.parametrize("joined", [True, False], ids=["as-built", "join-removed"])
@@ -107,26 +107,26 @@ def test_the_output_waits_for_decoders_on_other_streams(gpu, monkeypatch, joined
     from cuda.bindings import driver as api
 
     pipe, rng, flag = gpu(SMALL), np.random.default_rng(0), cupyx.zeros_pinned(1, np.uint32)
-    driver, turn = pipe._engine.backend.driver, scratch.Scratch.wait_for_block
+    driver, wait_for_block = pipe._engine.backend.driver, scratch.Scratch.wait_for_block
 
-    def held_turn(self, space, is_slow):
-        turn(self, space, is_slow)
+    def held_wait(self, space, is_slow):
+        wait_for_block(self, space, is_slow)
         if is_slow:
             assert api.cuStreamWaitValue32(space.stream.ptr, flag.ctypes.data, 1, 0) == (0,)
 
     # Streams of one priority may share a hardware queue, and then one would hold up the other.
     with driver.active():
         stream = driver.cuda.Stream(non_blocking=True, priority=-1)
-    monkeypatch.setattr(scratch.Scratch, "wait_for_block", held_turn)
+    monkeypatch.setattr(scratch.Scratch, "wait_for_block", held_wait)
     for attempt in range(6):  # the first ones allocate, which waits for the whole GPU
         if attempt == 5 and not joined:
             monkeypatch.setattr(Workspace, "join", lambda self: self._apart.clear())
         files, flag[0] = mixed_files(rng), 0
         threading.Timer(0.3, flag.fill, [1]).start()
-        found = values(pipe(files, stream=stream))
+        actual = values(pipe(files, stream=stream))
         with driver.active():
             driver.synchronize()
-    assert (found.tobytes() == on_cpu(SMALL, files).tobytes()) == joined
+    assert (actual.tobytes() == on_cpu(SMALL, files).tobytes()) == joined
 
 
 @pytest.mark.parametrize("limit", [200_000, 2 << 30])
@@ -134,6 +134,6 @@ def test_mixed_batches_in_flight(kernels, limit):
     rng = np.random.default_rng(1)
     files = [data for _ in range(kernels.count(2, 0, 40)) for data in mixed_files(rng)]
     pipe = kernels(SMALL, max_scratch_bytes=limit)
-    found = np.concatenate([values(batch) for batch in list(pipe.map(files, 10, "raise"))])
-    assert_same_bits(found, on_cpu(SMALL, files))
+    actual = np.concatenate([values(batch) for batch in list(pipe.map(files, 10, "raise"))])
+    assert_same_bits(actual, on_cpu(SMALL, files))
     assert bytes_in(pipe._engine.backend.scratch) <= limit

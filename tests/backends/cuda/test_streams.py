@@ -52,8 +52,8 @@ def move_without_waiting(space, stream):
 def test_each_wait_is_needed(kernels, monkeypatch, work, removal, has_wait):
     if not has_wait:
         monkeypatch.setattr(*removal)
-    inputs, found = work(kernels(SMALL))
-    assert (found.tobytes() == on_cpu(SMALL, inputs).tobytes()) == has_wait
+    inputs, actual = work(kernels(SMALL))
+    assert (actual.tobytes() == on_cpu(SMALL, inputs).tobytes()) == has_wait
 
 
 @pytest.mark.parametrize("way", ["call", "map"])
@@ -73,5 +73,5 @@ def test_batches_that_are_queued_on_many_streams_keep_their_own_memory(kernels):
     pipe, shim, rng = kernels(SMALL), driver.connect(None), np.random.default_rng(1)
     images = [noise(rng, 30, 40) for _ in range(9)]
     batches = [pipe([image], stream=shim.new_stream()) for image in images]
-    found = np.concatenate([values(batch) for batch in reversed(batches)])
-    assert found.tobytes() == on_cpu(SMALL, images[::-1]).tobytes()
+    actual = np.concatenate([values(batch) for batch in reversed(batches)])
+    assert actual.tobytes() == on_cpu(SMALL, images[::-1]).tobytes()

@@ -64,13 +64,13 @@ def patterns(dtype, count, operands):
     rng, width, bits = np.random.default_rng(0), 8 * dtype.itemsize, f"u{dtype.itemsize}"
     if dtype == TYPES["bool"]:
         return rng.random((operands, count)) < 0.5
-    found = rng.integers(0, 1 << width, (4, operands, count // 4), bits)
-    _, short, near, small = found
+    samples = rng.integers(0, 1 << width, (4, operands, count // 4), bits)
+    _, short, near, small = samples
     shifts = rng.integers(0, width, short.shape, bits)
-    short &= ~found.dtype.type(0) << shifts  # few digits make ties
+    short &= ~samples.dtype.type(0) << shifts  # few digits make ties
     near[1:] = near[0] ^ (near[1:] >> shifts[1:]) ^ (near[1:] << (width - 1))  # these cancel
     small[:] = (small >> shifts) | (small << (width - 1))
-    found = np.hstack(found).view(dtype)
+    samples = np.hstack(samples).view(dtype)
     low, high = dtypes.limits(dtype)
     with np.errstate(all="ignore"):
         edges = [
@@ -81,8 +81,8 @@ def patterns(dtype, count, operands):
             *[-0.0, -1, 0.5, np.inf, -np.inf, np.nan] * dtypes.is_float(dtype),
         ]
         edges = np.array([*itertools.product(edges, repeat=operands)], dtype).T
-    found[:, : edges.shape[1]] = edges
-    return found
+    samples[:, : edges.shape[1]] = edges
+    return samples
 
 
 def computed(runner, function, *arrays):
@@ -159,10 +159,10 @@ def test_casts(runner, portable, count, source):
             continue  # an expression has no such cast
         # Software takes too long to compile 225 kernels, so there the types are arguments.
         if portable.is_emulated:
-            found = cast_by_number(runner, x, number).view(U64).astype(f"u{target.itemsize}")
+            actual = cast_by_number(runner, x, number).view(U64).astype(f"u{target.itemsize}")
         else:
-            found = computed(runner, lambda x, target=target: x.to(target), x)
-        check(found.view(target), dtypes.cast, x, target)
+            actual = computed(runner, lambda x, target=target: x.to(target), x)
+        check(actual.view(target), dtypes.cast, x, target)
 
 
 def cast_by_number(runner, x, target):

@@ -71,9 +71,12 @@ class CudaBackend:
         return CudaRun(self, plan, contents, timings, self.driver.stream(stream), ahead)
 
     def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None:
-        kernels = [kernel for program in programs for _, kernel in kernels_of(*program)]
+        kernels = []
+        for program, shapes in programs:
+            kernels += [kernel for _, kernel in kernels_of(program, shapes)]
         if plan.is_image:
-            kernels += [kernel for decoder in DECODERS.values() for kernel in decoder.kernels]
+            for decoder in DECODERS.values():
+                kernels += decoder.kernels
             collation = plan.collation
             for kernel in resample.KERNELS:
                 if kernel.name != "warp" or collation.geometry.warp:

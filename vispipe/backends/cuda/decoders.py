@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
 
 
 class Decoder:
-    """Turns the table rows of one kind into RGB on the GPU. This base leaves the pixels as they are."""
+    """Turns the table rows of one kind into RGB on the GPU. This base leaves pixels unchanged."""
 
     kind: ClassVar[Kind]
     route: ClassVar[str]  # its name in `timings`
@@ -118,7 +118,11 @@ class Yuv(Decoder):
 
     def upload(self, rows: list[int], timings: Timings) -> list[int]:
         frames = [self.table.contents[row] for row in rows]
-        hosts = [part for frame in frames for part in frame.parts if isinstance(part, np.ndarray)]
+        hosts = []
+        for frame in frames:
+            for part in frame.parts:
+                if isinstance(part, np.ndarray):
+                    hosts.append(part)
         sent = iter(self.space.upload_arrays(hosts, timings, self.space.group_inputs))
         self._frames = [
             frame.mapped(lambda part: next(sent) if isinstance(part, np.ndarray) else part)

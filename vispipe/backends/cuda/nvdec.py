@@ -4,6 +4,7 @@ Its own demuxer is never used, so the containers, the frames' numbers and the pa
 the CPU's way. Whatever it cannot do exactly is left to PyAV, whose threads also work beside it.
 """
 
+import itertools
 import math
 import threading
 from collections import defaultdict, deque
@@ -98,11 +99,8 @@ class _Session:
     ) -> Iterator[tuple[int, Any]]:
         """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
         convert = demux.self_contained(stream)
-        packets = (
-            converted
-            for stored in segments.packets_of(stream, task.clip, segment)
-            for converted in convert(stored)
-        )
+        stored = segments.packets_of(stream, task.clip, segment)
+        packets = itertools.chain.from_iterable(map(convert, stored))
         for packet in demux.with_end(packets):
             data = library().PacketData()
             if packet is None:  # the end, which flushes the decoder
@@ -178,7 +176,8 @@ class Nvdec:
                     fed.add(format)
                     futures.append(feeders().submit(self._feed, format, queue))
             if fed:
-                others += [task for format in queues.keys() - fed for task in queues.pop(format)]
+                for format in queues.keys() - fed:
+                    others += queues.pop(format)
                 others.sort(key=_PIXELS)
                 engines = min(len(futures), self._count())
                 help = partial(_help, others, list(queues.values()), engines)

@@ -89,8 +89,10 @@ class PixelStep:
         self._max_cpu_pixels = max_cpu_pixels
         shares = []
         kinds = self.table.alive_by_kind()
-        # These rows are left to the CPU, each with the reason.
-        left = {row: _REASONS[kind] for kind in kinds.keys() - DECODERS for row in kinds[kind]}
+        left: dict[int, str] = {}  # the rows that are left to the CPU, each with the reason
+        for kind in kinds.keys() - DECODERS:
+            for row in kinds[kind]:
+                left[row] = _REASONS[kind]
         for kind in filter(kinds.__contains__, DECODERS):
             decoder = DECODERS[kind](self.table, self.space)
             rows = kinds[kind]

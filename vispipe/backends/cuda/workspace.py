@@ -260,6 +260,7 @@ class Workspaces:
     def reclaim(self) -> None:
         """Free the idle workspaces."""
         with self._lock:
-            idle, self._idle = self._idle, []
+            idle = self._idle
+            self._idle = []
         for space in idle:
             space.free()

@@ -61,7 +61,8 @@ class Generated(NamedTuple):
 def generate(value: Expr, axes: tuple[str, ...], fold: Fold | None) -> Generated:
     operands = [leaf for leaf in leaves(value) if leaf.axes or leaf.value is None]
     fields = [f"extent_{number}" for number in range(len(axes))]
-    fields += [f"{name}_{n}" for n in range(len(operands)) for name in ("records", "pitch")]
+    for number in range(len(operands)):
+        fields += [f"records_{number}", f"pitch_{number}"]
     lines = ["fn evaluate(index: u32, step: u32) -> Bits {", "  var rest = index;"]
     for number, axis in reversed(list(enumerate(axes))):
         index = "step" if fold and axis == fold.axis else f"rest % args.extent_{number}"

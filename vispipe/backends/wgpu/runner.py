@@ -131,11 +131,11 @@ class Runner:
         return buffer
 
     def _upload(self, buffer: Any, pieces: list[tuple[int, Array]]) -> None:
-        chunks = [
-            (address + start, data[start : start + self._chunk])
-            for address, data in pieces
-            for start in range(0, len(data), self._chunk)
-        ]
+        """Copy pieces into a buffer. Each is an address there, and u8 [n]."""
+        chunks = []
+        for address, data in pieces:
+            for start in range(0, len(data), self._chunk):
+                chunks.append((address + start, data[start : start + self._chunk]))
         self._copiers.map(lambda chunk: self.driver.write(buffer, *chunk), chunks)
 
     def _fill(self, source: Any, launch: Launch) -> None:

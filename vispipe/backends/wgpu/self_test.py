@@ -97,6 +97,8 @@ def renewed_result(driver: Driver) -> str:
 
 def _path(driver: Driver) -> Path:
     """Return a result's file. Another driver, wgpu or kernel has another."""
-    sources = [kernel.source() for *_, program in _cases() for _, kernel in kernels_of(program)]
+    sources = []
+    for _, _, program in _cases():
+        sources += [kernel.source() for _, kernel in kernels_of(program)]
     identity = repr((str(driver.adapter), library().__version__, sources))
     return cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()}.verdict"

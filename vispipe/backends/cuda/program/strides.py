@@ -32,7 +32,9 @@ def lay_out(
     spacings: tuple[Spacing, ...],
 ) -> Walk:
     """Order the dimensions that threads count through, fastest first. The target leads."""
-    tiling, lanes, rank = compiled.tiling, compiled.lanes, compiled.rank
+    tiling = compiled.tiling
+    lanes = compiled.lanes
+    rank = compiled.rank
 
     def along(axis: str | None) -> list[int]:
         """Return each operand's stride. Broadcasting is a stride of zero."""
