@@ -21,7 +21,6 @@ _PACKAGES = {
     "ml-dtypes": "ml_dtypes",
     "msgspec": "msgspec",
     "pillow": "PIL.Image",
-    "safetensors": "safetensors",
     "simplejpeg": "simplejpeg",
     "deflate": "deflate",
 }
