@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import vispipe
-from vispipe.config import bounds
 
 LOOP = []
 LOOP.append(LOOP)
@@ -67,10 +66,11 @@ def test_absurd_sections():
         ("nested more than 16", "[" * 5000 + "]" * 5000),
         ("nested more than 16", "[" * 40 + "1" + "]" * 40),
         ("nested more than 16", "{ " + "a . 'b'." * 50_000 + "c = 1 }"),
+        ("nested more than 16", "1 }]\n" + "a." * 4000 + "a = [{ b = 1"),
         ("too large", "9" * 5000),
         ("too large", "0x" + "f" * 5000),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_absurd_text(tmp_path, message, other):
     (path := tmp_path / "a.toml").write_text(f'stages = [{{ op = "add", other = {other} }}]')
@@ -84,16 +84,13 @@ def test_absurd_paths():
 
 
 @needs_pipes
-def test_files_without_an_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(bounds, "_WRITER_SECONDS", 0)
+def test_an_endless_file_and_an_empty_one():
     assert "more than 67,108,864 characters" in refusal("/dev/zero")
-    os.mkfifo(tmp_path / "pipe")
-    assert "it is empty" in refusal(tmp_path / "pipe")
+    assert "it is empty" in refusal("/dev/null")
 
 
 @needs_pipes
-def test_a_pipe_is_read_until_its_writer_ends(monkeypatch):
-    monkeypatch.setattr(bounds, "_WRITER_SECONDS", 0)
+def test_a_pipe_is_read_until_its_writer_ends():
     reader, writer = os.pipe()
 
     def write():

@@ -1,5 +1,6 @@
 """Standard streams that cannot end a command halfway, whatever they are connected to."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -23,9 +24,8 @@ class LenientStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        encoding = self._stream.encoding
         with self._noting_failure():
-            self._stream.write(str.encode(text, encoding, "backslashreplace").decode(encoding))
+            self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
@@ -49,6 +49,10 @@ def lenient() -> Iterator[LenientStream]:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed, so a file of ours would get its descriptor
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    stdout, stderr = LenientStream(sys.stdout), LenientStream(sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        # A file's name may be invalid Unicode, or have letters that the terminal's encoding lacks.
+        cast(io.TextIOWrapper, stream).reconfigure(errors="backslashreplace")
+    stdout = LenientStream(sys.stdout)
+    stderr = LenientStream(sys.stderr)
     with redirect_stdout(cast(TextIO, stdout)), redirect_stderr(cast(TextIO, stderr)):
         yield stdout

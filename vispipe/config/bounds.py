@@ -1,8 +1,6 @@
 """The limits on a config's text and tables, which keep the work of reading it linear."""
 
-import os
 import re
-import select
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +15,8 @@ MAX_DEPTH = 16  # the values of a tensor with six axes are 9 deep
 MAX_NAME = 4096  # Linux's longest path
 TOO_DEEP = f"lists and tables are nested more than {MAX_DEPTH} deep"
 TOO_LARGE = "a number is too large for any type"
-_WRITER_SECONDS = 2
-# tomllib's time and memory grow with the square of the parts of a dotted key.
+# tomllib's time and memory grow with the square of the parts of a dotted key: in Python 3.11, a key
+# of 8 kB takes 60 MB, so one of 100 kB would take 9 GB. No useful limit on the size prevents that.
 _ENDLESS_KEY = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
 )
@@ -26,7 +24,7 @@ _ENDLESS_KEY = re.compile(
 
 def read_text(path: Path) -> str:
     """Return the text of a file or a pipe, unless it is too much for the parser."""
-    with open(path, encoding="utf-8-sig", opener=_open_pipe if path.is_fifo() else None) as file:
+    with open(path, encoding="utf-8-sig") as file:
         text = file.read(MAX_CHARACTERS + 1)
     if not text:
         raise ConfigError("it is empty")
@@ -35,15 +33,6 @@ def read_text(path: Path) -> str:
     if _ENDLESS_KEY.search(text):
         raise ConfigError(TOO_DEEP)
     return text
-
-
-def _open_pipe(path: str, flags: int) -> int:
-    """Open a pipe that reads as empty if no writer comes soon, where `open` waits for ever."""
-    descriptor, poll = os.open(path, flags | os.O_NONBLOCK), select.poll()
-    poll.register(descriptor)
-    poll.poll(1000 * _WRITER_SECONDS)
-    os.set_blocking(descriptor, True)  # a writer that is there may take its time
-    return descriptor
 
 
 def check_table(table: Mapping[Any, Any]) -> None:
@@ -71,8 +60,9 @@ def check_table(table: Mapping[Any, Any]) -> None:
 
     def count_items(items: Any, depth: int, key: str) -> int:
         if isinstance(items, Mapping):
-            if odd := [own for own in items if not isinstance(own, str)]:
-                raise ConfigError(f"keys must be strings, not {quoted(odd[0])}")
+            for name in items:
+                if not isinstance(name, str):
+                    raise ConfigError(f"keys must be strings, not {quoted(name)}")
             return sum(count(k, depth, k) + count(item, depth, k) for k, item in items.items())
         if isinstance(items, range):
             return len(items[: MAX_VALUES + 1])
