@@ -15,17 +15,17 @@ SAMPLES = [[10.3, 20, 48, 64.1], [-9, 30.5, 200, 31], [50, 1.7, 13.3, 90]]
 
 
 def transforms(boxes: Any, count: int, size: tuple[int, int]) -> list[Array]:
-    """Return the matrices of each of so many images, for rows of this height and width."""
+    """Return the matrices [boxes, 3, 3] of each of `count` images, for crops of (height, width)."""
     if not isinstance(boxes, _SEQUENCES) or len(boxes) != count:
         raise Unmatched("it is not given boxes for each image")
-    found = [pose_matrices(_numbers(own), size) for own in boxes]
-    if not any(map(len, found)):
+    matrices = [pose_matrices(_numbers(image_boxes), size) for image_boxes in boxes]
+    if not any(map(len, matrices)):
         raise Unmatched("there is no box")
-    return found
+    return matrices
 
 
 def _numbers(boxes: Any) -> Array:
-    """Return one image's boxes in the type in which the processor would measure them."""
+    """Return one image's boxes [n, 4], in f32 or f64 as the processor would measure them."""
     if not isinstance(boxes, _SEQUENCES) or not all(
         isinstance(box, _SEQUENCES) and len(box) >= 4 for box in boxes
     ):

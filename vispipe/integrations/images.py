@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from vispipe.decode.image.pillow import pil_images
 from vispipe.importers import live
 from vispipe.inputs import arrays
 
-_LISTS, _ARRAYS = (list, tuple), (np.ndarray, torch.Tensor)
+CallImage: TypeAlias = Image.Image | Array | torch.Tensor  # one image of a processor's call
+_LISTS = (list, tuple)
+_ARRAYS = (np.ndarray, torch.Tensor)
 _MODES = ("RGB", "L", "P", "LA", "RGBA")
 _FEW = 3  # processors treat any more images as they treat this many
 
@@ -36,12 +38,13 @@ UNMATCHED = (Unmatched, ConfigError, InputError)
 
 
 def _keyed(rgba: Array) -> Image.Image:
+    """Return a palette image with a transparent colour, from u8 [height, width, 4]."""
     image = Image.fromarray(rgba[..., 0]).convert("P")
     image.info["transparency"] = 0
     return image
 
 
-# How to make an image of each kind from RGBA pixels.
+# How to make an image of each kind from u8 RGBA pixels [height, width, 4].
 KINDS: dict[str, Callable[[Array], Any]] = {
     **{mode: lambda rgba, mode=mode: Image.fromarray(rgba).convert(mode) for mode in _MODES},
     "P": lambda rgba: Image.fromarray(rgba[..., :3]).convert("P"),
@@ -61,21 +64,24 @@ class Nesting(NamedTuple):
 
     def typical(self) -> "Nesting":
         """Return a small nesting that a processor treats as it treats this one."""
-        most, least = min(max(self.lengths), _FEW), min(self.lengths)
-        second = min(least, most - (least < max(self.lengths)))
-        return Nesting(self.holder, (most, second)[: len(self.lengths)])
+        longest, shortest = max(self.lengths), min(self.lengths)
+        first = min(longest, _FEW)
+        # Samples of unequal lengths stay unequal.
+        second = first if shortest == longest else min(shortest, first - 1)
+        return Nesting(self.holder, (first, second)[: len(self.lengths)])
 
-    def hold(self, images: list[Any]) -> Any:
+    def hold(self, images: list[CallImage]) -> Any:
         """Return the argument that holds these images."""
         if self.holder == "stack":
-            return (torch.stack if torch.is_tensor(images[0]) else np.stack)(images)
+            stack: Any = torch.stack if torch.is_tensor(images[0]) else np.stack
+            return stack(images)
         if self.holder == "samples":
             rest = iter(images)
             return [[next(rest) for _ in range(length)] for length in self.lengths]
         return images[0] if self.holder == "alone" else images
 
 
-def unnest(given: Any) -> tuple[list[Any], Nesting]:
+def unnest(given: Any) -> tuple[list[CallImage], Nesting]:
     """Return the images in a processor's argument, and how it holds them."""
     if isinstance(given, _LISTS) and all(isinstance(sample, _LISTS) for sample in given):
         holder, samples = "samples", given
@@ -85,14 +91,17 @@ def unnest(given: Any) -> tuple[list[Any], Nesting]:
         holder, samples = "stack", [given]
     else:
         holder, samples = "alone", [[given]]
-    if not (images := [image for sample in samples for image in sample]):
+    images = [image for sample in samples for image in sample]
+    if not images:
         raise Unmatched("there is no image")
     return images, Nesting(holder, tuple(map(len, samples)))
 
 
 def as_input(image: Any, reference: Any, options: Mapping[str, Any]) -> tuple[str, Any]:
     """Return an image's kind, and the input that has the pixels which the reference would see."""
-    kind, image = "converted", fetched(image, reference) if isinstance(image, str) else image
+    kind = "converted"
+    if isinstance(image, str):
+        image = fetched(image, reference)
     if isinstance(image, Image.Image):
         # Deep grey, inks, a transparent colour and other formats are left to the reference's code.
         if image.mode in _MODES and image.has_transparency_data == image.mode.endswith("A"):
@@ -123,7 +132,7 @@ def check_levels(array: Any) -> None:
 
 
 def converted(image: Any, reference: Any, options: Mapping[str, Any]) -> Array | None:
-    """Return the 8-bit RGB that the reference's own first step makes of an image, if it does."""
+    """Return u8 [height, width, 3] as the reference's first step makes it, or else None."""
     if not live.merges_options(reference):  # the older classes have no such step
         is_rgb = isinstance(image, Image.Image) and image.mode == "RGB"
         return np.asarray(image) if is_rgb else None

@@ -10,7 +10,7 @@ from PIL import Image
 from vispipe import importers
 from vispipe.base.dtypes import F32, DType
 from vispipe.importers import live, torch_state
-from vispipe.importers.comparison import noise as noise
+from vispipe.importers.comparison import noise
 from vispipe.integrations import boxes, images, outputs
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
@@ -49,10 +49,12 @@ class ImageMatch:
             output["extra"] = output.get("extra", {}) | outputs.TILING
         alpha = _WHITE if images.lays_alpha_on_white(reference, options) else "drop"
         config["input"] = config.get("input", {}) | {"orientation": False, "alpha": alpha}
-        self._config, self._name = config, output.get("name", "pixel_values")
+        self._config = config
+        self._name = output.get("name", "pixel_values")
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
         self._takes_boxes = live.takes_boxes(reference.__class__)
-        self._outcomes: dict[tuple[Nesting, str], _Recipe | tuple[type, str]] = {}
+        # For each sort of call, its recipe or else the type and message of the error to raise.
+        self._outcomes: dict[tuple[Nesting, str], _Recipe | tuple[type[Unmatched], str]] = {}
 
     def run(
         self,
@@ -62,12 +64,19 @@ class ImageMatch:
         people: Any,
         dtype: DType | None,
     ) -> Any:
-        """Return the result of a call, perhaps with its main output already in `dtype`."""
+        """Return the result of a call, perhaps with its main output already in `dtype`.
+
+        `given` is the call's argument of images. `people` is its boxes, for a pose processor.
+        """
         flat, nesting = images.unnest(given)
         kinds, inputs = zip(*[images.as_input(x, reference, options) for x in flat], strict=True)
-        recipe, *_ = [self.recipe(reference, options, nesting, kind) for kind in set(kinds)]
-        pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
-        if not recipe.mixes_sizes and len({getattr(x, "shape", x.size) for x in flat}) > 1:
+        # Every kind of image in the call must have passed its comparison.
+        recipes = [self.recipe(reference, options, nesting, kind) for kind in set(kinds)]
+        recipe = recipes[0]
+        if dtype is None or recipe.dtype != F32:
+            dtype = recipe.dtype
+        pipe = self._pipeline(dtype)
+        if not recipe.mixes_sizes and len(set(map(_size_of, flat))) > 1:
             raise Unmatched("it does not take the test images of different sizes together")
         if live.backend_of(reference) != "torchvision":
             _check_sides(flat)
@@ -76,10 +85,10 @@ class ImageMatch:
             raise Unmatched("test images do not show how it groups unequal numbers of tiles")
         if (forms := recipe.forms.get(frozenset(ours.tensors))) is None:
             raise Unmatched("test images do not show which outputs it gives for these sizes")
-        found = {form.name: form.of(ours) for form in forms}
-        return recipe.mapping(found) if recipe.mapping else found[self._name]
+        named = {form.name: form.of(ours) for form in forms}
+        return recipe.mapping(named) if recipe.mapping else named[self._name]
 
-    def _ours(self, pipe: Pipeline, inputs: list[Any], people: Any, nesting: Nesting) -> Ours:
+    def _ours(self, pipe: Pipeline, inputs: list[object], people: Any, nesting: Nesting) -> Ours:
         transforms = None
         if self._takes_boxes:
             transforms = boxes.transforms(people, len(inputs), self._config["stages"][0]["size"])
@@ -94,9 +103,12 @@ class ImageMatch:
             try:
                 self._outcomes[key] = self._compare(reference, options, *key)
             except UNMATCHED as error:
-                self._outcomes[key] = Refused if type(error) is Refused else Unmatched, str(error)
-        if not isinstance(outcome := self._outcomes[key], _Recipe):
-            raise outcome[0](outcome[1])
+                error_type = Refused if type(error) is Refused else Unmatched
+                self._outcomes[key] = error_type, str(error)
+        outcome = self._outcomes[key]
+        if not isinstance(outcome, _Recipe):
+            error_type, message = outcome
+            raise error_type(message)
         return outcome
 
     def _compare(
@@ -105,22 +117,24 @@ class ImageMatch:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
         if cause := torch_state.other_arithmetic(self._config):
             raise Unmatched(cause)
-        count, samples = sum(nesting.lengths), [images.KINDS[kind](noise(*s)) for s in _SIZES]
+        count = sum(nesting.lengths)
+        samples = [images.KINDS[kind](noise(*size)) for size in _SIZES]
         inputs = [images.as_input(image, reference, options)[1] for image in samples]
-        turns = iter(_ORDER)
-        calls = [list(itertools.islice(turns, count)) for _ in range(0, len(samples), count)]
-        uniform, mixes_sizes = [[place] * count for place in range(len(samples))], True
+        # A test call is a list of `count` indices into `samples`.
+        order = iter(_ORDER)
+        calls = [list(itertools.islice(order, count)) for _ in range(0, len(samples), count)]
+        uniform = [[index] * count for index in range(len(samples))]
         with Pipeline(self._config, "cpu") as pipe:
             if nesting.holder == "stack" or pipe(inputs, on_error="skip").errors:
                 calls = uniform  # sizes cannot mix
             elif plan_of(pipe).branches and count > 1:
                 calls.append(uniform[0])  # small images may leave an output out
 
-        def people(call: list[int]) -> list[Any]:
+        def people(call: list[int]) -> list[list[list[float]]]:
             return [boxes.SAMPLES[k:] for k in call]
 
         def result(call: list[int]) -> Any:
-            beside = [people(call)] * self._takes_boxes
+            beside = [people(call)] if self._takes_boxes else []
             try:
                 return reference(nesting.hold([samples[k] for k in call]), *beside, **options)
             except Exception as error:  # anything that the other library raises
@@ -128,10 +142,14 @@ class ImageMatch:
 
         try:
             theirs = list(map(result, calls))
+            mixes_sizes = True
         except Refused:  # some cannot stack what vispipe pads
-            calls, theirs, mixes_sizes = uniform, list(map(result, uniform)), False
+            calls = uniform
+            theirs = list(map(result, calls))
+            mixes_sizes = False
         mapping = type(theirs[0]) if isinstance(theirs[0], Mapping) else None
-        theirs = [own if mapping else {self._name: own} for own in theirs]
+        if mapping is None:
+            theirs = [{self._name: output} for output in theirs]
         dtype = outputs.dtype_of(theirs[0].get(self._name, 0))
         with Pipeline(self._config, "cpu", dtype) as pipe:
             ours = [self._ours(pipe, [inputs[k] for k in c], people(c), nesting) for c in calls]
@@ -140,18 +158,26 @@ class ImageMatch:
         is_plain = all(form.grouping is Ours.whole and not form.containers for form in grouped)
         shown = None if is_plain else set[str]().union(*map(Ours.unevenness, ours))
         by_names = {
-            frozenset(own.tensors): [forms[name] for name in other]
-            for own, other in zip(ours, theirs, strict=True)
+            frozenset(our_result.tensors): [forms[name] for name in their_result]
+            for our_result, their_result in zip(ours, theirs, strict=True)
         }
         return _Recipe(dtype, mapping, by_names, shown, mixes_sizes)
 
 
-def _check_sides(flat: list[Any]) -> None:
+def _size_of(image: Any) -> tuple[int, ...]:
+    """Return an array's or a tensor's shape, or a PIL image's size."""
+    return tuple(getattr(image, "shape", image.size))
+
+
+def _check_sides(flat: list[images.CallImage]) -> None:
     """Refuse the shapes on which code that works through NumPy and Pillow has ways of its own.
 
     It may take a few rows for channels, and Pillow 12 resizes a very tall image in another order.
     """
     for image in flat:
-        width, height = image.size if isinstance(image, Image.Image) else sorted(image.shape)[1:]
+        if isinstance(image, Image.Image):
+            width, height = image.size
+        else:
+            _, width, height = sorted(image.shape)  # the shortest axis is the channels'
         if min(height, width) <= 4 or height > 100 * width:
             raise Unmatched("an image is extremely thin")

@@ -22,44 +22,57 @@ class Ours:
     """A batch's outputs as tensors, and how many images each of the call's samples has."""
 
     def __init__(self, batch: Batch, lengths: Sequence[int]) -> None:
-        self.tensors, self.splits, self.lengths = batch.torch(), dict(batch.splits), lengths
+        self.tensors = batch.torch()
+        self.splits = dict(batch.splits)
+        self.lengths = lengths
+        # The number of output rows, or of stacked tiles, that each image has.
         self.counts = [stop - start for start, stop in next(iter(self.splits.values()))]
         if "_count" in self.tensors:
             self.counts = self.tensors.pop("_count").tolist()
 
     def unevenness(self) -> set[str]:
-        """Return what differs in its number of rows. Where nothing does, groupings look alike."""
+        """Return which of "images" and "samples" differ in their numbers of output rows.
+
+        Where neither does, different groupings give the same result.
+        """
         totals = {sum(self.counts[start:stop]) for start, stop in self._samples()}
         kinds = {"images": set(self.counts), "samples": totals}
         return {kind for kind, counts in kinds.items() if len(counts) > 1}
 
     def _samples(self) -> Iterator[tuple[int, int]]:
+        """Yield the start and stop of each sample among the images."""
         return itertools.pairwise([0, *itertools.accumulate(self.lengths)])
 
     def whole(self, name: str) -> Any:
         return self.tensors[name]
 
-    def rows(self, name: str) -> list[Any]:
-        """Return each image's rows of an output."""
+    def rows(self, name: str) -> list[torch.Tensor]:
+        """Split an output [output rows, ...] into a tensor [its rows, ...] for each image."""
         return [self.tensors[name][start:stop] for start, stop in self.splits[name]]
 
-    def entries(self, name: str) -> list[Any]:
-        """Return each image's entry in an output that has one for each."""
+    def entries(self, name: str) -> list[torch.Tensor]:
+        """Split an output [images, ...] into a tensor [...] for each image."""
         return list(self.tensors[name])
 
-    def tiles(self, name: str) -> list[Any]:
-        """Return each image's tiles in a stacked output, without the padding."""
-        return [own[:count] for own, count in zip(self.tensors[name], self.counts, strict=True)]
+    def tiles(self, name: str) -> list[torch.Tensor]:
+        """Split an output [images, pad_to, ...] into each image's [tiles, ...], less padding."""
+        return [
+            padded[:count] for padded, count in zip(self.tensors[name], self.counts, strict=True)
+        ]
 
-    def by_sample(self, parts: list[Any]) -> list[Any]:
-        """Return the images' parts, joined for each sample."""
+    def by_image(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Return the images' tensors as they are."""
+        return parts
+
+    def by_sample(self, parts: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Concatenate the images' tensors [n, ...] into one for each sample, even an empty one."""
         return [torch.cat([parts[0][:0], *parts[start:stop]]) for start, stop in self._samples()]
 
-    def padded(self, parts: list[Any]) -> Any:
-        """Return the images' parts, joined for each sample and filled up with zeros."""
+    def padded(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Stack what `by_sample` gives into [samples, longest, ...], padded with zeros."""
         return torch.nn.utils.rnn.pad_sequence(self.by_sample(parts), batch_first=True)
 
-    def padded_mask(self, parts: list[Any]) -> Any:
+    def padded_mask(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Return masks of tiles as `padded` does, but the padding has one tile (Mllama)."""
         mask = self.padded(parts)
         mask[..., 0] = 1
@@ -73,7 +86,7 @@ def _groupings() -> Iterator[Grouping]:
     """Yield the ways in which processors group an output, the plainest first."""
     yield Ours.whole
     yield lambda ours, name: ours.tensors[name][None]
-    joins = lambda _, own: own, Ours.by_sample, Ours.padded, Ours.padded_mask
+    joins = Ours.by_image, Ours.by_sample, Ours.padded, Ours.padded_mask
     for parts, join in itertools.product((Ours.rows, Ours.entries, Ours.tiles), joins):
         yield lambda ours, name, parts=parts, join=join: join(ours, parts(ours, name))  # type: ignore[misc]
 
@@ -88,9 +101,11 @@ class OutputForm(NamedTuple):
     dtype: Any  # as torch names it
 
     def of(self, ours: Ours) -> Any:
-        def pour(value: Any, depth: int) -> Any:
+        """Return our output in the processor's grouping, containers and type."""
+
+        def wrap(value: Any, depth: int) -> Any:
             if depth < len(self.containers):
-                return self.containers[depth]([pour(part, depth + 1) for part in value])
+                return self.containers[depth]([wrap(part, depth + 1) for part in value])
             if self.leaf is torch.Tensor:
                 return value.to(self.dtype)
             array = arrays.to_host(value.to(self.dtype))
@@ -98,11 +113,11 @@ class OutputForm(NamedTuple):
 
         if self.leaf is not torch.Tensor:  # one download, and not one for each part
             ours.tensors[self.name] = ours.tensors[self.name].cpu()
-        return pour(self.grouping(ours, self.name), 0)
+        return wrap(self.grouping(ours, self.name), 0)
 
 
 class Fixed(NamedTuple):
-    """An output that no image has a say in: an empty list, or a list of one text."""
+    """An output that does not depend on the images: an empty list, or a list of one text."""
 
     name: str
     texts: tuple[str, ...]
@@ -125,12 +140,18 @@ def dtype_of(output: Any) -> DType:
     return arrays.to_host(_innermost(output)[1]).dtype
 
 
-def learn(ours: list[Ours], theirs: list[Any], inputs: str) -> dict[str, OutputForm | Fixed]:
-    """Return the form of each output in a processor's results, from ours for the same calls."""
+def learn(
+    ours: list[Ours], theirs: list[Mapping[str, Any]], inputs: str
+) -> dict[str, OutputForm | Fixed]:
+    """Return the form of each output in a processor's results, from ours for the same calls.
+
+    `inputs` is what a message calls the test inputs: "images" or "clips".
+    """
     forms = {}
     for name in dict.fromkeys(itertools.chain(*theirs)):
-        examples = [(own, other.get(name)) for own, other in zip(ours, theirs, strict=True)]
-        if not (form := _form(name, examples)):
+        their_outputs = [result.get(name) for result in theirs]
+        form = _form(name, list(zip(ours, their_outputs, strict=True)))
+        if form is None:
             raise Unmatched(f"on test {inputs}, its {name} differs from what vispipe makes")
         forms[name] = form
     return forms
@@ -141,13 +162,15 @@ def _form(name: str, examples: list[tuple[Ours, Any]]) -> OutputForm | Fixed | N
 
     Both may lack it in the same examples, where the processor's is then None.
     """
-    examples = [(own, other) for own, other in examples if name in own.tensors or other is not None]
+    examples = [
+        (ours, theirs) for ours, theirs in examples if name in ours.tensors or theirs is not None
+    ]
     if not examples:
         return None
     first = examples[0][1]
     if type(first) is list and list(map(type, first)) in ([], [str]):
-        is_fixed = all(type(other) is list and other == first for _, other in examples)
-        if is_fixed and not any(name in own.tensors for own, _ in examples):
+        is_fixed = all(type(theirs) is list and theirs == first for _, theirs in examples)
+        if is_fixed and not any(name in ours.tensors for ours, _ in examples):
             return Fixed(name, tuple(first))
     containers, leaf = _innermost(first)
     # Torch takes no array with reversed channels.
@@ -167,15 +190,17 @@ def _is_same(ours: Any, theirs: Any) -> bool:
         return False
     if isinstance(ours, _LISTS):
         return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
-    a, b = arrays.to_host(ours), arrays.to_host(theirs)
-    bits = f"u{a.itemsize}"
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and np.array_equal(a.view(bits), b.view(bits))
+    ours, theirs = arrays.to_host(ours), arrays.to_host(theirs)
+    if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
+        return False
+    bits = f"u{ours.itemsize}"
+    return np.array_equal(ours.view(bits), theirs.view(bits))
 
 
 def changed(value: Any, change: Callable[[Any], Any]) -> Any:
     """Return a processor's result with a change made to each tensor and array in it."""
     if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):  # not a clip's metadata
-        return type(value)({name: changed(own, change) for name, own in value.items()})  # type: ignore[call-arg]
+        return type(value)({name: changed(output, change) for name, output in value.items()})  # type: ignore[call-arg]
     if isinstance(value, _LISTS):
         return type(value)([changed(part, change) for part in value])
     return change(value) if isinstance(value, torch.Tensor | np.ndarray) else value

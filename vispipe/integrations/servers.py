@@ -48,14 +48,16 @@ class Server:
     _inputs = "images"  # the name of a call's first argument
 
     def __init__(self, target: Target) -> None:
-        self._target, self._lock = target, threading.Lock()
+        self._target = target
+        self._lock = threading.Lock()
         self._matches: dict[tuple[Any, ...], Any] = {}
         self._logged: set[str] = set()
         self._resolved = functools.cache(_resolve)
 
     def compare(self, reference: Any) -> None:
         """Compare the usual sort of call now, so that a user hears of a difference at once."""
-        options, (device, _) = {"return_tensors": "pt"}, self.devices()
+        options = {"return_tensors": "pt"}
+        device, _ = self.devices()
         try:
             match = self._match(reference, options, device)
             match.recipe(reference, options, Nesting("list", (3,)), "RGB")
@@ -65,20 +67,24 @@ class Server:
             self._warn(reference, error)
 
     def call(self, reference: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        options, returned, (device, place) = dict(keywords), returned_names.get(), self.devices()
-        inputs = list(arguments) or [options.pop(self._inputs, None)]
+        """Return what `reference.preprocess` would, on the target's device and in its type."""
+        options = dict(keywords)
+        returned = returned_names.get()
+        device, torch_device = self.devices()
+        inputs = list(arguments) if arguments else [options.pop(self._inputs, None)]
         # A multimodal processor casts afterwards, since some read the pixels through NumPy.
         target = self._target if returned is None else Target(device, None)
         if (asked := options.get("device", getattr(reference, "device", None))) is not None:
-            device, place = "cpu", torch.device(asked)
+            device, torch_device = "cpu", torch.device(asked)
         try:
-            if asked is not None and place.type != "cpu":
+            if asked is not None and torch_device.type != "cpu":
                 raise Unmatched("given a device, it resizes in floating point; leave `device` out")
             result = self._run(reference, options, inputs, device, target.dtype)
         except UNMATCHED as error:
             result = error
         if isinstance(result, UNMATCHED):  # outside the handler, so that its errors stand alone
-            cause, result = result, reference.preprocess(*arguments, **keywords)
+            cause = result
+            result = reference.preprocess(*arguments, **keywords)
             self._warn(reference, cause)
         if returned is not None and isinstance(result, Mapping):
             returned.update(result)
@@ -87,16 +93,19 @@ class Server:
             if torch.is_tensor(value) and not value.is_meta:
                 # A multimodal processor reads sizes and counts one by one, for its tokens.
                 is_read = returned is not None and value.ndim < 3 and value.dtype != torch.uint8
-                value = value.to("cpu" if is_read and not value.is_floating_point() else place)
+                value = value.to(
+                    "cpu" if is_read and not value.is_floating_point() else torch_device
+                )
             return target.cast(value)
 
         return outputs.changed(result, deliver)
 
     def _run(
-        self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
+        self, reference: Any, options: dict[str, Any], inputs: list[object], device: str, dtype: Any
     ) -> Any:
         """Return the result of a call, or raise one of `UNMATCHED`."""
-        given, people, others = inputs[0], None, inputs[1:]
+        given, *others = inputs
+        people = None
         if live.takes_boxes(reference.__class__):
             people = others.pop(0) if others else options.pop("boxes", None)
         if any(other is not None for other in others):
@@ -129,6 +138,7 @@ class Server:
         key = settings, device, torch_state.current()
         match: T = self._matches.get(key) or make(reference, options, device)
         with self._lock:
+            # The dictionary is in order of use, and the least recent match is dropped.
             self._matches.pop(key, None)
             self._matches[key] = match
             if len(self._matches) > _MAX_MATCHES:
@@ -148,12 +158,14 @@ class VideoServer(Server):
     _inputs = "videos"
 
     def _run(
-        self, reference: Any, options: dict[str, Any], inputs: list[Any], device: str, dtype: Any
+        self, reference: Any, options: dict[str, Any], inputs: list[object], device: str, dtype: Any
     ) -> Any:
         def run(clips: Any, merged: Mapping[str, Any]) -> Any:
             # The sampling is over, so calls that differ only in that share a pipeline.
-            own = {key: None if key in videos.SAMPLING else value for key, value in merged.items()}
-            return self._kept(videos.VideoMatch, reference, own, device).run(clips, dtype)
+            unsampled = {
+                key: None if key in videos.SAMPLING else value for key, value in merged.items()
+            }
+            return self._kept(videos.VideoMatch, reference, unsampled, device).run(clips, dtype)
 
         if len(inputs) > 1:
             raise Unmatched("it is given more than clips")

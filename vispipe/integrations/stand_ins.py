@@ -41,8 +41,8 @@ def of(processor: Any, device: str, dtype: Any) -> Any:
         fast._server.compare(fast.__wrapped__)
     else:
         expected = "a processor of images or video from transformers"
-        found = type(processor).__name__
-        raise ConfigError(f"expected {expected}, not {found}{live.advice(processor)}")
+        actual = type(processor).__name__
+        raise ConfigError(f"expected {expected}, not {actual}{live.advice(processor)}")
     return fast
 
 
@@ -50,7 +50,7 @@ class _StandIn:
     """What comes before a processor's class. An instance's attributes are the processor's alone."""
 
     __slots__ = ()
-    _parts: ClassVar[tuple[type, type, Target]]
+    _parts: ClassVar[tuple[type, type, Target]]  # the stand-in's class, the processor's, the target
 
     @property
     def __wrapped__(self) -> Any:
@@ -113,15 +113,19 @@ class _Holder(_StandIn):
     __slots__ = ()
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        token = returned_names.set(names := set[str]())
+        names: set[str] = set()
+        token = returned_names.set(names)
         try:
             result = super().__call__(*arguments, **keywords)  # type: ignore[misc]
         finally:
             returned_names.reset(token)
         if "pixel_values_videos" in names:
             names.add("pixel_values")  # InternVL puts the frames there
-        for name in names.intersection(result if isinstance(result, Mapping) else ()):
-            result[name] = outputs.changed(result[name], self._parts[2].cast)
+        if isinstance(result, Mapping):
+            outputs_by_name: Any = result  # transformers' mappings are mutable
+            _, _, target = self._parts
+            for name in names.intersection(result):
+                outputs_by_name[name] = outputs.changed(result[name], target.cast)
         return result
 
 

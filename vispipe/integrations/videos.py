@@ -13,17 +13,17 @@ from transformers.image_utils import infer_channel_dimension_format
 from transformers.video_utils import VideoMetadata
 
 from vispipe import importers
-from vispipe.base.dtypes import F32, I64, DType
+from vispipe.base.dtypes import F32, I64, Array, DType
 from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.batch_layout import Sample
 from vispipe.importers import live
+from vispipe.importers.comparison import noise
 from vispipe.inputs import arrays
 from vispipe.inputs.video import VideoInput
 from vispipe.integrations import outputs
 from vispipe.integrations.images import UNMATCHED, Unmatched, check_levels
-from vispipe.integrations.matching import noise
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
 from vispipe.pipeline import Pipeline, plan_of
 from vispipe.stages.sampling import check_count
@@ -53,7 +53,7 @@ def call(reference: Any, given: Any, options: Options, run: Callable[..., Any]) 
 def _opened(given: Any, sample_indices_fn: Any = None) -> Any:
     """Work as `fetch_videos` does with torchcodec, but leave the frames in their file."""
     if isinstance(given, list):
-        return list(zip(*[_opened(own, sample_indices_fn) for own in given], strict=True))
+        return list(zip(*[_opened(path, sample_indices_fn) for path in given], strict=True))
     if not isinstance(given, str) or given.startswith(("http://", "https://")):
         raise Unmatched("a clip is neither a local file nor decoded frames")
     clip = _as_torchcodec(open_clip(given, Input(kind="video", hdr="keep")))
@@ -84,19 +84,22 @@ def _sampled(
         spy, videos, video_metadata, do_sample_frames=False, sample_indices_fn=sample_indices_fn
     )
     clips = []
-    for video, own in zip(videos, metadata, strict=True):
+    for video, clip_metadata in zip(videos, metadata, strict=True):
         if not isinstance(video, VideoInput):
             indices = np.arange(len(video))
             if do_sample_frames:
-                indices = own.frames_indices = sample_indices_fn(metadata=own)
+                indices = sample_indices_fn(metadata=clip_metadata)
+                clip_metadata.frames_indices = indices
             video = VideoInput("stack", [video], _sample(indices, len(video)))
         clips.append(video)
     return clips, metadata
 
 
 def _sample(indices: Any, total: int) -> Sample:
+    """Return the sample that takes the frames `indices` [n] of a clip that has `total`."""
     taken = np.asarray(indices, I64)
-    if not (len(taken) and 0 <= taken[0] <= taken[-1] < total and (np.diff(taken) >= 0).all()):
+    is_in_range = len(taken) > 0 and 0 <= taken[0] <= taken[-1] < total
+    if not is_in_range or (np.diff(taken) < 0).any():
         raise Unmatched("it samples no frame, one that is not there, or frames out of order")
     check_count(len(taken))
     return Sample(taken, None, total, None)
@@ -105,7 +108,7 @@ def _sample(indices: Any, total: int) -> Sample:
 def _prepared(
     videos: list[VideoInput], input_data_format: Any = None, **others: Any
 ) -> list[VideoInput]:
-    """Return the clips with each stack of frames as an array that has three channels second."""
+    """Return the clips with each stack of frames as u8 [frames, 3, height, width]."""
 
     def planar(stack: Any) -> Any:
         check_levels(stack)
@@ -116,7 +119,8 @@ def _prepared(
         return array
 
     return [
-        own._replace(parts=[planar(*own.parts)]) if own.kind == "stack" else own for own in videos
+        clip._replace(parts=[planar(*clip.parts)]) if clip.kind == "stack" else clip
+        for clip in videos
     ]
 
 
@@ -141,7 +145,8 @@ class VideoMatch:
             output["nested"] = False  # it gives a list, whose clips may differ in length
         if any(live.is_a(reference, f"{name}VideoProcessor") for name in _RENAMING):
             output["name"] = "pixel_values_videos"
-        self._config, self._name = config, output["name"]
+        self._config = config
+        self._name = output["name"]
         self._theirs = partial(copy.copy(reference)._preprocess, **merged)
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
         self._outcomes: dict[bool, _Recipe | str] = {}
@@ -154,7 +159,9 @@ class VideoMatch:
         recipe = self._recipe(any(count % collation.depth for count, _, _ in shapes))
         if collation.geometry.counts_frames and not all(map(self._agrees_on_size, shapes)):
             raise Unmatched("for some numbers of frames, this release of it has another size")
-        pipe = self._pipeline(dtype if dtype is not None and recipe.dtype == F32 else recipe.dtype)
+        if dtype is None or recipe.dtype != F32:
+            dtype = recipe.dtype
+        pipe = self._pipeline(dtype)
         ours = Ours(pipe(clips), [1] * len(clips))
         return recipe.mapping({form.name: form.of(ours) for form in recipe.forms})
 
@@ -173,16 +180,18 @@ class VideoMatch:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
         with Pipeline(self._config, "cpu") as pipe:
             depth = plan_of(pipe).collation.depth
-            counts = [runs * depth + is_ragged for runs in (3, 2, 1)]
-            a, b, c = (_test_clip(*own) for own in zip(counts, _SIZES, strict=True))
-            calls = [[a, a[::-1].copy()] if pipe([a, b], on_error="skip").errors else [a, b], [c]]
+            counts = [patches * depth + int(is_ragged) for patches in (3, 2, 1)]
+            first, second, third = map(_test_clip, counts, _SIZES)
+            if pipe([first, second], on_error="skip").errors:  # sizes cannot mix
+                second = first[::-1].copy()
+            calls = [[first, second], [third]]
         try:
-            theirs = [self._theirs(videos=list(map(torch.from_numpy, own))) for own in calls]
+            theirs = [self._theirs(videos=list(map(torch.from_numpy, clips))) for clips in calls]
         except Exception as error:  # anything that the other library raises
             raise Unmatched(f"it cannot be compared on such clips: {error}") from None
         dtype = outputs.dtype_of(theirs[0].get(self._name, 0))
         with Pipeline(self._config, "cpu", dtype) as pipe:
-            ours = [Ours(pipe(own), [1] * len(own)) for own in calls]
+            ours = [Ours(pipe(clips), [1] * len(clips)) for clips in calls]
         forms = outputs.learn(ours, theirs, "clips")
         return _Recipe(dtype, type(theirs[0]), list(forms.values()))
 
@@ -205,7 +214,7 @@ def _shape(clip: VideoInput) -> tuple[int, int, int]:
     return len(clip.sample.indices), height, width
 
 
-def _test_clip(count: int, size: tuple[int, int]) -> Any:
-    """Return frames that all differ, with their channels first."""
+def _test_clip(count: int, size: tuple[int, int]) -> Array:
+    """Return u8 frames [count, 3, height, width] that all differ."""
     frame = noise(*size)[..., :3].transpose(2, 0, 1)
     return np.stack([np.roll(frame, 7 * number, axis=2) for number in range(count)])

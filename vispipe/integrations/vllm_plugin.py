@@ -13,14 +13,17 @@ def register() -> None:
 
     The CPU is the default, since vLLM keeps no GPU memory for the process that prepares images.
     """
-    if (device := os.environ.get("VISPIPE_VLLM", "")) in ("", "0"):
+    device = os.environ.get("VISPIPE_VLLM", "")
+    if device in ("", "0"):
         return
     from vllm.multimodal.processing.context import InputProcessingContext
 
     from vispipe.importers.live import is_a
     from vispipe.integrations.accelerated import accelerate
 
-    device, original = "cpu" if device == "1" else device, InputProcessingContext.get_hf_processor
+    if device == "1":
+        device = "cpu"
+    original = InputProcessingContext.get_hf_processor
 
     @functools.lru_cache(_MAX_PROCESSORS)
     def accelerated(processor: Any) -> Any:
