@@ -69,7 +69,8 @@ def main() -> None:
     """Run the command that the arguments name, and exit with its code."""
     decode.owns_process = True
     log = logging.getLogger("vispipe")
-    log.handlers, log.propagate = [terminal.Notes()], False
+    log.handlers = [terminal.Notes()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     with stdio.lenient() as stdout:
         code = _run_command()
@@ -86,7 +87,8 @@ def _run_command() -> int:
     try:
         return app(prog_name="vispipe", standalone_mode=False) or 0
     except _UsageError as error:
-        error.show(usage := io.StringIO())
+        usage = io.StringIO()
+        error.show(usage)
         for line in usage.getvalue().splitlines():
             terminal.say(line)
         return 2
@@ -99,8 +101,8 @@ def _run_command() -> int:
     except Exception as error:
         cause = error.__cause__ if isinstance(error, typer.Abort) else error  # it wraps EOFError
         frame = traceback.extract_tb((cause or error).__traceback__)[-1]
-        place = f"{os.path.basename(frame.filename)}:{frame.lineno}"
-        return _fail(f"a bug in vispipe, at {place}: {cause!r}", _BUG)
+        location = f"{os.path.basename(frame.filename)}:{frame.lineno}"
+        return _fail(f"a bug in vispipe, at {location}: {cause!r}", _BUG)
 
 
 def _fail(message: object, code: int = 2) -> int:

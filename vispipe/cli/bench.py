@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -41,19 +41,24 @@ def bench(
     from vispipe.sources import search
 
     loaded = replace(load_standalone(config), fused=not per_stage)
-    kind, batch_size = loaded.input.kind, batch_size or loaded.input.batch_size
+    kind = loaded.input.kind
+    batch_size = batch_size or loaded.input.batch_size
     if kind == "tensor" and not inputs:
         raise ConfigError(f"{config} works on tensors: name a .npy or .safetensors file to time")
     if kind == "video" and not inputs:
         raise ConfigError(f"{config} works on clips: name one to time")
     with Pipeline(loaded, device, dtype, threads=threads) as pipe:
-        items: list[Any] = [] if inputs else [synthetic_jpeg()]
-        for file in search.find(inputs, kind)[:batch_size] if inputs else []:
-            pipe([file])  # a bad file fails here, by its name
-            items.append(host.tensor(file) if kind == "tensor" else read_file(file))
+        items: list[object] = []
+        if inputs:
+            for file in search.find(inputs, kind)[:batch_size]:
+                pipe([file])  # a bad file fails here, by its name
+                items.append(host.tensor(file) if kind == "tensor" else read_file(file))
+        else:
+            items.append(synthetic_jpeg())
         items = list(itertools.islice(itertools.cycle(items), batch_size))
         for batches in (3, repeats):  # the first round warms up
-            summary, start = Summary(pipe.device), time.perf_counter()
+            summary = Summary(pipe.device)
+            start = time.perf_counter()
             repeated = itertools.islice(itertools.cycle(items), batches * batch_size)
             for batch in pipe.map(repeated, batch_size, on_error="raise"):
                 summary.add_timings(batch.timings)

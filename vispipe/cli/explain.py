@@ -26,11 +26,11 @@ def explain(
     from vispipe.plan.plan import Plan
     from vispipe.tools.explain import Explanation
 
-    found = Explanation(Plan(configs.load(config)), size, input_dtype)
-    terminal.stdout.print(terminal.table(("Stage", "Type", "Shape"), found.stages()))
-    terminal.stdout.print(terminal.table(("Fused stages", "Kernel"), found.kernels()))
+    explanation = Explanation(Plan(configs.load(config)), size, input_dtype)
+    terminal.stdout.print(terminal.table(("Stage", "Type", "Shape"), explanation.stages()))
+    terminal.stdout.print(terminal.table(("Fused stages", "Kernel"), explanation.kernels()))
     if source:
-        print(found.source(device))
+        print(explanation.source(device))
 
 
 def list_() -> None:

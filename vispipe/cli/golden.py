@@ -32,7 +32,8 @@ def record(
 
     if os.path.exists(output / index.INDEX) and not update:
         raise ConfigError(f"{output} already holds a golden set; --update replaces it")
-    loaded, given = load_standalone(config), locations.InputPaths.of(inputs)
+    loaded = load_standalone(config)
+    given = locations.InputPaths.of(inputs)
     files = given.files(loaded.input.kind)
     origin = locations.origin_of(output, config, dtype, given)
     with Pipeline(loaded, device, dtype) as pipe:

@@ -95,7 +95,8 @@ def verify(
                 lines = [f"not compared, since both refuse it: {error.cause}"]
             for line in lines:
                 print(terminal.plain(f"{file}: {line}"))
-            equal += not lines
+            if not lines:
+                equal += 1
     what = "clips" if kind == "video" else "images"
     print(f"{equal:,} of {len(files):,} {what} equal the reference in every output")
     raise typer.Exit(0 if equal == len(files) else 1)

@@ -100,20 +100,28 @@ def run(
         raise ConfigError(f"give {flag} or --overwrite, not both")
     if not inputs and not files_from:
         raise ConfigError("no input files: give an INPUT or --files-from")
-    loaded, folder = load_standalone(config).with_dtype(dtype), folders.folder_at(output)
-    mode: Mode = "resume" if resume else "overwrite" if overwrite else "new"
+    loaded = load_standalone(config).with_dtype(dtype)
+    folder = folders.folder_at(output)
+    mode: Mode = "new"
     if retry_failed:
         mode = "retry"
+    elif resume:
+        mode = "resume"
+    elif overwrite:
+        mode = "overwrite"
     with _explained(folder.name, _RETRY if retry_failed else _RESUME), ExitStack() as stack:
-        own_device = "cpu" if ray else device  # with a cluster, this one only checks the config
+        local_device = "cpu" if ray else device  # with a cluster, this one only checks the config
         pipe = stack.enter_context(
-            Pipeline(loaded, own_device, max_scratch_bytes=max_scratch_bytes, threads=threads)
+            Pipeline(loaded, local_device, max_scratch_bytes=max_scratch_bytes, threads=threads)
         )
-        kind, left_out = loaded.input.kind, kinds.LeftOut()
+        kind = loaded.input.kind
+        left_out = kinds.LeftOut()
         earlier = journal.earlier_job(folder, mode) if resume or retry_failed else None
         version = earlier.search_version if earlier else kinds.SEARCH_VERSION
-        own = search.OutputFolder(folder.place, layout.is_own)
-        files = search.find_any(inputs or (), kind, files_from or (), own, left_out, version)
+        output_folder = search.OutputFolder(folder.place, layout.is_own)
+        files = search.find_any(
+            inputs or (), kind, files_from or (), output_folder, left_out, version
+        )
         names = dict.fromkeys(name.strip() for text in keep or () for name in text.split(","))
         kept = tuple(filter(None, names))
         selection = Selection(kinds.file_kind(kind, version), column, kept, left_out)
@@ -122,12 +130,14 @@ def run(
         actors = None
         if ray:
             actors = stack.enter_context(cluster.connect(ray, device.lower(), max_scratch_bytes))
+        if batch_size is None and earlier:
+            batch_size = earlier.batch_size
         start = time.perf_counter()
         settings = JobSettings(
             config=loaded,
             fingerprint=fingerprint(loaded),
             folder=folder,
-            batch_size=batch_size or (earlier and earlier.batch_size) or loaded.input.batch_size,
+            batch_size=batch_size or loaded.input.batch_size,
             max_shard_bytes=max_shard_bytes,
             stop_at_error=on_error is OnError.STOP and not retry_failed,
             retry_policy=RetryPolicy(retries, skip_unavailable),
@@ -144,6 +154,7 @@ def run(
 
 @contextmanager
 def _explained(folder: str, remedy: str) -> Iterator[None]:
+    """Turn what stops a whole job into a message that says how to go on."""
     try:
         yield
     except KeyboardInterrupt:
@@ -166,7 +177,8 @@ def _report(job: "Journal", left_out: "LeftOut", total: int | None, as_json: boo
     from vispipe.sources import kinds
     from vispipe.sources.remote import urls
 
-    summary, manifest = job.summary, urls.join(job.folder.name, MANIFEST)
+    summary = job.summary
+    manifest = urls.join(job.folder.name, MANIFEST)
     terminal.show_failures(summary, f": see {manifest}")
     causes = dict(summary.causes.counts.most_common())
     if causes:
@@ -188,6 +200,6 @@ def _report(job: "Journal", left_out: "LeftOut", total: int | None, as_json: boo
             terminal.say("An earlier release began this job; a new one knows more kinds of file")
     terminal.say(f"Wrote {manifest} and {len(job.shards):,} shard(s)")
     if as_json:
-        own = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
+        written = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
         state = {"resumed": summary.resumed, "complete": job.is_complete}
-        print(json.dumps(summary.as_json() | own | state | left_out.as_json()))
+        print(json.dumps(summary.as_json() | written | state | left_out.as_json()))

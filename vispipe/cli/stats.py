@@ -70,11 +70,13 @@ def stats(
         raise ConfigError("--bounds needs a name that ends in .safetensors, and two percentiles")
     for path in filter(None, (output, bounds)):
         _check_target(path, overwrite)
-    place = Place(configs.load(config), after, axis)
-    kind, left_out = place.config.input.kind, kinds.LeftOut()
+    point = Place(configs.load(config), after, axis)
+    kind = point.config.input.kind
+    left_out = kinds.LeftOut()
     # Once, since a list on stdin cannot be read twice.
     files = search.find_any(inputs, kind, left_out=left_out)
-    containers.check(files, selection := Selection(kinds.file_kind(kind), column))
+    selection = Selection(kinds.file_kind(kind), column)
+    containers.check(files, selection)
     in_archives = kinds.LeftOut()
 
     def read() -> "Iterator[Entry]":
@@ -83,34 +85,38 @@ def stats(
 
     total = None if any(map(containers.is_container, files)) else len(files)
     with terminal.progress("Measuring", total) as update:
-        found = gather_statistics(place, read, wanted, device, batch_size, update)
-    terminal.show_failures(found.summary)
+        statistics = gather_statistics(point, read, wanted, device, batch_size, update)
+    terminal.show_failures(statistics.summary)
     left_out.update(in_archives)
     if left_out:
         terminal.say(left_out.sentence())
-    if not len(found.count):
+    if not len(statistics.count):
         raise InputError("no input gave any value to measure")
 
-    stage, notes, clip = advice.normalize_stage(found), advice.notes(found), None
+    stage = advice.normalize_stage(statistics)
+    notes = advice.notes(statistics)
+    clip = None
     if bounds:
         folder = (output or Path(config)).parent
-        clip = advice.clipping(found, advice.path_from(folder, bounds))
+        clip = advice.clipping(statistics, advice.path_from(folder, bounds))
     if as_json:
         advised = {"normalize": stage, "clip": clip, "notes": notes}
-        print(json.dumps(found.as_json() | left_out.as_json() | advised))
+        print(json.dumps(statistics.as_json() | left_out.as_json() | advised))
     else:
-        _show_figures(found)
-        _show_stages(found, stage, clip)
+        _show_figures(statistics)
+        _show_stages(statistics, stage, clip)
     for note in notes:
         terminal.say(f"note: {note}", "yellow")
     if bounds:
-        _write(bounds, advice.bounds_file(found))
+        _write(bounds, advice.bounds_file(statistics))
     if output:
         if stage is None:
             raise Error(f"{output} is not written, since there is no stage to put in it")
-        text = advice.normalizing_config(found, stage, output.parent, *configs.read_table(config))
+        text = advice.normalizing_config(
+            statistics, stage, output.parent, *configs.read_table(config)
+        )
         _write(output, text.encode(errors="backslashreplace"))
-    raise typer.Exit(1 if found.summary.failed else 0)
+    raise typer.Exit(1 if statistics.summary.failed else 0)
 
 
 def _percentiles(text: str) -> list[float]:
@@ -149,12 +155,14 @@ def _write(path: Path, content: bytes) -> None:
     terminal.say(f"Wrote {path}")
 
 
-def _show_figures(found: "Statistics") -> None:
-    place, succeeded = found.place, found.summary.succeeded
-    columns = {"Mean": found.mean, "Std": found.std, "Min": found.min}
-    columns |= {f"{percentile:g}%": own for percentile, own in found.percentiles.items()}
-    columns |= {"Max": found.max}
-    groups, label = len(found.count), "All" if place.axis == "none" else place.axis.capitalize()
+def _show_figures(statistics: "Statistics") -> None:
+    point = statistics.place
+    succeeded = statistics.summary.succeeded
+    columns = {"Mean": statistics.mean, "Std": statistics.std, "Min": statistics.min}
+    columns |= {f"{percentile:g}%": values for percentile, values in statistics.percentiles.items()}
+    columns |= {"Max": statistics.max}
+    groups = len(statistics.count)
+    label = "All" if point.axis == "none" else point.axis.capitalize()
     shown = [n for n in range(groups) if min(n, groups - 1 - n) < _SHOWN_AT_EACH_END]
     rows = [[label, *columns]]
     rows += [[str(n), *(f"{column[n]:.7g}" for column in columns.values())] for n in shown]
@@ -163,21 +171,24 @@ def _show_figures(found: "Statistics") -> None:
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     if len(shown) < groups:
         lines.insert(1 + _SHOWN_AT_EACH_END, "...".rjust(widths[0]))
-    print(f"Measured {place}: {found.count.sum():,} from {succeeded:,} input(s)\n")
+    print(f"Measured {point}: {statistics.count.sum():,} from {succeeded:,} input(s)\n")
     print(*lines, "", sep="\n")
-    if errors := [error for error in found.percentile_error if error > 0]:
+    if errors := [error for error in statistics.percentile_error if error > 0]:
         print(f"Percentiles are within {max(errors):.3g} of the true ones.\n")
 
 
 def _show_stages(
-    found: "Statistics", stage: dict[str, Any] | None, clip: dict[str, Any] | None
+    statistics: "Statistics", stage: dict[str, Any] | None, clip: dict[str, Any] | None
 ) -> None:
-    place, lines = found.place, []
+    point = statistics.place
+    lines = []
     if stage:
-        position = f"in place of {place.replaces.place}" if place.replaces else place.position
+        position = f"in place of {point.replaces.place}" if point.replaces else point.position
         lines += [f"To normalize, put this {position}:", f"  {inline(stage)},"]
     if clip:
-        position = place.position + ", ahead of any new normalize" * (not place.replaces)
+        position = point.position
+        if not point.replaces:
+            position += ", ahead of any new normalize"
         lines += ["", f"To clip, put this {position}:", f"  {inline(clip['stage'])},"]
         lines += ["and these under [tensors]:"]
         lines += [f"  {name} = {inline(tensor)}" for name, tensor in clip["tensors"].items()]

@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
 _PHASES = "read decode resize compile upload kernel download write"
-_ORDER = {phase: place for place, phase in enumerate(_PHASES.split())}
+_ORDER = {phase: rank for rank, phase in enumerate(_PHASES.split())}
 
 
 def plain(text: object) -> str:
+    """Return text with its secrets redacted and its unprintable characters escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in redacted_text(str(text)))
 
 
@@ -73,8 +74,12 @@ def show_failures(summary: "Summary", hint: str = "") -> None:
 
 def show_timings(summary: "Summary", console: Console) -> None:
     phases = sorted(summary.seconds, key=lambda phase: _ORDER.get(phase.split(":")[0], -1))
-    each = 1000 / max(summary.inputs - summary.resumed, 1)
-    rows = [(p, f"{summary.seconds[p]:.3f}", f"{summary.seconds[p] * each:.3f}") for p in phases]
+    processed = max(summary.inputs - summary.resumed, 1)
+    to_ms_each = 1000 / processed
+    rows = []
+    for phase in phases:
+        seconds = summary.seconds[phase]
+        rows.append((phase, f"{seconds:.3f}", f"{seconds * to_ms_each:.3f}"))
     if rows:
         console.print(table(("Phase", "Seconds", "ms an image"), rows, numbers=2))
     lines = [
