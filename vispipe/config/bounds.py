@@ -38,6 +38,7 @@ def read_text(path: Path) -> str:
 def check_table(table: Mapping[Any, Any]) -> None:
     """Refuse what is too deep, too long or too large for the code that gives a table meaning."""
     # From Python, a small list can hold itself, or hold another list a billion times.
+    # So each list or table is counted once at each depth: (id, depth) -> (its count, itself).
     counts: dict[tuple[int, int], tuple[int, Any]] = {}
 
     def count(value: Any, depth: int, key: str) -> int:
@@ -54,7 +55,8 @@ def check_table(table: Mapping[Any, Any]) -> None:
         if (id(value), depth) not in counts:
             # Holding the value keeps its id from being used again.
             counts[id(value), depth] = count_items(value, depth + 1, key), value
-        if (total := counts[id(value), depth][0]) > MAX_VALUES:
+        total, _ = counts[id(value), depth]
+        if total > MAX_VALUES:
             raise ConfigError(f"it holds more than {MAX_VALUES:,} values")
         return total
 

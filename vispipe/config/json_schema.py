@@ -54,7 +54,7 @@ def build() -> Schema:
         output=_table(Output, dtype=_TYPE, extra=kinds),
     )
     definitions = {"type": _words(dtypes.TYPES, dtypes.SYNONYMS, separators="")}
-    definitions |= {f"stage.{name}": _stage(own) for name, own in STAGES.items()}
+    definitions |= {f"stage.{name}": _stage(stage_type) for name, stage_type in STAGES.items()}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         **root,
@@ -66,7 +66,7 @@ def _stage(stage: Stage) -> Schema:
     schema = _table(stage.function, **_checked_by_the_stage(stage.name))
     if "axis" in stage.keys:
         schema["properties"]["axis"]["examples"] = [CHANNEL, ROW, COLUMN, FEATURE]
-    synonyms = [word for word, own in registry.SPELLINGS.items() if own is stage]
+    synonyms = [word for word, named in registry.SPELLINGS.items() if named is stage]
     op = _words([stage.name], synonyms)
     op["anyOf"][0]["description"] = stage.doc  # shown beside the word, as it is completed
     common = {key: _TEXT | {"description": doc} for key, doc in _IN_EVERY_STAGE.items()}
@@ -94,27 +94,32 @@ def _alpha() -> Schema:
 
 def _table(function: Callable[..., Any], **exact: Schema) -> Schema:
     """Return the schema of a table that `bind` checks against a function. `exact` replaces keys."""
-    doc, known, properties = inspect.getdoc(function) or "", parameters(function), {}
+    doc = inspect.getdoc(function) or ""
+    known = parameters(function)
+    properties = {}
     for key, parameter in known.items():
-        own = exact.get(key) or _annotated(parameter.annotation)
-        own = {"allOf": [own]} if "$ref" in own else dict(own)  # a reference hides its neighbours
+        key_schema = exact.get(key) or _annotated(parameter.annotation)
+        # A reference hides its neighbours.
+        key_schema = {"allOf": [key_schema]} if "$ref" in key_schema else dict(key_schema)
         if about := _sentences_on(key, doc):
-            own["description"] = about
+            key_schema["description"] = about
         default = parameter.default
-        if isinstance(default, int | str) or (
-            isinstance(default, float) and math.isfinite(default)
-        ):
-            own["default"] = default
-        properties[key] = own
+        is_finite_float = isinstance(default, float) and math.isfinite(default)
+        if isinstance(default, int | str) or is_finite_float:
+            key_schema["default"] = default
+        properties[key] = key_schema
     schema = {"description": doc, "type": "object", "properties": properties}
-    if required := [key for key, own in known.items() if own.default is own.empty]:
+    required = [key for key, parameter in known.items() if parameter.default is parameter.empty]
+    if required:
         schema["required"] = required
     return schema | {"additionalProperties": False}
 
 
 def _sentences_on(key: str, doc: str) -> str:
+    """Return the sentences of a docstring that have a key between backticks."""
     sentences = re.split(r"(?<=\.) (?=[A-Z`])", " ".join(doc.split()))
-    return " ".join(own for own in sentences if re.search(rf"`(?:[^` ][^`]*\W)?{key}\b[^`]*`", own))
+    mention = re.compile(rf"`(?:[^` ][^`]*\W)?{key}\b[^`]*`")
+    return " ".join(filter(mention.search, sentences))
 
 
 def _annotated(annotation: Any) -> Schema:

@@ -103,10 +103,10 @@ class DeclaredTensor(NamedTuple):
 class StageCall(NamedTuple):
     """One entry of `stages`."""
 
-    place: str
+    place: str  # what messages call it, such as "stage 2 (resize)"
     stage: stages.Stage
     arguments: dict[str, Any]
-    start: str | None
+    start: str | None  # the key `from`: a saved value to start from
     save: str | None
 
 

@@ -40,9 +40,11 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 def load(source: ConfigSource, name: str = "config") -> Config:
     """Read a config from a preset's name, a path, or a mapping, which errors call `name`."""
     if isinstance(source, Mapping):
-        folder, table = Path(), source
+        folder = Path()
+        table = source
     elif isinstance(source, str | os.PathLike):
-        name, (folder, table) = os.fsdecode(source), read_table(source)
+        name = os.fsdecode(source)
+        folder, table = read_table(source)
     else:
         raise ConfigError(f"a config is a preset's name, a path or a mapping, not {quoted(source)}")
     with located(name):
@@ -79,18 +81,29 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        # Quoting shows what an editor hides, such as a no-break space.
-        place = re.search(r"at line (\d+), column (\d+)\)$", str(error))
-        rest = place and text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:40]
-        raise ConfigError(f"not valid TOML: {error}" + (f": {rest!r}" if rest else "")) from None
+        raise ConfigError(_syntax_message(error, text)) from None
     except RecursionError:
         raise ConfigError(bounds.TOO_DEEP) from None
     except ValueError:  # Python refuses to read more than 4,300 digits
         raise ConfigError(bounds.TOO_LARGE) from None
 
 
+def _syntax_message(error: tomllib.TOMLDecodeError, text: str) -> str:
+    """Return the parser's message, and the text at which it stopped."""
+    message = f"not valid TOML: {error}"
+    position = re.search(r"at line (\d+), column (\d+)\)$", str(error))
+    if position is None:
+        return message
+    line = text.split("\n")[int(position[1]) - 1]
+    rest = line[int(position[2]) - 1 :][:40]
+    # Quoting shows what an editor hides, such as a no-break space.
+    return f"{message}: {rest!r}" if rest else message
+
+
 def _find(source: str | os.PathLike[str]) -> Path:
-    presets, path = resources.presets(), Path(os.fsdecode(source))
+    """Return the path of the preset with this name, or else the source as a path."""
+    presets = resources.presets()
+    path = Path(os.fsdecode(source))
     if isinstance(source, str) and source.lower() in presets:
         return presets[source.lower()]
     is_file = os.path.exists(path) and not os.path.isdir(path)  # or a pipe
@@ -104,7 +117,7 @@ def _config(
     folder: Path,
     *,
     version: int = VERSION,
-    stages: list[Any],
+    stages: list[object],
     input: Any = None,
     tensors: dict[str, Any] | None = None,
     output: Any = None,
@@ -143,14 +156,17 @@ def _branch(name: str, table: dict[str, Any]) -> dict[str, Any]:
     """Return the table of an extra output that has stages, with the keys that those imply."""
     implied = {"kind": "pixels", "of": name}
     for key, word in implied.items():
-        if (given := table.get(key)) is not None and not (isinstance(given, str) and given == word):
+        given = table.get(key)
+        is_implied = isinstance(given, str) and given == word
+        if given is not None and not is_implied:
             raise ConfigError(f"{key} = {quoted(given)} cannot be combined with the key 'stages'")
     return table | implied
 
 
 def stage_calls(tables: Any) -> list[StageCall]:
     """Read a list of stages."""
-    if len(tables := convert(tables, list[Any])) > MAX_STAGES:
+    tables = convert(tables, list[object])
+    if len(tables) > MAX_STAGES:
         raise ConfigError(f"it has {len(tables)} stages; the limit is {MAX_STAGES}")
     return [_call(number, table) for number, table in enumerate(tables, 1)]
 
@@ -253,26 +269,26 @@ def _tensor(
     if value.ndim != len(axes):
         raise ConfigError(f"shape {shape_text(value.shape)} does not suit axes {shape_text(axes)}")
     if declared is not None:
-        if (
-            declared != dtypes.BOOL
-            and not dtypes.is_float(declared)
-            and not dtypes.fits(value, declared)
-        ):
+        is_integer = declared != dtypes.BOOL and not dtypes.is_float(declared)
+        if is_integer and not dtypes.fits(value, declared):
             raise ConfigError(f"its values do not fit {dtypes.NAMES[declared]}")
         value = dtypes.cast(value, declared)
     return DeclaredTensor(axes, value.dtype, np.asarray(value, order="C"))
 
 
 def _call(number: int, table: Any) -> StageCall:
+    """Read the table of the stage with this number, which counts from 1."""
     with located(f"stage {number}"):
         if not isinstance(table, Mapping) or not isinstance(table.get("op"), str):
             raise ConfigError('expected a table with an op, such as { op = "relu" }')
         stage = stages.find(table["op"])
-    place = f"stage {number} ({stage.name})"
-    with located(place):
+    label = f"stage {number} ({stage.name})"
+    with located(label):
         arguments = bind(stage.function, table, also=("op", "from", "save"))
         with located("key 'from'"):
             start = convert(table.get("from"), str | None)
         with located("key 'save'"):
             save = convert(table.get("save"), str | None)
-            return StageCall(place, stage, arguments, start, save and _name(save))
+            if save is not None:
+                save = _name(save)
+            return StageCall(label, stage, arguments, start, save)

@@ -16,6 +16,7 @@ def to_toml(config: Mapping[str, Any]) -> str:
 
 
 def inline(value: Any) -> str:
+    """Return a value as TOML on one line."""
     if isinstance(value, dict):
         return "{ " + ", ".join(map(_pair, value.items())) + " }"
     if isinstance(value, list | tuple):
@@ -23,7 +24,7 @@ def inline(value: Any) -> str:
     if isinstance(value, float):
         return repr(value)  # TOML has inf and nan
     text = json.dumps(value, ensure_ascii=False)
-    return re.sub("[\x7f-\x9f]", lambda found: f"\\u{ord(found[0]):04x}", text)
+    return re.sub("[\x7f-\x9f]", lambda control: f"\\u{ord(control[0]):04x}", text)
 
 
 def _pair(item: tuple[str, Any]) -> str:
