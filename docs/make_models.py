@@ -75,7 +75,7 @@ def _table(heading: str, cells: dict[str, str]) -> str:
     rows = defaultdict(list)
     for name in sorted(cells, key=str.lower):
         rows[cells[name]].append(name)
-    lines = [f"| {', '.join(names)} | {own} |\n" for own, names in rows.items()]
+    lines = [f"| {', '.join(names)} | {cell} |\n" for cell, names in rows.items()]
     return f"| Class | {heading} |\n|{'---|' * (heading.count('|') + 2)}\n{''.join(lines)}"
 
 

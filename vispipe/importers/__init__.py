@@ -45,20 +45,20 @@ def convert(
         if is_video and backend == "pil":
             raise ConfigError('video processors have no backend = "pil"')
         if isinstance(source, _PATHS):
-            found = files.find(os.fspath(source), revision, subfolder, kind)
+            loaded = files.find(os.fspath(source), revision, subfolder, kind)
             if is_video:
-                config = _video_config(found, keywords, also, is_live=False)
+                config = _video_config(loaded, keywords, also, is_live=False)
                 return with_input(config, policy.OF_VIDEO_PROCESSORS)
-            config = _config(found, backend, keywords, also)
-            return with_input(config, policy.of_saved(found, backend, keywords))
+            config = _config(loaded, backend, keywords, also)
+            return with_input(config, policy.of_saved(loaded, backend, keywords))
         if revision or subfolder:
             raise ConfigError("revision and subfolder are for a model's name, not for an object")
         if is_video:
             config = _video_config(live.find_video(source), keywords, also)
             return with_input(live.for_these_releases(config), policy.OF_VIDEO_PROCESSORS)
-        found, backend = live.find(source)
-        config = live.for_these_releases(_config(found, backend, keywords, also))
-        return with_input(config, policy.of_live(source, found, keywords))
+        loaded, backend = live.find(source)
+        config = live.for_these_releases(_config(loaded, backend, keywords, also))
+        return with_input(config, policy.of_live(source, loaded, keywords))
 
 
 def with_input(config: Mapping[str, Any], keys: Any) -> dict[str, Any]:
@@ -81,8 +81,8 @@ def check_video_class(processor: Any) -> None:
 
 def of_video_call(processor: Any, merged: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of the config that equals a video processor's work on sampled frames."""
-    found = live.video_settings(processor, {**merged, "do_sample_frames": False})
-    return live.for_these_releases(_video_config(found, {}, ()))
+    loaded = live.video_settings(processor, {**merged, "do_sample_frames": False})
+    return live.for_these_releases(_video_config(loaded, {}, ()))
 
 
 def _overrides(
@@ -101,23 +101,23 @@ def _overrides(
 
 
 def _video_config(
-    found: files.Found, keywords: Mapping[str, Any], also: Collection[str], is_live: bool = True
+    loaded: files.Found, keywords: Mapping[str, Any], also: Collection[str], is_live: bool = True
 ) -> dict[str, Any]:
-    name = names.video_processor_name(found)
+    name = names.video_processor_name(loaded)
     overrides = _overrides(keywords, also, videos.options(name))
-    return {"version": 1, **videos.convert(name, found.settings, overrides, is_live)}
+    return {"version": 1, **videos.convert(name, loaded.settings, overrides, is_live)}
 
 
 def _config(
-    found: Any, backend: str, keywords: Mapping[str, Any], also: Collection[str]
+    loaded: Any, backend: str, keywords: Mapping[str, Any], also: Collection[str]
 ) -> dict[str, Any]:
     """Return the content of the config for some settings, or else for a transform."""
     overrides = partial(_overrides, keywords, also)
-    if not isinstance(found, files.Found):
+    if not isinstance(loaded, files.Found):
         overrides(())
-        return {"version": 1, "stages": transforms.stages(found)}
-    if found.is_timm:
-        return {"version": 1, "stages": timm.stages(found, overrides(timm.OPTIONS))}
-    name = names.processor_name(found)
-    given = found.settings | overrides(images.options(name))
+        return {"version": 1, "stages": transforms.stages(loaded)}
+    if loaded.is_timm:
+        return {"version": 1, "stages": timm.stages(loaded, overrides(timm.OPTIONS))}
+    name = names.processor_name(loaded)
+    given = loaded.settings | overrides(images.options(name))
     return {"version": 1, **images.convert(name, given, backend)}

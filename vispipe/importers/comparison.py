@@ -5,7 +5,7 @@ A class's code may differ from release to release while its settings look the sa
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -54,13 +54,12 @@ def checked(
     is_video = config.get("input", {}).get("kind") == "video"
     if not (call := live.call_of(source, is_video)):
         return config
+    check = _checked_on_clips if is_video else _checked_on_images
     errors = []
     with located(type(source).__name__):
         for reading in _readings(call, overrides):
             try:
-                return (_checked_on_clips if is_video else _checked_on_images)(
-                    reading, config, build
-                )
+                return check(reading, config, build)
             except ConfigError as error:
                 errors.append(error)
         raise errors[0]
@@ -135,7 +134,9 @@ def _of_images(pipe: Any, call: live.Call) -> Results:
         ours = _ours(pipe, images)
         # Each image is a sample of its own, which some classes must be told.
         samples = [[image] for image in images]
-        theirs = ours and (_theirs(call, samples, **boxes) or _theirs(call, images, **boxes))
+        theirs = {}
+        if ours:
+            theirs = _theirs(call, samples, **boxes) or _theirs(call, images, **boxes)
         if theirs:
             yield ours, theirs
         elif len(sizes) > 1:  # images of different sizes may not stack
@@ -150,7 +151,9 @@ def _of_clips(pipe: Any, call: live.Call, is_even: bool) -> Results:
         frame = noise(height, width)[..., :3]
         clip = np.stack([np.roll(frame, 7 * number, axis=1) for number in range(count)])
         ours = _ours(pipe, [clip])
-        if theirs := ours and _theirs(call, [clip], do_sample_frames=False):
+        if not ours:
+            continue
+        if theirs := _theirs(call, [clip], do_sample_frames=False):
             yield ours, theirs
 
 
@@ -183,8 +186,8 @@ def _check_sampling(pipe: Any, call: live.Call, policy: JsonObject) -> None:
     for total, rate in zip(_TOTALS, itertools.cycle(_RATES)):
         try:
             ours = pipe.shapes([{"frames": _blank(total, 8, 8), "fps": rate}])[0]["clip"].indices
-            told = metadata(total, rate, duration=total / rate)
-            theirs = _array(processor.sample_frames(metadata=told, **options))
+            clip_metadata = metadata(total, rate, duration=total / rate)
+            theirs = _array(processor.sample_frames(metadata=clip_metadata, **options))
         except Exception:  # one of the two refuses the clip
             continue
         # Steps in floats may add an index past the end, on which the processor then fails.
@@ -197,7 +200,7 @@ def _blank(count: int, height: int, width: int) -> Array:
     return np.broadcast_to(np.uint8(0), (count, height, width, 3))
 
 
-def _ours(pipe: Any, inputs: list[Any]) -> NamedArrays:
+def _ours(pipe: Any, inputs: Sequence[Image.Image | Array]) -> NamedArrays:
     """Return a pipeline's outputs, or none if it refuses the inputs."""
     try:
         return dict(pipe(inputs).numpy())
@@ -205,7 +208,7 @@ def _ours(pipe: Any, inputs: list[Any]) -> NamedArrays:
         return {}
 
 
-def _theirs(call: live.Call, inputs: list[Any], **options: Any) -> NamedArrays:
+def _theirs(call: live.Call, inputs: Sequence[object], **options: Any) -> NamedArrays:
     """Return a processor's outputs that hold numbers, or none if it refuses the inputs."""
     try:
         result = call.processor(inputs, **call.options | options | {"return_tensors": "pt"})
@@ -232,16 +235,16 @@ def _check_equal(ours: NamedArrays, theirs: NamedArrays, tolerance: float) -> No
     for name in sorted(set(ours) ^ set(theirs)):
         raise releases.refusal(f"it gives {'an output' if name in theirs else 'no output'} {name}")
     for name, expected in theirs.items():
-        found = ours[name]
-        if found.shape != expected.shape:
-            shapes = f"{shape_text(expected.shape)}, not {shape_text(found.shape)}"
+        actual = ours[name]
+        if actual.shape != expected.shape:
+            shapes = f"{shape_text(expected.shape)}, not {shape_text(actual.shape)}"
             raise releases.refusal(f"on test inputs, its {name} has the shape {shapes}")
-        if found.dtype == F32:  # the pipeline's `dtype` settles the type of the pixels
+        if actual.dtype == F32:  # the pipeline's `dtype` settles the type of the pixels
             expected = expected.astype(F32)
-        if np.array_equal(found, expected, equal_nan=True):
+        if np.array_equal(actual, expected, equal_nan=True):
             continue
-        is_rounding = found.dtype == F32 and (
-            np.abs(found - expected).max() <= tolerance * np.ptp(expected)
+        is_rounding = actual.dtype == F32 and (
+            np.abs(actual - expected).max() <= tolerance * np.ptp(expected)
         )
         if not is_rounding:
             raise releases.refusal(f"on test inputs, its {name} differs from what vispipe makes")

@@ -28,6 +28,8 @@ Reader = Callable[[str], JsonObject | None]  # from a file's name to its content
 
 
 class Found(NamedTuple):
+    """The preprocessing settings that have been loaded from a source."""
+
     source: str  # what a user would give the reference library to load these settings
     settings: JsonObject
     model: JsonObject  # its config.json, if the settings are timm's or do not name their processor
@@ -58,6 +60,7 @@ def find(
 
 
 def _in_file(path: Path) -> Found:
+    """Return the settings in one file, or in its folder if only that can be loaded."""
     read = partial(_local, path.parent)
     table = read(path.name) or {}
     is_flat = any(mark in table for mark in _IMAGE_MARKS)
@@ -69,12 +72,14 @@ def _in_file(path: Path) -> Found:
 
 
 def _in_repository(source: str, read: Reader) -> Found:
+    """Return the image settings of a folder or of a model on the Hub."""
     read = cache(read)
     settings = _nested(read(_PROCESSOR) or {})
     # transformers puts timm's settings before the preprocessor's in a folder, but not on the Hub.
-    if settings is None and not (
-        os.path.isdir(source) and "pretrained_cfg" in (read(_MODEL) or {})
-    ):
+    is_local_timm = (
+        settings is None and os.path.isdir(source) and "pretrained_cfg" in (read(_MODEL) or {})
+    )
+    if settings is None and not is_local_timm:
         settings = read(_PREPROCESSOR)
     if settings is None:
         return _timm(source, read(_MODEL) or {})
@@ -92,7 +97,8 @@ def _for_video(source: str, read: Reader) -> Found:
     read = cache(read)
     settings = _nested(read(_PROCESSOR) or {}, "video_processor")
     for name in _VIDEO_PREPROCESSOR, _PREPROCESSOR:
-        settings = read(name) if settings is None else settings
+        if settings is None:
+            settings = read(name)
     if settings is None:
         raise ConfigError(
             f"no video settings were found under 'video_processor' in a {_PROCESSOR}, "
@@ -102,15 +108,19 @@ def _for_video(source: str, read: Reader) -> Found:
 
 
 def _nested(table: JsonObject, key: str = "image_processor") -> JsonObject | None:
+    """Return the settings that a multimodal processor's file holds for one of its parts."""
     with located(f"key {key!r}"):
         settings: JsonObject | None = convert(table.get(key), JsonObject | None)
     return settings
 
 
 def _processor(source: str, settings: JsonObject, read: Reader, kind: str = "image") -> Found:
+    """Return a processor's settings, with the options that its multimodal one would add."""
     naming = _VIDEO_NAMING if kind == "video" else _NAMING
     is_named = any(settings.get(key) is not None for key in naming)
-    model = {} if is_named else read(_MODEL) or {}
+    model: JsonObject = {}
+    if not is_named:
+        model = read(_MODEL) or {}
     holder = read(_PROCESSOR) or {}
     name = holder.get("processor_class") or settings.get("processor_class")
     options = multimodal.call_options(str(name), holder, kind)
@@ -120,7 +130,7 @@ def _processor(source: str, settings: JsonObject, read: Reader, kind: str = "ima
 def _timm(source: str, model: JsonObject) -> Found:
     # timm's old files are flat. The config of a transformers model may have an input_size too.
     is_old = "input_size" in model and "model_type" not in model
-    settings = model.get("pretrained_cfg", is_old and model)
+    settings = model.get("pretrained_cfg", model if is_old else None)
     if not settings or not isinstance(settings, dict):
         raise ConfigError(
             f"no image settings were found in a {_PREPROCESSOR}, under 'image_processor' in a "

@@ -70,8 +70,9 @@ def call_of(source: Any, is_video: bool) -> Call | None:
     spy = copy.copy(processor)
     spy.preprocess = _stop
     setattr(holder, part, spy)
-    options = _reached(lambda: _call_with_clips(holder) if is_video else _call_with_images(holder))
-    # It asks for the last for its tokens, not for the model.
+    call_with_inputs = _call_with_clips if is_video else _call_with_images
+    options = _reached(lambda: call_with_inputs(holder))
+    # A multimodal processor asks for `return_row_col_info` for its tokens, not for the model.
     for key in ("images", "videos", "return_tensors", "return_row_col_info"):
         options.pop(key, None)
     return Call(processor, options)
@@ -89,6 +90,7 @@ def _call_with_clips(holder: Any) -> None:
 
 
 def _blank_clip() -> Any:
+    """Return black frames, as u8 [4, 64, 64, 3]."""
     return np.zeros((4, 64, 64, 3), np.uint8)
 
 
@@ -102,9 +104,8 @@ def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
         if name == "TimmWrapperImageProcessor":
             return call.processor.val_transforms, "pil"
         settings = _settings(call.processor, call.options | dict(options))
-        return Found(name, settings | {"image_processor_type": name}, {}), backend_of(
-            call.processor
-        )
+        settings |= {"image_processor_type": name}
+        return Found(name, settings, {}), backend_of(call.processor)
     if isinstance(getattr(source, "pretrained_cfg", None), dict):
         if (channels := getattr(source, "in_chans", 3)) != 3:
             raise ConfigError(f"in_chans = {channels} is not supported; only three channels are")
@@ -132,7 +133,7 @@ def video_settings(processor: Any, merged: Mapping[str, Any]) -> Found:
     """Return the settings of a video processor's call, from the options that it has merged."""
     name = stock_class(processor).__name__
     is_early = "interpolation" in merged
-    saved = _saved_with(processor, {key: own for key, own in merged.items() if key != "videos"})
+    saved = _saved_with(processor, {key: value for key, value in merged.items() if key != "videos"})
     return Found(name, _as_in_a_file(name, saved, is_early) | {"video_processor_type": name}, {})
 
 
@@ -201,7 +202,8 @@ def _is_from_transformers(thing: Any) -> bool:
 def stock_class(processor: Any) -> type:
     """Return the class of transformers whose code a processor runs, if it runs no other."""
     stock = next(filter(_is_stock, type(processor).__mro__))
-    for owner in (processor, *(k for k in type(processor).__mro__ if k not in stock.__mro__)):
+    added_classes = [kind for kind in type(processor).__mro__ if kind not in stock.__mro__]
+    for owner in (processor, *added_classes):
         for name in vars(owner):
             is_method = inspect.isroutine(getattr(stock, name, None))
             if is_method and not name.startswith(_HARMLESS):
@@ -245,9 +247,11 @@ def _saved_with(processor: Any, merged: Mapping[str, Any]) -> JsonObject:
 
 def _merged(processor: Any, options: Mapping[str, Any]) -> JsonObject:
     """Call a copy of an image processor, and stop it once it has merged its options."""
-    spy, images = copy.copy(processor), [Image.new("RGB", (64, 64))]
+    spy = copy.copy(processor)
     spy._preprocess_image_like_inputs = _stop
-    return _reached(lambda: spy(images, *[None] * takes_boxes(spy.__class__), **options))
+    images = [Image.new("RGB", (64, 64))]
+    boxes = [None] if takes_boxes(spy.__class__) else []
+    return _reached(lambda: spy(images, *boxes, **options))
 
 
 def _stop(*inputs: Any, **merged: Any) -> None:

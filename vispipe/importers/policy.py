@@ -40,35 +40,39 @@ UNCONVERTED = frozenset(_UNCONVERTED.split())
 _SIZE = (64, 64)
 
 
-def of_saved(found: files.Found, backend: str, keywords: Mapping[str, Any]) -> Policy:
+def of_saved(saved: files.Found, backend: str, keywords: Mapping[str, Any]) -> Policy:
     """Return the policy of a processor's or timm's saved settings."""
-    if found.is_timm:
+    if saved.is_timm:
         return OF_TRANSFORMS
-    name = names.processor_name(found)
-    is_pil = name in images.ONLY_PIL or (backend == "pil" and name not in images.ONLY_TORCHVISION)
-    converts = {**found.settings, **keywords}.get("do_convert_rgb", name not in UNCONVERTED)
+    name = names.processor_name(saved)
+    is_pil = images.runs_on_pil(name, backend)
+    converts = {**saved.settings, **keywords}.get("do_convert_rgb", name not in UNCONVERTED)
     if is_pil:
         return {"orientation": "files", "alpha": "pil" if converts else "drop"}
     return {"orientation": "torchvision", "alpha": _torchvision_alpha(name, bool(converts))}
 
 
-def of_live(source: Any, found: Any, keywords: Mapping[str, Any]) -> Policy:
-    """Return the policy of a live object, in which `live.find` has found this."""
-    if not isinstance(found, files.Found):
-        return OF_TRANSFORMS | ({"alpha": "refuse"} if _resizes_first(found) else {})
-    if found.is_timm:
+def of_live(source: Any, loaded: Any, keywords: Mapping[str, Any]) -> Policy:
+    """Return the policy of a live object, given the settings or transform from `live.find`."""
+    if not isinstance(loaded, files.Found):
+        if _resizes_first(loaded):
+            return OF_TRANSFORMS | {"alpha": "refuse"}
+        return OF_TRANSFORMS
+    if loaded.is_timm:
         return OF_TRANSFORMS
     holder = source if live.is_a(source, "ProcessorMixin") else None
     processor = inspect.unwrap(getattr(holder, "image_processor", None) or source)
-    converts = {**found.settings, **keywords}.get("do_convert_rgb")
+    converts = {**loaded.settings, **keywords}.get("do_convert_rgb")
     orientation, gives_tensors = _loading(live.stock_class(processor))
     are_alike = partial(_are_alike, processor, converts)
     # An image that the processor cannot take is converted by its user, which drops alpha.
     blends = are_alike(Image.new("RGBA", _SIZE), Image.new("RGB", _SIZE)) is False
     if gives_tensors:
-        alpha = _torchvision_alpha(names.processor_name(found), blends)
+        alpha = _torchvision_alpha(names.processor_name(loaded), blends)
+    elif blends:
+        alpha = _pil_alpha(are_alike)
     else:
-        alpha = _pil_alpha(are_alike) if blends else "drop"
+        alpha = "drop"
     return {"orientation": orientation, "alpha": alpha}
 
 
@@ -82,8 +86,8 @@ def _pil_alpha(are_alike: Callable[[Image.Image, Image.Image], bool | None]) -> 
     """Return the word for a processor that loads paths with Pillow, and does not drop alpha."""
     white = Image.new("RGBA", _SIZE, "white")
     # Noise shows other roundings, and a blend that comes only after the resize.
-    veil = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*_SIZE, 4), np.uint8))
-    if not are_alike(veil, Image.alpha_composite(white, veil).convert("RGB")):
+    translucent = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*_SIZE, 4), np.uint8))
+    if not are_alike(translucent, Image.alpha_composite(white, translucent).convert("RGB")):
         return "refuse"
     keyed = Image.new("RGB", _SIZE)
     keyed.info["transparency"] = (0, 0, 0)
@@ -93,7 +97,7 @@ def _pil_alpha(are_alike: Callable[[Image.Image, Image.Image], bool | None]) -> 
 def _resizes_first(transform: Any) -> bool:
     """Return whether a transform converts to RGB only after a resize, as open_clip's do."""
     steps = [name for name, _ in transforms.steps_of(transform)]
-    first = next((place for place, name in enumerate(steps) if name in transforms.TO_RGB), 0)
+    first = next((index for index, name in enumerate(steps) if name in transforms.TO_RGB), 0)
     return any(name.startswith("Resize") for name in steps[:first])
 
 
@@ -101,7 +105,7 @@ def _resizes_first(transform: Any) -> bool:
 def _loading(processor_class: type) -> tuple[str, bool]:
     """Return the word for how a class turns a path's image, and whether it loads it as a tensor."""
     exif = Image.Exif()
-    exif[274] = 6
+    exif[274] = 6  # the orientation: a quarter turn, which swaps the sides
 
     def loaded(format: str, **metadata: Any) -> Any:
         file = io.BytesIO()

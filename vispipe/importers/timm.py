@@ -9,17 +9,17 @@ from vispipe.importers.files import Found
 from vispipe.importers.huggingface.settings import Ratio, Real, Whole
 
 
-def stages(found: Found, overrides: dict[str, Any]) -> list[dict[str, Any]]:
+def stages(loaded: Found, overrides: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the stages for timm's settings. As in timm, an override of None changes nothing.
 
     The other keys describe the model, or a larger test size that timm uses only on request.
     """
-    if found.settings.get("crop_border_pixels"):
+    if loaded.settings.get("crop_border_pixels"):
         raise ConfigError("the option 'crop_border_pixels' is not supported")
-    saved = {key: found.settings.get(key) for key in OPTIONS}
+    saved = {key: loaded.settings.get(key) for key in OPTIONS}
     given = bind(_stages, saved | {k: value for k, value in overrides.items() if value is not None})
     if overrides.get("input_size") is None:
-        _check_model_args(found.model.get("model_args"), *given["input_size"])
+        _check_model_args(loaded.model.get("model_args"), *given["input_size"])
     return _stages(**given)
 
 
@@ -50,7 +50,8 @@ def _stages(
     crop: dict[str, Any] = {"op": "center_crop", "size": size, "round": "even"}
     rule: dict[str, Any] = {"size": scaled}
     if crop_mode == "border":
-        rule, crop["fill"] = {"rule": "fit-ratio", **rule}, [round(255 * level) for level in mean]
+        rule = {"rule": "fit-ratio", **rule}
+        crop["fill"] = [round(255 * level) for level in mean]
     elif crop_mode == "center":
         if size[0] != size[1]:
             raise ConfigError(

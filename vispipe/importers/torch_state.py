@@ -10,7 +10,7 @@ from vispipe.importers.files import JsonObject
 def current() -> tuple[Any, ...]:
     """Return those settings. A comparison with a processor holds only while they stay the same."""
     torch = sys.modules["torch"]
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else False
     return (
         torch.get_default_dtype(),
         torch.get_default_device(),

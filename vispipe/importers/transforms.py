@@ -19,7 +19,8 @@ _NO_EFFECT = ("Identity", "ToPureTensor", *TO_RGB)
 _TO_LEVELS = ("PILToTensor", "MaybePILToTensor", "ToImage")
 _TO_FLOATS = ("ToTensor", "MaybeToTensor")
 _RETYPINGS = ("ConvertImageDtype", "ToDtype")
-_RESIZES, _CROPS = ("Resize", "ResizeKeepRatio"), ("CenterCrop", "CenterCropOrPad")
+_RESIZES = ("Resize", "ResizeKeepRatio")
+_CROPS = ("CenterCrop", "CenterCropOrPad")
 # What `weights.transforms()` gives. Each does the steps whose attributes it has.
 _PRESETS = ("ImageClassification", "SemanticSegmentation", "ObjectDetection")
 _DIVISION = {"op": "div", "other": 255}
@@ -32,21 +33,24 @@ def stages(transform: Any) -> list[StageTable]:
     """
     steps = list(steps_of(transform))
     names = {name for name, _ in steps}
-    takes_tensors = names & {*_RETYPINGS, "Normalize"} and not names & {*_TO_LEVELS, *_TO_FLOATS}
-    form, found = "levels" if takes_tensors else "a PIL image", []
+    needs_tensor = not names.isdisjoint((*_RETYPINGS, "Normalize"))
+    makes_tensor = not names.isdisjoint((*_TO_LEVELS, *_TO_FLOATS))
+    form = "levels" if needs_tensor and not makes_tensor else "a PIL image"
+    tables = []
     for number, (name, step) in enumerate(steps, 1):
         with located(f"step {number} ({name})"):
-            form, own = _step(name, step, form)
+            form, step_tables = _step(name, step, form)
             if name == "Normalize" and names.isdisjoint(TO_RGB):
                 _refuse_one_channel(step)
-        found += own
-    return found
+        tables += step_tables
+    return tables
 
 
 def steps_of(step: Any) -> Iterator[tuple[str, Any]]:
     """Yield each step with its name, without the containers around it."""
     kind = step if hasattr(step, "__qualname__") else type(step)
-    name, module = kind.__name__, str(kind.__module__)
+    name = kind.__name__
+    module = str(kind.__module__)
     if module.partition(".")[0] not in _LIBRARIES and not module.startswith("torch.nn."):
         yield f"{module}.{name}", step
     elif name in _CONTAINERS:
@@ -75,12 +79,16 @@ def _step(name: str, step: Any, form: str) -> tuple[str, list[StageTable]]:
     if name in _TO_FLOATS and form == "a PIL image":
         return "floats", [_DIVISION]
     if name in _RETYPINGS and form != "a PIL image":
-        if (dtype := str(step.dtype)) not in ("torch.float32", "torch.uint8" * (form == "levels")):
+        dtype = str(step.dtype)
+        stays_levels = form == "levels" and dtype == "torch.uint8"
+        if dtype != "torch.float32" and not stays_levels:
             raise ConfigError(f"dtype = {dtype} is not supported; give the Pipeline a dtype")
-        if form == "floats" or dtype == "torch.uint8":
+        if form == "floats" or stays_levels:
             return form, []
+        if not getattr(step, "scale", True):
+            return "floats", []
         scaling = {"op": "mul", "other": 1 / 255} if is_v2 else _DIVISION
-        return "floats", [scaling] if getattr(step, "scale", True) else []
+        return "floats", [scaling]
     if name == "Normalize" and form == "floats":
         mean, std = _per_channel(step.mean), _per_channel(step.std)
         return form, [{"op": "normalize", "divisor": 1, "mean": mean, "std": std}]
@@ -122,7 +130,7 @@ def _refuse_one_channel(step: Any) -> None:
 
     A bare number says nothing of the channels, but a sequence has a value for each.
     """
-    if all(np.ndim(own) and len(own) == 1 for own in (step.mean, step.std)):
+    if all(np.ndim(values) and len(values) == 1 for values in (step.mean, step.std)):
         raise ConfigError(
             "a mean and std for one channel are not supported, since vispipe makes three; "
             "for RGB, give three values or bare numbers"
@@ -137,5 +145,7 @@ def _require(step: Any, **values: Any) -> None:
 
 
 def _per_channel(values: Any) -> float | list[float]:
-    found: list[float] = np.ravel(values.tolist() if hasattr(values, "tolist") else values).tolist()
-    return found[0] if len(found) == 1 else found
+    numbers: list[float] = np.ravel(
+        values.tolist() if hasattr(values, "tolist") else values
+    ).tolist()
+    return numbers[0] if len(numbers) == 1 else numbers

@@ -1,4 +1,8 @@
-"""The Hugging Face processors that make one picture of an image: their stages and outputs."""
+"""The Hugging Face processors that make one picture of an image: their stages and outputs.
+
+Each public function is a family of classes, named after one of them. It takes the settings `s`,
+and returns the config's stages and extra outputs. `processors.py` gives each class its family.
+"""
 
 from vispipe.base.errors import ConfigError
 from vispipe.importers.huggingface.settings import Ratio, Real, Recipe, Settings, StageTable
@@ -80,7 +84,8 @@ def _offset_values(s: Settings, key: str) -> list[StageTable]:
     """Return the values of a class that may take 1 off between rescaling and normalising."""
     if not (s.is_on(key) and s.is_on("do_rescale")):
         return s.values()
-    first, last = s.but(do_normalize=False).values(), s.but(do_rescale=False).values()
+    first = s.but(do_normalize=False).values()
+    last = s.but(do_rescale=False).values()
     return [*first, {"op": "sub", "other": 1}, *last]
 
 
@@ -136,7 +141,8 @@ def oneformer(s: Settings) -> Recipe:
 
 
 def maskformer(s: Settings) -> Recipe:
-    size, longest = s.options["size"] or 800, s.given.get("max_size")
+    size = s.options["size"] or 800
+    longest = s.given.get("max_size")
     if isinstance(size, int) and (longest or not s.given.get("size")):
         s = s.but(size={"shortest_edge": size, "longest_edge": longest or 1333})
     stages, _ = rt_detr(s.but(do_pad=True))
@@ -164,12 +170,17 @@ def vilt(s: Settings, *crop: StageTable) -> Recipe:
         keys = {"longest": int(1333 / 800 * short), "multiple": s.get("size_divisor")}
         geometry = s.resize(rule="shortest-half-up", shortest=short, **keys)
     pads = s.is_on("do_pad")
-    return [*geometry, *crop, *s.values(), *[{"op": "pad"}] * pads], _MASK if pads else {}
+    stages = [*geometry, *crop, *s.values()]
+    if not pads:
+        return stages, {}
+    return [*stages, {"op": "pad"}], _MASK
 
 
 def bridgetower(s: Settings) -> Recipe:
-    crops = s.is_on("do_center_crop")
-    return vilt(s, *s.crop(s.sides("crop_size", "shortest_edge") * 2) if crops else ())
+    if not s.is_on("do_center_crop"):
+        return vilt(s)
+    (side,) = s.sides("crop_size", "shortest_edge")
+    return vilt(s, *s.crop([side, side]))
 
 
 def textnet(s: Settings) -> Recipe:
@@ -204,7 +215,8 @@ def sapiens2(s: Settings) -> Recipe:
 def swin2sr(s: Settings) -> Recipe:
     key = "pad_size" if s.has("pad_size") and "size_divisor" not in s.given else "size_divisor"
     mirror = {"op": "extend", "multiple": s.get(key), "margin": [1, 1], "mirror": True}
-    return [*[mirror] * s.is_on("do_pad"), *s.but(do_normalize=False).values()], {}
+    stages = [mirror] if s.is_on("do_pad") else []
+    return [*stages, *s.but(do_normalize=False).values()], {}
 
 
 def donut(s: Settings, has_width_first: bool = True) -> Recipe:
@@ -214,7 +226,8 @@ def donut(s: Settings, has_width_first: bool = True) -> Recipe:
         s = s.but(size=s.given["size"][::-1])
     size = s.sides("size")
     stages = [*s.resize(shortest=min(size)), *s.resize(rule="thumbnail", size=size)]
-    stages += [{"op": "extend", "size": size, "align": "center"}] * s.is_on("do_pad")
+    if s.is_on("do_pad"):
+        stages.append({"op": "extend", "size": size, "align": "center"})
     return [*stages, *s.center_crop(), *s.values()], {}
 
 
@@ -251,17 +264,22 @@ def prompt_depth_anything(s: Settings) -> Recipe:
 
 def pixtral(s: Settings) -> Recipe:
     s.refuse("do_center_crop")
-    patch, size = s.square("patch_size"), s.size("size")
+    patch = s.square("patch_size")
+    size = s.size("size")
     box = size["longest_edge"] if "longest_edge" in size else s.sides("size")
     stages = [*s.resize(rule="shrink", size=box, multiple=patch), *s.values()]
-    return stages + [{"op": "pad"}] * s.is_on("do_pad"), {"image_sizes": "resized_size"}
+    if s.is_on("do_pad"):
+        stages.append({"op": "pad"})
+    return stages, {"image_sizes": "resized_size"}
 
 
 def apertus(s: Settings) -> Recipe:
     least, most = s.sides("size", "min_pixels", "max_pixels")
     keys = {"min_pixels": least, "max_pixels": most, "multiple": s.get("spatial_factor")}
     stages = [*s.resize(rule="pixel-range", **keys, max_aspect=200), *s.values()]
-    return stages + [{"op": "pad"}] * s.is_on("do_pad"), {"image_sizes": "resized_size"}
+    if s.is_on("do_pad"):
+        stages.append({"op": "pad"})
+    return stages, {"image_sizes": "resized_size"}
 
 
 def emu3(s: Settings) -> Recipe:
@@ -290,7 +308,8 @@ def idefics2(s: Settings) -> Recipe:
     if stages and "size" not in stages[0]:
         short, long = s.sides("size", "shortest_edge", "longest_edge")
         stages = s.resize(rule="longest-aspect", longest=long, enlarge=False, min_side=short)
-    stages = [{"op": "quarters"}] * s.is_on("do_image_splitting") + stages
+    if s.is_on("do_image_splitting"):
+        stages.insert(0, {"op": "quarters"})
     return [*stages, *s.values(), {"op": "pad"}], {"pixel_attention_mask": "pixel_mask"}
 
 

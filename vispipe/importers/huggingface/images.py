@@ -75,6 +75,11 @@ def options(name: str) -> list[str]:
     return [*(COMMON | PROCESSORS[name].defaults), *NO_EFFECT]
 
 
+def runs_on_pil(name: str, backend: str) -> bool:
+    """Return whether transformers gives a class's PIL version when asked for this back end."""
+    return name in ONLY_PIL or (backend == "pil" and name not in ONLY_TORCHVISION)
+
+
 def check_known(given: dict[str, Any], known: set[str], processor: str) -> None:
     """Refuse any setting that might have an effect which is not known here."""
     for key, value in given.items():
@@ -87,8 +92,7 @@ def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
     """Return the stages and outputs of a class with these settings."""
     check_known(given, {*options(name), *_UNREAD.get(name, ())}, f"{name}ImageProcessor")
     family, defaults, output = PROCESSORS[name]
-    is_pil = name in ONLY_PIL or (backend == "pil" and name not in ONLY_TORCHVISION)
-    settings = Settings(given, COMMON | defaults, is_pil)
+    settings = Settings(given, COMMON | defaults, runs_on_pil(name, backend))
     for key, reason in REFUSED_OPTIONS.items():
         if settings.is_on(key):
             raise ConfigError(f"the option {key} = true is not supported: {reason}")
@@ -96,5 +100,9 @@ def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
         settings.size("crop_size")
     settings.refuse_one_channel()
     stages, extra = releases.amended(given, *family(settings))
-    output = {**output, "extra": dict(extra)} if extra else dict(output)
-    return {"stages": stages} | ({"output": output} if output else {})
+    output = dict(output)
+    if extra:
+        output["extra"] = dict(extra)
+    if not output:
+        return {"stages": stages}
+    return {"stages": stages, "output": output}

@@ -27,7 +27,7 @@ def rf_detr(s: Settings) -> Recipe:
 def owlv2(s: Settings) -> Recipe:
     s.refuse_pil("it blurs and resizes with SciPy")
     s = s.but(resample=2)
-    stages = [{"op": "extend", "square": True}] * s.is_on("do_pad")
+    stages: list[StageTable] = [{"op": "extend", "square": True}] if s.is_on("do_pad") else []
     stages += s.in_floats("torch-blurred", scales=True)
     return [*stages, *s.resize(size=s.sides("size")), *s.values()], {}
 
@@ -37,7 +37,8 @@ def depth_pro(s: Settings) -> Recipe:
 
 
 def zoedepth(s: Settings) -> Recipe:
-    stages = [{"op": "reflect"}] * s.is_on("do_pad") + s.in_floats("torch-corners", scales=True)
+    stages: list[StageTable] = [{"op": "reflect"}] if s.is_on("do_pad") else []
+    stages += s.in_floats("torch-corners", scales=True)
     rule = "least-change" if s.is_on("keep_aspect_ratio") else "stretch"
     keys = {"rule": "least-change-down"} if rule != "stretch" else {}
     if s.options["ensure_multiple_of"] != 1 / 32:
@@ -54,7 +55,8 @@ def pp_doclayout_v4(s: Settings) -> Recipe:
 
 def pp_ocr_det(s: Settings) -> Recipe:
     s.refuse("do_resize", False)
-    side, longest = s.get("limit_side_len"), s.get("max_side_limit")
+    side = s.get("limit_side_len")
+    longest = s.get("max_side_limit")
     keys = {"shortest": side, "longest": longest}
     if s.require("limit_type", "max", "min") == "max":
         if side > longest:
@@ -71,7 +73,8 @@ def slanext(s: Settings) -> Recipe:
 
 
 def phi4(s: Settings) -> Recipe:
-    side, patch = s.square("size"), s.get("patch_size")
+    side = s.square("size")
+    patch = s.get("patch_size")
     grid = {"rule": "enough", "size": side, "max_tiles": s.get("dynamic_hd")}
     stages = [{"op": "canvas", "grid": grid, "fill": 255, **s.but(resample=2).resampling()}]
     stages += _normalized_first(s, "torch-aliased")
@@ -83,7 +86,9 @@ def phi4(s: Settings) -> Recipe:
 
 
 def molmo2(s: Settings) -> Recipe:
-    side, patch, pool = s.square("size"), s.get("patch_size"), s.get("pooling_size", WholePair)
+    side = s.square("size")
+    patch = s.get("patch_size")
+    pool = s.get("pooling_size", WholePair)
     before, after = s.get("overlap_margins", tuple[int, int])
     if before != after:
         raise ConfigError("unequal overlap_margins are not supported")

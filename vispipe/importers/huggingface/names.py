@@ -49,30 +49,30 @@ _VIDEO_BORROWERS = {
 _VIDEO_NAMES = [*videos.VIDEO_PROCESSORS, *videos.REFUSED]
 
 
-def video_processor_name(found: Found) -> str:
+def video_processor_name(loaded: Found) -> str:
     """Return the key in VIDEO_PROCESSORS of the class that AutoVideoProcessor would load."""
-    stated = _stated(found.settings, "video_processor_type", "AutoVideoProcessor")
+    stated = _stated(loaded.settings, "video_processor_type", "AutoVideoProcessor")
     if not stated:
-        images = _stated(found.settings, "image_processor_type", "AutoImageProcessor") or ""
+        images = _stated(loaded.settings, "image_processor_type", "AutoImageProcessor") or ""
         stated = images.removesuffix("ImageProcessor")
         if stated not in _VIDEO_NAMES:
-            stated = _stated(found.model, "video_processor_type", "AutoVideoProcessor")
-    stated = stated or _by_model_type(
-        found.model, _VIDEO_NAMES, _VIDEO_BORROWERS, "video processor"
-    )
-    if (name := stated.removesuffix("VideoProcessor")) not in videos.VIDEO_PROCESSORS:
+            stated = _stated(loaded.model, "video_processor_type", "AutoVideoProcessor")
+    if not stated:
+        stated = _by_model_type(loaded.model, _VIDEO_NAMES, _VIDEO_BORROWERS, "video processor")
+    name: str = stated.removesuffix("VideoProcessor")
+    if name not in videos.VIDEO_PROCESSORS:
         reason = videos.REFUSED.get(name, "docs/models.md lists the video processors that are")
         raise ConfigError(f"{stated:.80} is not supported: {reason}")
     return name
 
 
-def processor_name(found: Found) -> str:
+def processor_name(loaded: Found) -> str:
     """Return the key in PROCESSORS of the class that the settings, or else the model, name."""
     stated = (
-        _stated(found.settings, "image_processor_type", "AutoImageProcessor")
-        or _stated(found.settings, "feature_extractor_type", "AutoFeatureExtractor")
-        or _stated(found.model, "image_processor_type", "AutoImageProcessor")
-        or _by_model_type(found.model, PROCESSORS, _BORROWERS, "processor")
+        _stated(loaded.settings, "image_processor_type", "AutoImageProcessor")
+        or _stated(loaded.settings, "feature_extractor_type", "AutoFeatureExtractor")
+        or _stated(loaded.model, "image_processor_type", "AutoImageProcessor")
+        or _by_model_type(loaded.model, PROCESSORS, _BORROWERS, "processor")
     )
     name = re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", stated)
     name = _OLD_NAMES.get(name, name)
@@ -88,11 +88,10 @@ def _by_model_type(
     """Return the class that a model's type implies, or else words for that type."""
     if not (model_type := _entry(model, "model_type", str)):
         raise ConfigError(f"it names no {what}; keep the model's config.json beside it")
-    classes = {
-        own.replace("_", ""): name
-        for name in names
-        for own in (name.lower(), *borrowers.get(name, "").split())
-    }
+    classes = {}
+    for name in names:
+        for known_type in (name.lower(), *borrowers.get(name, "").split()):
+            classes[known_type.replace("_", "")] = name
     return classes.get(model_type.replace("_", ""), f"the model type {model_type}")
 
 

@@ -12,15 +12,18 @@ _THW = {"image_grid_thw": "grid_thw"}
 
 
 def siglip2(s: Settings) -> Recipe:
-    patch, count = s.get("patch_size"), s.get("max_num_patches")
+    patch = s.get("patch_size")
+    count = s.get("max_num_patches")
     resize = s.resize(rule="patch-budget", max_pixels=count * patch**2, multiple=patch)
     stages = [*resize, *s.values(), {"op": "patches", "size": patch, "pad_to": count}]
     return stages, {"pixel_attention_mask": "patch_mask", "spatial_shapes": "grid"}
 
 
 def gemma4(s: Settings) -> Recipe:
-    patch, merge = s.get("patch_size"), s.get("pooling_kernel_size")
-    if (tokens := s.get("max_soft_tokens")) not in (70, 140, 280, 560, 1120):
+    patch = s.get("patch_size")
+    merge = s.get("pooling_kernel_size")
+    tokens = s.get("max_soft_tokens")
+    if tokens not in (70, 140, 280, 560, 1120):
         raise ConfigError("the option max_soft_tokens must be 70, 140, 280, 560 or 1120")
     count = tokens * merge**2
     resize = s.resize(rule="pixel-budget", max_pixels=count * patch**2, multiple=patch * merge)
@@ -37,10 +40,8 @@ def gemma4(s: Settings) -> Recipe:
 def gemma4_unified(s: Settings) -> Recipe:
     stages, extra = gemma4(s)
     size = s.get("patch_size") * s.get("pooling_kernel_size")
-    return [
-        *stages[:-1],
-        {"op": "patches", "size": size, "pad_to": s.get("max_soft_tokens")},
-    ], extra
+    stages[-1] = {"op": "patches", "size": size, "pad_to": s.get("max_soft_tokens")}
+    return stages, extra
 
 
 def areas(s: Settings) -> list[int]:
@@ -126,7 +127,9 @@ def glm_image(s: Settings) -> Recipe:
 def glm5_next(s: Settings) -> Recipe:
     counts = {"min_tiles": s.get("min_image_tokens"), "max_tiles": s.get("max_image_tokens")}
     canvas = {"op": "canvas", "grid": {"rule": "token-range", "size": unit(s), **counts}}
-    return [*[canvas | s.resampling()] * s.is_on("do_resize"), *patches(s)], _THW
+    canvas |= s.resampling()
+    stages = [canvas] if s.is_on("do_resize") else []
+    return [*stages, *patches(s)], _THW
 
 
 def muse_glimmer(s: Settings) -> Recipe:
@@ -137,7 +140,8 @@ def muse_glimmer(s: Settings) -> Recipe:
 
 def kimi(s: Settings) -> Recipe:
     s.refuse("do_resize", False)
-    patch, side = s.get("patch_size"), s.square("size", "max_height", "max_width")
+    patch = s.get("patch_size")
+    side = s.square("size", "max_height", "max_width")
     limits = {"max_pixels": s.get("max_patches") * patch**2, "longest": side * patch}
     stages = [
         *s.resize(rule="patch-cap", **limits, patch=patch),
@@ -148,7 +152,8 @@ def kimi(s: Settings) -> Recipe:
 
 def neomme(s: Settings) -> Recipe:
     s.require("size", None)
-    patch, stages = s.get("patch_size"), []
+    patch = s.get("patch_size")
+    stages = []
     if s.has("max_side"):
         stages = s.resize(rule="fit", size=s.get("max_side"), enlarge=False, min_side=1)
     stages += [{"op": "extend", "multiple": patch}, *s.values(), {"op": "patches", "size": patch}]
@@ -160,7 +165,8 @@ def nemotron(s: Settings) -> Recipe:
         if s.has(old) and key not in s.given:
             s.options[key] = s.options[old]
     s = s.but(do_resize=True)
-    patch, merge = s.get("patch_size"), max(round(1 / s.get("downsample_ratio", Ratio)), 1)
+    patch = s.get("patch_size")
+    merge = max(round(1 / s.get("downsample_ratio", Ratio)), 1)
     least, most = s.get("min_num_patches"), s.get("max_num_patches")
     if most > (s.get("max_model_len") - 4) * merge**2:  # the batch's length would then count
         raise ConfigError("a max_model_len that is too short for max_num_patches is not supported")
@@ -174,7 +180,8 @@ def nemotron(s: Settings) -> Recipe:
 def _inkling(s: Settings, margin: int, frames: int) -> list[StageTable]:
     """Return the stages that pad with the level -1, which 8 bits cannot hold."""
     s.refuse("do_normalize", False)
-    size, (values,) = s.square("size"), s.values()
+    size = s.square("size")
+    (values,) = s.values()
     border = (np.float32(-1) - np.float32(values["mean"])) / np.float32(values["std"])
     cut = {"op": "patches", "size": size, "frames": frames, "flatten": False}
     extend = {"op": "extend", "multiple": size, "margin": [0, margin]}
@@ -183,8 +190,8 @@ def _inkling(s: Settings, margin: int, frames: int) -> list[StageTable]:
 
 def inkling(s: Settings) -> Recipe:
     s.require("rescale_image_frac", None, 1)
-    return _inkling(s, 1, 2), {"num_patches": "count"}
+    return _inkling(s, margin=1, frames=2), {"num_patches": "count"}
 
 
 def inkling2(s: Settings) -> Recipe:
-    return _inkling(s, 0, 1), _THW
+    return _inkling(s, margin=0, frames=1), _THW

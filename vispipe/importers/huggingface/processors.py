@@ -8,7 +8,9 @@ from vispipe.importers.huggingface import in_floats, patched, tiled
 from vispipe.importers.huggingface.settings import Recipe, Settings
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers
-HALVES, IMAGENET = (0.5, 0.5), ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+# Each of these is a mean and a standard deviation.
+HALVES = 0.5, 0.5
+IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 OPENAI = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 REVERSED = IMAGENET[0][::-1], IMAGENET[1][::-1]
 
@@ -23,9 +25,11 @@ class Processor(NamedTuple):
     def but(
         self, family: Callable[[Settings], Recipe] | None = None, **defaults: Any
     ) -> "Processor":
+        """Return a class like this one, with another family or other defaults."""
         return self._replace(family=family or self.family, defaults=self.defaults | defaults)
 
     def giving(self, **output: Any) -> "Processor":
+        """Return a class like this one, with these keys in its config's `[output]`."""
         return self._replace(output=output)
 
 
@@ -41,15 +45,17 @@ def class_with(
 ) -> Processor:
     """Return a class with these defaults.
 
-    A number as `size` is a square, or in a tuple the short side and perhaps the long one.
+    `norm` is the mean and deviation, or None if it does not normalise. A number as `size` is a
+    square, or in a tuple the short side and perhaps the long one. `crop` is the centre crop's size.
+    `unset` names the options that have no default, with spaces between them.
     """
-    own = dict.fromkeys(unset.split()) | {"resample": resample}
-    own |= dict(zip(("image_mean", "image_std"), norm or (None, None), strict=True))
+    options = dict.fromkeys(unset.split()) | {"resample": resample}
+    options |= dict(zip(("image_mean", "image_std"), norm or (None, None), strict=True))
     if isinstance(size, tuple):
         size = dict(zip(("shortest_edge", "longest_edge"), size, strict=False))
-        own["default_to_square"] = False  # what a bare number means in a file
-    own |= {"size": [size, size] if isinstance(size, int) else size, "do_normalize": bool(norm)}
-    return Processor(family, own | {"crop_size": crop, "do_center_crop": bool(crop)} | defaults)
+        options["default_to_square"] = False  # what a bare number means in a file
+    options |= {"size": [size, size] if isinstance(size, int) else size, "do_normalize": bool(norm)}
+    return Processor(family, options | {"crop_size": crop, "do_center_crop": bool(crop)} | defaults)
 
 
 _p = class_with

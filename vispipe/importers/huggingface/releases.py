@@ -14,7 +14,8 @@ from vispipe.importers.files import JsonObject
 from vispipe.importers.huggingface.processors import BICUBIC, LANCZOS
 from vispipe.importers.huggingface.settings import Recipe, StageTable
 
-OLDEST, FOLLOWED = (4, 57), (5, 27)
+OLDEST = (4, 57)
+FOLLOWED = (5, 27)  # the release that the tables of classes describe
 # The key under which the settings of a live, early class hold its `Quirks`.
 QUIRKS = "_quirks"
 # Pillow's numbers for the filters that the early classes name as torchvision does.

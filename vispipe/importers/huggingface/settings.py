@@ -37,11 +37,14 @@ class Settings:
     """
 
     def __init__(self, given: dict[str, Any], defaults: dict[str, Any], is_pil: bool) -> None:
-        self.given, self.defaults, self.is_pil = given, defaults, is_pil
+        self.given = given
+        self.defaults = defaults
+        self.is_pil = is_pil
         self.options = defaults | given
         self.match = "torchvision"  # the arithmetic of the resizes, unless they are Pillow's
 
     def get(self, key: str, kind: Any = Whole) -> Any:
+        """Return an option as the type `kind`, or raise ConfigError."""
         if not self.has(key):
             raise ConfigError(f"the option {key!r} is {'null' if key in self.given else 'missing'}")
         with located(f"option {key!r}"):
@@ -54,6 +57,7 @@ class Settings:
         return self.has(key) and self.get(key, bool)
 
     def refuse(self, key: str, value: bool = True) -> None:
+        """Raise ConfigError if a flag has this value."""
         if self.is_on(key) == value:
             raise ConfigError(f"the option {key} = {str(value).lower()} is not supported")
 
@@ -64,7 +68,9 @@ class Settings:
     def refuse_one_channel(self) -> None:
         """Refuse settings for grey images, which the reference leaves with one channel."""
         statistics = [self.options.get(key) for key in ("image_mean", "image_std")]
-        is_grey = all(isinstance(own, list | tuple) and len(own) == 1 for own in statistics)
+        is_grey = all(
+            isinstance(values, list | tuple) and len(values) == 1 for values in statistics
+        )
         if is_grey and self.is_on("do_normalize") and not self.is_on("do_convert_rgb"):
             raise ConfigError(
                 "an image_mean and image_std for one channel are not supported, since vispipe "
@@ -96,7 +102,9 @@ class Settings:
         return size
 
     def sides(self, key: str, *names: str) -> list[int]:
-        size, names = self.size(key), names or ("height", "width")
+        """Return the named sides of a size; by default its height and width."""
+        size = self.size(key)
+        names = names or ("height", "width")
         if not set(names) <= set(size):
             raise ConfigError(
                 f"the option {key} = {size} is not supported; expected {', '.join(names)}"
@@ -113,15 +121,18 @@ class Settings:
         return [int(255 * part) for part in self.get("image_mean", tuple[Real, Real, Real])]
 
     def resampling(self) -> StageTable:
+        """Return the keys `filter` and `match`, for a stage that resizes."""
         number = self.get("resample", Annotated[int, msgspec.Meta(ge=0, lt=len(_FILTERS))])
         if self.is_pil:
             return {"filter": _FILTERS[number], "match": "pillow-13"}
         return {"filter": _FILTERS[number] if number else "nearest-exact", "match": self.match}
 
     def resize(self, **rule: Any) -> list[StageTable]:
+        """Return a resize stage with these keys, or no stage if `do_resize` is off."""
         return [{"op": "resize", **rule, **self.resampling()}] if self.is_on("do_resize") else []
 
     def resize_to_size(self) -> list[StageTable]:
+        """Return the resize stage that the form of `size` implies, if `do_resize` is on."""
         if not self.is_on("do_resize"):
             return []
         match size := self.size("size"):
@@ -136,9 +147,10 @@ class Settings:
         raise ConfigError(f"the option size = {size} is not supported")
 
     def crop(self, size: list[int]) -> list[StageTable]:
-        return [
-            {"op": "center_crop", "size": size} | ({"odd_border": "first"} if self.is_pil else {})
-        ]
+        stage: StageTable = {"op": "center_crop", "size": size}
+        if self.is_pil:
+            stage["odd_border"] = "first"
+        return [stage]
 
     def center_crop(self) -> list[StageTable]:
         return self.crop(self.sides("crop_size")) if self.is_on("do_center_crop") else []
@@ -146,7 +158,9 @@ class Settings:
     def pad(self) -> list[StageTable]:
         if not self.is_on("do_pad"):
             return []
-        return [{"op": "pad"} | ({"size": self.sides("pad_size")} if self.has("pad_size") else {})]
+        if self.has("pad_size"):
+            return [{"op": "pad", "size": self.sides("pad_size")}]
+        return [{"op": "pad"}]
 
     def tiles(self, size: Any, **keys: Any) -> StageTable:
         return {"op": "tiles", "size": size, **keys, **self.resampling()}
@@ -161,20 +175,22 @@ class Settings:
             for stage in self.but(do_normalize=False).values():
                 keys |= {"scale": stage["other"]} if "other" in stage else {"std": stage["divisor"]}
             self.options["do_rescale"] = False
-        self.match, self.is_pil = match, False
+        self.match = match
+        self.is_pil = False
         return [{"op": "to_float", **keys}]
 
     def bgr_values(self) -> list[StageTable]:
         """Return the stages of a class that reverses the channels after it has normalised them."""
         stages = [
-            {key: own[::-1] if isinstance(own, list) else own for key, own in stage.items()}
+            {key: value[::-1] if isinstance(value, list) else value for key, value in stage.items()}
             for stage in self.values()
         ]
         return [{"op": "channel_order", "order": "bgr"}, *stages]
 
     def values(self) -> list[StageTable]:
         """Return the stage that rescales and normalises, with the back end's own roundings."""
-        rescales, normalizes = self.is_on("do_rescale"), self.is_on("do_normalize")
+        rescales = self.is_on("do_rescale")
+        normalizes = self.is_on("do_normalize")
         factor = self.get("rescale_factor", Ratio) if rescales else 1
         mean, std = (
             np.float32(self.get(key, Real | tuple[Real, ...]) if normalizes else neutral)
@@ -191,20 +207,26 @@ class Settings:
             return [{"op": "mul", "other": factor}]
         stage = {"op": "normalize", "divisor": divisor, "mean": mean, "std": std}
         stage = {key: _shortest_digits(value) for key, value in stage.items()}
-        return [{"op": "mul", "other": times}] * (times != 1) + [stage] * (rescales or normalizes)
+        stages: list[StageTable] = []
+        if times != 1:
+            stages.append({"op": "mul", "other": times})
+        if rescales or normalizes:
+            stages.append(stage)
+        return stages
 
 
 def _as_division(factor: float) -> tuple[int, float]:
     """Return a multiplier and a divisor that in f32 give each level's product in f64."""
     levels = np.arange(256)
     for times, divisor in ((1, 1 / factor), Fraction(repr(factor)).as_integer_ratio()):
-        found = np.float32(levels) * np.float32(times) / np.float32(divisor)
-        if times < 1 << 16 and (found == np.float32(levels * factor)).all():
+        scaled = np.float32(levels) * np.float32(times) / np.float32(divisor)
+        if times < 1 << 16 and (scaled == np.float32(levels * factor)).all():
             return times, divisor
     raise ConfigError(f"the option rescale_factor = {factor} has no exact f32 form")
 
 
 def _shortest_digits(value: Any) -> Any:
+    """Return a number, or each of an array, with the fewest digits that give the same f32."""
     if isinstance(value, str):
         return value
     if np.ndim(value):

@@ -19,6 +19,7 @@ _LOCAL = "pixel_values_local"
 
 
 def _side(kind: str, index: int | list[int], **keys: Any) -> dict[str, Any]:
+    """Return the table of an extra output that takes the height (0) or width (1) of a pair."""
     return {"kind": kind, "take": index, **keys}
 
 
@@ -47,9 +48,13 @@ def gemma3(s: Settings) -> Recipe:
 
 def llava_next(s: Settings) -> Recipe:
     s.refuse("do_pad", False)
-    size, canvases = s.size("size"), _canvases(s, "image_grid_pinpoints")
-    side, *others = size.values() if set(size) == {"shortest_edge"} else s.sides("size")
-    if {*others, *(s.sides("crop_size") if s.has("crop_size") else ())} - {side}:
+    size = s.size("size")
+    canvases = _canvases(s, "image_grid_pinpoints")
+    sides = list(size.values()) if set(size) == {"shortest_edge"} else s.sides("size")
+    if s.has("crop_size"):
+        sides += s.sides("crop_size")
+    side = sides[0]
+    if len(set(sides)) > 1:
         raise ConfigError("options 'size' and 'crop_size' that differ are not supported")
     stages = [s.tiles(side, canvases=canvases, overview="first", stack=True)]
     # With whole tiles of one size throughout, do_resize and do_center_crop do nothing.
@@ -103,7 +108,8 @@ def ovis2(s: Settings) -> Recipe:
 
 def perception_lm(s: Settings) -> Recipe:
     s.refuse("do_resize", False)
-    side, most = s.get("tile_size"), s.get("max_num_tiles")
+    side = s.get("tile_size")
+    most = s.get("max_num_tiles")
     tiles = s.tiles(side, max_tiles=1, stack=True)
     if s.options["vision_input_type"] == "thumb+tile":
         grid = {"rule": "most-scale" if most > 1 else "least-scale", "max_tiles": most}
@@ -113,7 +119,8 @@ def perception_lm(s: Settings) -> Recipe:
 
 def smolvlm(s: Settings) -> Recipe:
     s.refuse("do_pad", False)
-    (longest,), (tile,) = (s.sides(key, "longest_edge") for key in ("size", "max_image_size"))
+    (longest,) = s.sides("size", "longest_edge")
+    (tile,) = s.sides("max_image_size", "longest_edge")
     if longest > 4096:
         raise ConfigError("the option size with a 'longest_edge' above 4096 is not supported")
     second: StageTable = (
@@ -171,7 +178,8 @@ def minicpm(s: Settings) -> Recipe:
     s.refuse("do_resize", False)
     if "small_image_upsize" in s.defaults:
         s.require("small_image_upsize", "always")
-    side, patch = s.get("scale_resolution"), s.get("patch_size")
+    side = s.get("scale_resolution")
+    patch = s.get("patch_size")
     multiple = patch * (2 if s.options["downsample_mode"] == "4x" else 4)
     most = s.get("max_slice_nums") if s.is_on("slice_mode") else 1
     grid = {"rule": "slices", "max_tiles": most, "multiple": multiple}
@@ -187,18 +195,22 @@ def minicpm(s: Settings) -> Recipe:
 def lfm2_vl(s: Settings) -> Recipe:
     s.refuse("do_pad", False)
     s.require("downsample_factor", 2)
-    patch, tile, tokens = s.get("encoder_patch_size"), s.get("tile_size"), s.get("max_image_tokens")
-    area, count = (2 * patch) ** 2, 4 * tokens
+    patch = s.get("encoder_patch_size")
+    tile = s.get("tile_size")
+    tokens = s.get("max_image_tokens")
+    area = (2 * patch) ** 2  # a token is 2 x 2 patches
+    count = 4 * tokens
     small = {"rule": "pixel-range", "multiple": 2 * patch, "thin": "raise"}
     small |= {"min_pixels": s.get("min_image_tokens") * area, "max_pixels": tokens * area}
     grid = {"rule": "nearest-aspect", "max_tiles": 1, "if_side_above": 1 << 32}
     if s.is_on("do_image_splitting"):
-        count, counts = max(count, (tile // patch) ** 2), (s.get("min_tiles"), s.get("max_tiles"))
-        if counts != (1, 1):
-            if counts[0] > 2 or counts[1] < 4:  # the order of a set would settle ties
+        count = max(count, (tile // patch) ** 2)
+        least, most = s.get("min_tiles"), s.get("max_tiles")
+        if (least, most) != (1, 1):
+            if least > 2 or most < 4:  # the order of a set would settle ties
                 raise ConfigError("min_tiles above 2 or max_tiles below 4 is not supported")
             above = int(tokens * area * s.get("max_pixels_tolerance", Ratio))
-            grid = {"rule": "nearest-aspect", "min_tiles": counts[0], "max_tiles": counts[1]}
+            grid = {"rule": "nearest-aspect", "min_tiles": least, "max_tiles": most}
             grid |= {"if_area_above": above, "multiple": 2 * patch}
     overview = "last" if s.is_on("use_thumbnail") else "instead"
     stages = [s.tiles(tile, grid=grid, overview=overview, overview_size=small), *s.values()]
@@ -210,12 +222,15 @@ def lfm2_vl(s: Settings) -> Recipe:
 
 
 def deepseek_ocr(s: Settings, side: int | None = None, stretches: bool = False) -> Recipe:
-    s, tile, tiles = s.but(do_resize=True), s.get("tile_size"), s.is_on("crop_to_patches")
-    side = side or (s.sides("size")[0] if tiles else tile)
+    s = s.but(do_resize=True)
+    tile = s.get("tile_size")
+    is_tiled = s.is_on("crop_to_patches")
+    if side is None:
+        side = s.sides("size")[0] if is_tiled else tile
     fill = s.get("background_color", list[int])
     square = {"op": "extend", "size": side, "align": "center", "fill": fill}
     stages = s.resize(size=side) if stretches else [*s.resize(rule="fit", size=side), square]
-    grid = {"rule": "nearest-aspect", **_counts(s), "if_side_above": tile if tiles else 1 << 32}
+    grid = {"rule": "nearest-aspect", **_counts(s), "if_side_above": tile if is_tiled else 1 << 32}
     local = {"stages": [s.tiles(tile, grid=grid), *s.values()]}
     return [*stages, *s.values()], {
         _LOCAL: local,
@@ -232,7 +247,9 @@ def unlimited_ocr(s: Settings) -> Recipe:
 
 def step3(s: Settings) -> Recipe:
     s = s.but(do_resize=True)
-    side, window, longest = s.sides("size")[0], s.get("patch_size"), s.get("max_image_size")
+    side = s.sides("size")[0]
+    window = s.get("patch_size")
+    longest = s.get("max_image_size")
     square = {"op": "extend", "square": True, "if_aspect_above": 4, "if_side_below": 32}
     shrink = s.resize(rule="fit-down", size=longest, enlarge=False)
     tiles = s.tiles(window, grid={"rule": "windows", "if_side_above": side, "longest": longest})

@@ -29,7 +29,8 @@ def sam2(s: Settings) -> Recipe:
 
 def smolvlm(s: Settings) -> Recipe:
     s.refuse("do_resize", False)
-    size, (side,) = s.size("size"), s.sides("max_image_size", "longest_edge")
+    size = s.size("size")
+    (side,) = s.sides("max_image_size", "longest_edge")
     if "longest_edge" in size:
         first = s.resize(rule="longest-even", longest=min(size["longest_edge"], _SMOLVLM_LONGEST))
     else:
@@ -111,17 +112,16 @@ def grouped(s: Settings) -> Keys:
 def middles(s: Settings) -> Keys:
     if s.options["initial_shift"] is not True:
         raise ConfigError("sampling with an initial_shift other than true is not supported")
-    return {"sampling": "middles", **_count_or_rate(s.but(fps=None) if s.has("num_frames") else s)}
+    if s.has("num_frames"):  # the count wins over the rate
+        s = s.but(fps=None)
+    return {"sampling": "middles", **_count_or_rate(s)}
 
 
 def ends(s: Settings) -> Keys:
-    keys = _count_or_rate(s)
-    return {
-        "sampling": "ends",
-        **keys,
-        **_bounds(s),
-        **({"assumed_fps": 24} if "fps" in keys else {}),
-    }
+    keys = {"sampling": "ends", **_count_or_rate(s), **_bounds(s)}
+    if "fps" in keys:
+        keys["assumed_fps"] = 24
+    return keys
 
 
 def trimmed(s: Settings) -> Keys:
@@ -139,9 +139,9 @@ def as_smolvlm_starts(s: Settings) -> Settings:
     """Return the settings once its constructor has read `video_sampling`."""
     if not s.has("video_sampling"):
         return s
-    own = s.get("video_sampling", dict[str, Any])
-    size = s.given["size"] if "size" in s.given else own.get("video_size")
-    return s.but(num_frames=own.get("max_frames"), fps=own.get("fps"), size=size)
+    sampling = s.get("video_sampling", dict[str, Any])
+    size = s.given["size"] if "size" in s.given else sampling.get("video_size")
+    return s.but(num_frames=sampling.get("max_frames"), fps=sampling.get("fps"), size=size)
 
 
 def as_vjepa2_starts(s: Settings) -> Settings:

@@ -37,13 +37,13 @@ class VideoProcessor(NamedTuple):
     start: Callable[[Settings], Settings] = lambda settings: settings  # its constructor's work
 
     def but(
-        self, family: Callable[[Settings], Recipe] | None = None, **own: Any
+        self, family: Callable[[Settings], Recipe] | None = None, **defaults: Any
     ) -> "VideoProcessor":
-        return self._replace(family=family or self.family, defaults=self.defaults | own)
+        return self._replace(family=family or self.family, defaults=self.defaults | defaults)
 
 
-def _v(family: Callable[[Settings], Recipe], *usual: Any, **own: Any) -> VideoProcessor:
-    return VideoProcessor(family, class_with(family, *usual, **own).defaults)
+def _v(family: Callable[[Settings], Recipe], *usual: Any, **defaults: Any) -> VideoProcessor:
+    return VideoProcessor(family, class_with(family, *usual, **defaults).defaults)
 
 
 _SQUARE = _v(families.unpadded, BICUBIC, OPENAI, 384)
@@ -132,13 +132,12 @@ def convert(
     name: str, saved: dict[str, Any], keywords: Mapping[str, Any] = {}, is_live: bool = False
 ) -> dict[str, Any]:
     """Return the config of a class. A live one's constructor has done its work on the settings."""
-    processor, given = VIDEO_PROCESSORS[name], saved | dict(keywords)
+    processor = VIDEO_PROCESSORS[name]
+    given = saved | dict(keywords)
     twin = processor.twin or name
-    known = {
-        *options(name),
-        *_ONLY_IN_FILES,
-        *(images.options(twin) if twin in PROCESSORS else ()),
-    }
+    known = {*options(name), *_ONLY_IN_FILES}
+    if twin in PROCESSORS:
+        known.update(images.options(twin))
     images.check_known(given, known, f"{name}VideoProcessor")
     settings = Settings(given, _defaults(name), is_pil=False)
     if not is_live:
@@ -150,7 +149,7 @@ def convert(
     settings.refuse_one_channel()
     stages, extra = processor.family(settings)
     output: dict[str, Any] = {"name": processor.name}
-    if stages[-1:] == [] or stages[-1]["op"] != "patches":
+    if not stages or stages[-1]["op"] != "patches":
         output["nested"] = True
     # The early classes pad only the sides.
     if "pixel_mask" in extra.values() and releases.QUIRKS not in given:
