@@ -21,20 +21,28 @@ class Explanation:
     """What a plan does to an image or a clip of `size`, or to a tensor of the type `dtype`."""
 
     def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
-        self.plan, self.size = plan, size
-        self.frames = (plan.config.input.frames or _FRAMES) if plan.is_video else 1
+        self.plan = plan
+        self.size = size
+        self.frames = 1
+        if plan.is_video:
+            self.frames = plan.config.input.frames or _FRAMES
         self.trace = plan.trace(plan.collation.dtype if plan.is_image else dtypes.parse(dtype), {})
-        self.program, shape = self.trace.finish(plan.has_padding_rows), plan.shape
+        self.program = self.trace.finish(plan.has_padding_rows)
+        shape = plan.shape
         if plan.is_image:
             shape = (None, *plan.collation.spec(plan.batches.alone(*size, self.frames).size)[1])
         self.shapes = self.program.shapes((self.program.source, shape))
 
     def stages(self) -> list[tuple[str, str, str]]:
         """Return the name, type and shape of the input, each stage's result and each output."""
-        plan, source, output = self.plan, self.program.source, self.plan.config.output
-        rows, geometry = [], plan.collation.geometry.calls
+        plan = self.plan
+        source = self.program.source
+        output = plan.config.output
+        geometry = plan.collation.geometry.calls
+        rows = []
         for number, value in enumerate(self.trace.values):
-            name, shapes = plan.config.calls[number - 1].place if number else "input", self.shapes
+            name = plan.config.calls[number - 1].place if number else "input"
+            shapes = self.shapes
             if plan.is_image and number <= len(geometry):
                 views = Geometry(geometry[:number]).views(*self.size, self.frames)
                 _, shape = plan.collation.spec(max(view.size for view in views))
@@ -46,15 +54,17 @@ class Explanation:
     def kernels(self) -> list[tuple[str, str]]:
         """Return the stages that each kernel runs, and its work."""
         geometry = self.plan.collation.geometry
-        resize = [(geometry.name, "resampling of 8-bit pixels")] * bool(geometry.calls)
+        resize = [(geometry.name, "resampling of 8-bit pixels")] if geometry.calls else []
         return resize + [(step.name, _work(step)) for step in self.program.steps]
 
     def source(self, device: str) -> str:
         """Return the code that is generated for a kind of device."""
         if (kind := device.partition(":")[0]) == "wgpu":
-            texts = [(name, own.own_text()) for name, own in wgpu.kernels_of(self.program)]
+            texts = [(name, kernel.own_text()) for name, kernel in wgpu.kernels_of(self.program)]
         elif kind == "cuda":
-            texts = [(name, own.source) for name, own in kernels_of(self.program, self.shapes)]
+            texts = [
+                (name, kernel.source) for name, kernel in kernels_of(self.program, self.shapes)
+            ]
         else:
             raise unknown("device with source", device, ("cuda", "wgpu"))
         return "\n".join(f"// {name}\n{text}" for name, text in texts)

@@ -21,7 +21,8 @@ from vispipe.runtime.shapes import shapes_of
 def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     """Return an input's values, and an input that gives the same outputs with no more decoding.
 
-    A clip's values are the frames that are taken of it.
+    An image's values are u8 [height, width, 3], a clip's are its sampled frames as u8
+    [frames, height, width, 3], and a tensor's are as it is stored.
     """
     if not plan.is_video:
         values = host.pixels(item, plan.config.input) if plan.is_image else host.tensor(item)

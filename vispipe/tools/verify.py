@@ -57,37 +57,37 @@ class Difference(NamedTuple):
 
 def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
     """Return a source's own preprocessing, loaded by its library as a user would load it."""
-    found = files.find(source, None, None, kind)
+    saved = files.find(source, None, None, kind)
     try:
         if kind == "video":
-            return _video_reference(found)
-        return _timm_reference(found) if found.is_timm else _transformers_reference(found, backend)
+            return _video_reference(saved)
+        return _timm_reference(saved) if saved.is_timm else _transformers_reference(saved, backend)
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"verify runs the reference, so it needs {error.name} installed"
         ) from None
     except Exception as error:  # anything that the other library raises
-        library = "timm" if found.is_timm else "transformers"
+        library = "timm" if saved.is_timm else "transformers"
         raise ConfigError(f"{library} cannot load it: {str(error).strip():.300}") from None
 
 
-def _loaded(found: files.Found, loader: str, **options: Any) -> Any:
+def _loaded(saved: files.Found, loader: str, **options: Any) -> Any:
     """Return the processor that one of transformers' automatic classes loads."""
     import torch  # noqa: F401 (transformers would only complain later)
     import transformers
 
     releases.check_installed()
-    if found.model and os.path.isfile(found.source):  # it does not look beside a file by itself
-        folder = os.path.dirname(os.path.abspath(found.source))
+    if saved.model and os.path.isfile(saved.source):  # it does not look beside a file by itself
+        folder = os.path.dirname(os.path.abspath(saved.source))
         options["config"] = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     load = getattr(transformers, loader).from_pretrained
-    return load(found.source, trust_remote_code=False, **options)
+    return load(saved.source, trust_remote_code=False, **options)
 
 
-def _video_reference(found: files.Found) -> Reference:
+def _video_reference(saved: files.Found) -> Reference:
     from transformers.video_utils import VideoMetadata
 
-    processor = _loaded(found, "AutoVideoProcessor")
+    processor = _loaded(saved, "AutoVideoProcessor")
 
     def outputs(path: str | os.PathLike[str]) -> tuple[Any, NamedArrays]:
         # The reference chooses its own frames, and then gets only those.
@@ -100,9 +100,11 @@ def _video_reference(found: files.Found) -> Reference:
             }
             indices = np.asarray(processor.sample_frames(metadata=metadata, **options))
         frames = _frames_by_pyav(path, indices)
-        result = processor([frames], do_sample_frames=False, return_tensors="pt", **found.options)
+        result = processor([frames], do_sample_frames=False, return_tensors="pt", **saved.options)
         named = {
-            name: arrays.to_host(own) for name, own in result.items() if name != "video_metadata"
+            name: arrays.to_host(output)
+            for name, output in result.items()
+            if name != "video_metadata"
         }
         sample = Sample(indices, clip.rate, clip.count, clip.duration)
         return VideoInput("images", list(frames), sample), named
@@ -111,27 +113,35 @@ def _video_reference(found: files.Found) -> Reference:
 
 
 def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
-    """Decode a whole clip, and return some upright frames in FFmpeg's own RGB."""
-    found, wanted, size = {}, set(indices.tolist()), None
+    """Decode a whole clip, and return the upright frames `indices` [n] in FFmpeg's own RGB.
+
+    They are u8 [n, height, width, 3], at the size of the clip's first frame.
+    """
+    frames = {}
+    wanted = set(indices.tolist())
+    size = None
     with demux.video_stream(path, Input.max_pixels) as (stream, _):
         for index, frame in enumerate(stream.container.decode(stream)):
             size = size or (frame.width, frame.height)
             if index in wanted:
                 scaled = frame.reformat(*size, interpolation="BICUBIC")
                 pixels = scaled.to_ndarray(format="rgb24", threads=1)
-                found[index] = np.rot90(pixels, frame.rotation // 90)
-    return np.stack([found[index] for index in indices.tolist()])
+                frames[index] = np.rot90(pixels, frame.rotation // 90)
+    return np.stack([frames[index] for index in indices.tolist()])
 
 
-def _transformers_reference(found: files.Found, backend: str) -> Reference:
-    processor = _loaded(found, "AutoImageProcessor", **releases.backend_options(backend))
+def _transformers_reference(saved: files.Found, backend: str) -> Reference:
+    processor = _loaded(saved, "AutoImageProcessor", **releases.backend_options(backend))
 
     def outputs(image: Any) -> NamedArrays:
         size = image.size if isinstance(image, Image.Image) else image.shape[:0:-1]
-        whole = [[[[0, 0, *size]]]] * live.takes_boxes(processor.__class__)
-        result = processor([image], *whole, return_tensors="pt", **found.options)
+        # A pose processor gets one box, which is the whole image.
+        whole = [[[[0, 0, *size]]]] if live.takes_boxes(processor.__class__) else []
+        result = processor([image], *whole, return_tensors="pt", **saved.options)
         named = result if isinstance(result, Mapping) else {"pixel_values": result}
-        return {name: arrays.to_host(own) for name, own in named.items() if _has_numbers(own)}
+        return {
+            name: arrays.to_host(output) for name, output in named.items() if _has_numbers(output)
+        }
 
     def of_file(path: FilePath) -> tuple[Any, NamedArrays]:
         image = _fetched(processor, path)
@@ -157,15 +167,15 @@ def _has_numbers(value: Any) -> bool:
     return not isinstance(value, list) or not all(isinstance(part, str) for part in value)
 
 
-def _timm_reference(found: files.Found) -> Reference:
+def _timm_reference(saved: files.Found) -> Reference:
     import timm
     import torch
 
-    settings = found.settings  # timm has no loader for a loose file, or without an architecture
-    if "architecture" in found.model and not os.path.isfile(found.source):
-        scheme = "local-dir" if os.path.isdir(found.source) else "hf-hub"
+    settings = saved.settings  # timm has no loader for a loose file, or without an architecture
+    if "architecture" in saved.model and not os.path.isfile(saved.source):
+        scheme = "local-dir" if os.path.isdir(saved.source) else "hf-hub"
         with torch.device("meta"):  # the weights are not needed
-            settings = timm.create_model(f"{scheme}:{found.source}").pretrained_cfg
+            settings = timm.create_model(f"{scheme}:{saved.source}").pretrained_cfg
     transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=settings))
 
     def of_file(path: FilePath) -> tuple[Any, NamedArrays]:
@@ -206,8 +216,11 @@ def _on_image(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Diff
     if batch.errors:
         return [Difference("all", f"only vispipe refuses its PIL image: {batch.errors[0].cause}")]
     ours = batch.numpy()
-    found = (_difference(name, ours[name], theirs[name]) for name in ours if name in theirs)
-    return [own._replace(cause=_OF_PIL_IMAGES) for own in found if own]
+    differences = []
+    for name in ours:
+        if name in theirs and (difference := _difference(name, ours[name], theirs[name])):
+            differences.append(difference._replace(cause=_OF_PIL_IMAGES))
+    return differences
 
 
 def _on_path(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Difference]:
@@ -224,8 +237,9 @@ def _on_path(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Diffe
         return [Difference("all", f"only vispipe refuses this file: {batch.errors[0].cause}")]
     ours = batch.numpy()
     if batch.clips and not np.array_equal(batch.clips[0].indices, pixels.sample.indices):
-        taken = (quoted(own.indices.tolist()) for own in (batch.clips[0], pixels.sample))
-        return [Difference("all", "the sampling: frames {} against {}".format(*taken))]
+        our_frames = quoted(batch.clips[0].indices.tolist())
+        their_frames = quoted(pixels.sample.indices.tolist())
+        return [Difference("all", f"the sampling: frames {our_frames} against {their_frames}")]
     differences = [
         Difference(name, f"only {'vispipe' if name in ours else 'the reference'} has this output")
         for name in sorted(set(ours) ^ set(theirs))
@@ -236,6 +250,7 @@ def _on_path(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Diffe
                 from_their_pixels = pipe([pixels]).numpy()[name]
             except InputError:
                 from_their_pixels = ours[name]
+            # If the outputs agree on the reference's pixels, only the decoding differs.
             is_deep = getattr(pixels, "dtype", U8) != U8
             if is_deep or not _difference(name, from_their_pixels, theirs[name]):
                 difference = difference._replace(cause=_OF_CLIPS if batch.clips else _OF_IMAGES)
@@ -244,14 +259,15 @@ def _on_path(pipe: Pipeline, reference: Reference, path: FilePath) -> list[Diffe
 
 
 def _difference(name: str, ours: Array, theirs: Array) -> Difference | None:
+    """Return how two arrays of any shape differ, with floats compared in our type, or None."""
     if ours.shape != theirs.shape:
         shapes = f"{shape_text(ours.shape)} against {shape_text(theirs.shape)}"
         return Difference(name, f"the size rule, crop or layout: shape {shapes}")
     is_float = dtypes.is_float(theirs.dtype)
-    a, b = (
-        dtypes.cast(ours, F64),
-        dtypes.cast(dtypes.cast(theirs, ours.dtype) if is_float else theirs, F64),
-    )
+    if is_float:
+        theirs = dtypes.cast(theirs, ours.dtype)
+    a = dtypes.cast(ours, F64)
+    b = dtypes.cast(theirs, F64)
     differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
     if not differs.any():
         return None
@@ -260,6 +276,7 @@ def _difference(name: str, ours: Array, theirs: Array) -> Difference | None:
 
 
 def _likely_cause(a: Array, b: Array) -> str:
+    """Guess why ours (`a`) differs from theirs (`b`). Both are f64, of one shape."""
     if np.abs(a - b).max() <= 1e-5 * np.abs(b).max():
         return "the order of the arithmetic in normalize; only the last bits differ"
     is_planar = a.ndim >= 3 and a.shape[-3] == 3
@@ -280,4 +297,5 @@ def _likely_cause(a: Array, b: Array) -> str:
 
 
 def _is_monotonic(x: Any, y: Any) -> bool:
+    """Return whether `y` [n] never falls as `x` [n] rises."""
     return bool((np.diff(y[np.lexsort((y, x))]) >= 0).all())

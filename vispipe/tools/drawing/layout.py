@@ -55,18 +55,21 @@ class Layout:
     @staticmethod
     def of(plan: Plan, source: tuple[int, ...]) -> "Layout":
         """Return the layout of the main output, for an input of the shape `source`."""
-        collation, (_, *inner) = plan.collation, plan.example.output.axes
+        collation = plan.collation
+        _, *inner = plan.example.output.axes
         lead = collation.piece or BATCH
         axes = (lead, *inner)
-        if (is_nested := plan.config.output.nested) or collation.is_stacked:
-            axes = (BATCH, *[_PICTURE] * is_nested, *[lead] * collation.is_stacked, *inner)
+        if collation.is_stacked:
+            axes = (BATCH, lead, *inner)
+        if plan.config.output.nested:
+            axes = (BATCH, _PICTURE, *axes[1:])
         if plan.config.output.layout == "strip":
             return Layout((BATCH, CHANNEL, ROW, COLUMN))
         if not plan.is_image:
             return Layout(axes)
-        frames, size = source[0] if plan.is_video else 1, source[plan.is_video :][:2]
-        views = collation.views(size[0], size[1], frames)
-        batch = plan.batches.alone(size[0], size[1], frames)
+        frames, height, width = source[:3] if plan.is_video else (1, *source[:2])
+        views = collation.views(height, width, frames)
+        batch = plan.batches.alone(height, width, frames)
         if lead == BATCH and batch.pictures:  # each has its own padding
             return Layout(axes)
         if lead == BATCH:
@@ -97,14 +100,20 @@ class Layout:
         if not self.kind:
             content = self.grids[0].content if self.grids and self._is_spatial() else None
             return [Pane(picture, content) for picture in _pictures(array, self.axes)]
-        inner = tuple(self.axes[1 + (self.axes[0] == BATCH) + (self.axes[1:2] == (_PICTURE,)) :])
+        # The axes before a tile's or a patch's own are those of the batch and of the pieces.
+        outer = 2 if self.axes[0] == BATCH else 1
+        if self.axes[1:2] == (_PICTURE,):
+            outer += 1
+        inner = self.axes[outer:]
         rows = array.reshape(-1, *array.shape[array.ndim - len(inner) :])
         if self.patches:
             counts = [math.prod(image_grid.grid) for image_grid in self.grids]
             is_filled = self.axes[0] == BATCH
             parts = np.split(rows, len(counts) if is_filled else np.cumsum(counts[:-1], dtype=int))
             shown = zip(parts, self.grids[:MAX_PANES], strict=False)
-            return [self._from_patches(own, image_grid, self.patches) for own, image_grid in shown]
+            return [
+                self._from_patches(part, image_grid, self.patches) for part, image_grid in shown
+            ]
         if self.kind == "tiles" and self._is_spatial() and set(inner) <= {ROW, COLUMN, CHANNEL}:
             tiles = _arranged(rows, (BATCH, *inner), [BATCH], ROW, COLUMN, CHANNEL)
             if tiles.shape[-1] in (1, 3):
@@ -115,14 +124,20 @@ class Layout:
         return ROW in self.axes and COLUMN in self.axes
 
     def _from_tiles(self, tiles: Array) -> list[Pane]:
-        panes, start = [], 0
+        """Join tiles [n, height, width, channels] into a pane for each grid."""
+        panes = []
+        start = 0
         for grid, content in self.grids[:MAX_PANES]:
-            own, start = tiles[start : start + math.prod(grid)], start + math.prod(grid)
-            panes.append(Pane(_joined(own, grid), content, (tiles.shape[1], tiles.shape[2])))
+            stop = start + math.prod(grid)
+            joined = _joined(tiles[start:stop], grid)
+            panes.append(Pane(joined, content, (tiles.shape[1], tiles.shape[2])))
+            start = stop
         return panes
 
     def _from_patches(self, rows: Array, image_grid: ImageGrid, patches: Patches) -> Pane:
-        (size, frames, layout, group), ((down, across), content) = patches, image_grid
+        """Join one grid's flat patches [n, features], and any padding after them, into a pane."""
+        size, frames, layout, group = patches
+        (down, across), content = image_grid
         if layout == "chw":
             cells = np.moveaxis(rows.reshape(len(rows), -1, frames, size, size)[:, :, 0], 1, -1)
         elif layout == "frames-chw":
@@ -144,11 +159,13 @@ def _patches(plan: Plan) -> Patches | None:
     if moving[-1:] != ["patches"] or plan.example.output.axes != (BATCH, FEATURE):
         return None
     assert isinstance(plan.collation, Patched)
-    keys, group = plan.collation.keys, plan.collation.group
+    keys = plan.collation.keys
+    group = plan.collation.group
     return Patches(keys["size"], keys.get("frames", 1), keys.get("layout", "hwc"), group)
 
 
 def _joined(cells: Array, grid: Pair) -> Array:
+    """Join cells [n, height, width, channels], row by row, into one [rows, columns, channels]."""
     _, height, width, channels = cells.shape
     cells = cells.reshape(*grid, height, width, channels).swapaxes(1, 2)
     return cells.reshape(grid[0] * height, grid[1] * width, channels)

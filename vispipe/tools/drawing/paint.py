@@ -54,13 +54,15 @@ def compose(panes: list[Pane], side: int, draw: Callable[[int, Pair], Image.Imag
     sizes = [pane.values.shape[:2] for pane in panes] or [(1, 1)]
     scale, columns = max((_scale(sizes, n, side), n) for n in range(1, len(sizes) + 1))
     thinnest = min(_THINNEST, side // len(sizes) - _GAP)
-    canvas, top = Image.new("RGBA", (side, side)), 0
+    canvas = Image.new("RGBA", (side, side))
+    top = 0
     for first in range(0, len(panes), columns):
         left = bottom = 0
         for index in range(first, min(first + columns, len(panes))):
             height, width = (max(round(length * scale), thinnest) for length in sizes[index])
             canvas.paste(draw(index, (height, width)), (left, top))
-            left, bottom = left + width + _GAP, max(bottom, top + height)
+            left += width + _GAP
+            bottom = max(bottom, top + height)
         top = bottom + _GAP
     return canvas.crop(canvas.getbbox() or (0, 0, 1, 1))
 
@@ -73,7 +75,7 @@ def _scale(sizes: Sequence[tuple[int, ...]], columns: int, side: int) -> float:
 
 
 def pooled(values: Array, size: Pair) -> Array:
-    """Scale to `size`, so that each pixel is the greatest value that it covers."""
+    """Scale [rows, columns, channels] to `size`, keeping the greatest value under each pixel."""
     for axis, length in enumerate(size):
         starts = np.arange(length) * values.shape[axis] // length
         values = np.maximum.reduceat(values, starts, axis)
@@ -88,6 +90,7 @@ def visible(levels: Array) -> Array:
 
 
 def shaded(values: Array, span: Range, size: Pair) -> Image.Image:
+    """Draw values [rows, columns, 1 or 3] at `size`, with `span` from black to white."""
     # Four samples for each pixel along an axis are enough to smooth, however large the input.
     down, across = (max(n // (4 * m), 1) for n, m in zip(values.shape, size, strict=False))
     levels = np.rint(shares(values[::down, ::across], span) * 255).astype(np.uint8)
@@ -113,7 +116,8 @@ def _hatch_padding(image: Image.Image, pane: Pane) -> None:
 def _draw_grid(image: Image.Image, pane: Pane) -> None:
     if pane.cell is None:
         return
-    pen, (height, width, _) = ImageDraw.Draw(image, "RGBA"), pane.values.shape
+    pen = ImageDraw.Draw(image, "RGBA")
+    height, width, _ = pane.values.shape
     steps = pane.cell[0] * image.height / height, pane.cell[1] * image.width / width
     # Patches get faint lines, and the tokens that they merge into strong ones.
     for every, opacity in {1: 60, pane.merge: 200 if min(steps) > 24 else 150}.items():

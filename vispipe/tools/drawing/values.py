@@ -46,16 +46,20 @@ def shown_range(*arrays: Array) -> Range:
 def widened(low: float, high: float) -> Range:
     """Return the range between two ends or, if they are one value, from there to zero."""
     low, high = float(low), float(high)
-    return (low, high) if low < high else (min(low, 0), max(high, 0) if high else 1)
+    if low < high:
+        return low, high
+    if high == 0:
+        return min(low, 0), 1
+    return min(low, 0), max(high, 0)
 
 
 def shares(values: Array, span: Range) -> Array:
-    """Return each value's place in the range, from 0 to 1. NaN gives 0."""
+    """Return how far each value lies along the range, as f64 from 0 to 1. NaN gives 0."""
     low, high = span
     scale = max(abs(low), abs(high))  # so that no difference overflows
     with np.errstate(all="ignore"):
-        places = (dtypes.cast(values, F64) / scale - low / scale) / (high / scale - low / scale)
-    return np.asarray(np.nan_to_num(places).clip(0, 1))
+        fractions = (dtypes.cast(values, F64) / scale - low / scale) / (high / scale - low / scale)
+    return np.asarray(np.nan_to_num(fractions).clip(0, 1))
 
 
 def number(value: Any, digits: int = 4) -> str:

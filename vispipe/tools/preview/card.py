@@ -20,7 +20,9 @@ from vispipe.tools.preview.text import ALARM, CARD, FAINT, INK, RULE, WELL, writ
 LOW, HIGH = (30, 110, 255), (255, 45, 30)
 MARGIN = 12
 _CHANNELS = ((226, 56, 56), (30, 160, 80), (40, 105, 235))
-_LINE, _BARS, _BINS = 17, 46, 64
+_LINE = 17  # the height of a line of notes, in pixels
+_BARS = 46  # the height of the histogram
+_BINS = 64
 _SAMPLED_ABOVE = 4_000_000
 _LISTED = 6  # so few values are given as numbers
 
@@ -92,32 +94,34 @@ def notes(step: Snapshot, value: Value) -> list[Note]:
         counted.append((np.isinf(array), "infinite", paint.INFINITE))
     sides = "clipped from below", "clipped from above"
     counted += zip(step.clipped, sides, (LOW, HIGH), strict=False)
-    found = [
-        Note(f"{count:,} {what} ({100 * count / array.size:.3g}%)", colour)
-        for mask, what, colour in counted
-        if (count := np.count_nonzero(mask))
-    ]
+    remarks = []
+    for mask, what, colour in counted:
+        if count := np.count_nonzero(mask):
+            remarks.append(Note(f"{count:,} {what} ({100 * count / array.size:.3g}%)", colour))
     if layout.kind:
-        own = layout.grids[: len(layout.grids) // layout.runs]
-        grids = " + ".join(f"{down} x {across}" for (down, across), _ in own)
+        frame_grids = layout.grids[: len(layout.grids) // layout.runs]
+        grids = " + ".join(f"{down} x {across}" for (down, across), _ in frame_grids)
         grids = f"{layout.runs:,} times {grids}" if layout.runs > 1 else grids
         tokens = sum(math.prod(image_grid.grid) for image_grid in layout.grids) // layout.merge**2
-        merged = f", {tokens:,} tokens" * (layout.merge > 1)
-        found.append(Note(f"{grids} {layout.kind}{merged}", paint.GRID))
+        merged = f", {tokens:,} tokens" if layout.merge > 1 else ""
+        remarks.append(Note(f"{grids} {layout.kind}{merged}", paint.GRID))
     panes = layout.panes(array)
     if share := _padding(panes):
-        found.append(Note(f"{100 * share:.3g}% padding", paint.PADDING))
+        remarks.append(Note(f"{100 * share:.3g}% padding", paint.PADDING))
     if len(panes) == MAX_PANES:
-        found.append(Note(f"the first {MAX_PANES} slices"))
+        remarks.append(Note(f"the first {MAX_PANES} slices"))
     for name, extra in extras.items():
         if extra.size <= _LISTED:
-            found.append(Note(f"{name}: {', '.join(number(own.item()) for own in extra.flat)}"))
+            remarks.append(
+                Note(f"{name}: {', '.join(number(entry.item()) for entry in extra.flat)}")
+            )
         else:
-            found.append(Note(f"{name}: {' x '.join(map(str, extra.shape))}"))
-    return found
+            remarks.append(Note(f"{name}: {' x '.join(map(str, extra.shape))}"))
+    return remarks
 
 
 def _padding(panes: list[Pane]) -> float:
+    """Return the share of the panes' area that is padding."""
     whole = image = 0.0
     for pane in panes:
         if pane.content:
@@ -129,7 +133,8 @@ def _padding(panes: list[Pane]) -> float:
 def _lines(lines: list[Note], width: int, top: int = 0, colour: Colour = FAINT) -> Image.Image:
     image = Image.new("RGB", (width, top + _LINE * len(lines)), CARD)
     for row, (words, mark) in enumerate(lines):
-        y, indent = top + _LINE * row, 15 if mark else 0
+        y = top + _LINE * row
+        indent = 15 if mark else 0
         if mark:
             ImageDraw.Draw(image).rectangle((0, y + 3, 9, y + 12), mark)
         write(image, (indent, y), text.fitted(words, 12, width - indent), 12, colour)
@@ -137,7 +142,7 @@ def _lines(lines: list[Note], width: int, top: int = 0, colour: Colour = FAINT) 
 
 
 def counts(array: Array, span: Range) -> Array:
-    """Count the finite values in each of the histogram's bins; of a large array, an even sample."""
+    """Return i64 [_BINS]: the finite values in each bin; of a large array, an even sample."""
     total = np.zeros(_BINS, np.int64)
     step = array.size // _SAMPLED_ABOVE * 6 + 1  # it must not fall in with the channels
     for chunk in values.finite_chunks(array.reshape(-1)[::step]):
@@ -151,13 +156,14 @@ def _histogram(value: Value, span: Range, width: int) -> Image.Image:
     if CHANNEL in axes and array.shape[axes.index(CHANNEL)] == 3:
         series = dict(zip(_CHANNELS, np.moveaxis(array, axes.index(CHANNEL), 0), strict=True))
     # Square roots keep the rest readable beside the spike that padding or a mask makes.
-    heights = {colour: np.sqrt(counts(own, span)) for colour, own in series.items()}
-    tallest = max(max(own.max() for own in heights.values()), 1)
+    heights = {colour: np.sqrt(counts(plane, span)) for colour, plane in series.items()}
+    tallest = max(max(bars.max() for bars in heights.values()), 1)
     wide, high = 3 * width, 3 * _BARS  # drawn large and reduced, for smooth lines
     image = Image.new("RGB", (wide, high), WELL)
-    pen, edges = ImageDraw.Draw(image, "RGBA"), np.linspace(0, wide, _BINS + 1).repeat(2)[1:-1]
-    for colour, own in heights.items():
-        outline = list(zip(edges, (high - own / tallest * (high - 8)).repeat(2), strict=True))
+    pen = ImageDraw.Draw(image, "RGBA")
+    edges = np.linspace(0, wide, _BINS + 1).repeat(2)[1:-1]
+    for colour, bars in heights.items():
+        outline = list(zip(edges, (high - bars / tallest * (high - 8)).repeat(2), strict=True))
         pen.polygon([(0, high), *outline, (wide, high)], (*colour, 60))
         pen.line(outline, (*colour, 220), 3)
     pen.line((0, high - 1, wide, high - 1), RULE, 3)

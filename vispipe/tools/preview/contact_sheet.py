@@ -18,7 +18,9 @@ from vispipe.tools.preview.steps import Stepper
 from vispipe.tools.preview.text import ALARM, CARD, FAINT, PAPER, RULE, write
 
 MAX_CARDS = 400  # about 45 megapixels
-_MAX_COLUMNS, _EDGE, _GAP = 8, 20, 10
+_MAX_COLUMNS = 8
+_EDGE = 20  # pixels around the sheet
+_GAP = 10  # pixels between cards
 _SOFTWARE = "vispipe preview"
 _LEGEND = {
     "padding": paint.PADDING,
@@ -40,18 +42,26 @@ def preview(config: Config, files: Sequence[str], limit: int, device: str) -> Pr
     """Draw the sheet for the first `limit` files, or for fewer if the config is long."""
     count = len(config.calls) + 2
     columns = math.ceil(count / math.ceil(count / _MAX_COLUMNS))
-    side = 448 if columns <= 2 else 336 if columns <= 5 else 224
+    if columns <= 2:
+        side = 448
+    elif columns <= 5:
+        side = 336
+    else:
+        side = 224
     width = columns * (side + 2 * MARGIN + _GAP) - _GAP
     chosen = files[: min(limit, MAX_CARDS // count)]
-    parts, errors = [_title(config.name, len(chosen), len(files), width)], []
+    parts = [_title(config.name, len(chosen), len(files), width)]
+    errors = []
     with Stepper(config, device) as stepper:
         for file in chosen:
             cards, cause = _cards(stepper, file, side)
             parts.append(_heading(file, cause, width))
             parts += [_row(cards[k : k + columns], side) for k in range(0, len(cards), columns)]
-            errors += [InputError(cause, file)] if cause else []
+            if cause:
+                errors.append(InputError(cause, file))
     height = sum(part.height + _GAP for part in parts) - _GAP
-    image, top = Image.new("RGB", (width + 2 * _EDGE, height + 2 * _EDGE), PAPER), _EDGE
+    image = Image.new("RGB", (width + 2 * _EDGE, height + 2 * _EDGE), PAPER)
+    top = _EDGE
     for part in parts:
         image.paste(part, (_EDGE, top))
         top += part.height + _GAP
@@ -101,7 +111,7 @@ def _title(name: str, shown: int, given: int, width: int) -> Image.Image:
         "Pictures show u8 as it is, and other types from min (black) to max (white). "
         "Histograms show square roots of counts."
     )
-    part = f"The first {shown:,} of {given:,} inputs. " * (shown < given)
+    part = f"The first {shown:,} of {given:,} inputs. " if shown < given else ""
     write(image, (0, 34), part + about, 13, FAINT)
     return image
 
@@ -119,8 +129,8 @@ def _row(cards: list[Card], side: int) -> Image.Image:
     heights = [max(part.height for part in parts) + 8 for parts in zip(*cards, strict=True)]
     width, height = side + 2 * MARGIN, sum(heights) + MARGIN
     image = Image.new("RGB", (len(cards) * (width + _GAP) - _GAP, height), PAPER)
-    for place, parts in enumerate(cards):
-        left, top = place * (width + _GAP), MARGIN - 2
+    for column, parts in enumerate(cards):
+        left, top = column * (width + _GAP), MARGIN - 2
         box = (left, 0, left + width - 1, height - 1)
         ImageDraw.Draw(image).rounded_rectangle(box, 6, CARD, RULE)
         for part, part_height in zip(parts, heights, strict=True):

@@ -52,25 +52,27 @@ class Stepper(ExitStack):
 
     def __init__(self, config: Config, device: str) -> None:
         super().__init__()
-        self._plan, self._device = Plan(config), device
+        self._plan = Plan(config)
+        self._device = device
         self._beginning = cache(self._open)
 
     def steps(self, file: str) -> Iterator[Snapshot]:
         """Yield the source, each stage's result and the output. A bad file raises InputError."""
         config = self._plan.config
         source = _Source(*source_of(self._plan, file))
-        before = self._run(0, source)
-        yield Snapshot("source", {}, before)
+        latest = self._run(0, source)
+        yield Snapshot("source", {}, latest)
         saved: dict[str | None, Value | str] = {}
         for number, call in enumerate(config.calls, 1):
-            start, before = saved.get(call.start, before), self._run(number, source)
+            start = saved.get(call.start, latest)
+            latest = self._run(number, source)
             if call.save:
-                saved[call.save] = before
-            clipped = _clipped(start, before, call.stage.name)
-            yield Snapshot(f"{number}  {call.stage.name}", keys_of(call), before, clipped)
+                saved[call.save] = latest
+            clipped = _clipped(start, latest, call.stage.name)
+            yield Snapshot(f"{number}  {call.stage.name}", keys_of(call), latest, clipped)
         output = self._run(len(config.calls) + 1, source)
         is_regrouped = config.output.nested or config.output.layout == "strip"
-        clipped = () if is_regrouped else _clipped(before, output, "cast")
+        clipped = () if is_regrouped else _clipped(latest, output, "cast")
         yield Snapshot("output", {"name": config.output.name}, output, clipped)
 
     def _run(self, count: int, source: _Source) -> Value | str:
@@ -126,5 +128,5 @@ def _aligned(before: Value, after: Value) -> Array:
     """Return the earlier value in the later one's shape; an operand may have added axes."""
     axes, wanted = before.layout.axes, after.layout.axes
     moved = before.array.transpose([axes.index(axis) for axis in wanted if axis in axes])
-    added = [place for place, axis in enumerate(wanted) if axis not in axes]
+    added = [index for index, axis in enumerate(wanted) if axis not in axes]
     return np.broadcast_to(np.expand_dims(moved, added), after.array.shape)

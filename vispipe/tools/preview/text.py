@@ -6,8 +6,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vispipe.geometry.views import Colour
 
-PAPER, CARD, WELL, RULE = (241, 243, 246), (255, 255, 255), (233, 236, 240), (208, 213, 221)
-INK, FAINT, ALARM = (22, 27, 34), (92, 101, 114), (190, 30, 45)
+PAPER = (241, 243, 246)  # the sheet's background
+CARD = (255, 255, 255)
+WELL = (233, 236, 240)  # behind numbers and histograms
+RULE = (208, 213, 221)  # outlines
+INK = (22, 27, 34)  # text
+FAINT = (92, 101, 114)  # less important text
+ALARM = (190, 30, 45)  # errors
 
 
 @cache
@@ -33,7 +38,7 @@ def write(
     bold: bool = False,
 ) -> None:
     pen = ImageDraw.Draw(image)
-    pen.text(corner, _drawable(text), colour, _font(size), stroke_width=0.25 * bold)
+    pen.text(corner, _drawable(text), colour, _font(size), stroke_width=0.25 if bold else 0)
 
 
 def wrapped(parts: list[str], size: int, width: int, most: int, joint: str = " ") -> list[str]:

@@ -20,7 +20,8 @@ _BOUNDS = {"min": "lower_bound", "max": "upper_bound"}
 
 def normalize_stage(stats: Statistics) -> dict[str, Any] | None:
     """Return the stage that gives a mean of 0 and a deviation of 1, or None if f32 cannot."""
-    place, replaced = stats.place, stats.place.replaces
+    place = stats.place
+    replaced = place.replaces
     divisor = 255 if place.is_pixels else 1
     mean, std = cast(np.where(stats.count > 0, [stats.mean, stats.std], 0) / divisor, F32)
     if not (np.isfinite(mean).all() and np.isfinite(std).all()):
@@ -37,13 +38,14 @@ def normalize_stage(stats: Statistics) -> dict[str, Any] | None:
 
 def notes(stats: Statistics) -> list[str]:
     """Return what the user should know before relying on the figures."""
-    axis, lengths = stats.place.axis, stats.lengths
+    axis = stats.place.axis
+    lengths = stats.lengths
     nan, infinite = int(stats.nan.sum()), int(stats.infinite.sum())
-    found = []
+    remarks = []
     if nan or infinite:
-        found.append(f"{nan:,} NaN and {infinite:,} infinite values are left out")
+        remarks.append(f"{nan:,} NaN and {infinite:,} infinite values are left out")
     if len(lengths) > 1:
-        found.append(
+        remarks.append(
             f"{axis!r} has lengths from {min(lengths):,} to {max(lengths):,}; the stage and the "
             "bounds fit only the longest, unless the config gives all inputs one size"
         )
@@ -52,16 +54,17 @@ def notes(stats: Statistics) -> list[str]:
         (stats.std == 0, "only one value, so the stage only subtracts it"),
     ]:
         if count := int(is_odd.sum()):
-            where = f" at {count:,} of {len(is_odd):,} places along {axis!r}"
-            found.append(f"there is {remark}{where * (axis != WHOLE)}")
+            if axis != WHOLE:
+                remark += f" at {count:,} of {len(is_odd):,} places along {axis!r}"
+            remarks.append(f"there is {remark}")
     if normalize_stage(stats) is None:
-        found.append("the values are too large for `normalize`, which works in f32")
+        remarks.append("the values are too large for `normalize`, which works in f32")
     elif ((np.spacing(cast(abs(stats.mean), F32)) > stats.std / 50) & (stats.std > 0)).any():
-        found.append(
+        remarks.append(
             "the spread is so small beside the mean that `normalize`, which works in f32, "
             "will be coarse; subtract an offset from the data first"
         )
-    return found
+    return remarks
 
 
 def bounds_file(stats: Statistics) -> bytes:
@@ -90,7 +93,8 @@ def normalizing_config(
 ) -> str:
     """Return a config's `table`, which was read in `origin`, with the stage, for `folder`."""
     place = stats.place
-    table["stages"][place.after : place.after + bool(place.replaces)] = [stage]
+    stop = place.after + 1 if place.replaces else place.after
+    table["stages"][place.after : stop] = [stage]
     for tensor in table.get("tensors", {}).values():
         if "file" in tensor and not os.path.isabs(tensor["file"]):
             file = origin / tensor["file"]

@@ -15,7 +15,10 @@ CHANGED = "the inputs changed between two passes over them"
 
 
 class Brackets(NamedTuple):
-    """The range of keys that holds each percentile of each group, and its rank in there."""
+    """The range of keys that holds each percentile of each group, and its rank in there.
+
+    Each is i64 [groups, percentiles]. A negative rank means that the value is known already.
+    """
 
     low: Array
     high: Array
@@ -27,6 +30,7 @@ def _bits_for(histograms: int) -> int:
 
 
 def _count(xp: Any, counts: Any, indices: Any) -> None:
+    """Add one to the flattened u64 `counts` at each of `indices` [n]."""
     if not indices.size:
         return
     flat = counts.reshape(-1)
@@ -37,7 +41,10 @@ def _count(xp: Any, counts: Any, indices: Any) -> None:
 
 
 def _narrowed(brackets: Brackets, counts: Array, first: Any, shifts: Any) -> Brackets:
-    """Narrow each bracket to one of its bins, of which bin n has keys >> shift == first + n."""
+    """Narrow each bracket to one of its bins, of which bin n has keys >> shift == first + n.
+
+    `counts` is [groups, percentiles or 1, bins], and is overwritten.
+    """
     shape = *brackets.rank.shape, counts.shape[2]
     totals = np.broadcast_to(np.cumsum(counts, axis=2, out=counts), shape)
     bins = np.stack(
@@ -47,7 +54,8 @@ def _narrowed(brackets: Brackets, counts: Array, first: Any, shifts: Any) -> Bra
     if (bins == shape[2]).any():
         raise InputError(CHANGED)
     below = np.take_along_axis(totals, np.maximum(bins - 1, 0)[..., None], axis=2)[..., 0]
-    start, is_sought = (first + bins) << shifts, brackets.rank >= 0
+    is_sought = brackets.rank >= 0
+    start = (first + bins) << shifts
     stop = start + ((1 << shifts) - 1)
     return Brackets(
         np.where(is_sought, np.maximum(start, brackets.low), brackets.low),
@@ -60,11 +68,15 @@ class Coarse:
     """The first pass: a histogram for each group, over the leading bits of all keys."""
 
     def __init__(self, keys: SortKeys, xp: Any) -> None:
-        self._keys, self._xp, self._shift = keys, xp, max(keys.bits - 16, 0)
+        self._keys = keys
+        self._xp = xp
+        self._shift = max(keys.bits - 16, 0)
         self._counts = xp.zeros((0, 1 << (keys.bits - self._shift)), np.uint64)
 
     def add(self, keys: Any, mask: Any) -> None:
-        xp, groups = self._xp, len(keys)
+        """Count keys [groups, lines, elements] where a mask of that shape is true, or all."""
+        xp = self._xp
+        groups = len(keys)
         self._grow(groups)
         starts = np.arange(groups) * self._counts.shape[1] - (self._keys.first >> self._shift)
         leading = keys >> self._shift if self._shift else keys
@@ -72,6 +84,7 @@ class Coarse:
         _count(xp, self._counts, indices.reshape(-1) if mask is None else indices[mask])
 
     def counts(self) -> Array:
+        """Return the histograms on the host, as i64 [groups, bins]."""
         return to_host(self._counts).view(np.int64)
 
     def narrow(self, counts: Array, brackets: Brackets) -> Brackets:
@@ -92,7 +105,8 @@ class Fine:
     """A later pass: a histogram of each bracket."""
 
     def __init__(self, brackets: Brackets, xp: Any) -> None:
-        self._brackets, self._xp = brackets, xp
+        self._brackets = brackets
+        self._xp = xp
         low, high, _ = brackets
         bins = min(1 << _bits_for(low.size), int((high - low).max()) + 1)
         self._shifts = np.zeros_like(low)
@@ -104,15 +118,16 @@ class Fine:
         self._counts = xp.zeros((*low.shape, bins), np.uint64)
 
     def add(self, keys: Any, mask: Any) -> None:
+        """Count keys [groups, lines, elements] where a mask of that shape is true, or all."""
         groups = len(keys)
         if groups > len(self._first):
             raise InputError(CHANGED)
         for low, high, shifts, starts in zip(*self._tables, strict=True):
             low, high = (end[:groups].astype(keys.dtype).reshape(-1, 1, 1) for end in (low, high))
             inside = (keys >= low) & (keys <= high)
-            places = self._xp.flatnonzero(inside if mask is None else inside & mask)
-            owners = places // (keys.size // groups)
-            indices = (keys.take(places) >> shifts.take(owners)) + starts.take(owners)
+            positions = self._xp.flatnonzero(inside if mask is None else inside & mask)
+            owners = positions // (keys.size // groups)
+            indices = (keys.take(positions) >> shifts.take(owners)) + starts.take(owners)
             _count(self._xp, self._counts, indices)
 
     def narrow(self) -> Brackets:

@@ -19,7 +19,8 @@ class SortKeys:
     """The keys of one type. Only a narrow float's bits are used, since CuPy lacks its sums."""
 
     def __init__(self, dtype: DType, xp: Any) -> None:
-        self.dtype, self.bits = dtype, 8 * dtype.itemsize
+        self.dtype = dtype
+        self.bits = 8 * dtype.itemsize
         self._is_float = dtypes.is_float(dtype)
         self.raw = np.dtype(f"i{dtype.itemsize}") if self._is_float else dtype
         self.first, self.last = dtypes.limits(self.raw)
@@ -30,6 +31,7 @@ class SortKeys:
             self._table = xp.asarray(self.to_values(np.arange(self.first, self.last + 1)))
 
     def of(self, raw: Any) -> Any:
+        """Return the keys of an array of the type `self.raw`, in its shape and at least 32 bits."""
         wide = raw if self.bits >= 32 else raw.astype(np.int32)
         # Among negative floats, greater bits mean a lower value.
         return wide ^ ((wide >> (self.bits - 1)) & self.last) if self._is_float else wide

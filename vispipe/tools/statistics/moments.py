@@ -18,9 +18,13 @@ class Moments:
         self.mean = self.squares = np.zeros(0)
 
     def add(self, xp: Any, values: Any, keys: Any, weights: Any) -> Any:
-        """Take in groups x lines x elements by their counts or mask, and return which counted."""
+        """Merge in a piece, and return the bool mask of the values that are counted.
+
+        All are [groups, lines, elements] in the array library `xp`: `values` in f64, their integer
+        `keys`, and `weights`, which are a bool mask or the number of times that each value occurs.
+        """
         self._grow(len(keys))
-        own = slice(len(keys))
+        groups = slice(len(keys))
 
         def total(array: Any) -> Array:
             return to_host(array.sum(axis=2).sum(axis=1))  # two steps keep a GPU's cores busy
@@ -30,13 +34,13 @@ class Moments:
         count = total(finite)
         if (others := total(weights) - count).any():
             nan = total(weights * xp.isnan(values))
-            self.nan[own] += nan
-            self.infinite[own] += others - nan
+            self.nan[groups] += nan
+            self.infinite[groups] += others - nan
         counts = finite if finite.dtype == bool else finite > 0
         least = xp.where(counts, keys, self.keys.highest).min(axis=2).min(axis=1)
         most = xp.where(counts, keys, self.keys.lowest).max(axis=2).max(axis=1)
-        self.least[own] = np.minimum(self.least[own], to_host(least))
-        self.most[own] = np.maximum(self.most[own], to_host(most))
+        self.least[groups] = np.minimum(self.least[groups], to_host(least))
+        self.most[groups] = np.maximum(self.most[groups], to_host(most))
 
         with np.errstate(over="ignore", invalid="ignore"):  # the squares of huge f64 values
             # Measured from one of the values, a constant group has no spread at all.
@@ -46,11 +50,14 @@ class Moments:
             offsets = xp.where(counts, offsets - xp.asarray(centre.reshape(-1, 1, 1)), 0)
             mean = np.where(count > 0, origin + centre, 0)
             # Chan's formula merges this piece with those before it.
-            before, gap = self.count[own], mean - self.mean[own]
+            before = self.count[groups]
+            gap = mean - self.mean[groups]
             share = count / np.maximum(before + count, 1)
-            self.squares[own] += total(offsets * offsets * finite) + (gap * before) * (gap * share)
-            self.mean[own] += gap * share
-            self.count[own] += count
+            self.squares[groups] += total(offsets * offsets * finite) + (gap * before) * (
+                gap * share
+            )
+            self.mean[groups] += gap * share
+            self.count[groups] += count
         return counts
 
     def _grow(self, groups: int) -> None:

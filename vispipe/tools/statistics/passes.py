@@ -27,8 +27,10 @@ class Statistics:
     ) -> None:
         keys = stream.keys
         moments, brackets = _first_pass(stream, new_pass(), percentiles)
-        self.place, self.dtype = stream.place, keys.dtype
-        self.summary, self.lengths = stream.summary, stream.lengths
+        self.place = stream.place
+        self.dtype = keys.dtype
+        self.summary = stream.summary
+        self.lengths = stream.lengths
         while (brackets.low < brackets.high).any():
             fine = Fine(brackets, stream.xp)
             for raw, mask in new_pass():
@@ -42,7 +44,9 @@ class Statistics:
         def known(values: Array) -> Array:
             return np.where(moments.count > 0, values, np.nan)
 
-        self.count, self.nan, self.infinite = moments.count, moments.nan, moments.infinite
+        self.count = moments.count
+        self.nan = moments.nan
+        self.infinite = moments.infinite
         self.mean = known(moments.mean)
         self.std = known(np.sqrt(moments.squares / np.maximum(moments.count, 1)))
         self.min, self.max = (known(keys.to_values(end)) for end in (moments.least, moments.most))
@@ -60,7 +64,7 @@ class Statistics:
             "axis": self.place.axis,
             "dtype": NAMES[self.dtype],
             **{name: _listed(getattr(self, name)) for name in figures},
-            "percentiles": {f"{p:.12g}": _listed(own) for p, own in self.percentiles.items()},
+            "percentiles": {f"{p:.12g}": _listed(values) for p, values in self.percentiles.items()},
         }
 
 
@@ -76,6 +80,7 @@ def gather_statistics(
     batch_size: int,
     on_progress: Callable[[int], None] = lambda count: None,
 ) -> Statistics:
+    """Measure the inputs at `place`, and start again if a tensor needs a wider type."""
     dtype = countable(place.dtype()) if place.config.input.kind == "image" else U8
     while True:
         with ExitStack() as resources:
@@ -84,21 +89,24 @@ def gather_statistics(
             try:
                 return Statistics(stream, new_pass, percentiles)
             except NeedsType as needed:
-                dtype, device = needed.dtype, stream.device
+                dtype = needed.dtype
+                device = stream.device
 
 
 def _first_pass(
     stream: PieceStream, pieces: Iterable[tuple[Any, Any]], percentiles: Sequence[float]
 ) -> tuple[Moments, Brackets]:
-    keys, xp = stream.keys, stream.xp
-    moments, coarse = Moments(keys), Coarse(keys, xp)
+    keys = stream.keys
+    xp = stream.xp
+    moments = Moments(keys)
+    coarse = Coarse(keys, xp)
     is_bytes = keys.bits == 8 and not is_float(keys.dtype)  # then the histogram tells all
     for raw, mask in pieces:
-        own = keys.of(raw)
+        piece_keys = keys.of(raw)
         if not is_bytes:
             weights = xp.ones(raw.shape, bool) if mask is None else mask
-            mask = moments.add(xp, keys.values(raw, own), own, weights)
-        coarse.add(own, mask)
+            mask = moments.add(xp, keys.values(raw, piece_keys), piece_keys, weights)
+        coarse.add(piece_keys, mask)
     counts = coarse.counts()
     if is_bytes:
         levels = np.broadcast_to(np.arange(keys.first, keys.last + 1), counts[:, None].shape)
@@ -108,7 +116,8 @@ def _first_pass(
 
 def _brackets(moments: Moments, percentiles: Sequence[float]) -> Brackets:
     """Return the first brackets, ranked as NumPy's "inverted_cdf", or -1 if nothing is sought."""
-    count, fractions = moments.count[:, None], np.array(percentiles) / 100
+    count = moments.count[:, None]
+    fractions = np.array(percentiles) / 100
     ranks = np.minimum(np.ceil(count * fractions - 1).clip(0).astype(np.int64), count - 1)
     low, high = (np.where(ranks < 0, 0, end[:, None]) for end in (moments.least, moments.most))
     # The extremes are known already.

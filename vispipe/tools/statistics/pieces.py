@@ -56,7 +56,9 @@ class PieceStream:
     """
 
     def __init__(self, place: Place, dtype: DType, device: str, resources: ExitStack) -> None:
-        self.place, self._dtype, self._resources = place, dtype, resources
+        self.place = place
+        self._dtype = dtype
+        self._resources = resources
         self._types: dict[DType, DType] = {}
         self._regions = Regions(Plan(place.measuring(dtype)))
         self._axis = None if place.axis == WHOLE else place.axes.index(place.axis)
@@ -70,8 +72,13 @@ class PieceStream:
     def pieces(
         self, entries: EntrySource, batch_size: int, on_progress: Callable[[int], None]
     ) -> Iterator[tuple[Any, Any]]:
-        """Yield raw values as groups x lines x elements, and a mask unless all of them count."""
-        self.summary, self.lengths, names = Summary(self.device), set[int](), dict[int, str]()
+        """Yield raw values [groups, lines, elements] and a bool mask of that shape, or None.
+
+        A group is one index along the measured axis. With no mask, every value counts.
+        """
+        self.summary = Summary(self.device)
+        self.lengths: set[int] = set()
+        names: dict[int, str] = {}  # of the inputs in the pipeline, by their positions
         # On an error or Ctrl-C, the batches in flight must end before the pipeline does.
         batches: Any = self._pipe.map(self._items(entries(), names), batch_size, on_error="skip")
         for batch in self._resources.enter_context(closing(batches)):
@@ -97,18 +104,19 @@ class PieceStream:
             if isinstance(item, InputError):
                 self.summary.add_errors([InputError(item.cause, name)])
             else:
-                names[position], position = name, position + 1
+                names[position] = name
+                position += 1
                 yield item
 
     def _tensor(self, item: Any) -> Any:
         array = host.tensor(item)
         if array.dtype not in self._types:
             self._types[array.dtype] = countable(self.place.dtype(array.dtype))
-        own = self._types[array.dtype]
-        if not dtypes.holds(self._dtype, own):
-            both = [own] if len(self._types) == 1 else [own, self._dtype]
+        needed = self._types[array.dtype]
+        if not dtypes.holds(self._dtype, needed):
+            both = [needed] if len(self._types) == 1 else [needed, self._dtype]
             raise NeedsType(
-                next(t for t in (own, F32, F64) if all(dtypes.holds(t, one) for one in both))
+                next(t for t in (needed, F32, F64) if all(dtypes.holds(t, one) for one in both))
             )
         return array
 

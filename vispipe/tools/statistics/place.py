@@ -20,17 +20,16 @@ class Place:
     """The point after `after` stages of a config; by default where a `normalize` is or belongs."""
 
     def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
-        self.config, calls = config, config.calls
+        self.config = config
+        calls = config.calls
         if config.input.kind == "video":
             raise ConfigError('stats measures images and tensors, not kind = "video"')
         collation = Plan(config).collation
         geometry = len(collation.geometry.calls)
         self.after = _usual_place(calls) if after is None else after
         if not geometry <= self.after <= len(calls):
-            raise ConfigError(
-                f"--after must be from {geometry} to {len(calls)}"
-                + ", since geometry stages come first" * bool(geometry)
-            )
+            reason = ", since geometry stages come first" if geometry else ""
+            raise ConfigError(f"--after must be from {geometry} to {len(calls)}{reason}")
         following = calls[self.after] if self.after < len(calls) else None
         self.replaces = following if following and following.stage.name == "normalize" else None
         # Where a stage must go to receive the measured values.
@@ -60,10 +59,12 @@ class Place:
         return f"the values after {previous}"
 
     def _usual_axis(self) -> str:
-        own = self.replaces.arguments.get("axis") if self.replaces else None
-        is_tensor = self.config.input.kind == "tensor"
-        wanted = [own, CHANNEL, COLUMN if is_tensor else None]
-        return next((a for a in wanted if a and a != BATCH and a in self.axes), WHOLE)
+        candidates = [CHANNEL]
+        if self.replaces and self.replaces.arguments.get("axis"):
+            candidates.insert(0, self.replaces.arguments["axis"])
+        if self.config.input.kind == "tensor":
+            candidates.append(COLUMN)
+        return next((axis for axis in candidates if axis != BATCH and axis in self.axes), WHOLE)
 
     def dtype(self, given: DType = U8) -> DType:
         """Return the type of the measured values, for inputs of this type."""
@@ -94,7 +95,8 @@ def _measured_calls(config: Config, after: int, replaces: StageCall | None) -> l
     for call in config.calls[len(calls) :]:
         if call.stage.name == "pad":
             early = _without(call, ("value",))._replace(start=None, save=None)
-            calls.insert(sum(own.stage.kind is StageKind.GEOMETRY for own in calls), early)
+            geometry = sum(kept.stage.kind is StageKind.GEOMETRY for kept in calls)
+            calls.insert(geometry, early)
     return calls
 
 
