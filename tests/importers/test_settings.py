@@ -119,7 +119,7 @@ def test_model_types_have_the_class_that_transformers_gives_them():
     agreed = 0
     for model_type, classes in auto.IMAGE_PROCESSOR_MAPPING_NAMES.items():
         try:
-            name = names.processor_name(files.Found("", {}, {"model_type": model_type}))
+            name = names.processor_name(files.LoadedSettings("", {}, {"model_type": model_type}))
         except vispipe.ConfigError:
             continue
         assert f"{name}ImageProcessor" in classes.values(), model_type

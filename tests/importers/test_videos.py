@@ -94,7 +94,7 @@ def test_every_installed_class_is_supported_or_refused_and_found_by_its_model_ty
     assert len(files) - 1 == len(VIDEO_PROCESSORS) + len(REFUSED)  # one is the automatic class
     for model_type, classes in VIDEO_PROCESSOR_MAPPING_NAMES.items():
         name = classes["torchvision"].removesuffix("VideoProcessor")
-        found = importers.files.Found("", {}, {"model_type": model_type})
+        found = importers.files.LoadedSettings("", {}, {"model_type": model_type})
         if name in REFUSED:
             with pytest.raises(vispipe.ConfigError, match="is not supported"):
                 names.video_processor_name(found)

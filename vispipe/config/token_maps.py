@@ -82,9 +82,9 @@ def pooling(layout: BatchLayout, *, size: Pool) -> list[Array]:
     An empty array comes first, which gives an empty batch its shape.
     """
     cells = pair(size)[0] * pair(size)[1]
-    images = [
-        [part.reshape(-1, cells) for part in _pooled(t, layout, size)] for t in layout.tilings()
-    ]
+    images = []
+    for tiles in layout.tilings():
+        images.append([part.reshape(-1, cells) for part in _pooled(tiles, layout, size)])
     return [
         np.empty((0, cells), np.int32),
         *(np.concatenate(parts, dtype=np.int32) for parts in images),

@@ -76,7 +76,7 @@ def of_call(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 def check_video_class(processor: Any) -> None:
     """Raise ConfigError unless a live video processor runs the code of a supported class."""
     name = live.stock_class(processor).__name__
-    names.video_processor_name(files.Found(name, {"video_processor_type": name}, {}))
+    names.video_processor_name(files.LoadedSettings(name, {"video_processor_type": name}, {}))
 
 
 def of_video_call(processor: Any, merged: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,7 +101,10 @@ def _overrides(
 
 
 def _video_config(
-    loaded: files.Found, keywords: Mapping[str, Any], also: Collection[str], is_live: bool = True
+    loaded: files.LoadedSettings,
+    keywords: Mapping[str, Any],
+    also: Collection[str],
+    is_live: bool = True,
 ) -> dict[str, Any]:
     name = names.video_processor_name(loaded)
     overrides = _overrides(keywords, also, videos.options(name))
@@ -113,7 +116,7 @@ def _config(
 ) -> dict[str, Any]:
     """Return the content of the config for some settings, or else for a transform."""
     overrides = partial(_overrides, keywords, also)
-    if not isinstance(loaded, files.Found):
+    if not isinstance(loaded, files.LoadedSettings):
         overrides(())
         return {"version": 1, "stages": transforms.stages(loaded)}
     if loaded.is_timm:

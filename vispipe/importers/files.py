@@ -27,7 +27,7 @@ JsonObject = dict[str, Any]
 Reader = Callable[[str], JsonObject | None]  # from a file's name to its content, if it exists
 
 
-class Found(NamedTuple):
+class LoadedSettings(NamedTuple):
     """The preprocessing settings that have been loaded from a source."""
 
     source: str  # what a user would give the reference library to load these settings
@@ -39,7 +39,7 @@ class Found(NamedTuple):
 
 def find(
     source: str, revision: str | None = None, subfolder: str | None = None, kind: str = "image"
-) -> Found:
+) -> LoadedSettings:
     """Return the settings that transformers or timm would take from a source.
 
     As in transformers, a revision means nothing to local files.
@@ -59,7 +59,7 @@ def find(
     return in_repository(source, partial(_hub, source, revision, subfolder))
 
 
-def _in_file(path: Path) -> Found:
+def _in_file(path: Path) -> LoadedSettings:
     """Return the settings in one file, or in its folder if only that can be loaded."""
     read = partial(_local, path.parent)
     table = read(path.name) or {}
@@ -71,7 +71,7 @@ def _in_file(path: Path) -> Found:
     return _processor(str(path), table, read) if is_flat else _timm(str(path), table)
 
 
-def _in_repository(source: str, read: Reader) -> Found:
+def _in_repository(source: str, read: Reader) -> LoadedSettings:
     """Return the image settings of a folder or of a model on the Hub."""
     read = cache(read)
     settings = _nested(read(_PROCESSOR) or {})
@@ -86,14 +86,14 @@ def _in_repository(source: str, read: Reader) -> Found:
     return _processor(source, settings, read)
 
 
-def _video_file(path: Path) -> Found:
+def _video_file(path: Path) -> LoadedSettings:
     read = partial(_local, path.parent)
     if path.name in (_MODEL, _PROCESSOR):  # transformers reads these only in a folder
         return _for_video(str(path.parent), read)
     return _processor(str(path), read(path.name) or {}, read, "video")
 
 
-def _for_video(source: str, read: Reader) -> Found:
+def _for_video(source: str, read: Reader) -> LoadedSettings:
     read = cache(read)
     settings = _nested(read(_PROCESSOR) or {}, "video_processor")
     for name in _VIDEO_PREPROCESSOR, _PREPROCESSOR:
@@ -114,7 +114,9 @@ def _nested(table: JsonObject, key: str = "image_processor") -> JsonObject | Non
     return settings
 
 
-def _processor(source: str, settings: JsonObject, read: Reader, kind: str = "image") -> Found:
+def _processor(
+    source: str, settings: JsonObject, read: Reader, kind: str = "image"
+) -> LoadedSettings:
     """Return a processor's settings, with the options that its multimodal one would add."""
     naming = _VIDEO_NAMING if kind == "video" else _NAMING
     is_named = any(settings.get(key) is not None for key in naming)
@@ -124,10 +126,10 @@ def _processor(source: str, settings: JsonObject, read: Reader, kind: str = "ima
     holder = read(_PROCESSOR) or {}
     name = holder.get("processor_class") or settings.get("processor_class")
     options = multimodal.call_options(str(name), holder, kind)
-    return Found(source, settings | options, model, options=options)
+    return LoadedSettings(source, settings | options, model, options=options)
 
 
-def _timm(source: str, model: JsonObject) -> Found:
+def _timm(source: str, model: JsonObject) -> LoadedSettings:
     # timm's old files are flat. The config of a transformers model may have an input_size too.
     is_old = "input_size" in model and "model_type" not in model
     settings = model.get("pretrained_cfg", model if is_old else None)
@@ -136,7 +138,7 @@ def _timm(source: str, model: JsonObject) -> Found:
             f"no image settings were found in a {_PREPROCESSOR}, under 'image_processor' in a "
             f"{_PROCESSOR}, or in a timm {_MODEL}"
         )
-    return Found(source, settings, model, is_timm=True)
+    return LoadedSettings(source, settings, model, is_timm=True)
 
 
 def _local(folder: Path, name: str) -> JsonObject | None:

@@ -16,7 +16,7 @@ import PIL
 from PIL import Image
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.files import Found, JsonObject
+from vispipe.importers.files import JsonObject, LoadedSettings
 from vispipe.importers.huggingface import releases
 
 # A subclass may replace these, since no image passes through them.
@@ -105,18 +105,18 @@ def find(source: Any, options: Mapping[str, Any] = {}) -> tuple[Any, str]:
             return call.processor.val_transforms, "pil"
         settings = _settings(call.processor, call.options | dict(options))
         settings |= {"image_processor_type": name}
-        return Found(name, settings, {}), backend_of(call.processor)
+        return LoadedSettings(name, settings, {}), backend_of(call.processor)
     if isinstance(getattr(source, "pretrained_cfg", None), dict):
         if (channels := getattr(source, "in_chans", 3)) != 3:
             raise ConfigError(f"in_chans = {channels} is not supported; only three channels are")
-        return Found("", source.pretrained_cfg, {}, is_timm=True), "pil"
+        return LoadedSettings("", source.pretrained_cfg, {}, is_timm=True), "pil"
     if _is_from_transformers(source) or not callable(source):
         expected = "a path, a name, an image processor, a timm model or a transform"
         raise ConfigError(f"expected {expected}{advice(source)}")
     return source, "pil"
 
 
-def find_video(source: Any) -> Found:
+def find_video(source: Any) -> LoadedSettings:
     """Return the settings of a video processor, or of the one that a multimodal processor holds."""
     if not (call := call_of(source, is_video=True)):
         expected = "a path, a name or a video processor"
@@ -129,12 +129,14 @@ def find_video(source: Any) -> Found:
     return video_settings(processor, merged | {"do_sample_frames": samples})
 
 
-def video_settings(processor: Any, merged: Mapping[str, Any]) -> Found:
+def video_settings(processor: Any, merged: Mapping[str, Any]) -> LoadedSettings:
     """Return the settings of a video processor's call, from the options that it has merged."""
     name = stock_class(processor).__name__
     is_early = "interpolation" in merged
     saved = _saved_with(processor, {key: value for key, value in merged.items() if key != "videos"})
-    return Found(name, _as_in_a_file(name, saved, is_early) | {"video_processor_type": name}, {})
+    return LoadedSettings(
+        name, _as_in_a_file(name, saved, is_early) | {"video_processor_type": name}, {}
+    )
 
 
 def advice(source: Any) -> str:

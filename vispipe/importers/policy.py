@@ -40,7 +40,7 @@ UNCONVERTED = frozenset(_UNCONVERTED.split())
 _SIZE = (64, 64)
 
 
-def of_saved(saved: files.Found, backend: str, keywords: Mapping[str, Any]) -> Policy:
+def of_saved(saved: files.LoadedSettings, backend: str, keywords: Mapping[str, Any]) -> Policy:
     """Return the policy of a processor's or timm's saved settings."""
     if saved.is_timm:
         return OF_TRANSFORMS
@@ -54,7 +54,7 @@ def of_saved(saved: files.Found, backend: str, keywords: Mapping[str, Any]) -> P
 
 def of_live(source: Any, loaded: Any, keywords: Mapping[str, Any]) -> Policy:
     """Return the policy of a live object, given the settings or transform from `live.find`."""
-    if not isinstance(loaded, files.Found):
+    if not isinstance(loaded, files.LoadedSettings):
         if _resizes_first(loaded):
             return OF_TRANSFORMS | {"alpha": "refuse"}
         return OF_TRANSFORMS

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import bind, parameters
-from vispipe.importers.files import Found
+from vispipe.importers.files import LoadedSettings
 from vispipe.importers.huggingface.settings import Ratio, Real, Whole
 
 
-def stages(loaded: Found, overrides: dict[str, Any]) -> list[dict[str, Any]]:
+def stages(loaded: LoadedSettings, overrides: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the stages for timm's settings. As in timm, an override of None changes nothing.
 
     The other keys describe the model, or a larger test size that timm uses only on request.

@@ -75,7 +75,8 @@ class Server:
         # A multimodal processor casts afterwards, since some read the pixels through NumPy.
         target = self._target if returned is None else Target(device, None)
         if (asked := options.get("device", getattr(reference, "device", None))) is not None:
-            device, torch_device = "cpu", torch.device(asked)
+            device = "cpu"
+            torch_device = torch.device(asked)
         try:
             if asked is not None and torch_device.type != "cpu":
                 raise Unmatched("given a device, it resizes in floating point; leave `device` out")
@@ -92,10 +93,9 @@ class Server:
         def deliver(value: Any) -> Any:
             if torch.is_tensor(value) and not value.is_meta:
                 # A multimodal processor reads sizes and counts one by one, for its tokens.
-                is_read = returned is not None and value.ndim < 3 and value.dtype != torch.uint8
-                value = value.to(
-                    "cpu" if is_read and not value.is_floating_point() else torch_device
-                )
+                is_small = value.ndim < 3 and value.dtype != torch.uint8
+                is_read = returned is not None and is_small and not value.is_floating_point()
+                value = value.to("cpu" if is_read else torch_device)
             return target.cast(value)
 
         return outputs.changed(result, deliver)

@@ -71,7 +71,7 @@ def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
         raise ConfigError(f"{library} cannot load it: {str(error).strip():.300}") from None
 
 
-def _loaded(saved: files.Found, loader: str, **options: Any) -> Any:
+def _loaded(saved: files.LoadedSettings, loader: str, **options: Any) -> Any:
     """Return the processor that one of transformers' automatic classes loads."""
     import torch  # noqa: F401 (transformers would only complain later)
     import transformers
@@ -84,7 +84,7 @@ def _loaded(saved: files.Found, loader: str, **options: Any) -> Any:
     return load(saved.source, trust_remote_code=False, **options)
 
 
-def _video_reference(saved: files.Found) -> Reference:
+def _video_reference(saved: files.LoadedSettings) -> Reference:
     from transformers.video_utils import VideoMetadata
 
     processor = _loaded(saved, "AutoVideoProcessor")
@@ -130,7 +130,7 @@ def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
     return np.stack([frames[index] for index in indices.tolist()])
 
 
-def _transformers_reference(saved: files.Found, backend: str) -> Reference:
+def _transformers_reference(saved: files.LoadedSettings, backend: str) -> Reference:
     processor = _loaded(saved, "AutoImageProcessor", **releases.backend_options(backend))
 
     def outputs(image: Any) -> NamedArrays:
@@ -167,7 +167,7 @@ def _has_numbers(value: Any) -> bool:
     return not isinstance(value, list) or not all(isinstance(part, str) for part in value)
 
 
-def _timm_reference(saved: files.Found) -> Reference:
+def _timm_reference(saved: files.LoadedSettings) -> Reference:
     import timm
     import torch
 

@@ -39,9 +39,10 @@ def depth_pro(s: Settings) -> Recipe:
 def zoedepth(s: Settings) -> Recipe:
     stages: list[StageTable] = [{"op": "reflect"}] if s.is_on("do_pad") else []
     stages += s.in_floats("torch-corners", scales=True)
-    rule = "least-change" if s.is_on("keep_aspect_ratio") else "stretch"
-    keys = {"rule": "least-change-down"} if rule != "stretch" else {}
-    if s.options["ensure_multiple_of"] != 1 / 32:
+    keeps_aspect = s.is_on("keep_aspect_ratio")
+    keys = {"rule": "least-change-down"} if keeps_aspect else {}
+    if s.options["ensure_multiple_of"] != 1 / 32:  # the class's default
+        rule = "least-change" if keeps_aspect else "stretch"
         keys = {"rule": rule, "multiple": s.get("ensure_multiple_of")}
     return [*stages, *s.resize(size=s.sides("size"), **keys), *s.values()], {}
 
@@ -93,16 +94,11 @@ def molmo2(s: Settings) -> Recipe:
     if before != after:
         raise ConfigError("unequal overlap_margins are not supported")
     grid = {"rule": "least-scale", "max_tiles": s.get("max_crops"), "overlap": 2 * before * patch}
-    stages = [
-        *s.in_floats("torch-aliased"),
-        s.tiles(side, grid=grid, overview="first"),
-        *_TO_LEVELS,
-    ]
-    return [
-        *stages,
-        *s.values(),
-        {"op": "patches", "size": patch, "pad_to": (side // patch) ** 2},
-    ], {
+    stages = s.in_floats("torch-aliased")
+    stages.append(s.tiles(side, grid=grid, overview="first"))
+    stages += [*_TO_LEVELS, *s.values()]
+    stages.append({"op": "patches", "size": patch, "pad_to": (side // patch) ** 2})
+    return stages, {
         "image_token_pooling": {"kind": "pooling", "size": pool},
         "image_grids": {"kind": "pooled_grids", "size": pool},
         "image_num_crops": "pictures",

@@ -6,7 +6,7 @@ from typing import Any
 
 from vispipe.base.errors import ConfigError
 from vispipe.base.schema import convert, located
-from vispipe.importers.files import Found, JsonObject
+from vispipe.importers.files import JsonObject, LoadedSettings
 from vispipe.importers.huggingface import videos
 from vispipe.importers.huggingface.images import REFUSED
 from vispipe.importers.huggingface.processors import PROCESSORS
@@ -49,7 +49,7 @@ _VIDEO_BORROWERS = {
 _VIDEO_NAMES = [*videos.VIDEO_PROCESSORS, *videos.REFUSED]
 
 
-def video_processor_name(loaded: Found) -> str:
+def video_processor_name(loaded: LoadedSettings) -> str:
     """Return the key in VIDEO_PROCESSORS of the class that AutoVideoProcessor would load."""
     stated = _stated(loaded.settings, "video_processor_type", "AutoVideoProcessor")
     if not stated:
@@ -66,7 +66,7 @@ def video_processor_name(loaded: Found) -> str:
     return name
 
 
-def processor_name(loaded: Found) -> str:
+def processor_name(loaded: LoadedSettings) -> str:
     """Return the key in PROCESSORS of the class that the settings, or else the model, name."""
     stated = (
         _stated(loaded.settings, "image_processor_type", "AutoImageProcessor")

@@ -121,7 +121,8 @@ def translated(name: str, settings: JsonObject) -> JsonObject:
 
 def amended(settings: JsonObject, stages: list[StageTable], extra: JsonObject) -> Recipe:
     """Return the followed release's stages and extra outputs as an early class has them."""
-    if not isinstance(quirks := settings.get(QUIRKS), Quirks):
+    quirks = settings.get(QUIRKS)
+    if not isinstance(quirks, Quirks):
         return stages, extra
     if quirks.has_even_crop:
         first = next((stage for stage in stages if stage["op"] == "center_crop"), None)

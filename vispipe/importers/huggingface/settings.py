@@ -173,7 +173,10 @@ class Settings:
         if scales:
             self.refuse("do_rescale", False)
             for stage in self.but(do_normalize=False).values():
-                keys |= {"scale": stage["other"]} if "other" in stage else {"std": stage["divisor"]}
+                if "other" in stage:
+                    keys["scale"] = stage["other"]
+                else:
+                    keys["std"] = stage["divisor"]
             self.options["do_rescale"] = False
         self.match = match
         self.is_pil = False
@@ -192,14 +195,14 @@ class Settings:
         rescales = self.is_on("do_rescale")
         normalizes = self.is_on("do_normalize")
         factor = self.get("rescale_factor", Ratio) if rescales else 1
-        mean, std = (
-            np.float32(self.get(key, Real | tuple[Real, ...]) if normalizes else neutral)
-            for key, neutral in (("image_mean", 0), ("image_std", 1))
-        )
+        mean, std = np.float32(0), np.float32(1)
+        if normalizes:
+            mean = np.float32(self.get("image_mean", Real | tuple[Real, ...]))
+            std = np.float32(self.get("image_std", Real | tuple[Real, ...]))
         times, divisor = 1, 1.0
         if rescales and self.is_pil:
             times, divisor = _as_division(factor)
-        elif rescales and normalizes:
+        elif rescales and normalizes:  # torchvision's classes fold the factor into these
             mean, std = mean * np.float32(1 / factor), std * np.float32(1 / factor)
         elif rescales:
             if factor > 1 and isinstance(self.options["rescale_factor"], int):

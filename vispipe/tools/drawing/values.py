@@ -1,5 +1,6 @@
 """Reads values of any type for display, in bounded memory."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,8 +31,11 @@ def finite_chunks(array: Array) -> Iterator[Array]:
 
 def extremes(*arrays: Array) -> tuple[Any, Any] | None:
     """Return the least and greatest finite value, if there is one."""
-    ends = [(c.min().item(), c.max().item()) for a in arrays for c in finite_chunks(a)]
-    return (min(low for low, _ in ends), max(high for _, high in ends)) if ends else None
+    chunks = itertools.chain.from_iterable(map(finite_chunks, arrays))
+    ends = [(chunk.min().item(), chunk.max().item()) for chunk in chunks]
+    if not ends:
+        return None
+    return min(low for low, _ in ends), max(high for _, high in ends)
 
 
 def shown_range(*arrays: Array) -> Range:
@@ -40,7 +44,8 @@ def shown_range(*arrays: Array) -> Range:
         return 0, 255
     if all(array.dtype == BOOL for array in arrays):
         return 0, 1
-    return widened(*extremes(*arrays) or (0, 1))
+    low, high = extremes(*arrays) or (0, 1)
+    return widened(low, high)
 
 
 def widened(low: float, high: float) -> Range:

@@ -151,7 +151,8 @@ def counts(array: Array, span: Range) -> Array:
 
 
 def _histogram(value: Value, span: Range, width: int) -> Image.Image:
-    array, axes = value.array, value.layout.axes
+    array = value.array
+    axes = value.layout.axes
     series = {FAINT: array}
     if CHANNEL in axes and array.shape[axes.index(CHANNEL)] == 3:
         series = dict(zip(_CHANNELS, np.moveaxis(array, axes.index(CHANNEL), 0), strict=True))

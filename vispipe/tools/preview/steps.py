@@ -112,7 +112,8 @@ def _clipped(before: Value | str, after: Value | str, stage: str) -> tuple[Array
     """Return masks of what a `clip` changed, or of what did not fit the type of a `cast`."""
     if stage not in ("clip", "cast") or isinstance(before, str) or isinstance(after, str):
         return ()
-    old, new = _aligned(before, after), after.array
+    old = _aligned(before, after)
+    new = after.array
     if stage == "clip":
         old = dtypes.cast(old, new.dtype)
         with np.errstate(invalid="ignore"):  # bf16 warns of comparisons with NaN
