@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from vispipe.base import resources
+from vispipe.base import resources, tensor_files
 from vispipe.base.dtypes import F32, F64, cast
 from vispipe.config.reader import VERSION
 from vispipe.config.text import to_toml
@@ -74,7 +73,7 @@ def bounds_file(stats: Statistics) -> bytes:
         values = np.where(stats.count > 0, stats.percentiles[pick(stats.percentiles)], unbounded)
         values = values.astype(F64 if stats.dtype == F64 else F32)
         tensors[name] = values.reshape(()) if stats.place.axis == WHOLE else values
-    return safetensors.numpy.save(tensors)
+    return b"".join(tensor_files.encode_safetensors(dict(sorted(tensors.items()))))
 
 
 def clipping(stats: Statistics, file: str) -> dict[str, Any]:
