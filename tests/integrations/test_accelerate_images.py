@@ -127,6 +127,16 @@ def test_paths(pair, tmp_path, caplog):
     assert not logged(caplog)
 
 
+@pytest.mark.parametrize("name", ["CLIPImageProcessorPil", "Gemma3ImageProcessor"])
+def test_paths_where_the_sizes_are_looked_at(build, name, tmp_path, caplog):
+    reference = getattr(transformers, name)()
+    (tmp_path / "a").write_bytes(JPEG)
+    (tmp_path / "b").write_bytes(PNG)
+    paths = [str(tmp_path / "a"), str(tmp_path / "b")]
+    assert_agree(accelerate(build, reference), reference, paths, **PT)
+    assert not logged(caplog)
+
+
 def outcome(processor, make):
     try:
         return processor(make(), **PT)

@@ -100,8 +100,6 @@ def unnest(given: Any) -> tuple[list[CallImage], Nesting]:
 def as_input(image: Any, reference: Any, options: Mapping[str, Any]) -> tuple[str, Any]:
     """Return an image's kind, and the input that has the pixels which the reference would see."""
     kind = "converted"
-    if isinstance(image, str):
-        image = fetched(image, reference)
     if isinstance(image, Image.Image):
         # Deep grey, inks, a transparent colour and other formats are left to the reference's code.
         if image.mode in _MODES and image.has_transparency_data == image.mode.endswith("A"):

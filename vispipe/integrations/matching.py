@@ -69,6 +69,7 @@ class ImageMatch:
         `given` is the call's argument of images. `people` is its boxes, for a pose processor.
         """
         flat, nesting = images.unnest(given)
+        flat = [images.fetched(x, reference) if isinstance(x, str) else x for x in flat]
         kinds, inputs = zip(*[images.as_input(x, reference, options) for x in flat], strict=True)
         # Every kind of image in the call must have passed its comparison.
         recipes = [self.recipe(reference, options, nesting, kind) for kind in set(kinds)]
