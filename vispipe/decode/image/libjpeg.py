@@ -18,7 +18,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image.pillow import modes, plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 from vispipe.inputs import orientation
 
 matches = re.compile(rb"\xff\xd8\xff").match
@@ -56,13 +56,13 @@ class JpegHeader(NamedTuple):
     scans_at: int
 
 
-def open_picture(data: bytes, policy: Input) -> Picture:
+def open_image(data: bytes, policy: Input) -> StoredImage:
     try:
         head = header(data, orientation.reads_xmp(policy))
     except InputError as error:  # the program may have added a plugin, as for JPEG-LS
-        return plugins.open_picture(data, policy, failure=error.cause)
+        return plugins.open_image(data, policy, failure=error.cause)
     decode = partial(samples, data, head, policy.truncated == "fill")
-    return Picture("JPEG", head.height, head.width, head.exif_orientation, decode)
+    return StoredImage("JPEG", head.height, head.width, head.exif_orientation, decode)
 
 
 def header(data: bytes, reads_xmp: bool = True) -> JpegHeader:

@@ -35,31 +35,31 @@ def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int
     """Return the height, the width and the orientation to apply, from the header alone."""
     if not isinstance(item, bytes) and pil_images.is_as_shown(item, policy):
         return item.height, item.width, 1
-    with _picture(item, policy) as picture:
-        return picture.height, picture.width, picture.exif_orientation
+    with _opened(item, policy) as opened:
+        return opened.height, opened.width, opened.exif_orientation
 
 
 def decode(item: bytes | Image.Image, policy: Input) -> Array:
     """Return the upright RGB of a file or a PIL image, u8 [rows, columns, 3]."""
     origin = "file" if isinstance(item, bytes) else alpha.origin_of(item, policy)
-    with _picture(item, policy) as picture:
-        check_size(picture.height, picture.width, policy)
-        with stored.decoding(picture.format):
-            samples = picture.samples()
+    with _opened(item, policy) as opened:
+        check_size(opened.height, opened.width, policy)
+        with stored.decoding(opened.format):
+            samples = opened.samples()
     check_size(samples.shape[0], samples.shape[1], policy)  # a header may understate it
-    return orientation.upright(alpha.as_rgb(samples, policy, origin), picture.exif_orientation)
+    return orientation.upright(alpha.as_rgb(samples, policy, origin), opened.exif_orientation)
 
 
 @contextlib.contextmanager
-def _picture(item: bytes | Image.Image, policy: Input) -> Iterator[stored.Picture]:
-    """Open an input under the policy's limits. The picture's orientation is the one to apply."""
+def _opened(item: bytes | Image.Image, policy: Input) -> Iterator[stored.StoredImage]:
+    """Open an input under the policy's limits. The stored image's orientation is the one to apply."""
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):
-            picture = formats.from_bytes(item, policy)
+            opened = formats.from_bytes(item, policy)
             exif_orientation = orientation.of_file(
-                item, picture.format, picture.exif_orientation, policy
+                item, opened.format, opened.exif_orientation, policy
             )
-            yield picture._replace(exif_orientation=exif_orientation)
+            yield opened._replace(exif_orientation=exif_orientation)
         else:
             with _LOADING[id(item) % len(_LOADING)]:
-                yield pil_images.picture(item, policy)
+                yield pil_images.stored_image(item, policy)

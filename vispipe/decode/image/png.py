@@ -15,7 +15,7 @@ from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image import alpha, codecs, depth
 from vispipe.decode.image.pillow import modes, own_pillow, plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 from vispipe.inputs import orientation
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -43,9 +43,9 @@ _read_header = struct.Struct(">II5B").unpack_from  # the fields of IHDR
 _native.use_libdeflate(codecs.LIBDEFLATE.addresses())
 
 
-def open_picture(data: bytes, policy: Input) -> Picture:
+def open_image(data: bytes, policy: Input) -> StoredImage:
     height, width, exif_orientation = header(data, orientation.reads_xmp(policy))
-    return Picture("PNG", height, width, exif_orientation, partial(_samples, data, policy))
+    return StoredImage("PNG", height, width, exif_orientation, partial(_samples, data, policy))
 
 
 def _samples(data: bytes, policy: Input) -> Array:
@@ -54,14 +54,14 @@ def _samples(data: bytes, policy: Input) -> Array:
         return pixels
     check_chunks(data)
     plain = without_metadata(data)
-    picture = plugins.open_picture(plain, policy)  # this says what is wrong with a header
+    opened = plugins.open_image(plain, policy)  # this says what is wrong with a header
     if is_deep(data):
         return deep_samples(data, partial(plugins.open_as, "PNG", plain), policy.range)
     if alpha.whitens_keys(policy):
         image = plugins.open_as("PNG", plain)
         whole(data, modes.samples(image))
         return plugins.with_white_key(image, policy)
-    return whole(data, picture.samples())
+    return whole(data, opened.samples())
 
 
 def background(policy: Input) -> int:

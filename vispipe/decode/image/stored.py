@@ -10,7 +10,7 @@ from vispipe.base.errors import Error, InputError
 _PLAINER = {"not identified by this driver": "it gives no size or no kind of pixel"}
 
 
-class Picture(NamedTuple):
+class StoredImage(NamedTuple):
     """An image as it is stored, before it is turned upright.
 
     `samples` decodes it to u8 [rows, columns] or [rows, columns, 1 to 4]: grey or RGB, with any

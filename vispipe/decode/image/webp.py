@@ -16,7 +16,7 @@ from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image import codecs
 from vispipe.decode.image.pillow import plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 from vispipe.inputs import orientation
 
 matches = re.compile(rb"(?s)RIFF.{4}WEBP").match
@@ -27,16 +27,16 @@ _PIXEL_CHUNKS = (b"ALPH", b"VP8 ", b"VP8L")
 _PLAIN_CHUNKS = re.compile(b"VP8[ L]|VP8X(ICCP)?(ALPHVP8 |VP8[ L])(EXIF|XMP ){0,2}")
 
 
-def open_picture(data: bytes, policy: Input) -> Picture:
+def open_image(data: bytes, policy: Input) -> StoredImage:
     height, width, exif_orientation = header(data, orientation.reads_xmp(policy))
-    return Picture("WEBP", height, width, exif_orientation, partial(_samples, data, policy))
+    return StoredImage("WEBP", height, width, exif_orientation, partial(_samples, data, policy))
 
 
 def _samples(data: bytes, policy: Input) -> Array:
     """Return u8 [rows, columns, 3 or 4]."""
     if (pixels := plain_samples(data)) is not None:
         return pixels
-    return plugins.open_picture(data, policy).samples()
+    return plugins.open_image(data, policy).samples()
 
 
 def header(webp: bytes, reads_xmp: bool = True) -> tuple[int, int, int]:

@@ -11,7 +11,7 @@ from vispipe.base.dtypes import Array
 from vispipe.config.model import Input
 from vispipe.decode.image import alpha
 from vispipe.decode.image.pillow import modes, plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 
 matches = re.compile(rb"GIF8[79]a").match
 _EXTENSION, _IMAGE = ord("!"), ord(",")  # the first bytes of blocks
@@ -19,15 +19,15 @@ _COMMENT = b"!\xfe"
 _HAS_PALETTE = 0x80  # a flag in the header
 
 
-def open_picture(data: bytes, policy: Input) -> Picture:
-    return plugins.open_picture(without_comments(data), policy, _describe)
+def open_image(data: bytes, policy: Input) -> StoredImage:
+    return plugins.open_image(without_comments(data), policy, _describe)
 
 
-def _describe(image: Any, data: bytes, policy: Input) -> Picture:
+def _describe(image: Any, data: bytes, policy: Input) -> StoredImage:
     if image.format == "GIF" and alpha.shows_gif_background(policy):
         height, width = screen_size(data)
         if height and width:
-            return Picture("GIF", height, width, 1, partial(on_background, image, data))
+            return StoredImage("GIF", height, width, 1, partial(on_background, image, data))
     return plugins.describe(image, data, policy)
 
 

@@ -11,15 +11,15 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image.pillow import modes, plugins
-from vispipe.decode.image.stored import Picture, cause_of
+from vispipe.decode.image.stored import StoredImage, cause_of
 
 # A file that lists AVIF among its first compatible brands is left to Pillow.
 matches = re.compile(rb"(?s).{4}ftyp(?:hei[cxms]|hev[cx]|mif1|msf1)(?!.{4,16}avif)").match
 
 
-def open_picture(data: bytes, policy: Input) -> Picture:
+def open_image(data: bytes, policy: Input) -> StoredImage:
     # AVIF shares the brands mif1 and msf1, so Pillow's plugins are asked first.
-    return plugins.open_picture(data, policy, otherwise=_by_libheif)
+    return plugins.open_image(data, policy, otherwise=_by_libheif)
 
 
 @cache
@@ -32,7 +32,7 @@ def heif_library() -> Any:
     return pillow_heif
 
 
-def _by_libheif(data: bytes) -> Picture:
+def _by_libheif(data: bytes) -> StoredImage:
     """Open a HEIF file. libheif turns it as its container says, so its EXIF must be ignored."""
     if not (library := heif_library()):
         raise InputError("this is a HEIC image; to read it, pip install pillow-heif")
@@ -47,4 +47,4 @@ def _by_libheif(data: bytes) -> Picture:
         mode = file.mode
         return modes.samples(Image.frombytes(mode, file.size, pixels, "raw", mode, file.stride))
 
-    return Picture("HEIF", height, width, 1, samples)
+    return StoredImage("HEIF", height, width, 1, samples)

@@ -4,9 +4,9 @@ from typing import Any
 
 from vispipe.config.model import Input
 from vispipe.decode.image.pillow import plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
     image.load()  # only this tells its size and mode
     return plugins.describe(image, data, policy)

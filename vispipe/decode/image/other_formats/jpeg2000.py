@@ -13,7 +13,7 @@ from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image.depth import Depth
 from vispipe.decode.image.pillow import modes, plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _TILE_PART, _PART_LENGTHS, _END = b"\xff\x90", b"\xff\x55", b"\xff\xd9"  # SOT, TLM and EOC
@@ -22,10 +22,10 @@ _FIRST_WITH_LENGTH = b"\xff\x50"
 _PART_HEADER = struct.Struct(">4xHIxB")
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
-    picture = plugins.describe(image, data, policy)
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
+    opened = plugins.describe(image, data, policy)
     check_depth(data)
-    return picture._replace(samples=partial(samples, image, data, policy.range))
+    return opened._replace(samples=partial(samples, image, data, policy.range))
 
 
 def check_depth(data: bytes) -> None:

@@ -8,15 +8,15 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image.pillow import modes, plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 
 _PALETTE_MARK = b"\x0c"
 _PALETTE_BYTES = 769
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
-    picture = plugins.describe(image, data, policy)
-    return picture._replace(samples=partial(samples, image, data))
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
+    opened = plugins.describe(image, data, policy)
+    return opened._replace(samples=partial(samples, image, data))
 
 
 def samples(image: Any, data: bytes) -> Array:

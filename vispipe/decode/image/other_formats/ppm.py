@@ -11,15 +11,15 @@ from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image import depth
 from vispipe.decode.image.pillow import plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
-    picture = plugins.describe(image, data, policy)
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
+    opened = plugins.describe(image, data, policy)
     white = _scaled_white(image)
     if white <= 255:
-        return picture
-    return picture._replace(samples=partial(_deep_samples, image, data, white, policy))
+        return opened
+    return opened._replace(samples=partial(_deep_samples, image, data, white, policy))
 
 
 def _scaled_white(image: Any) -> int:

@@ -9,15 +9,15 @@ from vispipe.base.dtypes import Array
 from vispipe.config.model import Input
 from vispipe.decode.image import depth
 from vispipe.decode.image.pillow import plugins
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
-    picture = plugins.describe(image, data, policy)
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
+    opened = plugins.describe(image, data, policy)
     sample_bytes = data[3]
     if sample_bytes != 2:
-        return picture
-    return picture._replace(samples=partial(_deep_samples, image, data, policy))
+        return opened
+    return opened._replace(samples=partial(_deep_samples, image, data, policy))
 
 
 def _deep_samples(image: Any, data: bytes, policy: Input) -> Array:

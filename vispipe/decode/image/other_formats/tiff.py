@@ -38,7 +38,7 @@ from vispipe.decode.image.other_formats.tiff_samples import (
     WIDTH,
 )
 from vispipe.decode.image.pillow import modes, own_pillow
-from vispipe.decode.image.stored import Picture
+from vispipe.decode.image.stored import StoredImage
 from vispipe.inputs import orientation
 
 _MAX_SAMPLE_VALUE, _EXTRA_SAMPLES, _XMP = 281, 338, 700
@@ -123,10 +123,10 @@ def open_file(file: io.BytesIO, name: str = "") -> Any:
     return image
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
     """Describe a page that `open_file` has opened."""
     decode = partial(samples, image, policy.range)
-    return Picture("TIFF", image.height, image.width, image.exif_orientation, decode)
+    return StoredImage("TIFF", image.height, image.width, image.exif_orientation, decode)
 
 
 def reopened(image: Any) -> Any:

@@ -12,7 +12,7 @@ from vispipe.decode.image import formats, libjpeg, png
 from vispipe.decode.image.depth import Depth
 from vispipe.decode.image.other_formats import tiff
 from vispipe.decode.image.pillow import modes, own_pillow, pil_edits, plugins
-from vispipe.decode.image.stored import Picture, decoding
+from vispipe.decode.image.stored import StoredImage, decoding
 from vispipe.inputs import orientation
 
 _PLAIN_LOADS = (Image.Image.load, ImageFile.ImageFile.load)
@@ -74,7 +74,7 @@ def equal_file(image: Any) -> bytes | None:
     return data if is_whole else None
 
 
-def picture(image: Any, policy: Input) -> Picture:
+def stored_image(image: Any, policy: Input) -> StoredImage:
     """Describe the image, with the orientation to apply. Call this within `own_pillow.checking`.
 
     Until it is loaded, its file is read where that gives a better result.
@@ -102,7 +102,7 @@ def _is_unedited(image: Any) -> bool:
     return not is_loaded(image) or pil_edits.is_unedited(image)
 
 
-def _with_files_orientation(image: Any, policy: Input) -> Picture:
+def _with_files_orientation(image: Any, policy: Input) -> StoredImage:
     """Describe the image. Its orientation is its metadata's, unless it is plainly edited."""
     exif_orientation = 1 if pil_edits.is_marked(image) else orientation.from_info(image.info)
     described = plugins.from_image(image, exif_orientation, policy)
@@ -116,7 +116,7 @@ def _with_files_orientation(image: Any, policy: Input) -> Picture:
         return _from_file(image, described, policy)
 
 
-def _from_file(image: Any, described: Picture, policy: Input) -> Picture:
+def _from_file(image: Any, described: StoredImage, policy: Input) -> StoredImage:
     """Return a better description of an unloaded image than this one, if its file gives one."""
     if image.format == "TIFF" and image.tile:
         if pil_edits.is_recoloured(image):
@@ -137,7 +137,7 @@ def _from_file(image: Any, described: Picture, policy: Input) -> Picture:
     return described
 
 
-def _from_png(image: Any, described: Picture, policy: Input) -> Picture:
+def _from_png(image: Any, described: StoredImage, policy: Input) -> StoredImage:
     data = _file_bytes(image)
     late = png.metadata(data, image.tile[0].offset)  # loading would add what follows the pixels
     exif_orientation = orientation.from_info(image.info | late)

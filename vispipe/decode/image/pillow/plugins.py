@@ -14,7 +14,7 @@ from vispipe.config.model import Input
 from vispipe.decode.image import alpha, depth
 from vispipe.decode.image.other_formats import tiff
 from vispipe.decode.image.pillow import modes, own_pillow
-from vispipe.decode.image.stored import Picture, cause_of
+from vispipe.decode.image.stored import StoredImage, cause_of
 from vispipe.inputs import orientation
 
 # EPS runs Ghostscript; the others are stubs that need a handler, or are not pictures.
@@ -35,26 +35,26 @@ _UNSUPPORTED = {
 
 
 # It takes the image that a plugin has opened, its file and the policy.
-Describe = Callable[[Any, bytes, Input], Picture]
+Describe = Callable[[Any, bytes, Input], StoredImage]
 
 
-def describe(image: Any, data: bytes, policy: Input) -> Picture:
+def describe(image: Any, data: bytes, policy: Input) -> StoredImage:
     """Describe an opened file that Pillow decodes rightly by itself."""
     exif_orientation = orientation.from_info(image.info, orientation.reads_xmp(policy))
-    picture = from_image(image, exif_orientation, policy)
+    opened = from_image(image, exif_orientation, policy)
     if "transparency" in image.info and alpha.whitens_keys(policy):
-        return picture._replace(samples=partial(with_white_key, image, policy))
-    return picture
+        return opened._replace(samples=partial(with_white_key, image, policy))
+    return opened
 
 
-def open_picture(
+def open_image(
     data: bytes,
     policy: Input,
     describe: Describe = describe,
     *,
     failure: str | None = None,
-    otherwise: Callable[[bytes], Picture] | None = None,
-) -> Picture:
+    otherwise: Callable[[bytes], StoredImage] | None = None,
+) -> StoredImage:
     """Open a file with the first plugin that takes it.
 
     If none does, it is left to `otherwise`, or else it fails. `failure` is the preferred cause.
@@ -82,13 +82,15 @@ def open_picture(
     raise InputError(failure or f"not an image in a known format (it starts with {data[:12]!r})")
 
 
-def from_image(image: Any, exif_orientation: int, policy: Input) -> Picture:
+def from_image(image: Any, exif_orientation: int, policy: Input) -> StoredImage:
     """Describe an image that Pillow is to load."""
     if hasattr(image, "tag_v2"):  # a pickled TIFF has none
         samples = partial(tiff.samples, image, policy.range)
     else:
         samples = partial(modes.samples, image, depth.Depth(policy.range))
-    return Picture(image.format or "image", image.height, image.width, exif_orientation, samples)
+    return StoredImage(
+        image.format or "image", image.height, image.width, exif_orientation, samples
+    )
 
 
 def open_as(format: str, data: bytes) -> Any:
