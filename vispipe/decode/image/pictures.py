@@ -52,7 +52,7 @@ def decode(item: bytes | Image.Image, policy: Input) -> Array:
 
 @contextlib.contextmanager
 def _opened(item: bytes | Image.Image, policy: Input) -> Iterator[stored.StoredImage]:
-    """Open an input under the policy's limits. The stored image's orientation is the one to apply."""
+    """Open an input under the policy's limits. Its orientation is the one to apply."""
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):
             opened = formats.from_bytes(item, policy)
