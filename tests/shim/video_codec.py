@@ -7,8 +7,10 @@ import contextlib
 import ctypes
 from types import SimpleNamespace
 
-import av
 import numpy as np
+import pytest
+
+av = pytest.importorskip("av")
 
 cudaVideoCodec = SimpleNamespace(H264="h264", HEVC="hevc", VP9="vp9")
 cudaVideoChromaFormat = SimpleNamespace(**{"420": 1})

@@ -19,7 +19,9 @@ PIXELS = {"layout": "hwc", "dtype": "u8"}
 
 def child_environment():
     """In which another process imports what this one does, from any folder."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)])}
+    path = os.pathsep.join([str(ROOT), *filter(None, sys.path)])
+    # This run's options would change what a test's own pytest prints.
+    return os.environ | {"PYTHONPATH": path, "PYTEST_ADDOPTS": ""}
 
 
 def public_files(pattern):
