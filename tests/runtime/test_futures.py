@@ -4,37 +4,23 @@ A client here waits with no timeout, since one that nobody woke would else find 
 """
 
 import gc
-import os
 import queue
 import sys
 import threading
 import time
 import weakref
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, wait
 
 import numpy as np
 import pytest
-from support import SAMPLES, assert_same_bits, noise, on_cpu, values
+from support import assert_same_bits, noise, on_cpu, threads, values
+from support.threads import LONG, Gate
 
 import vispipe
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 IMAGES = [noise(np.random.default_rng(seed), 12, 16) for seed in range(8)]
 BAD = b"not an image"
-LONG = 60  # seconds, after which a test fails and does not hang
-
-
-class Gate(os.PathLike):
-    """A path whose reader waits, which holds up all later requests."""
-
-    def __init__(self):
-        self.reached = threading.Event()
-        self.open = threading.Event()
-
-    def __fspath__(self):
-        self.reached.set()
-        self.open.wait(LONG)
-        return str(SAMPLES[2])
 
 
 def hold_up(pipe):
@@ -48,16 +34,14 @@ def hold_up(pipe):
 
 def in_background(function, *arguments):
     """Call a function on a thread of its own. Return a future of its value or its exception."""
-    future = Future()
 
-    def run():
+    def outcome():
         try:
-            future.set_result(function(*arguments))
+            return function(*arguments)
         except BaseException as error:
-            future.set_result(error)
+            return error
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    return threads.in_background(outcome)
 
 
 def let_them_sleep(clients):

@@ -2,18 +2,18 @@
 
 import gc
 import math
-import os
 import signal
 import subprocess
 import sys
 import threading
 import time
 import weakref
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 from support import ROOT, SAMPLES, assert_same_bits, encode, noise, on_cpu, values
+from support.threads import LONG, Gate, Hook, in_background
 
 import vispipe
 from vispipe.backends.limits import Limits
@@ -25,37 +25,6 @@ from vispipe.runtime.serving import requests
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 PIXELS = noise(np.random.default_rng(0), 12, 16)
 PNG = encode(PIXELS, "PNG")
-LONG = 60  # seconds, after which a test fails and does not hang
-
-
-class Hook(os.PathLike):
-    """A path that calls a function on the thread that reads it."""
-
-    def __init__(self, function):
-        self.function = function
-
-    def __fspath__(self):
-        self.function()
-        return str(SAMPLES[2])
-
-
-class Gate(Hook):
-    def __init__(self):
-        self.reached, self.open = threading.Event(), threading.Event()
-        super().__init__(lambda: self.reached.set() or self.open.wait(LONG))
-
-
-def in_background(function, *arguments):
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 @pytest.mark.parametrize("owns_pipeline", [False, True])
