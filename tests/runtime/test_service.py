@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import multiprocessing
-import os
 import pickle
 import queue
 import resource
@@ -30,23 +29,12 @@ from support import (
     png_maker,
     values,
 )
+from support.threads import Gate
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
-
-
-class Gate(os.PathLike):
-    """A path whose reader waits, which holds up its batch."""
-
-    def __init__(self):
-        self.reached, self.open = threading.Event(), threading.Event()
-
-    def __fspath__(self):
-        self.reached.set()
-        assert self.open.wait(60)
-        return str(SAMPLES[2])
 
 
 def held_up(pipe):
