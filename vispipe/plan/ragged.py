@@ -182,6 +182,10 @@ class RaggedBatch:
             region_inputs, roi_numbers = region_inputs[is_valid], roi_numbers[is_valid]
         region_counts = np.bincount(region_inputs, minlength=len(chosen))
         region_offsets = offsets_of(region_counts)
+        if self.samples is None and depth == 1:  # without frames, a region is one crop
+            crops = first_crops[region_inputs] + roi_numbers
+            starts = np.arange(len(crops))
+            return Selection(crops[:, None], region_offsets, region_offsets, starts, roi_numbers)
 
         step_counts = -(-frame_counts // depth)
         if pads:
