@@ -116,7 +116,7 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(on_wgpu.is_wanted, items)
     for item in items:
         params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        if any(isinstance(own, str) and own == "cuda" for own in params):
+        if any(isinstance(value, str) and value == "cuda" for value in params):
             item.add_marker("cuda")
 
 

@@ -80,8 +80,10 @@ def test_mixed_output_sizes_fail_in_a_call_and_split_in_map(build):
     assert "u8 [5, 5, 3] here, but the batch's first input is u8 [10, 10, 3]" in str(
         batch.errors[3]
     )
-    found = [(batch.indices, list(batch.errors)) for batch in pipe.map(items, on_error="skip")]
-    assert found == [([0, 1], [2]), ([3], []), ([4], [])]
+    outcomes_by_batch = [
+        (batch.indices, list(batch.errors)) for batch in pipe.map(items, on_error="skip")
+    ]
+    assert outcomes_by_batch == [([0, 1], [2]), ([3], []), ([4], [])]
 
 
 def test_map_is_lazy_and_ordered(build):
@@ -137,7 +139,7 @@ def test_uploads_in_waves_and_shares(kernels):
 
 def test_timings_name_each_kernel_by_its_stages(build):
     seconds = build("clip")([SAMPLES[0]]).timings["seconds"]
-    own = (
+    phases = (
         {"decode", "resize"} if build.name == "cpu" else {"upload", "kernel: resize + center_crop"}
     )
     assert {"read", "kernel: normalize + output", *own} <= set(seconds)

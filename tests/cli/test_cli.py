@@ -14,13 +14,13 @@ from vispipe.stages import STAGES
 
 def read_back(folder, name="pixel_values"):
     """Each source with its rows or its error."""
-    found = []
+    arrays = []
     for line in map(json.loads, (folder / "manifest.jsonl").read_text().splitlines()):
         rows = (
             line.get("error") or load_file(folder / line["shard"])[name][slice(*line["rows"][name])]
         )
-        found.append((line["source"], rows))
-    return found
+        arrays.append((line["source"], rows))
+    return arrays
 
 
 def test_run_writes_shards_and_a_manifest_in_input_order(cli, build, tmp_path):

@@ -35,16 +35,16 @@ def test_run(cli, clips, monkeypatch):
     code, _, told = cli("run", "a.toml", "in", "-o", "out", *CPU)
     assert code == 1 and "in/cut.mp4: it is damaged" in told and "Traceback" not in told
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 1 << 32)
-    found = dict(vispipe.read_output("out"))
-    assert list(found) == ["in/a.mp4", "in/b.WEBM"]
-    for name, own in found.items():
+    stored = dict(vispipe.read_output("out"))
+    assert list(stored) == ["in/a.mp4", "in/b.WEBM"]
+    for name, tensors in stored.items():
         frames = video_maker.decoded(Path(name).read_bytes())
         step, down, across = len(frames) // 4, frames.shape[1] // 8, frames.shape[2] // 8
         squares = frames[::step].reshape(2, 2, down, 8, across, 8, 3)
         expected = squares.transpose(0, 2, 4, 1, 6, 3, 5).reshape(-1, 384)
-        assert_same_bits(np.asarray(own["pixel_values"]), expected)
-        assert own["taken"].tolist() == list(range(0, len(frames), step))
-        assert (own["grid"].tolist(), own["fps"].tolist()) == (
+        assert_same_bits(np.asarray(tensors["pixel_values"]), expected)
+        assert tensors["taken"].tolist() == list(range(0, len(frames), step))
+        assert (tensors["grid"].tolist(), tensors["fps"].tolist()) == (
             [[2, down, across]],
             [pytest.approx(30, 0.01)],
         )

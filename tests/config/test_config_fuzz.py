@@ -76,9 +76,9 @@ def containers(value):
 
 def mutated_table(rng, tables):
     table = copy.deepcopy(rng.choice(tables))
-    stages, found = table["stages"], list(containers(table))
+    stages, targets = table["stages"], list(containers(table))
     for _ in range(rng.choice([1, 1, 2, 3])):
-        target, kind = rng.choice(found), rng.randrange(6)
+        target, kind = rng.choice(targets), rng.randrange(6)
         places = list(target) if isinstance(target, dict) else range(len(target))
         if kind == 0:
             stages.insert(rng.randint(0, len(stages)), rng.choice(rng.choice(tables)["stages"]))
@@ -128,7 +128,9 @@ def test_mutated_imports_load_and_run_or_are_refused(seed, tmp_path):
     images = [noise(np.random.default_rng(0), *size) for size in [(90, 41), (1, 70), (9, 9)]]
     for _ in range(BATCH):
         table = copy.deepcopy(rng.choice(tables))
-        target = rng.choice([own for own in containers(table) if isinstance(own, dict)])
+        target = rng.choice(
+            [container for container in containers(table) if isinstance(container, dict)]
+        )
         key, words = rng.choice(list(target)), [*RULES, *grids.RULES, *EXTRAS]
         if not isinstance(target[key], list | dict):
             target[key] = rng.choice(words if isinstance(target[key], str) else NUMBERS[:7])

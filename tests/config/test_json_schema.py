@@ -103,13 +103,13 @@ def test_a_new_stage_needs_no_further_edit(monkeypatch):
     monkeypatch.setitem(STAGES, "blur", Stage("blur", StageKind.POINTWISE, blur))
     schema = json_schema.build()
     jsonschema.validate(stages({"op": "blur", "radius": 2}), schema)
-    own = schema["definitions"]["stage.blur"]
-    assert own["required"] == ["op", "radius"]
-    assert own["properties"]["radius"] == {
+    definition = schema["definitions"]["stage.blur"]
+    assert definition["required"] == ["op", "radius"]
+    assert definition["properties"]["radius"] == {
         "type": "number",
         "description": "`radius` is in pixels.",
     }
-    edge = own["properties"]["edge"]
+    edge = definition["properties"]["edge"]
     assert (edge["default"], edge["anyOf"][0]) == ("zero", {"enum": ["wrap", "zero"]})
 
 

@@ -62,9 +62,9 @@ def test_the_example_of_two_stages_equals_transformers_own(example):
     out, err = example("detect_then_classify.py", __file__, CAT)
     assert "not an image" in err
     ((file, box, kind, name),) = (line.split("\t") for line in out.splitlines())
-    (found,) = pipeline("object-detection", "facebook/detr-resnet-50")(str(CAT), threshold=0.9)
-    assert (file, kind) == (str(CAT), found["label"])
-    assert json.loads(box) == pytest.approx(list(found["box"].values()), abs=1)  # it truncates
+    (detection,) = pipeline("object-detection", "facebook/detr-resnet-50")(str(CAT), threshold=0.9)
+    assert (file, kind) == (str(CAT), detection["label"])
+    assert json.loads(box) == pytest.approx(list(detection["box"].values()), abs=1)  # it truncates
     crop = Image.open(CAT).crop(json.loads(box))
     assert name == pipeline("image-classification", "microsoft/resnet-50")(crop)[0]["label"]
 

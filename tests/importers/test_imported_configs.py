@@ -19,10 +19,10 @@ SIZES = [(90, 131), (200, 77), (30, 30), (70, 64)]
 IMAGES = [noise(np.random.default_rng(0), *size) for size in SIZES]
 
 
-def assert_same_outputs(found, expected):
-    assert list(found) == list(expected)
+def assert_same_outputs(actual, expected):
+    assert list(actual) == list(expected)
     for name, array in expected.items():
-        assert_same_bits(found[name], array, name)
+        assert_same_bits(actual[name], array, name)
 
 
 @pytest.mark.parametrize(
@@ -42,9 +42,9 @@ def test_the_kernels_equal_the_cpu(kernels, tmp_path, name):
             pairs = zip(
                 ours.map(files, on_error="skip"), cpu.map(files, on_error="skip"), strict=True
             )
-            for found, expected in pairs:
-                assert (found.indices, found.splits) == (expected.indices, expected.splits)
-                assert_same_outputs(found.numpy(), expected.numpy())
+            for actual, expected in pairs:
+                assert (actual.indices, actual.splits) == (expected.indices, expected.splits)
+                assert_same_outputs(actual.numpy(), expected.numpy())
                 compared += len(expected.indices)
     assert compared >= 3
 

@@ -68,11 +68,11 @@ def outputs_of(processor, name, images):
 
 
 def assert_equal(pipe, images, expected):
-    found = pipe(images).numpy()
-    assert set(found) == set(expected)
+    actual = pipe(images).numpy()
+    assert set(actual) == set(expected)
     for key, array in expected.items():
         array = array.astype(np.float32) if array.dtype == np.uint8 else array  # as it was asked
-        assert_same_bits(found[key], array, f"{key} of {[image.size for image in images]}")
+        assert_same_bits(actual[key], array, f"{key} of {[image.size for image in images]}")
 
 
 def random_images(*arguments):
@@ -115,7 +115,9 @@ def test_the_defaults_are_the_classes_and_give_equal_outputs(cli, tmp_path, name
     processor.save_pretrained("saved")
     assert cli("import", "saved", "-o", "saved.toml")[0] == 0
     pipes = [vispipe.Pipeline("saved.toml", "cpu", "f32")]
-    pipes += [vispipe.Pipeline.from_pretrained(own, "cpu", "f32") for own in ("saved", processor)]
+    pipes += [
+        vispipe.Pipeline.from_pretrained(origin, "cpu", "f32") for origin in ("saved", processor)
+    ]
     if not IS_OLDER:
         pipes.append(vispipe.Pipeline(config_of(tmp_path, name, required(name)), "cpu", "f32"))
     for image in random_images(random.Random(name), max(CASES // 3, 1), 330, 1300):

@@ -47,9 +47,9 @@ def assert_equals_transformers(source, **keywords):
     pytest.importorskip("torchvision")
     auto = pytest.importorskip("transformers").AutoImageProcessor
     expected = auto.from_pretrained(source, **copy.deepcopy(keywords))([IMAGE], return_tensors="pt")
-    found = outputs(source, **keywords)
-    assert set(found) == set(expected)
-    for name, array in found.items():
+    actual = outputs(source, **keywords)
+    assert set(actual) == set(expected)
+    for name, array in actual.items():
         assert_same_bits(array, np.asarray(expected[name]), name)
 
 
@@ -182,8 +182,8 @@ def test_keywords_override_timms_settings(tmp_path):
     keywords = {"input_size": (3, 24, 24), "crop_pct": 1.0, "mean": None}
     saved = {"input_size": [3, 40, 40], "mean": [0.1, 0.2, 0.3]}
     transform = data.create_transform(**data.resolve_data_config(keywords, saved))
-    found = outputs(save(tmp_path, config={"pretrained_cfg": saved}), **keywords)
-    assert_same_bits(found["pixel_values"][0], transform(IMAGE).numpy())
+    actual = outputs(save(tmp_path, config={"pretrained_cfg": saved}), **keywords)
+    assert_same_bits(actual["pixel_values"][0], transform(IMAGE).numpy())
 
 
 @pytest.mark.parametrize(
@@ -219,9 +219,9 @@ def test_verify_notices_a_misreading_of_the_settings(cli, tmp_path, monkeypatch)
     wrong = {"size": 20, "input_size": [3, 20, 20]}
 
     def misread(*source):
-        found = find(*source)
-        key = "input_size" if found.is_timm else "size"
-        return found._replace(settings=found.settings | {key: wrong[key]})
+        actual = find(*source)
+        key = "input_size" if actual.is_timm else "size"
+        return actual._replace(settings=actual.settings | {key: wrong[key]})
 
     for name, contents in {"a": {"preprocessor_config": SMALL}, "b": {"config": TIMM}}.items():
         save(tmp_path / name, **contents)

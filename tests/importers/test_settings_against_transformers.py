@@ -156,7 +156,7 @@ def by_transformers(name, folder, backend, keywords):
 def compare(name, folder, backend, saved, keywords):
     """Assert that both agree on one case, and return how many batches were compared."""
     (folder / "preprocessor_config.json").write_text(json.dumps(saved))
-    expected, found = by_transformers(name, folder, backend, keywords), {}
+    expected, actual = by_transformers(name, folder, backend, keywords), {}
     is_unresized = not (saved | keywords).get("do_resize", True)
     try:
         pipe = vispipe.Pipeline.from_pretrained(folder, "cpu", "f32", backend=backend, **keywords)
@@ -168,15 +168,15 @@ def compare(name, folder, backend, saved, keywords):
     with pipe:
         for index, images in enumerate(BATCHES):
             with contextlib.suppress(vispipe.InputError):
-                found[index] = pipe(images).numpy()
+                actual[index] = pipe(images).numpy()
     if name == "Gemma4" and is_unresized:  # vispipe fails an image that overruns the patch budget
-        expected = {index: outputs for index, outputs in expected.items() if index in found}
-    assert list(found) == list(expected), f"vispipe ran {list(found)}, not {list(expected)}"
+        expected = {index: outputs for index, outputs in expected.items() if index in actual}
+    assert list(actual) == list(expected), f"vispipe ran {list(actual)}, not {list(expected)}"
     for index, outputs in expected.items():
-        assert set(found[index]) == set(outputs)
+        assert set(actual[index]) == set(outputs)
         outputs["pixel_values"] = outputs["pixel_values"].astype(np.float32)  # raw ones are u8
         for key, array in outputs.items():
-            assert_same_bits(found[index][key], array, key)
+            assert_same_bits(actual[index][key], array, key)
     return len(expected)
 
 

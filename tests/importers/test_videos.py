@@ -54,9 +54,9 @@ def test_files_give_the_references_outputs_and_frames(build, name):
     theirs = reference(decoded, video_metadata=told, return_tensors="pt")
     pipe = build(config_of(reference), dtype="f32")
     assert_equal(batch := pipe(files), theirs)
-    for own, other, known in zip(batch.clips, told, pipe.shapes(files), strict=True):
-        assert own.indices.tolist() == list(other.frames_indices) == list(known["clip"].indices)
-        assert (own.fps, own.total_frames) == (other.fps, other.total_num_frames)
+    for sample, other, known in zip(batch.clips, told, pipe.shapes(files), strict=True):
+        assert sample.indices.tolist() == list(other.frames_indices) == list(known["clip"].indices)
+        assert (sample.fps, sample.total_frames) == (other.fps, other.total_num_frames)
 
 
 @pytest.mark.parametrize("name", VIDEO_PROCESSORS)
@@ -94,12 +94,12 @@ def test_every_installed_class_is_supported_or_refused_and_found_by_its_model_ty
     assert len(files) - 1 == len(VIDEO_PROCESSORS) + len(REFUSED)  # one is the automatic class
     for model_type, classes in VIDEO_PROCESSOR_MAPPING_NAMES.items():
         name = classes["torchvision"].removesuffix("VideoProcessor")
-        found = importers.files.LoadedSettings("", {}, {"model_type": model_type})
+        actual = importers.files.LoadedSettings("", {}, {"model_type": model_type})
         if name in REFUSED:
             with pytest.raises(vispipe.ConfigError, match="is not supported"):
-                names.video_processor_name(found)
+                names.video_processor_name(actual)
         else:
-            assert names.video_processor_name(found) == name
+            assert names.video_processor_name(actual) == name
 
 
 @pytest.mark.parametrize("name", FIVE)

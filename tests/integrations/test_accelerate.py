@@ -85,8 +85,8 @@ def test_every_nesting_and_type_of_result(build, name, caplog):
 def test_a_calls_options_mean_what_they_mean_to_the_reference(build, name, options, caplog):
     reference = small(name)
     fast = accelerate(build, reference)
-    for own in (options, {}, options):
-        assert_agree(fast, reference, [[A, B], [D]], **own, **PT)
+    for keywords in (options, {}, options):
+        assert_agree(fast, reference, [[A, B], [D]], **keywords, **PT)
     assert not logged(caplog)
 
 
@@ -185,7 +185,7 @@ def test_autocast_is_followed():
 def test_a_default_device_without_values():
     with torch.device("meta"):  # as when a model is built without its weights
         fast = vispipe.accelerate(small("Qwen2VL"), "cpu")
-        ours, theirs = (own(opened(FILES), **PT) for own in (fast, small("Qwen2VL")))
+        ours, theirs = (process(opened(FILES), **PT) for process in (fast, small("Qwen2VL")))
     assert_same(ours["pixel_values"], theirs["pixel_values"])
     assert ours["image_grid_thw"].device == theirs["image_grid_thw"].device
 

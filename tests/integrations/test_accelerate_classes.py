@@ -62,7 +62,7 @@ OWN_BATCHES = ("CHMv2", "Fuyu", "LlavaOnevision")
 
 def may_fall_back(name, message):
     is_own_batch = name in OWN_BATCHES and "differs from what vispipe makes" in message
-    return is_own_batch or may_refuse(name, message) or any(own in message for own in FALLBACKS)
+    return is_own_batch or may_refuse(name, message) or any(cause in message for cause in FALLBACKS)
 
 
 def reference_of(name, settings=None):
@@ -83,7 +83,9 @@ def test_every_class_takes_vispipes_path(build, name, settings, caplog):
         if expected is not None:
             images = opened(files)
             assert_same(fast(images, **PT), expected)
-            assert all((own[0] if name in NESTED else own).tile for own in images)  # not loaded
+            assert all(
+                (entry[0] if name in NESTED else entry).tile for entry in images
+            )  # not loaded
             compared += 1
     assert compared >= 2 and not logged(caplog)
 

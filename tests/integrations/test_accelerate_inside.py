@@ -154,8 +154,8 @@ def test_a_model_answers_the_same_through_image_text_to_text(build, caplog):
     model, seen = T.LlavaForConditionalGeneration(config).eval(), []
     model.lm_head.register_forward_hook(lambda module, given, logits: seen.append(logits))
     chat = [{"role": "user", "content": [{"type": "image", "image": str(SAMPLES[0])}]}]
-    for own in (accelerate(build, processor), processor):
-        task = T.pipeline("image-text-to-text", model, processor=own, device="cpu")
+    for candidate in (accelerate(build, processor), processor):
+        task = T.pipeline("image-text-to-text", model, processor=candidate, device="cpu")
         task(text=chat, max_new_tokens=1)
     assert_same(*seen)
     assert not logged(caplog)
@@ -180,6 +180,6 @@ def test_pipelines_with_real_checkpoints(build, task, model, caplog):
         task, theirs.model, image_processor=accelerate(build, reference), device="cpu"
     )
     images = [str(SAMPLES[0]), Image.open(SAMPLES[1])]
-    found = ours(images)
-    assert found[0] and found == theirs(images)
+    actual = ours(images)
+    assert actual[0] and actual == theirs(images)
     assert not logged(caplog)

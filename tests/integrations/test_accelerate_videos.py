@@ -131,7 +131,7 @@ def test_interlaced_and_hdr_files_have_the_plain_conversion(tmp_path, caplog):
     with video_maker.av.open(path) as container:
         # A frame that is made from the planes has no tags.
         planes = [frame.to_ndarray() for frame in container.decode(video=0)]
-    plain = [video_maker.av.VideoFrame.from_ndarray(own, "yuv420p") for own in planes]
+    plain = [video_maker.av.VideoFrame.from_ndarray(yuv, "yuv420p") for yuv in planes]
     decoded = np.stack([frame.to_ndarray(format="rgb24") for frame in plain])
     reference = small("LlavaOnevision")
     assert_same(vispipe.accelerate(reference, "cpu")([str(path)], **PT), reference([decoded], **PT))

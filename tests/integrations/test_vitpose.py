@@ -29,7 +29,7 @@ def test_accelerate_serves_boxes_in_each_type(build, name, caplog):
     fast = accelerate(build, reference)
     for dtype in ("f8", "f4", "i8"):
         assert_agree(fast, reference, FILES, people(dtype), **PT)
-    assert_agree(fast, reference, FILES, boxes=[own.tolist() for own in people("f4")])
+    assert_agree(fast, reference, FILES, boxes=[array.tolist() for array in people("f4")])
     assert_agree(fast, reference, FILES[0], boxes=np.float32([[[3, 4, 50, 60, 0.9]]]), **PT)
     assert not logged(caplog)
 
@@ -52,8 +52,8 @@ def test_other_boxes_go_to_the_reference(boxes, cause, caplog):
 
 def test_a_pipeline_takes_corners(build):
     reference, boxes = transformers.VitPoseImageProcessor(), people("f4")
-    boxes = [own.astype("f8") for own in boxes]
-    corners = [np.hstack([own[:, :2], own[:, :2] + own[:, 2:]]) for own in boxes]
+    boxes = [array.astype("f8") for array in boxes]
+    corners = [np.hstack([array[:, :2], array[:, :2] + array[:, 2:]]) for array in boxes]
     config = vispipe.importers.convert(reference)
     result = build(config, dtype="f32")(FILES, boxes=corners)
     assert_same_bits(values(result), reference(opened(FILES), boxes, **PT)["pixel_values"].numpy())

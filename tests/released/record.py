@@ -46,30 +46,36 @@ def python_interface():
 
 
 def _arguments(function):
-    for place, own in enumerate(inspect.signature(function).parameters.values()):
-        if own.kind is own.VAR_KEYWORD:
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind is parameter.VAR_KEYWORD:
             yield "takes any keyword"
             continue
-        yield f"takes {own.name}="
-        if own.kind is own.POSITIONAL_OR_KEYWORD:
-            yield f"argument {place} is {own.name}"
-        if own.default is not own.empty:
-            yield f"{own.name} is optional"
+        yield f"takes {parameter.name}="
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            yield f"argument {place} is {parameter.name}"
+        if parameter.default is not parameter.empty:
+            yield f"{parameter.name} is optional"
 
 
 def command_line(command=None, path="vispipe"):
     """Yield each command, with its flags, their choices and the order of its arguments."""
     command = command or typer.main.get_command(app)
     yield path
-    arguments = [own for own in command.params if own.param_type_name == "argument"]
+    arguments = [
+        parameter for parameter in command.params if parameter.param_type_name == "argument"
+    ]
     types = typing.get_type_hints(command.callback) if command.callback else {}
-    for own in command.params:
-        choices = types[own.name] if isinstance(types.get(own.name), enum.EnumType) else ()
-        names = [f"argument {arguments.index(own)}"] if own in arguments else own.opts
-        for name in [*names, *own.secondary_opts]:
-            yield f"{path} {name}{'' if getattr(own, 'is_flag', False) else ' VALUE'}"
+    for parameter in command.params:
+        choices = (
+            types[parameter.name] if isinstance(types.get(parameter.name), enum.EnumType) else ()
+        )
+        names = (
+            [f"argument {arguments.index(parameter)}"] if parameter in arguments else parameter.opts
+        )
+        for name in [*names, *parameter.secondary_opts]:
+            yield f"{path} {name}{'' if getattr(parameter, 'is_flag', False) else ' VALUE'}"
             yield from (f"{path} {name} {choice}" for choice in choices)
-            if not own.required:
+            if not parameter.required:
                 yield f"{path} {name} is optional"
     for name, child in getattr(command, "commands", {}).items():
         yield from command_line(child, f"{path} {name}")
@@ -126,20 +132,23 @@ def clip(height, width, form, count):
 def outcome(pipe, case):
     """Return what a program can see of a case's call."""
     if "clips" in case:
-        inputs = [clip(*size, *own) for size, own in zip(case["sizes"], case["clips"], strict=True)]
+        inputs = [
+            clip(*size, *clip_settings)
+            for size, clip_settings in zip(case["sizes"], case["clips"], strict=True)
+        ]
     else:
         inputs = [image(*size) for size in case["sizes"]]
     batch = pipe(inputs, on_error="skip", **case.get("call", {}))
-    found = {"indices": list(batch.indices), "fingerprint": fingerprint(pipe._plan.config)[:12]}
+    digests = {"indices": list(batch.indices), "fingerprint": fingerprint(pipe._plan.config)[:12]}
     if batch.indices:
         for name, array in batch.numpy().items():
             rows = [list(map(int, pair)) for pair in batch.splits[name]]
-            found[name] = [array.dtype.name, list(array.shape), rows, _digest(array)]
+            digests[name] = [array.dtype.name, list(array.shape), rows, _digest(array)]
         # An offset's last digits depend on the order of its sums, and adding zero clears -0.
-        found["places"] = _digest(np.round(_places(batch, case), 9) + 0.0)
+        digests["places"] = _digest(np.round(_places(batch, case), 9) + 0.0)
     if batch.clips:
-        found["clips"] = [[c.indices.tolist(), c.fps, c.total_frames] for c in batch.clips]
-    return found
+        digests["clips"] = [[c.indices.tolist(), c.fps, c.total_frames] for c in batch.clips]
+    return digests
 
 
 def _places(batch, case):

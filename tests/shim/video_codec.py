@@ -45,8 +45,8 @@ class CreateDecoder:
         if self._size[0] < 48:
             raise Exception("Resolution not supported on this GPU")
         y, u, v = (
-            np.frombuffer(own, np.uint8).reshape(own.height, -1)[:, : own.width]
-            for own in frame.reformat(*self._size).planes
+            np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+            for plane in frame.reformat(*self._size).planes
         )
         return np.concatenate([y, np.stack([u, v], -1).reshape(len(u), -1)])
 

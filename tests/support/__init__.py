@@ -59,13 +59,13 @@ def on_cpu(config, items, **options):
 
 def outcomes(pipe, items, batch_size=64):
     """Each input's array or error message, and the routes that they took, for any mix of sizes."""
-    found, routes = {}, {}
+    results, routes = {}, {}
     for batch in pipe.map(items, batch_size, "skip"):
-        found |= dict(zip(batch.indices, values(batch), strict=True))
-        found |= {index: str(error) for index, error in batch.errors.items()}
+        results |= dict(zip(batch.indices, values(batch), strict=True))
+        results |= {index: str(error) for index, error in batch.errors.items()}
         for route, count in batch.timings["routes"].items():
             routes[route] = routes.get(route, 0) + count
-    return [found[index] for index in range(len(items))], routes
+    return [results[index] for index in range(len(items))], routes
 
 
 def assert_same_bits(actual, expected, note=""):

@@ -114,29 +114,31 @@ def sources(folder):
 
 def results(folder):
     """Each source with its tensors or its error. The folder must hold nothing besides."""
-    found, shards, used = [], {}, {}
+    entries, shards, used = [], {}, {}
     for line in lines(folder):
         if shard := line.get("shard"):
             if shard not in shards:
                 shards[shard] = load_file(Path(folder, shard))
-            own = {name: shards[shard][name][slice(*rows)] for name, rows in line["rows"].items()}
-            for name, rows in own.items():
+            tensors = {
+                name: shards[shard][name][slice(*rows)] for name, rows in line["rows"].items()
+            }
+            for name, rows in tensors.items():
                 used[shard, name] = used.get((shard, name), 0) + len(rows)
-        found.append((line["source"], own if shard else line["error"]))
+        entries.append((line["source"], tensors if shard else line["error"]))
     assert used == {(shard, name): len(a) for shard in shards for name, a in shards[shard].items()}
     assert set(os.listdir(folder)) == {"job.json", "manifest.jsonl", *shards}
-    return found
+    return entries
 
 
 def assert_same_results(actual, expected):
     assert [source for source, _ in actual] == [source for source, _ in expected]
-    for (source, own), (_, other) in zip(actual, expected, strict=True):
+    for (source, tensors), (_, other) in zip(actual, expected, strict=True):
         if isinstance(other, str):
-            assert own == other
+            assert tensors == other
         else:
-            assert set(own) == set(other)
+            assert set(tensors) == set(other)
             for name in other:
-                assert_same_bits(own[name], other[name], source)
+                assert_same_bits(tensors[name], other[name], source)
 
 
 def start(folder, *arguments, program=("-m", "vispipe"), **options):

@@ -147,7 +147,7 @@ def turned(data, orientation):
 
 def mutated(rng, data):
     data, scan = bytearray(data), data.index(b"\xff\xda")
-    markers = [found.start() for found in re.finditer(rb"\xff[\xc0-\xcf\xd8\xda-\xfe]", data)]
+    markers = [match.start() for match in re.finditer(rb"\xff[\xc0-\xcf\xd8\xda-\xfe]", data)]
     in_header = rng.random() < 0.4
     for _ in range(rng.choice([1, 1, 1, 2, 5])):
         near_marker = rng.choice(markers) + rng.integers(24)

@@ -196,10 +196,10 @@ def small(name):
 
 def varied(name, rng):
     """Return the small settings, with some of the class's own options and of the common ones."""
-    own, settings = OWN.get(name, {}), small(name)
-    settings |= {key: rng.choice(own[key]) for key in own if rng.random() < 0.5}
+    class_options, settings = OWN.get(name, {}), small(name)
+    settings |= {key: rng.choice(class_options[key]) for key in class_options if rng.random() < 0.5}
     for key in rng.sample(list(COMMON), rng.randint(0, 3)):
-        settings[key] = rng.choice(own.get(key, COMMON[key]))
+        settings[key] = rng.choice(class_options.get(key, COMMON[key]))
     return settings
 
 

@@ -28,15 +28,15 @@ CHANGED = {"DeepseekVL", "DeepseekVLHybrid", "Idefics2", "Janus", "MiniCPMV4_6",
 @cache
 def classes():
     """Return the classes by their names and back ends."""
-    found = {}
+    classes = {}
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/image_processing_*.py")):
         module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
         for name, value in vars(module).items():
             is_own = isinstance(value, type) and value.__module__ == module.__name__
             if is_own and issubclass(value, transformers.BaseImageProcessor):
                 base, _, suffix = name.partition("ImageProcessor")
-                found[base, "pil" if suffix or base in ONLY_PIL else "torchvision"] = value
-    return found
+                classes[base, "pil" if suffix or base in ONLY_PIL else "torchvision"] = value
+    return classes
 
 
 @pytest.fixture(autouse=True)

@@ -83,7 +83,8 @@ def _scan(rng, scan, planes, sampling, size):
     chosen = {c: int(rng.integers(len(tables))) for c in members}
     interval, mcus = int(rng.choice([0, 0, 0, 1, 3, 40])), list(np.ndindex(down, across))
     data = b"".join(
-        segment(0xC4, bytes([16 * bool(first) + n]) + own[0]) for n, own in enumerate(tables)
+        segment(0xC4, bytes([16 * bool(first) + n]) + huffman[0])
+        for n, huffman in enumerate(tables)
     )
     names = itertools.chain(*((c + 1, 17 * chosen[c]) for c in members))
     data += segment(0xDD, struct.pack(">H", interval))

@@ -115,7 +115,9 @@ def sftp_server(paramiko, root):
         @answering
         def open(self, path, flags, mode):
             handle, descriptor = paramiko.SFTPHandle(flags), os.open(path, flags, 0o644)
-            if drop := next((own for own in server.drops if fnmatch.fnmatch(path, own)), None):
+            if drop := next(
+                (pattern for pattern in server.drops if fnmatch.fnmatch(path, pattern)), None
+            ):
                 server.drops.remove(drop)
                 self.transport.close()
             handle.readfile = handle.writefile = os.fdopen(descriptor, "wb" if flags else "rb")

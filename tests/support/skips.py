@@ -90,6 +90,6 @@ def pytest_terminal_summary(terminalreporter):
         counts[explanation(report)]["whole file(s)" if report.when == "collect" else "test(s)"] += 1
     if counts:
         terminalreporter.section("what was skipped, and how to run it")
-    for reason, own in sorted(counts.items(), key=lambda item: (-item[1].total(), item[0])):
-        amount = " and ".join(f"{count:,} {unit}" for unit, count in sorted(own.items()))
+    for reason, units in sorted(counts.items(), key=lambda item: (-item[1].total(), item[0])):
+        amount = " and ".join(f"{count:,} {unit}" for unit, count in sorted(units.items()))
         terminalreporter.line(f"{amount}: {reason}")

@@ -58,8 +58,8 @@ def assert_same(ours, theirs, place="result"):
         for name in theirs:
             assert_same(ours[name], theirs[name], name)
     elif isinstance(theirs, list | tuple):
-        for own, other in zip(ours, theirs, strict=True):
-            assert_same(own, other, place)
+        for element, other in zip(ours, theirs, strict=True):
+            assert_same(element, other, place)
     elif isinstance(theirs, torch.Tensor | np.ndarray):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), place
         pair = (x if torch.is_tensor(x) else torch.from_numpy(x.copy()) for x in (ours, theirs))

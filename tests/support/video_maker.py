@@ -164,10 +164,12 @@ def joined(*clips, container="matroska"):
     with av.open(file, "w", container) as output:
         for data in clips:
             with av.open(io.BytesIO(data)) as source:
-                own = source.streams.video[0]
-                stream = output.streams[0] if frames else output.add_stream_from_template(own, True)
-                shift = round(Fraction(frames + 9, 30) / own.time_base) - own.start_time
-                for packet in filter(lambda packet: packet.size, source.demux(own)):
+                template = source.streams.video[0]
+                stream = (
+                    output.streams[0] if frames else output.add_stream_from_template(template, True)
+                )
+                shift = round(Fraction(frames + 9, 30) / template.time_base) - template.start_time
+                for packet in filter(lambda packet: packet.size, source.demux(template)):
                     packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
                     packet.stream, frames = stream, frames + 1
                     output.mux(packet)

@@ -107,16 +107,16 @@ def test_steps_hold_what_the_stages_give(tmp_path):
         ],
         "output": {"dtype": "u8"},
     }
-    found, crop = steps_of(table, saved(tmp_path, PIXELS)), PIXELS[None, :16, :16]
+    actual, crop = steps_of(table, saved(tmp_path, PIXELS)), PIXELS[None, :16, :16]
     clipped = crop.clip(10, 200)
     last = clipped * np.float32(2) - 100
     expected = [PIXELS[None], crop, crop.max((1, 2)).astype("f4"), clipped, last + 100, last]
-    for step, array in zip(found, [*expected, on_cpu(table, [PIXELS])], strict=True):
+    for step, array in zip(actual, [*expected, on_cpu(table, [PIXELS])], strict=True):
         assert_same_bits(step.value.array, array, step.title)
-    np.testing.assert_array_equal(found[3].clipped, [crop < 10, crop > 200])
+    np.testing.assert_array_equal(actual[3].clipped, [crop < 10, crop > 200])
     planar = np.moveaxis(last, 3, 1)
-    np.testing.assert_array_equal(found[-1].clipped, [planar < 0, planar > 255])
-    assert words(found[3])[0].startswith(f"{(crop < 10).sum()} clipped from below")
+    np.testing.assert_array_equal(actual[-1].clipped, [planar < 0, planar > 255])
+    assert words(actual[3])[0].startswith(f"{(crop < 10).sum()} clipped from below")
 
 
 def test_a_lone_nan_or_infinity_is_seen_in_a_large_tensor(tmp_path):
@@ -140,8 +140,8 @@ def test_nan_is_not_clipped(tmp_path, name):
 def test_the_histogram_counts_the_finite_values():
     values = np.random.default_rng(0).normal(size=1_200_000).astype("f4")
     expected, edges = np.histogram(values.astype("f8"), 64)
-    found = card.counts(np.append(values, [np.nan, np.inf]), (edges[0], edges[-1]))
-    np.testing.assert_array_equal(found, expected)
+    actual = card.counts(np.append(values, [np.nan, np.inf]), (edges[0], edges[-1]))
+    np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("preset", resources.presets())
@@ -185,8 +185,8 @@ def test_tensors_of_any_rank_and_range(tmp_path, name):
     for shape in shapes:
         array = np.array(rng.choice(np.array(dtypes.limits(dtype), dtype), shape))
         table = tensor_config([{"op": "cast", "to": "i8"}], "abcdef"[: len(shape)])
-        source, *_ = found = steps_of(table, saved(tmp_path, array))
-        assert all(max(card.card(step, 224).picture.size) <= 224 for step in found)
+        source, *_ = actual = steps_of(table, saved(tmp_path, array))
+        assert all(max(card.card(step, 224).picture.size) <= 224 for step in actual)
         shown = sum(pane.values.size for pane in panes_of(source))
         assert shown == (MAX_PANES * 20 if shape == (40, 5, 4) else array.size)
 

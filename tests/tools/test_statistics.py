@@ -48,22 +48,24 @@ def device(request, monkeypatch):
     return request.param
 
 
-def assert_matches(found, groups, exact=True):
+def assert_matches(measured, groups, exact=True):
     """`groups` holds all the values of each channel or column."""
-    assert len(found.count) == len(groups)
+    assert len(measured.count) == len(groups)
     for n, group in enumerate(groups):
         with np.errstate(invalid="ignore"):
             group = np.ravel(group).astype(np.float64)
         finite = group[np.isfinite(group)]
         counts = len(finite), np.isnan(group).sum(), np.isinf(group).sum()
-        assert (found.count[n], found.nan[n], found.infinite[n]) == counts
-        assert (found.min[n], found.max[n]) == (finite.min(), finite.max())
-        assert found.mean[n] == pytest.approx(finite.mean(), rel=1e-14, abs=1e-13 * finite.std())
-        assert found.std[n] == pytest.approx(finite.std(), rel=1e-7, abs=0)
-        true = np.percentile(finite, list(found.percentiles), method="inverted_cdf")
-        error = abs(np.array([own[n] for own in found.percentiles.values()]) - true)
-        assert (error <= found.percentile_error[n] + (not exact) * np.spacing(abs(true))).all()
-        assert found.percentile_error[n] <= (0 if exact else abs(true).max() / 2000)
+        assert (measured.count[n], measured.nan[n], measured.infinite[n]) == counts
+        assert (measured.min[n], measured.max[n]) == (finite.min(), finite.max())
+        assert measured.mean[n] == pytest.approx(finite.mean(), rel=1e-14, abs=1e-13 * finite.std())
+        assert measured.std[n] == pytest.approx(finite.std(), rel=1e-7, abs=0)
+        true = np.percentile(finite, list(measured.percentiles), method="inverted_cdf")
+        error = abs(
+            np.array([percentile[n] for percentile in measured.percentiles.values()]) - true
+        )
+        assert (error <= measured.percentile_error[n] + (not exact) * np.spacing(abs(true))).all()
+        assert measured.percentile_error[n] <= (0 if exact else abs(true).max() / 2000)
 
 
 def channels(images):
@@ -83,21 +85,23 @@ def test_every_type_equals_numpy(device, name, max_bins, monkeypatch):
     """Random bits hold NaN, infinities and subnormals."""
     monkeypatch.setattr(histograms, "MAX_BINS", max_bins)
     data = random_values(name, (7, 300, 2))
-    found = measure(tensor_config([]), data, device)
+    measured = measure(tensor_config([]), data, device)
     exact = data.itemsize <= 2 or (name == "f32" and max_bins == 1 << 24)
-    assert_matches(found, np.moveaxis(data, 2, 0), exact)
+    assert_matches(measured, np.moveaxis(data, 2, 0), exact)
 
 
 @pytest.mark.parametrize(("name", "mean", "spread"), [("f32", 1e6, 0.5), ("f64", -1e9, 1e-3)])
 def test_a_large_mean_with_a_small_spread(device, name, mean, spread):
     data = np.random.default_rng(2).normal(mean, spread, (9, 200, 3)).astype(TYPES[name])
-    found = measure(tensor_config([]), data, device)
+    measured = measure(tensor_config([]), data, device)
     centred = data.astype(np.float64) - mean  # which is exact
-    np.testing.assert_allclose(found.std, centred.std(axis=(0, 1)), rtol=1e-5)
-    np.testing.assert_allclose(found.mean - mean, centred.mean(axis=(0, 1)), atol=spread / 1000)
+    np.testing.assert_allclose(measured.std, centred.std(axis=(0, 1)), rtol=1e-5)
+    np.testing.assert_allclose(measured.mean - mean, centred.mean(axis=(0, 1)), atol=spread / 1000)
     true = np.percentile(data, PERCENTILES, axis=(0, 1), method="inverted_cdf")
-    np.testing.assert_allclose(list(found.percentiles.values()), true, rtol=0, atol=spread / 1000)
-    assert "subtract an offset" in advice.notes(found)[0]
+    np.testing.assert_allclose(
+        list(measured.percentiles.values()), true, rtol=0, atol=spread / 1000
+    )
+    assert "subtract an offset" in advice.notes(measured)[0]
 
 
 def test_thousands_of_columns_are_exact_in_bounded_memory(monkeypatch):
@@ -105,31 +109,31 @@ def test_thousands_of_columns_are_exact_in_bounded_memory(monkeypatch):
     monkeypatch.setattr(histograms, "MAX_BINS", 1 << 20)
     data = random_values("u16", (4, 30, 3000))
     tracemalloc.start()
-    found = measure(tensor_config([]), data)
+    measured = measure(tensor_config([]), data)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * 8 * histograms.MAX_BINS
     true = np.percentile(data, PERCENTILES, axis=(0, 1), method="inverted_cdf")
-    np.testing.assert_array_equal(list(found.percentiles.values()), true)
+    np.testing.assert_array_equal(list(measured.percentiles.values()), true)
 
 
 def test_tensors_of_mixed_types_and_widths(device, monkeypatch):
     monkeypatch.setattr(histograms, "MAX_BINS", 1 << 17)  # so that new columns coarsen the bins
     items = [random_values(name, (50, n)) for name, n in [("u8", 1), ("i16", 2), ("i8", 5)]]
-    found = measure(tensor_config([]), items, device)
+    measured = measure(tensor_config([]), items, device)
     columns = [np.concatenate([a[:, n] for a in items if n < a.shape[1]]) for n in range(5)]
-    assert_matches(found, columns)
-    assert "lengths from 1 to 5" in advice.notes(found)[0]
+    assert_matches(measured, columns)
+    assert "lengths from 1 to 5" in advice.notes(measured)[0]
 
 
 def test_columns_with_one_value_or_none():
     data = np.float32([[0.1, np.nan, 1], [0.1, np.inf, 3]] * 50)
-    found = measure(tensor_config([]), [data])
-    assert found.as_json()["std"] == [0, None, 1]
-    stage = advice.normalize_stage(found)
+    measured = measure(tensor_config([]), [data])
+    assert measured.as_json()["std"] == [0, None, 1]
+    stage = advice.normalize_stage(measured)
     assert (stage["mean"], stage["std"]) == ([0.1, 0, 2], [1, 1, 1])
-    assert advice.notes(found)[0] == "50 NaN and 50 infinite values are left out"
-    assert len(advice.notes(found)) == 3
+    assert advice.notes(measured)[0] == "50 NaN and 50 infinite values are left out"
+    assert len(advice.notes(measured)) == 3
 
 
 def test_inputs_that_change_between_passes_are_noticed():
@@ -175,10 +179,10 @@ def test_a_letterbox_is_measured_without_its_bars(device):
     images = [np.full((*size, 3), 10, np.uint8) for size in SIZES]
     boxed = {"op": "letterbox", "size": 64}
     for stages in ([boxed], [boxed, {"op": "resize", "size": 48, "filter": "nearest"}]):
-        found = measure({"stages": stages}, images, device, axis="none")
+        measured = measure({"stages": stages}, images, device, axis="none")
         inside = (on_cpu(pixel_config(*stages), images) == 10).sum()
-        assert found.max == 10
-        assert (0.97 if len(stages) > 1 else 1) * inside <= found.count <= inside
+        assert measured.max == 10
+        assert (0.97 if len(stages) > 1 else 1) * inside <= measured.count <= inside
 
 
 def test_the_kernels_give_the_cpus_figures(kernels):

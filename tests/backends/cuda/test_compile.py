@@ -54,7 +54,7 @@ def test_every_kernel_compiles(architecture):
     if architecture not in compiler.architectures():
         pytest.skip("needs NVRTC: release 12 compiles for this GPU")
     sources = {
-        *(kernel.source for own in decoders.DECODERS.values() for kernel in own.kernels),
+        *(kernel.source for decoder in decoders.DECODERS.values() for kernel in decoder.kernels),
         *(kernel.source for kernel in resample.KERNELS),
         execute.MATMUL.source,
         resized.INTERPOLATE.source,
