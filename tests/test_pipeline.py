@@ -142,7 +142,7 @@ def test_timings_name_each_kernel_by_its_stages(build):
     phases = (
         {"decode", "resize"} if build.name == "cpu" else {"upload", "kernel: resize + center_crop"}
     )
-    assert {"read", "kernel: normalize + output", *own} <= set(seconds)
+    assert {"read", "kernel: normalize + output", *phases} <= set(seconds)
 
 
 def test_torch_on_the_cpu_shares_memory_both_ways():
