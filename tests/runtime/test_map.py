@@ -117,13 +117,23 @@ def test_planes_tensors_clips_keys_and_boxes_may_be_reused_too():
     assert_same_bits(values(images(FILES[:2], boxes=boxes))[0], FRAMES[0, :, 2:4])
 
 
+def test_a_list_that_makes_its_own_items_may_reuse_them():
+    class Refilled(list):
+        def __iter__(self):
+            return refilled(FRAMES[0].copy(), np.copyto)
+
+    assert_same_bits(values(vispipe.Pipeline(pixel_config(), "cpu")(Refilled())), FRAMES)
+
+
 @pytest.mark.parametrize("key", [None, lambda row: row["image"]])
 def test_the_items_of_a_list_are_not_copied(key):
     image = np.zeros((2000, 2000, 3), np.uint8)
     pipe = vispipe.Pipeline(pixel_config({"op": "center_crop", "size": 4}), "cpu")
+    decoded = pipe.decode([image] * 2)
     tracemalloc.start()
     try:
         pipe([image] * 4)
+        pipe(decoded)
         list(pipe.map([{"image": image} if key else image] * 4, key=key))
         _, peak = tracemalloc.get_traced_memory()
     finally:

@@ -22,7 +22,9 @@ _PLAIN_MODES = ("RGB", "RGBA", "L", "LA", "P")
 
 def holds_its_items(items: Any) -> bool:
     """Return whether all the items exist side by side, so that taking one changes no other."""
-    return type(items) in (list, tuple, Column) or arrays.is_array(items)
+    # A subclass, such as the list that `decode` gives, counts unless it makes items of its own.
+    is_list = getattr(type(items), "__iter__", None) in (list.__iter__, tuple.__iter__)
+    return is_list or type(items) is Column or arrays.is_array(items)
 
 
 def is_part_of(item: Any, source: Any) -> bool:
