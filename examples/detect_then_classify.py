@@ -34,13 +34,16 @@ with torch.inference_mode():
     boxes = [candidates[is_sure] for candidates, is_sure in zip(corners, scores > 0.9, strict=True)]
 
     crops = second(images, boxes=boxes, on_error="skip")
-    names = classifier(**crops.torch()).logits.argmax(1).tolist()
+    names = iter(classifier(**crops.torch()).logits.argmax(1).tolist())
 
 for index, error in crops.errors.items():
     print(f"{files[images.indices[index]]}: {error.cause}", file=sys.stderr)
-for index, (start, stop) in zip(crops.indices, crops.splits["pixel_values"], strict=True):
-    sure_boxes = boxes[index].round().int().tolist()
-    sure_kinds = kinds[index][scores[index] > 0.9].tolist()
-    for box, kind, name in zip(sure_boxes, sure_kinds, names[start:stop], strict=True):
-        labels = detector.config.id2label[kind], classifier.config.id2label[name]
+for index, errors in crops.box_errors.items():
+    for error in errors.values():
+        print(f"{files[images.indices[index]]}: {error.cause}", file=sys.stderr)
+for index, numbers in zip(crops.indices, crops.box_indices, strict=True):
+    sure_boxes = boxes[index][numbers].round().int().tolist()
+    sure_kinds = kinds[index][scores[index] > 0.9][numbers].tolist()
+    for box, kind in zip(sure_boxes, sure_kinds, strict=True):
+        labels = detector.config.id2label[kind], classifier.config.id2label[next(names)]
         print(files[images.indices[index]], box, *labels, sep="\t")
