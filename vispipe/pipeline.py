@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import asdict
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, Self
 
 from vispipe.backends import choice
@@ -26,6 +26,7 @@ from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch, Decoded
 from vispipe.runtime.call import mask_program
 from vispipe.runtime.engine import Engine
+from vispipe.runtime.functions import Function
 from vispipe.runtime.intake import Intake, default_rois, take_all
 from vispipe.runtime.prefetch import Prefetcher, chunks_of
 from vispipe.runtime.serving.requests import Requests
@@ -74,12 +75,13 @@ class Pipeline:
             threads=threads,
         )
         self._plan = Plan(loaded)
+        self._functions: tuple[Function, ...] = ()
         self._wanted_device = str(device).lower()
         self._start(choice.choose(self._wanted_device, self._limits))
         self._closed = False
 
     def _start(self, backend: Backend) -> None:
-        self._engine = Engine(self._plan, backend)
+        self._engine = Engine(self._plan, backend, self._functions)
         self._process = os.getpid()
         self._requests = Requests(self._engine, self._limits)
 
@@ -119,8 +121,24 @@ class Pipeline:
         limits = {name: keywords[name] for name in limit_names if name in keywords}
         return cls(configs.load(table, name=importers.name_of(source)), device, dtype, **limits)
 
+    def then(self, function: Callable[[Batch], Any]) -> Self:
+        """Return a new pipeline whose outputs are a function's, such as a model's.
+
+        The function takes a Batch of the good inputs. It gives an array or a list with an entry for
+        each input or box, which is named "output", or else a mapping from names to those.
+        """
+        if not callable(function):
+            raise ConfigError(f"`then` takes a function, not {type(function).__name__}")
+        self._open()
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._functions = (*self._functions, function)
+        other._start(choice.choose(self.device, self._limits))
+        return other
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **asdict(self._limits)), (self._plan.config, self._wanted_device)
+        make = partial(type(self), self._plan.config, self._wanted_device, **asdict(self._limits))
+        return _unpickled, (make, self._functions)
 
     @property
     def device(self) -> str:
@@ -252,7 +270,10 @@ class Pipeline:
         return self._requests.submit(image, timeout, rois.of_one() if rois else None, inputs)
 
     def warmup(self, dtype: Any = "f32") -> None:
-        """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors."""
+        """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors.
+
+        A function that was given to `then` is not called.
+        """
         plan = self._plan
         engine = self._open()
         program = plan.example if plan.is_image else plan.program(dtypes.named(dtype))
@@ -353,6 +374,10 @@ def map_chunks(pipe: Pipeline, chunks: Iterable[list[object]]) -> Generator[Batc
     """Work as `map` does when it skips, on batches that the caller has cut. None may be empty."""
     intake = Intake(pipe._plan, are_borrowed=False)
     return Prefetcher(pipe._open(), iter(chunks), intake, skips=True).batches()
+
+
+def _unpickled(make: Callable[[], Pipeline], functions: Iterable[Function]) -> Pipeline:
+    return reduce(Pipeline.then, functions, make())
 
 
 def _skips(on_error: str) -> bool:

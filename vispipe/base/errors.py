@@ -1,6 +1,7 @@
 """The exceptions that vispipe raises, and the wording that their messages share."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -9,6 +10,12 @@ from vispipe.base.redaction import redacted, redacted_text
 
 T = TypeVar("T")
 _MAX_VALUE, _MAX_NAME, _MAX_MESSAGE = 80, 500, 1200  # characters
+# torch's allocator on the host, CUDA's libraries, JAX and ONNX Runtime have no class for this.
+_LACK_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|failed to allocate memory"
+    r"|_STATUS_ALLOC_FAILED|RESOURCE_EXHAUSTED",
+    re.IGNORECASE,
+)
 
 
 class Error(Exception):
@@ -57,10 +64,14 @@ def out_of_memory(message: str) -> DeviceError:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Return whether an error is a lack of memory, on the host or on the GPU."""
+    """Return whether an error is a lack of memory, ours or a model's, on the host or the GPU."""
     if isinstance(error, DeviceError):
         return error._is_out_of_memory
-    return isinstance(error, MemoryError)
+    if isinstance(error, Error):
+        return False
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return _LACK_OF_MEMORY.search(str(error)) is not None
 
 
 def shortened(text: object, limit: int = _MAX_MESSAGE) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -49,6 +50,15 @@ class UnusableType(InputError):
     """An object of this type, or an array of this form, can never be an input."""
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Item:
+    """An input from one of vispipe's readers, with its name and the values that were kept of it."""
+
+    name: str  # with no secrets
+    content: Any = field(repr=False)  # any input, or else the InputError of reading it
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+
 def items_of(given: Any, policy: Input) -> Iterable[Any]:
     """Return the inputs in an argument: a lone input is a batch of one.
 
@@ -66,7 +76,7 @@ def items_of(given: Any, policy: Input) -> Iterable[Any]:
         is_stack = len(getattr(given, "shape", ())) > len(policy.item_axes)
         return given if is_stack else [given]
     if (
-        isinstance(given, (*PATHS, *BUFFERS, Image.Image, Planes))
+        isinstance(given, (*PATHS, *BUFFERS, Image.Image, Planes, Item))
         or _is_stored(given)
         or _is_file(given)
     ):
@@ -83,6 +93,8 @@ def content_of(item: Any, policy: Input) -> Content:
     """
     if type(item) is bytes and policy.kind == "image":
         return item
+    if isinstance(item, Item):
+        return content_of(item.content, policy)
     if policy.kind == "video":
         return attempt(_clip, item, policy)
     return attempt(_image if policy.kind == "image" else _tensor, item)
@@ -110,6 +122,8 @@ def are_files(contents: Sequence[Any]) -> bool:
 
 def name_of(item: Any, position: int) -> str:
     """Return what an error calls an input: its file's name, or else its position."""
+    if isinstance(item, Item):
+        return item.name
     name = item.get("path") if _is_stored(item) else item
     if not isinstance(name, PATHS):
         name = getattr(item, "filename", None)

@@ -1,6 +1,7 @@
 """What a pipeline returns."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -59,7 +60,7 @@ class Batch(Mapping[str, Any]):
         return len(self._results)
 
     def __repr__(self) -> str:
-        outputs = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in self.items())
+        outputs = ", ".join(f"{name}: {_described(output)}" for name, output in self.items())
         return f"<Batch {outputs}; {len(self.errors)} failed>"
 
     @cached_property
@@ -146,6 +147,12 @@ class Batch(Mapping[str, Any]):
         return self._timings.summary()
 
 
+def _described(output: Any) -> str:
+    if isinstance(output, list):
+        return f"list[{len(output)}]"
+    return f"{output.dtype}{list(output.shape)}"
+
+
 class Decoded(list[LibraryArray]):
     """The images that succeeded: CuPy arrays on CUDA, and else NumPy arrays.
 
@@ -178,9 +185,72 @@ def layout_of(batch: Batch) -> BatchLayout | None:
     return batch._placement.layout if batch._placement else None
 
 
+def timings_of(batch: Batch) -> Timings:
+    """Return the spans of a batch, to which more can be added."""
+    return batch._timings
+
+
 def forget_sources(batch: Batch) -> None:
     """Let go of a batch's inputs, which it would else keep in memory."""
     batch._sources = list
+
+
+def with_outputs(
+    batch: Batch, results: dict[str, Result], splits: dict[str, list[tuple[int, int]]]
+) -> Batch:
+    """Return a batch of the same inputs with other outputs."""
+    kind = Batch if results else _WithoutOutputs
+    return kind(
+        results,
+        splits,
+        batch.indices,
+        batch._sources,
+        batch.errors,
+        batch._timings,
+        batch._placement,
+        batch.box_errors,
+    )
+
+
+def part_of(batch: Batch, start: int, stop: int) -> Batch:
+    """Return a batch of the inputs `indices[start:stop]`, over the same memory."""
+    results = {}
+    splits = {}
+    for name, result in batch._results.items():
+        spans = batch.splits[name][start:stop]
+        first_row = spans[0][0]
+        results[name] = result.rows(first_row, spans[-1][1])
+        splits[name] = [(begin - first_row, end - first_row) for begin, end in spans]
+    indices = batch.indices[start:stop]
+    placement = batch._placement.part(start, stop) if batch._placement else None
+    box_errors = {index: batch.box_errors[index] for index in indices if index in batch.box_errors}
+
+    def sources() -> list[SourceItem]:
+        return batch.sources[start:stop]
+
+    return Batch(results, splits, indices, sources, {}, batch._timings, placement, box_errors)
+
+
+class _WithoutOutputs(Batch):
+    """A batch with nothing for a function that has never run, and whose outputs are so unknown.
+
+    Any name gives an empty array, so that a first batch of bad files does not stop a loop.
+    """
+
+    def __getitem__(self, name: str) -> Any:
+        return np.empty(0, np.float32)
+
+    def __contains__(self, name: object) -> bool:
+        return False
+
+    def numpy(self) -> dict[str, Array]:
+        return defaultdict(lambda: self[""])
+
+    def torch(self) -> dict[str, Any]:
+        return defaultdict(lambda: arrays.to_torch(self[""]))
+
+    def jax(self) -> dict[str, Any]:
+        return self.numpy()
 
 
 class _Single(Batch):
@@ -202,7 +272,7 @@ class _Single(Batch):
     @cached_property
     def _placement(self) -> Placement | None:  # type: ignore[override]
         placement = self._whole._placement
-        return placement._replace(only=self._number) if placement else None
+        return placement.part(self._number, self._number + 1) if placement else None
 
     @cached_property
     def splits(self) -> dict[str, list[tuple[int, int]]]:  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -10,8 +11,10 @@ from vispipe.backends.interface import Backend
 from vispipe.base.threads import CancelScope
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
+from vispipe.runtime.batch import Batch
 from vispipe.runtime.counters import Counters
 from vispipe.runtime.executor import PendingBatch, Phase, ProgramStep
+from vispipe.runtime.functions import Function, FunctionStep
 from vispipe.runtime.shutdown import ShutdownGuard
 from vispipe.runtime.work import Work
 
@@ -19,9 +22,10 @@ from vispipe.runtime.work import Work
 class Engine:
     """A plan on a back end. All work happens within `guard` and the back end's `active`."""
 
-    def __init__(self, plan: Plan, backend: Backend) -> None:
+    def __init__(self, plan: Plan, backend: Backend, functions: Sequence[Function] = ()) -> None:
         self.plan = plan
         self.backend = backend
+        self.function_steps = [FunctionStep(function, backend) for function in functions]
         self.counters = Counters()
         self.guard = ShutdownGuard(self._release)
         self.prefetching = CancelScope()  # holds the loading of every `map`
@@ -67,13 +71,24 @@ class Engine:
                 self.end(pending)
         return result
 
+    def apply_functions(self, batch: Batch) -> Batch:
+        """Return what the user's functions make of a finished batch.
+
+        This is called outside the back end's `active`, which would rename their errors.
+        """
+        for step in self.function_steps:
+            batch = step.apply(batch)
+        return batch
+
     def call(
         self, work: Work, plan: Plan | None = None, program: ProgramStep = collate.batches
     ) -> Any:
-        """Work as `run` does, and count the batch in the statistics."""
+        """Work as `run` does, apply the user's functions, and count the batch in the statistics."""
         start = time.perf_counter()
         try:
             result = self.run(work, plan, program)
+            if self.function_steps and isinstance(result, Batch):
+                result = self.apply_functions(result)
         except Exception as error:
             self.counters.count(0, [error])
             raise

@@ -2,6 +2,7 @@
 
 A call goes through all the phases at once. `map` loads on other threads, `submit` begins the next
 batch before it asks for the result of the last, and `shapes` stops once the batch is planned.
+A user's function comes after the last phase, in `Engine.apply_functions`.
 """
 
 from collections.abc import Callable, Iterator

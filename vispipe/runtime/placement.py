@@ -10,18 +10,22 @@ from vispipe.plan.collation import Collation
 
 
 class Placement(NamedTuple):
-    """The layout of a batch, or of its `only` input that a result holds."""
+    """The layout of a batch, or of `only` those of its inputs that a result holds."""
 
     collation: Collation
     layout: BatchLayout
-    only: int | None = None
+    only: range | None = None
 
     @property
     def _inputs(self) -> range:
         if self.only is not None:
-            return range(self.only, self.only + 1)
+            return self.only
         offsets = self.layout.input_offsets
         return range(len(self.layout.sizes) if offsets is None else len(offsets) - 1)
+
+    def part(self, start: int, stop: int) -> "Placement":
+        """Return the placement of some consecutive inputs."""
+        return self._replace(only=self._inputs[start:stop])
 
     def samples(self) -> list[Sample]:
         """Return the frames that were taken of each input, if those are clips."""

@@ -94,7 +94,8 @@ class Prefetcher:
             batch: Batch | None = next(pending.results, None)
             if batch is None:
                 self._engine.end(pending)
-        return batch
+                return None
+        return self._engine.apply_functions(batch)
 
     def _abandon(self) -> None:
         self._loading.cancel()

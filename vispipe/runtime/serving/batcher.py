@@ -62,7 +62,10 @@ class _RequestFuture(ChainedFuture):
 
 
 class Batcher(Generic[Item]):
-    """`begin` starts a batch of up to `size` items. `on_closed` follows the last one's answer."""
+    """`begin` starts a batch of up to `size` items. `on_closed` follows the last one's answer.
+
+    If batches `finish_slowly`, a second thread finishes each while the first begins the next.
+    """
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class Batcher(Generic[Item]):
         on_closed: Callable[[], None],
         limits: Limits,
         size: int,
+        finish_slowly: bool = False,
     ) -> None:
         self._begin = begin
         self._on_closed = on_closed
@@ -78,6 +82,8 @@ class Batcher(Generic[Item]):
         self._queue: dict[_RequestFuture, None] = {}  # in order, and quick to remove from
         self._aside_workers = Workers(limits.threads)
         self._running_aside = 0  # the requests that run on those threads, or on their client's
+        self._finisher = Workers(1) if finish_slowly else None
+        self._finishing = 0  # the batches that it has been given and has not answered
         self.wake_chain = WakeChain()
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival = threading.Condition(self._lock)
@@ -118,8 +124,8 @@ class Batcher(Generic[Item]):
     def serve_here(self, future: _RequestFuture) -> None:
         """Run a request on this thread, if it is still waiting and no other is about."""
         with self._lock:
-            has_company = len(self._queue) + self._running_aside > 1 or self._clients > 1
-            if has_company or future not in self._queue:
+            others = len(self._queue) - 1 + self._running_aside + self._finishing
+            if others > 0 or self._clients > 1 or future not in self._queue:
                 return
             del self._queue[future]
             if not future.set_running_or_notify_cancel():
@@ -156,6 +162,8 @@ class Batcher(Generic[Item]):
     def join(self) -> None:
         if thread := self._thread:
             thread.join()
+        if self._finisher:
+            self._finisher.close()
         self._aside_workers.close()
 
     def _has_space(self) -> bool:
@@ -169,6 +177,19 @@ class Batcher(Generic[Item]):
         while not self._arrival.wait_for(lambda: self._is_closed or self.depth >= count, seconds):
             if not (seconds and self.wake_chain.is_running):
                 return
+
+    def _wait_for_finisher(self, count: int) -> None:
+        """Wait until the finisher is idle, or has room and so many requests wait.
+
+        A batch that is begun sooner would only wait, and later requests could not join it.
+        """
+
+        def may_begin() -> bool:
+            has_room = self._finishing < _MAX_PENDING
+            return not self._finishing or (has_room and self.depth >= count)
+
+        self._wake_at = count
+        self._arrival.wait_for(may_begin)
 
     def _wait_for_any(self) -> bool:
         """Wait for a request, for a while. Return whether there is one."""
@@ -194,12 +215,16 @@ class Batcher(Generic[Item]):
         taken: list[_RequestFuture] = []
         try:
             while self._take(taken, len(pending)):
-                if taken:
-                    self._clients = len(taken)
-                    pending.append((taken, self._started(taken)))
-                else:
+                if not taken:
                     self._finish(*pending[0])
                     pending.popleft()
+                    continue
+                self._clients = len(taken)
+                finish = self._started(taken)
+                if self._finisher:
+                    self._hand_to(self._finisher, taken, finish)
+                else:
+                    pending.append((taken, finish))
                 taken = []
         except BaseException as error:  # a fault of this loop itself, such as a MemoryError
             with self._lock:
@@ -224,6 +249,8 @@ class Batcher(Generic[Item]):
             if pending and (pending >= _MAX_PENDING or len(self._queue) < expected):
                 return True
             while not taken:
+                if self._finishing:
+                    self._wait_for_finisher(expected)
                 if not pending and expected > 1:
                     self._wait_for_many(expected)
                 if not pending and not self._wait_for_any():
@@ -248,6 +275,26 @@ class Batcher(Generic[Item]):
         if isinstance(finish, BaseException):
             return cast(Finish, lambda: finish)
         return cast(Finish, finish)
+
+    def _hand_to(self, finisher: Workers, futures: list[_RequestFuture], finish: Finish) -> None:
+        with self._lock:
+            self._finishing += 1
+        finisher.submit(self._finish_beside, futures, finish)
+
+    def _finish_beside(self, futures: list[_RequestFuture], finish: Finish) -> None:
+        outer_batcher = getattr(_serving, "batcher", None)
+        _serving.batcher = self
+        try:
+            self._finish(futures, finish)
+        except BaseException as error:  # a fault of this class itself, as in `_serve`
+            for future in futures:
+                if not future.done():
+                    _answer(future, error)
+        finally:
+            _serving.batcher = outer_batcher
+            with self._lock:
+                self._finishing -= 1
+                self._arrival.notify()
 
     def _finish(self, futures: list[_RequestFuture], finish: Finish) -> None:
         outcomes = _outcome(finish)

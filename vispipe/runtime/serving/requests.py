@@ -25,6 +25,8 @@ from vispipe.runtime.work import Tensors, Work
 
 # An image with more pixels that the CPU must decode gets a thread and a batch of its own.
 MAX_MERGED_CPU_PIXELS = 1 << 20
+# On the CPU, a model takes longer than decoding any but the largest image.
+_MAX_MERGED_BEFORE_CPU_MODEL = 1 << 24
 # Where the output's size is fixed, a batch takes requests up to both of these limits.
 _MAX_MERGED_REQUESTS = 256
 _MAX_MERGED_PIXELS = 1 << 24
@@ -54,13 +56,23 @@ def _batch_size(engine: Engine, limits: Limits) -> int:
     return max(fitting, policy.batch_size)
 
 
+def _max_cpu_pixels(engine: Engine) -> float:
+    """Return the pixels of the largest image that the CPU may decode for a merged batch."""
+    if engine.plan.is_video:  # all the requests for clips are slow
+        return math.inf
+    if engine.function_steps and not engine.backend.merges_many:
+        return _MAX_MERGED_BEFORE_CPU_MODEL
+    return MAX_MERGED_CPU_PIXELS
+
+
 class Requests:
     """The submitted requests of one engine."""
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
         size = limits.max_batch_size or _batch_size(engine, limits)
-        self.batcher = Batcher(self._begin, engine.guard.shut, limits, size)
+        has_function = bool(engine.function_steps)
+        self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, has_function)
 
     def submit(
         self, item: Any, timeout: float | None, rois: Rois, tensors: Tensors
@@ -100,8 +112,7 @@ class Requests:
         engine = self._engine
         work = self._work(requests)
         work.skips_inputs = work.may_split = True
-        if not engine.plan.is_video:  # all the requests for clips are slow
-            work.max_cpu_pixels = MAX_MERGED_CPU_PIXELS
+        work.max_cpu_pixels = _max_cpu_pixels(engine)
         with engine.guard, engine.backend.active():
             for request in requests:
                 for wait in request.waits:
@@ -110,27 +121,24 @@ class Requests:
             try:
                 pending.advance(Phase.ENQUEUED)
             except BaseException as error:
-                self._failed(pending, requests, error)
+                engine.end(pending)
+                self._count_failure(requests, error)
                 raise
         return partial(self._finish, pending, requests)
 
     def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[_Outcome]:
-        engine = self._engine
         outcomes: list[_Outcome] = [None] * len(requests)
-        with engine.guard, engine.backend.active():
-            try:
-                pending.advance(Phase.DONE)
-                for batch in pending.results:
-                    are_awaited = 2 * self.batcher.wake_chain.sleepers > len(requests)
-                    singles = single_inputs(batch, are_awaited)
-                    for index, single in zip(batch.indices, singles, strict=True):
-                        outcomes[index] = single
-                    for index, error in batch.errors.items():
-                        outcomes[index] = error.named(name_of(requests[index].item, 0))
-            except BaseException as error:
-                self._failed(pending, requests, error)
-                raise
-            engine.end(pending)
+        try:
+            for batch in map(self._engine.apply_functions, self._batches_of(pending)):
+                are_awaited = 2 * self.batcher.wake_chain.sleepers > len(requests)
+                singles = single_inputs(batch, are_awaited)
+                for index, single in zip(batch.indices, singles, strict=True):
+                    outcomes[index] = single
+                for index, error in batch.errors.items():
+                    outcomes[index] = error.named(name_of(requests[index].item, 0))
+        except BaseException as error:
+            self._count_failure(requests, error)
+            raise
         answered = []
         for index, request in enumerate(requests):
             if isinstance(outcomes[index], Postponed):
@@ -141,6 +149,16 @@ class Requests:
             self._count(answered)
         return outcomes
 
+    def _batches_of(self, pending: PendingBatch) -> list[Batch]:
+        """Take a pending batch to its end, and return its results."""
+        engine = self._engine
+        with engine.guard, engine.backend.active():
+            try:
+                pending.advance(Phase.DONE)
+                return list(pending.results)
+            finally:
+                engine.end(pending)
+
     def _alone(self, request: _Request) -> Batch | Exception:
         """Run a postponed request as a batch of its own."""
         engine = self._engine
@@ -148,17 +166,15 @@ class Requests:
         try:
             # Decoding comes first, so that it holds none of the device's call slots.
             pixels = attempt(host.pixels, request.content, engine.plan.config.input)
-            (outcome,) = single_inputs(engine.run(self._work([request._replace(content=pixels)])))
+            batch = engine.run(self._work([request._replace(content=pixels)]))
+            (outcome,) = single_inputs(engine.apply_functions(batch))
         except Exception as error:
             outcome = error
         self._count([(request, outcome)])
         return outcome
 
-    def _failed(
-        self, pending: PendingBatch, requests: list[_Request], error: BaseException
-    ) -> None:
-        """End a batch that failed as a whole. Of several requests, each is tried again alone."""
-        self._engine.end(pending)
+    def _count_failure(self, requests: list[_Request], error: BaseException) -> None:
+        """Count a batch that failed as a whole. Of several requests, each is tried again alone."""
         if len(requests) == 1:
             self._count([(requests[0], error)])
 
