@@ -4,6 +4,7 @@ Any number here may be an array that holds one for each image of a batch: see `m
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -215,6 +216,8 @@ class Tiles(NamedTuple):
     tile: Pair = (0, 0)
     overlap: int = 0
     overview: Pair = (0, 0)  # the overview's size, even if `views` leaves it out
+    tops: Sequence[int] = ()  # of the rows of tiles
+    lefts: Sequence[int] = ()  # of their columns
 
     def apart(self) -> "Tiles":
         """Return the same pictures, with a view for each tile."""
@@ -227,8 +230,8 @@ class Tiles(NamedTuple):
         height, width = uncut.size
         tile_height, tile_width = self.tile
         tiles = []
-        for top in range(0, height - self.overlap, tile_height - self.overlap):
-            for left in range(0, width - self.overlap, tile_width - self.overlap):
+        for top in self.tops:
+            for left in self.lefts:
                 size = min(tile_height, height - top), min(tile_width, width - left)
                 tiles.append(uncut.window(top, left, *size))
         views = (*self.views[: self.cut], *tiles, *self.views[self.cut + 1 :])

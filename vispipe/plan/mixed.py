@@ -1,6 +1,6 @@
 """The collations that let images of different sizes share a batch: padding, tiles and patches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +11,8 @@ from vispipe.base.errors import ConfigError, InputError, shape_text
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import any_of
 from vispipe.geometry.views import Pair, View
+from vispipe.geometry.windows import window_starts
+from vispipe.plan.batches import MAX_ROW_PIXELS
 from vispipe.plan.collation import Collation, ResizedImages, Rows
 from vispipe.plan.geometry import Geometry
 from vispipe.stages.geometry import pair
@@ -121,17 +123,27 @@ class Tiled(Collation):
         return (self.is_stacked and "pad_to" not in self.keys) or self.is_shared
 
     def count(self, views: tuple[View, ...]) -> int:
-        count = sum(map(self._count, views))
+        count = sum(len(tops) * len(lefts) for tops, lefts in map(self._starts, views))
+        pixels = count * self.size[0] * self.size[1]
+        if "overlap" in self.keys and pixels > MAX_ROW_PIXELS:
+            raise InputError(
+                f"its {count:,} windows would have {pixels:,} pixels; "
+                f"the limit is {MAX_ROW_PIXELS:,}"
+            )
         if count > self.keys.get("pad_to", count):
             raise InputError(f"it has {count} tiles, more than pad_to = {self.keys['pad_to']}")
         return count
 
-    def _count(self, view: View) -> int:
+    def _starts(self, view: View) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the tops and the lefts of the tiles in a view."""
         height, width = view.size
         tall, wide = self.size
+        overlap = self.keys.get("overlap")
+        if overlap is not None and height >= tall and width >= wide:
+            return window_starts(height, tall, overlap), window_starts(width, wide, overlap)
         if height % tall or width % wide:
             raise InputError(f"its {width}x{height} pixels are not whole tiles of {wide}x{tall}")
-        return height * width // (tall * wide)
+        return range(0, height, tall), range(0, width, wide)
 
     def _layout_fields(self, sizes: Array, lengths: Array, counts: Array) -> dict[str, Any]:
         pad_to = self.keys.get("pad_to") or 0
@@ -142,9 +154,8 @@ class Tiled(Collation):
     def windows(self, height: int, width: int, frames: int = 1) -> list[tuple[int, int, int]]:
         windows = []
         for number, view in enumerate(self.views(height, width, frames)):
-            for top in range(0, view.size[0], self.size[0]):
-                for left in range(0, view.size[1], self.size[1]):
-                    windows.append((number, top, left))
+            tops, lefts = self._starts(view)
+            windows += [(number, top, left) for top in tops for left in lefts]
         return windows
 
     def rows(self, resized: ResizedImages[Rows], layout: BatchLayout) -> Rows:

@@ -1,13 +1,15 @@
 """Geometry stages that make several pictures of one size out of an image."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.base.schema import bind, located
-from vispipe.geometry.views import Tiles, View
+from vispipe.geometry.views import Pair, Tiles, View
+from vispipe.geometry.windows import window_starts
 from vispipe.stages import grids
 from vispipe.stages.geometry import (
     FLOAT_MATCHES,
@@ -23,6 +25,7 @@ from vispipe.stages.geometry import (
 from vispipe.stages.registry import Count, Side, StageKind, stage
 
 Canvases = Annotated[list[Size], msgspec.Meta(max_length=1024)]
+Overlap = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 
 @stage(StageKind.GEOMETRY)
@@ -30,6 +33,7 @@ def tiles(
     view: View,
     *,
     size: Size,
+    overlap: Overlap | None = None,
     canvases: Canvases | None = None,
     min_tiles: Count = 1,
     max_tiles: Count | None = None,
@@ -43,6 +47,11 @@ def tiles(
     match: Match = "pillow-13",
 ) -> Tiles:
     """Cut the image into tiles of `size`, row by row. Later stages see each tile as an image.
+
+    With `overlap`, a fraction of `size`, they are sliding windows over an image of any size, as in
+    SAHI. The step is `size - int(overlap * size)`, and the last window of a row or a column is
+    shifted back inside. A smaller image gets a black border below it and to its right, unless
+    `ragged`.
 
     With `canvases`, the image is first fitted, centred on black, into the one that keeps the most
     pixels (LLaVA-NeXT). With `max_tiles`, it is stretched to the grid nearest to its aspect ratio
@@ -58,7 +67,12 @@ def tiles(
     chosen: grids.Canvas | None = grids.Canvas(view.size)
     if [bool(canvases), bool(max_tiles), bool(grid)].count(True) > 1:
         raise ConfigError("give the key 'canvases' or the key 'max_tiles' or 'grid', not both")
-    if canvases:
+    if overlap is not None and (canvases or max_tiles or grid):
+        raise ConfigError("key 'overlap' cannot be combined with 'canvases', 'max_tiles' or 'grid'")
+    if overlap is not None and not ragged:
+        height, width = map(max, view.size, pair(size))
+        chosen = grids.Canvas((height, width), fitted=view.size)
+    elif canvases:
         offered = [pair(canvas) for canvas in canvases]
         tall, wide = pair(size)
         if not ragged and any(height % tall or width % wide for height, width in offered):
@@ -80,17 +94,10 @@ def tiles(
     uncut = resized(view, chosen.fitted or chosen.size, filter, match)
     if chosen.fitted:
         uncut = centred(uncut, chosen.size) if canvases else uncut.window(0, 0, *chosen.size)
-    height, width = chosen.size
     tile = chosen.tile or pair(size)
-    overlap = chosen.overlap
-    if overlap >= min(tile):
-        raise ConfigError("key 'grid': its 'overlap' must be below the 'size' of the tiles")
-    if (height % tile[0] or width % tile[1]) and not (ragged or overlap):
-        raise InputError(f"its {width}x{height} pixels are not whole tiles of {tile[1]}x{tile[0]}")
-    # These divisions round up, since the last tiles may be smaller.
-    rows = -((overlap - height) // (tile[0] - overlap))
-    columns = -((overlap - width) // (tile[1] - overlap))
-    has_several = (rows, columns) != (1, 1)
+    tops, lefts = _starts(chosen, tile, overlap, ragged)
+    shape = len(tops), len(lefts)
+    has_several = shape != (1, 1)
     views: tuple[View, ...] = (uncut,)
     uncut_index = 0
     if overview == "first" or (overview == "first-of-several" and has_several):
@@ -98,8 +105,27 @@ def tiles(
         uncut_index = 1
     elif overview == "last" and has_several:
         views = (uncut, small)
-    cut = Tiles(views, uncut_index, (rows, columns), tile, overlap, small.size)
-    return cut.apart() if overlap else cut
+    cut = Tiles(views, uncut_index, shape, tile, chosen.overlap, small.size, tops, lefts)
+    return cut.apart() if chosen.overlap else cut
+
+
+def _starts(
+    canvas: grids.Canvas, tile: Pair, overlap: float | None, ragged: bool
+) -> list[Sequence[int]]:
+    """Return where the rows of tiles start on a canvas, and where their columns do."""
+    sides = list(zip(canvas.size, tile, strict=True))
+    if overlap is not None:
+        return [window_starts(length, size, overlap) for length, size in sides]
+    shared = canvas.overlap
+    if shared >= min(tile):
+        raise ConfigError("key 'grid': its 'overlap' must be below the 'size' of the tiles")
+    if any(length % size for length, size in sides) and not (ragged or shared):
+        height, width = canvas.size
+        raise InputError(
+            f"its {width}x{height} pixels are not whole tiles of {tile[1]}x{tile[0]}; "
+            "with the key 'overlap' they need not be"
+        )
+    return [range(0, length - shared, size - shared) for length, size in sides]
 
 
 def _overview(view: View, table: dict[str, Any], filter: Filter, match: Match) -> View:
