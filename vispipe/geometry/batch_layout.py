@@ -46,11 +46,13 @@ class BatchLayout(NamedTuple):
     is_nested: bool = False  # whether the output has an axis for the pictures of an image
     tiling: Callable[[int, int], Tiles] | None = None  # gives the views for a source's size
     branches: Mapping[str, "BatchLayout"] = {}  # of the outputs that have stages of their own
-    # These four are None if each input is one image.
+    # These six are None if each input is one image.
     crop_rows: Array | None = None  # the row in the table of crops of each frame that is read
     input_offsets: Sequence[int] | None = None  # [inputs + 1] into the images
     region_offsets: Sequence[int] | None = None  # [inputs + 1] into the regions
     region_starts: Array | None = None  # [regions]: the first image of each
+    input_sizes: Array | None = None  # [inputs, 2]: the height and width of each, upright
+    steps: Array | None = None  # [images]: which of its clip's sampled frames or patches of frames
     # These two are None unless there are ROIs.
     crop_matrices: Array | None = None  # [images, 3, 3], from the source to each
     roi_numbers: Array | None = None  # [regions]: the index of each among its input's ROIs

@@ -160,6 +160,8 @@ class BatchPlanner:
             input_offsets=selection.input_offsets.tolist(),
             region_offsets=selection.region_offsets.tolist(),
             region_starts=selection.region_starts,
+            input_sizes=batch.input_sizes(inputs),
+            steps=selection.steps,
         )
         if batch.crop_matrices is not None:
             matrices = batch.crop_matrices[crops]

@@ -33,6 +33,7 @@ class Selection(NamedTuple):
     region_offsets: Array  # [inputs + 1] into the next two
     region_starts: Array  # [regions]: the line of `crops` for the first frame
     roi_numbers: Array  # [regions]: the index among the ROIs that the caller gave
+    steps: Array  # [n]: the number of each line among those of its region
 
 
 def offsets_of(counts: Sequence[int] | Array) -> Array:
@@ -185,7 +186,9 @@ class RaggedBatch:
         if self.samples is None and depth == 1:  # without frames, a region is one crop
             crops = first_crops[region_inputs] + roi_numbers
             starts = np.arange(len(crops))
-            return Selection(crops[:, None], region_offsets, region_offsets, starts, roi_numbers)
+            steps = np.zeros(len(crops), I64)
+            offsets = region_offsets
+            return Selection(crops[:, None], offsets, offsets, starts, roi_numbers, steps)
 
         step_counts = -(-frame_counts // depth)
         if pads:
@@ -201,7 +204,12 @@ class RaggedBatch:
         in_first_frame = first_crops[owners] + roi_numbers[region_offsets[owners] + regions]
         crops = in_first_frame[:, None] + frames * roi_counts[owners, None]
         region_starts = np.flatnonzero(steps == 0)
-        return Selection(crops, offsets_of(line_counts), region_offsets, region_starts, roi_numbers)
+        input_offsets = offsets_of(line_counts)
+        return Selection(crops, input_offsets, region_offsets, region_starts, roi_numbers, steps)
+
+    def input_sizes(self, inputs: list[int]) -> Array:
+        """Return the upright height and width of some inputs [inputs, 2]."""
+        return np.asarray(self.images.size[self._image_offsets()[inputs]])
 
     def locate_resized(self, crops: Array) -> tuple[list[int], Array, Array]:
         """Return where the resized images of some crops [n] are among those of their images.

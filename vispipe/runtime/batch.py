@@ -14,7 +14,9 @@ from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
 from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.inputs import arrays
-from vispipe.runtime.placement import Placement
+from vispipe.runtime.placement import Pictures, Placement
+from vispipe.runtime.source_boxes import boxes_to_source
+from vispipe.runtime.source_maps import maps_to_source
 
 # Callers use these two freely, so `object` would make them cast.
 SourceItem: TypeAlias = Any  # an item as the caller gave it
@@ -127,7 +129,7 @@ class Batch(Mapping[str, Any]):
         matrices = self._matrices
         counts = {len(matrices)}
         if self._placement and given.shape[:1] != (len(matrices),):
-            matrices = self._placement.picture_matrices()
+            matrices = self._placement.pictures().matrices
             counts.add(len(matrices))
         if given.ndim < 2 or (len(given), given.shape[-1]) != (len(matrices), 2):
             wanted = " or ".join(shape_text((count, "...", 2)) for count in sorted(counts))
@@ -136,6 +138,28 @@ class Batch(Mapping[str, Any]):
         with np.errstate(all="ignore"):  # a point may lie on a perspective's horizon
             mapped = np.insert(flat, 2, 1, axis=2) @ np.linalg.inv(matrices).mT
             return np.asarray(mapped[..., :2] / mapped[..., 2:]).reshape(given.shape)
+
+    def boxes_to_source(self, boxes: Any) -> list[LibraryArray]:
+        """Return each image's boxes [n, 4] in its upright pixels, clipped to it.
+
+        `boxes` has n x 4 numbers for each row of the output, as x0, y0, x1, y1 in the row's pixels.
+        An image gets those of all its rows, in order, and on the device where they are.
+        """
+        return boxes_to_source(self._pictures(), boxes)
+
+    def maps_to_source(self, maps: Any, fill: float | None = None) -> list[LibraryArray]:
+        """Return a map [C x] height x width for each image, given rows x [C x] H x W.
+
+        A map covers its whole row, at any resolution. Floats are resized bilinearly and averaged
+        where rows overlap, and integers are taken from the nearest cell. What the model did not see
+        is `fill`, by default 0 for floats and 255 for integers.
+        """
+        return maps_to_source(self._pictures(), maps, fill)
+
+    def _pictures(self) -> Pictures:
+        if self._placement is None:
+            raise Error('only images and clips have a source to go back to, not kind = "tensor"')
+        return self._placement.pictures()
 
     @cached_property
     def timings(self) -> dict[str, Any]:
@@ -181,7 +205,7 @@ class Decoded(list[LibraryArray]):
 
 
 def layout_of(batch: Batch) -> BatchLayout | None:
-    """Return where a whole batch's images lie, unless its inputs needed no geometry."""
+    """Return where a whole batch's images lie, unless its inputs are tensors."""
     return batch._placement.layout if batch._placement else None
 
 

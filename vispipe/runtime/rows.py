@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from vispipe.backends.interface import Run
+from vispipe.base.dtypes import I64
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.timings import Timings
 from vispipe.decode import host
@@ -171,8 +174,14 @@ class StackRows(Loaded):
         (stack,) = self._adopted
         return [(stack.dtype, stack.shape[1:])] * len(inputs)
 
+    def layout(self, inputs: list[int]) -> BatchLayout | None:
+        if isinstance(self._adopted, InputError) or not self.plan.is_image:
+            return None
+        sizes = np.full((len(inputs), 2), self._adopted[0].shape[1:3], I64)
+        return self.plan.collation.layout(sizes, sizes, np.ones(len(inputs), I64))
+
     def source(
-        self, inputs: list[int], positions: list[int], layout: None, branch: str | None = None
+        self, inputs: list[int], positions: list[int], layout: Any, branch: str | None = None
     ) -> Source:
         assert not isinstance(self._adopted, InputError)
         (stack,) = self._adopted

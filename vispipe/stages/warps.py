@@ -48,6 +48,8 @@ class Warp:
         self._keys = keys = {**warp.__kwdefaults__, **given}  # type: ignore[dict-item]
         self.size = pair(keys["size"])
         self.follows_boxes = keys["boxes"] != "crop"
+        # Where its matrices have the centre of the first pixel.
+        self.first_centre = 0.5 if keys["match"] == "pillow" else 0.0
 
     def around(self, boxes: Array) -> Array:
         """Return matrices, f64 [n, 3, 3], for boxes [n, 4] of left, top, right and bottom."""
