@@ -19,8 +19,10 @@ from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs.arrays import is_array
 from vispipe.inputs.items import PATHS, Content, items_of
+from vispipe.inputs.masks import mask_of, masks_of_stream
 from vispipe.inputs.rois import RoiArgument
 from vispipe.inputs.video import VideoInput
+from vispipe.plan.masks import MASKS
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch, Decoded
@@ -155,6 +157,7 @@ class Pipeline:
         out: Any = None,
         boxes: Any = None,
         transforms: Any = None,
+        masks: Any = None,
     ) -> Batch:
         """Process one batch.
 
@@ -166,13 +169,16 @@ class Pipeline:
         `out` is a buffer for the main output, or a mapping from outputs' names to buffers.
 
         With `boxes` (n x 4 for each image, as x0, y0, x1, y1) or `transforms` (n x 2 x 3 or
-        n x 3 x 3, for a `warp` stage), each image gives n rows.
+        n x 3 x 3, for a `warp` stage), each image gives n rows. `masks` has each image's labels,
+        which go through its geometry and give the output "masks".
         """
         engine = self._open()
         skips = _skips(on_error)
-        buffers = None if out is None else self._buffers(out)
+        buffers = None if out is None else self._buffers(out, masks is not None)
+        if masks is not None:
+            self._check_masks()
         items = items_of(images, self._plan.config.input)
-        work = take_all(self._plan, items, self._rois(boxes, transforms))
+        work = take_all(self._plan, items, self._rois(boxes, transforms), masks)
         work.tensors = inputs
         work.out = buffers
         work.stream = stream
@@ -180,12 +186,13 @@ class Pipeline:
         batch: Batch = engine.call(work)
         return batch
 
-    def _buffers(self, out: Any) -> Mapping[str, Any]:
+    def _buffers(self, out: Any, has_masks: bool) -> Mapping[str, Any]:
         output = self._plan.config.output
         buffers = out if isinstance(out, Mapping) else {output.name: out}
+        names = [output.name, *output.extra, *([MASKS] if has_masks else [])]
         for name in buffers:
-            if name != output.name and name not in output.extra:
-                raise InputError(str(unknown("output", name, [output.name, *output.extra])), "out")
+            if name not in names:
+                raise InputError(str(unknown("output", name, names)), "out")
         return buffers
 
     def decode(self, images: Any, on_error: OnError = "raise", stream: Any = None) -> Decoded:
@@ -220,13 +227,14 @@ class Pipeline:
         key: Callable[[Any], Any] | None = None,
         boxes: Any = None,
         transforms: Any = None,
+        masks: Any = None,
     ) -> Iterator[Batch]:
         """Process any number of inputs, lazily and in order, loading the next batches meanwhile.
 
         Positions in `indices` and `errors`, and along a per-call tensor's batch axis, count from
         the start of `items`. A batch ends early where the output's shape changes. With `key`, the
         items are rows of any kind and `key(row)` is the input; `Batch.sources` has the rows.
-        `boxes` and `transforms` are iterables in step with the items, or functions like `key`.
+        `boxes`, `transforms` and `masks` are iterables in step with them, or functions like `key`.
         Unless `batch_size` is given, a batch has 64 inputs, or 4 clips. A bad input raises once all
         those before it have been yielded, unless `on_error="skip"`.
         """
@@ -243,7 +251,11 @@ class Pipeline:
         items = items_of(items, policy)
         rois = self._rois(boxes, transforms)
         roi_series = rois.of_stream() if rois else None
-        intake = Intake(self._plan, not holds_its_items(items), key, roi_series)
+        mask_series = None
+        if masks is not None:
+            self._check_masks()
+            mask_series = masks_of_stream(masks)
+        intake = Intake(self._plan, not holds_its_items(items), key, roi_series, mask_series)
         chunks = chunks_of(items, size)
         return Prefetcher(self._open(), chunks, intake, skips, inputs, stream).batches()
 
@@ -255,11 +267,12 @@ class Pipeline:
         inputs: Mapping[str, Any] | None = None,
         boxes: Any = None,
         transforms: Any = None,
+        masks: Any = None,
     ) -> Future[Batch]:
         """Queue one input, to share a batch with others. The result is a Batch of one.
 
         While the queue is full this waits, or raises `queue.Full` after `timeout` seconds.
-        `inputs`, `boxes` and `transforms` are this image's own.
+        `inputs`, `boxes`, `transforms` and `masks` are this image's own.
         """
         self._open()
         if timeout is not None:
@@ -267,7 +280,12 @@ class Pipeline:
                 timeout = 0
             timeout = seconds("timeout", timeout)
         rois = self._rois(boxes, transforms)
-        return self._requests.submit(image, timeout, rois.of_one() if rois else None, inputs)
+        mask = None
+        if masks is not None:
+            self._check_masks()
+            is_listed = isinstance(masks, list | tuple) and len(masks) == 1
+            mask = mask_of(masks[0] if is_listed else masks)
+        return self._requests.submit(image, timeout, rois.of_one() if rois else None, mask, inputs)
 
     def warmup(self, dtype: Any = "f32") -> None:
         """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors.
@@ -330,6 +348,10 @@ class Pipeline:
         if not self._plan.collation.geometry.warp:
             raise ConfigError("`transforms` needs a config whose first stage is `warp`")
         return RoiArgument("transforms", transforms)
+
+    def _check_masks(self) -> Plan:
+        """Return the plan for masks, or raise ConfigError if the config takes none."""
+        return self._plan.masks
 
     def _open(self) -> Engine:
         if self._closed:

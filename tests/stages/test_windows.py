@@ -1,9 +1,13 @@
 """Sliding windows: `tiles` with an `overlap`."""
 
+import json
+import runpy
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image
-from support import assert_same_bits, noise, on_cpu, pixel_config, values
+from support import ROOT, assert_same_bits, needs_hub, noise, on_cpu, pixel_config, values
 
 import vispipe
 
@@ -70,3 +74,17 @@ def test_too_many_windows_fail_their_image_alone():
     batch = pipe(images, on_error="skip")
     assert "811,801 windows would have" in str(batch.errors[0])
     assert len(values(batch)) == 4
+
+
+def test_the_example_finds_a_thing_in_a_later_window(tmp_path, monkeypatch, capsys):
+    needs_hub("facebook/detr-resnet-50")
+    scene = Image.new("RGB", (1100, 640), "white")
+    scene.paste(Image.open(ROOT / "sample_images" / "chelsea.jpg").reduce(2), (800, 300))
+    scene.save(path := tmp_path / "scene.png")
+    monkeypatch.setattr(sys, "argv", ["small_objects.py", __file__, str(path)])
+    runpy.run_path(ROOT / "examples" / "small_objects.py", run_name="__main__")
+    out, err = capsys.readouterr()
+    assert "not an image" in err
+    ((file, box, label),) = (line.split("\t") for line in out.splitlines())
+    assert (file, label) == (str(path), "cat")
+    assert json.loads(box) == pytest.approx([800, 300, 1026, 450], abs=25)

@@ -15,6 +15,8 @@ from vispipe.stages.sampling import MAX_FRAMES, RULES
 FrameCount = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 SampleValue = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]  # 255 times it is finite
+# A mask's labels travel in 24 bits. The negative ones are for ignored pixels, such as -100.
+MIN_LABEL, MAX_LABEL = -255, (1 << 24) - 257
 # Beside true, false, "drop" and a colour, these say what other libraries do. Importers write them.
 ORIENTATIONS = ("files", "torchcodec", "torchvision", "tiff")
 ALPHAS = (
@@ -82,6 +84,9 @@ class Output:
     sample, with an axis for its pictures, and each clip one with an axis for its frames. With
     `pad_frames`, shorter clips then gain frames of zeros. `extra` adds outputs such as sizes and
     masks, each by its name and its kind or table.
+
+    `mask_fill` is the label of the border and the padding of a call's `masks`. `mask_filter` is
+    their filter where the `match` is one of torch's, which has two nearest ones.
     """
 
     name: Annotated[str, msgspec.Meta(min_length=1)] = "pixel_values"
@@ -90,6 +95,8 @@ class Output:
     nested: bool = False
     pad_frames: bool = False
     extra: dict[str, str | dict[str, Any]] = field(default_factory=dict)
+    mask_fill: Annotated[int, msgspec.Meta(ge=MIN_LABEL, le=MAX_LABEL)] = 255
+    mask_filter: Literal["nearest", "nearest-exact"] = "nearest"
 
 
 class DeclaredTensor(NamedTuple):
@@ -119,6 +126,7 @@ class Config:
     output: Output
     fused: bool = True  # otherwise each stage's result goes to memory, so that it can be timed
     is_retyped: bool = False  # whether the output's type is the caller's, and not the config's own
+    filler: int = 0  # the value of the output rows that only fill a stack
 
     def with_dtype(self, given: Any) -> "Config":
         """Return the config with another output type, unless that is None."""

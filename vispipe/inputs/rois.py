@@ -1,6 +1,7 @@
 """Reads the boxes or the matrices with which a caller takes regions of interest of each input."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from vispipe.base.dtypes import BOOL, F64, NAMES, Array
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.table import Rois
 from vispipe.inputs import arrays
+from vispipe.inputs.series import Series, check_count, series_of
 
 MAX_ROIS = 1 << 16  # of one image
 _SHAPES: dict[str, list[tuple[int, ...]]] = {"boxes": [(4,)], "transforms": [(2, 3), (3, 3)]}
@@ -31,16 +33,12 @@ class RoiArgument(NamedTuple):
         entries = list(entries)
         if count == 1 and len(entries) != 1:
             return [attempt(_read, self.name, entries)]
-        if len(entries) != count:
-            cause = f"it has {len(entries):,} entries for {count:,} images; give one for each"
-            raise InputError(cause, self.name)
+        check_count(self.name, len(entries), count)
         return [attempt(_read, self.name, entry) for entry in entries]
 
-    def of_stream(self) -> "RoiSeries":
-        if callable(self.given):
-            return RoiSeries(self.name, self.given, iter(()))
-        entries = iter(self._entries())
-        return RoiSeries(self.name, lambda row: next(entries, _END), entries)
+    def of_stream(self) -> Series[Rois]:
+        given = self.given if callable(self.given) else self._entries()
+        return series_of(self.name, given, partial(attempt, _read, self.name))
 
     def _entries(self) -> Any:
         given = self.given
@@ -51,26 +49,6 @@ class RoiArgument(NamedTuple):
         if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
             raise InputError(f"expected one entry for each image, not {_kind(given)}", self.name)
         return given
-
-
-_END = object()
-
-
-class RoiSeries(NamedTuple):
-    """The ROIs of the inputs that `map` takes, one input after another."""
-
-    name: str
-    entry_of: Callable[[Any], Any]
-    rest: Iterator[Any]
-
-    def take(self, row: Any) -> Rois:
-        if (entry := self.entry_of(row)) is _END:
-            raise InputError("it has fewer entries than there are images", self.name)
-        return attempt(_read, self.name, entry)
-
-    def check_end(self) -> None:
-        if next(self.rest, _END) is not _END:
-            raise InputError("it has more entries than there are images", self.name)
 
 
 def _kept(entry: Any) -> Any:

@@ -17,6 +17,7 @@ from vispipe.expr.graph import (
 from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
 from vispipe.plan.batches import BatchPlanner
+from vispipe.plan.masks import mask_config
 from vispipe.plan.mixed import Padded
 from vispipe.plan.rules import branches_of, collation_of
 from vispipe.plan.trace import Trace
@@ -54,6 +55,11 @@ class Plan:
     def bare(self) -> "Plan":
         """The plan that only decodes this one's images."""
         return Plan(Config(self.config.name, self.config.input, {}, [], Output()))
+
+    @cached_property
+    def masks(self) -> "Plan":
+        """The plan that takes labels through this one's geometry."""
+        return Plan(mask_config(self.config))
 
     def takes_stacks_of(self, shape: Sequence[int]) -> bool:
         """Return whether inputs of this shape need no check or change before the program."""

@@ -156,7 +156,8 @@ class Trace:
         result = self.rewriter.into_choices(x.to(dtype), x, self.earlier)
         if has_padding_rows:
             is_real = load(Leaf("the padding rows", (BATCH,), BOOL, recipe=Inside(BATCH)))
-            result = where(is_real, result, constant(np.zeros((), dtype))).like(result)
+            filler = np.full((), self.config.filler, dtype)
+            result = where(is_real, result, constant(filler)).like(result)
         functions = {call.stage.function for call in self.config.calls}
         is_image = self.config.input.kind != "tensor"
         is_arranged = output.layout or (is_image and layout.transpose not in functions)

@@ -209,6 +209,11 @@ def layout_of(batch: Batch) -> BatchLayout | None:
     return batch._placement.layout if batch._placement else None
 
 
+def result_of(batch: Batch, name: str) -> Result:
+    """Return one of a batch's outputs, so that another batch can have it."""
+    return batch._results[name]
+
+
 def timings_of(batch: Batch) -> Timings:
     """Return the spans of a batch, to which more can be added."""
     return batch._timings

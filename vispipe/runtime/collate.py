@@ -11,7 +11,8 @@ from vispipe.base.errors import InputError, shape_text
 from vispipe.base.timings import Timings
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs.items import name_of
-from vispipe.runtime.batch import Batch, Decoded
+from vispipe.plan.masks import MASKS
+from vispipe.runtime.batch import Batch, Decoded, result_of
 from vispipe.runtime.call import Call, TensorSpec
 from vispipe.runtime.placement import Placement
 from vispipe.runtime.rows import ImageRows, Loaded
@@ -143,6 +144,10 @@ class _Collator:
             results[name] = result
             if offsets is not None:
                 splits[name] = list(itertools.pairwise(offsets))
+        masks = self._loaded.masks
+        if masks and (of_masks := masks.batch_of(valid, call.out.get(MASKS))):
+            results[MASKS] = result_of(of_masks, MASKS)
+            splits[MASKS] = of_masks.splits[MASKS]
         errors = {}
         if len(valid) < len(span):
             errors = named_errors({i: self._errors[i] for i in span if i in self._errors}, work)

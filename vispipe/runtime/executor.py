@@ -6,7 +6,9 @@ A user's function comes after the last phase, in `Engine.apply_functions`.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from vispipe.backends.interface import Backend
@@ -16,6 +18,7 @@ from vispipe.decode.probe import probe
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
 from vispipe.runtime.clips import Expanded, decode_clips, expand_clips, parts_of
+from vispipe.runtime.masks import Masks
 from vispipe.runtime.rows import ImageRows, Loaded, StackRows, TensorRows
 from vispipe.runtime.work import Work
 
@@ -79,6 +82,9 @@ class PendingBatch:
             if plan.is_video:
                 decode_clips(batch, policy, backend, timings)
             run.pixels(images, work.max_cpu_pixels)
+            if work.masks is not None:
+                run_masks = partial(_result_of, plan.masks, backend, program)
+                self.loaded.masks = Masks(work, images, policy, backend.workers, run_masks)
         yield Phase.LOADED
 
         # Program. The GPU's decoders seldom give a file up, so it is queued before their status is
@@ -105,3 +111,10 @@ class PendingBatch:
         # The generator refers to this batch, and closing it frees nothing in Python 3.12.3.
         self._phases = iter(())
         self._run.close()
+
+
+def _result_of(plan: Plan, backend: Backend, program: ProgramStep, work: Work) -> Any:
+    """Take a batch that is part of another through all its phases, and return its one result."""
+    with closing(PendingBatch(plan, backend, work, program)) as pending:
+        pending.advance(Phase.DONE)
+        return next(pending.results)

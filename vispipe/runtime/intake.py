@@ -8,16 +8,18 @@ from vispipe.base.table import Rois
 from vispipe.inputs import arrays
 from vispipe.inputs.columns import Column
 from vispipe.inputs.items import Content, content_of, contents_of
-from vispipe.inputs.rois import RoiArgument, RoiSeries
+from vispipe.inputs.masks import masks_of_batch
+from vispipe.inputs.rois import RoiArgument
+from vispipe.inputs.series import Series
 from vispipe.plan.plan import Plan
 from vispipe.runtime.snapshots import holds_its_items, is_part_of, snapshot
 from vispipe.runtime.work import Work
 
 
-def take_all(plan: Plan, items: Iterable[Any], rois: RoiArgument | None) -> Work:
+def take_all(plan: Plan, items: Iterable[Any], rois: RoiArgument | None, masks: Any = None) -> Work:
     """Return the work for all of some items."""
     policy = plan.config.input
-    if type(items) is not list and not rois and _is_plain_stack(plan, items):
+    if type(items) is not list and not rois and masks is None and _is_plain_stack(plan, items):
         stack: Any = items
         return Work(_StackItems(stack), [stack], is_stack=True)
     if type(items) is list or holds_its_items(items):
@@ -29,6 +31,8 @@ def take_all(plan: Plan, items: Iterable[Any], rois: RoiArgument | None) -> Work
         if intake.failure:
             raise intake.failure
     work.rois = rois.of_batch(len(work.items)) if rois else default_rois(plan, len(work.items))
+    if masks is not None:
+        work.masks = masks_of_batch(masks, len(work.items))
     return work
 
 
@@ -72,18 +76,20 @@ class Intake:
         plan: Plan,
         are_borrowed: bool,
         key: Callable[[Any], Any] | None = None,
-        rois: RoiSeries | None = None,
+        rois: Series[Rois] | None = None,
+        masks: Series[Content] | None = None,
     ) -> None:
         self._plan = plan
         self._are_borrowed = are_borrowed
         self._key = key
         self._rois = rois
+        self._masks = masks
         self.count = 0  # of the inputs so far
         self.failure: Exception | None = None  # of the caller's code
 
     def take(self, chunk: Iterable[Any]) -> Work:
         """Return the work for a chunk's sources, up to any failure of the caller's code."""
-        if type(chunk) is Column and not (self._key or self._rois):
+        if type(chunk) is Column and not (self._key or self._rois or self._masks):
             work = Work(chunk, contents_of(chunk, self._plan.config.input))
         else:
             work = self._take_each(chunk)
@@ -100,6 +106,7 @@ class Intake:
         items: list[object] = []
         contents: list[Content] = []
         rois: list[Rois] = []
+        masks: list[Content] = []
         try:
             for source in chunk:
                 item = key(source) if key else source
@@ -109,11 +116,14 @@ class Intake:
                     content = snapshot(content, policy)
                 if self._rois:
                     rois.append(self._rois.take(source))
+                if self._masks:
+                    masks.append(self._masks.take(source))
                 contents.append(content)
                 items.append(item)
                 sources.append(source)
-            if self._rois and not sources:
-                self._rois.check_end()
+            for series in (self._rois, self._masks):
+                if series and not sources:
+                    series.check_end()
         except Exception as error:
             self.failure = error
-        return Work(items, contents, rois, sources=sources)
+        return Work(items, contents, rois[: len(items)], masks or None, sources)

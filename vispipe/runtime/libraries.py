@@ -28,7 +28,8 @@ def _astype(array: Any, dtype: DType) -> Any:
 
 
 def _dtype(array: Any) -> DType:
-    return np.dtype(array.dtype)
+    dtype: DType = array.dtype
+    return dtype
 
 
 _NUMPY = Library(np, arrays.to_host, np.asarray, _astype, np.full, _dtype)

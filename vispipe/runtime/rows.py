@@ -17,6 +17,7 @@ from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
 from vispipe.runtime.call import Source, TensorSpec
+from vispipe.runtime.masks import Masks
 
 
 class Loaded(Protocol):
@@ -24,6 +25,7 @@ class Loaded(Protocol):
 
     plan: Plan
     run: Run
+    masks: Masks | None = None
 
     def errors(self) -> dict[int, InputError]:
         """Return a new mapping with the error of each input that has failed so far."""
@@ -58,7 +60,8 @@ class ImageRows(Loaded):
         self.batch = batch
 
     def errors(self) -> dict[int, InputError]:
-        return self.batch.errors()
+        errors = self.batch.errors()
+        return self.masks.errors() | errors if self.masks else errors
 
     def roi_errors(self) -> dict[int, dict[int, InputError]]:
         return self.batch.roi_errors()

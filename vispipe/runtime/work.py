@@ -18,6 +18,7 @@ class Work:
     items: Sequence[Any]  # as they were given, by which errors name them
     contents: Sequence[Content]  # or one array, if it `is_stack`
     rois: Sequence[Rois] | None = None
+    masks: Sequence[Content | None] | None = None  # None for a request that has none
     sources: Sequence[Any] | None = None  # for `Batch.sources`, if those are not the items
     is_stack: bool = False  # whether the inputs need no geometry, and lie in one array
     first_position: int = 0  # of the first input, among all of the caller's

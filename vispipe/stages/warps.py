@@ -10,13 +10,14 @@ from vispipe.base.errors import ConfigError
 from vispipe.geometry import warps
 from vispipe.geometry.pose import pose_matrices
 from vispipe.geometry.views import View
-from vispipe.stages.geometry import Fill, Size, colour, pair, resized
+from vispipe.stages.geometry import Fill, Filter, Size, colour, pair, resized
 from vispipe.stages.registry import StageKind, stage
 
 
 @stage(StageKind.GEOMETRY)
 def warp(
     view: View,
+    stretch: Filter = "bilinear",
     *,
     size: Size,
     filter: Literal["nearest", "bilinear", "bicubic"] = "bilinear",
@@ -38,7 +39,7 @@ def warp(
         offered = ", ".join(warps.MATCHES[match])
         raise ConfigError(f"key 'filter': {match} has no {filter}; it has {offered}")
     # A crop that a matrix has made has this size already.
-    return resized(view, pair(size), "bilinear", "opencv")
+    return resized(view, pair(size), stretch, "opencv")
 
 
 class Warp:

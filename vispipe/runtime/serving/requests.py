@@ -39,6 +39,7 @@ class _Request(NamedTuple):
     item: Any
     content: Content
     rois: Rois
+    mask: Content | None
     tensors: Tensors
     waits: list[Callable[[], None]]  # each returns once an array on a GPU has been written
     start: float
@@ -75,7 +76,7 @@ class Requests:
         self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, has_function)
 
     def submit(
-        self, item: Any, timeout: float | None, rois: Rois, tensors: Tensors
+        self, item: Any, timeout: float | None, rois: Rois, mask: Content | None, tensors: Tensors
     ) -> Future[Batch]:
         content = content_of(item, self._engine.plan.config.input)
         waits: list[Callable[[], None]] = []
@@ -83,7 +84,7 @@ class Requests:
             content = self._handed_over(content, waits)
         if tensors:
             tensors = {name: self._handed_over(array, waits) for name, array in tensors.items()}
-        request = _Request(item, content, rois, tensors, waits, time.perf_counter())
+        request = _Request(item, content, rois, mask, tensors, waits, time.perf_counter())
         return self.batcher.submit(request, timeout)
 
     def _handed_over(self, content: Any, waits: list[Callable[[], None]]) -> Any:
@@ -99,12 +100,17 @@ class Requests:
 
     def _work(self, requests: list[_Request]) -> Work:
         plan = self._engine.plan
-        items, contents, rois, tensors, *_ = zip(*requests, strict=True)
+        items, contents, rois, masks, tensors, *_ = zip(*requests, strict=True)
         work = Work(items, contents, rois, stream=self._engine.backend.own_stream)
         if set(map(type, rois)) == {NoneType}:
             work.rois = default_rois(plan, len(requests))
         # A request's result must not depend on its neighbours, as padding to theirs would.
-        if plan.collation.depends_on_batch or any(tensors):
+        are_apart = plan.collation.depends_on_batch or any(tensors)
+        kinds_of_masks = set(map(type, masks))
+        if kinds_of_masks != {NoneType}:
+            work.masks = masks
+            are_apart |= NoneType in kinds_of_masks or plan.masks.collation.depends_on_batch
+        if are_apart:
             work.tensors_by_input = tensors
         return work
 
@@ -164,9 +170,12 @@ class Requests:
         engine = self._engine
         outcome: Batch | Exception
         try:
-            # Decoding comes first, so that it holds none of the device's call slots.
-            pixels = attempt(host.pixels, request.content, engine.plan.config.input)
-            batch = engine.run(self._work([request._replace(content=pixels)]))
+            # Decoding comes first, so that it holds none of the device's call slots. But a mask
+            # needs the orientation that only the file has.
+            content = request.content
+            if request.mask is None:
+                content = attempt(host.pixels, content, engine.plan.config.input)
+            batch = engine.run(self._work([request._replace(content=content)]))
             (outcome,) = single_inputs(engine.apply_functions(batch))
         except Exception as error:
             outcome = error
