@@ -82,7 +82,7 @@ def test_the_example_finds_a_thing_in_a_later_window(tmp_path, monkeypatch, caps
     scene.paste(Image.open(ROOT / "sample_images" / "chelsea.jpg").reduce(2), (800, 300))
     scene.save(path := tmp_path / "scene.png")
     monkeypatch.setattr(sys, "argv", ["small_objects.py", __file__, str(path)])
-    runpy.run_path(ROOT / "examples" / "small_objects.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / "small_objects.py"), run_name="__main__")
     out, err = capsys.readouterr()
     assert "not an image" in err
     ((file, box, label),) = (line.split("\t") for line in out.splitlines())
