@@ -17,8 +17,8 @@ import vispipe
 # A folder imports only from those before it.
 LAYERS = [
     *("base", "geometry", "expr", "stages", "config", "importers", "plan", "inputs", "decode"),
-    *("backends", "runtime", "sources", "pipeline", "jobs", "integrations", "tools", "golden"),
-    *("pytest_plugin", "__init__", "cli", "__main__"),
+    *("backends", "runtime", "sources", "pipeline", "models", "jobs", "server", "integrations"),
+    *("tools", "golden", "pytest_plugin", "__init__", "cli", "__main__"),
 ]
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 MANUAL = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,6 +60,9 @@ def test_the_public_names():
         "Pipeline",
         "Planes",
         "accelerate",
+        "frames",
+        "load",
+        "read",
         "read_output",
     ]
 

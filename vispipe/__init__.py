@@ -14,6 +14,9 @@ __all__ = [
     "Pipeline",
     "Planes",
     "accelerate",
+    "frames",
+    "load",
+    "read",
     "read_output",
 ]
 
@@ -23,6 +26,9 @@ _HOMES = {
     "Pipeline": "pipeline",
     "Planes": "inputs.planes",
     "accelerate": "integrations.accelerated",
+    "frames": "sources.frames",
+    "load": "models.loading",
+    "read": "sources.reading",
     "read_output": "jobs.reader",
 }
 
@@ -30,8 +36,11 @@ if TYPE_CHECKING:
     from vispipe.inputs.planes import Planes
     from vispipe.integrations.accelerated import accelerate
     from vispipe.jobs.reader import read_output
+    from vispipe.models.loading import load
     from vispipe.pipeline import Pipeline
     from vispipe.runtime.batch import Batch
+    from vispipe.sources.frames import frames
+    from vispipe.sources.reading import read
 else:
 
     def __getattr__(name: str) -> object:
