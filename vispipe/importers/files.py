@@ -54,9 +54,28 @@ def find(
         return in_repository(source, partial(_local, path))
     if os.path.lexists(source):
         return _video_file(path) if kind == "video" else _in_file(path)
+    return in_repository(source, _hub_reader(source, revision, subfolder))
+
+
+def model_settings(source: str, revision: str | None = None) -> JsonObject:
+    """Return the config.json of a model's folder, or of a model on the Hub."""
+    if os.path.isdir(source):
+        if (settings := _local(Path(source), _MODEL)) is None:
+            raise ConfigError(f"it has no {_MODEL}, so it is not a model's folder")
+    elif os.path.lexists(source):
+        raise ConfigError(f"it is a file; give the model's folder, which has its {_MODEL}")
+    elif (settings := _hub_reader(source, revision, None)(_MODEL)) is None:
+        raise ConfigError(
+            f"no such folder, and no {_MODEL} under this name on the Hugging Face Hub"
+        )
+    return settings
+
+
+def _hub_reader(source: str, revision: str | None, subfolder: str | None) -> Reader:
+    path = Path(source)
     if path.suffix == ".json" or len(path.parts) > 2 or path.is_absolute():
         raise ConfigError("no such file or folder")
-    return in_repository(source, partial(_hub, source, revision, subfolder))
+    return partial(_hub, source, revision, subfolder)
 
 
 def _in_file(path: Path) -> LoadedSettings:

@@ -11,7 +11,8 @@ T = TypeVar("T")
 def accelerate(processor: T, device: str = "auto", dtype: Any = None) -> T:
     """Return a copy of a transformers processor that gives the same results, through vispipe.
 
-    `processor` is an image or video processor, or a multimodal one that holds such. Tensors are
+    `processor` is an image or video processor, or a multimodal one that holds such. It may also be
+    a pipeline of transformers or a SentenceTransformer, whose copy shares the model. Tensors are
     returned on `device`, with floats in `dtype` if that is given. A call that vispipe cannot match
     goes to the processor's own code, and each cause of that is logged once.
     """
@@ -22,6 +23,7 @@ def accelerate(processor: T, device: str = "auto", dtype: Any = None) -> T:
         raise ConfigError(
             f"accelerate needs {error.name}; run: pip install torch torchvision transformers"
         ) from None
-    from vispipe.integrations import stand_ins
+    from vispipe.integrations import holders, stand_ins
 
-    return stand_ins.of(processor, device, dtype)  # type: ignore[no-any-return]
+    make = holders.accelerated if holders.is_holder(processor) else stand_ins.of
+    return make(processor, device, dtype)  # type: ignore[no-any-return]

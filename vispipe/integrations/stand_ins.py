@@ -17,6 +17,12 @@ _MAX_UNPICKLED = 8  # the classes and targets whose servers outlive their unpick
 _PARTS = ("image_processor", "video_processor")
 
 
+def takes(thing: Any) -> bool:
+    """Return whether an object is a processor of images or video, or holds one as its part."""
+    parts = [getattr(thing, name, None) for name in _PARTS]
+    return any(live.is_a(part, "BaseImageProcessor") for part in (thing, *parts))
+
+
 def of(processor: Any, device: str, dtype: Any) -> Any:
     """Return the stand-in for a processor. The arguments are those of `accelerate`."""
     releases.check_installed()

@@ -1,0 +1,1 @@
+"""Pipelines with a model attached. This is the only code that runs one."""

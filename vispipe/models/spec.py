@@ -1,0 +1,205 @@
+"""A command line's MODEL and its options, and the function that opens it on a device."""
+
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from vispipe.base import dtypes
+from vispipe.base.errors import ConfigError, DeviceError, InputError, quoted
+from vispipe.base.schema import located
+from vispipe.config import reader as configs
+from vispipe.config.model import Config
+from vispipe.inputs import arrays
+from vispipe.models import loading, onnx, user_functions
+from vispipe.models.classes import Classes
+from vispipe.models.fingerprint import Digest
+from vispipe.models.libraries import failing_as
+from vispipe.models.tasks import table
+from vispipe.models.tasks.options import Options
+from vispipe.models.tasks.table import Task
+from vispipe.pipeline import Pipeline, plan_of
+from vispipe.runtime.batch import Batch
+from vispipe.runtime.functions import Function
+
+_log = logging.getLogger("vispipe")
+# These keys of a config.json say where and how it was saved, and not what the model computes.
+_PROVENANCE = ("_name_or_path", "transformers_version")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What a user has asked for. It is small and pickles, so that each worker can open it.
+
+    `model` is what `load` takes or, with a `config`, an .onnx file or a `module:function`.
+    `config` is a preset's name or a file. Relative paths and modules are found from `folder`.
+    With `class_numbers`, a task that gives "labels" also gives their numbers, as "classes".
+    """
+
+    model: str
+    task: str | None = None
+    config: str | None = None
+    dtype: str | None = None
+    threshold: float | None = None
+    revision: str | None = None
+    top_k: int | None = None
+    class_numbers: bool = False
+    folder: str = field(default_factory=os.getcwd)
+
+
+class OpenModel(NamedTuple):
+    """A model on a device. Close its pipeline when it has done."""
+
+    pipeline: Pipeline
+    name: str
+    task: str | None  # None if the outputs are a graph's or a function's own
+    classes: Classes
+    # Of the weights, the task and its options. With the config's, it tells all models apart.
+    fingerprint: str
+
+    @property
+    def config(self) -> Config:
+        """The preprocessing, in the type that the model takes."""
+        return plan_of(self.pipeline).config
+
+
+def open_model(spec: ModelSpec, device: str = "auto", **limits: Any) -> OpenModel:
+    """Open a model, with a Pipeline's limits. Every failure is a `vispipe.Error`."""
+    device = str(device).lower()
+    config = None
+    if spec.config is not None:
+        config = configs.load_standalone(_found(spec.config, spec.folder))
+    is_folder = os.path.isdir(os.path.join(spec.folder, spec.model))
+    is_graph = spec.model.lower().endswith(".onnx") and not is_folder
+    is_function = user_functions.NAME.fullmatch(spec.model) and not is_folder
+    if not (is_graph or is_function):
+        return _checkpoint(spec, config, device, limits)
+    with located(spec.model):
+        if config is None:
+            raise ConfigError("it has no preprocessing of its own, so give that with --config")
+        if spec.revision is not None:
+            raise ConfigError("--revision is for a model on the Hugging Face Hub")
+        task = None if spec.task is None else table.named(spec.task)
+        if task and not task.of_array:
+            raise ConfigError(f"the task {task.name!r} is only for a model of transformers")
+        options = table.options_for(task, _given_options(spec))
+        loading.check_limits(limits)
+        digest = _digest_of_task(task, options)
+        opener = _graph if is_graph else _user_function
+        preprocessing, function = opener(spec, config, device, limits, digest)
+        with preprocessing:
+            if task:
+                function = _WithTask(function, task.name, options)
+            if is_graph:
+                _try_if_size_is_fixed(preprocessing, function)
+            pipeline = preprocessing.then(function)
+    return OpenModel(pipeline, spec.model, spec.task, Classes(), digest.text())
+
+
+def _checkpoint(
+    spec: ModelSpec, config: Config | None, device: str, limits: Mapping[str, Any]
+) -> OpenModel:
+    source = _found(spec.model, spec.folder)
+    pipeline, network, task, options = loading.attach(
+        source,
+        spec.task,
+        device,
+        spec.dtype,
+        _given_options(spec),
+        limits,
+        spec.revision,
+        config=config,
+    )
+    digest = _digest_of_task(task, options)
+    digest.add_json({k: value for k, value in network.settings.items() if k not in _PROVENANCE})
+    digest.add_weights(network.module)
+    return OpenModel(pipeline, spec.model, task.name, network.classes, digest.text())
+
+
+def _graph(
+    spec: ModelSpec, config: Config, device: str, limits: Mapping[str, Any], digest: Digest
+) -> tuple[Pipeline, Function]:
+    path = Path(spec.folder, spec.model)
+    chosen = "cpu" if device == "auto" and not onnx.has_cuda() else loading.resolved(device)
+    try:
+        graph = onnx.Graph(path, config, chosen)
+    except DeviceError as error:
+        if device != "auto":
+            raise
+        _log.warning("running on the CPU: %s", error)
+        chosen = "cpu"
+        graph = onnx.Graph(path, config, chosen)
+    taken = graph.config.output.dtype
+    if spec.dtype is not None and dtypes.named(spec.dtype) != dtypes.parse(taken):
+        raise ConfigError(f"the graph takes {taken}, which --dtype cannot change")
+    with failing_as("it cannot be read"):
+        for file in (path, *onnx.external_files(path)):
+            digest.add_file(file)
+    return Pipeline(graph.config, chosen, **limits), graph
+
+
+def _user_function(
+    spec: ModelSpec, config: Config, device: str, limits: Mapping[str, Any], digest: Digest
+) -> tuple[Pipeline, Function]:
+    function = user_functions.find(spec.model, spec.folder)
+    with failing_as("its source and its weights cannot be read"):
+        user_functions.add_to(digest, spec.model, function)
+    return Pipeline(config, device, spec.dtype, **limits), function
+
+
+class _WithTask(NamedTuple):
+    """A function whose one array, of logits or vectors, becomes a task's outputs."""
+
+    function: Function
+    task_name: str
+    options: Options
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        task = table.TASKS[self.task_name]
+        assert task.of_array
+        output = self.function(batch)
+        if isinstance(output, Mapping):
+            names = [*output] if len(output) == 1 else [x for x in task.array_names if x in output]
+            if not names:
+                raise ConfigError(
+                    f"to {task.name}, the model must give one output, or one that is named "
+                    f"{' or '.join(task.array_names)}; it gives {quoted(list(output))}"
+                )
+            output = output[names[0]]
+        if not (arrays.is_array(output) and getattr(output, "shape", ())):
+            raise ConfigError(f"to {task.name}, the model must give an array, not {quoted(output)}")
+        return task.of_array(self.options, output)
+
+
+def _try_if_size_is_fixed(preprocessing: Pipeline, function: Function) -> None:
+    """Run a test image. If the config's shapes depend on the image, its failure proves nothing."""
+    if plan_of(preprocessing).config.input.kind != "image":
+        return
+    with suppress(InputError):
+        wide = loading.example_batch(preprocessing)
+        tall = loading.example_batch(preprocessing, height=331, width=97)
+        if [x.shape for x in wide.values()] == [x.shape for x in tall.values()]:
+            function(wide)
+
+
+def _found(name: str, folder: str) -> str:
+    """Return a name as a path that holds in this process, if it is that of a file in a folder."""
+    path = os.path.join(folder, name)
+    return path if folder != os.getcwd() and os.path.exists(path) else name
+
+
+def _given_options(spec: ModelSpec) -> dict[str, Any]:
+    numbers = spec.class_numbers or None
+    return {"top_k": spec.top_k, "threshold": spec.threshold, "class_numbers": numbers}
+
+
+def _digest_of_task(task: Task | None, options: Options) -> Digest:
+    """Options at their defaults are left out, so that a new one changes no fingerprint."""
+    defaults = vars(Options())
+    changed = {name: value for name, value in vars(options).items() if value != defaults[name]}
+    digest = Digest()
+    digest.add_json([task and task.name, changed])
+    return digest

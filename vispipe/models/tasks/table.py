@@ -1,0 +1,93 @@
+"""The table of tasks, and which of them a model does."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from vispipe.base.errors import ConfigError, unknown
+from vispipe.config.model import Config
+from vispipe.models.network import Network
+from vispipe.models.tasks import classify, detect, embed
+from vispipe.models.tasks.options import Options
+from vispipe.runtime.functions import Function
+
+
+def _whole(thing: Any) -> Any:
+    return thing
+
+
+class Task(NamedTuple):
+    """One thing that a model can be asked."""
+
+    name: str
+    head: str  # what the names of transformers' classes for it contain; empty if any will do
+    function: Callable[[Network, Config, Options], Function]  # makes what `then` is given
+    options: tuple[str, ...] = ()  # those of `Options` that it reads
+    part: Callable[[Any], Any] = _whole  # gives the part of a model that it runs
+    input: Mapping[str, Any] = {}  # keys of `[input]` that replace the checkpoint's
+    amended: Callable[[Config], Config] = _whole  # adds the outputs that the function needs
+    # For a model that is only a graph or a function: what makes the task's outputs from an array,
+    # and the names under which that array is looked for among several.
+    of_array: Callable[[Options, Any], dict[str, Any]] | None = None
+    array_names: tuple[str, ...] = ()
+
+
+_ROWS = (
+    Task(
+        "embed",
+        "",
+        embed.Embed,
+        part=embed.encoder_of,
+        of_array=embed.of_vectors,
+        array_names=("embedding", "image_embeds", "pooler_output"),
+    ),
+    Task(
+        "classify",
+        "ForImageClassification",
+        classify.Classify,
+        options=("top_k", "class_numbers"),
+        of_array=classify.of_logits,
+        array_names=("logits",),
+    ),
+    Task(
+        "detect",
+        "ForObjectDetection",
+        detect.Detect,
+        options=("threshold", "class_numbers"),
+        input={"orientation": True},
+        amended=detect.with_sizes,
+    ),
+)
+TASKS = {task.name: task for task in _ROWS}
+
+
+def named(name: object) -> Task:
+    if not isinstance(name, str) or name not in TASKS:
+        raise unknown("task", name, TASKS)
+    return TASKS[name]
+
+
+def for_class(class_names: Sequence[str], wanted: Task | None) -> Task:
+    """Return the task of a model of transformers, given the names of its class and its bases."""
+    names = " ".join(class_names)
+    own = next((task for task in TASKS.values() if task.head and task.head in names), None)
+    if wanted is None:
+        if own is None and re.search("For[A-Z]", names):
+            raise ConfigError(
+                f"no task is for a {class_names[0]}; the task 'embed' would run it without its head"
+            )
+        return own or TASKS["embed"]
+    if wanted.head and wanted is not own:
+        raise ConfigError(f"it is a {class_names[0]}, which has no head to {wanted.name} with")
+    return wanted
+
+
+def options_for(task: Task | None, given: Mapping[str, Any]) -> Options:
+    """Return a task's options. None stands for a default, and one that it lacks is an error."""
+    chosen = {name: value for name, value in given.items() if value is not None}
+    for name in chosen:
+        if task is None or name not in task.options:
+            users = " or ".join(repr(row.name) for row in TASKS.values() if name in row.options)
+            actual = "no task is given" if task is None else f"the task is {task.name!r}"
+            raise ConfigError(f"{name} is for the task {users}, but {actual}")
+    return Options(**chosen)
