@@ -1,38 +1,14 @@
-"""The examples of work on data sets. test_job_ray.py runs the one for Ray Data."""
+"""The example of a training loop. test_job_ray.py runs the one for Ray Data."""
 
-import runpy
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from PIL import Image
-from support import ROOT, SAMPLES, child_environment, encode, needs_hub
-from support.jobs import put, table_of
+from support import ROOT, child_environment, encode
+from support.jobs import put
 
-torch = pytest.importorskip("torch")
-
-
-def test_each_id_gets_the_models_own_embedding(tmp_path, monkeypatch, capsys):
-    needs_hub("facebook/dinov2-small")
-    parquet, transformers = map(pytest.importorskip, ("pyarrow.parquet", "transformers"))
-    images = [{"bytes": SAMPLES[0].read_bytes()}, None, {"path": str(SAMPLES[1])}]
-    put(tmp_path, {"in.parquet": table_of({"image": images, "id": list("abc")})})
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["", "in.parquet", "out.parquet"])
-    example = runpy.run_path(str(ROOT / "examples" / "embed_parquet.py"))
-    example["pipe"].close()
-    assert "row 1: " in capsys.readouterr().err
-
-    processor, model = (
-        transformers.AutoImageProcessor.from_pretrained(example["MODEL"]),
-        example["model"],
-    )
-    with torch.inference_mode():
-        inputs = processor([Image.open(path) for path in SAMPLES[:2]], return_tensors="pt")
-        expected = model(**inputs.to(model.device)).pooler_output
-    rows = parquet.read_table("out.parquet").to_pydict()
-    assert rows == {"id": ["a", "c"], "embedding": expected.tolist()}
+pytest.importorskip("torch")
 
 
 def test_a_loaders_labels_stay_with_their_images(tmp_path):

@@ -88,7 +88,7 @@ class Classes:
 
 
 def imagenet(count: int) -> tuple[Sequence[str], Sequence[str]]:
-    """Return the WordNet ids and the names of the ImageNet with so many classes, if there is one."""
+    """Return the WordNet ids and the names of the ImageNet with so many classes, or else none."""
     require("timm")
     data = import_module("timm.data")
     subset = data.infer_imagenet_subset({"num_classes": count})

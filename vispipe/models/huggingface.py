@@ -1,6 +1,8 @@
 """Models of transformers, from a checkpoint or live."""
 
+import inspect
 import itertools
+import re
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any, Literal
@@ -13,8 +15,7 @@ from vispipe.importers.huggingface import releases
 from vispipe.models.classes import Classes
 from vispipe.models.libraries import failing_as, quietly, require
 from vispipe.models.network import Network
-from vispipe.models.tasks import table
-from vispipe.models.tasks.table import Task
+from vispipe.models.tasks.table import TASKS, Task
 
 _NO_CODE = "vispipe never runs a checkpoint's code"
 _MAX_NAMED = 3  # the missing weights that an error lists
@@ -32,7 +33,7 @@ def task_of_checkpoint(settings: JsonObject, wanted: Task | None) -> Task:
     if kernel := next(_hub_kernels(settings), None):
         raise ConfigError(f"its config.json asks for the kernel {quoted(kernel)}, and {_NO_CODE}")
     if saved_class := _saved_class(settings):
-        return table.for_class([saved_class.__name__], wanted)
+        return _task_of_class(saved_class, wanted)
     if "auto_map" in settings:
         raise ConfigError(f"its class is defined by code of its own, and {_NO_CODE}")
     if wanted is None:
@@ -73,7 +74,7 @@ def from_checkpoint(
 
 def task_of_live(model: Any, wanted: Task | None) -> Task:
     releases.check_installed()
-    return table.for_class([kind.__name__ for kind in type(model).__mro__], wanted)
+    return _task_of_class(type(model), wanted)
 
 
 def from_live(model: Any, task: Task, dtype: DType | None) -> Network:
@@ -86,6 +87,23 @@ def default_backend(source: str, revision: str | None) -> Literal["torchvision",
         return "torchvision"
     saved_class = files.find(source, revision).settings.get("image_processor_type")
     return "torchvision" if str(saved_class).endswith("Fast") else "pil"
+
+
+def _task_of_class(model_class: type, wanted: Task | None) -> Task:
+    """Return the wanted task if a class can do it. By default it is that of the class's head."""
+    name = model_class.__name__
+    forwards = [kind.forward for kind in model_class.__mro__ if hasattr(kind, "forward")]
+    if not any("pixel_values" in inspect.signature(forward).parameters for forward in forwards):
+        raise ConfigError(f"it is a {name}, which is not a model for images")
+    names = " ".join(kind.__name__ for kind in model_class.__mro__)
+    own = next((task for task in TASKS.values() if task.head and task.head in names), None)
+    if wanted is None:
+        if own is None and re.search("For[A-Z]", names):
+            raise ConfigError(f"no task is for a {name}; the task 'embed' leaves its head out")
+        return own or TASKS["embed"]
+    if wanted.head and wanted is not own:
+        raise ConfigError(f"it is a {name}, which has no head to {wanted.name} with")
+    return wanted
 
 
 def _transformers() -> Any:

@@ -4,8 +4,9 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+from pickle import UnpicklingError
 from typing import Any
 
 from vispipe.base.errors import ConfigError, Error, is_out_of_memory, out_of_memory, shortened
@@ -45,6 +46,9 @@ def failing_as(failure: str) -> Iterator[None]:
         raise
     except Exception as error:  # a damaged file can make a loader raise anything
         message = f"{failure}: {cause_of(error)}"
+        if any(isinstance(x, UnpicklingError) for x in (error, error.__cause__)):
+            # The libraries' own messages advise options that would run the file's code.
+            message = f"{failure}: its pickle holds more than weights, or is damaged"
         if is_out_of_memory(error):
             raise out_of_memory(message) from None
         raise ConfigError(message) from None
@@ -52,20 +56,20 @@ def failing_as(failure: str) -> Iterator[None]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide the progress bars, load reports and warnings of the libraries that are imported."""
+    """Hide the progress bars, load reports and warnings of the Hub, transformers and timm."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        for name in _LOGGERS:
-            if name in sys.modules:  # a library sets its own level as it is imported
-                logger = logging.getLogger(name)
-                stack.callback(logger.setLevel, logger.level)
-                logger.setLevel(logging.CRITICAL)
-        if sys.modules.get("huggingface_hub"):
+        with suppress(ImportError):
             hub = import_module("huggingface_hub.utils")
             # The switch of transformers moves this one too, so this one is put back last.
             were_off = hub.are_progress_bars_disabled()
             stack.callback(hub.disable_progress_bars if were_off else hub.enable_progress_bars)
             hub.disable_progress_bars()
+        for name in _LOGGERS:
+            if name in sys.modules:  # a library sets its own level as it is imported
+                logger = logging.getLogger(name)
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
         if transformers := sys.modules.get("transformers"):
             bars = transformers.utils.logging
             if bars.is_progress_bar_enabled():

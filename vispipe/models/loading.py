@@ -5,9 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from vispipe import importers
 from vispipe.backends.limits import Limits
@@ -17,14 +15,13 @@ from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import located
 from vispipe.config.model import Config
 from vispipe.importers import files, live
-from vispipe.models import huggingface, timm
+from vispipe.models import huggingface, timm, trial
 from vispipe.models.libraries import failing_as, quietly, require
 from vispipe.models.network import Network, is_of_timm
 from vispipe.models.tasks import table
 from vispipe.models.tasks.options import Options
 from vispipe.models.tasks.table import Task
 from vispipe.pipeline import Pipeline, plan_of
-from vispipe.runtime.batch import Batch
 
 _log = logging.getLogger("vispipe")
 _PATHS = (str, os.PathLike)
@@ -57,7 +54,7 @@ def load(
     the checkpoint's preprocessing, and is any source of `Pipeline.from_pretrained`. `revision` and
     `input` are as they are there, and the other keywords are a Pipeline's limits.
     """
-    options = {"top_k": top_k, "threshold": threshold}
+    options = partial(table.options_for, given={"top_k": top_k, "threshold": threshold})
     return attach(source, task, device, dtype, options, limits, revision, processor, input).pipeline
 
 
@@ -75,7 +72,7 @@ def attach(
     task_name: str | None,
     device: str,
     dtype: Any,
-    given_options: Mapping[str, Any],
+    options_for: Callable[[Task], Options],
     limits: Mapping[str, Any],
     revision: str | None = None,
     processor: Any = None,
@@ -89,7 +86,7 @@ def attach(
     with located(importers.name_of(source)):
         device = _device(str(device).lower())
         model = _found(source, wanted, float_type, revision)
-        options = table.options_for(model.task, given_options)
+        options = options_for(model.task)
         if config is None and processor is None and not model.preprocessing:
             raise ConfigError(
                 "this model does not say which checkpoint it is from, so give its image "
@@ -101,12 +98,14 @@ def attach(
         config = model.task.amended(config)
         with failing_as("it cannot be loaded"):
             network = model.network()
+        config = config.with_dtype(network.dtype)
         function = model.task.function(network, config, options)
-        with Pipeline(config, device, network.dtype, **limits) as preprocessing:
-            # This moves the model to its device, and shows now if it cannot do the task.
+        # This also moves the model to its device.
+        if (batch := trial.batch_of(config, device)) is not None:
             with quietly(), failing_as("it fails on a test image"):
-                function(example_batch(preprocessing))
-            return Attached(preprocessing.then(function), network, model.task, options)
+                function(batch)
+    with Pipeline(config, device, **limits) as preprocessing:
+        return Attached(preprocessing.then(function), network, model.task, options)
 
 
 def check_limits(limits: Mapping[str, Any]) -> None:
@@ -121,11 +120,6 @@ def resolved(device: str) -> str:
     """Return the device that a Pipeline takes for a name, such as "cuda:0" for "auto"."""
     with Pipeline({"stages": []}, device) as pipe:
         return pipe.device
-
-
-def example_batch(pipe: Pipeline, height: int = 192, width: int = 256) -> Batch:
-    """Return what a pipeline makes of a grey image."""
-    return pipe([np.full((height, width, 3), 128, np.uint8)])
 
 
 class _Model(NamedTuple):
@@ -172,7 +166,7 @@ def _imported(
     if processor is not None or not isinstance(source, _PATHS):
         revision = None
     keys = importers.with_input({"input": model.task.input}, {} if input is None else input)
-    backend: Any = "torchvision"
+    backend: Literal["torchvision", "pil"] = "torchvision"
     with quietly():
         if model.is_of_transformers and isinstance(source, _PATHS):
             with located(os.fspath(source)):

@@ -1,10 +1,10 @@
 """Runs an .onnx file in ONNX Runtime, which reads a batch where it lies."""
 
 import ctypes
-import math
 import mmap
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import ConfigError, DeviceError, quoted
 from vispipe.config.model import Config
-from vispipe.models.libraries import cause_of, failing_as, quietly, require
+from vispipe.models.libraries import cause_of, failing_as, require
 from vispipe.runtime.batch import Batch
 
 CUDA = "CUDAExecutionProvider"
@@ -52,7 +52,8 @@ class Graph:
     """
 
     def __init__(self, path: Path, config: Config, device: str) -> None:
-        self._arguments = path, config, device
+        self._path = path
+        self.device = device
         self._gpu = int(device.partition(":")[2]) if device.startswith("cuda") else None
         self._session = _session(path, self._gpu)
         inputs = self._session.get_inputs()
@@ -64,13 +65,18 @@ class Graph:
         self._batch_size = max(fixed, default=0)  # 0 if it takes any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, self._arguments
+        return Graph, (self._path, self.config, self.device)
+
+    def files(self) -> list[Path]:
+        """Return the graph's file, and then those beside it that hold its weights."""
+        paths = {self._path.parent / location for location in _locations(self._path)}
+        return [self._path, *sorted(path for path in paths if os.path.isfile(path))]
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
         inputs = {name: batch._results[source] for name, source in self._sources.items()}
         size = self._batch_size
         if not size:
-            return self._run({name: self._readable(x) for name, x in inputs.items()})
+            return self._run({name: _readable(x) for name, x in inputs.items()})
         counts = {batch.splits.get(source, [(0, -1)])[-1][1] for source in self._sources.values()}
         if len(counts) > 1 or -1 in counts:
             raise ConfigError(
@@ -89,7 +95,7 @@ class Graph:
         size = self._batch_size
         rows = {name: result.rows(start, stop) for name, result in inputs.items()}
         if stop - start == size:
-            outputs = self._run({name: self._readable(x) for name, x in rows.items()})
+            outputs = self._run({name: _readable(x) for name, x in rows.items()})
         else:
             picks = np.arange(size).clip(max=stop - start - 1)
             outputs = self._run({name: x.numpy()[picks] for name, x in rows.items()})
@@ -97,12 +103,6 @@ class Graph:
             if output.shape[:1] != (size,):
                 raise ConfigError(f"the graph's output {quoted(name)} has no batch axis")
         return {name: output[: stop - start] for name, output in outputs.items()}
-
-    def _readable(self, result: Result) -> DeviceResult | Array:
-        if not isinstance(result, DeviceResult):
-            return np.ascontiguousarray(result.numpy())
-        result.wait()  # ONNX Runtime works on a stream of its own
-        return result
 
     def _run(self, inputs: Mapping[str, DeviceResult | Array]) -> dict[str, Array]:
         with failing_as("ONNX Runtime cannot run the graph"):
@@ -123,15 +123,17 @@ class Graph:
             return {name: _copied(value, dtype) for (name, dtype), value in outputs}
 
 
+def _readable(result: Result) -> DeviceResult | Array:
+    """Return an output once it is ready, since ONNX Runtime works on a stream of its own."""
+    if not isinstance(result, DeviceResult):
+        return np.ascontiguousarray(result.numpy())
+    result.wait()
+    return result
+
+
 def has_cuda() -> bool:
     """Return whether the installed ONNX Runtime was built for CUDA."""
     return CUDA in require("onnxruntime").get_available_providers()
-
-
-def external_files(path: Path) -> list[Path]:
-    """Return the files beside a graph that hold its weights."""
-    paths = {path.parent / location for location in _locations(path)}
-    return sorted(path for path in paths if os.path.isfile(path))
 
 
 def _locations(path: Path) -> Iterator[str]:
@@ -156,7 +158,7 @@ def _session(path: Path, gpu: int | None) -> Any:
         providers.insert(0, (CUDA, {"device_id": gpu}))
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
-    with quietly(), failing_as("ONNX Runtime cannot load it"):
+    with warnings.catch_warnings(action="ignore"), failing_as("ONNX Runtime cannot load it"):
         if gpu is not None:
             runtime.preload_dlls()  # it finds CUDA and cuDNN in their wheels
         try:
@@ -207,8 +209,7 @@ def _retyped(config: Config, types: Mapping[str, DType]) -> Config:
 
 def _copied(value: Any, dtype: DType) -> Array:
     """Return an output on the host as an array. ONNX Runtime itself gives NumPy no bf16."""
-    shape = value.shape()
-    array = np.empty(shape, dtype)
-    if math.prod(shape):
+    array = np.empty(value.shape(), dtype)
+    if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array

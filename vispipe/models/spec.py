@@ -3,18 +3,17 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vispipe.base import dtypes
-from vispipe.base.errors import ConfigError, DeviceError, InputError, quoted
+from vispipe.base.errors import ConfigError, DeviceError, quoted
 from vispipe.base.schema import located
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
 from vispipe.inputs import arrays
-from vispipe.models import loading, onnx, user_functions
+from vispipe.models import loading, onnx, trial, user_functions
 from vispipe.models.classes import Classes
 from vispipe.models.fingerprint import Digest
 from vispipe.models.libraries import failing_as
@@ -36,7 +35,7 @@ class ModelSpec:
 
     `model` is what `load` takes or, with a `config`, an .onnx file or a `module:function`.
     `config` is a preset's name or a file. Relative paths and modules are found from `folder`.
-    With `class_numbers`, a task that gives "labels" also gives their numbers, as "classes".
+    `overrides` are the `Options` that a command needs for itself, if the task reads them.
     """
 
     model: str
@@ -45,9 +44,11 @@ class ModelSpec:
     dtype: str | None = None
     threshold: float | None = None
     revision: str | None = None
-    top_k: int | None = None
-    class_numbers: bool = False
+    overrides: Mapping[str, Any] = field(default_factory=dict)
     folder: str = field(default_factory=os.getcwd)
+
+    def options_for(self, task: Task | None) -> Options:
+        return table.options_for(task, {"threshold": self.threshold}, self.overrides)
 
 
 class OpenModel(NamedTuple):
@@ -75,8 +76,14 @@ def open_model(spec: ModelSpec, device: str = "auto", **limits: Any) -> OpenMode
     is_folder = os.path.isdir(os.path.join(spec.folder, spec.model))
     is_graph = spec.model.lower().endswith(".onnx") and not is_folder
     is_function = user_functions.NAME.fullmatch(spec.model) and not is_folder
-    if not (is_graph or is_function):
-        return _checkpoint(spec, config, device, limits)
+    if is_graph or is_function:
+        return _graph_or_function(spec, is_graph, config, device, limits)
+    return _checkpoint(spec, config, device, limits)
+
+
+def _graph_or_function(
+    spec: ModelSpec, is_graph: bool, config: Config | None, device: str, limits: Mapping[str, Any]
+) -> OpenModel:
     with located(spec.model):
         if config is None:
             raise ConfigError("it has no preprocessing of its own, so give that with --config")
@@ -85,17 +92,28 @@ def open_model(spec: ModelSpec, device: str = "auto", **limits: Any) -> OpenMode
         task = None if spec.task is None else table.named(spec.task)
         if task and not task.of_array:
             raise ConfigError(f"the task {task.name!r} is only for a model of transformers")
-        options = table.options_for(task, _given_options(spec))
+        options = spec.options_for(task)
         loading.check_limits(limits)
         digest = _digest_of_task(task, options)
-        opener = _graph if is_graph else _user_function
-        preprocessing, function = opener(spec, config, device, limits, digest)
-        with preprocessing:
-            if task:
-                function = _WithTask(function, task.name, options)
-            if is_graph:
-                _try_if_size_is_fixed(preprocessing, function)
-            pipeline = preprocessing.then(function)
+        function: Function
+        if is_graph:
+            function = graph = _graph(spec, config, device)
+            config = graph.config
+            device = graph.device
+            with failing_as("it cannot be read"):
+                for file in graph.files():
+                    digest.add_file(file)
+        else:
+            function, source_digest = user_functions.find(spec.model, spec.folder)
+            config = config.with_dtype(spec.dtype)
+            digest.add_json(source_digest)
+        if task:
+            function = _WithTask(function, task.name, options)
+        # A graph may rightly refuse some shapes, and a user's function may have side effects.
+        if is_graph and (batch := trial.batch_of_fixed_shape(config, device)) is not None:
+            function(batch)
+    with Pipeline(config, device, **limits) as preprocessing:
+        pipeline = preprocessing.then(function)
     return OpenModel(pipeline, spec.model, spec.task, Classes(), digest.text())
 
 
@@ -108,7 +126,7 @@ def _checkpoint(
         spec.task,
         device,
         spec.dtype,
-        _given_options(spec),
+        spec.options_for,
         limits,
         spec.revision,
         config=config,
@@ -119,9 +137,7 @@ def _checkpoint(
     return OpenModel(pipeline, spec.model, task.name, network.classes, digest.text())
 
 
-def _graph(
-    spec: ModelSpec, config: Config, device: str, limits: Mapping[str, Any], digest: Digest
-) -> tuple[Pipeline, Function]:
+def _graph(spec: ModelSpec, config: Config, device: str) -> onnx.Graph:
     path = Path(spec.folder, spec.model)
     chosen = "cpu" if device == "auto" and not onnx.has_cuda() else loading.resolved(device)
     try:
@@ -130,24 +146,11 @@ def _graph(
         if device != "auto":
             raise
         _log.warning("running on the CPU: %s", error)
-        chosen = "cpu"
-        graph = onnx.Graph(path, config, chosen)
+        graph = onnx.Graph(path, config, "cpu")
     taken = graph.config.output.dtype
     if spec.dtype is not None and dtypes.named(spec.dtype) != dtypes.parse(taken):
         raise ConfigError(f"the graph takes {taken}, which --dtype cannot change")
-    with failing_as("it cannot be read"):
-        for file in (path, *onnx.external_files(path)):
-            digest.add_file(file)
-    return Pipeline(graph.config, chosen, **limits), graph
-
-
-def _user_function(
-    spec: ModelSpec, config: Config, device: str, limits: Mapping[str, Any], digest: Digest
-) -> tuple[Pipeline, Function]:
-    function = user_functions.find(spec.model, spec.folder)
-    with failing_as("its source and its weights cannot be read"):
-        user_functions.add_to(digest, spec.model, function)
-    return Pipeline(config, device, spec.dtype, **limits), function
+    return graph
 
 
 class _WithTask(NamedTuple):
@@ -174,26 +177,10 @@ class _WithTask(NamedTuple):
         return task.of_array(self.options, output)
 
 
-def _try_if_size_is_fixed(preprocessing: Pipeline, function: Function) -> None:
-    """Run a test image. If the config's shapes depend on the image, its failure proves nothing."""
-    if plan_of(preprocessing).config.input.kind != "image":
-        return
-    with suppress(InputError):
-        wide = loading.example_batch(preprocessing)
-        tall = loading.example_batch(preprocessing, height=331, width=97)
-        if [x.shape for x in wide.values()] == [x.shape for x in tall.values()]:
-            function(wide)
-
-
 def _found(name: str, folder: str) -> str:
     """Return a name as a path that holds in this process, if it is that of a file in a folder."""
     path = os.path.join(folder, name)
     return path if folder != os.getcwd() and os.path.exists(path) else name
-
-
-def _given_options(spec: ModelSpec) -> dict[str, Any]:
-    numbers = spec.class_numbers or None
-    return {"top_k": spec.top_k, "threshold": spec.threshold, "class_numbers": numbers}
 
 
 def _digest_of_task(task: Task | None, options: Options) -> Digest:

@@ -26,7 +26,8 @@ class Classify:
         with self._network.running(batch) as tensors:
             model = self._network.module
             if is_of_timm(model):
-                logits = model(tensors["pixel_values"])
+                pixels, *_ = tensors.values()
+                logits = model(pixels)
                 problem = None
             else:
                 logits = model(**tensors, return_dict=True).logits

@@ -45,6 +45,7 @@ _BEST_HUNDRED = partial(_best_pairs, most=100)
 _FAMILIES = {
     "conditional_detr": _Family(_BEST_HUNDRED, True),
     "d_fine": _Family(_best_pairs, False),
+    "dab-detr": _Family(_BEST_HUNDRED, True),
     "deformable_detr": _Family(_BEST_HUNDRED, True),
     "detr": _Family(_class_of_each_query, True),
     "rt_detr": _Family(_best_pairs, False),

@@ -49,7 +49,8 @@ def _is_like_clip(model: Any) -> bool:
 def _features(model: Any, tensors: dict[str, Any]) -> Any:
     """Return a model's image features or its pooled output, as [images, ...]."""
     if is_of_timm(model):
-        return model.forward_head(model.forward_features(tensors["pixel_values"]), pre_logits=True)
+        pixels, *_ = tensors.values()
+        return model.forward_head(model.forward_features(pixels), pre_logits=True)
     if _is_like_clip(model):
         features = model.get_image_features(**tensors)
         return getattr(features, "pooler_output", features)  # transformers 4 gives the tensor

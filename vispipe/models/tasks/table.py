@@ -1,7 +1,7 @@
-"""The table of tasks, and which of them a model does."""
+"""The table of tasks."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, unknown
@@ -67,27 +67,18 @@ def named(name: object) -> Task:
     return TASKS[name]
 
 
-def for_class(class_names: Sequence[str], wanted: Task | None) -> Task:
-    """Return the task of a model of transformers, given the names of its class and its bases."""
-    names = " ".join(class_names)
-    own = next((task for task in TASKS.values() if task.head and task.head in names), None)
-    if wanted is None:
-        if own is None and re.search("For[A-Z]", names):
-            raise ConfigError(
-                f"no task is for a {class_names[0]}; the task 'embed' would run it without its head"
-            )
-        return own or TASKS["embed"]
-    if wanted.head and wanted is not own:
-        raise ConfigError(f"it is a {class_names[0]}, which has no head to {wanted.name} with")
-    return wanted
+def options_for(
+    task: Task | None, given: Mapping[str, Any], overrides: Mapping[str, Any] = {}
+) -> Options:
+    """Return a task's options. None stands for a default.
 
-
-def options_for(task: Task | None, given: Mapping[str, Any]) -> Options:
-    """Return a task's options. None stands for a default, and one that it lacks is an error."""
+    An option that the task does not read is an error in `given`, and is ignored in `overrides`.
+    """
     chosen = {name: value for name, value in given.items() if value is not None}
     for name in chosen:
         if task is None or name not in task.options:
             users = " or ".join(repr(row.name) for row in TASKS.values() if name in row.options)
             actual = "no task is given" if task is None else f"the task is {task.name!r}"
             raise ConfigError(f"{name} is for the task {users}, but {actual}")
-    return Options(**chosen)
+    read = {name: value for name, value in overrides.items() if task and name in task.options}
+    return replace(Options(**chosen), **read)
