@@ -27,6 +27,7 @@ def test_a_pipeline_gives_the_same_results(name, caplog):
         reference = T.pipeline(name, tiny.vit(), image_processor=images, device="cpu")
         options = {"batch_size": 2}
     else:
+        processor.tokenizer.model_input_names = ["input_ids", "attention_mask"]
         parts = {"image_processor": images, "tokenizer": processor.tokenizer}
         reference = T.pipeline(name, tiny.clip(), **parts, device="cpu")
         options = {"candidate_labels": ["a", "b"]}

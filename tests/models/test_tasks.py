@@ -45,6 +45,10 @@ def clip_tower():
     return built(T.CLIPVisionModelWithProjection, T.CLIPVisionConfig(**VISION, projection_dim=6))
 
 
+def dinov3():
+    return built(T.DINOv3ViTModel, T.DINOv3ViTConfig(**VISION))
+
+
 def clip_processor():
     return T.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
 
@@ -54,6 +58,7 @@ EMBEDDERS = {
     "siglip": (siglip, lambda: T.SiglipImageProcessor(**SQUARE), features),
     "siglip2": (siglip2, lambda: T.Siglip2ImageProcessor(max_num_patches=16), features),
     "clip's tower": (clip_tower, clip_processor, lambda m, x: m(**x).image_embeds),
+    "dinov3": (dinov3, lambda: None, lambda m, x: m(**x).pooler_output),
     "vit": (lambda: tiny.vit(T.ViTModel), lambda: None, lambda m, x: m(**x).pooler_output),
 }
 
@@ -209,6 +214,13 @@ def test_boxes_within_a_box_are_in_the_pixels_of_the_source(tmp_path):
         (within,) = pipe(FILES[:1], boxes=[[(10, 20, 80, 60)]])["boxes"]
         (alone,) = pipe([IMAGES[0].crop((10, 20, 80, 60))])["boxes"]
     np.testing.assert_allclose(within, alone + np.tile([10, 20], 2), atol=1e-4)
+
+
+@pytest.mark.parametrize("threshold", [-0.1, 50, float("nan"), "0.5"])
+def test_a_threshold_is_a_score(threshold, tmp_path):
+    T.YolosConfig(architectures=["YolosForObjectDetection"]).save_pretrained(tmp_path)
+    with pytest.raises(vispipe.ConfigError, match="threshold must be from 0 to 1"):
+        vispipe.load(tmp_path, threshold=threshold)
 
 
 def test_a_detector_of_another_family_is_refused():

@@ -65,9 +65,8 @@ def model_settings(source: str, revision: str | None = None) -> JsonObject:
     elif os.path.lexists(source):
         raise ConfigError(f"it is a file; give the model's folder, which has its {_MODEL}")
     elif (settings := _hub_reader(source, revision, None)(_MODEL)) is None:
-        raise ConfigError(
-            f"no such folder, and no {_MODEL} under this name on the Hugging Face Hub"
-        )
+        place = f"its revision {quoted(revision)}" if revision else "this name"
+        raise ConfigError(f"no such folder, and the Hugging Face Hub has no {_MODEL} for {place}")
     return settings
 
 
@@ -199,8 +198,9 @@ def _hub(model: str, revision: str | None, subfolder: str | None, name: str) -> 
             return None
         if not constants.HF_HUB_OFFLINE:
             raise ConfigError(
-                f"the Hugging Face Hub did not answer, and its cache does not say whether there is "
-                f"a {name}; try again, or set HF_HUB_OFFLINE=1 to use only the cached files"
+                "no such file or folder, and the Hugging Face Hub did not answer for this name, "
+                f"nor does its cache say whether there is a {name}; check the name and try again, "
+                "or set HF_HUB_OFFLINE=1 to use only the cached files"
             ) from None
         _log.warning("%s: %s is not cached; offline, the model is taken to have none", model, name)
         return None

@@ -37,7 +37,8 @@ class Digest:
     def add_weights(self, module: Any) -> None:
         """Add the parameters and the stored buffers of a torch module."""
         for name, tensor in sorted(module.state_dict().items()):
-            if arrays.is_torch(tensor):
+            # Only training reads batch norm's counter, so a checkpoint may leave it unset.
+            if arrays.is_torch(tensor) and not name.endswith("num_batches_tracked"):
                 self.add_json(name)
                 self.add_array(tensor)
 

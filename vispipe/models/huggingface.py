@@ -1,6 +1,5 @@
 """Models of transformers, from a checkpoint or live."""
 
-import inspect
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -14,7 +13,7 @@ from vispipe.importers.files import JsonObject
 from vispipe.importers.huggingface import releases
 from vispipe.models.classes import Classes
 from vispipe.models.libraries import failing_as, quietly, require
-from vispipe.models.network import Network
+from vispipe.models.network import Network, takes_images
 from vispipe.models.tasks.table import TASKS, Task
 
 _NO_CODE = "vispipe never runs a checkpoint's code"
@@ -92,8 +91,7 @@ def default_backend(source: str, revision: str | None) -> Literal["torchvision",
 def _task_of_class(model_class: type, wanted: Task | None) -> Task:
     """Return the wanted task if a class can do it. By default it is that of the class's head."""
     name = model_class.__name__
-    forwards = [kind.forward for kind in model_class.__mro__ if hasattr(kind, "forward")]
-    if not any("pixel_values" in inspect.signature(forward).parameters for forward in forwards):
+    if not takes_images(model_class):
         raise ConfigError(f"it is a {name}, which is not a model for images")
     names = " ".join(kind.__name__ for kind in model_class.__mro__)
     own = next((task for task in TASKS.values() if task.head and task.head in names), None)

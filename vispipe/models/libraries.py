@@ -46,12 +46,18 @@ def failing_as(failure: str) -> Iterator[None]:
         raise
     except Exception as error:  # a damaged file can make a loader raise anything
         message = f"{failure}: {cause_of(error)}"
-        if any(isinstance(x, UnpicklingError) for x in (error, error.__cause__)):
+        if _began_in_a_pickle(error):
             # The libraries' own messages advise options that would run the file's code.
             message = f"{failure}: its pickle holds more than weights, or is damaged"
         if is_out_of_memory(error):
             raise out_of_memory(message) from None
         raise ConfigError(message) from None
+
+
+def _began_in_a_pickle(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, UnpicklingError):
+        error = error.__context__
+    return error is not None
 
 
 @contextmanager

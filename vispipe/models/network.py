@@ -1,6 +1,7 @@
 """A torch model in evaluation mode, on the device of the pixels that it is given."""
 
 import copy
+import inspect
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,6 +54,12 @@ class Network:
 
 def is_of_timm(module: Any) -> bool:
     return isinstance(getattr(module, "pretrained_cfg", None), dict)
+
+
+def takes_images(model_class: type) -> bool:
+    """Return whether a class of transformers, or one that it derives from, takes pixels."""
+    forwards = [kind.forward for kind in model_class.__mro__ if hasattr(kind, "forward")]
+    return any("pixel_values" in inspect.signature(forward).parameters for forward in forwards)
 
 
 def _copied(module: Any, device: Any = None, dtype: DType | None = None) -> Any:

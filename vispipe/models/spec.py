@@ -153,7 +153,8 @@ def _graph(spec: ModelSpec, config: Config, device: str) -> onnx.Graph:
     return graph
 
 
-class _WithTask(NamedTuple):
+@dataclass(frozen=True)
+class _WithTask:
     """A function whose one array, of logits or vectors, becomes a task's outputs."""
 
     function: Function
@@ -172,7 +173,7 @@ class _WithTask(NamedTuple):
                     f"{' or '.join(task.array_names)}; it gives {quoted(list(output))}"
                 )
             output = output[names[0]]
-        if not (arrays.is_array(output) and getattr(output, "shape", ())):
+        if not (arrays.is_array(output) and len(getattr(output, "shape", ())) > 0):
             raise ConfigError(f"to {task.name}, the model must give an array, not {quoted(output)}")
         return task.of_array(self.options, output)
 

@@ -73,8 +73,8 @@ def _digest(module: ModuleType, attributes: str) -> str:
         is_users = owner is module or _lies_in(owner, home)
         if is_users and owner is not value:
             pending.append(owner)
-        elif is_users and getattr(value, "__file__", None):
-            digest.add_file(Path(value.__file__))
+        elif is_users and (file := getattr(value, "__file__", None)):
+            digest.add_file(Path(file))
         pending += _members(value, is_users)
     return digest.text()
 

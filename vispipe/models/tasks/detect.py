@@ -123,7 +123,7 @@ class Detect:
         images_by_size = defaultdict(list)
         for image, (height, width) in enumerate(sizes):
             images_by_size[height, width].append(image)
-        results = {}
+        results: dict[int, Any] = {}
         for (height, width), images in images_by_size.items():
             group = torch.stack([pixels[image, :, :height, :width] for image in images])
             results.update(zip(images, self._candidates({"pixel_values": group}), strict=True))

@@ -6,7 +6,7 @@ from vispipe.base.dtypes import F32
 from vispipe.base.errors import ConfigError
 from vispipe.config.model import Config
 from vispipe.inputs import arrays
-from vispipe.models.network import Network, is_of_timm
+from vispipe.models.network import Network, is_of_timm, takes_images
 from vispipe.models.tasks.options import Options
 from vispipe.runtime.batch import Batch
 
@@ -18,7 +18,9 @@ def encoder_of(model: Any) -> Any:
     """Return the part of a model that makes its embeddings."""
     if is_of_timm(model) or _is_like_clip(model) or hasattr(model, "visual_projection"):
         return model
-    return getattr(model, "timm_model", model.base_model)
+    base = getattr(model, "timm_model", model.base_model)
+    # In a few classes without a head, such as DINOv3's, the base is only the inner layers.
+    return base if is_of_timm(base) or takes_images(type(base)) else model
 
 
 class Embed:
