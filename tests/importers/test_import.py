@@ -44,7 +44,7 @@ def example(monkeypatch, capsys):
 
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(ROOT / "examples" / name, run_name="__main__")
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr()
 
     return run

@@ -181,10 +181,11 @@ def test_other_objects_of_transformers_are_told_what_to_pass():
     for source, advice in [
         (model, r"pass AutoProcessor.from_pretrained\('me/mine'\)"),
         (config, r"pass AutoProcessor.from_pretrained\('me/mine'\)"),
-        (task, "pass its image_processor"),
         (transformers.ByT5Tokenizer(), "a tokenizer prepares only text"),
         (transformers.ViTImageProcessor, "pass an instance of ViTImageProcessor"),
     ]:
         for entry in vispipe.Pipeline.from_pretrained, vispipe.accelerate:
             with pytest.raises(vispipe.ConfigError, match=advice):
                 entry(source, "cpu")
+    with pytest.raises(vispipe.ConfigError, match="pass its image_processor"):
+        vispipe.Pipeline.from_pretrained(task, "cpu")

@@ -107,9 +107,9 @@ def test_loading_prints_nothing_and_leaves_the_librarys_settings(folder, capfd, 
 
 def test_weights_that_would_be_random_are_refused(folder):
     edit_config(folder, id2label={"0": "a", "1": "b"}, label2id={"a": 0, "b": 1})
-    refused(folder, r"cannot classify, since 2 of the weights .* classifier\.1\.bias")
+    refused(folder, r"2 of the weights for .* classifier\.1\.bias")
     edit_weights(folder, without("classifier"))
-    refused(folder, "cannot classify, since 2 of the weights")
+    refused(folder, "2 of the weights for the task 'classify'")
     vispipe.load(folder, "embed", "cpu").close()
     edit_weights(folder, without("running_var"))
     refused(folder, "cannot embed, since .*running_var", task="embed")
@@ -119,7 +119,7 @@ def test_a_task_that_the_model_cannot_do_is_refused(tmp_path):
     refused(saved(tmp_path, tiny.vit(T.ViTModel)), "ViTModel, which has no head", task="classify")
     edit_config(tmp_path, architectures=None)
     refused(tmp_path, "names no class of transformers, so give the task")
-    refused(tmp_path, "cannot classify, since 2 of the weights", task="classify")
+    refused(tmp_path, "2 of the weights for the task 'classify'", task="classify")
     decoder = {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1}
     saved(tmp_path, built(T.ViTMAEForPreTraining, T.ViTMAEConfig(**VISION, **decoder)))
     refused(tmp_path, "no task is for a ViTMAEForPreTraining")

@@ -63,7 +63,7 @@ def test_a_label_may_be_a_description(tmp_path):
 
 
 def test_a_head_that_would_be_random_is_refused(tmp_path):
-    with pytest.raises(vispipe.ConfigError, match="no head to classify with"):
+    with pytest.raises(vispipe.ConfigError, match="no head for the task 'classify'"):
         vispipe.load(saved(tmp_path, small(0)), "classify")
     path = tmp_path / "config.json"
     settings = json.loads(path.read_text())

@@ -100,7 +100,7 @@ def _task_of_class(model_class: type, wanted: Task | None) -> Task:
             raise ConfigError(f"no task is for a {name}; the task 'embed' leaves its head out")
         return own or TASKS["embed"]
     if wanted.head and wanted is not own:
-        raise ConfigError(f"it is a {name}, which has no head to {wanted.name} with")
+        raise ConfigError(f"it is a {name}, which has no head for the task {wanted.name!r}")
     return wanted
 
 
@@ -150,7 +150,7 @@ def _refuse_random_weights(model: Any, part: Any, report: Mapping[str, Any], tas
     if lacking:
         names = ", ".join(lacking[:_MAX_NAMED]) + (", ..." if lacking[_MAX_NAMED:] else "")
         raise ConfigError(
-            f"it cannot {task.name}, since {len(lacking):,} of the weights for that are missing or "
+            f"{len(lacking):,} of the weights for the task {task.name!r} are missing or "
             f"have another shape than its config.json says: {names}"
         )
 

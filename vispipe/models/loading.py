@@ -49,6 +49,7 @@ def load(
     - "embed" gives `embedding`.
     - "classify" gives the `top_k` best `labels` and `scores`, by default 5.
     - "detect" gives the `boxes`, `labels` and `scores` above `threshold`, by default 0.5.
+    - "segment" gives `segmentation`, and "depth" gives `depth`, as a map of each image's size.
 
     `dtype` is the type that the model runs in, by default its own. `processor` takes the place of
     the checkpoint's preprocessing, and is any source of `Pipeline.from_pretrained`. `revision` and
@@ -87,6 +88,11 @@ def attach(
         device = _device(str(device).lower())
         model = _found(source, wanted, float_type, revision)
         options = options_for(model.task)
+        if config is not None and not model.task.takes_config:
+            raise ConfigError(
+                f"the task {model.task.name!r} takes no --config; for other geometry, "
+                "write a function that calls `maps_to_source`"
+            )
         if config is None and processor is None and not model.preprocessing:
             raise ConfigError(
                 "this model does not say which checkpoint it is from, so give its image "

@@ -19,7 +19,7 @@ from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import ConfigError, DeviceError, quoted
 from vispipe.config.model import Config
 from vispipe.models.libraries import cause_of, failing_as, require
-from vispipe.runtime.batch import Batch
+from vispipe.runtime.batch import Batch, result_of
 
 CUDA = "CUDAExecutionProvider"
 _CPU = "CPUExecutionProvider"
@@ -73,7 +73,7 @@ class Graph:
         return [self._path, *sorted(path for path in paths if os.path.isfile(path))]
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
-        inputs = {name: batch._results[source] for name, source in self._sources.items()}
+        inputs = {name: result_of(batch, source) for name, source in self._sources.items()}
         size = self._batch_size
         if not size:
             return self._run({name: _readable(x) for name, x in inputs.items()})

@@ -31,7 +31,7 @@ def load(source: str, settings: JsonObject, revision: str | None) -> Any:
 def task_of(model: Any, wanted: Task | None) -> Task:
     own = TASKS["classify" if getattr(model, "num_classes", 0) else "embed"]
     if wanted is not None and wanted.head and wanted is not own:
-        raise ConfigError(f"this model of timm has no head to {wanted.name} with")
+        raise ConfigError(f"this model of timm has no head for the task {wanted.name!r}")
     return wanted or own
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from vispipe.base.errors import ConfigError, unknown
 from vispipe.config.model import Config
 from vispipe.models.network import Network
-from vispipe.models.tasks import classify, detect, embed
+from vispipe.models.tasks import classify, detect, embed, maps
 from vispipe.models.tasks.options import Options
 from vispipe.runtime.functions import Function
 
@@ -26,6 +26,7 @@ class Task(NamedTuple):
     part: Callable[[Any], Any] = _whole  # gives the part of a model that it runs
     input: Mapping[str, Any] = {}  # keys of `[input]` that replace the checkpoint's
     amended: Callable[[Config], Config] = _whole  # adds the outputs that the function needs
+    takes_config: bool = True  # whether it can follow other geometry than the checkpoint's
     # For a model that is only a graph or a function: what makes the task's outputs from an array,
     # and the names under which that array is looked for among several.
     of_array: Callable[[Options, Any], dict[str, Any]] | None = None
@@ -56,6 +57,22 @@ _ROWS = (
         options=("threshold", "class_numbers"),
         input={"orientation": True},
         amended=detect.with_sizes,
+    ),
+    Task(
+        "segment",
+        "ForSemanticSegmentation",
+        maps.Segment,
+        input={"orientation": True},
+        amended=maps.with_sizes,
+        takes_config=False,
+    ),
+    Task(
+        "depth",
+        "ForDepthEstimation",
+        maps.Depth,
+        input={"orientation": True},
+        amended=maps.with_sizes,
+        takes_config=False,
     ),
 )
 TASKS = {task.name: task for task in _ROWS}
