@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from vispipe.base import _native
 from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image import pictures
 from vispipe.decode.video import demux, integrity, timeline
 from vispipe.decode.video.conversion import Colours, Conversion, orientation_of
-from vispipe.decode.video.demux import VideoFile
+from vispipe.decode.video.files import VideoFile
 from vispipe.decode.video.packets import Packets, Scan, check_count, scan
-from vispipe.decode.video.timeline import Numbering
+from vispipe.decode.video.timeline import Numbering, Undecodable
 
 
 class Format(NamedTuple):
@@ -41,6 +42,8 @@ class Clip:
     is_timed: bool  # whether the packets' times find its frames, so that parts can be decoded
     is_regular: bool  # whether it is one recording, with one frame for each packet
     format: Format | None = field(repr=False)  # if it is one that all decoders agree about
+    frame_bytes: int  # of its first frame, once that is decoded
+    damage: InputError | None  # what follows its last frame, if it was opened in part
 
     @property
     def count(self) -> int:
@@ -57,8 +60,11 @@ class Clip:
         return (width, height) if self.conversion.turn > 4 else (height, width)
 
 
-def open_clip(content: VideoFile, policy: Input) -> Clip:
-    """Return the clip in some bytes or at a path, or raise InputError."""
+def open_clip(content: VideoFile, policy: Input, in_part: bool = False) -> Clip:
+    """Return the clip in a file, or raise InputError.
+
+    If it may be opened `in_part`, a damaged file gives the frames that come before its damage.
+    """
     with demux.video_stream(content, policy.max_pixels, guesses_rate=True) as (stream, file):
         container = demux.container_of(stream)
         context = stream.codec_context
@@ -67,18 +73,26 @@ def open_clip(content: VideoFile, policy: Input) -> Clip:
         if context.height and context.width:
             pictures.check_size(context.height, context.width, policy)
         structure = integrity.check(file, stream)
-        scanned = scan(stream, structure.joins)
+        if structure.damage and not in_part:
+            raise structure.damage
+        scanned = scan(stream, structure)
         if container == "jpeg_pipe" and _is_photograph(scanned):
             raise demux.unknown_container()
-        numbering = timeline.number_frames(content, policy, stream, scanned)
-        if structure.is_open_ended:
-            _check_end(content, policy, demux.codec_of(stream), numbering.packets)
+        if structure.is_open_ended and not scanned.damage:
+            scanned = _with_checked_end(content, policy, demux.codec_of(stream), scanned)
+        scanned, numbering = _numbered(content, policy, stream, scanned, in_part)
         first = numbering.first_frame
         pictures.check_size(first.height, first.width, policy)
         exif_orientation = orientation_of(first) if policy.orientation else 1
         maps_tones = policy.hdr == "tone-map"
         conversion = Conversion((first.height, first.width), exif_orientation, maps_tones)
         times, rate, duration = timeline.timing(stream, numbering)
+        if scanned.damage and (uncertain := timeline.uncertain_frames(stream, numbering)):
+            if uncertain >= len(times):
+                raise scanned.damage
+            duration = float(min(times[-uncertain], times[-uncertain - 1] + 1 / rate))
+            times = times[:-uncertain]
+        pixels = first.height * first.width
         return Clip(
             content,
             policy,
@@ -93,7 +107,21 @@ def open_clip(content: VideoFile, policy: Input) -> Clip:
             is_timed=numbering.is_timed,
             is_regular=numbering.is_regular,
             format=_format_of(stream, scanned, numbering, conversion),
+            frame_bytes=pixels * 3 // 2 if conversion.colours_of(first) else pixels * 3,
+            damage=scanned.damage,
         )
+
+
+def _numbered(
+    source: VideoFile, policy: Input, stream: Any, scanned: Scan, in_part: bool
+) -> tuple[Scan, Numbering]:
+    """Return the packets up to any that the decoder refuses, and their frames."""
+    while in_part or not scanned.damage:
+        try:
+            return scanned, timeline.number_frames(source, policy, stream, scanned)
+        except Undecodable as refusal:
+            scanned = scanned.cut(refusal.packet, refusal.damage)
+    raise scanned.damage
 
 
 def _is_photograph(scanned: Scan) -> bool:
@@ -101,17 +129,20 @@ def _is_photograph(scanned: Scan) -> bool:
     return len(scanned.packets.sizes) == 1 or b"MPF\0" in bytes(scanned.keyframe)[: 1 << 17]
 
 
-def _check_end(source: VideoFile, policy: Input, codec: str, packets: Packets) -> None:
-    """Look for a cut in a stream's last packet, where its container cannot tell."""
+def _with_checked_end(source: VideoFile, policy: Input, codec: str, scanned: Scan) -> Scan:
+    """Return a scan without its last packet if that is cut, which its container cannot tell."""
+    packets = scanned.packets
+    last = len(packets.traits) - 1
     headers_alone = _native.PACKET_FRAMELESS | _native.PACKET_PARAMETERS
     if packets.traits[-1] & headers_alone == headers_alone:
-        raise demux.damaged("it ends in the headers of a picture")
-    if codec == "hevc":
-        _check_last_picture(source, policy, packets)
+        return scanned.cut(last, demux.damaged("it ends in the headers of a picture"))
+    if codec == "hevc" and _is_last_picture_cut(source, policy, packets):
+        return scanned.cut(last, demux.damaged("its last picture is not whole"))
+    return scanned
 
 
-def _check_last_picture(source: VideoFile, policy: Input, packets: Packets) -> None:
-    """Raise InputError if a stream of HEVC is cut within a picture, which FFmpeg rarely notices.
+def _is_last_picture_cut(source: VideoFile, policy: Input, packets: Packets) -> bool:
+    """Return whether a stream of HEVC is cut within a picture, which FFmpeg rarely notices.
 
     A whole picture tells where it ends, so it is the same whatever bytes follow it.
     """
@@ -127,16 +158,15 @@ def _check_last_picture(source: VideoFile, policy: Input, packets: Packets) -> N
                     demux.frames_of(stream, last, may_fail=True)
                 last = packet
             if last is None:
-                return
+                return False
             data = bytes(last)
             if not _ends_in_a_slice(data):
-                return
+                return False
             frames = demux.frames_of(stream, demux.pyav().Packet(data + following), may_fail=True)
             frames += demux.frames_of(stream, None)
             pixels = [frame.to_ndarray(format="rgb24", threads=1) for frame in frames]
             outcomes.append([rgb.tobytes() for rgb in pixels])
-    if outcomes[0] != outcomes[1]:
-        raise demux.damaged("its last picture is not whole")
+    return outcomes[0] != outcomes[1]
 
 
 def _ends_in_a_slice(packet: bytes) -> bool:

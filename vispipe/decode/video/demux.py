@@ -1,6 +1,5 @@
 """Opens a clip's container with PyAV, in such a way that FFmpeg can read nothing else."""
 
-import io
 import itertools
 import os
 import re
@@ -9,9 +8,9 @@ from contextlib import contextmanager
 from typing import IO, Any, TypeAlias
 
 from vispipe.base.errors import InputError
-from vispipe.base.files import as_input_errors, open_regular
+from vispipe.base.files import as_input_errors
+from vispipe.decode.video.files import VideoFile, open_file
 
-VideoFile = bytes | str | os.PathLike[str]
 # FFmpeg's names for the containers that hold their own frames. Playlists, and some formats of
 # cameras, name other files, so whatever is not listed here stays shut.
 COMMON_CONTAINERS = ("mov", "matroska", "avi", "flv", "mpegts")  # compared with torchcodec
@@ -85,6 +84,12 @@ def damaged(detail: str) -> InputError:
     return InputError(f"the clip is damaged or cut short: {detail}")
 
 
+def damage_in(error: Any) -> InputError:
+    """Return our error for one of FFmpeg's, or raise MemoryError if it is that."""
+    _raise_if_memory(error)
+    return damaged(f"FFmpeg says {error.strerror!r}")
+
+
 def unknown_container() -> InputError:
     return InputError(
         "it is damaged, or not in one of these containers: MP4, MOV, Matroska, WebM, AVI, FLV, "
@@ -119,10 +124,7 @@ def video_stream(
     av = pyav()
     # The decoder counts a frame's padding too.
     limit = {"max_pixels": str(min(2 * max_pixels + (1 << 20), (1 << 31) - 1))}
-    with (
-        as_input_errors(),
-        io.BytesIO(source) if isinstance(source, bytes) else open_regular(source) as file,
-    ):
+    with as_input_errors(), open_file(source) as file:
         # For its guesses FFmpeg decodes several frames. An MP4 leaves nothing to guess.
         is_mp4 = file.read(8)[4:] == b"ftyp"
         options = limit if guesses_rate and not is_mp4 else limit | {"skip_frame": "all"}
@@ -142,8 +144,7 @@ def video_stream(
             try:
                 yield stream, file
             except av.FFmpegError as error:
-                _raise_if_memory(error)
-                raise damaged(f"FFmpeg says {error.strerror!r}") from None
+                raise damage_in(error) from None
 
 
 def _opened(file: IO[bytes], options: dict[str, str]) -> Any:

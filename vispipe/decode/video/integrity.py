@@ -19,6 +19,7 @@ _ELEMENTS = {
     *(0xE7, 0xA7, 0xAB, _BLOCK, 0xA0, 0xAF, 0x5854),
     *(0xEC, 0xBF),
 }
+_WALKED_BY_PACKET = ("matroska", "flv", "live_flv", "mpeg", "ogg", "mxf", "ivf", "gif", "apng")
 _UNKNOWN_LENGTHS = (0, 0xFFFFFFFF)
 _ASF_OBJECT = 24  # bytes in an object's name and length
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
@@ -29,7 +30,7 @@ _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
 def check(file: IO[bytes], stream: Any) -> Structure:
-    """Raise InputError unless the file of a video stream holds all that it announces."""
+    """Return a video stream's structure, with damage unless its file holds all it announces."""
     position = file.tell()
     size = file.seek(0, os.SEEK_END)
     container = container_of(stream)
@@ -39,12 +40,15 @@ def check(file: IO[bytes], stream: Any) -> Structure:
         end, structure = transport.walk(file, size, stream.id)
     elif container in _WALKS:
         end = _WALKS[container](file, size, stream)
+    # A length that leads past the end may itself be the damage, and it is the last thing read.
+    reached = file.tell() if container in _WALKED_BY_PACKET else size
     file.seek(position)
+    if end == size:
+        return structure
+    damage = damaged(f"its container is broken at byte {end:,}")
     if end > size:
-        raise damaged(f"it has {size:,} bytes, and its container says at least {end:,}")
-    if end < size:
-        raise damaged(f"its container is broken at byte {end:,}")
-    return structure
+        damage = damaged(f"it has {size:,} bytes, and its container says at least {end:,}")
+    return structure._replace(damage=damage, valid_bytes=min(end, reached))
 
 
 def is_checked(container: str) -> bool:
@@ -83,8 +87,9 @@ def _mp4_boxes(file: IO[bytes], size: int, stream: Any) -> int:
 def _matroska_elements(file: IO[bytes], size: int, stream: Any) -> int:
     at = 0
     end = size
+    announced = size  # the furthest that a segment or a cluster says it goes
     tracks = set[int]()
-    while at < end:
+    while at < min(end, size):
         head = _read(file, at, 18).ljust(18, b"\x80")
         name_bytes = 9 - head[0].bit_length()
         name = int.from_bytes(head[:name_bytes])
@@ -99,11 +104,12 @@ def _matroska_elements(file: IO[bytes], size: int, stream: Any) -> int:
         if name not in (_SEGMENT, _CLUSTER):
             at += length
         elif length != unknown:  # a live recording does not know these two lengths
-            if at + length > size:
-                return at + length
             if name == _SEGMENT:
                 end = at + length
-    return max(at, size)
+            elif at + length > size >= announced:
+                return at + length
+            announced = max(announced, at + length)
+    return max(at, announced)
 
 
 def _avi_chunks(file: IO[bytes], size: int, stream: Any) -> int:

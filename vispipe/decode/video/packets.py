@@ -3,21 +3,24 @@
 import threading
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from vispipe.base import _native
-from vispipe.base.dtypes import Array
+from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
 from vispipe.decode.video import demux
 from vispipe.decode.video.demux import damaged
+from vispipe.decode.video.transport import Structure
 
 MAX_FRAMES = 1 << 21  # 19 hours at 30 a second
 # Where a codec's configuration record gives the size of the length before each NAL unit.
 _PREFIX_AT = {"h264": 4, "hevc": 21}
+# In these a packet may end in the part of the file in which the next one begins.
+_PACKED_CONTAINERS = ("mpeg", "asf")
 _SCANNING = threading.Lock()
 
 
@@ -76,6 +79,21 @@ class Scan(NamedTuple):
     packets: Packets
     formats: set[bytes]  # the headers that the packets themselves set; two at most
     keyframe: Any  # the first
+    damage: InputError | None = None  # what comes after the packets, if the stream goes on
+
+    def cut(self, count: int, damage: InputError) -> "Scan":
+        """Return the first packets alone, since damage follows. Raise it if they have no frame."""
+        packets = Packets(*(column[: max(count, 0)] for column in self.packets))
+        if not (packets.is_key.any() and packets.is_shown.any()):
+            raise damage
+        return self._replace(packets=packets, damage=damage)
+
+
+class _Fault(NamedTuple):
+    """Some damage, and the number of the packet at which it shows."""
+
+    packet: int
+    error: InputError
 
 
 def check_count(count: int) -> None:
@@ -83,59 +101,93 @@ def check_count(count: int) -> None:
         raise InputError(f"it has more than {MAX_FRAMES:,} frames, which is the limit")
 
 
-def scan(stream: Any, joins: Sequence[int]) -> Scan:
-    """Read a stream's packets, and raise InputError if any is broken or missing.
-
-    `joins` are the offsets in the file at which further segments begin.
-    """
+def scan(stream: Any, structure: Structure) -> Scan:
+    """Read a stream's packets, up to the first that is broken or missing."""
     codec = demux.codec_of(stream)
+    container = demux.container_of(stream)
     prefix = _prefix_bytes(codec, stream.codec_context.extradata or b"")
-    cells = array("q")  # for each packet, the fields of `Packets`
+    numbers = array("q")  # for each packet, the first five fields of `Packets`
+    flags = bytearray()  # and the others
     formats = set[bytes]()
     keyframe = None
     count = 0
-    marks_no_keys = demux.container_of(stream) == "swf"
     may_have_palette = codec not in _PREFIX_AT
-    later_joins = deque(joins)
+    later_joins = deque(structure.joins)
     suspects = list[int]()
+    faults = list[_Fault]()
+    # The last offsets in the file at which packets begin, each with the first such packet.
+    starts = deque([(-1, 0)], maxlen=2 if container in _PACKED_CONTAINERS else 1)
     with _scan_lock():
-        for count, packet in enumerate(demux.packets(stream), 1):
+        for packet in _until_fault(stream, faults):
+            if structure.damage and (position := packet.pos or 0) > starts[-1][0]:
+                if position >= structure.valid_bytes:
+                    break
+                starts.append((position, count))
             traits, header = _native.inspect_packet(packet, codec, prefix)
             if traits & _native.PACKET_BROKEN:
-                raise damaged(f"packet {count - 1:,} is broken")
+                faults.append(_Fault(count, damaged(f"packet {count:,} is broken")))
+                break
             if packet.is_corrupt:
-                suspects.append(count - 1)
+                suspects.append(count)
             is_join = False
             while later_joins and (packet.pos or 0) >= later_joins[0]:
                 later_joins.popleft()
                 is_join = True
+            count += 1
             check_count(count)
             if header and len(formats) < 2:
                 formats.add(header)
-            is_key = packet.is_keyframe or (count == 1 and marks_no_keys)
+            is_key = packet.is_keyframe or (count == 1 and container == "swf")  # it marks none
             if is_key and keyframe is None:
                 keyframe = packet
             time = demux.time_of(packet)
             decoding_time = time if packet.dts is None else packet.dts
-            cells.extend((time, decoding_time, packet.duration or 0, packet.size, traits))
+            numbers.extend((time, decoding_time, packet.duration or 0, packet.size, traits))
             is_reconfigured = packet.has_sidedata("new_extradata")
             if may_have_palette and packet.has_sidedata("palette"):
                 is_reconfigured = True
             is_shown = not packet.is_discard
             has_pts = packet.pts is not None
-            cells.extend((is_key, is_shown, is_reconfigured, True, has_pts, is_join))
-    entries = stream.index_entries
-    if len(entries) > count:
-        listed = sum(entry.size > 0 for entry in entries)
-        if listed > count:
-            raise damaged(f"it has {count:,} of the {listed:,} packets that its index lists")
-    columns = np.asarray(cells).reshape(-1, len(Packets._fields)).T
-    packets = Packets(*columns[:5], *columns[5:].astype(bool))
+            flags.extend((is_key, is_shown, is_reconfigured, True, has_pts, is_join))
+    packets = Packets(
+        *np.asarray(numbers).reshape(-1, 5).T, *np.frombuffer(flags, bool).reshape(-1, 6).T
+    )
     packets = packets.with_frames(~packets.have(_native.PACKET_FRAMELESS))
-    _check_joins(packets, suspects)
+    scanned = Scan(packets, formats, keyframe)
+    if structure.damage:
+        faults.insert(0, _Fault(starts[0][1] + 1, structure.damage))
+    faults += _unlisted(stream, packets)
+    faults += _unexplained(packets, suspects)
+    if faults:
+        # Damage may begin in the packet before the one in which it shows.
+        return scanned.cut(min(fault.packet for fault in faults) - 1, faults[0].error)
     if keyframe is None or not packets.is_shown.any():
         raise damaged("it has no frame that can be decoded")
-    return Scan(packets, formats, keyframe)
+    return scanned
+
+
+def _until_fault(stream: Any, faults: list[_Fault]) -> Iterator[Any]:
+    """Yield a stream's packets. If the demuxer fails, add that to the faults."""
+    count = 0
+    try:
+        for packet in demux.packets(stream):
+            yield packet
+            count += 1
+    except demux.pyav().FFmpegError as error:
+        faults.append(_Fault(count, demux.damage_in(error)))
+
+
+def _unlisted(stream: Any, packets: Packets) -> Iterator[_Fault]:
+    """Yield a fault if the container's index has more packets than were found."""
+    entries = stream.index_entries
+    count = len(packets.sizes)
+    if len(entries) <= count:
+        return
+    listed = np.fromiter((entry.size for entry in entries if entry.size > 0), I64)
+    if len(listed) > count:
+        first_missing = np.append(listed[:count] != packets.sizes, True).argmax()
+        cause = f"it has {count:,} of the {len(listed):,} packets that its index lists"
+        yield _Fault(int(first_missing), damaged(cause))
 
 
 def _prefix_bytes(codec: str, settings: bytes) -> int:
@@ -146,15 +198,16 @@ def _prefix_bytes(codec: str, settings: bytes) -> int:
     return settings[at] % 4 + 1
 
 
-def _check_joins(packets: Packets, suspects: list[int]) -> None:
-    """Raise InputError for a packet that FFmpeg calls corrupt, unless a join explains that."""
+def _unexplained(packets: Packets, suspects: list[int]) -> Iterator[_Fault]:
+    """Yield a fault for a packet that FFmpeg calls corrupt, unless a join explains that."""
     for number in suspects:
         # Its parser holds a packet back, so the mark may come that much early.
         if not packets.is_join[number : number + 3].any():
-            raise damaged(f"packet {number:,} is broken")
+            yield _Fault(number, damaged(f"packet {number:,} is broken"))
     is_gap = packets.is_join & ~packets.is_key & (packets.is_key.cumsum() > 0)
     if is_gap.any():
-        raise damaged(f"some packets are missing before packet {is_gap.argmax():,}")
+        number = int(is_gap.argmax())
+        yield _Fault(number, damaged(f"some packets are missing before packet {number:,}"))
 
 
 @contextmanager

@@ -16,7 +16,8 @@ from vispipe.base.threads import checkpoint
 from vispipe.config.model import Input
 from vispipe.decode.image import pictures
 from vispipe.decode.video import demux, integrity
-from vispipe.decode.video.demux import NO_TIME, VideoFile, damaged
+from vispipe.decode.video.demux import NO_TIME, damaged
+from vispipe.decode.video.files import VideoFile
 from vispipe.decode.video.packets import Packets, Scan, check_count
 
 # These give one frame for each packet, except where a packet's traits or `_has_doubts` tell.
@@ -27,7 +28,7 @@ _REGULAR_CODECS = {
 _ANIMATIONS = ("gif", "apng")  # any of their frames may draw on those before it
 _STREAMS = ("mpegts", "mpeg")  # their clocks wrap, so a restart can look like a leap forwards
 _LEAP_SECONDS = 3600
-_MOST_REORDERED = 16  # frames, in H.264
+MOST_REORDERED = 16  # frames, in H.264
 _TRAILING = 4  # packets that are decoded beyond those that a start may lose
 _UNCODED_BYTES = 12  # the most in a picture of MPEG-4 that only says "as before"
 
@@ -42,8 +43,16 @@ class Numbering(NamedTuple):
     first_frame: Any  # from PyAV
 
 
+class Undecodable(Exception):
+    """The decoder has refused a packet. The frames before it can still be numbered."""
+
+    def __init__(self, packet: int, damage: InputError) -> None:
+        self.packet = packet
+        self.damage = damage
+
+
 def number_frames(source: VideoFile, policy: Input, stream: Any, scanned: Scan) -> Numbering:
-    """Return the frames of a stream that has just been scanned, or raise InputError."""
+    """Return the frames of a stream that has been scanned, or raise InputError or Undecodable."""
     packets = scanned.packets
     restarts = _restarts(stream, packets)
     is_timed = not len(restarts) and _times_give_order(stream, packets)
@@ -70,10 +79,20 @@ def expect_reordering(stream: Any, times: Array | None) -> None:
         return
     # Unless the stream states the depth, the decoder learns it by losing a frame.
     context = stream.codec_context
-    depth = _MOST_REORDERED
-    if times is not None:
-        depth = int((np.argsort(times, kind="stable") - np.arange(len(times))).max())
-    context.reorder_depth = min(max(depth, context.reorder_depth), _MOST_REORDERED)
+    depth = MOST_REORDERED if times is None else _depth_of(times)
+    context.reorder_depth = min(max(depth, context.reorder_depth), MOST_REORDERED)
+
+
+def uncertain_frames(stream: Any, numbering: Numbering) -> int:
+    """Return how many of the last frames might be shown after those of further packets."""
+    packets = numbering.packets
+    depth = max(int(stream.codec_context.reorder_depth), int(packets.dispensable().any()))
+    return max(depth, _depth_of(packets.times)) if numbering.is_timed else depth
+
+
+def _depth_of(times: Array) -> int:
+    """Return how many frames a decoder must hold back, given its packets' times, i64 [packets]."""
+    return int((np.argsort(times, kind="stable") - np.arange(len(times))).max())
 
 
 def timing(stream: Any, numbering: Numbering) -> tuple[Array, float, float]:
@@ -184,6 +203,7 @@ def _by_the_start(
     if is_timed and _starts_cleanly(stream, packets):
         frames = demux.frames_of(stream, demux.shown(scanned.keyframe))
         frames += demux.frames_of(stream, None)
+        stream.codec_context.flush_buffers()
         if frames and not _may_have_fields(stream, frames[0]):
             return origins, frames[0]
     fed = _head_length(packets)
@@ -237,7 +257,7 @@ def _only_leading_are_lost(packets: Packets, head: Array, fed: int, is_timed: bo
 def _head_length(packets: Packets) -> int:
     """Return how many packets tell what a clip's start loses."""
     key = int(packets.is_key.argmax())
-    is_leading = packets.times[key : key + 2 * _MOST_REORDERED] <= packets.times[key]
+    is_leading = packets.times[key : key + 2 * MOST_REORDERED] <= packets.times[key]
     leading = np.flatnonzero(is_leading & packets.has_pts[key : key + len(is_leading)])
     return min(key + int(leading.max(initial=0)) + _TRAILING, len(packets.times))
 
@@ -258,7 +278,11 @@ def _decode(
                 packet = demux.shown(packet)
                 packet.pts = number
             is_excused = packet is not None and may_fail[number]
-            for frame in demux.frames_of(stream, packet, is_excused):
+            try:
+                frames = demux.frames_of(stream, packet, is_excused)
+            except demux.pyav().FFmpegError as error:
+                raise Undecodable(min(number, count - 1), demux.damage_in(error)) from None
+            for frame in frames:
                 pictures.check_size(frame.height, frame.width, policy)
                 if first is None:
                     first = frame

@@ -8,6 +8,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from vispipe.base.dtypes import Array
+from vispipe.base.errors import InputError
 
 _SYNC = 0x47  # how a cell begins
 _CELLS = 1 << 13  # how many are read at once
@@ -22,6 +23,8 @@ class Structure(NamedTuple):
 
     joins: list[int]  # the offsets at which further segments begin
     is_open_ended: bool  # whether nothing shows that its last packet is whole
+    damage: InputError | None = None
+    valid_bytes: int = 0  # if it has damage, those of the file that come before that
 
 
 class _Cells(NamedTuple):
