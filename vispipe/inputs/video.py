@@ -1,6 +1,7 @@
-"""A clip as a caller gives it: a file, or frames that are decoded already."""
+"""Video as a caller gives it: a file, frames that are decoded already, or one frame of a file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,14 @@ class VideoInput(NamedTuple):
     kind: str  # "file", "stack" or "images"
     parts: Sequence[Any]
     sample: Sample | None = None  # of a file, it is known once that has been opened
+
+
+@dataclass(frozen=True, slots=True)
+class FrameReference:
+    """The content of a frame from `vispipe.frames`. It has no pixels until a batch begins."""
+
+    video: Any  # a `Video`, whose module comes in a later layer
+    number: int  # among the frames that are chosen of that
 
 
 def sample_of(
