@@ -10,6 +10,7 @@ from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode.video.frames import Frames, Request
+from vispipe.decode.video.reader import FrameReader
 from vispipe.expr.graph import Expr, Leaf
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
@@ -88,6 +89,7 @@ class Backend(Protocol):
     workers: Workers
     call_slots: AbstractContextManager[Any]  # held during a call, to bound how many work at once
     own_stream: Any
+    frame_reader: FrameReader  # decodes the inputs that are frames of videos
     merges_many: bool  # whether a batch costs much beside its inputs, so that large ones pay
 
     def active(self) -> AbstractContextManager[None]:

@@ -28,6 +28,7 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode.video import frames
 from vispipe.decode.video.frames import Frames, Request
+from vispipe.decode.video.reader import FrameReader
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs import arrays
@@ -51,6 +52,7 @@ class CudaBackend:
         self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
         self.executor = Executor(driver, self.workspaces.device)
         self.nvdec = Nvdec(driver, self.workspaces.device, limits.max_device_bytes, self.workers)
+        self.frame_reader = FrameReader(self.workers.count, self.name, self.nvdec)
         with driver.active():
             self.outputs = Outputs(driver)
             self.own_stream = driver.new_stream()
@@ -94,6 +96,7 @@ class CudaBackend:
         }
 
     def close(self) -> None:
+        self.frame_reader.close()
         self.nvdec.close()
         self.workspaces.reclaim()
         self.scratch.release()

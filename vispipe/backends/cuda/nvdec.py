@@ -8,9 +8,9 @@ import itertools
 import math
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -22,10 +22,12 @@ from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.limits import CONCURRENT_CALLS
 from vispipe.base import _native
 from vispipe.base.errors import DeviceError, InputError
-from vispipe.base.threads import Workers
+from vispipe.base.threads import Workers, checkpoint
 from vispipe.decode.video import demux, frames, segments
-from vispipe.decode.video.clips import Format
+from vispipe.decode.video.clips import Clip, Format
+from vispipe.decode.video.cursor import ENGINE_CORES
 from vispipe.decode.video.segments import DecodeTask, Segment
+from vispipe.decode.video.streaming import Picture
 from vispipe.inputs import planes
 from vispipe.inputs.arrays import DeviceArray, dense_strides
 from vispipe.inputs.items import Content
@@ -35,7 +37,8 @@ from vispipe.inputs.planes import Planes
 CODECS = {"h264": "H264", "hevc": "HEVC", "vp9": "VP9"}
 # Opening and closing a session takes 0.1 s, in which a few cores decode so many pixels.
 SESSION_PIXELS = 1 << 27
-ENGINE_CORES = 5  # an engine decodes about as quickly as so many cores
+# Freeing memory waits for the whole device, so the frames of a long video share blocks.
+_BLOCK_BYTES = 1 << 26
 Queue = list[DecodeTask]  # in ascending order of their pixels
 _PIXELS = attrgetter("pixels")
 
@@ -72,34 +75,50 @@ class _Session:
     def decode(self, task: DecodeTask, memory: Memory) -> dict[int, Content] | None:
         """Return a task's frames in this memory, or None if others came than were expected."""
         decoded: dict[int, Content] = {}
-        height, width = self.format.size
-        size = _frame_bytes(self.format)
+        clip = task.clip
         try:
-            with demux.video_stream(task.clip.source, height * width) as (stream, _):
+            with demux.video_stream(clip.source, math.prod(self.format.size)) as (stream, _):
                 for segment in task.segments:
                     ranks = []
-                    for rank, picture in self._pictures(stream, task, segment):
-                        if (*picture.shape, picture.framesize()) != (height * 3 // 2, width, size):
-                            raise _Refused
+                    wanted = segment.indices_by_rank()
+                    for rank, picture in self._pictures(stream, clip, segment):
                         ranks.append(rank)
-                        if rank in segment.wanted and segment.wanted[rank] not in decoded:
-                            target = memory.address + len(decoded) * size
-                            self._driver.copy(target, picture.GetPtrToPlane(0), size, self._stream)
-                            decoded[segment.wanted[rank]] = self._planes(
-                                target, memory, task.clip.conversion.turn
-                            )
+                        if rank in wanted and wanted[rank] not in decoded:
+                            decoded[wanted[rank]] = self._copy(picture, clip, memory, len(decoded))
                     if ranks != segment.expected():
                         return None
         finally:
             self._stream.synchronize()
         return decoded
 
-    def _pictures(
-        self, stream: Any, task: DecodeTask, segment: Segment
-    ) -> Iterator[tuple[int, Any]]:
+    def stream(
+        self, stream: Any, clip: Clip, segment: Segment, budget: MemoryBudget, block_bytes: int
+    ) -> Iterator[Picture]:
+        """Yield a segment's pictures as they come. The wanted ones share blocks of this size."""
+        size = _frame_bytes(self.format)
+        block_frames = max(block_bytes // size, 1)
+        count = 0  # of the wanted pictures so far
+
+        def kept(picture: Any) -> Callable[[], Content]:
+            nonlocal count, memory
+            if count % block_frames == 0:
+                memory = budget.allocate(size * min(block_frames, len(segment.wanted) - count))
+            frame = self._copy(picture, clip, memory, count % block_frames)
+            count += 1
+            self._stream.synchronize()
+            return lambda: frame
+
+        memory = Memory(0, 0, None)
+        for rank, picture in self._pictures(stream, clip, segment):
+            checkpoint()
+            yield Picture(rank, partial(kept, picture))
+
+    def _pictures(self, stream: Any, clip: Clip, segment: Segment) -> Iterator[tuple[int, Any]]:
         """Yield each picture with its rank. Its memory is reused once the next packet is fed."""
         convert = demux.self_contained(stream)
-        stored = segments.packets_of(stream, task.clip, segment)
+        stored = segments.packets_of(stream, clip, segment)
+        height, width = self.format.size
+        layout = height * 3 // 2, width, _frame_bytes(self.format)
         packets = itertools.chain.from_iterable(map(convert, stored))
         for packet in demux.with_end(packets):
             data = library().PacketData()
@@ -114,17 +133,22 @@ class _Session:
             for picture in self._decoder.Decode(data):
                 rank = picture.getPTS() - 1
                 if rank >= segment.ranks[0]:
+                    if (*picture.shape, picture.framesize()) != layout:
+                        raise _Refused
                     yield rank, picture
 
-    def _planes(self, address: int, memory: Memory, orientation: int) -> Planes:
-        """Return the frame at an address, which is NV12: u8 [height * 3 / 2, width]."""
+    def _copy(self, picture: Any, clip: Clip, memory: Memory, place: int) -> Planes:
+        """Queue a picture's copy to a place in some memory, as NV12: u8 [height * 3 / 2, width]."""
+        size = _frame_bytes(self.format)
+        address = memory.address + place * size
+        self._driver.copy(address, picture.GetPtrToPlane(0), size, self._stream)
         height, width = self.format.size
         colours = self.format.colours
         shape = height * 3 // 2, width
         dtype = np.dtype(np.uint8)
         owner = self._driver.array(address, shape, dtype, memory)
         data = DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype, owner)
-        return planes.turned(Planes(data, "nv12", **colours._asdict()), orientation)
+        return planes.turned(Planes(data, "nv12", **colours._asdict()), clip.conversion.turn)
 
 
 def _frame_bytes(format: Format) -> int:
@@ -150,6 +174,8 @@ class Nvdec:
         self._idle: list[_Session] = []
         self._refused: deque[Format] = deque(maxlen=64)
         self._lock = threading.Lock()
+        # The frames of long videos, in batches or ahead of them, leave most of a cap to the rest.
+        self._streamed = MemoryBudget(budget.allocate, cap and cap // 4, "frames", lambda: None)
 
     def work(self, shares: Iterable[list[DecodeTask]]) -> None:
         """Do each clip's tasks, on the engines and the CPU. Some may be left."""
@@ -193,6 +219,33 @@ class Nvdec:
             if fed:
                 feeders().close()
 
+    def active(self) -> AbstractContextManager[None]:
+        return self._driver.active()
+
+    def count_for(self, clip: Clip, start: int) -> int:
+        """Return how many engines could decode a clip from this packet, if it repays a session."""
+        is_long = len(clip.packets.times) * math.prod(clip.stored_size) >= SESSION_PIXELS
+        return self._count() if is_long and self._takes(clip, [start]) else 0
+
+    def free_bytes(self) -> int:
+        """Return how many bytes of frames may wait on the GPU for their batches."""
+        return self._frame_budget() // 2
+
+    def pictures(self, stream: Any, clip: Clip, segment: Segment) -> Iterator[Picture]:
+        """Yield a segment's pictures from an engine, or raise InputError to leave it to PyAV."""
+        format = clip.format
+        assert format
+        block_bytes = min(_BLOCK_BYTES, self._cap // 64) if self._cap else _BLOCK_BYTES
+        try:
+            session = self._take(format) or _Session(self._driver, format)
+            yield from session.stream(stream, clip, segment, self._streamed, block_bytes)
+        except (InputError, DeviceError, MemoryError, CancelledError, demux.pyav().FFmpegError):
+            raise
+        except Exception:  # its errors have no base class
+            self._refused.append(format)
+            raise InputError("the GPU does not decode it") from None
+        self._keep(session)
+
     def close(self) -> None:
         with self._lock:
             self._idle.clear()
@@ -216,14 +269,17 @@ class Nvdec:
         return min(free_bytes, self._cap // (2 * CONCURRENT_CALLS)) if self._cap else free_bytes
 
     def _suits(self, task: DecodeTask) -> bool:
-        format = task.clip.format
-        traits = task.clip.packets.traits
+        return self._takes(task.clip, [segment.start for segment in task.segments])
+
+    def _takes(self, clip: Clip, starts: list[int]) -> bool:
+        """Return whether the engines decode a clip exactly from each of these packets."""
+        format = clip.format
         return (
             format is not None
             and format.codec in CODECS
             and not any(side % 2 for side in format.size)
             and format not in self._refused
-            and all(traits[segment.start] & _native.PACKET_FRESH for segment in task.segments)
+            and all(clip.packets.traits[start] & _native.PACKET_FRESH for start in starts)
         )
 
     def _sessions_for(self, queue: Queue) -> int:
@@ -247,10 +303,13 @@ class Nvdec:
                     return
                 if task.frames is None:
                     session = None
-            with self._lock:
-                if session:
-                    self._idle.append(session)
-                del self._idle[: -self._count()]
+            if session:
+                self._keep(session)
+
+    def _keep(self, session: _Session) -> None:
+        with self._lock:
+            self._idle.append(session)
+            del self._idle[: -self._count()]
 
     def _take(self, format: Format) -> _Session | None:
         with self._lock:

@@ -4,6 +4,8 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vispipe.base import _native
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
@@ -90,7 +92,7 @@ def open_clip(content: VideoFile, policy: Input, in_part: bool = False) -> Clip:
         if scanned.damage and (uncertain := timeline.uncertain_frames(stream, numbering)):
             if uncertain >= len(times):
                 raise scanned.damage
-            duration = float(min(times[-uncertain], times[-uncertain - 1] + 1 / rate))
+            duration = float(times[-uncertain - 1] + np.diff(times).min())
             times = times[:-uncertain]
         pixels = first.height * first.width
         return Clip(

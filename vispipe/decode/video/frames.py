@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.threads import Workers, checkpoint
 from vispipe.decode.image import pictures
 from vispipe.decode.video import demux, segments, timeline
 from vispipe.decode.video.clips import Clip
 from vispipe.decode.video.demux import damaged
-from vispipe.decode.video.segments import DecodeTask, Segment
+from vispipe.decode.video.segments import DecodeTask, Segment, Segmenter
 from vispipe.inputs.items import Content
 
 Request = tuple[Clip, Sequence[int]]  # with the indices of the frames, which may repeat
@@ -69,10 +71,11 @@ def _in_segments(task: DecodeTask) -> dict[int, Content]:
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
         for segment in task.segments:
             ranks = []
-            for frame in _decoded(stream, clip, segment):
+            wanted = segment.indices_by_rank()
+            for frame in decoded(stream, clip, segment):
                 ranks.append(frame.pts)
-                if frame.pts in segment.wanted:
-                    frames[segment.wanted[frame.pts]] = clip.conversion.apply(frame)
+                if frame.pts in wanted:
+                    frames[wanted[frame.pts]] = clip.conversion.apply(frame)
             if ranks != segment.expected():
                 return {}
     return frames
@@ -80,18 +83,19 @@ def _in_segments(task: DecodeTask) -> dict[int, Content]:
 
 def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
     """Return the wanted frames by their indices, from a decode that skips no packet."""
-    segment = segments.whole_segment(clip, picks)
+    segment = Segmenter(clip).complete(0, np.unique(picks))
+    wanted = segment.indices_by_rank()
     frames = {}
     count = 0
     last_rank = -1
     indices = set(picks)
     with demux.video_stream(clip.source, clip.policy.max_pixels) as (stream, _):
-        for count, frame in enumerate(_decoded(stream, clip, segment), 1):
+        for count, frame in enumerate(decoded(stream, clip, segment), 1):
             index = count - 1
             if clip.is_timed:
                 if frame.pts is None or frame.pts <= last_rank:
                     raise damaged("its frames come in another order than their times")
-                index = segment.wanted.get(frame.pts, -1)
+                index = wanted.get(frame.pts, -1)
                 last_rank = frame.pts
             if index in indices:
                 frames[index] = clip.conversion.apply(frame)
@@ -102,16 +106,16 @@ def _from_the_start(clip: Clip, picks: Sequence[int]) -> dict[int, Content]:
     return frames
 
 
-def _decoded(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
+def decoded(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
     """Yield a segment's frames, and raise InputError for one that has errors or is too large."""
     is_fed = segment.ranks >= 0
     timeline.expect_reordering(stream, segment.ranks[is_fed] if clip.is_timed else None)
     span = slice(segment.start, segment.start + len(segment.ranks))
-    may_fail = clip.may_fail[span][is_fed].tolist()
+    may_fail = np.append(clip.may_fail[span][is_fed], False)
     packets = demux.with_end(segments.packets_of(stream, clip, segment))
-    for packet, is_excused in zip(packets, [*may_fail, False], strict=True):
+    for packet, is_excused in zip(packets, map(bool, may_fail), strict=True):
         checkpoint()
-        for frame in demux.frames_of(stream, packet, is_excused):
+        for frame in _frames_up_to_error(stream, clip, packet, is_excused):
             if segment.start and frame.pts is not None and frame.pts < segment.ranks[0]:
                 continue
             pictures.check_size(frame.height, frame.width, clip.policy)
@@ -119,3 +123,14 @@ def _decoded(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
                 raise damaged("a frame has errors")
             yield frame
     stream.codec_context.flush_buffers()
+
+
+def _frames_up_to_error(stream: Any, clip: Clip, packet: Any, is_excused: bool) -> Iterator[Any]:
+    """Yield what a packet brings out. If it is refused, the frames before it still come first."""
+    try:
+        yield from demux.frames_of(stream, packet, is_excused)
+    except demux.pyav().FFmpegError:
+        if clip.is_timed and packet is not None:
+            held = demux.frames_of(stream, None, may_fail=True)
+            yield from (frame for frame in held if frame.pts is not None and frame.pts < packet.pts)
+        raise

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vispipe.base.dtypes import Array
+from vispipe.base.dtypes import I64, Array
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import Clip
 from vispipe.decode.video.demux import damaged
@@ -17,17 +17,24 @@ _TASK_PIXELS = 1 << 26
 
 
 class Segment(NamedTuple):
-    """Consecutive packets for a fresh decoder. A rank is an index in the order of showing."""
+    """Consecutive packets for a fresh decoder. A rank is an index in the order of showing.
+
+    In a clip that is not timed, a packet's rank is its number, and frames are found by counting.
+    """
 
     start: int  # the number of its first packet
     ranks: Array  # i64 [packets]: of each from there on, or -1 for one that is left out
-    wanted: dict[int, int]  # for the rank of each frame that is asked for, that frame's index
+    indices: Array  # i64 [wanted]: of the frames that are asked for, ascending
+    wanted: Array  # i64 [wanted]: their ranks or, if the clip is not timed, their indices
     frameless: Array  # i64 [n]: the ranks of those of its packets that give no frame
 
     def expected(self) -> list[int]:
         """Return the ranks that a valid stream gives. Lower ones need an earlier keyframe."""
         ranks = np.setdiff1d(self.ranks[self.ranks >= self.ranks[0]], self.frameless)
         return list(ranks.tolist())
+
+    def indices_by_rank(self) -> dict[int, int]:
+        return dict(zip(self.wanted.tolist(), self.indices.tolist(), strict=True))
 
 
 @dataclass(eq=False)
@@ -40,58 +47,78 @@ class DecodeTask:
     frames: dict[int, Content] | None = None  # by their indices, once it is done
 
 
-def _ranked(clip: Clip, picks: Sequence[int]) -> tuple[Array, Array, dict[int, int]]:
-    """Return (the packet of each rank, the rank of each packet, the frame of each wanted rank).
+class Segmenter:
+    """Makes segments of one clip. Each takes time by its own length, and not by the clip's.
 
-    The first two are i64 [packets]. The last maps a rank to the frame's index.
+    Its methods take the indices of frames as i64 [frames], ascending and with no repeats.
     """
-    order = np.argsort(clip.packets.times, kind="stable")
-    indices = sorted(set(picks))
-    ranks = np.flatnonzero(clip.packets.is_shown[order])[indices]
-    return order, np.argsort(order), dict(zip(ranks.tolist(), indices, strict=True))
 
+    def __init__(self, clip: Clip) -> None:
+        self._clip = clip
+        packets = clip.packets
+        self._order = np.argsort(packets.times, kind="stable")  # [packets]: that of each rank
+        self._ranks = np.argsort(self._order)  # [packets]
+        self._frame_ranks = np.flatnonzero(packets.is_shown[self._order])  # [frames]
+        self._entries = packets.entries()
+        self._is_spare = packets.dispensable()
+        self._is_spare[self._entries] = False
 
-def whole_segment(clip: Clip, picks: Sequence[int]) -> Segment:
-    """Return a segment from the first packet that leaves none out."""
-    has_frame = clip.packets.has_frame
-    if not clip.is_timed:
-        return Segment(0, np.arange(len(has_frame)), {}, np.flatnonzero(~has_frame))
-    order, ranks, wanted = _ranked(clip, picks)
-    last_packet = order[list(wanted)].max()
-    return Segment(0, ranks[: last_packet + 1], wanted, ranks[~has_frame])
+    def starts(self, indices: Array) -> Array | None:
+        """Return i64 [frames]: the keyframe from which to decode each, if they all have one."""
+        entry_ranks = self._ranks[self._entries]
+        if not self._clip.is_timed or not len(indices) or (np.diff(entry_ranks) < 0).any():
+            return None
+        wanted = self._frame_ranks[indices]
+        # For each wanted frame, the index of the last entry that is not shown after it.
+        groups = np.searchsorted(entry_ranks, wanted, side="right") - 1
+        if groups[0] < 0 or (self._order[wanted] < self._entries[groups]).any():
+            return None
+        return np.asarray(self._entries[groups])
+
+    def start_before(self, start: int) -> int:
+        """Return the last packet before this one at which decoding may start, or else 0."""
+        earlier = int(np.searchsorted(self._entries, start))
+        return int(self._entries[earlier - 1]) if earlier else 0
+
+    def shortest(self, start: int, indices: Array) -> Segment:
+        """Return a segment from a keyframe, without the packets that these frames do not need."""
+        segment = self.complete(start, indices)
+        fed = np.where(self._is_spare[start : start + len(segment.ranks)], -1, segment.ranks)
+        fed[self._order[segment.wanted] - start] = segment.wanted
+        return segment._replace(ranks=fed)
+
+    def complete(self, start: int, indices: Array) -> Segment:
+        """Return a segment that leaves no packet out. Unless the clip is timed, `start` is 0."""
+        has_frame = self._clip.packets.has_frame
+        if not self._clip.is_timed:
+            numbers = np.arange(len(has_frame))
+            return Segment(0, numbers, indices, indices, numbers[~has_frame])
+        wanted = self._frame_ranks[indices]
+        span = slice(start, self._order[wanted].max() + 1)
+        ranks = self._ranks[span]
+        return Segment(start, ranks, indices, wanted, ranks[~has_frame[span]])
+
+    def packet_of(self, rank: int) -> int:
+        return int(self._order[rank]) if self._clip.is_timed else rank
 
 
 def tasks_of(clip: Clip, picks: Sequence[int]) -> list[DecodeTask]:
-    """Return the least work that gives some frames, or none if only `whole_segment` can."""
+    """Return the least work that gives some frames, or none if only a complete segment can."""
     if not all(0 <= index < clip.count for index in picks):
         raise IndexError(f"the clip has only {clip.count:,} frames")
-    if not clip.is_timed:
-        return []
-    order, ranks, wanted = _ranked(clip, picks)
-    entries = clip.packets.entries()
-    if not wanted or (np.diff(ranks[entries]) < 0).any():
-        return []
-    asked = np.array(list(wanted))
-    # For each wanted frame, the index of the last entry that is not shown after it.
-    groups = np.searchsorted(ranks[entries], asked, side="right") - 1
-    if groups[0] < 0 or (order[asked] < entries[groups]).any():
+    segmenter = Segmenter(clip)
+    indices = np.unique(np.array(picks, I64))
+    if (starts := segmenter.starts(indices)) is None:
         return []
     tasks: list[DecodeTask] = []
     height, width = clip.stored_size
-    is_spare = clip.packets.dispensable()
-    is_spare[entries] = False
-    numbers, offsets = np.unique(groups, return_index=True)
-    starts = entries[numbers].tolist()
-    for start, wanted_ranks in zip(starts, np.split(asked, offsets[1:]), strict=True):
-        span = slice(start, order[wanted_ranks].max() + 1)
-        fed = np.where(is_spare[span], -1, ranks[span])
-        fed[order[wanted_ranks] - start] = wanted_ranks
+    distinct, offsets = np.unique(starts, return_index=True)
+    for start, group in zip(distinct.tolist(), np.split(indices, offsets[1:]), strict=True):
         if not tasks or tasks[-1].pixels >= _TASK_PIXELS:
             tasks.append(DecodeTask(clip, [], 0))
-        indices = {rank: wanted[rank] for rank in wanted_ranks.tolist()}
-        frameless = ranks[span][~clip.packets.has_frame[span]]
-        tasks[-1].segments.append(Segment(start, fed, indices, frameless))
-        tasks[-1].pixels += int((fed >= 0).sum()) * height * width
+        segment = segmenter.shortest(start, group)
+        tasks[-1].segments.append(segment)
+        tasks[-1].pixels += int((segment.ranks >= 0).sum()) * height * width
     return tasks
 
 
@@ -102,7 +129,7 @@ def packets_of(stream: Any, clip: Clip, segment: Segment) -> Iterator[Any]:
     """
     packets = _from(stream, clip, segment.start) if segment.start else demux.packets(stream)
     sizes = clip.packets.sizes[segment.start : segment.start + len(segment.ranks)]
-    for rank, size in zip(segment.ranks.tolist(), sizes.tolist(), strict=True):
+    for rank, size in zip(map(int, segment.ranks), map(int, sizes), strict=True):
         if (packet := next(packets, None)) is None or packet.size != size:
             raise damaged("it has changed since it was opened")
         if rank >= 0:
