@@ -19,7 +19,7 @@ from vispipe.inputs import arrays, planes
 from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.inputs.columns import STORED_KEYS, Column, Files, is_column
 from vispipe.inputs.planes import Planes
-from vispipe.inputs.video import VideoInput, channel_axis, frames_in, sample_of
+from vispipe.inputs.video import FrameReference, VideoInput, channel_axis, frames_in, sample_of
 
 PATHS = (str, os.PathLike)
 BUFFERS = (bytes, bytearray, memoryview)
@@ -33,6 +33,7 @@ Content = (
     | DeviceArray
     | Planes
     | VideoInput
+    | FrameReference
     | InputError
 )
 
@@ -177,6 +178,8 @@ def _image(item: Any) -> Any:
         return item if is_resident else item.mapped(planes.on_host)
     if isinstance(item, BUFFERS):
         return bytes(item)
+    if isinstance(item, FrameReference):
+        return item
     if _is_stored(item):
         _check_keys(item)
         return _image(item.get("path") if item.get("bytes") is None else item["bytes"])

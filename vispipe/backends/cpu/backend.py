@@ -20,6 +20,7 @@ from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode.video import frames
 from vispipe.decode.video.frames import Frames, Request
+from vispipe.decode.video.reader import FrameReader
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs import arrays
@@ -61,6 +62,7 @@ class HostBackend:
 
     def __init__(self, limits: Limits) -> None:
         self.workers = Workers(limits.threads)
+        self.frame_reader = FrameReader(self.workers.count)
         self.outputs = Outputs()
         self.look_up = cache(_look_up)
 
@@ -85,6 +87,7 @@ class HostBackend:
         return {"device_bytes": 0, "pinned_bytes": 0, "output_bytes": self.outputs.size}
 
     def close(self) -> None:
+        self.frame_reader.close()
         self.outputs.release()
 
 
