@@ -5,6 +5,7 @@ batch before it asks for the result of the last, and `shapes` stops once the bat
 A user's function comes after the last phase, in `Engine.apply_functions`.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from enum import Enum, auto
@@ -17,7 +18,7 @@ from vispipe.base.timings import Timings
 from vispipe.decode.probe import probe
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
-from vispipe.runtime.clips import Expanded, decode_clips, expand_clips, parts_of
+from vispipe.runtime.clips import Expanded, decode_clips, expand_clips, has_frames, parts_of
 from vispipe.runtime.masks import Masks
 from vispipe.runtime.rows import ImageRows, Loaded, StackRows, TensorRows
 from vispipe.runtime.work import Work
@@ -45,6 +46,12 @@ class PendingBatch:
         self.work = work
         timings = Timings()
         parts = parts_of(work.contents) if plan.is_video else work.contents
+        self._max_cpu_pixels = work.max_cpu_pixels
+        if has_frames(parts):
+            # Batches begin in order, whichever threads load them, so a video is read forwards.
+            with timings.span("decode clips"):
+                parts = backend.frame_reader.decoded(parts)
+            self._max_cpu_pixels = math.inf  # nothing is gained by postponing what is decoded
         self._run = backend.begin(plan, parts, timings, work.stream, work.is_prefetched)
         self._phases = self._execute(plan, backend, program, timings)
 
@@ -81,7 +88,7 @@ class PendingBatch:
             # Pixels: decode and resize.
             if plan.is_video:
                 decode_clips(batch, policy, backend, timings)
-            run.pixels(images, work.max_cpu_pixels)
+            run.pixels(images, self._max_cpu_pixels)
             if work.masks is not None:
                 run_masks = partial(_result_of, plan.masks, backend, program)
                 self.loaded.masks = Masks(work, images, policy, backend.workers, run_masks)

@@ -11,6 +11,7 @@ from vispipe.base.errors import Error, InputError
 from vispipe.base.threads import CancelScope, Workers
 from vispipe.inputs.columns import Column
 from vispipe.inputs.items import UnusableType, name_of
+from vispipe.inputs.video import FrameReference
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.clips import parts_of
 from vispipe.runtime.engine import Engine
@@ -29,7 +30,7 @@ class _Prefetched(NamedTuple):
 
     pending: PendingBatch
     loading: Future[None]
-    file_bytes: int
+    input_bytes: int  # in its files, and in its frames of videos
 
 
 class Prefetcher:
@@ -72,6 +73,7 @@ class Prefetcher:
                     engine.counters.count(len(batch.indices), batch.errors.values())
                     yield batch
                 self._queue.popleft()
+                del pending  # or its inputs would stay in memory while the next ones are taken
         except GeneratorExit:
             # The garbage collector may raise this on any thread, one of ours included, and within
             # any lock. So nothing here may wait: the engine's next batch ends what is in flight.
@@ -107,7 +109,7 @@ class Prefetcher:
         """Start loading as many batches as may be in flight. Return whether there is any."""
         queue = self._queue
         while self._has_more and len(queue) <= _LOADERS:
-            if queue and sum(entry.file_bytes for entry in queue) >= MAX_PREFETCHED_BYTES:
+            if queue and sum(entry.input_bytes for entry in queue) >= MAX_PREFETCHED_BYTES:
                 break
             self._take_chunk()
         has_ended = not self._has_more and not self._intake.failure
@@ -141,11 +143,12 @@ class Prefetcher:
         elif not work.first_position and isinstance(contents[0], InputError):
             self._unusable = contents[0].named(name_of(work.items[0], 0))
         parts = parts_of(contents) if engine.plan.is_video else contents
-        file_bytes = sum([len(part) for part in parts if type(part) is bytes])
+        input_bytes = sum([len(part) for part in parts if type(part) is bytes])
+        input_bytes += sum([x.video.clip.frame_bytes for x in parts if type(x) is FrameReference])
         with engine.guard, engine.backend.active():
             pending = engine.begin(work)
             loading = self._loaders.submit(self._loading.run, self._load, pending)
-            self._queue.append(_Prefetched(pending, loading, file_bytes))
+            self._queue.append(_Prefetched(pending, loading, input_bytes))
 
     def _load(self, pending: PendingBatch) -> None:
         with self._engine.guard, self._engine.backend.active():

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import numpy as np
+
 from vispipe.backends.cpu.backend import HostBackend
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import InputError, attempt
@@ -13,7 +15,7 @@ from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs import arrays
 from vispipe.inputs.items import Content, content_of, name_of
 from vispipe.inputs.rois import RoiArgument
-from vispipe.inputs.video import VideoInput
+from vispipe.inputs.video import FrameReference, VideoInput
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
 from vispipe.runtime.call import output_shape
@@ -50,7 +52,9 @@ def shapes_of(
 
 
 def _without_pixels(content: Content) -> Content:
-    """Return an input in which each array on a GPU is replaced by one that has only its shape."""
+    """Return an input whose arrays on a GPU, and frames of a video, have only their shapes."""
+    if isinstance(content, FrameReference):
+        return np.broadcast_to(np.uint8(0), (*content.video.clip.size, 3))
     if isinstance(content, VideoInput):
         return content._replace(parts=list(map(_without_pixels, content.parts)))
     return attempt(arrays.each, arrays.form_of, content) if arrays.on_device(content) else content

@@ -8,12 +8,13 @@ from shim import video_codec
 from support import assert_same_bits, pixel_config, values
 from support import video_maker as maker
 
+import vispipe
 from vispipe import InputError
 from vispipe.backends.cuda import nvdec
 from vispipe.base.threads import Workers
 from vispipe.config.model import Input
 from vispipe.decode import host
-from vispipe.decode.video import frames, segments
+from vispipe.decode.video import chosen, cursor, frames, segments, streaming
 from vispipe.decode.video.clips import open_clip
 from vispipe.inputs import arrays
 
@@ -135,3 +136,76 @@ def test_small_batches_and_a_missing_library_use_pyav(kernels, monkeypatch):
     monkeypatch.setattr(nvdec, "SESSION_PIXELS", 1)
     monkeypatch.setattr(nvdec, "library", lambda: None)
     assert compare(kernels(pixel_config()), [maker.clip(size=SIZE)]) == [0]
+
+
+@pytest.fixture
+def lanes(engines, monkeypatch):
+    """The first packet of each segment of a long video that an engine or a core has begun."""
+    begun = {"engine": [], "core": []}
+    on_engine, on_core = nvdec._Session.stream, streaming.pyav_pictures
+    spy = lambda *a: begun["engine"].append(a[3].start) or on_engine(*a)  # noqa: E731
+    monkeypatch.setattr(nvdec._Session, "stream", spy)
+    spy = lambda *a: begun["core"].append(a[2].start) or on_core(*a)  # noqa: E731
+    monkeypatch.setattr(streaming, "pyav_pictures", spy)
+    monkeypatch.setattr(chosen, "_LANE_PACKETS", 1)
+    return begun
+
+
+# Every pixel would take the shim too long, and a wrong frame shows in any part.
+CORNER = pixel_config() | {"stages": [{"op": "crop", "size": 16}]}
+
+
+def stream(pipe, data, valid=None, **choice):
+    """Assert the CPU's output for each frame of a video that comes, and return their number."""
+    count = 0
+    with vispipe.Pipeline(CORNER, "cpu") as on_cpu:
+        expected = values(on_cpu(maker.decoded(valid or data)))
+    for batch in pipe.map(vispipe.frames(data, **choice), 5, on_error="skip"):
+        indices = [frame.index for frame in batch.sources]
+        if indices:
+            assert_same_bits(values(batch), expected[indices])
+        count += len(indices)
+    return count
+
+
+def test_a_long_video_stays_on_the_gpu(engines, lanes, monkeypatch):
+    opened, create = [], nvdec.library().CreateDecoder
+    spy = lambda **given: opened.append(given) or create(**given)  # noqa: E731
+    monkeypatch.setattr(nvdec.library(), "CreateDecoder", spy)
+    monkeypatch.setattr(nvdec, "_BLOCK_BYTES", 5 * SIZE[0] * SIZE[1] * 3 // 2)
+    pipe = engines(CORNER)
+    assert stream(pipe, maker.clip(72, SIZE, rotation=90)) == 72
+    assert sorted(lanes["engine"]) == list(range(0, 72, 12))
+    assert len(opened) <= pipe._engine.backend.nvdec._count() + 1  # one may be paused
+    assert stream(pipe, maker.clip(40, SIZE, codec="hevc"), start=0.3, step=2) == 16
+    assert stream(pipe, maker.clip(30, SIZE, codec="vp9", container="webm")) == 30
+    assert lanes["core"] == []
+    pipe.close()
+    assert pipe.stats()["device_bytes"] == 0
+
+
+def test_the_cores_take_the_lanes_that_the_engines_would_reach_late(engines, lanes, monkeypatch):
+    monkeypatch.setattr(cursor, "ENGINE_CORES", 1)
+    pipe, data = engines(CORNER), maker.clip(40, SIZE, keyframes=2)
+    with vispipe.Pipeline(CORNER, "cpu") as on_cpu:
+        assert_same_bits(values(pipe(vispipe.frames(data))), values(on_cpu(maker.decoded(data))))
+    assert 0 in lanes["engine"]
+    assert lanes["core"]
+    assert sorted(lanes["engine"] + lanes["core"]) == list(range(0, 40, 2))
+
+
+def test_the_cores_take_over_what_an_engine_gives_up(engines, lanes):
+    pipe = engines(CORNER)
+    assert stream(pipe, maker.clip(size=(32, 32))) == 30  # it is too small
+    assert stream(pipe, maker.clip(size=SIZE, tuning="open-gop=1")) == 30
+    valid = maker.clip(size=SIZE)
+    at = valid.index(maker.packets(valid)[17]) + 5
+    data = valid[:at] + b"\x80\x10\x01" + valid[at + 3 :]  # no slice has such a type
+    assert 12 < stream(pipe, data, valid) <= 17
+
+
+def test_a_long_videos_frames_leave_most_of_a_cap(engines, lanes):
+    pipe, data = engines(CORNER, max_device_bytes=16 << 20), maker.clip(132, SIZE)
+    frames = pipe._engine.backend.frame_reader.decoded([x.content for x in vispipe.frames(data)])
+    assert 0 < pipe.stats()["device_bytes"] <= 4 << 20
+    assert_same_bits(np.stack([host.pixels(x, Input()) for x in frames]), maker.decoded(data))
