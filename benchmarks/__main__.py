@@ -29,6 +29,7 @@ GROUPS = {
         *(tensors.single_stages, tensors.reductions, tensors.chain),
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
         *(video.video, video.video_on_cpu),
+        *(video.every_frame, video.every_frame_on_cpu),
         portable.wgpu,
     )
 }
