@@ -1,5 +1,6 @@
-"""Sixteen one-minute 1080p clips through Qwen3-VL's video processor, at its default sampling."""
+"""1080p video: sixteen one-minute clips for Qwen3-VL, and every frame of a long one for YOLO."""
 
+import itertools
 import os
 import statistics
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import cv2
 import numpy as np
 import torch
 from transformers import Qwen3VLVideoProcessor
@@ -23,6 +25,8 @@ from benchmarks.measure import Row, median, once, require
 Tensors = Mapping[str, torch.Tensor]
 _CLIPS, _RATE = 16, "clips/s"
 _CORES = len(os.sched_getaffinity(0))
+_MINUTES = float(os.environ.get("VISPIPE_VIDEO_MINUTES", "10"))  # of the long video
+_CHECKED_FRAMES = 200  # more than a keyframe's worth, after which the video repeats
 _PEER = f"Hugging Face with PyAV, {_CORES} threads"
 
 
@@ -54,6 +58,55 @@ def video_on_cpu(folder: Path) -> Iterator[Row]:
         theirs, expected = _peer(processor, paths, "cpu")
         ours = _ours(processor, paths, "cpu", expected, repeats=1)
     yield Row(f"files, {_CORES} cores", _RATE, ours, _PEER, theirs)
+
+
+def every_frame(folder: Path) -> Iterator[Row]:
+    """Yield the figure for YOLO's tensor from every frame, on the GPU."""
+    yield _every_frame("cuda")
+
+
+def every_frame_on_cpu(folder: Path) -> Iterator[Row]:
+    """Yield the same without a GPU. Each side has all the cores that are allowed."""
+    yield _every_frame("cpu")
+
+
+def _every_frame(device: str) -> Row:
+    """Time each side once, from the file's name to its last tensor on the device."""
+    with (
+        tempfile.NamedTemporaryFile(suffix=".mp4") as file,
+        vispipe.Pipeline("yolo", device, "f32") as pipe,
+    ):
+        file.write(long_clip(round(60 * _MINUTES)))
+        file.flush()
+
+        def ours() -> Iterator[torch.Tensor]:
+            for batch in pipe.map(vispipe.frames(file.name)):
+                yield from batch.torch()["pixel_values"]
+
+        def theirs() -> Iterator[torch.Tensor]:
+            return _letterboxed(file.name, device)
+
+        for actual, expected in itertools.islice(zip(ours(), theirs()), _CHECKED_FRAMES):  # noqa: B905
+            # On a GPU, torch divides by multiplying, so the levels are compared.
+            levels = [(255 * tensor).round() for tensor in (actual, expected)]
+            require(torch.equal(*levels), "a frame differs from OpenCV's")
+        counts = list[int]()
+        seconds = [once(lambda s=s: counts.append(sum(1 for _ in s()))) for s in (ours, theirs)]
+    require(counts[0] == counts[1], f"{counts[0]} frames came, and OpenCV gave {counts[1]}")
+    measure = f"every frame of {_MINUTES:g} minutes, {_CORES} cores"
+    peer = "cv2.VideoCapture and letterboxing"
+    return Row(measure, "frames/s", counts[0] / seconds[0], peer, counts[1] / seconds[1])
+
+
+def _letterboxed(path: str, device: str) -> Iterator[torch.Tensor]:
+    """Yield f32 [3, 640, 640] for each frame of a 1080p video. It is uploaded in 8 bits."""
+    capture = cv2.VideoCapture(path)
+    while (frame := capture.read()[1]) is not None:
+        small = cv2.resize(frame, (640, 360), interpolation=cv2.INTER_LINEAR)
+        padded = cv2.copyMakeBorder(small, 140, 140, 0, 0, cv2.BORDER_CONSTANT, value=(114,) * 3)
+        planes = np.ascontiguousarray(padded[..., ::-1].transpose(2, 0, 1))
+        yield torch.from_numpy(planes).to(device).float().div_(255)
+    capture.release()
 
 
 @contextmanager
