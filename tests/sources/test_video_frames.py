@@ -130,6 +130,14 @@ def test_files_that_are_trimmed_or_joined(pipe):
         assert check(pipe, vispipe.frames(data), expected) == (list(range(len(expected))), None)
 
 
+def test_hdr_is_tone_mapped_as_in_a_clip(pipe):
+    data = maker.clip(4, pixels="yuv420p10le", tuning="colorprim=bt2020:transfer=smpte2084")
+    with vispipe.Pipeline(pixel_config() | {"input": {"kind": "video"}}, "cpu") as of_clips:
+        expected = values(of_clips([data]))
+    assert not np.array_equal(expected, maker.decoded(data))
+    assert check(pipe, vispipe.frames(data), expected) == ([0, 1, 2, 3], None)
+
+
 def test_every_way_into_a_pipeline_takes_frames(build, tmp_path):
     (path := tmp_path / "a.mp4").write_bytes(data := maker.clip(rotation=90))
     pipe, expected = build(pixel_config()), maker.decoded(data)
@@ -318,7 +326,34 @@ def test_a_cut_file_gives_the_frames_before_the_cut(settings, pipe, tmp_path):
     # These have parts of some kilobytes, which here hold many frames and are kept or lost whole.
     assert_ends(outcome, times, 2 if settings.get("container") in ("vob", "asf", "ogg") else 18)
     assert str(outcome[1]).startswith(str(path))
-    assert check(pipe, vispipe.frames(path, stop=times[5]), expected) == ([0, 1, 2, 3, 4], None)
+    assert check(pipe, vispipe.frames(path, stop=times[2]), expected) == ([0, 1], None)
+
+
+def test_a_download_that_stopped_gives_its_frames(pipe, tmp_path):
+    data, path = maker.clip(60, rate=25), tmp_path / "a.mp4"
+    with (
+        maker.av.open(io.BytesIO(data)) as source,
+        maker.av.open(path, "w", options={"movflags": "faststart"}) as output,
+    ):
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in demux.packets(source.streams.video[0]):
+            packet.stream = stream
+            output.mux(packet)
+    whole, expected = path.read_bytes(), maker.decoded(data)
+    for number in (20, 36, 37, 38, 59):
+        start = whole.index(maker.packets(data)[number])
+        for end in (start, start + 9):
+            outcome = check(pipe, vispipe.frames(whole[:end]), expected, 64)
+            assert_ends(outcome, np.arange(60) / 25, number - 4)
+    with pytest.raises(InputError, match=r"cannot be read from 2\.\d+ s on"):
+        next(vispipe.frames(whole[:end], start=2.38))
+
+
+def test_a_length_that_leads_past_the_end_is_no_cut(pipe):
+    data = maker.clip(60, rate=25, container="flv")
+    at = data.index(maker.packets(data)[30]) - 15  # the tag's length
+    outcome = check(pipe, vispipe.frames(data[:at] + b"\x7f" + data[at + 1 :]), maker.decoded(data))
+    assert_ends(outcome, np.arange(60) / 25, 26)
 
 
 # A bare stream has no lengths, so there FFmpeg can take a picture's wrong bytes for right ones.
@@ -406,6 +441,22 @@ def test_no_thread_or_file_is_left(ending, pipe, tmp_path, monkeypatch):
     assert str(path.resolve()) not in links
     if ending == "dropped":
         assert_same_bits(values(pipe(kept)), maker.decoded(path.read_bytes())[:4])
+
+
+def test_ctrl_c_ends_the_opening():
+    class Interrupting(io.BytesIO):
+        reads = 0
+
+        def read(self, count):
+            self.reads += 1
+            if self.reads == 2:  # the first that FFmpeg asks for
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return super().read(count)
+
+    threads = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        list(vispipe.frames(Interrupting(maker.clip(container="matroska"))))
+    eventually(lambda: threading.active_count() <= threads)
 
 
 @pytest.mark.parametrize(

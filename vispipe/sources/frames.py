@@ -3,7 +3,9 @@
 import io
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,11 +13,12 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import ConfigError, InputError, attempt, quoted
+from vispipe.base.threads import CancelScope, Workers
 from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.chosen import Video, ended
 from vispipe.decode.video.clips import Clip, open_clip
-from vispipe.decode.video.files import ReopenedFile, SharedFile, VideoFile
+from vispipe.decode.video.files import ReopenedFile, SharedFile
 from vispipe.inputs.items import BUFFERS, PATHS, Item, explained, name_of
 from vispipe.inputs.video import FrameReference
 
@@ -119,12 +122,18 @@ class FrameList:
 
 
 def _opened(source: Any) -> Clip:
-    file: VideoFile
-    if isinstance(source, PATHS):
-        file = ReopenedFile(source)
-    else:
+    """Open a video on a thread, since PyAV loses a Ctrl-C that comes while FFmpeg reads."""
+    file = source
+    if not isinstance(source, PATHS):
         file = bytes(source) if isinstance(source, BUFFERS) else SharedFile(source)
-    return open_clip(file, Input(kind="video"), in_part=True)
+    scope = CancelScope()
+    with closing(Workers(1)) as worker:
+        try:
+            opening = partial(open_clip, file, Input(kind="video"), in_part=True)
+            clip = worker.submit(scope.run, opening).result()
+        finally:
+            scope.cancel()
+    return replace(clip, source=ReopenedFile(source)) if isinstance(source, PATHS) else clip
 
 
 def frames(

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
+from vispipe.base.threads import checkpoint
 from vispipe.decode.video import transport
 from vispipe.decode.video.demux import BARE_STREAMS, container_of, damaged
 from vispipe.decode.video.transport import Structure
@@ -57,6 +58,7 @@ def is_checked(container: str) -> bool:
 
 
 def _read(file: IO[bytes], at: int, count: int) -> bytes:
+    checkpoint()
     file.seek(at)
     return file.read(count)
 

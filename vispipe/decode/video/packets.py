@@ -12,6 +12,7 @@ import numpy as np
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
+from vispipe.base.threads import checkpoint
 from vispipe.decode.video import demux
 from vispipe.decode.video.demux import damaged
 from vispipe.decode.video.transport import Structure
@@ -171,6 +172,7 @@ def _until_fault(stream: Any, faults: list[_Fault]) -> Iterator[Any]:
     count = 0
     try:
         for packet in demux.packets(stream):
+            checkpoint()
             yield packet
             count += 1
     except demux.pyav().FFmpegError as error:

@@ -54,7 +54,8 @@ def from_segment(
 def _stream_for(clip: Clip, segment: Segment, idle: IdleStreams) -> tuple[ExitStack, Any]:
     if segment.start:  # no seek finds the packets before the first keyframe
         with suppress(IndexError):
-            return idle.pop()
+            # A decoder keeps the memory of the most frames that it has had out, so they take turns.
+            return idle.pop(0)
     stack = ExitStack()
     stream, _ = stack.enter_context(demux.video_stream(clip.source, clip.policy.max_pixels))
     return stack, stream

@@ -9,6 +9,7 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
+from vispipe.base.threads import checkpoint
 
 _SYNC = 0x47  # how a cell begins
 _CELLS = 1 << 13  # how many are read at once
@@ -50,6 +51,7 @@ def walk(file: IO[bytes], size: int, stream_id: int) -> tuple[int, Structure]:
     is_open_ended = False
     video = tables = _Cells(np.array([-1]), np.array([_NONE]), np.array([1]))
     for at in range(start, size - (size - start) % length, _CELLS * length):
+        checkpoint()
         file.seek(at)
         data = np.frombuffer(file.read(_CELLS * length), np.uint8)
         cells = data[: len(data) // length * length].reshape(-1, length)[:, lead : lead + 188]
