@@ -86,14 +86,16 @@ def _every_frame(device: str) -> Row:
         def theirs() -> Iterator[torch.Tensor]:
             return _letterboxed(file.name, device)
 
-        for actual, expected in itertools.islice(zip(ours(), theirs()), _CHECKED_FRAMES):  # noqa: B905
+        pairs = zip(ours(), theirs(), strict=True)
+        for actual, expected in itertools.islice(pairs, _CHECKED_FRAMES):
             # On a GPU, torch divides by multiplying, so the levels are compared.
             levels = [(255 * tensor).round() for tensor in (actual, expected)]
             require(torch.equal(*levels), "a frame differs from OpenCV's")
+        del pairs  # this closes both sides' decoders
         counts = list[int]()
         seconds = [once(lambda s=s: counts.append(sum(1 for _ in s()))) for s in (ours, theirs)]
     require(counts[0] == counts[1], f"{counts[0]} frames came, and OpenCV gave {counts[1]}")
-    measure = f"every frame of {_MINUTES:g} minutes, {_CORES} cores"
+    measure = f"all {counts[0]:,} frames, {_CORES} cores"
     peer = "cv2.VideoCapture and letterboxing"
     return Row(measure, "frames/s", counts[0] / seconds[0], peer, counts[1] / seconds[1])
 

@@ -23,6 +23,7 @@ import vispipe
 from vispipe import ConfigError, InputError
 from vispipe.decode.video import chosen, demux, reader
 from vispipe.decode.video.conversion import Conversion
+from vispipe.runtime import prefetch
 from vispipe.sources.frames import FrameChoice, FrameList
 
 UNEVEN = tuple(i + i * i // 9 for i in range(40))
@@ -115,14 +116,7 @@ def test_the_frames_are_those_of_a_full_decode(settings, pipe):
 def test_files_that_are_trimmed_or_joined(pipe):
     files = [
         maker.remuxed(maker.clip(40, rate=25, **settings), container, lambda all: all[9:])
-        for settings, container in [
-            ({"codec": "hevc"}, "mp4"),
-            ({"codec": "hevc"}, "hevc"),
-            ({"tuning": "open-gop=1"}, "matroska"),
-            ({"tuning": "intra-refresh=1", "container": "mpegts"}, "mpegts"),
-            ({"codec": "mpeg2"}, "mpegts"),
-            ({"codec": "mpeg4", "container": "avi"}, "avi"),
-        ]
+        for settings, container in maker.TRIMMABLE
     ]
     parts = [maker.clip(12, size, container="mpegts") for size in [(48, 64), (32, 48), (96, 80)]]
     for data in [*files, maker.joined(*parts), b"".join(parts)]:
@@ -264,7 +258,10 @@ def test_a_second_stage_takes_the_frames_of_the_first(pipe, fed):
         assert len(fed) <= 241
 
 
-def test_memory_is_bounded_whatever_is_kept(build, monkeypatch):
+@pytest.mark.parametrize("in_flight", [3, 1], ids=["small frames", "large frames"])
+def test_memory_is_bounded_whatever_is_kept(in_flight, build, monkeypatch):
+    if in_flight == 1:
+        monkeypatch.setattr(prefetch, "MAX_PREFETCHED_BYTES", 4 * 48 * 64)
     monkeypatch.setattr(reader, "THREAD_BYTES", 5 * 48 * 64 * 3 // 2)
     alive, counts, apply = weakref.WeakSet(), [], Conversion.apply
 
@@ -281,7 +278,7 @@ def test_memory_is_bounded_whatever_is_kept(build, monkeypatch):
     finally:
         gc.enable()
     assert len([frame for batch in batches for frame in batch.sources]) == len(counts) == 120
-    assert max(counts) <= 3 * 4 + 10 + 2  # the batches in flight, those ahead, and a thread's own
+    assert max(counts) <= in_flight * 4 + 10 + 2  # the batches, those ahead, and a thread's own
     pipe.close()
     assert not alive
 

@@ -34,6 +34,16 @@ ENCODERS = {
     "raw": ("rawvideo", {}),
 }
 MATRICES = {None: 2, "bt709": 1, "bt601": 6, "smpte240m": 7, "bt2020": 9}
+# The settings and containers of clips that lose frames in different ways if their start is cut off.
+TRIMMABLE = [
+    ({"codec": "hevc"}, "mp4"),
+    ({"codec": "hevc"}, "hevc"),
+    ({"tuning": "open-gop=1"}, "matroska"),
+    ({"tuning": "intra-refresh=1", "container": "mpegts"}, "mpegts"),
+    ({"codec": "mpeg2"}, "mpegts"),
+    ({"codec": "mpeg4", "container": "avi"}, "avi"),
+    ({"codec": "vp9"}, "webm"),
+]
 
 
 def pictures(count, size=(48, 64), seed=0):

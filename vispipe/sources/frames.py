@@ -67,7 +67,7 @@ class FrameChoice:
         is_rounded = np.allclose(times, times.round(3), rtol=0, atol=_FLOAT_ERROR)
         error = _MILLISECOND_ERROR if is_rounded else _CLOCK_ERROR
         ticks = np.floor((times[first:stop] - start + error) * float(self.fps))
-        return first + np.flatnonzero(np.diff(ticks, prepend=-1))
+        return np.arange(first, stop)[np.diff(ticks, prepend=-1) > 0]
 
     def goes_beyond(self, time: float) -> bool:
         """Return whether frames from this time on may be chosen."""
@@ -130,7 +130,7 @@ def _opened(source: Any) -> Clip:
     with closing(Workers(1)) as worker:
         try:
             opening = partial(open_clip, file, Input(kind="video"), in_part=True)
-            clip = worker.submit(scope.run, opening).result()
+            clip: Clip = worker.submit(scope.run, opening).result()
         finally:
             scope.cancel()
     return replace(clip, source=ReopenedFile(source)) if isinstance(source, PATHS) else clip

@@ -104,19 +104,7 @@ def test_a_last_box_may_take_the_rest_of_its_file():
 
 
 @pytest.mark.parametrize("start", [4, 9, 12])
-@pytest.mark.parametrize(
-    ("settings", "container"),
-    [
-        ({"codec": "hevc"}, "mp4"),
-        ({"codec": "hevc"}, "hevc"),
-        ({"tuning": "open-gop=1"}, "matroska"),
-        ({"tuning": "intra-refresh=1", "container": "mpegts"}, "mpegts"),
-        ({"codec": "mpeg2"}, "mpegts"),
-        ({"codec": "mpeg4", "container": "avi"}, "avi"),
-        ({"codec": "vp9"}, "webm"),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize(("settings", "container"), maker.TRIMMABLE, ids=str)
 def test_a_trimmed_start_loses_the_frames_that_ffmpeg_loses(settings, container, start):
     data = maker.remuxed(maker.clip(40, rate=25, **settings), container, lambda all: all[start:])
     times = check(data)

@@ -98,6 +98,7 @@ class _Session:
         size = _frame_bytes(self.format)
         block_frames = max(block_bytes // size, 1)
         count = 0  # of the wanted pictures so far
+        memory = Memory(0, 0, None)  # the latest block
 
         def kept(picture: Any) -> Callable[[], Content]:
             nonlocal count, memory
@@ -108,7 +109,6 @@ class _Session:
             self._stream.synchronize()
             return lambda: frame
 
-        memory = Memory(0, 0, None)
         for rank, picture in self._pictures(stream, clip, segment):
             checkpoint()
             yield Picture(rank, partial(kept, picture))

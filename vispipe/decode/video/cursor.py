@@ -9,6 +9,7 @@ import bisect
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -217,8 +218,10 @@ class Cursor:
         try:
             with self._engines.active() if self._engines and lane.is_on_engine else nullcontext():
                 failure = attempt(lane.scope.run, self._advance, lane)
-        except BaseException as error:  # the reader raises it, unless the lane was cancelled
-            failure = error.with_traceback(None) if lane.scope.is_cancelled else error
+        except CancelledError:
+            pass
+        except BaseException as error:  # the reader raises it
+            failure = error
         with self._changed:
             lane.is_running = False
             if failure and not lane.scope.is_cancelled:

@@ -32,7 +32,7 @@ class FrameReader:
         self._engines = engines
         self._host_bytes = min(threads * THREAD_BYTES, MAX_HOST_BYTES)
         self._lock = threading.Lock()
-        self._batches = 0
+        self._batches = 0  # of those that had frames to decode
         self._cursors: dict[Cursor, int] = {}  # each with the last batch that it served, in order
         self._latest: list[Content] = []  # kept, since the next batch may overlap this one
 
@@ -50,7 +50,6 @@ class FrameReader:
             else:
                 missing[video].add(number)
         self._latest = []
-        self._batches += 1
         requests = ((video, sorted(numbers)) for video, numbers in missing.items())
         while group := dict(itertools.islice(requests, MAX_CURSORS)):
             for video, new_frames in self._read(group).items():
@@ -69,6 +68,7 @@ class FrameReader:
         cursors: list[Cursor] = []
         try:
             with self._lock:
+                self._batches += 1
                 for video, numbers in requests.items():
                     cursors.append(self._cursor_at(video, numbers[0]))
                 self._close_stale()
