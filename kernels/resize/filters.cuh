@@ -82,6 +82,9 @@ struct Window {
   }
 };
 
+// OpenCV finds its step as the inverse of the zoom, which may differ from `scale` in the last bit.
+DEVICE f64 opencv_scale(const Axis& axis) { return 1 / (f64(axis.resized) / axis.length); }
+
 // Finds the source sample of each output, for the filters that copy one. Outputs must not go back.
 struct Picker {
   f64 position;
@@ -95,6 +98,8 @@ struct Picker {
       // Pillow adds the step up, and the rounding errors decide ties.
       for (; reached < output; reached++) position += axis.scale;
       source = i32(position);
+    } else if (axis.filter == PICK_OPENCV) {
+      source = i32(output * opencv_scale(axis));
     } else if (axis.filter >= PICK_MIRROR) {
       // A mirror follows the image and repeats its last sample. A reflection surrounds it.
       const bool repeats = axis.filter == PICK_MIRROR;

@@ -1,4 +1,5 @@
-// The parts of a resize that need no weights in memory: borders, and OpenCV's one-pass filter.
+// The parts of a resize that need no weights in memory: borders, grey and OpenCV's INTER_LINEAR.
+#include "resize/grey.cuh"
 
 // BORDER_BLOCKS blocks share an image's rows, and their threads a row's pixels.
 KERNEL(PASS_THREADS) border(const Resampling args) {
@@ -17,6 +18,23 @@ KERNEL(PASS_THREADS) border(const Resampling args) {
       }
     }
   }
+}
+
+// A thread makes one pixel, whose three channels are equal.
+KERNEL(PASS_THREADS) grey(const Resampling args) {
+  const Job* jobs = reinterpret_cast<const Job*>(args.jobs);
+  const Job& job = jobs[job_of_block(jobs, args.count, &Job::first_grey)];
+  const View& view = job.view;
+  const u64 index = u64(blockIdx.x - job.first_grey) * PASS_THREADS + threadIdx.x;
+  const i32 y = index / view.across.count, x = index % view.across.count;
+  if (y >= view.down.count) return;
+  const u8* pixel = reinterpret_cast<const u8*>(
+      job.source + (view.down.origin + view.down.first + y) * job.strides[0] +
+      (view.across.origin + view.across.first + x) * job.strides[1]);
+  const u8 level = grey_level(view.grey, pixel[0], pixel[job.strides[2]], pixel[2 * job.strides[2]]);
+  u8* target = reinterpret_cast<u8*>(job.target + view.target_offset) + i64(y) * view.width + x;
+#pragma unroll
+  for (i32 c = 0; c < 3; c++) target[c * view.plane] = level;
 }
 
 // Two source samples, and their weights with 11 fractional bits.

@@ -12,7 +12,8 @@ struct Axis {
   i64 target_stride;
   i32 origin, length, resized, first, count;
   i32 low, high;  // the samples that it reads, counted from `origin`
-  i32 filter, short_weights, steps;
+  i32 filter, short_weights;
+  i32 steps;  // zero if its view is made without passes
   i32 bits;  // the weights' fractional bits, which the kernel `taps` fills in
 };
 
@@ -21,12 +22,15 @@ struct View {
   i64 between, target_offset, plane;
   u32 fill[3];
   i32 height, width, top, left, swapped;
+  i32 grey, channels;
+  i32 pixel_threads;  // of the kernel `opencv_filters`
 };
 
 // One resampling of one image. Each `first` field is its first block in one kernel's grid.
 struct Job {
   i64 target, scratch;
   i64 first_border, first_opencv, first_warp, first_across, first_turned, first_down;
+  i64 first_filters, first_grey;
   i64 source, strides[3];
   i64 warp;  // the address of its Warp, if it is one
   View view;

@@ -49,7 +49,7 @@ KERNEL(TAPS_THREADS) taps(const Resampling args) {
   Axis& stored = blockIdx.x % 2 ? job.view.down : job.view.across;
   Axis axis = stored;
   const u64 scratch = job.scratch;
-  if (axis.filter == OPENCV || !axis.count) return;
+  if (!axis.steps) return;
   axis.bits = precision(axis);
   uint4* weights = Band(axis, scratch, 0).weights;
   const i64 vectors = i64((axis.count + BAND - 1) / BAND) * axis.steps * Band::STEP_VECTORS;

@@ -1,5 +1,5 @@
-// The arithmetic that turns 4:2:0 planes into RGB, for the GPU and the CPU alike. It is that of
-// swscale on x86. Whoever includes this declares the basics of common/prelude.cuh first.
+// The arithmetic that turns YUV into RGB, for the GPU and the CPU alike: that of swscale on x86,
+// and OpenCV's. Whoever includes this declares the basics of common/prelude.cuh first.
 #pragma once
 
 struct Plane {
@@ -17,9 +17,11 @@ struct Frame {
   i64 extra_bits;  // if there are any, a sample takes two bytes
   Plane y, u, v;
   Matrix matrix;
+  i64 chroma_rows;  // the rows that share their chroma: 2 in 4:2:0, and 1 in 4:2:2
+  i64 is_opencv;    // if so, `matrix` does not count
 };
 
-// What a pair of chroma samples adds to the luma of its 2x2 pixels.
+// What a pair of chroma samples adds to the luma of its pixels.
 struct Tint {
   i32 red, green, blue;
 };
@@ -43,3 +45,12 @@ DEVICE Tint tint_of(const Matrix& m, i32 u, i32 v) {
 }
 
 DEVICE i16 level(i16 luma, i16 tint) { return least<i16>(most<i16>(luma + tint, 0), 255); }
+
+// OpenCV has only BT.601 in the limited range, with 20 fractional bits and one rounding.
+DEVICE i32 opencv_brightness(i32 y) { return most(y - 16, 0) * 1220542 + (1 << 19); }
+
+DEVICE Tint opencv_tint_of(i32 u, i32 v) {
+  return {1673527 * (v - 128), -409993 * (u - 128) - 852492 * (v - 128), 2116026 * (u - 128)};
+}
+
+DEVICE i16 opencv_level(i32 luma, i32 tint) { return level(i16((luma + tint) >> 20), 0); }

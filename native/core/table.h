@@ -50,18 +50,19 @@ struct AxisRecord {
 // One resampling. It reads what the record before it makes, unless that one ends a resized image.
 struct ViewRecord {
   AxisRecord rows, columns;
-  i64 rows_first, fill[3];
+  i64 rows_first, fill[3], grey, channels;
   i64 turn;   // the axes above are those of the input after this: see formats/orientation.h
   i64 warp;   // the address of a Warp of the whole input, which replaces the axes' filters
   i64 depth;  // how many records follow before its resized image is done
 
   View view() const {
-    return {rows.axis(), columns.axis(), rows_first != 0, {u8(fill[0]), u8(fill[1]), u8(fill[2])}};
+    return {rows.axis(), columns.axis(), rows_first != 0, {u8(fill[0]), u8(fill[1]), u8(fill[2])},
+            Grey(grey), Channels(channels)};
   }
   bool has_border() const { return rows.extent != rows.kept || columns.extent != columns.kept; }
   bool is_empty() const { return rows.kept <= 0 || columns.kept <= 0; }
   bool is_crop() const {
-    return rows.filter == COPY && columns.filter == COPY && !has_border() && !warp;
+    return rows.filter == COPY && columns.filter == COPY && !has_border() && !warp && !grey;
   }
 };
 

@@ -15,9 +15,9 @@ struct FilterKind {
   f64 radius;
 };
 constexpr FilterKind FILTERS[] = {
-    {"opencv", 0}, {"copy", 0},
-    {"pick_pillow", 0}, {"pick_floor", 0}, {"pick_centre", 0}, {"pick_centre_fused", 0},
-    {"pick_mirror", 0}, {"pick_reflect", 0},
+    {"opencv", 0}, {"opencv_area", 0}, {"opencv_cubic", 2}, {"opencv_lanczos", 4}, {"copy", 0},
+    {"pick_pillow", 0}, {"pick_opencv", 0}, {"pick_floor", 0},
+    {"pick_centre", 0}, {"pick_centre_fused", 0}, {"pick_mirror", 0}, {"pick_reflect", 0},
     {"box", 0.5}, {"bilinear", 1}, {"hamming", 1}, {"bicubic", 2}, {"lanczos", 3},
     {"aliased_bilinear", 1}, {"aliased_bicubic", 2},
 };
@@ -33,7 +33,8 @@ struct Axis {
 
   void set_filter(Filter code) {
     filter = code, scale = f64(length) / resized;
-    support = FILTERS[code].radius * (code >= ALIASED_BILINEAR ? 1 : most(scale, 1.0));
+    const bool is_aliased = code < COPY || code >= ALIASED_BILINEAR;
+    support = FILTERS[code].radius * (is_aliased ? 1 : most(scale, 1.0));
     // A mirrored border strays this far from where an enlargement would read.
     if (code == PICK_MIRROR || code == PICK_REFLECT) support = 2.0 * (resized - length);
   }
@@ -43,10 +44,14 @@ struct View {
   Axis rows, columns;
   bool rows_first;
   u8 fill[3];
+  Grey grey;  // only a view that copies has one
+  Channels channels;
 };
 
 #define DEVICE inline
 #include "resize/filters.cuh"
+#include "resize/grey.cuh"
+#include "resize/opencv.cuh"
 #undef DEVICE
 
 }  // namespace vispipe

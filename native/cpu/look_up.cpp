@@ -9,7 +9,8 @@ template <class T> void look_up_line(const Image pixels, const u8* tables, const
   // Stores are the limit, so a plane's neighbouring elements are stored together.
   constexpr i64 SIZE = sizeof(T), GROUP = 16 / SIZE;
   const i64 grouped = target.column_step == SIZE ? pixels.width / GROUP * GROUP : 0;
-  for (i64 c = 0; c < 3; c++) {
+  const i64 channels = target.channel_step ? 3 : 1;
+  for (i64 c = 0; c < channels; c++) {
     const u8 *table = tables + 256 * SIZE * c, *from = pixels.data + c * pixels.channel_step;
     u8* to = target.data + c * target.channel_step;
     const auto entry = [&](i64 x) { return load<T>(table + SIZE * from[x * pixels.column_step]); };

@@ -1,4 +1,4 @@
-// Turns 4:2:0 planes into RGB on the CPU.
+// Turns YUV planes into RGB on the CPU.
 #pragma once
 
 #include "core/view.h"

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/blend.h"
+#include "cpu/opencv.h"
 
 namespace vispipe {
 namespace {
@@ -45,68 +46,32 @@ void pick(const Image source, const View& view, const Image target) {
   for (i64 row = 0; row < target.height; row++) {
     const u8* from = source.data + rows[row];
     u8* to = target.at(row, 0);
-    for (const i64 column : columns) {
-      for (i64 c = 0; c < 3; c++) *to++ = from[column + c * source.channel_step];
-    }
-  }
-}
-
-// The byte offsets of two source samples, and their weights with 11 fractional bits.
-struct Pair {
-  i64 offsets[2];
-  i16 weights[2];
-
-  Pair(const Axis& axis, i32 kept, i64 step, bool clamps_weights) {
-    const f64 scale = 1 / (f64(axis.resized) / axis.length);
-    const f32 position = f32((axis.first + kept + 0.5) * scale - 0.5);
-    const i32 start = i32(std::floor(position));
-    const bool is_edge = start < 0 || start >= axis.length - 1;
-    const f32 fraction = clamps_weights && is_edge ? 0 : position - f32(start);
-    for (i32 i = 0; i < 2; i++) {
-      offsets[i] = std::clamp(start + i, 0, axis.length - 1) * step;
-      weights[i] = i16(std::rint((i ? fraction : 1 - fraction) * 2048));
-    }
-  }
-};
-
-// OpenCV's INTER_LINEAR keeps its sums wide between the axes, and drops bits at these points.
-void opencv(const Image source, const View& view, const Image target) {
-  std::vector<Pair> columns;
-  columns.reserve(target.width);
-  for (i32 x = 0; x < target.width; x++) {
-    columns.emplace_back(view.columns, x, source.column_step, true);
-  }
-  struct Line {
-    const u8* source;
-    std::vector<i16> sums;
-  };
-  const i64 bytes = 3 * target.width;
-  Line lines[2] = {{nullptr, std::vector<i16>(bytes)}, {nullptr, std::vector<i16>(bytes)}};
-  for (i32 y = 0; y < target.height; y++) {
-    const Pair rows(view.rows, y, source.row_step, false);
-    if (lines[1].source == source.data + rows.offsets[0]) std::swap(lines[0], lines[1]);
-    for (i32 i = 0; i < 2; i++) {
-      const u8* from = source.data + rows.offsets[i];
-      if (lines[i].source == from) continue;
-      lines[i].source = from;
-      i16* sum = lines[i].sums.data();
-      for (const Pair pair : columns) {
-        for (i64 c = 0; c < 3; c++) {
-          const u8* plane = from + c * source.channel_step;
-          const i32 left = plane[pair.offsets[0]], right = plane[pair.offsets[1]];
-          *sum++ = i16((left * pair.weights[0] + right * pair.weights[1]) >> 4);
-        }
+    if (row && rows[row] == rows[row - 1]) {
+      std::memcpy(to, target.at(row - 1, 0), 3 * target.width);
+    } else if (source.channel_step == 1) {
+      for (const i64 column : columns) std::memcpy(to, from + column, 3), to += 3;
+    } else {
+      for (const i64 column : columns) {
+        for (i64 c = 0; c < 3; c++) *to++ = from[column + c * source.channel_step];
       }
     }
-    const i16 *upper = lines[0].sums.data(), *lower = lines[1].sums.data();
-    u8* to = target.at(y, 0);
-    for (i64 i = 0; i < bytes; i++) {
-      const i16 a = i16(upper[i] * rows.weights[0] >> 16);
-      const i16 b = i16(lower[i] * rows.weights[1] >> 16);
-      to[i] = u8((a + b + 2) >> 2);
-    }
   }
 }
+
+template <Grey GREY> void make_grey(const Image& source, const Image& target) {
+  each_line(source, target, [](const Image from, const Image to) {
+    for (i64 x = 0; x < from.width; x++) {
+      const u8* pixel = from.at(0, x);
+      const i64 step = from.channel_step;
+      std::memset(to.at(0, x), grey_level(GREY, pixel[0], pixel[step], pixel[2 * step]), 3);
+    }
+  });
+}
+
+// What a view does with the pixels that it does not resize, for each Grey.
+constexpr void (*TRANSFERS[])(const Image&, const Image&) = {
+    copy, make_grey<GREY_PILLOW>, make_grey<GREY_OPENCV>, make_grey<GREY_TORCHVISION>,
+    make_grey<GREY_TORCHVISION_V1>};
 
 }  // namespace
 
@@ -128,10 +93,10 @@ void resample(const Image& source, const View& view, const Image& target) {
 
   const Image from = source.part(rows.origin, columns.origin, rows.length, columns.length);
   const Image to = target.part(top, left, rows.kept, columns.kept);
-  if (rows.filter == OPENCV) {
-    opencv(from, view, to);
+  if (rows.filter < COPY) {
+    resize_as_opencv(from, view, to);
   } else if (rows.filter == COPY && columns.filter == COPY) {
-    copy(from.part(rows.first, columns.first, to.height, to.width), to);
+    TRANSFERS[view.grey](from.part(rows.first, columns.first, to.height, to.width), to);
   } else if (rows.filter < BOX && columns.filter < BOX) {
     pick(from, view, to);
   } else if (columns.filter == COPY || (view.rows_first && rows.filter != COPY)) {

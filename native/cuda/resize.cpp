@@ -5,10 +5,13 @@
 namespace vispipe::gpu::resize {
 
 const Kernels KERNELS = {{"border", PASS_THREADS}, {"opencv", PASS_THREADS}, {"warp", PASS_THREADS},
+                         {"opencv_filters", PASS_THREADS}, {"grey", PASS_THREADS},
                          {"taps", TAPS_THREADS}, {"across", PASS_THREADS},
                          {"across_turned", PASS_THREADS}, {"down", PASS_THREADS}};
 
 namespace {
+
+constexpr i64 SHARED_MEAN_ROWS = 16;  // a mean of so many rows is shared by a warp
 
 Axis pass_of(const AxisRecord& record) {
   const vispipe::Axis planned = record.axis();
@@ -43,6 +46,7 @@ i64 blocks_of(const Axis& axis, i64 lines) {
 struct Needs {
   View view{};
   i64 scratch = 0, target = 0, border = 0, opencv = 0, warp = 0, across = 0, down = 0;
+  i64 filters = 0, grey = 0;
 
   explicit Needs(const ViewRecord& record) {
     const AxisRecord &rows = record.rows, &columns = record.columns;
@@ -61,17 +65,28 @@ struct Needs {
     if (record.warp || record.is_empty()) return;
     view.down = pass_of(rows), view.across = pass_of(columns);
     view.down.target_stride = columns.extent, view.across.target_stride = 1;
+    view.grey = i32(record.grey), view.channels = i32(record.channels);
+    if (record.grey || rows.filter < COPY) {
+      without_passes(record);
+      return;
+    }
     view.down.weights = scratch, view.across.weights = weights_end(view.down);
     view.between = weights_end(view.across);
     view.swapped = record.rows_first != 0;
     if (view.swapped) std::swap(view.across, view.down);
-    if (rows.filter == OPENCV) {
-      opencv = blocks_for(rows.kept * columns.kept, PASS_THREADS);
-    } else {
-      const i64 lines = view.down.high - view.down.low;
-      scratch = view.between + 3 * aligned(view.across.count, BAND) * aligned(lines, 8);
-      across = blocks_of(view.across, lines), down = blocks_of(view.down, view.across.count);
-    }
+    const i64 lines = view.down.high - view.down.low;
+    scratch = view.between + 3 * aligned(view.across.count, BAND) * aligned(lines, 8);
+    across = blocks_of(view.across, lines), down = blocks_of(view.down, view.across.count);
+  }
+
+  void without_passes(const ViewRecord& record) {
+    const AxisRecord &rows = record.rows, &columns = record.columns;
+    view.down.steps = view.across.steps = 0;
+    const bool is_shared = takes_means(rows.axis(), columns.axis()) &&
+                           rows.length >= SHARED_MEAN_ROWS * rows.resized;
+    view.pixel_threads = is_shared ? 32 : 1;
+    i64& blocks = record.grey ? grey : rows.filter == OPENCV ? opencv : filters;
+    blocks = blocks_for(rows.kept * columns.kept * view.pixel_threads, PASS_THREADS);
   }
 };
 
@@ -79,6 +94,15 @@ struct Needs {
 bool runs_forwards(const Place& source, const ViewRecord& record) {
   const i64 along = source.strides[!record.rows_first], other = source.strides[!!record.rows_first];
   return along >= 0 && along <= std::abs(other);
+}
+
+// The passes read pixels quickly only if their channels run forwards. They treat all channels
+// alike, so BGR is read as it lies, and its planes are written from the last to the first.
+void read_forwards(Job& job) {
+  if (job.strides[2] != -1 || !job.view.down.steps) return;
+  job.source -= 2, job.strides[2] = 1;
+  job.target += 2 * job.view.plane, job.view.plane = -job.view.plane;
+  std::swap(job.view.fill[0], job.view.fill[2]);
 }
 
 bool is_window(const Row& row, bool is_lasting) {
@@ -116,6 +140,7 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
   struct Level {
     std::vector<Job> jobs;
     i64 border = 0, opencv = 0, warp = 0, across = 0, turned = 0, down = 0;
+    i64 filters = 0, grey = 0;
   };
   std::vector<Level> levels;  // by depth
   std::vector<Place*> made;
@@ -139,11 +164,13 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
       Level& level = levels[record.depth];
       result = {record.depth ? scratch : targets, {needs.view.width, 1, needs.view.plane}};
       level.jobs.push_back({result.address, scratch, level.border, level.opencv, level.warp,
-                            level.across, level.turned, level.down, source.address,
+                            level.across, level.turned, level.down, level.filters, level.grey,
+                            source.address,
                             {source.strides[0], source.strides[1], source.strides[2]}, record.warp,
                             needs.view});
+      read_forwards(level.jobs.back());
       level.border += needs.border, level.opencv += needs.opencv, level.warp += needs.warp;
-      level.down += needs.down;
+      level.down += needs.down, level.filters += needs.filters, level.grey += needs.grey;
       (runs_forwards(source, record) ? level.across : level.turned) += needs.across;
       scratch += needs.scratch, targets += needs.target, count++, warps += record.warp != 0;
       parent = record.depth ? &record : nullptr;
@@ -168,8 +195,8 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
       if (job.warp) job.warp = put(reinterpret_cast<const void*>(job.warp), sizeof(Warp));
     }
     launches.push_back({{u64(put(level->jobs.data(), jobs * sizeof(Job))), i32(jobs)},
-                        {level->border, level->opencv, level->warp, taps, level->across,
-                         level->turned, level->down}});
+                        {level->border, level->opencv, level->warp, level->filters, level->grey,
+                         taps, level->across, level->turned, level->down}});
   }
   return launches;
 }

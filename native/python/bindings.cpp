@@ -27,7 +27,7 @@ void look_up_arrays(nb::handle pixels, nb::handle tables, nb::handle target) {
   const i64 count = from.len ? from.len / (3 * first.height * first.width) : 0;
   const WithoutGil unlocked;
   for (i64 i = 0; i < count; i++) {
-    look_up(from.image(1, i), static_cast<const u8*>(entries.buf), size, to.image(size, i));
+    look_up(from.image_at(i), static_cast<const u8*>(entries.buf), size, to.image_at(i, size));
   }
 }
 
@@ -68,7 +68,8 @@ nb::tuple write_resized(nb::handle pixels, i64 views, i64 count, i64 threads, bo
     for (i64 i = 0; i < to.shape[0]; i++) {
       Image& image = made[i].image;
       if (is_bgr) image.data += 2, image.channel_step = -1;
-      look_up(image, static_cast<const u8*>(entries.buf), size, to.image(size, i));
+      const Image row = to.image_at(i, size, to.shape[3] == 1);
+      look_up(image, static_cast<const u8*>(entries.buf), size, row);
     }
     writing = Clock::now() - start - resizing;
   }

@@ -48,18 +48,18 @@ struct Buffer : Py_buffer {
   Buffer(const Buffer&) = delete;
   ~Buffer() { PyBuffer_Release(this); }
 
-  // Gives the first image of ... x rows x columns x 3.
-  Image image(i64 element_size = 1) const {
-    if (ndim < 3 || shape[ndim - 1] != 3 || itemsize != element_size) {
+  // Gives the first image of ... x rows x columns x 3. If it `is_grey`, one channel stands for all.
+  Image image(i64 element_size = 1, bool is_grey = false) const {
+    if (ndim < 3 || shape[ndim - 1] != (is_grey ? 1 : 3) || itemsize != element_size) {
       throw std::invalid_argument("an image must be rows x columns x 3, of the expected type");
     }
     const Py_ssize_t *sizes = shape + ndim - 3, *steps = strides + ndim - 3;
-    return {static_cast<u8*>(buf), sizes[0], sizes[1], steps[0], steps[1], steps[2]};
+    return {static_cast<u8*>(buf), sizes[0], sizes[1], steps[0], steps[1], is_grey ? 0 : steps[2]};
   }
 
   // Gives the image with this number, counted through the leading axes.
-  Image image(i64 element_size, i64 number) const {
-    Image selected = image(element_size);
+  Image image_at(i64 number, i64 element_size = 1, bool is_grey = false) const {
+    Image selected = image(element_size, is_grey);
     for (int axis = ndim - 4; axis >= 0; number /= shape[axis--]) {
       selected.data += number % shape[axis] * strides[axis];
     }

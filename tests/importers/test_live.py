@@ -4,7 +4,7 @@ import numpy as np
 import PIL
 import pytest
 from PIL import Image
-from support import assert_same_bits, noise, values
+from support import assert_same_bits, encode, noise, values
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")
@@ -75,6 +75,39 @@ def test_a_transform_that_makes_no_tensor_is_given_one():
     assert_equals(transform, lambda image: transform(v1.PILToTensor()(image)))
 
 
+MNIST = v1.Normalize((0.1307,), (0.3081,))
+GREY_TRANSFORMS = {
+    "mnist": [v1.Grayscale(), v1.Resize(28), v1.ToTensor(), MNIST],
+    "last": [v1.Resize(28), v1.CenterCrop(40), v2.Grayscale(), v1.ToTensor()],
+    "three": [v1.Grayscale(3), v1.Resize(28), v1.ToTensor(), v1.Normalize(MEAN, STD)],
+    "three, one mean": [v1.Grayscale(3), v1.ToTensor(), MNIST],
+    "back to RGB": [v2.Grayscale(), v2.RGB(), v1.ToTensor(), MNIST],
+    "from RGB": [v2.RGB(), v2.ToImage(), v2.Grayscale(), F32, v2.Normalize([0.5], [0.5])],
+    "v2 on a tensor": [v2.ToImage(), v2.Grayscale(), v2.Resize(28), F32],
+    "v1 on a tensor": [v1.PILToTensor(), v1.Grayscale(3), F32],
+    "bare": [v1.ToTensor()],
+    "bare numbers": [v1.Resize(28), v1.ToTensor(), v1.Normalize(0.1307, 0.3081)],
+}
+MIND_GREY = ("v2 on a tensor", "v1 on a tensor", "bare", "bare numbers")
+
+
+@pytest.mark.parametrize("name", GREY_TRANSFORMS)
+def test_a_grey_image_gives_the_transforms_result_or_is_refused(name):
+    transform = v1.Compose(GREY_TRANSFORMS[name])
+    assert_equals(transform, transform)
+    grey = IMAGES[0].convert("L")
+    of_rgb = transform(grey.convert("RGB")).numpy()
+    with vispipe.Pipeline.from_pretrained(transform, "cpu", "f32") as pipe:
+        assert_same_bits(values(pipe(encode(grey, "PNG")))[0], of_rgb)
+        for given in (grey, np.asarray(grey), np.asarray(grey)[..., None]):
+            if name in MIND_GREY:
+                assert not np.array_equal(transform(grey), of_rgb)
+                with pytest.raises(vispipe.InputError, match=r"it is grey.*Grayscale\(\)"):
+                    pipe(given)
+            else:
+                assert_same_bits(values(pipe(given))[0], transform(grey).numpy())
+
+
 def test_a_timm_model():
     model = timm.create_model("test_vit.r160_in1k")
     for keywords in ({}, {"crop_pct": 0.8}):
@@ -126,7 +159,8 @@ class Resize(v1.Resize):
         ([v1.Resize(9), v1.RandomCrop(4)], r"^Compose: step 2 \(RandomCrop\): it is random"),
         ([v2.ColorJitter(0.1)], r"\(ColorJitter\): it is random"),
         (timm.data.create_transform(9, is_training=True).transforms, "it is random"),
-        ([v1.Grayscale()], r"\(Grayscale\): it is not a step that vispipe knows"),
+        ([v1.ToTensor(), v1.Grayscale()], r"\(Grayscale\): it works in floating point"),
+        ([v1.Pad(3)], r"\(Pad\): it is not a step that vispipe knows"),
         ([lambda image: image], "<lambda>.: it is not a step"),
         ([Resize(9)], r"\(test_live.Resize\): it is not a step"),
         ([v1.ToTensor(), v1.Resize(9)], "resizes in floating point"),
@@ -137,7 +171,7 @@ class Resize(v1.Resize):
         ([v2.ToImage(), v2.ToDtype(torch.float16)], "dtype = torch.float16"),
         ([v1.PILToTensor(), v1.Normalize(0, 1)], "not supported on levels"),
         ([v1.ToTensor(), v1.CenterCrop(3)], "not supported on floats"),
-        ([v1.ToTensor(), v1.Normalize((0.1307,), (0.3081,))], "for one channel"),
+        ([v1.ToTensor(), v1.Normalize((0.1307,), (0.3081,))], r"begin .* with Grayscale\(\)"),
         ([v2.ToImage(), F32, v2.Normalize([0.5], [0.5])], "for one channel"),
         (timm.data.create_transform((1, 9, 9), mean=[0.4], std=[0.2]).transforms, "one channel"),
     ],

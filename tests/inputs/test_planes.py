@@ -85,6 +85,60 @@ def test_any_form_on_the_host_or_the_device(build):
         assert pipe.shapes(planes) == pipe.shapes(expected)
 
 
+CONVERSIONS = {"nv12": "NV12", "nv21": "NV21", "i420": "I420", "yuyv": "YUY2", "uyvy": "UYVY"}
+
+
+def test_every_layout_gives_opencvs_pixels(build, without_ipp):
+    import cv2
+
+    rng = np.random.default_rng(4)
+    frames, expected = [], []
+    for index, (layout, name) in enumerate([*CONVERSIONS.items()] * 8):
+        height, width = 2 * rng.integers(1, 30, 2)
+        is_packed = layout in ("yuyv", "uyvy")
+        shape = (height - index % 2, width, 2) if is_packed else (height * 3 // 2, width)
+        data = rng.integers(0, 256, shape, np.uint8)
+        expected.append(cv2.cvtColor(data, getattr(cv2, f"COLOR_YUV2RGB_{name}")))
+        place = build.resident if rng.random() < 0.5 else np.asarray
+        if layout == "nv21" and index > 20:
+            data = place(data[:height]), place(data[height:].reshape(height // 2, -1, 2))
+        elif layout == "i420":
+            data = place(data)
+        else:
+            data = place(scattered(rng, data.reshape(len(data), -1) if index > 20 else data))
+        frames.append(Planes(data, layout, match="opencv"))
+    other, its_rgb = random_frame(rng, np.asarray)
+    images = build(pixel_config()).decode([other, *frames]).numpy()
+    for index, (image, rgb) in enumerate(zip(images, [its_rgb, *expected], strict=True)):
+        assert_same_bits(image, rgb, index)
+
+
+def test_every_triple_gives_opencvs_colour():
+    cv2 = pytest.importorskip("cv2")
+    packed = np.concatenate([plane.ravel() for plane in every_triple()]).reshape(-1, 4096)
+    (image,) = vispipe.Pipeline(pixel_config(), "cpu").decode(
+        Planes(packed, "i420", match="opencv")
+    )
+    assert np.array_equal(image, cv2.cvtColor(packed, cv2.COLOR_YUV2RGB_I420))
+
+
+@pytest.mark.parametrize("bits", [8, 10])
+def test_the_other_layouts_follow_the_formula(build, bits):
+    rng = np.random.default_rng(5)
+    dtype = np.uint8 if bits == 8 else np.uint16
+    y, u, v = (rng.integers(0, 1 << bits, (6, width)).astype(dtype) for width in (10, 5, 5))
+    keys = {"matrix": "bt709", "range": "full", "bits": bits}
+    pairs = np.stack([u, v], -1).reshape(6, 10)
+    frames = [
+        Planes(np.dstack([y, pairs]), "yuyv", **keys),
+        Planes(build.resident(np.dstack([pairs, y])), "uyvy", **keys),
+        Planes((y, np.dstack([v[:3], u[:3]])), "nv21", **keys),
+    ]
+    of_rows = formula(y.repeat(2, 0), u, v, **keys)[::2]  # each row has its own chroma
+    expected = np.stack([of_rows, of_rows, formula(y, u[:3], v[:3], **keys)])
+    assert_same_bits(values(build(pixel_config())(frames)), expected)
+
+
 def test_planes_are_resized_like_their_rgb_beside_other_inputs(build):
     rng = np.random.default_rng(1)
     cases = [random_frame(rng, build.resident if i % 2 else np.asarray) for i in range(6)]
@@ -126,6 +180,8 @@ def test_arrays_that_do_not_fit_fail_alone(build):
         "are u16, not u8": Planes(y, bits=10),
         "are u8, not f32": Planes(build.resident(y.astype(np.float32))),
         "must be contiguous": Planes(y[:, :4], "i420"),
+        "yuyv is rows x columns x 2": Planes(y[:, :6], "yuyv"),
+        "this one is [6, 3, 2]": Planes(np.zeros((6, 3, 2), np.uint8), "uyvy"),
         "empty": Planes(y[:0]),
         "max_pixels": Planes(np.zeros((12, 8), np.uint8)),
     }
@@ -137,9 +193,14 @@ def test_arrays_that_do_not_fit_fail_alone(build):
 
 def test_wrong_arguments_are_named():
     y = np.zeros((6, 8), np.uint8)
-    for name, value in {"layout": "yuyv", "matrix": "709", "range": "tv", "bits": 9}.items():
+    wrong = {"layout": "yv12", "matrix": "709", "range": "tv", "bits": 9, "match": "pillow"}
+    for name, value in wrong.items():
         with pytest.raises(vispipe.InputError, match=f"^{name}: expected one of"):
             Planes(y, **{name: value})
     for data in (b"bytes", (y, y, y), ()):
         with pytest.raises(vispipe.InputError, match=r"^data: for nv12"):
             Planes(data)
+    with pytest.raises(vispipe.InputError, match=r"^data: for yuyv it is one array$"):
+        Planes((y, y), "yuyv")
+    with pytest.raises(vispipe.InputError, match=r"^match: OpenCV converts only"):
+        Planes(y, matrix="bt709", match="opencv")

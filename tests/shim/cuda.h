@@ -124,6 +124,9 @@ template <class Args> void launch(void (*kernel)(Args), const void* bytes, unsig
 inline void __syncthreads() { shim::park(shim::AT_BLOCK); }
 inline void __syncwarp() { shim::park(shim::AT_WARP); }
 inline int __syncthreads_or(int x) { return shim::vote |= !!x, __syncthreads(), shim::vote_result; }
+template <class T> T __shfl_sync(unsigned, T x, int lane) {
+  return shim::shuffle(x, lane - int(threadIdx.x % 32));
+}
 template <class T> T __shfl_up_sync(unsigned, T x, int by) { return shim::shuffle(x, -by); }
 template <class T> T __shfl_down_sync(unsigned, T x, int by) { return shim::shuffle(x, by); }
 template <class T> T __ldg(const T* address) { return *address; }

@@ -41,6 +41,10 @@ class Input:
     or floating-point. `max_pixels` is the largest image, before or after a resize. `truncated` says
     whether a JPEG that lacks some of its data is refused, or filled as Pillow fills it.
 
+    `order` and `layout` describe the arrays that are passed as images or frames, and not files or
+    PIL images. `grey` says whether a grey array or PIL image is repeated in three channels, or is
+    refused.
+
     `sampling` is the rule that chooses a clip's frames. It takes so many `frames`, or `fps` in each
     second, or else all. `min_frames`, `max_frames` and `frame_multiple` bound their number.
     `assumed_fps` is the rate of decoded frames that come without one. `max_clip_pixels` is the most
@@ -55,6 +59,9 @@ class Input:
     range: tuple[SampleValue, SampleValue] | None = None
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
     truncated: Literal["refuse", "fill"] = "refuse"
+    order: Literal["rgb", "bgr"] = "rgb"
+    layout: Literal["hwc", "chw"] = "hwc"
+    grey: Literal["repeat", "refuse"] = "repeat"
     sampling: Literal[*RULES] = "starts"  # type: ignore[valid-type]
     frames: FrameCount | None = None
     fps: Rate | None = None

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from vispipe.base import tensor_files
@@ -12,14 +13,15 @@ from vispipe.base.files import read_file
 from vispipe.config.model import Input
 from vispipe.decode.image import alpha, pictures
 from vispipe.inputs import arrays, planes
-from vispipe.inputs.items import PATHS, check_image_array, content_of, image_of
+from vispipe.inputs.arranged import Arranged
+from vispipe.inputs.items import PATHS, check_arranged, check_image_array, content_of, image_of
 from vispipe.inputs.planes import Planes
 
 _TENSORS = Input(kind="tensor")
 
 
 def pixels(item: Any, policy: Input) -> Array:
-    """Return an image as upright RGB, u8 [rows, columns, 3]."""
+    """Return an image as upright RGB, u8 [rows, columns, 3]. A bare array is taken to be RGB."""
     content = image_of(item)
     if isinstance(content, InputError):
         raise content.named(None)
@@ -32,10 +34,20 @@ def pixels(item: Any, policy: Input) -> Array:
         height, width = planes.stored_size(frame)
         pictures.check_size(height, width, policy)
         return planes.rgb(frame)
-    array = arrays.to_host(content)
+    array = _in_rgb(content, policy) if isinstance(content, Arranged) else arrays.to_host(content)
     check_image_array(array)
     pictures.check_size(array.shape[0], array.shape[1], policy)
     return alpha.as_rgb(array, policy)
+
+
+def _in_rgb(arranged: Arranged, policy: Input) -> Array:
+    """Return u8 [rows, columns] or [rows, columns, 1 to 4], with alpha if that is blended."""
+    arranged = arranged.mapped(planes.on_host)
+    check_arranged(arranged)
+    image = np.asarray(arranged.channels_last())
+    if arranged.is_bgr and image.shape[2:] == (4,) and alpha.blend_for(policy, "array"):
+        return image[..., [2, 1, 0, 3]]
+    return np.asarray(arranged.in_rgb())
 
 
 def tensor(item: Any) -> Array:

@@ -24,6 +24,7 @@ from vispipe.decode.image import alpha, pictures, png
 from vispipe.decode.image.pillow import pil_images, pil_memory
 from vispipe.decode.video.clips import Clip
 from vispipe.inputs import orientation, planes
+from vispipe.inputs.arranged import Arranged
 from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.inputs.columns import Files
 from vispipe.inputs.items import (
@@ -31,6 +32,7 @@ from vispipe.inputs.items import (
     Content,
     UnusableType,
     are_files,
+    check_arranged,
     check_image_array,
     explained,
 )
@@ -149,6 +151,11 @@ def _in_place(content: Content, policy: Input) -> Content:
         is_plain = not is_blended and not hasattr(content, "tag_v2")
         if is_plain and (pixels := pil_memory.lent(content)) is not None:
             content = pixels
+    if isinstance(content, Arranged):
+        if error := attempt(check_arranged, content):
+            return error
+        if not _is_blended(content.channels_last(), policy):
+            content = content.in_rgb()
     if isinstance(content, np.ndarray) and content.shape[2:] != (3,):
         return content if _is_blended(content, policy) else alpha.as_rgb(content, policy)
     return content
@@ -187,6 +194,8 @@ def _rgb_strides(image: DeviceArray, policy: Input) -> tuple[int, ...] | None:
 
 
 def _upright_size(content: Content, policy: Input) -> tuple[int, int]:
+    if isinstance(content, Arranged):
+        content = content.channels_last()
     if isinstance(content, DeviceArray | np.ndarray):
         check_image_array(content)
         if len(content.shape) == 1:

@@ -9,10 +9,10 @@ import numpy as np
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.geometry.many import matrix, where
-from vispipe.geometry.views import FLOAT_FILTERS, Axis, View
+from vispipe.geometry.views import CHANNELS, FLOAT_FILTERS, GREYS, Axis, View
 
 _CODES = {name: code for code, name in enumerate(_native.FILTERS)}
-_FIELDS = 25  # of a record. The last is the number of records that follow in its chain.
+_FIELDS = 27  # of a record. The last is the number of records that follow in its chain.
 
 
 class Records(NamedTuple):
@@ -26,7 +26,7 @@ class Records(NamedTuple):
 def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
     """Return (records, the address of each image's records, the records per image).
 
-    The records are i64 [count, records per image * 25]. The addresses are i64 [count], or a plain
+    The records are i64 [count, records per image * 27]. The addresses are i64 [count], or a plain
     number for one image. Each view gives a record for each resampling in its chain, starting from
     the source.
     """
@@ -34,10 +34,11 @@ def pack(views: Sequence[View], count: int) -> tuple[Array, Any, int]:
     number = 0
     for view in views:
         chain = view.chain()
-        for done, (rows, columns, rows_first, _, fill, turn) in enumerate(chain, 1):
+        for done, (rows, columns, rows_first, _, fill, turn, grey, _) in enumerate(chain, 1):
             warp = 0  # native/core/crops.cpp sets this address
             depth = len(chain) - done
-            fields += (*_axis(rows), *_axis(columns), rows_first, *fill, turn, warp, depth)
+            fields += (*_axis(rows), *_axis(columns), rows_first, *fill)
+            fields += (GREYS.index(grey), CHANNELS.index(columns.channels), turn, warp, depth)
         number += len(chain)
     records = matrix(fields, count)
     offsets = np.arange(count) * records[0].nbytes if count > 1 else 0

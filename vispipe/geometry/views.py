@@ -27,6 +27,11 @@ FLOAT_FILTERS = (
     *("smooth_linear", "smooth_cubic", "sharp_linear", "sharp_cubic"),
     *("corner_linear", "corner_cubic", "eleven_bits", "blurred_linear"),
 )
+# These resample both axes at once.
+OPENCV_FILTERS = ("opencv", "opencv_area", "opencv_cubic", "opencv_lanczos")
+# These two are in the order of `Grey` and `Channels` in kernels/resize/filter_codes.cuh.
+GREYS = (None, "pillow", "opencv", "torchvision", "torchvision-v1")
+CHANNELS = ("rgb", "bgr", "one")
 
 
 class Axis(NamedTuple):
@@ -47,6 +52,7 @@ class Axis(NamedTuple):
     filter: str = "copy"
     short_weights: bool = False  # torchvision's int16 weights, not Pillow's 22 fractional bits
     fused: bool = False  # torch's other arithmetic for "pick_centre"
+    channels: str = "rgb"  # those of its input, by which "opencv_cubic" rounds the last columns
 
     @staticmethod
     def whole(length: int) -> "Axis":
@@ -55,7 +61,7 @@ class Axis(NamedTuple):
     @property
     def copies(self) -> bool:
         """Whether it leaves the samples as they are. OpenCV's one pass cannot skip an axis."""
-        return self.filter != "opencv" and self.length == self.resized
+        return self.filter not in OPENCV_FILTERS and self.length == self.resized
 
     def mapping(self) -> tuple[float, float]:
         """Return the scale and the offset from input to output coordinates."""
@@ -80,15 +86,13 @@ class Axis(NamedTuple):
 
     def window(self, start: int, extent: int) -> "Axis":
         """Return the output samples start..start+extent, which may reach past either end."""
-        origin, length, resized, first, kept, offset, _, filter, short_weights, fused = self
+        origin, length, resized, first, kept, offset, _, *arithmetic = self
         low = maximum(start, offset)
         high = minimum(start + extent, offset + kept)
         first = first + low - offset
         kept = high - low
         offset = low - start
-        return Axis(
-            origin, length, resized, first, kept, offset, extent, filter, short_weights, fused
-        )
+        return Axis._make((origin, length, resized, first, kept, offset, extent, *arithmetic))
 
 
 class View(NamedTuple):
@@ -96,6 +100,9 @@ class View(NamedTuple):
 
     Its input is first flipped and transposed as `turn` says. `rows_first` is whether the vertical
     pass comes before the horizontal one, and `fill` is the colour of the border.
+
+    A view with a `grey` does not resize. It makes the three channels equal, by that library's
+    arithmetic. `channels` is how the reference would hold the pixels of its output.
     """
 
     rows: Axis
@@ -104,10 +111,13 @@ class View(NamedTuple):
     parent: "View | None" = None
     fill: Colour = BLACK
     turn: int = 0
+    grey: str | None = None
+    channels: str = "rgb"
 
     @staticmethod
     def whole(height: int, width: int, parent: "View | None" = None) -> "View":
-        return View(Axis.whole(height), Axis.whole(width), parent=parent)
+        channels = parent.channels if parent else "rgb"
+        return View(Axis.whole(height), Axis.whole(width), parent=parent, channels=channels)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -120,6 +130,8 @@ class View(NamedTuple):
     @property
     def is_crop(self) -> bool:
         """Whether this only cuts a rectangle out of its input."""
+        if self.grey:
+            return False
         return self.rows.copies & self.columns.copies & (self.has_border == 0)
 
     def window(self, top: int, left: int, height: int, width: int, fill: Colour = BLACK) -> "View":
@@ -131,11 +143,17 @@ class View(NamedTuple):
             fill != self.fill or any_of(minimum(rows.kept, columns.kept) <= 0)
         ):
             return View.whole(*self.size, parent=self).window(top, left, height, width, fill)
-        return View(rows, columns, self.rows_first, self.parent, fill, self.turn)
+        return View(
+            rows, columns, self.rows_first, self.parent, fill, self.turn, self.grey, self.channels
+        )
+
+    def as_crop(self) -> "View":
+        """Return a view with the same output, which only cuts a rectangle out of its input."""
+        return View.whole(*self.size, parent=self) if any_of(self.is_crop == 0) else self
 
     def turned(self, turn: int) -> "View":
         """Return the view whose output is this one's, flipped and then swapped."""
-        view = View.whole(*self.size, parent=self) if any_of(self.is_crop == 0) else self
+        view = self.as_crop()
         rows = view.rows.flipped() if turn & FLIP_ROWS else view.rows
         columns = view.columns.flipped() if turn & FLIP_COLUMNS else view.columns
         if turn & SWAP:

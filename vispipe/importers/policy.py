@@ -55,9 +55,7 @@ def of_saved(saved: files.LoadedSettings, backend: str, keywords: Mapping[str, A
 def of_live(source: Any, loaded: Any, keywords: Mapping[str, Any]) -> Policy:
     """Return the policy of a live object, given the settings or transform from `live.find`."""
     if not isinstance(loaded, files.LoadedSettings):
-        if _resizes_first(loaded):
-            return OF_TRANSFORMS | {"alpha": "refuse"}
-        return OF_TRANSFORMS
+        return _of_transform(loaded)
     if loaded.is_timm:
         return OF_TRANSFORMS
     holder = source if live.is_a(source, "ProcessorMixin") else None
@@ -74,6 +72,15 @@ def of_live(source: Any, loaded: Any, keywords: Mapping[str, Any]) -> Policy:
     else:
         alpha = "drop"
     return {"orientation": orientation, "alpha": alpha}
+
+
+def _of_transform(transform: Any) -> Policy:
+    policy = dict(OF_TRANSFORMS)
+    if _resizes_first(transform):
+        policy["alpha"] = "refuse"
+    if transforms.minds_grey(transform):
+        policy["grey"] = "refuse"
+    return policy
 
 
 def _torchvision_alpha(name: str, blends: bool) -> str:
@@ -95,9 +102,10 @@ def _pil_alpha(are_alike: Callable[[Image.Image, Image.Image], bool | None]) -> 
 
 
 def _resizes_first(transform: Any) -> bool:
-    """Return whether a transform converts to RGB only after a resize, as open_clip's do."""
+    """Return whether a transform converts its image only after a resize, as open_clip's do."""
     steps = [name for name, _ in transforms.steps_of(transform)]
-    first = next((index for index, name in enumerate(steps) if name in transforms.TO_RGB), 0)
+    conversions = (*transforms.TO_RGB, "Grayscale")
+    first = next((index for index, name in enumerate(steps) if name in conversions), 0)
     return any(name.startswith("Resize") for name in steps[:first])
 
 

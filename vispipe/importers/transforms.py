@@ -40,10 +40,36 @@ def stages(transform: Any) -> list[StageTable]:
     for number, (name, step) in enumerate(steps, 1):
         with located(f"step {number} ({name})"):
             form, step_tables = _step(name, step, form)
-            if name == "Normalize" and names.isdisjoint(TO_RGB):
+            if name == "Normalize" and names.isdisjoint((*TO_RGB, "Grayscale")):
                 _refuse_one_channel(step)
+        if name in TO_RGB:
+            _repeat_grey(tables)
         tables += step_tables
     return tables
+
+
+def minds_grey(transform: Any) -> bool:
+    """Return whether a transform makes something else of a grey image than of its RGB.
+
+    It does if it keeps the one channel, or if Grayscale is given a tensor, which it leaves alone.
+    """
+    steps = list(steps_of(transform))
+    greys = [table for table in stages(transform) if table["op"] == "grayscale"]
+    for name, step in steps:
+        if name in TO_RGB:
+            return False
+        if name == "Grayscale":
+            return bool(greys[0]["match"] != "pillow")
+        if name == "Normalize" and max(map(np.size, map(_per_channel, (step.mean, step.std)))) > 1:
+            return False  # it fails on one channel, or repeats that
+    return True
+
+
+def _repeat_grey(tables: list[StageTable]) -> None:
+    """Give any grayscale stage three channels, as a later conversion to RGB does."""
+    for table in tables:
+        if table["op"] == "grayscale":
+            table["channels"] = 3
 
 
 def steps_of(step: Any) -> Iterator[tuple[str, Any]]:
@@ -98,6 +124,12 @@ def _step(name: str, step: Any, form: str) -> tuple[str, list[StageTable]]:
         _require(step, padding_mode="constant")
         fill = getattr(step, "fill", 0)
         return form, [{"op": "center_crop", "size": list(step.size), "round": "even", "fill": fill}]
+    if name == "Grayscale" and form != "floats":
+        on_tensors = "torchvision" if is_v2 else "torchvision-v1"
+        match = "pillow" if form == "a PIL image" else on_tensors
+        return form, [{"op": "grayscale", "channels": step.num_output_channels, "match": match}]
+    if name == "Grayscale":
+        raise ConfigError("it works in floating point; put it before the conversion to a tensor")
     if name in _RESIZES:
         raise ConfigError("it resizes in floating point; put it before the conversion to a tensor")
     if name in (*_TO_LEVELS, *_TO_FLOATS, *_RETYPINGS, *_CROPS, "Normalize"):
@@ -126,14 +158,15 @@ def _resize(name: str, step: Any, is_pil: bool) -> StageTable:
 
 
 def _refuse_one_channel(step: Any) -> None:
-    """Refuse a Normalize for grey images, which the transform leaves with one channel.
+    """Refuse a Normalize for grey images, where nothing says that the images are grey.
 
     A bare number says nothing of the channels, but a sequence has a value for each.
     """
     if all(np.ndim(values) and len(values) == 1 for values in (step.mean, step.std)):
         raise ConfigError(
-            "a mean and std for one channel are not supported, since vispipe makes three; "
-            "for RGB, give three values or bare numbers"
+            "it has a mean and std for one channel, but no step settles the number of channels; "
+            "for grey, as in MNIST, begin the transform with Grayscale(), and for RGB, give three "
+            "values or bare numbers"
         )
 
 

@@ -16,6 +16,7 @@ from vispipe.base.files import read_all
 from vispipe.base.schema import bind
 from vispipe.config.model import Input, Rate
 from vispipe.inputs import arrays, planes
+from vispipe.inputs.arranged import Arranged, frames_of
 from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.inputs.columns import STORED_KEYS, Column, Files, is_column
 from vispipe.inputs.planes import Planes
@@ -31,6 +32,7 @@ Content = (
     | Image.Image
     | np.ndarray
     | DeviceArray
+    | Arranged
     | Planes
     | VideoInput
     | FrameReference
@@ -95,14 +97,16 @@ def content_of(item: Any, policy: Input) -> Content:
     if type(item) is bytes and policy.kind == "image":
         return item
     if isinstance(item, Item):
-        return content_of(item.content, policy)
+        # `order` and `layout` are about the caller's arrays, and a reader's are RGB.
+        is_image = policy.kind == "image"
+        return image_of(item.content) if is_image else content_of(item.content, policy)
     if policy.kind == "video":
         return attempt(_clip, item, policy)
-    return attempt(_image if policy.kind == "image" else _tensor, item)
+    return attempt(_given_image, item, policy) if policy.kind == "image" else attempt(_tensor, item)
 
 
 def image_of(item: Any) -> Content:
-    """Return the content of an image, which may be a frame of a clip."""
+    """Return the content of an image, whatever `[input]` says of arrays."""
     return item if type(item) is bytes else attempt(_image, item)
 
 
@@ -166,12 +170,45 @@ def _is_file(item: Any) -> bool:
     return callable(getattr(item, "read", None))
 
 
+def _given_image(item: Any, policy: Input) -> Any:
+    """Work as `_image` does, with the keys of `[input]` that are about a caller's own pixels."""
+    is_chw = policy.layout == "chw"
+    if (is_chw or policy.order == "bgr") and _may_hold_channels(item):
+        content = Arranged(item, policy.order == "bgr", is_chw)
+        if not arrays.on_device(item):
+            content = content.mapped(_on_host)
+            check_arranged(content)
+    else:
+        content = _image(item)
+    if policy.grey == "refuse" and _is_grey(content):
+        raise UnusableType(
+            "it is grey, which the source of this config does not turn into RGB ([input] grey = "
+            '"refuse"); convert it to RGB, or for one channel begin the transform with Grayscale()'
+        )
+    return content
+
+
+def _may_hold_channels(item: Any) -> bool:
+    """Return whether this is an array that is neither a file's bytes nor plain grey."""
+    return arrays.is_array(item) and len(getattr(item, "shape", ())) not in (1, 2)
+
+
+def _is_grey(content: Any) -> bool:
+    if isinstance(content, Image.Image):
+        return content.getbands()[0] in ("1", "L", "I", "F") and content.mode != "LAB"
+    if isinstance(content, Planes):
+        return False
+    shape = getattr(arrays.lead(content), "shape", ())
+    axis = 0 if isinstance(content, Arranged) and content.is_chw else 2
+    return len(shape) == 2 or (len(shape) == 3 and shape[axis] < 3)
+
+
 def _image(item: Any) -> Any:
     if arrays.is_array(item):
         return _image_array(item)
     if isinstance(item, str) and _DATA_URI.match(item):
         return _from_data_uri(item)
-    if isinstance(item, (*PATHS, Image.Image, InputError)):
+    if isinstance(item, (*PATHS, Image.Image, Arranged, InputError)):
         return item
     if isinstance(item, Planes):
         is_resident = arrays.on_device(item) or type(arrays.lead(item)) is DeviceArray
@@ -213,8 +250,20 @@ def check_image_array(array: Tensor) -> None:
     if len(shape) not in (1, 2) and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
         raise UnusableType(
             f"an image array is rows x columns x 1 to 4 channels, not {shape_text(shape)}; "
-            "move a leading channel axis last, or give a stack of grey images as a list"
+            'for channels first use [input] layout = "chw", '
+            "and give a stack of grey images as a list"
         )
+
+
+def check_arranged(arranged: Arranged) -> None:
+    """Work as `check_image_array` does. The array is on the host, or a back end has seen it."""
+    shape = arranged.parts[0].shape
+    if arranged.is_chw and len(shape) > 2 and (len(shape) > 3 or shape[0] not in (1, 2, 3, 4)):
+        raise UnusableType(
+            'with [input] layout = "chw", an image array is 1 to 4 channels x rows x columns, '
+            f"not {shape_text(shape)}"
+        )
+    check_image_array(arranged.channels_last())
 
 
 def _from_data_uri(uri: str) -> bytes:
@@ -298,8 +347,14 @@ def _decoded(
     sample = sample_of(policy, total, fps, duration)
     if not is_list:
         check_image_array(frames_in(arrays.form_of(frames), sample.indices[:1])[0])
-        return VideoInput("stack", [frames], sample)
-    images = {index: image_of(frames[index]) for index in set(sample.indices.tolist())}
+        if policy.order == "rgb":
+            return VideoInput("stack", [frames], sample)
+        stack = Arranged(frames, is_bgr=True)
+        if arrays.on_device(stack):
+            return VideoInput("stack", [stack], sample)
+        return VideoInput("images", frames_of(stack, sample.indices), sample)
+    taken = set(sample.indices.tolist())
+    images = {index: attempt(_given_image, frames[index], policy) for index in taken}
     return VideoInput("images", [images[index] for index in sample.indices.tolist()], sample)
 
 

@@ -1,4 +1,4 @@
-"""A frame as 4:2:0 planes, which is how decoders and cameras give it."""
+"""A frame in YUV, which is how decoders and cameras give it."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -21,18 +21,25 @@ MATRICES = {
     ("bt2020", "full"): (0, 8192, 12080, -1348, -4680, 15412),
 }
 _CHOICES: dict[str, Sequence[object]] = {
-    "layout": ("nv12", "i420"),
+    "layout": ("nv12", "nv21", "i420", "yuyv", "uyvy"),
     "matrix": ("bt601", "bt709", "bt2020"),
     "range": ("limited", "full"),
     "bits": (8, 10, 12, 16),
+    "match": ("ffmpeg", "opencv"),
 }
+# The planes that each layout may be given as, in place of one array.
+_PLANES = {"nv12": ("Y", "UV"), "nv21": ("Y", "VU"), "i420": ("Y", "U", "V")}
+# In the layouts of 4:2:2, which of the two samples of a pixel is its Y.
+_PACKED_LUMA = {"yuyv": 0, "uyvy": 1}
 
 
 class Planes(arrays.Bundle):
-    """A frame in YUV 4:2:0, on the host or on a GPU. It is an input wherever an image is.
+    """A frame in YUV, on the host or on a GPU. It is an input wherever an image is.
 
-    `data` is one array of 3/2 rows x columns, or a tuple: (Y, UV) for "nv12", and (Y, U, V) for
-    "i420". With more than 8 `bits` the samples are u16. P010 fills the high bits, so it has 16.
+    `data` is one array of 3/2 rows x columns, or a tuple: (Y, UV) for "nv12", (Y, VU) for "nv21",
+    and (Y, U, V) for "i420". For "yuyv" and "uyvy" it is one array of rows x columns x 2, or of
+    rows x twice the columns. With more than 8 `bits` the samples are u16. P010 fills the high bits,
+    so it has 16. `match` says whose arithmetic makes the RGB: FFmpeg's, or `cv2.cvtColor`'s.
     """
 
     _turn = 1  # the EXIF orientation that makes it upright
@@ -40,25 +47,30 @@ class Planes(arrays.Bundle):
     def __init__(
         self,
         data: Any,
-        layout: Literal["nv12", "i420"] = "nv12",
+        layout: Literal["nv12", "nv21", "i420", "yuyv", "uyvy"] = "nv12",
         *,
         matrix: Literal["bt601", "bt709", "bt2020"] = "bt601",
         range: Literal["limited", "full"] = "limited",
         bits: int = 8,
+        match: Literal["ffmpeg", "opencv"] = "ffmpeg",
     ) -> None:
         self.parts = tuple(data) if isinstance(data, tuple | list) else (data,)
         self.layout = layout
         self.matrix = matrix
         self.range = range
         self.bits = bits
+        self.match = match
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 known = ", ".join(map(repr, choices))
                 raise InputError(f"expected one of {known}, not {quoted(value)}", name)
-        count, expected = (2, "(Y, UV)") if layout == "nv12" else (3, "(Y, U, V)")
+        if match == "opencv" and (matrix, range, bits) != ("bt601", "limited", 8):
+            raise InputError("OpenCV converts only 8 bits of bt601 in the limited range", "match")
+        names = _PLANES.get(layout)
         are_arrays = all(arrays.is_array(part) or type(part) is DeviceArray for part in self.parts)
-        if len(self.parts) not in (1, count) or not are_arrays:
-            raise InputError(f"for {layout} it is one array, or the arrays {expected}", "data")
+        if len(self.parts) not in (1, len(names) if names else 1) or not are_arrays:
+            others = f", or the arrays ({', '.join(names)})" if names else ""
+            raise InputError(f"for {layout} it is one array{others}", "data")
         if len(set(map(arrays.on_device, self.parts))) > 1:
             raise InputError("its planes must all be on the host, or all on a GPU", "data")
 
@@ -83,6 +95,8 @@ def stored_size(planes: Planes) -> tuple[int, int]:
             cause = f"planes of {planes.bits} bits are {NAMES[wanted]}, not {NAMES[part.dtype]}"
             raise InputError(cause)
     shapes = [tuple(part.shape) for part in planes.parts]
+    if planes.layout in _PACKED_LUMA:
+        return _packed_size(planes.layout, shapes[0])
     if len(shapes) == 1:
         if len(first.shape) != 2 or first.shape[0] % 3 or first.shape[1] % 2:
             raise InputError(
@@ -96,11 +110,27 @@ def stored_size(planes: Planes) -> tuple[int, int]:
     height, width = first.shape if len(first.shape) == 2 else (-1, -1)
     rows, columns = (height + 1) // 2, (width + 1) // 2
     pairs = [(rows, columns, 2), (rows, 2 * columns)]
-    allowed = pairs if planes.layout == "nv12" else [(rows, columns)]
+    allowed = [(rows, columns)] if planes.layout == "i420" else pairs
     if height < 0 or any(shape not in allowed for shape in shapes[1:]):
         given = ", ".join(map(shape_text, shapes))
         raise InputError(f"chroma has half the rows and columns of Y, but the planes are {given}")
     return height, width
+
+
+def _packed_size(layout: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    if len(shape) == 2 and shape[1] % 4 == 0:
+        return shape[0], shape[1] // 2
+    if shape[2:] == (2,) and shape[1] % 2 == 0:
+        return shape[0], shape[1]
+    raise InputError(
+        f"{layout} is rows x columns x 2, or rows x twice the columns, of a frame whose width is "
+        f"even; this one is {shape_text(shape)}"
+    )
+
+
+def is_like_a_clips(planes: Planes) -> bool:
+    """Return whether a frame is 4:2:0, in FFmpeg's arithmetic."""
+    return planes.layout not in _PACKED_LUMA and planes.match == "ffmpeg"
 
 
 def record(planes: Planes, addresses: Sequence[int]) -> list[int]:
@@ -108,28 +138,34 @@ def record(planes: Planes, addresses: Sequence[int]) -> list[int]:
     height, width = stored_size(planes)
     # A plane is its address, its stride between rows, and its stride between columns.
     parts = [(at, *part.strides) for at, part in zip(addresses, planes.parts, strict=True)]
-    y = parts[0]
-    start, down, right = y
+    start, down, right, *_ = y = parts[0]
     after_luma = start + height * down
-    if planes.layout == "nv12":
-        chroma = parts[1] if len(parts) > 1 else (after_luma, down, right)
-        address, down, *steps = chroma
-        if len(steps) == 2:  # UV is [rows, columns, 2]
-            right, from_u_to_v = steps
-        else:  # UV is [rows, 2 * columns]
-            from_u_to_v = steps[0]
-            right = 2 * from_u_to_v
-        parts = [y, (address, down, right), (address + from_u_to_v, down, right)]
+    chroma_rows = 2
+    if planes.layout in _PACKED_LUMA:
+        halves = _unpaired(*parts[0])
+        luma = _PACKED_LUMA[planes.layout]
+        parts = [halves[luma], *_unpaired(*halves[1 - luma])]
+        chroma_rows = 1
+    elif planes.layout != "i420":
+        chroma = _unpaired(*parts[1]) if len(parts) > 1 else _unpaired(after_luma, down, right)
+        parts = [y, *(chroma if planes.layout == "nv12" else reversed(chroma))]
     elif len(parts) == 1:
         u_bytes = height * down // 4
         parts = [y, (after_luma, down // 2, right), (after_luma + u_bytes, down // 2, right)]
     y, u, v = parts
     matrix = MATRICES[planes.matrix, planes.range]
-    return [height, width, planes.bits - 8, *y, *u, *v, *matrix]
+    is_opencv = planes.match == "opencv"
+    return [height, width, planes.bits - 8, *y, *u, *v, *matrix, chroma_rows, is_opencv]
+
+
+def _unpaired(address: int, down: int, *steps: int) -> list[tuple[int, ...]]:
+    """Return the two planes in an array of pairs, [rows, columns, 2] or [rows, 2 * columns]."""
+    right, to_second = steps if len(steps) == 2 else (2 * steps[0], steps[0])
+    return [(address, down, right), (address + to_second, down, right)]
 
 
 def on_host(part: Any) -> Array:
-    """Return a plane in the host's memory, with the same shape and type, and aligned."""
+    """Return a part in the host's memory, with the same shape and type, and aligned."""
     array = arrays.to_host(part.owner if isinstance(part, DeviceArray) else part)
     return array if array.flags.aligned else array.copy()
 

@@ -10,15 +10,16 @@ import numpy as np
 
 from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
-from vispipe.inputs.arrays import DeviceArray
+from vispipe.inputs.arranged import Arranged, frames_of
+from vispipe.inputs.arrays import DeviceArray, lead
 from vispipe.inputs.items import Content
-from vispipe.inputs.video import VideoInput, frames_in
+from vispipe.inputs.video import VideoInput
 
 
 class _DeviceStack(NamedTuple):
     """A stack on a GPU, with the frames that are taken of it."""
 
-    array: DeviceArray
+    array: DeviceArray | Arranged
     indices: Array  # i64 [frames taken]
     first_row: int  # in the table
 
@@ -30,7 +31,7 @@ class _Contents(list[Content | _DeviceStack]):
         content = super().__getitem__(row)
         if type(content) is not _DeviceStack:
             return content
-        return frames_in(content.array, content.indices[[row - content.first_row]])[0]
+        return frames_of(content.array, content.indices[[row - content.first_row]])[0]
 
 
 class ClipFrames:
@@ -45,11 +46,11 @@ class ClipFrames:
             assert sample
             if kind != "stack":
                 frames = parts
-            elif type(parts[0]) is DeviceArray:
+            elif type(lead(parts[0])) is DeviceArray:
                 self._stacks.append(_DeviceStack(parts[0], sample.indices, row))
-                frames = frames_in(parts[0], sample.indices[:1])
+                frames = frames_of(parts[0], sample.indices[:1])
             else:
-                frames = frames_in(parts[0], sample.indices)
+                frames = frames_of(parts[0], sample.indices)
             self.distinct += frames
             self._repeats += [len(sample.indices) // len(frames)] * len(frames)
             row += len(sample.indices)
@@ -66,7 +67,8 @@ class ClipFrames:
         for stack in self._stacks:
             rows = slice(stack.first_row, stack.first_row + len(stack.indices))
             contents[rows] = [stack] * len(stack.indices)
-            table.place[rows, 0] += (stack.indices - stack.indices[0]) * stack.array.strides[0]
+            step = lead(stack.array).strides[0]
+            table.place[rows, 0] += (stack.indices - stack.indices[0]) * step
         for origin, error in probed.errors.items():
             table.errors |= dict.fromkeys(np.flatnonzero(origins == origin).tolist(), error)
         return table

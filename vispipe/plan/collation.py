@@ -97,9 +97,12 @@ class Collation:
         self.is_direct = False
 
     def spec(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
-        """Return the type and shape of a row that has this size."""
+        """Return the type and shape of a row that has this size.
+
+        In a back end's memory a grey row has three equal channels, of which this may count one.
+        """
         frames = (self.depth,) if self.depth > 1 else ()
-        return self.dtype, (*frames, *size, 3)
+        return self.dtype, (*frames, *size, self.geometry.channels)
 
     def views(self, height: int, width: int, frames: int = 1) -> tuple[View, ...]:
         """Return the views of an upright image. Raise InputError if its size cannot be used."""

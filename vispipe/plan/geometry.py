@@ -16,6 +16,7 @@ from vispipe.stages.geometry import (
     FLOAT_MATCHES,
     channel_order,
     fixed_size,
+    grayscale,
     to_float,
 )
 from vispipe.stages.warps import Warp, warp
@@ -34,6 +35,8 @@ class Geometry:
         self.name = " + ".join(call.stage.name for call in calls) or "copy"
         orders = [call.arguments["order"] for call in calls if call.stage.function is channel_order]
         self.is_bgr = orders[-1:] == ["bgr"]
+        greys = [call for call in calls if call.stage.function is grayscale]
+        self.channels: int = greys[-1].arguments.get("channels", 1) if greys else 3
         # Whether a size depends on how many frames are taken of a clip.
         self.counts_frames = any(map(_counts_frames, calls))
         self.warp: Warp | None = None
@@ -53,6 +56,10 @@ class Geometry:
             )
             if is_to_float and not is_in_floats:
                 self.levels = _levels(**call.arguments)
+                if self.channels == 1 and (self.levels != self.levels[0]).any():
+                    raise ConfigError(f"{call.place}: one channel takes one mean and one std")
+            elif call.stage.function is grayscale and is_in_floats:
+                raise ConfigError(f"{call.place}: it works on 8-bit pixels, before to_float")
             elif is_to_float or ("match" in call.stage.keys and wants_floats != is_in_floats):
                 raise ConfigError(
                     f"{call.place}: one to_float must come before a `match` in floats "
@@ -79,7 +86,10 @@ class Geometry:
                     function = partial(function, frames=frames)
                 if isinstance(made, View):
                     made = function(made, **call.arguments)
-                elif function not in (channel_order, to_float):
+                elif function in (channel_order, to_float):  # these change no pixel
+                    views = [function(view, **call.arguments) for view in made.views]
+                    made = made._replace(views=tuple(views))
+                else:
                     views = [function(view, **call.arguments) for view in made.apart().views]
                     made = made._replace(views=tuple(views), cut=None)
             except ConfigError as error:
@@ -88,6 +98,10 @@ class Geometry:
             made = Tiles((made,))
         elif self.is_apart:
             made = made.apart()
+        if self.channels == 1:
+            links = (link for view in made.views for link in view.chain())
+            if any(link.channels == "one" and len(set(link.fill)) > 1 for link in links):
+                raise ConfigError("after a grayscale to one channel, a `fill` must be one level")
         if self.levels is None:
             return made
         for view in made.views:

@@ -69,6 +69,8 @@ class Plan:
             return False
         if self.is_video or BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
             return False
+        if (policy.order, policy.layout) != ("rgb", "hwc"):
+            return False
         return not self.is_image or (shape[2] == 3 and 0 < shape[0] * shape[1] <= policy.max_pixels)
 
     def takes_type(self, dtype: DType) -> bool:

@@ -72,6 +72,8 @@ def collation_of(config: Config) -> Collation:
     for name, branch in branches_of(config).items():
         with located(branch.name):
             collation.add_branch(name, collation_of(branch))
+            if collation.branches[name].geometry.channels == 1:
+                raise ConfigError("only the main output can have one channel")
     with located("[output]"):
         _check_output(config, collation, cuts)
     size = collation.size

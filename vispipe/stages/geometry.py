@@ -29,7 +29,9 @@ Fill = Level | Three[Level]
 Area = Annotated[int, msgspec.Meta(gt=0, le=MAX_INTEGER)]
 Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
 Aspect = Annotated[float, msgspec.Meta(ge=0)]  # the bound refuses NaN
-Filter = Literal["nearest", "nearest-exact", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+Filter = Literal[
+    "nearest", "nearest-exact", "box", "bilinear", "hamming", "bicubic", "lanczos", "area"
+]
 Match = Literal[
     "pillow-13",
     "pillow-11",
@@ -60,7 +62,13 @@ _OFFERED = {
     "pillow-11": _PILLOW,
     "torchvision": {"nearest": "pick_floor", "nearest-exact": "pick_centre", **_BLENDING},
     "torchvision-aliased": {"bilinear": "aliased_bilinear", "bicubic": "aliased_bicubic"},
-    "opencv": {"bilinear": "opencv"},
+    "opencv": {
+        "nearest": "pick_opencv",
+        "bilinear": "opencv",
+        "bicubic": "opencv_cubic",
+        "lanczos": "opencv_lanczos",
+        "area": "opencv_area",
+    },
     **FLOAT_MATCHES,
 }
 COUNTING_RULES = rules_in(vars(clip_sizes))
@@ -111,11 +119,12 @@ def resampled(
 
     def along(axis: Axis, length: int, new_length: int) -> Axis:
         origin = axis.origin + axis.first
-        return Axis(origin, length, new_length, 0, new_length, 0, new_length, method, short, fused)
+        arithmetic = method, short, fused, view.channels
+        return Axis(origin, length, new_length, 0, new_length, 0, new_length, *arithmetic)
 
     rows = along(base.rows, height, new[0])
     columns = along(base.columns, width, new[1])
-    return View(rows, columns, rows_first, base.parent, turn=base.turn)
+    return View(rows, columns, rows_first, base.parent, turn=base.turn, channels=base.channels)
 
 
 def centred(
@@ -182,8 +191,9 @@ def resize(
 
     `pillow-13` and `pillow-11` (any Pillow up to 12.0) differ in which axis they resize first.
     `torchvision` is its antialiased uint8 resize on the CPU, Hugging Face's default. It has no
-    `box` or `hamming`, and only it has `nearest-exact`. `opencv` is `INTER_LINEAR`, as `bilinear`.
-    `torchvision-aliased` is torchvision's with `antialias=False`. The other values of `match`
+    `box` or `hamming`, and only it has `nearest-exact`. `torchvision-aliased` is torchvision's
+    with `antialias=False`. `opencv` is [`cv2.resize`](migrating.md#opencv), with `nearest`,
+    `bilinear`, `bicubic`, `lanczos` and `area`, which only it has. The other values of `match`
     follow [`to_float`](#to_float).
     """
     new_size = _size_rule(
@@ -274,7 +284,27 @@ def letterbox(
 @stage(StageKind.GEOMETRY)
 def channel_order(view: View, *, order: Literal["rgb", "bgr"]) -> View:
     """The order of the channels for the value stages and the output. Geometry always sees RGB."""
-    return view
+    return view if view.channels == "one" else view._replace(channels=order)
+
+
+@stage(StageKind.GEOMETRY, "greyscale", "gray", "grey")
+def grayscale(
+    view: View,
+    *,
+    channels: Annotated[int, msgspec.Meta(ge=1, le=3)] = 1,
+    match: Literal["pillow", "opencv", "torchvision", "torchvision-v1"] = "pillow",
+) -> View:
+    """Make the image grey, in 8 bits, with one channel or with three equal `channels`.
+
+    `pillow` is `convert("L")`, which torchvision calls for a PIL image, and `opencv` is `cvtColor`.
+    Both leave a grey image as it is. `torchvision` and `torchvision-v1` are what its v2 and v1
+    transforms make of an RGB tensor: they round down, and so darken most greys by a level.
+    """
+    if channels == 2:
+        raise ConfigError("key 'channels': expected 1 or 3")
+    if view.channels == "one":
+        raise ConfigError("the image has one channel already")
+    return view.as_crop()._replace(grey=match, channels="one" if channels == 1 else view.channels)
 
 
 @stage(StageKind.GEOMETRY)

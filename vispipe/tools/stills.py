@@ -10,7 +10,8 @@ from vispipe.backends.limits import Limits
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import host
-from vispipe.inputs import arrays, video
+from vispipe.inputs import arrays
+from vispipe.inputs.arranged import Arranged, frames_of
 from vispipe.inputs.items import content_of
 from vispipe.inputs.video import VideoInput
 from vispipe.plan.plan import Plan
@@ -24,10 +25,13 @@ def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     An image's values are u8 [height, width, 3], a clip's are its sampled frames as u8
     [frames, height, width, 3], and a tensor's are as it is stored.
     """
-    if not plan.is_video:
-        values = host.pixels(item, plan.config.input) if plan.is_image else host.tensor(item)
+    if not plan.is_image:
+        values = host.tensor(item)
         return values, values
     content = content_of(item, plan.config.input)
+    if not plan.is_video:
+        values = host.pixels(content, plan.config.input)
+        return values, Arranged(values)
     if isinstance(content, InputError):
         raise content
     clip = clips.opened(plan.config.input, cast(VideoInput, content))
@@ -38,7 +42,7 @@ def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
         raise error.named(None) from None
     frames: Any = clip.parts
     if clip.kind == "stack":
-        frames = video.frames_in(arrays.to_host(frames[0]), clip.sample.indices)
+        frames = frames_of(arrays.each(arrays.to_host, frames[0]), clip.sample.indices)
     elif clip.kind == "file":
         backend = HostBackend(Limits())
         with closing(backend.workers):

@@ -131,8 +131,8 @@ class Yuv(Decoder):
         return []
 
     def prepare(self, rows: list[int], uploads: list[int], scratch: int) -> Prepared:
-        places, launch, free = planes.prepare(self.space, self._frames, scratch)
-        return Prepared(places, [launch], free)
+        places, launches, free = planes.prepare(self.space, self._frames, scratch)
+        return Prepared(places, launches, free)
 
 
 def is_sparse(size: Sequence[int], length: int) -> bool:

@@ -1,11 +1,11 @@
-"""Writes the records with which one kernel turns a batch's planes into RGB."""
+"""Writes the records with which the kernels turn a batch's planes into RGB."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from vispipe.backends.cuda.driver import Kernel, Launch
-from vispipe.backends.cuda.records import Record, aligned, declarations
+from vispipe.backends.cuda.records import Record, aligned, blocks_for, declarations
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.base.dtypes import I64, Array
 from vispipe.inputs import planes
@@ -15,7 +15,8 @@ from vispipe.inputs.planes import Planes
 _THREADS = 256
 _ARGUMENTS = Record("Conversions", conversions="u64", count="i32")
 _SOURCE = declarations({"THREADS": _THREADS}, _ARGUMENTS) + '#include "video/planes.cu"\n'
-KERNELS = [Kernel(_SOURCE, "planes_to_rgb", _THREADS)]
+# The first converts frames that are like a clip's. Its threads make two rows, and the other's one.
+KERNELS = [Kernel(_SOURCE, name, _THREADS) for name in ("planes_to_rgb", "other_planes_to_rgb")]
 
 
 def rgb_bytes(frame: Planes) -> int:
@@ -23,25 +24,32 @@ def rgb_bytes(frame: Planes) -> int:
     return int(aligned(3 * height * aligned(width, 4)))
 
 
-def prepare(space: Workspace, frames: Sequence[Planes], start: int) -> tuple[Array, Launch, int]:
+def prepare(
+    space: Workspace, frames: Sequence[Planes], start: int
+) -> tuple[Array, list[Launch], int]:
     """Prepare to write the upright RGB of some frames on the GPU, from the address `start` on.
 
-    Return (each one's address and three strides [frames, 4], the launch, the end address).
+    Return (each one's address and three strides [frames, 4], the launches, the end address).
     """
-    records = []
+    records: list[list[list[int]]] = [[], []]  # these two are for each kernel
+    blocks = [0, 0]
     places = []
-    blocks = 0
     for frame in frames:
         record = planes.record(frame, list(map(planes.address_of, frame.parts)))
-        records.append([blocks, start, *record])
+        kernel = 0 if planes.is_like_a_clips(frame) else 1
+        records[kernel].append([blocks[kernel], start, *record])
         height, width = record[:2]
         places.append(_upright(start, height, width, planes.turn_of(frame)))
-        threads = ((height + 1) // 2) * ((width + 3) // 4)  # each converts 2 x 4 pixels
-        blocks += -(-threads // _THREADS)
+        threads = blocks_for(height, 1 if kernel else 2) * blocks_for(width, 4)
+        blocks[kernel] += blocks_for(threads, _THREADS)
         start += rgb_bytes(frame)
-    table = space.put(np.array(records, I64).tobytes())
-    argument = _ARGUMENTS.pack(conversions=table, count=len(records))
-    return np.array(places, I64), Launch(argument, KERNELS, [blocks]), start
+    launches = []
+    for kernel, conversions in enumerate(records):
+        if conversions:
+            table = space.put(np.array(conversions, I64).tobytes())
+            argument = _ARGUMENTS.pack(conversions=table, count=len(conversions))
+            launches.append(Launch(argument, [KERNELS[kernel]], [blocks[kernel]]))
+    return np.array(places, I64), launches, start
 
 
 def _upright(address: int, height: int, width: int, orientation: int) -> list[int]:

@@ -7,9 +7,13 @@ from vispipe.base.dtypes import Array
 from vispipe.base.table import Table
 
 SOURCE = '#include "resize/resample.cu"\n'
-# Few configs warp, so the others need not compile that.
+# Few configs need these, so the others need not compile them.
+_RARE_SOURCES = {
+    "warp": '#include "resize/warp.cu"\n',
+    "opencv_filters": '#include "resize/opencv.cu"\n',
+}
 KERNELS = [
-    Kernel('#include "resize/warp.cu"\n' if name == "warp" else SOURCE, name, threads)
+    Kernel(_RARE_SOURCES.get(name, SOURCE), name, threads)
     for name, threads in _native.RESIZE_KERNELS
 ]
 
