@@ -14,6 +14,7 @@ from benchmarks import (
     data_sets,
     images,
     job,
+    opencv,
     portable,
     service,
     start_up,
@@ -30,6 +31,7 @@ GROUPS = {
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
         *(video.video, video.video_on_cpu),
         *(video.every_frame, video.every_frame_on_cpu),
+        opencv.opencv,
         portable.wgpu,
     )
 }

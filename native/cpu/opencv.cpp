@@ -4,6 +4,11 @@
 #include <type_traits>
 #include <vector>
 
+#if defined(__x86_64__) || (defined(_M_X64) && !defined(_M_ARM64EC))
+#include <emmintrin.h>
+#define VISPIPE_SSE2
+#endif
+
 namespace vispipe {
 namespace {
 
@@ -17,15 +22,69 @@ template <i32 N> struct Column {
 };
 
 template <i32 N, class Sum>
-void blend_across(const u8* row, i64 channel_step, const std::vector<Column<N>>& columns,
-                  Sum* __restrict sums) {
+void blend_pixel(const u8* row, i64 channel_step, const Column<N>& column, Sum* sums) {
+  i32 pixel[3] = {};
+  for (i32 i = 0; i < N; i++) {
+    const u8* from = row + column.offsets[i];
+    for (i32 c = 0; c < 3; c++) pixel[c] += from[c * channel_step] * column.weights[i];
+  }
+  for (i32 c = 0; c < 3; c++) sums[c] = Sum(N == 2 ? pixel[c] >> DROPPED_OF_TWO : pixel[c]);
+}
+
+#ifdef VISPIPE_SSE2
+// As `blend_pixel`, for a channel step of -1, 0 or 1. It reads four bytes from each source pixel's
+// lowest on, and writes four sums.
+template <i32 STEP, i32 N, class Sum>
+void blend_pixel_sse2(const u8* row, const Column<N>& column, Sum* sums) {
+  const auto pixel = [&](i32 i) {
+    return _mm_cvtsi32_si128(load<i32>(row + column.offsets[i] + least(2 * STEP, 0)));
+  };
+  const __m128i zero = _mm_setzero_si128();
+  __m128i total = zero;
+  for (i32 i = 0; i < N; i += 2) {
+    const __m128i pairs = _mm_unpacklo_epi8(_mm_unpacklo_epi8(pixel(i), pixel(i + 1)), zero);
+    const __m128i weights = _mm_set1_epi32(load<i32>(column.weights + i));
+    total = _mm_add_epi32(total, _mm_madd_epi16(pairs, weights));
+  }
+  if constexpr (STEP == 0) total = _mm_shuffle_epi32(total, _MM_SHUFFLE(0, 0, 0, 0));
+  if constexpr (STEP < 0) total = _mm_shuffle_epi32(total, _MM_SHUFFLE(3, 0, 1, 2));
+  __m128i* target = reinterpret_cast<__m128i*>(sums);
+  if constexpr (N == 2) {
+    _mm_storel_epi64(target, _mm_packs_epi32(_mm_srai_epi32(total, DROPPED_OF_TWO), zero));
+  } else {
+    _mm_storeu_si128(target, total);
+  }
+}
+
+template <i32 STEP, i32 N, class Sum>
+void blend_across_sse2(const Image source, i32 y, const std::vector<Column<N>>& columns, Sum* sums) {
+  const u8* row = source.at(y, 0);
+  // The source's memory may end with its highest pixel, so those near that are read byte by byte.
+  const i64 highest = most<i64>((source.height - 1) * source.row_step, 0) +
+                      most<i64>((source.width - 1) * source.column_step, 0);
+  const i64 limit = highest - y * source.row_step - 3;
   for (const Column<N>& column : columns) {
-    i32 pixel[3] = {};
-    for (i32 i = 0; i < N; i++) {
-      const u8* from = row + column.offsets[i];
-      for (i32 c = 0; c < 3; c++) pixel[c] += from[c * channel_step] * column.weights[i];
+    if (most(column.offsets[0], column.offsets[N - 1]) <= limit) {
+      blend_pixel_sse2<STEP>(row, column, sums);
+    } else {
+      blend_pixel(row, STEP, column, sums);
     }
-    for (const i32 sum : pixel) *sums++ = Sum(N == 2 ? sum >> DROPPED_OF_TWO : sum);
+    sums += 3;
+  }
+}
+#endif
+
+// Sums a source row for each column. `sums` has room for one number more.
+template <i32 N, class Sum>
+void blend_across(const Image source, i32 y, const std::vector<Column<N>>& columns, Sum* sums) {
+#ifdef VISPIPE_SSE2
+  if (source.channel_step == 1) return blend_across_sse2<1>(source, y, columns, sums);
+  if (source.channel_step == 0) return blend_across_sse2<0>(source, y, columns, sums);
+  if (source.channel_step == -1) return blend_across_sse2<-1>(source, y, columns, sums);
+#endif
+  for (const Column<N>& column : columns) {
+    blend_pixel(source.at(y, 0), source.channel_step, column, sums);
+    sums += 3;
   }
 }
 
@@ -65,16 +124,16 @@ template <i32 N> void blend(const Image source, const View view, const Image tar
     }
   }
   // The sums of source row r stay in line r % N, for the next outputs.
-  const i64 bytes = 3 * target.width;
-  std::vector<Sum> sums(N * bytes);
+  const i64 pitch = 3 * target.width + 1;
+  std::vector<Sum> sums(N * pitch);
   std::vector<i32> held(N, -1);
   for (i32 y = 0; y < target.height; y++) {
     const FixedTaps<N> rows(view.rows, view.rows.first + y, false);
     const Sum* lines[N];
     for (i32 i = 0; i < N; i++) {
       const i32 row = rows.source(view.rows, i);
-      Sum* line = sums.data() + row % N * bytes;
-      if (held[row % N] != row) blend_across(source.at(row, 0), source.channel_step, columns, line);
+      Sum* line = sums.data() + row % N * pitch;
+      if (held[row % N] != row) blend_across(source, row, columns, line);
       held[row % N] = row;
       lines[i] = line;
     }

@@ -63,7 +63,10 @@ template <Grey GREY> void make_grey(const Image& source, const Image& target) {
     for (i64 x = 0; x < from.width; x++) {
       const u8* pixel = from.at(0, x);
       const i64 step = from.channel_step;
-      std::memset(to.at(0, x), grey_level(GREY, pixel[0], pixel[step], pixel[2 * step]), 3);
+      const u8 level = grey_level(GREY, pixel[0], pixel[step], pixel[2 * step]);
+      u8* made = to.at(0, x);
+      made[0] = level;
+      if (to.channel_step) made[1] = made[2] = level;
     }
   });
 }

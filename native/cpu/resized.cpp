@@ -14,8 +14,10 @@ namespace {
 ResizedImage resized_image_of(const Image& source, const ViewRecord* record) {
   for (ResizedImage input{source, nullptr};; record++) {
     const i64 height = record->rows.extent, width = record->columns.extent;
-    ResizedImage made{{}, std::unique_ptr<u8[]>(new u8[3 * height * width])};
-    made.image = {made.memory.get(), height, width, 3 * width, 3, 1};
+    // Grey that only the next view reads takes one byte for each pixel, and is resized sooner.
+    const i64 bytes = record->grey && record->depth && !record->has_border() ? 1 : 3;
+    ResizedImage made{{}, std::unique_ptr<u8[]>(new u8[bytes * height * width])};
+    made.image = {made.memory.get(), height, width, bytes * width, bytes, bytes == 3};
     const Turn turn(*record, input.image.height, input.image.width);
     if (const Warp* mapping = reinterpret_cast<const Warp*>(record->warp)) {
       warp(input.image, *mapping, made.image);
