@@ -36,7 +36,7 @@ def stages(transform: Any) -> list[StageTable]:
     needs_tensor = not names.isdisjoint((*_RETYPINGS, "Normalize"))
     makes_tensor = not names.isdisjoint((*_TO_LEVELS, *_TO_FLOATS))
     form = "levels" if needs_tensor and not makes_tensor else "a PIL image"
-    tables = []
+    tables: list[StageTable] = []
     for number, (name, step) in enumerate(steps, 1):
         with located(f"step {number} ({name})"):
             form, step_tables = _step(name, step, form)

@@ -173,10 +173,13 @@ def _is_file(item: Any) -> bool:
 def _given_image(item: Any, policy: Input) -> Any:
     """Work as `_image` does, with the keys of `[input]` that are about a caller's own pixels."""
     is_chw = policy.layout == "chw"
-    if (is_chw or policy.order == "bgr") and _may_hold_channels(item):
+    is_described = (is_chw or policy.order == "bgr") and arrays.is_array(item)
+    if is_described and not arrays.on_device(item):
+        item = _on_host(item)
+    # With fewer axes, it is a file's bytes or plain grey.
+    if is_described and len(getattr(item, "shape", ())) not in (1, 2):
         content = Arranged(item, policy.order == "bgr", is_chw)
-        if not arrays.on_device(item):
-            content = content.mapped(_on_host)
+        if isinstance(item, np.ndarray):
             check_arranged(content)
     else:
         content = _image(item)
@@ -186,11 +189,6 @@ def _given_image(item: Any, policy: Input) -> Any:
             '"refuse"); convert it to RGB, or for one channel begin the transform with Grayscale()'
         )
     return content
-
-
-def _may_hold_channels(item: Any) -> bool:
-    """Return whether this is an array that is neither a file's bytes nor plain grey."""
-    return arrays.is_array(item) and len(getattr(item, "shape", ())) not in (1, 2)
 
 
 def _is_grey(content: Any) -> bool:

@@ -9,13 +9,14 @@ from support.layouts import any_layout
 from vispipe.backends.cpu.pixels import resample
 from vispipe.base import _native
 from vispipe.geometry.views import View
-from vispipe.stages.geometry import resized
+from vispipe.stages.geometry import grayscale, resized
 
 PILLOW = ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+OPENCV = ["nearest", "bilinear", "bicubic", "lanczos", "area"]
 METHODS = [
     *((name, "pillow-13") for name in PILLOW),
     *((name, "torchvision") for name in ("nearest", "nearest-exact", "bicubic", "lanczos")),
-    ("bilinear", "opencv"),
+    *((name, "opencv") for name in OPENCV),
 ]
 # These take several runs of weights, or several strips, along one axis.
 LONG = [
@@ -90,6 +91,23 @@ def test_equals_the_opencv_library():
     for pixels, size in cases(20, 200):
         view = resized(View.whole(*pixels.shape[:2]), size, "bilinear", "opencv")
         check(pixels, view, cv2.resize(pixels.copy(), size[::-1], interpolation=cv2.INTER_LINEAR))
+
+
+@pytest.mark.parametrize("filter", OPENCV)
+def test_opencvs_filters_give_in_any_layout_what_they_give_in_planes(filter):
+    # Planes take the code that reads a byte at a time.
+    rng = np.random.default_rng(22)
+    for _ in range(60):
+        size = rng.integers(1, 20, 2)
+        old = size * rng.integers(1, 5, 2) if rng.random() < 0.5 else rng.integers(1, 50, 2)
+        pixels, whole = any_layout(rng, *old), View.whole(*old.tolist())
+        source, before = pixels, whole
+        if rng.random() < 0.3:
+            before = grayscale(whole, channels=3)
+            source = resample(pixels, before)
+        planes = source.transpose(2, 0, 1).copy().transpose(1, 2, 0)
+        method = tuple(size.tolist()), filter, "opencv"
+        check(pixels, resized(before, *method), resample(planes, resized(whole, *method)))
 
 
 def test_a_chain_in_vector_code_equals_its_steps_in_portable_code(request):
