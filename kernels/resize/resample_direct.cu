@@ -31,7 +31,8 @@ KERNEL(PASS_THREADS) grey(const Resampling args) {
   const u8* pixel = reinterpret_cast<const u8*>(
       job.source + (view.down.origin + view.down.first + y) * job.strides[0] +
       (view.across.origin + view.across.first + x) * job.strides[1]);
-  const u8 level = grey_level(view.grey, pixel[0], pixel[job.strides[2]], pixel[2 * job.strides[2]]);
+  const i64 step = job.strides[2];
+  const u8 level = grey_level(view.grey, pixel[0], pixel[step], pixel[2 * step]);
   u8* target = reinterpret_cast<u8*>(job.target + view.target_offset) + i64(y) * view.width + x;
 #pragma unroll
   for (i32 c = 0; c < 3; c++) target[c * view.plane] = level;

@@ -57,7 +57,8 @@ void blend_pixel_sse2(const u8* row, const Column<N>& column, Sum* sums) {
 }
 
 template <i32 STEP, i32 N, class Sum>
-void blend_across_sse2(const Image source, i32 y, const std::vector<Column<N>>& columns, Sum* sums) {
+void blend_across_sse2(const Image source, i32 y, const std::vector<Column<N>>& columns,
+                       Sum* sums) {
   const u8* row = source.at(y, 0);
   // The source's memory may end with its highest pixel, so those near that are read byte by byte.
   const i64 highest = most<i64>((source.height - 1) * source.row_step, 0) +

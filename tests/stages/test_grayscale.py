@@ -52,6 +52,24 @@ def test_among_other_geometry_over_any_strides(build):
             assert_same_bits(values(pipe(given)), np.stack(expected)[..., None], place)
 
 
+def test_an_earlier_border_becomes_grey(build):
+    stage = {"op": "center_crop", "size": 3, "fill": [200, 10, 90]}
+    actual = values(build(pixel_config(stage, GREY))(np.zeros((1, 3, 3), np.uint8)))
+    border = Image.new("RGB", (1, 1), (200, 10, 90)).convert("L").getpixel((0, 0))
+    assert actual[0, :, 0, 0].tolist() == [border, 0, border]
+
+
+def test_after_tiles_and_in_clips(build):
+    clip = noise(np.random.default_rng(4), 4 * 8, 8).reshape(4, 8, 8, 3)
+    tiles = {"op": "tiles", "size": 4}
+    expected = on_cpu(pixel_config(GREY, tiles), clip)
+    assert_same_bits(values(build(pixel_config(tiles, GREY))(clip)), expected)
+    patches = {"op": "patches", "size": 4, "frames": 2, "layout": "chw"}
+    three = on_cpu(pixel_config(GREY | {"channels": 3}, patches, kind="video"), clip)
+    one = values(build(pixel_config(GREY, patches, kind="video"))(clip))
+    assert_same_bits(one, three[:, :32])
+
+
 def test_boxes(build):
     image = noise(np.random.default_rng(1), 20, 30)
     boxes = [(3, 4, 13, 12), (-2, 15, 8, 23)]

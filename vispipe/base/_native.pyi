@@ -132,7 +132,7 @@ def write_resized(
 ) -> tuple[float, float]:
     """Do `resample` and then `look_up` with one release of the GIL. Return the seconds of each.
 
-    `tables` is [3, 256], and `target` is [resized images, height, width, 3] of the same type.
+    `tables` is [3, 256], and `target` is [resized images, height, width, 3 or 1] of the same type.
     """
 
 def join_views(cells: Array, own_cells: Array, places: Array, counts: Sequence[int]) -> object:

@@ -304,7 +304,8 @@ def grayscale(
         raise ConfigError("key 'channels': expected 1 or 3")
     if view.channels == "one":
         raise ConfigError("the image has one channel already")
-    return view.as_crop()._replace(grey=match, channels="one" if channels == 1 else view.channels)
+    held = "one" if channels == 1 else view.channels
+    return view.as_crop()._replace(grey=match, channels=held, fill=BLACK)
 
 
 @stage(StageKind.GEOMETRY)
