@@ -134,9 +134,11 @@ template <i32 N> void blend(const Image source, const View view, const Image tar
     for (i32 i = 0; i < N; i++) {
       const i32 row = rows.source(view.rows, i);
       Sum* line = sums.data() + row % N * pitch;
-      if (held[row % N] != row) blend_across(source, row, columns, line);
-      held[row % N] = row;
       lines[i] = line;
+      // A row with no weight may keep any sums. At a third of the size, that is every second one.
+      if (held[row % N] == row || !rows.weights[i]) continue;
+      blend_across(source, row, columns, line);
+      held[row % N] = row;
     }
     blend_down(lines, rows, view, target.at(y, 0));
   }

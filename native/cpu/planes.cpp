@@ -54,6 +54,19 @@ template <bool IS_OPENCV> void convert(const Frame frame, u8* target) {
   }
 }
 
+void convert_any(const Frame& frame, u8* target) {
+  frame.is_opencv ? convert<true>(frame, target) : convert<false>(frame, target);
+}
+
+#if defined(__x86_64__) && defined(__GNUC__)
+__attribute__((target("avx2"), flatten)) void convert_avx2(const Frame& frame, u8* target) {
+  convert_any(frame, target);
+}
+const auto quickest = __builtin_cpu_supports("avx2") ? convert_avx2 : convert_any;
+#else
+const auto quickest = convert_any;
+#endif
+
 }  // namespace
 
 Image to_rgb(const Frame& frame, std::unique_ptr<u8[]>& memory) {
@@ -62,7 +75,7 @@ Image to_rgb(const Frame& frame, std::unique_ptr<u8[]>& memory) {
     throw std::invalid_argument("the record is not a frame's");
   }
   memory.reset(new u8[4 * frame.height * frame.width]);
-  (frame.is_opencv ? convert<true> : convert<false>)(frame, memory.get());
+  quickest(frame, memory.get());
   return {memory.get(), frame.height, frame.width, 4 * frame.width, 4, 1};
 }
 

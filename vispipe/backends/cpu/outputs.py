@@ -11,7 +11,7 @@ from vispipe.base.dtypes import U8, Array, DType
 from vispipe.expr.program import Shape
 
 # The allocator keeps smaller blocks itself, and a larger one is too much to hold idle.
-_KEPT_BYTES = range(1 << 22, 1 << 28)
+_KEPT_BYTES = range(1 << 22, 1 << 29)
 
 
 class Outputs:
