@@ -110,6 +110,13 @@ def test_a_coloured_border_and_a_warp_give_the_fill():
     assert_same_bits(mask, labels[0][:5, :10].repeat(2, 0).repeat(2, 1))
 
 
+def test_stages_for_colours_leave_the_labels_alone():
+    images, labels = labelled(8, [(4, 6)])
+    stages = [{"op": "channel_order", "order": "bgr"}, {"op": "grayscale"}]
+    pipe = vispipe.Pipeline({"stages": stages, "input": {"order": "bgr", "layout": "chw"}}, "cpu")
+    assert_same_bits(masks_of(pipe([images[0].transpose(2, 0, 1)], masks=labels))[0], labels[0])
+
+
 def test_the_masks_of_patches_stay_whole():
     images, labels = labelled(3, [(8, 12), (4, 4)])
     masks = masks_of(plain({"op": "patches", "size": 4})(images, masks=labels))

@@ -18,7 +18,7 @@ MASKS = "masks"
 _OFFSET = 1 - MIN_LABEL  # so that no label is black
 assert MAX_LABEL + _OFFSET < 1 << 24
 # These change only colours.
-_LEFT_OUT = (geometry.channel_order, geometry.to_float)
+_LEFT_OUT = (geometry.channel_order, geometry.grayscale, geometry.to_float)
 # Torch has one nearest filter for all types, and the others are those of their own libraries.
 _NEAREST_MATCHES = {
     **dict.fromkeys(geometry.FLOAT_MATCHES, "torchvision"),
