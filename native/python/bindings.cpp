@@ -138,6 +138,7 @@ NB_MODULE(_native, module) {
   for (const FilterKind& kind : FILTERS) filters.append(kind.name);
   module.attr("FILTERS") = filters;
   bind_probe(module);
+  bind_host(module);
   bind_gpu(module);
   bind_video(module);
   bind_dlpack(module);

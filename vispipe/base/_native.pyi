@@ -106,6 +106,20 @@ def use_libdeflate(addresses: Sequence[int]) -> None:
 def decode_png(file: bytes, background: int) -> Array | None:
     """Return u8 [height, width, 3] in the stored orientation; None for a rare or damaged PNG."""
 
+def use_codecs(libwebp: Sequence[int], libavif: Sequence[int]) -> None:
+    """Give the functions of `Libwebp` and `Libavif` in native/codecs/libraries.h."""
+
+def decode_common(
+    file: bytes, metadata: int, max_pixels: int, threads: int
+) -> tuple[Array, int] | None:
+    """Return (u8 [height, width, 1, 3 or 4] as it is stored, the orientation to apply).
+
+    Return None for all but a common and valid WebP, AVIF, GIF or TIFF of at most `max_pixels`.
+    """
+
+def resample_in_bands(pixels: Array, views: int, count: int, threads: int) -> list[Array]:
+    """Return what `resample` does. The threads share the rows of each resized image."""
+
 def address_of(array: Array) -> int:
     """Return where a contiguous array starts, in a tenth of the time that its `ctypes` takes."""
 
