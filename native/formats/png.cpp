@@ -128,8 +128,14 @@ void File::make_palette(u32* palette) const {
   }
 }
 
-bool File::inflate(u8* rows) const noexcept {
+bool inflate(Bytes stream, u8* to, i64 size) noexcept {
   if (!libdeflate.allocate || !libdeflate.inflate || !libdeflate.free) return false;
+  const std::unique_ptr<void, void (*)(void*)> state(libdeflate.allocate(), libdeflate.free);
+  if (!state) return false;
+  return !libdeflate.inflate(state.get(), stream.data.data(), stream.size(), to, size, nullptr);
+}
+
+bool File::inflate(u8* rows) const noexcept {
   // libdeflate takes its input in one piece.
   std::unique_ptr<char[]> joined;
   if (stream.size() < stream_bytes) {
@@ -138,11 +144,8 @@ bool File::inflate(u8* rows) const noexcept {
     each_chunk([&](std::string_view body, i64 at) { body.copy(joined.get() + at, body.size()); });
   }
   const char* from = joined ? joined.get() : stream.data.data();
-  const std::unique_ptr<void, void (*)(void*)> state(libdeflate.allocate(), libdeflate.free);
   const i64 size = inflated_bytes();
-  if (!state || libdeflate.inflate(state.get(), from, stream_bytes, rows, size, nullptr)) {
-    return false;
-  }
+  if (!png::inflate({{from, size_t(stream_bytes)}}, rows, size)) return false;
   for (i64 at = 0; at < size; at += layout.row_bytes + 1) {
     if (rows[at] > PAETH) return false;
   }

@@ -22,6 +22,9 @@ struct Libdeflate {
 };
 extern Libdeflate libdeflate;
 
+// Gives whether a zlib stream is valid, and fills exactly `size` bytes.
+bool inflate(Bytes stream, u8* to, i64 size) noexcept;
+
 // Gives whether a chunk's body is followed by its checksum.
 bool has_checksum(Bytes body);
 

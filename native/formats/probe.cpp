@@ -1,5 +1,7 @@
 #include "formats/probe.h"
 
+#include "codecs/codecs.h"
+
 namespace vispipe {
 
 Row probe_file(Bytes file, Metadata counted, png::Background background, Details& details) {
@@ -10,6 +12,7 @@ Row probe_file(Bytes file, Metadata counted, png::Background background, Details
   } else {
     const png::File& png = details.emplace<png::File>(file, background);
     row.kind = png.describe(counted, row) ? PNG : OTHER_FILE;
+    if (row.kind == OTHER_FILE) codecs::describe(file, counted, row);
   }
   return row;
 }

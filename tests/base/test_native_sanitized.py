@@ -8,8 +8,10 @@ import pytest
 from support import ROOT
 
 FILES = [
+    "backends/cpu/test_bands.py",
     "backends/cpu/test_native_look_up.py",
     "backends/cpu/test_native_resample.py",
+    "decode/image/test_common.py",
     "decode/video/test_packets.py",
     "decode/test_probe.py",
 ]

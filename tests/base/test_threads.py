@@ -5,8 +5,10 @@ import threading
 
 import numpy as np
 import pytest
+from support import assert_same_bits, encode, noise, values
 
 import vispipe
+from vispipe.backends.cpu import backend
 from vispipe.base import _native, threads
 
 
@@ -55,3 +57,37 @@ def test_a_failure_stops_the_rest_of_a_list():
     with pytest.raises(ZeroDivisionError):
         workers.map(lambda n: begun.append(n) or 1 / (n - 3), range(99))
     assert (begun, workers.map(abs, [-1, 2])) == ([0, 1, 2, 3], [1, 2])
+
+
+def test_a_task_may_use_the_threads_that_others_leave_idle():
+    workers, meeting = threads.Workers(4), threading.Barrier(2, timeout=60)
+
+    def share(_):
+        meeting.wait()
+        spare = threads.spare_threads()
+        meeting.wait()
+        return spare
+
+    assert workers.map(share, range(2)) == [2, 2]
+    assert workers.map(lambda _: threads.spare_threads(), [0]) == [4]
+    assert workers.submit(threads.spare_threads).result() == 4
+    assert threads.Workers(3).submit(threads.spare_threads, inline=True).result() == 3
+
+
+def test_the_longest_work_begins_first_and_results_keep_their_order(monkeypatch):
+    rng, begun = np.random.default_rng(0), []
+    small, large = noise(rng, 20, 20), noise(rng, 200, 200)
+    cut = encode(noise(rng, 99, 99), "GIF")[:-999]
+    items = [small, encode(small, "PNG"), large, cut, encode(large, "WEBP"), encode(large, "BMP")]
+
+    def decode(plan, table, row, timings, real=backend.decode):
+        begun.append(row)
+        return real(plan, table, row, timings)
+
+    with vispipe.Pipeline("clip", "cpu", threads=1) as pipe:
+        alone = np.concatenate([values(pipe([item])) for item in items if item is not cut])
+        monkeypatch.setattr(backend, "decode", decode)
+        batch = pipe(items, on_error="skip")
+    assert begun == [4, 5, 3, 2, 1, 0]
+    assert list(batch.errors) == [3]
+    assert_same_bits(values(batch), alone)

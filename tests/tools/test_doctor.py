@@ -186,7 +186,7 @@ def test_a_machine_with_no_gpu_is_healthy(doctor, cli, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="other wheels may not export the functions")
 def test_borrowed_functions_are_found(doctor):
     checks = doctor(None)[1]
-    for name in ("libdeflate", "libwebp", "libtiff"):
+    for name in ("libdeflate", "libwebp", "libavif", "libtiff"):
         assert checks[name]["status"] == "ok"
         assert checks[name]["detail"].startswith("found in")
 

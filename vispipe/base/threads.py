@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 _GROUPS = Path("/sys/fs/cgroup")
@@ -44,10 +44,26 @@ def _quota_in(folder: Path, names: list[str]) -> int | None:
     return math.ceil(quota / period) if quota > 0 else None
 
 
+class _Load(NamedTuple):
+    """The size of a pool, and how many of its threads are at work."""
+
+    threads: int
+    busy: list[None]  # an entry for each, because changing a list needs no lock
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        _running.load = self
+        self.busy.append(None)
+        try:
+            return function(*args)
+        finally:
+            self.busy.pop()
+
+
 class _Running(threading.local):
-    """The scope that a thread is working in, if any."""
+    """The scope that a thread is working in, if any, and the pool that it last worked for."""
 
     scope: "CancelScope | None" = None
+    load = _Load(cores(), [])  # outside any pool, the whole machine
 
 
 _running = _Running()
@@ -83,17 +99,28 @@ def checkpoint() -> None:
         scope = scope.parent
 
 
+def spare_threads() -> int:
+    """Return how many threads the task on this thread may use now: its even share of its pool.
+
+    That is one while the pool is busy, and grows as the other tasks end.
+    """
+    threads, busy = _running.load
+    return threads // (len(busy) or 1)
+
+
 class Workers:
     """A pool of threads, which start when they are first needed."""
 
     def __init__(self, count: int | None = None) -> None:
         self.count = count or cores()
+        self._load = _Load(self.count, [])
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="vispipe")
 
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """Return each item's result. The threads share one iterator: a future each costs more."""
-        if len(items) <= 1:
-            return [function(item) for item in items]  # a hand-over would only add latency
+        if len(items) <= 1:  # a hand-over would only add latency
+            _running.load = self._load
+            return [function(items[0])] if len(items) else []
         remaining = enumerate(items)
         results: dict[int, T] = {}
         scope = CancelScope(_running.scope)
@@ -120,8 +147,9 @@ class Workers:
         if not inline:
             with suppress(RuntimeError):
                 if scope := _running.scope:
-                    return self._pool.submit(scope.run, function, *args)
-                return self._pool.submit(function, *args)
+                    return self._pool.submit(self._load.run, scope.run, function, *args)
+                return self._pool.submit(self._load.run, function, *args)
+        _running.load = self._load
         future: Future[T] = Future()
         future.set_result(function(*args))
         return future

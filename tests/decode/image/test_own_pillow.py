@@ -16,7 +16,7 @@ from vispipe.decode.image.pillow import own_pillow
 from vispipe.decode.image.other_formats import tiff
 
 file = io.BytesIO()
-PIL.Image.new("L", (2, 2)).save(file, "TIFF")
+PIL.Image.new("CMYK", (2, 2)).save(file, "TIFF")  # native code leaves it to Pillow
 import_again = own_pillow._import_again
 
 def without(path):

@@ -1,10 +1,13 @@
 """Runs batches on the CPU: each thread takes an image from its file to its final pixels."""
 
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
@@ -13,10 +16,11 @@ from vispipe.backends.cpu.resized import HostImages, Written
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
+from vispipe.base._native import Kind
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
-from vispipe.base.threads import Workers
+from vispipe.base.threads import Workers, spare_threads
 from vispipe.base.timings import Timings
 from vispipe.decode.video import frames
 from vispipe.decode.video.frames import Frames, Request
@@ -27,6 +31,10 @@ from vispipe.inputs import arrays
 from vispipe.inputs.arrays import Tensor
 from vispipe.inputs.items import Content, are_files
 from vispipe.plan.plan import Plan
+
+_LARGE_IMAGE_BYTES = 3 << 19  # from half a megapixel, threads share one resize
+# Rough nanoseconds for each pixel: of a resize, and of a decoding that the probe does not predict.
+_RESIZE_TIME, _DECODE_TIME = 1, 10
 
 
 class HostResult(NamedTuple):
@@ -102,6 +110,21 @@ def _look_up(plan: Plan) -> LookUp | None:
     return look_up_of(plan.example) if is_plain and collation.is_direct else None
 
 
+def longest_first(table: Table, rows: list[int]) -> list[int]:
+    """Return table rows in the order in which to begin them, so that none holds up the rest."""
+    pixels = table.size[rows].prod(axis=1)
+    decoding = table.cpu_time[rows]
+    is_unpredicted = (decoding == 0) & (table.kind[rows] != Kind.HOST_PIXELS.value)
+    times = decoding + pixels * (_RESIZE_TIME + _DECODE_TIME * is_unpredicted)
+    return [rows[index] for index in np.argsort(-times, kind="stable").tolist()]
+
+
+def _resized_in_bands(table: Table, row: int, pixels: Array, threads: int) -> Sequence[Array]:
+    """Return what `resized_images_of` does, with the threads sharing each resized image's rows."""
+    address, number = table.views[row].tolist()
+    return _native.resample_in_bands(pixels, address, number, threads)
+
+
 class HostRun:
     """One batch on the CPU."""
 
@@ -119,7 +142,6 @@ class HostRun:
     def pixels(self, table: Table, max_cpu_pixels: float) -> None:
         rows = unpostponed(table, table.alive(), max_cpu_pixels)
         self.timings.route("cpu", len(rows))
-        self._threads = self.workers.count // max(len(rows), 1)  # for one image's resized images
         if self._look_up:
             program = self.plan.example
             row_offsets = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
@@ -128,27 +150,45 @@ class HostRun:
             self._output_rows = dict(
                 zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True)
             )
-        failures = self.workers.map(partial(attempt, self._image, table), rows)
-        table.errors |= {row: error for row, error in zip(rows, failures, strict=True) if error}
+        order = longest_first(table, rows) if len(rows) > 1 else rows
+        outcomes = self.workers.map(partial(attempt, self._image, table), order)
+        failures = dict(zip(order, outcomes, strict=True))
+        for row in rows:
+            if error := failures[row]:
+                table.errors[row] = error
 
     def _image(self, table: Table, row: int) -> None:
         """Decode and resize one table row. With a look-up, also write its rows of the output."""
         pixels = decode(self.plan, table, row, self.timings)
         is_bgr = self.plan.collation.geometry.is_bgr
-        if self._look_up:
-            tables, order = self._look_up
-            output_rows = self._output_rows[row]
-            target = self._output[output_rows.start : output_rows.stop].transpose(order)
-            for address, number, part in records_of(table, row, self._threads):
-                resizing, writing = _native.write_resized(
-                    pixels, address, number, self._threads, is_bgr, tables, target[part]
-                )
-                self.timings.add("resize", resizing)
-                self.timings.add(f"kernel: {self.plan.example.steps[0].name}", writing)
+        # This is asked only now, since the other images may have ended during a long decoding.
+        threads = spare_threads()
+        is_shared = pixels.size >= _LARGE_IMAGE_BYTES and table.resized_count[row] < threads
+        if not self._look_up:
+            resize = _resized_in_bands if is_shared else resized_images_of
+            with self.timings.span("resize"):
+                resized = resize(table, row, pixels, threads)
+            self._resized[row] = [image[..., :: -1 if is_bgr else 1] for image in resized]
             return
-        with self.timings.span("resize"):
-            resized = resized_images_of(table, row, pixels, self._threads)
-        self._resized[row] = [image[..., :: -1 if is_bgr else 1] for image in resized]
+        tables, order = self._look_up
+        output_rows = self._output_rows[row]
+        target = self._output[output_rows.start : output_rows.stop].transpose(order)
+        phase = f"kernel: {self.plan.example.steps[0].name}"
+        if is_shared:
+            start = time.perf_counter()
+            resized = _resized_in_bands(table, row, pixels, threads)
+            middle = time.perf_counter()
+            for image, written in zip(resized, target, strict=True):
+                _native.look_up(image[..., :: -1 if is_bgr else 1], tables, written)
+            self.timings.add("resize", middle - start)
+            self.timings.add(phase, time.perf_counter() - middle)
+            return
+        for address, number, part in records_of(table, row, threads):
+            resizing, writing = _native.write_resized(
+                pixels, address, number, threads, is_bgr, tables, target[part]
+            )
+            self.timings.add("resize", resizing)
+            self.timings.add(phase, writing)
 
     def synchronize(self) -> bool:
         return False

@@ -30,7 +30,7 @@ def as_rgb(pixels: Array, policy: Input, origin: Origin = "array") -> Array:
         pixels, alpha = pixels[..., :-1], pixels[..., -1:]
         if blend := blend_for(policy, origin):
             pixels = blend(pixels, alpha)
-    return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    return pixels if pixels.shape[2] == 3 else np.broadcast_to(pixels, (*pixels.shape[:2], 3))
 
 
 def blend_for(policy: Input, origin: Origin) -> Blend | None:

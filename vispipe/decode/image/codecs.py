@@ -44,8 +44,26 @@ LIBWEBP = Borrowed(
     "libwebp",
     "pillow",
     "PIL._webp",
+    # These are in the order of `Libwebp` in native/codecs/libraries.h.
     ("WebPDecodeRGBInto", "WebPDecodeRGBAInto"),
     "WebP is slower, since Pillow copies the pixels several times",
+)
+LIBAVIF = Borrowed(
+    "libavif",
+    "pillow",
+    "PIL._avif",
+    # These are in the order of `Libavif` there.
+    (
+        "avifVersion",
+        "avifDecoderCreate",
+        "avifDecoderDestroy",
+        "avifDecoderSetIOMemory",
+        "avifDecoderParse",
+        "avifDecoderNthImage",
+        "avifRGBImageSetDefaults",
+        "avifImageYUVToRGB",
+    ),
+    "AVIF is much slower, since Pillow decodes one file at a time",
 )
 LIBTIFF = Borrowed(
     "libtiff",
@@ -54,4 +72,4 @@ LIBTIFF = Borrowed(
     ("TIFFSetErrorHandler",),
     "nothing is slower, but commands let libtiff print its errors about damaged files",
 )
-BORROWED = (LIBDEFLATE, LIBWEBP, LIBTIFF)
+BORROWED = (LIBDEFLATE, LIBWEBP, LIBAVIF, LIBTIFF)

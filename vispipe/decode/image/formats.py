@@ -1,6 +1,7 @@
 """The image formats that have code of their own on the CPU. Each is one row of `FORMATS`.
 
 Any other file that one of Pillow's plugins can open is decoded by that plugin alone.
+The common files of some formats do not get this far: see common.py.
 """
 
 from collections.abc import Callable

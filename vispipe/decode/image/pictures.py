@@ -10,7 +10,7 @@ from PIL import Image
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
-from vispipe.decode.image import alpha, formats, stored
+from vispipe.decode.image import alpha, common, formats, stored
 from vispipe.decode.image.pillow import own_pillow, pil_images
 from vispipe.inputs import orientation
 
@@ -41,6 +41,8 @@ def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int
 
 def decode(item: bytes | Image.Image, policy: Input) -> Array:
     """Return the upright RGB of a file or a PIL image, u8 [rows, columns, 3]."""
+    if isinstance(item, bytes) and (pixels := common.decode(item, policy)) is not None:
+        return pixels
     origin = "file" if isinstance(item, bytes) else alpha.origin_of(item, policy)
     with _opened(item, policy) as opened:
         check_size(opened.height, opened.width, policy)

@@ -61,19 +61,29 @@ def screen_size(gif: bytes) -> tuple[int, int]:
     return height, width
 
 
+def _background(gif: bytes) -> Array:
+    """Return the screen's background colour, u8 [3]."""
+    flags, index = gif[10:12]
+    has_colour = flags & _HAS_PALETTE and index < 2 << (flags & 7)
+    at = 13 + 3 * index
+    return np.frombuffer(gif[at : at + 3] if has_colour else bytes(3), np.uint8)
+
+
+def showing_background(frame: Array, gif: bytes) -> Array:
+    """Return u8 [rows, columns, 3] for a frame, u8 [rows, columns, 4], that covers the screen."""
+    return np.where(frame[..., 3:] > 0, frame[..., :3], _background(gif))
+
+
 def on_background(image: Any, gif: bytes) -> Array:
     """Load a file, and return its screen with the first frame on it, u8 [rows, columns, 3].
 
     Where the frame is transparent or absent, the background colour shows. Pillow ignores that.
     """
-    flags, index = gif[10:12]
-    has_colour = flags & _HAS_PALETTE and index < 2 << (flags & 7)
-    colour = gif[13 + 3 * index :][:3] if has_colour else bytes(3)
     left, top, right, bottom = image.tile[0].extents
     height, width = screen_size(gif)
     area = slice(top, min(bottom, height)), slice(left, min(right, width))
     frame = np.atleast_3d(modes.samples(image))[area]
-    screen = np.full((height, width, 3), list(colour), np.uint8)
+    screen = np.full((height, width, 3), _background(gif))
     if frame.shape[2] in (2, 4):
         np.copyto(screen[area], frame[..., :-1], where=frame[..., -1:] > 0)
     else:

@@ -1,0 +1,64 @@
+// The module's functions for one image on the host's threads: the codecs, and the resize in bands.
+#include "codecs/codecs.h"
+#include "codecs/libraries.h"
+#include "cpu/bands.h"
+#include "python/bindings.h"
+
+namespace vispipe {
+namespace {
+
+template <class Library> void borrow(Library& library, const std::vector<u64>& addresses) {
+  if (addresses.size() * sizeof(u64) != sizeof library) {
+    throw std::invalid_argument("it needs an address for each function");
+  }
+  std::memcpy(&library, addresses.data(), sizeof library);
+}
+
+void use_codecs(const std::vector<u64>& libwebp, const std::vector<u64>& libavif) {
+  borrow(codecs::libwebp, libwebp);
+  borrow(codecs::libavif, libavif);
+}
+
+nb::object decode_common(nb::bytes file, i64 metadata, i64 max_pixels, i64 threads) {
+  const Bytes bytes{{file.c_str(), file.size()}};
+  const codecs::Codec* const codec = codecs::codec_of(bytes);
+  if (!codec) return nb::none();
+  std::optional<codecs::Header> header;
+  std::optional<codecs::Pixels> pixels;
+  {
+    const WithoutGil unlocked;
+    header = codec->read_header(bytes, Metadata(metadata));
+    if (header && header->height * header->width <= max_pixels) {
+      pixels = codec->decode(bytes, threads);
+    }
+  }
+  if (!pixels) return nb::none();
+  u8* const data = pixels->row(0);
+  const nb::capsule owner(data, [](void* all) noexcept { delete[] static_cast<u8*>(all); });
+  pixels->memory.release();
+  const size_t shape[] = {size_t(pixels->height), size_t(pixels->width), size_t(pixels->channels)};
+  return nb::make_tuple(nb::ndarray<nb::numpy, u8>(data, 3, shape, owner), header->turn);
+}
+
+nb::list resample_in_bands(nb::handle pixels, i64 views, i64 count, i64 threads) {
+  const Buffer from(pixels, PyBUF_STRIDED_RO);
+  if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
+  std::vector<ResizedImage> made;
+  {
+    const WithoutGil unlocked;
+    made = resized_in_bands(from.image(), Views(views, count), threads);
+  }
+  nb::list resized;
+  for (auto& [image, memory] : made) resized.append(array_of(image, std::move(memory)));
+  return resized;
+}
+
+}  // namespace
+
+void bind_host(nb::module_& module) {
+  module.def("use_codecs", use_codecs, "libwebp"_a, "libavif"_a);
+  module.def("decode_common", decode_common, "file"_a, "metadata"_a, "max_pixels"_a, "threads"_a);
+  module.def("resample_in_bands", resample_in_bands, "pixels"_a, "views"_a, "count"_a, "threads"_a);
+}
+
+}  // namespace vispipe
