@@ -14,13 +14,16 @@ from benchmarks import (
     data_sets,
     images,
     job,
+    model_share,
     opencv,
     portable,
     service,
     start_up,
     tensors,
+    traffic,
     video,
 )
+from benchmarks.traffic_files import Setup
 
 GROUPS = {
     group.__name__: group
@@ -35,12 +38,20 @@ GROUPS = {
         portable.wgpu,
     )
 }
+# These take a `Setup`, where the others take only its folder.
+TRAFFIC = traffic.GROUPS | model_share.GROUPS
+NAMES = [*GROUPS, *TRAFFIC]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("photos", type=Path, help="a folder of .jpg photographs")
-parser.add_argument("--only", nargs="+", choices=GROUPS, help="by default, all that can run here")
+parser.add_argument("--only", nargs="+", choices=NAMES, help="by default, all if there is a GPU")
 parser.add_argument("--json", type=Path, help="also save the figures, for benchmarks.chart")
+parser.add_argument("--scale", type=float, default=1, help="of real traffic's files and batches")
+parser.add_argument("--edition", type=int, default=0, help="another draw of real traffic's files")
 arguments = parser.parse_args()
+if arguments.scale <= 0:
+    parser.error("--scale must be above zero")
+setup = Setup(arguments.photos, arguments.scale, arguments.edition)
 
 has_gpu = torch.cuda.is_available()
 gpu = torch.cuda.get_device_name() if has_gpu else "no GPU"
@@ -48,8 +59,8 @@ print(f"{gpu} with {len(os.sched_getaffinity(0))} cores")
 packages = ("torch", "torchvision", "transformers", "pillow")
 print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
 groups = {}
-for name in arguments.only or (GROUPS if has_gpu else ["cpu", "boxes_on_cpu", "video_on_cpu"]):
-    rows = list(GROUPS[name](arguments.photos))
+for name in arguments.only or (NAMES if has_gpu else ["cpu", "boxes_on_cpu", "video_on_cpu"]):
+    rows = list(TRAFFIC[name](setup) if name in TRAFFIC else GROUPS[name](setup.folder))
     print(f"\n### {name}\n\n| Measure | vispipe | Peer | Its figure | Ratio |")
     print("|---|--:|---|--:|--:|", *(row.line() for row in rows), sep="\n", flush=True)
     groups[name] = [row._asdict() for row in rows]

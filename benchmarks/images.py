@@ -42,7 +42,7 @@ def new_sizes() -> Any:
     return mock.patch("vispipe.plan.planner._KEPT_SIZES", 0)
 
 
-def _hugging_face(files: list[bytes], is_turned: bool = False) -> torch.Tensor:
+def hugging_face(files: list[bytes], is_turned: bool = False) -> torch.Tensor:
     images = [Image.open(io.BytesIO(data)) for data in files]
     images = list(map(ImageOps.exif_transpose, images)) if is_turned else images
     return PROCESSOR(images, return_tensors="pt")["pixel_values"].to(torch.bfloat16)
@@ -64,7 +64,7 @@ def in_shares(function: Callable[[list[Item]], Result], items: list[Item]) -> li
 @cache
 def reference(folder: Path, name: str, edition: int = 0) -> torch.Tensor:
     singles = ([data] for data in workloads.build(folder, name, edition))
-    return torch.cat(list(POOL.map(partial(_hugging_face, is_turned="turned" in name), singles)))
+    return torch.cat(list(POOL.map(partial(hugging_face, is_turned="turned" in name), singles)))
 
 
 def check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
@@ -73,7 +73,7 @@ def check(batch: vispipe.Batch, expected: torch.Tensor) -> None:
     )
 
 
-def _decoded(data: bytes) -> Image.Image:
+def pillow_rgb(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data)).convert("RGB")
 
 
@@ -97,17 +97,31 @@ def _are_jpegs(files: list[bytes]) -> bool:
     return all(data.startswith(b"\xff\xd8") for data in files)
 
 
+def nvimagecodec(files: list[bytes]) -> Callable[[], Any] | None:
+    """Return a function that decodes the files in batches of 256, if the library is installed."""
+    try:
+        from nvidia import nvimgcodec
+    except ImportError:
+        return None
+    decoder = nvimgcodec.Decoder(max_num_cpu_threads=cores())
+    batches = [files[first : first + 256] for first in range(0, len(files), 256)]
+    for batch in batches:
+        require(all(image is not None for image in decoder.decode(batch)), "nvImageCodec failed")
+
+    def decode() -> None:
+        for batch in batches:
+            decoder.decode(batch)
+
+    return decode
+
+
 def _decoders(files: list[bytes]) -> dict[str, Callable[[], Any]]:
     peers: dict[str, Callable[[], Any]] = {}
     if _are_jpegs(files):
         peers["torchvision"] = partial(_nvjpeg, as_tensors(files))
-    try:
-        from nvidia import nvimgcodec
-    except ImportError:
-        return peers
-    decoder = nvimgcodec.Decoder(max_num_cpu_threads=cores())
-    require(all(image is not None for image in decoder.decode(files)), "nvImageCodec failed")
-    return peers | {"nvImageCodec": partial(decoder.decode, files)}
+    if decode := nvimagecodec(files):
+        peers["nvImageCodec"] = decode
+    return peers
 
 
 def fastest_decoder(files: list[bytes]) -> tuple[str, float | None]:
@@ -174,7 +188,7 @@ def latency(folder: Path) -> Iterator[Row]:
 
 def loaded(folder: Path) -> Iterator[Row]:
     pipe = vispipe.Pipeline("clip", "cuda")
-    images = list(map(_decoded, workloads.build(folder, "web")))
+    images = list(map(pillow_rgb, workloads.build(folder, "web")))
     check(pipe(images), reference(folder, "web"))
     with new_sizes():
         ours = median(partial(pipe, images))
@@ -212,18 +226,18 @@ def _kernels_alone(call: Callable[[], Any]) -> float:
 def qwen2_vl(folder: Path) -> Iterator[Row]:
     pipe, processor = vispipe.Pipeline("qwen2-vl", "cuda"), Qwen2VLImageProcessor()
 
-    def hugging_face(files: list[bytes], device: str) -> torch.Tensor:
-        images = list(POOL.map(_decoded, files))
+    def processed(files: list[bytes], device: str) -> torch.Tensor:
+        images = list(POOL.map(pillow_rgb, files))
         outputs = processor(images, return_tensors="pt", device=device)
         return outputs["pixel_values"].to(torch.bfloat16)
 
     # The peer resizes images of one size together, so one size favours it.
     for name in ("1920x1080", "screens"):
         files = workloads.build(folder, name)
-        check(pipe(files), hugging_face(files, "cpu"))
+        check(pipe(files), processed(files, "cpu"))
         with new_sizes():
             ours = len(files) / median(partial(pipe, files))
-        theirs = len(files) / median(partial(hugging_face, files, "cuda"))
+        theirs = len(files) / median(partial(processed, files, "cuda"))
         peer = f"Hugging Face on CUDA, decoding in {cores()} threads"
         yield Row(f"`qwen2-vl` on {name}", RATE, ours, peer, theirs)
 
@@ -240,11 +254,11 @@ def cpu(folder: Path) -> Iterator[Row]:
     check(pipe(files), reference(folder, "web"))
     with new_sizes():
         ours = 256 / median(partial(pipe, files))
-    theirs = 256 / median(partial(_hugging_face, files))
+    theirs = 256 / median(partial(hugging_face, files))
     yield Row("web, CPU back end", RATE, ours, "Hugging Face's default", theirs)
-    theirs = 256 / median(partial(in_shares, _hugging_face, files))
+    theirs = 256 / median(partial(in_shares, hugging_face, files))
     yield Row("web, CPU back end", RATE, ours, f"Hugging Face in {cores()} threads", theirs)
-    with pillow_peer.processes([partial(_decoded, data) for data in files]) as (count, run):
+    with pillow_peer.processes([partial(pillow_rgb, data) for data in files]) as (count, run):
         yield Row(
             "web, CPU back end", RATE, ours, f"Pillow in {count} processes", 256 / median(run)
         )

@@ -26,7 +26,7 @@ from benchmarks.measure import Row, median
 _SECONDS, _ROUNDS = 1.5, 3
 
 
-def _load(request: Callable[[int], None], clients: int, seconds: float) -> list[float]:
+def load(request: Callable[[int], None], clients: int, seconds: float) -> list[float]:
     """Requests a second, and the median and 99th percentile of their milliseconds."""
 
     def client(number: int) -> list[float]:
@@ -77,7 +77,7 @@ def clients(folder: Path) -> Iterator[Row]:
         with new_sizes():
             # They take turns, since the host's speed drifts. The first round is the warm-up.
             lengths = 0.3, *[_SECONDS] * _ROUNDS
-            rounds = [[_load(f, count, seconds) for f in (ours, theirs)] for seconds in lengths]
+            rounds = [[load(f, count, seconds) for f in (ours, theirs)] for seconds in lengths]
         results = np.median(rounds[1:], axis=0).tolist()
         for (name, unit), a, b in zip(
             [("", RATE), (", p50", "ms"), (", p99", "ms")], *results, strict=True

@@ -16,24 +16,31 @@ _PROGRESSIVE, _PNG = {"progressive": True, "quality": 90}, {"format": "PNG", "op
 _WILD = [{}] * 10 + [_PROGRESSIVE] * 3 + [_PNG] * 5 + [{"format": "WEBP", "quality": 90}] * 2
 
 
+def photo_paths(folder: Path) -> list[Path]:
+    paths = sorted(folder.glob("*.jpg"))
+    if not paths:
+        raise SystemExit(f"{folder} holds no .jpg files")
+    return paths
+
+
 @cache
-def _photos(folder: Path) -> list[Image.Image]:
-    photos = [Image.open(path).convert("RGB") for path in sorted(folder.glob("*.jpg"))]
-    for photo in photos:
+def photos(folder: Path) -> list[Image.Image]:
+    images = [Image.open(path).convert("RGB") for path in photo_paths(folder)]
+    for photo in images:
         photo.thumbnail((1280, 1280))  # so that large ones are as full of detail as small ones
-    return photos
+    return images
 
 
-def _cut(folder: Path, rng: random.Random, size: tuple[int, int]) -> Image.Image:
+def cut(folder: Path, rng: random.Random, size: tuple[int, int]) -> Image.Image:
     """Most of a photograph, at this size."""
-    photo = rng.choice(_photos(folder))
+    photo = rng.choice(photos(folder))
     scale = min(photo.width / size[0], photo.height / size[1]) * rng.uniform(0.85, 1)
     width, height = size[0] * scale, size[1] * scale
     left, top = rng.uniform(0, photo.width - width), rng.uniform(0, photo.height - height)
     return photo.resize(size, Image.Resampling.LANCZOS, (left, top, left + width, top + height))
 
 
-def _saved(image: Image.Image, format: str = "JPEG", **options: Any) -> bytes:
+def saved(image: Image.Image, format: str = "JPEG", **options: Any) -> bytes:
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
@@ -46,9 +53,9 @@ def _web(folder: Path, kinds: list[dict[str, Any]], seed: int) -> bytes:
         rng.uniform(0.12e6, 0.36e6),
         rng.choice([1, 4 / 3, 4 / 3, 3 / 2, 3 / 2, 3 / 4, 2 / 3]),
     )
-    image = _cut(folder, rng, (round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))))
+    image = cut(folder, rng, (round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))))
     options = {"quality": rng.randint(94, 99), "subsampling": "4:2:0" if seed % 2 else "4:4:4"}
-    return _saved(image, **options | {"optimize": True} | kinds[seed // 2 % len(kinds)])
+    return saved(image, **options | {"optimize": True} | kinds[seed // 2 % len(kinds)])
 
 
 def _screen(folder: Path, seed: int) -> bytes:
@@ -61,16 +68,18 @@ def _screen(folder: Path, seed: int) -> bytes:
         for top in rng.sample(range(10, 1060, 22), 36):
             text = "".join(rng.choices("etaoinshrdlucmfwyp    ", k=(right - left) // 9))
             draw.text((left + 10, top), text, (30, 30, 40), font)
-    image.paste(_cut(folder, rng, (640, 480)), (rng.randrange(1280), rng.randrange(600)))
-    return _saved(image, "PNG")
+    image.paste(cut(folder, rng, (640, 480)), (rng.randrange(1280), rng.randrange(600)))
+    return saved(image, "PNG")
+
+
+def imagenet_size(rng: random.Random) -> tuple[int, int]:
+    short = rng.choice([333, 375, 375, rng.randint(300, 500)])
+    return rng.choice([(500, short), (500, short), (short, 500)])
 
 
 def _small(folder: Path, seed: int) -> bytes:
     rng = random.Random(seed)
-    short = rng.choice([333, 375, 375, rng.randint(300, 500)])
-    return _saved(
-        _cut(folder, rng, rng.choice([(500, short), (500, short), (short, 500)])), quality=95
-    )
+    return saved(cut(folder, rng, imagenet_size(rng)), quality=95)
 
 
 def _mosaic(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> bytes:
@@ -80,7 +89,7 @@ def _mosaic(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> by
             image.paste(_tile(folder, rng.randrange(200)), (left, top))
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = turn
-    return _saved(image, quality=90, subsampling="4:2:0", exif=exif if turn > 1 else b"")
+    return saved(image, quality=90, subsampling="4:2:0", exif=exif if turn > 1 else b"")
 
 
 def _about(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> bytes:
@@ -91,7 +100,7 @@ def _about(folder: Path, size: tuple[int, int], seed: int, turn: int = 1) -> byt
 
 @cache
 def _tile(folder: Path, seed: int) -> Image.Image:
-    return _cut(folder, random.Random(seed), _TILE)
+    return cut(folder, random.Random(seed), _TILE)
 
 
 @cache
@@ -110,7 +119,6 @@ def build(folder: Path, name: str, edition: int = 0) -> list[bytes]:
         "12mp": (32, partial(_about, folder, (4032, 3024))),
         "12mp, turned": (32, partial(_about, folder, (4032, 3024), turn=6)),
     }[name]
-    if not _photos(folder):
-        raise SystemExit(f"{folder} holds no .jpg files")
+    photos(folder)  # or else each thread would load them
     with ThreadPoolExecutor() as pool:
         return list(pool.map(make, range(1000 * edition, 1000 * edition + count)))

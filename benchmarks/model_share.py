@@ -1,0 +1,114 @@
+"""How much of its own rate a model keeps when it is fed from files, beside a tuned DataLoader.
+
+The models have random weights, and run eagerly in bf16 on the device that vispipe uses.
+"""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import torch
+import torchvision
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import v2
+from transformers import CLIPVisionConfig, CLIPVisionModel
+
+import vispipe
+from benchmarks.images import RATE, VALUES, new_sizes, pillow_rgb
+from benchmarks.measure import Row, median, once, require
+from benchmarks.traffic import DEVICE, PASSES, batches, checked_files, reference
+from benchmarks.traffic_files import Setup, build
+from vispipe.base.threads import cores
+
+_BATCH = 256
+# A worker takes only so many files at once, since a whole batch would leave the others idle.
+_WORKER_BATCH = 16
+_RESIZE = v2.Resize(224, v2.InterpolationMode.BICUBIC)
+
+
+def _vit_b32() -> torch.nn.Module:
+    return CLIPVisionModel(CLIPVisionConfig(patch_size=32))
+
+
+def _vit_l14() -> torch.nn.Module:
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "patch_size": 14}
+    return CLIPVisionModel(CLIPVisionConfig(num_hidden_layers=24, num_attention_heads=16, **sizes))
+
+
+class _Crops(Dataset[torch.Tensor]):
+    """Gives u8 [3, 224, 224], through torchvision's vectorised resize of 8-bit pixels."""
+
+    def __init__(self, files: list[bytes]) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return PASSES * len(self.files)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        image = pillow_rgb(self.files[index % len(self.files)])
+        resized = _RESIZE(v2.functional.pil_to_tensor(image))
+        top, left = ((side - 224) // 2 for side in resized.shape[1:])
+        return resized[:, top : top + 224, left : left + 224]
+
+
+def _loaded(loader: DataLoader[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
+    """Yield bf16 [size, 3, 224, 224]. Only bytes cross the bus, and the device normalizes them."""
+    parts = []
+    for number, part in enumerate(loader, 1):
+        parts.append(part.to(DEVICE, non_blocking=True))
+        if sum(map(len, parts)) >= size or number == len(loader):
+            yield VALUES(torch.cat(parts)).to(torch.bfloat16)
+            parts = []
+
+
+def _run(model: torch.nn.Module, source: Callable[[], Iterable[torch.Tensor]]) -> None:
+    with torch.inference_mode():
+        for pixel_values in source():
+            model(pixel_values)
+
+
+def _with_data_loader(model: torch.nn.Module, setup: Setup, size: int) -> tuple[str, float]:
+    files = build(setup, "tail")
+    loader = DataLoader(
+        _Crops(files),
+        min(size, _WORKER_BATCH),
+        num_workers=cores(),
+        pin_memory=DEVICE == "cuda",
+        prefetch_factor=4,
+        persistent_workers=True,
+    )
+    source = partial(_loaded, loader, size)
+    # This pass also starts the workers. The peer rounds its values in another order.
+    outputs = torch.cat([batch.cpu() for batch in source()])[: len(files)]
+    is_close = torch.allclose(outputs, reference(setup, "tail"), rtol=0, atol=0.02)
+    require(is_close, "the DataLoader's tensors differ")
+    seconds = statistics.median(once(partial(_run, model, source)) for _ in range(3))
+    return f"a DataLoader with {cores()} workers", PASSES * len(files) / seconds
+
+
+def _mapped(pipe: vispipe.Pipeline, files: list[bytes], size: int) -> Iterator[torch.Tensor]:
+    return (batch.torch()["pixel_values"] for batch in batches(pipe, files, size))
+
+
+def share(title: str, make: Callable[[], torch.nn.Module], setup: Setup) -> Iterator[Row]:
+    """The ratio to the model alone is the share."""
+    size = setup.scaled(_BATCH)
+    with torch.device(DEVICE):
+        model = make().to(torch.bfloat16).eval()
+    ready = [reference(setup, "tail")[:size].to(DEVICE)] * PASSES
+    alone = PASSES * size / median(partial(_run, model, lambda: ready))
+    with vispipe.Pipeline("clip", DEVICE) as pipe:
+        for name in ("tail, baseline", "tail"):
+            files = checked_files(pipe, setup, name, size)
+            with new_sizes():
+                seconds = median(partial(_run, model, partial(_mapped, pipe, files, size)))
+            rate = PASSES * len(files) / seconds
+            yield Row(f"{title} on {name}", RATE, rate, "the model alone", alone)
+    yield Row(f"{title} on tail", RATE, rate, *_with_data_loader(model, setup, size))
+
+
+GROUPS = {
+    "vit_b32": partial(share, "ViT-B/32", _vit_b32),
+    "resnet50": partial(share, "ResNet-50", torchvision.models.resnet50),
+    "vit_l14": partial(share, "ViT-L/14", _vit_l14),
+}
