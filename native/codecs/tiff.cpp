@@ -53,8 +53,8 @@ bool is_regular(i64 tag, const Field& field) {
       return field.type == RATIONAL && field.count == 1;
     case WHITE_POINT: case PRIMARIES:
       return field.type == RATIONAL;
-    case DOCUMENT: case DESCRIPTION: case MAKE: case MODEL: case PAGE_NAME: case SOFTWARE: case DATE:
-    case ARTIST: case HOST:
+    case DOCUMENT: case DESCRIPTION: case MAKE: case MODEL: case PAGE_NAME: case SOFTWARE:
+    case DATE: case ARTIST: case HOST:
       return field.type == ASCII;
     case XMP:
       return field.type == BYTE || field.type == UNDEFINED;
