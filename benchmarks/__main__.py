@@ -41,6 +41,7 @@ GROUPS = {
 # These take a `Setup`, where the others take only its folder.
 TRAFFIC = traffic.GROUPS | model_share.GROUPS
 NAMES = [*GROUPS, *TRAFFIC]
+WITHOUT_GPU = ["cpu", "boxes_on_cpu", "video_on_cpu", "every_frame_on_cpu", "opencv"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("photos", type=Path, help="a folder of .jpg photographs")
@@ -59,7 +60,7 @@ print(f"{gpu} with {len(os.sched_getaffinity(0))} cores")
 packages = ("torch", "torchvision", "transformers", "pillow")
 print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
 groups = {}
-for name in arguments.only or (NAMES if has_gpu else ["cpu", "boxes_on_cpu", "video_on_cpu"]):
+for name in arguments.only or (NAMES if has_gpu else WITHOUT_GPU):
     rows = list(TRAFFIC[name](setup) if name in TRAFFIC else GROUPS[name](setup.folder))
     print(f"\n### {name}\n\n| Measure | vispipe | Peer | Its figure | Ratio |")
     print("|---|--:|---|--:|--:|", *(row.line() for row in rows), sep="\n", flush=True)
