@@ -39,7 +39,7 @@ def damaged(rng, data):
 
 def members(path, data):
     path.write_bytes(data)
-    return [item for _, item, *_ in entries.entries([str(path)], IMAGES)]
+    return [entry.content for entry in entries.entries([str(path)], IMAGES)]
 
 
 def test_tensor_files_as_numpy_writes_them():

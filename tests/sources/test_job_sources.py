@@ -37,7 +37,7 @@ def run(cli, tmp_path):
 def streamed(path, data):
     path.write_bytes(data)
     inputs = entries.entries([str(path)], IMAGES)
-    return {name.removeprefix(f"{path}").lstrip("/"): item for name, item, *_ in inputs}
+    return {entry.name.removeprefix(f"{path}").lstrip("/"): entry.content for entry in inputs}
 
 
 @pytest.mark.parametrize(

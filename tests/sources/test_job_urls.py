@@ -135,8 +135,8 @@ def test_patterns_and_missing_objects(cli, s3):
         ]
     files = search.find_any([bucket + "/s-{0..1}.tar", f"{bucket}/gone.png"], "image")
     inputs = list(entries.entries(files, IMAGES))
-    assert [item for _, item, *_ in inputs[:3]] == list(FILES.values())
-    assert [item.cause for _, item, *_ in inputs[3:]] == ["No such file or directory"] * 2
+    assert [entry.content for entry in inputs[:3]] == list(FILES.values())
+    assert [entry.content.cause for entry in inputs[3:]] == ["No such file or directory"] * 2
     code, _, err = cli("run", "clip", f"{bucket}/a", "-o", f"{bucket}-gone/out")
     assert (code, "cannot write to" in err) == (2, True)
 

@@ -45,7 +45,7 @@ def random_samples(rng, count):
 def test_members_before_or_after_their_image_or_missing(run, name, pack):
     members, expected = random_samples(np.random.default_rng(0), 200)
     put(".", {name: pack(members)})
-    inputs = [(entry.name, entry.kept) for entry in entries.entries([name], LABELLED)]
+    inputs = [(entry.name, entry.columns) for entry in entries.entries([name], LABELLED)]
     assert inputs == [(f"{name}/{member}", kept) for member, kept in expected]
 
 
@@ -54,7 +54,7 @@ def test_members_before_or_after_their_image_or_missing(run, name, pack):
 def test_the_spans_of_a_tar_add_up_to_it(run, selection, share):
     def read(*span):
         inputs = entries.listed(["a.tar"], selection, RetryPolicy(), *span)
-        return [(name, str(item), kept) for name, item, kept, *_ in inputs]
+        return [(entry.name, str(entry.content), entry.columns) for entry in inputs]
 
     data = tar_of(random_samples(np.random.default_rng(1), 40)[0])
     put(".", {"a.tar": data[: int(len(data) * share)]})
@@ -129,7 +129,7 @@ def test_every_order_gives_the_same_labels(tmp_path, name, pack):
         put(".", {path: pack({str(member): members[member] for member in order})})
         inputs = entries.entries([path], IMAGES._replace(keep=("cls",)))
         assert {
-            entry.name.removeprefix(f"{path}/"): entry.kept["cls"] for entry in inputs
+            entry.name.removeprefix(f"{path}/"): entry.columns["cls"] for entry in inputs
         } == expected
 
 

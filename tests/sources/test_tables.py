@@ -261,7 +261,7 @@ def test_a_damaged_table_gives_every_row_or_says_that_it_cannot(tmp_path, kind):
         inputs = entries.listed(
             [str(path)], IMAGES._replace(keep=("id",)), retries.RetryPolicy(0, True)
         )
-        names = [name.removeprefix(str(path)) for name, *_ in inputs]
+        names = [entry.name.removeprefix(str(path)) for entry in inputs]
         faults += (is_cut := names[-1] == "")
         assert names == [f"/{n}" for n in range(len(names) - 1 if is_cut else 5)] + [""] * is_cut
     assert faults > 10
@@ -279,9 +279,9 @@ def test_any_span_gives_its_own_rows(tmp_path, kind):
             *np.sort(rng.choice(301, (6, 2), False)).tolist(),
         ]:
             inputs = entries.listed([path], IMAGES, retries.RetryPolicy(), Span(start, stop))
-            assert [e[:2] for e in inputs] == [(f"{path}/{n}", cells[n]) for n in range(300)][
-                start:stop
-            ]
+            assert [(e.name, e.content) for e in inputs] == [
+                (f"{path}/{n}", cells[n]) for n in range(300)
+            ][start:stop]
 
 
 @pytest.mark.parametrize("distinct", [16_000, 1])
@@ -293,7 +293,7 @@ def test_a_huge_row_group_is_read_a_little_at_a_time(tmp_path, monkeypatch, dist
     before, most = pa.total_allocated_bytes(), 0
     for entry, cell in zip(entries.entries([path], IMAGES), cells, strict=True):
         most = max(most, pa.total_allocated_bytes() - before)
-        assert entry.item == cell
+        assert entry.content == cell
     assert 0 < most < sum(map(len, cells)) / 4
 
 

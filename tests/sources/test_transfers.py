@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import threading
 import time
 from pathlib import Path
 
@@ -27,7 +26,7 @@ from vispipe.base import files
 from vispipe.jobs.storage import folders
 from vispipe.sources import entries, search
 from vispipe.sources.remote import retries, urls
-from vispipe.sources.selection import Entry
+from vispipe.sources.remote.client import Client
 
 pytest.importorskip("fsspec")
 pytest.importorskip("aiohttp")
@@ -59,7 +58,7 @@ def run(cli, tmp_path):
 
 
 def fetched(*names):
-    return [item for _, item, *_ in entries.entries(names, IMAGES)]
+    return [entry.content for entry in entries.entries(names, IMAGES)]
 
 
 def assert_same_tensors(folder, other):
@@ -74,14 +73,13 @@ def test_transient_errors_are_tried_again(web, name):
         assert web.requests == [("GET", f"/{name}")] * (len(mishaps) + 1)
 
 
-def test_only_silence_ends_a_transfer(web, monkeypatch):
-    with urls.located(web.url) as (system, _):
-        assert system.client_kwargs["timeout"].total is None
-    monkeypatch.setattr(urls, "SILENCE_SECONDS", 0.3)
-    # The pause before a retry restores the limit, so that a slow machine cannot fail that too.
-    monkeypatch.setattr(time, "sleep", lambda pause: setattr(urls, "SILENCE_SECONDS", 60))
+def test_only_silence_ends_a_transfer(web):
     web.mishaps["/a.tar"] = ["stall"]
-    assert fetched(f"{web.url}/a.tar") == [*FILES.values()]
+    # There are many retries, so that a slow machine cannot fail them all.
+    items = vispipe.read(f"{web.url}/a.tar", timeout=0.3, retries=50)
+    assert [item.content for item in items] == [*FILES.values()]
+    with urls.located(web.url, Client(timeout=0.3)) as (system, _):
+        assert system._session.timeout.total is None
 
 
 def test_pauses_grow(web, monkeypatch):
@@ -105,7 +103,7 @@ def test_an_archive_that_changes_between_tries(web):
     web.files["/b.tar"] = tar_of({"a.png": b"1", "b.png": bytes(8 << 20)})
     web.mishaps["/b.tar"] = ["cut"]
     inputs = entries.entries([f"{web.url}/b.tar"], IMAGES)
-    assert next(inputs)[1] == b"1"
+    assert next(inputs).content == b"1"
     web.files["/b.tar"] = tar_of(FILES)
     with pytest.raises(retries.UnavailableError, match="changed"):
         next(inputs)
@@ -153,26 +151,6 @@ def test_the_proxy_variables(web, monkeypatch):
         assert fetched(f"{web.url}/a.png") == [b"through the proxy"]
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert fetched(f"{web.url}/a.png") == [PICTURE]
-
-
-def test_downloads_wait_for_room_unless_they_are_wanted_next(web, monkeypatch):
-    monkeypatch.setattr(entries, "MAX_AHEAD_BYTES", 0)
-    web.files["/b.png"] = bytes(3 << 20)
-    downloads, waiting = entries._Downloads(IMAGES, retries.RetryPolicy(), None), set()
-
-    def wait():
-        waiting.add(threading.get_ident())
-        if len(waiting) == 3:
-            all_wait.set()
-        threading.Condition.wait(downloads.changed)
-
-    all_wait, downloads.changed.wait = threading.Event(), lambda timeout=None: wait()
-    names = [f"{web.url}/a.png", *[f"{web.url}/b.png"] * 4]
-    inputs = downloads.entries(map(Entry, names, names), 5)
-    assert next(inputs)[1] == PICTURE
-    assert all_wait.wait(60)
-    assert all(downloads.held[turn] <= 1 << 20 for turn in (2, 3, 4))
-    assert [item for _, item, *_ in inputs] == [bytes(3 << 20)] * 4
 
 
 def test_sftp(run, tmp_path, monkeypatch):

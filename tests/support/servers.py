@@ -22,12 +22,16 @@ def running(server):
 class _Web(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
+        self.server.received.append((self.path, self.headers))
+        self.server.on_request(self.path)
         mishaps, body = self.server.mishaps[self.path], self.server.files.get(self.path)
         mishap = mishaps.pop(0) if mishaps else 404 if body is None else None
         if mishap == "drop":
             return
         is_moved = isinstance(body, str)
-        self.send_response(mishap if isinstance(mishap, int) else 302 if is_moved else 200)
+        self.send_response(
+            mishap if isinstance(mishap, int) else 302 if is_moved else 200, self.server.phrase
+        )
         if is_moved:
             self.send_header("Location", body)
         body = b"" if is_moved or isinstance(mishap, int) else body
@@ -52,13 +56,15 @@ def web_server():
     """It serves `files` by their exact targets, where a str is a redirection.
 
     Each request takes one of its target's `mishaps`: a status, "drop", "cut" or "stall".
+    `received` has each request's target and headers, and `on_request` may hold its answer back.
     """
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Web, bind_and_activate=False)
     server.request_queue_size = 64
     server.server_bind()
     server.server_activate()
     server.files, server.mishaps, server.requests = {}, defaultdict(list), []
-    server.headers = {}
+    server.headers, server.received, server.phrase = {}, [], None
+    server.on_request = lambda target: None
     server.url = f"http://127.0.0.1:{server.server_port}"
     return running(server)
 

@@ -59,8 +59,8 @@ def stats(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if it could not run.
     """
     from vispipe.cli import configs
-    from vispipe.sources import containers, entries, kinds, search
-    from vispipe.sources.selection import Selection
+    from vispipe.sources import entries, kinds
+    from vispipe.sources.reading import Request
     from vispipe.tools.statistics import advice
     from vispipe.tools.statistics.passes import gather_statistics
     from vispipe.tools.statistics.place import Place
@@ -71,20 +71,16 @@ def stats(
     for path in filter(None, (output, bounds)):
         _check_target(path, overwrite)
     point = Place(configs.load(config), after, axis)
-    kind = point.config.input.kind
-    left_out = kinds.LeftOut()
     # Once, since a list on stdin cannot be read twice.
-    files = search.find_any(inputs, kind, left_out=left_out)
-    selection = Selection(kinds.file_kind(kind), column)
-    containers.check(files, selection)
+    found = Request(inputs, column=column).find(point.config.input.kind)
+    left_out = found.left_out
     in_archives = kinds.LeftOut()
 
     def read() -> "Iterator[Entry]":
         in_archives.clear()  # each pass meets the same members
-        return entries.entries(files, selection._replace(left_out=in_archives))
+        return entries.entries(found.files, found.selection._replace(left_out=in_archives))
 
-    total = None if any(map(containers.is_container, files)) else len(files)
-    with terminal.progress("Measuring", total) as update:
+    with terminal.progress("Measuring", found.total) as update:
         statistics = gather_statistics(point, read, wanted, device, batch_size, update)
     terminal.show_failures(statistics.summary)
     left_out.update(in_archives)

@@ -14,7 +14,7 @@ from vispipe.jobs.parts import JobSettings, Part
 from vispipe.pipeline import Pipeline, map_chunks
 from vispipe.plan.rules import collation_of
 from vispipe.runtime.batch import Batch, forget_sources
-from vispipe.sources import containers, entries
+from vispipe.sources import containers, downloads, entries
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry
@@ -29,7 +29,8 @@ class Outcome(NamedTuple):
     """What became of one input."""
 
     name: str
-    kept: Mapping[str, Any]
+    columns: Mapping[str, Any]  # the kept values, with Python's types
+    types: Mapping[str, Any] | None  # the Arrow types of those that a table has
     result: int | str  # its index among the batch's successes, or the cause of its failure
     stamp: Stamp | None  # of its archive or table
     path: str | None  # of the local file that the Pipeline read
@@ -80,7 +81,7 @@ def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry,
     with closing(entries.listed(part.files, selection, retry_policy, part.span)) as listed:
         checked = _checked(listed, part, retry_policy)
         wanted = itertools.islice(part.sieve(checked), first, None)
-        yield from entries.fetched(wanted, selection, retry_policy)
+        yield from downloads.fetched(wanted, selection, retry_policy)
 
 
 def _checked(listed: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> Iterator[Entry]:
@@ -88,9 +89,9 @@ def _checked(listed: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> 
     for index, source in enumerate(part.done):
         entry = next(listed, None)
         if entry and entry.name != source and _is_out_of_reach(entry, part):
-            retry_policy.give_up(entry.name, entry.item)
+            retry_policy.give_up(entry.name, entry.content)
             # If that lets the job go on, the failure is to follow the lines that it has.
-            yield from (entry._replace(name=name) for name in part.done[index:])
+            yield from (entry.replace(name=name) for name in part.done[index:])
             yield entry
             return
         if entry is None or entry.name != source:
@@ -101,9 +102,9 @@ def _checked(listed: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> 
 
 def _is_out_of_reach(entry: Entry, part: Part) -> bool:
     """Return whether an entry says that the part's container is absent or may not be read."""
-    if entry.name != redacted(part.files[0]) or not isinstance(entry.item, InputError):
+    if entry.name != redacted(part.files[0]) or not isinstance(entry.content, InputError):
         return False
-    return containers.is_out_of_reach(entry.item.cause)
+    return containers.is_out_of_reach(entry.content.cause)
 
 
 def _chunks(
@@ -173,9 +174,9 @@ class _Feeder(NamedTuple):
                 if not is_single:
                     name = f"the batch from {name} to {inputs[-1].name}"
                 failure = self.retry_policy.give_up(error.source or name, error)
-                if isinstance(inputs[0].item, InputError):
+                if isinstance(inputs[0].content, InputError):
                     raise MemoryError  # there is no room even to record it
-                inputs[0] = inputs[0]._replace(item=failure)
+                inputs[0] = inputs[0].replace(content=failure)
 
     def _try(
         self, chunks: Iterable[_Chunk], unfinished: deque[_Chunk]
@@ -185,7 +186,7 @@ class _Feeder(NamedTuple):
         def items() -> Iterator[list[object]]:
             for chunk in chunks:
                 unfinished.append(chunk)
-                yield [entry.item for entry in chunk.entries]
+                yield [entry.content for entry in chunk.entries]
 
         batches = map_chunks(self.pipe, items())
         start = 0  # in the oldest unfinished chunk, which the Pipeline may give as several batches
@@ -219,13 +220,13 @@ class _Feeder(NamedTuple):
 
 def _cause(error: InputError, entry: Entry) -> str:
     """Return why an input failed. If a table's cell named its file, that path is added."""
-    item = entry.item
+    item = entry.content
     if isinstance(item, str) and error.source == item and item != entry.name:
         return InputError(f"{error.cause} ({item})").cause  # shortened, and with no secrets
     return error.cause
 
 
 def _outcome(entry: Entry, result: int | str) -> Outcome:
-    is_path = isinstance(entry.item, str) and not entry.item.startswith("data:")
-    path = entry.item if is_path else None
-    return Outcome(entry.name, entry.kept, result, entry.stamp, path, entry.fetched)
+    is_path = isinstance(entry.content, str) and not entry.content.startswith("data:")
+    path = entry.content if is_path else None
+    return Outcome(entry.name, entry.columns, entry.types, result, entry.stamp, path, entry.fetched)

@@ -77,10 +77,10 @@ def marked_as_failed(
     first = max(record.input_index, batch_start)
     with closing(inputs_of(settings, part, first)) as inputs:
         for input_index, entry in enumerate(inputs, first):
-            if not isinstance(entry.item, InputError):
+            if not isinstance(entry.content, InputError):
                 ask("note", task, input_index, True)
                 try:
-                    pipe([entry.item], on_error="skip").numpy()
+                    pipe([entry.content], on_error="skip").numpy()
                 except (MemoryError, DeviceError) as fault:
                     if not is_out_of_memory(fault):
                         raise
@@ -93,4 +93,4 @@ def _without(
 ) -> Iterator[Entry]:
     failure = InputError("it killed the actor that worked on it, twice")
     for input_index, entry in enumerate(sieve(inputs)):
-        yield entry._replace(item=failure) if input_index in fatal else entry
+        yield entry.replace(content=failure) if input_index in fatal else entry

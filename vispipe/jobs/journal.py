@@ -25,13 +25,14 @@ from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import collation_of
 from vispipe.sources import containers
 from vispipe.sources.kinds import SEARCH_VERSION
+from vispipe.sources.sharding import Shard
 
 Mode = Literal["new", "resume", "retry", "overwrite"]
 # A cluster names shards by the indices of files. No job has this many, so a revision starts here.
 _FIRST_REVISED = 10**9
 
 
-def earlier_job(folder: Folder, mode: Mode) -> Job | None:
+def earlier_job(folder: Folder, mode: Mode, shard: Shard | None) -> Job | None:
     """Return the job to resume, or raise ConfigError if the folder's content forbids this run."""
     try:
         sizes = folder.sizes()
@@ -47,6 +48,16 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
                 )
         return None
     job = layout.decode_job(folder.read(JOB), folder.name)
+    stored_shard = job.division.shard if job.division else None
+    # Workers that all pass --overwrite would otherwise delete one another's results.
+    are_of_one_job = stored_shard and shard and stored_shard.total == shard.total
+    if stored_shard != shard and (mode != "overwrite" or are_of_one_job):
+        stored = f"shard {stored_shard}" if stored_shard else "a job with no --shard"
+        given = f"shard {shard}" if shard else "no --shard"
+        raise ConfigError(
+            f"{folder.name} holds {stored}, and this run has {given}; "
+            "each shard needs a folder of its own"
+        )
     if mode == "new":
         raise ConfigError(
             f"{folder.name} already holds a job's output; "
@@ -56,7 +67,8 @@ def earlier_job(folder: Folder, mode: Mode) -> Job | None:
 
 
 def locked(folder: Folder) -> AbstractContextManager[Manifest]:
-    earlier_job(folder, "overwrite")  # locking would leave a file in a folder that is not ours
+    # Locking would leave a file in a folder that is not ours.
+    earlier_job(folder, "overwrite", None)
     return folder.lock()
 
 
@@ -94,7 +106,9 @@ class Journal:
             self._check(earlier)
             self._kept_lines = recovery.valid_lines(self.folder)
             is_finished = earlier.inputs is not None and self._kept_lines >= earlier.inputs
-        left = self._prepare(files, parts.matched(files, self._recorded()), is_finished)
+        left = self._prepare(
+            files, parts.matched(files, self._recorded(), self.settings.shared_files), is_finished
+        )
         self.summary.resumed = self.summary.inputs
         self.summary.succeeded_earlier = self.summary.succeeded
         return left
@@ -139,7 +153,7 @@ class Journal:
             for text, line in layout.decode_lines(itertools.islice(file, self._kept_lines)):
                 assert line
                 public = text
-                if self.settings.search_version == 1:
+                if self.settings.selection.version == 1:
                     public, line = old_lines.without_secrets(text, line, self._containers)
                 self._has_secrets |= public != text
                 yield public, line
@@ -206,7 +220,8 @@ class Journal:
             inputs=total,
             column=settings.selection.column,
             keep=settings.selection.keep,
-            search_version=settings.search_version,
+            search_version=settings.selection.version,
+            shard=layout.StoredShard.of(settings.division) if settings.division else None,
         )
         self.folder.write(JOB, [layout.encode_job(job)])
         self.folder.sync()

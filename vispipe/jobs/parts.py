@@ -8,7 +8,7 @@ import itertools
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError
@@ -17,9 +17,9 @@ from vispipe.config.model import Config
 from vispipe.jobs.storage.folders import Folder
 from vispipe.jobs.storage.layout import Line
 from vispipe.sources import containers
-from vispipe.sources.data_sets import tables
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Span
+from vispipe.sources.sharding import Division, Shard
 
 Lines = Iterable[tuple[int, Line]]  # each with the index of its file
 
@@ -35,7 +35,16 @@ class JobSettings(NamedTuple):
     stop_at_error: bool
     retry_policy: RetryPolicy
     selection: Selection
-    search_version: int
+    division: Division | None  # of a shard
+
+    @property
+    def shard(self) -> Shard | None:
+        return self.division.shard if self.division else None
+
+    @property
+    def shared_files(self) -> set[str]:
+        """The containers of which other shards have portions. This one's may be empty."""
+        return {portion.file for portion in self.selection.portions}
 
 
 class Part(NamedTuple):
@@ -58,19 +67,22 @@ def divide(files: Sequence[str], first: int = 0) -> Iterator[Part]:
             first += len(part_files)
 
 
-def matched(files: Sequence[str], lines: Iterable[Line]) -> Iterator[tuple[int, Line]]:
+def matched(
+    files: Sequence[str], lines: Iterable[Line], may_be_empty: Container[str]
+) -> Iterator[tuple[int, Line]]:
     """Yield a manifest's lines, each with the index of the file that it came from."""
     file_index = -1
     container = None
     for line in lines:
-        if not (container and containers.holds(container, line.source)):
+        is_match = container and containers.holds(container, line.source)
+        while not is_match:
             file_index += 1
             if file_index == len(files):
                 raise changed(line.source, None)
             file = redacted(files[file_index])
-            container = file if containers.is_container(file) else None
+            container = file if containers.is_container(files[file_index]) else None
             is_match = containers.holds(file, line.source) if container else file == line.source
-            if not is_match:
+            if not is_match and files[file_index] not in may_be_empty:
                 raise changed(line.source, file)
         yield file_index, line
 
@@ -88,8 +100,9 @@ def remaining(files: Sequence[str], lines: Lines, batch_size: int, is_finished: 
         if file_index != last:
             last = file_index
             in_last_file = 0
-            is_table = tables.is_table(files[file_index])
-            names = deque(maxlen=min(batch_size, sys.maxsize) if is_table else None)
+            container = containers.container_of(files[file_index])
+            is_numbered = container is not None and container.is_numbered
+            names = deque(maxlen=min(batch_size, sys.maxsize) if is_numbered else None)
         names.append(line.source)
         in_last_file += 1
     left = []
@@ -103,7 +116,7 @@ def remaining(files: Sequence[str], lines: Lines, batch_size: int, is_finished: 
             left.append(Part(part.first + start, part.files[start:], done))
         elif line and part.first == last and line.source != redacted(part.files[0]):
             # This container was read last, and no fault has ended it.
-            if not is_table:
+            if not is_numbered:
                 if not is_finished or _may_have_grown(part.files[0], line):
                     left.append(part._replace(done=list(names)))
             elif not is_finished:

@@ -28,7 +28,7 @@ class Run(NamedTuple):
         """Do the work, and return its journal."""
         settings = self.settings
         repair = None
-        earlier = earlier_job(settings.folder, mode)
+        earlier = earlier_job(settings.folder, mode, settings.shard)
         if mode == "overwrite":
             overwrite.check(self.pipe, settings, self.files)
         elif mode == "resume" and earlier:
@@ -36,7 +36,7 @@ class Run(NamedTuple):
             repair_settings = settings._replace(stop_at_error=False, selection=uncounted)
             repair = Repair(repair_settings, self.manifest, earlier)
             self._finish(repair, repair.begin(self.files))
-            earlier = earlier_job(settings.folder, mode)
+            earlier = earlier_job(settings.folder, mode, settings.shard)
         journal_class = Retry if mode == "retry" else Journal
         journal = journal_class(settings, self.manifest, earlier)
         left = journal.begin(self.files)

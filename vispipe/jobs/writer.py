@@ -19,6 +19,7 @@ from vispipe.jobs.storage import shards
 from vispipe.pipeline import Pipeline
 from vispipe.runtime.batch import Batch
 from vispipe.sources import stamps
+from vispipe.sources.data_sets import kept
 
 THREADS = 8
 _MAX_BYTES = 256 << 20  # of batches that wait or are being written, unless there is only one
@@ -164,7 +165,10 @@ class ShardWriter:
 
 def _notes(outcome: Outcome, begun: int) -> dict[str, Any]:
     """Return a line's kept values and stamps. Its input was read after the nanosecond `begun`."""
-    notes: dict[str, Any] = {"columns": outcome.kept, "stamp": outcome.stamp}
+    notes: dict[str, Any] = {
+        "columns": kept.columns_to_json(outcome.columns),
+        "stamp": outcome.stamp,
+    }
     file, stamp = outcome.fetched or (outcome.path, None)
     if outcome.path:
         stamp = stamps.after_reading(outcome.path, begun)

@@ -1,4 +1,4 @@
-"""Archives and tables, which are files that hold many inputs."""
+"""Files that hold many inputs. Each kind is one row of `CONTAINERS`."""
 
 import errno
 import os
@@ -6,15 +6,16 @@ import re
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
 from vispipe.sources import stamps
-from vispipe.sources.data_sets import archives, cells, samples, tables
+from vispipe.sources.data_sets import archives, samples, tables, text_tables
 from vispipe.sources.remote import urls
-from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
-from vispipe.sources.selection import WHOLE, Entry, Selection, Span
+from vispipe.sources.remote.retries import GivenUpError, RetryPolicy, UnavailableError
+from vispipe.sources.selection import FOLDER, WHOLE, Entry, Index, Portion, Selection, Span
 
 _OUT_OF_REACH = re.compile(
     rf"{os.strerror(errno.ENOENT)}|{os.strerror(errno.EACCES)}"
@@ -22,8 +23,72 @@ _OUT_OF_REACH = re.compile(
 )
 
 
+class Container(NamedTuple):
+    """A kind of file that holds many inputs, and the functions that read it."""
+
+    noun: str
+    suffixes: tuple[str, ...]
+    # Yields the inputs from the index `span.start - span.lead` on, as `FILE/SOMETHING`, and then
+    # any fault of the whole under the file's own name. It may stop at `span.stop`.
+    read: Callable[[str, Selection, RetryPolicy, Span], Generator[Entry, None, None]]
+    empty: str  # the cause of its failure if it has no input
+    # Says where reading can begin, for shards and clusters. It raises only ResourceError.
+    index: Callable[[str, Selection], Index] = lambda file, selection: Index()
+    # Returns a table's columns, or raises ConfigError if the inputs' cannot be told.
+    columns: Callable[[str, Selection], list[str]] | None = None
+    require: Callable[[str], None] = lambda file: None  # raises if a package is missing
+    is_numbered: bool = False  # `read` can begin at any `span.start` with no offset
+    is_searched: bool = True  # a folder may give it, and else it must be named
+    since: int = 1  # the first `SEARCH_VERSION` in which it is a container
+
+
+_NO_ROWS = "the table has no rows"
+# A folder gives the first kind that it has, unless it has loose inputs.
+CONTAINERS = (
+    Container(
+        "archive",
+        archives.SUFFIXES,
+        samples.read,
+        "the archive holds no input: no member is of a known kind",
+        index=samples.index,
+    ),
+    Container(
+        "table",
+        tables.SUFFIXES,
+        tables.read,
+        _NO_ROWS,
+        index=tables.index,
+        columns=tables.columns,
+        require=tables.require,
+        is_numbered=True,
+    ),
+    Container(
+        "text table",
+        text_tables.SUFFIXES,
+        text_tables.read,
+        _NO_ROWS,
+        columns=text_tables.columns,
+        is_numbered=True,
+        is_searched=False,  # in a folder it holds the labels of the files beside it
+        since=3,
+    ),
+)
+_SUFFIXES = tuple(suffix for container in CONTAINERS for suffix in container.suffixes)
+
+
+class LooseFile(str):
+    """The name of a file that was no container by the rules with which a stored job was begun."""
+
+
+def container_of(file: str) -> Container | None:
+    name = urls.plain_name(file)
+    if not name.endswith(_SUFFIXES) or isinstance(file, LooseFile):
+        return None
+    return next(container for container in CONTAINERS if name.endswith(container.suffixes))
+
+
 def is_container(file: str) -> bool:
-    return urls.plain_name(file).endswith(archives.SUFFIXES + tables.SUFFIXES)
+    return container_of(file) is not None
 
 
 def holds(container: str, source: str) -> bool:
@@ -41,25 +106,30 @@ def is_out_of_reach(cause: str) -> bool:
 
 def check(files: Sequence[str], selection: Selection) -> None:
     """Raise ConfigError, before any work, if the first table or the files do not suit the flags."""
-    container_files = [file for file in files if is_container(file)]
-    table_files = [file for file in container_files if tables.is_table(file)]
+    kinds = {file: container for file in files if (container := container_of(file))}
+    table_files = [file for file, container in kinds.items() if container.columns]
+    has_loose_files = len(kinds) < len(files)
     if selection.column is not None and not table_files:
-        raise ConfigError("--column is for Parquet and Arrow files, and there is none")
-    if selection.keep and not container_files:
-        raise ConfigError("--keep is for tables and archives, and there is none")
-    # With an archive among the files, a name in --keep may be an extension and not a column.
-    unseen = selection.keep if table_files == container_files else ()
+        raise ConfigError("--column is for tables, and there is none")
+    if selection.extensions and not kinds:
+        raise ConfigError(f"--keep is for tables and archives; loose files have only {FOLDER!r}")
+    for file, container in kinds.items():
+        container.require(file)
+    unseen = selection.extensions if has_loose_files else selection.keep
+    if len(table_files) < len(kinds):  # a name in --keep may be an extension, and not a column
+        unseen = ()
     seen: dict[str, None] = {}
     for table in table_files:
-        tables.require(table)
+        container = kinds[table]
+        assert container.columns
         if urls.is_web(table):  # it would be downloaded twice
             return
         try:
-            with tables.opened(table) as reader:
-                if not seen:
-                    cells.input_column(reader, selection)
-                seen |= dict.fromkeys(reader.schema.names)
+            seen |= dict.fromkeys(container.columns(table, selection))
         except ConfigError as error:
+            # A shell's `photos/*` may have named a file of labels, which then fails alone.
+            if seen or (has_loose_files and not container.is_searched):
+                return
             raise ConfigError(f"{table}: {error}") from None
         except Exception:  # it fails as an input, and may be the one with the columns
             return
@@ -73,36 +143,57 @@ def check(files: Sequence[str], selection: Selection) -> None:
 def contents(
     file: str, selection: Selection, retry_policy: RetryPolicy, span: Span
 ) -> Iterator[Entry]:
-    """Yield the inputs in a span of a container, and then any fault under its own name."""
+    """Yield the inputs in a span of a container, and then any fault under its own name.
+
+    If a shard has only a portion of the container, the span counts the inputs of that.
+    """
+    portion = selection.portion_of(file)
+    if portion is None:
+        return _read(file, selection, retry_policy, span)
+    index = _retried_index(file, selection, retry_policy)
+    if isinstance(index, InputError):
+        if span != WHOLE:
+            raise UnavailableError(f"{file}: {index.cause}")
+        return iter([Entry(redacted(file), index)])
+    if not index.inputs:
+        return _read(file, selection, retry_policy, span._replace(lead=span.start), portion)
+    first, end = _bounds(index, portion)
+    start = first + span.start
+    stop = end if span.stop is None else first + span.stop
+    if span.stop is None and portion.stop == 1:  # the last shard reads on, to meet any fault
+        return _read(file, selection, retry_policy, index.span(start))
+    return (
+        _read(file, selection, retry_policy, index.span(start, stop)) if start < stop else iter(())
+    )
+
+
+def _bounds(index: Index, portion: Portion | None) -> tuple[int, int]:
+    if portion is None:
+        return 0, index.inputs
+    return int(portion.start * index.inputs), int(portion.stop * index.inputs)
+
+
+def _read(
+    file: str,
+    selection: Selection,
+    retry_policy: RetryPolicy,
+    span: Span,
+    dealt: Portion | None = None,
+) -> Iterator[Entry]:
+    """Yield the inputs in a span of a container, or of those that are `dealt` to a portion."""
+    container = container_of(file)
+    assert container
     name = redacted(file)
-    if tables.is_table(file):
-        reading = _with_retries(
-            lambda n, _: tables.rows(file, selection, span.start + n), retry_policy
-        )
-        inputs: Iterator[Entry] = reading
-        empty = "the table has no rows"
-    else:
-        # What lies in a span was counted when the archive was cut.
-        counting = selection if span == WHOLE else selection._replace(left_out=None)
-        reading = _with_retries(
-            partial(archives.members, file, counting, span.offset), retry_policy
-        )
-        inputs = reading
-        if selection.keep:
-            uncounted = selection._replace(left_out=None)
-            labels = partial(_label_index, file, uncounted, retry_policy, span)
-            inputs = samples.labelled(name, reading, selection, labels)
-        empty = "the archive holds no input: no member is of a known kind"
-    index = span.start - span.lead  # of the next input in the container
+    index = span.start - span.lead  # of the next input
     cause = "it changed while it was read"
-    with closing(reading):
-        for entry in inputs:
+    with closing(container.read(file, selection, retry_policy, span)) as reading:
+        for entry in _dealt(name, reading, dealt) if dealt else reading:
             if entry.name == name:
-                cause = entry.item.cause
+                cause = entry.content.cause
                 if span.stop or index < span.start:
                     break
                 if span.start and is_out_of_reach(cause):  # an earlier run has read part of it
-                    retry_policy.give_up(name, entry.item)
+                    retry_policy.give_up(name, entry.content)
             index += 1
             if index > span.start:
                 yield entry
@@ -110,83 +201,53 @@ def contents(
                 return
     if span.stop or index < span.start:  # other spans border on it, and no gap may go unnoticed
         raise UnavailableError(f"{name}: {cause}")
-    if not index:
-        yield Entry(name, InputError(empty))
+    if not index and (dealt is None or dealt.is_dealt(0)):
+        yield Entry(name, InputError(container.empty))
 
 
-def _label_index(
-    file: str, selection: Selection, retry_policy: RetryPolicy, span: Span
-) -> samples.LabelIndex:
-    """Return an archive's labels. An actor reads them once for all its spans of one file."""
-    read = _read_labels if span == WHOLE else _labels_of_spans
-    return read(file, selection, retry_policy, stamps.after_reading(file, time.time_ns()))
+def _dealt(name: str, inputs: Iterator[Entry], portion: Portion) -> Iterator[Entry]:
+    """Yield a portion's inputs. One shard reports damage, and each what only it may have met."""
+    for index, entry in enumerate(inputs):
+        fault = entry.content if entry.name == name else None
+        is_own = fault and (isinstance(fault, GivenUpError) or is_out_of_reach(fault.cause))
+        if is_own or portion.is_dealt(index):
+            yield entry
 
 
-def _read_labels(
-    file: str, selection: Selection, retry_policy: RetryPolicy, version: object
-) -> samples.LabelIndex:
-    read = partial(archives.members, file, selection, 0, reads_inputs=False)
-    return samples.LabelIndex(redacted(file), _with_retries(read, retry_policy), selection)
-
-
-_labels_of_spans: Callable[..., samples.LabelIndex] = lru_cache(1)(_read_labels)
-
-
-def _with_retries(
-    read: Callable[[int, str | None], Generator[Entry, None, None]], retry_policy: RetryPolicy
-) -> Generator[Entry, None, None]:
-    """Yield a reading's entries. After a transient error, a new one goes on after the last."""
-    given = 0
-    last = None
+def _retried_index(
+    file: str, selection: Selection, retry_policy: RetryPolicy
+) -> Index | InputError:
+    """Return a container's index. Shards that disagreed on it would lose inputs between them."""
+    version = stamps.after_reading(file, time.time_ns())
+    # An actor indexes a local file once for all its spans.
+    index_of = _cached_index if version else _index
     pauses = retry_policy.pauses()
     while True:
-        with closing(read(given, last)) as reading:
-            for entry in reading:
-                if isinstance(entry.item, ResourceError):
-                    if (pause := next(pauses, None)) is not None:
-                        break
-                    entry = entry._replace(item=retry_policy.give_up(entry.name, entry.item))
-                yield entry
-                given += 1
-                last = entry.name
-                pauses = retry_policy.pauses()
-            else:
-                return
+        try:
+            return index_of(file, selection._replace(left_out=None), version)
+        except ResourceError as error:
+            if (pause := next(pauses, None)) is None:
+                return retry_policy.give_up(redacted(file), error)
         time.sleep(pause)
+
+
+def _index(file: str, selection: Selection, version: object = None) -> Index:
+    container = container_of(file)
+    assert container
+    return container.index(file, selection)
+
+
+_cached_index: Callable[..., Index] = lru_cache(1)(_index)
 
 
 def split_points(file: str, selection: Selection, step: int) -> tuple[list[Span], int]:
     """Return the spans to the end from each `step`-th input, if reading can begin there.
 
-    The second result is the most inputs that such a reading may have to pass over: the table rows
-    in the largest Parquet row group.
+    The second result is the most inputs that such a reading may have to pass over.
     """
-    spans: list[Span] = []
-    group_rows = 0
-    with suppress(Exception):  # the reader of the last span meets the fault, and reports it
-        if tables.is_table(file) and not urls.is_web(file):
-            with tables.opened(file) as reader:
-                if cells.holds_lists(reader, cells.input_column(reader, selection)):
-                    return [], 0
-                group_rows = max(reader.groups, default=0)
-                spans = [Span(start) for start in range(0, sum(reader.groups), step)]
-        elif file.lower().endswith(".tar") and not urls.is_url(file):
-            for span in _tar_split_points(file, selection, step):
-                spans.append(span)  # those before a fault are kept
-    return spans, group_rows
-
-
-def _tar_split_points(tar: str, selection: Selection, step: int) -> Iterator[Span]:
-    """Yield a span for each `step`-th input. With labels, reading begins at its sample's start."""
-    index = 0
-    last_sample = None
-    for name, offset in archives.offsets(tar, selection):
-        sample = samples.sample_of(name)
-        if not selection.keep or sample != last_sample:
-            sample_offset = offset
-            sample_start = index
-        last_sample = sample
-        if not selection.kept_as(name):
-            if index % step == 0:
-                yield Span(index, offset=sample_offset, lead=index - sample_start)
-            index += 1
+    index = Index()
+    with suppress(ResourceError):  # the one task that it then gives meets the fault again
+        index = _index(file, selection)
+    first, end = _bounds(index, selection.portion_of(file))
+    spans = [index.span(start)._replace(start=start - first) for start in range(first, end, step)]
+    return spans, index.group_rows

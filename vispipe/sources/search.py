@@ -15,7 +15,7 @@ from typing import NamedTuple
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers, kinds, streams, trees
-from vispipe.sources.data_sets import archives, saved_sets, tables
+from vispipe.sources.data_sets import saved_sets, tables
 from vispipe.sources.kinds import SEARCH_VERSION, LeftOut
 from vispipe.sources.remote import urls
 from vispipe.sources.trees import Route
@@ -65,7 +65,7 @@ def find_any(
     one_of_each_scheme = {url.partition(":")[0]: url for url in remote}
     for url in one_of_each_scheme.values():
         urls.require(url)
-    return search.checked(list(_containers_once(files)))
+    return search.checked(list(_containers_once(files, version)))
 
 
 @dataclass
@@ -79,8 +79,14 @@ class _Search:
     def __post_init__(self) -> None:
         self.kind = kinds.file_kind(self.input_kind, self.version)
         self.barred = frozenset([trees.identity(self.output.place)] if self.output else [])
-        self.known = self.kind.suffixes + (() if self.is_local else archives.SUFFIXES)
-        self.tables = () if self.is_local else tables.SUFFIXES
+        self.containers = [
+            container
+            for container in containers.CONTAINERS
+            if container.is_searched and container.since <= self.version and not self.is_local
+        ]
+        self.endings = sum(
+            (container.suffixes for container in self.containers), self.kind.suffixes
+        )
 
     def listed(self, name: str) -> list[str]:
         """Return the names in a list: one on each line or, if there are NULs, between those."""
@@ -106,7 +112,8 @@ class _Search:
 
     def _one(self, path: str) -> Iterable[str]:
         is_pattern = trees.is_pattern(path)
-        names_a_file = urls.plain_name(path).endswith(self.known) and not is_pattern
+        names_a_file = urls.plain_name(path).endswith(self.endings) and not is_pattern
+        names_a_file &= not tables.is_table(path)  # a folder of tables is often named like one
         if urls.is_url(path) and (urls.is_web(path) or names_a_file):
             return [path]  # with no request, since a range may give thousands
         if trees.is_folder(path):
@@ -138,8 +145,9 @@ class _Search:
         outnumber the files can be neither, and are read with them.
         """
         files = self._inputs(trees.walk(folder, self.barred), set())
-        counts = Counter(map(_sort_of, files))
-        present = [sort for sort in ("file", "archive", "table") if counts[sort]]
+        counts = Counter(map(self._sort_of, files))
+        sorts = ["file", *(container.noun for container in self.containers)]
+        present = [sort for sort in sorts if counts[sort]]
         taken = present[:1]
         if self.version > 1 and len(present) > 1 and 0 < counts["file"] < counts[present[1]]:
             taken = present[:2]
@@ -152,18 +160,21 @@ class _Search:
                 _log.info(f"{name}: reading its {counts[sort]:,} {sort}(s)")
         if taken == present:
             return files
-        return self._without(files, {file for file in files if _sort_of(file) not in taken})
+        return self._without(files, {file for file in files if self._sort_of(file) not in taken})
+
+    def _sort_of(self, file: str) -> str:
+        container = containers.container_of(file)
+        return container.noun if container and container in self.containers else "file"
 
     def _inputs(self, reached: Iterable[tuple[str, Route]], named: set[str]) -> list[str]:
         """Return the files that are `named` or of a known kind, in order. Count the others."""
         files = []
         doubtful = []  # only their first bytes can tell
-        endings = self.known + self.tables
         for path, route in reached:
             name = urls.plain_name(path)
             if route == "hidden":
                 self.left_out.add(name, is_hidden=True)
-            elif route == "shut" or name.endswith(endings) or path in named:
+            elif route == "shut" or name.endswith(self.endings) or path in named:
                 files.append(path)
             elif self.kind.may_hide_in(name):
                 files.append(path)
@@ -221,12 +232,6 @@ class _Search:
         )
 
 
-def _sort_of(file: str) -> str:
-    if archives.is_archive(file):
-        return "archive"
-    return "table" if tables.is_table(file) else "file"
-
-
 def _is_there(file: str) -> bool:
     return urls.is_url(file) or os.path.isfile(file)
 
@@ -249,11 +254,14 @@ def _as_meant(line: str) -> str:
     return line if bare != line and os.path.lexists(line) else bare
 
 
-def _containers_once(files: Iterable[str]) -> Iterator[str]:
+def _containers_once(files: Iterable[str], version: int) -> Iterator[str]:
     """Yield the files with no container twice, since a manifest could not tell the two apart."""
     seen: dict[str, str] = {}
     for file in files:
-        if containers.is_container(file):
+        container = containers.container_of(file)
+        if container and container.since > version:
+            file = containers.LooseFile(file)
+        elif container:
             name = redacted(file)
             if seen.get(name, file) != file:
                 raise ConfigError(f"{name} is given twice, with different credentials")

@@ -1,11 +1,36 @@
 """What a command wants from its files, and what it gets."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import Any, NamedTuple, Self
 
 from vispipe.base import tensor_files
-from vispipe.sources.kinds import FileKind, LeftOut
+from vispipe.inputs.items import Item
+from vispipe.sources.kinds import SEARCH_VERSION, FileKind, LeftOut
+from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 from vispipe.sources.remote.urls import Stamp
+
+FOLDER = "folder"  # the column that holds the name of a file's or a member's folder
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class Portion(NamedTuple):
+    """The fraction of a container's inputs that one of several `shards` takes."""
+
+    file: str
+    start: Fraction
+    stop: Fraction
+    shards: int
+
+    def is_dealt(self, index: int) -> bool:
+        """Return whether it gets an input, if they cannot be counted and are dealt out in turn.
+
+        The shards take turns. The golden ratio divides a turn evenly where a portion ends in it.
+        """
+        round_number, turn = divmod(index, self.shards)
+        position = (turn + Fraction(round_number * _GOLDEN_RATIO % 1)) / self.shards
+        return self.start <= position < self.stop
 
 
 class Selection(NamedTuple):
@@ -15,12 +40,29 @@ class Selection(NamedTuple):
     column: str | None = None  # of a table's inputs, unless it is to be found
     keep: tuple[str, ...] = ()  # the columns and extensions whose values go with each input
     left_out: LeftOut | None = None  # counts the members that are passed over
+    client: Client = DEFAULT_CLIENT
+    portions: tuple[Portion, ...] = ()  # of the containers that other shards have parts of
+    version: int = SEARCH_VERSION
+    shows_folder: bool = False  # loose files have that column even if it is not kept
+
+    @property
+    def keeps_folder(self) -> bool:
+        return FOLDER in self.keep and self.version >= 3
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """The names in `keep` that stand for members of an archive."""
+        if self.keeps_folder:
+            return tuple(name for name in self.keep if name != FOLDER)
+        return self.keep
 
     def kept_as(self, name: str) -> list[str]:
-        """Return the extensions in `keep` that a member has. With any, it is not an input."""
-        return [
-            extension for extension in self.keep if name.lower().endswith(f".{extension.lower()}")
-        ]
+        """Return the kept extensions that a member has. With any, it is not an input."""
+        lowered = name.lower()
+        return [ending for ending in self.extensions if lowered.endswith(f".{ending.lower()}")]
+
+    def portion_of(self, file: str) -> Portion | None:
+        return next((portion for portion in self.portions if portion.file == file), None)
 
     def item(self, data: bytes, name: str) -> Any:
         """Return a file's content as a Pipeline takes it. `name` tells a tensor's format."""
@@ -33,23 +75,46 @@ class Span(NamedTuple):
 
     start: int = 0
     stop: int | None = None
-    offset: int = 0  # the byte of a tar at which reading begins
-    lead: int = 0  # the inputs between that byte and `start`
+    offset: int = 0  # where reading begins: a byte of a tar, or an entry of a zip's directory
+    lead: int = 0  # the inputs between there and `start`
 
 
 WHOLE = Span()
 
 
-class Entry(NamedTuple):
-    """An input on its way to a Pipeline."""
+class Index(NamedTuple):
+    """How many inputs a container has before its end or a fault, and how to begin at each."""
 
-    name: str  # with no secrets
-    item: Any  # its path, URL, bytes or array, or else the InputError of fetching it
-    kept: Mapping[str, Any] = {}  # as JSON's types
-    stamp: Stamp | None = None  # of its archive or table
-    fetched: tuple[str, Stamp] | None = None  # the URL that its item came from, with its stamp
+    inputs: int = 0  # none, if reading can begin only at the start
+    offsets: Sequence[int] = ()  # each input's `Span.offset`, unless all are 0
+    leads: Sequence[int] = ()
+    group_rows: int = 0  # the most inputs that a reading may have to pass over
+
+    def span(self, start: int, stop: int | None = None) -> Span:
+        if not self.offsets or not start:
+            return Span(start, stop)
+        nearest = min(start, self.inputs - 1)
+        return Span(start, stop, self.offsets[nearest], self.leads[nearest] + start - nearest)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry(Item):
+    """An item with what a job records of its origin.
+
+    Its content is a path, bytes, an array or an InputError, and a URL until that is downloaded.
+    Its columns have Python's types, and no secrets.
+    """
+
+    stamp: Stamp | None = field(default=None, repr=False)  # of its archive or table
+    # The Arrow type of each of its columns that a Parquet or Arrow table has.
+    types: Mapping[str, Any] | None = field(default=None, repr=False)
+    fetched: tuple[str, Stamp] | None = field(default=None, repr=False)  # its URL and that stamp
 
     @property
     def size(self) -> int:
-        """The bytes that its item holds in memory."""
-        return len(self.item) if isinstance(self.item, bytes) else getattr(self.item, "nbytes", 0)
+        """The bytes that its content holds in memory."""
+        content = self.content
+        return len(content) if isinstance(content, bytes) else getattr(content, "nbytes", 0)
+
+    def replace(self, **changes: Any) -> Self:
+        return replace(self, **changes)

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from vispipe.sources.remote import urls
+from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 from vispipe.sources.remote.urls import Stamp
 
 
@@ -24,7 +25,7 @@ def after_reading(path: str, since: int) -> Stamp | None:
     return None
 
 
-def has_changed(file: str, recorded: Stamp | None) -> bool:
+def has_changed(file: str, recorded: Stamp | None, client: Client = DEFAULT_CLIENT) -> bool:
     """Return whether a file is not what it was, or raise OSError if it cannot be reached."""
     file = urls.outer_file(file)
     if not urls.is_url(file):
@@ -32,6 +33,6 @@ def has_changed(file: str, recorded: Stamp | None) -> bool:
         return recorded not in (None, (status.st_size, status.st_mtime_ns))
     if recorded is None:
         return False
-    now = urls.stamp(file, has_version=recorded[1] != 0)
+    now = urls.stamp(file, has_version=recorded[1] != 0, client=client)
     # A server need not tell both, and 0 stands for what it did not.
     return any(old != new for old, new in zip(recorded, now, strict=True) if old and new)

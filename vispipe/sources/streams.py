@@ -14,6 +14,7 @@ from typing import IO, Any
 from vispipe.base.errors import ResourceError
 from vispipe.base.files import as_input_errors, open_regular
 from vispipe.sources.remote import urls
+from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 from vispipe.sources.remote.urls import Stamp
 
 _PIECE_BYTES = 1 << 20
@@ -22,7 +23,9 @@ _AHEAD_BYTES = 16 << 20
 
 
 @contextmanager
-def opened(name: str, jumps: bool = False, reads_ahead: bool = True) -> Iterator[IO[bytes]]:
+def opened(
+    name: str, client: Client = DEFAULT_CLIENT, jumps: bool = False, reads_ahead: bool = True
+) -> Iterator[IO[bytes]]:
     """Give a file's stream. Unless the reader `jumps`, it may go back only near the start.
 
     A reader that wants only scattered parts of a URL's file is slowed if the stream `reads_ahead`.
@@ -35,7 +38,7 @@ def opened(name: str, jumps: bool = False, reads_ahead: bool = True) -> Iterator
             status = os.fstat(file.fileno())
             stamp = status.st_size, status.st_mtime_ns
         else:
-            remote = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES)
+            remote = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES, client)
             stamp = remote.stamp
             if not urls.is_web(name):
                 file = remote.file

@@ -22,6 +22,7 @@ from vispipe.jobs.rerun import recovery
 from vispipe.jobs.storage.layout import Line
 from vispipe.sources import containers, stamps, streams
 from vispipe.sources.remote import urls
+from vispipe.sources.remote.client import Client
 from vispipe.sources.remote.urls import Stamp
 
 _LINES_AT_ONCE = 4096
@@ -60,7 +61,7 @@ def audited(settings: JobSettings, files: Sequence[str], lines: Lines) -> list[R
     """Return the manifest's batches, or raise ConfigError if a stale one cannot be done again."""
     batches: list[RecordedBatch] = []
     checksums: dict[str, int | None] = {}
-    inputs = _InputCheck(files)
+    inputs = _InputCheck(files, settings.selection.client)
     recorded = _in_batches(files, lines, settings.batch_size, batches)
     while group := list(itertools.islice(recorded, _LINES_AT_ONCE)):
         inputs.check(group)
@@ -105,8 +106,9 @@ def _in_batches(
 class _InputCheck:
     """Compares the stamps in the manifest with those that the files have."""
 
-    def __init__(self, files: Sequence[str]) -> None:
+    def __init__(self, files: Sequence[str], client: Client) -> None:
         self.files = files
+        self.client = client
         self.replaced: set[int] = set()  # the file indices of the containers that have changed
         self.changed: dict[str, None] = {}
         self.unknown: dict[str, None] = {}
@@ -122,7 +124,7 @@ class _InputCheck:
                 checks.append((batch, _StampedFile(file, line.stamp), is_container))
             if line.shard and line.file:
                 checks.append((batch, _StampedFile(line.file, line.file_stamp), False))
-            if is_container and _is_back(file, line):
+            if is_container and _is_back(file, line, self.client):
                 self.replaced.add(file_index)
         self._look_up({stamped for _, stamped, _ in checks})
         for batch, stamped, is_container in checks:
@@ -144,7 +146,7 @@ class _InputCheck:
         remote = [stamped for stamped in new if stamped.stamp and stamps.is_remote(stamped.file)]
         states |= {stamped: self._state(stamped) for stamped in new.difference(remote)}
         if remote:
-            threads = min(urls.requests_at_once(stamped.file) for stamped in remote)
+            threads = min(urls.requests_at_once(stamped.file, self.client) for stamped in remote)
             with ThreadPoolExecutor(threads, "vispipe-audit") as pool:
                 states |= zip(remote, pool.map(self._state, remote), strict=True)
         self._states = states
@@ -155,7 +157,8 @@ class _InputCheck:
         if host in self._silent_hosts:
             return _State.UNKNOWN
         try:
-            return _State.CHANGED if stamps.has_changed(*stamped) else _State.SAME
+            has_changed = stamps.has_changed(*stamped, self.client)
+            return _State.CHANGED if has_changed else _State.SAME
         except (FileNotFoundError, NotADirectoryError):
             return _State.ABSENT
         except OSError as error:
@@ -166,12 +169,12 @@ class _InputCheck:
             return _State.UNKNOWN
 
 
-def _is_back(container: str, line: Line) -> bool:
+def _is_back(container: str, line: Line, client: Client) -> bool:
     """Return whether a line says that a container was out of reach, and it can be opened."""
     if not containers.is_out_of_reach(line.error or "") or line.source != redacted(container):
         return False
     try:
-        with streams.opened(container, reads_ahead=False):
+        with streams.opened(container, client, reads_ahead=False):
             return True
     except InputError:
         return False

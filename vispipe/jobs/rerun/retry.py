@@ -18,6 +18,7 @@ from vispipe.jobs.parts import Lines
 from vispipe.jobs.rerun import recovery
 from vispipe.jobs.summary import Summary
 from vispipe.sources import containers, stamps
+from vispipe.sources.data_sets import kept
 from vispipe.sources.selection import Entry
 
 _log = logging.getLogger("vispipe")
@@ -34,7 +35,8 @@ class Retry(Revision):
             if failures.indices or failures.is_cut:
                 failed.append(failures)
         damaged = recovery.damaged_shards(self.folder, self.checksums)
-        if damaged or not is_finished or file_index + 1 < len(files):
+        unreached = set(files[file_index + 1 :]) - self.settings.shared_files
+        if damaged or not is_finished or unreached:
             raise ConfigError(
                 f"{self.folder.name} holds no finished job with these inputs and whole shards; "
                 "run --resume without --retry-failed first"
@@ -109,7 +111,7 @@ class _Failures:
         digest = 0
         for index, entry in enumerate(inputs):
             if index < self.count or not self.is_cut:
-                digest = self._added(digest, index, entry.name, entry.kept)
+                digest = self._added(digest, index, entry.name, kept.columns_to_json(entry.columns))
             was_never_reached = self.is_cut and index >= self.count
             if index in self.indices or was_never_reached:
                 yield entry
@@ -119,6 +121,6 @@ class _Failures:
                 "inputs in the same order; the output is as it was"
             )
 
-    def _added(self, digest: int, index: int, name: str, kept: Mapping[str, Any]) -> int:
-        values = None if index in self.indices else sorted(kept.items())
+    def _added(self, digest: int, index: int, name: str, columns: Mapping[str, Any]) -> int:
+        values = None if index in self.indices else sorted(columns.items())
         return zlib.crc32(json.dumps([name, values]).encode(), digest)

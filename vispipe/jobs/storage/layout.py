@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from vispipe.base.errors import ConfigError
+from vispipe.sources.sharding import Division, Shard
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.jsonl"
@@ -17,6 +18,19 @@ LOCK = ".vispipe-lock"
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
 _JOB_FILES = "|".join([_SHARD.pattern, *map(re.escape, (MANIFEST, JOB, LOCK))])
 _PARTIAL = re.compile(rf"\.({_JOB_FILES})(\.[0-9a-f]{{32}})?\.part")
+
+
+class StoredShard(msgspec.Struct, frozen=True):
+    """Which part of the inputs a job has, and what that was worked out from."""
+
+    index: int
+    count: int
+    names_crc32: int
+    sizes: tuple[Annotated[int, msgspec.Meta(ge=1)], ...]
+
+    @classmethod
+    def of(cls, division: Division) -> "StoredShard":
+        return cls(*division.shard, division.names, division.sizes)
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -30,6 +44,13 @@ class Job(msgspec.Struct, frozen=True):
     column: str | None = None
     keep: tuple[str, ...] = ()
     search_version: int = 1
+    shard: StoredShard | None = None
+
+    @property
+    def division(self) -> Division | None:
+        if (shard := self.shard) is None:
+            return None
+        return Division(Shard(shard.index, shard.count), shard.names_crc32, shard.sizes)
 
 
 class Line(msgspec.Struct):
@@ -73,9 +94,9 @@ def in_use(folder: str) -> ConfigError:
 
 
 def encode_job(job: Job) -> bytes:
-    """Return job.json. It names `column` and `keep` only if they were given."""
-    table = msgspec.structs.asdict(job)
-    for key in ("column", "keep"):
+    """Return job.json. It names `column`, `keep` and `shard` only if they were given."""
+    table = msgspec.to_builtins(job)
+    for key in ("column", "keep", "shard"):
         if not table[key]:
             del table[key]
     if job.search_version == 1:

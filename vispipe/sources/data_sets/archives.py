@@ -4,12 +4,12 @@ import itertools
 import tarfile
 import zipfile
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import IO, Any, Literal, NamedTuple, Self
 
 from vispipe.base.errors import InputError, ResourceError, attempt
-from vispipe.base.files import check_file_size, read_all
+from vispipe.base.files import as_input_errors, check_file_size, open_regular, read_all
 from vispipe.base.redaction import redacted
 from vispipe.sources import streams
 from vispipe.sources.kinds import HEAD_BYTES, LeftOut
@@ -27,7 +27,7 @@ class _Member(NamedTuple):
     """A file in an archive. Its functions work only until the next one is listed."""
 
     name: str
-    offset: int  # of its header
+    offset: int  # of a tar's header, or its number in a zip's directory
     read: Callable[[], bytes]
     head: Callable[[], bytes]  # gives its first bytes, and leaves them to be read
 
@@ -35,8 +35,8 @@ class _Member(NamedTuple):
 _Listing = Generator[_Member, None, None]
 
 
-def is_archive(file: str) -> bool:
-    return urls.plain_name(file).endswith(SUFFIXES)
+def _is_zip(archive: str) -> bool:
+    return urls.plain_name(archive).endswith(".zip")
 
 
 def members(
@@ -52,14 +52,14 @@ def members(
     A second reading passes over the members that were `given` already, up to the name `last`.
     Unless it `reads_inputs`, only the members that are kept have an item.
     """
-    is_zip = urls.plain_name(archive).endswith(".zip")
+    is_zip = _is_zip(archive)
     prefix = f"{redacted(archive)}/"
     stamp = None
     passed = LeftOut()
     try:
         with (
-            streams.opened(archive, is_zip) as file,
-            closing(_zip(file) if is_zip else _tar(file, offset)) as listing,
+            streams.opened(archive, selection.client, is_zip) as file,
+            closing(_zip(file, offset) if is_zip else _tar(file, offset)) as listing,
         ):
             stamp = streams.stamp_of(file)
             taken = _taken(listing, selection, passed)
@@ -86,11 +86,28 @@ def members(
         yield Entry(redacted(archive), type(fault)(cause), stamp=stamp)
 
 
-def offsets(tar: str, selection: Selection) -> Iterator[tuple[str, int]]:
-    """Yield the name and first byte of each member. A compressed tar raises an error."""
+def offsets(archive: str, selection: Selection) -> Iterator[tuple[str, int]]:
+    """Yield each member's name and offset up to any damage, if they can be found cheaply.
+
+    They cannot in a compressed tar, in a remote one, or in a zip on a web server.
+    """
     passed = LeftOut()
-    with streams.opened(tar) as file, closing(_tar(file, 0, "r:")) as listing:
-        yield from ((member.name, member.offset) for member in _taken(listing, selection, passed))
+    try:
+        with as_input_errors(), ExitStack() as stack:
+            if _is_zip(archive) and not urls.is_web(archive):
+                opened = streams.opened(archive, selection.client, reads_ahead=False)
+                listing = _zip(stack.enter_context(opened), 0)
+            elif archive.lower().endswith(".tar") and not urls.is_url(archive):
+                file: Any = stack.enter_context(open_regular(archive))
+                listing = _tar(file.raw, 0, "r:")  # a buffer would read the members too
+            else:
+                return
+            for member in _taken(stack.enter_context(closing(listing)), selection, passed):
+                yield member.name, member.offset
+    except ResourceError:
+        raise
+    except Exception:  # whoever reads to the end meets the fault, and reports it
+        return
     _hand_over(passed, selection)
 
 
@@ -148,13 +165,13 @@ def fault_of(error: Exception) -> InputError:
     return InputError(f"the archive is truncated or damaged: {str(error) or repr(error)}")
 
 
-def _zip(file: IO[bytes]) -> _Listing:
+def _zip(file: IO[bytes], offset: int) -> _Listing:
     with zipfile.ZipFile(file) as archive:
-        for entry in archive.infolist():
+        for number, entry in enumerate(archive.infolist()[offset:], offset):
             if not entry.filename.endswith("/"):
                 read = partial(zip_member, archive, entry)
                 head = partial(_zip_head, archive, entry)
-                yield _Member(entry.filename, entry.header_offset, read, head)
+                yield _Member(entry.filename, number, read, head)
 
 
 def _zip_head(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:

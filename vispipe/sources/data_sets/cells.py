@@ -2,14 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain, count
+from typing import Any
 
+from vispipe.base import tensor_files
 from vispipe.base.errors import ConfigError, InputError, attempt, quoted, unknown
 from vispipe.base.redaction import redacted
 from vispipe.inputs.columns import Column
 from vispipe.sources.data_sets import kept
 from vispipe.sources.remote import urls
+from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Selection
 
 _BYTES = ("binary", "large_binary", "binary_view")
@@ -18,17 +23,15 @@ _LISTS = ("list<", "large_list<", "fixed_size_list<", "list_view<", "large_list_
 _log = logging.getLogger("vispipe")
 
 
-def choose(table: str, reader: Any, selection: Selection) -> "Chosen":
-    """Return the columns to read, or raise ConfigError."""
-    column = input_column(reader, selection)
-    present = reader.schema.names
+def wanted_columns(table: str, present: list[str], column: str, selection: Selection) -> list[str]:
+    """Return the columns to read, of which the first holds the inputs, or raise ConfigError."""
     for name in selection.keep:
         if name not in present:
             _log.warning(f"{redacted(table)} has no column {quoted(name)}, so null is kept for it")
     names = list(dict.fromkeys([column, *(name for name in selection.keep if name in present)]))
     if twice := [name for name in names if present.count(name) > 1]:
         raise ConfigError(f"several columns are named {quoted(twice[0])}")
-    return Chosen(table, selection, names, holds_lists(reader, column))
+    return names
 
 
 def input_column(reader: Any, selection: Selection) -> str:
@@ -43,14 +46,18 @@ def input_column(reader: Any, selection: Selection) -> str:
                 f"the column {quoted(column)} holds {column_type}, and not bytes or paths"
             )
         return column
-    candidates = _candidates(reader, kinds, selection.kind.suffixes)
+    return only_candidate(_candidates(reader, kinds, selection.kind.suffixes), kinds)
+
+
+def only_candidate(candidates: list[str], names: Iterable[str]) -> str:
+    """Return the one column that may hold the inputs, or raise ConfigError."""
     if len(candidates) > 1:
         raise ConfigError(
             f"give --column, since the inputs may be in any of {', '.join(candidates)}"
         )
     if not candidates:
-        raise ConfigError(f"no column holds bytes or paths; there are {', '.join(kinds) or 'none'}")
-    return str(candidates[0])
+        raise ConfigError(f"no column holds bytes or paths; there are {', '.join(names) or 'none'}")
+    return candidates[0]
 
 
 def holds_lists(reader: Any, column: str) -> bool:
@@ -106,7 +113,7 @@ def _naming_files(reader: Any, names: list[str], suffixes: tuple[str, ...]) -> l
     """Return the text columns whose first cells look like paths, and not like ids or captions."""
     if not names:
         return []
-    _, batch = next(reader.pieces(names, 0), (0, None))
+    _, batch = next(reader.pieces(names, 0, None), (0, None))
     if batch is None or isinstance(batch, InputError):
         return []
 
@@ -117,45 +124,71 @@ def _naming_files(reader: Any, names: list[str], suffixes: tuple[str, ...]) -> l
     return [name for name, cells in batch.to_pydict().items() if any(map(names_a_file, cells))]
 
 
-class Chosen(NamedTuple):
-    """The columns to read from a table. The first of the `names` holds the inputs."""
+class Rows:
+    """Turns the rows of any table into entries. `column` holds the inputs."""
 
-    table: str
-    selection: Selection
-    names: list[str]
-    has_lists: bool
+    def __init__(
+        self,
+        table: str,
+        selection: Selection,
+        column: str,
+        stamp: Stamp | None,
+        types: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.name = redacted(table)
+        self.folder = folder_of(table)
+        self.selection = selection
+        self.column = column
+        self.stamp = stamp
+        self.types = types
 
-    def entries(self, first: int, batch: Any) -> Iterator[Entry]:
-        """Yield the inputs of an Arrow record batch, which begins at the table row `first`.
+    def entry(self, row: int | str, content: Any, values: Mapping[str, Any] | None = None) -> Entry:
+        columns = values or dict.fromkeys(self.selection.keep)
+        return Entry(f"{self.name}/{row}", content, columns, self.stamp, self.types)
 
-        A cell that cannot be converted fails its table row alone.
-        """
-        keep = self.selection.keep
-        table = redacted(self.table)
-        folder = os.path.dirname(urls.without_query(self.table))
-        others = {name: batch.column(name) for name in keep if name in self.names}
-        inputs = batch.column(self.names[0])
-        files = Column(inputs).files()
-        contents = files.copies() if files else [None] * len(inputs)
-        for batch_row, data in enumerate(contents):
-            row_name = f"{table}/{first + batch_row}"
-            values = dict.fromkeys(keep)
-            try:
-                for name, column in others.items():
-                    values[name] = kept.to_json(column[batch_row].as_py())
-                name = self.names[0]
-                cell = data or inputs[batch_row].as_py()
-            except (ValueError, ArithmeticError) as error:
-                cause = f"a value cannot be read: {quoted(name)}: {str(error) or repr(error)}"
-                yield Entry(row_name, InputError(cause), values)
-                continue
-            if isinstance(cell, list) and cell:
-                for index, value in enumerate(cell):
-                    yield Entry(f"{row_name}/{index}", attempt(self._item, value, folder), values)
-            else:
-                yield Entry(row_name, attempt(self._item, cell, folder), values)
+    def entries(self, row: int, cell_of: Callable[[str], Any]) -> list[Entry]:
+        """Return a table row's inputs. A cell that cannot be converted fails the row alone."""
+        values = dict.fromkeys(self.selection.keep)
+        try:
+            for name in values:
+                values[name] = kept.public(cell_of(name))
+            name = self.column
+            cell = cell_of(name)
+        except (ValueError, ArithmeticError) as error:
+            cause = f"a value cannot be read: {quoted(name)}: {str(error) or repr(error)}"
+            return [self.entry(row, InputError(cause), values)]
+        if isinstance(cell, list) and cell:
+            return [
+                self.entry(f"{row}/{index}", attempt(self._content, value), values)
+                for index, value in enumerate(cell)
+            ]
+        return [self.entry(row, attempt(self._content, cell), values)]
 
-    def _item(self, value: Any, folder: str) -> Any:
+    def of_batch(self, first: int, batch: Any) -> list[Entry]:
+        """Return the inputs of an Arrow record batch, which begins at the table row `first`."""
+        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+        files = Column(arrays[self.column]).files()
+        if files and self.selection.kind.suffixes != tensor_files.SUFFIXES:
+            contents = files.copies()
+            with suppress(ValueError, ArithmeticError):  # each row then speaks for itself
+                if all(contents):
+                    return self._of_files(first, contents, arrays)
+
+        def cell_of(batch_row: int, name: str) -> Any:
+            return arrays[name][batch_row].as_py() if name in arrays else None
+
+        rows = (self.entries(first + n, partial(cell_of, n)) for n in range(len(batch)))
+        return list(chain.from_iterable(rows))
+
+    def _of_files(self, first: int, contents: list[bytes], arrays: dict[str, Any]) -> list[Entry]:
+        """Return rows that each hold a file. Their kept values are converted by the column."""
+        rows = [dict.fromkeys(self.selection.keep) for _ in contents]
+        for name in arrays.keys() & self.selection.keep:
+            for values, value in zip(rows, arrays[name].to_pylist(), strict=True):
+                values[name] = kept.public(value)
+        return list(map(self.entry, count(first), contents, rows))
+
+    def _content(self, value: Any) -> Any:
         if isinstance(value, dict):  # as the datasets library stores an image
             value = value.get("bytes") or value.get("path") or value.get("bytes")
         if isinstance(value, bytes):
@@ -163,13 +196,17 @@ class Chosen(NamedTuple):
             return self.selection.item(value, ".npy" if is_npy else ".safetensors")
         if not value or not isinstance(value, str):
             shown = "null" if value is None else quoted(value)
-            raise InputError(f"the row has no input: {quoted(self.names[0])} is {shown}")
+            raise InputError(f"the row has no input: {quoted(self.column)} is {shown}")
         if urls.is_in_zip(value):
             member, archive = urls.zip_parts(value)
-            return f"zip://{member}::{_located(archive, folder)}"
+            return f"zip://{member}::{_located(archive, self.folder)}"
         if urls.is_url(value.strip()):
             value = value.strip()
-        return _located(urls.localized(value), folder)
+        return _located(urls.localized(value), self.folder)
+
+
+def folder_of(table: str) -> str:
+    return os.path.dirname(urls.without_query(table))
 
 
 def _located(path: str, folder: str) -> str:

@@ -6,7 +6,7 @@ A value that JSON lacks becomes an object with one key, which is `$` and the nam
 import base64
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -49,27 +49,45 @@ _TAGS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "$decimal": (Decimal, str, Decimal),
     "$uuid": (UUID, str, UUID),
 }
+_SCALARS = (int, *(kind for kind, _, _ in _TAGS.values()))
 
 
-def to_json(value: Any, depth: int = 0) -> Any:
-    """Return a value as JSON's types, with no secrets in its URLs, or raise ValueError."""
+def public(value: Any, depth: int = 0) -> Any:
+    """Return a value with no secrets in its URLs, or raise ValueError if it cannot be stored."""
     if isinstance(value, str):
+        if "://" not in value:
+            return value
         is_lone_url = urls.is_url(value) and " " not in value
         return redacted(value) if is_lone_url else redacted_text(value)
-    if value is None or isinstance(value, int):
-        return value
-    if isinstance(value, float) and math.isfinite(value):
+    if value is None or isinstance(value, _SCALARS):
         return value
     if depth >= _MAX_DEPTH:
         raise ValueError(f"it is nested more than {_MAX_DEPTH} deep")
     if isinstance(value, list | tuple):
-        return [to_json(item, depth + 1) for item in value]
+        items = [public(item, depth + 1) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, dict):
-        return {_escaped(key): to_json(item, depth + 1) for key, item in value.items()}
-    for tag, (kind, encode, _) in _TAGS.items():
-        if isinstance(value, kind):
-            return {tag: encode(value)}
+        return {key: public(item, depth + 1) for key, item in value.items()}
     raise ValueError(f"its type is {type(value).__name__}")
+
+
+def columns_to_json(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: to_json(value) for name, value in columns.items()}
+
+
+def to_json(value: Any) -> Any:
+    """Return a `public` value as JSON's types."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, list | tuple):
+        return [to_json(item) for item in value]
+    if isinstance(value, dict):
+        return {_escaped(key): to_json(item) for key, item in value.items()}
+    return next(
+        {tag: encode(value)} for tag, (kind, encode, _) in _TAGS.items() if isinstance(value, kind)
+    )
 
 
 def _escaped(key: str) -> str:
@@ -78,12 +96,12 @@ def _escaped(key: str) -> str:
 
 
 def without_secrets(value: Any) -> Any:
-    """Return a value of JSON's types with its texts as `to_json` gives them."""
+    """Return a value of JSON's types with its texts as `public` gives them."""
     if isinstance(value, list):
         return [without_secrets(item) for item in value]
     if isinstance(value, dict):
         return {key: without_secrets(item) for key, item in value.items()}
-    return to_json(value)
+    return public(value)
 
 
 def from_json(value: Any) -> Any:

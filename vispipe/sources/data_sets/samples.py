@@ -11,22 +11,79 @@ import json
 import logging
 import os
 import tempfile
+import time
 import weakref
+from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import cache
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from vispipe.base.errors import InputError
-from vispipe.sources.data_sets import kept
-from vispipe.sources.selection import Entry, Selection
+from vispipe.base.redaction import redacted
+from vispipe.sources import stamps
+from vispipe.sources.data_sets import archives, kept
+from vispipe.sources.remote.retries import RetryPolicy
+from vispipe.sources.selection import FOLDER, WHOLE, Entry, Index, Selection, Span
 
 MAX_WAITING_BYTES = 128 << 20  # of one sample's inputs, while a label may still follow
 _LEAST_BYTES = 512 << 10  # an input counts as this much, which also bounds their number
 _Key = tuple[str, str]  # a label's stem and its extension
 _Label = bytes | InputError
 _log = logging.getLogger("vispipe")
+
+
+def read(
+    archive: str, selection: Selection, retry_policy: RetryPolicy, span: Span
+) -> Generator[Entry, None, None]:
+    """Yield an archive's inputs from a span's offset on, with their labels."""
+    uncounted = selection._replace(left_out=None)
+    # What lies in a span was counted when the archive was cut.
+    counting = selection if span == WHOLE else uncounted
+    read_members = partial(archives.members, archive, counting, span.offset)
+    with closing(retry_policy.resumed(read_members)) as members:
+        if selection.keep:
+            labels = partial(_label_index, archive, uncounted, retry_policy, span)
+            yield from labelled(redacted(archive), members, selection, labels)
+        else:
+            yield from members
+
+
+def index(archive: str, selection: Selection) -> Index:
+    """Return where to begin for each input. With labels, that is at its sample's start."""
+    offsets = array("q")
+    leads = array("q")
+    last_sample = None
+    for name, offset in archives.offsets(archive, selection):
+        sample = sample_of(name)
+        if not selection.extensions or sample != last_sample:
+            sample_offset = offset
+            sample_start = len(offsets)
+        last_sample = sample
+        if not selection.kept_as(name):
+            leads.append(len(offsets) - sample_start)
+            offsets.append(sample_offset)
+    return Index(len(offsets), offsets, leads)
+
+
+def _label_index(
+    archive: str, selection: Selection, retry_policy: RetryPolicy, span: Span
+) -> "LabelIndex":
+    """Return an archive's labels. An actor reads them once for all its spans of one file."""
+    labels_of = _read_labels if span == WHOLE else _labels_of_spans
+    version = stamps.after_reading(archive, time.time_ns())
+    return labels_of(archive, selection, retry_policy, version)
+
+
+def _read_labels(
+    archive: str, selection: Selection, retry_policy: RetryPolicy, version: object
+) -> "LabelIndex":
+    read_members = partial(archives.members, archive, selection, 0, reads_inputs=False)
+    return LabelIndex(redacted(archive), retry_policy.resumed(read_members), selection)
+
+
+_labels_of_spans: Callable[..., "LabelIndex"] = lru_cache(1)(_read_labels)
 
 
 def sample_of(name: str) -> str:
@@ -47,9 +104,9 @@ class LabelIndex:
         self._fault: InputError | None = None
         for entry in members:
             if entry.name == archive:
-                self._fault = entry.item
+                self._fault = entry.content
             elif keys := _keys(entry.name, selection):
-                self._add(keys, entry.item)
+                self._add(keys, entry.content)
             else:
                 self._inputs[entry.name] += 1
         self._stems = set(map(_stem, self._inputs))
@@ -103,7 +160,10 @@ def labelled(
     for entry, nearby in _gathered(archive, members, selection):
         values = dict.fromkeys(selection.keep)
         is_archives_fault = entry.name == archive
-        extensions = () if is_archives_fault else selection.keep
+        extensions = () if is_archives_fault else selection.extensions
+        if selection.keeps_folder and not is_archives_fault:
+            folder = entry.name.removeprefix(archive).rpartition("/")[0]
+            values[FOLDER] = folder.rpartition("/")[2] or None
         for extension in extensions:
             label = _own_label(entry.name, extension, nearby)
             if label is None:
@@ -112,11 +172,11 @@ def labelled(
                 lacking[extension] += 1
             elif isinstance(label, InputError):
                 cause = f"its .{extension} cannot be read: {label.cause}"
-                entry = entry._replace(item=InputError(cause))
+                entry = entry.replace(content=InputError(cause))
             else:
                 values[extension] = _value(extension.lower(), label)
         total += 1
-        yield entry._replace(kept=values)
+        yield entry.replace(columns=values)
     for extension, count in lacking.items():
         _log.warning(f"{archive}: {count:,} of {total:,} have no .{extension}")
 
@@ -140,7 +200,7 @@ def _gathered(
             held_bytes = 0
         names.add(entry.name)
         if entry.name != archive and (keys := _keys(entry.name, selection)):
-            nearby |= dict.fromkeys(keys, entry.item)
+            nearby |= dict.fromkeys(keys, entry.content)
         else:
             waiting.append(entry)
             held_bytes += max(entry.size, _LEAST_BYTES)
@@ -154,7 +214,7 @@ def _gathered(
 
 def _has_all(entry: Entry, selection: Selection, nearby: dict[_Key, _Label]) -> bool:
     return all(
-        _own_label(entry.name, extension, nearby) is not None for extension in selection.keep
+        _own_label(entry.name, extension, nearby) is not None for extension in selection.extensions
     )
 
 
@@ -187,10 +247,10 @@ def _value(extension: str, data: bytes) -> Any:
     try:
         text = data.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError:
-        return kept.to_json(data)
+        return data
     with suppress(ValueError, RecursionError):
         if extension.endswith("json"):
-            return kept.to_json(json.loads(text))
+            return kept.public(json.loads(text))
         if extension.endswith("cls"):
             return int(text)
-    return kept.to_json(data if "\0" in text else text)
+    return kept.public(data if "\0" in text else text)

@@ -17,10 +17,12 @@ from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import is_transient
 from vispipe.base.redaction import redacted
 from vispipe.sources import streams
-from vispipe.sources.data_sets import cells
+from vispipe.sources.data_sets import cells, pages
 from vispipe.sources.remote import urls
+from vispipe.sources.remote.client import Client
+from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
-from vispipe.sources.selection import Entry, Selection
+from vispipe.sources.selection import Entry, Index, Selection, Span
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
 _PIECE_ROWS = 64
@@ -32,7 +34,9 @@ _PIECES_AHEAD = 16
 _READERS = 3
 _SMALL_GROUP_BYTES = 32 << 20
 _SMALL_GROUP_ROWS = 256
-_BUFFER_BYTES = 4 << 20  # without a buffer, pyarrow reads a row group's whole column at once
+# Without a buffer, pyarrow reads a row group's whole column at once.
+_LOCAL_BUFFER_BYTES = 64 << 10
+_REMOTE_BUFFER_BYTES = 4 << 20
 
 # A table row, with the record batch that begins there or else the InputError of that one lost row.
 _Piece = tuple[int, Any]
@@ -50,42 +54,77 @@ def require(table: str) -> None:
         raise ConfigError(f"{table}: tables need another package: pip install pyarrow") from None
 
 
-def rows(table: str, selection: Selection, start: int = 0) -> Generator[Entry, None, None]:
+def columns(table: str, selection: Selection) -> list[str]:
+    with opened(table, selection.client) as reader:
+        cells.input_column(reader, selection)
+        return list(reader.schema.names)
+
+
+def index(table: str, selection: Selection) -> Index:
+    """Return the number of rows of a Parquet file, if each row is one input."""
+    if urls.is_web(table):  # each reader would download all of it
+        return Index()
+    try:
+        with opened(table, selection.client) as reader:
+            if cells.holds_lists(reader, cells.input_column(reader, selection)):
+                return Index()
+            return Index(sum(reader.groups), group_rows=max(reader.groups, default=0))
+    except Exception as error:
+        if isinstance(fault := fault_of(error), ResourceError):
+            raise fault from None
+        return Index()  # whoever reads it meets the fault, and reports it
+
+
+def read(
+    table: str, selection: Selection, retry_policy: RetryPolicy, span: Span
+) -> Generator[Entry, None, None]:
+    start = span.start - span.lead
+    return retry_policy.resumed(lambda given, _: _rows(table, selection, start + given, span.stop))
+
+
+def _rows(
+    table: str, selection: Selection, start: int, stop: int | None
+) -> Generator[Entry, None, None]:
     """Yield each input from the index `start` on, and then any fault of the whole.
 
-    Their names are `TABLE/ROW` or, in a column of lists, `TABLE/ROW/INDEX`.
+    Their names are `TABLE/ROW` or, in a column of lists, `TABLE/ROW/INDEX`. Reading may end at
+    `stop`.
     """
     stamp = None
     try:
-        with opened(table) as reader:
+        with opened(table, selection.client) as reader:
             stamp = reader.stamp
-            chosen = cells.choose(table, reader, selection)
-            # Only reading tells in which table row of lists an input lies.
-            first_row = 0 if chosen.has_lists else start
-            skipped = start - first_row
-            convert = partial(_entries, chosen, stamp)
+            schema = reader.schema
+            column = cells.input_column(reader, selection)
+            names = cells.wanted_columns(table, schema.names, column, selection)
+            types = {name: schema.field(name).type for name in names if name in selection.keep}
+            convert = partial(_entries, cells.Rows(table, selection, column, stamp, types))
+            skipped = 0
+            if cells.holds_lists(reader, column):  # only reading tells in which row an input lies
+                skipped = start
+                start = 0
             with (
-                closing(reader.pieces(chosen.names, first_row)) as pieces,
+                closing(reader.pieces(names, start, stop)) as pieces,
                 closing(_ahead(starmap(convert, pieces), _PIECES_AHEAD)) as entry_lists,
             ):
                 yield from islice(chain.from_iterable(entry_lists), skipped, None)
     except Exception as error:
-        yield Entry(redacted(table), _fault(error), stamp=stamp)
+        yield Entry(redacted(table), fault_of(error), stamp=stamp)
 
 
-def _entries(chosen: cells.Chosen, stamp: Stamp | None, first: int, piece: Any) -> list[Entry]:
+def _entries(rows: cells.Rows, first: int, piece: Any) -> list[Entry]:
     if isinstance(piece, InputError):
-        return [Entry(f"{redacted(chosen.table)}/{first}", piece, stamp=stamp)]
-    return [entry._replace(stamp=stamp) for entry in chosen.entries(first, piece)]
+        return [rows.entry(first, piece)]
+    return rows.of_batch(first, piece)
 
 
 @contextmanager
-def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
+def opened(table: str, client: Client) -> Iterator["_Parquet | _Arrow"]:
     """Give the reader for a table's content, whatever its name says."""
     import pyarrow as pa
 
     with ExitStack() as stack:
-        file = stack.enter_context(streams.opened(table, jumps=True, reads_ahead=False))
+        file = stack.enter_context(streams.opened(table, client, jumps=True, reads_ahead=False))
         stamp = streams.stamp_of(file)
         magic = file.read(6)
         file.seek(0)
@@ -98,7 +137,7 @@ def opened(table: str) -> Iterator["_Parquet | _Arrow"]:
         yield reader
 
 
-def _fault(error: Exception) -> InputError:
+def fault_of(error: Exception) -> InputError:
     """Return what a failure to read a table means. pyarrow raises OSError for damage too."""
     if isinstance(error, InputError):
         return error.named(None)
@@ -119,11 +158,17 @@ class _Parquet:
     stamp: Stamp | None
 
     def __init__(self, file: IO[bytes], is_local: bool) -> None:
+        import pyarrow as pa
         from pyarrow.parquet import ParquetFile
 
-        self.file = ParquetFile(
-            file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        self._source = file if is_local else pa.PythonFile(file, "r")
+        self._open = partial(
+            ParquetFile,
+            buffer_size=_LOCAL_BUFFER_BYTES if is_local else _REMOTE_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
         )
+        self.file = self._open(self._source)
         self.schema = self.file.schema_arrow
         self.footer = self.file.metadata
         self.groups = [self.footer.row_group(n).num_rows for n in range(self.file.num_row_groups)]
@@ -135,13 +180,16 @@ class _Parquet:
             for size, count in zip(self._sizes, self.groups, strict=True)
         )
 
-    def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
-        """Yield the rows from `start` on, which other threads read meanwhile."""
+    def pieces(
+        self, names: Sequence[str], start: int, stop: int | None
+    ) -> Generator[_Piece, None, None]:
+        """Yield the rows from `start` to at least `stop`, which other threads read meanwhile."""
+        stop = self.footer.num_rows if stop is None else stop
         bounds = pairwise(accumulate(self.groups, initial=0))
         groups = (
-            self._group(group, names, first_row, start)
+            self._group(group, names, first_row, start, stop)
             for group, (first_row, end_row) in enumerate(bounds)
-            if end_row > max(first_row, start)
+            if min(end_row, stop) > max(first_row, start)
         )
         if self._is_shared:
             tasks = (partial(list[_Piece], group) for group in groups)
@@ -151,7 +199,7 @@ class _Parquet:
             yield from _ahead(chain.from_iterable(groups), 2)
 
     def _group(
-        self, group: int, names: Sequence[str], first_row: int, start: int
+        self, group: int, names: Sequence[str], first_row: int, start: int, stop: int
     ) -> Iterator[_Piece]:
         """Yield a row group's table rows from `start` on. Damage loses only the rest of the group.
 
@@ -160,17 +208,23 @@ class _Parquet:
         count = self.groups[group]
         rows_that_fit = _PIECE_BYTES * count // max(self._sizes[group], 1)
         piece_rows = min(rows_that_fit + 1, _PIECE_ROWS)
-        fault = _fault(ValueError("rows are missing"))
+        fault = fault_of(ValueError("rows are missing"))
         next_row = first_row
         try:
-            for batch in self.file.iter_batches(piece_rows, [group], names, use_threads=False):
+            file = self.file
+            if start > first_row:
+                view = pages.skipping(self._source, self.footer, group, names, start - first_row)
+                file = self._open(view, metadata=self.footer)
+            for batch in file.iter_batches(piece_rows, [group], names, use_threads=False):
                 batch_start = next_row
                 next_row += len(batch)
                 if next_row > start:
                     skipped = max(start - batch_start, 0)
                     yield batch_start + skipped, batch[skipped:]
+                if next_row >= stop:
+                    return
         except Exception as error:
-            fault = _fault(error)
+            fault = fault_of(error)
             if isinstance(fault, ResourceError):
                 raise
         for lost_row in range(max(next_row, start), first_row + count):
@@ -190,8 +244,10 @@ class _Arrow:
         self.schema = self.open(file).schema
         self.groups: list[int] = []
 
-    def pieces(self, names: Sequence[str], start: int) -> Generator[_Piece, None, None]:
-        """Yield the rows from `start` on."""
+    def pieces(
+        self, names: Sequence[str], start: int, stop: int | None
+    ) -> Generator[_Piece, None, None]:
+        """Yield the rows from `start` to at least `stop`."""
         from pyarrow import ipc
 
         self.file.seek(0)
@@ -205,6 +261,8 @@ class _Arrow:
             for batch_row in range(max(start - table_row, 0), len(batch), _PIECE_ROWS):
                 yield table_row + batch_row, batch[batch_row : batch_row + _PIECE_ROWS]
             table_row += len(batch)
+            if stop is not None and table_row >= stop:
+                return
         if self.open is ipc.open_stream and self.file.read(1):
             raise ValueError("more bytes follow the end of its stream")
 

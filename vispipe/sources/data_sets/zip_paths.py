@@ -14,6 +14,7 @@ from vispipe.base.errors import InputError, ResourceError
 from vispipe.sources import streams
 from vispipe.sources.data_sets import archives
 from vispipe.sources.remote import urls
+from vispipe.sources.remote.client import Client
 from vispipe.sources.remote.urls import Stamp
 
 _MAX_OPEN = 8
@@ -29,7 +30,8 @@ class _OpenZip:
 class OpenZips:
     """The archives that were used last. Any thread may read from them, one at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._open: OrderedDict[str, _OpenZip] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -46,7 +48,7 @@ class OpenZips:
     @contextmanager
     def _using(self, file: str) -> Iterator[_OpenZip]:
         with self._lock:
-            opened = self._open.pop(file, None) or _open(file)
+            opened = self._open.pop(file, None) or _open(file, self._client)
             try:
                 yield opened
             except ResourceError:  # the next try needs a new connection
@@ -68,9 +70,9 @@ class OpenZips:
                 self._open.popitem()[1].resources.close()
 
 
-def _open(file: str) -> _OpenZip:
+def _open(file: str, client: Client) -> _OpenZip:
     with ExitStack() as stack:
-        stream = stack.enter_context(streams.opened(file, jumps=True, reads_ahead=False))
+        stream = stack.enter_context(streams.opened(file, client, jumps=True, reads_ahead=False))
         try:
             archive = stack.enter_context(zipfile.ZipFile(stream))
         except Exception as error:  # zipfile raises all kinds

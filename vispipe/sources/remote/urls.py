@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from vispipe.base import redaction
 from vispipe.base.errors import ConfigError
 from vispipe.sources.remote import web
+from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 
-SILENCE_SECONDS = 60  # a transfer may take any time, as long as it goes on
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 _TRANSIENT_STATUSES = {407, 408, 425, 429, *range(500, 600)}
 _STATUSES_OF_OLD_SIGNATURES = {400, 401, 403, 410}
@@ -57,9 +57,9 @@ def is_ssh(name: str) -> bool:
     return name.startswith(("sftp://", "ssh://"))
 
 
-def requests_at_once(url: str) -> int:
+def requests_at_once(url: str, client: Client = DEFAULT_CLIENT) -> int:
     """Over SSH each has a connection, and OpenSSH drops some of over ten that start at once."""
-    return 8 if is_ssh(url) else 32
+    return client.downloads or (8 if is_ssh(url) else 32)
 
 
 def is_in_zip(name: str) -> bool:
@@ -121,24 +121,24 @@ def require(url: str) -> None:
 
 
 @contextmanager
-def located(url: str) -> Iterator[tuple[Any, str]]:
+def located(url: str, client: Client = DEFAULT_CLIENT) -> Iterator[tuple[Any, str]]:
     """Give a URL's file system and its path there, and turn their failures into OSErrors."""
     require(url)
     import fsspec
 
-    with as_os_errors(url):
+    with as_os_errors(url, client):
         if is_web(url):
-            yield web.file_system(SILENCE_SECONDS), web.sendable(url)
+            yield web.file_system(client), web.sendable(url)
         elif is_ssh(url):
-            system, path = fsspec.core.url_to_fs(url, timeout=SILENCE_SECONDS)
-            system.ftp.get_channel().settimeout(SILENCE_SECONDS)
+            system, path = fsspec.core.url_to_fs(url, timeout=client.timeout)
+            system.ftp.get_channel().settimeout(client.timeout)
             yield system, path
         else:
             yield fsspec.core.url_to_fs(url, use_listings_cache=False)  # they grow large, and stale
 
 
 @contextmanager
-def as_os_errors(url: str) -> Iterator[None]:
+def as_os_errors(url: str, client: Client = DEFAULT_CLIENT) -> Iterator[None]:
     """Turn the exceptions of a URL's client, which share no base, into OSErrors.
 
     What is not known to be the file's own fault becomes EIO, which counts as transient.
@@ -151,7 +151,7 @@ def as_os_errors(url: str) -> Iterator[None]:
     except (ConfigError, FileExistsError, MemoryError):
         raise
     except Exception as error:
-        cause = f"the request failed: {_public_cause(error, url)}"
+        cause = f"the request failed: {_public_cause(error, url, client)}"
         if _is_lasting(error, url):
             raise OSError(errno.EINVAL, cause) from None
         if is_ssh(url):  # fsspec would hand out the broken connection again
@@ -161,17 +161,17 @@ def as_os_errors(url: str) -> Iterator[None]:
         raise OSError(errno.EIO, cause) from None
 
 
-def _public_cause(error: Exception, url: str) -> str:
+def _public_cause(error: Exception, url: str, client: Client) -> str:
     """Return what a client says, without what it may quote of the URL or of a redirect."""
     if isinstance(status := getattr(error, "status", None), int):
         if status and error.__cause__ is None:
-            phrase = redaction.without_queries(str(getattr(error, "message", "")))
+            phrase = redaction.without_queries(client.hidden(str(getattr(error, "message", ""))))
             hint = "; its credentials may have expired" if _is_refused(status, url) else ""
             return f"{status}, {phrase}{hint}"
         return "the answer is malformed" if status else "there are too many redirects"
     if isinstance(error, ValueError) and redaction.has_password(url):  # it may quote any piece
         return "the URL is malformed; a password's special characters must be percent-encoded"
-    cause = redaction.without_queries(str(error) or repr(error))
+    cause = redaction.without_queries(client.hidden(str(error) or repr(error)))
     return f"{cause}; the credentials may have expired" if _has_bad_credentials(error) else cause
 
 
@@ -200,12 +200,11 @@ def _has_bad_credentials(error: Exception) -> bool:
     return isinstance(response, dict) and response.get("Error", {}).get("Code") in _CREDENTIAL_CODES
 
 
-def open_url(url: str, block_bytes: int) -> RemoteFile:
+def open_url(url: str, block_bytes: int, client: Client = DEFAULT_CLIENT) -> RemoteFile:
     """Return a URL's open file. A web server's cannot seek."""
-    with located(url) as (system, path):
+    with located(url, client) as (system, path):
         if is_web(url):
-            # Given any size, fsspec does not ask for it. Its client notices a cut body by itself.
-            file = system.open(path, "rb", block_size=0, size=1)
+            file = web.get(system, path)
             return RemoteFile(file, None, _web_stamp(file.r.headers), system)
         try:
             file = system.open(path, "rb", block_size=block_bytes)
@@ -223,9 +222,9 @@ def open_url(url: str, block_bytes: int) -> RemoteFile:
         return RemoteFile(file, details.get("size"), _stamp(details), system)
 
 
-def stamp(url: str, has_version: bool) -> Stamp:
+def stamp(url: str, has_version: bool, client: Client) -> Stamp:
     """Return the stamp that `open_url` would give, with no download."""
-    with located(url) as (system, path):
+    with located(url, client) as (system, path):
         if not is_web(url):
             return _stamp(system.info(path))
         try:

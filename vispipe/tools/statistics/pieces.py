@@ -98,13 +98,14 @@ class PieceStream:
 
     def _items(self, entries: Iterable[Entry], names: dict[int, str]) -> Iterator[Any]:
         position = 0
-        for name, item, *_ in entries:
+        for entry in entries:
+            item = entry.content
             if self.place.config.input.kind == "tensor" and not isinstance(item, InputError):
                 item = attempt(self._tensor, item)
             if isinstance(item, InputError):
-                self.summary.add_errors([InputError(item.cause, name)])
+                self.summary.add_errors([InputError(item.cause, entry.name)])
             else:
-                names[position] = name
+                names[position] = entry.name
                 position += 1
                 yield item
 

@@ -1,0 +1,124 @@
+"""The body of every command that runs a job: from its options to its report."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import typer
+
+from vispipe.base.errors import Error
+from vispipe.cli import terminal
+from vispipe.cli.job_options import JobOptions, OnError
+from vispipe.config.model import Config
+from vispipe.jobs import cluster, journal
+from vispipe.jobs.fingerprint import fingerprint
+from vispipe.jobs.journal import Journal
+from vispipe.jobs.parts import JobSettings
+from vispipe.jobs.runs import Run
+from vispipe.jobs.storage import folders, layout
+from vispipe.pipeline import Pipeline
+from vispipe.sources import kinds, search
+from vispipe.sources.reading import Found
+from vispipe.sources.remote import urls
+from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
+
+_RESUME = "the same command with --resume finishes the job"
+_RETRY = "the same command begins the retry anew"
+_INTERRUPTED = 130  # as shells report Ctrl-C
+
+
+def run_job(options: JobOptions, config: Config, max_shard_bytes: int) -> int:
+    """Run a job and report on it. Return the exit code."""
+    request = options.request()
+    folder = folders.folder_at(options.output)
+    remedy = _RETRY if options.retry_failed else _RESUME
+    scratch_bytes = options.max_scratch_bytes
+    with _explained(folder.name, remedy), ExitStack() as stack:
+        # With a cluster, this pipeline only checks the config.
+        local_device = "cpu" if options.ray else options.device
+        pipe = stack.enter_context(
+            Pipeline(config, local_device, max_scratch_bytes=scratch_bytes, threads=options.threads)
+        )
+        earlier = None
+        if options.mode in ("resume", "retry"):
+            earlier = journal.earlier_job(folder, options.mode, request.shard)
+        found = request.find(
+            config.input.kind,
+            search.OutputFolder(folder.place, layout.is_own),
+            earlier.search_version if earlier else kinds.SEARCH_VERSION,
+            earlier.division if earlier else None,
+        )
+        actors = None
+        if options.ray:
+            connection = cluster.connect(options.ray, options.device.lower(), scratch_bytes)
+            actors = stack.enter_context(connection)
+        start = time.perf_counter()
+        settings = JobSettings(
+            config=config,
+            fingerprint=fingerprint(config),
+            folder=folder,
+            batch_size=options.batch_size or (earlier or config.input).batch_size,
+            max_shard_bytes=max_shard_bytes,
+            stop_at_error=options.on_error is OnError.STOP and not options.retry_failed,
+            retry_policy=RetryPolicy(options.retries, options.skip_unavailable),
+            selection=found.selection,
+            division=found.division,
+        )
+        manifest = stack.enter_context(journal.locked(folder))
+        with terminal.progress("Processing", found.total) as update:
+            job = Run(settings, manifest, found.files, pipe, actors, update).do(options.mode)
+        job.summary.elapsed = time.perf_counter() - start
+    _report(job, found, options.as_json)
+    return 1 if job.summary.failed else 0
+
+
+@contextmanager
+def _explained(folder: str, remedy: str) -> Iterator[None]:
+    """Turn what stops a whole job into a message that says how to go on."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.say(f"interrupted; {remedy}", "yellow")
+        raise typer.Exit(_INTERRUPTED) from None
+    except UnavailableError as error:
+        raise Error(
+            f"{error}. The work is not complete: {remedy} once that is mended, "
+            "and with --skip-unavailable too it records such inputs as failed and goes on"
+        ) from None
+    except MemoryError:  # not in an input or a batch, so no other batch size would help
+        raise Error(f"out of memory; once more is free, {remedy}") from None
+    except OSError as error:
+        cause = error.strerror or error
+        raise Error(f"cannot write to {folder}: {cause}; once it can be, {remedy}") from None
+
+
+def _report(job: Journal, found: Found, as_json: bool) -> None:
+    summary = job.summary
+    left_out = found.left_out
+    total = found.total
+    manifest = urls.join(job.folder.name, layout.MANIFEST)
+    terminal.show_failures(summary, f": see {manifest}")
+    causes = dict(summary.causes.counts.most_common())
+    if causes:
+        terminal.stderr.print(terminal.table(("Cause", "Inputs"), causes.items(), numbers=1))
+    if not job.is_through:
+        left = f", with {total - summary.inputs:,} inputs left" if total else ""
+        terminal.say(f"stopped at the first failure{left}; --resume goes on after it")
+    elif not job.is_complete:
+        terminal.say(
+            f"The job is not complete, since {len(job.out_of_reach):,} archive(s) or table(s) "
+            "cannot be opened: --resume reads them once they can, and with --skip-unavailable "
+            "too it does without them",
+            "yellow",
+        )
+    terminal.show_timings(summary, terminal.stderr)
+    if left_out:
+        terminal.say(left_out.sentence())
+        if found.selection.version == 1:
+            terminal.say("An earlier release began this job; a new one knows more kinds of file")
+    terminal.say(f"Wrote {manifest} and {len(job.shards):,} shard(s)")
+    if as_json:
+        written = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
+        state = {"resumed": summary.resumed, "complete": job.is_complete}
+        print(json.dumps(summary.as_json() | written | state | left_out.as_json()))
