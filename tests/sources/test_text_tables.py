@@ -88,7 +88,8 @@ def test_lists_with_no_header():
 
 
 def test_a_bad_row_fails_alone():
-    text = 'path,text\na.png,x,y\nb.png,"open\nc.png,ok\n,none\nd.png,caf\xe9\ne.png,5 inch"\nf.png,"\n'
+    text = 'path,text\na.png,x,y\nb.png,"open\nc.png,ok\n,none\n'
+    text += 'd.png,caf\xe9\ne.png,5 inch"\nf.png,"\n'
     assert rows("t.csv", text.encode("cp1252") + b"g.png,end\n", ["text"]) == [
         "line 2 has 3 fields, and the table has 2 columns; "
         "put a value that holds ',' in double quotes",

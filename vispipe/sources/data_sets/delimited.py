@@ -23,23 +23,28 @@ class Layout(NamedTuple):
     names: list[str]  # of the columns; with no header, their numbers
     first_line: int  # of the rows, from 0
     width: int  # the most fields that a row may have, since some programs add empty ones
-    regular_rows: float  # the share of the first rows that have as many fields as the header
+    regular_share: float  # of the first rows, that have a field for each column
+
+    @property
+    def has_header(self) -> bool:
+        return self.first_line > 0
 
 
 def layout_of(lines: list[str], names_file: NamesFile, column: str | None) -> Layout:
     """Return the layout that suits a table's first lines best."""
     if lines and (hint := _EXCELS_HINT.fullmatch(lines[0])):
-        return _layout(["\n", *lines[1:]], hint[1], names_file, column)
+        layout = _layout(["\n", *lines[1:]], hint[1], names_file, column)
+        return layout._replace(first_line=max(layout.first_line, 1))
     layouts = [_layout(lines, delimiter, names_file, column) for delimiter in _DELIMITERS]
     # A list may begin with a name that has a comma by chance.
     split = [
         layout
         for layout in layouts
-        if len(layout.names) > 1 and (layout.names[0] != "0" or layout.regular_rows > 0.5)
+        if len(layout.names) > 1 and (layout.has_header or layout.regular_share > 0.5)
     ]
     if not split:
         return _layout(lines, _NO_DELIMITER, names_file, column)
-    return max(split, key=lambda layout: (layout.regular_rows, len(layout.names)))
+    return max(split, key=lambda layout: (layout.regular_share, -layout.first_line, layout.width))
 
 
 def _layout(lines: list[str], delimiter: str, names_file: NamesFile, column: str | None) -> Layout:
@@ -65,11 +70,14 @@ def _layout(lines: list[str], delimiter: str, names_file: NamesFile, column: str
     names, first_line = rows[top]
     widths = Counter(len(fields) for fields, _ in rows[top:])
     usual_width = widths.most_common(1)[0][0]
-    if is_data(names):
+    # A row that lacks its input is no header. pandas leaves only the first column unnamed.
+    unnamed = [number for number, name in enumerate(names) if number and not name]
+    cells_below = (fields[n] for fields, _ in rows[top:] for n in unnamed if n < len(fields))
+    if is_data(names) or any(map(names_file, cells_below)):
         names = [str(number) for number in range(len(names))]
         first_line = 0
-    regular_rows = widths[len(names)] / widths.total()
-    return Layout(delimiter, names, first_line, max(len(names), usual_width), regular_rows)
+    regular_share = widths[len(names)] / len(rows)
+    return Layout(delimiter, names, first_line, max(len(names), usual_width), regular_share)
 
 
 def rows_of(

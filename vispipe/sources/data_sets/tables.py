@@ -208,6 +208,8 @@ class _Parquet:
         count = self.groups[group]
         rows_that_fit = _PIECE_BYTES * count // max(self._sizes[group], 1)
         piece_rows = min(rows_that_fit + 1, _PIECE_ROWS)
+        if stop < first_row + count:  # the last piece may go past it
+            piece_rows = min(piece_rows, max((stop - start) // 16, 8))
         fault = fault_of(ValueError("rows are missing"))
         next_row = first_row
         try:

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
-from vispipe.base.errors import InputError, unknown
+from vispipe.base.errors import InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
 from vispipe.sources import streams
 from vispipe.sources.data_sets import cells, delimited, tables
@@ -104,7 +104,7 @@ def _lines(text: IO[str]) -> Iterator[str]:
 
 def _parsed(table: str, lines: Iterator[str], selection: Selection) -> _Table:
     """Return a table's columns and rows, or raise ConfigError if the inputs' cannot be told."""
-    sample = _sample(lines)
+    sample, rest = _sample(lines)
     if sample and "\0" in sample[0]:
         raise InputError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
     tests = _Tests(cells.folder_of(table), selection.kind.suffixes)
@@ -126,18 +126,29 @@ def _parsed(table: str, lines: Iterator[str], selection: Selection) -> _Table:
         column = cells.only_candidate(tests.candidates(names, _valid(first_rows)), names)
     elif column not in names:
         raise unknown("column", column, names)
-    return _Table(names, column, parse(chain(sample, lines)))
+    return _Table(names, column, parse(chain(sample, rest)))
 
 
-def _sample(lines: Iterator[str]) -> list[str]:
+def _sample(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """Return the first lines, and the rest. Damage is raised only after the lines before it."""
     sample = []
     characters = 0
-    for line in lines:
-        sample.append(line)
-        characters += len(line)
-        if len(sample) >= _SAMPLE_LINES or characters >= _SAMPLE_CHARACTERS:
-            break
-    return sample
+    try:
+        for line in lines:
+            sample.append(line)
+            characters += len(line)
+            if len(sample) >= _SAMPLE_LINES or characters >= _SAMPLE_CHARACTERS:
+                break
+    except Exception as error:
+        if len(sample) < 2 or isinstance(error, ResourceError | MemoryError):
+            raise
+        return sample, _failing(error)
+    return sample, lines
+
+
+def _failing(error: Exception) -> Iterator[str]:
+    yield from ()
+    raise error
 
 
 def _valid(rows: Iterable[_Row]) -> list[Mapping[str, Any]]:
@@ -150,7 +161,7 @@ def _json_rows(lines: Iterable[str]) -> Iterator[_Row]:
         if line.isspace():
             continue
         try:
-            value = json.loads(line)
+            value = json.loads(line.strip())
         except (ValueError, RecursionError) as error:
             yield InputError(f"line {number:,} is not JSON: {getattr(error, 'msg', error)}")
             continue
