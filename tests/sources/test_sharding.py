@@ -23,6 +23,7 @@ from support.local_cluster import use_local_cluster
 
 import vispipe
 from vispipe.sources.data_sets import archives
+from vispipe.sources.tables import pages
 
 
 def blobs(count, size=8):
@@ -137,19 +138,23 @@ def test_a_shard_reads_little_more_than_its_own_bytes(tmp_path, name):
 
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
-def test_every_layout_of_pages_can_be_entered_anywhere(tmp_path, version, compression):
+def test_every_layout_of_pages_can_be_entered_anywhere(tmp_path, monkeypatch, version, compression):
+    monkeypatch.setattr(pages, "RUN_BYTES", 2000)
     pa = pytest.importorskip("pyarrow")
     rng = np.random.default_rng(0)
     data = [None if rng.random() < 0.1 else rng.bytes(rng.integers(1, 400)) for _ in range(150)]
     full = [cell or b"1" for cell in data]
     required = pa.schema([pa.field("x", pa.binary(), False), ("id", pa.string())])
     ids = [f"{n:040}" for n in range(150)]
+    structs = [
+        {"bytes": cell, "path": f"{n}.png"} if n % 9 else None for n, cell in enumerate(data)
+    ]
     for table, options in [
         (pa.table([full, ids], schema=required), {"use_dictionary": False}),
         ({"x": data, "id": ids}, {"dictionary_pagesize_limit": 3000}),
         ({"x": pa.array(data).dictionary_encode(), "id": ids}, {"write_page_checksum": True}),
         (
-            {"x": [cell and {"bytes": cell, "path": "p" * 30} for cell in data], "id": ids},
+            {"x": structs, "id": ids},
             {"dictionary_pagesize_limit": 500, "write_page_index": True, "rows": 100},
         ),
         (
@@ -160,6 +165,7 @@ def test_every_layout_of_pages_can_be_entered_anywhere(tmp_path, version, compre
         small = {"write_batch_size": 8, "data_page_size": 500, "data_page_version": version}
         put(tmp_path, {"t.parquet": table_of(table, compression=compression, **small | options)})
         shards_of(tmp_path / "t.parquet", 7, keep="id")
+        shards_of(tmp_path / "t.parquet", 2)
 
 
 @pytest.fixture

@@ -32,9 +32,9 @@ from support.servers import web_server
 import vispipe
 from vispipe.base.errors import ResourceError
 from vispipe.sources import entries, search, streams
-from vispipe.sources.data_sets import tables
 from vispipe.sources.remote import retries
 from vispipe.sources.selection import Span
+from vispipe.sources.tables import columnar
 
 pa = pytest.importorskip("pyarrow")
 FILES = pictures(5)
@@ -286,7 +286,7 @@ def test_any_span_gives_its_own_rows(tmp_path, kind):
 
 @pytest.mark.parametrize("distinct", [16_000, 1])
 def test_a_huge_row_group_is_read_a_little_at_a_time(tmp_path, monkeypatch, distinct):
-    monkeypatch.setattr(tables, "_PIECES_AHEAD", 2)
+    monkeypatch.setattr(columnar, "_PIECES_AHEAD", 2)
     rng, path = np.random.default_rng(0), str(tmp_path / "t.parquet")
     cells = [rng.bytes(4000) for _ in range(distinct)] * (16_000 // distinct)
     put(".", {path: table_of({"x": cells}, compression="none", write_batch_size=64)})

@@ -12,10 +12,11 @@ from typing import NamedTuple
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
 from vispipe.sources import stamps
-from vispipe.sources.data_sets import archives, samples, tables, text_tables
+from vispipe.sources.data_sets import archives, samples
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import GivenUpError, RetryPolicy, UnavailableError
 from vispipe.sources.selection import FOLDER, WHOLE, Entry, Index, Portion, Selection, Span
+from vispipe.sources.tables import columnar, text
 
 _OUT_OF_REACH = re.compile(
     rf"{os.strerror(errno.ENOENT)}|{os.strerror(errno.EACCES)}"
@@ -54,20 +55,20 @@ CONTAINERS = (
     ),
     Container(
         "table",
-        tables.SUFFIXES,
-        tables.read,
+        columnar.SUFFIXES,
+        columnar.read,
         _NO_ROWS,
-        index=tables.index,
-        columns=tables.columns,
-        require=tables.require,
+        index=columnar.index,
+        columns=columnar.columns,
+        require=columnar.require,
         is_numbered=True,
     ),
     Container(
         "text table",
-        text_tables.SUFFIXES,
-        text_tables.read,
+        text.SUFFIXES,
+        text.read,
         _NO_ROWS,
-        columns=text_tables.columns,
+        columns=text.columns,
         is_numbered=True,
         is_searched=False,  # in a folder it holds the labels of the files beside it
         since=3,

@@ -15,9 +15,10 @@ from typing import NamedTuple
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers, kinds, streams, trees
-from vispipe.sources.data_sets import saved_sets, tables
+from vispipe.sources.data_sets import saved_sets
 from vispipe.sources.kinds import SEARCH_VERSION, LeftOut
 from vispipe.sources.remote import urls
+from vispipe.sources.tables import columnar
 from vispipe.sources.trees import Route
 
 STDIN = "-"
@@ -113,7 +114,7 @@ class _Search:
     def _one(self, path: str) -> Iterable[str]:
         is_pattern = trees.is_pattern(path)
         names_a_file = urls.plain_name(path).endswith(self.endings) and not is_pattern
-        names_a_file &= not tables.is_table(path)  # a folder of tables is often named like one
+        names_a_file &= not columnar.is_table(path)  # a folder of tables is often named like one
         if urls.is_url(path) and (urls.is_web(path) or names_a_file):
             return [path]  # with no request, since a range may give thousands
         if trees.is_folder(path):
@@ -133,8 +134,8 @@ class _Search:
             reached = [(path, route) for path, route in reached if route != "matched"]
         named = {path for path, route in reached if route == "matched" and names_a_kind}
         files = self._inputs(reached, named)
-        if not all(map(tables.is_table, files)):
-            indexes = {file for file in files if tables.is_table(file)} - named
+        if not all(map(columnar.is_table, files)):
+            indexes = {file for file in files if columnar.is_table(file)} - named
             files = self._without(files, indexes)
         return files
 

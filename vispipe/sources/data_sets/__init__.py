@@ -1,1 +1,1 @@
-"""Files that hold many inputs and their labels: archives, and Parquet and Arrow tables."""
+"""Archives with their labels, and what they share with tables: kept values and zipped paths."""

@@ -15,11 +15,11 @@ from typing import IO, Any, NamedTuple
 from vispipe.base.errors import InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
 from vispipe.sources import streams
-from vispipe.sources.data_sets import cells, delimited, tables
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Selection, Span
+from vispipe.sources.tables import cells, delimited, pieces
 
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", *_JSON_LINES)
@@ -60,7 +60,7 @@ def _entries(table: str, selection: Selection, start: int) -> Generator[Entry, N
             convert = partial(_row_entries, cells.Rows(table, selection, column, stamp))
             yield from islice(chain.from_iterable(map(convert, enumerate(rows))), start, None)
     except Exception as error:
-        yield Entry(redacted(table), tables.fault_of(error), stamp=stamp)
+        yield Entry(redacted(table), pieces.fault_of(error), stamp=stamp)
 
 
 def _row_entries(rows: cells.Rows, numbered: tuple[int, _Row]) -> list[Entry]:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, count
 from typing import Any
@@ -16,6 +16,7 @@ from vispipe.sources.data_sets import kept
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Selection
+from vispipe.sources.tables.pieces import PIECE_ROWS
 
 _BYTES = ("binary", "large_binary", "binary_view")
 _TEXTS = ("string", "large_string", "string_view")
@@ -24,11 +25,11 @@ _log = logging.getLogger("vispipe")
 
 
 def wanted_columns(table: str, present: list[str], column: str, selection: Selection) -> list[str]:
-    """Return the columns to read, of which the first holds the inputs, or raise ConfigError."""
+    """Return the column of the inputs and then those that are kept, or raise ConfigError."""
     for name in selection.keep:
         if name not in present:
             _log.warning(f"{redacted(table)} has no column {quoted(name)}, so null is kept for it")
-    names = list(dict.fromkeys([column, *(name for name in selection.keep if name in present)]))
+    names = [column, *(name for name in selection.keep if name in present)]
     if twice := [name for name in names if present.count(name) > 1]:
         raise ConfigError(f"several columns are named {quoted(twice[0])}")
     return names
@@ -113,7 +114,8 @@ def _naming_files(reader: Any, names: list[str], suffixes: tuple[str, ...]) -> l
     """Return the text columns whose first cells look like paths, and not like ids or captions."""
     if not names:
         return []
-    _, batch = next(reader.pieces(names, 0, None), (0, None))
+    with closing(reader.pieces(names, 0, PIECE_ROWS)) as pieces:
+        _, batch = next(pieces, (0, None))
     if batch is None or isinstance(batch, InputError):
         return []
 

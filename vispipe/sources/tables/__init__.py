@@ -1,0 +1,1 @@
+"""Tables whose rows hold or name inputs: Parquet and Arrow, and CSV, TSV and JSON Lines."""
