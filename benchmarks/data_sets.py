@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,7 @@ import vispipe
 from benchmarks import workloads
 from benchmarks.images import RATE
 from benchmarks.job import measured, write_files
-from benchmarks.measure import Row, require
+from benchmarks.measure import Row, once, require
 
 _ROUNDS = 3
 # Its output is so small that the disk cannot hide the time to read the inputs.
@@ -77,6 +78,20 @@ def _speed(web: list[bytes], scratch: Path, small: str, device: str) -> Iterator
             yield Row(measure, RATE, statistics.median(its_rates), "loose files", loose)
 
 
+def _reader(web: list[bytes], scratch: Path, small: str, device: str) -> Iterator[Row]:
+    jpegs = _distinct(web, 10_000)
+    expected = sum(map(len, jpegs))
+
+    def drain(table: Path) -> None:
+        size = sum(len(item.content) for item in vispipe.read(table, keep=["id"]))
+        require(size == expected, "a row is missing")
+
+    for name, group in _GROUPS.items():
+        table = _write_table(scratch / f"{group}.parquet", jpegs, group)
+        seconds = statistics.median(once(partial(drain, table)) for _ in range(_ROUNDS))
+        yield Row(f"`read` alone, {len(jpegs):,} web rows, {name}", RATE, len(jpegs) / seconds)
+
+
 def _memory(web: list[bytes], scratch: Path, small: str, device: str) -> Iterator[Row]:
     jpegs = []
     for data in web:
@@ -94,5 +109,5 @@ def parquet(folder: Path) -> Iterator[Row]:
     device, web = "cuda" if torch.cuda.is_available() else "cpu", workloads.build(folder, "web")
     with tempfile.TemporaryDirectory() as scratch:
         (small := Path(scratch, "small.toml")).write_text(_THUMBNAILS)
-        for part in (_speed, _memory):
+        for part in (_reader, _speed, _memory):
             yield from part(web, Path(scratch), str(small), device)

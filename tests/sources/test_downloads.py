@@ -1,9 +1,12 @@
 """Lists of URLs: how many are fetched at once, with which headers, and past dead links."""
 
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
+from support import child_environment
 from support.jobs import PIXELS, lines, pictures, put, snapshot, tar_of
 from support.servers import web_server
 
@@ -121,3 +124,17 @@ def test_a_job_sends_its_headers_and_never_shows_them(web, cli):
         shown += streams
         assert (code, "header 1 needs" in streams[1]) == (2, True)
     assert SECRET not in f"{shown} {snapshot('out')}"
+
+
+def test_python_can_exit_while_downloads_wait_for_room(web):
+    web.files |= {f"/{n}.png": bytes(3 << 20) for n in range(1, 9)}
+    code = f"""
+import vispipe.sources.downloads
+vispipe.sources.downloads.MAX_AHEAD_BYTES = 1000
+items = vispipe.read({web.urls[:9]})
+print(next(items).content)
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], env=child_environment(), timeout=60
+    )
+    assert output.split() == [b"b'0'"]

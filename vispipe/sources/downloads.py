@@ -10,17 +10,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
 from vispipe.sources import streams
 from vispipe.sources.data_sets.zip_paths import OpenZips
 from vispipe.sources.remote import urls
-from vispipe.sources.remote.client import MAX_DOWNLOADS
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import Entry, Selection
 
@@ -64,7 +64,8 @@ class _Window:
         self.selection = selection
         self.retry_policy = retry_policy
         self.zips = OpenZips(selection.client)
-        self.pool = ThreadPoolExecutor(MAX_DOWNLOADS, "vispipe-download")  # it starts few of them
+        self.tasks = SimpleQueue[_Slot | None]()
+        self.threads = 0
         self.numbers = itertools.count()
         self.changed = threading.Condition()  # it guards all that follows
         self.slots = deque[_Slot]()
@@ -104,7 +105,8 @@ class _Window:
         with self.changed:
             self.has_ended = True
             self.changed.notify_all()
-        self.pool.shutdown(wait=False)  # a silent server must not keep the caller
+        for _ in range(self.threads):  # none is waited for, since its server may be silent
+            self.tasks.put(None)
         self.zips.close()
 
     def _takes_more(self) -> bool:
@@ -136,7 +138,16 @@ class _Window:
                 break
             heapq.heappop(self.ready)
             self.running.add(slot)
-            self.pool.submit(self._try, slot)
+            self.tasks.put(slot)
+            if self.threads < len(self.running):
+                # Python would wait at its exit for a pool's threads, which may be waiting for room.
+                threading.Thread(target=self._work, name="vispipe-download", daemon=True).start()
+                self.threads += 1
+
+    def _work(self) -> None:
+        for slot in iter(self.tasks.get, None):
+            self._try(slot)
+            del slot  # an idle thread must not keep a file in memory
 
     def _hand_over(self) -> Entry:
         with self.changed:
@@ -152,7 +163,7 @@ class _Window:
         return entry
 
     def _try(self, slot: _Slot) -> None:
-        """Download once, on a thread of the pool. After a transient error, put a retry off."""
+        """Download once. After a transient error, put a retry off."""
         result: Entry | BaseException
         try:
             result = self._download(slot)

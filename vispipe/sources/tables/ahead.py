@@ -1,13 +1,14 @@
 """Makes the items of iterators on other threads, before they are wanted."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Ahead(Generic[T]):
@@ -42,3 +43,25 @@ def chained(iterators: Iterator[Iterator[T]], threads: int, depth: int) -> Gener
     finally:
         for ahead in started:
             ahead.close()
+
+
+def mapped(
+    function: Callable[[T], U], items: Iterator[T], threads: int
+) -> Generator[U, None, None]:
+    """Yield the function's results in order, and then raise any failure of the iterator."""
+    asked = deque[Future[U]]()
+    failure = None
+    with ThreadPoolExecutor(threads, thread_name_prefix="vispipe-table") as pool:
+        while True:
+            try:
+                asked.append(pool.submit(function, next(items)))
+            except StopIteration:
+                break
+            except Exception as error:
+                failure = error
+                break
+            if len(asked) >= threads:
+                yield asked.popleft().result()
+        yield from (future.result() for future in asked)
+    if failure:
+        raise failure

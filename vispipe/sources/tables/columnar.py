@@ -7,7 +7,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import chain, islice, starmap
+from itertools import chain, islice
 from typing import IO, Any
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
@@ -19,13 +19,14 @@ from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Index, Selection, Span
 from vispipe.sources.tables import cells
-from vispipe.sources.tables.ahead import Ahead
+from vispipe.sources.tables.ahead import Ahead, mapped
 from vispipe.sources.tables.parquet import Parquet
 from vispipe.sources.tables.pieces import PIECE_ROWS, Piece, fault_of
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
 # Writers put up to 1,024 images in one page, whose reading must overlap the work on the last.
-_PIECES_AHEAD = 16
+_PIECES_AHEAD = 12
+_COPIERS = 3  # threads that copy the files out of Arrow's memory, without the GIL
 
 
 def is_table(file: str) -> bool:
@@ -91,17 +92,19 @@ def _rows(
                 stop = None
             with (
                 closing(reader.pieces(names, start, stop)) as pieces,
-                closing(Ahead(starmap(convert, pieces), _PIECES_AHEAD)) as entry_lists,
+                closing(mapped(convert, pieces, _COPIERS)) as converted,
+                closing(Ahead(converted, _PIECES_AHEAD)) as entry_lists,
             ):
                 yield from islice(chain.from_iterable(entry_lists), skipped, None)
     except Exception as error:
         yield Entry(redacted(table), fault_of(error), stamp=stamp)
 
 
-def _entries(rows: cells.Rows, first: int, piece: Any) -> list[Entry]:
-    if isinstance(piece, InputError):
-        return [rows.entry(first, piece)]
-    return rows.of_batch(first, piece)
+def _entries(rows: cells.Rows, piece: Piece) -> list[Entry]:
+    first, batch = piece
+    if isinstance(batch, InputError):
+        return [rows.entry(first, batch)]
+    return rows.of_batch(first, batch)
 
 
 @contextmanager

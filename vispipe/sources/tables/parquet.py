@@ -16,6 +16,7 @@ _LABEL_ROWS = 4096  # in a piece of the columns beside the files
 # One thread reads less than a GPU takes, so several each have a small row group or a run of pages.
 _READERS = 4
 _PIECES_AHEAD = 4  # of each
+_MAX_PAGE_BYTES = 512 << 20  # of all together, unless there is only one. A page is read whole.
 # The rows count too, since a dictionary stores equal images only once.
 _SMALL_GROUP_BYTES = 32 << 20
 _SMALL_GROUP_ROWS = 256
@@ -108,7 +109,8 @@ class Parquet:
         label_rows = _rows_that_fit(count, size - chunk.total_uncompressed_size, _LABEL_ROWS)
         labels = self._read(group, others, label_rows, start, stop)
         read_run = partial(self._files, group, leaf, piece_rows)
-        threads = _READERS if self._is_local else 1
+        runs_that_fit = _MAX_PAGE_BYTES // max(run.size for run in runs)
+        threads = min(max(runs_that_fit, 1), _READERS) if self._is_local else 1
         with closing(ahead.chained(map(read_run, runs), threads, _PIECES_AHEAD)) as arrays:
             files = _between(arrays, start - runs[0].first_row, stop - runs[0].first_row)
             yield from _joined(names[0], files, labels)
