@@ -1,6 +1,6 @@
 """Lists of URLs: how many are fetched at once, with which headers, and past dead links."""
 
-import os
+import gzip
 import subprocess
 import sys
 import threading
@@ -22,8 +22,7 @@ PICTURE = pictures(1)["0000.png"]
 
 @pytest.fixture
 def web(monkeypatch):
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(retries, "FIRST_PAUSE", 0)
     with web_server() as server:
         server.files |= {f"/{n}.png": b"%d" % n for n in range(100)}
@@ -138,3 +137,12 @@ print(next(items).content)
         [sys.executable, "-c", code], env=child_environment(), timeout=60
     )
     assert output.split() == [b"b'0'"]
+
+
+def test_a_text_table_on_the_web_goes_on_after_a_cut(web):
+    rows = "".join(f"{n}.png,{'x' * 50_000}\n" for n in range(60))
+    web.files["/t.csv"] = rows.encode()
+    web.files["/t.csv.gz"] = gzip.compress(rows.encode())
+    for name in ("/t.csv", "/t.csv.gz"):
+        web.mishaps[name] = ["cut"]
+        assert contents(web.url + name) == [b"%d" % n for n in range(60)]

@@ -2,7 +2,6 @@
 
 import datetime as dt
 import io
-import json
 import os
 from pathlib import Path
 
@@ -80,14 +79,14 @@ def test_a_job_of_the_last_release_keeps_its_rules(run, monkeypatch):
     put(".", {"l.csv": "path\nin/cat/a.png\n", "z.zip": zip_of({"bird/c.png": GOOD})})
     arguments = ["in/cat", "l.csv", "in/dog", "z.zip", "--keep", "folder", "--batch-size", 2]
     with monkeypatch.context() as patch:
-        patch.setattr(kinds, "SEARCH_VERSION", 2)
+        patch.setattr(kinds, "SEARCH_VERSION", 1)
         assert run(*arguments)[0] == 1
     whole = lines("out")
     assert (whole[1]["source"], labels("out")) == ("l.csv", [{"folder": None}] * 4)
     for count in range(5):
         keep_lines("out", count)
         assert (run(*arguments, "--resume")[0], lines("out")) == (1, whole)
-        assert json.loads(Path("out/job.json").read_text())["search_version"] == 2
+        assert "search_version" not in Path("out/job.json").read_text()
 
 
 def test_kept_values_have_their_own_types(tmp_path):

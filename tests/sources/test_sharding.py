@@ -110,6 +110,16 @@ def test_of_many_archives_each_is_opened_by_one_shard(tmp_path, monkeypatch):
     assert (len(opened), len(set(opened)), sorted(counts)) == (61, 61, [30, 30, 30, 32])
 
 
+def test_a_remote_table_and_zip_are_cut_too():
+    system = pytest.importorskip("fsspec").filesystem("memory")
+    files = blobs(40, 100)
+    table = as_table(files, write_batch_size=4, data_page_size=100, use_dictionary=False)
+    for name, data in {"a.parquet": table, "a.zip": zip_of(files)}.items():
+        system.pipe_file(f"/cut/{name}", data)
+        items = vispipe.read(f"memory://cut/{name}", shard=(2, 4))
+        assert [item.content for item in items] == list(files.values())[20:30]
+
+
 def bytes_read():
     if not os.path.exists("/proc/self/io"):
         pytest.skip("only Linux counts the bytes that a process reads")

@@ -34,7 +34,7 @@ class Container(NamedTuple):
     read: Callable[[str, Selection, RetryPolicy, Span], Generator[Entry, None, None]]
     empty: str  # the cause of its failure if it has no input
     # Says where reading can begin, for shards and clusters. It raises only ResourceError.
-    index: Callable[[str, Selection], Index] = lambda file, selection: Index()
+    index_of: Callable[[str, Selection], Index] = lambda file, selection: Index()
     # Returns a table's columns, or raises ConfigError if the inputs' cannot be told.
     columns: Callable[[str, Selection], list[str]] | None = None
     require: Callable[[str], None] = lambda file: None  # raises if a package is missing
@@ -51,14 +51,14 @@ CONTAINERS = (
         archives.SUFFIXES,
         samples.read,
         "the archive holds no input: no member is of a known kind",
-        index=samples.index,
+        index_of=samples.index,
     ),
     Container(
         "table",
         columnar.SUFFIXES,
         columnar.read,
         _NO_ROWS,
-        index=columnar.index,
+        index_of=columnar.index,
         columns=columnar.columns,
         require=columnar.require,
         is_numbered=True,
@@ -71,7 +71,7 @@ CONTAINERS = (
         columns=text.columns,
         is_numbered=True,
         is_searched=False,  # in a folder it holds the labels of the files beside it
-        since=3,
+        since=2,
     ),
 )
 _SUFFIXES = tuple(suffix for container in CONTAINERS for suffix in container.suffixes)
@@ -235,7 +235,7 @@ def _retried_index(
 def _index(file: str, selection: Selection, version: object = None) -> Index:
     container = container_of(file)
     assert container
-    return container.index(file, selection)
+    return container.index_of(file, selection)
 
 
 _cached_index: Callable[..., Index] = lru_cache(1)(_index)

@@ -15,8 +15,7 @@ HEAD_BYTES = 4096
 HIDDEN = "(hidden)"
 # The version of the rules by which a search takes files. A stored job keeps the rules that it was
 # begun with, since its manifest is matched with the inputs by their order.
-# Version 2 knows files by their first bytes, and 3 has text tables, shards and the column `folder`.
-SEARCH_VERSION = 3
+SEARCH_VERSION = 2
 _MAX_COUNTED_ENDINGS = 64
 
 _COMMON_IMAGES = (

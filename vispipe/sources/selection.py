@@ -47,7 +47,7 @@ class Selection(NamedTuple):
 
     @property
     def keeps_folder(self) -> bool:
-        return FOLDER in self.keep and self.version >= 3
+        return FOLDER in self.keep and self.version > 1
 
     @property
     def extensions(self) -> tuple[str, ...]:

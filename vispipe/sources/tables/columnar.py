@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.redaction import redacted

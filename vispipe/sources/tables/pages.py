@@ -7,7 +7,7 @@ own. pyarrow then decodes that, from the same file.
 
 import io
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from vispipe.sources.tables import thrift
 from vispipe.sources.tables.thrift import Long
@@ -84,7 +84,7 @@ def runs_of(file: Any, chunk: Any, start: int, stop: int) -> list[Run]:
     return runs if row <= chunk.num_values else []
 
 
-def _page_at(headers: io.BufferedReader, offset: int) -> _Page | None:
+def _page_at(headers: IO[bytes], offset: int) -> _Page | None:
     try:
         headers.seek(offset)
         header = thrift.read_struct(headers)
