@@ -18,6 +18,7 @@ from vispipe.importers import files, live
 from vispipe.models import huggingface, timm, trial
 from vispipe.models.libraries import failing_as, quietly, require
 from vispipe.models.network import Network, is_of_timm
+from vispipe.models.origins import ORIGINS, Origin
 from vispipe.models.tasks import table
 from vispipe.models.tasks.options import Options
 from vispipe.models.tasks.table import Task
@@ -111,7 +112,16 @@ def attach(
             with quietly(), failing_as("it fails on a test image"):
                 function(batch)
     with Pipeline(config, device, **limits) as preprocessing:
-        return Attached(preprocessing.then(function), network, model.task, options)
+        pipeline = preprocessing.then(function)
+    settings = getattr(network.module, "config", None)
+    ORIGINS[pipeline] = Origin(
+        importers.name_of(source),
+        model.task.name,
+        options,
+        getattr(settings, "problem_type", None),
+        len(network.classes.names),
+    )
+    return Attached(pipeline, network, model.task, options)
 
 
 def check_limits(limits: Mapping[str, Any]) -> None:

@@ -48,7 +48,7 @@ def _best(logits: Any, problem: str | None, classes: Classes, options: Options) 
             f"to classify, the model must give [images, classes], not {shape_text(values.shape)}"
         )
     values = values.reshape(values.shape[:2])
-    scores = _activation(problem, values.shape[1])(values)
+    scores = _ACTIVATIONS[activation_name(problem, values.shape[1])](values)
     count = min(options.top_k, scores.shape[1])
     # A stable sort is quick once all but the best are equal.
     lowest = np.partition(scores, -count, axis=1)[:, -count, None]
@@ -60,13 +60,13 @@ def _best(logits: Any, problem: str | None, classes: Classes, options: Options) 
     return outputs
 
 
-def _activation(problem: str | None, class_count: int) -> Callable[[Array], Array]:
+def activation_name(problem: str | None, class_count: int) -> str:
     """Return the function that the pipeline of transformers applies for a `problem_type`."""
     if problem == "regression":
-        return np.asarray
+        return "none"
     if problem == "multi_label_classification" or class_count == 1:
-        return _sigmoid
-    return _softmax
+        return "sigmoid"
+    return "softmax"
 
 
 def _sigmoid(logits: Array) -> Array:
@@ -78,3 +78,10 @@ def _softmax(logits: Array) -> Array:
     with np.errstate(invalid="ignore"):  # a model in f16 may give infinity
         powers = np.exp(logits - logits.max(axis=1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": np.asarray,
+    "sigmoid": _sigmoid,
+    "softmax": _softmax,
+}
