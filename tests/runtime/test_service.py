@@ -6,8 +6,6 @@ import multiprocessing
 import pickle
 import queue
 import resource
-import socket
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +15,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import (
-    ROOT,
     SAMPLES,
     assert_same_bits,
     encode,
     jpeg_maker,
-    needs_hub,
     noise,
     on_cpu,
     pixel_config,
@@ -330,38 +326,6 @@ def test_soak(build):
     if build.name in ("shim", "cuda"):
         assert routes >= {"cpu: another format", *(decoder.route for decoder in DECODERS.values())}
     assert (np.subtract(memory[-1], memory[0]) < 48 << 20).all(), memory
-
-
-def test_the_example_service():
-    needs_hub("microsoft/resnet-50")
-    httpx = pytest.importorskip("httpx")
-    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
-        pytest.importorskip(module)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [
-            sys.executable,
-            "-m",
-            "uvicorn",
-            "examples.service:app",
-            "--fd",
-            str(listener.fileno()),
-        ]
-        server = subprocess.Popen(command, cwd=ROOT, pass_fds=[listener.fileno()])
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    try:
-        with httpx.Client(base_url=address, timeout=240, trust_env=False) as client:
-            good = client.post(
-                "/classify", files={"image": (ROOT / "sample_images/coffee.jpg").read_bytes()}
-            )
-            bad = client.post("/classify", files={"image": b"<html>"})
-            metrics = client.get("/metrics").text
-    finally:
-        server.terminate()
-        server.wait()
-    assert (good.status_code, good.json()["label"]) == (200, "espresso")
-    assert (bad.status_code, "not an image" in bad.json()["detail"]) == (422, True)
-    assert "vispipe_succeeded_total 1.0" in metrics
-    assert 'vispipe_errors_total{cause="not an image in a known format"} 1.0' in metrics
 
 
 def test_each_request_has_its_own_per_call_tensors(build):

@@ -1,0 +1,151 @@
+"""`vispipe serve` as a process: its address, its start and its end."""
+
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from support import child_environment
+from support.http_servers import PATIENCE, Client, plain, reply_on, until
+
+from vispipe.server import command
+
+MODULE = """
+import os, time
+
+def wait_while(name):
+    while os.path.exists(name):
+        open(f"{name}.seen", "w").close()
+        time.sleep(0.01)
+
+def logits(batch):
+    wait_while("running")
+    return batch["pixel_values"][:, 0].reshape(-1, 24) / 100
+
+def broken(batch):
+    raise ValueError("no such layer")
+
+wait_while("loading")
+"""
+CONFIG = 'stages = [{ op = "resize", size = [8, 8] }]\noutput = { dtype = "f32", layout = "hwc" }'
+OPTIONS = "--config", "small.toml", "--device", "cpu"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("VISPIPE_API_KEY", raising=False)
+    (tmp_path / "served.py").write_text(MODULE)
+    (tmp_path / "small.toml").write_text(CONFIG)
+    return tmp_path
+
+
+@contextmanager
+def started(folder, function, *options):
+    arguments = [sys.executable, "-m", "vispipe", "serve", f"served:{function}", "--port", "0"]
+    with subprocess.Popen(
+        [*arguments, *OPTIONS, *options],
+        cwd=folder,
+        env=child_environment(),
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            first_line = process.stderr.readline()
+            yield process, Client(int(re.search(r"//127\.0\.0\.1:(\d+)", first_line)[1]))
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_it_is_healthy_once_warm_and_finishes_what_it_accepted(folder, stop):
+    file = plain([0, 100, 200])
+    (folder / "running").touch()
+    with started(folder, "logits", "--task", "classify") as (process, server):
+        until((folder / "running.seen").exists)
+        for reply in server.get("/health"), server.post(file):
+            assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        (folder / "running").unlink()
+        until(lambda: server.get("/health").status == 200)
+        assert server.get("/v1/models").json()["data"][0]["id"] == "served:logits"
+        assert len(server.post(file, "/predict?top_k=500&function_to_apply=softmax").json()) == 24
+
+        (folder / "running").touch()
+        uploading = server.send(file[:9], headers={"Content-Length": len(file)})
+        connections = [server.send(file) for _ in range(5)]
+        until(lambda: server.metric("queue_bytes") == 5 * len(file) + 9)
+        process.send_signal(stop)
+        until(lambda: not is_open(server.port))
+        uploading.send(file[9:])
+        (folder / "running").unlink()
+        score = pytest.approx(np.exp(2) / (8 * np.exp([0, 1, 2]).sum()))
+        expected = [{"label": str(number), "score": score} for number in (2, 5, 8, 11, 14)]
+        assert [reply_on(x).json() for x in [*connections, uploading]] == [expected] * 6
+        assert process.wait(PATIENCE) == 0
+        assert process.stderr.read() == f"serving served:logits on cpu at {server.url}\n"
+
+
+def is_open(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.mark.parametrize(("phase", "stop"), [("loading", "SIGTERM"), ("running", "SIGINT")])
+def test_a_signal_during_the_start_ends_it_with_0(folder, phase, stop):
+    (folder / phase).touch()
+    with started(folder, "logits") as (process, server):
+        until((folder / f"{phase}.seen").exists)
+        assert server.get("/health").status == 503
+        process.send_signal(getattr(signal, stop))
+        assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+
+
+def test_with_no_task_the_outputs_are_served_as_they_are(folder):
+    with started(folder, "logits", "--max-images", "1") as (process, server):
+        process.stderr.readline()
+        assert server.post(plain(100)).json() == {"output": [1] * 24}
+        assert server.post(json.dumps({"inputs": ["", ""]}).encode()).status == 413
+
+
+def test_a_model_that_fails_its_warm_up_ends_the_command(folder):
+    with started(folder, "broken") as (process, _):
+        assert process.wait(PATIENCE) == 2
+        assert process.stderr.read() == "error: the model fails on a test image: no such layer\n"
+
+
+def test_what_keeps_it_from_starting(folder, cli, monkeypatch):
+    def error(*arguments):
+        code, _, stderr = cli("serve", *arguments, *OPTIONS)
+        assert (code, "Traceback" in stderr) == (2, False)
+        return stderr
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        assert f"cannot listen on port {port} of 127.0.0.1" in error("a:b", "--port", port)
+    assert "cannot be imported" in error("no_such_module:f", "--port", 0)
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert "needs uvicorn; install vispipe's extra [serve]" in error("a:b")
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "0"])
+def test_another_address_needs_a_key_or_the_flag(folder, cli, monkeypatch, host):
+    def listener_on(family, address):  # so that nothing is bound
+        raise command.ConfigError("it would listen")
+
+    def would_listen(*options):
+        _, _, stderr = cli("serve", "a:b", *options)
+        assert "it would listen" in stderr or "set a key in VISPIPE_API_KEY" in stderr
+        return "it would listen" in stderr
+
+    monkeypatch.setattr(command, "listener_on", listener_on)
+    assert all(would_listen("--host", name) for name in ("localhost", "::1", "127.0.0.2"))
+    assert not would_listen("--host", host)
+    assert would_listen("--host", host, "--no-auth")
+    for key, expected in ("", False), (" \n", False), ("key", True):
+        monkeypatch.setenv("VISPIPE_API_KEY", key)
+        assert would_listen("--host", host) == expected
