@@ -17,6 +17,7 @@ from benchmarks import (
     model_share,
     opencv,
     portable,
+    serve,
     service,
     start_up,
     tensors,
@@ -35,6 +36,7 @@ GROUPS = {
         *(video.video, video.video_on_cpu),
         *(video.every_frame, video.every_frame_on_cpu),
         opencv.opencv,
+        *(serve.serve, serve.serve_overhead, serve.serve_memory),
         portable.wgpu,
     )
 }

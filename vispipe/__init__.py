@@ -14,6 +14,7 @@ __all__ = [
     "Pipeline",
     "Planes",
     "accelerate",
+    "asgi_app",
     "frames",
     "load",
     "read",
@@ -26,6 +27,7 @@ _HOMES = {
     "Pipeline": "pipeline",
     "Planes": "inputs.planes",
     "accelerate": "integrations.accelerated",
+    "asgi_app": "server.mounting",
     "frames": "sources.frames",
     "load": "models.loading",
     "read": "sources.reading",
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
     from vispipe.models.loading import load
     from vispipe.pipeline import Pipeline
     from vispipe.runtime.batch import Batch
+    from vispipe.server.mounting import asgi_app
     from vispipe.sources.frames import frames
     from vispipe.sources.reading import read
 else:

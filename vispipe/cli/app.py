@@ -18,6 +18,7 @@ from vispipe.cli import (
     models,
     preview,
     run,
+    serve,
     setup,
     stats,
     stdio,
@@ -37,6 +38,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(explain.explain)
 app.command("list")(explain.list_)
