@@ -1,0 +1,61 @@
+"""A CLIP vision tower behind LitServe, with its own processor. `benchmarks.serve` starts it.
+
+It takes a file's bytes and writes its JSON in the worker, which spares it FastAPI's slowest parts.
+"""
+
+import io
+import sys
+from typing import Annotated
+
+import litserve
+import msgspec
+import torch
+import transformers
+from fastapi import Body, Response
+from PIL import Image
+
+from vispipe.base.threads import cores
+
+
+class Embedder(litserve.LitAPI):
+    def __init__(self, folder: str, workers: int, batch_size: int, wait: float) -> None:
+        super().__init__(max_batch_size=batch_size, batch_timeout=wait)
+        self.folder = folder
+        self.threads = max(cores() // workers, 1)
+
+    def setup(self, device: str) -> None:
+        torch.set_num_threads(self.threads)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(self.folder)
+        kind = transformers.CLIPVisionModelWithProjection
+        self.model = kind.from_pretrained(self.folder, dtype="auto").to(device)
+
+    def decode_request(self, request: Annotated[bytes, Body()]) -> Image.Image:
+        return Image.open(io.BytesIO(request)).convert("RGB")
+
+    def batch(self, inputs: list[Image.Image]) -> list[Image.Image]:
+        return inputs
+
+    @torch.inference_mode()
+    def predict(self, images):
+        pixels = self.processor(images, return_tensors="pt")["pixel_values"]
+        vectors = self.model(pixels.to(self.model.device, self.model.dtype)).image_embeds.tolist()
+        return vectors if isinstance(images, list) else vectors[0]
+
+    def encode_response(self, output: list[float]) -> Response:
+        return Response(msgspec.json.encode([output]), media_type="application/json")
+
+
+if __name__ == "__main__":
+    folder, device, workers, batch_size, wait, port = sys.argv[1:]
+    api = Embedder(folder, int(workers), int(batch_size), float(wait))
+    server = litserve.LitServer(
+        api, accelerator=device, devices=1, workers_per_device=int(workers), timeout=False
+    )
+    server.run(
+        host="127.0.0.1",
+        port=port,
+        num_api_servers=min(int(workers), 4),
+        log_level="error",
+        generate_client_file=False,
+        timeout_keep_alive=75,
+    )
