@@ -20,9 +20,9 @@ from vispipe.server.bodies import QUICK_BYTES, Content
 from vispipe.server.costs import Costs
 from vispipe.server.keys import Key
 from vispipe.server.limits import Limits
-from vispipe.server.model import Answer, Model
+from vispipe.server.model import Model
 from vispipe.server.refusals import Cause, Refusal, bad_request, of_image
-from vispipe.server.replies import ErrorDetail, to_json
+from vispipe.server.replies import Answer, ErrorDetail, to_json
 from vispipe.server.scheduler import Failure
 from vispipe.server.traffic import Message, Receive, Send, Traffic, Visit
 
@@ -155,9 +155,7 @@ class App:
             return bodies.of_predict(body, content_type, query, form.parameters, max_images)
 
         def write(content: Content, answers: list[Answer]) -> bytes:
-            parts = [
-                to_json(form.reply(x.outputs, content.parameters, model.range)) for x in answers
-            ]
+            parts = [to_json(form.reply(x, content.parameters, model.range)) for x in answers]
             is_list = content.is_list or form.is_always_listed
             return b"[%b]" % b",".join(parts) if is_list else parts[0]
 
@@ -170,7 +168,7 @@ class App:
 
         def write(content: Content, answers: list[Answer]) -> bytes:
             asked = content.parameters
-            vectors = [replies.vector(answer.outputs, asked.dimensions) for answer in answers]
+            vectors = [replies.vector(answer, asked.dimensions) for answer in answers]
             return replies.embeddings(vectors, model.name, asked.encoding_format == "base64")
 
         return await self._infer(request, model, bodies.of_embeddings, write)

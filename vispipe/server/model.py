@@ -3,10 +3,11 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from vispipe.base.dtypes import F32
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.models.libraries import cause_of, failing_as
@@ -16,16 +17,9 @@ from vispipe.models.tasks.options import Options
 from vispipe.pipeline import Pipeline, plan_of
 from vispipe.runtime.batch import Batch, result_of
 from vispipe.server import replies
-from vispipe.server.replies import FORMS, GENERAL, Form, Outputs, Range
+from vispipe.server.replies import FORMS, GENERAL, Answer, Form, Range
 
 _log = logging.getLogger("vispipe")
-
-
-class Answer(NamedTuple):
-    """One image's outputs. The pipeline would search a bare mapping for arrays on a GPU."""
-
-    outputs: Outputs
-    size: int  # about how many values they hold
 
 
 class _Download:
@@ -42,10 +36,14 @@ class _Download:
             self.on_batch(count)
         images: list[dict[str, Any]] = [{} for _ in range(count)]
         size = 0
+        checked = set()
         for name, output in batch.items():
             if not _is_text(output):
                 output = result_of(batch, name).numpy()
             size += _size(output)
+            is_vectors = isinstance(output, np.ndarray) and (output.dtype, output.ndim) == (F32, 2)
+            if is_vectors and np.isfinite(output).all():
+                checked.add(name)
             # An output of the batch as a whole has no splits, and its request has run alone.
             spans = batch.splits.get(name) or [(0, len(output))] * count
             if len(output) != count and not self.on_batch:
@@ -54,7 +52,7 @@ class _Download:
             for outputs, (start, stop) in zip(images, spans, strict=True):
                 is_listed = is_by_piece or stop - start != 1
                 outputs[name] = output[start:stop] if is_listed else output[start]
-        return [Answer(outputs, size // count) for outputs in images]
+        return [Answer(outputs, size // count, checked) for outputs in images]
 
 
 def _is_text(output: Any) -> bool:
@@ -97,14 +95,14 @@ class Model:
         self.pipeline = pipeline.then(self.download)
         try:
             with failing_as("the model fails on a test image"):
-                if (outputs := self._warm_up()) is not None:
-                    self._learn(outputs, origin)
+                if (answer := self._warm_up()) is not None:
+                    self._learn(answer, origin)
         except BaseException:
             self.pipeline.close()
             raise
 
-    def _warm_up(self) -> Outputs | None:
-        """Run a test image on the threads that will serve, and return its outputs if it has any."""
+    def _warm_up(self) -> Answer | None:
+        """Run a test image on the threads that will serve, and return its answer if it has one."""
         self.pipeline.warmup()
         file = synthetic_jpeg()
         try:
@@ -113,7 +111,7 @@ class Model:
             future = self.pipeline.submit(file)
             future.exception()
             self.seconds_alone = time.perf_counter() - start
-            return answer_of(future.result()).outputs
+            return answer_of(future.result())
         except Exception as error:
             # Where the shapes follow the image's, a model may rightly refuse this one's.
             collation = self.plan.collation
@@ -122,21 +120,21 @@ class Model:
             _log.warning("the model is not warmed up, as a test image fails: %s", cause_of(error))
             return None
 
-    def _learn(self, outputs: Outputs, origin: Origin | None) -> None:
+    def _learn(self, answer: Answer, origin: Origin | None) -> None:
         """Find what the outputs of a test image can answer, and check that they make a reply."""
-        fitting = [form for form in FORMS.values() if self._fits(form, outputs)]
+        fitting = [form for form in FORMS.values() if self._fits(form, answer)]
         self.embeds |= FORMS["embed"] in fitting
         if origin is None:
-            self.form = next((x for x in fitting if x.outputs == outputs.keys()), GENERAL)
+            self.form = next((x for x in fitting if x.outputs == answer.outputs.keys()), GENERAL)
         elif origin.task == "classify":
-            class_count = origin.class_count or len(outputs["labels"])
+            class_count = origin.class_count or len(answer.outputs["labels"])
             activation = classify.activation_name(origin.problem_type, class_count)
             self.range = self.range._replace(activation=activation)
-        replies.to_json(self.form.reply(outputs, self.form.parameters(), self.range))
+        replies.to_json(self.form.reply(answer, self.form.parameters(), self.range))
 
-    def _fits(self, form: Form, outputs: Outputs) -> bool:
+    def _fits(self, form: Form, answer: Answer) -> bool:
         try:
-            form.reply(outputs, form.parameters(), self.range)
+            form.reply(answer, form.parameters(), self.range)
         except (Error, LookupError, TypeError, ValueError):
             return False
         return True

@@ -1,6 +1,6 @@
 """The replies. That of /predict comes from a table by task, with a general form for any other."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -11,8 +11,17 @@ from vispipe.base.errors import Error, quoted, shape_text
 from vispipe.inputs import arrays
 from vispipe.server.refusals import bad_request
 
-Outputs = Mapping[str, Any]  # one image's entries, by the name of the output
 _MAX_LISTED_AT_ONCE = 1 << 16
+
+
+class Answer(NamedTuple):
+    """What the model has made of one image."""
+
+    outputs: Mapping[str, Any]  # its entries on the host, by the name of the output
+    size: int  # about how many values they hold
+    # The outputs that are finite f32 in its whole batch. To look at each image's costs a tenth of a
+    # request, since NumPy lets go of the GIL for it.
+    checked: Set[str]
 
 
 class Range(NamedTuple):
@@ -68,22 +77,22 @@ class Detection(Label):
     box: Box
 
 
-def _labels(outputs: Outputs, asked: ClassifyParameters, allowed: Range) -> list[Label]:
+def _labels(answer: Answer, asked: ClassifyParameters, allowed: Range) -> list[Label]:
     if asked.function_to_apply not in (None, allowed.activation):
         applied = quoted(allowed.activation) if allowed.activation else "a function of its own"
         raise bad_request(f"function_to_apply cannot be changed: this model applies {applied}")
     count = asked.top_k or allowed.top_k
-    labels = outputs["labels"]
+    labels = answer.outputs["labels"]
     if count and count > len(labels) == allowed.max_top_k:
         raise bad_request(f"top_k is {count:,}, but this server gives at most {len(labels)}")
-    scores = _finite(outputs["scores"], "scores")
+    scores = _finite(answer, "scores")
     best = (-scores).argsort(kind="stable")[:count].tolist()
-    return [Label(_text(labels, number), scores.item(number)) for number in best]
+    return [Label(str(labels[number]), scores.item(number)) for number in best]
 
 
-def _detections(outputs: Outputs, asked: DetectParameters, allowed: Range) -> list[Detection]:
+def _detections(answer: Answer, asked: DetectParameters, allowed: Range) -> list[Detection]:
     threshold = allowed.threshold if asked.threshold is None else asked.threshold
-    scores = _finite(outputs["scores"], "scores")
+    scores = _finite(answer, "scores")
     kept = np.arange(len(scores))
     if threshold is not None:
         if threshold < allowed.min_threshold:
@@ -92,46 +101,42 @@ def _detections(outputs: Outputs, asked: DetectParameters, allowed: Range) -> li
                 f"above {allowed.min_threshold}"
             )
         kept = kept[scores > threshold]
-    boxes = np.asarray(outputs["boxes"]).reshape(len(scores), 4)[kept]
-    corners = _finite(boxes, "boxes", axes=2).tolist()
+    labels = answer.outputs["labels"]
+    corners = _finite(answer, "boxes", axes=2)[kept].tolist() if len(kept) else []
     return [
-        Detection(_text(outputs["labels"], number), scores.item(number), Box(*map(int, box)))
+        Detection(str(labels[number]), scores.item(number), Box(*map(int, box)))
         for number, box in zip(kept.tolist(), corners, strict=True)
     ]
 
 
-def vector(outputs: Outputs, dimensions: int | None) -> Array:
+def vector(answer: Answer, dimensions: int | None) -> Array:
     """Return an image's embedding, f32 [features]."""
-    embedding = _finite(outputs["embedding"], "embedding")
+    embedding = _finite(answer, "embedding")
     if dimensions not in (None, len(embedding)):
         # Only a model that was trained for it keeps its meaning in a part of its vector.
         raise bad_request(f"dimensions cannot be changed: this model gives {len(embedding):,}")
     return embedding
 
 
-def _embedding(outputs: Outputs, asked: EmbedParameters, allowed: Range) -> Any:
-    embedding = vector(outputs, asked.dimensions)
+def _embedding(answer: Answer, asked: EmbedParameters, allowed: Range) -> Any:
+    embedding = vector(answer, asked.dimensions)
     if asked.normalize:
         embedding = embedding / (np.linalg.norm(embedding.astype(float)) or 1)
     return embedding.tolist()
 
 
-def _general(outputs: Outputs, asked: Parameters, allowed: Range) -> Outputs:
-    return outputs
+def _general(answer: Answer, asked: Parameters, allowed: Range) -> Any:
+    return answer.outputs
 
 
-def _finite(values: Any, name: str, axes: int = 1) -> Array:
+def _finite(answer: Answer, name: str, axes: int = 1) -> Array:
     """Return an entry as f32. A null in place of one of its numbers would only break clients."""
-    array = np.asarray(values, F32)
+    array = np.asarray(answer.outputs[name], F32)
     if array.ndim != axes:
         raise Error(f"the output {name!r} has the shape {shape_text(array.shape)} for one image")
-    if not np.isfinite(array).all():
+    if name not in answer.checked and not np.isfinite(array).all():
         raise Error(f"the output {name!r} holds NaN or infinity")
     return array
-
-
-def _text(labels: Any, number: int) -> str:
-    return str(labels[number])
 
 
 class Form(NamedTuple):
@@ -139,7 +144,7 @@ class Form(NamedTuple):
 
     outputs: frozenset[str]  # by which a user's own function is known to do the task
     parameters: type[Parameters]
-    reply: Callable[[Outputs, Any, Range], Any]
+    reply: Callable[[Answer, Any, Range], Any]
     reply_type: Any  # for the OpenAPI page
     is_always_listed: bool = False  # whether a lone image's reply stands in a list too
 

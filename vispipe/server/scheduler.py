@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from vispipe.base.errors import Error
 from vispipe.runtime.batch import Batch
-from vispipe.server.model import Answer, Model, answer_of
+from vispipe.server.model import Model, answer_of
 from vispipe.server.refusals import Cause, Refusal
+from vispipe.server.replies import Answer
 
 # A map has a number for each pixel of its image, however small the file is.
 MAX_REPLY_VALUES = 1 << 27
