@@ -36,12 +36,11 @@ GROUPS = {
         *(video.video, video.video_on_cpu),
         *(video.every_frame, video.every_frame_on_cpu),
         opencv.opencv,
-        *(serve.serve, serve.serve_overhead, serve.serve_memory),
         portable.wgpu,
     )
 }
 # These take a `Setup`, where the others take only its folder.
-TRAFFIC = traffic.GROUPS | model_share.GROUPS
+TRAFFIC = traffic.GROUPS | model_share.GROUPS | serve.GROUPS
 NAMES = [*GROUPS, *TRAFFIC]
 WITHOUT_GPU = ["cpu", "boxes_on_cpu", "video_on_cpu", "every_frame_on_cpu", "opencv"]
 

@@ -22,15 +22,15 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks import workloads
+from benchmarks import traffic_files, workloads
 from benchmarks.http_clients import Load, arriving, request, waiting
 from benchmarks.measure import Row, require
+from benchmarks.traffic_files import Setup
 from vispipe.base.threads import cores
 
 _RATE = "requests/s"
 _CLIENTS = 64
-_SECONDS, _TRIAL_SECONDS = 10, 4
-_WORKLOADS = ("web", "tail")
+_LONG_SECONDS, _SHORT_SECONDS = 10, 4
 _START_SECONDS = 600
 _TRIVIAL_MODEL = """
 import pathlib, threading
@@ -138,20 +138,24 @@ def _answered(server: Server, requests: list[bytes], clients: int, seconds: floa
     return load
 
 
-def serve(photos: Path) -> Iterator[Row]:
+def serve(setup: Setup) -> Iterator[Row]:
     """ViT-B/32, in f16 on a GPU. Each of the peer's figures is its best in any setting."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    files = {name: workloads.build(photos, name) for name in _WORKLOADS}
-    requests = {name: list(map(request, files[name])) for name in _WORKLOADS}
-    checked = [file for name in _WORKLOADS for file in files[name][:4]]
+    files = {
+        "web": workloads.build(setup.folder, "web"),
+        "tail": traffic_files.build(setup, "tail"),
+    }
+    requests = {name: list(map(request, files[name])) for name in files}
+    long, short = setup.scaled(_LONG_SECONDS), setup.scaled(_SHORT_SECONDS)
+    checked = [file for name in files for file in files[name][:4]]
 
     def measured(server: Server) -> dict[tuple[str, int], Load]:
         _check(server, checked, expected)
-        _answered(server, requests[_WORKLOADS[-1]], _CLIENTS, _TRIAL_SECONDS)  # a warm-up
+        _answered(server, requests["tail"], _CLIENTS, short)  # a warm-up
         return {
             (name, clients): _answered(server, requests[name], clients, seconds)
-            for name in _WORKLOADS
-            for clients, seconds in ((_CLIENTS, _SECONDS), (1, _TRIAL_SECONDS))
+            for name in files
+            for clients, seconds in ((_CLIENTS, long), (1, short))
         }
 
     with tempfile.TemporaryDirectory() as folder:
@@ -159,7 +163,7 @@ def serve(photos: Path) -> Iterator[Row]:
         with _running(["vispipe", "serve", folder, "--device", device, "--port"]) as server:
             ours = measured(server)
             rate = 2 * ours["web", _CLIENTS].rate
-            overload = arriving(server.port, requests["web"], rate, 2 * _SECONDS)
+            overload = arriving(server.port, requests["web"], rate, 2 * long)
         theirs = {}
         for setting in _settings(device) if find_spec("litserve") else ():
             with _running(["benchmarks.litserve_peer", folder, device, *setting]) as server:
@@ -177,10 +181,10 @@ def serve(photos: Path) -> Iterator[Row]:
     require(set(overload.statuses) <= {200, 429}, "a request under overload has failed")
     label = f"web, {rate:,.0f} sent a second"
     yield Row(f"{label}, answered", _RATE, overload.rate)
-    yield Row(f"{label}, p99 of those", "ms", overload.milliseconds(99))
+    yield Row(f"{label}, p99 of answers", "ms", overload.milliseconds(99))
     yield Row(f"{label}, refused", "%", 100 * np.mean(overload.statuses == 429))
     if 429 in overload.statuses:
-        yield Row(f"{label}, p99 of those", "ms", overload.milliseconds(99, 429))
+        yield Row(f"{label}, p99 of refusals", "ms", overload.milliseconds(99, 429))
 
 
 @contextmanager
@@ -195,9 +199,7 @@ def _trivial() -> Iterator[tuple[Server, Path]]:
 
 
 def _tiny_jpeg(padding: int = 0, size: tuple[int, int] = (16, 16)) -> bytes:
-    file = io.BytesIO()
-    Image.new("RGB", size, "teal").save(file, "JPEG", icc_profile=bytes(padding))
-    return file.getvalue()
+    return workloads.saved(Image.new("RGB", size, "teal"), icc_profile=bytes(padding))
 
 
 def _cpu_seconds(task: Path) -> float:
@@ -205,7 +207,7 @@ def _cpu_seconds(task: Path) -> float:
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
-def serve_overhead(photos: Path) -> Iterator[Row]:
+def serve_overhead(setup: Setup) -> Iterator[Row]:
     """CPU time for a request whose image and model cost next to nothing, from 64 clients."""
     file = _tiny_jpeg(150_000)
     embeddings = {"input": base64.b64encode(file).decode(), "encoding_format": "base64"}
@@ -222,14 +224,14 @@ def serve_overhead(photos: Path) -> Iterator[Row]:
         tasks = {"event loop": loop, "whole server": Path(f"/proc/{server.process}")}
         for case, data in cases.items():
             before = {name: _cpu_seconds(task) for name, task in tasks.items()}
-            count = len(_answered(server, [data], _CLIENTS, _TRIAL_SECONDS).statuses)
+            count = len(_answered(server, [data], _CLIENTS, _SHORT_SECONDS).statuses)
             for name, task in tasks.items():
                 yield Row(
                     f"{case}, {name}", "µs", 1e6 * (_cpu_seconds(task) - before[name]) / count
                 )
 
 
-def serve_memory(photos: Path) -> Iterator[Row]:
+def serve_memory(setup: Setup) -> Iterator[Row]:
     """The resident memory in the course of 100,000 requests, a tenth of them bad."""
     good = [_tiny_jpeg(size=(16 + number, 16)) for number in range(45)]
     bad = [b"", b"<html>", good[0][:200], good[0][:-20], b'{"inputs": "a cat"}']
@@ -241,3 +243,6 @@ def serve_memory(photos: Path) -> Iterator[Row]:
             require(np.allclose(shares, [0.9, 0.1]), f"{shares} are good and bad")
             pages = int(Path(f"/proc/{server.process}/statm").read_text().split()[1])
             yield Row(f"after {done:,} requests", "MB", pages * os.sysconf("SC_PAGESIZE") / 1e6)
+
+
+GROUPS = {group.__name__: group for group in (serve, serve_overhead, serve_memory)}

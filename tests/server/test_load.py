@@ -217,6 +217,7 @@ def test_the_limits_on_one_request():
         too_many = 413, "a request may have at most 2 images"
         assert server.post({"inputs": [text(FILE)] * 3}).error == too_many
         assert server.post({"input": [[]] * 400_000}, "/v1/embeddings").error == too_many
+        assert server.post({"input": [""] * 9000}, "/v1/embeddings").error == too_many
         part = b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n%b\r\n' % FILE
         form = {"Content-Type": "multipart/form-data; boundary=b"}
         assert server.post(part * 3 + b"--b--", headers=form).error == too_many

@@ -123,6 +123,22 @@ def test_large_bodies_give_the_same(server):
     assert httpx.post(f"{server.url}/predict", files={"file": file}).json() == expected
 
 
+def test_long_strings_are_read_as_a_json_parser_reads_them(server):
+    padded = [file + np.random.default_rng(0).bytes(1000) for file in FILES]
+    texts = [uri(padded[0]), text(FILES[1]), base64.encodebytes(padded[1]).decode()]
+    body = {"user": 'a "quoted" ' + "x" * 300 + '"y' * 3 + "z" * 300 + "\\", "input": texts}
+    usual = json.dumps(body)
+    for written in (
+        usual,
+        json.dumps(body, indent=300),
+        usual.replace("/", r"\/"),
+        usual.replace("+", r"\u002B").replace("=", r"\u003d"),
+    ):
+        reply = server.post(written.encode(), "/v1/embeddings").json()
+        assert [entry["embedding"] for entry in reply["data"]] == [RED, GREY, GREY]
+    assert server.post({"inputs": [texts[0], "<long text 0>"]}).error[1].startswith("image 1: ")
+
+
 def test_feature_extraction(server):
     client = hub.InferenceClient(f"{server.url}/predict", token="x")
     assert client.feature_extraction(URIS[0]).tolist() == [RED]

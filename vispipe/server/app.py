@@ -218,6 +218,8 @@ class App:
         self, read: Callable[[bytes, int], Content], body: bytes, max_images: int
     ) -> tuple[Content, list[int] | None]:
         content = read(body, max_images)
+        if not content.files:
+            raise bad_request("the request has no image")
         return content, self._costs.quickly(content.files)
 
     def _traffic_here(self, model: Model) -> Traffic:

@@ -4,32 +4,26 @@ Text is only ever decoded as base64, so nothing that a client writes can name a 
 """
 
 import re
-from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
-import pybase64
 from python_multipart import MultipartParser
 from python_multipart.multipart import parse_options_header
 
 from vispipe.base.errors import shortened
-from vispipe.server.refusals import Cause, Refusal, bad_request, of_image
+from vispipe.server.inline_files import IMAGES_ONLY, InlineFiles
+from vispipe.server.refusals import Cause, bad_request, of_image, too_many_images
 from vispipe.server.replies import EmbedParameters, Parameters
 
 T = TypeVar("T")
 # The event loop itself parses a body of up to this size. A larger one is read in such parts.
 QUICK_BYTES = 1 << 19
-_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s{0,256}(\{)\s{0,256}["}]')
-_DATA_URI = re.compile(r"data:[^,]{0,256};base64,", re.IGNORECASE)
-_URL = re.compile(r"[a-z][a-z0-9+.-]{1,31}://", re.IGNORECASE)
-_WHITE_SPACE = dict.fromkeys(b" \t\r\n")
-_MAX_VALUES_AN_IMAGE = 32  # in JSON
+_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s{0,4096}(\{)\s{0,4096}["}]')
 _MAX_FIELDS = 32  # of a form or a query, beside its files
 _MAX_FIELD_BYTES = 4096
 _FILE_FIELDS = ("file", "files", "image", "images", "inputs")
 _MAX_MESSAGE = 300
-_IMAGES_ONLY = "this server takes only images, as data URIs or base64"
 
 
 class Content(NamedTuple):
@@ -96,10 +90,11 @@ def of_predict(
     values: dict[str, Any] = {}
     is_list = False
     if start := _JSON.match(body):
-        request = _json(body, start, PredictBody, max_images)
+        inline = InlineFiles(body, start.start(1), max_images)
+        request = _decoded(inline.json, PredictBody)
         is_list = not isinstance(request.inputs, str)
         images = [request.inputs] if isinstance(request.inputs, str) else request.inputs
-        files = _files(images, max_images)
+        files = inline.files(images)
         values = {name: getattr(request, name) for name in EmbedParameters.__struct_fields__}
         values |= request.parameters or {}
     elif boundary := _boundary(body, content_type):
@@ -127,15 +122,16 @@ def of_embeddings(body: bytes, max_images: int) -> Content:
     start = _JSON.match(body)
     if not start:
         raise bad_request("the body must be a JSON object")
-    request = _json(body, start, EmbeddingsBody, max_images)
+    inline = InlineFiles(body, start.start(1), max_images)
+    request = _decoded(inline.json, EmbeddingsBody)
     if request.input and request.messages:
         raise bad_request("give `input` or `messages`, not both")
     given = request.input or request.messages or []
     entries: list[Any] = given if isinstance(given, list) else [given]
     if entries and all(isinstance(entry, Entry) and entry.role for entry in entries):
         entries = [entries]  # these are the messages of one conversation
-    files = _files([_image_in(entry, index) for index, entry in enumerate(entries)], max_images)
-    return Content(files, msgspec.structs.replace(request, input=None, messages=None), True)
+    files = inline.files([_image_in(entry, index) for index, entry in enumerate(entries)])
+    return Content(files, request, True)
 
 
 def _image_in(entry: str | Entry | list[Entry], index: int) -> str:
@@ -146,7 +142,7 @@ def _image_in(entry: str | Entry | list[Entry], index: int) -> str:
     for message in entry if isinstance(entry, list) else [entry]:
         parts = message.content or []
         if message.text or isinstance(parts, str) or any(part.text for part in parts):
-            raise of_image(Cause.BAD_REQUEST, index, f"it has text, but {_IMAGES_ONLY}")
+            raise of_image(Cause.BAD_REQUEST, index, f"it has text, but {IMAGES_ONLY}")
         urls = [message.image, *(part.image_url for part in parts)]
         images += [url.url if isinstance(url, ImageUrl) else url for url in urls if url]
     if len(images) != 1:
@@ -155,19 +151,7 @@ def _image_in(entry: str | Entry | list[Entry], index: int) -> str:
     return images[0]
 
 
-def _json(body: bytes, start: re.Match[bytes], kind: type[T], max_images: int) -> T:
-    if len(body) > QUICK_BYTES:
-        # As objects, many small values would take tens of times their bytes.
-        values = 0
-        for offset in range(0, len(body), QUICK_BYTES):
-            part = body[offset : offset + QUICK_BYTES]
-            values += sum(part.count(mark) for mark in (b",", b"[", b"{") if mark in part)
-            if values > _MAX_VALUES_AN_IMAGE * (max_images + _MAX_FIELDS):
-                raise _too_many(max_images)
-    return _decoded(memoryview(body)[start.start(1) :], kind)
-
-
-def _decoded(text: memoryview | str, kind: type[T]) -> T:
+def _decoded(text: bytes | str, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(text, type=kind)
     except msgspec.ValidationError as error:
@@ -179,32 +163,6 @@ def _decoded(text: memoryview | str, kind: type[T]) -> T:
 def _said(error: Exception) -> str:
     """Return a parser's message, which may quote a name of any length."""
     return shortened(str(error)[: 4 * _MAX_MESSAGE], _MAX_MESSAGE)
-
-
-def _too_many(max_images: int) -> Refusal:
-    return Refusal(Cause.TOO_MANY_IMAGES, f"a request may have at most {max_images:,} images")
-
-
-def _files(texts: Sequence[str], max_images: int) -> list[bytes]:
-    if not texts:
-        raise bad_request("the request has no image")
-    if len(texts) > max_images:
-        raise _too_many(max_images)
-    return [_file(text, index) for index, text in enumerate(texts)]
-
-
-def _file(text: str, index: int) -> bytes:
-    if _URL.match(text):
-        cause = f"it is a URL, which is never fetched; {_IMAGES_ONLY}"
-        raise of_image(Cause.BAD_REQUEST, index, cause)
-    if prefix := _DATA_URI.match(text):
-        text = text[prefix.end() :]
-    if "\n" in text:  # the command base64 breaks its lines
-        text = text.translate(_WHITE_SPACE)
-    try:
-        return pybase64.b64decode(text, validate=True)
-    except ValueError:
-        raise of_image(Cause.BAD_REQUEST, index, f"it is not base64; {_IMAGES_ONLY}") from None
 
 
 def _query(query: bytes) -> dict[str, Any]:
@@ -253,8 +211,6 @@ class _Form:
             raise bad_request(f"the multipart body is not valid: {_said(error)}") from None
         if not self._is_whole:
             raise bad_request("the multipart body ends before its last boundary")
-        if not self.files:
-            raise bad_request("the request has no image")
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
         self._header += data[start:end]
@@ -284,7 +240,7 @@ class _Form:
         elif content:  # a browser also sends the fields that were left empty
             self.fields[name] = content.decode(errors="replace")
         if len(self.files) > self._max_images:
-            raise _too_many(self._max_images)
+            raise too_many_images(self._max_images)
         if self._parts > self._max_images + _MAX_FIELDS:
             raise ValueError("it has too many fields")
 

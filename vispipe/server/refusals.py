@@ -44,3 +44,7 @@ def bad_request(message: str) -> Refusal:
 
 def of_image(cause: Cause, index: int, message: str) -> Refusal:
     return Refusal(cause, f"image {index}: {message}")
+
+
+def too_many_images(limit: int) -> Refusal:
+    return Refusal(Cause.TOO_MANY_IMAGES, f"a request may have at most {limit:,} images")
