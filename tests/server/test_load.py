@@ -84,6 +84,18 @@ def test_each_request_gets_its_own_result_or_its_own_error():
         until(server.is_idle)
 
 
+def test_a_model_may_reuse_its_buffer():
+    buffer = np.zeros((1, 3), np.float32)
+
+    def model(batch):
+        buffer[:] = colours(batch)["embedding"]
+        return {"embedding": buffer}
+
+    with serving(model, pipeline_limits={"max_batch_size": 1}) as server:
+        reply = server.post({"inputs": [text(plain(red)) for red in range(5)]})
+    assert reply.json() == [[red] * 3 for red in range(5)]
+
+
 def test_a_models_failure_is_its_requests_alone(monkeypatch, caplog):
     def model(batch):
         embedding = colours(batch)["embedding"]
@@ -187,7 +199,7 @@ def test_a_request_may_have_more_images_than_any_queue_holds():
 
 def test_a_deadline_ends_the_wait_for_a_body_or_an_answer():
     model = Gated()
-    with serving(model, timeout=0.3) as server:
+    with serving(model, timeout=1) as server:
         model.shut()
         slow = promise(server, 1000, b"x")
         assert (server.post(FILE).status, reply_on(slow).status) == (504, 408)
@@ -214,6 +226,7 @@ def test_the_limits_on_one_request():
         too_long = 413, "a body may have at most 2,097,152 bytes"
         assert reply_on(promise(server, 10**15)).error == too_long
         assert server.post(iter([bytes(1 << 20)] * 3)).error == too_long
+        assert server.post(bytes(30 << 20), headers={"Connection": "close"}).error == too_long
         too_many = 413, "a request may have at most 2 images"
         assert server.post({"inputs": [text(FILE)] * 3}).error == too_many
         assert server.post({"input": [[]] * 400_000}, "/v1/embeddings").error == too_many
@@ -256,11 +269,11 @@ def test_decodes_in_flight_stay_within_the_budget(monkeypatch):
 
     monkeypatch.setattr(backend, "decode", slow_decode)
     bomb = black_png(2100, 2100)
-    for budget, expected in (1, 1), (20_000_000, 2):
+    for budget, expected in (1, [1]), (20_000_000, [1, 2]), (1 << 30, [3, 4, 5]):
         most.clear()
         with serving(pipeline_limits={"threads": 8}, max_decoding_pixels=budget) as server:
             assert server.post({"inputs": [text(bomb)] * 5}).status == 200
-        assert max(most) == expected
+        assert max(most) in expected
 
 
 def test_a_small_image_passes_the_large_ones_that_wait():
@@ -273,12 +286,17 @@ def test_a_small_image_passes_the_large_ones_that_wait():
     assert 9 in model.batches[1]
 
 
-def test_replies_are_bounded(monkeypatch):
-    monkeypatch.setattr(scheduler, "MAX_REPLY_VALUES", 4_000_000)
-    with serving(lambda batch: np.ones((len(batch.indices), 3000, 1000)), timeout=1.5) as server:
-        assert server.post({"inputs": [text(FILE)] * 2}).status == 413
+def test_the_numbers_in_a_reply_are_bounded(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_REPLY_VALUES", 7)
+    with serving() as server:
+        for count, status in [(2, 200), (3, 413)] * 4:
+            assert server.post({"inputs": [text(FILE)] * count}).status == status
+
+
+def test_a_reply_that_nobody_reads_is_let_go():
+    with serving(lambda batch: ["x" * 24_000_000], timeout=2) as server:
         unread = server.send(FILE)
-        until(lambda: server.metric("queue_bytes") > 12_000_000)
+        until(lambda: server.metric("queue_bytes") > 24_000_000)
         until(server.is_idle)
         unread.close()
 

@@ -61,8 +61,7 @@ def started(folder, function, *options):
             process.kill()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_it_is_healthy_once_warm_and_finishes_what_it_accepted(folder, stop):
+def test_it_is_healthy_once_warm_and_finishes_what_it_accepted(folder):
     file = plain([0, 100, 200])
     (folder / "running").touch()
     with started(folder, "logits", "--task", "classify") as (process, server):
@@ -78,7 +77,7 @@ def test_it_is_healthy_once_warm_and_finishes_what_it_accepted(folder, stop):
         uploading = server.send(file[:9], headers={"Content-Length": len(file)})
         connections = [server.send(file) for _ in range(5)]
         until(lambda: server.metric("queue_bytes") == 5 * len(file) + 9)
-        process.send_signal(stop)
+        process.terminate()
         until(lambda: not is_open(server.port))
         uploading.send(file[9:])
         (folder / "running").unlink()
@@ -109,6 +108,37 @@ def test_with_no_task_the_outputs_are_served_as_they_are(folder):
         process.stderr.readline()
         assert server.post(plain(100)).json() == {"output": [1] * 24}
         assert server.post(json.dumps({"inputs": ["", ""]}).encode()).status == 413
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(PATIENCE), process.stderr.read()) == (0, "")
+
+
+def test_a_mounted_app_finishes_its_requests_and_lets_its_process_end(folder):
+    code = """
+import socket, served, starlette.applications, uvicorn, vispipe
+app = starlette.applications.Starlette()
+app.mount("/vision", vispipe.asgi_app(vispipe.Pipeline("small.toml", "cpu").then(served.logits)))
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+try:
+    uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
+except KeyboardInterrupt:
+    pass
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", code], cwd=folder, env=child_environment(), stdout=subprocess.PIPE
+    ) as process:
+        try:
+            server = Client(int(process.stdout.readline()), "/vision")
+            (folder / "running").touch()
+            connection = server.send(plain(100))
+            until((folder / "running.seen").exists)
+            process.send_signal(signal.SIGINT)
+            until(lambda: not is_open(server.port))
+            (folder / "running").unlink()
+            assert reply_on(connection).json() == {"output": [1] * 24}
+            assert process.wait(PATIENCE) == 0
+        finally:
+            process.kill()
 
 
 def test_a_model_that_fails_its_warm_up_ends_the_command(folder):

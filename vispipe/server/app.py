@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,13 +31,35 @@ T = TypeVar("T")
 _log = logging.getLogger("vispipe")
 _JSON = b"application/json"
 _QUICK_VALUES = 1 << 14  # the event loop itself writes a reply of so many numbers
+_LINGER_SECONDS = 5
 _PAGES = ("/docs", "/openapi.json")
 
 
-class _Request(NamedTuple):
-    scope: Message
-    headers: dict[bytes, bytes]
-    receive: Receive
+class _Request:
+    def __init__(self, scope: Message, receive: Receive) -> None:
+        self.scope = scope
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self._receive = receive
+        self._is_read = False
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._is_read = not message.get("more_body", False)
+        return message
+
+    @property
+    def would_be_reset(self) -> bool:
+        """Whether its connection closes with the reply, while its client may still be sending."""
+        if self._is_read:
+            return False
+        closes = b"close" in self.headers.get(b"connection", b"").lower()
+        return closes or self.scope.get("http_version") == "1.0"
+
+    async def discard_body(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while not self._is_read:
+                    await self.receive()
 
 
 class _Route(NamedTuple):
@@ -90,7 +113,7 @@ class App:
         start = time.perf_counter()
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         route = self._routes.get(path)
-        request = _Request(scope, dict(scope["headers"]), receive)
+        request = _Request(scope, receive)
         try:
             body = await self._checked(route, path, request).answer(request)
             status = 200
@@ -105,6 +128,10 @@ class App:
         await send({"type": "http.response.start", "status": status, "headers": headers})
         if len(body) > QUICK_BYTES and (traffic := self._traffic.get(asyncio.get_running_loop())):
             await traffic.send_in_parts(body, send)
+        elif request.would_be_reset:  # and many a client would then never read its refusal
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await request.discard_body()
+            await send({"type": "http.response.body", "body": b""})
         else:
             await send({"type": "http.response.body", "body": body})
         if route and "POST" in route.methods:

@@ -54,7 +54,7 @@ class InlineFiles:
         if len(texts) > self._max_images:
             raise too_many_images(self._max_images)
         # Each is taken only once, or a client could multiply a file by repeating its name.
-        strings = [self._strings.pop(text, None) or msgspec.json.encode(text) for text in texts]
+        strings = [self._strings.pop(text, msgspec.json.encode(text)) for text in texts]
         return [_file(string, index) for index, string in enumerate(strings)]
 
 
@@ -75,4 +75,5 @@ def _file(string: bytes | memoryview, index: int) -> bytes:
 
 def _from_base64(text: bytes | memoryview) -> bytes:
     prefix = _DATA_URI.match(text)
-    return pybase64.b64decode(text[prefix.end() :] if prefix else text, validate=True)
+    file: bytes = pybase64.b64decode(text[prefix.end() :] if prefix else text, validate=True)
+    return file

@@ -40,6 +40,8 @@ class _Download:
         for name, output in batch.items():
             if not _is_text(output):
                 output = result_of(batch, name).numpy()
+            if isinstance(output, np.ndarray):
+                output = output.copy()  # a model may write its next batch to the same buffer
             size += _size(output)
             is_vectors = isinstance(output, np.ndarray) and (output.dtype, output.ndim) == (F32, 2)
             if is_vectors and np.isfinite(output).all():
