@@ -60,6 +60,7 @@ def test_the_public_names():
         "Pipeline",
         "Planes",
         "accelerate",
+        "asgi_app",
         "frames",
         "load",
         "read",
