@@ -124,6 +124,12 @@ DEVICE f32 add_term(f32 sum, i32 term, i32 unfused, f32 sample, f32 weight) {
   return term <= unfused ? sum + sample * weight : fmaf(sample, weight, sum);
 }
 
+// Blends the upper samples `a` and `b` and the lower `d` and `e`, by `u` across and `v` down.
+DEVICE f32 four_corners(f32 a, f32 b, f32 d, f32 e, f32 u, f32 v) {
+  const f32 upper = fmaf((1 - v) * (1 - u), a, (1 - v) * u * b);
+  return fmaf(v * u, e, fmaf(v * (1 - u), d, upper));
+}
+
 // One channel of one output, for a view that `has_one_pass`.
 DEVICE f32 one_pass(const FloatSource& from, i64 method, const FilterTaps& y, const FilterTaps& x,
                     i32 c) {
@@ -136,6 +142,5 @@ DEVICE f32 one_pass(const FloatSource& from, i64 method, const FilterTaps& y, co
     const f64 s = floorf(u * 2048 + 0.5f) / 2048, t = floorf(v * 2048 + 0.5f) / 2048;
     return f32(floor((1 - t) * ((1 - s) * a + s * b) + t * ((1 - s) * d + s * e) + 0.5));
   }
-  const f32 upper = fmaf((1 - v) * (1 - u), a, (1 - v) * u * b);
-  return fmaf(v * u, e, fmaf(v * (1 - u), d, upper));
+  return four_corners(a, b, d, e, u, v);
 }

@@ -23,7 +23,9 @@ inline i64 aligned(i64 size, i64 alignment = 16) { return (size + alignment - 1)
   X(cpu_time) X(gpu_time) /* predicted nanoseconds of its decoding that cannot be shared */    \
   X(resized_height) X(resized_width) /* of the first resized image */                          \
   X(resized_count) X(pieces) /* its resized images, and its rows of the batch */               \
-  X(views) X(view_count) /* the address of its ViewRecords */
+  X(views) X(view_count) /* the address of its ViewRecords */                                  \
+  X(sample_type) X(bands) /* the pixel format of kept samples; all else is u8 with 3 bands */  \
+  X(picks) X(resized_type) /* the address of those bands' numbers, and the type once resized */
 
 #define VISPIPE_ENUMERATOR(name) name,
 #define VISPIPE_FIELD(name) i64 name;

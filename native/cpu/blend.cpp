@@ -94,4 +94,12 @@ bool use_vectors([[maybe_unused]] bool wanted) {
 #endif
 }
 
+bool uses_vectors() {
+#ifdef VISPIPE_AVX2
+  return vectors;
+#else
+  return false;
+#endif
+}
+
 }  // namespace vispipe

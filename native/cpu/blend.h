@@ -11,5 +11,6 @@ void blend(const Image& source, const Axis& outer, const Axis& inner, const Imag
 
 // Lets tests choose the portable code. Returns whether the vector code runs from now on.
 bool use_vectors(bool wanted);
+bool uses_vectors();
 
 }  // namespace vispipe

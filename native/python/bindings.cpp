@@ -140,6 +140,7 @@ NB_MODULE(_native, module) {
   bind_probe(module);
   bind_host(module);
   bind_gpu(module);
+  bind_samples(module);
   bind_video(module);
   bind_dlpack(module);
 }

@@ -100,6 +100,7 @@ inline nb::object array_of(const Image& image, std::unique_ptr<u8[]> memory) {
 void bind_probe(nb::module_& module);
 void bind_host(nb::module_& module);
 void bind_gpu(nb::module_& module);
+void bind_samples(nb::module_& module);
 void bind_video(nb::module_& module);
 void bind_dlpack(nb::module_& module);
 

@@ -23,6 +23,7 @@ _Content = TypeVar("_Content")  # bytes and arrays are read, and anything else i
 COLUMNS: list[str]
 FILTERS: list[str]
 RESIZE_KERNELS: list[tuple[str, int]]
+SAMPLE_THREADS: int
 SEQUENTIAL_DECODER: GpuDecoder
 PROGRESSIVE_DECODER: GpuDecoder
 PNG_DECODER: GpuDecoder
@@ -220,6 +221,37 @@ def launch(
     launcher: int, grids: Sequence[tuple[int, int, int]], argument: bytes, stream: int
 ) -> int:
     """Call cuLaunchKernel for each function, blocks and threads. Return its status."""
+
+def resample_samples(
+    cells: Array, row: int, pixels: Array, views: int, count: int, threads: int
+) -> list[Array]:
+    """Work as `resample` does, on samples [height, width, bands] of a table row's pixel format."""
+
+def describe_samples(cells: Array, row: int, pixels: Array) -> None:
+    """Fill in where a table row's samples [height, width, bands] are in the host's memory."""
+
+def sample_needs(cells: Array, rows: Sequence[int]) -> tuple[list[int], list[int]]:
+    """Return each table row's bytes of kept samples: between passes, and in its resized images."""
+
+def pack_passes(
+    cells: Array,
+    rows: Sequence[int],
+    places: Array,
+    interleaves: bool,
+    scratch: int,
+    resized: Array,
+    reserve: Callable[[int], tuple[int, int]],
+    take: Callable[[int], int],
+) -> list[tuple[bytes, int]]:
+    """Work as `pack_resizes` does, for kept samples. `take` is called once, for all the rows."""
+
+def decode_tiff_segments(
+    file: Any, coding: Array, segments: Array, target: Array, threads: int
+) -> bool:
+    """Fill dense [planes, height, width, bands] from strips or tiles. Return whether it could.
+
+    `coding` is i64 [6] and `segments` i64 [n, 5]: see native/samples/tiff_segments.h.
+    """
 
 def shared_reference(owner: Any) -> Any:
     """Return a capsule that keeps an object alive, as do the arrays that are lent with it."""

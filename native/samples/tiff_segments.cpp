@@ -1,0 +1,113 @@
+#include "samples/tiff_segments.h"
+
+#include <atomic>
+#include <vector>
+
+#include "codecs/lzw.h"
+#include "core/threads.h"
+#include "formats/png.h"
+
+namespace vispipe::samples {
+namespace {
+
+enum Compression { UNCOMPRESSED = 1, LZW = 5, DEFLATE = 8, OLD_DEFLATE = 32946 };
+enum Predictor { NO_PREDICTOR = 1, DIFFERENCES, FLOAT_DIFFERENCES };
+constexpr i64 MAX_SIDE = 1 << 20, THREAD_BYTES = 1 << 20;
+
+bool decompress(Bytes stream, i64 compression, u8* to, i64 size) {
+  switch (compression) {
+    case LZW: return lzw::decode_tiff(stream, to, size);
+    case DEFLATE: case OLD_DEFLATE: return png::inflate(stream, to, size);
+    case UNCOMPRESSED: return i64(stream.data.copy(reinterpret_cast<char*>(to), size)) == size;
+    default: return false;
+  }
+}
+
+// Adds to each value the one that lies a pixel before it.
+template <class T> void accumulate(T* values, i64 count, i64 bands) {
+  if (bands == 1) {
+    T sum = 0;  // in a register, it need not wait for the last store
+    for (i64 i = 0; i < count; i++) values[i] = sum += values[i];
+    return;
+  }
+  for (i64 i = bands; i < count; i++) values[i] += values[i - bands];
+}
+
+// Turns a decompressed row into `count` samples of this machine, which is little-endian.
+template <class T>
+void restore(u8* row, i64 count, i64 bands, const SegmentCoding& coding, std::vector<u8>& spare) {
+  constexpr i64 SIZE = sizeof(T);
+  if (coding.predictor == FLOAT_DIFFERENCES) {  // all the samples' high bytes come first, and so on
+    accumulate(row, count * SIZE, bands);
+    spare.assign(row, row + count * SIZE);
+    const u8* const bytes = spare.data();
+    for (i64 i = 0; i < count; i++) {
+      for (i64 b = 0; b < SIZE; b++) row[i * SIZE + b] = bytes[(SIZE - 1 - b) * count + i];
+    }
+    return;
+  }
+  for (i64 i = 0; coding.is_big_endian && i < count; i++) {
+    std::reverse(row + i * SIZE, row + (i + 1) * SIZE);
+  }
+  if (coding.predictor == DIFFERENCES) accumulate(reinterpret_cast<T*>(row), count, bands);
+}
+
+bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, const Planes& planes,
+            std::vector<u8>& tile, std::vector<u8>& spare) {
+  const auto [offset, bytes, plane, top, left] = segment;
+  if (offset < 0 || bytes <= 0 || bytes > file.size() - offset) return false;
+  if (plane < 0 || plane >= planes.count) return false;
+  if (top < 0 || top >= planes.height || left < 0 || left >= planes.width) return false;
+  const i64 pixel_bytes = planes.bands * planes.sample_bytes;
+  const i64 row_bytes = coding.width * pixel_bytes;
+  const i64 rows = least(coding.height, planes.height - top);
+  const i64 stored_rows = coding.is_tiled ? coding.height : rows;
+  const i64 line = plane * planes.height + top;
+  u8* const corner = planes.data + (line * planes.width + left) * pixel_bytes;
+  const bool is_in_place = left == 0 && coding.width == planes.width && stored_rows == rows;
+  if (!is_in_place) tile.resize(stored_rows * row_bytes);
+  u8* const stored = is_in_place ? corner : tile.data();
+  if (!decompress(file.part(offset, bytes), coding.compression, stored, stored_rows * row_bytes)) {
+    return false;
+  }
+  const auto restore_row = planes.sample_bytes == 1   ? restore<u8>
+                           : planes.sample_bytes == 2 ? restore<std::uint16_t>
+                                                      : restore<u32>;
+  const i64 shown_bytes = least(coding.width, planes.width - left) * pixel_bytes;
+  for (i64 y = 0; y < rows; y++) {
+    u8* const row = stored + y * row_bytes;
+    restore_row(row, coding.width * planes.bands, planes.bands, coding, spare);
+    if (!is_in_place) std::copy_n(row, shown_bytes, corner + y * planes.width * pixel_bytes);
+  }
+  return true;
+}
+
+}  // namespace
+
+bool decode_segments(Bytes file, const SegmentCoding& coding, const Segment* segments, i64 count,
+                     const Planes& planes, i64 threads) {
+  const i64 size = planes.sample_bytes;
+  if (size != 1 && size != 2 && size != 4) return false;
+  if (least(coding.height, coding.width) <= 0 || most(coding.height, coding.width) > MAX_SIDE) {
+    return false;
+  }
+  // Readers disagree on whether a predictor counts where nothing is compressed.
+  const i64 last_predictor = coding.compression == UNCOMPRESSED ? NO_PREDICTOR : FLOAT_DIFFERENCES;
+  if (coding.predictor < NO_PREDICTOR || coding.predictor > last_predictor) return false;
+  const i64 bytes = planes.count * planes.height * planes.width * planes.bands * size;
+  const i64 shares = most<i64>(least(least(threads, count), bytes / THREAD_BYTES), 1);
+  std::atomic<bool> is_valid = true;
+  in_parallel(shares, shares, [&](i64 share) {
+    try {
+      std::vector<u8> tile, spare;
+      for (i64 i = count * share / shares; is_valid && i < count * (share + 1) / shares; i++) {
+        if (!decode(file, coding, segments[i], planes, tile, spare)) is_valid = false;
+      }
+    } catch (const std::exception&) {  // there is no memory for a tile
+      is_valid = false;
+    }
+  });
+  return is_valid;
+}
+
+}  // namespace vispipe::samples
