@@ -8,6 +8,8 @@ from dataclasses import asdict
 from functools import partial, reduce
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from vispipe.backends import choice
 from vispipe.backends.interface import Backend
 from vispipe.backends.limits import Limits, seconds, whole_number
@@ -15,6 +17,7 @@ from vispipe.base import dtypes
 from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.config import reader as configs
 from vispipe.config.model import Config
+from vispipe.decode import host
 from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs.arrays import is_array
@@ -39,6 +42,7 @@ from vispipe.runtime.work import Work
 
 OnError = Literal["raise", "skip"]
 _WARM_FRAMES = 4
+_WARM_SIZE = 64, 64
 
 
 class Pipeline:
@@ -198,8 +202,9 @@ class Pipeline:
     def decode(self, images: Any, on_error: OnError = "raise", stream: Any = None) -> Decoded:
         """Return a list of upright u8 arrays of rows x columns x 3, on the pipeline's device.
 
-        Of the config, only `[input]` applies. The arguments are those of a call, and the list has
-        a Batch's `indices`, `errors`, `numpy`, `torch` and `jax`.
+        Of the config, only `[input]` applies: kept samples have their own type and bands. The
+        arguments are those of a call, and the list has a Batch's `indices`, `errors`, `numpy`,
+        `torch` and `jax`.
         """
         plan = self._plan
         kind = plan.config.input.kind
@@ -245,7 +250,7 @@ class Pipeline:
         if isinstance(items, PATHS) and os.path.isdir(items):
             from vispipe.sources import search  # it brings the readers of archives and tables
 
-            items = search.find([os.fspath(items)], policy.kind)
+            items = search.find([os.fspath(items)], policy.file_kind)
         if not (key is None or callable(key)):
             raise ConfigError(f"key must be a function, not {type(key).__name__}")
         items = items_of(items, policy)
@@ -288,17 +293,17 @@ class Pipeline:
         return self._requests.submit(image, timeout, rois.of_one() if rois else None, mask, inputs)
 
     def warmup(self, dtype: Any = "f32") -> None:
-        """Compile the kernels now. `dtype` is the type of the inputs, if they are tensors.
+        """Compile the kernels now. `dtype` is the type of the inputs, if tensors or kept samples.
 
         A function that was given to `then` is not called.
         """
         plan = self._plan
         engine = self._open()
-        program = plan.example if plan.is_image else plan.program(dtypes.named(dtype))
-        programs = [(program, program.shapes((program.source, plan.shape)))]
-        for branch in plan.branches.values():
-            program = branch.example
-            programs.append((program, program.shapes((program.source, branch.shape))))
+        given = dtypes.named(dtype)
+        programs = []
+        for part in (plan, *plan.branches.values()):
+            program = part.program(part.source_type(given))
+            programs.append((program, program.shapes((program.source, part.shape))))
         for extra in plan.extras.values():
             if extra.name == "pixel_mask":
                 program = mask_program(extra.dtype)
@@ -308,6 +313,8 @@ class Pipeline:
         if plan.is_image and not plan.passed:
             # The first launch of each kernel and the first allocations are slow too.
             content: Content = synthetic_jpeg()
+            if plan.keeps_samples:
+                content = host.as_input(np.zeros((*_WARM_SIZE, plan.example_bands), given))
             if plan.is_video:
                 content = VideoInput(
                     "images", [content] * _WARM_FRAMES, Sample.of_all(_WARM_FRAMES)

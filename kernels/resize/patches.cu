@@ -6,7 +6,7 @@ KERNEL(THREADS) patches(const Patches args) {
   const Picture& picture = pictures[job_of_block(pictures, args.count, &Picture::first_block)];
   const u32 size = args.size, group = args.group;
   const u64 line = u64(blockIdx.x - picture.first_block) * THREADS + threadIdx.x;
-  const u32 patch = line / (3 * size), within = line % (3 * size);
+  const u32 patch = line / (BANDS * size), within = line % (BANDS * size);
   if (patch >= picture.patches) return;
 
   // Patches run row by row within squares of `group` x `group`, and so do the squares.
@@ -18,7 +18,7 @@ KERNEL(THREADS) patches(const Patches args) {
   const u8* source = reinterpret_cast<const u8*>(
       picture.address + y * picture.strides[0] + x * step + within / size * picture.strides[2]);
   Pixel* target = reinterpret_cast<Pixel*>(args.target);
-  target += (picture.first_patch * 3 * size + line) * size;
+  target += (picture.first_patch * BANDS * size + line) * size;
   for (u32 i = 0; i < size; i++) {
     target[i] = __ldg(reinterpret_cast<const Pixel*>(source + i * step));
   }

@@ -12,10 +12,13 @@ FILES = [
     "backends/cpu/test_native_look_up.py",
     "backends/cpu/test_native_resample.py",
     "decode/image/test_common.py",
+    "decode/samples/test_tiff_segments.py",
     "decode/video/test_packets.py",
     "decode/test_probe.py",
+    "stages/test_sample_geometry.py",
 ]
-SELECTION = "not torchvision and not opencv_library"  # importing them is too slow here
+# Importing these libraries is too slow here, and the other back ends have checks of their own.
+SELECTION = "not (torchvision or opencv_library or torchs or shim or cuda or wgpu)"
 BUILD = ROOT / "build" / f"sanitized-{sys.implementation.cache_tag}"
 # The sanitized module takes the ordinary one's place before anything imports that.
 CHILD = """

@@ -15,6 +15,7 @@ ALWAYS = (
     r"test_operands.py::test_(a_|broadcast|clip|empty|masks_follow|moving|random.*-0\]|tables)",
     r"test_reductions.py::test_(extremes|matmul|norm|on_a_padded|reductions|special|sums)",
     r"test_interpolation.py::test_mirrored",
+    r"test_sample_geometry.py::test_(a_band|padding.*i16)",
     r"test_(choices|collation).py",
     r"test_video.py::test_(patches_span|a_call_map)",
 )

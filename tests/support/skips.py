@@ -21,6 +21,7 @@ PACKAGES = {
     "aiohttp": "s3fs",
     "fsspec": "s3fs",
     "pyarrow": "ray",
+    "imagecodecs": "tifffile",
     "open_clip": "open_clip_torch",
     "huggingface_hub": "transformers",
 }

@@ -60,7 +60,7 @@ class Run(Protocol):
         """Return the resized images of these table rows, in the config's order of channels."""
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        """Return each table row's image as dense u8 [height, width, 3], given `sizes` [rows, 2]."""
+        """Return the rows' images, dense [height, width, channels], given `sizes` [rows, 2]."""
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         """Return arrays in this back end's memory."""

@@ -12,6 +12,9 @@ from vispipe.base.errors import InputError, ResourceError
 
 # A 200-megapixel TIFF with four 16-bit samples is 1.6 GB.
 MAX_FILE_BYTES = 1 << 32
+# A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
+# never in memory at once.
+KEPT_FILE_BYTES = 16 << 20
 _WITHOUT_WAITING = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 # EIO is among them, since mounted buckets and network disks report a lost connection with it.
 _TRANSIENT = {

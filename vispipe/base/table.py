@@ -11,6 +11,7 @@ import numpy as np
 from vispipe.base._native import COLUMNS
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError
+from vispipe.base.pixel_format import SAMPLE_TYPES, PixelFormat
 
 # The regions of interest of one input: boxes [n, 4], matrices [n, 3, 3], or None for all of it.
 Rois = Array | InputError | None
@@ -55,6 +56,12 @@ class Table:
     pieces = _Columns("pieces")  # its output rows
     views = _Columns("views", "view_count")
     replan: Callable[["Table", slice], None]  # fills them again, for rows whose size has changed
+    # Every image is u8 with three bands, unless the table `keeps_samples`. Then these say.
+    keeps_samples = False
+    sample_type = _Columns("sample_type")  # an index into SAMPLE_TYPES
+    bands = _Columns("bands")  # those that are picked
+    picks = _Columns("picks")  # the address of their numbers, or 0 for the first ones
+    resized_type = _Columns("resized_type")
 
     def __init__(self, contents: Sequence[Any]) -> None:
         self.contents = contents
@@ -66,6 +73,13 @@ class Table:
         """Return the table rows that have not failed."""
         rows = range(len(self.contents))
         return [row for row in rows if row not in self.errors] if self.errors else list(rows)
+
+    def pixel_formats(self, rows: list[int], once_resized: bool = False) -> list[PixelFormat]:
+        """Return the pixel format of some rows of a table that `keeps_samples`."""
+        types = (self.resized_type if once_resized else self.sample_type)[rows].tolist()
+        pairs = list(zip(types, self.bands[rows].tolist(), strict=True))
+        formats = {pair: PixelFormat(SAMPLE_TYPES[pair[0]], pair[1]) for pair in set(pairs)}
+        return list(map(formats.__getitem__, pairs))
 
     def alive_by_kind(self) -> dict[int, list[int]]:
         """Return the table rows that have not failed, grouped by the value of their Kind."""

@@ -79,6 +79,14 @@ def from_bytes(data: bytes, name: str) -> Array:
         return _load(io.BytesIO(data), name[name.rindex(".") :], None, None)
 
 
+def npy_header(file: IO[bytes]) -> _Stored:
+    """Return where a .npy file's values start, and their type, shape and order."""
+    try:
+        return _npy(file, None)
+    except FORMAT_ERRORS as error:
+        raise InputError(f"not a readable .npy file: {str(error) or repr(error)}") from None
+
+
 def encode_safetensors(
     tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None
 ) -> list[memoryview]:

@@ -8,6 +8,7 @@ import msgspec
 from vispipe import stages
 from vispipe.base import dtypes
 from vispipe.base.dtypes import Array, DType
+from vispipe.base.pixel_format import MAX_BANDS
 from vispipe.expr.graph import CHANNEL, COLUMN, ROW
 from vispipe.stages.geometry import Area, Level
 from vispipe.stages.sampling import MAX_FRAMES, RULES
@@ -15,6 +16,8 @@ from vispipe.stages.sampling import MAX_FRAMES, RULES
 FrameCount = Annotated[int, msgspec.Meta(gt=0, le=MAX_FRAMES)]
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
 SampleValue = Annotated[float, msgspec.Meta(ge=-1e300, le=1e300)]  # 255 times it is finite
+Band = Annotated[int, msgspec.Meta(ge=0, lt=MAX_BANDS)]
+Bands = Annotated[tuple[Band, ...], msgspec.Meta(min_length=1, max_length=MAX_BANDS)]
 # A mask's labels travel in 24 bits. The negative ones are for ignored pixels, such as -100.
 MIN_LABEL, MAX_LABEL = -255, (1 << 24) - 257
 # Beside true, false, "drop" and a colour, these say what other libraries do. Importers write them.
@@ -41,6 +44,9 @@ class Input:
     or floating-point. `max_pixels` is the largest image, before or after a resize. `truncated` says
     whether a JPEG that lacks some of its data is refused, or filled as Pillow fills it.
 
+    `samples` says whether an image becomes 8-bit RGB, or keeps the type and the bands that it is
+    stored with. `bands` then picks and orders those, by their numbers from 0.
+
     `order` and `layout` describe the arrays that are passed as images or frames, and not files or
     PIL images. `grey` says whether a grey array or PIL image is repeated in three channels, or is
     refused.
@@ -59,6 +65,8 @@ class Input:
     range: tuple[SampleValue, SampleValue] | None = None
     max_pixels: Annotated[int, msgspec.Meta(gt=0)] = 1 << 28
     truncated: Literal["refuse", "fill"] = "refuse"
+    samples: Literal["rgb", "keep"] = "rgb"
+    bands: Bands | None = None
     order: Literal["rgb", "bgr"] = "rgb"
     layout: Literal["hwc", "chw"] = "hwc"
     grey: Literal["repeat", "refuse"] = "repeat"
@@ -76,6 +84,11 @@ class Input:
     def batch_size(self) -> int:
         """The inputs in a batch, unless the caller says. One clip may take a gigabyte."""
         return 4 if self.kind == "video" else 64
+
+    @property
+    def file_kind(self) -> str:
+        """What a search for files looks for: the `kind`, or images that may be .npy files too."""
+        return "samples" if self.samples == "keep" else self.kind
 
     @property
     def item_axes(self) -> tuple[str, ...]:

@@ -34,6 +34,12 @@ MAX_STAGES = 128
 MAX_TENSORS = 1024
 _SAMPLING_KEYS = {key for rule in sampling.RULES.values() for key in parameters(rule)}
 _VIDEO_KEYS = {*_SAMPLING_KEYS, "sampling", "assumed_fps", "max_clip_pixels", "hdr"}
+# These say how an image becomes 8-bit RGB. Each has what does its work on samples that are kept.
+_KEYS_OF_RGB = {
+    "alpha": "alpha is a band then, which 'bands' can leave out",
+    "range": "use the stages `clip` and `normalize`",
+    "grey": "grey is one band then, which bands = [0, 0, 0] repeats",
+}
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
@@ -209,7 +215,21 @@ def _input(table: Any) -> Input:
         orientation = _word(policy.orientation, ORIENTATIONS, "true, false")
     with located("key 'alpha'"):
         alpha = _word(policy.alpha, ALPHAS, "a colour such as [255, 255, 255]")
-    return replace(policy, orientation=orientation, alpha=alpha)
+    policy = replace(policy, orientation=orientation, alpha=alpha)
+    _check_samples(policy)
+    return policy
+
+
+def _check_samples(policy: Input) -> None:
+    if policy.samples != "keep":
+        if policy.bands is not None:
+            raise ConfigError("key 'bands' needs samples = \"keep\"")
+        return
+    if policy.kind == "video":
+        raise ConfigError('samples = "keep" works on images, not on kind = "video"')
+    for key, instead in _KEYS_OF_RGB.items():
+        if getattr(policy, key) != getattr(Input, key):
+            raise ConfigError(f'key {key!r} cannot be combined with samples = "keep"; {instead}')
 
 
 def _word(value: Any, words: tuple[str, ...], otherwise: str) -> Any:

@@ -12,16 +12,32 @@ from vispipe.base.errors import InputError
 from vispipe.base.files import read_file
 from vispipe.config.model import Input
 from vispipe.decode.image import alpha, pictures
+from vispipe.decode.samples import images
 from vispipe.inputs import arrays, planes
 from vispipe.inputs.arranged import Arranged
-from vispipe.inputs.items import PATHS, check_arranged, check_image_array, content_of, image_of
+from vispipe.inputs.items import (
+    PATHS,
+    check_arranged,
+    check_image_array,
+    content_of,
+    image_of,
+    samples_of,
+)
 from vispipe.inputs.planes import Planes
 
 _TENSORS = Input(kind="tensor")
 
 
 def pixels(item: Any, policy: Input) -> Array:
-    """Return an image as upright RGB, u8 [rows, columns, 3]. A bare array is taken to be RGB."""
+    """Return an image as upright RGB, u8 [rows, columns, 3]. A bare array is taken to be RGB.
+
+    If the config keeps its samples, they are [rows, columns, picked bands] of their own type.
+    """
+    if policy.samples == "keep":
+        kept = samples_of(item)
+        if arrays.on_device(kept):
+            kept = arrays.each(arrays.to_host, kept)
+        return images.opened(kept, policy).picked()
     content = image_of(item)
     if isinstance(content, InputError):
         raise content.named(None)
@@ -38,6 +54,11 @@ def pixels(item: Any, policy: Input) -> Array:
     check_image_array(array)
     pictures.check_size(array.shape[0], array.shape[1], policy)
     return alpha.as_rgb(array, policy)
+
+
+def as_input(decoded: Array) -> Arranged:
+    """Return what `pixels` gave as an input, which `[input]` does not rearrange a second time."""
+    return Arranged(decoded, is_picked=True)
 
 
 def _in_rgb(arranged: Arranged, policy: Input) -> Array:

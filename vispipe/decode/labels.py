@@ -14,16 +14,19 @@ from vispipe.base.files import read_file
 from vispipe.config.model import MAX_LABEL, MIN_LABEL, Input
 from vispipe.decode.image import pictures, png, stored
 from vispipe.decode.image.pillow import own_pillow
+from vispipe.decode.samples import arrays, images
 from vispipe.inputs import orientation, planes
 from vispipe.inputs.items import PATHS, Content, UnusableType
 from vispipe.inputs.planes import Planes
 
-_NPY = b"\x93NUMPY"
 _FORMATS = ("PNG", "TIFF", "BMP", "GIF", "PPM", "WEBP", "JPEG", "JPEG2000", "TGA")
 
 
 def orientation_of(image: Content, policy: Input) -> int:
     """Return the EXIF orientation that is applied to an image."""
+    if policy.samples == "keep":
+        is_stored = isinstance(image, (bytes, *PATHS, Image.Image))
+        return images.opened(image, policy).stored.exif_orientation if is_stored else 1
     if isinstance(image, PATHS):
         image = read_file(image)
     if isinstance(image, bytes | Image.Image):
@@ -37,7 +40,7 @@ def upright_labels(mask: Content, turn: int, policy: Input) -> Array:
         raise mask.named(None)
     if isinstance(mask, PATHS):
         mask = read_file(mask)
-    if isinstance(mask, bytes) and mask.startswith(_NPY):
+    if isinstance(mask, bytes) and mask.startswith(arrays.NPY):
         mask = tensor_files.from_bytes(mask, ".npy")
     if isinstance(mask, bytes):
         values, turn = _of_file(mask, turn, policy)

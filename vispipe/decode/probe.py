@@ -15,13 +15,14 @@ from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.dtypes import U8
 from vispipe.base.errors import InputError, attempt
-from vispipe.base.files import read_file
+from vispipe.base.files import KEPT_FILE_BYTES, read_file
 from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
 from vispipe.decode.image import alpha, pictures, png
 from vispipe.decode.image.pillow import pil_images, pil_memory
+from vispipe.decode.samples import probe as samples
 from vispipe.decode.video.clips import Clip
 from vispipe.inputs import orientation, planes
 from vispipe.inputs.arranged import Arranged
@@ -39,9 +40,6 @@ from vispipe.inputs.items import (
 from vispipe.inputs.planes import Planes
 from vispipe.inputs.stacks import ClipFrames
 
-# A larger file that is not a JPEG is read again when it is decoded, so that a batch of them is
-# never in memory at once.
-KEPT_FILE_BYTES = 16 << 20
 _DESCRIBED = columns("kind", "channel_stride")
 
 
@@ -62,6 +60,8 @@ def probe(
     """Return a table with each image's kind and upright size, or its error."""
     if isinstance(given, ClipFrames):
         return given.repeated(probe(given.distinct, policy, workers, timings))
+    if policy.samples == "keep":
+        return samples.probe(given, policy, workers, timings)
     contents = given
     if not are_files(given) and set(map(type, given)) != {DeviceArray}:
         loaded = _read(given, policy, workers, timings)

@@ -11,7 +11,8 @@ from vispipe.base.dtypes import I64, Array
 from vispipe.geometry.many import matrix, where
 from vispipe.geometry.views import CHANNELS, FLOAT_FILTERS, GREYS, Axis, View
 
-_CODES = {name: code for code, name in enumerate(_native.FILTERS)}
+# Only the records of kept samples have filters in floats.
+_CODES = {name: code for code, name in enumerate([*_native.FILTERS, *FLOAT_FILTERS])}
 _FIELDS = 27  # of a record. The last is the number of records that follow in its chain.
 
 

@@ -86,7 +86,7 @@ class Golden:
         if not all(isinstance(path, PATHS) for path in paths):
             raise ConfigError("inputs in memory need names: give a mapping from names to them")
         given = locations.InputPaths.of([os.fspath(path) for path in paths])
-        files = given.files(plan_of(pipe).config.input.kind, may_be_gone=not self.update)
+        files = given.files(plan_of(pipe).config.input.file_kind, may_be_gone=not self.update)
         return Subject(pipe, files), given
 
     def _origin(

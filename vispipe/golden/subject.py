@@ -62,7 +62,7 @@ class Subject:
 
         That is u8 [height, width, channels] or, for a video, [frames, height, width, channels].
         """
-        if self.pipe.device == "cpu" or not self.plan.is_image:
+        if self.pipe.device == "cpu" or not self.plan.is_image or self.plan.keeps_samples:
             return None
         output = Output(layout="hwc", dtype="u8")
         config = replace(self.plan.config, calls=[], tensors={}, output=output)

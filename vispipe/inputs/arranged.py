@@ -16,12 +16,16 @@ class Arranged(arrays.Bundle):
 
     The description travels with the array, since one on a GPU has strides only once a back end
     has seen it, and since the images that vispipe decodes itself must not be taken for BGR.
+    Nor must `[input] bands` apply again to one that `is_picked` already.
     """
 
-    def __init__(self, array: Any, is_bgr: bool = False, is_chw: bool = False) -> None:
+    def __init__(
+        self, array: Any, is_bgr: bool = False, is_chw: bool = False, is_picked: bool = False
+    ) -> None:
         self.parts = (array,)
         self.is_bgr = is_bgr
         self.is_chw = is_chw
+        self.is_picked = is_picked
 
     def channels_last(self) -> Tensor:
         """Return a view [rows, columns, channels] of the image, with the channels as stored."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import iscoroutinefunction
 from typing import Any
@@ -96,6 +96,9 @@ def content_of(item: Any, policy: Input) -> Content:
     """
     if type(item) is bytes and policy.kind == "image":
         return item
+    if policy.samples == "keep":
+        is_read = isinstance(item, Item)
+        return samples_of(item.content) if is_read else samples_of(item, policy)
     if isinstance(item, Item):
         # `order` and `layout` are about the caller's arrays, and a reader's are RGB.
         is_image = policy.kind == "image"
@@ -108,6 +111,19 @@ def content_of(item: Any, policy: Input) -> Content:
 def image_of(item: Any) -> Content:
     """Return the content of an image, whatever `[input]` says of arrays."""
     return item if type(item) is bytes else attempt(_image, item)
+
+
+def samples_of(item: Any, policy: Input | None = None) -> Content:
+    """Return the content of an image whose samples are kept. The probe checks an array's form.
+
+    Without a policy, a bare array has its bands last and in order.
+    """
+    content = attempt(_image, item, _array_of_samples)
+    if isinstance(content, (Planes, FrameReference)):
+        return UnusableType('the frames of a video become RGB, so [input] samples cannot be "keep"')
+    if policy and (policy.layout, policy.order) != ("hwc", "rgb") and arrays.is_array(content):
+        return Arranged(content, policy.order == "bgr", policy.layout == "chw")
+    return content
 
 
 def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
@@ -201,9 +217,9 @@ def _is_grey(content: Any) -> bool:
     return len(shape) == 2 or (len(shape) == 3 and shape[axis] < 3)
 
 
-def _image(item: Any) -> Any:
+def _image(item: Any, take_array: Callable[[Any], Any] | None = None) -> Any:
     if arrays.is_array(item):
-        return _image_array(item)
+        return (take_array or _image_array)(item)
     if isinstance(item, str) and _DATA_URI.match(item):
         return _from_data_uri(item)
     if isinstance(item, (*PATHS, Image.Image, Arranged, InputError)):
@@ -234,6 +250,14 @@ def _image_array(array: Any) -> Any:
     return array.tobytes() if array.ndim == 1 else array
 
 
+def _array_of_samples(array: Any) -> Any:
+    has_one_axis = len(getattr(array, "shape", ())) == 1
+    if arrays.on_device(array) and not has_one_axis:
+        return array
+    array = _on_host(array)
+    return array.tobytes() if array.ndim == 1 and array.dtype == U8 else array
+
+
 def check_image_array(array: Tensor) -> None:
     """Raise UnusableType unless an array is u8, and holds an image's pixels or its file.
 
@@ -243,7 +267,7 @@ def check_image_array(array: Tensor) -> None:
     if dtype != U8:
         raise UnusableType(
             f"an image array must be u8, not {NAMES[dtype]}; "
-            'for other types use [input] kind = "tensor"'
+            'for other types use [input] samples = "keep", or kind = "tensor"'
         )
     if len(shape) not in (1, 2) and (len(shape) != 3 or shape[2] not in (1, 2, 3, 4)):
         raise UnusableType(

@@ -130,6 +130,12 @@ class BatchPlanner:
         errors: dict[int, InputError] = {}
         if batch.samples and self._output.nested and not self._output.pad_frames:
             errors |= _unequal_lengths(batch, inputs, anew)
+        pixel_bytes = 0
+        if batch.images.keeps_samples and inputs:
+            errors |= unlike_formats(batch.images, inputs, anew)
+            inputs = inputs if anew else [index for index in inputs if index not in errors]
+            formats = batch.images.pixel_formats(inputs, once_resized=True)
+            pixel_bytes = max(pixels.size for pixels in set(formats))
         if not self._collation.depends_on_batch:
             return errors
         crops: Sequence[int] | Array = inputs
@@ -139,7 +145,7 @@ class BatchPlanner:
             crops = selection.crops[selection.region_starts, 0]
             owners = np.repeat(inputs, np.diff(selection.region_offsets))
         sizes = batch.crops.resized_size[crops]
-        for position, error in self._collation.incompatible(sizes, anew).items():
+        for position, error in self._collation.incompatible(sizes, anew, pixel_bytes).items():
             errors[int(owners[position])] = error
         return errors
 
@@ -183,6 +189,21 @@ class BatchPlanner:
         if errors := batch.errors():
             raise errors[0].named(None)
         return self.layout(batch, [0])
+
+
+def unlike_formats(images: Table, inputs: list[int], anew: bool) -> dict[int, InputError]:
+    """Return the images whose kept samples differ from those of their batch's first."""
+    errors = {}
+    formats = images.pixel_formats(inputs)
+    expected = formats[0]
+    for index, pixels in zip(inputs, formats, strict=True):
+        if pixels != expected:
+            errors[index] = InputError(
+                f"it has {pixels}, but the batch's first input has {expected}; use Pipeline.map"
+            )
+            if anew:
+                expected = pixels
+    return errors
 
 
 def _unequal_lengths(batch: RaggedBatch, inputs: list[int], anew: bool) -> dict[int, InputError]:

@@ -9,10 +9,12 @@ import numpy as np
 
 from vispipe.base.dtypes import F32, I64, U8, Array, DType
 from vispipe.base.errors import InputError
+from vispipe.base.pixel_format import PixelFormat
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import largest
 from vispipe.geometry.views import Pair, View
 from vispipe.plan.geometry import Geometry
+from vispipe.plan.samples import SampleGeometry
 from vispipe.stages.geometry import pair
 
 Rows = TypeVar("Rows", covariant=True)
@@ -69,7 +71,8 @@ class Collation:
         self.geometry = geometry
         self.keys = keys
         self.limit = limit  # on an image's pixels
-        self.dtype = U8 if geometry.levels is None else F32  # of the rows
+        # Of the rows. Where samples are kept, each input has its own, which this one holds.
+        self.dtype = F32 if geometry.is_in_floats or isinstance(geometry, SampleGeometry) else U8
         # The size of every row of every batch, if the config settles it.
         self.size = pair(keys["size"]) if "size" in keys else None
         if not self.mixes_sizes:
@@ -77,7 +80,7 @@ class Collation:
         self.is_stacked = bool(keys.get("stack") or keys.get("pad_to"))
         self.branches: dict[str, Collation] = {}  # of the outputs with stages of their own
         # Whether the resized images in memory are just the views, and an image is one picture.
-        self.is_direct = self.dtype == U8 and not geometry.is_apart
+        self.is_direct = geometry.levels is None and not geometry.is_apart
         self.tiling = lru_cache(maxsize=4096)(geometry.tiling)
         self._stored = lru_cache(maxsize=4096)(self._eight_bit_views)
 
@@ -96,11 +99,15 @@ class Collation:
         self.branches[name] = branch
         self.is_direct = False
 
-    def spec(self, size: Sequence[Any]) -> tuple[DType, tuple[Any, ...]]:
-        """Return the type and shape of a row that has this size.
+    def spec(
+        self, size: Sequence[Any], kept: PixelFormat | None = None
+    ) -> tuple[DType, tuple[Any, ...]]:
+        """Return the type and shape of a row that has this size, and any `kept` pixel format.
 
         In a back end's memory a grey row has three equal channels, of which this may count one.
         """
+        if kept:
+            return kept.dtype, (*size, kept.bands)
         frames = (self.depth,) if self.depth > 1 else ()
         return self.dtype, (*frames, *size, self.geometry.channels)
 
@@ -132,10 +139,13 @@ class Collation:
         """Return the number of rows that an image's views give. Raise InputError if none can."""
         return len(views)
 
-    def incompatible(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+    def incompatible(
+        self, lengths: Array, anew: bool, pixel_bytes: int = 0
+    ) -> dict[int, InputError]:
         """Return by index, the images that cannot join those before them in a batch.
 
         `lengths` [n, 2] has their resized sizes. Each is left out, or with `anew` starts a batch.
+        `pixel_bytes` is the size of a pixel, where samples are kept.
         """
         return {}
 
@@ -179,7 +189,9 @@ class Collation:
         picks: list[Pair] = []
         rests: list[list[View]] = []
         for image, size in enumerate(layout.sizes.tolist()):
-            parts = [view.parted(*size) for view in collation.tiling(*size).views]
+            parts = [
+                collation.geometry.parted(view, *size) for view in collation.tiling(*size).views
+            ]
             pictures = [[part] for part in parts] if collation.geometry.is_apart else [parts]
             for picture in pictures:
                 picks += [(image, self._stored(*size)[first]) for first, _ in picture]
@@ -202,7 +214,7 @@ class Collation:
             views = collation.views(height, width)
             collation.count(views)  # this raises for a size that cannot be used
             for view in views:
-                numbers.setdefault(view.parted(height, width)[0], len(numbers))
+                numbers.setdefault(self.geometry.parted(view, height, width)[0], len(numbers))
         return numbers
 
     def _measured(self, sizes: Array) -> BatchLayout:

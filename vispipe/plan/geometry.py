@@ -1,6 +1,7 @@
 """A config's geometry stages, as one function from an image's size to its views."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,11 +10,13 @@ import numpy as np
 
 from vispipe.base.dtypes import F32, Array
 from vispipe.base.errors import ConfigError, InputError
+from vispipe.base.schema import convert, located
 from vispipe.config.model import StageCall
 from vispipe.geometry.views import FLOAT_FILTERS, Pair, Tiles, View
 from vispipe.stages.geometry import (
     COUNTING_RULES,
     FLOAT_MATCHES,
+    RgbFill,
     channel_order,
     fixed_size,
     grayscale,
@@ -36,26 +39,39 @@ class Geometry:
         orders = [call.arguments["order"] for call in calls if call.stage.function is channel_order]
         self.is_bgr = orders[-1:] == ["bgr"]
         greys = [call for call in calls if call.stage.function is grayscale]
-        self.channels: int = greys[-1].arguments.get("channels", 1) if greys else 3
+        # It is None where only an input can tell.
+        self.channels: int | None = greys[-1].arguments.get("channels", 1) if greys else 3
         # Whether a size depends on how many frames are taken of a clip.
         self.counts_frames = any(map(_counts_frames, calls))
         self.warp: Warp | None = None
+        # The f32 value of each level in each channel [3, 256], if 8-bit images end in floats.
+        self.levels: Array | None = None
+        self.is_in_floats = False
+        # Gives the part of a view that the pixels step makes, and the rest.
+        self.parted: Callable[[View, int, int], tuple[View, View]] = View.parted
+        self._read_pixel_keys()
+
+    def _read_pixel_keys(self) -> None:
+        """Read and check the keys whose meaning depends on the pixel format."""
+        calls = self.calls
         for call in calls:
+            if "fill" in call.arguments:
+                with located(call.place), located("key 'fill'"):
+                    convert(call.arguments["fill"], RgbFill)
             if call.stage.function is not warp:
                 continue
             if call is not calls[0]:
                 raise ConfigError(f"{call.place}: it must be the first stage")
             self.warp = Warp(call.arguments)
-        # The f32 value of each level in each channel [3, 256], if the resized images end in floats.
-        self.levels: Array | None = None
         for call in calls:
             is_to_float = call.stage.function is to_float
-            is_in_floats = self.levels is not None
+            is_in_floats = self.is_in_floats
             wants_floats = (
                 "match" in call.stage.keys and call.arguments.get("match") in FLOAT_MATCHES
             )
             if is_to_float and not is_in_floats:
                 self.levels = _levels(**call.arguments)
+                self.is_in_floats = True
                 if self.channels == 1 and (self.levels != self.levels[0]).any():
                     raise ConfigError(f"{call.place}: one channel takes one mean and one std")
             elif call.stage.function is grayscale and is_in_floats:
@@ -65,6 +81,13 @@ class Geometry:
                     f"{call.place}: one to_float must come before a `match` in floats "
                     f"({', '.join(FLOAT_MATCHES)}), and no other can follow it"
                 )
+
+    def beginning(self, count: int) -> "Geometry":
+        """Return the geometry of the first stages, with all tiles left uncut."""
+        first = copy.copy(self)
+        first.calls = self.calls[:count]
+        first.is_apart = False
+        return first
 
     def check(self) -> None:
         """Raise ConfigError for a fault in any stage's keys."""

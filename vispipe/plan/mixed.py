@@ -8,6 +8,7 @@ import numpy as np
 
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import ConfigError, InputError, shape_text
+from vispipe.base.pixel_format import MAX_SAMPLE_BYTES
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import any_of
 from vispipe.geometry.views import Pair, View
@@ -46,7 +47,9 @@ class Padded(Collation):
                 )
         return len(views)
 
-    def incompatible(self, lengths: Array, anew: bool) -> dict[int, InputError]:
+    def incompatible(
+        self, lengths: Array, anew: bool, pixel_bytes: int = 0
+    ) -> dict[int, InputError]:
         errors: dict[int, InputError] = {}
         if self.size:
             return errors
@@ -58,6 +61,10 @@ class Padded(Collation):
             pixels += height * width
             try:
                 grown = self._padded(max(size[0], height), max(size[1], width))
+                if (padded_bytes := grown[0] * grown[1] * pixel_bytes) > MAX_SAMPLE_BYTES:
+                    raise InputError(
+                        f"padding gives {padded_bytes:,} bytes; the limit is {MAX_SAMPLE_BYTES:,}"
+                    )
                 most = max(_MAX_PADDING_FACTOR * pixels, _FEW_PIXELS)
                 if anew and count * grown[0] * grown[1] > most:
                     raise InputError("its batch would be mostly padding")

@@ -1,9 +1,11 @@
 """Compiles a config into a Plan: a size rule for the pixels and a program for the values."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from vispipe.base.dtypes import BOOL, F32, U8, DType
+from vispipe.base.errors import ConfigError, InputError, attempt
+from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.schema import located
 from vispipe.config import extras
 from vispipe.config.model import Config, Output
@@ -20,6 +22,7 @@ from vispipe.plan.batches import BatchPlanner
 from vispipe.plan.masks import mask_config
 from vispipe.plan.mixed import Padded
 from vispipe.plan.rules import branches_of, collation_of
+from vispipe.plan.samples import SampleGeometry
 from vispipe.plan.trace import Trace
 from vispipe.stages.layout import FRAME
 
@@ -31,6 +34,7 @@ class Plan:
         self.config = config
         self.is_image = config.input.kind != "tensor"  # a clip's frames are images too
         self.is_video = config.input.kind == "video"
+        self.keeps_samples = config.input.samples == "keep"
         self.passed = {name: t for name, t in config.tensors.items() if t.value is None}
         self.axes = (BATCH, *(axis for axis in config.input.item_axes if axis != BATCH))
         with located(config.name):
@@ -50,6 +54,38 @@ class Plan:
             self.shape = (None, *self.collation.spec(self.collation.size or (None, None))[1])
         # This finds the config's faults now. f32 stands in for types that only a call will tell.
         self.example = self.program(self.collation.dtype if self.is_image else F32)
+        self.fault_of = lru_cache(maxsize=256)(partial(attempt, self._check_format))
+        bands = self.collation.geometry.channels
+        if self.keeps_samples and bands and (unlike := self._stage_unlike(bands)):
+            raise ConfigError(f"{config.name}: [input] bands picks {bands:,}, but {unlike}")
+
+    @cached_property
+    def _listed_bands(self) -> dict[int, str]:
+        return self.trace(F32, {}).listed_bands()
+
+    @property
+    def example_bands(self) -> int:
+        """The number of bands that the config asks for, or else any."""
+        return self.collation.geometry.channels or next(iter(self._listed_bands), 1)
+
+    def _stage_unlike(self, bands: int) -> str | None:
+        """Say which stage is for another number of bands. The program would repeat a lone band."""
+        for length, place in self._listed_bands.items():
+            if length != bands:
+                return f"{place} has values for {length:,} bands"
+        return None
+
+    def _check_format(self, pixels: PixelFormat) -> None:
+        """Raise InputError unless the stages can take kept samples of this format."""
+        if unlike := self._stage_unlike(pixels.bands):
+            raise InputError(f"it has {pixels}, but {unlike}")
+        geometry = self.collation.geometry
+        assert isinstance(geometry, SampleGeometry)
+        geometry.check_fills(pixels)
+        program = self.program(self.source_type(pixels.dtype))
+        program.shapes((program.source, (*self.shape[:-1], pixels.bands)))
+        for branch in self.branches.values():
+            branch._check_format(pixels)
 
     @cached_property
     def bare(self) -> "Plan":
@@ -69,9 +105,16 @@ class Plan:
             return False
         if self.is_video or BATCH in policy.item_axes or len(shape) != len(policy.item_axes):
             return False
-        if (policy.order, policy.layout) != ("rgb", "hwc"):
+        if self.keeps_samples or (policy.order, policy.layout) != ("rgb", "hwc"):
             return False
         return not self.is_image or (shape[2] == 3 and 0 < shape[0] * shape[1] <= policy.max_pixels)
+
+    def source_type(self, given: DType) -> DType:
+        """Return the type that the program reads, for tensors or kept samples of this type."""
+        collation = self.collation
+        if not self.is_image or (self.keeps_samples and not collation.geometry.is_in_floats):
+            return given
+        return collation.dtype
 
     def takes_type(self, dtype: DType) -> bool:
         return not self.is_image or dtype == U8

@@ -9,6 +9,7 @@ from vispipe.config.model import Config, Output, StageCall
 from vispipe.plan.collation import Collation
 from vispipe.plan.geometry import Geometry
 from vispipe.plan.mixed import Padded, Patched, Tiled
+from vispipe.plan.samples import SampleGeometry
 from vispipe.stages import StageKind, layout, tiles
 from vispipe.stages.warps import warp
 
@@ -63,7 +64,13 @@ def collation_of(config: Config) -> Collation:
     for call in cuts + calls:  # the last one decides
         kind = (_CUTS | _COLLATIONS)[call.stage.function]
         keys = call.arguments
-    collation = kind(Geometry(geometry, bool(cuts and calls)), keys, config.input.max_pixels)
+    policy = config.input
+    is_apart = bool(cuts and calls)
+    if policy.samples == "keep":
+        bands = len(policy.bands) if policy.bands else None
+        collation = kind(SampleGeometry(geometry, is_apart, bands), keys, policy.max_pixels)
+    else:
+        collation = kind(Geometry(geometry, is_apart), keys, policy.max_pixels)
     if config.input.kind == "video":
         collation.depth = keys.get("frames", 1)
         _check_video(config, collation, cuts)
@@ -72,8 +79,7 @@ def collation_of(config: Config) -> Collation:
     for name, branch in branches_of(config).items():
         with located(branch.name):
             collation.add_branch(name, collation_of(branch))
-            if collation.branches[name].geometry.channels == 1:
-                raise ConfigError("only the main output can have one channel")
+            _check_branch(collation.branches[name].geometry, collation.geometry)
     with located("[output]"):
         _check_output(config, collation, cuts)
     size = collation.size
@@ -82,6 +88,17 @@ def collation_of(config: Config) -> Collation:
             f"it makes {size[1]}x{size[0]} pixels, above [input] max_pixels = {collation.limit:,}"
         )
     return collation
+
+
+def _check_branch(branch: Geometry, main: Geometry) -> None:
+    if not isinstance(main, SampleGeometry):
+        if branch.channels == 1:
+            raise ConfigError("only the main output can have one channel")
+    elif branch.is_in_floats != main.is_in_floats:
+        raise ConfigError(
+            'with [input] samples = "keep", all outputs have their geometry in f32, or none; '
+            "begin the one that has no `match` of torch's with `to_float`"
+        )
 
 
 def _check_video(config: Config, collation: Collation, cuts: list[StageCall]) -> None:
@@ -102,14 +119,13 @@ def _check_video(config: Config, collation: Collation, cuts: list[StageCall]) ->
 
 def _check_order(config: Config, geometry: list[StageCall], collation: list[StageCall]) -> None:
     calls = config.calls
+    pixels = "the stored samples" if config.input.samples == "keep" else "8-bit pixels"
     for call in geometry + collation:
         if config.input.kind == "tensor":
             raise ConfigError(f'{call.place}: it works on images, not on kind = "tensor"')
     for call, before in zip(geometry, calls, strict=False):
         if before is not call:
-            raise ConfigError(
-                f"{call.place}: it works on 8-bit pixels; move it before {before.place}"
-            )
+            raise ConfigError(f"{call.place}: it works on {pixels}; move it before {before.place}")
         if call.start or (call.save and call is not geometry[-1]):
             raise ConfigError(
                 f"{call.place}: geometry takes no 'from', and only its last stage takes 'save'"

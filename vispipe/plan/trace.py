@@ -134,6 +134,17 @@ class Trace:
         self.names[leaf] = name
         return leaf
 
+    def listed_bands(self) -> dict[int, str]:
+        """Return each length of the operands along the source's channels, with its first stage."""
+        lengths: dict[int, str] = {}
+        for call, value in zip(self.config.calls, self.values[1:], strict=True):
+            owners = value.axes.get(CHANNEL, ())
+            for leaf in owners if self.source in owners else ():
+                length = self.shapes.of(leaf)[leaf.axes.index(CHANNEL)]
+                if length and length > 1:
+                    lengths.setdefault(length, call.place)
+        return lengths
+
     def finish(self, has_padding_rows: bool) -> Program:
         """Return the program, which ends with the output's cast, padding and order of axes."""
         x = self.values[-1]

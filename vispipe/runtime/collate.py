@@ -122,6 +122,7 @@ class _Collator:
                     f"it is {_described(spec)} here, but the batch's first input is "
                     f"{_described(expected)}; resize, crop or pad to one size, or use Pipeline.map"
                 )
+        self._errors |= self._loaded.unlike(list(specs))  # no resize would help these
 
     def _split(self, span: range, specs: dict[int, TensorSpec]) -> list[range]:
         """Cut the inputs wherever the spec changes, or the padding grows too large."""

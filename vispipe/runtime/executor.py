@@ -18,6 +18,7 @@ from vispipe.base.timings import Timings
 from vispipe.decode.probe import probe
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
+from vispipe.plan.sample_checks import check_samples
 from vispipe.runtime.clips import Expanded, decode_clips, expand_clips, has_frames, parts_of
 from vispipe.runtime.masks import Masks
 from vispipe.runtime.rows import ImageRows, Loaded, StackRows, TensorRows
@@ -83,6 +84,8 @@ class PendingBatch:
             # Plan: each crop gets its views.
             batch = RaggedBatch(images, expanded.samples, work.rois, expanded.errors)
             plan.batches.fill(batch)
+            if plan.keeps_samples:
+                check_samples(plan, batch)
             self.loaded = ImageRows(plan, run, batch)
             yield Phase.PLANNED
             # Pixels: decode and resize.

@@ -9,11 +9,13 @@ import numpy as np
 from vispipe.backends.interface import Run
 from vispipe.base.dtypes import I64
 from vispipe.base.errors import InputError, attempt, shape_text
+from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.timings import Timings
 from vispipe.decode import host
 from vispipe.expr.graph import BATCH
 from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.inputs.arrays import DeviceArray
+from vispipe.plan.batches import unlike_formats
 from vispipe.plan.plan import Plan
 from vispipe.plan.ragged import RaggedBatch
 from vispipe.runtime.call import Source, TensorSpec
@@ -36,6 +38,10 @@ class Loaded(Protocol):
 
     def specs(self, inputs: list[int]) -> Sequence[TensorSpec]:
         """Return the spec of each input's rows, or none if no spec could fail or split them."""
+
+    def unlike(self, inputs: list[int]) -> dict[int, InputError]:
+        """Return the errors of the inputs whose pixel format is not that of the first."""
+        return {}
 
     def incompatible(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         """Return the inputs that cannot join those before them, whatever their spec."""
@@ -68,12 +74,32 @@ class ImageRows(Loaded):
 
     def specs(self, inputs: list[int]) -> Sequence[TensorSpec]:
         collation = self.plan.collation
+        if self.plan.keeps_samples:
+            return self._specs_of_samples(inputs)
         if collation.mixes_sizes:
             return []
         if collation.size:
             # The plan has checked this spec against all but the per-call tensors.
             return [collation.spec(collation.size)] * len(inputs) if self.plan.passed else []
         return list(map(collation.spec, self.plan.batches.row_sizes(self.batch, inputs).tolist()))
+
+    def _specs_of_samples(self, inputs: list[int]) -> Sequence[TensorSpec]:
+        collation = self.plan.collation
+        is_settled = collation.size or collation.mixes_sizes
+        if is_settled and not self.plan.passed:
+            return []
+        sizes = [collation.size or (1, 1)] * len(inputs)  # a size of 1 suits any operand
+        if not is_settled:
+            sizes = self.plan.batches.row_sizes(self.batch, inputs).tolist()
+        formats = self.batch.images.pixel_formats(inputs, once_resized=True)
+        return list(map(collation.spec, sizes, formats))
+
+    def unlike(self, inputs: list[int]) -> dict[int, InputError]:
+        return unlike_formats(self.batch.images, inputs, False) if self.plan.keeps_samples else {}
+
+    def kept_format(self, index: int) -> PixelFormat:
+        """Return the pixel format of an input's resized images, if its samples are kept."""
+        return self.batch.images.pixel_formats([index], once_resized=True)[0]
 
     def incompatible(self, inputs: list[int], anew: bool) -> dict[int, InputError]:
         return self.plan.batches.incompatible(self.batch, inputs, anew)
@@ -103,7 +129,8 @@ class ImageRows(Loaded):
             rows = collation.derived_rows(resized, branch_layout, branch)
         if branch:
             collation = collation.branches[branch]
-        spec = collation.spec(branch_layout.size)
+        kept = self.kept_format(inputs[0]) if self.plan.keeps_samples else None
+        spec = collation.spec(branch_layout.size, kept)
         row_offsets = layout.by_input(branch_layout.row_offsets(of_images=True))
         return Source(rows, spec, positions, row_offsets, branch_layout)
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from vispipe.backends.cpu.backend import HostBackend
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import InputError, attempt
+from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.table import Rois
 from vispipe.expr.program import Shape
 from vispipe.geometry.batch_layout import BatchLayout
@@ -21,7 +22,7 @@ from vispipe.runtime import collate
 from vispipe.runtime.call import output_shape
 from vispipe.runtime.executor import PendingBatch, Phase
 from vispipe.runtime.intake import default_rois, take_all
-from vispipe.runtime.rows import Loaded
+from vispipe.runtime.rows import ImageRows, Loaded
 from vispipe.runtime.work import Work
 
 
@@ -69,10 +70,12 @@ def _entry(loaded: Loaded) -> dict[str, Any]:
         raise errors[min(errors)]
     layout = loaded.layout([0])
     assert layout
-    row_shape = plan.collation.spec(layout.size)[1] if len(layout.sizes) else plan.shape[1:]
+    kept = cast(ImageRows, loaded).kept_format(0) if plan.keeps_samples else None
+    size = layout.size if len(layout.sizes) else plan.shape[-3:-1]
+    row_shape = plan.collation.spec(size, kept)[1]
     shapes = program.shapes((program.source, (1, *row_shape)))
     outputs = {plan.config.output.name: output_shape(program, shapes, layout)}
-    entry: dict[str, Any] = {"shapes": outputs | _extra_shapes(plan, layout), "tokens": None}
+    entry: dict[str, Any] = {"shapes": outputs | _extra_shapes(plan, layout, kept), "tokens": None}
     if plan.collation.piece:
         entry["tokens"] = int(layout.counts.sum()) // layout.merge**2
     if layout.samples:
@@ -80,7 +83,7 @@ def _entry(loaded: Loaded) -> dict[str, Any]:
     return entry
 
 
-def _extra_shapes(plan: Plan, layout: BatchLayout) -> dict[str, Shape]:
+def _extra_shapes(plan: Plan, layout: BatchLayout, kept: PixelFormat | None) -> dict[str, Shape]:
     """Return the shapes of the extra outputs. An empty one of other stages is left out."""
     shapes = {}
     for name, extra in plan.extras.items():
@@ -88,7 +91,11 @@ def _extra_shapes(plan: Plan, layout: BatchLayout) -> dict[str, Shape]:
         if extra.kind.make:
             shape = extra.values(described)[0].shape
         elif extra.name == "pixels":
-            shape = (*described.lead, 3, *described.size)
+            branch = plan.branches[name]
+            program = branch.example
+            row_shape = branch.collation.spec(described.size, kept)[1]
+            branch_shapes = program.shapes((program.source, (1, *row_shape)))
+            shape = output_shape(program, branch_shapes, described)
         else:
             shape = (*described.lead, *described.size)
         is_absent = extra.of and not all(shape)

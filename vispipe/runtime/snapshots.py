@@ -81,4 +81,5 @@ def _of_pil_image(image: Any, policy: Input) -> Any:
     is_plain = image.mode in _PLAIN_MODES and not hasattr(image, "tag_v2")
     if is_plain and pil_images.is_as_shown(image, policy):
         return image.copy()
-    return host.pixels(image, policy).copy()
+    pixels = host.pixels(image, policy)
+    return host.as_input(pixels) if policy.samples == "keep" else pixels.copy()

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from vispipe.base.errors import ConfigError, InputError, unknown
+from vispipe.base.schema import bind
 from vispipe.geometry.many import any_of, each, maximum, minimum, truncated, where
 from vispipe.geometry.views import BLACK, FLOAT_FILTERS, MAX_SIDE, Axis, Colour, Pair, View
 from vispipe.stages import areas, clip_sizes, sizes
@@ -25,7 +26,8 @@ from vispipe.stages.registry import (
 
 Size = Side | Two[Side]
 Level = Annotated[int, msgspec.Meta(ge=0, le=255)]
-Fill = Level | Three[Level]
+RgbFill = Level | Three[Level]
+Fill = int | float | Three[int | float]  # the plan checks it against the type of the pixels
 Area = Annotated[int, msgspec.Meta(gt=0, le=MAX_INTEGER)]
 Offset = Annotated[int, msgspec.Meta(ge=0, le=1 << 32)]
 Aspect = Annotated[float, msgspec.Meta(ge=0)]  # the bound refuses NaN
@@ -71,6 +73,12 @@ _OFFERED = {
     },
     **FLOAT_MATCHES,
 }
+# The `match` whose nearest filter stands in for those that have none of their own.
+NEAREST_MATCHES = {
+    **dict.fromkeys(FLOAT_MATCHES, "torchvision"),
+    "torchvision-aliased": "torchvision",
+    "slanext": "opencv",
+}
 COUNTING_RULES = rules_in(vars(clip_sizes))
 RULES: dict[str, Callable[..., Pair]] = (
     rules_in(vars(sizes)) | rules_in(vars(areas)) | COUNTING_RULES
@@ -81,8 +89,8 @@ def pair(size: Size) -> Pair:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def colour(fill: Fill) -> Colour:
-    return (fill, fill, fill) if isinstance(fill, int) else (fill[0], fill[1], fill[2])
+def colour(fill: Any) -> Colour:
+    return (fill[0], fill[1], fill[2]) if isinstance(fill, tuple) else (fill, fill, fill)
 
 
 def resized(view: View, new: Pair, filter: Filter, match: Match) -> View:
@@ -194,7 +202,7 @@ def resize(
     `box` or `hamming`, and only it has `nearest-exact`. `torchvision-aliased` is torchvision's
     with `antialias=False`. `opencv` is [`cv2.resize`](migrating.md#opencv), with `nearest`,
     `bilinear`, `bicubic`, `lanczos` and `area`, which only it has. The other values of `match`
-    follow [`to_float`](#to_float).
+    follow [`to_float`](#to_float), unless [samples are kept](scientific.md#resize).
     """
     new_size = _size_rule(
         rule,
@@ -219,6 +227,11 @@ def resize(
     if min_side:
         new = maximum(new[0], min_side), maximum(new[1], min_side)
     return resized(view, new, filter, match)
+
+
+def bound_resize(table: Mapping[str, Any], filter: Filter, match: Match) -> dict[str, Any]:
+    """Return the arguments of `resize` that a table gives, by default with this resampling."""
+    return {"filter": filter, "match": match} | bind(resize, table)
 
 
 @stage(StageKind.GEOMETRY)

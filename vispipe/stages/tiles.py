@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from vispipe.base.errors import ConfigError, InputError
-from vispipe.base.schema import bind, located
+from vispipe.base.schema import located
 from vispipe.geometry.views import Pair, Tiles, View
 from vispipe.geometry.windows import window_starts
 from vispipe.stages import grids
@@ -17,6 +17,7 @@ from vispipe.stages.geometry import (
     Filter,
     Match,
     Size,
+    bound_resize,
     centred,
     pair,
     resize,
@@ -131,7 +132,7 @@ def _starts(
 def _overview(view: View, table: dict[str, Any], filter: Filter, match: Match) -> View:
     """Return the view that `overview_size` asks for, by default with the tiles' resampling."""
     with located("key 'overview_size'"):
-        keys: dict[str, Any] = {"filter": filter, "match": match} | bind(resize, table)
+        keys = bound_resize(table, filter, match)
         # The plan looks for a to_float only by the stage's own `match`.
         if keys["match"] in FLOAT_MATCHES and match not in FLOAT_MATCHES:
             raise ConfigError("its 'match' can be in floats only if that of the tiles is")

@@ -10,7 +10,7 @@ from vispipe.base.errors import ConfigError
 from vispipe.geometry import warps
 from vispipe.geometry.pose import pose_matrices
 from vispipe.geometry.views import View
-from vispipe.stages.geometry import Fill, Filter, Size, colour, pair, resized
+from vispipe.stages.geometry import Filter, RgbFill, Size, colour, pair, resized
 from vispipe.stages.registry import StageKind, stage
 
 
@@ -23,7 +23,7 @@ def warp(
     filter: Literal["nearest", "bilinear", "bicubic"] = "bilinear",
     match: Literal["opencv", "opencv-4", "pillow", "scipy"] = "opencv",
     border: Literal["constant", "replicate"] = "constant",
-    fill: Fill = 0,
+    fill: RgbFill = 0,
     boxes: Literal["crop", "vitpose"] = "crop",
 ) -> View:
     """Make `size` through each affine or perspective matrix in the call's `transforms`.

@@ -11,22 +11,22 @@ from vispipe.config.model import StageCall
 from vispipe.expr.graph import Expr, load, nodes
 from vispipe.expr.program import Multiply, Step
 from vispipe.expr.shapes import Shapes
-from vispipe.plan.geometry import Geometry
 from vispipe.plan.plan import Plan
 
 _FRAMES = 16  # of the example clip, unless the config gives their number
 
 
 class Explanation:
-    """What a plan does to an image or a clip of `size`, or to a tensor of the type `dtype`."""
+    """What a plan does to an image or a clip of `size`. Tensors and kept samples are `dtype`."""
 
     def __init__(self, plan: Plan, size: tuple[int, int], dtype: str) -> None:
         self.plan = plan
         self.size = size
+        self.given = dtypes.parse(dtype)
         self.frames = 1
         if plan.is_video:
             self.frames = plan.config.input.frames or _FRAMES
-        self.trace = plan.trace(plan.collation.dtype if plan.is_image else dtypes.parse(dtype), {})
+        self.trace = plan.trace(plan.source_type(self.given), {})
         self.program = self.trace.finish(plan.has_padding_rows)
         shape = plan.shape
         if plan.is_image:
@@ -44,17 +44,20 @@ class Explanation:
             name = plan.config.calls[number - 1].place if number else "input"
             shapes = self.shapes
             if plan.is_image and number <= len(geometry):
-                views = Geometry(geometry[:number]).views(*self.size, self.frames)
+                views = plan.collation.geometry.beginning(number).views(*self.size, self.frames)
                 _, shape = plan.collation.spec(max(view.size for view in views))
                 shapes = Shapes({source: (None, *shape)}, source)
             rows.append(_row(name, value, shapes))
+        if plan.keeps_samples:
+            rows[0] = "input", dtypes.NAMES[self.given], rows[0][2]
         rows.append(_row(f"output {output.name!r}", load(self.program.output), self.shapes))
         return rows + [(f"output {name!r}", "", extra.name) for name, extra in plan.extras.items()]
 
     def kernels(self) -> list[tuple[str, str]]:
         """Return the stages that each kernel runs, and its work."""
         geometry = self.plan.collation.geometry
-        resize = [(geometry.name, "resampling of 8-bit pixels")] if geometry.calls else []
+        pixels = "stored samples" if self.plan.keeps_samples else "8-bit pixels"
+        resize = [(geometry.name, f"resampling of {pixels}")] if geometry.calls else []
         return resize + [(step.name, _work(step)) for step in self.program.steps]
 
     def source(self, device: str) -> str:

@@ -11,7 +11,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError
 from vispipe.decode import host
 from vispipe.inputs import arrays
-from vispipe.inputs.arranged import Arranged, frames_of
+from vispipe.inputs.arranged import frames_of
 from vispipe.inputs.items import content_of
 from vispipe.inputs.video import VideoInput
 from vispipe.plan.plan import Plan
@@ -22,7 +22,7 @@ from vispipe.runtime.shapes import shapes_of
 def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     """Return an input's values, and an input that gives the same outputs with no more decoding.
 
-    An image's values are u8 [height, width, 3], a clip's are its sampled frames as u8
+    An image's values are [height, width, channels], a clip's are its sampled frames as u8
     [frames, height, width, 3], and a tensor's are as it is stored.
     """
     if not plan.is_image:
@@ -31,7 +31,7 @@ def source_of(plan: Plan, item: Any) -> tuple[Array, Any]:
     content = content_of(item, plan.config.input)
     if not plan.is_video:
         values = host.pixels(content, plan.config.input)
-        return values, Arranged(values)
+        return values, host.as_input(values)
     if isinstance(content, InputError):
         raise content
     clip = clips.opened(plan.config.input, cast(VideoInput, content))

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import vispipe
-from vispipe.backends.cuda import compiler, decoders, resample, resized
+from vispipe.backends.cuda import compiler, decoders, resample, resized, samples
 from vispipe.backends.cuda.program import execute
 from vispipe.base import resources
 from vispipe.base.dtypes import TYPES
@@ -59,7 +59,11 @@ def test_every_kernel_compiles(architecture):
         execute.MATMUL.source,
         resized.INTERPOLATE.source,
         resized.INTERLEAVE.source,
-        *(kernel.source for kernel in resized.PATCHES.values()),
+        *(
+            kernel.source
+            for kernel in [resized.patches_kernel(TYPES[name], 3) for name in ("u8", "f32")]
+        ),
+        samples.KERNEL.source,
         # The presets differ only in their expressions, which are the same for every GPU.
         *generated_sources(resources.presets() if architecture == 90 else ["demo", "standardize"]),
     }

@@ -107,7 +107,11 @@ def _look_up(plan: Plan) -> LookUp | None:
     """Return a plan's program as one look-up, if the thread that made the pixels can do that."""
     collation = plan.collation
     is_plain = plan.is_image and collation.size and not collation.mixes_sizes and not plan.passed
-    return look_up_of(plan.example) if is_plain and collation.is_direct else None
+    return (
+        look_up_of(plan.example)
+        if is_plain and collation.is_direct and not plan.keeps_samples
+        else None
+    )
 
 
 def longest_first(table: Table, rows: list[int]) -> list[int]:
@@ -165,7 +169,9 @@ class HostRun:
         threads = spare_threads()
         is_shared = pixels.size >= _LARGE_IMAGE_BYTES and table.resized_count[row] < threads
         if not self._look_up:
-            resize = _resized_in_bands if is_shared else resized_images_of
+            # The threads share each pass over kept samples.
+            is_banded = is_shared and not table.keeps_samples
+            resize = _resized_in_bands if is_banded else resized_images_of
             with self.timings.span("resize"):
                 resized = resize(table, row, pixels, threads)
             self._resized[row] = [image[..., :: -1 if is_bgr else 1] for image in resized]
@@ -199,6 +205,9 @@ class HostRun:
         return Written(self._output, [self._output_rows[row].start for row in rows])
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
+        if self.plan.keeps_samples:  # these lie in planes
+            planar = [self._resized.pop(row)[0] for row in rows]
+            return list(map(HostResult, self.workers.map(np.ascontiguousarray, planar)))
         return [HostResult(self._resized[row][0]) for row in rows]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The pixels step on the CPU, for one row of a table. The GPU's back end falls back on it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from vispipe.backends.interface import Postponed
 from vispipe.base import _native
@@ -11,6 +12,7 @@ from vispipe.base.threads import checkpoint
 from vispipe.base.timings import Timings
 from vispipe.decode import host
 from vispipe.decode.image import libjpeg
+from vispipe.decode.samples import images
 from vispipe.geometry import records
 from vispipe.geometry.views import View
 from vispipe.inputs.arrays import DeviceArray
@@ -30,8 +32,14 @@ def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[in
 
 
 def decode(plan: Plan, table: Table, row: int, timings: Timings) -> Array:
-    """Return a row's upright u8 [height, width, 3]. It is planned again if its header was wrong."""
+    """Return a row's upright u8 [height, width, 3]. It is planned again if its header was wrong.
+
+    Kept samples are [height, width, bands], among which the row's `picks` choose.
+    """
     content = table.contents[row]
+    if table.keeps_samples:
+        with timings.span("decode"):
+            return images.opened(content, plan.config.input).samples()
     height, width = table.size[row].tolist()
     with timings.span("decode"):
         if table.kind.item(row) in _VALID_JPEGS:
@@ -57,10 +65,13 @@ def records_of(table: Table, row: int, threads: int) -> Iterator[records.Records
 
 
 def resized_images_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
-    """Return the u8 [height, width, 3] that each of a table row's views makes of its pixels."""
+    """Return the [height, width, channels] that each of a table row's views makes of its pixels."""
     resized: list[Array] = []
+    make: Callable[..., list[Array]] = _native.resample
+    if table.keeps_samples:
+        make = partial(_native.resample_samples, table.cells, row)
     for part in records_of(table, row, threads):
-        resized += _native.resample(pixels, part.address, part.number, threads)
+        resized += make(pixels, part.address, part.number, threads)
     return resized
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from vispipe.backends.cpu.pixels import resample
 from vispipe.base import _native
-from vispipe.base.dtypes import F32, Array
+from vispipe.base.dtypes import F32, U8, Array
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.geometry import blur, records
@@ -72,9 +72,14 @@ class HostImages(NamedTuple):
             assert layout.corners is not None
             resized = self.images[image][0]
             top, left = layout.corners[image].tolist()
-            return resample(
-                resized, View.whole(*resized.shape[:2]).window(-top, -left, *layout.size)
-            )
+            height, width, bands = resized.shape
+            if resized.dtype == U8 and bands == 3:
+                return resample(
+                    resized, View.whole(height, width).window(-top, -left, *layout.size)
+                )
+            padded = np.zeros((bands, *layout.size), resized.dtype).transpose(1, 2, 0)
+            padded[top : top + height, left : left + width] = resized
+            return padded
 
         return self.workers.map(pad, range(len(self.images)))
 
@@ -88,18 +93,19 @@ class HostImages(NamedTuple):
         return self.temporal_patches(layout, group, 1)[:, 0]
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> Array:
-        """Return the patches as [rows, depth, size, size, 3]."""
+        """Return the patches as [rows, depth, size, size, bands]."""
         row_offsets = layout.row_offsets()
         size = layout.size[0]
-        patches = np.zeros((depth, row_offsets[-1], 3, size, size), self.images[0][0].dtype)
+        dtype, bands = self.images[0][0].dtype, self.images[0][0].shape[2]
+        patches = np.zeros((depth, row_offsets[-1], bands, size, size), dtype)
 
         def cut(image: int) -> None:
             resized = self.images[image][0]
             down, across = (side // (size * group) for side in resized.shape[:2])
-            squares = resized.reshape(down, group, size, across, group, size, 3)
+            squares = resized.reshape(down, group, size, across, group, size, bands)
             first = row_offsets[image // depth]
             target = patches[image % depth, first : first + down * across * group**2]
-            target = target.reshape(down, across, group, group, 3, size, size)
+            target = target.reshape(down, across, group, group, bands, size, size)
             with self.timings.span("kernel: patches"):
                 target[...] = squares.transpose(0, 3, 1, 4, 6, 2, 5)
 

@@ -8,19 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.backends.cuda import resample
+from vispipe.backends.cuda import resample, samples
 from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.backends.cuda.driver import Driver
 from vispipe.backends.cuda.nvdec import Nvdec
 from vispipe.backends.cuda.pixels import PixelStep
 from vispipe.backends.cuda.program.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.records import aligned
-from vispipe.backends.cuda.resized import PATCHES, DeviceImages
+from vispipe.backends.cuda.resized import DeviceImages, patches_kernel
 from vispipe.backends.cuda.results import DeviceResult, Outputs
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.workspace import Workspaces
 from vispipe.backends.interface import Bound, Result, check_buffer
 from vispipe.backends.limits import CONCURRENT_CALLS, Limits
+from vispipe.base import _native
 from vispipe.base.dtypes import I64, U8, Array, DType
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
@@ -76,15 +77,15 @@ class CudaBackend:
         kernels = []
         for program, shapes in programs:
             kernels += [kernel for _, kernel in kernels_of(program, shapes)]
-        if plan.is_image:
+        if plan.keeps_samples:
+            kernels.append(samples.KERNEL)
+        elif plan.is_image:
             for decoder in DECODERS.values():
                 kernels += decoder.kernels
-            collation = plan.collation
-            for kernel in resample.KERNELS:
-                if kernel.name != "warp" or collation.geometry.warp:
-                    kernels.append(kernel)
-            if isinstance(collation, Patched):
-                kernels.append(PATCHES[collation.dtype])
+            for part in (plan, *plan.branches.values()):
+                kernels += resample.kernels_for(part.collation.geometry.calls)
+            if isinstance(plan.collation, Patched):
+                kernels.append(patches_kernel(plan.collation.dtype, 3))
         for kernel in kernels:
             self.driver.load(kernel)
 
@@ -165,9 +166,14 @@ class CudaRun:
         if self.plan.collation.geometry.is_bgr:  # start at the last channel, and step backwards
             places[..., 0] += 2 * places[..., 3]
             places[..., 3] *= -1
+        if self.plan.keeps_samples:
+            (pixels,) = self._step.table.pixel_formats(rows[:1], once_resized=True)
+            return DeviceImages(places, self._step, *pixels)
         return DeviceImages(places, self._step)
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
+        if self.plan.keeps_samples:
+            return self._images_of_samples(rows, sizes)
         byte_counts = aligned(3 * aligned(sizes.prod(axis=1), 4), 256)
         byte_offsets = [0, *itertools.accumulate(byte_counts.tolist())]
         block = self._output((byte_offsets[-1],), U8, None)
@@ -176,6 +182,20 @@ class CudaRun:
         return [
             block.part(at, (*size, 3))
             for at, size in zip(byte_offsets, sizes.tolist(), strict=False)
+        ]
+
+    def _images_of_samples(self, rows: list[int], sizes: Array) -> list[Result]:
+        assert self._step
+        table = self._step.table
+        block = self._output((sum(_native.sample_needs(table.cells, rows)[1]),), U8, None)
+        places = np.ascontiguousarray(self._step.resized[rows, 0])
+        launches, starts = samples.interleave(self.space, table, rows, places, block.address)
+        self.space.launch(launches, self.timings, "kernel: interleave")
+        block.finish(self.space.mark())
+        images = zip(starts, sizes.tolist(), table.pixel_formats(rows), strict=True)
+        return [
+            block.part(start - block.address, (*size, pixels.bands), pixels.dtype)
+            for start, size, pixels in images
         ]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:

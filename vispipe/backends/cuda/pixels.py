@@ -11,18 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.backends.cpu import pixels as on_cpu
-from vispipe.backends.cuda import resample
+from vispipe.backends.cuda import resample, samples
 from vispipe.backends.cuda.decoders import DECODERS, Decoder, HostPixels, is_sparse
 from vispipe.backends.cuda.driver import Event
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.workspace import Workspace, runs_within
-from vispipe.base import _native
 from vispipe.base._native import Kind
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
+from vispipe.decode.samples import images
 from vispipe.inputs.arrays import DeviceArray, lead
 from vispipe.plan.plan import Plan
 
@@ -78,6 +78,7 @@ class PixelStep:
         self.scratch = scratch
         self.workers = workers
         self.timings = timings
+        self._resampler = samples if table.keeps_samples else resample
         most_resized = max(table.resized_count.tolist(), default=1)
         self.resized = np.zeros((len(table.cells), most_resized, 4), I64)
         self._max_cpu_pixels = 0.0
@@ -130,7 +131,7 @@ class PixelStep:
 
     def share(self, decoder: Decoder, rows: list[int]) -> _Share:
         """Return these rows with what each needs for its decoding and its resize."""
-        resizes = _native.resize_scratch_bytes(self.table.cells, rows, decoder.lasts(rows))
+        resizes = self._resampler.scratch_bytes(self.table.cells, rows, decoder.lasts(rows))
         scratch = list(map(operator.add, decoder.scratch_bytes(rows), resizes))
         return _Share(decoder, rows, scratch, list(map(max, scratch, decoder.upload_bytes(rows))))
 
@@ -144,7 +145,7 @@ class PixelStep:
             uploads = decoder.upload(rows, self.timings)
             with self.scratch.lease(sum(share.scratch[run])) as scratch:
                 places, launches, free, statuses = decoder.prepare(rows, uploads, scratch)
-                resizes = resample.prepare(
+                resizes = self._resampler.prepare(
                     space, table, rows, places, decoder.lasts(rows), free, self.resized
                 )
                 space.flush()  # before the wait, so that no kernel waits for the bus
@@ -187,6 +188,9 @@ class PixelStep:
         if any(isinstance(lead(table.contents[row]), DeviceArray) for row in rows):
             self.space.stream.synchronize()  # a thread that downloads knows nothing of the writer
         needs = (4 * table.size[rows].prod(axis=1)).tolist()
+        if table.keeps_samples:
+            policy = self.plan.config.input
+            needs = [images.opened(table.contents[row], policy).bytes_read for row in rows]
         return [rows[run] for run in runs_within(self.scratch.limit, needs)]
 
     def _start_decoding(self, rows: list[int], inline: bool) -> None:
@@ -195,6 +199,8 @@ class PixelStep:
 
     def _decode(self, row: int) -> Array:
         pixels = on_cpu.decode(self.plan, self.table, row, self.timings)
+        if self.table.keeps_samples:
+            return samples.compact(pixels)
         low, high = np.lib.array_utils.byte_bounds(pixels)
         return pixels.copy() if is_sparse(pixels.shape, high - low) else pixels
 
@@ -209,7 +215,7 @@ class PixelStep:
                 table.errors[row] = pixels
             else:
                 decoded[row] = pixels
-                _native.describe(table.cells, row, pixels)
+                self._resampler.describe(table.cells, row, pixels)
         more = max(table.resized_count.tolist()) - self.resized.shape[1]
         if more > 0:  # a row was planned again, and has more views
             self.resized = np.pad(self.resized, [(0, 0), (0, more), (0, 0)])

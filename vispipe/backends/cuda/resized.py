@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.pixels import PixelStep
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.base.dtypes import F32, I64, NAMES, U8, Array, DType
+from vispipe.base.pixel_format import SAMPLE_TYPES
 from vispipe.base.table import Table
 from vispipe.geometry import blur, records
 from vispipe.geometry.batch_layout import BatchLayout
@@ -27,15 +29,6 @@ _PICTURE = Record(
     across="u32",
 )
 _ARGUMENTS = Record("Patches", pictures="u64", target="u64", count="i32", size="u32", group="u32")
-_SHARED = declarations({"THREADS": _THREADS}, _PICTURE, _ARGUMENTS)
-PATCHES = {
-    dtype: Kernel(
-        f'{_SHARED}using Pixel = {NAMES[dtype]};\n#include "resize/patches.cu"\n',
-        "patches",
-        _THREADS,
-    )
-    for dtype in (U8, F32)
-}
 _JOB = Record(
     "Job",
     **dict.fromkeys(("first_block", "target", "blur"), "i64"),
@@ -58,12 +51,20 @@ INTERLEAVE = Kernel(
 )
 
 
+@lru_cache(maxsize=64)
+def patches_kernel(dtype: DType, bands: int) -> Kernel:
+    shared = declarations({"THREADS": _THREADS, "BANDS": bands}, _PICTURE, _ARGUMENTS)
+    source = f'{shared}using Pixel = {NAMES[dtype]};\n#include "resize/patches.cu"\n'
+    return Kernel(source, "patches", _THREADS)
+
+
 class DeviceImages(NamedTuple):
     """The GPU's `ResizedImages`."""
 
     places: Array  # [images, resized images, 4]: the address and the three strides
     step: PixelStep
     dtype: DType = U8
+    bands: int = 3
 
     def regrouped(self, picks: Array, counts: Array) -> "DeviceImages":
         places = np.zeros((len(counts), counts.max(), 4), I64)
@@ -109,7 +110,7 @@ class DeviceImages(NamedTuple):
         space.launch([launch], self.step.timings, "kernel: interleave")
 
     def whole(self, layout: BatchLayout) -> DeviceRows:
-        return DeviceRows(self.places[:, 0], (*layout.size, 3), self.dtype)
+        return DeviceRows(self.places[:, 0], (*layout.size, self.bands), self.dtype)
 
     def padded(self, layout: BatchLayout) -> DeviceRows:
         # Padding is one more resize, of a table whose inputs are the resized images.
@@ -122,17 +123,22 @@ class DeviceImages(NamedTuple):
         table.place[:] = self.places[:, 0]
         table.views[:] = matrix(views, count)
         table.resized_count[:] = 1
+        if step.table.keeps_samples:
+            table.keeps_samples = True
+            table.size[:] = layout.lengths
+            table.sample_type[:] = table.resized_type[:] = SAMPLE_TYPES.index(self.dtype)
+            table.bands[:] = self.bands
         padding = PixelStep(step.plan, table, step.space, step.scratch, step.workers, step.timings)
         padding.queue(padding.share(DevicePixels(table, step.space), table.alive()))
-        return DeviceImages(padding.resized, padding).whole(layout)
+        return DeviceImages(padding.resized, padding, self.dtype, self.bands).whole(layout)
 
     def windows(self, corners: Array, size: tuple[int, int]) -> DeviceRows:
         places = self.places[corners[:, 0], corners[:, 1]]
         places[:, 0] += np.sum(corners[:, 2:] * places[:, 1:3], axis=1)
-        return DeviceRows(places, (*size, 3), self.dtype)
+        return DeviceRows(places, (*size, self.bands), self.dtype)
 
     def patches(self, layout: BatchLayout, group: int) -> DeviceArray:
-        """Return the patches as [rows, size, size, 3]."""
+        """Return the patches as [rows, size, size, bands]."""
         row_offsets = layout.row_offsets()
         size = layout.size[0]
         pictures = []
@@ -149,7 +155,7 @@ class DeviceImages(NamedTuple):
                 across=across,
             )
             pictures.append(picture)
-            blocks += blocks_for(down * across * 3 * size, _THREADS)
+            blocks += blocks_for(down * across * self.bands * size, _THREADS)
         return self._gathered(b"".join(pictures), blocks, row_offsets[-1], size, group)
 
     def temporal_patches(self, layout: BatchLayout, group: int, depth: int) -> DeviceArray:
@@ -172,17 +178,17 @@ class DeviceImages(NamedTuple):
     def _gathered(
         self, pictures: bytes, blocks: int, count: int, size: int, group: int
     ) -> DeviceArray:
-        """Return the patches [count, size, size, 3] that some records of pictures describe."""
+        """Return the patches [count, size, size, bands] that some records of pictures describe."""
         space = self.step.space
         area = size * size
         itemsize = self.dtype.itemsize
         table = space.put(pictures)
-        target = space.kept.take(count * 3 * area * itemsize)
+        target = space.kept.take(count * self.bands * area * itemsize)
         number = len(pictures) // _PICTURE.size
         argument = _ARGUMENTS.pack(
             pictures=table, target=target, count=number, size=size, group=group
         )
-        launch = Launch(argument, [PATCHES[self.dtype]], [blocks])
+        launch = Launch(argument, [patches_kernel(self.dtype, self.bands)], [blocks])
         space.launch([launch], self.step.timings, "kernel: patches")
-        strides = 3 * area * itemsize, size * itemsize, itemsize, area * itemsize
-        return DeviceArray(target, (count, size, size, 3), strides, self.dtype)
+        strides = self.bands * area * itemsize, size * itemsize, itemsize, area * itemsize
+        return DeviceArray(target, (count, size, size, self.bands), strides, self.dtype)

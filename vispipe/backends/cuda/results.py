@@ -125,10 +125,12 @@ class DeviceResult:
         inner = self.shape[1:]
         return self.part(start * math.prod(inner), (stop - start, *inner))
 
-    def part(self, first: int, shape: tuple[int, ...]) -> "DeviceResult":
-        """Return the elements from `first` on, in another shape."""
+    def part(
+        self, first: int, shape: tuple[int, ...], dtype: DType | None = None
+    ) -> "DeviceResult":
+        """Return the memory from the element `first` on, in another shape or also another type."""
         address = self.address + first * self.dtype.itemsize
-        return DeviceResult(self._lease, address, shape, self.dtype, self._owner)
+        return DeviceResult(self._lease, address, shape, dtype or self.dtype, self._owner)
 
     @cached_property
     def _array(self) -> Any:

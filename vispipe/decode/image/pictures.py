@@ -25,7 +25,7 @@ def check_size(height: int, width: int, policy: Input) -> None:
         raise InputError(
             f"{width}x{height} pixels exceed [input] max_pixels = {policy.max_pixels:,}"
         )
-    if height * width == 0:
+    if min(height, width) <= 0:
         raise InputError(f"the image is empty ({width}x{height} pixels)")
     if max(height, width) > MAX_SOURCE_SIDE:
         raise InputError(f"{width}x{height} pixels exceed the limit of {MAX_SOURCE_SIDE:,} a side")
@@ -35,7 +35,7 @@ def stored_size(item: bytes | Image.Image, policy: Input) -> tuple[int, int, int
     """Return the height, the width and the orientation to apply, from the header alone."""
     if not isinstance(item, bytes) and pil_images.is_as_shown(item, policy):
         return item.height, item.width, 1
-    with _opened(item, policy) as opened:
+    with opening(item, policy) as opened:
         return opened.height, opened.width, opened.exif_orientation
 
 
@@ -44,7 +44,7 @@ def decode(item: bytes | Image.Image, policy: Input) -> Array:
     if isinstance(item, bytes) and (pixels := common.decode(item, policy)) is not None:
         return pixels
     origin = "file" if isinstance(item, bytes) else alpha.origin_of(item, policy)
-    with _opened(item, policy) as opened:
+    with opening(item, policy) as opened:
         check_size(opened.height, opened.width, policy)
         with stored.decoding(opened.format):
             samples = opened.samples()
@@ -53,7 +53,7 @@ def decode(item: bytes | Image.Image, policy: Input) -> Array:
 
 
 @contextlib.contextmanager
-def _opened(item: bytes | Image.Image, policy: Input) -> Iterator[stored.StoredImage]:
+def opening(item: bytes | Image.Image, policy: Input) -> Iterator[stored.StoredImage]:
     """Open an input under the policy's limits. Its orientation is the one to apply."""
     with own_pillow.checking(partial(check_size, policy=policy)):
         if isinstance(item, bytes):

@@ -24,7 +24,7 @@ _MAX_CHUNKS = 1 << 20  # the largest file has half as many, at libpng's 8 kB eac
 _MAX_TEXT_BYTES = 16 << 20
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 _GREY, _RGB, _PALETTE, _GREY_WITH_ALPHA = 0, 2, 3, 4
-_BANDS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the type of colour
+BANDS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by the type of colour
 # Where each pass of an interlaced file starts, and its steps.
 _PASSES = [
     (0, 0, 8, 8),
@@ -156,7 +156,7 @@ def deep_samples(png: bytes, opened: Callable[[], Any], range: tuple[float, floa
     white = _stated_white(png)
     meaning = depth.Depth(range, white, may_be_scaled=white is not None)
     if colour_type == _GREY_WITH_ALPHA:
-        stored = whole(png, _grey_with_alpha(image))
+        stored = whole(png, grey_with_alpha(image))
         return np.dstack([meaning.levels(stored[..., 0]), depth.of_alpha(stored[..., 1])])
     stored = whole(png, np.asarray(image))
     key = image.info.get("transparency")
@@ -169,7 +169,7 @@ def deep_samples(png: bytes, opened: Callable[[], Any], range: tuple[float, floa
     return np.dstack([colours, stored[..., 3:]])
 
 
-def _grey_with_alpha(image: Any) -> Array:
+def grey_with_alpha(image: Any) -> Array:
     """Load an opened file as u16 [rows, columns, 2], by taking each pixel's bytes for RGBA."""
     own_pillow.require(image, "_mode")
     image._mode = "RGBA"
@@ -225,7 +225,7 @@ def _inflated_bytes(png: bytes) -> int:
     total = 0
     for left, top, across, down in passes:
         if columns := len(range(left, width, across)):
-            row_bytes = 1 + (columns * bits * _BANDS[colour_type] + 7) // 8
+            row_bytes = 1 + (columns * bits * BANDS[colour_type] + 7) // 8
             total += len(range(top, height, down)) * row_bytes
     return total
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
 from typing import NamedTuple
 
 from vispipe.base.dtypes import Array
@@ -29,7 +30,7 @@ def decoding(format: str) -> Iterator[None]:
     """Turn what Pillow raises on a damaged file into an `InputError`."""
     try:
         yield
-    except (Error, MemoryError):
+    except (Error, MemoryError, CancelledError):
         raise
     except Exception as error:  # Pillow's plugins raise all kinds
         # Pillow's count of bytes would make every truncated file a cause of its own.

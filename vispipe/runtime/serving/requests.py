@@ -8,6 +8,8 @@ from functools import partial
 from types import NoneType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vispipe.backends.interface import Postponed
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import attempt
@@ -175,6 +177,8 @@ class Requests:
             content = request.content
             if request.mask is None:
                 content = attempt(host.pixels, content, engine.plan.config.input)
+                if isinstance(content, np.ndarray):
+                    content = host.as_input(content)
             batch = engine.run(self._work([request._replace(content=content)]))
             (outcome,) = single_inputs(engine.apply_functions(batch))
         except Exception as error:

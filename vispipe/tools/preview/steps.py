@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vispipe.base import dtypes
-from vispipe.base.dtypes import BOOL, F32, Array, DType
+from vispipe.base.dtypes import BOOL, Array, DType
 from vispipe.base.errors import InputError
 from vispipe.config.model import Config, Output
 from vispipe.pipeline import Pipeline
@@ -95,7 +95,7 @@ class Stepper(ExitStack):
         config = self._plan.config
         if count <= len(config.calls):
             calls = runnable(config.calls[:count], self._plan.collation)
-            source = F32 if any(call.stage.name == "to_float" for call in calls) else source
+            source = Plan(replace(config, calls=calls, output=Output())).source_type(source)
             dtype = self._plan.trace(source, {}).values[count].dtype
             is_ordered = not self._plan.is_image or any(c.stage.name == "transpose" for c in calls)
             output = Output(layout=None if is_ordered else "hwc", dtype=dtypes.NAMES[dtype])

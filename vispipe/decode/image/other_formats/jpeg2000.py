@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.base.dtypes import Array
+from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import InputError
 from vispipe.config.model import Input
 from vispipe.decode.image.depth import Depth
@@ -43,10 +43,35 @@ def check_depth(data: bytes) -> None:
 
 
 def samples(image: Any, data: bytes, range: tuple[float, float] | None) -> Array:
-    """Return u8 [rows, columns] or [rows, columns, 1 to 4].
+    """Return u8 [rows, columns] or [rows, columns, 1 to 4]."""
+    _, bits, is_signed = _precision(data)
+    if bits <= 8 and not is_signed:
+        _load(image, data)
+        return modes.samples(image)
+    white = (1 << bits) - 1 if bits < 16 else None
+    return Depth(range, white).levels(stored_samples(image, data))
 
-    A file fails if it lacks a tile or a part of one, which Pillow would pass over.
-    """
+
+def sample_type(data: bytes) -> DType:
+    _, bits, is_signed = _precision(data)
+    return np.dtype(f"{'i' if is_signed else 'u'}{1 if bits <= 8 else 2}")
+
+
+def stored_samples(image: Any, data: bytes) -> Array:
+    """Return [rows, columns] or [rows, columns, bands] of the `sample_type`."""
+    _load(image, data)
+    _, bits, is_signed = _precision(data)
+    # Pillow moves signed samples up by half their span, and aligns all with its type's high bit.
+    aligned = np.asarray(image)
+    spare = 8 * aligned.itemsize - bits
+    stored = aligned >> spare if spare >= 0 else aligned.astype(np.uint16) << -spare
+    if is_signed:
+        stored = stored.astype(np.int32) - (1 << (bits - 1))
+    return stored.astype(sample_type(data), copy=False)
+
+
+def _load(image: Any, data: bytes) -> None:
+    """Load a file, unless it lacks a tile or a part of one, which Pillow would pass over."""
     start = _start(data)
     right, bottom, _, _, width, height, left, top = struct.unpack_from(">8I", data, start + 8)
     image.load()  # first, since the decoder refuses a grid that makes no sense
@@ -55,17 +80,6 @@ def samples(image: Any, data: bytes, range: tuple[float, float] | None) -> Array
     present, stated = _parts(data, first)
     if len(present) < tiles or present.total() < listed or not stated <= present:
         raise _truncated()
-    _, bits, is_signed = _precision(data)
-    if bits <= 8 and not is_signed:
-        return modes.samples(image)
-    # Pillow moves signed samples up by half their span, and aligns all with its type's high bit.
-    aligned = np.asarray(image)
-    spare = 8 * aligned.itemsize - bits
-    stored = aligned >> spare if spare >= 0 else aligned.astype(np.uint16) << -spare
-    if is_signed:
-        stored = stored.astype(np.int32) - (1 << (bits - 1))
-    white = (1 << bits) - 1 if bits < 16 else None
-    return Depth(range, white).levels(stored)
 
 
 def _precision(data: bytes) -> tuple[int, int, bool]:

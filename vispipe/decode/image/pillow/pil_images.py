@@ -74,6 +74,13 @@ def equal_file(image: Any) -> bytes | None:
     return data if is_whole else None
 
 
+def unloaded_file(image: Any) -> bytes | None:
+    """Return the file of an image that has been opened at its first frame, and nothing more."""
+    if _has_pixels(image) or not _has_file(image) or not _is_only_opened(image):
+        return None
+    return None if pil_edits.is_marked(image) else _file_bytes(image)
+
+
 def stored_image(image: Any, policy: Input) -> StoredImage:
     """Describe the image, with the orientation to apply. Call this within `own_pillow.checking`.
 
