@@ -50,7 +50,7 @@ def bench(
     with Pipeline(loaded, device, dtype, threads=threads) as pipe:
         items: list[object] = []
         if inputs:
-            for file in search.find(inputs, kind)[:batch_size]:
+            for file in search.find(inputs, loaded.input.file_kind)[:batch_size]:
                 pipe([file])  # a bad file fails here, by its name
                 items.append(host.tensor(file) if kind == "tensor" else read_file(file))
         else:

@@ -17,7 +17,9 @@ def explain(
             min=1, max=1 << 31, metavar="HEIGHT WIDTH", help="The size of the example image."
         ),
     ] = (480, 640),
-    input_dtype: Annotated[str, typer.Option(help="The type of the example tensor.")] = "f32",
+    input_dtype: Annotated[
+        str, typer.Option(help="The type of the example tensor, or of kept samples.")
+    ] = "f32",
     source: Annotated[bool, typer.Option("--source", help="Print the generated code.")] = False,
     device: Annotated[str, typer.Option(help="Whose code to print: cuda or wgpu.")] = "cuda",
 ) -> None:

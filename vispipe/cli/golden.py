@@ -34,7 +34,7 @@ def record(
         raise ConfigError(f"{output} already holds a golden set; --update replaces it")
     loaded = load_standalone(config)
     given = locations.InputPaths.of(inputs)
-    files = given.files(loaded.input.kind)
+    files = given.files(loaded.input.file_kind)
     origin = locations.origin_of(output, config, dtype, given)
     with Pipeline(loaded, device, dtype) as pipe:
         size = store.record(output, subject.Subject(pipe, files), origin, digests_only)
@@ -77,7 +77,7 @@ def check(
     recorded = index.read(folder / index.INDEX)
     loaded = load_standalone(config or locations.config_of(folder, recorded.origin))
     given = InputPaths.of(inputs) if inputs else locations.inputs_of(folder, recorded.origin)
-    files = given.files(loaded.input.kind, may_be_gone=True)
+    files = given.files(loaded.input.file_kind, may_be_gone=True)
     page = report or reports.default_path(Path(), os.path.relpath(folder))
     with Pipeline(loaded, device, recorded.origin.dtype) as pipe:
         outcome = CheckResult(folder, recorded, subject.Subject(pipe, files), tolerance)

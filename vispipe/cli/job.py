@@ -44,7 +44,7 @@ def run_job(options: JobOptions, config: Config, max_shard_bytes: int) -> int:
         if options.mode in ("resume", "retry"):
             earlier = journal.earlier_job(folder, options.mode, request.shard)
         found = request.find(
-            config.input.kind,
+            config.input.file_kind,
             search.OutputFolder(folder.place, layout.is_own),
             earlier.search_version if earlier else kinds.SEARCH_VERSION,
             earlier.division if earlier else None,

@@ -38,7 +38,7 @@ def preview(
     if not overwrite and not contact_sheet.is_replaceable(output):
         raise ConfigError(f"{output} exists and is not a preview; --overwrite replaces it")
     loaded = load_standalone(config).with_dtype(dtype)
-    candidates = search.find(inputs, loaded.input.kind)
+    candidates = search.find(inputs, loaded.input.file_kind)
     # The last preview may lie among the inputs.
     files = [file for file in candidates if os.path.abspath(file) != os.path.abspath(output)]
     if not files:

@@ -72,7 +72,7 @@ def stats(
         _check_target(path, overwrite)
     point = Place(configs.load(config), after, axis)
     # Once, since a list on stdin cannot be read twice.
-    found = Request(inputs, column=column).find(point.config.input.kind)
+    found = Request(inputs, column=column).find(point.config.input.file_kind)
     left_out = found.left_out
     in_archives = kinds.LeftOut()
 

@@ -19,12 +19,6 @@ _OFFSET = 1 - MIN_LABEL  # so that no label is black
 assert MAX_LABEL + _OFFSET < 1 << 24
 # These change only colours.
 _LEFT_OUT = (geometry.channel_order, geometry.grayscale, geometry.to_float)
-# Torch has one nearest filter for all types, and the others are those of their own libraries.
-_NEAREST_MATCHES = {
-    **dict.fromkeys(geometry.FLOAT_MATCHES, "torchvision"),
-    "torchvision-aliased": "torchvision",
-    "slanext": "opencv",
-}
 
 
 def as_colours(labels: Array) -> Array:
@@ -83,7 +77,7 @@ def _for_labels(call: StageCall, nearest: str) -> StageCall:
 
 def _nearest(keys: dict[str, Any], nearest: str) -> dict[str, str]:
     """Return the `filter` and the `match` for labels, given an image's."""
-    match = _NEAREST_MATCHES.get(keys["match"], keys["match"])
+    match = geometry.NEAREST_MATCHES.get(keys["match"], keys["match"])
     if keys["filter"].startswith("nearest"):
         nearest = keys["filter"]
     return {"filter": nearest if match == "torchvision" else "nearest", "match": match}

@@ -121,7 +121,9 @@ def looks_like_image(head: bytes) -> bool:
 
 
 def file_kind(kind: str, version: int = SEARCH_VERSION) -> FileKind:
-    """Return what a search takes for a config's `[input] kind`."""
+    """Return what a search takes for a config's `Input.file_kind`."""
+    if kind == "samples":
+        return FileKind((*file_kind("image").suffixes, ".npy", ".pam", ".pfm"), looks_like_image)
     if kind == "tensor":
         return FileKind(tensor_files.SUFFIXES)
     if version == 1:

@@ -13,7 +13,7 @@ from vispipe.sources.selection import Selection
 from vispipe.sources.sharding import Division, Shard
 
 _Path = str | os.PathLike[str]
-_KINDS = ("image", "video", "tensor")
+_KINDS = ("image", "video", "tensor", "samples")
 
 
 def read(
@@ -22,7 +22,7 @@ def read(
     keep: str | Iterable[str] | None = None,
     column: str | None = None,
     shard: tuple[int, int] | None = None,
-    kind: Literal["image", "video", "tensor"] = "image",
+    kind: Literal["image", "video", "tensor", "samples"] = "image",
     downloads: int | None = None,
     timeout: float = TIMEOUT,
     headers: Mapping[str, str] | None = None,
@@ -32,9 +32,9 @@ def read(
 
     Each item has a `name`, its `content`, and the `columns` that `keep` names. With no `keep`, a
     loose file has the column "folder". `column` is that of a table's inputs, and `kind` is the
-    config's. `shard=(i, n)` gives part `i` of `n`, counted from 0. `downloads` URLs are fetched at
-    once, with the `headers`, and each is tried `retries` more times after a transient error, such
-    as `timeout` seconds of silence.
+    config's, or "samples" for images and .npy files. `shard=(i, n)` gives part `i` of `n`, counted
+    from 0. `downloads` URLs are fetched at once, with the `headers`, and each is tried `retries`
+    more times after a transient error, such as `timeout` seconds of silence.
 
     The files are found now, and read as the items are taken. The content of an item that cannot be
     read is its InputError, so it fails alone in `map`.
