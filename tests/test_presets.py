@@ -18,6 +18,12 @@ from vispipe.config import reader as config
 GOLDENS = ROOT / "tests" / "goldens" / "presets"
 
 
+def scene(path):
+    """Thirteen bands of u16, which are shifted copies of a picture's colours. Black is no data."""
+    pixels = np.asarray(Image.open(path).convert("RGB"), np.uint16) // 16
+    return np.dstack([np.roll(pixels[..., n % 3], n, 0) * (100 + 20 * n) for n in range(13)])
+
+
 @pytest.mark.parametrize("preset", resources.presets())
 def test_goldens(build, vispipe_golden, preset):
     inputs = ROOT / "sample_images"
@@ -25,6 +31,8 @@ def test_goldens(build, vispipe_golden, preset):
         inputs = {
             p.name: np.asarray(Image.open(p).convert("RGB"))[:200, 64:128, 1] for p in SAMPLES
         }
+    elif preset == "sentinel-2":
+        inputs = {path.name: scene(path) for path in SAMPLES}
     # With `only`, a set is checked even during an update, so the CPU alone records.
     only = None if build.name == "cpu" else [path.name for path in SAMPLES]
     dtypes = ["bf16", "f32"]
@@ -58,3 +66,15 @@ def test_demo_is_the_chain_that_it_describes():
     result = values(vispipe.Pipeline("demo", "cpu", "f32")(SAMPLES))
     np.testing.assert_allclose(result, expected, atol=1e-6)
     assert_same_bits(on_cpu("demo", SAMPLES), result.astype("bfloat16"))
+
+
+def test_the_scientific_presets_are_the_chains_that_they_describe():
+    image = scene(SAMPLES[0])[:224, :224]
+    keys = config.load("sentinel-2").calls[1].arguments
+    expected = np.where(image == 0, 0, (image - np.float32(keys["mean"])) / np.float32(keys["std"]))
+    assert 0 < np.count_nonzero(image) < image.size
+    result = values(vispipe.Pipeline("sentinel-2", "cpu", "f32")(image))
+    assert_same_bits(result[0], expected.transpose(2, 0, 1))
+    units = np.tile(np.int16([-1000, -160, 40, 240, 3000, 140, -60]), (224, 32))
+    result = values(vispipe.Pipeline("ct-window", "cpu", "f32")([units]))
+    assert result[0, 0, 0, :7].tolist() == [0, 0, 0.5, 1, 1, 0.75, 0.25]

@@ -148,6 +148,8 @@ def test_the_histogram_counts_the_finite_values():
 def test_every_preset(tmp_path, preset):
     loaded = config.load(preset)
     item = np.ones((9, 64), "f4") if loaded.input.kind == "tensor" else PIXELS[:6]
+    if preset == "sentinel-2":
+        item = np.ones((9, 8, 13), "u2")
     result = contact_sheet.preview(loaded, [saved(tmp_path, item)], 1, "cpu")
     assert (result.shown, result.errors) == (1, [])
 
