@@ -40,6 +40,12 @@ def once(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
+def cpu_seconds(function: Callable[[], Any]) -> float:
+    start = time.process_time()
+    function()
+    return time.process_time() - start
+
+
 def median(function: Callable[[], Any], budget: float = 0.4) -> float:
     """Of at least five calls, after two to warm up."""
     times = [once(function) for _ in range(7)][2:]

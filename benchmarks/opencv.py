@@ -1,6 +1,5 @@
 """OpenCV's filters and conversions on one thread of the CPU, beside cv2 without IPP."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.measure import Row, require
+from benchmarks.measure import Row, cpu_seconds, require
 from vispipe.backends.cpu.pixels import resample
 from vispipe.geometry.views import View
 from vispipe.inputs import planes
@@ -53,12 +52,6 @@ def opencv(photos: Path) -> Iterator[Row]:
 
 def _row(measure: str, step: Callable[[], Any], peer: Callable[[], Any]) -> Row:
     require((step() == np.atleast_3d(peer())).all(), measure)
-    pairs = [(_cpu_seconds(step), _cpu_seconds(peer)) for _ in range(9)]
+    pairs = [(cpu_seconds(step), cpu_seconds(peer)) for _ in range(9)]
     ours, theirs = 1e3 * np.median(pairs, axis=0)
     return Row(measure, "ms", ours, "cv2", theirs)
-
-
-def _cpu_seconds(function: Callable[[], Any]) -> float:
-    start = time.process_time()
-    function()
-    return time.process_time() - start
