@@ -17,6 +17,7 @@ from benchmarks import (
     model_share,
     opencv,
     portable,
+    samples,
     serve,
     service,
     start_up,
@@ -35,6 +36,7 @@ GROUPS = {
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
         *(video.video, video.video_on_cpu),
         *(video.every_frame, video.every_frame_on_cpu),
+        *(samples.samples, samples.samples_on_cpu),
         opencv.opencv,
         portable.wgpu,
     )
@@ -42,7 +44,14 @@ GROUPS = {
 # These take a `Setup`, where the others take only its folder.
 TRAFFIC = traffic.GROUPS | model_share.GROUPS | serve.GROUPS
 NAMES = [*GROUPS, *TRAFFIC]
-WITHOUT_GPU = ["cpu", "boxes_on_cpu", "video_on_cpu", "every_frame_on_cpu", "opencv"]
+WITHOUT_GPU = [
+    "cpu",
+    "boxes_on_cpu",
+    "video_on_cpu",
+    "every_frame_on_cpu",
+    "opencv",
+    "samples_on_cpu",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("photos", type=Path, help="a folder of .jpg photographs")
