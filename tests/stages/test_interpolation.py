@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_same_bits, noise, on_cpu, outcomes, pixel_config, values
+from support import assert_same_bits, noise, on_cpu, outcomes, pixel_config, torch_with_avx2, values
 
 import vispipe
 from vispipe.stages.geometry import FLOAT_MATCHES
@@ -13,6 +13,7 @@ TORCH = {
     "torch-aliased": {},
     "torch-corners": {"align_corners": True},
 }
+torch = pytest.fixture(torch_with_avx2, name="torch")
 
 
 def cases(seed, count):

@@ -4,7 +4,7 @@ import numpy as np
 import PIL
 import pytest
 from PIL import Image
-from support import assert_same_bits, noise, on_cpu, scattered, values
+from support import assert_same_bits, noise, on_cpu, scattered, torch_with_avx2, values
 from support.rasters import TYPES, assert_same_values, kept, raster
 
 import vispipe
@@ -18,6 +18,7 @@ TORCH = {
     "torch-aliased": {},
     "torch-corners": {"align_corners": True},
 }
+torch = pytest.fixture(torch_with_avx2, name="torch")
 
 
 def each_result(pipe, images):

@@ -133,3 +133,14 @@ def opencv(release):
     if release == 5 and "AVX2" not in cv2.getCPUFeaturesLine().replace("*", "").split():
         pytest.skip("needs AVX2")
     return cv2
+
+
+def torch_with_avx2():
+    """A fixture of the variant that vispipe equals: with AVX2, and more than one thread."""
+    torch = pytest.importorskip("torch")
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        pytest.skip("needs AVX2")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield torch
+    torch.set_num_threads(threads)
