@@ -32,7 +32,7 @@ from vispipe.backends.wgpu import driver as wgpu
 from vispipe.base import files
 from vispipe.base.errors import ResourceError
 from vispipe.jobs import batches
-from vispipe.jobs.writer import ShardWriter
+from vispipe.jobs.writer import BatchWriter
 from vispipe.sources import search
 from vispipe.sources.data_sets import archives
 from vispipe.sources.remote import retries
@@ -239,10 +239,10 @@ def test_a_batch_that_waits_to_be_written_holds_no_input(run, monkeypatch):
         return is_through
 
     alive, counts, all_are_made = weakref.WeakValueDictionary(), [], threading.Event()
-    real_write, real_add_part = ShardWriter._write, ShardWriter._add_part
+    real_write, real_add_part = BatchWriter._write, BatchWriter._add_part
     monkeypatch.setattr(Selection, "item", item)
-    monkeypatch.setattr(ShardWriter, "_write", write)
-    monkeypatch.setattr(ShardWriter, "_add_part", add_part)
+    monkeypatch.setattr(BatchWriter, "_write", write)
+    monkeypatch.setattr(BatchWriter, "_add_part", add_part)
     assert (run("pad", "a.tar")[0], counts, len(lines("out"))) == (1, [0], 12)
 
 

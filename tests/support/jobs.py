@@ -100,7 +100,9 @@ def labels(folder):
 
 
 def snapshot(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {
+        str(x.relative_to(folder)): x.read_bytes() for x in Path(folder).rglob("*") if x.is_file()
+    }
 
 
 def keep_lines(folder, count, tail=b""):
@@ -141,9 +143,9 @@ def assert_same_results(actual, expected):
                 assert_same_bits(tensors[name], other[name], source)
 
 
-def start(folder, *arguments, program=("-m", "vispipe"), **options):
-    """Start `vispipe run` in a process of its own."""
-    command = [sys.executable, *map(str, [*program, "run", *arguments])]
+def start(folder, *arguments, program=("-m", "vispipe"), verb="run", **options):
+    """Start a job in a process of its own."""
+    command = [sys.executable, *map(str, [*program, verb, *arguments])]
     options.setdefault("env", child_environment())
     return subprocess.Popen(
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options

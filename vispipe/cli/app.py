@@ -15,6 +15,7 @@ from vispipe.cli import (
     bench,
     explain,
     golden,
+    infer,
     models,
     preview,
     run,
@@ -38,6 +39,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
+app.command()(infer.infer)
 app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(explain.explain)

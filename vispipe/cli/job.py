@@ -2,25 +2,28 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import typer
 
-from vispipe.base.errors import Error
+from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.job_options import JobOptions, OnError
-from vispipe.config.model import Config
 from vispipe.jobs import cluster, journal
 from vispipe.jobs.fingerprint import fingerprint
 from vispipe.jobs.journal import Journal
+from vispipe.jobs.outputs.interface import Output
 from vispipe.jobs.parts import JobSettings
+from vispipe.jobs.rerun import models
 from vispipe.jobs.runs import Run
 from vispipe.jobs.storage import folders, layout
-from vispipe.pipeline import Pipeline
+from vispipe.jobs.workers import PipelineSource
+from vispipe.models.guard import ModelError
+from vispipe.pipeline import Pipeline, plan_of
 from vispipe.sources import kinds, search
 from vispipe.sources.reading import Found
-from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
 
 _RESUME = "the same command with --resume finishes the job"
@@ -28,18 +31,34 @@ _RETRY = "the same command begins the retry anew"
 _INTERRUPTED = 130  # as shells report Ctrl-C
 
 
-def run_job(options: JobOptions, config: Config, max_shard_bytes: int) -> int:
-    """Run a job and report on it. Return the exit code."""
+def check_folder(options: JobOptions, has_model: bool) -> None:
+    """Raise ConfigError if the output folder forbids a run, whatever its pipeline is."""
+    folder = folders.folder_at(options.output)
+    with _explained(folder.name, _RESUME):
+        earlier = journal.earlier_job(folder, options.mode, options.request().shard)
+    if earlier and (reason := models.other_command(earlier.model, has_model)):
+        raise ConfigError(f"cannot resume {folder.name}: {reason}; --overwrite replaces it")
+
+
+def local_pipeline_options(options: JobOptions) -> dict[str, Any]:
+    """Return the device and limits of this process's pipeline. With a cluster, it only checks."""
+    return {
+        "device": "cpu" if options.ray else options.device,
+        "max_scratch_bytes": options.max_scratch_bytes,
+        "threads": options.threads,
+    }
+
+
+def run_job(
+    options: JobOptions, pipe: Pipeline, source: PipelineSource, output: Output
+) -> tuple[Journal, Found]:
+    """Run a job on a pipeline or, on a cluster, on those that the `source` gives."""
+    config = plan_of(pipe).config
     request = options.request()
     folder = folders.folder_at(options.output)
     remedy = _RETRY if options.retry_failed else _RESUME
     scratch_bytes = options.max_scratch_bytes
     with _explained(folder.name, remedy), ExitStack() as stack:
-        # With a cluster, this pipeline only checks the config.
-        local_device = "cpu" if options.ray else options.device
-        pipe = stack.enter_context(
-            Pipeline(config, local_device, max_scratch_bytes=scratch_bytes, threads=options.threads)
-        )
         earlier = None
         if options.mode in ("resume", "retry"):
             earlier = journal.earlier_job(folder, options.mode, request.shard)
@@ -59,7 +78,8 @@ def run_job(options: JobOptions, config: Config, max_shard_bytes: int) -> int:
             fingerprint=fingerprint(config),
             folder=folder,
             batch_size=options.batch_size or (earlier or config.input).batch_size,
-            max_shard_bytes=max_shard_bytes,
+            source=source,
+            output=output,
             stop_at_error=options.on_error is OnError.STOP and not options.retry_failed,
             retry_policy=RetryPolicy(options.retries, options.skip_unavailable),
             selection=found.selection,
@@ -69,8 +89,7 @@ def run_job(options: JobOptions, config: Config, max_shard_bytes: int) -> int:
         with terminal.progress("Processing", found.total) as update:
             job = Run(settings, manifest, found.files, pipe, actors, update).do(options.mode)
         job.summary.elapsed = time.perf_counter() - start
-    _report(job, found, options.as_json)
-    return 1 if job.summary.failed else 0
+    return job, found
 
 
 @contextmanager
@@ -86,6 +105,10 @@ def _explained(folder: str, remedy: str) -> Iterator[None]:
             f"{error}. The work is not complete: {remedy} once that is mended, "
             "and with --skip-unavailable too it records such inputs as failed and goes on"
         ) from None
+    except ModelError as error:
+        raise Error(
+            f"{error}. What was done before is kept, and if the model stays as it is, {remedy}"
+        ) from None
     except MemoryError:  # not in an input or a batch, so no other batch size would help
         raise Error(f"out of memory; once more is free, {remedy}") from None
     except OSError as error:
@@ -93,11 +116,14 @@ def _explained(folder: str, remedy: str) -> Iterator[None]:
         raise Error(f"cannot write to {folder}: {cause}; once it can be, {remedy}") from None
 
 
-def _report(job: Journal, found: Found, as_json: bool) -> None:
+def report(
+    job: Journal, found: Found, as_json: bool, written: str, details: Mapping[str, object] = {}
+) -> int:
+    """Report on a job that has `written` something, and return its exit code."""
     summary = job.summary
     left_out = found.left_out
     total = found.total
-    manifest = urls.join(job.folder.name, layout.MANIFEST)
+    manifest = job.folder.shown(layout.MANIFEST)
     terminal.show_failures(summary, f": see {manifest}")
     causes = dict(summary.causes.counts.most_common())
     if causes:
@@ -117,8 +143,9 @@ def _report(job: Journal, found: Found, as_json: bool) -> None:
         terminal.say(left_out.sentence())
         if found.selection.version == 1:
             terminal.say("An earlier release began this job; a new one knows more kinds of file")
-    terminal.say(f"Wrote {manifest} and {len(job.shards):,} shard(s)")
+    terminal.say(f"Wrote {manifest} and {written}")
     if as_json:
-        written = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
+        stored = {"output": job.folder.name, "shards": len(job.shards), "errors": causes}
         state = {"resumed": summary.resumed, "complete": job.is_complete}
-        print(json.dumps(summary.as_json() | written | state | left_out.as_json()))
+        print(json.dumps(summary.as_json() | stored | state | left_out.as_json() | dict(details)))
+    return 1 if summary.failed else 0

@@ -20,6 +20,13 @@ def run(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
     from vispipe.cli.configs import load_standalone
-    from vispipe.cli.job import run_job
+    from vispipe.cli.job import local_pipeline_options, report, run_job
+    from vispipe.jobs.fingerprint import fingerprint
+    from vispipe.jobs.outputs.tensors import Tensors
+    from vispipe.jobs.workers import FromConfig
 
-    raise typer.Exit(run_job(job, load_standalone(config).with_dtype(dtype), max_shard_bytes))
+    source = FromConfig(load_standalone(config).with_dtype(dtype))
+    output = Tensors(fingerprint(source.config), max_shard_bytes)
+    with source.open(**local_pipeline_options(job)) as pipe:
+        journal, found = run_job(job, pipe, source, output)
+    raise typer.Exit(report(journal, found, job.as_json, f"{len(journal.shards):,} shard(s)"))

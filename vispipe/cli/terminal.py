@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(markup=False, highlight=False, emoji=False, stderr=True)
-_PHASES = "read decode resize compile upload kernel download write"
+_PHASES = "read decode resize compile upload kernel function download write"
 _ORDER = {phase: rank for rank, phase in enumerate(_PHASES.split())}
 
 

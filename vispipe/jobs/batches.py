@@ -3,46 +3,27 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vispipe.base.errors import DeviceError, Error, InputError, ResourceError, is_out_of_memory
 from vispipe.base.redaction import redacted
 from vispipe.jobs import parts
+from vispipe.jobs.outputs.interface import Outcome, ProcessedBatch
 from vispipe.jobs.parts import JobSettings, Part
+from vispipe.models.guard import ModelError
 from vispipe.pipeline import Pipeline, map_chunks
 from vispipe.plan.rules import collation_of
-from vispipe.runtime.batch import Batch, forget_sources
+from vispipe.runtime.batch import forget_sources
 from vispipe.sources import containers, downloads, entries
 from vispipe.sources.remote.retries import RetryPolicy
-from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry
 
 # Limits on the archive members and downloads that one batch holds in memory. The second is for
 # configs whose padding depends on the batch: an early cut changes their output, so it is kept rare.
 MAX_BYTES = 128 << 20
 MAX_PADDED_BYTES = 1 << 30
-
-
-class Outcome(NamedTuple):
-    """What became of one input."""
-
-    name: str
-    columns: Mapping[str, Any]  # the kept values, with Python's types
-    types: Mapping[str, Any] | None  # the Arrow types of those that a table has
-    result: int | str  # its index among the batch's successes, or the cause of its failure
-    stamp: Stamp | None  # of its archive or table
-    path: str | None  # of the local file that the Pipeline read
-    fetched: tuple[str, Stamp] | None  # the URL that it came from, with its stamp
-
-
-class ProcessedBatch(NamedTuple):
-    """A batch from the Pipeline, and the outcomes of those of its inputs that are to be stored."""
-
-    batch: Batch
-    first: int  # the index of the first input in its part
-    inputs: list[Outcome]
 
 
 class _Chunk(NamedTuple):
@@ -170,10 +151,7 @@ class _Feeder(NamedTuple):
                     yield from self._alone(smaller, pauses_left)
                 return
             else:
-                name = inputs[0].name
-                if not is_single:
-                    name = f"the batch from {name} to {inputs[-1].name}"
-                failure = self.retry_policy.give_up(error.source or name, error)
+                failure = self.retry_policy.give_up(error.source or _name_of(inputs), error)
                 if isinstance(inputs[0].content, InputError):
                     raise MemoryError  # there is no room even to record it
                 inputs[0] = inputs[0].replace(content=failure)
@@ -213,9 +191,16 @@ class _Feeder(NamedTuple):
                 raise
             memory = "memory" if isinstance(fault, MemoryError) else "GPU memory"
             return ResourceError(f"there is not enough {memory} to process it")
+        except ModelError as error:
+            raise ModelError(f"{_name_of(unfinished[0].entries[start:])}: {error}") from None
         finally:
             batches.close()
         return None
+
+
+def _name_of(inputs: list[Entry]) -> str:
+    first = inputs[0].name
+    return first if len(inputs) == 1 else f"the batch from {first} to {inputs[-1].name}"
 
 
 def _cause(error: InputError, entry: Entry) -> str:

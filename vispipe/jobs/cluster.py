@@ -1,4 +1,4 @@
-"""Runs a job's parts on Ray Data. Names go out, actors write the shards, and receipts come back.
+"""Runs a job's parts on Ray Data. Names go out, actors pack the batches, and receipts come back.
 
 Tensors never enter Ray's tables, which would turn bf16 into pickled lists. Ray restarts an actor
 that dies, and gives it its task again, without end: `fatal_inputs` sets the bound.
@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 from vispipe.base.errors import ConfigError, DeviceError, Error, unknown
 from vispipe.jobs import fatal_inputs
 from vispipe.jobs.journal import Journal
+from vispipe.jobs.outputs.interface import Backlog
 from vispipe.jobs.parts import JobSettings, Part
 from vispipe.jobs.storage import layout
-from vispipe.jobs.writer import Receipt, ShardWriter
+from vispipe.jobs.writer import BatchWriter
 from vispipe.pipeline import Pipeline
 from vispipe.sources import containers
 from vispipe.sources.kinds import LeftOut
@@ -180,7 +181,8 @@ class _Actor:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """Do one task. A failure is part of its result, so that the work before it is kept."""
         part = pickle.loads(row["part"])
-        receipts: list[Receipt] = []
+        backlog = Backlog(self.settings.folder)
+        receipts = backlog.receipts
         selection = self.settings.selection
         left_out = LeftOut()
         counting = self.settings._replace(selection=selection._replace(left_out=left_out))
@@ -190,7 +192,7 @@ class _Actor:
 
         try:
             part = fatal_inputs.marked_as_failed(part, self.settings, lambda: self.pipe, self._ask)
-            may_go_on = ShardWriter(counting, name, receipts.extend).run(self.pipe, [part])
+            may_go_on = BatchWriter(counting, name, backlog.extend).run(self.pipe, [part])
         except (Error, OSError, MemoryError) as error:
             return {"result": pickle.dumps((self.device, receipts, left_out, error))}
         return {"result": pickle.dumps((self.pipe.device, receipts, left_out, may_go_on))}
@@ -204,8 +206,10 @@ class _Actor:
     def pipe(self) -> Pipeline:
         with suppress(OSError):  # a job of URLs and absolute paths does not need it
             os.chdir(self.directory)
-        config, fingerprint, folder, *_ = self.settings
+        _, fingerprint, folder, *_ = self.settings
         with suppress(FileNotFoundError):
             if layout.decode_job(folder.read(layout.JOB), folder.name).fingerprint == fingerprint:
-                return Pipeline(config, self.device, max_scratch_bytes=self.max_scratch_bytes)
+                return self.settings.source.open(
+                    self.device, max_scratch_bytes=self.max_scratch_bytes
+                )
         raise ConfigError(f"a worker cannot see {folder.name}; use a shared folder or a URL")

@@ -14,13 +14,14 @@ from typing import Literal
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.base.redaction import redacted
 from vispipe.jobs import parts
+from vispipe.jobs.outputs.interface import Backlog, Receipt
 from vispipe.jobs.parts import JobSettings, Lines
-from vispipe.jobs.rerun import old_lines, recovery
+from vispipe.jobs.rerun import models, old_lines, recovery
 from vispipe.jobs.storage import layout
 from vispipe.jobs.storage.folders import Folder, Manifest
 from vispipe.jobs.storage.layout import JOB, MANIFEST, Job, Line
 from vispipe.jobs.summary import Summary
-from vispipe.jobs.writer import Receipt, ShardWriter
+from vispipe.jobs.writer import BatchWriter
 from vispipe.pipeline import Pipeline
 from vispipe.plan.rules import collation_of
 from vispipe.sources import containers
@@ -82,6 +83,7 @@ class Journal:
         self.earlier = earlier
         self.summary = Summary("")
         self.shards: set[str] = set()
+        self.store = settings.output.store(self.folder, manifest, self.shards)
         self.checksums: dict[str, int | None] = {}  # of the shards of earlier runs
         self.provisional: set[str] = set()  # the shards that only a later manifest will name
         self.out_of_reach: list[str] = []  # the archives and tables that could not be opened
@@ -104,6 +106,8 @@ class Journal:
         is_finished = False
         if earlier := self.earlier:
             self._check(earlier)
+        self.store.recover()
+        if earlier:
             self._kept_lines = recovery.valid_lines(self.folder)
             is_finished = earlier.inputs is not None and self._kept_lines >= earlier.inputs
         left = self._prepare(
@@ -130,6 +134,10 @@ class Journal:
         is_padded = collation_of(settings.config).depends_on_batch
         if earlier.search_version > SEARCH_VERSION:
             reason = "a newer vispipe began it"
+        elif difference := models.difference(earlier.model, settings.output.model):
+            reason = difference
+        elif earlier.fingerprint != settings.fingerprint and earlier.model:
+            reason = "it was begun with different preprocessing"
         elif earlier.fingerprint != settings.fingerprint:
             reason = "it was begun with a different config or --dtype"
         elif earlier.batch_size != settings.batch_size and is_padded:
@@ -181,28 +189,30 @@ class Journal:
         self.summary.device = pipe.device
         numbered = map(layout.shard_name, itertools.count(len(self.shards)))
         names = (name for name in numbered if name not in self.shards)  # retries leave gaps
-        return ShardWriter(self.settings, lambda input_index: next(names), self.commit).run(
+        return BatchWriter(self.settings, lambda input_index: next(names), self.commit).run(
             pipe, left
         )
 
     def commit(self, receipts: list[Receipt]) -> None:
         self._append(receipts)
         for receipt in receipts:
-            self.shards.update(receipt.shards)
             self.summary.succeeded += receipt.succeeded
             self._add_errors(receipt.errors)
             self.summary.add_timings(receipt.timings)
         self.on_progress(self.summary.inputs)
 
     def _append(self, receipts: list[Receipt]) -> None:
-        self.manifest.append(b"".join(receipt.lines for receipt in receipts))
+        self.store.append([receipt.packed for receipt in receipts])
 
     def sweep(self) -> None:
         """Remove partial files, and shards that the manifest does not name."""
-        unnamed = self.folder.sizes().keys() - self.shards
+        self.store.flush()
+        unnamed = self.folder.sizes().keys() - self.shards - self.provisional
         self.folder.remove(filter(layout.is_data, unnamed))
 
     def end(self, is_through: bool) -> None:
+        self.store.flush()
+        self.store.finish()
         self.manifest.flush()
         # The input at which a job stops may be its last.
         self.is_through = is_through or self.summary.inputs == self._loose_inputs
@@ -212,8 +222,10 @@ class Journal:
     def _store(self, total: int | None) -> None:
         """Write job.json. Only a job that has gone through all its inputs has a `total`."""
         settings = self.settings
+        model = settings.output.model
         job = Job(
-            format_version=layout.FORMAT_VERSION,
+            model=model,
+            format_version=layout.RESULTS_FORMAT_VERSION if model else layout.FORMAT_VERSION,
             fingerprint=settings.fingerprint,
             batch_size=settings.batch_size,
             complete=total is not None and self.is_complete,
@@ -237,21 +249,23 @@ class Revision(Journal):
     def __init__(self, settings: JobSettings, manifest: Manifest, earlier: Job | None) -> None:
         super().__init__(settings, manifest, earlier)
         self._new: deque[bytes] = deque()
+        self._backlog = Backlog(self.folder)
 
     def _first_free_index(self) -> int:
         """Return a `Part.first` from which a cluster makes shard names that are not in use."""
-        used = [int(re.split("[-.]", name)[1]) for name in self.shards]
+        used = [int(re.split("[-._]", name)[1]) for name in self.shards]
         return max(_FIRST_REVISED, max(used, default=0) + 1)
 
     def _append(self, receipts: list[Receipt]) -> None:
-        for receipt in receipts:
-            self._new += receipt.lines.splitlines(keepends=True)
-            self.provisional.update(receipt.shards)
+        self._backlog.extend(receipts)
+        for receipt in self._backlog.receipts[len(self._backlog.receipts) - len(receipts) :]:
+            self._new += receipt.packed.lines.splitlines(keepends=True)
+            self.provisional.update(receipt.packed.files)
 
     def _replace_manifest(self, lines: Iterable[bytes], total: int | None) -> None:
         """Store the new lines, of which there are `total` if they make a finished job."""
         if total is None or total < self._kept_lines:  # a reader would take fewer lines for a loss
             self._store(total)
         self.provisional.clear()
-        self.manifest.replace(lines)
+        self.store.replace(lines, [receipt.packed for receipt in self._backlog.receipts])
         self._store(total)

@@ -14,8 +14,10 @@ from typing import NamedTuple
 from vispipe.base.errors import ConfigError
 from vispipe.base.redaction import redacted
 from vispipe.config.model import Config
+from vispipe.jobs.outputs.interface import Output
 from vispipe.jobs.storage.folders import Folder
 from vispipe.jobs.storage.layout import Line
+from vispipe.jobs.workers import PipelineSource
 from vispipe.sources import containers
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Span
@@ -31,7 +33,8 @@ class JobSettings(NamedTuple):
     fingerprint: str
     folder: Folder
     batch_size: int
-    max_shard_bytes: int
+    source: PipelineSource
+    output: Output
     stop_at_error: bool
     retry_policy: RetryPolicy
     selection: Selection

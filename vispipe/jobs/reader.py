@@ -15,7 +15,6 @@ from vispipe.jobs.storage.folders import Folder, folder_at
 from vispipe.jobs.storage.layout import JOB, MANIFEST, Job, Line
 from vispipe.jobs.storage.shards import DamagedShardError
 from vispipe.sources.data_sets import kept
-from vispipe.sources.remote import urls
 
 _PIECE_BYTES = 1 << 16
 _log = logging.getLogger("vispipe")
@@ -40,6 +39,11 @@ def read_output(folder: str | os.PathLike[str], columns: bool = False) -> Iterat
     output = folder_at(os.fspath(folder))
     with _reading(output, JOB):
         job = layout.decode_job(output.read(JOB), output.name)
+    if job.model:
+        raise Error(
+            f"{output.name} holds the results of `vispipe infer`, which are Parquet; "
+            f"read them with pyarrow.parquet.read_table({output.shown(layout.RESULTS)!r})"
+        )
     if not job.complete:
         _log.warning(f"{output.name} holds an unfinished job; `vispipe run --resume` finishes it")
     return (
@@ -120,4 +124,4 @@ def _reading(folder: Folder, name: str) -> Iterator[None]:
         yield
     except (OSError, DamagedShardError) as error:
         cause = getattr(error, "strerror", None) or str(error) or repr(error)
-        raise Error(f"cannot read {urls.join(folder.name, name)}: {cause}") from None
+        raise Error(f"cannot read {folder.shown(name)}: {cause}") from None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from vispipe.base.errors import Error
 from vispipe.jobs.cluster import Cluster
 from vispipe.jobs.journal import Journal, Mode, earlier_job
 from vispipe.jobs.parts import JobSettings, Part
@@ -54,6 +55,10 @@ class Run(NamedTuple):
             else:
                 is_through = journal.run(self.pipe, parts)
             journal.end(is_through)
+        except BaseException:
+            with suppress(OSError, Error):  # the first failure is the one to report
+                journal.store.flush()
+            raise
         finally:
             with suppress(OSError):  # the next run sweeps them up
                 journal.folder.remove(journal.provisional)

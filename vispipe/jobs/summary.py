@@ -64,6 +64,7 @@ class Summary:
         """The phase that would take longest by itself, given that some run on several threads."""
         shared = self.seconds if self.device == "cpu" else ("decode",)
         threads = dict.fromkeys(shared, min(cores(), self.inputs))
+        threads["function"] = 1
         threads |= dict.fromkeys(("download", "write"), min(writer.THREADS, self.batches))
         return max(self.seconds, key=lambda p: self.seconds[p] / threads.get(p, 1), default=None)
 

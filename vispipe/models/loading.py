@@ -23,6 +23,7 @@ from vispipe.models.tasks import table
 from vispipe.models.tasks.options import Options
 from vispipe.models.tasks.table import Task
 from vispipe.pipeline import Pipeline, plan_of
+from vispipe.runtime.functions import Function
 
 _log = logging.getLogger("vispipe")
 _PATHS = (str, os.PathLike)
@@ -69,6 +70,10 @@ class Attached(NamedTuple):
     options: Options
 
 
+def unwrapped(function: Function) -> Function:
+    return function
+
+
 def attach(
     source: Any,
     task_name: str | None,
@@ -80,8 +85,12 @@ def attach(
     processor: Any = None,
     input: Mapping[str, Any] | None = None,
     config: Config | None = None,
+    wrap: Callable[[Function], Function] = unwrapped,
 ) -> Attached:
-    """Work as `load` does. A `config` takes the place of the checkpoint's preprocessing."""
+    """Work as `load` does. A `config` takes the place of the checkpoint's preprocessing.
+
+    The pipeline calls what `wrap` makes of the task's function.
+    """
     wanted = None if task_name is None else table.named(task_name)
     float_type = _float_type(dtype)
     check_limits(limits)
@@ -111,6 +120,7 @@ def attach(
         if (batch := trial.batch_of(config, device)) is not None:
             with quietly(), failing_as("it fails on a test image"):
                 function(batch)
+    function = wrap(function)
     with Pipeline(config, device, **limits) as preprocessing:
         pipeline = preprocessing.then(function)
     settings = getattr(network.module, "config", None)

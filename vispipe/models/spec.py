@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from vispipe.runtime.functions import Function
 _log = logging.getLogger("vispipe")
 # These keys of a config.json say where and how it was saved, and not what the model computes.
 _PROVENANCE = ("_name_or_path", "transformers_version")
+_Wrap = Callable[[Function], Function]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,12 @@ class OpenModel(NamedTuple):
     classes: Classes
     # Of the weights, the task and its options. With the config's, it tells all models apart.
     fingerprint: str
+    threshold: float | None = None  # if the task has one
+
+    @property
+    def dtype(self) -> str:
+        """The name of the type that the model takes."""
+        return dtypes.NAMES[dtypes.parse(self.config.output.dtype)]
 
     @property
     def config(self) -> Config:
@@ -67,8 +74,13 @@ class OpenModel(NamedTuple):
         return plan_of(self.pipeline).config
 
 
-def open_model(spec: ModelSpec, device: str = "auto", **limits: Any) -> OpenModel:
-    """Open a model, with a Pipeline's limits. Every failure is a `vispipe.Error`."""
+def open_model(
+    spec: ModelSpec, device: str = "auto", wrap: _Wrap = loading.unwrapped, **limits: Any
+) -> OpenModel:
+    """Open a model, with a Pipeline's limits. Every failure is a `vispipe.Error`.
+
+    The pipeline calls what `wrap` makes of the model's function.
+    """
     device = str(device).lower()
     config = None
     if spec.config is not None:
@@ -77,12 +89,17 @@ def open_model(spec: ModelSpec, device: str = "auto", **limits: Any) -> OpenMode
     is_graph = spec.model.lower().endswith(".onnx") and not is_folder
     is_function = user_functions.NAME.fullmatch(spec.model) and not is_folder
     if is_graph or is_function:
-        return _graph_or_function(spec, is_graph, config, device, limits)
-    return _checkpoint(spec, config, device, limits)
+        return _graph_or_function(spec, is_graph, config, device, wrap, limits)
+    return _checkpoint(spec, config, device, wrap, limits)
 
 
 def _graph_or_function(
-    spec: ModelSpec, is_graph: bool, config: Config | None, device: str, limits: Mapping[str, Any]
+    spec: ModelSpec,
+    is_graph: bool,
+    config: Config | None,
+    device: str,
+    wrap: _Wrap,
+    limits: Mapping[str, Any],
 ) -> OpenModel:
     with located(spec.model):
         if config is None:
@@ -113,12 +130,12 @@ def _graph_or_function(
         if is_graph and (batch := trial.batch_of_fixed_shape(config, device)) is not None:
             function(batch)
     with Pipeline(config, device, **limits) as preprocessing:
-        pipeline = preprocessing.then(function)
+        pipeline = preprocessing.then(wrap(function))
     return OpenModel(pipeline, spec.model, spec.task, Classes(), digest.text())
 
 
 def _checkpoint(
-    spec: ModelSpec, config: Config | None, device: str, limits: Mapping[str, Any]
+    spec: ModelSpec, config: Config | None, device: str, wrap: _Wrap, limits: Mapping[str, Any]
 ) -> OpenModel:
     source = _found(spec.model, spec.folder)
     pipeline, network, task, options = loading.attach(
@@ -130,11 +147,13 @@ def _checkpoint(
         limits,
         spec.revision,
         config=config,
+        wrap=wrap,
     )
     digest = _digest_of_task(task, options)
     digest.add_json({k: value for k, value in network.settings.items() if k not in _PROVENANCE})
     digest.add_weights(network.module)
-    return OpenModel(pipeline, spec.model, task.name, network.classes, digest.text())
+    threshold = options.threshold if "threshold" in task.options else None
+    return OpenModel(pipeline, spec.model, task.name, network.classes, digest.text(), threshold)
 
 
 def _graph(spec: ModelSpec, config: Config, device: str) -> onnx.Graph:

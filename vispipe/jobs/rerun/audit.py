@@ -1,7 +1,7 @@
 """Finds the recorded batches that no longer hold: an input has changed, or a shard is damaged.
 
-Whole batches are done again, since padding may depend on all of one, and whole shards are dropped,
-so that no outdated row stays in the folder.
+Whole batches are done again, since padding may depend on all of one, and a shard that cannot be
+rewritten is dropped whole, so that no outdated row stays in the folder.
 """
 
 import itertools
@@ -70,7 +70,10 @@ def audited(settings: JobSettings, files: Sequence[str], lines: Lines) -> list[R
         if batch.part.first in inputs.replaced:
             batch.is_stale = batch.is_replaced = True
     damaged = recovery.damaged_shards(settings.folder, checksums)
-    _spread(batches, damaged)
+    for batch in batches:
+        batch.is_stale |= not damaged.isdisjoint(batch.shards)
+    if not settings.output.rewrites_shards:
+        _spread(batches)
     for batch in batches:
         if batch.is_stale and batch.absent:
             raise ConfigError(
@@ -180,13 +183,13 @@ def _is_back(container: str, line: Line, client: Client) -> bool:
         return False
 
 
-def _spread(batches: Sequence[RecordedBatch], damaged: set[str]) -> None:
-    """Mark the batches that have rows in a shard which is damaged, or which a stale one has."""
+def _spread(batches: Sequence[RecordedBatch]) -> None:
+    """Mark the batches that have rows in a shard which a stale one has."""
     users = defaultdict[str, list[RecordedBatch]](list)
     for batch in batches:
         for shard in batch.shards:
             users[shard].append(batch)
-    dropped = list(damaged)
+    dropped: list[str] = []
     for batch in batches:
         if batch.is_stale:
             dropped += batch.shards

@@ -7,8 +7,9 @@ from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.jobs import parts
 from vispipe.jobs.batches import processed_batches
 from vispipe.jobs.parts import JobSettings
-from vispipe.jobs.storage import layout, shards
+from vispipe.jobs.storage import layout
 from vispipe.jobs.storage.folders import Folder
+from vispipe.jobs.storage.formats import format_of
 from vispipe.jobs.storage.layout import MANIFEST
 from vispipe.pipeline import Pipeline
 from vispipe.sources.remote.retries import UnavailableError
@@ -24,7 +25,7 @@ def check(pipe: Pipeline, settings: JobSettings, files: Sequence[str]) -> None:
     named = _named_shards(folder) if MANIFEST in sizes else set()
     for name in sorted(stored - named):
         with folder.stream(name, reads_ahead=False) as file:
-            if not shards.is_vispipes(file):
+            if not format_of(name).is_vispipes(file):
                 raise ConfigError(
                     f"{folder.name} holds {name}, which vispipe did not write, so --overwrite "
                     "will not touch it; move that file, or choose another folder"

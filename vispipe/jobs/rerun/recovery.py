@@ -4,8 +4,9 @@ import logging
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from vispipe.jobs.storage import layout, shards
+from vispipe.jobs.storage import layout
 from vispipe.jobs.storage.folders import Folder
+from vispipe.jobs.storage.formats import format_of
 from vispipe.jobs.storage.layout import MANIFEST, Line
 
 _READERS = 8
@@ -39,10 +40,9 @@ def valid_lines(folder: Folder) -> int:
 
 
 def _has_more_rows(folder: Folder, line: Line) -> bool:
-    try:
-        return not shards.ends_with(shards.decode(folder.read(line.shard or "")), line)
-    except shards.DamagedShardError:
-        return False  # it is among the `damaged_shards`
+    """Return False for a damaged shard too, since that is among the `damaged_shards`."""
+    name = line.shard or ""
+    return format_of(name).has_rows_after(folder.read(name), line)
 
 
 def damaged_shards(folder: Folder, checksums: Mapping[str, int | None]) -> set[str]:
@@ -54,7 +54,7 @@ def damaged_shards(folder: Folder, checksums: Mapping[str, int | None]) -> set[s
             return False
         crc = None if folder.guards_content else checksums[name]
         with folder.stream(name, reads_ahead=crc is not None) as file:
-            return shards.is_whole(file, sizes[name], crc)
+            return format_of(name).is_whole(file, sizes[name], crc)
 
     with ThreadPoolExecutor(_READERS, "vispipe-audit") as pool:
         are_whole = pool.map(is_whole, checksums)

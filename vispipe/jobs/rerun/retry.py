@@ -58,6 +58,7 @@ class Retry(Revision):
         if self._new or self._cut or self._has_secrets:
             self._replace_manifest(self._merged(), self.summary.inputs)
         else:
+            self.store.finish()
             self._store(self.summary.inputs)
 
     def _merged(self) -> Iterator[bytes]:

@@ -63,14 +63,19 @@ class Bucket(NamedTuple):
         folder = urls.without_query(self.place)
         return urls.join(folder, name) + self.place.removeprefix(folder)
 
-    def sizes(self) -> dict[str, int]:
-        with urls.located(self.place) as (system, path):
-            listing = system.ls(path, detail=True)
-        sizes = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
+    def shown(self, name: str) -> str:
+        return redacted(self.url(name))
+
+    def sizes(self, is_wanted: Callable[[str], bool] = layout.is_own) -> dict[str, int]:
+        sizes = _listed(self.place)
+        if layout.RESULTS in sizes:
+            with suppress(FileNotFoundError):  # in an object store it goes with its last file
+                results = _listed(self.url(layout.RESULTS))
+                sizes |= {f"{layout.RESULTS}/{name}": size for name, size in results.items()}
         for name in (layout.JOB, layout.MANIFEST):
             if _set_aside(name) in sizes:
                 sizes.setdefault(name, sizes[_set_aside(name)])
-        return {name: size for name, size in sizes.items() if layout.is_own(name)}
+        return {name: size for name, size in sizes.items() if is_wanted(name)}
 
     def read(self, name: str) -> bytes:
         def content(url: str) -> bytes:
@@ -114,10 +119,19 @@ class Bucket(NamedTuple):
             if self.guards_content or system.protocol == "memory":
                 upload(system, path)
                 return
-            folder = path.rpartition("/")[0]
-            partial = f"{folder}/{layout.partial_name(name)}"
-            upload(system, partial)
-            _rename(system, partial, path, f"{folder}/{_set_aside(name)}")
+            folder = path.removesuffix(name)
+            partial = layout.partial_name(name)
+            upload(system, folder + partial)
+            _rename(system, folder, partial, name)
+
+    def move(self, name: str, new_name: str) -> None:
+        with urls.located(self.url(name)) as (system, path):
+            folder = path.removesuffix(name)
+            if self.guards_content:
+                system.cp_file(path, folder + new_name)
+                system.rm_file(path)
+            else:
+                _rename(system, folder, name, new_name)
 
     def sync(self) -> None:
         """Do nothing, since an upload that has ended is stored."""
@@ -134,12 +148,23 @@ class Bucket(NamedTuple):
                 lease.release()
 
 
+def _listed(url: str) -> dict[str, int]:
+    with urls.located(url) as (system, path):
+        listing = system.ls(path, detail=True)
+    return {entry["name"].rstrip("/").rpartition("/")[2]: entry["size"] for entry in listing}
+
+
 def _set_aside(name: str) -> str:
-    return f".{name}.old"
+    return f".{name.rpartition('/')[2]}.old"
 
 
-def _rename(system: Any, partial: str, path: str, aside: str) -> None:
-    """Rename `partial` to `path`. If a server cannot replace a file atomically, lose neither."""
+def _rename(system: Any, folder: str, name: str, new_name: str) -> None:
+    """Rename a file. If a server cannot replace another atomically, lose neither."""
+    partial = folder + name
+    path = folder + new_name
+    aside = folder + _set_aside(new_name)
+    if layout.is_result(new_name):
+        system.makedirs(folder + layout.RESULTS, exist_ok=True)
     try:
         system.mv(partial, path)
     except OSError:

@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +39,18 @@ class LocalFolder(NamedTuple):
         """Whether the store itself makes sure that a file's bytes stay as they were written."""
         return False
 
-    def sizes(self) -> dict[str, int]:
-        """Return the sizes of the files that have a job's names."""
+    def shown(self, name: str) -> str:
+        """Return a file's path, for a message."""
+        return urls.join(self.name, name)
+
+    def sizes(self, is_wanted: Callable[[str], bool] = layout.is_own) -> dict[str, int]:
+        """Return the sizes of the files that have a job's names, also among its results."""
+        names = os.listdir(self.name)
+        if os.path.isdir(results := os.path.join(self.name, layout.RESULTS)):
+            with suppress(PermissionError):  # it is then another program's
+                names += [f"{layout.RESULTS}/{name}" for name in os.listdir(results)]
         sizes = {}
-        for name in filter(layout.is_own, os.listdir(self.name)):
+        for name in filter(is_wanted, names):
             with suppress(FileNotFoundError):  # a running job has renamed it
                 sizes[name] = Path(self.name, name).stat().st_size
         return sizes
@@ -64,27 +72,28 @@ class LocalFolder(NamedTuple):
 
     def write(self, name: str, buffers: Iterable[bytes | memoryview]) -> None:
         """Store a file, which appears whole or not at all."""
-        partial = os.path.join(self.name, layout.partial_name(name))
+        partial = layout.partial_name(name)
         try:
-            with open(partial, "xb") as file:
+            with open(os.path.join(self.name, partial), "xb") as file:
                 _write_through(file, buffers)
-            os.replace(partial, os.path.join(self.name, name))
+            self.move(partial, name)
         except BaseException:
-            Path(partial).unlink(missing_ok=True)
+            self.remove([partial])
             raise
+
+    def move(self, name: str, new_name: str) -> None:
+        """Rename a file, which replaces any other atomically."""
+        if layout.is_result(new_name):
+            Path(self.name, layout.RESULTS).mkdir(exist_ok=True)
+        os.replace(os.path.join(self.name, name), os.path.join(self.name, new_name))
 
     def sync(self) -> None:
         """Make the files written so far outlast a power cut."""
         if sys.platform == "win32":
             return
-        descriptor = os.open(self.name, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts sync only files
-                raise
-        finally:
-            os.close(descriptor)
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            _sync_folder(os.path.join(self.name, layout.RESULTS, ""))
+        _sync_folder(self.name)
 
     @contextmanager
     def lock(self) -> Iterator["_LocalManifest"]:
@@ -134,6 +143,17 @@ def _write_through(file: IO[bytes], buffers: Iterable[bytes | memoryview]) -> No
     file.writelines(buffers)
     file.flush()
     os.fsync(file.fileno())
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts sync only files
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _lock(file: IO[bytes]) -> None:

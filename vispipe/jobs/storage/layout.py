@@ -1,4 +1,7 @@
-"""Output format 1: the names in a job's folder, job.json, and the manifest's lines."""
+"""The names in a job's folder, job.json, and the manifest's lines.
+
+Format 1 has tensors. Format 2 has a model's results, and releases that know only 1 refuse it.
+"""
 
 import json
 import re
@@ -12,11 +15,18 @@ from vispipe.base.errors import ConfigError
 from vispipe.sources.sharding import Division, Shard
 
 FORMAT_VERSION = 1
+RESULTS_FORMAT_VERSION = 2
+RESULTS = "results"
 MANIFEST = "manifest.jsonl"
 JOB = "job.json"
 LOCK = ".vispipe-lock"
 _SHARD = re.compile(r"shard-\d{6,}(-\d{6,})?\.safetensors")
-_JOB_FILES = "|".join([_SHARD.pattern, *map(re.escape, (MANIFEST, JOB, LOCK))])
+_RESULT_FILE = r"shard-[0-9]{9}(_[0-9]{9})*\.parquet"
+_RESULT = re.compile(f"{RESULTS}/{_RESULT_FILE}")
+_STAGED = re.compile(rf"\.{_RESULT_FILE}\.[0-9]+\.staged")
+_WAITING = re.compile(r"\.rows-[0-9a-f]{32}\.waiting")
+_DATA_FILES = [_SHARD.pattern, _RESULT_FILE, _STAGED.pattern, _WAITING.pattern]
+_JOB_FILES = "|".join([*_DATA_FILES, *map(re.escape, (MANIFEST, JOB, LOCK))])
 _PARTIAL = re.compile(rf"\.({_JOB_FILES})(\.[0-9a-f]{{32}})?\.part")
 
 
@@ -33,6 +43,17 @@ class StoredShard(msgspec.Struct, frozen=True):
         return cls(*division.shard, division.names, division.sizes)
 
 
+class StoredModel(msgspec.Struct, frozen=True):
+    """The model of `vispipe infer`. The `fingerprint` decides, and the rest explains a refusal."""
+
+    name: str
+    fingerprint: str  # of the weights, the task and its options
+    task: str | None
+    dtype: str
+    threshold: float | None
+    label: str | None  # the kept column of true labels
+
+
 class Job(msgspec.Struct, frozen=True):
     """The content of job.json. The required keys tell it from another program's job.json."""
 
@@ -45,6 +66,7 @@ class Job(msgspec.Struct, frozen=True):
     keep: tuple[str, ...] = ()
     search_version: int = 1
     shard: StoredShard | None = None
+    model: StoredModel | None = None
 
     @property
     def division(self) -> Division | None:
@@ -65,24 +87,56 @@ class Line(msgspec.Struct):
     file: str | None = None  # that a table's cell names
     file_stamp: tuple[int, int] | None = None
     crc32: int | None = None  # of the whole shard
+    row: int | None = None  # in a file of results
 
 
 def shard_name(*numbers: int) -> str:
     return f"shard-{'-'.join(f'{number:06}' for number in numbers)}.safetensors"
 
 
+def result_name(numbers: tuple[int, ...]) -> str:
+    """Return the name of a file of results. Such names sort as their numbers do."""
+    return f"{RESULTS}/shard-{'_'.join(f'{number:09}' for number in numbers)}.parquet"
+
+
+def result_numbers(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", name)))
+
+
+def staged_name(result: str, crc: int | None) -> str:
+    """Return the name under which a file of results waits for the manifest that has its `crc`."""
+    return f".{result.rpartition('/')[2]}.{crc}.staged"
+
+
+def waiting_name() -> str:
+    """Return a unique name for a batch's rows that are not yet in a file of results."""
+    return f".rows-{uuid.uuid4().hex}.waiting"
+
+
 def partial_name(name: str) -> str:
-    """Return a unique name to write under, since a cluster may try one shard twice at once."""
-    return f".{name}.{uuid.uuid4().hex}.part"
+    """Return a unique name to write under, since a cluster may try one shard twice at once.
+
+    It never lies among the results, where a reader might take it.
+    """
+    return f".{name.rpartition('/')[2]}.{uuid.uuid4().hex}.part"
+
+
+def is_result(name: str) -> bool:
+    return _RESULT.fullmatch(name) is not None
+
+
+def is_staged(name: str) -> bool:
+    return _STAGED.fullmatch(name) is not None
 
 
 def is_shard(name: str) -> bool:
-    return _SHARD.fullmatch(name) is not None
+    """Return whether a manifest may name a file: one of tensors, or one of results."""
+    return _SHARD.fullmatch(name) is not None or is_result(name)
 
 
 def is_data(name: str) -> bool:
     """Return whether a file is a shard, or the remains of an interrupted write."""
-    return bool(_SHARD.fullmatch(name) or _PARTIAL.fullmatch(name))
+    return is_shard(name) or any(kind.fullmatch(name) for kind in (_PARTIAL, _STAGED, _WAITING))
 
 
 def is_own(name: str) -> bool:
@@ -99,6 +153,8 @@ def encode_job(job: Job) -> bytes:
     for key in ("column", "keep", "shard"):
         if not table[key]:
             del table[key]
+    if job.model is None:
+        del table["model"]
     if job.search_version == 1:
         del table["search_version"]
     return json.dumps(table).encode() + b"\n"
@@ -107,12 +163,15 @@ def encode_job(job: Job) -> bytes:
 def decode_job(data: bytes, folder: str) -> Job:
     try:
         table = json.loads(data)
-        if (version := table["format_version"]) > FORMAT_VERSION:
+        if (version := table["format_version"]) > RESULTS_FORMAT_VERSION:
             raise ConfigError(
                 f"{folder} has output format {version}, and this vispipe knows only "
-                f"{FORMAT_VERSION}; upgrade it"
+                f"{FORMAT_VERSION} and {RESULTS_FORMAT_VERSION}; upgrade it"
             )
-        return msgspec.convert(table, Job)
+        job = msgspec.convert(table, Job)
+        if (version == RESULTS_FORMAT_VERSION) != (job.model is not None):
+            raise ValueError("only a job with results has a model")
+        return job
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise ConfigError(f"{folder}: its {JOB} is damaged, or is not a vispipe job's") from None
 
@@ -126,5 +185,6 @@ def decode_lines(texts: Iterable[bytes]) -> Iterator[tuple[bytes, Line | None]]:
         except (ValueError, RecursionError, msgspec.ValidationError):
             yield text, None
         else:
-            is_whole = line.error is not None or _SHARD.fullmatch(line.shard or "")
+            pattern = _SHARD if line.row is None else _RESULT
+            is_whole = line.error is not None or pattern.fullmatch(line.shard or "")
             yield text, line if is_whole else None

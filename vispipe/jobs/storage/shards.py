@@ -58,6 +58,14 @@ def ends_with(tensors: Mapping[str, Array], line: Line) -> bool:
     return all(len(tensors.get(name, ())) == stop for name, (_, stop) in line.rows.items())
 
 
+def has_rows_after(data: bytes, line: Line) -> bool:
+    """Return whether a shard can be read, and goes on after the rows of a line of the manifest."""
+    try:
+        return not ends_with(decode(data), line)
+    except DamagedShardError:
+        return False
+
+
 def decode(data: bytes) -> dict[str, Array]:
     """Return a shard's tensors, each [output rows, ...] and writable."""
     try:

@@ -1,0 +1,1 @@
+"""What a job stores of each batch: `tensors` in safetensors shards, or `results` in Parquet."""

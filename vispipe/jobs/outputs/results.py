@@ -1,0 +1,64 @@
+"""The output of `vispipe infer`: a model's answers, as the rows of a Parquet data set.
+
+Workers only turn batches into Arrow tables. One process gathers those into files, so that the files
+are few, are in input order and have one schema, however the work was divided.
+"""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from vispipe.jobs.outputs import columns
+from vispipe.jobs.outputs.interface import Packed, Packer, ProcessedBatch, Store
+from vispipe.jobs.outputs.result_store import ResultStore
+from vispipe.jobs.storage import result_files
+from vispipe.jobs.storage.folders import Folder, Manifest
+from vispipe.jobs.storage.layout import StoredModel
+
+
+class Results(NamedTuple):
+    """The `Output` for a model, after preprocessing with this fingerprint."""
+
+    fingerprint: str
+    model: StoredModel
+    keep: tuple[str, ...]
+
+    @property
+    def rewrites_shards(self) -> bool:
+        return True
+
+    def packer(
+        self, processed: ProcessedBatch, folder: Folder, name: Callable[[int], str]
+    ) -> Packer:
+        return partial(self._pack, processed)
+
+    def store(self, folder: Folder, manifest: Manifest, shards: set[str]) -> Store:
+        metadata = result_files.metadata(self.fingerprint, self.model)
+        return ResultStore(folder, manifest, shards, columns.without_outputs(self.keep), metadata)
+
+    def _pack(self, processed: ProcessedBatch, outputs: dict[str, Any], begun: int) -> Packed:
+        lines = []
+        successes = []
+        for outcome in processed.inputs:
+            if isinstance(outcome.result, str):
+                line = {"source": outcome.name, "error": outcome.result}
+            else:
+                line = {"shard": "", "source": outcome.name}  # as `result_files.UNPLACED` has it
+                successes.append(outcome)
+            lines.append(outcome.noted(line, begun))
+        if not successes:
+            return Packed(_encoded(lines))
+        splits = processed.batch.splits
+        table = columns.table_of(successes, self.keep, outputs, splits, self.model.task)
+        return Packed(_encoded(lines), rows=result_files.serialized(table))
+
+
+def _encoded(lines: list[dict[str, Any]]) -> bytes:
+    """Return JSON Lines. msgspec is several times quicker than json, but takes only UTF-8."""
+    try:
+        return msgspec.json.Encoder().encode_lines(lines)
+    except UnicodeEncodeError:
+        return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
