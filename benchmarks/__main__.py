@@ -13,6 +13,7 @@ from benchmarks import (
     boxes,
     data_sets,
     images,
+    infer,
     job,
     model_share,
     opencv,
@@ -42,7 +43,7 @@ GROUPS = {
     )
 }
 # These take a `Setup`, where the others take only its folder.
-TRAFFIC = traffic.GROUPS | model_share.GROUPS | serve.GROUPS
+TRAFFIC = traffic.GROUPS | model_share.GROUPS | infer.GROUPS | serve.GROUPS
 NAMES = [*GROUPS, *TRAFFIC]
 WITHOUT_GPU = [
     "cpu",

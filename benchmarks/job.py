@@ -52,9 +52,9 @@ def write_files(jpegs: list[bytes], folder: Path) -> list[str]:
     return list(map(str, files))
 
 
-def measured(*arguments: object) -> tuple[dict[str, Any], float]:
-    """The summary of `vispipe run`, and its peak memory in megabytes."""
-    command = [sys.executable, "-m", "vispipe", "run", *map(str, arguments), "--json"]
+def measured(*arguments: object, verb: str = "run") -> tuple[dict[str, Any], float]:
+    """The summary of a job, and its peak memory in megabytes."""
+    command = [sys.executable, "-m", "vispipe", verb, *map(str, arguments), "--json"]
     done = subprocess.run(
         [sys.executable, "-c", _MEASURED, *command], capture_output=True, text=True
     )

@@ -20,13 +20,13 @@ from benchmarks.traffic import DEVICE, PASSES, batches, checked_files, reference
 from benchmarks.traffic_files import Setup, build
 from vispipe.base.threads import cores
 
-_BATCH = 256
+BATCH = 256
 # A worker takes only so many files at once, since a whole batch would leave the others idle.
 _WORKER_BATCH = 16
 _RESIZE = v2.Resize(224, v2.InterpolationMode.BICUBIC)
 
 
-def _vit_b32() -> torch.nn.Module:
+def vit_b32() -> torch.nn.Module:
     return CLIPVisionModel(CLIPVisionConfig(patch_size=32))
 
 
@@ -67,7 +67,7 @@ def _run(model: torch.nn.Module, source: Callable[[], Iterable[torch.Tensor]]) -
             model(pixel_values)
 
 
-def _with_data_loader(model: torch.nn.Module, setup: Setup, size: int) -> tuple[str, float]:
+def with_data_loader(model: torch.nn.Module, setup: Setup, size: int) -> tuple[str, float]:
     files = build(setup, "tail")
     loader = DataLoader(
         _Crops(files),
@@ -92,7 +92,7 @@ def _mapped(pipe: vispipe.Pipeline, files: list[bytes], size: int) -> Iterator[t
 
 def share(title: str, make: Callable[[], torch.nn.Module], setup: Setup) -> Iterator[Row]:
     """The ratio to the model alone is the share."""
-    size = setup.scaled(_BATCH)
+    size = setup.scaled(BATCH)
     with torch.device(DEVICE):
         model = make().to(torch.bfloat16).eval()
     ready = [reference(setup, "tail")[:size].to(DEVICE)] * PASSES
@@ -104,11 +104,11 @@ def share(title: str, make: Callable[[], torch.nn.Module], setup: Setup) -> Iter
                 seconds = median(partial(_run, model, partial(_mapped, pipe, files, size)))
             rate = PASSES * len(files) / seconds
             yield Row(f"{title} on {name}", RATE, rate, "the model alone", alone)
-    yield Row(f"{title} on tail", RATE, rate, *_with_data_loader(model, setup, size))
+    yield Row(f"{title} on tail", RATE, rate, *with_data_loader(model, setup, size))
 
 
 GROUPS = {
-    "vit_b32": partial(share, "ViT-B/32", _vit_b32),
+    "vit_b32": partial(share, "ViT-B/32", vit_b32),
     "resnet50": partial(share, "ResNet-50", torchvision.models.resnet50),
     "vit_l14": partial(share, "ViT-L/14", _vit_l14),
 }

@@ -46,8 +46,12 @@ def isolated():
         )
 
 
-def test_a_cluster_equals_one_process_whatever_kills_its_actors(cli, isolated, tmp_path):
-    """Starting a cluster is slow, so the example for Ray Data runs on this one too."""
+def test_a_cluster_equals_one_process_whatever_kills_its_actors(
+    cli, isolated, tmp_path, monkeypatch
+):
+    """Starting a cluster is slow, so `infer` and the example for Ray Data run on this one too."""
+    inference = pytest.importorskip("support.inference")
+    model = inference.function(monkeypatch, name="on_ray")
     mixed_job(tmp_path, 41)
     arguments = data_sets(tmp_path, 130)[:-2]
     arguments[1:1] = ["in", "b.zip"]
@@ -59,6 +63,9 @@ def test_a_cluster_equals_one_process_whatever_kills_its_actors(cli, isolated, t
     assert report["code"] == 1, report["err"]
     summary = json.loads(report["out"])
     assert (summary["resumed"], summary["failed"], summary["complete"]) == (1, 10, True)
+
+    inference.summary(cli, *model, "in", "t.parquet", "--keep", "cls", "-o", "local")
+    assert inference.rows_of("answers") == inference.rows_of("local")
 
     put(tmp_path, {FATAL: b""})
     cli("run", *arguments, "-o", "whole")

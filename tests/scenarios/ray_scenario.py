@@ -34,6 +34,11 @@ def main(arguments):
         out, err = process.communicate(timeout=240)
         put(".", {"report.json": json.dumps({"code": process.returncode, "out": out, "err": err})})
 
+        model = ["on_ray:model", "--config", "corner.toml", "in", "t.parquet", "--keep", "cls"]
+        address = cluster.address_info["address"]
+        process = start(".", *model, "-o", "answers", "--ray", address, verb="infer")
+        print(process.communicate(timeout=120)[1])
+
         images = [b"text", *(path.read_bytes() for path in SAMPLES)]
         put(".", {"photos.parquet": table_of({"id": range(len(images)), "image": images})})
         sys.argv[1:] = (str(Path(name).resolve()) for name in ("photos.parquet", "means"))

@@ -171,18 +171,18 @@ class _Feeder(NamedTuple):
         try:
             for batch in batches:
                 forget_sources(batch)  # it may wait long to be written
-                inputs: list[Outcome] = []
-                success_indices = itertools.count()
-                positions = sorted([*batch.indices, *batch.errors])
-                for index_in_chunk, position in enumerate(positions, start):
-                    entry = unfinished[0].entries[index_in_chunk]
-                    error = batch.errors.get(position)
+                count = len(batch.indices) + len(batch.errors)
+                batch_entries = unfinished[0].entries[start : start + count]
+                results: list[int | str] = list(range(len(batch.indices)))
+                first_position = min([*batch.indices[:1], *batch.errors], default=0)
+                for position, error in sorted(batch.errors.items()):
+                    entry = batch_entries[position - first_position]
                     if isinstance(error, ResourceError):
                         return ResourceError(error.cause, entry.name)
-                    result = _cause(error, entry) if error else next(success_indices)
-                    inputs.append(_outcome(entry, result))
+                    results.insert(position - first_position, _cause(error, entry))
+                inputs = list(map(_outcome, batch_entries, results))
                 yield ProcessedBatch(batch, unfinished[0].first + start, inputs)
-                start += len(inputs)
+                start += count
                 if start == len(unfinished[0].entries):
                     unfinished.popleft()
                     start = 0

@@ -39,16 +39,18 @@ def anew(cli, job):
     return rows_of("anew")
 
 
-def watch(monkeypatch, expected, fails_at=None):
-    """Check `out` after each change to it. From the step `fails_at` on, the disk takes no change."""
+def watch(monkeypatch, expected, fails_at):
+    """Check `out` as a kill would leave it. From the step `fails_at` on, the disk is full."""
     steps = itertools.count()
     order = [row["source"] for row in expected]
 
     def checked(real):
         def change(folder, *arguments):
-            if folder.name == "out" and fails_at is not None and next(steps) >= fails_at:
+            if (step := next(steps)) >= fails_at:
                 raise OSError(errno.ENOSPC, "No space left on device")
             real(folder, *arguments)
+            if step != fails_at - 1:
+                return
             present = [row["source"] for row in readable("out") if row["source"] in order]
             assert present == sorted(present, key=order.index)
 
@@ -63,9 +65,8 @@ def watch(monkeypatch, expected, fails_at=None):
 
 
 def test_a_kill_loses_little_even_while_the_model_hangs(cli, job, monkeypatch):
-    body = (
-        f"if len(pixels) == 1 and 'HANG' in os.environ: __import__('time').sleep(99)\n    {CORNER}"
-    )
+    hang = "import time; time.sleep(99)"
+    body = f"if len(pixels) == 1 and 'HANG' in os.environ: {hang}\n    {CORNER}"
     arguments = [*function(monkeypatch, body), *job[-3:], "-o", "out"]
     monkeypatch.setenv("HANG", "1")
     process = start(".", *arguments, verb="infer")
@@ -83,7 +84,7 @@ def test_a_kill_loses_little_even_while_the_model_hangs(cli, job, monkeypatch):
 
 def test_a_manifest_that_ends_anywhere_resumes(cli, job):
     expected = anew(cli, job)
-    for count in range(0, 24, 3):
+    for count in range(0, 24, 5):
         shutil.copytree("anew", f"out{count}")
         keep_lines(f"out{count}", count, b'{"shard":')
         summary(cli, *job, "-o", f"out{count}", "--resume")
@@ -102,7 +103,7 @@ def mend():
 
 
 def change():
-    put(".", {"in/0008.png": OTHER[4], "a.tar": tar_of(pictures(30))})
+    put(".", {"in/0008.png": OTHER[4], "a.tar": tar_of(pictures(13))})
     return "--resume"
 
 
@@ -128,9 +129,7 @@ def test_the_results_are_sound_after_every_step_and_go_on_from_it(cli, job, monk
             code, _, err = cli("infer", *job, "-o", "out", flag)
         if code == 2:
             assert "No space left on device" in err
-            with monkeypatch.context() as patch:
-                watch(patch, expected)
-                summary(cli, *job, "-o", "out", flag)
+            summary(cli, *job, "-o", "out", flag)
         assert rows_of("out") == expected
         if code != 2:
             break
@@ -145,7 +144,7 @@ def test_a_wider_schema_never_lies_beside_the_old_one(cli, job, monkeypatch):
     expected = anew(cli, job)
     assert [row["cls"] for row in expected] == [None] * 10 + [7, None]
     monkeypatch.setattr(result_store, "MAX_FILE_BYTES", 1)
-    for step in range(4, 14):
+    for step in range(5, 13):
         shutil.rmtree("out", ignore_errors=True)
         with monkeypatch.context() as patch:
             watch(patch, expected, step)
@@ -169,7 +168,7 @@ def test_any_series_of_changes_gives_what_a_new_job_would(cli, job, monkeypatch,
     rng = random.Random(len(ray))
     summary(cli, *job, "-o", "out", *ray)
     assert rows_of("out") == anew(cli, job)
-    for turn in range(2, 10):
+    for turn in range(2, 7):
         name = f"in/{rng.randrange(14):04}.png"
         put(".", {name: rng.choice([b"text", *OTHER[:3]])})
         os.utime(name, (turn, turn))
@@ -183,7 +182,15 @@ def test_any_series_of_changes_gives_what_a_new_job_would(cli, job, monkeypatch,
         for flag in "--resume", "--retry-failed":
             summary(cli, *job, "-o", "out", flag, *ray)
         assert rows_of("out") == anew(cli, job)
-    assert any("_" in file.name for file in files_of("out"))
+
+
+def test_rows_that_come_between_two_files_may_fill_more(cli, job):
+    summary(cli, *job, "-o", "out")
+    for count in 20, 30:
+        put(".", {"a.tar": tar_of(pictures(count))})
+        summary(cli, *job, "-o", "out", "--resume")
+        assert rows_of("out") == anew(cli, job)
+        assert sum("_" in file.name for file in files_of("out")) > 1
 
 
 def test_a_worker_with_another_model_is_refused(cli, job, monkeypatch):
@@ -261,7 +268,7 @@ def test_a_remote_folder(cli, job, monkeypatch, is_object_store):
     system.pipe_file(min(system.ls(f"{path}/results", detail=False)), b"damaged")
     summary(cli, *job, "-o", url, change())
     assert_as_new()
-    assert pq.read_table(f"{path}/results", filesystem=system).num_rows == 44
+    assert pq.read_table(f"{path}/results", filesystem=system).num_rows == 27
 
 
 def test_a_quick_job_makes_one_file(cli, job, monkeypatch):

@@ -23,6 +23,9 @@ _TASK_TYPES: dict[tuple[str | None, str], Any] = {
 }
 _Splits = Sequence[tuple[int, int]]
 
+# pyarrow imports pandas at its first conversion, which would stall a job's first batches.
+pa.array([])
+
 
 def table_of(
     successes: Sequence[Outcome],

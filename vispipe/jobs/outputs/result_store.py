@@ -53,6 +53,7 @@ class ResultStore:
         self._has_failed = False
         self._schema: Any = None  # that holds every row so far
         self._stored_schema: Any = None  # of the files
+        self._last_schema = empty_schema  # of the latest batch, which the next one usually has
 
     def recover(self) -> None:
         for name in sorted(self._folder.sizes(_is_foreign)):
@@ -104,7 +105,10 @@ class ResultStore:
         if self._schema is None:
             self._read_schema()
             _tell_of_renamed(schema)
+        elif schema.equals(self._last_schema, check_metadata=True):
+            return
         self._schema = schemas.widened(self._schema, schema)
+        self._last_schema = schema
 
     def _read_schema(self) -> None:
         """Take the schema of an earlier run's files. A repair finds some of them damaged."""

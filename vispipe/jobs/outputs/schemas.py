@@ -27,8 +27,6 @@ def widened(schema: Any, other: Any) -> Any:
     """Return the narrowest schema that holds the rows of two others. The first may be None."""
     if schema is None:
         return _as_stored(other)
-    if schema.equals(other, check_metadata=True):
-        return schema
     if sorted(schema.names) != sorted(other.names):
         raise Error(
             f"the model must give the same outputs for every batch, but the columns "

@@ -163,15 +163,13 @@ def encode_job(job: Job) -> bytes:
 def decode_job(data: bytes, folder: str) -> Job:
     try:
         table = json.loads(data)
-        if (version := table["format_version"]) > RESULTS_FORMAT_VERSION:
+        known = RESULTS_FORMAT_VERSION if "model" in table else FORMAT_VERSION
+        if (version := table["format_version"]) > known:
             raise ConfigError(
                 f"{folder} has output format {version}, and this vispipe knows only "
-                f"{FORMAT_VERSION} and {RESULTS_FORMAT_VERSION}; upgrade it"
+                f"{known}; upgrade it"
             )
-        job = msgspec.convert(table, Job)
-        if (version == RESULTS_FORMAT_VERSION) != (job.model is not None):
-            raise ValueError("only a job with results has a model")
-        return job
+        return msgspec.convert(table, Job)
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError):
         raise ConfigError(f"{folder}: its {JOB} is damaged, or is not a vispipe job's") from None
 

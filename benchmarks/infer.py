@@ -1,0 +1,107 @@
+"""`vispipe infer`, from files in the page cache to Parquet, beside `map` and a tuned DataLoader.
+
+The model is ViT-B/32 with random weights, in bf16. The files are links to those of `tail`. Neither
+peer stores anything, and the DataLoader has its files in memory.
+"""
+
+import os
+import shutil
+import statistics
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from transformers import CLIPImageProcessor
+
+import vispipe
+from benchmarks.images import RATE
+from benchmarks.job import measured, write_files
+from benchmarks.measure import Row, once, require
+from benchmarks.model_share import BATCH, vit_b32, with_data_loader
+from benchmarks.traffic import DEVICE, PASSES
+from benchmarks.traffic_files import Setup, build
+
+_ROUNDS = 3
+_COPIES = 200 if DEVICE == "cuda" else PASSES  # of `tail`, in a job
+
+
+class _Job(NamedTuple):
+    model: Path
+    folders: list[Path]  # each has a copy of the workload
+    batch_size: int
+    expected: np.ndarray  # the embeddings of one copy [files, features], from `map`
+
+    def files(self) -> list[str]:
+        return [str(file) for folder in self.folders for file in sorted(folder.iterdir())]
+
+    def run(self, *options: str) -> tuple[float, float]:
+        """Return the images a second, once the model is open, and the peak megabytes."""
+        out = self.model.with_name("out")
+        options += ("-o", str(out), "--device", DEVICE, "--batch-size", str(self.batch_size))
+        summary, megabytes = measured(self.model, *self.folders, *options, verb="infer")
+        self._check(out / "results")
+        shutil.rmtree(out)
+        return summary["images_per_second"], megabytes
+
+    def _check(self, results: Path) -> None:
+        from pyarrow import parquet
+
+        table = parquet.read_table(results)
+        require(table["source"].to_pylist() == self.files(), "the rows are not the files, in order")
+        values = table["embedding"].combine_chunks().flatten().to_numpy()
+        for copy in values.reshape(-1, *self.expected.shape):
+            # In bf16, a sum depends on the batch's size and on the number of threads.
+            require(np.allclose(copy, self.expected, rtol=0.05, atol=0.05), "the embeddings differ")
+
+
+@contextmanager
+def _prepared(setup: Setup) -> Iterator[tuple[_Job, torch.nn.Module, vispipe.Pipeline]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = Path(scratch, "model")
+        model = vit_b32().to(torch.bfloat16).eval()
+        model.save_pretrained(checkpoint)
+        CLIPImageProcessor().save_pretrained(checkpoint)
+        folders = [Path(scratch, f"{number:03}") for number in range(_COPIES)]
+        files = write_files(build(setup, "tail"), folders[0])
+        for folder in folders[1:]:
+            shutil.copytree(folders[0], folder, copy_function=os.link)
+        size = setup.scaled(BATCH)
+        with vispipe.load(checkpoint, "embed", DEVICE) as pipe:
+            expected = np.concatenate([x.numpy()["embedding"] for x in pipe.map(files, size)])
+            yield _Job(checkpoint, folders, size, expected), model, pipe
+
+
+def _mapped(pipe: vispipe.Pipeline, job: _Job) -> float:
+    files = job.files()
+
+    def drain() -> None:
+        for _ in pipe.map(files, job.batch_size):
+            pass
+
+    return len(files) / once(drain)
+
+
+def infer(setup: Setup) -> Iterator[Row]:
+    with _prepared(setup) as (job, model, pipe):
+        rounds = [(*job.run(), _mapped(pipe, job)) for _ in range(_ROUNDS)]
+        rate, megabytes, mapped = map(statistics.median, zip(*rounds, strict=True))
+        small = job._replace(folders=job.folders[: max(_COPIES // 10, 1)])
+        label = f"`infer`, ViT-B/32 on {len(job.files()):,} files of tail"
+        yield Row(label, RATE, rate, "`map` with the same model", mapped)
+        yield Row(label, RATE, rate, *with_data_loader(model.to(DEVICE), setup, job.batch_size))
+        yield Row(f"Peak memory, {len(small.files()):,} files", "MB", small.run()[1])
+        yield Row(f"Peak memory, {len(job.files()):,} files", "MB", megabytes)
+
+
+def infer_on_ray(setup: Setup) -> Iterator[Row]:
+    """The cluster's time includes the start of its actors, which each open the model."""
+    with _prepared(setup) as (job, _, _):
+        label = f"`infer --ray local`, ViT-B/32 on {len(job.files()):,} files of tail"
+        yield Row(label, RATE, job.run("--ray", "local")[0], "one process", job.run()[0])
+
+
+GROUPS = {"infer": infer, "infer_on_ray": infer_on_ray}
