@@ -41,6 +41,7 @@ def use_local_cluster(monkeypatch):
 
     begun, data = [], SimpleNamespace(from_items=from_items, ActorPoolStrategy=dict)
     ray = SimpleNamespace(data=data, remote=remote, shutdown=lambda: None)
+    monkeypatch.setattr(cluster, "require", lambda device: ray)
     monkeypatch.setattr(cluster, "connect", connect)
     monkeypatch.setattr(cluster._Actor, "_ask", ask)
     return begun

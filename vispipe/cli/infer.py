@@ -1,5 +1,7 @@
 """`vispipe infer`."""
 
+import sys
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,7 +41,7 @@ def infer(
     Exits with 0 if every input succeeded, 1 if some failed, and 2 if the job could not run.
     """
     _require_pyarrow()
-    from vispipe.cli.job import check_folder, local_pipeline_options, report, run_job
+    from vispipe.cli.job import check_before_model, local_pipeline_options, report, run_job
     from vispipe.jobs.accuracy import TrueLabels
     from vispipe.jobs.fingerprint import fingerprint
     from vispipe.jobs.outputs.results import Results
@@ -54,11 +56,14 @@ def infer(
             raise ConfigError(f"--label takes the name of one column, not {quoted(label)}")
         _check_classifies(task or _CLASSIFY)
         job = replace(job, keep=[*(job.keep or ()), label])
-    check_folder(job, has_model=True)  # a model may take minutes to download
+    check_before_model(job)  # a model may take minutes to download
     overrides = {"class_numbers": True} if label else {}
     spec = ModelSpec(model, task, config, dtype, threshold, revision, overrides)
-    opened = open_model(spec, wrap=Guarded, **local_pipeline_options(job))
-    with opened.pipeline as pipe:
+    with ExitStack() as stack:
+        # A model may print, and stdout is for --json.
+        stack.enter_context(redirect_stdout(sys.stderr))
+        opened = open_model(spec, wrap=Guarded, **local_pipeline_options(job))
+        pipe = stack.enter_context(opened.pipeline)
         if label:
             _check_classifies(opened.task)
         stored = layout.StoredModel(

@@ -24,6 +24,7 @@ from vispipe.models.guard import ModelError
 from vispipe.pipeline import Pipeline, plan_of
 from vispipe.sources import kinds, search
 from vispipe.sources.reading import Found
+from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
 
 _RESUME = "the same command with --resume finishes the job"
@@ -31,12 +32,17 @@ _RETRY = "the same command begins the retry anew"
 _INTERRUPTED = 130  # as shells report Ctrl-C
 
 
-def check_folder(options: JobOptions, has_model: bool) -> None:
-    """Raise ConfigError if the output folder forbids a run, whatever its pipeline is."""
+def check_before_model(options: JobOptions) -> None:
+    """Raise ConfigError if a package is missing, or if the folder forbids a job with any model."""
+    if options.ray:
+        cluster.require(options.device.lower())
+    for name in options.inputs or ():
+        if urls.is_url(file := urls.outer_file(urls.localized(name))):
+            urls.require(file)
     folder = folders.folder_at(options.output)
     with _explained(folder.name, _RESUME):
         earlier = journal.earlier_job(folder, options.mode, options.request().shard)
-    if earlier and (reason := models.other_command(earlier.model, has_model)):
+    if earlier and (reason := models.other_command(earlier.model, has_model=True)):
         raise ConfigError(f"cannot resume {folder.name}: {reason}; --overwrite replaces it")
 
 

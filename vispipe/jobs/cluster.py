@@ -124,8 +124,8 @@ def _split_container(settings: JobSettings, part: Part, actors: int) -> Iterator
         yield Part(part.first, part.files, done, span._replace(stop=stop))
 
 
-@contextmanager
-def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Cluster]:
+def require(device: str) -> Any:
+    """Return Ray, or raise ConfigError if it is missing or cannot be given this device."""
     if device not in ("auto", "cpu", "cuda"):
         raise unknown("device for --ray", device, ("auto", "cpu", "cuda"))
     try:
@@ -133,6 +133,12 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
         import ray.data
     except ImportError:
         raise ConfigError('--ray needs another package: pip install "ray[data]"') from None
+    return ray
+
+
+@contextmanager
+def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Cluster]:
+    ray = require(device)
     with redirect_stdout(sys.stderr):  # stdout is for --json
         try:
             _check_listening(address)

@@ -233,7 +233,35 @@ def test_another_programs_file_among_the_results_is_refused(cli, monkeypatch):
     assert snapshot("out/results") == {"mine.parquet": b"mine"}
 
 
-def test_without_pyarrow_no_model_is_opened(cli, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    code, _, err = cli("infer", "absent:model", "in", "-o", "out")
-    assert (code, "extra [parquet]" in err, os.path.exists("out")) == (2, True, False)
+@pytest.mark.parametrize(
+    ("module", "arguments", "remedy"),
+    [
+        ("pyarrow.parquet", [], "extra [parquet]"),
+        ("ray", ["--ray", "local"], 'pip install "ray[data]"'),
+        ("fsspec", ["memory://a.png"], "pip install"),
+    ],
+)
+def test_a_missing_package_is_named_before_the_model_is_opened(
+    cli, monkeypatch, module, arguments, remedy
+):
+    monkeypatch.setitem(sys.modules, module, None)
+    code, _, err = cli("infer", "absent:model", "in", *arguments, "-o", "out")
+    assert (code, remedy in err, os.path.exists("out")) == (2, True, False)
+
+
+def test_what_a_model_prints_stays_out_of_the_summary(cli, monkeypatch):
+    arguments = function(monkeypatch, "print('hello'); return pixels[:, 0, 0]")
+    _, out, err = cli("infer", *arguments, "in", "-o", "out", "--json")
+    assert (json.loads(out)["succeeded"], "hello" in err) == (9, True)
+
+
+def test_tables_with_other_categories_may_outnumber_their_index_type(cli, monkeypatch):
+    monkeypatch.setattr("vispipe.jobs.outputs.result_store.MAX_FILE_BYTES", 1 << 20)
+    kinds = [f"kind {number}" for number in range(200)]
+    for name, half in ("a.parquet", kinds[:100]), ("b.parquet", kinds[100:]):
+        column = pa.array(half, pa.dictionary(pa.int8(), pa.string()))
+        put(".", {name: table_of({"image": [FILES["0000.png"]] * 100, "kind": column})})
+    arguments = ["a.parquet", "b.parquet", "--keep", "kind", "--batch-size", 100, "-o", "out"]
+    summary(cli, *function(monkeypatch), *arguments, code=0)
+    assert [row["kind"] for row in rows_of("out")] == kinds
+    assert list(pytest.importorskip("pandas").read_parquet("out/results")["kind"]) == kinds

@@ -1,5 +1,6 @@
 """`vispipe infer` after a kill, a full disk, a failure or a change, here and on a cluster."""
 
+import contextlib
 import errno
 import itertools
 import os
@@ -16,6 +17,7 @@ from support.local_cluster import use_local_cluster
 
 from vispipe.jobs.outputs import interface, result_store
 from vispipe.jobs.storage.folders import LocalFolder
+from vispipe.models import user_functions
 
 FILES = pictures(14, bad=(0, 5, 6, 13))
 OTHER = list(pictures(40).values())
@@ -194,8 +196,6 @@ def test_rows_that_come_between_two_files_may_fill_more(cli, job):
 
 
 def test_a_worker_with_another_model_is_refused(cli, job, monkeypatch):
-    from vispipe.models import user_functions
-
     use_local_cluster(monkeypatch)
     monkeypatch.setattr(user_functions, "_digest", lambda *given: uuid.uuid4().hex)
     code, _, err = cli("infer", *job, "-o", "out", "--ray", "local")
@@ -275,3 +275,17 @@ def test_a_quick_job_makes_one_file(cli, job, monkeypatch):
     monkeypatch.setattr(result_store, "MAX_FILE_BYTES", 1 << 20)
     monkeypatch.setattr(result_store, "MIN_SECONDS", 60)
     assert summary(cli, *job, "-o", "out")["shards"] == 1
+
+
+def test_progress_counts_from_what_was_done(cli, job, monkeypatch):
+    def progress(label, total):
+        counts.append(total)
+        return contextlib.nullcontext(counts.append)
+
+    counts = []
+    arguments = [*job[:-2], "-o", "out", "--resume"]
+    summary(cli, *arguments, "--on-error", "stop")
+    monkeypatch.setattr("vispipe.cli.terminal.progress", progress)
+    summary(cli, *arguments)
+    total, *steps = filter(None, counts)
+    assert (total, steps[0], steps[-1], steps) == (14, 1, 14, sorted(steps))

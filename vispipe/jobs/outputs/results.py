@@ -6,6 +6,7 @@ are few, are in input order and have one schema, however the work was divided.
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,8 +58,8 @@ class Results(NamedTuple):
 
 
 def _encoded(lines: list[dict[str, Any]]) -> bytes:
-    """Return JSON Lines. msgspec is several times quicker than json, but takes only UTF-8."""
-    try:
-        return msgspec.json.Encoder().encode_lines(lines)
-    except UnicodeEncodeError:
-        return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+    """Return JSON Lines in ASCII. msgspec is several times quicker, but escapes too little."""
+    with suppress(UnicodeEncodeError, TypeError):  # it takes no subclass of a number either
+        if (data := msgspec.json.Encoder().encode_lines(lines)).isascii():
+            return data
+    return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
