@@ -1,20 +1,22 @@
 """`vispipe infer`, from files in the page cache to Parquet, beside `map` and a tuned DataLoader.
 
-The model is ViT-B/32 with random weights, in bf16. The files are links to those of `tail`. Neither
-peer stores anything, and the DataLoader has its files in memory.
+The model is ViT-B/32 with random weights. The files are links to those of `tail`. Neither peer
+stores anything, and the DataLoader has its files in memory.
 """
 
 import os
+import runpy
 import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from transformers import CLIPImageProcessor
 
 import vispipe
@@ -24,9 +26,20 @@ from benchmarks.measure import Row, once, require
 from benchmarks.model_share import BATCH, vit_b32, with_data_loader
 from benchmarks.traffic import DEVICE, PASSES
 from benchmarks.traffic_files import Setup, build
+from benchmarks.workloads import saved
 
 _ROUNDS = 3
+_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # most CPUs only emulate bf16
 _COPIES = 200 if DEVICE == "cuda" else PASSES  # of `tail`, in a job
+_TINY_FILES = 20_000
+_TRIVIAL = f"""
+import numpy as np
+
+VECTORS = np.random.default_rng(0).standard_normal(({BATCH}, 768), np.float32)
+
+def model(batch):
+    return VECTORS[: len(batch.indices)]
+"""
 
 
 class _Job(NamedTuple):
@@ -62,7 +75,7 @@ class _Job(NamedTuple):
 def _prepared(setup: Setup) -> Iterator[tuple[_Job, torch.nn.Module, vispipe.Pipeline]]:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(scratch, "model")
-        model = vit_b32().to(torch.bfloat16).eval()
+        model = vit_b32().to(_DTYPE).eval()
         model.save_pretrained(checkpoint)
         CLIPImageProcessor().save_pretrained(checkpoint)
         folders = [Path(scratch, f"{number:03}") for number in range(_COPIES)]
@@ -75,11 +88,9 @@ def _prepared(setup: Setup) -> Iterator[tuple[_Job, torch.nn.Module, vispipe.Pip
             yield _Job(checkpoint, folders, size, expected), model, pipe
 
 
-def _mapped(pipe: vispipe.Pipeline, job: _Job) -> float:
-    files = job.files()
-
+def _mapped(pipe: vispipe.Pipeline, files: list[str], batch_size: int) -> float:
     def drain() -> None:
-        for _ in pipe.map(files, job.batch_size):
+        for _ in pipe.map(files, batch_size):
             pass
 
     return len(files) / once(drain)
@@ -87,7 +98,7 @@ def _mapped(pipe: vispipe.Pipeline, job: _Job) -> float:
 
 def infer(setup: Setup) -> Iterator[Row]:
     with _prepared(setup) as (job, model, pipe):
-        rounds = [(*job.run(), _mapped(pipe, job)) for _ in range(_ROUNDS)]
+        rounds = [(*job.run(), _mapped(pipe, job.files(), job.batch_size)) for _ in range(_ROUNDS)]
         rate, megabytes, mapped = map(statistics.median, zip(*rounds, strict=True))
         small = job._replace(folders=job.folders[: max(_COPIES // 10, 1)])
         label = f"`infer`, ViT-B/32 on {len(job.files()):,} files of tail"
@@ -104,4 +115,23 @@ def infer_on_ray(setup: Setup) -> Iterator[Row]:
         yield Row(label, RATE, job.run("--ray", "local")[0], "one process", job.run()[0])
 
 
-GROUPS = {"infer": infer, "infer_on_ray": infer_on_ray}
+def infer_host_cost(setup: Setup) -> Iterator[Row]:
+    """With tiny images and a trivial function, what is left is the job's own work for each row."""
+    jpeg = saved(Image.new("RGB", (8, 8)))
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        Path("pixels.toml").write_text('stages = []\noutput = { layout = "hwc", dtype = "u8" }')
+        Path("trivial.py").write_text(_TRIVIAL)
+        function = runpy.run_path("trivial.py")["model"]
+        files = write_files([jpeg] * setup.scaled(_TINY_FILES), Path("in"))
+        options = ["--config", "pixels.toml", "--device", DEVICE, "--batch-size", BATCH]
+        rounds = []
+        with vispipe.Pipeline("pixels.toml", DEVICE) as pixels, pixels.then(function) as pipe:
+            for number in range(_ROUNDS):
+                summary, _ = measured("trivial:model", "in", "-o", number, *options, verb="infer")
+                require(summary["succeeded"] == len(files), "a file has no row")
+                rounds.append((summary["images_per_second"], _mapped(pipe, files, BATCH)))
+    ours, theirs = (1e6 / statistics.median(rates) for rates in zip(*rounds, strict=True))
+    yield Row("`infer`, a row of 768 f32 for a tiny image", "us", ours, "`map`", theirs)
+
+
+GROUPS = {group.__name__: group for group in (infer, infer_on_ray, infer_host_cost)}

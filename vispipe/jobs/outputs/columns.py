@@ -90,8 +90,9 @@ def _texts(values: list[Any]) -> Any:
 def _kept(name: str, values: list[Any], table_type: Any) -> Any:
     """Return kept values in the type that their table gives them, or else in their own."""
     if table_type is not None:
-        if pa.types.is_dictionary(table_type):  # each batch has its own, so no order would hold
-            table_type = pa.dictionary(table_type.index_type, table_type.value_type)
+        if pa.types.is_dictionary(table_type):
+            # A file may gather the categories of many tables, in the order of its own rows.
+            table_type = pa.dictionary(pa.int32(), table_type.value_type)
         if None in values:
             table_type = schemas.nullable(table_type)
         if schemas.stored_type(table_type) is not None:
