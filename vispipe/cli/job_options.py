@@ -13,6 +13,7 @@ import typer
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, quoted
 from vispipe.cli.options import ColumnName, Device, Json, Threads
+from vispipe.sources.documents import DPI
 from vispipe.sources.remote.client import TIMEOUT, Client, parse_headers
 from vispipe.sources.remote.retries import RETRIES
 
@@ -25,12 +26,19 @@ Inputs = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT...",
-        help="Files, folders, patterns, archives, tables, URLs, or - for a list on stdin.",
+        help="Files, folders, patterns, PDFs, archives, tables, URLs, or - for a list on stdin.",
     ),
 ]
 Lists = Annotated[
     list[str] | None,
     typer.Option("--files-from", metavar="FILE", help="A list of inputs, one on each line."),
+]
+Dpi = Annotated[float, typer.Option(help="The resolution at which PDFs are rendered.")]
+Step = Annotated[
+    int | None, typer.Option(metavar="N", help="Take every Nth frame of videos, as images.")
+]
+Fps = Annotated[
+    float | None, typer.Option(help="Take so many frames of each second of videos, as images.")
 ]
 JobBatchSize = Annotated[
     int | None,
@@ -58,6 +66,9 @@ class JobOptions:
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Do only part I of N, counted from 0.")
     ] = None
+    dpi: Dpi = DPI
+    step: Step = None
+    fps: Fps = None
     device: Device = "auto"
     batch_size: JobBatchSize = None
     on_error: Annotated[OnError, typer.Option(help="What a bad input does.")] = OnError.SKIP
@@ -119,7 +130,8 @@ class JobOptions:
         names = (name.strip() for text in self.keep or () for name in text.split(","))
         keep = tuple(dict.fromkeys(filter(None, names)))
         client = Client(self.downloads, self.timeout, parse_headers(self.header or ()))
-        return Request(self.inputs or (), self.files_from or (), self.column, keep, shard, client)
+        request = Request(self.inputs or (), self.files_from or (), self.column, keep, shard)
+        return request._replace(client=client, dpi=self.dpi, step=self.step, fps=self.fps)
 
 
 def with_job_options(command: Callable[..., None]) -> Callable[..., None]:

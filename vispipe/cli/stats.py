@@ -10,8 +10,10 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
+from vispipe.cli.job_options import Dpi, Fps, Step
 from vispipe.cli.options import ColumnName, ConfigOrModel, Device, Json
 from vispipe.config.text import inline
+from vispipe.sources.documents import DPI
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -29,9 +31,12 @@ def stats(
     config: ConfigOrModel,
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Files, folders, archives, tables and URLs."),
+        typer.Argument(metavar="INPUT...", help="Files, folders, PDFs, archives, tables and URLs."),
     ],
     column: ColumnName = None,
+    dpi: Dpi = DPI,
+    step: Step = None,
+    fps: Fps = None,
     axis: Annotated[
         str | None,
         typer.Option(help="Give figures for each place along it: channel, column, ... or none."),
@@ -72,7 +77,8 @@ def stats(
         _check_target(path, overwrite)
     point = Place(configs.load(config), after, axis)
     # Once, since a list on stdin cannot be read twice.
-    found = Request(inputs, column=column).find(point.config.input.file_kind)
+    request = Request(inputs, column=column, dpi=dpi, step=step, fps=fps)
+    found = request.find(point.config.input.file_kind)
     left_out = found.left_out
     in_archives = kinds.LeftOut()
 

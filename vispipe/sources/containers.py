@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
-from vispipe.sources import stamps
+from vispipe.sources import kinds, stamps
 from vispipe.sources.data_sets import archives, samples
+from vispipe.sources.documents import readers, sorting
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import GivenUpError, RetryPolicy, UnavailableError
-from vispipe.sources.selection import FOLDER, WHOLE, Entry, Index, Portion, Selection, Span
+from vispipe.sources.selection import FOLDER, TIME, WHOLE, Entry, Index, Portion, Selection, Span
 from vispipe.sources.tables import columnar, text
 
 _OUT_OF_REACH = re.compile(
@@ -41,6 +42,9 @@ class Container(NamedTuple):
     is_numbered: bool = False  # `read` can begin at any `span.start` with no offset
     is_searched: bool = True  # a folder may give it, and else it must be named
     since: int = 1  # the first `SEARCH_VERSION` in which it is a container
+    # The type that the search gives its name, if the ending cannot tell that it is a container.
+    # Such a file stands among the loose ones, and has their columns.
+    marker: type[str] | None = None
 
 
 _NO_ROWS = "the table has no rows"
@@ -73,8 +77,40 @@ CONTAINERS = (
         is_searched=False,  # in a folder it holds the labels of the files beside it
         since=2,
     ),
+    Container(
+        "PDF",
+        kinds.PDFS,
+        readers.PDF.read,
+        "the PDF has no pages",
+        index_of=readers.PDF.index,
+        is_numbered=True,
+        since=2,
+        marker=sorting.PdfFile,
+    ),
+    Container(
+        "TIFF",
+        kinds.TIFFS,
+        readers.TIFF.read,
+        "the TIFF has no pages",
+        index_of=readers.TIFF.index,
+        is_numbered=True,
+        since=2,
+        marker=sorting.TiffFile,
+    ),
+    Container(
+        "video",
+        kinds.VIDEOS,
+        readers.VIDEO.read,
+        "the video has no frames",
+        index_of=readers.VIDEO.index,
+        is_numbered=True,
+        since=2,
+        marker=sorting.VideoFile,
+    ),
 )
-_SUFFIXES = tuple(suffix for container in CONTAINERS for suffix in container.suffixes)
+BY_ENDING = tuple(container for container in CONTAINERS if not container.marker)
+_BY_MARKER = {container.marker: container for container in CONTAINERS if container.marker}
+_SUFFIXES = tuple(suffix for container in BY_ENDING for suffix in container.suffixes)
 
 
 class LooseFile(str):
@@ -82,10 +118,12 @@ class LooseFile(str):
 
 
 def container_of(file: str) -> Container | None:
+    if marked := _BY_MARKER.get(type(file)):
+        return marked
     name = urls.plain_name(file)
     if not name.endswith(_SUFFIXES) or isinstance(file, LooseFile):
         return None
-    return next(container for container in CONTAINERS if name.endswith(container.suffixes))
+    return next(container for container in BY_ENDING if name.endswith(container.suffixes))
 
 
 def is_container(file: str) -> bool:
@@ -105,23 +143,29 @@ def is_out_of_reach(cause: str) -> bool:
     return _OUT_OF_REACH.match(cause) is not None
 
 
-def check(files: Sequence[str], selection: Selection) -> None:
+def check(files: Sequence[str], selection: Selection, takes_videos: bool = False) -> None:
     """Raise ConfigError, before any work, if the first table or the files do not suit the flags."""
-    kinds = {file: container for file in files if (container := container_of(file))}
-    table_files = [file for file, container in kinds.items() if container.columns]
-    has_loose_files = len(kinds) < len(files)
+    data_sets = {
+        file: container
+        for file in files
+        if (container := container_of(file)) and not container.marker
+    }
+    table_files = [file for file, container in data_sets.items() if container.columns]
+    has_loose_files = len(data_sets) < len(files)
+    if takes_videos:  # every frame has that column
+        selection = selection._replace(keep=tuple(name for name in selection.keep if name != TIME))
     if selection.column is not None and not table_files:
         raise ConfigError("--column is for tables, and there is none")
-    if selection.extensions and not kinds:
+    if selection.extensions and not data_sets:
         raise ConfigError(f"--keep is for tables and archives; loose files have only {FOLDER!r}")
-    for file, container in kinds.items():
+    for file, container in data_sets.items():
         container.require(file)
     unseen = selection.extensions if has_loose_files else selection.keep
-    if len(table_files) < len(kinds):  # a name in --keep may be an extension, and not a column
+    if len(table_files) < len(data_sets):  # a name in --keep may be an extension, and not a column
         unseen = ()
     seen: dict[str, None] = {}
     for table in table_files:
-        container = kinds[table]
+        container = data_sets[table]
         assert container.columns
         if urls.is_web(table):  # it would be downloaded twice
             return

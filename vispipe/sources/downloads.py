@@ -20,6 +20,7 @@ from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
 from vispipe.sources import streams
 from vispipe.sources.data_sets.zip_paths import OpenZips
+from vispipe.sources.documents import sorting
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import Entry, Selection
@@ -195,7 +196,8 @@ class _Window:
                     data = read_all(file, partial(self._hold, slot))
                     stamp = streams.stamp_of(file)
             content = self.selection.item(data, urls.plain_name(url))
-        return slot.entry.replace(content=content, fetched=(url, stamp) if stamp else None)
+        entry = slot.entry.replace(content=content, fetched=(url, stamp) if stamp else None)
+        return sorting.as_one_image(entry, self.selection)
 
     def _count(self, slot: _Slot, size: int) -> None:
         slot.held_bytes += size

@@ -1,15 +1,13 @@
 """Turns the names of files into items for a Pipeline: opens containers and downloads URLs."""
 
-import os
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from urllib.parse import unquote
 
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers, downloads
-from vispipe.sources.remote import urls
+from vispipe.sources.documents import sorting
 from vispipe.sources.remote.retries import RetryPolicy
-from vispipe.sources.selection import FOLDER, WHOLE, Entry, Selection, Span
+from vispipe.sources.selection import WHOLE, Entry, Selection, Span
 
 _DEFAULT_RETRY_POLICY = RetryPolicy()
 
@@ -30,29 +28,13 @@ def listed(
 ) -> Generator[Entry, None, None]:
     """Yield the inputs with their URLs not yet downloaded, so that passing over one is cheap."""
     for file in files:
-        if containers.is_container(file):
-            yield from containers.contents(file, selection, retry_policy, span)
+        if container := containers.container_of(file):
+            inputs = containers.contents(file, selection, retry_policy, span)
+            if not container.marker:
+                inputs = (sorting.as_one_image(entry, selection) for entry in inputs)
+            yield from inputs
             continue
         path = str(file)
         name = redacted(path)
-        columns = dict.fromkeys(selection.keep)
-        if selection.keeps_folder or selection.shows_folder:
-            columns[FOLDER] = _folder_of(name)
-        yield Entry(name, path, columns)
-
-
-def _folder_of(file: str) -> str | None:
-    """Return the name of a loose file's folder, or None if it lies at a root."""
-    if urls.is_in_zip(file):
-        folder = os.path.dirname(urls.zip_parts(file)[0])
-    elif urls.is_web(file):
-        folder = unquote(os.path.dirname(_path_of(file)))
-    elif urls.is_url(file):
-        folder = os.path.dirname(file.partition("://")[2])
-    else:
-        folder = os.path.dirname(os.path.abspath(file))
-    return os.path.basename(folder) or None
-
-
-def _path_of(url: str) -> str:
-    return urls.without_query(url).partition("://")[2].partition("/")[2]
+        entry = Entry(name, path, selection.columns_of(name))
+        yield sorting.as_one_image(entry, selection) if type(file) is sorting.OddFile else entry

@@ -32,6 +32,10 @@ _RARE_IMAGES = (
 _COMMON_VIDEOS = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".flv", ".ts", ".mts", ".m2ts"),
 )
+PDFS = (".pdf",)
+TIFFS = (".tif", ".tiff")
+# For an image config, an animated picture is an image.
+VIDEOS = tuple(ending for ending in demux.ENDINGS if ending not in _COMMON_IMAGES + _RARE_IMAGES)
 # Files with these endings are not opened to see what they hold.
 _NEVER_INPUTS = (
     *(".txt", ".json", ".jsonl", ".csv", ".tsv", ".xml", ".xmp", ".yaml", ".yml", ".toml", ".md"),
@@ -42,6 +46,7 @@ _NEVER_INPUTS = (
     *(".dng", ".nef", ".nrw", ".cr2", ".arw", ".sr2", ".srf", ".srw", ".pef", ".3fr", ".erf"),
     *(".kdc", ".dcr", ".mef", ".mos", ".iiq", ".fff", ".gpr"),
 )
+_WITHOUT_PAGES = frozenset(_COMMON_IMAGES + _RARE_IMAGES + _NEVER_INPUTS) - set(TIFFS)
 # Pillow's own tests are too weak for a search: it takes any text that begins with "BM" or "P1".
 _NETPBM_GAP = rb"(?:\s|#[^\n]*\n)+"
 _IMAGE_SIGNATURES = (
@@ -118,6 +123,40 @@ class LeftOut(Counter[str]):
 
 def looks_like_image(head: bytes) -> bool:
     return _IMAGE.match(head) is not None
+
+
+def looks_like_pdf(head: bytes) -> bool:
+    return head.startswith(b"%PDF-")
+
+
+def may_have_pages(name: str) -> bool:
+    """Return whether a file with this lower-case name may be a document or a video."""
+    return name[name.rfind(".") :] not in _WITHOUT_PAGES
+
+
+def with_pages(images: FileKind, takes_pdfs: bool, takes_videos: bool) -> FileKind:
+    """Return what a search takes for an image config if pages and frames are inputs too."""
+    suffixes = images.suffixes + (PDFS if takes_pdfs else ()) + (VIDEOS if takes_videos else ())
+    return FileKind(suffixes, _Signatures(takes_pdfs, takes_videos))
+
+
+class _Signatures(NamedTuple):
+    """A test of a file's start that, unlike a closure, can be pickled and compared."""
+
+    takes_pdfs: bool
+    takes_videos: bool
+
+    def __call__(self, head: bytes) -> bool:
+        return (
+            looks_like_image(head)
+            or (self.takes_pdfs and looks_like_pdf(head))
+            or (self.takes_videos and demux.looks_like_video(head))
+        )
+
+
+def has_pages(kind: str, version: int) -> bool:
+    """Return whether documents and videos are containers for a config's `[input] kind`."""
+    return kind == "image" and version > 1
 
 
 def file_kind(kind: str, version: int = SEARCH_VERSION) -> FileKind:

@@ -2,11 +2,16 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 from vispipe.base.errors import ConfigError, quoted, unknown
 from vispipe.inputs.items import Item
 from vispipe.sources import containers, entries, kinds, search, sharding
+from vispipe.sources.documents import DPI, MAX_DPI, paging
+from vispipe.sources.documents.pdf_ahead import PagesAhead
+from vispipe.sources.documents.sorting import PdfFile
+from vispipe.sources.frames import FrameChoice
 from vispipe.sources.remote.client import DEFAULT_CLIENT, TIMEOUT, Client
 from vispipe.sources.remote.retries import RETRIES, RetryPolicy
 from vispipe.sources.selection import Selection
@@ -23,18 +28,24 @@ def read(
     column: str | None = None,
     shard: tuple[int, int] | None = None,
     kind: Literal["image", "video", "tensor", "samples"] = "image",
+    dpi: float = DPI,
+    step: int | None = None,
+    fps: float | None = None,
     downloads: int | None = None,
     timeout: float = TIMEOUT,
     headers: Mapping[str, str] | None = None,
     retries: int = RETRIES,
 ) -> Iterator[Item]:
-    """Yield the inputs in files, folders, patterns, archives, tables and URLs, for `Pipeline.map`.
+    """Yield the inputs in files, folders, documents, archives, tables and URLs, for `Pipeline.map`.
 
     Each item has a `name`, its `content`, and the `columns` that `keep` names. With no `keep`, a
     loose file has the column "folder". `column` is that of a table's inputs, and `kind` is the
     config's, or "samples" for images and .npy files. `shard=(i, n)` gives part `i` of `n`, counted
     from 0. `downloads` URLs are fetched at once, with the `headers`, and each is tried `retries`
     more times after a transient error, such as `timeout` seconds of silence.
+
+    Each page of a PDF or a TIFF is an input, and a PDF is rendered at `dpi`. Given `step` or `fps`,
+    so are those frames of each video, with the column "time".
 
     The files are found now, and read as the items are taken. The content of an item that cannot be
     read is its InputError, so it fails alone in `map`.
@@ -51,6 +62,9 @@ def read(
         keep=tuple(dict.fromkeys(_texts(keep or (), "keep must be names"))),
         shard=None if shard is None else Shard.of(shard),
         client=Client(downloads, timeout, tuple((headers or {}).items())),
+        dpi=dpi,
+        step=step,
+        fps=fps,
     )
     if not request.inputs:
         return iter(())
@@ -66,6 +80,12 @@ def _texts(given: Any, rule: str) -> list[str]:
         if not isinstance(value, str | os.PathLike):
             raise ConfigError(f"{rule}, not {type(value).__name__}")
     return [str(os.fsdecode(value)) for value in values]
+
+
+def _resolution(dpi: Any) -> float:
+    if isinstance(dpi, bool) or not isinstance(dpi, Real) or not 1 <= float(dpi) <= MAX_DPI:
+        raise ConfigError(f"dpi must be a number from 1 to {MAX_DPI:,}, not {quoted(dpi)}")
+    return int(float(dpi)) if float(dpi).is_integer() else float(dpi)
 
 
 class Found(NamedTuple):
@@ -96,6 +116,9 @@ class Request(NamedTuple):
     keep: tuple[str, ...] = ()
     shard: Shard | None = None
     client: Client = DEFAULT_CLIENT
+    dpi: float = DPI
+    step: int | None = None
+    fps: float | None = None
 
     def find(
         self,
@@ -106,12 +129,39 @@ class Request(NamedTuple):
     ) -> Found:
         """Find and check the files. A resumed job gives its `version` and `division`."""
         left_out = kinds.LeftOut()
-        files = search.find_any(self.inputs, kind, self.lists, output, left_out, version)
+        dpi = _resolution(self.dpi)
+        frames = self._frames(kind, version)
+        takes_videos = frames is not None
+        files = search.find_any(
+            self.inputs, kind, self.lists, output, left_out, version, takes_videos
+        )
         file_kind = kinds.file_kind(kind, version)
+        if kinds.has_pages(kind, version):
+            file_kind = kinds.with_pages(file_kind, True, takes_videos)
         selection = Selection(
             file_kind, self.column, self.keep, left_out, self.client, version=version
         )
-        containers.check(files, selection)
+        containers.check(files, selection, takes_videos)
+        found = self._share(files, selection, division)
+        if not kinds.has_pages(kind, version):
+            return found
+        pdfs = [file for file in found.files if isinstance(file, PdfFile)]
+        whole = (file for file in pdfs if not found.selection.portion_of(file))
+        ahead = PagesAhead(dpi, self.client, whole)
+        settings = paging.Paging(dpi, frames, paging.renderer() if pdfs else None, ahead)
+        return found._replace(selection=found.selection._replace(paging=settings))
+
+    def _frames(self, kind: str, version: int) -> FrameChoice | None:
+        if self.step is None and self.fps is None:
+            return None
+        choice = FrameChoice(step=self.step, fps=self.fps)
+        if kind != "image":
+            raise ConfigError(f'--step and --fps are for image configs, not for kind = "{kind}"')
+        if not kinds.has_pages(kind, version):
+            raise ConfigError("an earlier release began this job, with no --step or --fps")
+        return choice
+
+    def _share(self, files: list[str], selection: Selection, division: Division | None) -> Found:
         if self.shard is None:
             return Found(files, selection, None)
         if division is None or division.shard != self.shard:

@@ -16,6 +16,7 @@ from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers, kinds, streams, trees
 from vispipe.sources.data_sets import saved_sets
+from vispipe.sources.documents import paging, sorting
 from vispipe.sources.kinds import SEARCH_VERSION, LeftOut
 from vispipe.sources.remote import urls
 from vispipe.sources.tables import columnar
@@ -23,6 +24,7 @@ from vispipe.sources.trees import Route
 
 STDIN = "-"
 _HEADS_AT_ONCE = 4096  # bounds the requests that wait for a thread
+_READ_HINT = "vispipe.read gives every page"
 _log = logging.getLogger("vispipe")
 
 
@@ -39,6 +41,12 @@ def find(paths: Iterable[str], kind: str) -> list[str]:
     files = search.checked([file for path in paths for file in search.expand(path)])
     if search.left_out:
         _log.info(search.left_out.sentence())
+    search.warn()
+    if search.has_pages:
+        tiffs = [file for file in files if file.lower().endswith(kinds.TIFFS)]
+        sorts = map(type, sorting.sorted_out(tiffs, False, containers.is_container))
+        if count := Counter(sorts)[sorting.TiffFile]:
+            _log.warning(f"{count:,} TIFF(s) give only their first page; {_READ_HINT}")
     return files
 
 
@@ -49,13 +57,15 @@ def find_any(
     output: OutputFolder | None = None,
     left_out: LeftOut | None = None,
     version: int = SEARCH_VERSION,
+    takes_videos: bool = False,
 ) -> list[str]:
     """Return files as `find` does, with containers, URLs, and the files that `lists` name.
 
-    What the search passes over is counted in `left_out`.
+    What the search passes over is counted in `left_out`. If it `takes_videos`, they are containers
+    for an image config.
     """
     counts = LeftOut() if left_out is None else left_out
-    search = _Search(kind, version, output, counts, is_local=False)
+    search = _Search(kind, version, output, counts, is_local=False, takes_videos=takes_videos)
     files: list[str] = []
     for path in paths:
         is_stdin = path == STDIN and not os.path.lexists(path)
@@ -66,7 +76,11 @@ def find_any(
     one_of_each_scheme = {url.partition(":")[0]: url for url in remote}
     for url in one_of_each_scheme.values():
         urls.require(url)
-    return search.checked(list(_containers_once(files, version)))
+    files = search.checked(files)
+    search.warn()
+    if search.has_pages:
+        files = sorting.sorted_out(files, takes_videos, containers.is_container)
+    return list(_containers_once(files, version))
 
 
 @dataclass
@@ -76,13 +90,17 @@ class _Search:
     output: OutputFolder | None
     left_out: LeftOut
     is_local: bool
+    takes_videos: bool = False
 
     def __post_init__(self) -> None:
         self.kind = kinds.file_kind(self.input_kind, self.version)
+        self.has_pages = kinds.has_pages(self.input_kind, self.version)
+        if self.has_pages and not self.is_local:
+            self.kind = kinds.with_pages(self.kind, paging.is_installed(), self.takes_videos)
         self.barred = frozenset([trees.identity(self.output.place)] if self.output else [])
         self.containers = [
             container
-            for container in containers.CONTAINERS
+            for container in containers.BY_ENDING
             if container.is_searched and container.since <= self.version and not self.is_local
         ]
         self.endings = sum(
@@ -143,7 +161,8 @@ class _Search:
         """Return a folder's loose files, or else its archives, or else its tables.
 
         Archives are often the source of the files beside them, and tables their index. Those that
-        outnumber the files can be neither, and are read with them.
+        outnumber the files can be neither, and are read with them. PDFs and videos are always
+        read, and keep nothing else out.
         """
         files = self._inputs(trees.walk(folder, self.barred), set())
         counts = Counter(map(self._sort_of, files))
@@ -161,9 +180,12 @@ class _Search:
                 _log.info(f"{name}: reading its {counts[sort]:,} {sort}(s)")
         if taken == present:
             return files
-        return self._without(files, {file for file in files if self._sort_of(file) not in taken})
+        unwanted = set(present) - set(taken)
+        return self._without(files, {file for file in files if self._sort_of(file) in unwanted})
 
     def _sort_of(self, file: str) -> str:
+        if self.has_pages and urls.plain_name(file).endswith(kinds.PDFS + kinds.VIDEOS):
+            return "document"
         container = containers.container_of(file)
         return container.noun if container and container in self.containers else "file"
 
@@ -219,10 +241,26 @@ class _Search:
         if not files:
             outside = " outside the output folder" if self.barred else ""
             counts = f". {self.left_out.sentence()}" if self.left_out else ""
+            counts += "".join(f". {hint}" for hint in self._hints())
             raise ConfigError(
                 f"no input files: none{outside} is of a known kind of {self.input_kind}{counts}"
             )
         return files
+
+    def warn(self) -> None:
+        for hint in self._hints():
+            _log.warning(hint)
+
+    def _hints(self) -> Iterator[str]:
+        """Yield how the PDFs and the videos that were left out can be read."""
+        if not self.has_pages:
+            return
+        if count := sum(self.left_out[ending] for ending in kinds.PDFS):
+            hint = _READ_HINT if self.is_local else paging.INSTALL
+            yield f"{count:,} PDF(s) are left out; {hint}"
+        count = sum(self.left_out[ending] for ending in kinds.VIDEOS)
+        if count and not self.is_local:
+            yield f"{count:,} video(s) are left out; {sorting.VIDEO_HINT}"
 
     def _is_output(self, file: str) -> bool:
         """Return whether a file is the job's own output, which a shell's pattern may name."""

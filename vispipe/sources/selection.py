@@ -1,17 +1,22 @@
 """What a command wants from its files, and what it gets."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
 
 from vispipe.base import tensor_files
 from vispipe.inputs.items import Item
+from vispipe.sources.documents.paging import Paging
 from vispipe.sources.kinds import SEARCH_VERSION, FileKind, LeftOut
+from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 from vispipe.sources.remote.urls import Stamp
 
 FOLDER = "folder"  # the column that holds the name of a file's or a member's folder
+TIME = "time"  # the column that holds a frame's time
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -34,7 +39,7 @@ class Portion(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """What to take from archives and tables, which together are called containers."""
+    """What to take from containers: archives, tables, documents and videos."""
 
     kind: FileKind  # of the members that are inputs
     column: str | None = None  # of a table's inputs, unless it is to be found
@@ -44,6 +49,7 @@ class Selection(NamedTuple):
     portions: tuple[Portion, ...] = ()  # of the containers that other shards have parts of
     version: int = SEARCH_VERSION
     shows_folder: bool = False  # loose files have that column even if it is not kept
+    paging: Paging | None = None  # with none, a document is taken as one input
 
     @property
     def keeps_folder(self) -> bool:
@@ -55,6 +61,13 @@ class Selection(NamedTuple):
         if self.keeps_folder:
             return tuple(name for name in self.keep if name != FOLDER)
         return self.keep
+
+    def columns_of(self, file: str) -> dict[str, Any]:
+        """Return the columns of a loose file, which its pages have too."""
+        columns = dict.fromkeys(self.keep)
+        if self.keeps_folder or self.shows_folder:
+            columns[FOLDER] = _folder_of(file)
+        return columns
 
     def kept_as(self, name: str) -> list[str]:
         """Return the kept extensions that a member has. With any, it is not an input."""
@@ -105,7 +118,7 @@ class Entry(Item):
     Its columns have Python's types, and no secrets.
     """
 
-    stamp: Stamp | None = field(default=None, repr=False)  # of its archive or table
+    stamp: Stamp | None = field(default=None, repr=False)  # of its container
     # The Arrow type of each of its columns that a Parquet or Arrow table has.
     types: Mapping[str, Any] | None = field(default=None, repr=False)
     fetched: tuple[str, Stamp] | None = field(default=None, repr=False)  # its URL and that stamp
@@ -118,3 +131,20 @@ class Entry(Item):
 
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)
+
+
+def _folder_of(file: str) -> str | None:
+    """Return the name of a loose file's folder, or None if it lies at a root."""
+    if urls.is_in_zip(file):
+        folder = os.path.dirname(urls.zip_parts(file)[0])
+    elif urls.is_web(file):
+        folder = unquote(os.path.dirname(_path_of(file)))
+    elif urls.is_url(file):
+        folder = os.path.dirname(file.partition("://")[2])
+    else:
+        folder = os.path.dirname(os.path.abspath(file))
+    return os.path.basename(folder) or None
+
+
+def _path_of(url: str) -> str:
+    return urls.without_query(url).partition("://")[2].partition("/")[2]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from vispipe.base.errors import ConfigError, quoted
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers
+from vispipe.sources.documents.sorting import TiffFile
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import Client
 from vispipe.sources.selection import Portion
@@ -101,7 +102,9 @@ class Division(NamedTuple):
 def checksum(files: Sequence[str]) -> int:
     crc = 0
     for file in files:
-        crc = zlib.crc32(os.fsencode(redacted(file)) + b"\0", crc)
+        # A TIFF that gains or loses its further pages moves the borders too.
+        end = b"/\0" if isinstance(file, TiffFile) else b"\0"
+        crc = zlib.crc32(os.fsencode(redacted(file)) + end, crc)
     return crc
 
 

@@ -35,6 +35,7 @@ class ReopenedFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(path)
+        self._given = path  # a temporary file may last only as long as this object
         self.size, self._modified = self._stamp()
 
     def _stamp(self) -> tuple[int, int]:

@@ -32,6 +32,10 @@ _UNSUPPORTED = {
     "camera raw": rb"FUJIFILMCCD-RAW|IIR[OS]|IIU\0|.{4}ftypcrx ",
     "video": rb".{4}ftyp(iso|mp4|qt  |M4V|3gp)|\x1aE\xdf\xa3|RIFF.{4}AVI ",
 }
+_OTHER_WAYS = {
+    "PDF": "vispipe.read gives its pages",
+    "video": 'use [input] kind = "video", or vispipe.frames for its frames',
+}
 
 
 # It takes the image that a plugin has opened, its file and the policy.
@@ -76,8 +80,8 @@ def open_image(
         return otherwise(data)
     for kind, start in _UNSUPPORTED.items():
         if re.match(start, data[:1024], re.DOTALL):
-            if kind == "video":
-                raise InputError('video is not supported as an image; use [input] kind = "video"')
+            if kind in _OTHER_WAYS:
+                raise InputError(f"{kind} is not supported as an image; {_OTHER_WAYS[kind]}")
             raise modes.unsupported(kind)
     raise InputError(failure or f"not an image in a known format (it starts with {data[:12]!r})")
 
