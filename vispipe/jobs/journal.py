@@ -144,6 +144,8 @@ class Journal:
             reason = (
                 f"its padding depends on the batch, and it had --batch-size {earlier.batch_size}"
             )
+        elif selection.paging and (conflict := selection.paging.conflict(earlier.paging)):
+            reason = conflict
         elif earlier.column != selection.column:
             reason = f"it had --column {earlier.column}" if earlier.column else "it had no --column"
         elif set(earlier.keep) != set(selection.keep):
@@ -234,6 +236,7 @@ class Journal:
             keep=settings.selection.keep,
             search_version=settings.selection.version,
             shard=layout.StoredShard.of(settings.division) if settings.division else None,
+            paging=settings.selection.paging.record() if settings.selection.paging else {},
         )
         self.folder.write(JOB, [layout.encode_job(job)])
         self.folder.sync()

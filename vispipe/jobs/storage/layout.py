@@ -67,6 +67,7 @@ class Job(msgspec.Struct, frozen=True):
     search_version: int = 1
     shard: StoredShard | None = None
     model: StoredModel | None = None
+    paging: dict[str, str | int | float] = {}  # how PDFs are rendered, and which frames are taken
 
     @property
     def division(self) -> Division | None:
@@ -148,9 +149,9 @@ def in_use(folder: str) -> ConfigError:
 
 
 def encode_job(job: Job) -> bytes:
-    """Return job.json. It names `column`, `keep` and `shard` only if they were given."""
+    """Return job.json. It names `column`, `keep`, `shard` and `paging` only if they apply."""
     table = msgspec.to_builtins(job)
-    for key in ("column", "keep", "shard"):
+    for key in ("column", "keep", "shard", "paging"):
         if not table[key]:
             del table[key]
     if job.model is None:
