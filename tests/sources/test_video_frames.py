@@ -9,7 +9,6 @@ import re
 import signal
 import sys
 import threading
-import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -18,6 +17,7 @@ import numpy as np
 import pytest
 from support import assert_same_bits, pixel_config, values
 from support import video_maker as maker
+from support.threads import eventually
 
 import vispipe
 from vispipe import ConfigError, InputError
@@ -90,13 +90,6 @@ def check(pipe, frames, expected, batch_size=7):
     except InputError as error:
         return came, error
     return came, None
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def is_decoding():

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import Future
 
 from support import SAMPLES
@@ -45,3 +46,10 @@ def in_background(function, *arguments):
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

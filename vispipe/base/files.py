@@ -46,9 +46,9 @@ def check_file_size(size: int) -> None:
         raise InputError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
 
 
-def open_regular(path: str | os.PathLike[str], mode: str = "rb") -> IO[bytes]:
+def open_regular(path: str | os.PathLike[str], mode: str = "rb", buffering: int = -1) -> IO[bytes]:
     """Open a file, or raise OSError at once for a pipe or a device, which might never answer."""
-    file = open(path, mode, opener=_open)  # noqa: SIM115 (the caller closes it)
+    file = open(path, mode, buffering, opener=_open)  # noqa: SIM115 (the caller closes it)
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise OSError(errno.EINVAL, "a pipe or a device is in the file's place")

@@ -120,6 +120,7 @@ class JobOptions:
 
     def request(self) -> "Request":
         from vispipe.sources.reading import Request
+        from vispipe.sources.selection import TIME
         from vispipe.sources.sharding import Shard
 
         shard = None
@@ -128,7 +129,8 @@ class JobOptions:
                 raise ConfigError(f"--shard takes I/N, such as 0/8, not {quoted(self.shard)}")
             shard = Shard.of(map(int, match.groups()))
         names = (name.strip() for text in self.keep or () for name in text.split(","))
-        keep = tuple(dict.fromkeys(filter(None, names)))
+        has_frames = self.step is not None or self.fps is not None
+        keep = tuple(dict.fromkeys(filter(None, [*names, TIME if has_frames else None])))
         client = Client(self.downloads, self.timeout, parse_headers(self.header or ()))
         request = Request(self.inputs or (), self.files_from or (), self.column, keep, shard)
         return request._replace(client=client, dpi=self.dpi, step=self.step, fps=self.fps)

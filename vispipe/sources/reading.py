@@ -146,9 +146,11 @@ class Request(NamedTuple):
         if not kinds.has_pages(kind, version):
             return found
         pdfs = [file for file in found.files if isinstance(file, PdfFile)]
-        whole = (file for file in pdfs if not found.selection.portion_of(file))
-        ahead = PagesAhead(dpi, self.client, whole)
-        settings = paging.Paging(dpi, frames, paging.renderer() if pdfs else None, ahead)
+        whole = [file for file in pdfs if not found.selection.portion_of(file)]
+        renderer = paging.renderer() if pdfs else None
+        if renderer is None and whole != pdfs:  # the shards must agree on its number of pages
+            raise ConfigError(paging.INSTALL)
+        settings = paging.Paging(dpi, frames, renderer, PagesAhead(dpi, self.client, whole))
         return found._replace(selection=found.selection._replace(paging=settings))
 
     def _frames(self, kind: str, version: int) -> FrameChoice | None:

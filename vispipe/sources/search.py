@@ -24,6 +24,7 @@ from vispipe.sources.trees import Route
 
 STDIN = "-"
 _HEADS_AT_ONCE = 4096  # bounds the requests that wait for a thread
+_DOCUMENTS = kinds.PDFS + kinds.VIDEOS
 _READ_HINT = "vispipe.read gives every page"
 _log = logging.getLogger("vispipe")
 
@@ -152,7 +153,7 @@ class _Search:
             reached = [(path, route) for path, route in reached if route != "matched"]
         named = {path for path, route in reached if route == "matched" and names_a_kind}
         files = self._inputs(reached, named)
-        if not all(map(columnar.is_table, files)):
+        if not all(columnar.is_table(file) or self._is_document(file) for file in files):
             indexes = {file for file in files if columnar.is_table(file)} - named
             files = self._without(files, indexes)
         return files
@@ -183,8 +184,11 @@ class _Search:
         unwanted = set(present) - set(taken)
         return self._without(files, {file for file in files if self._sort_of(file) in unwanted})
 
+    def _is_document(self, file: str) -> bool:
+        return self.has_pages and urls.plain_name(file).endswith(_DOCUMENTS)
+
     def _sort_of(self, file: str) -> str:
-        if self.has_pages and urls.plain_name(file).endswith(kinds.PDFS + kinds.VIDEOS):
+        if self._is_document(file):
             return "document"
         container = containers.container_of(file)
         return container.noun if container and container in self.containers else "file"

@@ -56,11 +56,16 @@ class Selection(NamedTuple):
         return FOLDER in self.keep and self.version > 1
 
     @property
+    def takes_videos(self) -> bool:
+        return self.paging is not None and self.paging.frames is not None
+
+    @property
     def extensions(self) -> tuple[str, ...]:
         """The names in `keep` that stand for members of an archive."""
+        names = self.keep
         if self.keeps_folder:
-            return tuple(name for name in self.keep if name != FOLDER)
-        return self.keep
+            names = tuple(name for name in names if name != FOLDER)
+        return tuple(name for name in names if name != TIME) if self.takes_videos else names
 
     def columns_of(self, file: str) -> dict[str, Any]:
         """Return the columns of a loose file, which its pages have too."""

@@ -4,15 +4,15 @@ A thread waits for each busy worker, and ends when no further page may begin. So
 pauses, or is dropped, leaves no thread behind.
 """
 
+import heapq
 import itertools
 import math
-import os
 import threading
-import uuid
-from collections.abc import Generator, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError, attempt
@@ -21,18 +21,14 @@ from vispipe.sources.documents.local_files import LocalFile
 from vispipe.sources.documents.pdf_processes import Reply, Request
 from vispipe.sources.remote.client import Client
 
-POINTS_PER_INCH = 72
 MAX_PIXELS = 1 << 28  # of a page, as of any image by default
 MAX_AHEAD_PIXELS = (512 << 20) // 3
 _PAGES_FOR_A_WORKER = 4
+_POINTS_PER_INCH = 72
 _USUAL_SQUARE_INCHES = 100  # a little more than A4 and Letter have
+_readings = itertools.count(1)
 
-
-@dataclass(eq=False)
-class _Page:
-    room: int  # the pixels that are set aside for it once it has begun
-    has_begun: bool = False
-    result: Array | InputError | None = None
+Page = Array | InputError  # RGB, u8 [rows, columns, 3]
 
 
 @dataclass(eq=False)
@@ -45,19 +41,28 @@ class Document:
     count: int | None = None  # of its pages, once it has been opened
     fault: InputError | None = None  # why it cannot be opened
     local: LocalFile | None = None
-    pages: dict[int, _Page] = field(default_factory=dict)
-    room: int = 0  # the pixels of the page that was measured last
+    reading: int = field(default_factory=_readings.__next__)
+    offset: int = 0  # makes a page's number its place among the pages of all the documents
+    begun: int = 0  # the pages before this one have begun, apart from those in `again`
+    again: list[tuple[int, int]] = field(default_factory=list)  # a heap of pages and their pixels
+    done: dict[int, Page] = field(default_factory=dict)
+    last_pixels: int = 0  # of the page that was measured last
     threads: int = 0  # that work on it
-    is_dropped: bool = False
-    reading: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
-    def left(self) -> range:
+    def end(self) -> int:
         count = self.count or 0
-        return range(self.position, count if self.stop is None else min(self.stop, count))
+        return count if self.stop is None else min(self.stop, count)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.count is not None and self.position >= self.end
 
 
-_Task = tuple[Document, int | None]  # a page to render, or else the file is to be opened
+class _Task(NamedTuple):
+    document: Document
+    page: int | None = None  # with none, the file is to be opened
+    room: int = 0  # the pixels that are set aside for it
 
 
 class PagesAhead:
@@ -67,51 +72,81 @@ class PagesAhead:
         self._dpi = dpi
         self._client = client
         self._following = dict(itertools.pairwise(files))
-        self._changed = threading.Condition()  # it guards all that follows, and the documents
-        self._documents: list[Document] = []  # the first is being read
-        self._threads = 0
-        self._failure: BaseException | None = None
-        self._process: int | None = None  # that has begun to read
+        self._window: _Window | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PagesAhead, (self._dpi, self._client)  # an actor's next file may be any
 
     @contextmanager
-    def opened(self, file: str, start: int, stop: int | None) -> Iterator[Document]:
-        """Give a document once it has its `count` or its `fault`."""
-        self._check_process()
-        with self._changed:
-            names = [document.file for document in self._documents]
-            del self._documents[: names.index(file) if file in names else len(names)]
-            if not self._documents or self._documents[0].is_dropped or start or stop is not None:
-                self._documents = [Document(file, start, stop)]
-            document = self._documents[0]
+    def opened(
+        self, file: str, start: int, stop: int | None
+    ) -> Iterator[tuple[Document, Iterator[Page]]]:
+        """Give a document once it has its `count` or its `fault`, and its pages in the span."""
+        window, self._window = self._window, None
+        if not (window and (start, stop) == (0, None) and window.moves_on_to(file)):
+            if window:
+                window.is_dropped = True
+            window = _Window(Document(file, start, stop), self._following, self._dpi, self._client)
+        document = window.head
         try:
-            with self._changed:
-                while document.count is None:
-                    self._wait()
-            yield document
+            window.wait_until_open()
+            yield document, (window.take() for _ in range(start, document.end))
         finally:
-            # The garbage collector may get here on any thread, and within the lock.
-            document.is_dropped = True
+            # The garbage collector may get here on any thread, so this takes no lock.
+            window.is_dropped = not document.is_finished
+            if document.is_finished:
+                self._window = window
 
-    def pages(self, document: Document) -> Generator[Array | InputError, None, None]:
-        """Yield the pages of the opened document as RGB, u8 [rows, columns, 3], or their errors."""
-        for number in document.left:
-            self._check_process()
-            with self._changed:
-                while number not in document.pages or document.pages[number].result is None:
-                    self._wait()
-                result = document.pages.pop(number).result
-                document.position += 1
-                self._start_threads()
-            assert result is not None
-            yield result
 
-    def _check_process(self) -> None:
-        self._process = self._process or os.getpid()
-        if self._process != os.getpid():
+class _Window:
+    """The pages from the one that is wanted next on, in the head and in the documents after it."""
+
+    def __init__(
+        self, head: Document, following: Mapping[str, str], dpi: float, client: Client
+    ) -> None:
+        self.is_dropped = False
+        self._following = following
+        self._dpi = dpi
+        self._client = client
+        self._pool = pdf_processes.pool()
+        self._changed = threading.Condition()  # it guards all that follows, and the documents
+        self.head = head  # the one that is being read
+        head.offset = -head.position
+        self._later = deque[Document]()
+        self._unplaced = deque([head])  # from the first that is not open on, in order
+        self._active: list[Document] = []  # the placed ones with pages that have not begun
+        self._end = 0  # the place after those of the placed documents
+        self._held_pixels = 0  # of the pages that have begun and have not been taken
+        self._threads = 0
+        self._failure: BaseException | None = None
+
+    def moves_on_to(self, file: str) -> bool:
+        """Make the next document the head, if it is this file."""
+        if self._pool is not pdf_processes.pool():
+            return False
+        with self._changed:
+            if not self._later or self._later[0].file != file:
+                return False
+            self.head = self._later.popleft()
+            return True
+
+    def wait_until_open(self) -> None:
+        with self._changed:
+            while self.head.count is None:
+                self._wait()
+
+    def take(self) -> Page:
+        if self._pool is not pdf_processes.pool():
             raise Error("reading a PDF cannot go on after a fork; call `read` in the child")
+        head = self.head
+        with self._changed:
+            while head.position not in head.done:
+                self._wait()
+            page = head.done.pop(head.position)
+            head.position += 1
+            self._held_pixels -= _pixels_in(page)
+            self._start_threads()
+        return page
 
     def _wait(self) -> None:
         if self._failure:
@@ -120,106 +155,127 @@ class PagesAhead:
         self._changed.wait()
 
     def _start_threads(self) -> None:
-        while self._threads < pdf_processes.pool().size and (task := self._begin(None)):
-            threading.Thread(target=self._work, args=task, name="vispipe-pdf", daemon=True).start()
+        while self._threads < self._pool.size and (task := self._begin(None)):
             self._threads += 1
+            threading.Thread(
+                target=self._work, args=[task], name="vispipe-pdf", daemon=True
+            ).start()
 
     def _begin(self, last: Document | None) -> _Task | None:
-        """Take a task. Each worker that joins a document must open it and load its fonts."""
+        """Take the next task, if any may begin.
 
-        def cost(task: _Task) -> int:
-            return 0 if task[0] is last else 2 if task[0].threads else 1
-
-        task = min(self._possible(), key=cost, default=None)
-        if task:
-            document, number = task
-            document.threads += 1
-            if number is not None:
-                document.pages.setdefault(number, _Page(self._room(document))).has_begun = True
+        A worker that joins a document must open it and load its fonts. So it stays with its `last`
+        one, and else prefers one that no other has.
+        """
+        if self.is_dropped or self._failure:
+            return None
+        head = self.head
+        limit = head.offset + head.position + _PAGES_FOR_A_WORKER * self._pool.size
+        task = self._next_page(last, limit) if last and last in self._active else None
+        lone = (self._next_page(each, limit) for each in self._active if not each.threads)
+        task = task or next(filter(None, lone), None) or self._next_file(limit)
+        task = task or next(filter(None, (self._next_page(x, limit) for x in self._active)), None)
+        if task is None:
+            return None
+        document = task.document
+        document.threads += 1
+        self._held_pixels += task.room
+        if task.page is not None:
+            if document.again:
+                heapq.heappop(document.again)
+            else:
+                document.begun += 1
+            if not document.again and document.begun == document.end:
+                self._active.remove(document)
         return task
 
-    def _possible(self) -> Iterator[_Task]:
-        """Yield each document's first task that lies within the limits on reading ahead."""
-        documents = self._documents
-        if self._failure or (documents[0].is_dropped and documents[0].left):
-            return
-        places = _PAGES_FOR_A_WORKER * pdf_processes.pool().size
-        begun = (page for each in documents for page in each.pages.values() if page.has_begun)
-        free = MAX_AHEAD_PIXELS - sum(page.room for page in begun)
-        is_next = True  # nothing comes before this, so it may begin whatever its size
-        has_gap = False  # an earlier document is not yet open, and may take all the places
-        for document in self._expected():
-            if document.count is None:
-                if not document.threads:
-                    yield document, None
-                    return
-                has_gap = True
-                is_next = False
-            for number in () if has_gap else document.left[:places]:
-                page = document.pages.get(number)
-                if not (page and page.has_begun):
-                    if is_next or (page.room if page else self._room(document)) <= free:
-                        yield document, number
-                    is_next = False
-                    break
-                is_next = False
-            places -= max(len(document.left), 1)
-            if places <= 0:
-                return
+    def _next_page(self, document: Document, limit: int) -> _Task | None:
+        """Return an active document's next page, if its place is below `limit` and it has room."""
+        usual = math.ceil(_USUAL_SQUARE_INCHES * self._dpi**2)
+        guess = document.begun, min(max(document.last_pixels, usual), MAX_PIXELS)
+        page, room = document.again[0] if document.again else guess
+        is_wanted = document is self.head and page == document.position
+        fits = document.offset + page < limit and self._held_pixels + room <= MAX_AHEAD_PIXELS
+        return _Task(document, page, room) if is_wanted or fits else None
 
-    def _expected(self) -> Iterator[Document]:
-        """Yield the documents from the one that is being read on, and add further ones."""
-        yield from self._documents
-        while file := self._following.get(self._documents[-1].file):
-            self._documents.append(Document(file))
-            yield self._documents[-1]
+    def _next_file(self, limit: int) -> _Task | None:
+        if self.head.count is None and not self.head.threads:
+            return _Task(self.head)
+        file = self._following.get((self._later[-1] if self._later else self.head).file)
+        if file is None or self._end + len(self._unplaced) >= limit:
+            return None
+        self._later.append(Document(file))
+        self._unplaced.append(self._later[-1])
+        return _Task(self._later[-1])
 
-    def _room(self, document: Document) -> int:
-        return max(document.room, math.ceil(_USUAL_SQUARE_INCHES * self._dpi**2))
-
-    def _work(self, document: Document, number: int | None) -> None:
-        task: _Task | None = document, number
+    def _work(self, first: _Task) -> None:
+        task: _Task | None = first
         try:
             while task:
-                document, number = task
-                reply = attempt(self._ask, document, number)
+                reply = attempt(self._ask, task)
                 with self._changed:
-                    self._record(document, number, reply)
+                    self._record(task, reply)
                     del reply  # the reader may let go of the page before the next one is done
-                    task = self._begin(document)
-                    self._threads -= task is None
-                    self._start_threads()
-                    self._changed.notify_all()
+                    if task.document is self.head:
+                        self._changed.notify()
+                    task = self._begin(task.document)
+                    if task:
+                        self._start_threads()
+                    else:
+                        self._threads -= 1
         except BaseException as error:  # the reader raises it
             with self._changed:
                 self._failure = error
-                self._changed.notify_all()
+                self._changed.notify()
 
-    def _ask(self, document: Document, number: int | None) -> Reply:
+    def _ask(self, task: _Task) -> Reply:
+        document = task.document
         local = document.local = document.local or LocalFile(document.file, self._client)
-        request = Request(local.path, local.own_stamp, document.reading)
-        if number is not None:
-            room = min(document.pages[number].room, MAX_PIXELS)
-            request = request._replace(page=number, scale=self._dpi / POINTS_PER_INCH, room=room)
-        return pdf_processes.pool().ask(request)
+        scale = self._dpi / _POINTS_PER_INCH
+        return self._pool.ask(
+            Request(local.path, local.own_stamp, document.reading, task.page, scale, task.room)
+        )
 
-    def _record(self, document: Document, number: int | None, reply: Reply | InputError) -> None:
+    def _record(self, task: _Task, reply: Reply | InputError) -> None:
+        document = task.document
         document.threads -= 1
-        if number is None:
+        self._held_pixels -= task.room
+        if task.page is None:
             document.fault = reply if isinstance(reply, InputError) else None
             document.count = 0 if isinstance(reply, InputError) else reply.pages
+            self._place()
             return
-        page = document.pages[number]
-        if isinstance(reply, InputError):
-            page.result = reply
+        page = reply if isinstance(reply, InputError) else self._too_large(reply) or reply.pixels
+        if isinstance(reply, Reply) and not isinstance(page, InputError):
+            document.last_pixels = math.prod(reply.size)
+        if page is not None:
+            document.done[task.page] = page
+            self._held_pixels += _pixels_in(page)
             return
+        heapq.heappush(document.again, (task.page, document.last_pixels))
+        if document not in self._active:
+            self._active.append(document)
+            self._active.sort(key=lambda each: each.offset + each.position)
+
+    def _place(self) -> None:
+        """Give the pages their places, up to the first document whose length is not known."""
+        while self._unplaced and self._unplaced[0].count is not None:
+            document = self._unplaced.popleft()
+            document.begun = document.position
+            document.offset = self._end - document.position
+            self._end += max(document.end - document.position, 1)
+            if not document.is_finished:
+                self._active.append(document)
+
+    def _too_large(self, reply: Reply) -> InputError | None:
         rows, columns = reply.size
-        if not 0 < rows * columns <= MAX_PIXELS:
-            page.result = InputError(
-                f"the page has {columns:,} x {rows:,} pixels at {self._dpi:g} dpi; "
-                f"the limit is {MAX_PIXELS:,}"
-            )
-            return
-        page.room = document.room = rows * columns
-        page.result = reply.pixels
-        page.has_begun = reply.pixels is not None  # if not, it begins again with enough room
+        if 0 < rows * columns <= MAX_PIXELS:
+            return None
+        return InputError(
+            f"the page has {columns:,} x {rows:,} pixels at {self._dpi:g} dpi; "
+            f"the limit is {MAX_PIXELS:,}"
+        )
+
+
+def _pixels_in(page: Page) -> int:
+    return 0 if isinstance(page, InputError) else page.size // 3

@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
     path: str
     stamp: Stamp
-    reading: str  # the same for all requests that may share the opened file
+    reading: int  # the same for all requests that may share the opened file
     page: int | None = None
     scale: float = 1
     room: int = 0  # a page with more pixels is only measured
@@ -57,7 +57,7 @@ class _Worker:
     """One process. It serves one thread at a time."""
 
     def __init__(self) -> None:
-        self.reading: str | None = None  # of the last request
+        self.reading: int | None = None  # of the last request
         self.seconds = 0.0  # for which it has been busy, or idle
         self.is_overdue = False
         if hasattr(os, "memfd_create"):
@@ -148,11 +148,11 @@ class _Pool:
                 return worker.ask(request)
 
     @contextmanager
-    def _worker(self, reading: str | None) -> Iterator[_Worker]:
+    def _worker(self, reading: int | None) -> Iterator[_Worker]:
         """Lend a worker, if possible one that has this reading's file open. None gets a new one."""
         worker = None
         with self._lock:
-            if reading and self._idle:
+            if reading is not None and self._idle:
                 worker = max(reversed(self._idle), key=lambda idle: idle.reading == reading)
                 self._idle.remove(worker)
         worker = worker or _Worker()
@@ -161,7 +161,7 @@ class _Pool:
                 worker.seconds = 0
                 self._busy.add(worker)
                 if not self._is_watched:
-                    threading.Thread(target=self._watch, name="vispipe-pdf", daemon=True).start()
+                    threading.Thread(target=self._watch, name="vispipe-watch", daemon=True).start()
                     self._is_watched = True
             yield worker
         finally:

@@ -114,6 +114,8 @@ def main() -> None:
     canvas_file = os.dup(1)
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
+    # pypdfium2 may import NumPy, whose threads would use up the address space on a large machine.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     import pypdfium2
 
     _limit(settings["max_bytes"])

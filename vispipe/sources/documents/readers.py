@@ -47,6 +47,8 @@ class Reader(NamedTuple):
     def index(self, file: str, selection: Selection) -> Index:
         try:
             with self.opened(file, selection, 0, 0) as opened:
+                if isinstance(opened.damage, ResourceError):
+                    raise opened.damage
                 # Each task of a cluster would download all of a remote file.
                 return Index(opened.total, group_rows=opened.total if urls.is_url(file) else 0)
         except ResourceError:
@@ -82,15 +84,15 @@ def _pdf(file: str, selection: Selection, start: int, stop: int | None) -> Itera
         raise ConfigError(f"every node of the cluster needs {settings.renderer}")
     # Counting the pages must not disturb the reading ahead.
     ahead = PagesAhead(settings.dpi, selection.client) if stop == 0 else settings.ahead
-    with ahead.opened(file, start, stop) as document:
-        pages = ((number, page, {}) for number, page in enumerate(ahead.pages(document), start))
+    with ahead.opened(file, start, stop) as (document, rendered):
+        pages = ((number, page, {}) for number, page in enumerate(rendered, start))
         stamp = document.local.stamp if document.local else None
         yield _Opened(stamp, document.count or 0, pages, document.fault)
 
 
 @contextmanager
 def _tiff(file: str, selection: Selection, start: int, stop: int | None) -> Iterator[_Opened]:
-    with sorting.peeked(file) as content:
+    with closing(sorting.LocalContent(file)) as content:
         if (tiff := content.tiff()) is None:
             raise InputError("it changed while it was read")
         numbers = range(len(tiff.pages))[start:stop]

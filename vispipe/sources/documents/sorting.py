@@ -6,12 +6,13 @@ on its pages. So the search gives the name a type, which stays with it throughou
 
 import os
 import re
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing
 from functools import partial
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, open_regular
@@ -21,14 +22,14 @@ from vispipe.sources import kinds
 from vispipe.sources.documents import tiff_pages
 from vispipe.sources.documents.tiff_pages import Tiff
 from vispipe.sources.remote import urls
-from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Selection
 
 VIDEO_HINT = "--step or --fps gives a video's frames, as does read(step=) or read(fps=)"
 _ALONE = "are read only from a file of its own"
 _TIFF_URI = re.compile(r"data:[^,]{0,200},(SUk[qr]|TU0A)")
-_FILES_AT_ONCE = 512
-_SLOW_SECONDS = 2e-4  # a look at a file that waits so long is worth threads
+_FILES_AT_ONCE = 2048
+_TIMED_FILES = 7  # of those
+_SLOW_SECONDS = 2e-4  # if a look at a file takes so long, it waits for a disk or a network
 _THREADS = 16
 
 
@@ -48,67 +49,84 @@ class OddFile(str):
     """The name of a loose file that a Pipeline must not get as it is."""
 
 
-class Content(NamedTuple):
-    """A file that can be read at any offset."""
+class Content:
+    """A file's bytes, which can be read at any offset."""
 
-    read: Callable[[int, int], bytes]
-    size: int
-    stamp: Stamp | None = None
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size = len(data)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._data[offset : offset + length]
 
     def head(self) -> bytes:
-        return self.read(0, min(self.size, kinds.HEAD_BYTES))
+        return self.read(0, kinds.HEAD_BYTES)
 
     def tiff(self) -> Tiff | None:
-        is_tiff = self.read(0, min(self.size, 4)) in tiff_pages.SIGNATURES
-        return Tiff(self.read, self.size) if is_tiff else None
+        return Tiff(self.read, self.size) if self.read(0, 4) in tiff_pages.SIGNATURES else None
 
 
-@contextmanager
-def peeked(path: str) -> Iterator[Content]:
-    """Give a local file, whose failures are InputErrors."""
+class LocalContent(Content):
+    """The same for a path, whose failures are InputErrors. A search opens very many of these."""
 
-    def read(offset: int, length: int) -> bytes:
+    def __init__(self, path: str) -> None:
+        with as_input_errors():
+            self._file = open_regular(path, buffering=0)
+            status = os.fstat(self._file.fileno())
+            super().__init__(self._file.read(kinds.HEAD_BYTES))
+        self.size = status.st_size
+        self.stamp = status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, length: int) -> bytes:
+        if offset + length <= len(self._data):
+            return self._data[offset : offset + length]
         try:
-            file.seek(offset)
-            return file.read(length)
+            self._file.seek(offset)
+            data = self._file.read(length)
+            while len(data) < length and (more := self._file.read(length - len(data))):
+                data += more  # one call gives up to 2 GiB
+            return data
         except OSError:
             with as_input_errors():  # it costs more than a small read does
                 raise
 
-    with as_input_errors(), open_regular(path) as file:
-        status = os.fstat(file.fileno())
-        yield Content(read, status.st_size, (status.st_size, status.st_mtime_ns))
+    def close(self) -> None:
+        self._file.close()
 
 
 def sorted_out(
     files: Sequence[str], takes_videos: bool, is_known: Callable[[str], bool]
 ) -> list[str]:
     """Return the names, each with its type. No URL is opened, and no file that `is_known`."""
-    sort = partial(_sorted, takes_videos, is_known)
-    names: list[str] = []
-    is_slow = False
+    doubtful = [
+        file for file in files if kinds.may_have_pages(urls.plain_name(file)) and not is_known(file)
+    ]
+    sort = partial(_sorted, takes_videos)
+    typed: list[str] = []
     with ThreadPoolExecutor(_THREADS, "vispipe-search") as pool:
-        for start in range(0, len(files), _FILES_AT_ONCE):
-            some = files[start : start + _FILES_AT_ONCE]
-            before = time.perf_counter() - time.thread_time()
-            names += pool.map(sort, some) if is_slow else map(sort, some)
-            waited = time.perf_counter() - time.thread_time() - before
+        for start in range(0, len(doubtful), _FILES_AT_ONCE):
+            seconds = []
+            for file in doubtful[start : start + _TIMED_FILES]:
+                before = time.perf_counter()
+                typed.append(sort(file))
+                seconds.append(time.perf_counter() - before)
+            rest = doubtful[start + _TIMED_FILES : start + _FILES_AT_ONCE]
             # For files in the system's cache, threads would only contend for the GIL.
-            is_slow |= waited > _SLOW_SECONDS * len(some)
-    return names
+            is_slow = statistics.median(seconds) > _SLOW_SECONDS
+            typed += pool.map(sort, rest) if is_slow else map(sort, rest)
+    special = {name: name for name in typed if type(name) is not str}
+    return [special.get(file, file) for file in files]
 
 
-def _sorted(takes_videos: bool, is_known: Callable[[str], bool], file: str) -> str:
+def _sorted(takes_videos: bool, file: str) -> str:
     name = urls.plain_name(file)
-    if not kinds.may_have_pages(name) or is_known(file):
-        return file
     if takes_videos and name.endswith(kinds.VIDEOS):
         return VideoFile(file)
     by_name = PdfFile(file) if name.endswith(kinds.PDFS) else file
     if urls.is_url(file):
         return OddFile(file) if name.endswith(kinds.VIDEOS) else by_name
     try:
-        with peeked(file) as content:
+        with closing(LocalContent(file)) as content:
             if tiff := content.tiff():
                 if tiff.has_several_pages:
                     return TiffFile(file)
@@ -136,13 +154,12 @@ def as_one_image(entry: Entry, selection: Selection) -> Entry:
     item = entry.content
     if selection.paging is None:
         return entry
-    takes_videos = selection.paging.frames is not None
+    takes_videos = selection.takes_videos
     try:
         if isinstance(item, str) and _TIFF_URI.match(item):
             item = image_of(item)
         if isinstance(item, bytes) and not item.startswith((b"\xff\xd8\xff", b"\x89PNG")):
-            content = Content(lambda offset, length: item[offset : offset + length], len(item))
-            page = _only_page(content, urls.plain_name(entry.name), takes_videos)
+            page = _only_page(Content(item), urls.plain_name(entry.name), takes_videos)
             return entry.replace(content=page) if page else entry
         if not isinstance(item, str) or item.startswith("data:"):
             return entry
@@ -160,14 +177,13 @@ def as_one_image(entry: Entry, selection: Selection) -> Entry:
 def _of_path(entry: Entry, name: str, takes_videos: bool) -> Entry:
     is_open = False
     try:
-        with peeked(entry.content) as content:
+        with closing(LocalContent(entry.content)) as content:
             is_open = True
             page = _only_page(content, name, takes_videos)
     except InputError as error:
         if is_open and not isinstance(error, ResourceError):
             raise
         return entry  # the Pipeline meets the fault too, and a job then tries again
-    assert content.stamp
     return entry.replace(content=page, fetched=(entry.content, content.stamp)) if page else entry
 
 
