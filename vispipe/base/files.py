@@ -46,9 +46,12 @@ def check_file_size(size: int) -> None:
         raise InputError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
 
 
-def open_regular(path: str | os.PathLike[str], mode: str = "rb", buffering: int = -1) -> IO[bytes]:
+def open_regular(path: str | os.PathLike[str], mode: str = "rb") -> IO[bytes]:
     """Open a file, or raise OSError at once for a pipe or a device, which might never answer."""
-    file = open(path, mode, buffering, opener=_open)  # noqa: SIM115 (the caller closes it)
+    try:
+        file = open(path, mode, opener=open_descriptor)  # noqa: SIM115 (the caller closes it)
+    except ValueError as error:  # no file can have such a name
+        raise OSError(errno.EINVAL, str(error)) from None
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise OSError(errno.EINVAL, "a pipe or a device is in the file's place")
@@ -58,7 +61,7 @@ def open_regular(path: str | os.PathLike[str], mode: str = "rb", buffering: int 
 def read_file(path: str | os.PathLike[str]) -> bytes:
     """Return a file's content, in four system calls where `open` makes eight."""
     with as_input_errors():
-        descriptor = _open(path, os.O_RDONLY)
+        descriptor = open_descriptor(path, os.O_RDONLY)
         try:
             left = os.fstat(descriptor).st_size  # 0 for a pipe or a device, which may never end
             check_file_size(left)
@@ -80,7 +83,8 @@ def read_all(file: IO[bytes], on_piece: Callable[[int], None] = lambda size: Non
     return content.getvalue()
 
 
-def _open(path: str | os.PathLike[str], flags: int) -> int:
+def open_descriptor(path: str | os.PathLike[str], flags: int) -> int:
+    """Work as `os.open` does, without waiting for a pipe."""
     try:
         return os.open(path, flags | _WITHOUT_WAITING, 0o666)
     except ValueError as error:  # no file can have such a name

@@ -110,7 +110,7 @@ CONTAINERS = (
 )
 BY_ENDING = tuple(container for container in CONTAINERS if not container.marker)
 _BY_MARKER = {container.marker: container for container in CONTAINERS if container.marker}
-_SUFFIXES = tuple(suffix for container in BY_ENDING for suffix in container.suffixes)
+ENDINGS = tuple(suffix for container in BY_ENDING for suffix in container.suffixes)
 
 
 class LooseFile(str):
@@ -121,7 +121,7 @@ def container_of(file: str) -> Container | None:
     if marked := _BY_MARKER.get(type(file)):
         return marked
     name = urls.plain_name(file)
-    if not name.endswith(_SUFFIXES) or isinstance(file, LooseFile):
+    if not name.endswith(ENDINGS) or isinstance(file, LooseFile):
         return None
     return next(container for container in BY_ENDING if name.endswith(container.suffixes))
 

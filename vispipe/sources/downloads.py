@@ -20,7 +20,7 @@ from vispipe.base.errors import ConfigError, InputError, ResourceError
 from vispipe.base.files import as_input_errors, read_all
 from vispipe.sources import streams
 from vispipe.sources.data_sets.zip_paths import OpenZips
-from vispipe.sources.documents import sorting
+from vispipe.sources.documents import lone_images
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import Entry, Selection
@@ -197,7 +197,7 @@ class _Window:
                     stamp = streams.stamp_of(file)
             content = self.selection.item(data, urls.plain_name(url))
         entry = slot.entry.replace(content=content, fetched=(url, stamp) if stamp else None)
-        return sorting.as_one_image(entry, self.selection)
+        return lone_images.checked(entry, self.selection)
 
     def _count(self, slot: _Slot, size: int) -> None:
         slot.held_bytes += size

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from vispipe.base.redaction import redacted
 from vispipe.sources import containers, downloads
-from vispipe.sources.documents import sorting
+from vispipe.sources.documents import lone_images, sorting
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Span
 
@@ -31,10 +31,10 @@ def listed(
         if container := containers.container_of(file):
             inputs = containers.contents(file, selection, retry_policy, span)
             if not container.marker:
-                inputs = (sorting.as_one_image(entry, selection) for entry in inputs)
+                inputs = (lone_images.checked(entry, selection) for entry in inputs)
             yield from inputs
             continue
         path = str(file)
         name = redacted(path)
         entry = Entry(name, path, selection.columns_of(name))
-        yield sorting.as_one_image(entry, selection) if type(file) is sorting.OddFile else entry
+        yield lone_images.checked(entry, selection) if type(file) is sorting.OddFile else entry

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from PIL import Image
@@ -140,7 +141,8 @@ def with_pages(images: FileKind, takes_pdfs: bool, takes_videos: bool) -> FileKi
     return FileKind(suffixes, _Signatures(takes_pdfs, takes_videos))
 
 
-class _Signatures(NamedTuple):
+@dataclass(frozen=True)
+class _Signatures:
     """A test of a file's start that, unlike a closure, can be pickled and compared."""
 
     takes_pdfs: bool
@@ -156,7 +158,12 @@ class _Signatures(NamedTuple):
 
 def has_pages(kind: str, version: int) -> bool:
     """Return whether documents and videos are containers for a config's `[input] kind`."""
-    return kind == "image" and version > 1
+    return kind not in ("video", "tensor") and version > 1
+
+
+def keeps_bands(kind: str) -> bool:
+    """Return whether a Pipeline takes the like pages of a TIFF for the bands of one image."""
+    return kind == "samples"
 
 
 def file_kind(kind: str, version: int = SEARCH_VERSION) -> FileKind:

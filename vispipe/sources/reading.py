@@ -150,14 +150,15 @@ class Request(NamedTuple):
         renderer = paging.renderer() if pdfs else None
         if renderer is None and whole != pdfs:  # the shards must agree on its number of pages
             raise ConfigError(paging.INSTALL)
-        settings = paging.Paging(dpi, frames, renderer, PagesAhead(dpi, self.client, whole))
+        ahead = PagesAhead(dpi, self.client, whole)
+        settings = paging.Paging(dpi, frames, renderer, ahead, kinds.keeps_bands(kind))
         return found._replace(selection=found.selection._replace(paging=settings))
 
     def _frames(self, kind: str, version: int) -> FrameChoice | None:
         if self.step is None and self.fps is None:
             return None
         choice = FrameChoice(step=self.step, fps=self.fps)
-        if kind != "image":
+        if not kinds.has_pages(kind, kinds.SEARCH_VERSION):
             raise ConfigError(f'--step and --fps are for image configs, not for kind = "{kind}"')
         if not kinds.has_pages(kind, version):
             raise ConfigError("an earlier release began this job, with no --step or --fps")

@@ -45,7 +45,7 @@ def find(paths: Iterable[str], kind: str) -> list[str]:
     search.warn()
     if search.has_pages:
         tiffs = [file for file in files if file.lower().endswith(kinds.TIFFS)]
-        sorts = map(type, sorting.sorted_out(tiffs, False, containers.is_container))
+        sorts = map(type, sorting.sorted_out(tiffs, search.rules))
         if count := Counter(sorts)[sorting.TiffFile]:
             _log.warning(f"{count:,} TIFF(s) give only their first page; {_READ_HINT}")
     return files
@@ -80,7 +80,7 @@ def find_any(
     files = search.checked(files)
     search.warn()
     if search.has_pages:
-        files = sorting.sorted_out(files, takes_videos, containers.is_container)
+        files = sorting.sorted_out(files, search.rules, containers.ENDINGS)
     return list(_containers_once(files, version))
 
 
@@ -96,6 +96,7 @@ class _Search:
     def __post_init__(self) -> None:
         self.kind = kinds.file_kind(self.input_kind, self.version)
         self.has_pages = kinds.has_pages(self.input_kind, self.version)
+        self.rules = sorting.Rules(self.takes_videos, kinds.keeps_bands(self.input_kind))
         if self.has_pages and not self.is_local:
             self.kind = kinds.with_pages(self.kind, paging.is_installed(), self.takes_videos)
         self.barred = frozenset([trees.identity(self.output.place)] if self.output else [])

@@ -4,6 +4,7 @@ import base64
 import gc
 import json
 import os
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -31,8 +32,9 @@ from support.local_cluster import use_local_cluster
 from support.servers import web_server
 
 import vispipe
-from vispipe.sources import kinds
+from vispipe.sources import entries, kinds
 from vispipe.sources.documents import paging
+from vispipe.sources.reading import Request
 from vispipe.sources.remote import retries
 
 PAGES = scans(3)
@@ -164,6 +166,7 @@ def test_a_job_of_the_last_release_goes_on_as_it_began(run, monkeypatch):
     ids=["PDF", "TIFF", "more pages"],
 )
 def test_a_changed_document_is_done_again(run, documents, name, data):
+    put("in", {"e.png": PHOTO, "f.png": PHOTO})
     assert run("in")[0] == 0
     put("in", {name: data})
     assert run("in", "--resume")[0] == run("in", out="new")[0] == 0
@@ -199,6 +202,13 @@ def test_shards_and_actors_cut_a_long_file(run, maker, monkeypatch):
         assert_same_results(results(f"{name}-ray"), results(name))
 
 
+def test_what_an_actor_is_sent_can_be_pickled(run, documents):
+    found = Request(["in"], step=2).find("image")
+    assert len(list(entries.entries(found.files, found.selection))) == 8
+    files, selection, _ = pickle.loads(pickle.dumps(found))
+    assert [x.name for x in entries.entries(files, selection)] == [f"in/{name}" for name in NAMES]
+
+
 def test_a_shard_refuses_a_tiff_that_has_become_a_container(run):
     put("in", {"a.tif": tiff(PAGES[:1]), "b.tif": tiff(PAGES)})
     assert run("in", "--shard", "0/2")[0] == 0
@@ -228,7 +238,7 @@ def test_no_member_or_cell_gives_only_its_first_page(run):
     assert run("a.tar", "t.parquet", "t.csv")[0] == 1
     errors = [line.get("error") for line in lines("out")]
     assert [error is None for error in errors] == [True, False, False, True] * 3 + [False]
-    assert all("a PDF's pages are read only" in error for error in errors[1::4])
+    assert all("it is a PDF" in error for error in errors[1::4])
     assert all("the TIFF has 3 pages" in error for error in errors[2::4] + errors[-1:])
 
 
@@ -248,7 +258,7 @@ def test_urls(run, maker, monkeypatch, tmp_path):
     names = ["b.pdf/0", "b.pdf/1", "b.pdf/2", "v.mp4/0", "v.mp4/4", "c.tif", "paper"]
     assert sources("out") == [f"{web.url}/{name}" for name in names]
     assert_pixels("out", [*rendered(pdf(3)), *maker.decoded(maker.clip(6))[::4]])
-    assert "3 pages" in lines("out")[-2]["error"] and "a PDF's" in lines("out")[-1]["error"]
+    assert "3 pages" in lines("out")[-2]["error"] and "is a PDF" in lines("out")[-1]["error"]
     gc.collect()
     assert not os.listdir("copies")
 
@@ -264,7 +274,7 @@ def test_videos_need_a_choice_of_frames(run, maker):
     names = ["in/a.png", "in/b.mp4/0", "in/b.mp4/20", "in/c.gif", "film/0", "film/20"]
     assert [item.name for item in vispipe.read(["in", "film"], step=20)] == names
     put(".", {"a.zip": zip_of({"b.mp4": maker.clip()})})
-    assert "a video's frames are read only" in next(vispipe.read("a.zip", step=1)).content.cause
+    assert "to have its frames read" in next(vispipe.read("a.zip", step=1)).content.cause
     assert [item.content for item in vispipe.read("in/b.mp4", kind="video")] == ["in/b.mp4"]
     for options in {"step": 0}, {"step": 2, "fps": 1}, {"step": 1, "kind": "video"}:
         with pytest.raises(vispipe.ConfigError, match="step"):

@@ -128,6 +128,7 @@ def test_a_bad_file_has_its_cause():
         (item,) = vispipe.read("a.pdf")
         assert item.name == "a.pdf" and cause in item.content.cause
     assert "No such file" in next(vispipe.read("gone.pdf")).content.cause
+    assert "null byte" in next(vispipe.read("a\0.pdf")).content.cause
     assert_pages(contents(pdf(2, b"")), rendered(whole))
 
 

@@ -9,11 +9,13 @@ import pytest
 from PIL import Image, ImageOps, ImageSequence
 from support import assert_same_bits, on_cpu, outcomes, pixel_config
 from support.document_maker import pdf, scans, tiff
-from support.jobs import put
+from support.jobs import put, tar_of
 
 import vispipe
 from vispipe import InputError
+from vispipe.sources import entries
 from vispipe.sources.documents.tiff_pages import Tiff
+from vispipe.sources.reading import Request
 
 PAGES = scans(3)
 
@@ -120,6 +122,19 @@ def test_thumbnails_masks_and_pyramids_are_no_pages(pipe):
     data = written((page, {"subfiletype": 2}), reduced, (other, {"subifds": 1}), reduced, mask)
     assert_pages(read(pipe, data), [page, other])
     assert_pages(read(pipe, written((page, {}), (small, {}))), [page, small])
+
+
+def test_pages_that_may_be_bands_stay_together_if_samples_are_kept():
+    band = PAGES[0][..., 0]
+    put("in", {"bands.tif": tiff([band] * 3), "colour.tif": tiff(PAGES[:1] * 2)})
+    put("in", {"sizes.tif": tiff([band, band[1:]])})
+    put(".", {"a.tar": tar_of({"bands.tif": tiff([band] * 3)})})
+    found = Request(["in", "a.tar"]).find("samples")
+    items = list(entries.entries(found.files, found.selection))
+    names = ["bands.tif", "colour.tif/0", "colour.tif/1", "sizes.tif/0", "sizes.tif/1"]
+    assert [item.name for item in items[:-1]] == [f"in/{name}" for name in names]
+    assert items[-1].content == tiff([band] * 3)
+    assert len(list(vispipe.read("in"))) == 7
 
 
 def test_a_file_of_one_page_stays_a_path_and_any_name_may_have_pages(pipe):

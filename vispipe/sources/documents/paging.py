@@ -27,6 +27,7 @@ class Paging(NamedTuple):
     frames: FrameChoice | None  # with none, videos are not read
     renderer: Renderer | None  # if there are PDFs, and it is installed
     ahead: PagesAhead
+    keeps_bands: bool  # a TIFF whose pages may be bands stays one input
 
     def record(self) -> dict[str, Any]:
         """Return what a job stores: all that decides its rows and their pixels."""

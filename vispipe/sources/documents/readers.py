@@ -2,13 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError, attempt
 from vispipe.base.redaction import redacted
-from vispipe.sources.documents import paging, sorting
+from vispipe.sources.documents import paging
+from vispipe.sources.documents.contents import Content
 from vispipe.sources.documents.local_files import LocalFile
 from vispipe.sources.documents.pdf_ahead import PagesAhead
 from vispipe.sources.frames import FrameChoice, FrameList
@@ -31,10 +33,11 @@ class _Opened(NamedTuple):
     damage: InputError | None = None  # what follows its last input
 
 
-class Reader(NamedTuple):
+@dataclass(frozen=True)
+class Reader:
     """One kind of file. `opened` takes it, the selection, and the start and stop of its inputs."""
 
-    opened: Callable[[str, Selection, int, int | None], Any]
+    opened: Callable[[str, Selection, int, int | None], AbstractContextManager[_Opened]]
 
     def read(
         self, file: str, selection: Selection, retry_policy: RetryPolicy, span: Span
@@ -85,18 +88,18 @@ def _pdf(file: str, selection: Selection, start: int, stop: int | None) -> Itera
     # Counting the pages must not disturb the reading ahead.
     ahead = PagesAhead(settings.dpi, selection.client) if stop == 0 else settings.ahead
     with ahead.opened(file, start, stop) as (document, rendered):
-        pages = ((number, page, {}) for number, page in enumerate(rendered, start))
+        pages: _Pages = ((number, page, {}) for number, page in enumerate(rendered, start))
         stamp = document.local.stamp if document.local else None
         yield _Opened(stamp, document.count or 0, pages, document.fault)
 
 
 @contextmanager
 def _tiff(file: str, selection: Selection, start: int, stop: int | None) -> Iterator[_Opened]:
-    with closing(sorting.LocalContent(file)) as content:
+    with closing(Content.of_path(file)) as content:
         if (tiff := content.tiff()) is None:
             raise InputError("it changed while it was read")
         numbers = range(len(tiff.pages))[start:stop]
-        pages = ((number, attempt(tiff.page, number), {}) for number in numbers)
+        pages: _Pages = ((number, attempt(tiff.page, number), {}) for number in numbers)
         yield _Opened(content.stamp, len(tiff.pages), pages, tiff.damage)
 
 

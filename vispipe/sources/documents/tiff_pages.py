@@ -4,6 +4,7 @@ A TIFF is a chain of directories. Each has entries, which hold a tag's values or
 """
 
 import bisect
+import os
 import re
 import struct
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from vispipe.base.errors import InputError, ResourceError
-from vispipe.base.files import check_file_size
+from vispipe.base.files import check_file_size, open_descriptor
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 MAX_DIRECTORIES = 1 << 20
@@ -21,7 +22,7 @@ _MAX_GAP = 64  # bytes between two pieces that are still read together
 
 _NEW_SUBFILE_TYPE, _SUBFILE_TYPE, _WIDTH, _HEIGHT, _BITS = 254, 255, 256, 257, 258
 _PHOTOMETRIC, _DESCRIPTION, _BANDS, _PAGE_NUMBER, _SOFTWARE = 262, 270, 277, 297, 305
-_HAMAMATSU = 65420
+_SAMPLE_FORMAT, _HAMAMATSU = 339, 65420
 _REDUCED_OR_MASK = 0b101  # bits of the new subfile type
 _REDUCED = 2  # an old subfile type
 _MASK = 4  # a photometric type
@@ -70,6 +71,24 @@ class _Field(NamedTuple):
 _Fields = dict[int, _Field]
 
 
+def has_one_directory(path: str) -> bool:
+    """Return whether a file plainly is such a TIFF. Most are, so this is made to be quick."""
+    with suppress(OSError, KeyError, OverflowError, struct.error):
+        descriptor = open_descriptor(path, os.O_RDONLY)
+        try:
+            os.lseek(descriptor, 0, os.SEEK_SET)  # this fails for a pipe, before any byte is taken
+            header = os.read(descriptor, 16)
+            layout = _LAYOUTS[header[:4]]
+            width = layout.offset.size
+            os.lseek(descriptor, layout.offset.unpack_from(header, width)[0], os.SEEK_SET)
+            (number,) = layout.number.unpack(os.read(descriptor, layout.number.size))
+            os.lseek(descriptor, number * layout.entry.size, os.SEEK_CUR)
+            return os.read(descriptor, width) == bytes(width)
+        finally:
+            os.close(descriptor)
+    return False
+
+
 class Tiff:
     """The pages of a file that begins with one of the `SIGNATURES`.
 
@@ -92,6 +111,17 @@ class Tiff:
     def has_several_pages(self) -> bool:
         """Whether it has more than one, or has lost what followed its first."""
         return len(self.pages) > (0 if self.damage else 1)
+
+    @property
+    def may_be_bands(self) -> bool:
+        """Whether it is whole, and its pages are alike and have one band each."""
+        tags = _BANDS, _WIDTH, _HEIGHT, _BITS, _SAMPLE_FORMAT
+        forms = {
+            tuple(self._one(fields, tag) or 1 for tag in tags)
+            for fields in map(self._fields, self.pages)
+        }
+        is_whole = self.begins_with_page and not self.damage
+        return is_whole and len(forms) == 1 and forms.pop()[0] == 1
 
     def _chain(self) -> tuple[list[int], str | None]:
         """Return the offsets of the directories, and why there are no more if it is a fault."""
