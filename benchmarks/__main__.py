@@ -12,6 +12,7 @@ from benchmarks import (
     accelerate,
     boxes,
     data_sets,
+    documents,
     images,
     infer,
     job,
@@ -39,6 +40,7 @@ GROUPS = {
         *(video.every_frame, video.every_frame_on_cpu),
         *(samples.samples, samples.samples_on_cpu),
         opencv.opencv,
+        documents.documents,
         portable.wgpu,
     )
 }
