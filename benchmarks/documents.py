@@ -14,10 +14,12 @@ from PIL import Image
 import vispipe
 from benchmarks.measure import Row, require
 from vispipe.base.threads import cores
+from vispipe.sources import entries
 from vispipe.sources.documents import DPI, pdf_processes
+from vispipe.sources.reading import Request
 
 _PAGES_FOR_A_CORE = 150
-_TIFFS = 20_000
+_TIFFS = 10_000
 
 
 def documents(photos: Path) -> Iterator[Row]:
@@ -83,14 +85,15 @@ def _tiff_row(photos: Path, folder: Path) -> Row:
         os.link(files[0], file)
     with vispipe.Pipeline({"stages": []}, "cpu") as pipe:
 
-        def microseconds(items: Callable[[], Iterable[Any]]) -> float:
+        def microseconds(version: int) -> float:
             start = time.process_time()
-            require(sum(len(batch.indices) for batch in pipe.map(items())) == _TIFFS, "TIFFs")
+            found = Request([str(folder)]).find("image", version=version)
+            batches = pipe.map(entries.entries(found.files, found.selection))
+            require(sum(len(batch.indices) for batch in batches) == _TIFFS, "TIFFs")
             return 1e6 * (time.process_time() - start) / _TIFFS
 
-        ours = microseconds(lambda: vispipe.read(folder))
-        plain = microseconds(lambda: files)
-    return Row("CPU time of a 64x64 TIFF", "us", ours, "a list of the paths", plain)
+        ours, blind = np.min([(microseconds(2), microseconds(1)) for _ in range(2)], axis=0)
+    return Row("CPU time of a 64x64 TIFF", "us", ours, "a search that knows no pages", blind)
 
 
 def _text_pdf(pages: int, seed: int) -> bytes:

@@ -325,3 +325,14 @@ def test_damage_ends_a_video_and_the_job_goes_on(run, maker):
     put("in", {"a.mp4": data, "b.mp4": data})
     assert run("in", "--step", 2, "--retry-failed")[0] == 0
     assert_pixels("out", [*maker.decoded(data)[::2]] * 2 + PAGES[:1])
+
+
+def test_from_a_bad_picture_on_each_frame_fails_with_its_time(run, maker):
+    valid = maker.clip(120, (96, 128))
+    at = valid.index(max(maker.packets(valid)[46:51], key=len)) + 100  # in the fifth keyframe
+    noise = np.random.default_rng(0).integers(1, 256, 300, np.uint8).tobytes()
+    put("in", {"a.mp4": valid[:at] + noise + valid[at + 300 :], "b.png": PHOTO})
+    assert run("in", "--step", 10, "--batch-size", 2)[0] == 1
+    (error,) = {line["error"] for line in lines("out")[5:12]}
+    assert error.startswith("it cannot be read from 1.667 s on")
+    assert_pixels("out", [*maker.decoded(valid)[:50:10], PAGES[0]])
