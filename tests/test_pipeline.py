@@ -52,7 +52,9 @@ def test_one_bad_input_never_costs_the_batch(build, tmp_path):
         "not an image": b"<html>",
         "not NoneType": None,
         "must be u8, not f32": np.zeros((4, 4, 3), np.float32),
-        "leading channel axis": build.resident(np.zeros((3, 8, 8), np.uint8)),
+        'for channels first use [input] layout = "chw"': build.resident(
+            np.zeros((3, 8, 8), np.uint8)
+        ),
         "the image is empty": np.zeros((0, 4, 3), np.uint8),
     }
     pipe, items = build(SMALL), [flat(1), *bad.values(), SAMPLES[0]]

@@ -16,7 +16,7 @@ from vispipe.server.limits import Limits
 T = pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")
 httpx = pytest.importorskip("httpx")
-tiny = pytest.importorskip("support.tiny_models")
+from support import tiny_models as tiny  # noqa: E402
 
 FILE = tiny.FILES[0]
 (IMAGE,) = tiny.upright([FILE])
