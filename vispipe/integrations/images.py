@@ -21,6 +21,7 @@ from vispipe.base.errors import ConfigError, InputError
 from vispipe.decode.image.pillow import pil_images
 from vispipe.importers import live
 from vispipe.inputs import arrays
+from vispipe.integrations.vllm.lazy_images import LazyImage
 
 CallImage: TypeAlias = Image.Image | Array | torch.Tensor  # one image of a processor's call
 _LISTS = (list, tuple)
@@ -100,6 +101,9 @@ def unnest(given: Any) -> tuple[list[CallImage], Nesting]:
 def as_input(image: Any, reference: Any, options: Mapping[str, Any]) -> tuple[str, Any]:
     """Return an image's kind, and the input that has the pixels which the reference would see."""
     kind = "converted"
+    is_lazy = isinstance(image, LazyImage) and not image.has_transparency_data
+    if is_lazy and (decoded := image.pixels()) is not None:
+        return "RGB", decoded
     if isinstance(image, Image.Image):
         # Deep grey, inks, a transparent colour and other formats are left to the reference's code.
         if image.mode in _MODES and image.has_transparency_data == image.mode.endswith("A"):

@@ -6,6 +6,9 @@ import os
 from typing import Any
 
 _MAX_PROCESSORS = 128  # as many as vLLM keeps
+# The connector repeats this release's checks on a file's size, and a later one may have more.
+_CONNECTOR_RELEASE = "0.36."
+_log = logging.getLogger("vllm.vispipe")
 
 
 def register() -> None:
@@ -16,13 +19,30 @@ def register() -> None:
     device = os.environ.get("VISPIPE_VLLM", "")
     if device in ("", "0"):
         return
+    _accelerate_processors("cpu" if device == "1" else device)
+    _install_connector()
+
+
+def _install_connector() -> None:
+    from vllm import __version__
+
+    if not __version__.startswith(_CONNECTOR_RELEASE):
+        _log.warning("vLLM decodes images itself: vispipe does so in %sx", _CONNECTOR_RELEASE)
+        return
+    from vispipe.integrations.vllm import connector
+
+    if connector.install():
+        _log.info("vispipe decodes images, unless they are cached")
+    else:
+        _log.info("vispipe decodes no images, since VLLM_MEDIA_CONNECTOR names another connector")
+
+
+def _accelerate_processors(device: str) -> None:
     from vllm.multimodal.processing.context import InputProcessingContext
 
     from vispipe.importers.live import is_a
     from vispipe.integrations.accelerated import accelerate
 
-    if device == "1":
-        device = "cpu"
     original = InputProcessingContext.get_hf_processor
 
     @functools.lru_cache(_MAX_PROCESSORS)
@@ -31,7 +51,7 @@ def register() -> None:
         if not (is_a(processor, "ProcessorMixin") and is_a(part, "BaseImageProcessor")):
             return processor
         name = type(processor).__name__
-        logging.getLogger("vllm.vispipe").info("vispipe stands in for %s on %s", name, device)
+        _log.info("vispipe stands in for %s on %s", name, device)
         return accelerate(processor, device)
 
     @functools.wraps(original)

@@ -1,0 +1,1 @@
+"""The parts of the plugin for vLLM. Only `connector` imports vLLM."""
