@@ -70,13 +70,28 @@ class Ours:
 
     def padded(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Stack what `by_sample` gives into [samples, longest, ...], padded with zeros."""
+        totals = {sum(map(len, parts[start:stop])) for start, stop in self._samples()}
+        if len(totals) == 1:
+            return _joined(parts).unflatten(0, (len(self.lengths), -1))
         return torch.nn.utils.rnn.pad_sequence(self.by_sample(parts), batch_first=True)
 
     def padded_mask(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """Return masks of tiles as `padded` does, but the padding has one tile (Mllama)."""
-        mask = self.padded(parts)
+        mask = self.padded(parts).clone()
         mask[..., 0] = 1
         return mask
+
+
+def _joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    """Concatenate slices [n, ...] of one tensor. If nothing lies between them, give a view."""
+    first = parts[0]
+    is_gapless = all(part.is_contiguous() for part in parts) and all(
+        before.storage_offset() + before.numel() == after.storage_offset()
+        for before, after in itertools.pairwise(parts)
+    )
+    if not is_gapless:
+        return torch.cat(parts)
+    return first.as_strided((sum(map(torch.numel, parts)),), (1,)).view(-1, *first.shape[1:])
 
 
 Grouping = Callable[[Ours, str], Any]
@@ -178,18 +193,18 @@ def _form(name: str, examples: list[tuple[Ours, Any]]) -> OutputForm | Fixed | N
     for grouping in _groupings():
         try:
             form = OutputForm(name, grouping, containers, type(leaf), torch.as_tensor(sample).dtype)
-            if all(_is_same(form.of(ours), theirs) for ours, theirs in examples):
+            if all(is_same(form.of(ours), theirs) for ours, theirs in examples):
                 return form
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             continue  # the output cannot be grouped so
     return None
 
 
-def _is_same(ours: Any, theirs: Any) -> bool:
+def is_same(ours: Any, theirs: Any) -> bool:
     if type(ours) is not type(theirs):
         return False
     if isinstance(ours, _LISTS):
-        return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+        return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
     ours, theirs = arrays.to_host(ours), arrays.to_host(theirs)
     if ours.dtype != theirs.dtype or ours.shape != theirs.shape:
         return False
