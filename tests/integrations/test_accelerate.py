@@ -191,15 +191,17 @@ def test_a_default_device_without_values():
 
 
 def test_what_cannot_be_matched_is_logged_once(caplog):
-    reference = transformers.SamImageProcessor(size={"longest_edge": 32}, pad_size=32)
+    reference = transformers.MaskFormerImageProcessor(size={"height": 32, "width": 32})
     fast, mask = vispipe.accelerate(reference, "cpu"), np.eye(64, dtype=np.uint8)
     for count, (arguments, options) in enumerate(
-        [((), {"segmentation_maps": [mask]}), (([mask],), {})], 1
+        [(([mask],), {"instance_id_to_semantic_id": {0: 1, 1: 1}}), (([mask], {0: 1, 1: 1}), {})], 1
     ):
         for _ in range(2):
-            assert "labels" in assert_agree(fast, reference, [C], *arguments, **options, **PT)
+            assert "mask_labels" in assert_agree(fast, reference, [C], *arguments, **options, **PT)
         assert len(logged(caplog)) == count
-    assert logged(caplog)[0].endswith("runs without vispipe: it is given segmentation_maps")
+    assert logged(caplog)[0].endswith(
+        "runs without vispipe: it is given instance_id_to_semantic_id"
+    )
 
 
 def test_a_ragged_result_is_the_references(caplog):

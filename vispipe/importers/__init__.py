@@ -9,7 +9,7 @@ from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import located, parameters
 from vispipe.config.model import Input
 from vispipe.importers import files, live, policy, timm, transforms
-from vispipe.importers.huggingface import images, names, videos
+from vispipe.importers.huggingface import images, labels, names, videos
 
 BACKENDS = ("torchvision", "pil")
 KINDS = ("image", "video")
@@ -71,6 +71,21 @@ def with_input(config: Mapping[str, Any], keys: Any) -> dict[str, Any]:
 def of_call(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the content of the config that equals an image processor's call with these options."""
     return live.for_these_releases(_config(*live.find(processor, options), {}, ()))
+
+
+def of_labels(processor: Any, options: Mapping[str, Any]) -> tuple[list[Any], bool, bool]:
+    """Return the stages through which an image processor's call takes segmentation maps.
+
+    Two flags follow: whether it reduces their labels first, and whether its filter blends them.
+    """
+    loaded, backend = live.find(processor, options)
+    name = names.processor_name(loaded)
+    if name not in labels.LABELS:
+        raise ConfigError("it makes more than `labels` of segmentation maps")
+    settings = loaded.settings | labels.options_for_maps(name, loaded.settings)
+    stages = live.for_these_releases(images.convert(name, settings, backend))["stages"]
+    reduces = labels.LABELS[name].can_reduce and bool(settings.get("do_reduce_labels"))
+    return stages, reduces, labels.blends(stages)
 
 
 def check_video_class(processor: Any) -> None:

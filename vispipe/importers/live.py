@@ -40,9 +40,13 @@ def is_a(thing: Any, name: str) -> bool:
 
 
 @cache
+def second_input(processor: Any) -> str | None:
+    """Return the name of what an image processor's class takes after its images."""
+    return next(iter(list(inspect.signature(processor.preprocess).parameters)[2:]), None)
+
+
 def takes_boxes(processor: Any) -> bool:
-    """Return whether an image processor's class takes boxes after its images."""
-    return list(inspect.signature(processor.preprocess).parameters)[2:3] == ["boxes"]
+    return second_input(processor) == "boxes"
 
 
 def backend_of(processor: Any) -> str:

@@ -80,7 +80,7 @@ class ImageMatch:
         if not recipe.mixes_sizes and len(set(map(_size_of, flat))) > 1:
             raise Unmatched("it does not take the test images of different sizes together")
         if live.backend_of(reference) != "torchvision":
-            _check_sides(flat)
+            check_sides(flat)
         ours = self._ours(pipe, list(inputs), people, nesting)
         if recipe.shown is not None and not ours.unevenness() <= recipe.shown:
             raise Unmatched("test images do not show how it groups unequal numbers of tiles")
@@ -170,7 +170,7 @@ def _size_of(image: Any) -> tuple[int, ...]:
     return tuple(getattr(image, "shape", image.size))
 
 
-def _check_sides(flat: list[images.CallImage]) -> None:
+def check_sides(flat: list[images.CallImage]) -> None:
     """Refuse the shapes on which code that works through NumPy and Pillow has ways of its own.
 
     It may take a few rows for channels, and Pillow 12 resizes a very tall image in another order.

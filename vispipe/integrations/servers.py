@@ -16,14 +16,14 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import DType
 from vispipe.base.errors import InputError
 from vispipe.importers import live, torch_state
-from vispipe.integrations import outputs, videos
+from vispipe.integrations import labels, outputs, videos
 from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.matching import ImageMatch, Refused
 from vispipe.pipeline import Pipeline
 
 T = TypeVar("T")
 _log = logging.getLogger("vispipe")
-_MAX_MATCHES = 16  # the sets of options for which a processor keeps a pipeline
+_MAX_MATCHES = 16  # the pipelines that a processor keeps, each for some options
 # While a multimodal processor is at work, the names that its parts have returned.
 returned_names: ContextVar[set[str] | None] = ContextVar("returned", default=None)
 
@@ -105,12 +105,19 @@ class Server:
     ) -> Any:
         """Return the result of a call, or raise one of `UNMATCHED`."""
         given, *others = inputs
-        people = None
-        if live.takes_boxes(reference.__class__):
-            people = others.pop(0) if others else options.pop("boxes", None)
+        beside = {}
+        if (name := live.second_input(reference.__class__)) in ("boxes", labels.ARGUMENT):
+            beside[name] = others.pop(0) if others else options.pop(name, None)
         if any(other is not None for other in others):
             raise Unmatched("it is given more than images")
-        return self._match(reference, options, device).run(reference, options, given, people, dtype)
+        match = self._match(reference, options, device)
+        if (maps := beside.get(labels.ARGUMENT)) is None:
+            return match.run(reference, options, given, beside.get("boxes"), dtype)
+        label_match = self._kept(labels.LabelMatch, reference, options, device)
+        prepared = label_match.prepare(reference, options, maps, given)
+        result = match.run(reference, options, given, None, dtype)
+        result[labels.LABELS] = label_match.run(*prepared)
+        return result
 
     def devices(self) -> tuple[str, Any]:
         """Return the device under vispipe's name and under torch's."""
@@ -135,7 +142,7 @@ class Server:
         if torch.get_default_device().type == "meta":
             raise Unmatched("torch's default device is meta, so there are no results to compare")
         settings = live.as_json([vars(reference), options])  # attributes may have been set
-        key = settings, device, torch_state.current()
+        key = make, settings, device, torch_state.current()
         match: T = self._matches.get(key) or make(reference, options, device)
         with self._lock:
             # The dictionary is in order of use, and the least recent match is dropped.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vispipe.base.errors import ConfigError
-from vispipe.importers.huggingface import releases
+from vispipe.importers.huggingface import labels, releases
 from vispipe.importers.huggingface.processors import PROCESSORS
 from vispipe.importers.huggingface.settings import Settings
 
@@ -100,7 +100,7 @@ def convert(name: str, given: dict[str, Any], backend: str) -> dict[str, Any]:
         settings.size("crop_size")
     settings.refuse_one_channel()
     stages, extra = releases.amended(given, *family(settings))
-    output = dict(output)
+    output = {**output, **labels.mask_keys(name, settings, stages)}
     if extra:
         output["extra"] = dict(extra)
     if not output:
