@@ -123,6 +123,12 @@ def test_a_new_optional_key_does_not_count(of, monkeypatch):
     assert of(TEXT.replace("other = 0.0", "other = 0.0, saturate = false")) == of(TEXT) == before
 
 
+def test_the_keys_for_masks_do_not_count(of):
+    """Imports have gained them, and a job that was begun with a model's name must resume."""
+    keys = 'dtype = "f32", mask_fill = 0, mask_filter = "nearest-exact"'
+    assert of(TEXT.replace('dtype = "f32"', keys)) == of(TEXT)
+
+
 def test_presets_differ_unless_their_stages_are_the_same():
     digests = {name: fingerprint(load(name)) for name in resources.presets()}
     assert digests.pop("dinov2") == digests["resnet"]

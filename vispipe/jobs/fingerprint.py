@@ -39,6 +39,8 @@ def _output(config: Config) -> dict[str, Any]:
     if keys.get("layout") == "chw" and config.input.kind != "tensor" and not is_transposed:
         del keys["layout"]
     del keys["extra"]
+    for key in ("mask_fill", "mask_filter"):  # nothing that is stored was made with masks
+        keys.pop(key, None)
     if config.output.extra:
         keys["extra"] = {name: _extra(config, name) for name in config.output.extra}
     return keys
