@@ -24,6 +24,7 @@ from typing import Any
 
 from benchmarks import workloads
 from vispipe.base.threads import cores
+from vispipe.integrations import vllm_plugin
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ENVIRONMENT = {
@@ -35,10 +36,10 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
 }
 _QWEN_TEMPLATE = (
-    "{% for part in messages[0].content %}"
+    "{% for message in messages %}{% for part in message['content'] %}"
     "{% if part.type == 'text' %}{{ part.text }}"
     "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
-    "{% endfor %}"
+    "{% endfor %}{% endfor %}"
 )
 _WARM_UP_ROUNDS = 2
 # The workload, the number of images in a request, and whether that request was sent before.
@@ -127,8 +128,10 @@ _renderer = cache(new_renderer)
 _loop = cache(asyncio.new_event_loop)
 
 
-def _switch(value: str) -> None:
+def _switch(value: str, keeps_processors: bool) -> None:
     os.environ["VISPIPE_VLLM"] = value
+    if keeps_processors:
+        vllm_plugin._accelerate_processors = lambda device: None
 
 
 def _render(folder: str, files: list[bytes]) -> tuple[float, float, Any]:
@@ -178,6 +181,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.vllm_render", description=__doc__)
     parser.add_argument("photos", type=Path, help="a folder of .jpg photographs")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--connector-only", action="store_true", help="as for a processor that is not supported"
+    )
     arguments = parser.parse_args()
     smolvlm = download(SMOLVLM)
     os.environ.update(ENVIRONMENT, VLLM_LOGGING_LEVEL="WARNING")
@@ -186,8 +192,8 @@ def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as scratch,
-        ProcessPoolExecutor(1, spawn, _switch, ("0",)) as off,
-        ProcessPoolExecutor(1, spawn, _switch, ("1",)) as on,
+        ProcessPoolExecutor(1, spawn, _switch, ("0", False)) as off,
+        ProcessPoolExecutor(1, spawn, _switch, ("1", arguments.connector_only)) as on,
     ):
         qwen2_vl = off.submit(write_qwen2_vl, Path(scratch)).result()
         print("\n| Processor | Request | Off, ms | On, ms | Gain | Off, CPU ms | On, CPU ms |")

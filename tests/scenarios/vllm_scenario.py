@@ -137,7 +137,7 @@ def render(renderer, messages, loop, **options):
             _, [prompt] = loop.run_until_complete(rendering)
     except Exception as error:
         # Offline and with no cache, a damaged file is found within the processor's call.
-        while str(error).startswith("Failed to apply"):
+        while error.__cause__ and str(error).startswith("Failed to apply"):
             error = error.__cause__
         return type(error), without_addresses(str(error))
     return summary(prompt)

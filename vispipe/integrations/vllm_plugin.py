@@ -27,14 +27,11 @@ def _install_connector() -> None:
     from vllm import __version__
 
     if not __version__.startswith(_CONNECTOR_RELEASE):
-        _log.warning("vLLM decodes images itself: vispipe does so in %sx", _CONNECTOR_RELEASE)
+        _log.warning("vispipe decodes images only for vLLM %sx", _CONNECTOR_RELEASE)
         return
     from vispipe.integrations.vllm import connector
 
-    if connector.install():
-        _log.info("vispipe decodes images, unless they are cached")
-    else:
-        _log.info("vispipe decodes no images, since VLLM_MEDIA_CONNECTOR names another connector")
+    connector.install()
 
 
 def _accelerate_processors(device: str) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import copy
 import functools
 import io
+import logging
 import os
 import weakref
 from dataclasses import dataclass
@@ -75,6 +76,7 @@ class _ImageIO(ImageMediaIO):  # type: ignore[misc]
 
 class _Connector(MediaConnector):  # type: ignore[misc]
     def _image_io(self, image_mode: str | None = "RGB") -> Any:
+        _announce()
         options = {"image_mode": image_mode} | self.media_io_kwargs.get("image", {})
         return _ImageIO(**options, decoded_budget=self.decoded_budget)
 
@@ -86,10 +88,16 @@ class _Connector(MediaConnector):  # type: ignore[misc]
         return media
 
 
-def install() -> bool:
-    """Make this vLLM's connector unless the user has named another, and return whether it is."""
+@functools.cache
+def _announce() -> None:
+    """Log this at the first use, since plugins are loaded before vLLM sets its logging up."""
+    logging.getLogger("vllm.vispipe").info("vispipe decodes images, unless they are cached")
+
+
+def install() -> None:
+    """Make this vLLM's connector, unless the user has named another."""
     if os.environ.setdefault("VLLM_MEDIA_CONNECTOR", _NAME) != _NAME:
-        return False
+        return
     MEDIA_CONNECTOR_REGISTRY.register(_NAME)(_Connector)
     normalize = parse._normalize_image_item
     find_missing = BaseMultiModalProcessor._get_cache_missing_items
@@ -108,7 +116,6 @@ def install() -> bool:
 
     parse._normalize_image_item = normalize_unless_lazy
     BaseMultiModalProcessor._get_cache_missing_items = record_and_find_missing
-    return True
 
 
 def _record(items: list[Any], hashes: list[str], cache: Any) -> None:
