@@ -155,10 +155,10 @@ def test_wide_and_negative_labels_are_kept(caplog):
     given[1] = maps()[1].astype(np.int64)
     fast = vispipe.accelerate(reference, "cpu")
     result = assert_agree(fast, reference, FILES, given, **PT)
-    assert_agree(
-        fast, reference, FILES, [labels + 100 for labels in given], **PT, do_reduce_labels=True
-    )
     assert (result["labels"].min(), result["labels"].max()) == (-100, 255 * 30_000 - 100)
+    if not IS_OLDEST:  # its Fast classes lose maps as they reduce them
+        from_zero = [labels + 100 for labels in given]
+        assert_agree(fast, reference, FILES, from_zero, do_reduce_labels=True, **PT)
     assert not logged(caplog)
 
 

@@ -160,9 +160,10 @@ def _unnest(given: Any) -> tuple[list[Any], Nesting]:
 
 def _fits(labels: Array, image: Any) -> bool:
     """Return whether a map [height, width] has its image's size. That of a path is not known."""
-    if isinstance(image, Image.Image):
-        return labels.shape == (image.height, image.width)
-    shape = tuple(getattr(image, "shape", labels.shape))
+    if isinstance(image, str):
+        return True
+    is_pil = isinstance(image, Image.Image)
+    shape = (image.height, image.width) if is_pil else tuple(getattr(image, "shape", ()))
     return labels.shape in (shape[:2], shape[1:])
 
 
