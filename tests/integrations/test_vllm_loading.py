@@ -70,6 +70,16 @@ def test_a_file_gives_the_references_image_or_error(name, background):
         assert isinstance(loaded.image, LazyImage) == (name in PLAIN) != spy.called
 
 
+@pytest.mark.parametrize("size", [(1, 1), (1, 5), (5, 1)])
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_thin_image_is_turned_too(mode, size):
+    image, exif = by_pillow(TURNED)[0].convert(mode).crop((0, 0, *size)), Image.Exif()
+    for orientation in range(1, 9):
+        exif[274] = orientation
+        data = saved(image, exif=exif)
+        assert load(Loader(), data)[0].image == by_pillow(data)[0]
+
+
 def test_files_with_random_damage_give_the_references_image_or_error():
     rng = np.random.default_rng(0)
     for name, whole in PLAIN.items():
@@ -132,9 +142,9 @@ def pasted(image):
     return canvas
 
 
-def saved(image):
+def saved(image, **options):
     file = io.BytesIO()
-    image.save(file, "PNG")
+    image.save(file, "PNG", **options)
     return file.getvalue()
 
 

@@ -5,14 +5,26 @@ from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from vispipe.base.dtypes import Array
 from vispipe.base.threads import Workers
+from vispipe.inputs import orientation
 
 # It gives u8 [height, width, 3], or else a PIL image that takes the lazy one's place.
 Decode = Callable[[], Array | Image.Image]
 _workers = cache(Workers)
+# What undoes each EXIF orientation.
+_UNDOING = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
 
 
 class LazyImage(Image.Image):
@@ -58,7 +70,7 @@ class LazyImage(Image.Image):
 
     def _become_ordinary(self) -> None:
         if (pixels := self.pixels()) is not None:
-            image = Image.fromarray(pixels)
+            image = _as_image(pixels)
             image.info = self.info
             image._exif = self._exif
             self._become(image)
@@ -84,7 +96,10 @@ class LazyImage(Image.Image):
     def __array_interface__(self) -> dict[str, Any]:
         if (pixels := self.pixels()) is None:
             return self.__array_interface__
-        return {"version": 3, "shape": pixels.shape, "typestr": "|u1", "data": pixels.tobytes()}
+        if pixels.strides[1:] != (3, 1):
+            return _as_image(pixels).__array_interface__
+        data = np.ascontiguousarray(pixels).tobytes()
+        return {"version": 3, "shape": pixels.shape, "typestr": "|u1", "data": data}
 
     def load(self) -> Any:
         self._become_ordinary()
@@ -103,3 +118,17 @@ class LazyImage(Image.Image):
     def __reduce_ex__(self, protocol: Any) -> Any:
         self._become_ordinary()
         return self.__reduce_ex__(protocol)
+
+
+def _as_image(pixels: Array) -> Image.Image:
+    """Return an image of u8 [height, width, 3], which may be a turned view or a grey one.
+
+    NumPy copies those views several times slower than Pillow turns and converts them.
+    """
+    for turn, undoing in _UNDOING.items():
+        stored = orientation.upright(pixels, turn)
+        if stored.strides[0] > stored.strides[1] > 0:
+            return _as_image(stored).transpose(undoing)
+    if pixels.strides[2] == 0:
+        return Image.fromarray(np.ascontiguousarray(pixels[..., 0])).convert("RGB")
+    return Image.fromarray(np.ascontiguousarray(pixels))
