@@ -19,15 +19,10 @@ i64 bands_for(const ViewRecord& view, i64 threads) {
   return std::min({threads, view.rows.kept / MIN_BAND_ROWS, (read + written) / BAND_PIXELS});
 }
 
-// Follows one record, which must end its chain.
-ResizedImage whole(const Image& source, const ViewRecord& view) {
-  return std::move(resized_images_of(source, Views(reinterpret_cast<i64>(&view), 1), 1)[0]);
-}
-
 ResizedImage in_bands(const Image& source, ViewRecord view, i64 threads) {
   view.depth = 0;
   const i64 count = bands_for(view, threads);
-  if (count < 2) return whole(source, view);
+  if (count < 2) return resampled(source, view);
   const AxisRecord rows = view.rows;
   const i64 row_bytes = 3 * view.columns.extent;
   ResizedImage joined{{}, std::unique_ptr<u8[]>(new u8[rows.extent * row_bytes])};
@@ -43,7 +38,7 @@ ResizedImage in_bands(const Image& source, ViewRecord view, i64 threads) {
     band.rows.first = rows.first + start, band.rows.kept = stop - start;
     band.rows.offset = rows.offset + start - top, band.rows.extent = bottom - top;
     try {
-      const ResizedImage made = whole(source, band);
+      const ResizedImage made = resampled(source, band);
       std::memcpy(joined.image.at(top, 0), made.image.data, (bottom - top) * row_bytes);
     } catch (...) {
       failures[i] = std::current_exception();
@@ -58,15 +53,10 @@ ResizedImage in_bands(const Image& source, ViewRecord view, i64 threads) {
 }  // namespace
 
 std::vector<ResizedImage> resized_in_bands(const Image& source, const Views& views, i64 threads) {
-  std::vector<ResizedImage> resized;
-  ResizedImage input{source, nullptr};
-  for (const ViewRecord& view : views) {
-    input = in_bands(input.image, view, threads);
-    if (view.depth) continue;
-    resized.push_back(std::move(input));
-    input = {source, nullptr};
-  }
-  return resized;
+  const auto step = [&](const Image& input, const ViewRecord& view) {
+    return in_bands(input, view, threads);
+  };
+  return resized_images_of(source, views, 1, step);
 }
 
 }  // namespace vispipe

@@ -1,5 +1,6 @@
 #include "cpu/resized.h"
 
+#include <cstddef>
 #include <exception>
 
 #include "core/threads.h"
@@ -10,37 +11,48 @@
 namespace vispipe {
 namespace {
 
-// Follows one chain of records to its end.
-ResizedImage resized_image_of(const Image& source, const ViewRecord* record) {
-  for (ResizedImage input{source, nullptr};; record++) {
-    const i64 height = record->rows.extent, width = record->columns.extent;
-    // Grey that only the next view reads takes one byte for each pixel, and is resized sooner.
-    const i64 bytes = record->grey && record->depth && !record->has_border() ? 1 : 3;
-    ResizedImage made{{}, std::unique_ptr<u8[]>(new u8[bytes * height * width])};
-    made.image = {made.memory.get(), height, width, bytes * width, bytes, bytes == 3};
-    const Turn turn(*record, input.image.height, input.image.width);
-    if (const Warp* mapping = reinterpret_cast<const Warp*>(record->warp)) {
-      warp(input.image, *mapping, made.image);
-    } else {
-      resample(turn.upright(input.image), record->view(), made.image);
-    }
-    if (!record->depth) return made;
-    input = std::move(made);
+// The rest of a chain of records, and where its resized image is to go.
+struct Chain {
+  const ViewRecord* record;
+  ResizedImage* result;
+};
+
+// Consecutive chains whose next record is the same, so that its image is made once.
+struct Fork {
+  ViewRecord record;
+  ResizedImage* result = nullptr;  // of the one chain that may end with it
+  std::vector<Chain> further;
+
+  bool takes(const ViewRecord& other) const {
+    return !std::memcmp(&record, &other, offsetof(ViewRecord, depth)) && (other.depth || !result);
   }
+};
+
+std::vector<Fork> forks_of(const std::vector<Chain>& chains) {
+  std::vector<Fork> forks;
+  for (const auto& [record, result] : chains) {
+    if (forks.empty() || !forks.back().takes(*record)) forks.push_back({*record, nullptr, {}});
+    Fork& fork = forks.back();
+    if (record->depth) {
+      fork.further.push_back({record + 1, result});
+    } else {
+      fork.result = result, fork.record.depth = 0;
+    }
+  }
+  return forks;
 }
 
-}  // namespace
-
-std::vector<ResizedImage> resized_images_of(const Image& source, const Views& views, i64 threads) {
-  std::vector<const ViewRecord*> chains;
-  for (const ViewRecord* first = views.first; first < views.last; first += first->depth + 1) {
-    chains.push_back(first);
-  }
-  std::vector<ResizedImage> resized(chains.size());
-  std::vector<std::exception_ptr> failures(chains.size());
-  in_parallel(chains.size(), threads, [&](i64 i) {
+void follow(const Image& input, const std::vector<Chain>& chains, i64 threads, const Step& step) {
+  const std::vector<Fork> forks = forks_of(chains);
+  const i64 count = forks.size();
+  std::vector<std::exception_ptr> failures(count);
+  in_parallel(count, threads, [&](i64 i) {
     try {
-      resized[i] = resized_image_of(source, chains[i]);
+      const Fork& fork = forks[i];
+      ResizedImage made = step(input, fork.record);
+      const i64 share = most<i64>(threads / count, 1);
+      if (!fork.further.empty()) follow(made.image, fork.further, share, step);
+      if (fork.result) *fork.result = std::move(made);
     } catch (...) {
       failures[i] = std::current_exception();
     }
@@ -48,6 +60,34 @@ std::vector<ResizedImage> resized_images_of(const Image& source, const Views& vi
   for (const std::exception_ptr& failure : failures) {
     if (failure) std::rethrow_exception(failure);
   }
+}
+
+}  // namespace
+
+ResizedImage resampled(const Image& input, const ViewRecord& record) {
+  const i64 height = record.rows.extent, width = record.columns.extent;
+  // Grey that only the next view reads takes one byte for each pixel, and is resized sooner.
+  const i64 bytes = record.grey && record.depth && !record.has_border() ? 1 : 3;
+  ResizedImage made{{}, std::unique_ptr<u8[]>(new u8[bytes * height * width])};
+  made.image = {made.memory.get(), height, width, bytes * width, bytes, bytes == 3};
+  if (const Warp* mapping = reinterpret_cast<const Warp*>(record.warp)) {
+    warp(input, *mapping, made.image);
+  } else {
+    const Turn turn(record, input.height, input.width);
+    resample(turn.upright(input), record.view(), made.image);
+  }
+  return made;
+}
+
+std::vector<ResizedImage> resized_images_of(const Image& source, const Views& views, i64 threads,
+                                            const Step& step) {
+  std::vector<Chain> chains;
+  for (const ViewRecord* first = views.first; first < views.last; first += first->depth + 1) {
+    chains.push_back({first, nullptr});
+  }
+  std::vector<ResizedImage> resized(chains.size());
+  for (size_t i = 0; i < chains.size(); i++) chains[i].result = &resized[i];
+  follow(source, chains, threads, step);
   return resized;
 }
 
