@@ -37,7 +37,7 @@ VLLM_ENV ?= build/vllm
 test-vllm: compiler
 	$(PYTHON) -m venv $(VLLM_ENV)
 	$(VLLM_ENV)/bin/python -m pip install --quiet uv
-	$(VLLM_ENV)/bin/uv pip install --quiet --python $(VLLM_ENV) --reinstall-package vispipe vllm==0.35.0 .
+	$(VLLM_ENV)/bin/uv pip install --quiet --python $(VLLM_ENV) --reinstall-package vispipe vllm==0.36.0 .
 	$(VLLM_ENV)/bin/python tests/scenarios/vllm_scenario.py
 
 lint: $(call installed,lint)

@@ -139,9 +139,9 @@ def report(
         terminal.say(f"stopped at the first failure{left}; --resume goes on after it")
     elif not job.is_complete:
         terminal.say(
-            f"The job is not complete, since {len(job.out_of_reach):,} archive(s), table(s) or document(s) "
-            "cannot be opened: --resume reads them once they can, and with --skip-unavailable "
-            "too it does without them",
+            f"The job is not complete, since {len(job.out_of_reach):,} archive(s), table(s) or "
+            "document(s) cannot be opened: --resume reads them once they can, and with "
+            "--skip-unavailable too it does without them",
             "yellow",
         )
     terminal.show_timings(summary, terminal.stderr)
