@@ -54,7 +54,7 @@ def rows(name, data, keep=(), **options):
         "My photos,,\n,,\n" + CLEAN,
         f'"id", "path", "label"\n"007" , "a.png" ,"chat"\n"{LONG}","b é.png",""\n',
         f",id,path,label\n0,007,a.png,chat\n1,{LONG},b é.png,\n",
-        gzip.compress(CLEAN.encode("utf-16")),
+        gzip.compress(CLEAN.encode("utf-16"), mtime=0),
     ],
 )
 def test_every_way_to_save_a_table(data):
