@@ -44,6 +44,7 @@ def infer(
     from vispipe.cli.job import check_before_model, local_pipeline_options, report, run_job
     from vispipe.jobs.accuracy import TrueLabels
     from vispipe.jobs.fingerprint import fingerprint
+    from vispipe.jobs.outputs.columns import empty_types
     from vispipe.jobs.outputs.results import Results
     from vispipe.jobs.storage import layout
     from vispipe.jobs.workers import FromModel
@@ -76,7 +77,8 @@ def infer(
         )
         preprocessing = fingerprint(opened.config)
         source = FromModel(spec, opened.fingerprint, preprocessing)
-        output = Results(preprocessing, stored, job.request().keep)
+        has_frames = job.step is not None or job.fps is not None
+        output = Results(preprocessing, stored, empty_types(job.request().keep, has_frames))
         journal, found = run_job(job, pipe, source, output)
     accuracy = None
     if label:

@@ -164,7 +164,7 @@ class _Feeder(NamedTuple):
         def items() -> Iterator[list[object]]:
             for chunk in chunks:
                 unfinished.append(chunk)
-                yield [entry.content for entry in chunk.entries]
+                yield [entry.for_pipeline for entry in chunk.entries]
 
         batches = map_chunks(self.pipe, items())
         start = 0  # in the oldest unfinished chunk, which the Pipeline may give as several batches

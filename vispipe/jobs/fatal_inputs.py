@@ -80,7 +80,7 @@ def marked_as_failed(
             if not isinstance(entry.content, InputError):
                 ask("note", task, input_index, True)
                 try:
-                    pipe([entry.content], on_error="skip").numpy()
+                    pipe([entry.for_pipeline], on_error="skip").numpy()
                 except (MemoryError, DeviceError) as fault:
                     if not is_out_of_memory(fault):
                         raise

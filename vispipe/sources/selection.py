@@ -7,6 +7,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
+import numpy as np
+
 from vispipe.base import tensor_files
 from vispipe.inputs.items import Item
 from vispipe.sources.documents.paging import Paging
@@ -133,6 +135,11 @@ class Entry(Item):
         """The bytes that its content holds in memory."""
         content = self.content
         return len(content) if isinstance(content, bytes) else getattr(content, "nbytes", 0)
+
+    @property
+    def for_pipeline(self) -> object:
+        """What a Pipeline is given. It would read a bare array by `[input] order` and `layout`."""
+        return self if isinstance(self.content, np.ndarray) else self.content
 
     def replace(self, **changes: Any) -> Self:
         return replace(self, **changes)

@@ -41,6 +41,7 @@ PAGES = scans(3)
 PHOTO = encode(PAGES[0], "PNG")
 FOLDER = {"a.png": PHOTO, "b.pdf": pdf(3), "c.tif": tiff(PAGES), "d.tif": tiff(PAGES[1:2])}
 NAMES = ["a.png", "b.pdf/0", "b.pdf/1", "b.pdf/2", "c.tif/0", "c.tif/1", "c.tif/2", "d.tif"]
+BANDS = 'stages = [{ op = "pad" }]\noutput = { layout = "hwc", dtype = "f32" }'
 
 
 @pytest.fixture
@@ -336,3 +337,24 @@ def test_from_a_bad_picture_on_each_frame_fails_with_its_time(run, maker):
     (error,) = {line["error"] for line in lines("out")[5:12]}
     assert error.startswith("it cannot be read from 1.667 s on")
     assert_pixels("out", [*maker.decoded(valid)[:50:10], PAGES[0]])
+
+
+def test_kept_samples_come_whole_from_tiffs_of_bands_and_from_npy(run):
+    tifffile = pytest.importorskip("tifffile")
+    cubes = np.random.default_rng(0).integers(0, 1 << 16, (4, 9, 11, 6), np.uint16)
+    put(".", {"in/notes.txt": "", "bands.toml": 'input = { samples = "keep" }\n' + BANDS})
+    planes = np.moveaxis(cubes, -1, 1)
+    tifffile.imwrite("in/a.tif", cubes[0], photometric="minisblack", planarconfig="contig")
+    tifffile.imwrite("in/b.tif", planes[1], photometric="minisblack", planarconfig="separate")
+    tifffile.imwrite("in/c.tif", planes[2], photometric="minisblack", metadata={"axes": "CYX"})
+    np.save("in/d.npy", cubes[3])
+    assert run("in", config="bands.toml")[0] == 0
+    assert sources("out") == ["in/a.tif", "in/b.tif", "in/c.tif", "in/d.npy"]
+    assert_pixels("out", cubes.astype(np.float32))
+
+
+@pytest.mark.parametrize("setting", ['order = "bgr"', 'layout = "chw"'])
+def test_what_a_config_says_of_arrays_leaves_rendered_pages_alone(run, documents, setting):
+    put(".", {"arrays.toml": f"input = {{ {setting} }}\n{PIXELS}"})
+    assert run("in/b.pdf", config="arrays.toml")[0] == 0
+    assert_pixels("out", rendered(FOLDER["b.pdf"]))

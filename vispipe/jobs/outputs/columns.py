@@ -1,7 +1,7 @@
 """Turns a batch into an Arrow table: the sources, the kept columns and the model's outputs."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from vispipe.base.errors import Error, quoted
 from vispipe.jobs.outputs import schemas
 from vispipe.jobs.outputs.interface import Outcome
 from vispipe.jobs.outputs.schemas import KEPT, MISFITS, PER_TILE
-from vispipe.sources.selection import FOLDER
+from vispipe.sources.selection import FOLDER, TIME
 
 SOURCE = "source"
 # What a batch's own values cannot tell, by task and output.
@@ -29,19 +29,23 @@ pa.array([])
 
 def table_of(
     successes: Sequence[Outcome],
-    keep: Sequence[str],
+    keep: Mapping[str, Any],
     outputs: Mapping[str, Any],
     splits: Mapping[str, _Splits],
     task: str | None,
 ) -> Any:
-    """Return a row for each of some consecutive successes of a batch with these outputs."""
+    """Return a row for each of some consecutive successes of a batch with these outputs.
+
+    `keep` has the `empty_types` of the kept columns.
+    """
     if not outputs:
         raise Error(f"the model was given no rows for {successes[0].name}, so it has no result")
     fields = [pa.field(SOURCE, pa.string())]
     arrays = [_texts([outcome.name for outcome in successes])]
     for name, column_name in kept_names(keep, outputs).items():
         values = [outcome.columns.get(name) for outcome in successes]
-        arrays.append(_kept(name, values, (successes[0].types or {}).get(name)))
+        array = _kept(name, values, (successes[0].types or {}).get(name))
+        arrays.append(array.cast(keep[name]) if pa.types.is_null(array.type) else array)
         fields.append(_kept_field(column_name, name, arrays[-1].type))
     first = int(successes[0].result)
     for name, output in outputs.items():
@@ -53,14 +57,19 @@ def table_of(
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
-def without_outputs(keep: Sequence[str]) -> Any:
+def empty_types(keep: Sequence[str], has_frames: bool) -> dict[str, Any]:
+    """Return the type of each kept column while it has no value. A shard may get no frame."""
+    return {name: pa.float64() if has_frames and name == TIME else pa.null() for name in keep}
+
+
+def without_outputs(keep: Mapping[str, Any]) -> Any:
     """Return the schema of a job in which the model has not run."""
     names = kept_names(keep, ()).items()
-    kept = [_kept_field(column_name, name, pa.null()) for name, column_name in names]
+    kept = [_kept_field(column_name, name, keep[name]) for name, column_name in names]
     return pa.schema([pa.field(SOURCE, pa.string()), *kept])
 
 
-def kept_names(keep: Sequence[str], outputs: Iterable[str]) -> dict[str, str]:
+def kept_names(keep: Collection[str], outputs: Iterable[str]) -> dict[str, str]:
     """Return the column of each kept name. Case does not tell columns apart in SQL."""
     taken = {name.casefold() for name in outputs}
     if SOURCE in taken:

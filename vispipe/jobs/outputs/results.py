@@ -25,7 +25,7 @@ class Results(NamedTuple):
 
     fingerprint: str
     model: StoredModel
-    keep: tuple[str, ...]
+    keep: dict[str, Any]  # the kept columns, with their `columns.empty_types`
 
     @property
     def rewrites_shards(self) -> bool:
