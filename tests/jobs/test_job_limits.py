@@ -232,17 +232,17 @@ def test_a_batch_that_waits_to_be_written_holds_no_input(run, monkeypatch):
         return real_write(writer, *details)
 
     def add_part(writer, *details):
-        is_through = real_add_part(writer, *details)
+        is_through = real_add_parts(writer, *details)
         gc.collect()
         counts.append(len(alive))
         all_are_made.set()
         return is_through
 
     alive, counts, all_are_made = weakref.WeakValueDictionary(), [], threading.Event()
-    real_write, real_add_part = BatchWriter._write, BatchWriter._add_part
+    real_write, real_add_parts = BatchWriter._write, BatchWriter._add_parts
     monkeypatch.setattr(Selection, "item", item)
     monkeypatch.setattr(BatchWriter, "_write", write)
-    monkeypatch.setattr(BatchWriter, "_add_part", add_part)
+    monkeypatch.setattr(BatchWriter, "_add_parts", add_part)
     assert (run("pad", "a.tar")[0], counts, len(lines("out"))) == (1, [0], 12)
 
 

@@ -1,9 +1,9 @@
-"""Runs a part of a job through the Pipeline. Every run cuts it into the same batches."""
+"""Runs the parts of a job through the Pipeline. Every run cuts them into the same batches."""
 
 import itertools
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -32,23 +32,23 @@ class _Chunk(NamedTuple):
     first: int
     entries: list[Entry]
 
+    def following(self) -> "_Chunk":
+        return _Chunk(self.first + len(self.entries), [])
+
 
 def processed_batches(
-    pipe: Pipeline, settings: JobSettings, part: Part
+    pipe: Pipeline, settings: JobSettings, left: Sequence[Part]
 ) -> Generator[ProcessedBatch, None, None]:
-    """Yield the results of a part's inputs that the manifest lacks.
+    """Yield the results of the inputs that the manifest lacks. Only the first part has any `done`.
 
     A batch that was written in part is made whole again, as its padding depends on all of it.
     """
-    batch_size = settings.batch_size
-    done = len(part.done)
-    batch_start = done - done % batch_size
+    done = len(left[0].done) if left else 0
     is_padded = collation_of(settings.config).depends_on_batch
     max_bytes = MAX_PADDED_BYTES if is_padded else MAX_BYTES
-    part_inputs = inputs_of(settings, part, batch_start)
-    chunks = _chunks(part_inputs, batch_start, batch_size, max_bytes)
+    chunks = _chunks(settings, left, done - done % settings.batch_size, max_bytes)
     feeder = _Feeder(pipe, settings.retry_policy, is_padded)
-    with closing(part_inputs), closing(feeder.run(chunks)) as processed:
+    with closing(chunks), closing(feeder.run(chunks)) as processed:
         for batch, first, outcomes in processed:
             if new := outcomes[done - first :]:  # a retry also makes inputs again
                 yield ProcessedBatch(batch, done, new)
@@ -57,22 +57,43 @@ def processed_batches(
 
 def inputs_of(settings: JobSettings, part: Part, first: int) -> Generator[Entry, None, None]:
     """Yield a part's inputs from the index `first` on."""
-    selection = settings.selection
+    with closing(_listed(settings, part)) as listed:
+        wanted = itertools.islice(part.sieve(listed), first, None)
+        yield from downloads.fetched(wanted, settings.selection, settings.retry_policy)
+
+
+def _listed(settings: JobSettings, part: Part) -> Generator[Entry, None, None]:
+    """Yield a part's inputs, beginning with those that are done."""
     retry_policy = settings.retry_policy
-    with closing(entries.listed(part.files, selection, retry_policy, part.span)) as listed:
-        checked = _checked(listed, part, retry_policy)
-        wanted = itertools.islice(part.sieve(checked), first, None)
-        yield from downloads.fetched(wanted, selection, retry_policy)
+    pieces = [part.files] if part.is_loose else [[file] for file in part.files]
+    done = iter(part.done)
+    for index, files in enumerate(pieces):
+        listed = entries.listed(files, settings.selection, retry_policy, part.span_of(index))
+        with closing(listed):
+            if index < len(part.finished):
+                yield from _again(listed, itertools.islice(done, part.finished[index]))
+            else:
+                sieve = part.file_sieves.get(files[0], iter)
+                yield from sieve(_checked(listed, files[0], list(done), retry_policy))
 
 
-def _checked(listed: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> Iterator[Entry]:
-    """Yield a part's inputs, which must begin with those that are done."""
-    for index, source in enumerate(part.done):
+def _again(listed: Iterator[Entry], done: Iterable[str]) -> Iterator[Entry]:
+    """Yield an entry for each input of a finished file. They only fill a batch, and may be gone."""
+    for source in done:
         entry = next(listed, None)
-        if entry and entry.name != source and _is_out_of_reach(entry, part):
+        yield entry if entry and entry.name == source else Entry(source, InputError("it is gone"))
+
+
+def _checked(
+    listed: Iterator[Entry], file: str, done: Sequence[str], retry_policy: RetryPolicy
+) -> Iterator[Entry]:
+    """Yield the inputs from a file on, which must begin with those that are done."""
+    for index, source in enumerate(done):
+        entry = next(listed, None)
+        if entry and entry.name != source and _is_out_of_reach(entry, file):
             retry_policy.give_up(entry.name, entry.content)
             # If that lets the job go on, the failure is to follow the lines that it has.
-            yield from (entry.replace(name=name) for name in part.done[index:])
+            yield from (entry.replace(name=name) for name in done[index:])
             yield entry
             return
         if entry is None or entry.name != source:
@@ -81,31 +102,36 @@ def _checked(listed: Iterator[Entry], part: Part, retry_policy: RetryPolicy) -> 
     yield from listed
 
 
-def _is_out_of_reach(entry: Entry, part: Part) -> bool:
-    """Return whether an entry says that the part's container is absent or may not be read."""
-    if entry.name != redacted(part.files[0]) or not isinstance(entry.content, InputError):
+def _is_out_of_reach(entry: Entry, container: str) -> bool:
+    """Return whether an entry says that a container is absent or may not be read."""
+    if entry.name != redacted(container) or not isinstance(entry.content, InputError):
         return False
     return containers.is_out_of_reach(entry.content.cause)
 
 
 def _chunks(
-    inputs: Iterator[Entry], first: int, batch_size: int, max_bytes: int
-) -> Iterator[_Chunk]:
-    """Group inputs, of which the first has the index `first`, into chunks.
+    settings: JobSettings, left: Iterable[Part], first: int, max_bytes: int
+) -> Generator[_Chunk, None, None]:
+    """Group the parts' inputs into chunks, from the first part's index `first` on.
 
-    A chunk ends at each multiple of `batch_size`, and once it holds `max_bytes`.
+    A chunk ends with its part, at each multiple of the batch size in that, and once it holds
+    `max_bytes`. The indices go on from part to part.
     """
     chunk = _Chunk(first, [])
-    held_bytes = 0
-    for count, entry in enumerate(inputs, first + 1):
-        chunk.entries.append(entry)
-        held_bytes += entry.size
-        if count % batch_size == 0 or held_bytes >= max_bytes:
+    for part in left:
+        held_bytes = 0
+        with closing(inputs_of(settings, part, first)) as inputs:
+            for count, entry in enumerate(inputs, 1):
+                chunk.entries.append(entry)
+                held_bytes += entry.size
+                if count % settings.batch_size == 0 or held_bytes >= max_bytes:
+                    yield chunk
+                    chunk = chunk.following()
+                    held_bytes = 0
+        if chunk.entries:
             yield chunk
-            chunk = _Chunk(count, [])
-            held_bytes = 0
-    if chunk.entries:
-        yield chunk
+            chunk = chunk.following()
+        first = 0
 
 
 class _Feeder(NamedTuple):

@@ -4,6 +4,7 @@ Tensors never enter Ray's tables, which would turn bf16 into pickled lists. Ray 
 that dies, and gives it its task again, without end: `fatal_inputs` sets the bound.
 """
 
+import bisect
 import itertools
 import logging
 import math
@@ -28,6 +29,8 @@ from vispipe.jobs.writer import BatchWriter
 from vispipe.pipeline import Pipeline
 from vispipe.sources import containers
 from vispipe.sources.kinds import LeftOut
+from vispipe.sources.remote import urls
+from vispipe.sources.selection import Span
 
 _CONNECT_SECONDS = 30
 _CORES_FOR_AN_ACTOR = 4
@@ -87,19 +90,21 @@ def _count(left_out: LeftOut, settings: JobSettings) -> None:
 def tasks(settings: JobSettings, parts: Sequence[Part], actors: int) -> Iterator[Part]:
     """Cut the parts into tasks of whole batches. Many containers give enough tasks as they are."""
     batch_size = settings.batch_size
-    container_count = sum(containers.is_container(part.files[0]) for part in parts)
+    container_count = sum(not part.is_loose for part in parts)
     splits_containers = container_count < 2 * actors
     file_count = sum(len(part.files) for part in parts)
     files_per_task = batch_size * _batches_per_task(math.ceil(file_count / batch_size), actors)
     for part in parts:
-        if not containers.is_container(part.files[0]):
+        if part.is_loose:
             for start in range(0, len(part.files), files_per_task):
                 done = () if start else part.done
                 yield Part(part.first + start, part.files[start : start + files_per_task], done)
-        elif splits_containers and part.sieve is iter:
-            yield from _split_container(settings, part, actors)
-        else:
+        elif not splits_containers or part.sieve is not iter or part.file_sieves:
             yield part
+        elif part.is_group:
+            yield from _split_group(settings, part, actors)
+        else:
+            yield from _split_container(settings, part, actors)
 
 
 def _batches_per_task(batches: int, actors: int) -> int:
@@ -107,7 +112,7 @@ def _batches_per_task(batches: int, actors: int) -> int:
 
 
 def _split_container(settings: JobSettings, part: Part, actors: int) -> Iterator[Part]:
-    """Cut what is left of one archive or table into tasks."""
+    """Cut what is left of one archive, table or video into tasks."""
     left_out = LeftOut()
     selection = settings.selection._replace(left_out=left_out)
     spans, group_rows = containers.split_points(part.files[0], selection, settings.batch_size)
@@ -122,6 +127,28 @@ def _split_container(settings: JobSettings, part: Part, actors: int) -> Iterator
     for span, stop in itertools.zip_longest([part.span, *later_spans], stops):
         done = part.done if span is part.span else ()
         yield Part(part.first, part.files, done, span._replace(stop=stop))
+
+
+def _split_group(settings: JobSettings, part: Part, actors: int) -> Iterator[Part]:
+    """Cut what is left of a group of documents into tasks."""
+    size = settings.batch_size
+    counts = list(part.finished)
+    for index, file in enumerate(part.files[len(counts) :], len(counts)):
+        counts.append(containers.input_count(file, settings.selection) - part.span_of(index).start)
+    edges = list(itertools.accumulate(counts, initial=0))
+    batches = math.ceil(edges[-1] / size)
+    # Each task downloads all of a remote document, so those call for few tasks.
+    is_remote = any(map(urls.is_url, filter(containers.is_document, part.files)))
+    task_batches = math.ceil(batches / actors) if is_remote else _batches_per_task(batches, actors)
+    step = size * max(task_batches, 1)
+    rest = part
+    for start in range(step, edges[-1], step):
+        index = bisect.bisect_right(edges, start) - 1
+        page = start - edges[index] + part.span_of(index).start
+        files = part.files[rest.first - part.first : index + 1 if page else index]
+        yield rest._replace(files=files, span=rest.span._replace(stop=page or None))
+        rest = Part(part.first + index, part.files[index:], span=Span(page))
+    yield rest
 
 
 def require(device: str) -> Any:
@@ -191,7 +218,8 @@ class _Actor:
         receipts = backlog.receipts
         selection = self.settings.selection
         left_out = LeftOut()
-        counting = self.settings._replace(selection=selection._replace(left_out=left_out))
+        selection = selection._replace(left_out=left_out).expecting(part.files)
+        counting = self.settings._replace(selection=selection)
 
         def name(input_index: int) -> str:  # the same at every try
             return layout.shard_name(part.first, part.span.start + input_index)

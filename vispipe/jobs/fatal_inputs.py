@@ -14,7 +14,7 @@ from typing import Any
 
 from vispipe.base.errors import DeviceError, Error, InputError, is_out_of_memory
 from vispipe.jobs.batches import inputs_of
-from vispipe.jobs.parts import JobSettings, Part
+from vispipe.jobs.parts import JobSettings, Part, Sieve
 from vispipe.pipeline import Pipeline
 from vispipe.sources.selection import Entry
 
@@ -88,9 +88,7 @@ def marked_as_failed(
     return part
 
 
-def _without(
-    fatal: set[int], sieve: Callable[[Iterator[Entry]], Iterator[Entry]], inputs: Iterator[Entry]
-) -> Iterator[Entry]:
+def _without(fatal: set[int], sieve: Sieve, inputs: Iterator[Entry]) -> Iterator[Entry]:
     failure = InputError("it killed the actor that worked on it, twice")
     for input_index, entry in enumerate(sieve(inputs)):
         yield entry.replace(content=failure) if input_index in fatal else entry

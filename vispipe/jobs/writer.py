@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _MAX_UNCOMMITTED = 64
 class BatchWriter:
     """Processes parts, and stores their batches as the job's output.
 
-    `name` gives a shard's name, from an index in its part that no other shard has.
+    `name` gives a shard's name, from an index among their inputs that no other shard has.
     """
 
     settings: JobSettings
@@ -39,17 +39,17 @@ class BatchWriter:
         self._commits: deque[Future[None]] = deque()
         self._failure: BaseException | None = None
 
-    def run(self, pipe: Pipeline, parts: Iterable[Part]) -> bool:
+    def run(self, pipe: Pipeline, parts: Sequence[Part]) -> bool:
         """Process and store the parts, and return whether it went through them all."""
         with self._committer, self._writers:  # what was made is kept, also after an interrupt
-            is_through = all(self._add_part(pipe, part) for part in parts)
+            is_through = self._add_parts(pipe, parts)
         if self._failure:
             raise self._failure
         return is_through
 
-    def _add_part(self, pipe: Pipeline, part: Part) -> bool:
+    def _add_parts(self, pipe: Pipeline, parts: Sequence[Part]) -> bool:
         begun = time.time_ns()
-        with closing(processed_batches(pipe, self.settings, part)) as batches:
+        with closing(processed_batches(pipe, self.settings, parts)) as batches:
             for processed in batches:
                 if self.settings.stop_at_error:
                     for count, outcome in enumerate(processed.inputs, 1):

@@ -45,6 +45,7 @@ class Container(NamedTuple):
     # The type that the search gives its name, if the ending cannot tell that it is a container.
     # Such a file stands among the loose ones, and has their columns.
     marker: type[str] | None = None
+    is_document: bool = False  # it often has few inputs, so a job's batches may span several
 
 
 _NO_ROWS = "the table has no rows"
@@ -86,6 +87,7 @@ CONTAINERS = (
         is_numbered=True,
         since=2,
         marker=sorting.PdfFile,
+        is_document=True,
     ),
     Container(
         "TIFF",
@@ -96,6 +98,7 @@ CONTAINERS = (
         is_numbered=True,
         since=2,
         marker=sorting.TiffFile,
+        is_document=True,
     ),
     Container(
         "video",
@@ -128,6 +131,11 @@ def container_of(file: str) -> Container | None:
 
 def is_container(file: str) -> bool:
     return container_of(file) is not None
+
+
+def is_document(file: str) -> bool:
+    marked = _BY_MARKER.get(type(file))
+    return marked is not None and marked.is_document
 
 
 def holds(container: str, source: str) -> bool:
@@ -296,3 +304,17 @@ def split_points(file: str, selection: Selection, step: int) -> tuple[list[Span]
     first, end = _bounds(index, selection.portion_of(file))
     spans = [index.span(start)._replace(start=start - first) for start in range(first, end, step)]
     return spans, index.group_rows
+
+
+def input_count(file: str, selection: Selection) -> int:
+    """Return how many entries a loose file or a document gives. A fault of the whole is one."""
+    if not is_container(file):
+        return 1
+    index = Index()
+    with suppress(ResourceError):  # its task meets the fault again
+        index = _index(file, selection)
+    portion = selection.portion_of(file)
+    if not index.inputs:
+        return int(portion is None or portion.is_dealt(0))
+    first, end = _bounds(index, portion)
+    return end - first + (index.is_cut and end == index.inputs)

@@ -146,13 +146,13 @@ class Request(NamedTuple):
         if not kinds.has_pages(kind, version):
             return found
         pdfs = [file for file in found.files if isinstance(file, PdfFile)]
-        whole = [file for file in pdfs if not found.selection.portion_of(file)]
         renderer = paging.renderer() if pdfs else None
-        if renderer is None and whole != pdfs:  # the shards must agree on its number of pages
+        # The shards must agree on the number of pages in a PDF that they share.
+        if renderer is None and any(map(found.selection.portion_of, pdfs)):
             raise ConfigError(paging.INSTALL)
-        ahead = PagesAhead(dpi, self.client, whole)
+        ahead = PagesAhead(dpi, self.client)
         settings = paging.Paging(dpi, frames, renderer, ahead, kinds.keeps_bands(kind))
-        return found._replace(selection=found.selection._replace(paging=settings))
+        return found._replace(selection=found.selection._replace(paging=settings).expecting(pdfs))
 
     def _frames(self, kind: str, version: int) -> FrameChoice | None:
         if self.step is None and self.fps is None:

@@ -12,6 +12,8 @@ import numpy as np
 from vispipe.base import tensor_files
 from vispipe.inputs.items import Item
 from vispipe.sources.documents.paging import Paging
+from vispipe.sources.documents.pdf_ahead import PagesAhead
+from vispipe.sources.documents.sorting import PdfFile
 from vispipe.sources.kinds import SEARCH_VERSION, FileKind, LeftOut
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
@@ -84,6 +86,14 @@ class Selection(NamedTuple):
     def portion_of(self, file: str) -> Portion | None:
         return next((portion for portion in self.portions if portion.file == file), None)
 
+    def expecting(self, files: Sequence[str]) -> "Selection":
+        """Return it for a reading of these files, whose PDFs are rendered before their turn."""
+        if self.paging is None:
+            return self
+        whole = [file for file in files if isinstance(file, PdfFile) and not self.portion_of(file)]
+        ahead = PagesAhead(self.paging.dpi, self.client, whole)
+        return self._replace(paging=self.paging._replace(ahead=ahead))
+
     def item(self, data: bytes, name: str) -> Any:
         """Return a file's content as a Pipeline takes it. `name` tells a tensor's format."""
         is_tensor = self.kind.suffixes == tensor_files.SUFFIXES
@@ -109,6 +119,7 @@ class Index(NamedTuple):
     offsets: Sequence[int] = ()  # each input's `Span.offset`, unless all are 0
     leads: Sequence[int] = ()
     group_rows: int = 0  # the most inputs that a reading may have to pass over
+    is_cut: bool = False  # a document's or a video's inputs are followed by a fault
 
     def span(self, start: int, stop: int | None = None) -> Span:
         if not self.offsets or not start:

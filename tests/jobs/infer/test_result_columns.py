@@ -149,7 +149,7 @@ def test_a_model_may_reuse_its_memory(cli, monkeypatch):
     kept[:] = pixels[:, 0, 0]
     return kept"""
 
-    def add_part(writer, *details, real=BatchWriter._add_part):
+    def add_part(writer, *details, real=BatchWriter._add_parts):
         with late:
             return real(writer, *details)
 
@@ -158,7 +158,7 @@ def test_a_model_may_reuse_its_memory(cli, monkeypatch):
             return real(writer, *details)
 
     late = threading.Lock()  # no batch is stored until the model has had them all
-    monkeypatch.setattr(BatchWriter, "_add_part", add_part)
+    monkeypatch.setattr(BatchWriter, "_add_parts", add_part)
     monkeypatch.setattr(BatchWriter, "_write", write)
     summary(cli, *function(monkeypatch, body), "in", "-o", "out")
     assert [row["output"] for row in rows_of("out")] == list(map(corner, GOOD.values()))

@@ -199,7 +199,7 @@ def test_shards_and_actors_cut_a_long_file(run, maker, monkeypatch):
         with monkeypatch.context() as patch:
             tasks = use_local_cluster(patch)
             assert run(*arguments, "--ray", "local", out=f"{name}-ray")[0] == code
-        assert len(tasks) == 7
+        assert len(tasks) == (8 if name == "b.tif" else 7)  # its fault begins a batch
         assert_same_results(results(f"{name}-ray"), results(name))
 
 

@@ -47,7 +47,7 @@ class ProcessedBatch(NamedTuple):
     """A batch from the Pipeline, and the outcomes of those of its inputs that are to be stored."""
 
     batch: Batch
-    first: int  # the index of the first input in its part
+    first: int  # the index of the first input, from the start of the first part
     inputs: list[Outcome]
 
     @property

@@ -32,14 +32,18 @@ _log = logging.getLogger("vispipe")
 
 @dataclass
 class RecordedBatch:
-    """The lines of a manifest that one batch gave."""
+    """The lines of a manifest that one batch gave, or a whole group of documents.
+
+    A document that is read again may have other pages, which moves the batches after it.
+    """
 
     part: Part
     start: int  # the index of its first input in the part
+    is_group: bool
     count: int = 0
     shards: set[str] = field(default_factory=set)
     is_stale: bool = False
-    is_replaced: bool = False  # its container has changed, and may hold other inputs
+    is_replaced: bool = False  # all of its part is done again, and may have other inputs
     absent: str | None = None  # a file that it read, and that is gone
 
 
@@ -75,6 +79,7 @@ def audited(settings: JobSettings, files: Sequence[str], lines: Lines) -> list[R
     if not settings.output.rewrites_shards:
         _spread(batches)
     for batch in batches:
+        batch.is_replaced |= batch.is_stale and batch.is_group
         if batch.is_stale and batch.absent:
             raise ConfigError(
                 f"cannot resume {settings.folder.name}: a changed input or a damaged shard has "
@@ -90,15 +95,16 @@ def _in_batches(
     files: Sequence[str], lines: Lines, size: int, batches: list[RecordedBatch]
 ) -> Iterator[tuple[RecordedBatch, int, Line]]:
     """Yield each line with its batch and its file's index, and append each batch to `batches`."""
-    following = parts.divide(files)
+    following = parts.divide(files, size)
     part = None
     start = 0
     for file_index, line in lines:
         while part is None or file_index >= part.first + len(part.files):
             part = next(following)
+            is_group = part.is_group
             start = 0
-        if start % size == 0:
-            batches.append(RecordedBatch(part, start))
+        if start == 0 or (start % size == 0 and not is_group):
+            batches.append(RecordedBatch(part, start, is_group))
         start += 1
         batches[-1].count += 1
         if line.shard:
@@ -112,7 +118,7 @@ class _InputCheck:
     def __init__(self, files: Sequence[str], client: Client) -> None:
         self.files = files
         self.client = client
-        self.replaced: set[int] = set()  # the file indices of the containers that have changed
+        self.replaced: set[int] = set()  # the `first` of each part in which a container changed
         self.changed: dict[str, None] = {}
         self.unknown: dict[str, None] = {}
         self._states: dict[_StampedFile, _State] = {}
@@ -128,7 +134,7 @@ class _InputCheck:
             if line.shard and line.file:
                 checks.append((batch, _StampedFile(line.file, line.file_stamp), False))
             if is_container and _is_back(file, line, self.client):
-                self.replaced.add(file_index)
+                self.replaced.add(batch.part.first)
         self._look_up({stamped for _, stamped, _ in checks})
         for batch, stamped, is_container in checks:
             state = self._states[stamped]

@@ -50,14 +50,14 @@ def _failure_of_all(
     """Go through the inputs, and store nothing. Return the first failure if none succeeds."""
     first = None
     trial = settings._replace(selection=settings.selection._replace(left_out=None))
-    for part in parts.divide(files):
-        with closing(processed_batches(pipe, trial, part)) as batches:
-            for processed in batches:
-                for outcome in processed.inputs:
-                    if isinstance(outcome.result, int):
-                        return None
-                    if first is None:
-                        first = InputError(outcome.result, outcome.name)
-                    if settings.stop_at_error:
-                        return first
+    divided = list(parts.divide(files, settings.batch_size))
+    with closing(processed_batches(pipe, trial, divided)) as batches:
+        for processed in batches:
+            for outcome in processed.inputs:
+                if isinstance(outcome.result, int):
+                    return None
+                if first is None:
+                    first = InputError(outcome.result, outcome.name)
+                if settings.stop_at_error:
+                    return first
     return first

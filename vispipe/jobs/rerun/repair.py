@@ -38,7 +38,7 @@ class Repair(Revision):
         for _, group in itertools.groupby(self._stale, attrgetter("part.first")):
             batches = list(group)
             files = batches[0].part.files
-            if not containers.is_container(files[0]):
+            if batches[0].part.is_loose:
                 chosen: list[str] = []
                 for batch in batches:
                     chosen += files[batch.start : batch.start + batch.count]
@@ -70,9 +70,8 @@ class Repair(Revision):
             if not batch.is_stale:
                 yield from (text for text, _ in recorded)
             elif batch.is_replaced:
-                container = redacted(batch.part.files[0])
-                while new and containers.holds(container, json.loads(new[0])["source"]):
-                    yield new.popleft()
+                for file in batch.part.files:
+                    yield from self._new_lines_of(file)
             else:
                 for _, line in recorded:
                     if not new or json.loads(new[0])["source"] != line.source:
@@ -81,6 +80,14 @@ class Repair(Revision):
                             "longer in its place; the output is as it was"
                         )
                     yield new.popleft()
+
+    def _new_lines_of(self, file: str) -> Iterator[bytes]:
+        new = self._new
+        if not containers.is_container(file):
+            yield new.popleft()
+            return
+        while new and containers.holds(redacted(file), json.loads(new[0])["source"]):
+            yield new.popleft()
 
 
 def _in_batches(

@@ -50,8 +50,13 @@ class Retry(Revision):
             for failures in failed
             if containers.is_container(failures.file)
         }
-        divided = parts.divide([failures.file for failures in failed], self._first_free_index())
-        return [part._replace(sieve=sieves.get(part.files[0], iter)) for part in divided]
+        failed_files = [failures.file for failures in failed]
+        return [
+            part._replace(file_sieves={file: sieves[file] for file in part.files if file in sieves})
+            for part in parts.divide(
+                failed_files, self.settings.batch_size, self._first_free_index()
+            )
+        ]
 
     def end(self, is_through: bool) -> None:
         self.is_through = True

@@ -53,7 +53,8 @@ class Reader:
                 if isinstance(opened.damage, ResourceError):
                     raise opened.damage
                 # Each task of a cluster would download all of a remote file.
-                return Index(opened.total, group_rows=opened.total if urls.is_url(file) else 0)
+                group_rows = opened.total if urls.is_url(file) else 0
+                return Index(opened.total, group_rows=group_rows, is_cut=opened.damage is not None)
         except ResourceError:
             raise
         except InputError:  # whoever reads it meets the fault, and reports it
