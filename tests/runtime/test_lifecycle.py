@@ -19,6 +19,7 @@ import vispipe
 from vispipe.backends.limits import Limits
 from vispipe.base import _native, threads
 from vispipe.decode import host
+from vispipe.inputs.items import Item
 from vispipe.runtime import prefetch
 from vispipe.runtime.serving import requests
 
@@ -85,6 +86,15 @@ def test_map_looks_ahead_within_a_bound_in_bytes(monkeypatch):
     items = iter([PNG] * 9)
     next(vispipe.Pipeline(SMALL, "cpu").map(items, 2))
     assert len(list(items)) == 7
+
+
+@pytest.mark.parametrize(("is_read", "left"), [(True, 7), (False, 3)])
+def test_the_bound_counts_a_readers_pages_and_no_bare_array(monkeypatch, is_read, left):
+    page = np.zeros((8, 8, 3), np.uint8)
+    monkeypatch.setattr(prefetch, "MAX_PREFETCHED_BYTES", 2 * page.nbytes)
+    items = iter([Item("a.pdf/0", page) if is_read else page] * 9)
+    next(vispipe.Pipeline(SMALL, "cpu").map(items, 2))
+    assert len(list(items)) == left
 
 
 @pytest.mark.parametrize("way", ["call", "map", "submit"])

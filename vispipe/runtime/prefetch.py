@@ -2,15 +2,17 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from vispipe.base.errors import Error, InputError
 from vispipe.base.threads import CancelScope, Workers
 from vispipe.inputs.columns import Column
-from vispipe.inputs.items import UnusableType, name_of
+from vispipe.inputs.items import Item, UnusableType, name_of
 from vispipe.inputs.video import FrameReference
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.clips import parts_of
@@ -30,7 +32,7 @@ class _Prefetched(NamedTuple):
 
     pending: PendingBatch
     loading: Future[None]
-    input_bytes: int  # in its files, and in its frames of videos
+    input_bytes: int  # in its files, its frames of videos, and the arrays that a reader made
 
 
 class Prefetcher:
@@ -143,8 +145,7 @@ class Prefetcher:
         elif not work.first_position and isinstance(contents[0], InputError):
             self._unusable = contents[0].named(name_of(work.items[0], 0))
         parts = parts_of(contents) if engine.plan.is_video else contents
-        input_bytes = sum([len(part) for part in parts if type(part) is bytes])
-        input_bytes += sum([x.video.clip.frame_bytes for x in parts if type(x) is FrameReference])
+        input_bytes = _held_bytes(parts, work.items)
         with engine.guard, engine.backend.active():
             pending = engine.begin(work)
             loading = self._loaders.submit(self._loading.run, self._load, pending)
@@ -153,6 +154,18 @@ class Prefetcher:
     def _load(self, pending: PendingBatch) -> None:
         with self._engine.guard, self._engine.backend.active():
             pending.advance(Phase.LOADED)
+
+
+def _held_bytes(parts: Sequence[Any], items: Sequence[Any]) -> int:
+    """Return the bytes of a batch's files, frames and pages. The caller holds its arrays anyway."""
+    types = set(map(type, parts))
+    size = sum([len(part) for part in parts if type(part) is bytes])
+    if FrameReference in types:
+        size += sum([x.video.clip.frame_bytes for x in parts if type(x) is FrameReference])
+    if np.ndarray in types and type(items) is list:  # a column would make its items again
+        read = [item.content for item in items if isinstance(item, Item)]
+        size += sum([x.nbytes for x in read if type(x) is np.ndarray])
+    return size
 
 
 def chunks_of(items: Iterable[Any], size: int) -> Iterator[Iterable[Any]]:
