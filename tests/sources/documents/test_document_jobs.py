@@ -354,7 +354,13 @@ def test_kept_samples_come_whole_from_tiffs_of_bands_and_from_npy(run):
 
 
 @pytest.mark.parametrize("setting", ['order = "bgr"', 'layout = "chw"'])
-def test_what_a_config_says_of_arrays_leaves_rendered_pages_alone(run, documents, setting):
+def test_what_a_config_says_of_arrays_leaves_rendered_pages_alone(cli, run, documents, setting):
     put(".", {"arrays.toml": f"input = {{ {setting} }}\n{PIXELS}"})
+    put(".", {"plain.toml": PIXELS})
+    plain, described = (
+        json.loads(cli("stats", config, "in/b.pdf", "--device", "cpu", "--json")[1])
+        for config in ("plain.toml", "arrays.toml")
+    )
+    assert described["mean"] == plain["mean"]
     assert run("in/b.pdf", config="arrays.toml")[0] == 0
     assert_pixels("out", rendered(FOLDER["b.pdf"]))

@@ -97,17 +97,18 @@ class PieceStream:
             on_progress(self.summary.inputs)
 
     def _items(self, entries: Iterable[Entry], names: dict[int, str]) -> Iterator[Any]:
+        is_tensor = self.place.config.input.kind == "tensor"
         position = 0
         for entry in entries:
             item = entry.content
-            if self.place.config.input.kind == "tensor" and not isinstance(item, InputError):
+            if is_tensor and not isinstance(item, InputError):
                 item = attempt(self._tensor, item)
             if isinstance(item, InputError):
                 self.summary.add_errors([InputError(item.cause, entry.name)])
             else:
                 names[position] = entry.name
                 position += 1
-                yield item
+                yield item if is_tensor else entry.for_pipeline
 
     def _tensor(self, item: Any) -> Any:
         array = host.tensor(item)
