@@ -103,6 +103,7 @@ class Prefetcher:
 
     def _abandon(self) -> None:
         self._loading.cancel()
+        self._chunks = iter(())  # a loader may yet hold this object, and a reader reads ahead
         while self._queue:
             pending, loading, _ = self._queue.popleft()
             self._engine.abandoned.append((pending, loading))
