@@ -6,7 +6,9 @@ import logging
 import math
 import os
 import shutil
+import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -171,6 +173,14 @@ def without_ipp():
     ipp.setUseIPP(False)
     yield
     ipp.setUseIPP(used)
+
+
+@pytest.fixture
+def interrupt_main():
+    """A function that presses Ctrl-C. A shell has its background jobs ignore that signal."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture

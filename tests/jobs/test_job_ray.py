@@ -50,7 +50,8 @@ def test_a_cluster_equals_one_process_whatever_kills_its_actors(
     cli, isolated, tmp_path, monkeypatch
 ):
     """Starting a cluster is slow, so `infer` and the example for Ray Data run on this one too."""
-    inference = pytest.importorskip("support.inference")
+    from support import inference
+
     model = inference.function(monkeypatch, name="on_ray")
     mixed_job(tmp_path, 41)
     arguments = data_sets(tmp_path, 130)[:-2]

@@ -112,7 +112,7 @@ def test_weights_that_would_be_random_are_refused(folder):
     refused(folder, "2 of the weights for the task 'classify'")
     vispipe.load(folder, "embed", "cpu").close()
     edit_weights(folder, without("running_var"))
-    refused(folder, "cannot embed, since .*running_var", task="embed")
+    refused(folder, "the task 'embed' are missing .*running_var", task="embed")
 
 
 def test_a_task_that_the_model_cannot_do_is_refused(tmp_path):

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import signal
 import subprocess
 import sys
 import threading
@@ -267,14 +266,6 @@ def test_times_and_numbers_of_other_types():
         for wrong in ("1", math.nan):
             with pytest.raises(vispipe.ConfigError, match="timeout"):
                 pipe.submit(PNG, timeout=wrong)
-
-
-@pytest.fixture
-def interrupt_main():
-    """A function that presses Ctrl-C. A shell has its background jobs ignore that signal."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    signal.signal(signal.SIGINT, handler)
 
 
 def test_ctrl_c_in_one_client_holds_up_no_other(interrupt_main):

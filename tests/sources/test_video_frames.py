@@ -6,7 +6,6 @@ import itertools
 import os
 import pickle
 import re
-import signal
 import sys
 import threading
 import weakref
@@ -402,7 +401,7 @@ def test_a_file_that_changes_fails_its_frames(pipe, tmp_path):
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="needs Linux")
 @pytest.mark.parametrize("ending", ["dropped", "interrupted", "paused"])
-def test_no_thread_or_file_is_left(ending, pipe, tmp_path, monkeypatch):
+def test_no_thread_or_file_is_left(ending, pipe, tmp_path, monkeypatch, interrupt_main):
     (path := tmp_path / "a.mp4").write_bytes(maker.clip(120, keyframes=999))
     packets, frames_of, resume = [], demux.frames_of, threading.Event()
 
@@ -410,7 +409,7 @@ def test_no_thread_or_file_is_left(ending, pipe, tmp_path, monkeypatch):
         packets.append(None)
         if len(packets) == (8 if ending == "interrupted" else 30) and ending != "paused":
             if ending == "interrupted":
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                interrupt_main()
             assert resume.wait(20)
         return frames_of(*arguments, **options)
 
@@ -433,14 +432,14 @@ def test_no_thread_or_file_is_left(ending, pipe, tmp_path, monkeypatch):
         assert_same_bits(values(pipe(kept)), maker.decoded(path.read_bytes())[:4])
 
 
-def test_ctrl_c_ends_the_opening():
+def test_ctrl_c_ends_the_opening(interrupt_main):
     class Interrupting(io.BytesIO):
         reads = 0
 
         def read(self, count):
             self.reads += 1
             if self.reads == 2:  # the first that FFmpeg asks for
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                interrupt_main()
             return super().read(count)
 
     threads = threading.active_count()

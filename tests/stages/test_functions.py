@@ -58,6 +58,7 @@ CASES = [
 # The other stages, by the module that holds their oracles.
 ELSEWHERE = {
     "test_turns": ["turn", "flip"],
+    "test_grayscale": ["grayscale"],
     "test_warp": ["warp"],
     "test_resize": ["resize", "center_crop"],
     "test_collation": [

@@ -31,7 +31,8 @@ def nvrtc():
 
 
 def generated_sources(presets):
-    programs = [Plan(config.load(name)).example for name in presets]
+    plans = [Plan(config.load(name)) for name in presets]
+    programs = [(plan.example, plan.example_bands if plan.keeps_samples else 3) for plan in plans]
     functions = [
         {"op": name} for name, stage in STAGES.items() if stage.kind is StageKind.POINTWISE
     ]
@@ -42,9 +43,9 @@ def generated_sources(presets):
         ([{"op": "max"}], "i64"),
     ]:
         table = {"stages": stages, "input": {"kind": "tensor", "axes": ["column"]}}
-        programs.append(Plan(config.load(table)).program(TYPES[dtype]))
-    for program in programs:
-        shape = tuple(3 if axis == "channel" else None for axis in program.source.axes)
+        programs.append((Plan(config.load(table)).program(TYPES[dtype]), None))
+    for program, bands in programs:
+        shape = tuple(bands if axis == "channel" else None for axis in program.source.axes)
         shapes = program.shapes((program.source, shape))
         yield from (kernel.source for _, kernel in execute.kernels_of(program, shapes))
 

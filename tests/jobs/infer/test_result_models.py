@@ -12,7 +12,7 @@ from support.local_cluster import use_local_cluster
 T = pytest.importorskip("transformers")
 torch = pytest.importorskip("torch")
 pa = pytest.importorskip("pyarrow")
-tiny_models = pytest.importorskip("support.tiny_models")
+from support import tiny_models  # noqa: E402
 
 NAMES = ["ant", "bee, honeybee", "cat", "dog", "eel", "fox", "gnu"]
 FILES = pictures(8, side=(20, 40))
