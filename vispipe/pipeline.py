@@ -31,13 +31,13 @@ from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch, Decoded
 from vispipe.runtime.call import mask_program
 from vispipe.runtime.engine import Engine
-from vispipe.runtime.functions import Function
 from vispipe.runtime.intake import Intake, default_rois, take_all
 from vispipe.runtime.prefetch import Prefetcher, chunks_of
 from vispipe.runtime.serving.requests import Requests
 from vispipe.runtime.shapes import shapes_of
 from vispipe.runtime.shutdown import closed
 from vispipe.runtime.snapshots import holds_its_items
+from vispipe.runtime.then.step import Function
 from vispipe.runtime.work import Work
 
 OnError = Literal["raise", "skip"]

@@ -6,7 +6,7 @@ from PIL import Image
 from support import assert_same_bits, encode, noise, pixel_config, tensor_config, values
 
 import vispipe
-from vispipe.runtime import source_maps
+from vispipe.runtime.to_source import maps as source_maps
 
 WINDOWS = {"op": "tiles", "size": [16, 12], "overlap": 0.3}
 # These only move pixels, so each source pixel that a row shows can be found again in it.

@@ -10,7 +10,7 @@ from vispipe.base.errors import Error, is_out_of_memory, out_of_memory
 from vispipe.inputs import arrays
 from vispipe.models.libraries import cause_of
 from vispipe.runtime.batch import Batch
-from vispipe.runtime.functions import Function
+from vispipe.runtime.then.step import Function
 
 
 class ModelError(Error):

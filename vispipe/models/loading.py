@@ -23,7 +23,7 @@ from vispipe.models.tasks import table
 from vispipe.models.tasks.options import Options
 from vispipe.models.tasks.table import Task
 from vispipe.pipeline import Pipeline, plan_of
-from vispipe.runtime.functions import Function
+from vispipe.runtime.then.step import Function
 
 _log = logging.getLogger("vispipe")
 _PATHS = (str, os.PathLike)

@@ -22,7 +22,7 @@ from vispipe.models.tasks.options import Options
 from vispipe.models.tasks.table import Task
 from vispipe.pipeline import Pipeline, plan_of
 from vispipe.runtime.batch import Batch
-from vispipe.runtime.functions import Function
+from vispipe.runtime.then.step import Function
 
 _log = logging.getLogger("vispipe")
 # These keys of a config.json say where and how it was saved, and not what the model computes.

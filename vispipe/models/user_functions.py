@@ -17,7 +17,7 @@ from vispipe.base.errors import ConfigError, quoted
 from vispipe.inputs import arrays
 from vispipe.models.fingerprint import Digest
 from vispipe.models.libraries import cause_of, failing_as
-from vispipe.runtime.functions import Function
+from vispipe.runtime.then.step import Function
 
 NAME = re.compile(r"[\w.]+:[\w.]+")
 

@@ -14,9 +14,9 @@ from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
 from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.inputs import arrays
-from vispipe.runtime.placement import Pictures, Placement
-from vispipe.runtime.source_boxes import boxes_to_source
-from vispipe.runtime.source_maps import maps_to_source
+from vispipe.runtime.to_source.boxes import boxes_to_source
+from vispipe.runtime.to_source.maps import maps_to_source
+from vispipe.runtime.to_source.placement import Pictures, Placement
 
 # Callers use these two freely, so `object` would make them cast.
 SourceItem: TypeAlias = Any  # an item as the caller gave it

@@ -14,8 +14,8 @@ from vispipe.inputs.items import name_of
 from vispipe.plan.masks import MASKS
 from vispipe.runtime.batch import Batch, Decoded, result_of
 from vispipe.runtime.call import Call, TensorSpec
-from vispipe.runtime.placement import Placement
 from vispipe.runtime.rows import ImageRows, Loaded
+from vispipe.runtime.to_source.placement import Placement
 from vispipe.runtime.work import Work
 
 

@@ -14,8 +14,8 @@ from vispipe.runtime import collate
 from vispipe.runtime.batch import Batch
 from vispipe.runtime.counters import Counters
 from vispipe.runtime.executor import PendingBatch, Phase, ProgramStep
-from vispipe.runtime.functions import Function, FunctionStep
 from vispipe.runtime.shutdown import ShutdownGuard
+from vispipe.runtime.then.step import Function, FunctionStep
 from vispipe.runtime.work import Work
 
 

@@ -9,7 +9,7 @@ from vispipe.config.model import Config
 from vispipe.models.network import Network
 from vispipe.models.tasks import classify, detect, embed, maps
 from vispipe.models.tasks.options import Options
-from vispipe.runtime.functions import Function
+from vispipe.runtime.then.step import Function
 
 
 def _whole(thing: Any) -> Any:

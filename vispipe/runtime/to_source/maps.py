@@ -12,8 +12,8 @@ import numpy as np
 
 from vispipe.base.dtypes import BOOL, F32, F64, I64, Array, DType
 from vispipe.base.errors import InputError, quoted, shape_text
-from vispipe.runtime.libraries import Library, library_of
-from vispipe.runtime.placement import Pictures
+from vispipe.runtime.to_source.libraries import Library, library_of
+from vispipe.runtime.to_source.placement import Pictures
 
 IGNORED_LABEL = 255
 _BAND_VALUES = 1 << 22  # a band of rows has about so many values, which bounds the temporaries

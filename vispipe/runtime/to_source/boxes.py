@@ -7,8 +7,8 @@ import numpy as np
 
 from vispipe.base.dtypes import F32, F64
 from vispipe.base.errors import InputError, shape_text
-from vispipe.runtime.libraries import Library, library_of
-from vispipe.runtime.placement import Pictures
+from vispipe.runtime.to_source.libraries import Library, library_of
+from vispipe.runtime.to_source.placement import Pictures
 
 
 def boxes_to_source(pictures: Pictures, given: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`Pipeline.then`: calls a user's function on a finished batch, and makes a batch of its result."""
+"""Calls a user's function on a finished batch, and makes a batch of its result."""
 
 import itertools
 import threading
@@ -9,7 +9,7 @@ from vispipe.backends.interface import Backend, Result
 from vispipe.base.errors import Error, is_out_of_memory, quoted
 from vispipe.inputs import arrays
 from vispipe.runtime.batch import Batch, part_of, timings_of, with_outputs
-from vispipe.runtime.function_outputs import FunctionOutput, emptied, joined
+from vispipe.runtime.then.outputs import FunctionOutput, emptied, joined
 
 Function = Callable[[Batch], Any]
 LONE_OUTPUT = "output"

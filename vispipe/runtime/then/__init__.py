@@ -1,0 +1,1 @@
+"""`Pipeline.then`: a user's function after each batch."""
