@@ -20,7 +20,7 @@ EXTENSION := vispipe/base/_native$(SUFFIX)
 # The folders themselves are listed so that removing a file counts as a change.
 NATIVE := CMakeLists.txt $(wildcard native/* native/*/* kernels/*/*.cuh)
 
-.PHONY: demo test test-vllm release-check lint in-place compiler
+.PHONY: demo test test-all test-vllm release-check lint in-place compiler
 .PRECIOUS: .venv/with-%.done
 
 demo: $(call installed,base)
@@ -29,7 +29,11 @@ demo: $(call installed,base)
 test: $(call installed,test)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-release-check: demo
+# With every library, and with the tests that are too slow for each change.
+test-all:
+	VISPIPE_ALL_TESTS=1 $(MAKE) test EXTRAS=oracles,examples,integrations,wgpu
+
+release-check: demo test-all
 	.ci/release-check
 
 # vLLM pins its own torch and transformers, and takes 9 GB, so it has an environment of its own.

@@ -21,7 +21,7 @@ from vispipe.backends.wgpu import backend as wgpu_backend
 from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
 
-pytest_plugins = ["support.passed", "support.skips"]
+pytest_plugins = ["support.passed", "support.skips", "support.slow"]
 
 
 @functools.cache

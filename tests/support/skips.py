@@ -26,6 +26,7 @@ PACKAGES = {
     "huggingface_hub": "transformers",
 }
 REMEDIES = {
+    "needs more time": "make test-all",
     "needs a GPU": "run make test on a machine with an NVIDIA GPU",
     "needs NVRTC": "make test EXTRAS=cuda12, which needs no GPU",
     "needs NVDEC": "make test EXTRAS=nvdec, where the driver has its video libraries",

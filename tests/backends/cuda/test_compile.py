@@ -54,6 +54,7 @@ def generated_sources(presets):
 def test_every_kernel_compiles(architecture):
     if architecture not in compiler.architectures():
         pytest.skip("needs NVRTC: release 12 compiles for this GPU")
+    is_thorough = architecture == 90 and os.environ.get("VISPIPE_ALL_TESTS")
     sources = {
         *(kernel.source for decoder in decoders.DECODERS.values() for kernel in decoder.kernels),
         *(kernel.source for kernel in resample.KERNELS),
@@ -66,7 +67,7 @@ def test_every_kernel_compiles(architecture):
         ),
         samples.KERNEL.source,
         # The presets differ only in their expressions, which are the same for every GPU.
-        *generated_sources(resources.presets() if architecture == 90 else ["demo", "standardize"]),
+        *generated_sources(resources.presets() if is_thorough else ["demo", "standardize"]),
     }
     for source in sources:
         assert compiler.compile_source(source, f"sm_{architecture}").startswith(b"\x7fELF")
