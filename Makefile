@@ -26,8 +26,9 @@ NATIVE := CMakeLists.txt $(wildcard native/* native/*/* kernels/*/*.cuh)
 demo: $(call installed,base)
 	$(BIN)/vispipe run demo sample_images -o out --overwrite
 
+# Each core has a worker, so torch's own threads would only spin against one another.
 test: $(call installed,test)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 # With every library, and with the tests that are too slow for each change.
 test-all:
