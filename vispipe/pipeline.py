@@ -21,7 +21,7 @@ from vispipe.decode import host
 from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs.arrays import is_array
-from vispipe.inputs.items import PATHS, Content, items_of
+from vispipe.inputs.items import PATHS, Content, holds_its_items, items_of
 from vispipe.inputs.masks import mask_of, masks_of_stream
 from vispipe.inputs.rois import RoiArgument
 from vispipe.inputs.video import VideoInput
@@ -36,7 +36,6 @@ from vispipe.runtime.prefetch import Prefetcher, chunks_of
 from vispipe.runtime.serving.requests import Requests
 from vispipe.runtime.shapes import shapes_of
 from vispipe.runtime.shutdown import closed
-from vispipe.runtime.snapshots import holds_its_items
 from vispipe.runtime.then.step import Function
 from vispipe.runtime.work import Work
 

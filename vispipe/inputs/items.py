@@ -136,6 +136,13 @@ def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
     return [content_of(item, policy) for item in taken]
 
 
+def holds_its_items(items: Any) -> bool:
+    """Return whether all the items exist side by side, so that taking one changes no other."""
+    # A subclass, such as the list that `decode` gives, counts unless it makes items of its own.
+    is_list = getattr(type(items), "__iter__", None) in (list.__iter__, tuple.__iter__)
+    return is_list or type(items) is Column or arrays.is_array(items)
+
+
 def are_files(contents: Sequence[Any]) -> bool:
     """Return whether these are all the bytes of files."""
     return type(contents) is Files or set(map(type, contents)) == {bytes}

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from vispipe.base.errors import InputError, attempt
 from vispipe.inputs import arrays
 from vispipe.inputs.columns import Column, is_column
-from vispipe.inputs.items import BUFFERS, PATHS, Content, Item, image_of
+from vispipe.inputs.items import BUFFERS, PATHS, Content, Item, holds_its_items, image_of
 from vispipe.inputs.series import Series, check_count, series_of
 
 NAME = "masks"
@@ -51,7 +50,7 @@ def masks_of_batch(given: Any, count: int) -> list[Content]:
     if _is_one(given):
         given = [given]
     entries = _entries(given)
-    masks = [mask_of(entry, not _holds_all(entries)) for entry in entries]
+    masks = [mask_of(entry, not holds_its_items(entries)) for entry in entries]
     check_count(NAME, len(masks), count)
     return masks
 
@@ -59,7 +58,7 @@ def masks_of_batch(given: Any, count: int) -> list[Content]:
 def masks_of_stream(given: Any) -> Series[Content]:
     """Return the masks of `map`'s inputs, from an iterable or from a function of each row."""
     entries = given if callable(given) else _entries([given] if _is_one(given) else given)
-    return series_of(NAME, entries, partial(mask_of, is_borrowed=not _holds_all(entries)))
+    return series_of(NAME, entries, partial(mask_of, is_borrowed=not holds_its_items(entries)))
 
 
 def _is_one(given: Any) -> bool:
@@ -76,7 +75,3 @@ def _entries(given: Any) -> Iterable[Any]:
     if not isinstance(given, Iterable):
         raise InputError(f"expected one mask for each image, not {type(given).__name__}", NAME)
     return given
-
-
-def _holds_all(entries: Any) -> bool:
-    return isinstance(entries, list | tuple | np.ndarray | Column) or arrays.is_array(entries)

@@ -7,12 +7,12 @@ from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Rois
 from vispipe.inputs import arrays
 from vispipe.inputs.columns import Column
-from vispipe.inputs.items import Content, content_of, contents_of
+from vispipe.inputs.items import Content, content_of, contents_of, holds_its_items
 from vispipe.inputs.masks import masks_of_batch
 from vispipe.inputs.rois import RoiArgument
 from vispipe.inputs.series import Series
 from vispipe.plan.plan import Plan
-from vispipe.runtime.snapshots import holds_its_items, is_part_of, snapshot
+from vispipe.runtime.snapshots import is_part_of, snapshot
 from vispipe.runtime.work import Work
 
 

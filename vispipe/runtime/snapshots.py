@@ -13,18 +13,10 @@ from vispipe.config.model import Input
 from vispipe.decode import host
 from vispipe.decode.image.pillow import pil_images
 from vispipe.inputs import arrays
-from vispipe.inputs.columns import Column
 from vispipe.inputs.items import Content
 from vispipe.inputs.video import VideoInput, frames_in
 
 _PLAIN_MODES = ("RGB", "RGBA", "L", "LA", "P")
-
-
-def holds_its_items(items: Any) -> bool:
-    """Return whether all the items exist side by side, so that taking one changes no other."""
-    # A subclass, such as the list that `decode` gives, counts unless it makes items of its own.
-    is_list = getattr(type(items), "__iter__", None) in (list.__iter__, tuple.__iter__)
-    return is_list or type(items) is Column or arrays.is_array(items)
 
 
 def is_part_of(item: Any, source: Any) -> bool:
