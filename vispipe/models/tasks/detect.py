@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,13 +52,7 @@ _FAMILIES = {
     "table-transformer": _Family(_class_of_each_query, True),
     "yolos": _Family(_class_of_each_query, False),
 }
-_SIZES = "resized_size"
-
-
-def with_sizes(config: Config) -> Config:
-    """Return a config that also gives each image's height and width without its padding."""
-    extra = config.output.extra | {_SIZES: _SIZES}
-    return replace(config, output=replace(config.output, extra=extra))
+SIZES = "resized_size"  # the extra output with each image's size without its padding
 
 
 class Detect:
@@ -81,7 +74,7 @@ class Detect:
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         with self._network.running(batch) as tensors:
-            sizes = tensors.pop(_SIZES).tolist()
+            sizes = tensors.pop(SIZES).tolist()
             if not self._family.ignores_padding:
                 tensors.pop("pixel_mask", None)
             if self._parts_sizes:

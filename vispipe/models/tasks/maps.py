@@ -1,7 +1,6 @@
 """`segment` and `depth`: a map at the size of each image, as the processors make it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from vispipe.base.errors import ConfigError, quoted
@@ -10,7 +9,7 @@ from vispipe.models.network import Network
 from vispipe.models.tasks.options import Options
 from vispipe.runtime.batch import Batch
 
-_SIZES = "original_size"
+SIZES = "original_size"  # the extra output with each upright image's height and width
 _MAX_LOGITS = 1 << 27  # that are resized at once; 150 classes of a phone's photograph take 7 GB
 # By the `model_type` of transformers. Other families undo a padding or a field of view too.
 _SEGMENTERS = (
@@ -18,12 +17,6 @@ _SEGMENTERS = (
     *("segformer", "upernet"),
 )
 _DEPTH_MODELS = ("depth_anything", "dpt", "glpn")
-
-
-def with_sizes(config: Config) -> Config:
-    """Return a config that also gives each upright image's height and width."""
-    extra = config.output.extra | {_SIZES: _SIZES}
-    return replace(config, output=replace(config.output, extra=extra))
 
 
 def _checked(network: Network, families: tuple[str, ...], task: str) -> Network:
@@ -56,7 +49,7 @@ class Segment:
     def __call__(self, batch: Batch) -> dict[str, Any]:
         with self._network.running(batch) as tensors:
             logits = _outputs(self._network, tensors).logits
-            return {"segmentation": list(map(_best_classes, logits, tensors[_SIZES].tolist()))}
+            return {"segmentation": list(map(_best_classes, logits, tensors[SIZES].tolist()))}
 
 
 def _best_classes(logits: Any, size: list[int]) -> Any:
@@ -81,5 +74,5 @@ class Depth:
     def __call__(self, batch: Batch) -> dict[str, Any]:
         with self._network.running(batch) as tensors:
             depths = _outputs(self._network, tensors).predicted_depth
-            pairs = zip(depths, tensors[_SIZES].tolist(), strict=True)
+            pairs = zip(depths, tensors[SIZES].tolist(), strict=True)
             return {"depth": [_resized(x[None], size, "bicubic")[0].float() for x, size in pairs]}

@@ -25,12 +25,17 @@ class Task(NamedTuple):
     options: tuple[str, ...] = ()  # those of `Options` that it reads
     part: Callable[[Any], Any] = _whole  # gives the part of a model that it runs
     input: Mapping[str, Any] = {}  # keys of `[input]` that replace the checkpoint's
-    amended: Callable[[Config], Config] = _whole  # adds the outputs that the function needs
+    extras: tuple[str, ...] = ()  # the kinds of extra output that the function needs
     takes_config: bool = True  # whether it can follow other geometry than the checkpoint's
     # For a model that is only a graph or a function: what makes the task's outputs from an array,
     # and the names under which that array is looked for among several.
     of_array: Callable[[Options, Any], dict[str, Any]] | None = None
     array_names: tuple[str, ...] = ()
+
+    def amended(self, config: Config) -> Config:
+        """Return a config that also gives the `extras`, each under the name of its kind."""
+        extra = config.output.extra | {kind: kind for kind in self.extras}
+        return replace(config, output=replace(config.output, extra=extra))
 
 
 _ROWS = (
@@ -56,14 +61,14 @@ _ROWS = (
         detect.Detect,
         options=("threshold", "class_numbers"),
         input={"orientation": True},
-        amended=detect.with_sizes,
+        extras=(detect.SIZES,),
     ),
     Task(
         "segment",
         "ForSemanticSegmentation",
         maps.Segment,
         input={"orientation": True},
-        amended=maps.with_sizes,
+        extras=(maps.SIZES,),
         takes_config=False,
     ),
     Task(
@@ -71,7 +76,7 @@ _ROWS = (
         "ForDepthEstimation",
         maps.Depth,
         input={"orientation": True},
-        amended=maps.with_sizes,
+        extras=(maps.SIZES,),
         takes_config=False,
     ),
 )
