@@ -20,6 +20,7 @@ from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
 from vispipe.backends.wgpu import backend as wgpu_backend
 from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
+from vispipe.decode.video import demux
 
 pytest_plugins = ["support.passed", "support.skips", "support.slow"]
 
@@ -173,6 +174,20 @@ def without_ipp():
     ipp.setUseIPP(False)
     yield
     ipp.setUseIPP(used)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The time of each packet that any decoder of video has been given."""
+    pytest.importorskip("av")
+    packets, frames_of = [], demux.frames_of
+
+    def spy(stream, packet, *rest, **options):
+        packets.extend([] if packet is None else [packet.pts])
+        return frames_of(stream, packet, *rest, **options)
+
+    monkeypatch.setattr(demux, "frames_of", spy)
+    return packets
 
 
 @pytest.fixture

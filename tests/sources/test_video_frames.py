@@ -65,19 +65,6 @@ def pipe():
         yield pipe
 
 
-@pytest.fixture
-def fed(monkeypatch):
-    """An entry for each packet that any decoder has been given."""
-    packets, frames_of = [], demux.frames_of
-
-    def spy(stream, packet, *rest, **options):
-        packets.extend([] if packet is None else [packet.pts])
-        return frames_of(stream, packet, *rest, **options)
-
-    monkeypatch.setattr(demux, "frames_of", spy)
-    return packets
-
-
 def check(pipe, frames, expected, batch_size=7):
     """Assert each frame's pixels. Return the frames that came, and the error after them."""
     came = []

@@ -68,21 +68,6 @@ def maker():
     return video_maker
 
 
-@pytest.fixture
-def fed(monkeypatch, maker):
-    """The time of each packet that any decoder has been given."""
-    from vispipe.decode.video import demux
-
-    packets, frames_of = [], demux.frames_of
-
-    def spy(stream, packet, *rest, **options):
-        packets.extend([] if packet is None else [packet.pts])
-        return frames_of(stream, packet, *rest, **options)
-
-    monkeypatch.setattr(demux, "frames_of", spy)
-    return packets
-
-
 def assert_pixels(folder, expected):
     for (_, tensors), pixels in zip(vispipe.read_output(folder), expected, strict=True):
         assert_same_bits(tensors["pixel_values"][0], pixels)
