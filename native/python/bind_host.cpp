@@ -1,7 +1,6 @@
-// The module's functions for one image on the host's threads: the codecs, and the resize in bands.
+// The module's functions for the codecs that decode one image on the host's threads.
 #include "codecs/codecs.h"
 #include "codecs/libraries.h"
-#include "cpu/bands.h"
 #include "python/bindings.h"
 
 namespace vispipe {
@@ -40,25 +39,11 @@ nb::object decode_common(nb::bytes file, i64 metadata, i64 max_pixels, i64 threa
   return nb::make_tuple(nb::ndarray<nb::numpy, u8>(data, 3, shape, owner), header->turn);
 }
 
-nb::list resample_in_bands(nb::handle pixels, i64 views, i64 count, i64 threads) {
-  const Buffer from(pixels, PyBUF_STRIDED_RO);
-  if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
-  std::vector<ResizedImage> made;
-  {
-    const WithoutGil unlocked;
-    made = resized_in_bands(from.image(), Views(views, count), threads);
-  }
-  nb::list resized;
-  for (auto& [image, memory] : made) resized.append(array_of(image, std::move(memory)));
-  return resized;
-}
-
 }  // namespace
 
 void bind_host(nb::module_& module) {
   module.def("use_codecs", use_codecs, "libwebp"_a, "libavif"_a);
   module.def("decode_common", decode_common, "file"_a, "metadata"_a, "max_pixels"_a, "threads"_a);
-  module.def("resample_in_bands", resample_in_bands, "pixels"_a, "views"_a, "count"_a, "threads"_a);
 }
 
 }  // namespace vispipe

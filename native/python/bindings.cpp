@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "core/crops.h"
+#include "cpu/bands.h"
 #include "cpu/blend.h"
 #include "cpu/interpolate.h"
 #include "cpu/look_up.h"
@@ -31,13 +32,16 @@ void look_up_arrays(nb::handle pixels, nb::handle tables, nb::handle target) {
   }
 }
 
+template <bool IN_BANDS>
 nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
   const Buffer from(pixels, PyBUF_STRIDED_RO);
   if (from.ndim != 3) throw std::invalid_argument("an image must have three axes");
   std::vector<ResizedImage> made;
   {
     const WithoutGil unlocked;
-    made = resized_images_of(from.image(), Views(views, count), threads);
+    const Views all(views, count);
+    made = IN_BANDS ? resized_in_bands(from.image(), all, threads)
+                    : resized_images_of(from.image(), all, threads);
   }
   nb::list resized;
   for (auto& [image, memory] : made) resized.append(array_of(image, std::move(memory)));
@@ -126,7 +130,9 @@ NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // a program may well exit while it holds our objects
   using namespace vispipe;
   module.def("look_up", look_up_arrays, "pixels"_a, "tables"_a, "target"_a);
-  module.def("resample", resample_arrays, "pixels"_a, "views"_a, "count"_a, "threads"_a = 1);
+  module.def("resample", resample_arrays<false>, "pixels"_a, "views"_a, "count"_a, "threads"_a = 1);
+  module.def("resample_in_bands", resample_arrays<true>, "pixels"_a, "views"_a, "count"_a,
+             "threads"_a);
   module.def("write_resized", write_resized, "pixels"_a, "views"_a, "count"_a, "threads"_a,
              "is_bgr"_a, "tables"_a, "target"_a);
   module.def("join_views", join_views, "cells"_a, "own_cells"_a, "places"_a, "counts"_a);
