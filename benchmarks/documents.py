@@ -1,5 +1,7 @@
-"""How the rendering of PDFs scales over the cores, beside a loop of pypdfium2 on one."""
+"""How the rendering of PDFs scales over the cores, beside loops of pypdfium2."""
 
+import itertools
+import multiprocessing
 import os
 import resource
 import tempfile
@@ -12,13 +14,14 @@ import numpy as np
 from PIL import Image
 
 import vispipe
-from benchmarks.measure import Row, require
+from benchmarks.measure import Row, once, require
 from vispipe.base.threads import cores
 from vispipe.sources import entries
 from vispipe.sources.documents import DPI, pdf_processes
 from vispipe.sources.reading import Request
 
-_PAGES_FOR_A_CORE = 150
+_PAGES_FOR_A_CORE = 300
+_SAMPLE = 60  # the pages that are checked, and those of a loop. All pages are alike.
 _TIFFS = 10_000
 
 
@@ -36,7 +39,7 @@ def documents(photos: Path) -> Iterator[Row]:
 
 
 def _pdf_rows(measure: str, folder: Path) -> Iterator[Row]:
-    for item, image in zip(vispipe.read(folder), _loop(folder), strict=True):
+    for image, item in zip(_loop(folder), vispipe.read(folder), strict=False):
         require(np.array_equal(item.content, image), item.name)
     pdf_processes.end_idle()  # so their start counts, and the check's time does not
     clocks = time.perf_counter, time.process_time, _workers_seconds
@@ -46,6 +49,10 @@ def _pdf_rows(measure: str, folder: Path) -> Iterator[Row]:
     yield Row(
         measure, "pages/s", 1e3 / wall, "the loop, times the cores", 1e3 / loop_wall * cores()
     )
+    # Cores that share their hardware, or the memory's bandwidth, do not scale linearly.
+    with multiprocessing.get_context("fork").Pool(cores()) as pool:
+        seconds = min(once(lambda: pool.map(_drain, [folder] * cores(), 1)) for _ in range(2))
+    yield Row(measure, "pages/s", 1e3 / wall, "a loop on each core", _SAMPLE * cores() / seconds)
     yield Row(f"{measure}: CPU time of a page", "ms", parent + workers, "the loop", loop)
     yield Row(f"{measure}: the parent's part", "ms", parent)
     # The rest is the copy of the pixels, which a thread for each worker makes without the GIL.
@@ -65,7 +72,16 @@ def _workers_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def _drain(folder: Path) -> None:
+    for _ in _loop(folder):
+        pass
+
+
 def _loop(folder: Path) -> Iterator[Image.Image]:
+    return itertools.islice(_pages(folder), _SAMPLE)
+
+
+def _pages(folder: Path) -> Iterator[Image.Image]:
     import pypdfium2
 
     for file in sorted(folder.iterdir()):
