@@ -19,11 +19,15 @@ INTRODUCTION = """\
 `from`, and [the numeric contract](architecture.md#the-numeric-contract) says how values are
 rounded. Names ignore letter case, hyphens and underscores, so ONNX's `HardSigmoid` works.
 """
+RESIZE = STAGES["resize"].function
 
 
-def _key(name: str, parameter: inspect.Parameter) -> str:
+def _key(name: str, parameter: inspect.Parameter, function: Callable[..., object]) -> str:
     default = parameter.default
     words = ", ".join(f"`{word}`" for word in choices(parameter.annotation) if word != default)
+    of_resize = parameters(RESIZE).get(name)
+    if words and function is not RESIZE and of_resize:
+        words = "any of `resize`'s" if of_resize.annotation == parameter.annotation else words
     if default is parameter.empty:
         return f"`{name}` (required: one of {words})" if words else f"`{name}` (required)"
     if default in (None, math.inf):
@@ -32,7 +36,7 @@ def _key(name: str, parameter: inspect.Parameter) -> str:
 
 
 def _keys(function: Callable[..., object]) -> str:
-    return "; ".join(_key(*item) for item in parameters(function).items())
+    return "; ".join(_key(*item, function) for item in parameters(function).items())
 
 
 def _section(stage: Stage) -> str:

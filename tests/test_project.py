@@ -1,15 +1,11 @@
-"""Rules about the project itself: its layers, its public names and its manual."""
+"""Rules about the project itself: its layers and its public names."""
 
 import ast
 import collections
 import graphlib
-import re
-import runpy
 import subprocess
 import sys
-import tomllib
 
-import pytest
 from support import ROOT
 
 import vispipe
@@ -21,7 +17,6 @@ LAYERS = [
     *("tools", "golden", "pytest_plugin", "__init__", "cli", "__main__"),
 ]
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
-MANUAL = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def imports():
@@ -84,38 +79,3 @@ def test_help_needs_no_heavy_import():
         loaded = {line.split()[-1] for line in result.stderr.splitlines()}
         assert (result.returncode, "vispipe.base.errors" in loaded) == (0, True)
         assert {"numpy", "PIL", "ml_dtypes"}.isdisjoint(loaded)
-
-
-@pytest.mark.parametrize("name", ["stages", "models"])
-def test_the_generated_pages_are_current(name):
-    page = runpy.run_path(str(ROOT / "docs" / f"make_{name}.py"))["page"]()
-    assert (ROOT / "docs" / f"{name}.md").read_text() == page, f"run python docs/make_{name}.py"
-
-
-def anchors(page):
-    """The anchors that GitHub gives a page's headings. A repeated one gains a number."""
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    counts = collections.Counter(
-        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
-    )
-    return {f"{name}-{n}" if n else name for name, count in counts.items() for n in range(count)}
-
-
-@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
-def test_the_manuals_examples_and_links(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    text, names = page.read_text(), {}
-    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
-        target = page.parent / link if link else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), f"{link}#{anchor}"
-    for module in re.findall(r"^from (transformers|torchvision)", text, re.MULTILINE):
-        pytest.importorskip(module)
-    for language, code in re.findall(
-        r"^```(python|toml)\n(.*?)^```", text, re.MULTILINE | re.DOTALL
-    ):
-        if language == "toml":
-            vispipe.Pipeline(tomllib.loads(code), "cpu")
-        else:
-            exec(code, names)

@@ -51,7 +51,7 @@ class Pipeline:
     `device` is "cpu", "cuda", "cuda:N", or "auto" for CUDA if it works and else the CPU;
     "wgpu" and "wgpu:N" are for other makes of GPU.
     `dtype` overrides the config's output type. The other arguments bound its memory, its
-    threads and the merging of submitted requests; docs/services.md explains them.
+    threads and the merging of submitted requests; docs/python.md explains them.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ NESTED = {name for name, processor in PROCESSORS.items() if processor.output.get
 NESTED |= {"GraniteDocling", "Idefics3", "SmolVLM", "UltraVBert"}
 IS_OLDER = Version(transformers.__version__) < Version("5.27")
 HAS_LANCZOS = Version(torchvision.__version__) >= Version("0.27")
-# transformers 5.17 has other results for these, as docs/models.md says.
+# transformers 5.17 has other results for these, as importers/comparison.py says.
 CHANGED = {"DeepseekVL", "DeepseekVLHybrid", "Idefics2", "Janus", "MiniCPMV4_6", "RfDetr"}
 
 

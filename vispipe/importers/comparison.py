@@ -1,6 +1,15 @@
 """Compares an imported config with the live processor that it came from, on test inputs.
 
-A class's code may differ from release to release while its settings look the same.
+A class's code may differ from release to release while its settings look the same. Test inputs
+can miss a difference, so each class was also compared on random sizes and options in 4.57.6, 5.2.0
+and 5.17.0. Beside the classes in `releases.REFUSED`, these differ and are refused:
+
+- In 4.57: DeepseekVL, DeepseekVLHybrid, Janus, Nougat's `Fast` class, and Donut's with its default
+  filter.
+- In 5.17: the first three with their default mean, Fuyu's PIL class, RfDetr, MiniCPMV4_6 with
+  `downsample_mode = "4x"`, and Gemma 4's video processors.
+- In both: the video processors of Qwen3-VL, GLM and CohereCompass, unless they sample a fixed, even
+  number of frames.
 """
 
 import copy

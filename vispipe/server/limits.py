@@ -8,7 +8,7 @@ from vispipe.base.errors import ConfigError
 
 @dataclass(kw_only=True)
 class Limits:
-    """docs/serving.md explains each."""
+    """docs/cli.md explains each."""
 
     max_body_bytes: int = 256 << 20
     max_images: int = 256

@@ -1,4 +1,8 @@
-"""`vispipe.frames`: the frames of a video, each as an input for a pipeline of images."""
+"""`vispipe.frames`: the frames of a video, each as an input for a pipeline of images.
+
+It yields references. With pixels, a list of frames would hold them all, and it would not know the
+device to decode them on.
+"""
 
 import io
 import math

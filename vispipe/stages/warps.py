@@ -28,7 +28,7 @@ def warp(
 ) -> View:
     """Make `size` through each affine or perspective matrix in the call's `transforms`.
 
-    It is the first stage. [Second stages](second-stages.md#warps) says what each `match` equals.
+    It is the first stage. [The guide](detection.md#warps) says what each `match` equals.
     Outside the image it reads `fill`, a level or a colour, or with `border = "replicate"` the
     nearest pixel.
 

@@ -1,4 +1,22 @@
-"""The Hugging Face processors that resize in floats: their stages and outputs."""
+"""The Hugging Face processors that resize in floats: their stages and outputs.
+
+They get the bits of torch with AVX-512 and two or more threads. These are the largest differences
+of `pixel_values` from torch 2.14.1's other variants, on a photograph at sizes from 97x61 to
+4000x3000 (for Owlv2 with AVX2, up to 5200x900). `ATEN_CPU_CAPABILITY=avx2` or `default`, and
+`torch.set_num_threads(1)`, choose a variant. The last three round to 8 bits on the way.
+
+                                 AVX2    One thread  No vectors
+    DINOv3ViT                    0       0           8.3e-7
+    NemotronH_Omni_Reasoning_V3  0       0           2.5e-6
+    PPOCRV5ServerDet             0       0           1.4e-6
+    DepthPro                     0       1.8e-7      2.4e-5
+    RfDetr                       0       9.5e-7      2.6e-5
+    ZoeDepth                     0       3.6e-7      2.4e-7
+    Owlv2                        3.0e-6  7.2e-7      4.3e-5
+    Phi4Multimodal               0       0           1.1e-2
+    Molmo2                       0       7.8e-3      7.8e-3
+    PPDocLayoutV4                0       0           3.9e-3
+"""
 
 from vispipe.base.errors import ConfigError
 from vispipe.importers.huggingface import families

@@ -1,4 +1,15 @@
-"""Takes a caller's PIL image, which may be loaded, only opened, edited or closed."""
+"""Takes a caller's PIL image, which may be loaded, only opened, edited or closed.
+
+A loaded image keeps what Pillow's own loading does differently from a read of its file:
+
+- A truncated JPEG with an end marker is already filled.
+- A TIFF is already upright. An uncompressed one may be scrambled, if it is in 16-bit planes or is
+  rotated and not RGB.
+- 16-bit colour has only 8 bits left. It is rounded in PPM and JPEG 2000, and in JPEG 2000 its
+  brightest samples become black.
+- The depth that a PNG states is lost, and grey in Netpbm and JPEG 2000 is stretched to 16 bits.
+- The transparent level of a 2-bit or 4-bit grey PNG is missed.
+"""
 
 from functools import partial
 from typing import Any
