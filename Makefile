@@ -20,11 +20,27 @@ EXTENSION := vispipe/base/_native$(SUFFIX)
 # The folders themselves are listed so that removing a file counts as a change.
 NATIVE := CMakeLists.txt $(wildcard native/* native/*/* kernels/*/*.cuh)
 
-.PHONY: demo test test-all test-vllm release-check lint in-place compiler
+.PHONY: demo demo-notice test test-all test-vllm release-check lint in-place compiler
 .PRECIOUS: .venv/with-%.done
 
-demo: $(call installed,base)
+# This cancels pip's --quiet, so that a newcomer sees the downloads and the build go on.
+demo: export PIP_VERBOSE := 1
+demo: demo-notice $(call installed,base)
 	$(BIN)/vispipe run demo sample_images -o out --overwrite
+	@echo
+	@echo "out/ now holds a 3x224x224 bf16 tensor for each image in sample_images/, made as"
+	@echo "configs/demo.toml says. out/manifest.jsonl lists them. To read the first:"
+	@echo
+	@echo "  source .venv/bin/activate"
+	@echo "  python"
+	@echo "  >>> import vispipe"
+	@echo "  >>> source, tensors = next(vispipe.read_output('out'))"
+	@echo "  >>> tensors['pixel_values'].shape"
+	@echo
+	@echo "docs/tutorial.md goes on from here."
+
+demo-notice:
+	@echo "Installing vispipe into .venv. The first time, compiling its C++ takes a few minutes."
 
 # Each core has a worker, so torch's own threads would only spin against one another.
 test: $(call installed,test)
