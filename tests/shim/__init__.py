@@ -153,7 +153,7 @@ class ShimDriver:
             source = ctypes.string_at(source, size)  # CUDA reads pageable memory at once
         stream.enqueue(lambda held=buffers: ctypes.memmove(target, source, size))
 
-    def new_stream(self):
+    def new_stream(self, is_urgent=False):
         with LOCK:
             self.streams.add(stream := Stream())
         return stream

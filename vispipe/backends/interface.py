@@ -25,7 +25,7 @@ Bound = Mapping[Leaf, Rows]
 
 
 class Postponed(InputError):
-    """An image was left undone, since decoding it on the CPU would hold up its batch."""
+    """An image was left undone, since decoding it would hold up its batch."""
 
 
 class Result(Protocol):
@@ -47,10 +47,10 @@ class Run(Protocol):
     def contents(self) -> Sequence[Content]:
         """The inputs, with each array on a GPU in the form that this back end reads."""
 
-    def pixels(self, table: Table, max_cpu_pixels: float) -> None:
+    def pixels(self, table: Table, max_cpu_time: float) -> None:
         """The pixels step: start to make each table row's resized images, or else fail the row.
 
-        A row is Postponed if the CPU would have to decode more than `max_cpu_pixels` pixels for it.
+        A row is Postponed if the CPU would have to work on it for over `max_cpu_time` nanoseconds.
         """
 
     def synchronize(self) -> bool:
@@ -88,12 +88,17 @@ class Backend(Protocol):
     name: str
     workers: Workers
     call_slots: AbstractContextManager[Any]  # held during a call, to bound how many work at once
-    own_stream: Any
     frame_reader: FrameReader  # decodes the inputs that are frames of videos
     merges_many: bool  # whether a batch costs much beside its inputs, so that large ones pay
 
     def active(self) -> AbstractContextManager[None]:
         """Make the device current for this thread, and turn its errors into ours."""
+
+    def new_stream(self, is_urgent: bool = False) -> Any:
+        """Return a stream for `begin`. The work of an urgent one passes that of the others."""
+
+    def joined(self, results: Sequence[Result], stream: Any) -> Result:
+        """Return a new output with the rows of several, which have one type and one shape."""
 
     def hand_over(self, array: Any) -> tuple[Any, Callable[[], None]]:
         """Return a device array for another thread, and its wait for this thread's work on it."""

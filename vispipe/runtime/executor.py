@@ -47,12 +47,12 @@ class PendingBatch:
         self.work = work
         timings = Timings()
         parts = parts_of(work.contents) if plan.is_video else work.contents
-        self._max_cpu_pixels = work.max_cpu_pixels
+        self._max_cpu_time = work.max_cpu_time
         if has_frames(parts):
             # Batches begin in order, whichever threads load them, so a video is read forwards.
             with timings.span("decode clips"):
                 parts = backend.frame_reader.decoded(parts)
-            self._max_cpu_pixels = math.inf  # nothing is gained by postponing what is decoded
+            self._max_cpu_time = math.inf  # nothing is gained by postponing what is decoded
         self._run = backend.begin(plan, parts, timings, work.stream, work.is_prefetched)
         self._phases = self._execute(plan, backend, program, timings)
 
@@ -91,7 +91,7 @@ class PendingBatch:
             # Pixels: decode and resize.
             if plan.is_video:
                 decode_clips(batch, policy, backend, timings)
-            run.pixels(images, self._max_cpu_pixels)
+            run.pixels(images, self._max_cpu_time)
             if work.masks is not None:
                 run_masks = partial(_result_of, plan.masks, backend, program)
                 self.loaded.masks = Masks(work, images, policy, backend.workers, run_masks)

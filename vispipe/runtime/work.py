@@ -32,4 +32,4 @@ class Work:
     skips_rois: bool = False  # whether a bad ROI is left out, or else fails its input
     may_split: bool = False  # whether a new shape starts another batch, or else fails its input
     is_prefetched: bool = False  # whether it is one of a series, and loads beside the caller's work
-    max_cpu_pixels: float = math.inf  # a larger image is postponed if the CPU must decode it
+    max_cpu_time: float = math.inf  # in ns; an image that would take the CPU longer is postponed

@@ -11,13 +11,12 @@ import numpy as np
 
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
-from vispipe.backends.cpu.pixels import decode, records_of, resized_images_of, unpostponed
+from vispipe.backends.cpu.pixels import cpu_times, decode, records_of, resized_images_of, unpostponed
 from vispipe.backends.cpu.resized import HostImages, Written
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
-from vispipe.base._native import Kind
-from vispipe.base.dtypes import Array
+from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers, spare_threads
@@ -33,14 +32,20 @@ from vispipe.inputs.items import Content, are_files
 from vispipe.plan.plan import Plan
 
 _LARGE_IMAGE_BYTES = 3 << 19  # from half a megapixel, threads share one resize
-# Rough nanoseconds for each pixel: of a resize, and of a decoding that the probe does not predict.
-_RESIZE_TIME, _DECODE_TIME = 1, 10
 
 
 class HostResult(NamedTuple):
     """An output in the host's memory."""
 
     array: Array
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
 
     def numpy(self) -> Array:
         return self.array
@@ -65,7 +70,6 @@ class HostBackend:
 
     name = "cpu"
     call_slots: AbstractContextManager[Any] = nullcontext()
-    own_stream = None
     merges_many = False
 
     def __init__(self, limits: Limits) -> None:
@@ -76,6 +80,12 @@ class HostBackend:
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def new_stream(self, is_urgent: bool = False) -> None:
+        """Return nothing, since there are no streams."""
+
+    def joined(self, results: Sequence[Result], stream: Any) -> Result:
+        return HostResult(np.concatenate([result.array for result in results]))
 
     def hand_over(self, array: Any) -> tuple[Any, Callable[[], None]]:
         return _on_host(array), lambda: None  # the download has waited, on this thread's stream
@@ -116,11 +126,7 @@ def _look_up(plan: Plan) -> LookUp | None:
 
 def longest_first(table: Table, rows: list[int]) -> list[int]:
     """Return table rows in the order in which to begin them, so that none holds up the rest."""
-    pixels = table.size[rows].prod(axis=1)
-    decoding = table.cpu_time[rows]
-    is_unpredicted = (decoding == 0) & (table.kind[rows] != Kind.HOST_PIXELS.value)
-    times = decoding + pixels * (_RESIZE_TIME + _DECODE_TIME * is_unpredicted)
-    return [rows[index] for index in np.argsort(-times, kind="stable").tolist()]
+    return [rows[index] for index in np.argsort(-cpu_times(table, rows), kind="stable").tolist()]
 
 
 def _resized_in_bands(table: Table, row: int, pixels: Array, threads: int) -> Sequence[Array]:
@@ -143,8 +149,8 @@ class HostRun:
         self._outputs = backend.outputs
         self._resized: dict[int, list[Array]] = {}
 
-    def pixels(self, table: Table, max_cpu_pixels: float) -> None:
-        rows = unpostponed(table, table.alive(), max_cpu_pixels)
+    def pixels(self, table: Table, max_cpu_time: float) -> None:
+        rows = unpostponed(table, table.alive(), max_cpu_time)
         self.timings.route("cpu", len(rows))
         if self._look_up:
             program = self.plan.example

@@ -20,13 +20,23 @@ from vispipe.plan.plan import Plan
 
 _VALID_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
 _IMAGES_AT_ONCE = 16  # for each thread
+# Rough nanoseconds for each pixel: of a resize, and of a decoding that the probe does not predict.
+_RESIZE_TIME, _DECODE_TIME = 1, 10
 
 
-def unpostponed(table: Table, rows: list[int], max_cpu_pixels: float) -> list[int]:
-    """Return the table rows of at most so many pixels, and postpone the others."""
-    sizes = table.size.tolist()
-    for row in rows:
-        if sizes[row][0] * sizes[row][1] > max_cpu_pixels:
+def cpu_times(table: Table, rows: list[int]) -> Array:
+    """Return the nanoseconds that one thread is expected to take for each table row [rows]."""
+    pixels = table.size[rows].prod(axis=1)
+    decoding = table.cpu_time[rows]
+    is_unpredicted = (decoding == 0) & (table.kind[rows] != Kind.HOST_PIXELS.value)
+    times: Array = decoding + pixels * (_RESIZE_TIME + _DECODE_TIME * is_unpredicted)
+    return times
+
+
+def unpostponed(table: Table, rows: list[int], max_cpu_time: float) -> list[int]:
+    """Return the table rows that take at most so many nanoseconds, and postpone the others."""
+    for row, time in zip(rows, cpu_times(table, rows).tolist(), strict=True):
+        if time > max_cpu_time:
             table.errors[row] = Postponed("it is slow to decode")
     return [row for row in rows if row not in table.errors]
 

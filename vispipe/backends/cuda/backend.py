@@ -56,10 +56,15 @@ class CudaBackend:
         self.frame_reader = FrameReader(self.workers.count, self.name, self.nvdec)
         with driver.active():
             self.outputs = Outputs(driver)
-            self.own_stream = driver.new_stream()
 
     def active(self) -> AbstractContextManager[None]:
         return self.driver.active()
+
+    def new_stream(self, is_urgent: bool = False) -> Any:
+        return self.driver.new_stream(is_urgent)
+
+    def joined(self, results: Sequence[Any], stream: Any) -> Result:
+        return self.outputs.joined(results, stream)
 
     def hand_over(self, array: Any) -> tuple[Any, Callable[[], None]]:
         written = self.driver.record(self.driver.stream_of(arrays.lead(array)))
@@ -149,12 +154,12 @@ class CudaRun:
                     space.wait_for(self.driver.record(stream))
         return described
 
-    def pixels(self, table: Table, max_cpu_pixels: float) -> None:
+    def pixels(self, table: Table, max_cpu_time: float) -> None:
         backend = self.backend
         self._step = PixelStep(
             self.plan, table, self.space, backend.scratch, backend.workers, self.timings
         )
-        self._step.start(max_cpu_pixels)
+        self._step.start(max_cpu_time)
 
     def synchronize(self) -> bool:
         return self._step is not None and self._step.synchronize()

@@ -300,8 +300,9 @@ class Driver:
         runtime = self.cuda.runtime
         runtime.memcpyAsync(target, source, size, runtime.memcpyDefault, stream.ptr)
 
-    def new_stream(self) -> Any:
-        return self._own_stream(non_blocking=True)
+    def new_stream(self, is_urgent: bool = False) -> Any:
+        # Streams of one priority may share a hardware queue, and then one holds up the other.
+        return self._own_stream(non_blocking=True, priority=-1 if is_urgent else 0)
 
     def stream(self, given: Any = None) -> Any:
         """Return CuPy's form of a stream, by default the current one. Any thread may use it."""

@@ -81,13 +81,13 @@ class PixelStep:
         self._resampler = samples if table.keeps_samples else resample
         most_resized = max(table.resized_count.tolist(), default=1)
         self.resized = np.zeros((len(table.cells), most_resized, 4), I64)
-        self._max_cpu_pixels = 0.0
+        self._max_cpu_time = 0.0
         self._unchecked: list[_Unchecked] = []
         self._decoding: dict[int, Future[Array | InputError]] = {}
 
-    def start(self, max_cpu_pixels: float) -> None:
+    def start(self, max_cpu_time: float) -> None:
         """Queue all the work, and wait for the CPU's images but not for the GPU's statuses."""
-        self._max_cpu_pixels = max_cpu_pixels
+        self._max_cpu_time = max_cpu_time
         shares = []
         kinds = self.table.alive_by_kind()
         left: dict[int, str] = {}  # the rows that are left to the CPU, each with the reason
@@ -97,9 +97,7 @@ class PixelStep:
         for kind in filter(kinds.__contains__, DECODERS):
             decoder = DECODERS[kind](self.table, self.space)
             rows = kinds[kind]
-            if decoder.is_slow:
-                rows = on_cpu.unpostponed(self.table, rows, max_cpu_pixels)
-            declined = decoder.declines(rows) if rows else None
+            declined = decoder.declines(rows)
             if declined:
                 left |= declined
                 rows = [row for row in rows if row not in declined]
@@ -182,7 +180,7 @@ class PixelStep:
     def _waves(self, left: dict[int, str]) -> list[list[int]]:
         """Return the rows that the CPU is to decode, in runs whose pixels fit in memory."""
         table = self.table
-        rows = on_cpu.unpostponed(table, sorted(left), self._max_cpu_pixels)
+        rows = on_cpu.unpostponed(table, sorted(left), self._max_cpu_time)
         for row in rows:
             self.timings.route(f"cpu: {left[row]}")
         if any(isinstance(lead(table.contents[row]), DeviceArray) for row in rows):

@@ -7,6 +7,7 @@ other. So each output notes the streams that it was handed to, and goes back onl
 import math
 import os
 import weakref
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -56,6 +57,19 @@ class Outputs:
         """Return an output in the caller's own memory."""
         lease = _Lease(self, buffer.owner, stream, is_ours=False)
         return DeviceResult(lease, buffer.address, shape, buffer.dtype)
+
+    def joined(self, parts: Sequence["DeviceResult"], stream: Any) -> "DeviceResult":
+        """Return a new output with the rows of several, which are copied on this stream."""
+        first = parts[0]
+        whole = self.new((sum(x.shape[0] for x in parts), *first.shape[1:]), first.dtype, stream)
+        target = whole.address
+        for part in parts:
+            if size := part.dtype.itemsize * math.prod(part.shape):
+                part._lease.lend(stream)
+                self.driver.copy(target, part.address, size, stream)
+                target += size
+        whole.finish(self.driver.record(stream))
+        return whole
 
     def release(self) -> None:
         if count := len(self.quarantine):

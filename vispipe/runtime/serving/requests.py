@@ -73,6 +73,8 @@ class Requests:
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
+        with engine.backend.active():
+            self._stream = engine.backend.new_stream(is_urgent=True)
         size = limits.max_batch_size or _batch_size(engine, limits)
         has_function = bool(engine.function_steps)
         self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, has_function)
@@ -103,7 +105,7 @@ class Requests:
     def _work(self, requests: list[_Request]) -> Work:
         plan = self._engine.plan
         items, contents, rois, masks, tensors, *_ = zip(*requests, strict=True)
-        work = Work(items, contents, rois, stream=self._engine.backend.own_stream)
+        work = Work(items, contents, rois, stream=self._stream)
         if set(map(type, rois)) == {NoneType}:
             work.rois = default_rois(plan, len(requests))
         # A request's result must not depend on its neighbours, as padding to theirs would.
@@ -120,7 +122,7 @@ class Requests:
         engine = self._engine
         work = self._work(requests)
         work.skips_inputs = work.may_split = True
-        work.max_cpu_pixels = _max_cpu_pixels(engine)
+        work.max_cpu_time = 10 * _max_cpu_pixels(engine)
         with engine.guard, engine.backend.active():
             for request in requests:
                 for wait in request.waits:
