@@ -105,7 +105,8 @@ def test_order_and_layout_describe_arrays_and_stacks(build):
 def test_bands_are_picked_once_where_an_input_is_decoded_early(build, monkeypatch):
     image = raster(np.random.default_rng(0), "u8", 9, 9, 4)
     pipe = build(kept(bands=[3, 0], order="bgr"))
-    monkeypatch.setattr(requests, "MAX_MERGED_CPU_PIXELS", 10)
+    monkeypatch.setattr(requests, "MAX_MERGED_TIME", 10)
+    monkeypatch.setattr(requests, "MAX_QUICK_TIME", 10)
     assert_same_values(values(pipe.submit(encode(image, "PNG")).result())[0], image[..., [3, 0]])
     inks = Image.frombytes("CMYK", (9, 9), image.tobytes())
     (batch,) = pipe.map(iter([inks]))

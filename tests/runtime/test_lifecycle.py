@@ -179,14 +179,16 @@ def test_no_future_stays_pending():
     assert [future.result(LONG).indices for future in more] == [[0]] * 9
 
 
-def test_a_fault_in_the_serving_loop_leaves_no_future_pending():
+def test_a_fault_in_the_serving_loop_leaves_no_future_pending(monkeypatch):
     pipe, gate = vispipe.Pipeline(SMALL, "cpu"), Gate()
     held = pipe.submit(gate)
     assert gate.reached.wait(LONG)
     futures = [pipe.submit(PNG) for _ in range(3)]
-    futures[1].set_running_or_notify_cancel()  # the pipeline's own call of this then raises
-    gate.open.set()
-    assert not wait([held, *futures], LONG).not_done
+    with monkeypatch.context() as patch:
+        patch.setattr(pipe._requests.batcher, "_started", lambda futures: leave())
+        gate.open.set()
+        assert not wait([held, *futures], LONG).not_done
+    assert all("SystemExit" in str(future.exception()) for future in futures)
     assert pipe.submit(PNG).result(LONG).indices == [0]
 
 
@@ -205,7 +207,8 @@ def test_when_no_thread_can_start(monkeypatch):
 
 def test_a_slow_image_holds_up_no_other_request(build, monkeypatch):
     slow, gate, pixels = encode(np.tile(PIXELS, (3, 3, 1)), "PNG"), Gate(), host.pixels
-    monkeypatch.setattr(requests, "MAX_MERGED_CPU_PIXELS", 1000)
+    monkeypatch.setattr(requests, "MAX_MERGED_TIME", 10_000)
+    monkeypatch.setattr(requests, "MAX_QUICK_TIME", 10_000)
     monkeypatch.setattr(
         host,
         "pixels",

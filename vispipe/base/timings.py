@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,15 @@ class Timings:
         # Lists, because appending to one needs no lock.
         self._spans: list[tuple[str, float | Callable[[], float]]] = []
         self._routes: list[tuple[str, int]] = []
+
+    @classmethod
+    def of_all(cls, parts: Iterable["Timings"]) -> "Timings":
+        """Return the spans and the routes of several batches. Each counts once."""
+        whole = cls()
+        for part in dict.fromkeys(parts):
+            whole._spans += part._spans
+            whole._routes += part._routes
+        return whole
 
     def add(self, phase: str, seconds: float | Callable[[], float]) -> None:
         self._spans.append((phase, seconds))

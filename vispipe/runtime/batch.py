@@ -16,7 +16,7 @@ from vispipe.geometry.batch_layout import BatchLayout, Sample
 from vispipe.inputs import arrays
 from vispipe.runtime.to_source.boxes import boxes_to_source
 from vispipe.runtime.to_source.maps import maps_to_source
-from vispipe.runtime.to_source.placement import Pictures, Placement
+from vispipe.runtime.to_source.placement import JoinedPlacement, Pictures, Placement
 
 # Callers use these two freely, so `object` would make them cast.
 SourceItem: TypeAlias = Any  # an item as the caller gave it
@@ -40,7 +40,7 @@ class Batch(Mapping[str, Any]):
         sources: Callable[[], list[SourceItem]],
         errors: dict[int, InputError],
         timings: Timings,
-        placement: Placement | None,
+        placement: Placement | JoinedPlacement | None,
         box_errors: dict[int, dict[int, InputError]],
     ) -> None:
         self._placement = placement
@@ -206,7 +206,12 @@ class Decoded(list[LibraryArray]):
 
 def layout_of(batch: Batch) -> BatchLayout | None:
     """Return where a whole batch's images lie, unless its inputs are tensors."""
-    return batch._placement.layout if batch._placement else None
+    return batch._placement.layout if isinstance(batch._placement, Placement) else None
+
+
+def placement_of(batch: Batch) -> Placement | JoinedPlacement | None:
+    """Return where a batch's inputs lie in its outputs, so that another batch can have them."""
+    return batch._placement
 
 
 def result_of(batch: Batch, name: str) -> Result:
@@ -299,7 +304,7 @@ class _Single(Batch):
     _results = cached_property(_sliced_results)
 
     @cached_property
-    def _placement(self) -> Placement | None:  # type: ignore[override]
+    def _placement(self) -> Placement | JoinedPlacement | None:  # type: ignore[override]
         placement = self._whole._placement
         return placement.part(self._number, self._number + 1) if placement else None
 

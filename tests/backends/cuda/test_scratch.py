@@ -64,14 +64,14 @@ def work(blocks, space, name, size, is_slow):
     ("is_slow", "limit", "free", "count"),
     [
         (False, 10_000, 1 << 32, 1),
-        (True, 10_000, 1 << 32, 4),
+        (True, 10_000, 1 << 32, 8),
         (True, 300, 1 << 32, 2),
         (True, 10_000, 300, 1),
     ],
 )
 def test_only_slow_work_gets_further_blocks_and_only_with_room(is_slow, limit, free, count):
     spaces, blocks = pool_on(FakeGpu(free), limit)
-    made = [work(blocks, Workspace(spaces), n, 100, is_slow) for n in range(8)]
+    made = [work(blocks, Workspace(spaces), n, 100, is_slow) for n in range(12)]
     assert len({job.address for job in made}) == count
     assert sum(not job.before for job in made) == count
 

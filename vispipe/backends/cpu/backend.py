@@ -11,7 +11,13 @@ import numpy as np
 
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
-from vispipe.backends.cpu.pixels import cpu_times, decode, records_of, resized_images_of, unpostponed
+from vispipe.backends.cpu.pixels import (
+    cpu_times,
+    decode,
+    records_of,
+    resized_images_of,
+    unpostponed,
+)
 from vispipe.backends.cpu.resized import HostImages, Written
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits

@@ -14,7 +14,7 @@ from vispipe.backends.cuda.driver import Driver, Event, Memory
 from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.cuda.workspace import Workspace
 
-_MAX_BLOCKS = 4
+_MAX_BLOCKS = 8  # enough for two slow decoders in each of three batches, and for quick work
 
 
 @dataclass(slots=True, eq=False)
@@ -89,6 +89,12 @@ class Scratch:
                 return fitting[0]
             held = []
             free_bytes = self.limit
+        # Freeing waits for the whole GPU, so only one block is replaced if that leaves enough.
+        others = sorted((x for x in self._blocks if x not in held), key=lambda x: x.memory.size)[1:]
+        other_bytes = sum(block.memory.size for block in others)
+        if size <= free_bytes - other_bytes and size <= self._driver.free_bytes() // 4:
+            held += others
+            free_bytes -= other_bytes
         self.release(keep=held)
         memory = self._budget.allocate(size, max(min(size // 4, free_bytes - size), 0))
         self._blocks.append(_Block(memory, self._driver.new_stream()))

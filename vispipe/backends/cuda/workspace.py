@@ -10,13 +10,14 @@ import numpy as np
 
 from vispipe.backends.cuda.driver import Driver, Event, Launch, Memory
 from vispipe.backends.cuda.memory import Arena, MemoryBudget
-from vispipe.backends.limits import Limits
+from vispipe.backends.limits import CONCURRENT_CALLS, Limits
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.timings import Timings
 from vispipe.inputs.arrays import DeviceArray
 
-_MAX_IDLE_WORKSPACES = 4
+# `submit` has two batches of its own beside those in the call slots. Freeing waits for the GPU.
+_MAX_IDLE_WORKSPACES = CONCURRENT_CALLS + 2
 
 
 def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:

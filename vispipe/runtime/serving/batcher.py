@@ -3,85 +3,64 @@
 It knows nothing of images. Whatever goes wrong, every request that it has taken gets an answer.
 """
 
-import itertools
-import logging
 import queue
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import Error
 from vispipe.base.threads import Workers
-from vispipe.runtime.serving.wake_chain import ChainedFuture, WakeChain
+from vispipe.runtime.serving.lanes import Lane, Moved, Queue, RequestFuture, take
+from vispipe.runtime.serving.wake_chain import WakeChain
 from vispipe.runtime.shutdown import closed
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _MAX_PENDING = 2  # while the device works on one batch, the thread starts the next
 # A lone client that waits at once does its own work, since two hand-overs would cost it half as
 # much again. While that goes on the thread is not woken, but looks at the queue this often.
-_AT_ONCE_SECONDS = 200e-6
 _POLL_SECONDS = 0.005
-_log = logging.getLogger("vispipe")
 _serving = threading.local()
 Item = TypeVar("Item")
-
-
-class Aside(NamedTuple):
-    """In place of a result: slow work that gives it, and that must not hold up other requests."""
-
-    work: Callable[[], Any]
-
-
-# Waits for a batch, and gives a result, an exception or an Aside for each of its items.
+# Waits for a batch, and gives a result, an exception or a Moved for each item that is still in it.
 Finish = Callable[[], Sequence[Any]]
 
 
-class _RequestFuture(ChainedFuture):
-    """A request's future, which leaves the queue when it is cancelled."""
+class Begun(NamedTuple):
+    """A batch that has been started. One that all its items have left need not be finished."""
 
-    def __init__(self, item: Any, batcher: "Batcher[Any]", is_lone: bool) -> None:
-        super().__init__(batcher.wake_chain)
-        self.item = item
-        self._batcher = batcher
-        # A client that starts to wait before this time may run the request on its own thread.
-        self._at_once_until = time.perf_counter() + _AT_ONCE_SECONDS if is_lone else None
-
-    def result(self, timeout: float | None = None) -> Any:
-        if timeout is None and self._at_once_until and time.perf_counter() < self._at_once_until:
-            self._batcher.serve_here(self)
-        return ChainedFuture.result(self, timeout)
-
-    def cancel(self) -> bool:
-        if is_cancelled := super().cancel():
-            self._batcher.withdraw(self)
-        return is_cancelled
+    finish: Finish
+    moved: Mapping[int, Moved] = {}  # the items that have left it at once, by their positions
 
 
 class Batcher(Generic[Item]):
     """`begin` starts a batch of up to `size` items. `on_closed` follows the last one's answer.
 
-    If batches `finish_slowly`, a second thread finishes each while the first begins the next.
+    An item may move to one of the `lanes`, and return from there. If batches `finish_slowly`, a
+    second thread finishes each while the first begins the next.
     """
 
     def __init__(
         self,
-        begin: Callable[[list[Item]], Finish],
+        begin: Callable[[list[Item]], Begun],
         on_closed: Callable[[], None],
         limits: Limits,
         size: int,
-        finish_slowly: bool = False,
+        lanes: Sequence[Lane],
+        finish_slowly: bool,
     ) -> None:
         self._begin = begin
         self._on_closed = on_closed
         self._limits = limits
         self._batch_size = size
-        self._queue: dict[_RequestFuture, None] = {}  # in order, and quick to remove from
-        self._aside_workers = Workers(limits.threads)
-        self._running_aside = 0  # the requests that run on those threads, or on their client's
+        self._lanes = lanes
+        self._queue: Queue = {}
+        self._returned: Queue = {}  # from the lanes; they are taken before the others
+        self._aside = 0  # the requests that are in a lane, or run on their client's thread
         self._finisher = Workers(1) if finish_slowly else None
         self._finishing = 0  # the batches that it has been given and has not answered
         self.wake_chain = WakeChain()
@@ -97,53 +76,71 @@ class Batcher(Generic[Item]):
 
     @property
     def depth(self) -> int:
-        return len(self._queue)
+        """The requests that wait, in any queue."""
+        return self._ready + sum(len(lane.queue) for lane in self._lanes)
+
+    @property
+    def _ready(self) -> int:
+        return len(self._queue) + len(self._returned)
 
     def submit(self, item: Item, timeout: float | None) -> Future[Any]:
-        future = _RequestFuture(item, self, is_lone=self._clients == 1)
+        future = RequestFuture(item, self, is_lone=self._clients == 1)
         with self._lock:
             # A callback cannot wait for space, since its own thread would have to make it.
             may_enter = self._has_space() or self.is_serving()
             if not may_enter and not self._not_full.wait_for(self._has_space, timeout):
-                raise queue.Full(f"{self.depth + self._running_aside} requests are waiting")
+                raise queue.Full(f"{self._ready + self._aside} requests are waiting")
             if self._is_closed:
                 raise closed()
             if self._thread is None:
-                thread = threading.Thread(target=self._serve, name="vispipe-submit")
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    raise Error(f"no thread can serve the request: {error}") from None
-                self._thread = thread
-            self._queue[future] = None
-            is_lone = self._is_polling and len(self._queue) + self._running_aside == 1
-            if len(self._queue) >= self._wake_at and not is_lone:
+                self._start_thread()
+            future.enter(self._queue)
+            ready = self._ready
+            is_lone = self._is_polling and ready + self._aside == 1
+            if ready >= self._wake_at and not is_lone:
                 self._arrival.notify()
         return future
 
-    def serve_here(self, future: _RequestFuture) -> None:
+    def serve_here(self, future: RequestFuture) -> None:
         """Run a request on this thread, if it is still waiting and no other is about."""
         with self._lock:
-            others = len(self._queue) - 1 + self._running_aside + self._finishing
-            if others > 0 or self._clients > 1 or future not in self._queue:
+            others = self._ready - 1 + self._aside + self._finishing
+            is_alone = others == 0 and self._clients == 1 and future in self._queue
+            if not (is_alone and take(self._queue, 1)):
                 return
-            del self._queue[future]
-            if not future.set_running_or_notify_cancel():
-                return
-            self._running_aside = 1
+            self._aside = 1
             self._has_lone_client = True
-        self._work_aside(future, lambda: self._result_of(future.item))
+        with self._serving():
+            try:
+                outcome = _outcome(self._result_of, future.item)
+                future.answer(outcome)
+                if isinstance(outcome, KeyboardInterrupt):
+                    raise outcome
+            finally:
+                self._end_aside(1)
 
     def _result_of(self, item: Item) -> Any:
-        (outcome,) = self._begin([item])()
-        return outcome.work() if type(outcome) is Aside else outcome
+        outcome = Moved(item)
+        while type(outcome) is Moved:
+            run = outcome.lane.run if outcome.lane else self._run_here
+            (outcome,) = run([outcome.item])
+        return outcome
 
-    def withdraw(self, future: _RequestFuture) -> None:
+    def withdraw(self, future: RequestFuture) -> bool:
+        """Take a request out of its queue. Return whether it was in one."""
         with self._lock:
-            if future in self._queue:
-                del self._queue[future]
-                future.set_running_or_notify_cancel()  # this tells those in `futures.wait`
+            waits_in = future.queue
+            if waits_in is None:
+                return False
+            del waits_in[future]
+            future.queue = None
+            if waits_in is self._queue or waits_in is self._returned:
                 self._not_full.notify()
+            else:
+                self._end_aside(1)
+        if waits_in is self._returned:
+            self._start_lanes()
+        return True
 
     def close(self) -> None:
         """Take no more requests. Those that wait are still answered."""
@@ -164,17 +161,35 @@ class Batcher(Generic[Item]):
             thread.join()
         if self._finisher:
             self._finisher.close()
-        self._aside_workers.close()
+        for lane in self._lanes:
+            lane.workers.close()
+
+    @contextmanager
+    def _serving(self) -> Iterator[None]:
+        outer_batcher = getattr(_serving, "batcher", None)
+        _serving.batcher = self
+        try:
+            yield
+        finally:
+            _serving.batcher = outer_batcher
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name="vispipe-submit")
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise Error(f"no thread can serve the request: {error}") from None
+        self._thread = thread
 
     def _has_space(self) -> bool:
-        return self._is_closed or len(self._queue) + self._running_aside < self._limits.max_queue
+        return self._is_closed or self._ready + self._aside < self._limits.max_queue
 
     def _wait_for_many(self, count: int) -> None:
         """Wait for so many requests, for `max_wait` and while clients are still being woken."""
         self._wake_at = count
         seconds = self._limits.max_wait
         # Those clients keep the interpreter busy, and a small batch would only delay them.
-        while not self._arrival.wait_for(lambda: self._is_closed or self.depth >= count, seconds):
+        while not self._arrival.wait_for(lambda: self._is_closed or self._ready >= count, seconds):
             if not (seconds and self.wake_chain.is_running):
                 return
 
@@ -186,14 +201,14 @@ class Batcher(Generic[Item]):
 
         def may_begin() -> bool:
             has_room = self._finishing < _MAX_PENDING
-            return not self._finishing or (has_room and self.depth >= count)
+            return not self._finishing or (has_room and self._ready >= count)
 
         self._wake_at = count
         self._arrival.wait_for(may_begin)
 
     def _wait_for_any(self) -> bool:
         """Wait for a request, for a while. Return whether there is one."""
-        if not self._queue:
+        if not self._ready:
             self._is_polling = self._has_lone_client
             self._has_lone_client = False
             self._wake_at = 1
@@ -201,52 +216,51 @@ class Batcher(Generic[Item]):
                 self._arrival.wait(_POLL_SECONDS)
                 self._is_polling = False
             self._arrival.wait_for(self._has_news, _IDLE_SECONDS)
-        return bool(self._queue)
+        return bool(self._ready)
 
     def _has_news(self) -> bool:
         """Return whether the idle thread has something to do, which may be to end."""
-        if self._queue or self._has_lone_client:
+        if self._ready or self._has_lone_client:
             return True
-        return self._is_closed and not self._running_aside
+        return self._is_closed and not self._aside
 
     def _serve(self) -> None:
         _serving.batcher = self
-        pending: deque[tuple[list[_RequestFuture], Finish]] = deque()
-        taken: list[_RequestFuture] = []
+        pending: deque[tuple[list[RequestFuture], Finish]] = deque()
+        taken: list[RequestFuture] = []
         try:
             while self._take(taken, len(pending)):
                 if not taken:
-                    self._finish(*pending[0])
+                    self._finish(*pending[0], self._run_here)
                     pending.popleft()
                     continue
-                self._clients = len(taken)
-                finish = self._started(taken)
-                if self._finisher:
-                    self._hand_to(self._finisher, taken, finish)
-                else:
-                    pending.append((taken, finish))
+                futures, finish = self._started(taken)
+                self._clients = len(futures) or 1
+                if futures and self._finisher:
+                    self._hand_to(self._finisher, futures, finish)
+                elif futures:
+                    pending.append((futures, finish))
                 taken = []
         except BaseException as error:  # a fault of this loop itself, such as a MemoryError
             with self._lock:
-                waiting = self._queue
-                self._queue = {}
+                for waiting in (self._queue, self._returned):
+                    taken += take(waiting, len(waiting))
                 self._thread = None
                 self._not_full.notify_all()
-            unanswered = [*taken, *waiting]
             for futures, _ in pending:
-                unanswered += futures
-            for future in unanswered:
-                _answer(future, error)
+                taken += futures
+            _fail(taken, error)
+            self._start_lanes()
         if self._is_closed:
             self._on_closed()
 
-    def _take(self, taken: list[_RequestFuture], pending: int) -> bool:
+    def _take(self, taken: list[RequestFuture], pending: int) -> bool:
         """Fill `taken` with the next batch, unless one in flight is due. False ends the thread."""
-        limits = self._limits
+        size = self._batch_size
         with self._lock:
             # The last batch's clients are likely to return. A lone client waits for nobody.
-            expected = min(self._clients, self._batch_size, limits.max_queue)
-            if pending and (pending >= _MAX_PENDING or len(self._queue) < expected):
+            expected = min(self._clients, size, self._limits.max_queue)
+            if pending and (pending >= _MAX_PENDING or self._ready < expected):
                 return True
             while not taken:
                 if self._finishing:
@@ -254,79 +268,127 @@ class Batcher(Generic[Item]):
                 if not pending and expected > 1:
                     self._wait_for_many(expected)
                 if not pending and not self._wait_for_any():
-                    if self._running_aside or (self._has_lone_client and not self._is_closed):
+                    is_expecting = self._has_lone_client and not self._is_closed
+                    if self._aside or self._finishing or is_expecting:
                         continue
                     self._thread = None
                     return False
-                for future in list(itertools.islice(self._queue, self._batch_size)):
-                    if future.done() and not future.cancelled():
-                        pass  # its owner has set a result
-                    elif future.set_running_or_notify_cancel():
-                        taken.append(future)
-                    del self._queue[future]
-                self._not_full.notify(self._batch_size)
+                returned = take(self._returned, size)
+                taken += take(self._queue, size - len(returned)) + returned
+                self._not_full.notify(size)
                 if pending:
                     break
+        if returned:
+            self._start_lanes()
         return True
 
-    def _started(self, futures: list[_RequestFuture]) -> Finish:
-        """Begin a batch. What it raises is kept for `_finish`, like a failure at its end."""
-        finish = _outcome(self._begin, [future.item for future in futures])
-        if isinstance(finish, BaseException):
-            return cast(Finish, lambda: finish)
-        return cast(Finish, finish)
+    def _started(self, futures: list[RequestFuture]) -> tuple[list[RequestFuture], Finish]:
+        """Begin a batch, and return who stays in it. What it raises is kept for `_finish`."""
+        begun = _outcome(self._begin, [future.item for future in futures])
+        if isinstance(begun, BaseException):
+            return futures, partial(_raise, begun)
+        finish, moved = begun
+        if moved:
+            self._move([(futures[position], move) for position, move in moved.items()])
+            futures = [x for position, x in enumerate(futures) if position not in moved]
+        return futures, finish
 
-    def _hand_to(self, finisher: Workers, futures: list[_RequestFuture], finish: Finish) -> None:
+    def _run_here(self, items: list[Item]) -> Sequence[Any]:
+        """Take one item through a batch of its own, and return its outcome."""
+        finish, moved = self._begin(items)
+        return [*moved.values(), *finish()]
+
+    def _hand_to(self, finisher: Workers, futures: list[RequestFuture], finish: Finish) -> None:
         with self._lock:
             self._finishing += 1
         finisher.submit(self._finish_beside, futures, finish)
 
-    def _finish_beside(self, futures: list[_RequestFuture], finish: Finish) -> None:
-        outer_batcher = getattr(_serving, "batcher", None)
-        _serving.batcher = self
+    def _finish_beside(self, futures: list[RequestFuture], finish: Finish) -> None:
         try:
-            self._finish(futures, finish)
+            with self._serving():
+                self._finish(futures, finish, self._run_here)
         except BaseException as error:  # a fault of this class itself, as in `_serve`
-            for future in futures:
-                if not future.done():
-                    _answer(future, error)
+            _fail(futures, error)
         finally:
-            _serving.batcher = outer_batcher
             with self._lock:
                 self._finishing -= 1
                 self._arrival.notify()
 
-    def _finish(self, futures: list[_RequestFuture], finish: Finish) -> None:
+    def _finish(
+        self, futures: list[RequestFuture], finish: Finish, run: Callable[[list[Any]], Any]
+    ) -> None:
+        """Answer or move each request of a batch. If it fails as a whole, `run` tries each."""
         outcomes = _outcome(finish)
         if isinstance(outcomes, BaseException):
             if len(futures) > 1:  # whose fault it is shows when each runs alone
                 for future in futures:
-                    self._finish([future], self._started([future]))
+                    self._finish([future], partial(run, [future.item]), run)
                 return
             outcomes = [outcomes]
+        moves = []
         for future, outcome in zip(futures, outcomes, strict=True):
-            if type(outcome) is Aside:
-                with self._lock:
-                    self._running_aside += 1
-                self._aside_workers.submit(self._work_aside, future, outcome.work)
+            if type(outcome) is Moved:
+                moves.append((future, outcome))
             else:
-                _answer(future, outcome)
+                future.answer(outcome)
+        if moves:
+            self._move(moves)
 
-    def _work_aside(self, future: _RequestFuture, work: Callable[[], Any]) -> None:
-        outer_batcher = getattr(_serving, "batcher", None)
-        _serving.batcher = self
-        try:
-            outcome = _outcome(work)
-            _answer(future, outcome)
-            if isinstance(outcome, KeyboardInterrupt):
-                raise outcome
-        finally:
-            _serving.batcher = outer_batcher
-            with self._lock:
-                self._running_aside -= 1
-                self._not_full.notify()
-                if self._is_closed:
-                    self._arrival.notify()
+    def _move(self, moves: list[tuple[RequestFuture, Moved]]) -> None:
+        with self._lock:
+            if self._thread is None:  # it has ended with a fault
+                self._start_thread()
+            for future, (item, lane) in moves:
+                future.item = item
+                future.enter(lane.queue if lane else self._returned)
+                self._aside += bool(lane)
+            if self._returned and self._ready >= self._wake_at:
+                self._arrival.notify()
+        self._start_lanes()
+
+    def _may_take(self, lane: Lane) -> bool:
+        """What has returned holds its outputs, so the lanes pause once that fills a batch."""
+        return bool(lane.queue) and len(self._returned) < self._batch_size
+
+    def _start_lanes(self) -> None:
+        for lane in self._lanes:
+            while lane.queue:
+                with self._lock:
+                    if not (lane.idle_threads and self._may_take(lane)):
+                        break
+                    lane.idle_threads -= 1
+                    futures = self._take_aside(lane)
+                lane.workers.submit(self._work_aside, lane, futures)
+
+    def _take_aside(self, lane: Lane) -> list[RequestFuture]:
+        count = len(lane.queue)
+        futures = take(lane.queue, lane.size)
+        self._end_aside(count - len(lane.queue) - len(futures))
+        return futures
+
+    def _work_aside(self, lane: Lane, futures: list[RequestFuture]) -> None:
+        """Run a batch of a lane, and then others for as long as any wait."""
+        with self._serving():
+            while True:
+                try:
+                    if futures:
+                        items = [future.item for future in futures]
+                        self._finish(futures, partial(lane.run, items), lane.run)
+                except BaseException as error:  # a fault of this class itself, as in `_serve`
+                    _fail(futures, error)
+                with self._lock:
+                    self._end_aside(len(futures))
+                    if not self._may_take(lane):
+                        lane.idle_threads += 1
+                        return
+                    futures = self._take_aside(lane)
+
+    def _end_aside(self, count: int) -> None:
+        with self._lock:
+            self._aside -= count
+            self._not_full.notify(count)
+            if self._is_closed:
+                self._arrival.notify()
 
 
 def _outcome(function: Callable[..., Any], *args: Any) -> Any:
@@ -337,15 +399,12 @@ def _outcome(function: Callable[..., Any], *args: Any) -> Any:
         return error
 
 
-def _answer(future: _RequestFuture, outcome: Any) -> None:
-    """Complete a future with a result or an exception. This never raises."""
-    future.item = None  # or a result that is kept would keep its input
-    try:
-        if not isinstance(outcome, BaseException):
-            future.set_result(outcome)
-        elif isinstance(outcome, Exception):
-            future.set_exception(outcome)
-        else:  # such as SystemExit, which would end the thread that reads the result
-            future.set_exception(Error(f"the request was interrupted by {outcome!r}"))
-    except BaseException:  # its owner has answered it, or a callback tried to end this thread
-        _log.exception("a request's future could not be completed as usual")
+def _raise(error: BaseException) -> Sequence[Any]:
+    raise error
+
+
+def _fail(futures: list[RequestFuture], error: BaseException) -> None:
+    """Answer those requests with an error that would otherwise have no answer."""
+    for future in futures:
+        if future.running():
+            future.answer(error)

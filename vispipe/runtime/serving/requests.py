@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from vispipe.backends.cpu.pixels import cpu_times, unpostponed
 from vispipe.backends.interface import Postponed
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import attempt
@@ -22,17 +24,21 @@ from vispipe.runtime.batch import Batch, single_inputs
 from vispipe.runtime.engine import Engine
 from vispipe.runtime.executor import PendingBatch, Phase
 from vispipe.runtime.intake import default_rois
-from vispipe.runtime.serving.batcher import Aside, Batcher, Finish
+from vispipe.runtime.rows import ImageRows
+from vispipe.runtime.serving.batcher import Batcher, Begun
+from vispipe.runtime.serving.lanes import Lane, Moved
+from vispipe.runtime.then import joining
 from vispipe.runtime.work import Tensors, Work
 
-# An image with more pixels that the CPU must decode gets a thread and a batch of its own.
-MAX_MERGED_CPU_PIXELS = 1 << 20
-# On the CPU, a model takes longer than decoding any but the largest image.
-_MAX_MERGED_BEFORE_CPU_MODEL = 1 << 24
+# These three are predicted nanoseconds of one image.
+MAX_QUICK_TIME = 500_000  # on a GPU, a whole batch of small JPEGs takes about as long
+MAX_MERGED_TIME = 10_000_000  # if the CPU needs longer, it gets a thread and a batch of its own
+_MAX_TIME_BEFORE_CPU_MODEL = 160_000_000  # a model on the CPU takes longer than any but the largest
+_SLOW_THREADS = 2
 # Where the output's size is fixed, a batch takes requests up to both of these limits.
 _MAX_MERGED_REQUESTS = 256
 _MAX_MERGED_PIXELS = 1 << 24
-_Outcome = Batch | BaseException | Aside | None
+_Outcome = Batch | BaseException | Moved | None
 
 
 class _Request(NamedTuple):
@@ -45,6 +51,7 @@ class _Request(NamedTuple):
     tensors: Tensors
     waits: list[Callable[[], None]]  # each returns once an array on a GPU has been written
     start: float
+    loaded: Batch | None = None  # its outputs from a lane, which the functions have yet to see
 
 
 def _batch_size(engine: Engine, limits: Limits) -> int:
@@ -59,25 +66,34 @@ def _batch_size(engine: Engine, limits: Limits) -> int:
     return max(fitting, policy.batch_size)
 
 
-def _max_cpu_pixels(engine: Engine) -> float:
-    """Return the pixels of the largest image that the CPU may decode for a merged batch."""
+def _max_quick_time(engine: Engine) -> float:
+    """Return the most that an image may take if it is to stay in the main queue's batch."""
     if engine.plan.is_video:  # all the requests for clips are slow
         return math.inf
-    if engine.function_steps and not engine.backend.merges_many:
-        return _MAX_MERGED_BEFORE_CPU_MODEL
-    return MAX_MERGED_CPU_PIXELS
+    if engine.backend.merges_many:
+        return MAX_QUICK_TIME
+    return _MAX_TIME_BEFORE_CPU_MODEL if engine.function_steps else MAX_MERGED_TIME
 
 
 class Requests:
-    """The submitted requests of one engine."""
+    """The submitted requests of one engine.
+
+    A slow file leaves its batch for a lane of files like it. If there are functions, it returns
+    with its outputs, and joins their next call.
+    """
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
         with engine.backend.active():
             self._stream = engine.backend.new_stream(is_urgent=True)
+        self._idle_streams: list[Any] = []  # of the lanes
         size = limits.max_batch_size or _batch_size(engine, limits)
+        self._slow = Lane(self._merged, _SLOW_THREADS, size)
+        self._slowest = Lane(self._merged, 1, size)
+        self._apart = Lane(self._alone, engine.backend.workers.count, 1)
+        lanes = self._slow, self._slowest, self._apart
         has_function = bool(engine.function_steps)
-        self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, has_function)
+        self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, lanes, has_function)
 
     def submit(
         self, item: Any, timeout: float | None, rois: Rois, mask: Content | None, tensors: Tensors
@@ -102,62 +118,105 @@ class Requests:
         waits.append(wait)
         return content
 
-    def _work(self, requests: list[_Request]) -> Work:
+    def _are_apart(self, masks: Sequence[Content | None], tensors: Sequence[Tensors]) -> bool:
+        """A request's result must not depend on its neighbours, as padding to theirs would."""
         plan = self._engine.plan
-        items, contents, rois, masks, tensors, *_ = zip(*requests, strict=True)
-        work = Work(items, contents, rois, stream=self._stream)
-        if set(map(type, rois)) == {NoneType}:
-            work.rois = default_rois(plan, len(requests))
-        # A request's result must not depend on its neighbours, as padding to theirs would.
-        are_apart = plan.collation.depends_on_batch or any(tensors)
+        if plan.collation.depends_on_batch or any(tensors):
+            return True
         kinds_of_masks = set(map(type, masks))
-        if kinds_of_masks != {NoneType}:
+        if kinds_of_masks == {NoneType}:
+            return False
+        return NoneType in kinds_of_masks or plan.masks.collation.depends_on_batch
+
+    def _work(self, requests: list[_Request], stream: Any, max_cpu_time: float) -> Work:
+        items, contents, rois, masks, tensors, *_ = zip(*requests, strict=True)
+        work = Work(items, contents, rois, stream=stream, max_cpu_time=max_cpu_time)
+        work.skips_inputs = work.may_split = True
+        if set(map(type, rois)) == {NoneType}:
+            work.rois = default_rois(self._engine.plan, len(requests))
+        if set(map(type, masks)) != {NoneType}:
             work.masks = masks
-            are_apart |= NoneType in kinds_of_masks or plan.masks.collation.depends_on_batch
-        if are_apart:
+        if self._are_apart(masks, tensors):
             work.tensors_by_input = tensors
         return work
 
-    def _begin(self, requests: list[_Request]) -> Finish:
+    def _begin(self, requests: list[_Request]) -> Begun:
+        """Start a batch of the main queue, in which any requests that have returned come last."""
         engine = self._engine
-        work = self._work(requests)
-        work.skips_inputs = work.may_split = True
-        work.max_cpu_time = 10 * _max_cpu_pixels(engine)
-        with engine.guard, engine.backend.active():
-            for request in requests:
+        fresh = [x for x in requests if x.loaded is None] if engine.function_steps else requests
+        if not fresh:
+            return Begun(partial(self._finish, None, requests, {}))
+        max_time = _max_quick_time(engine)
+        with self._counting_failure(requests), engine.guard, engine.backend.active():
+            for request in fresh:
                 for wait in request.waits:
                     wait()
-            pending = engine.begin(work)
+            pending = engine.begin(self._work(fresh, self._stream, max_time))
             try:
-                pending.advance(Phase.ENQUEUED)
-            except BaseException as error:
+                lanes = self._load_quick(pending, len(fresh), max_time)
+                moved = {index: Moved(fresh[index], lane) for index, lane in lanes.items()}
+                if len(moved) < len(fresh):
+                    pending.advance(Phase.ENQUEUED)
+                    return Begun(partial(self._finish, pending, requests, moved), moved)
+            except BaseException:
                 engine.end(pending)
-                self._count_failure(requests, error)
                 raise
-        return partial(self._finish, pending, requests)
+            engine.end(pending)
+        return Begun(partial(self._finish, None, requests, moved), moved)
 
-    def _finish(self, pending: PendingBatch, requests: list[_Request]) -> list[_Outcome]:
-        outcomes: list[_Outcome] = [None] * len(requests)
-        try:
-            for batch in map(self._engine.apply_functions, self._batches_of(pending)):
-                are_awaited = 2 * self.batcher.wake_chain.sleepers > len(requests)
-                singles = single_inputs(batch, are_awaited)
-                for index, single in zip(batch.indices, singles, strict=True):
-                    outcomes[index] = single
-                for index, error in batch.errors.items():
-                    outcomes[index] = error.named(name_of(requests[index].item, 0))
-        except BaseException as error:
-            self._count_failure(requests, error)
-            raise
-        answered = []
-        for index, request in enumerate(requests):
-            if isinstance(outcomes[index], Postponed):
-                outcomes[index] = Aside(partial(self._alone, request))
+    def _load_quick(self, pending: PendingBatch, count: int, max_time: float) -> dict[int, Lane]:
+        """Start on the pixels of a batch's quick images, and return the lane of each other one."""
+        if not self._engine.plan.is_image or self._engine.plan.is_video:
+            return {}
+        pending.advance(Phase.PLANNED)
+        table = cast(ImageRows, pending.loaded).batch.images
+        has_gpu = self._engine.backend.merges_many
+        on_gpu = table.gpu_time.tolist()
+        if has_gpu and max(on_gpu) > max_time:
+            unpostponed(table, [row for row in table.alive() if on_gpu[row] > max_time], max_time)
+        if len(table.errors) < count:
+            pending.advance(Phase.LOADED)
+        rows = [row for row, error in table.errors.items() if isinstance(error, Postponed)]
+        if not (rows and has_gpu):
+            return dict.fromkeys(sorted(rows), self._apart)
+        lanes = {}
+        for row, on_cpu in sorted(zip(rows, cpu_times(table, rows).tolist(), strict=True)):
+            time_on_gpu = on_gpu[row] or math.inf
+            if min(time_on_gpu, on_cpu) <= MAX_MERGED_TIME:
+                lanes[row] = self._slow
             else:
-                answered.append((request, outcomes[index]))
-        if answered:
-            self._count(answered)
+                lanes[row] = self._slowest if time_on_gpu < on_cpu else self._apart
+        return lanes
+
+    def _finish(
+        self, pending: PendingBatch | None, requests: list[_Request], moved: Container[int]
+    ) -> list[_Outcome]:
+        """Return the outcomes of a batch of the main queue, but for those that have `moved`."""
+        engine = self._engine
+        outcomes: list[_Outcome] = [None] * len(requests)
+        with self._counting_failure(requests, moved):
+            batches = self._batches_of(pending) if pending else []
+            self._note_errors(batches, requests, outcomes)
+            if engine.function_steps:
+                batches = list(map(engine.apply_functions, self._joined(batches, requests)))
+            self._note_results(batches, outcomes)
+        if moved:
+            requests = [x for index, x in enumerate(requests) if index not in moved]
+            outcomes = [x for index, x in enumerate(outcomes) if index not in moved]
+        self._count(requests, outcomes)
         return outcomes
+
+    def _joined(self, batches: list[Batch], requests: list[_Request]) -> list[Batch]:
+        """Return the batches for the functions: these, and the requests that have returned."""
+        parts = [(x.loaded, [index]) for index, x in enumerate(requests) if x.loaded is not None]
+        if not parts:
+            return batches
+        parts = [(batch, batch.indices) for batch in batches if batch.indices] + parts
+        are_apart = self._are_apart([x.mask for x in requests], [x.tensors for x in requests])
+        groups = [[part] for part in parts] if are_apart else joining.alike(parts)
+        engine = self._engine
+        with engine.guard, engine.backend.active():
+            return [joining.joined(group, engine.backend, self._stream) for group in groups]
 
     def _batches_of(self, pending: PendingBatch) -> list[Batch]:
         """Take a pending batch to its end, and return its results."""
@@ -169,32 +228,83 @@ class Requests:
             finally:
                 engine.end(pending)
 
-    def _alone(self, request: _Request) -> Batch | Exception:
-        """Run a postponed request as a batch of its own."""
+    def _merged(self, requests: list[_Request]) -> list[_Outcome]:
+        """Run slow requests as one batch. What would keep the CPU long is postponed again."""
+        return self._run_aside(requests, requests, MAX_MERGED_TIME)
+
+    def _alone(self, requests: list[_Request]) -> list[_Outcome]:
+        """Run a request that keeps the CPU long as a batch of its own."""
+        (request,) = requests
+        # Decoding comes first, so that it holds none of the device's call slots. But a mask
+        # needs the orientation that only the file has.
+        if request.mask is None:
+            with self._counting_failure(requests):
+                content = attempt(host.pixels, request.content, self._engine.plan.config.input)
+            if isinstance(content, np.ndarray):
+                content = host.as_input(content)
+            request = request._replace(content=content)
+        return self._run_aside(requests, [request], math.inf)
+
+    def _run_aside(
+        self, requests: list[_Request], to_load: list[_Request], max_cpu_time: float
+    ) -> list[_Outcome]:
+        """Take a lane's batch through all its phases, on a stream that no other one uses."""
         engine = self._engine
-        outcome: Batch | Exception
+        backend = engine.backend
+        outcomes: list[_Outcome] = [None] * len(requests)
+        with self._counting_failure(requests), backend.call_slots:
+            with engine.guard, backend.active():
+                try:
+                    stream = self._idle_streams.pop()
+                except IndexError:
+                    stream = backend.new_stream()
+                pending = engine.begin(self._work(to_load, stream, max_cpu_time))
+            try:
+                batches = self._batches_of(pending)
+                self._note_errors(batches, requests, outcomes)
+                self._note_results(batches, outcomes)
+            finally:
+                self._idle_streams.append(stream)
+        if engine.function_steps:
+            outcomes = [
+                Moved(request._replace(loaded=outcome)) if isinstance(outcome, Batch) else outcome
+                for request, outcome in zip(requests, outcomes, strict=True)
+            ]
+        self._count(requests, outcomes)
+        return outcomes
+
+    def _note_errors(
+        self, batches: list[Batch], requests: list[_Request], outcomes: list[_Outcome]
+    ) -> None:
+        for batch in batches:
+            for index, error in batch.errors.items():
+                if isinstance(error, Postponed):
+                    outcomes[index] = Moved(requests[index], self._apart)
+                else:
+                    outcomes[index] = error.named(name_of(requests[index].item, 0))
+
+    def _note_results(self, batches: list[Batch], outcomes: list[_Outcome]) -> None:
+        are_awaited = 2 * self.batcher.wake_chain.sleepers > len(outcomes)
+        for batch in batches:
+            for index, single in zip(batch.indices, single_inputs(batch, are_awaited), strict=True):
+                outcomes[index] = single
+
+    @contextmanager
+    def _counting_failure(
+        self, requests: list[_Request], moved: Container[int] = ()
+    ) -> Iterator[None]:
+        """Count a batch that fails as a whole. Of several requests, each is tried again alone."""
         try:
-            # Decoding comes first, so that it holds none of the device's call slots. But a mask
-            # needs the orientation that only the file has.
-            content = request.content
-            if request.mask is None:
-                content = attempt(host.pixels, content, engine.plan.config.input)
-                if isinstance(content, np.ndarray):
-                    content = host.as_input(content)
-            batch = engine.run(self._work([request._replace(content=content)]))
-            (outcome,) = single_inputs(engine.apply_functions(batch))
-        except Exception as error:
-            outcome = error
-        self._count([(request, outcome)])
-        return outcome
+            yield
+        except BaseException as error:
+            failed = [x for index, x in enumerate(requests) if index not in moved]
+            if len(failed) == 1:
+                self._count(failed, [error])
+            raise
 
-    def _count_failure(self, requests: list[_Request], error: BaseException) -> None:
-        """Count a batch that failed as a whole. Of several requests, each is tried again alone."""
-        if len(requests) == 1:
-            self._count([(requests[0], error)])
-
-    def _count(self, answered: list[tuple[_Request, _Outcome]]) -> None:
-        errors = [outcome for _, outcome in answered if isinstance(outcome, BaseException)]
+    def _count(self, requests: list[_Request], outcomes: list[_Outcome]) -> None:
         now = time.perf_counter()
-        latencies = [now - request.start for request, _ in answered]
-        self._engine.counters.count(len(answered) - len(errors), errors, latencies)
+        pairs = zip(requests, outcomes, strict=True)
+        if latencies := [now - x.start for x, outcome in pairs if type(outcome) is not Moved]:
+            errors = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+            self._engine.counters.count(len(latencies) - len(errors), errors, latencies)

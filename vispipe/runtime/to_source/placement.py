@@ -165,6 +165,45 @@ class Placement(NamedTuple):
         return _Tiles(filled, np.pad(tiles.spans, missing), np.pad(extents, missing[:2]))
 
 
+class JoinedPlacement(NamedTuple):
+    """The placement of several batches in a row. Each comes with its number of inputs."""
+
+    parts: list[tuple["Placement | JoinedPlacement", int]]
+
+    def part(self, start: int, stop: int) -> "JoinedPlacement":
+        """Return the placement of some consecutive inputs."""
+        parts = []
+        for placement, count in self.parts:
+            if kept := range(count)[max(start, 0) : max(stop, 0)]:
+                parts.append((placement.part(kept.start, kept.stop), len(kept)))
+            start -= count
+            stop -= count
+        return JoinedPlacement(parts)
+
+    def samples(self) -> list[Sample]:
+        return [sample for placement, _ in self.parts for sample in placement.samples()]
+
+    def roi_numbers(self) -> list[list[int]]:
+        """Beside inputs that have ROIs, one without any counts as its only region."""
+        by_part = [(placement.roi_numbers(), count) for placement, count in self.parts]
+        if not any(numbers for numbers, _ in by_part):
+            return []
+        return [x for numbers, count in by_part for x in numbers or [[0] for _ in range(count)]]
+
+    def region_matrices(self) -> Array:
+        return np.concatenate([placement.region_matrices() for placement, _ in self.parts])
+
+    def pictures(self) -> Pictures:
+        parts = []
+        image_count = 0
+        for placement, _ in self.parts:
+            pictures = placement.pictures()
+            images = np.where(pictures.images < 0, -1, pictures.images + image_count)
+            parts.append(pictures._replace(images=images))
+            image_count += len(pictures.image_sizes)
+        return Pictures(*map(np.concatenate, zip(*parts, strict=True)))
+
+
 class _Tiles(NamedTuple):
     """Three of the fields of `Pictures`, for one crop and from its own corner."""
 
