@@ -26,6 +26,7 @@ from vispipe.server.model import Model
 _log = logging.getLogger("vispipe")
 # The model gives all that a request may ask for, and each reply is cut from that.
 _WIDEST = {"top_k": 100, "threshold": 0}
+_OPTIONS = _WIDEST | {"cuda_graphs": True}
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
 _GRACE_SECONDS = 5  # beyond the deadline, for clients to read their replies
 _INTERRUPTED = 130
@@ -59,7 +60,7 @@ def listener_on(family: socket.AddressFamily, address: Any) -> socket.socket:
 
 def opened(spec: ModelSpec, device: str, pipeline_limits: Mapping[str, Any]) -> Model:
     """Open a model and warm it up."""
-    widest = replace(spec, overrides=_WIDEST)
+    widest = replace(spec, overrides=_OPTIONS)
     model = open_model(widest, device, **pipeline_limits)
     task = TASKS.get(model.task or "")
     with model.pipeline as pipeline:

@@ -10,6 +10,7 @@ from vispipe.base.errors import ConfigError, shape_text
 from vispipe.config.model import Config
 from vispipe.inputs import arrays
 from vispipe.models.classes import Classes
+from vispipe.models.cuda_graphs import Forward, Replayed
 from vispipe.models.network import Network, is_of_timm
 from vispipe.models.tasks.options import Options
 from vispipe.runtime.batch import Batch
@@ -21,18 +22,21 @@ class Classify:
     def __init__(self, network: Network, config: Config, options: Options) -> None:
         self._network = network
         self._options = options
+        self._forward: Forward = Replayed(self._logits) if options.cuda_graphs else self._logits
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         with self._network.running(batch) as tensors:
-            model = self._network.module
-            if is_of_timm(model):
-                pixels, *_ = tensors.values()
-                logits = model(pixels)
-                problem = None
-            else:
-                logits = model(**tensors, return_dict=True).logits
-                problem = model.config.problem_type
+            logits = self._forward(tensors)
+        model = self._network.module
+        problem = None if is_of_timm(model) else model.config.problem_type
         return _best(logits, problem, self._network.classes, self._options)
+
+    def _logits(self, tensors: dict[str, Any]) -> Any:
+        model = self._network.module
+        if is_of_timm(model):
+            pixels, *_ = tensors.values()
+            return model(pixels)
+        return model(**tensors, return_dict=True).logits
 
 
 def of_logits(options: Options, logits: Any) -> dict[str, Any]:

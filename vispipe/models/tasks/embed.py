@@ -6,6 +6,7 @@ from vispipe.base.dtypes import F32
 from vispipe.base.errors import ConfigError
 from vispipe.config.model import Config
 from vispipe.inputs import arrays
+from vispipe.models.cuda_graphs import Forward, Replayed
 from vispipe.models.network import Network, is_of_timm, takes_images
 from vispipe.models.tasks.options import Options
 from vispipe.runtime.batch import Batch
@@ -28,14 +29,18 @@ class Embed:
 
     def __init__(self, network: Network, config: Config, options: Options) -> None:
         self._network = network
+        self._forward: Forward = Replayed(self._vectors) if options.cuda_graphs else self._vectors
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
+        with self._network.running(batch) as tensors:
+            return {"embedding": self._forward(tensors)}
+
+    def _vectors(self, tensors: dict[str, Any]) -> Any:
         import torch
 
-        with self._network.running(batch) as tensors:
-            features = _features(self._network.module, tensors).flatten(1)
-            # A class token is a view, which would keep all the other tokens in memory.
-            return {"embedding": features.to(torch.float32, copy=True)}
+        features = _features(self._network.module, tensors).flatten(1)
+        # A class token is a view, which would keep all the other tokens in memory.
+        return features.to(torch.float32, copy=True)
 
 
 def of_vectors(options: Options, vectors: Any) -> dict[str, Any]:
