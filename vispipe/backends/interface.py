@@ -47,6 +47,12 @@ class Run(Protocol):
     def contents(self) -> Sequence[Content]:
         """The inputs, with each array on a GPU in the form that this back end reads."""
 
+    def start_stragglers(self, table: Table) -> int:
+        """Start on the CPU the files that would hold `pixels` up, and return their pixels' bytes.
+
+        This takes no device memory, so it may come long before `pixels`.
+        """
+
     def pixels(self, table: Table, max_cpu_time: float) -> None:
         """The pixels step: start to make each table row's resized images, or else fail the row.
 

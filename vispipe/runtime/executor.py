@@ -31,7 +31,7 @@ ProgramStep = Callable[[Loaded, Work, Timings], Iterator[Any]]
 class Phase(Enum):
     """How far a batch has come."""
 
-    PLANNED = auto()  # its sizes are known, and no pixel has been touched
+    PLANNED = auto()  # its sizes are known, and only its stragglers have begun to be decoded
     LOADED = auto()  # its decoding and resizing are queued
     ENQUEUED = auto()  # so is its program, if that need not wait
     DONE = auto()  # the decoders' status is in, and `results` gives the outputs
@@ -42,6 +42,8 @@ class PendingBatch:
 
     loaded: Loaded
     results: Iterator[Any]
+    # Once a prefetched batch of images is planned: the bytes of its files, and of its stragglers.
+    file_bytes = straggler_bytes = 0
 
     def __init__(self, plan: Plan, backend: Backend, work: Work, program: ProgramStep) -> None:
         self.work = work
@@ -71,6 +73,7 @@ class PendingBatch:
         if work.is_stack:
             self.loaded = StackRows(plan, run, len(work.items), timings)
         elif not plan.is_image:
+            yield Phase.PLANNED
             self.loaded = TensorRows(plan, run, timings)
         else:
             # Expand: a clip becomes its sampled frames, and an image stays as it is.
@@ -87,6 +90,9 @@ class PendingBatch:
             if plan.keeps_samples:
                 check_samples(plan, batch)
             self.loaded = ImageRows(plan, run, batch)
+            if work.is_prefetched and not plan.is_video:
+                self.file_bytes = int(images.length.sum())
+                self.straggler_bytes = run.start_stragglers(images)
             yield Phase.PLANNED
             # Pixels: decode and resize.
             if plan.is_video:

@@ -1,11 +1,17 @@
-"""`Pipeline.map`: a series of batches, of which the next ones load while the caller works."""
+"""`Pipeline.map`: a series of batches, of which the next ones load while the caller works.
+
+A batch is planned as soon as it is taken, and its stragglers then start on the CPU. While there are
+any, the queue grows into a window, so that they have long been under way when their turn comes.
+"""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +30,26 @@ from vispipe.runtime.work import Tensors, Work
 
 # Batches that load at once: while one is on the GPU, the CPU prepares the other.
 _LOADERS = 2
+_LOADED = _LOADERS + 1  # the batches at the front of the queue, which may have device memory
 MAX_PREFETCHED_BYTES = 512 << 20  # no further batch is taken while those in flight hold this much
+# The window is the rest of the queue. Its batches are only planned, so that their stragglers start.
+MAX_WINDOW_INPUTS = 2048
+MAX_WINDOW_BATCHES = 64
+QUICK_SOURCE = 0.001  # seconds for each input. A slower source has nothing ready for the window.
 
 
-class _Prefetched(NamedTuple):
+@dataclass(slots=True)
+class _Prefetched:
     """A batch that has been taken from the caller's iterator."""
 
     pending: PendingBatch
-    loading: Future[None]
     input_bytes: int  # in its files, its frames of videos, and the arrays that a reader made
+    planning: Future[None]
+    loading: Future[None] | None = None
+
+    def held_bytes(self) -> int:
+        """Return the memory that it holds once planned, with the files that were read for it."""
+        return max(self.input_bytes, self.pending.file_bytes) + self.pending.straggler_bytes
 
 
 class Prefetcher:
@@ -53,10 +70,13 @@ class Prefetcher:
         self._skips = skips
         self._tensors = tensors
         self._stream = stream
+        self._planners = Workers(_LOADERS)
         self._loaders = Workers(_LOADERS)
         self._loading = CancelScope(engine.prefetching)
         self._queue: deque[_Prefetched] = deque()
         self._has_more = True
+        self._has_yielded = False
+        self._is_source_quick = False
         self._unusable: InputError | None = None  # the first input's error, while all are such
 
     def batches(self) -> Generator[Batch, None, None]:
@@ -64,15 +84,16 @@ class Prefetcher:
         engine = self._engine
         try:
             while self._fill_queue():
-                pending, loading, _ = self._queue[0]
+                pending = self._queue[0].pending
                 try:
-                    loading.result()
+                    self._wait_until_loaded()
                 except CancelledError:
                     raise closed() from None
                 with engine.guard, engine.backend.active():
                     pending.advance(Phase.DONE)  # a loader would idle here while the GPU works
                 while (batch := self._next_of(pending)) is not None:
                     engine.counters.count(len(batch.indices), batch.errors.values())
+                    self._has_yielded = True
                     yield batch
                 self._queue.popleft()
                 del pending  # or its inputs would stay in memory while the next ones are taken
@@ -85,13 +106,28 @@ class Prefetcher:
             if isinstance(error, InputError):
                 engine.counters.count(0, [error])
             self._abandon()
-            self._loaders.close()
+            self._close_threads()
             with suppress(Error), engine.guard, engine.backend.active():
                 engine.end_abandoned()
             raise
-        self._loaders.close()
+        self._close_threads()
         if self._intake.failure:
             raise self._intake.failure
+
+    def _wait_until_loaded(self) -> None:
+        """Wait for the first batch. Meanwhile, widen the window whenever its last is planned."""
+        loading = self._queue[0].loading
+        assert loading
+        while self._has_more and self._may_widen() and not loading.done():
+            wait([loading, self._queue[-1].planning], return_when=FIRST_COMPLETED)
+            if loading.done() or not self._has_room_in_window():
+                break
+            self._take_chunk()
+        loading.result()
+
+    def _close_threads(self) -> None:
+        self._planners.close()
+        self._loaders.close()
 
     def _next_of(self, pending: PendingBatch) -> Batch | None:
         with self._engine.guard, self._engine.backend.active():
@@ -105,15 +141,18 @@ class Prefetcher:
         self._loading.cancel()
         self._chunks = iter(())  # a loader may yet hold this object, and a reader reads ahead
         while self._queue:
-            pending, loading, _ = self._queue.popleft()
-            self._engine.abandoned.append((pending, loading))
+            entry = self._queue.popleft()
+            self._engine.abandoned.append((entry.pending, entry.loading or entry.planning))
 
     def _fill_queue(self) -> bool:
         """Start loading as many batches as may be in flight. Return whether there is any."""
         queue = self._queue
-        while self._has_more and len(queue) <= _LOADERS:
+        self._start_loading()
+        while self._has_more and len(queue) < _LOADED:
             if queue and sum(entry.input_bytes for entry in queue) >= MAX_PREFETCHED_BYTES:
                 break
+            self._take_chunk()
+        if self._has_more and self._may_widen() and self._has_room_in_window():
             self._take_chunk()
         has_ended = not self._has_more and not self._intake.failure
         if self._unusable and self._skips and has_ended:
@@ -121,8 +160,25 @@ class Prefetcher:
             raise InputError(f"none of the {count:,} item(s) is of a usable type: {self._unusable}")
         return bool(queue)
 
+    def _may_widen(self) -> bool:
+        """Return whether the source seems to have more ready. The first batch never risks that."""
+        return self._has_yielded and self._is_source_quick
+
+    def _has_room_in_window(self) -> bool:
+        """Return whether there are stragglers to look out for, and one more batch fits."""
+        queue = self._queue
+        if not queue[-1].planning.done() or not any(x.pending.straggler_bytes for x in queue):
+            return False
+        counts = [len(entry.pending.work.items) for entry in queue]
+        return (
+            len(queue) < MAX_WINDOW_BATCHES
+            and sum(counts) + max(counts) <= MAX_WINDOW_INPUTS
+            and sum(entry.held_bytes() for entry in queue) < MAX_PREFETCHED_BYTES
+        )
+
     def _take_chunk(self) -> None:
         """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
+        start = time.perf_counter()
         try:
             work = self._intake.take(next(self._chunks, ()))
         except Exception as error:
@@ -130,10 +186,12 @@ class Prefetcher:
             self._has_more = False
             return
         self._has_more = bool(work.items) and not self._intake.failure
+        self._is_source_quick = time.perf_counter() - start <= QUICK_SOURCE * len(work.items)
         if work.items:
-            self._start_loading(work)
+            self._start_planning(work)
+            self._start_loading()
 
-    def _start_loading(self, work: Work) -> None:
+    def _start_planning(self, work: Work) -> None:
         engine = self._engine
         work.tensors = self._tensors
         work.stream = self._stream
@@ -149,12 +207,21 @@ class Prefetcher:
         input_bytes = _held_bytes(parts, work.items)
         with engine.guard, engine.backend.active():
             pending = engine.begin(work)
-            loading = self._loaders.submit(self._loading.run, self._load, pending)
-            self._queue.append(_Prefetched(pending, loading, input_bytes))
+            planning = self._planners.submit(self._advance, pending, Phase.PLANNED)
+            self._queue.append(_Prefetched(pending, input_bytes, planning))
 
-    def _load(self, pending: PendingBatch) -> None:
+    def _start_loading(self) -> None:
+        for entry in itertools.islice(self._queue, _LOADED):
+            if not entry.loading:
+                entry.loading = self._loaders.submit(self._load, entry.pending, entry.planning)
+
+    def _load(self, pending: PendingBatch, planning: Future[None]) -> None:
+        planning.result()
+        self._advance(pending, Phase.LOADED)
+
+    def _advance(self, pending: PendingBatch, goal: Phase) -> None:
         with self._engine.guard, self._engine.backend.active():
-            pending.advance(Phase.LOADED)
+            self._loading.run(pending.advance, goal)
 
 
 def _held_bytes(parts: Sequence[Any], items: Sequence[Any]) -> int:

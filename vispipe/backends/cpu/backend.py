@@ -1,7 +1,6 @@
 """Runs batches on the CPU: each thread takes an image from its file to its final pixels."""
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
@@ -12,13 +11,14 @@ import numpy as np
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import (
-    cpu_times,
     decode,
+    longest_first,
     records_of,
     resized_images_of,
     unpostponed,
 )
 from vispipe.backends.cpu.resized import HostImages, Written
+from vispipe.backends.cpu.stragglers import Pixels, Stragglers
 from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
@@ -130,11 +130,6 @@ def _look_up(plan: Plan) -> LookUp | None:
     )
 
 
-def longest_first(table: Table, rows: list[int]) -> list[int]:
-    """Return table rows in the order in which to begin them, so that none holds up the rest."""
-    return [rows[index] for index in np.argsort(-cpu_times(table, rows), kind="stable").tolist()]
-
-
 def _resized_in_bands(table: Table, row: int, pixels: Array, threads: int) -> Sequence[Array]:
     """Return what `resized_images_of` does, with the threads sharing each resized image's rows."""
     address, number = table.views[row].tolist()
@@ -154,59 +149,80 @@ class HostRun:
         self._look_up = backend.look_up(plan)
         self._outputs = backend.outputs
         self._resized: dict[int, list[Array]] = {}
+        self._stragglers: Stragglers | None = None
+
+    def start_stragglers(self, table: Table) -> int:
+        self._stragglers = Stragglers(self.plan, table, table.alive(), self.workers, self.timings)
+        return self._stragglers.held_bytes
 
     def pixels(self, table: Table, max_cpu_time: float) -> None:
         rows = unpostponed(table, table.alive(), max_cpu_time)
         self.timings.route("cpu", len(rows))
         if self._look_up:
             program = self.plan.example
+            self._phase = f"kernel: {program.steps[0].name}"
             row_offsets = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
             shapes = program.shapes((program.source, (row_offsets[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
             self._output_rows = dict(
                 zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True)
             )
+        started = self._stragglers.futures if self._stragglers else {}
         order = longest_first(table, rows) if len(rows) > 1 else rows
+        order = [row for row in order if row not in started]
         outcomes = self.workers.map(partial(attempt, self._image, table), order)
         failures = dict(zip(order, outcomes, strict=True))
+        for row in list(started):
+            made = started.pop(row).result()
+            is_bad = isinstance(made, InputError)
+            failures[row] = made if is_bad else attempt(self._finish, table, row, made)
         for row in rows:
             if error := failures[row]:
                 table.errors[row] = error
 
     def _image(self, table: Table, row: int) -> None:
-        """Decode and resize one table row. With a look-up, also write its rows of the output."""
-        pixels = decode(self.plan, table, row, self.timings)
-        is_bgr = self.plan.collation.geometry.is_bgr
+        self._finish(table, row, decode(self.plan, table, row, self.timings))
+
+    def _finish(self, table: Table, row: int, pixels: Pixels) -> None:
+        """Resize one table row, if that is still to do. With a look-up, also write its output."""
+        if isinstance(pixels, list):
+            self._keep(row, pixels)
+            return
         # This is asked only now, since the other images may have ended during a long decoding.
         threads = spare_threads()
         is_shared = pixels.size >= _LARGE_IMAGE_BYTES and table.resized_count[row] < threads
-        if not self._look_up:
+        if is_shared or not self._look_up:
             # The threads share each pass over kept samples.
             is_banded = is_shared and not table.keeps_samples
             resize = _resized_in_bands if is_banded else resized_images_of
             with self.timings.span("resize"):
                 resized = resize(table, row, pixels, threads)
-            self._resized[row] = [image[..., :: -1 if is_bgr else 1] for image in resized]
+            self._keep(row, resized)
             return
-        tables, order = self._look_up
-        output_rows = self._output_rows[row]
-        target = self._output[output_rows.start : output_rows.stop].transpose(order)
-        phase = f"kernel: {self.plan.example.steps[0].name}"
-        if is_shared:
-            start = time.perf_counter()
-            resized = _resized_in_bands(table, row, pixels, threads)
-            middle = time.perf_counter()
-            for image, written in zip(resized, target, strict=True):
-                _native.look_up(image[..., :: -1 if is_bgr else 1], tables, written)
-            self.timings.add("resize", middle - start)
-            self.timings.add(phase, time.perf_counter() - middle)
-            return
+        is_bgr = self.plan.collation.geometry.is_bgr
+        target = self._target(row, self._look_up)
         for address, number, part in records_of(table, row, threads):
             resizing, writing = _native.write_resized(
-                pixels, address, number, threads, is_bgr, tables, target[part]
+                pixels, address, number, threads, is_bgr, self._look_up.tables, target[part]
             )
             self.timings.add("resize", resizing)
-            self.timings.add(phase, writing)
+            self.timings.add(self._phase, writing)
+
+    def _keep(self, row: int, resized: Sequence[Array]) -> None:
+        """Keep a table row's resized images, or else write its output through the look-up."""
+        step = -1 if self.plan.collation.geometry.is_bgr else 1
+        images = [image[..., ::step] for image in resized]
+        if not self._look_up:
+            self._resized[row] = images
+            return
+        with self.timings.span(self._phase):
+            for image, written in zip(images, self._target(row, self._look_up), strict=True):
+                _native.look_up(image, self._look_up.tables, written)
+
+    def _target(self, row: int, look_up: LookUp) -> Array:
+        """Return a table row's part of the output, as [resized images, height, width, channels]."""
+        output_rows = self._output_rows[row]
+        return self._output[output_rows.start : output_rows.stop].transpose(look_up.order)
 
     def synchronize(self) -> bool:
         return False
@@ -252,4 +268,6 @@ class HostRun:
         return HostResult(buffer[: len(array)])
 
     def close(self) -> None:
+        if self._stragglers:
+            self._stragglers.cancel()
         self._resized.clear()

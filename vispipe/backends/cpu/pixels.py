@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
 from vispipe.backends.interface import Postponed
 from vispipe.base import _native
 from vispipe.base._native import Kind
@@ -19,6 +21,7 @@ from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 
 _VALID_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
+PIXEL_BYTES = 4  # of a decoded image at most, since Pillow pads RGB
 _IMAGES_AT_ONCE = 16  # for each thread
 # Rough nanoseconds for each pixel: of a resize, and of a decoding that the probe does not predict.
 _RESIZE_TIME, _DECODE_TIME = 1, 10
@@ -31,6 +34,11 @@ def cpu_times(table: Table, rows: list[int]) -> Array:
     is_unpredicted = (decoding == 0) & (table.kind[rows] != Kind.HOST_PIXELS.value)
     times: Array = decoding + pixels * (_RESIZE_TIME + _DECODE_TIME * is_unpredicted)
     return times
+
+
+def longest_first(table: Table, rows: list[int]) -> list[int]:
+    """Return table rows in the order in which to begin them, so that none holds up the rest."""
+    return [rows[index] for index in np.argsort(-cpu_times(table, rows), kind="stable").tolist()]
 
 
 def unpostponed(table: Table, rows: list[int], max_cpu_time: float) -> list[int]:

@@ -1,6 +1,7 @@
 """Runs batches on a GPU, and orders their work against the caller's streams."""
 
 import itertools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from vispipe.backends.cpu.pixels import PIXEL_BYTES
+from vispipe.backends.cpu.stragglers import Stragglers
 from vispipe.backends.cuda import resample, samples
 from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.backends.cuda.driver import Driver
 from vispipe.backends.cuda.nvdec import Nvdec
-from vispipe.backends.cuda.pixels import PixelStep
+from vispipe.backends.cuda.pixels import PixelStep, left_to_cpu
 from vispipe.backends.cuda.program.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.records import aligned
 from vispipe.backends.cuda.resized import DeviceImages, patches_kernel
@@ -110,6 +113,10 @@ class CudaBackend:
         self.outputs.release()
 
 
+def _has_device_arrays(contents: Sequence[Content]) -> bool:
+    return not are_files(contents) and any(map(arrays.on_device, contents))
+
+
 class CudaRun:
     """One batch on a GPU. Its outputs are made on the caller's stream, also if it loads ahead."""
 
@@ -127,14 +134,17 @@ class CudaRun:
         self.plan = plan
         self.timings = timings
         self.stream = stream
-        self.space = backend.workspaces.acquire(None if ahead else stream)
+        # Images that load ahead may wait long for their turn, and need no memory until then.
+        self._has_space = not (ahead and plan.is_image and not _has_device_arrays(contents))
+        if self._has_space:
+            self.space = backend.workspaces.acquire(None if ahead else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
+        self._stragglers: Stragglers | None = None
         self.contents = contents if are_files(contents) else self._described(contents)
 
     def _described(self, items: Sequence[Content]) -> list[Content]:
         """Return the items with each array on a GPU described, and wait behind their writers."""
-        space = self.space
         described = list(items)
         libraries = {}  # one array of each library, which tells that library's current stream
         for index, item in enumerate(items):
@@ -144,22 +154,34 @@ class CudaRun:
                 array = arrays.lead(item)
                 libraries[type(array)] = array
                 if getattr(arrays.lead(description), "owner", array) is not array:
-                    space.held.append(description)  # DLPack's lender knows no streams
+                    self.space.held.append(description)  # DLPack's lender knows no streams
         if libraries:
             streams = map(self.driver.stream_of, libraries.values())
             writers = {stream.ptr: stream for stream in streams}
             self._writers |= writers
             for stream in (writers | {self.stream.ptr: self.stream}).values():
-                if stream.ptr != space.stream.ptr:
-                    space.wait_for(self.driver.record(stream))
+                if stream.ptr != self.space.stream.ptr:
+                    self.space.wait_for(self.driver.record(stream))
         return described
+
+    def start_stragglers(self, table: Table) -> int:
+        workers = self.backend.workers
+        left = left_to_cpu(table, table.alive_by_kind(), workers.count)
+        # All threads together hold no more than the two waves of the pixels step would.
+        most = 2 * self.backend.scratch.limit // (workers.count * PIXEL_BYTES)
+        rows = [row for row in left if math.prod(table.size[row].tolist()) <= most]
+        self._stragglers = Stragglers(self.plan, table, rows, workers, self.timings)
+        return self._stragglers.held_bytes
 
     def pixels(self, table: Table, max_cpu_time: float) -> None:
         backend = self.backend
+        if not self._has_space:
+            self.space = backend.workspaces.acquire(None)
+            self._has_space = True
         self._step = PixelStep(
             self.plan, table, self.space, backend.scratch, backend.workers, self.timings
         )
-        self._step.start(max_cpu_time)
+        self._step.start(max_cpu_time, self._stragglers)
 
     def synchronize(self) -> bool:
         return self._step is not None and self._step.synchronize()
@@ -248,8 +270,12 @@ class CudaRun:
         return self.backend.outputs.within(buffer, shape, self.stream)
 
     def close(self) -> None:
+        if self._stragglers:
+            self._stragglers.cancel()
         if self._step:
             self._step.cancel()
+        if not self._has_space:
+            return
         # The caller may now free or overwrite its arrays, on their own streams.
         for stream in self._writers.values():
             if stream.ptr != self.space.stream.ptr:

@@ -42,7 +42,8 @@ class Decoder:
         self.table = table
         self.space = space
 
-    def declines(self, rows: list[int]) -> dict[int, str]:
+    @classmethod
+    def declines(cls, table: Table, rows: list[int], threads: int) -> dict[int, str]:
         """Return the rows of its kind that it leaves to the CPU, each with the reason."""
         return {}
 
@@ -88,9 +89,10 @@ class HostPixels(Decoder):
     kind = Kind.HOST_PIXELS
     route = "cpu: not a file"
 
-    def declines(self, rows: list[int]) -> dict[int, str]:
-        sizes = self.table.size.tolist()
-        lengths = self.table.length.tolist()
+    @classmethod
+    def declines(cls, table: Table, rows: list[int], threads: int) -> dict[int, str]:
+        sizes = table.size.tolist()
+        lengths = table.length.tolist()
         return {r: "not a file" for r in rows if is_sparse(sizes[r], lengths[r])}
 
     def lasts(self, rows: list[int]) -> bool:
@@ -150,19 +152,25 @@ class FileDecoder(Decoder):
     native: ClassVar[_native.GpuDecoder]
     if_quicker: ClassVar[str]  # the reason for a file that the CPU would be done with sooner
 
-    def declines(self, rows: list[int]) -> dict[int, str]:
-        # The GPU works on all files at once, and the CPU on one for each thread.
-        on_gpu = self.table.gpu_time.tolist()
-        handovers = HANDOVER_TIME * len(rows)
-        if max(on_gpu) + HANDOVER_TIME <= handovers:
+    @classmethod
+    def declines(cls, table: Table, rows: list[int], threads: int) -> dict[int, str]:
+        """Leave so many of the longest files to the CPU that the two times have the least sum.
+
+        The GPU takes as long as its longest file. The CPU takes as long as its longest, or as
+        a thread's share. It is their sum that counts, since other batches or a model want both.
+        """
+        on_gpu = table.gpu_time.take(rows)
+        on_cpu = table.cpu_time.take(rows)
+        cheapest_move = min(on_cpu.tolist()) + HANDOVER_TIME * min(len(rows), 2)
+        if max(on_gpu.tolist()) + HANDOVER_TIME <= cheapest_move:
             return {}
-        on_cpu = self.table.cpu_time.tolist()
-        share = sum([on_cpu[row] for row in rows]) / self.space.threads
-        return {
-            row: self.if_quicker
-            for row in rows
-            if on_gpu[row] + HANDOVER_TIME > max(on_cpu[row], share) + handovers
-        }
+        order = np.argsort(-on_gpu, kind="stable")
+        moved = on_cpu[order]
+        handovers = HANDOVER_TIME * np.arange(1, len(rows) + 1)
+        cpu_times = np.maximum(np.maximum.accumulate(moved), moved.cumsum() / threads) + handovers
+        # Entry k is the sum if the CPU takes the k longest.
+        sums = np.append(on_gpu[order] + HANDOVER_TIME, 0) + np.append(0, cpu_times)
+        return {rows[index]: cls.if_quicker for index in order[: sums.argmin()].tolist()}
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         return self.native.scratch_bytes(self.table.cells, rows)

@@ -5,12 +5,14 @@ What no decoder takes, or one gives up, is decoded by the CPU's threads and come
 
 import ctypes
 import operator
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
 from vispipe.backends.cpu import pixels as on_cpu
+from vispipe.backends.cpu.stragglers import Pixels, Stragglers
 from vispipe.backends.cuda import resample, samples
 from vispipe.backends.cuda.decoders import DECODERS, Decoder, HostPixels, is_sparse
 from vispipe.backends.cuda.driver import Event
@@ -40,6 +42,17 @@ _REASONS = {
     Kind.LONG_JPEG.value: "too large",
     Kind.UNUSUAL_JPEG.value: "unusual header",
 }
+
+
+def left_to_cpu(table: Table, kinds: dict[int, list[int]], threads: int) -> dict[int, str]:
+    """Return those rows of each kind that no decoder takes, each with the reason."""
+    left: dict[int, str] = {}
+    for kind, rows in kinds.items():
+        if kind in DECODERS:
+            left |= DECODERS[kind].declines(table, rows, threads)
+        else:
+            left |= dict.fromkeys(rows, _REASONS[kind])
+    return left
 
 
 class _Share(NamedTuple):
@@ -83,24 +96,21 @@ class PixelStep:
         self.resized = np.zeros((len(table.cells), most_resized, 4), I64)
         self._max_cpu_time = 0.0
         self._unchecked: list[_Unchecked] = []
-        self._decoding: dict[int, Future[Array | InputError]] = {}
+        self._decoding: dict[int, Future[Pixels | InputError]] = {}
 
-    def start(self, max_cpu_time: float) -> None:
+    def start(self, max_cpu_time: float, stragglers: Stragglers | None) -> None:
         """Queue all the work, and wait for the CPU's images but not for the GPU's statuses."""
         self._max_cpu_time = max_cpu_time
+        if stragglers:
+            self._decoding = stragglers.futures
         shares = []
         kinds = self.table.alive_by_kind()
-        left: dict[int, str] = {}  # the rows that are left to the CPU, each with the reason
-        for kind in kinds.keys() - DECODERS:
-            for row in kinds[kind]:
-                left[row] = _REASONS[kind]
+        left = left_to_cpu(self.table, kinds, self.workers.count)
         for kind in filter(kinds.__contains__, DECODERS):
             decoder = DECODERS[kind](self.table, self.space)
             rows = kinds[kind]
-            declined = decoder.declines(rows)
-            if declined:
-                left |= declined
-                rows = [row for row in rows if row not in declined]
+            if left:
+                rows = [row for row in rows if row not in left]
             share = self._fitting(decoder, rows, left)
             shares.append(share)
             self.timings.route(decoder.route, len(share.rows))
@@ -181,11 +191,12 @@ class PixelStep:
         """Return the rows that the CPU is to decode, in runs whose pixels fit in memory."""
         table = self.table
         rows = on_cpu.unpostponed(table, sorted(left), self._max_cpu_time)
+        rows = on_cpu.longest_first(table, rows)
         for row in rows:
             self.timings.route(f"cpu: {left[row]}")
         if any(isinstance(lead(table.contents[row]), DeviceArray) for row in rows):
             self.space.stream.synchronize()  # a thread that downloads knows nothing of the writer
-        needs = (4 * table.size[rows].prod(axis=1)).tolist()
+        needs = (on_cpu.PIXEL_BYTES * table.size[rows].prod(axis=1)).tolist()
         if table.keeps_samples:
             policy = self.plan.config.input
             needs = [images.opened(table.contents[row], policy).bytes_read for row in rows]
@@ -193,7 +204,8 @@ class PixelStep:
 
     def _start_decoding(self, rows: list[int], inline: bool) -> None:
         for row in rows:
-            self._decoding[row] = self.workers.submit(attempt, self._decode, row, inline=inline)
+            if row not in self._decoding:
+                self._decoding[row] = self.workers.submit(attempt, self._decode, row, inline=inline)
 
     def _decode(self, row: int) -> Array:
         pixels = on_cpu.decode(self.plan, self.table, row, self.timings)
@@ -206,11 +218,14 @@ class PixelStep:
         """Wait for the CPU's pixels, and queue their resize. It resizes those too large for us."""
         table = self.table
         decoded: dict[int, Array] = {}
+        resized: dict[int, Sequence[Array]] = {}
         too_large: dict[int, str] = {}
         for row in rows:
             pixels = self._decoding.pop(row).result()
             if isinstance(pixels, InputError):
                 table.errors[row] = pixels
+            elif isinstance(pixels, list):
+                resized[row] = pixels
             else:
                 decoded[row] = pixels
                 self._resampler.describe(table.cells, row, pixels)
@@ -219,8 +234,7 @@ class PixelStep:
             self.resized = np.pad(self.resized, [(0, 0), (0, more), (0, 0)])
         self.queue(self._fitting(HostPixels(table, self.space), list(decoded), too_large))
         for row in too_large:
-            resized = on_cpu.resized_images_of(table, row, decoded[row])
-            uploaded = self.space.upload_arrays(resized, self.timings)
-            self.resized[row, : len(resized)] = [
-                (image.address, *image.strides) for image in uploaded
-            ]
+            resized[row] = on_cpu.resized_images_of(table, row, decoded[row])
+        for row, hosts in resized.items():
+            uploaded = self.space.upload_arrays(hosts, self.timings)
+            self.resized[row, : len(hosts)] = [(x.address, *x.strides) for x in uploaded]
