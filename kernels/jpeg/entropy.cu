@@ -205,7 +205,7 @@ KERNEL(GROUP_THREADS) jpeg_repair(const Decoding args) { synchronise<false>(args
 KERNEL(THREADS) jpeg_place(const Decoding args) {
   constexpr i32 EACH = 8;
   const Stream stream(args, blockIdx.x);
-  if ((PROGRESSIVE && stream.header.is_refinement) || stream.block_skips()) return;
+  if (!stream.has_chunks() || stream.block_skips()) return;
   Chunk* chunks = chunks_of(args, stream);
   const i32 count = chunk_count(stream);
   u32 carried = 0;
@@ -290,7 +290,7 @@ KERNEL(THREADS) jpeg_dc(const Decoding args) {
   const Header& header = stream.header;
   const Part part = header.parts[blockIdx.x % 3];
   const u32 per_mcu = part.across * part.down, mcu_blocks = header.mcu_blocks;
-  if (!per_mcu || header.first || header.is_refinement || stream.block_skips()) return;
+  if (!per_mcu || header.first || !stream.has_chunks() || stream.block_skips()) return;
   const u32 count = header.blocks / mcu_blocks * per_mcu, per_interval = header.interval * per_mcu;
   i16* values = stream.dc_values() + part.first_in_mcu;
   u64 carried = 0;

@@ -4,12 +4,17 @@ constexpr bool PROGRESSIVE = true;
 #include "jpeg/common.cuh"
 #include "jpeg/skip.cu"
 
-// A block for each scan. It clears what `jpeg_index` fills only in part, and checks the length of
-// a DC refinement, which is one plain bit for each block.
+// A block for each scan. It takes over the status of the host's index, or else clears what
+// `jpeg_index` fills only in part. A DC refinement is one plain bit for each block, so only its
+// length needs a check.
 KERNEL(THREADS) jpeg_prepare(const Decoding args) {
   const Stream stream(args, blockIdx.x);
   const Header& header = stream.header;
   if (stream.status) return;
+  if (stream.scan.is_indexed) {
+    if (threadIdx.x == 0) stream.reject(*stream.scratch<u32>(stream.scan.host_status));
+    return;
+  }
   if (header.first && !header.is_refinement) {
     for (u32 block = threadIdx.x; block < header.blocks; block += THREADS) {
       stream.positions()[block] = IN_RUN, stream.masks()[block] = 0;

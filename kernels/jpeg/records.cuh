@@ -12,6 +12,9 @@ constexpr i32 TABLES_BYTES = 24496, TILE_RECORD_BYTES = 12, CHUNK_RECORD_BYTES =
 // Why the kernels gave an image up. Where several apply, the last one listed is reported.
 constexpr i32 DECODED = 0, OUT_OF_RANGE = 1, DAMAGED = 2, UNSYNCHRONISED = 3, UNUSUAL = 4;
 
+// A position with this bit lies in a run of blocks that an earlier symbol has ended.
+constexpr u32 IN_RUN = 1u << 31;
+
 // A component's blocks in each MCU of a scan, which may be none, and its set of Huffman tables.
 struct Part {
   u32 across, down, first_in_mcu, set;
@@ -34,7 +37,8 @@ struct Header {
 struct Scan {
   i64 first_tile, first_group;
   i64 segment_ends, positions, dc_values, masks;
-  i32 file;
+  i64 host_status;  // only where the host has indexed the scan
+  i32 file, is_indexed;
   Header header;
 };
 

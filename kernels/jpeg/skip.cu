@@ -132,6 +132,7 @@ struct Skipper {
 KERNEL(SKIP_THREADS) jpeg_skip(const Decoding args) {
   __shared__ Skipper::Shared shared[SKIP_WARPS];
   const Image image(args, blockIdx.x % args.count);  // luma is the slowest, and so starts first
+  if (Stream(args, image.first_scan).scan.is_indexed) return;
   const u32 c = blockIdx.x / args.count, warp = threadIdx.x / 32;
   for (i32 next = image.first_scan; !image.block_skips();) {
     u32 taken = 0, warp_scan = 0;

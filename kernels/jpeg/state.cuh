@@ -115,6 +115,10 @@ struct Stream : Image {
   // A sequential scan's band is known to the compiler.
   DEVICE u32 first() const { return PROGRESSIVE ? header.first : 0; }
   DEVICE u32 last() const { return PROGRESSIVE ? header.last : 63; }
+  // Whether the kernels of entropy.cu find its blocks.
+  DEVICE bool has_chunks() const {
+    return !PROGRESSIVE || !(header.is_refinement || scan.is_indexed);
+  }
 
   // The bit at which each restart interval ends.
   DEVICE u32* segment_ends() const { return scratch<u32>(scan.segment_ends); }
@@ -132,9 +136,6 @@ struct Stream : Image {
     return mcu * header.mcu_blocks + in_mcu;
   }
 };
-
-// A position with this bit lies in a run of blocks that an earlier symbol has ended.
-constexpr u32 IN_RUN = 1u << 31;
 
 // Reads a stream's bits and AC symbols from global memory. Past the end it repeats the last word.
 struct Reader {

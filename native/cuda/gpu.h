@@ -53,7 +53,8 @@ struct Decoder {
   Kernels kernels;
   std::vector<std::string> status_names;
   i64 (*scratch_bytes)(const Row& row);
-  // Row i's file is at uploads[i] on the GPU, and places[i] gets where its upright RGB will be.
+  // Row i's upload lies from uploads[i] to uploads[i + 1] on the GPU, and places[i] gets where its
+  // upright RGB will be.
   Packed (*pack)(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
                  const Reserve& reserve);
 };

@@ -1,8 +1,9 @@
 // Turns a batch's JPEG headers and views into the records of kernels/jpeg/.
+#include <optional>
 #include <tuple>
 
 #include "cuda/gpu.h"
-#include "formats/jpeg.h"
+#include "cuda/jpeg_index.h"
 
 namespace vispipe::gpu {
 namespace {
@@ -14,6 +15,7 @@ constexpr i64 GROUP_BYTES = GROUP_CHUNKS * CHUNK_BITS / 8;
 // What some files need of the scratch memory and of the kernels' grids.
 struct Needs {
   i64 files = 0, scans = 0, tiles = 0, groups = 0, idct = 0, colour = 0, scratch = 0;
+  i64 unindexed = 0;  // the files that came without the host's index
 
   i64 bytes() const {
     return scratch + scans * TABLES_BYTES +
@@ -40,16 +42,14 @@ const Step STEPS[] = {
     {"jpeg_guess", GROUP_THREADS, EACH(groups)},
     {"jpeg_repair", GROUP_THREADS, EACH(groups)},
     {"jpeg_repair", GROUP_THREADS, EACH(groups)},
-    {"jpeg_place", THREADS, EACH(scans)},
+    {"jpeg_place", THREADS, EACH(unindexed ? needs.scans : 0)},
     {"jpeg_index", GROUP_THREADS, EACH(groups)},
-    {"jpeg_dc", THREADS, EACH(scans * 3)},
-    {"jpeg_skip", 32 * SKIP_WARPS, EACH(files * 3), true},
+    {"jpeg_dc", THREADS, EACH(unindexed ? needs.scans * 3 : 0)},
+    {"jpeg_skip", 32 * SKIP_WARPS, EACH(unindexed ? needs.files * 3 : 0), true},
     {"jpeg_idct", IDCT_THREADS, EACH(idct)},
     {"jpeg_colour", THREADS, EACH(colour)},
     {"jpeg_report", THREADS, EACH(files / THREADS + 1)},
 };
-
-const Script& script_of(const Row& row) { return *reinterpret_cast<const Script*>(row.details); }
 
 // Along one axis of a component: its samples, and the run of its blocks that is needed.
 struct Needed {
@@ -89,8 +89,9 @@ Frame frame_of(const Row& row, const Turn& turn, i64& idct_blocks) {
 }
 
 // Adds a file to `needs`, and gives its record and its place. Both count from the batch's scratch
-// memory. The records of its scans go to `scans`, if that is given.
-std::pair<File, Place> add(const Row& row, Needs& needs, Scan* scans) {
+// memory. The records of its scans go to `scans`, if that is given. If the host has indexed the
+// file, `index` is where that lies, counted in the same way.
+std::pair<File, Place> add(const Row& row, std::optional<i64> index, Needs& needs, Scan* scans) {
   const Turn turn(row);
   i64 idct = 0;
   const Frame frame = frame_of(row, turn, idct);
@@ -107,16 +108,26 @@ std::pair<File, Place> add(const Row& row, Needs& needs, Scan* scans) {
   const auto take = [&](i64 bytes) { return std::exchange(used, aligned(used + bytes)); };
   for (const Header& header : script_of(row).scans) {
     const i64 blocks = header.blocks, length = header.limit - (header.start & -16);
-    const i64 c = header.parts[0].across ? 0 : header.parts[1].across ? 1 : 2;
-    if (header.first && !masks[c]) masks[c] = take(8 * blocks);
-    Scan scan{needs.tiles, needs.groups, take(4 * i64(header.segments)), 0, 0, masks[c],
-              i32(needs.files), header};
-    if (header.last) scan.positions = take(4 * blocks);
-    if (!header.first && !header.is_refinement) scan.dc_values = take(2 * blocks);
+    Scan scan{};
+    scan.first_tile = needs.tiles, scan.first_group = needs.groups;
+    scan.file = i32(needs.files), scan.header = header;
+    scan.segment_ends = take(4 * i64(header.segments));
+    if (index && index_bytes(header)) {
+      scan.is_indexed = true, scan.host_status = *index - needs.scratch;
+      scan.positions = scan.dc_values = scan.host_status + INDEX_STATUS_BYTES;
+      *index += index_bytes(header);
+    } else {
+      const i64 c = component_of(header);
+      if (header.first && !masks[c]) masks[c] = take(8 * blocks);
+      scan.masks = masks[c];
+      if (header.last) scan.positions = take(4 * blocks);
+      if (!header.first && !header.is_refinement) scan.dc_values = take(2 * blocks);
+      if (!header.is_refinement) needs.groups += length / GROUP_BYTES + 1;
+    }
     if (scans) scans[needs.scans] = scan;
     needs.scans++, needs.tiles += length / TILE_BYTES + 1;
-    if (!header.is_refinement) needs.groups += length / GROUP_BYTES + 1;
   }
+  needs.unindexed += !index;
   file.scans_to = i32(needs.scans);
   needs.files++, needs.idct += idct, needs.scratch += used;
   if (is_colour) {
@@ -125,9 +136,10 @@ std::pair<File, Place> add(const Row& row, Needs& needs, Scan* scans) {
   return {file, place};
 }
 
+// A file needs less if the host indexes it, but that is decided later.
 i64 scratch_bytes(const Row& row) {
   Needs needs;
-  add(row, needs, nullptr);
+  add(row, std::nullopt, needs, nullptr);
   return needs.bytes();
 }
 
@@ -142,7 +154,12 @@ Packed pack(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
   Needs needs;
   for (i64 i = 0; i < count; i++) {
     File& file = reinterpret_cast<File*>(on_host)[i];
-    std::tie(file, places[i]) = add(*rows[i], needs, reinterpret_cast<Scan*>(on_host + scans));
+    // Whatever was uploaded behind a progressive file is its index.
+    const i64 file_end = uploads[i] + aligned(rows[i]->length);
+    std::optional<i64> index;
+    if (PROGRESSIVE && uploads[i + 1] > file_end) index = file_end - scratch;
+    std::tie(file, places[i]) =
+        add(*rows[i], index, needs, reinterpret_cast<Scan*>(on_host + scans));
     file.data = uploads[i], file.scratch += scratch, places[i].address += scratch;
   }
   Decoding args{};

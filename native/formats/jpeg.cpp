@@ -201,9 +201,23 @@ class Walk {
   u8 lowest[3][64] = {};  // one more than each coefficient's lowest bit so far, or zero
 };
 
-// The GPU's time is that of the refinements, which it follows SKIP_WARPS at a time. The figures
-// are nanoseconds, measured on an H100 and its host.
-i64 progressive_gpu_time(const Script& script) {
+}  // namespace
+
+// The figures here and below were measured on an H100 and its host.
+i64 host_index_time(const Header& scan) {
+  const i64 bytes = scan.limit - scan.start, blocks = scan.blocks;
+  if (!scan.is_refinement) return 2'000 + 6 * bytes + blocks;
+  return scan.first ? 2'000 + 8 * bytes + 10 * blocks : 0;
+}
+
+i64 longest_index_time(const Script& script) {
+  i64 longest = 0;
+  for (const Header& scan : script.scans) longest = most(longest, host_index_time(scan));
+  return longest;
+}
+
+// Most of it goes to the refinements, which the GPU follows SKIP_WARPS at a time.
+i64 gpu_index_time(const Script& script) {
   i64 slowest = 0;
   for (i64 c = 0; c < 3; c++) {
     i64 before = 0, longest = 0, taken = 0;
@@ -214,10 +228,13 @@ i64 progressive_gpu_time(const Script& script) {
     }
     slowest = most(slowest, before + longest);
   }
-  return 150'000 + slowest;
+  return 200'000 + slowest;
 }
 
-}  // namespace
+// A file's scans are indexed side by side, by the host or by the GPU, whichever is quicker.
+static i64 progressive_time(const Script& script) {
+  return 150'000 + least(longest_index_time(script), gpu_index_time(script));
+}
 
 Kind probe(Bytes file, Metadata counted, Row& row, Script& script) {
   Walk walk(file, script);
@@ -227,7 +244,7 @@ Kind probe(Bytes file, Metadata counted, Row& row, Script& script) {
   row.details = reinterpret_cast<i64>(&script);
   const bool is_sequential = kind == SEQUENTIAL_JPEG;
   row.cpu_time = (is_sequential ? 10 : 30) * (file.size() + 8 * walk.blocks);
-  row.gpu_time = is_sequential ? 17'000 : progressive_gpu_time(script);
+  row.gpu_time = is_sequential ? 17'000 : progressive_time(script);
   return kind;
 }
 

@@ -22,6 +22,22 @@ struct Script {
   std::vector<Header> scans;
 };
 
+inline const Script& script_of(const Row& row) {
+  return *reinterpret_cast<const Script*>(row.details);
+}
+
+// Gives the one component of a scan of AC coefficients.
+inline i64 component_of(const Header& scan) {
+  return scan.parts[0].across ? 0 : scan.parts[1].across ? 1 : 2;
+}
+
+// Gives the nanoseconds that one of the host's cores takes to index a progressive scan.
+i64 host_index_time(const Header& scan);
+// Gives the greatest of those for a file's scans.
+i64 longest_index_time(const Script& script);
+// Gives the nanoseconds that the GPU takes to index a progressive file, alone or among others.
+i64 gpu_index_time(const Script& script);
+
 // Gives the file's kind. If the GPU can decode that, the row is filled and points to `script`.
 Kind probe(Bytes file, Metadata counted, Row& row, Script& script);
 

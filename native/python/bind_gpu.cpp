@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "cuda/gpu.h"
+#include "cuda/jpeg_index.h"
 #include "python/bindings.h"
 
 namespace vispipe {
@@ -41,10 +42,24 @@ nb::tuple pack(const gpu::Decoder& decoder, nb::handle cells, const Indices& row
                const Indices& uploads, i64 scratch, nb::handle places,
                const gpu::Reserve& reserve) {
   const Array<Row> table(cells);
-  if (uploads.size() < rows.size()) throw std::invalid_argument("a row has no upload");
+  if (uploads.size() <= rows.size()) throw std::invalid_argument("a row has no upload");
   const Array<Place> to(places, rows.size());
   const auto made = decoder.pack(rows_of(table, rows), uploads.data(), scratch, to.data, reserve);
   return nb::make_tuple(to_python(made.argument), made.blocks, made.scratch_end, made.report);
+}
+
+void jpeg_index_costs(nb::handle cells, const Indices& rows, nb::handle costs) {
+  const Array<Row> table(cells);
+  const Array<gpu::IndexCosts> to(costs, rows.size());
+  for (i64 i = 0; i < to.count; i++) to[i] = gpu::index_costs(table[rows[i]]);
+}
+
+void index_jpegs(nb::handle cells, const Indices& rows, nb::handle target, i64 threads) {
+  const Array<Row> table(cells);
+  const gpu::Rows chosen = rows_of(table, rows);
+  const Buffer to(target, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+  const WithoutGil unlocked;
+  gpu::index_files(chosen, static_cast<u8*>(to.buf), to.len, threads);
 }
 
 nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, bool are_lasting,
@@ -125,6 +140,8 @@ void bind_gpu(nb::module_& module) {
   module.attr("SEQUENTIAL_DECODER") = gpu::SEQUENTIAL_DECODER;
   module.attr("PROGRESSIVE_DECODER") = gpu::PROGRESSIVE_DECODER;
   module.attr("PNG_DECODER") = gpu::PNG_DECODER;
+  module.def("jpeg_index_costs", jpeg_index_costs, "cells"_a, "rows"_a, "costs"_a);
+  module.def("index_jpegs", index_jpegs, "cells"_a, "rows"_a, "target"_a, "threads"_a);
   module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
   module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,

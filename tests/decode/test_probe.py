@@ -92,12 +92,36 @@ def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutate
         return memory[-1].ctypes.data, 0
 
     places, resized = np.empty((len(rows), 4), np.int64), np.empty((len(files), 1, 4), np.int64)
-    _, _, used, _ = decoder.pack(table.cells, rows, [0] * len(rows), 0, places, reserve)
+    _, _, used, _ = decoder.pack(table.cells, rows, [0] * (len(rows) + 1), 0, places, reserve)
     assert used <= sum(decoder.scratch_bytes(table.cells, rows))
     assert _native.pack_resizes(table.cells, rows, places, False, used, resized, reserve, int)
     if kind is Kind.PNG:
         whole = [_native.decode_png(files[row], 0xABCDEF) is not None for row in rows]
         assert all(whole[:8]) and not all(whole)
+
+
+def indexes_of(files, threads):
+    """The host's index of each progressive JPEG among the files, with zeros for the gaps."""
+    table = Table(files)
+    _left, _details = _native.probe(table.cells, files, orientation.counted(Input()), 0, 1 << 20, 1)
+    rows = np.flatnonzero(table.kind == Kind.PROGRESSIVE_JPEG.value).tolist()
+    costs = np.empty((len(rows), 4), np.int64)
+    _native.jpeg_index_costs(table.cells, rows, costs)
+    target = np.zeros(costs[:, -1].sum(), np.uint8)
+    _native.index_jpegs(table.cells, rows, target, threads)
+    return [part.tobytes() for part in np.split(target, costs[:-1, -1].cumsum())]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_damaged_progressive_file_gets_one_index_however_its_scans_are_shared(seed):
+    rng = np.random.default_rng(seed)
+    large = encode(jpeg_maker.PHOTO, "JPEG", quality=98, progressive=True)
+    files = [large, *(jpeg_maker.with_damaged_scan(rng, large) for _ in range(12))]
+    for data in (any_progressive(rng) for _ in range(4)):
+        files += [data, *(jpeg_maker.with_damaged_scan(rng, data) for _ in range(60))]
+    in_turn = indexes_of(files, 1)
+    assert len(set(in_turn)) > 50
+    assert indexes_of(files, 64) == in_turn  # each scan of a large file has a thread
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -170,3 +170,12 @@ def mutated(rng, data):
             case 7:
                 data[at + 1 :] = b"\xff\xd9" * rng.integers(2)
     return bytes(data)
+
+
+def with_damaged_scan(rng, data):
+    """One bit is flipped in some scan's data, which is a small part of a small file."""
+    header = rb"\xff\xda\x00(?:\x08.{6}|\x0a.{8}|\x0c.{10})"
+    scans = list(re.finditer(header + rb"((?:[^\xff]|\xff[\x00\xd0-\xd7])+)", data, re.DOTALL))
+    damaged = bytearray(data)
+    damaged[rng.integers(*scans[rng.integers(len(scans))].span(1))] ^= 1 << rng.integers(8)
+    return bytes(damaged)

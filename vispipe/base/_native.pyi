@@ -199,6 +199,16 @@ def pack_resizes(
     Return (the kernels' argument, the blocks of each kernel) for each level of the views' chains.
     """
 
+def jpeg_index_costs(cells: Array, rows: Sequence[int], costs: Array) -> None:
+    """Fill `costs`, i64 [rows, 4], for table rows that are progressive JPEGs.
+
+    Three columns are nanoseconds: for one core to index all of a file's scans, for it to index the
+    longest, and for the GPU to index all. The last has the bytes of the host's index.
+    """
+
+def index_jpegs(cells: Array, rows: Sequence[int], target: Array, threads: int) -> None:
+    """Write the indexes of some progressive JPEGs end to end in `target`, u8 [their bytes]."""
+
 def spans_of(cells: Array, rows: Sequence[int]) -> bytes:
     """Return the address and the length of each table row's host memory, as pairs of i64."""
 

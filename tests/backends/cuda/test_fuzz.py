@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 import pytest
 from shim import SANITIZE
-from support import jpeg_maker, outcomes, pixel_config, png_maker, progressive_maker
+from support import indexers, jpeg_maker, outcomes, pixel_config, png_maker, progressive_maker
 
 import vispipe
 
@@ -37,9 +37,12 @@ def test_mutations(kernels, config, route):
         for _ in range(6):
             valid = maker.turned(make(rng), int(rng.integers(1, 9)))
             files += [valid, *(maker.mutated(rng, valid) for _ in range(10))]
-        results, routes = outcomes(pipe, files, int(rng.choice([1, 7, 66])))
-        np.testing.assert_equal(results, outcomes(reference, files)[0], err_msg=f"seed {seed}")
-        seen.update(routes)
+        expected, batch_size = outcomes(reference, files)[0], int(rng.choice([1, 7, 66]))
+        for indexer in indexers.NAMES if "progressive" in route else indexers.NAMES[:1]:
+            with indexers.only(indexer):
+                results, routes = outcomes(pipe, files, batch_size)
+            np.testing.assert_equal(results, expected, err_msg=f"seed {seed}, {indexer}")
+            seen.update(routes)
     print(dict(seen))
     assert seen[route] > seen.total() / 6  # more than the valid files
     assert seen["cpu: damaged"] > 0

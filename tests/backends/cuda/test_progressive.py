@@ -11,6 +11,7 @@ from support import (
     assert_same_bits,
     bytes_in,
     encode,
+    indexers,
     jpeg_maker,
     on_cpu,
     outcomes,
@@ -22,6 +23,7 @@ from support import (
 import vispipe
 from vispipe.backends.cuda import decoders
 from vispipe.backends.cuda.decoders import HANDOVER_TIME
+from vispipe.base import _native
 
 ON_GPU = "gpu: progressive JPEG"
 SMALL = pixel_config({"op": "resize", "size": 20})
@@ -31,13 +33,26 @@ UNREFINED = [([c], 0, 0, 0, 0) for c in range(3)]
 UNREFINED += [([c], *band, 0, 0) for c in range(3) for band in ((1, 8), (9, 63))]
 
 
+@pytest.fixture(params=indexers.NAMES)
+def indexer(request):
+    with indexers.only(request.param):
+        yield request.param
+
+
+def assert_each_indexer_equals_pillow(kernels, files):
+    pipe = kernels(pixel_config(), threads=4)
+    for name in indexers.NAMES:
+        with indexers.only(name):
+            assert assert_equal_pillow(pipe, files) == {ON_GPU: len(files)}, name
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_seeded_files_equal_pillow(kernels, seed):
     rng = np.random.default_rng(seed)
     largest = kernels.count(150, 0, 600)
     files = [progressive_maker.any_file(rng, largest) for _ in range(kernels.count(30, 0, 300))]
     files = [jpeg_maker.turned(data, 1 + n % 8) for n, data in enumerate(files)]
-    assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
+    assert_each_indexer_equals_pillow(kernels, files)
 
 
 def test_every_sampling(kernels):
@@ -48,7 +63,7 @@ def test_every_sampling(kernels):
         for sampling in jpeg_maker.SAMPLINGS
         for s in sizes
     ]
-    assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
+    assert_each_indexer_equals_pillow(kernels, files)
 
 
 def test_long_scans_long_runs_and_deep_refinements(kernels):
@@ -63,10 +78,10 @@ def test_long_scans_long_runs_and_deep_refinements(kernels):
         progressive_maker.by_hand(rng, [(1, 1)], (100, 100), deep, density=[1]),
         progressive_maker.by_hand(rng, COLOUR, (300, 300), UNREFINED, density=[0.5]),
     ]
-    assert assert_equal_pillow(kernels(pixel_config()), files) == {ON_GPU: len(files)}
+    assert_each_indexer_equals_pillow(kernels, files)
 
 
-def test_decoding_only_what_the_crop_keeps(kernels):
+def test_decoding_only_what_the_crop_keeps(kernels, indexer):
     rng = np.random.default_rng(5)
     for _ in range(kernels.count(2, 0, 20)):
         config = pixel_config({"op": "center_crop", "size": rng.integers(1, 30, 2).tolist()})
@@ -92,7 +107,7 @@ def test_scripts_that_are_incomplete_or_out_of_order_go_to_the_cpu(kernels, trun
     np.testing.assert_equal(results, outcomes(vispipe.Pipeline(config, "cpu"), files)[0])
 
 
-def test_a_cut_in_any_scan_is_seen_though_the_crop_ends_before_it(kernels):
+def test_a_cut_in_any_scan_is_seen_though_the_crop_ends_before_it(kernels, indexer):
     data = encode(jpeg_maker.PHOTO[:96, :96], "JPEG", quality=95, progressive=True)
     scans = re.finditer(rb"\xff\xda.*?(?=\xff[\xc4\xd9\xda])", data, re.DOTALL)
     files = [data[: scan.end() - 4] + data[scan.end() :] for scan in scans]
@@ -100,6 +115,18 @@ def test_a_cut_in_any_scan_is_seen_though_the_crop_ends_before_it(kernels):
     results, routes = outcomes(kernels(pixel_config({"op": "center_crop", "size": 4})), files)
     assert routes == {"cpu: damaged": len(files)}
     assert all("truncated" in result for result in results)
+
+
+def test_the_host_takes_the_long_files_and_the_gpu_many_short_ones(kernels, monkeypatch):
+    short = encode(jpeg_maker.PHOTO[:16, :16], "JPEG", progressive=True)
+    long = encode(jpeg_maker.PHOTO[:160, :160], "JPEG", quality=98, progressive=True)
+    files, indexed = [*[short] * 15, long, *[short] * 15, long], []
+    index_jpegs = _native.index_jpegs
+    monkeypatch.setattr(
+        _native, "index_jpegs", lambda *given: indexed.append(given[1]) or index_jpegs(*given)
+    )
+    assert assert_equal_pillow(kernels(pixel_config(), threads=1), files) == {ON_GPU: 32}
+    assert indexed == [[15, 31]]
 
 
 def test_the_predicted_time_chooses_the_route(kernels, monkeypatch):
@@ -112,22 +139,23 @@ def test_the_predicted_time_chooses_the_route(kernels, monkeypatch):
     assert_same_bits(values(one)[0], values(many)[39])
 
 
-def test_any_batch_takes_the_launches_of_an_upright_and_a_turned_file(kernels, launches):
+def test_any_batch_takes_the_launches_of_an_upright_and_a_turned_file(kernels, launches, indexer):
     rng, pipe, exif = np.random.default_rng(7), kernels(SMALL), Image.Exif()
     exif[274], photo = 6, jpeg_maker.PHOTO[:64, :64]
     pipe([encode(photo, "JPEG", progressive=True, exif=tags) for tags in (b"", exif)])
     first = list(launches)
+    assert ("jpeg_skip" in [kernel.name for kernel in first]) == (indexer == "gpu")
     pipe([progressive_maker.any_file(rng) for _ in range(12)])
     assert launches == first * 2
 
 
-def test_a_batch_over_the_scratch_limit_is_split(kernels, launches):
+def test_a_batch_over_the_scratch_limit_is_split(kernels, launches, indexer):
     rng, limit = np.random.default_rng(8), 1_000_000
     files = [jpeg_maker.by_pillow(rng, 100, True) for _ in range(8)]
     files += [encode(jpeg_maker.PHOTO, "JPEG", progressive=True), SAMPLES[0]]
     pipe = kernels(SMALL, max_scratch_bytes=limit)
     batch = pipe(files)
     assert batch.timings["routes"][ON_GPU] == 8
-    assert 1 < [kernel.name for kernel in launches].count("jpeg_skip") < 8
+    assert 1 < [kernel.name for kernel in launches].count("jpeg_prepare") < 8
     assert bytes_in(pipe._engine.backend.scratch) <= limit
     assert_same_bits(values(batch), on_cpu(SMALL, files))

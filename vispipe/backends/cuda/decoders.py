@@ -10,7 +10,7 @@ from vispipe.backends.cuda.driver import Kernel, Launch
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.base import _native
 from vispipe.base._native import Kind
-from vispipe.base.dtypes import I64, Array
+from vispipe.base.dtypes import I64, U8, Array
 from vispipe.base.table import Table
 from vispipe.base.timings import Timings
 
@@ -194,6 +194,8 @@ class SequentialJpeg(FileDecoder):
 
 
 class ProgressiveJpeg(FileDecoder):
+    """Has the host's threads index the files whose scans the GPU would take long to follow."""
+
     kind = Kind.PROGRESSIVE_JPEG
     route = "gpu: progressive JPEG"
     phase = "kernel: progressive JPEG decoding"
@@ -202,6 +204,42 @@ class ProgressiveJpeg(FileDecoder):
     causes = native.status_names
     if_quicker = "progressive"
     is_slow = True
+    # How much the GPU's time counts against the host's.
+    gpu_weight: ClassVar[float] = 1.0
+
+    def upload(self, rows: list[int], timings: Timings) -> list[int]:
+        """Queue each file's upload, with its index behind it if the host makes one."""
+        costs = np.empty((len(rows), 4), I64)
+        _native.jpeg_index_costs(self.table.cells, rows, costs)
+        core_times, longest_times, gpu_times, index_bytes = costs.T
+        on_host = self._for_the_host(core_times, longest_times, gpu_times)
+        if not on_host.any():
+            return super().upload(rows, timings)
+        sizes = index_bytes * on_host
+        indexes = np.empty(sizes.sum(), U8)
+        chosen = np.compress(on_host, rows).tolist()
+        with timings.span("index progressive JPEG"):
+            _native.index_jpegs(self.table.cells, chosen, indexes, self.space.threads)
+        starts = indexes.ctypes.data + sizes.cumsum() - sizes
+        spans = np.column_stack([self.table.span[rows], starts, sizes]).tobytes()
+        return self.space.upload_spans(spans, self.space.group_inputs, timings)[::2]
+
+    def _for_the_host(self, core_times: Array, longest_times: Array, gpu_times: Array) -> Array:
+        """Return bool [files]: the files that the host indexes, so that the group ends soonest.
+
+        The host's threads share their files' scans. Then the GPU takes as long as the slowest of
+        the other files. Each argument is i64 [files].
+        """
+        order = np.argsort(-gpu_times)
+        shared = core_times[order].cumsum() / self.space.threads
+        unshared = np.maximum.accumulate(longest_times[order])
+        # Element n of each is the time if the host takes the first n files.
+        on_host = np.append(0, np.maximum(shared, unshared))
+        on_gpu = np.append(gpu_times[order], 0)
+        count = np.argmin(on_host + self.gpu_weight * on_gpu)
+        is_chosen = np.zeros(len(order), bool)
+        is_chosen[order[:count]] = True
+        return is_chosen
 
 
 class Png(FileDecoder):
