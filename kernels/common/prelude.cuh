@@ -76,10 +76,11 @@ DEVICE void prefetch(const void* source) {
 }
 
 // A launch serves a whole batch: each job owns a run of blocks, which starts at its `first` field.
-template <class Job> DEVICE i32 job_of_block(const Job* jobs, i32 count, i64 Job::*first) {
-  const auto has_begun = [&](i32 job) { return u32(jobs[job].*first) <= blockIdx.x; };
+template <class Job>
+DEVICE i32 job_of_block(const Job* jobs, i32 count, i64 Job::*first, u32 block = blockIdx.x) {
+  const auto has_begun = [&](i32 job) { return u32(jobs[job].*first) <= block; };
   // Jobs are often alike, and then a guess saves a chain of dependent loads.
-  const i32 guess = least(i32((blockIdx.x + 0.5f) * __fdividef(count, gridDim.x)), count - 1);
+  const i32 guess = least(i32((block + 0.5f) * __fdividef(count, gridDim.x)), count - 1);
   const i32 next = least(guess + 1, count - 1);
   if (has_begun(guess) & (guess == next | !has_begun(next))) return guess;
   i32 low = 0;

@@ -67,8 +67,13 @@ struct __align__(16) Code {
     // A block with one distance or none has a code with gaps.
     const bool is_lone = alphabet == DISTANCES && limits[15] == limits[1] && limits[1] < FULL;
     if (limits[15] != FULL && !is_lone) return false;
-    for (u32 i = threadIdx.x; i < (alphabet == CODE_LENGTHS ? 128 : LOOKUPS); i += THREADS) {
-      const u32 entry = search(alphabet, i);
+    // A thread's entries share their first eight bits, so one search serves all if the code is that
+    // short. In this order the longer codes fall to few warps.
+    static_assert(THREADS == 1 << 8);
+    u32 entry = 0;
+#pragma unroll 1
+    for (u32 i = __brev(threadIdx.x) >> 24; i < LOOKUPS; i += THREADS) {
+      if (i < THREADS || code_bits_of(entry) > 8) entry = search(alphabet, i);
       entries[i] = code_bits_of(entry) > LOOKUP_BITS || entry & END ? 0 : entry;
     }
     __syncthreads();

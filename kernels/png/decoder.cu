@@ -6,8 +6,10 @@
 #include "png/arithmetic.cuh"
 #include "png/records.cuh"
 
-DEVICE Picture& picture_of_block(const Decoding& args) {
-  return reinterpret_cast<Picture*>(args.pictures)[blockIdx.x];
+// Gives the picture that owns a block of a grid, in which each picture's blocks start at `first`.
+DEVICE Picture& picture_of(const Decoding& args, i64 Picture::*first, u32 block = blockIdx.x) {
+  Picture* pictures = reinterpret_cast<Picture*>(args.pictures);
+  return pictures[job_of_block(pictures, args.count, first, block)];
 }
 
 // A block moves one piece, so that each file's stream lies in one run of whole words.
@@ -20,6 +22,9 @@ KERNEL(THREADS) png_join(const Decoding args) {
 }
 
 // In the order of their launches:
+#include "png/search.cu"
+#include "png/count.cu"
 #include "png/tokens.cu"
 #include "png/copy.cu"
+#include "png/resolve.cu"
 #include "png/pixels.cu"

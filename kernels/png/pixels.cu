@@ -1,71 +1,130 @@
 // Turns inflated rows into RGB.
+//
+// A byte depends on those to its left and above it. So a warp takes a band of rows, and each thread
+// stays one step behind the thread that has the row above. The bands follow each other likewise.
 
-// A byte depends on those to its left and above it. So each thread takes every THREADS-th row,
-// and stays one step behind the thread that has the row above. It gives its highest filter.
-template <u32 CHANNELS> DEVICE u32 unfilter(const Picture& picture) {
-  constexpr u32 BYTES = step_bytes(CHANNELS), WORDS = BYTES / 4;
-  const u32 t = threadIdx.x, height = picture.layout.height, stride = picture.layout.row_bytes + 1;
-  const u32 steps = picture.pitch / BYTES, period = most<u32>(steps, THREADS);
-  u32 y = t, filter = 0, highest = 0;
-  i32 step = -i32(t), left[CHANNELS] = {}, corner[CHANNELS] = {};
-  for (u32 turns = (height - 1) / THREADS * period + (height - 1) % THREADS + steps; turns--;) {
-    if (u32(step) < steps && y < height) {
-      const u64 row = picture.rows + u64(y) * stride, from = row + 1 + step * BYTES;
-      u32* const out = reinterpret_cast<u32*>(picture.samples + u64(y) * picture.pitch);
-      const u32* const above = out - (y ? picture.pitch / 4 : 0);
-      u32 stored[WORDS + 1], ups[WORDS];
-#pragma unroll
-      for (u32 i = 0; i <= WORDS; i++) stored[i] = __ldg(reinterpret_cast<u32*>(from & -4ll) + i);
-#pragma unroll
-      for (u32 i = 0; i < WORDS; i++) ups[i] = y ? above[step * WORDS + i] : 0;
-      if (step == 0) {
-        filter = *reinterpret_cast<const u8*>(row), highest = most(highest, filter);
-#pragma unroll
-        for (u32 c = 0; c < CHANNELS; c++) left[c] = corner[c] = 0;
-      }
-#pragma unroll
-      for (u32 i = 0; i < WORDS; i++) {
-        const u32 word = __funnelshift_r(stored[i], stored[i + 1], 8 * u32(from));
-        u32 made = 0;
-#pragma unroll
-        for (u32 j = 0; j < 4; j++) {
-          const u32 c = (4 * i + j) % CHANNELS, up = byte_of(ups[i], j);
-          left[c] = (byte_of(word, j) + predicted(filter, left[c], up, corner[c])) & 255;
-          corner[c] = up, made |= u32(left[c]) << 8 * j;
-        }
-        out[step * WORDS + i] = made;
-      }
-    }
-    if (++step == i32(period)) step = 0, y += THREADS;
-    __syncthreads();
-  }
-  return highest;
+constexpr u32 STEP_WORDS = STEP_BYTES / 4;
+constexpr u32 STEPS_AHEAD = 4;  // a thread loads so many steps while it works on the last ones
+
+// A band's last row also goes to the cells, which are free by now, for the band below. Each word
+// is stored in one piece with this mark, so whoever sees the mark has the word, with no fence.
+constexpr u64 POSTED = 0xFFFFFFFFull << 32;
+static_assert(SPAN_START < 0xFFFF, "no cell may look like the mark");
+
+DEVICE u8* samples_of(const Picture& picture, u32 y) {
+  return reinterpret_cast<u8*>(picture.samples + u64(y) * picture.pitch + STEP_BYTES);
 }
 
-// A block for each image. It ends by writing the status to the host's pinned memory.
-KERNEL(THREADS) png_unfilter(const Decoding args) {
-  const Picture picture = picture_of_block(args);
-  const u32 channels = picture.status ? 0 : picture.layout.channels;
-  u32 highest = 0;
-  if (channels == 1) highest = unfilter<1>(picture);
-  if (channels == 2) highest = unfilter<2>(picture);
-  if (channels == 3) highest = unfilter<3>(picture);
-  if (channels == 4) highest = unfilter<4>(picture);
-  const u32 status = __syncthreads_or(highest > PAETH) ? DAMAGED : picture.status;
-  if (threadIdx.x == 0) reinterpret_cast<u32*>(args.report)[blockIdx.x] = status;
+// Unfilters one row, a step at a time. A step need not hold whole pixels.
+template <u32 CHANNELS> struct RowFilter {
+  u32 filter;
+  i32 left[CHANNELS] = {}, corner[CHANNELS] = {};  // of the next bytes, in their order
+
+  DEVICE u32 undo(u32 stored, u32 above) {
+    u32 made = 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+      const i32 up = byte_of(above, i);
+      const i32 byte = (byte_of(stored, i) + predicted(filter, left[0], up, corner[0])) & 255;
+#pragma unroll
+      for (u32 c = 1; c < CHANNELS; c++) left[c - 1] = left[c], corner[c - 1] = corner[c];
+      left[CHANNELS - 1] = byte, corner[CHANNELS - 1] = up;
+      made |= u32(byte) << 8 * i;
+    }
+    return made;
+  }
+
+  DEVICE uint4 undo(uint4 stored, uint4 above) {
+    return {undo(stored.x, above.x), undo(stored.y, above.y), undo(stored.z, above.z),
+            undo(stored.w, above.w)};
+  }
+};
+
+template <u32 CHANNELS> DEVICE void unfilter(const Picture& picture, u32 band) {
+  __shared__ uint4 above[STEPS_AHEAD][BAND_ROWS + 1];  // for each turn and thread
+  const u32 t = threadIdx.x, y = band * BAND_ROWS + t, height = picture.layout.height;
+  const u32 steps = picture.pitch / STEP_BYTES - 1, words = steps * STEP_WORDS;
+  const u32 own_steps = y < height ? steps : 0;
+  uint4* const row = reinterpret_cast<uint4*>(samples_of(picture, y));
+  RowFilter<CHANNELS> filter{y < height ? samples_of(picture, y)[-1] : 0u};
+  volatile u64* const outbox = reinterpret_cast<u64*>(picture.cells) + u64(band) * words;
+  const bool posts = t == BAND_ROWS - 1 && y + 1 < height;
+  const bool waits = band && samples_of(picture, band * BAND_ROWS)[-1] > SUB;
+
+  // The first threads each fetch a word of the row above the band.
+  const auto fetch = [&](u32 turn) -> u64 {
+    const u32 word = turn * STEP_WORDS + t;
+    return waits && t < STEPS_AHEAD * STEP_WORDS && word < words ? (outbox - words)[word] : POSTED;
+  };
+  uint4 ahead[STEPS_AHEAD] = {};
+  const auto load = [&](u32 i, u32 turn) {
+    if (turn - t < own_steps) ahead[i] = row[turn - t];
+  };
+#pragma unroll
+  for (u32 i = 0; i < STEPS_AHEAD; i++) load(i, i);
+  u64 fetched = fetch(0);
+  const u32 turns = steps + least<u32>(height - band * BAND_ROWS, BAND_ROWS) - 1;
+  for (u32 turn = 0; turn < turns; turn += STEPS_AHEAD) {
+    while (__syncthreads_or(fetched < POSTED)) fetched = fetch(turn);
+    if (t < STEPS_AHEAD * STEP_WORDS) {
+      reinterpret_cast<u32*>(above[t / STEP_WORDS])[t % STEP_WORDS] = u32(fetched);
+    }
+    fetched = fetch(turn + STEPS_AHEAD);
+    uint4 stored[STEPS_AHEAD];
+#pragma unroll
+    for (u32 i = 0; i < STEPS_AHEAD; i++) stored[i] = ahead[i];
+#pragma unroll
+    for (u32 i = 0; i < STEPS_AHEAD; i++) load(i, turn + STEPS_AHEAD + i);
+#pragma unroll
+    for (u32 i = 0; i < STEPS_AHEAD; i++) {
+      const u32 step = turn + i - t;
+      __syncthreads();
+      if (step >= own_steps) continue;
+      const uint4 made = filter.undo(stored[i], above[i][t]);
+      row[step] = above[(i + 1) % STEPS_AHEAD][t + 1] = made;
+      if (!posts) continue;
+      volatile u64* const to = outbox + step * STEP_WORDS;
+      to[0] = POSTED | made.x, to[1] = POSTED | made.y;
+      to[2] = POSTED | made.z, to[3] = POSTED | made.w;
+    }
+  }
+}
+
+// A block for each band. They take the bands in the order in which they start, so the band that
+// one waits for is always under way, however few blocks the GPU has room for.
+KERNEL(BAND_ROWS) png_unfilter(const Decoding args) {
+  u32 ticket = threadIdx.x ? 0 : atomicAdd(reinterpret_cast<u32*>(args.tickets), 1);
+  ticket = __shfl_sync(WHOLE_WARP, ticket, 0);
+  Picture& picture = picture_of(args, &Picture::first_band, ticket);
+  if (picture.status) return;
+  const u32 band = ticket - picture.first_band, channels = picture.layout.channels;
+  const u32 y = band * BAND_ROWS + threadIdx.x;
+  if (y < picture.layout.height && samples_of(picture, y)[-1] > PAETH) picture.has_bad_filter = true;
+  if (channels == 1) unfilter<1>(picture, band);
+  if (channels == 2) unfilter<2>(picture, band);
+  if (channels == 3) unfilter<3>(picture, band);
+  if (channels == 4) unfilter<4>(picture, band);
 }
 
 // A thread makes EXPAND_PIXELS pixels of four bytes, from a palette or on a background.
 KERNEL(THREADS) png_expand(const Decoding args) {
-  const Picture* pictures = reinterpret_cast<const Picture*>(args.pictures);
-  const Picture picture = pictures[job_of_block(pictures, args.count, &Picture::first_expand)];
+  const Picture picture = picture_of(args, &Picture::first_expand);
   const Layout& layout = picture.layout;
   const u32* palette = reinterpret_cast<const u32*>(picture.palette);
   const u32 first = (blockIdx.x - picture.first_expand) * THREADS * EXPAND_PIXELS + threadIdx.x;
   for (u32 i = 0; i < EXPAND_PIXELS; i++) {
     const u32 pixel = first + i * THREADS, y = pixel / layout.width, x = pixel % layout.width;
     if (y >= layout.height) return;
-    const u8* row = reinterpret_cast<const u8*>(picture.samples + u64(y) * picture.pitch);
+    const u8* row = samples_of(picture, y);
     reinterpret_cast<u32*>(picture.rgb)[pixel] = expanded(layout, palette, row, x);
   }
+}
+
+// A thread writes one image's status to the host's pinned memory.
+KERNEL(THREADS) png_report(const Decoding args) {
+  const u32 index = blockIdx.x * THREADS + threadIdx.x;
+  if (index >= args.count) return;
+  const Picture& picture = reinterpret_cast<const Picture*>(args.pictures)[index];
+  const u32 verdict = has_its_checksum(picture) && !picture.has_bad_filter ? DECODED : DAMAGED;
+  reinterpret_cast<u32*>(args.report)[index] = picture.status ? picture.status : verdict;
 }

@@ -7,6 +7,7 @@ namespace {
 
 constexpr i64 MAX_CHUNKS = 1 << 20, MAX_SIDE = 1 << 20;  // as in vispipe/decode
 constexpr i64 MAX_PIXELS = 1 << 30;                      // the kernels count them in 32 bits
+constexpr i64 MAX_BYTES = 0xFF000000;                    // and so they do the inflated bytes
 constexpr i64 MAX_RATIO = 1032;                          // of Deflate
 constexpr auto SIGNATURE = "\x89PNG\r\n\x1A\n"sv, XMP = "XML:com.adobe.xmp\0"sv;
 constexpr i64 GREY = 0, PALETTE = 3, CHANNELS[] = {1, 0, 3, 1, 2, 0, 4};  // by the type of colour
@@ -56,7 +57,7 @@ File::File(Bytes file, Background given)
       if (last != name) stream = body;
       stream_bytes += length, pieces += blocks_for(length, PIECE_BYTES);
     } else if (name == "IEND") {
-      is_common = inflated_bytes() <= MAX_RATIO * stream_bytes && has_valid_colours();
+      is_common = inflated_bytes() <= least(MAX_RATIO * stream_bytes, MAX_BYTES) && has_valid_colours();
       if (given == KEYS_DECLINED && alphas.size()) is_common = false;
       layout.is_indexed |= is_grey && alphas.size() && background != DROPPED;
       return;
@@ -158,7 +159,7 @@ bool File::describe(Metadata counted, Row& row) const {
   set_size(row, layout.height, layout.width, orientation(counted, file, exif, xmp));
   row.details = reinterpret_cast<i64>(this);
   // The figures are nanoseconds, measured on an H100 and its host.
-  const i64 steps = blocks_for(layout.row_bytes, step_bytes(layout.channels));
+  const i64 steps = blocks_for(layout.row_bytes, STEP_BYTES);
   row.cpu_time = 5 * stream_bytes + 2 * inflated_bytes();
   row.gpu_time = 4 * stream_bytes + inflated_bytes() / 2 + 100 * pieces +
                  1300 * (layout.height * most<i64>(steps, THREADS) / THREADS + steps);

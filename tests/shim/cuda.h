@@ -143,6 +143,7 @@ inline unsigned __brev(unsigned x) {
   return reversed;
 }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned long long joined(unsigned low, unsigned high) { return (high + 0ull) << 32 | low; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return joined(low, high) << by % 32 >> 32; }
