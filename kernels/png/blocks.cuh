@@ -10,7 +10,7 @@ constexpr u64 FIRST_HEADER = 16;  // it follows zlib's two bytes
 
 constexpr u32 STEPS_IN_A_ROW = 4;
 // An exit is a bit of the staged words, with these if the chunk has met the end of Deflate's block.
-constexpr u32 ENDED = 1 << 30, BROKEN = 1 << 31;
+constexpr u32 ENDED = 1 << 30, BROKEN = 1u << 31;
 
 struct Workbench {
   u32 words[THREADS * CHUNK_WORDS + 4];  // the chunks
@@ -75,6 +75,7 @@ struct BlockReader {
   u64 built = FAILED;  // the header whose codes are on the bench
   bool is_final = false;
   u32 made = 0;  // the segment's bytes so far
+  State entry{};  // the state at the segment's start, but for a position in the run-in
 
   // The bit of the stream at which a segment's staged words start.
   static DEVICE i64 origin_of(u32 segment) {
@@ -86,10 +87,12 @@ struct BlockReader {
   template <class Pass> DEVICE void run(u32 segment, Pass& pass) {
     const i64 origin = origin_of(segment);
     const u64 end = least<u64>(origin + THREADS * CHUNK_BITS, 8 * picture.stream_bytes);
-    made = 0;
+    made = 0, entry = state;
     for (u32 blocks = 0; state.position < end && state.header != FINISHED && state.header != FAILED;) {
       if (state.header != built) {
+        const bool is_early = i64(state.position) < i64(segment) * SEGMENT_BITS;
         if (!pass.goes_on() || !read_header(pass)) state.header = FAILED;
+        if (is_early) entry = state;
         continue;
       }
       if (blocks == 0) stage(bench.words, picture, origin / 32);
@@ -108,7 +111,7 @@ struct BlockReader {
   template <class Pass> DEVICE bool read_header(Pass& pass) {
     u32 literals = 288, distances = 32;
     if (state.header >= FIRST_HEADER) {
-      const u64 origin = state.header & -32ll;
+      const u64 origin = state.header / 32 * 32;
       stage(bench.header, picture, origin / 32);
       u32 bit = state.header % 32;
       const u32 kind = peek(bench.header, bit) >> 1 & 3;
@@ -132,7 +135,7 @@ struct BlockReader {
   }
 
   template <class Pass> DEVICE bool take_stored(u64 origin, u32 bit, Pass& pass) {
-    bit = (bit + 7) & -8;
+    bit = (bit + 7) / 8 * 8;
     const u32 both = peek(bench.header, bit), bytes = both & 0xFFFF;
     const u64 first = (origin + bit + 32) / 8;
     if (bytes != (~both >> 16) || first + bytes > picture.stream_bytes) return false;

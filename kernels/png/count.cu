@@ -54,15 +54,14 @@ struct Counter {
   // Decodes a segment from the reader's state, and records how.
   DEVICE void count(BlockReader& reader, u32 index) {
     Segment& segment = segments_of(reader.picture)[index];
-    const bool is_scribe = threadIdx.x == RUN_IN_CHUNKS;  // it has the segment's own first chunk
-    if (is_scribe) segment.entry = reader.state;
     chunk = {};
     reader.run(index, *this);
     segment.chunks[threadIdx.x] = chunk;
-    if (!is_scribe) return;
-    if (guessed_bit) segment.entry.position = reader.origin_of(index) + guessed_bit;
-    if (rounds_left < 0) segment.entry.header = FAILED;
-    segment.exit = reader.state, segment.bytes = reader.made;
+    if (threadIdx.x != RUN_IN_CHUNKS) return;  // that thread has the segment's own first chunk
+    State entry = reader.entry;
+    if (guessed_bit) entry.position = reader.origin_of(index) + guessed_bit;
+    if (rounds_left < 0) entry.header = FAILED;
+    segment.entry = entry, segment.exit = reader.state, segment.bytes = reader.made;
   }
 };
 
@@ -77,7 +76,6 @@ KERNEL(THREADS, 5) png_count(const Decoding args) {
   header = most(header, FIRST_HEADER);
   BlockReader reader{bench, picture, {u64(most<i64>(header, BlockReader::origin_of(index))), header}};
   Counter counter{bench, least(rounds_allowed(picture), GUESSED_ROUNDS)};
-  if (index && !reader.read_header(counter)) reader.state.header = FAILED;
   counter.count(reader, index);
 }
 

@@ -11,25 +11,42 @@ constexpr u32 STEPS_AHEAD = 4;  // a thread loads so many steps while it works o
 constexpr u64 POSTED = 0xFFFFFFFFull << 32;
 static_assert(SPAN_START < 0xFFFF, "no cell may look like the mark");
 
+DEVICE void post(volatile u64* to, uint4 step) {
+  to[0] = POSTED | step.x;
+  to[1] = POSTED | step.y;
+  to[2] = POSTED | step.z;
+  to[3] = POSTED | step.w;
+}
+
 DEVICE u8* samples_of(const Picture& picture, u32 y) {
   return reinterpret_cast<u8*>(picture.samples + u64(y) * picture.pitch + STEP_BYTES);
 }
 
 // Unfilters one row, a step at a time. A step need not hold whole pixels.
+//
+// A warp's rows have different filters, so it must not branch on them. Paeth's filter gives the
+// same as each simpler one if the bytes that this ignores are zero.
 template <u32 CHANNELS> struct RowFilter {
-  u32 filter;
+  const u32 left_mask, up_mask, corner_mask, average_mask;
   i32 left[CHANNELS] = {}, corner[CHANNELS] = {};  // of the next bytes, in their order
+
+  DEVICE explicit RowFilter(u32 filter)
+      : left_mask(filter == SUB || filter > UP ? 255 : 0),
+        up_mask(filter >= UP ? ~0u : 0),
+        corner_mask(filter == PAETH ? 255 : 0),
+        average_mask(filter == AVERAGE ? 255 : 0) {}
 
   DEVICE u32 undo(u32 stored, u32 above) {
     u32 made = 0;
 #pragma unroll
     for (u32 i = 0; i < 4; i++) {
-      const i32 up = byte_of(above, i);
-      const i32 byte = (byte_of(stored, i) + predicted(filter, left[0], up, corner[0])) & 255;
+      const i32 up = byte_of(above & up_mask, i);
+      const u32 nearest = paeth(left[0], up, corner[0]), average = (left[0] + up) >> 1;
+      const u32 byte = (stored >> 8 * i) + (nearest ^ ((nearest ^ average) & average_mask));
 #pragma unroll
       for (u32 c = 1; c < CHANNELS; c++) left[c - 1] = left[c], corner[c - 1] = corner[c];
-      left[CHANNELS - 1] = byte, corner[CHANNELS - 1] = up;
-      made |= u32(byte) << 8 * i;
+      left[CHANNELS - 1] = byte & left_mask, corner[CHANNELS - 1] = up & corner_mask;
+      made = __funnelshift_r(made, byte, 8);
     }
     return made;
   }
@@ -40,13 +57,14 @@ template <u32 CHANNELS> struct RowFilter {
   }
 };
 
-template <u32 CHANNELS> DEVICE void unfilter(const Picture& picture, u32 band) {
-  __shared__ uint4 above[STEPS_AHEAD][BAND_ROWS + 1];  // for each turn and thread
+using Above = uint4[STEPS_AHEAD][BAND_ROWS + 1];  // the step above, for each turn and thread
+
+template <u32 CHANNELS> DEVICE void unfilter(const Picture& picture, u32 band, Above& above) {
   const u32 t = threadIdx.x, y = band * BAND_ROWS + t, height = picture.layout.height;
   const u32 steps = picture.pitch / STEP_BYTES - 1, words = steps * STEP_WORDS;
   const u32 own_steps = y < height ? steps : 0;
   uint4* const row = reinterpret_cast<uint4*>(samples_of(picture, y));
-  RowFilter<CHANNELS> filter{y < height ? samples_of(picture, y)[-1] : 0u};
+  RowFilter<CHANNELS> filter(y < height ? samples_of(picture, y)[-1] : 0);
   volatile u64* const outbox = reinterpret_cast<u64*>(picture.cells) + u64(band) * words;
   const bool posts = t == BAND_ROWS - 1 && y + 1 < height;
   const bool waits = band && samples_of(picture, band * BAND_ROWS)[-1] > SUB;
@@ -75,17 +93,17 @@ template <u32 CHANNELS> DEVICE void unfilter(const Picture& picture, u32 band) {
     for (u32 i = 0; i < STEPS_AHEAD; i++) stored[i] = ahead[i];
 #pragma unroll
     for (u32 i = 0; i < STEPS_AHEAD; i++) load(i, turn + STEPS_AHEAD + i);
-#pragma unroll
+#pragma unroll 1
     for (u32 i = 0; i < STEPS_AHEAD; i++) {
       const u32 step = turn + i - t;
       __syncthreads();
-      if (step >= own_steps) continue;
-      const uint4 made = filter.undo(stored[i], above[i][t]);
-      row[step] = above[(i + 1) % STEPS_AHEAD][t + 1] = made;
-      if (!posts) continue;
-      volatile u64* const to = outbox + step * STEP_WORDS;
-      to[0] = POSTED | made.x, to[1] = POSTED | made.y;
-      to[2] = POSTED | made.z, to[3] = POSTED | made.w;
+      if (step < own_steps) {
+        const uint4 made = filter.undo(stored[0], above[i][t]);
+        row[step] = above[(i + 1) % STEPS_AHEAD][t + 1] = made;
+        if (posts) post(outbox + step * STEP_WORDS, made);
+      }
+#pragma unroll
+      for (u32 j = 1; j < STEPS_AHEAD; j++) stored[j - 1] = stored[j];
     }
   }
 }
@@ -93,6 +111,7 @@ template <u32 CHANNELS> DEVICE void unfilter(const Picture& picture, u32 band) {
 // A block for each band. They take the bands in the order in which they start, so the band that
 // one waits for is always under way, however few blocks the GPU has room for.
 KERNEL(BAND_ROWS) png_unfilter(const Decoding args) {
+  __shared__ Above above;
   u32 ticket = threadIdx.x ? 0 : atomicAdd(reinterpret_cast<u32*>(args.tickets), 1);
   ticket = __shfl_sync(WHOLE_WARP, ticket, 0);
   Picture& picture = picture_of(args, &Picture::first_band, ticket);
@@ -100,10 +119,10 @@ KERNEL(BAND_ROWS) png_unfilter(const Decoding args) {
   const u32 band = ticket - picture.first_band, channels = picture.layout.channels;
   const u32 y = band * BAND_ROWS + threadIdx.x;
   if (y < picture.layout.height && samples_of(picture, y)[-1] > PAETH) picture.has_bad_filter = true;
-  if (channels == 1) unfilter<1>(picture, band);
-  if (channels == 2) unfilter<2>(picture, band);
-  if (channels == 3) unfilter<3>(picture, band);
-  if (channels == 4) unfilter<4>(picture, band);
+  if (channels == 1) unfilter<1>(picture, band, above);
+  if (channels == 2) unfilter<2>(picture, band, above);
+  if (channels == 3) unfilter<3>(picture, band, above);
+  if (channels == 4) unfilter<4>(picture, band, above);
 }
 
 // A thread makes EXPAND_PIXELS pixels of four bytes, from a palette or on a background.

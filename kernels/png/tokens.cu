@@ -10,7 +10,7 @@ struct Span {
   DEVICE explicit Span(const Picture& picture) {
     const u32 start = (blockIdx.x - picture.first_span) * picture.span_cells;
     cells = reinterpret_cast<u16*>(picture.cells) + start;
-    count = (least(picture.size - start, picture.span_cells) + TILE_CELLS - 1) & -TILE_CELLS;
+    count = least((picture.size - start + TILE_CELLS - 1) / TILE_CELLS * TILE_CELLS, picture.span_cells);
     is_first = start == 0;
   }
 };
