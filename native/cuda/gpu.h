@@ -59,7 +59,7 @@ struct Decoder {
                  const Reserve& reserve);
 };
 
-extern const Decoder SEQUENTIAL_DECODER, PROGRESSIVE_DECODER, PNG_DECODER;
+extern const Decoder SEQUENTIAL_DECODER, PROGRESSIVE_DECODER, PNG_DECODER, WEBP_DECODER;
 
 template <class Argument> std::string bytes_of(const Argument& argument) {
   return {reinterpret_cast<const char*>(&argument), sizeof argument};

@@ -9,6 +9,8 @@ Row probe_file(Bytes file, Metadata counted, png::Background background, Details
   row.address = reinterpret_cast<i64>(file.data.data()), row.length = file.size();
   if (file.starts_with("\xFF\xD8")) {
     row.kind = jpeg::probe(file, counted, row, details.emplace<jpeg::Script>());
+  } else if (webp::describe(file, counted, row, details.emplace<webp::KeyFrame>())) {
+    row.kind = LOSSY_WEBP;
   } else {
     const png::File& png = details.emplace<png::File>(file, background);
     row.kind = png.describe(counted, row) ? PNG : OTHER_FILE;

@@ -142,6 +142,7 @@ void bind_gpu(nb::module_& module) {
   module.attr("PNG_DECODER") = gpu::PNG_DECODER;
   module.def("jpeg_index_costs", jpeg_index_costs, "cells"_a, "rows"_a, "costs"_a);
   module.def("index_jpegs", index_jpegs, "cells"_a, "rows"_a, "target"_a, "threads"_a);
+  module.attr("WEBP_DECODER") = gpu::WEBP_DECODER;
   module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
   module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,

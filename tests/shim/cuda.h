@@ -7,6 +7,7 @@
 #include <ucontext.h>
 
 #define __device__
+#define __constant__
 #define __global__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
@@ -19,7 +20,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace shim {
-constexpr unsigned MAX_THREADS = 256, STACK = 1 << 17;
+constexpr unsigned MAX_THREADS = 512, STACK = 1 << 17;
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 static ucontext_t scheduler;
 static State states[MAX_THREADS];
@@ -123,6 +124,7 @@ template <class Args> void launch(void (*kernel)(Args), const void* bytes, unsig
 
 inline void __syncthreads() { shim::park(shim::AT_BLOCK); }
 inline void __syncwarp() { shim::park(shim::AT_WARP); }
+inline void __threadfence_block() {}
 inline int __syncthreads_or(int x) { return shim::vote |= !!x, __syncthreads(), shim::vote_result; }
 template <class T> T __shfl_sync(unsigned, T x, int lane) {
   return shim::shuffle(x, lane - int(threadIdx.x % 32));
@@ -148,6 +150,18 @@ inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline unsigned long long joined(unsigned low, unsigned high) { return (high + 0ull) << 32 | low; }
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return joined(low, high) << by % 32 >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return joined(low, high) >> by % 32; }
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned by) { return joined(low, high) >> (by < 32 ? by : 32); }
+
+// This is right where a double holds the exact result, as it does in kernels/webp/.
+inline float __fmaf_rz(float a, float b, float c) {
+  const double exact = double(a) * b + c;
+  unsigned long long bits;
+  memcpy(&bits, &exact, sizeof bits);
+  bits &= ~0ull << 29;
+  double cut;
+  memcpy(&cut, &bits, sizeof cut);
+  return cut;
+}
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned word = 0;

@@ -27,6 +27,7 @@ SAMPLE_THREADS: int
 SEQUENTIAL_DECODER: GpuDecoder
 PROGRESSIVE_DECODER: GpuDecoder
 PNG_DECODER: GpuDecoder
+WEBP_DECODER: GpuDecoder
 # The traits of a video packet, which native/formats/packets.h explains.
 PACKET_BROKEN: int
 PACKET_DISPENSABLE: int
@@ -57,6 +58,7 @@ class Kind(Enum):
     SEVERAL_SCANS_JPEG = ...
     INCOMPLETE_JPEG = ...
     PLANES = ...
+    LOSSY_WEBP = ...
 
 class GpuDecoder:
     """The host's part of a decoder on the GPU. It takes only table rows of its own Kind."""

@@ -253,8 +253,19 @@ class Png(FileDecoder):
     is_slow = True
 
 
+class LossyWebp(FileDecoder):
+    kind = Kind.LOSSY_WEBP
+    route = "gpu: WebP"
+    phase = "kernel: WebP decoding"
+    native = _native.WEBP_DECODER
+    kernels = _kernels("webp/decoder.cu", native)
+    causes = native.status_names
+    if_quicker = "WebP"
+    is_slow = True
+
+
 # The slow ones start early, and those with large uploads late, so that the GPU works meanwhile.
 DECODERS: dict[int, type[Decoder]] = {
     decoder.kind.value: decoder
-    for decoder in (DevicePixels, ProgressiveJpeg, Png, SequentialJpeg, Yuv, HostPixels)
+    for decoder in (DevicePixels, LossyWebp, ProgressiveJpeg, Png, SequentialJpeg, Yuv, HostPixels)
 }

@@ -1,0 +1,166 @@
+// Reads the macroblocks' coefficients. This is most of a file's time.
+#pragma once
+
+// The block types, which have probabilities of their own.
+constexpr i32 LUMA_WITHOUT_DC = 0, Y2 = 1, CHROMA = 2, LUMA_WITH_DC = 3;
+
+// The probabilities of one token, which a single load fetches. Those of the tree's first four
+// nodes are the upper halves of their shares, whose lower halves are zero. The others are bytes.
+struct alignas(16) TokenTree {
+  u32 words[4];
+
+  DEVICE f32 share(i32 node) const {
+    if (node >= 4) return share_of(byte_of(words[1 + node / 4], node % 4));
+    return bit_cast<f32>(node % 2 ? words[node / 2] & 0xFFFF0000 : words[node / 2] << 16);
+  }
+};
+
+// By block type, position and context. The trees of a 17th position end the block, and read nothing.
+constexpr i32 POSITIONS = 17;
+using TokenTrees = TokenTree[BLOCK_TYPES][POSITIONS][CONTEXTS];
+
+// A warp calls this.
+DEVICE void make_token_trees(const Header& header, TokenTrees& trees) {
+  constexpr u64 BAND_OF_POSITION = 0x7666666665463210;  // four bits each
+  const auto half = [](f32 share) { return bit_cast<u32>(share) >> 16; };
+  for (i32 i = threadIdx.x % 32; i < BLOCK_TYPES * POSITIONS * CONTEXTS; i += 32) {
+    const i32 context = i % CONTEXTS, position = i / CONTEXTS % POSITIONS;
+    const i32 type = i / CONTEXTS / POSITIONS;
+    TokenTree tree{{half(1)}};
+    if (position < 16) {
+      const i32 band = BAND_OF_POSITION >> 4 * position & 15;
+      const u8* given =
+          header.token_probabilities + ((type * BANDS + band) * CONTEXTS + context) * TOKEN_NODES;
+      tree = {};
+      for (i32 n = 0; n < 4; n++) tree.words[n / 2] |= half(share_of(given[n])) << n % 2 * 16;
+      for (i32 n = 4; n < TOKEN_NODES; n++) tree.words[1 + n / 4] |= u32(given[n]) << n % 4 * 8;
+    }
+    trees[type][position][context] = tree;
+  }
+}
+
+// Reads the rest of a magnitude that is above one.
+DEVICE i32 read_large(Booleans& bits, const TokenTree& tree) {
+  if (!bits.read(tree.share(3))) {
+    if (!bits.decide(tree.share(4))) return 2;
+    return 3 + bits.decide(tree.share(5));
+  }
+  if (!bits.decide(tree.share(6))) {
+    if (!bits.decide(tree.share(7))) return 5 + bits.read(share_of(159));
+    const i32 upper = bits.read(share_of(165));
+    return 7 + 2 * upper + bits.decide(share_of(145));
+  }
+  const bool upper = bits.decide(tree.share(8));
+  const i32 category = 2 * upper + bits.read(upper ? tree.share(10) : tree.share(9));
+  const u8* probabilities = EXTRA_BIT_PROBABILITIES[category];
+  i32 extra = 0;
+#pragma unroll 1
+  for (u32 probability = *probabilities; probability;) {
+    const f32 share = share_of(probability);
+    probability = *++probabilities;
+    extra = 2 * extra + bits.read(share);
+  }
+  return 3 + (8 << category) + extra;
+}
+
+// Reads a block that is known to have a token at `position`, whose tree is given.
+DEVICE void read_block(Booleans& bits, TokenTree tree, const TokenTree (*trees)[CONTEXTS],
+                       i32 position, i16* levels) {
+  do {
+    for (;;) {
+      const TokenTree after_zero = trees[position + 1][0];
+      if (bits.decide(tree.share(1))) break;
+      if (++position == 16) return;
+      tree = after_zero;
+      bits.refill();
+    }
+    i32 magnitude = 1;
+    if (bits.decide(tree.share(2))) {
+      magnitude = read_large(bits, tree);
+      tree = trees[position + 1][2];
+    } else {
+      tree = trees[position + 1][1];
+    }
+    levels[position++] = bits.read() ? -magnitude : magnitude;
+  } while (bits.decide(tree.share(0)));
+}
+
+// A block's context is how many of its neighbours, above and to the left, have tokens. One word
+// has a bit for the last block of each column, and in its upper half one for that of each row.
+constexpr u32 ABOVE = 0xFFFF, LEFT = ABOVE << 16;
+DEVICE constexpr u32 neighbours(i32 column, i32 row) { return 1 << column | 1 << 16 << row; }
+constexpr u32 Y2_NEIGHBOURS = neighbours(8, 8);
+// By block, with one more that is loaded ahead.
+__constant__ const u32 NEIGHBOURS[BLOCKS + 1] = {
+    Y2_NEIGHBOURS,
+    neighbours(0, 0), neighbours(1, 0), neighbours(2, 0), neighbours(3, 0),
+    neighbours(0, 1), neighbours(1, 1), neighbours(2, 1), neighbours(3, 1),
+    neighbours(0, 2), neighbours(1, 2), neighbours(2, 2), neighbours(3, 2),
+    neighbours(0, 3), neighbours(1, 3), neighbours(2, 3), neighbours(3, 3),
+    neighbours(4, 4), neighbours(5, 4), neighbours(4, 5), neighbours(5, 5),
+    neighbours(6, 6), neighbours(7, 6), neighbours(6, 7), neighbours(7, 7),
+};
+
+// Gives the contexts that the macroblock leaves.
+DEVICE u32 read_macroblock(Booleans& bits, const TokenTrees& trees, u32 contexts, bool is_split,
+                           Macroblock& macroblock) {
+  i32 block = is_split ? FIRST_LUMA : Y2_BLOCK;
+  u32 mask = NEIGHBOURS[block], with_tokens = 0;
+#pragma unroll 1
+  while (block < BLOCKS) {
+    const i32 luma_type = is_split ? LUMA_WITH_DC : LUMA_WITHOUT_DC;
+    const i32 type = block == Y2_BLOCK ? Y2 : block == FIRST_LUMA ? luma_type : CHROMA;
+    const i32 end = block == Y2_BLOCK ? FIRST_LUMA : block == FIRST_LUMA ? FIRST_CHROMA : BLOCKS;
+    const i32 position = type == LUMA_WITHOUT_DC;
+    const TokenTree* first = trees[type][position];
+    // Many blocks are empty, and with these at hand they wait for no load.
+    const f32 if_none = first[0].share(0), if_one = first[1].share(0), if_both = first[2].share(0);
+#pragma unroll 1
+    do {
+      const u32 next_mask = NEIGHBOURS[block + 1];
+      const bool above = contexts & mask & ABOVE, left = contexts & mask & LEFT;
+      const TokenTree tree = first[above + left];
+      contexts &= ~mask;
+      if (bits.read(above ? (left ? if_both : if_one) : (left ? if_one : if_none))) {
+        contexts |= mask;
+        with_tokens |= mask;
+        read_block(bits, tree, trees[type], position, macroblock.levels[block]);
+      }
+      mask = next_mask;
+    } while (++block < end);
+  }
+  macroblock.has_inner_edges = with_tokens & ~Y2_NEIGHBOURS;  // `webp_predict` has more to say
+  return contexts;
+}
+
+// Gives whether the stream held the whole row. The rows take turns through the partitions.
+DEVICE bool read_row_of_tokens(const TokenTrees& trees, const Picture& picture, i32 row) {
+  Stream* starts = reinterpret_cast<Stream*>(picture.row_starts);
+  Booleans bits(picture, starts[row]);
+  // What a macroblock needs is loaded while the one before it is read.
+  struct Needs {
+    bool is_split, is_skipped;
+    u32 above;
+  };
+  const auto needs_of = [&](const Macroblock* at) {
+    return Needs{at->is_split, at->is_skipped, row ? at[-picture.columns].contexts : 0};
+  };
+  Macroblock* macroblock = macroblock_at(picture, row, 0);
+  Needs next = needs_of(macroblock);
+  u32 contexts = 0;
+  for (i32 column = 0; column < picture.columns; column++, macroblock++) {
+    const Needs needs = next;
+    if (column + 1 < picture.columns) next = needs_of(macroblock + 1);
+    bits.prefetch_ahead();
+    contexts = (contexts & LEFT) | (needs.above & ABOVE);
+    if (needs.is_skipped) {
+      contexts &= needs.is_split ? Y2_NEIGHBOURS : 0;
+    } else {
+      contexts = read_macroblock(bits, trees, contexts, needs.is_split, *macroblock);
+    }
+    macroblock->contexts = contexts;
+    if (bits.has_run_out()) return false;
+  }
+  starts[row + header_of(picture).partitions] = bits.state();
+  return true;
+}
