@@ -4,8 +4,8 @@
 // value are whole numbers below 2^24, held in floats, so the exponent does that shift for free.
 // Every operation is exact, but for the one that rounds down as the format does.
 //
-// A decision needs a range of at least 2^7, and takes up to 7 bits of it. `refill` brings it to
-// 2^23 or more, which lasts for a sign and three decisions.
+// A decision needs a range of at least 2^7, and takes up to 7 bits of it. A refill brings it to 2^23
+// or more, which lasts for three decisions, or for a sign and three more.
 #pragma once
 
 // Gives the share of the range that a zero has, for a probability in 256ths.
@@ -18,33 +18,22 @@ class Booleans {
     fetch();
   }
 
-  DEVICE void refill() {
+  // Decides without a refill. A share of 1 gives zero, and leaves the stream as it is.
+  DEVICE bool decide(f32 share) {
+    return split_range(share, bit_cast<f32>(bit_cast<u32>(stream.range) & EXPONENT));
+  }
+
+  // Refills and decides.
+  DEVICE bool read(f32 share = 0.5f) {
     const u32 range = bit_cast<u32>(stream.range);
     const u32 unwanted = (range >> 23) - (TOP_EXPONENT - 32);  // of the stream's next 32 bits
     const u32 fresh = __funnelshift_rc(__funnelshift_l(low, high, stream.position), 0, unwanted);
     const f32 scale = bit_cast<f32>(((TOP_EXPONENT + 127) << 23) - (range & EXPONENT));
     stream.value = fmaf(stream.value, scale, f32(fresh));
-    stream.range *= scale;
+    stream.range = bit_cast<f32>((range & ~EXPONENT) | TOP_EXPONENT << 23);
     stream.position += 32 - unwanted;
     fetch();
-  }
-
-  // Decides without a refill. A share of 1 gives zero, and leaves the stream as it is.
-  DEVICE bool decide(f32 share) {
-    // The unit is the range's eighth bit. A sum with 2^23 units has no room for a part of one.
-    const f32 top = bit_cast<f32>(bit_cast<u32>(stream.range) & EXPONENT);  // 128 units
-    const f32 less_one = fmaf(top, -1.f / 128, stream.range);
-    const f32 floored = __fmaf_rz(less_one, share, top * 65536);
-    const f32 split = fmaf(top, 1.f / 128 - 65536, floored);
-    const bool is_one = stream.value >= split;
-    stream.range = is_one ? stream.range - split : split;
-    stream.value = is_one ? stream.value - split : stream.value;
-    return is_one;
-  }
-
-  DEVICE bool read(f32 share = 0.5f) {
-    refill();
-    return decide(share);
+    return split_range(share, 1 << 23);
   }
 
   // Gives whether the next decision would need a bit from beyond the stream's end.
@@ -58,6 +47,18 @@ class Booleans {
 
  private:
   static constexpr u32 EXPONENT = 0x7F800000, TOP_EXPONENT = 127 + 23;
+
+  // `top` is the range's highest bit, and the format's unit is a 128th of that. A zero gets one
+  // unit and its share of the rest, rounded down: a sum with 2^23 units has no room for a fraction.
+  DEVICE bool split_range(f32 share, f32 top) {
+    const f32 rest = fmaf(top, -1.f / 128, stream.range);
+    const f32 rounded = __fmaf_rz(rest, share, top * 65536);
+    const f32 split = fmaf(top, 1.f / 128 - 65536, rounded);
+    const bool is_one = stream.value >= split;
+    stream.range = is_one ? stream.range - split : split;
+    stream.value = is_one ? stream.value - split : stream.value;
+    return is_one;
+  }
 
   // The words arrive while the next decisions are made.
   DEVICE void fetch() {

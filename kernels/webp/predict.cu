@@ -179,7 +179,7 @@ DEVICE bool draw_macroblock(const Picture& picture, i32 row, i32 column, Canvas&
 }
 
 // A block for each image. It ends by writing the status to the host's pinned memory.
-KERNEL(THREADS) webp_predict(const Decoding args) {
+KERNEL(THREADS, 3) webp_predict(const Decoding args) {
   __shared__ Canvas canvases[THREADS / 32];
   const Picture picture = picture_of_block(args);
   // A macroblock needs the one above it and to its right.

@@ -67,12 +67,11 @@ DEVICE i32 read_large(Booleans& bits, const TokenTree& tree) {
 DEVICE void read_block(Booleans& bits, TokenTree tree, const TokenTree (*trees)[CONTEXTS],
                        i32 position, i16* levels) {
   do {
-    for (;;) {
-      const TokenTree after_zero = trees[position + 1][0];
-      if (bits.decide(tree.share(1))) break;
-      if (++position == 16) return;
-      tree = after_zero;
-      bits.refill();
+    if (!bits.decide(tree.share(1))) {
+      do {
+        if (++position == 16) return;
+        tree = trees[position][0];
+      } while (!bits.read(tree.share(1)));
     }
     i32 magnitude = 1;
     if (bits.decide(tree.share(2))) {
@@ -90,44 +89,46 @@ DEVICE void read_block(Booleans& bits, TokenTree tree, const TokenTree (*trees)[
 constexpr u32 ABOVE = 0xFFFF, LEFT = ABOVE << 16;
 DEVICE constexpr u32 neighbours(i32 column, i32 row) { return 1 << column | 1 << 16 << row; }
 constexpr u32 Y2_NEIGHBOURS = neighbours(8, 8);
-// By block, with one more that is loaded ahead.
-__constant__ const u32 NEIGHBOURS[BLOCKS + 1] = {
-    Y2_NEIGHBOURS,
+// By block. A zero follows the blocks of each plane.
+constexpr i32 PLANES = 3;
+__constant__ const u32 NEIGHBOURS[BLOCKS + PLANES] = {
+    Y2_NEIGHBOURS, 0,
     neighbours(0, 0), neighbours(1, 0), neighbours(2, 0), neighbours(3, 0),
     neighbours(0, 1), neighbours(1, 1), neighbours(2, 1), neighbours(3, 1),
     neighbours(0, 2), neighbours(1, 2), neighbours(2, 2), neighbours(3, 2),
-    neighbours(0, 3), neighbours(1, 3), neighbours(2, 3), neighbours(3, 3),
+    neighbours(0, 3), neighbours(1, 3), neighbours(2, 3), neighbours(3, 3), 0,
     neighbours(4, 4), neighbours(5, 4), neighbours(4, 5), neighbours(5, 5),
-    neighbours(6, 6), neighbours(7, 6), neighbours(6, 7), neighbours(7, 7),
+    neighbours(6, 6), neighbours(7, 6), neighbours(6, 7), neighbours(7, 7), 0,
 };
 
-// Gives the contexts that the macroblock leaves.
+// Gives the contexts that the macroblock leaves. Its planes are Y2, luma and chroma.
 DEVICE u32 read_macroblock(Booleans& bits, const TokenTrees& trees, u32 contexts, bool is_split,
                            Macroblock& macroblock) {
-  i32 block = is_split ? FIRST_LUMA : Y2_BLOCK;
-  u32 mask = NEIGHBOURS[block], with_tokens = 0;
+  i16* levels = macroblock.levels[is_split ? FIRST_LUMA : Y2_BLOCK];
+  const u32* masks = NEIGHBOURS + (is_split ? FIRST_LUMA + 1 : Y2_BLOCK);
+  u32 with_tokens = 0;
 #pragma unroll 1
-  while (block < BLOCKS) {
-    const i32 luma_type = is_split ? LUMA_WITH_DC : LUMA_WITHOUT_DC;
-    const i32 type = block == Y2_BLOCK ? Y2 : block == FIRST_LUMA ? luma_type : CHROMA;
-    const i32 end = block == Y2_BLOCK ? FIRST_LUMA : block == FIRST_LUMA ? FIRST_CHROMA : BLOCKS;
+  for (i32 plane = is_split; plane < PLANES; plane++) {
+    const i32 type = plane == 0 ? Y2 : plane == 2 ? CHROMA : is_split ? LUMA_WITH_DC : LUMA_WITHOUT_DC;
     const i32 position = type == LUMA_WITHOUT_DC;
     const TokenTree* first = trees[type][position];
-    // Many blocks are empty, and with these at hand they wait for no load.
-    const f32 if_none = first[0].share(0), if_one = first[1].share(0), if_both = first[2].share(0);
+    // With these at hand, a block's first two decisions wait for no load.
+    const u32 if_none = first[0].words[0], if_one = first[1].words[0], if_both = first[2].words[0];
+    u32 mask = *masks++;
 #pragma unroll 1
     do {
-      const u32 next_mask = NEIGHBOURS[block + 1];
-      const bool above = contexts & mask & ABOVE, left = contexts & mask & LEFT;
-      const TokenTree tree = first[above + left];
+      const u32 next_mask = *masks++, coded = contexts & mask;
+      TokenTree tree = first[(coded == mask) + (coded != 0)];
+      tree.words[0] = coded == mask ? if_both : coded ? if_one : if_none;
       contexts &= ~mask;
-      if (bits.read(above ? (left ? if_both : if_one) : (left ? if_one : if_none))) {
+      if (bits.read(tree.share(0))) {
         contexts |= mask;
         with_tokens |= mask;
-        read_block(bits, tree, trees[type], position, macroblock.levels[block]);
+        read_block(bits, tree, trees[type], position, levels);
       }
+      levels += 16;
       mask = next_mask;
-    } while (++block < end);
+    } while (mask);
   }
   macroblock.has_inner_edges = with_tokens & ~Y2_NEIGHBOURS;  // `webp_predict` has more to say
   return contexts;
@@ -137,26 +138,19 @@ DEVICE u32 read_macroblock(Booleans& bits, const TokenTrees& trees, u32 contexts
 DEVICE bool read_row_of_tokens(const TokenTrees& trees, const Picture& picture, i32 row) {
   Stream* starts = reinterpret_cast<Stream*>(picture.row_starts);
   Booleans bits(picture, starts[row]);
-  // What a macroblock needs is loaded while the one before it is read.
-  struct Needs {
-    bool is_split, is_skipped;
-    u32 above;
-  };
-  const auto needs_of = [&](const Macroblock* at) {
-    return Needs{at->is_split, at->is_skipped, row ? at[-picture.columns].contexts : 0};
-  };
   Macroblock* macroblock = macroblock_at(picture, row, 0);
-  Needs next = needs_of(macroblock);
   u32 contexts = 0;
   for (i32 column = 0; column < picture.columns; column++, macroblock++) {
-    const Needs needs = next;
-    if (column + 1 < picture.columns) next = needs_of(macroblock + 1);
+    const bool is_split = macroblock->is_split, is_skipped = macroblock->is_skipped;
+    const Macroblock* above = row ? macroblock - picture.columns : macroblock;
+    contexts = (contexts & LEFT) | (row ? above->contexts & ABOVE : 0);
+    prefetch(macroblock + 1);
+    prefetch(above + 1);
     bits.prefetch_ahead();
-    contexts = (contexts & LEFT) | (needs.above & ABOVE);
-    if (needs.is_skipped) {
-      contexts &= needs.is_split ? Y2_NEIGHBOURS : 0;
+    if (is_skipped) {
+      contexts &= is_split ? Y2_NEIGHBOURS : 0;
     } else {
-      contexts = read_macroblock(bits, trees, contexts, needs.is_split, *macroblock);
+      contexts = read_macroblock(bits, trees, contexts, is_split, *macroblock);
     }
     macroblock->contexts = contexts;
     if (bits.has_run_out()) return false;

@@ -20,6 +20,7 @@ from support import (
     pixel_config,
     png_maker,
     progressive_maker,
+    webp_maker,
 )
 
 import vispipe
@@ -64,6 +65,7 @@ def any_progressive(rng):
         (any_jpeg, jpeg_maker.mutated, Kind.SEQUENTIAL_JPEG),
         (any_progressive, jpeg_maker.mutated, Kind.PROGRESSIVE_JPEG),
         (png_maker.made, png_maker.mutated, Kind.PNG),
+        (webp_maker.any_file, webp_maker.mutated, Kind.LOSSY_WEBP),
     ],
 )
 def test_headers_agree_with_the_cpus_decoder_and_give_records(seed, make, mutated, kind):

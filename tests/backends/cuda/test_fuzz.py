@@ -12,7 +12,15 @@ from functools import partial
 import numpy as np
 import pytest
 from shim import SANITIZE
-from support import indexers, jpeg_maker, outcomes, pixel_config, png_maker, progressive_maker
+from support import (
+    indexers,
+    jpeg_maker,
+    outcomes,
+    pixel_config,
+    png_maker,
+    progressive_maker,
+    webp_maker,
+)
 
 import vispipe
 
@@ -23,6 +31,7 @@ FORMATS = {
     "gpu: JPEG": (partial(jpeg_maker.any_file, largest=90), jpeg_maker, 5),
     "gpu: progressive JPEG": (partial(progressive_maker.any_file, largest=60), jpeg_maker, 2),
     "gpu: PNG": (png_maker.made, png_maker, 2),
+    "gpu: WebP": (webp_maker.any_file, webp_maker, 1),
 }
 
 
@@ -52,7 +61,7 @@ def test_mutations(kernels, config, route):
 @pytest.mark.skipif(SANITIZE or sys.platform != "linux", reason="starts the sanitized run")
 @pytest.mark.parametrize("kernels", ["shim"], indirect=True)
 @pytest.mark.parametrize(
-    ("selection", "count"), [("test_mutations", 6), ("test_chains_of_resizes or large_matrix", 2)]
+    ("selection", "count"), [("test_mutations", 8), ("test_chains_of_resizes or large_matrix", 2)]
 )
 def test_under_address_sanitizer(kernels, selection, count, request):
     library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
