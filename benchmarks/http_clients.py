@@ -2,10 +2,14 @@
 
 import asyncio
 import multiprocessing
+import pickle
 import random
 import re
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +19,15 @@ from vispipe.base.threads import cores
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _PROCESSES = max(min(cores() // 4, 4), 1)
 _MAX_CONNECTIONS = 1000  # of a process, which may have only so many files open
+_LEAD = 0.2  # the share of its time by which a timed load begins early
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-Outcome = tuple[int, float]  # a status, and the seconds until it came
+Outcome = tuple[int, float, float]  # a status, and when its request began and ended
 
 
 class Load(NamedTuple):
     statuses: np.ndarray  # [requests]
     seconds: np.ndarray  # [requests]
-    elapsed: float
-
-    @property
-    def rate(self) -> float:
-        """Of the requests that were answered."""
-        return float((self.statuses == 200).sum() / self.elapsed)
+    rate: float  # of the requests that were answered
 
     def milliseconds(self, percentile: int, status: int = 200) -> float:
         return 1000 * float(np.percentile(self.seconds[self.statuses == status], percentile))
@@ -38,41 +38,78 @@ def request(body: bytes, path: str = "/predict", kind: str = "application/octet-
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-def waiting(
-    port: int, requests: Sequence[bytes], clients: int, seconds: float = 1e9, count: int = 10**9
-) -> Load:
-    """Each client waits for its reply before it sends again, for so long or so many in all."""
-    processes = min(_PROCESSES, clients)
-    shares = [len(range(number, clients, processes)) for number in range(processes)]
-    return _run(_waiting, [(port, requests, n, seconds, count * n // clients) for n in shares])
+class Clients:
+    """Sends a workload's requests, by its name, to a port of this machine."""
+
+    def __init__(self, pool) -> None:
+        self._pool = pool
+
+    def waiting(self, port: int, name: str, clients: int, seconds: float) -> Load:
+        """Each client waits for its reply before it sends again.
+
+        A server first fills its queue and at last empties it, so only the time between counts.
+        """
+        lead = _LEAD * seconds
+        shares = [(port, name, n, lead + seconds, 10**9) for n in _shares(clients)]
+        statuses, starts, ends = self._run(_waiting, shares)
+        answered = (statuses == 200) & (lead < ends) & (ends <= lead + seconds)
+        is_timed = (ends > lead) | (statuses != 200)
+        return Load(statuses[is_timed], (ends - starts)[is_timed], answered.sum() / seconds)
+
+    def counted(self, port: int, name: str, clients: int, count: int) -> Load:
+        """Work as `waiting` does, for so many requests in all."""
+        shares = [(port, name, n, 1e9, count * n // clients) for n in _shares(clients)]
+        return _whole(*self._run(_waiting, shares))
+
+    def arriving(self, port: int, name: str, rate: float, seconds: float) -> Load:
+        """Requests come at a rate, whatever the server does. Each is timed from when it was due."""
+        return _whole(*self._run(_arriving, [(port, name, rate / _PROCESSES, seconds)] * _PROCESSES))
+
+    def _run(self, clients, shares: list[tuple]) -> np.ndarray:
+        """Return the statuses, the starts and the ends [3, requests]."""
+        padded = [*shares, *[None] * (_PROCESSES - len(shares))]
+        outcomes = self._pool.starmap(_timed, [(clients, *pair) for pair in enumerate(padded)], 1)
+        return np.concatenate(outcomes).T
 
 
-def arriving(port: int, requests: Sequence[bytes], rate: float, seconds: float) -> Load:
-    """Requests come at a rate, whatever the server does. Each is timed from when it was due."""
-    return _run(_arriving, [(port, requests, rate / _PROCESSES, seconds)] * _PROCESSES)
-
-
-def _run(clients, shares: list[tuple]) -> Load:
+@contextmanager
+def started(workloads: Mapping[str, Sequence[bytes]]) -> Iterator[Clients]:
+    """Start the clients' processes, each with a copy of all the requests."""
     context = multiprocessing.get_context("spawn")
-    barrier = context.Barrier(len(shares))
-    with context.Pool(len(shares), _keep, (barrier,)) as pool:
-        results = pool.starmap(_timed, [(clients, *pair) for pair in enumerate(shares)], 1)
-    statuses, seconds = np.concatenate([outcomes for outcomes, _ in results]).T
-    return Load(statuses, seconds, max(elapsed for _, elapsed in results))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "requests.pickle")
+        with path.open("wb") as file:
+            pickle.dump(workloads, file)
+        with context.Pool(_PROCESSES, _keep, (context.Barrier(_PROCESSES), path)) as pool:
+            yield Clients(pool)
 
 
-def _keep(barrier) -> None:
-    global _barrier
+def _shares(clients: int) -> list[int]:
+    return [len(range(number, clients, _PROCESSES)) for number in range(min(_PROCESSES, clients))]
+
+
+def _whole(statuses: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> Load:
+    return Load(statuses, ends - starts, (statuses == 200).sum() / ends.max())
+
+
+def _keep(barrier, path: Path) -> None:
+    global _barrier, _workloads
     _barrier = barrier
+    with path.open("rb") as file:
+        _workloads = pickle.load(file)
 
 
-def _timed(clients, seed: int, share: tuple) -> tuple[list[Outcome], float]:
+def _timed(clients, seed: int, share: tuple | None) -> np.ndarray:
+    """Return a process's outcomes [requests, 3], with times from the start of all."""
     import uvloop
 
     _barrier.wait()
+    if share is None:
+        return np.empty((0, 3))
+    port, name, *rest = share
     start = time.perf_counter()
-    outcomes = uvloop.run(clients(random.Random(seed), *share))
-    return outcomes, time.perf_counter() - start
+    outcomes = uvloop.run(clients(random.Random(seed), port, _workloads[name], *rest))
+    return np.reshape(outcomes, (-1, 3)) - [0, start, start]
 
 
 async def _exchange(connection: Connection, data: bytes, start: float) -> Outcome:
@@ -80,7 +117,7 @@ async def _exchange(connection: Connection, data: bytes, start: float) -> Outcom
     writer.write(data)
     head = await reader.readuntil(b"\r\n\r\n")
     await reader.readexactly(int(_LENGTH.search(head)[1]))
-    return int(head[9:12]), time.perf_counter() - start
+    return int(head[9:12]), start, time.perf_counter()
 
 
 async def _waiting(rng, port, requests, clients, seconds, count) -> list[Outcome]:
