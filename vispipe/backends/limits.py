@@ -28,7 +28,8 @@ def seconds(name: str, value: Any) -> float:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    # `submit` checks each request's timeout, and asking an abstract class is slow.
+    return type(value) is int or (isinstance(value, Real) and not isinstance(value, bool))
 
 
 @dataclass(kw_only=True)
