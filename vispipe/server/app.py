@@ -39,6 +39,7 @@ class _Request:
     def __init__(self, scope: Message, receive: Receive) -> None:
         self.scope = scope
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.content_type = self.headers.get(b"content-type", b"")
         self._receive = receive
         self._is_read = False
 
@@ -175,11 +176,10 @@ class App:
     async def _predict(self, request: _Request) -> bytes:
         model = self._ready()
         form = model.form
-        content_type = request.headers.get(b"content-type", b"")
         query = request.scope.get("query_string", b"")
 
         def read(body: bytes, max_images: int) -> Content:
-            return bodies.of_predict(body, content_type, query, form.parameters, max_images)
+            return bodies.of_predict(body, request.content_type, query, form.parameters, max_images)
 
         def write(content: Content, answers: list[Answer]) -> bytes:
             parts = [to_json(form.reply(x, content.parameters, model.range)) for x in answers]
@@ -214,7 +214,7 @@ class App:
         visit = traffic.enter(request.receive, int(request.headers.get(b"content-length", 0)))
         try:
             async with visit.timeout:
-                content, costs = await self._content(traffic, visit, read)
+                content, costs = await self._content(traffic, visit, request.content_type, read)
                 job = traffic.start(visit, content.files, costs)
                 content.files.clear()  # each is freed as soon as the pipeline has done with it
                 if failure := await job.done:
@@ -229,15 +229,19 @@ class App:
             traffic.leave(visit)
 
     async def _content(
-        self, traffic: Traffic, visit: Visit, read: Callable[[bytes, int], Content]
+        self,
+        traffic: Traffic,
+        visit: Visit,
+        content_type: bytes,
+        read: Callable[[bytes, int], Content],
     ) -> tuple[Content, list[int]]:
         """Receive and read a request's body. Return what it asks, and the cost of each image."""
         body = await traffic.body_of(visit)
         max_images = self._limits.max_images
-        if len(body) > QUICK_BYTES:
-            content, costs = await _on(self._parser, self._read, read, body, max_images)
-        else:
+        if bodies.is_quick(body, content_type):
             content, costs = self._read(read, body, max_images)
+        else:
+            content, costs = await _on(self._parser, self._read, read, body, max_images)
         del body  # the request counts its bytes only once
         return content, costs or await _on(self._prober, self._costs.of, content.files)
 

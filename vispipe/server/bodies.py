@@ -19,6 +19,7 @@ from vispipe.server.replies import EmbedParameters, Parameters
 T = TypeVar("T")
 # The event loop itself parses a body of up to this size. A larger one is read in such parts.
 QUICK_BYTES = 1 << 19
+_QUICK_FILE_BYTES = 1 << 22  # a bare file needs no parsing, so it may be larger
 _JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s{0,4096}(\{)\s{0,4096}["}]')
 _MAX_FIELDS = 32  # of a form or a query, beside its files
 _MAX_FIELD_BYTES = 4096
@@ -80,6 +81,13 @@ class EmbeddingsBody(msgspec.Struct, forbid_unknown_fields=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     user: str | None = None
+
+
+def is_quick(body: bytes, content_type: bytes) -> bool:
+    """Return whether a body takes less time to read than to hand to another thread."""
+    if len(body) <= QUICK_BYTES:
+        return True
+    return len(body) <= _QUICK_FILE_BYTES and not (_JSON.match(body) or _is_form(content_type))
 
 
 def of_predict(
@@ -172,9 +180,13 @@ def _query(query: bytes) -> dict[str, Any]:
         raise bad_request("the query has too many parameters") from None
 
 
+def _is_form(content_type: bytes) -> bool:
+    return content_type[:10].lower() == b"multipart/"
+
+
 def _boundary(body: bytes, content_type: bytes) -> bytes | None:
     """Return the boundary of a multipart body, or None for any other."""
-    if content_type[:10].lower() != b"multipart/":
+    if not _is_form(content_type):
         return None
     boundary = parse_options_header(content_type[:_MAX_FIELD_BYTES])[1].get(b"boundary")
     return boundary if boundary and b"--" + boundary in body[:_MAX_FIELD_BYTES] else None

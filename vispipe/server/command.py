@@ -30,6 +30,8 @@ _OPTIONS = _WIDEST | {"cuda_graphs": True}
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
 _GRACE_SECONDS = 5  # beyond the deadline, for clients to read their replies
 _INTERRUPTED = 130
+# The requests in progress have so many objects. By default the collector visits each several times.
+_YOUNG_OBJECTS = 10_000
 
 
 def address_of(host: str, port: int, waives_key: bool) -> tuple[socket.AddressFamily, Any]:
@@ -106,6 +108,7 @@ def serve(listener: socket.socket, limits: Limits, open_it: Callable[[], Model])
             # A full collection would else look through all of torch's objects, and stall requests.
             gc.collect()
             gc.freeze()
+            gc.set_threshold(_YOUNG_OBJECTS)
             signal.signal(signal.SIGINT, stop)
             signal.signal(signal.SIGTERM, stop)
             give_model(app, model)

@@ -87,6 +87,8 @@ class ChainedFuture(Future[Any]):
         return super().result(timeout) if self._value is None else self._value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._value is not None:
+            return None
         return super().exception(self._wake_chain.wait(self, timeout))
 
     def set_result(self, result: Any) -> None:
