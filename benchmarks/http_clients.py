@@ -63,7 +63,9 @@ class Clients:
 
     def arriving(self, port: int, name: str, rate: float, seconds: float) -> Load:
         """Requests come at a rate, whatever the server does. Each is timed from when it was due."""
-        return _whole(*self._run(_arriving, [(port, name, rate / _PROCESSES, seconds)] * _PROCESSES))
+        return _whole(
+            *self._run(_arriving, [(port, name, rate / _PROCESSES, seconds)] * _PROCESSES)
+        )
 
     def _run(self, clients, shares: list[tuple]) -> np.ndarray:
         """Return the statuses, the starts and the ends [3, requests]."""

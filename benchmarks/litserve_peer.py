@@ -9,8 +9,6 @@ from typing import Annotated
 
 import litserve
 import msgspec
-import torch
-import transformers
 from fastapi import Body, Response
 from PIL import Image
 
@@ -24,10 +22,15 @@ class Embedder(litserve.LitAPI):
         self.threads = max(cores() // workers, 1)
 
     def setup(self, device: str) -> None:
+        import torch  # only the workers need these two
+        import transformers
+
         torch.set_num_threads(self.threads)
         self.processor = transformers.AutoImageProcessor.from_pretrained(self.folder)
         kind = transformers.CLIPVisionModelWithProjection
         self.model = kind.from_pretrained(self.folder, dtype="auto").to(device)
+        for size in range(1, self.max_batch_size + 1):  # the first batch of each size is slow
+            self.predict([Image.new("RGB", (300, 300))] * size)
 
     def decode_request(self, request: Annotated[bytes, Body()]) -> Image.Image:
         return Image.open(io.BytesIO(request)).convert("RGB")
@@ -35,10 +38,13 @@ class Embedder(litserve.LitAPI):
     def batch(self, inputs: list[Image.Image]) -> list[Image.Image]:
         return inputs
 
-    @torch.inference_mode()
     def predict(self, images):
-        pixels = self.processor(images, return_tensors="pt")["pixel_values"]
-        vectors = self.model(pixels.to(self.model.device, self.model.dtype)).image_embeds.tolist()
+        import torch
+
+        with torch.inference_mode():
+            pixels = self.processor(images, return_tensors="pt")["pixel_values"]
+            outputs = self.model(pixels.to(self.model.device, self.model.dtype))
+        vectors = outputs.image_embeds.tolist()
         return vectors if isinstance(images, list) else vectors[0]
 
     def encode_response(self, output: list[float]) -> Response:
@@ -46,10 +52,15 @@ class Embedder(litserve.LitAPI):
 
 
 if __name__ == "__main__":
-    folder, device, workers, batch_size, wait, port = sys.argv[1:]
+    folder, device, workers, batch_size, wait, queue, port = sys.argv[1:]
     api = Embedder(folder, int(workers), int(batch_size), float(wait))
     server = litserve.LitServer(
-        api, accelerator=device, devices=1, workers_per_device=int(workers), timeout=False
+        api,
+        accelerator=device,
+        devices=1,
+        workers_per_device=int(workers),
+        timeout=False,
+        fast_queue=queue == "zmq",
     )
     server.run(
         host="127.0.0.1",

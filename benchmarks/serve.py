@@ -3,6 +3,7 @@
 import base64
 import http.client
 import io
+import itertools
 import json
 import os
 import signal
@@ -11,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -22,15 +25,16 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks import traffic_files, workloads
-from benchmarks.http_clients import Load, arriving, request, waiting
+from benchmarks import http_clients, traffic_files, workloads
+from benchmarks.http_clients import Load, request
 from benchmarks.measure import Row, require
 from benchmarks.traffic_files import Setup
 from vispipe.base.threads import cores
 
 _RATE = "requests/s"
 _CLIENTS = 64
-_LONG_SECONDS, _SHORT_SECONDS = 10, 4
+_LONG_SECONDS, _SHORT_SECONDS = 2.5, 1
+_OVERHEAD_REQUESTS = 4000
 _START_SECONDS = 600
 _TRIVIAL_MODEL = """
 import pathlib, threading
@@ -43,11 +47,38 @@ VECTORS = np.random.default_rng(0).normal(size=(256, 512)).astype("f4")
 def embed(batch):
     return VECTORS[: len(batch.indices)]
 """
+Case = tuple[str, int]  # a workload, and the number of clients
 
 
-class Server(NamedTuple):
-    port: int
-    process: int
+class Server:
+    """A module that is run with its port as the last argument, and all the processes it starts."""
+
+    def __init__(self, arguments: Sequence[object], port: int, folder: str | None = None) -> None:
+        self.port = port
+        self._command = [sys.executable, "-m", *map(str, arguments), str(port)]
+        environment = {name: value for name, value in os.environ.items() if "API_KEY" not in name}
+        self.process = subprocess.Popen(
+            self._command, cwd=folder, env=environment, stdout=sys.stderr, start_new_session=True
+        )
+
+    def await_health(self) -> None:
+        end = time.monotonic() + _START_SECONDS
+        while True:
+            is_starting = self.process.poll() is None and time.monotonic() < end
+            require(is_starting, f"{self._command} did not start")
+            with suppress(ConnectionError):
+                if _fetch(self.port, "/health")[0] == 200:
+                    return
+            time.sleep(0.1)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def close(self) -> None:
+        if self.process.returncode is None:
+            self.signal(signal.SIGKILL)
+            self.process.wait()
 
 
 class Setting(NamedTuple):
@@ -56,20 +87,23 @@ class Setting(NamedTuple):
     workers: int
     batch_size: int
     wait: float
+    queue: str  # that of its replies: "zmq" for its `fast_queue`, or else "manager"
 
     def __str__(self) -> str:
-        return f"LitServe, {self.workers} worker(s), batches of {self.batch_size}"
+        return f"LitServe, {self.workers} worker(s), batches of {self.batch_size}, {self.queue}"
 
 
-def _settings(device: str) -> list[Setting]:
-    """Its workers preprocess, so they are many on a GPU, and 64 clients fill only small batches."""
+def _settings(device: str) -> dict[Setting, int]:
+    """Return each setting with the number of clients that it is for.
+
+    LitServe's workers preprocess, so they are many on a GPU, and 64 clients fill only small
+    batches. For a lone client, it is best to wait for no batch and to give one worker all cores.
+    """
     most = cores()
-    counts = (
-        {max(most // 4, 1), max(most // 2, 1), max(most - 4, 1)} if device == "cuda" else {most}
-    )
-    sizes = [(n, size) for n in sorted(counts) for size in sorted({4, min(_CLIENTS // n, 16)})]
-    batched = [Setting(n, size, 0.005) for n, size in sizes]
-    return [Setting(n, 1, 0) for n in sorted({1, max(counts)})] + batched
+    counts = {most // 4, most // 2, most - 2} if device == "cuda" else {most}
+    many = [Setting(n, min(_CLIENTS // n, 16), 0.005, "zmq") for n in sorted(counts) if n > 0]
+    lone = [Setting(1, 1, 0, queue) for queue in ("manager", "zmq")]
+    return dict.fromkeys(many, _CLIENTS) | dict.fromkeys(lone, 1)
 
 
 def _fetch(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]:
@@ -83,101 +117,110 @@ def _fetch(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]
         connection.close()
 
 
-@contextmanager
-def _running(arguments: Sequence[object], folder: str | None = None) -> Iterator[Server]:
-    """Run a module whose last argument is its port, and wait until it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", *map(str, arguments), str(port)]
-    environment = {name: value for name, value in os.environ.items() if "API_KEY" not in name}
-    process = subprocess.Popen(
-        command, cwd=folder, env=environment, stdout=sys.stderr, start_new_session=True
-    )
-    try:
-        end = time.monotonic() + _START_SECONDS
-        while True:
-            require(process.poll() is None and time.monotonic() < end, f"{command} did not start")
-            with suppress(ConnectionError):
-                if _fetch(port, "/health")[0] == 200:
-                    break
-            time.sleep(0.2)
-        yield Server(port, process.pid)
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
-        with suppress(ProcessLookupError):  # LitServe's workers may outlive it
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [free.getsockname()[1] for free in held]
 
 
-def _saved_model(folder: str, device: str, files: list[bytes]) -> np.ndarray:
-    """Save ViT-B/32 with random weights, and return its embeddings of some files [files, 512]."""
+def _saved_model(folder: str, device: str) -> Callable[[list[bytes]], np.ndarray]:
+    """Save ViT-B/32 with random weights, and return what gives its embeddings [files, 512]."""
     torch.manual_seed(0)
     model = transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig()).eval()
     processor = transformers.CLIPImageProcessor()
-    images = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
-    with torch.no_grad():
-        expected = model(**processor(images, return_tensors="pt")).image_embeds.numpy()
     model.to(torch.float16 if device == "cuda" else torch.float32).save_pretrained(folder)
     processor.save_pretrained(folder)
-    return expected
+
+    @torch.no_grad()
+    def embeddings(files: list[bytes]) -> np.ndarray:
+        images = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
+        return model.float()(**processor(images, return_tensors="pt")).image_embeds.numpy()
+
+    return embeddings
 
 
 def _check(server: Server, files: list[bytes], expected: np.ndarray) -> None:
-    for file, vector in zip(files, expected, strict=True):
-        status, body = _fetch(server.port, "/predict", file)
+    """Send the files at once, so that a server's batches are checked too."""
+    with ThreadPoolExecutor(len(files)) as pool:
+        replies = list(pool.map(partial(_fetch, server.port, "/predict"), files))
+    for (status, body), vector in zip(replies, expected, strict=True):
         require(status == 200, f"a reply has the status {status}: {body!r}")
         error = np.linalg.norm(json.loads(body)[0] - vector) / np.linalg.norm(vector)
         require(error < 0.02, f"an embedding is off by {error:.3f} of its length")
 
 
-def _answered(server: Server, requests: list[bytes], clients: int, seconds: float) -> Load:
-    load = waiting(server.port, requests, clients, seconds)
+def _answered(load: Load) -> Load:
     require((load.statuses == 200).all(), f"the statuses are {set(load.statuses.tolist())}")
     return load
 
 
+def _progress(*facts: object) -> None:
+    print(time.strftime("%X"), *facts, flush=True)
+
+
 def serve(setup: Setup) -> Iterator[Row]:
-    """ViT-B/32, in f16 on a GPU. Each of the peer's figures is its best in any setting."""
+    """ViT-B/32, in f16 on a GPU. Each of the peer's figures is its best in any setting.
+
+    The servers start side by side. All are then stopped but the one that is being measured.
+    """
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    files = {
-        "web": workloads.build(setup.folder, "web"),
-        "tail": traffic_files.build(setup, "tail"),
-    }
-    requests = {name: list(map(request, files[name])) for name in files}
-    long, short = setup.scaled(_LONG_SECONDS), setup.scaled(_SHORT_SECONDS)
-    checked = [file for name in files for file in files[name][:4]]
+    settings = _settings(device) if find_spec("litserve") else {}
 
-    def measured(server: Server) -> dict[tuple[str, int], Load]:
+    def measured(name: object, server: Server, counts: Sequence[int]) -> dict[Case, Load]:
+        server.signal(signal.SIGCONT)
         _check(server, checked, expected)
-        _answered(server, requests["tail"], _CLIENTS, short)  # a warm-up
-        return {
-            (name, clients): _answered(server, requests[name], clients, seconds)
-            for name in files
-            for clients, seconds in ((_CLIENTS, long), (1, short))
-        }
+        _answered(clients.waiting(server.port, "tail", max(counts), _SHORT_SECONDS))  # a warm-up
+        loads = {}
+        for count, workload in itertools.product(counts, files):
+            seconds = _LONG_SECONDS if count > 1 else _SHORT_SECONDS
+            load = _answered(clients.waiting(server.port, workload, count, seconds))
+            p99 = load.milliseconds(99)
+            _progress(
+                f"{name}: {workload}, {count} client(s): {load.rate:,.0f}/s, p99 {p99:.1f} ms"
+            )
+            loads[workload, count] = load
+        return loads
 
-    with tempfile.TemporaryDirectory() as folder:
-        expected = _saved_model(folder, device, checked)
-        with _running(["vispipe", "serve", folder, "--device", device, "--port"]) as server:
-            ours = measured(server)
-            rate = 2 * ours["web", _CLIENTS].rate
-            overload = arriving(server.port, requests["web"], rate, 2 * long)
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        embeddings = _saved_model(folder, device)
+        commands = [["vispipe", "serve", folder, "--device", device, "--port"]]
+        commands += [["benchmarks.litserve_peer", folder, device, *x] for x in settings]
+        _progress("starting the servers")
+        servers = [
+            stack.enter_context(closing(Server(command, port)))
+            for command, port in zip(commands, _free_ports(len(commands)), strict=True)
+        ]
+        files = {
+            "web": workloads.build(setup.folder, "web"),
+            "tail": traffic_files.build(setup, "tail"),
+        }
+        checked = [file for name in files for file in files[name][:4]]
+        expected = embeddings(checked)
+        requests = {name: list(map(request, files[name])) for name in files}
+        clients = stack.enter_context(http_clients.started(requests))
+        for server in servers:
+            server.await_health()
+            server.signal(signal.SIGSTOP)
+        _progress("all have started")
+        ours = measured("vispipe", servers[0], (_CLIENTS, 1))
+        rate = 2 * ours["web", _CLIENTS].rate
+        overload = clients.arriving(servers[0].port, "web", rate, _LONG_SECONDS)
+        servers[0].close()
         theirs = {}
-        for setting in _settings(device) if find_spec("litserve") else ():
-            with _running(["benchmarks.litserve_peer", folder, device, *setting]) as server:
-                theirs[setting] = measured(server)
+        for (setting, count), server in zip(settings.items(), servers[1:], strict=True):
+            theirs[setting] = measured(setting, server, [count])
+            server.close()
     for case in ours:
-        name, clients = case
+        name, count = case
         for label, unit, figure, best in (
             ("", _RATE, lambda load: load.rate, max),
             (", p50", "ms", lambda load: load.milliseconds(50), min),
             (", p99", "ms", lambda load: load.milliseconds(99), min),
         ):
-            peers = [(figure(loads[case]), str(setting)) for setting, loads in theirs.items()]
+            peers = [(figure(loads[case]), str(x)) for x, loads in theirs.items() if case in loads]
             peer = best(peers)[::-1] if peers else ("LitServe is not installed", None)
-            yield Row(f"{name}, {clients} client(s){label}", unit, figure(ours[case]), *peer)
+            yield Row(f"{name}, {count} client(s){label}", unit, figure(ours[case]), *peer)
     require(set(overload.statuses) <= {200, 429}, "a request under overload has failed")
     label = f"web, {rate:,.0f} sent a second"
     yield Row(f"{label}, answered", _RATE, overload.rate)
@@ -194,8 +237,10 @@ def _trivial() -> Iterator[tuple[Server, Path]]:
         Path(folder, "trivial.py").write_text(_TRIVIAL_MODEL)
         Path(folder, "tiny.toml").write_text('stages = [{ op = "resize", size = [8, 8] }]')
         options = "--task", "embed", "--config", "tiny.toml", "--port"
-        with _running(["vispipe", "serve", "trivial:embed", *options], folder) as server:
-            yield server, Path(f"/proc/{server.process}/task", Path(folder, "loop").read_text())
+        command = "vispipe", "serve", "trivial:embed", *options
+        with closing(Server(command, *_free_ports(1), folder)) as server:
+            server.await_health()
+            yield server, Path(f"/proc/{server.process.pid}/task", Path(folder, "loop").read_text())
 
 
 def _tiny_jpeg(padding: int = 0, size: tuple[int, int] = (16, 16)) -> bytes:
@@ -220,11 +265,13 @@ def serve_overhead(setup: Setup) -> Iterator[Row]:
         ),
         "150 kB to /v1/embeddings": request(json.dumps(embeddings).encode(), "/v1/embeddings"),
     }
-    with _trivial() as (server, loop):
-        tasks = {"event loop": loop, "whole server": Path(f"/proc/{server.process}")}
-        for case, data in cases.items():
+    count = setup.scaled(_OVERHEAD_REQUESTS)
+    requests = {case: [data] for case, data in cases.items()}
+    with http_clients.started(requests) as clients, _trivial() as (server, loop):
+        tasks = {"event loop": loop, "whole server": Path(f"/proc/{server.process.pid}")}
+        for case in cases:
             before = {name: _cpu_seconds(task) for name, task in tasks.items()}
-            count = len(_answered(server, [data], _CLIENTS, _SHORT_SECONDS).statuses)
+            _answered(clients.counted(server.port, case, _CLIENTS, count))
             for name, task in tasks.items():
                 yield Row(
                     f"{case}, {name}", "µs", 1e6 * (_cpu_seconds(task) - before[name]) / count
@@ -235,13 +282,14 @@ def serve_memory(setup: Setup) -> Iterator[Row]:
     """The resident memory in the course of 100,000 requests, a tenth of them bad."""
     good = [_tiny_jpeg(size=(16 + number, 16)) for number in range(45)]
     bad = [b"", b"<html>", good[0][:200], good[0][:-20], b'{"inputs": "a cat"}']
-    requests = list(map(request, good + bad))
-    with _trivial() as (server, _):
-        for done in range(20_000, 100_001, 20_000):
-            load = waiting(server.port, requests, _CLIENTS, count=20_000)
+    requests = {"mixed": list(map(request, good + bad))}
+    count = 200 * setup.scaled(100)  # each client's process sends all the requests equally often
+    with http_clients.started(requests) as clients, _trivial() as (server, _):
+        for done in range(count, 5 * count + 1, count):
+            load = clients.counted(server.port, "mixed", _CLIENTS, count)
             shares = [np.mean(load.statuses == status) for status in (200, 400)]
             require(np.allclose(shares, [0.9, 0.1]), f"{shares} are good and bad")
-            pages = int(Path(f"/proc/{server.process}/statm").read_text().split()[1])
+            pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
             yield Row(f"after {done:,} requests", "MB", pages * os.sysconf("SC_PAGESIZE") / 1e6)
 
 
