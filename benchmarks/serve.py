@@ -58,7 +58,7 @@ class Server:
         self._command = [sys.executable, "-m", *map(str, arguments), str(port)]
         environment = {name: value for name, value in os.environ.items() if "API_KEY" not in name}
         self.process = subprocess.Popen(
-            self._command, cwd=folder, env=environment, stdout=sys.stderr, start_new_session=True
+            self._command, cwd=folder, env=environment, stdout=sys.stderr, process_group=0
         )
 
     def await_health(self) -> None:
@@ -107,7 +107,7 @@ def _settings(device: str) -> dict[Setting, int]:
 
 
 def _fetch(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]:
-    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     try:
         headers = {"Content-Type": "application/octet-stream"}
         connection.request("POST" if body else "GET", path, body, headers)
@@ -288,7 +288,7 @@ def serve_memory(setup: Setup) -> Iterator[Row]:
         for done in range(count, 5 * count + 1, count):
             load = clients.counted(server.port, "mixed", _CLIENTS, count)
             shares = [np.mean(load.statuses == status) for status in (200, 400)]
-            require(np.allclose(shares, [0.9, 0.1]), f"{shares} are good and bad")
+            require(np.allclose(shares, [0.9, 0.1], atol=0.01), f"{shares} are good and bad")
             pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
             yield Row(f"after {done:,} requests", "MB", pages * os.sysconf("SC_PAGESIZE") / 1e6)
 

@@ -1,11 +1,14 @@
 """`vispipe serve` as a process: its address, its start and its end."""
 
+import asyncio
 import json
 import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -14,6 +17,7 @@ from support import child_environment
 from support.http_servers import PATIENCE, Client, plain, reply_on, until
 
 from vispipe.server import command
+from vispipe.server.listening import HttpServer
 
 MODULE = """
 import os, time
@@ -179,3 +183,31 @@ def test_another_address_needs_a_key_or_the_flag(folder, cli, monkeypatch, host)
     for key, expected in ("", False), (" \n", False), ("key", True):
         monkeypatch.setenv("VISPIPE_API_KEY", key)
         assert would_listen("--host", host) == expected
+
+
+def test_a_busy_event_loop_accepts_all_the_connections_that_wait():
+    passes = []
+
+    def be_busy():
+        time.sleep(0.02)
+        passes.append(asyncio.get_running_loop().call_soon(be_busy))
+
+    async def app(scope, receive, send):
+        if scope["path"] == "/first":
+            be_busy()
+        await send({"type": "http.response.start", "status": 204})
+        await send({"type": "http.response.body"})
+
+    with command.listener_on(socket.AF_INET, ("127.0.0.1", 0)) as listener:
+        client, server = Client(listener.getsockname()[1]), HttpServer(app, listener, 1)
+        thread = threading.Thread(target=server.listen)
+        thread.start()
+        try:
+            client.get("/first")
+            connections = [client.send(b"") for _ in range(100)]
+            before = len(passes)
+            assert [reply_on(x).status for x in connections] == [204] * 100
+            assert len(passes) - before < 40
+        finally:
+            server.should_exit = True
+            thread.join()

@@ -87,7 +87,7 @@ def _graphs_of(forward: Callable[[Any], Any], example: Any) -> list[_Graph]:
 
 
 def _captured(forward: Callable[[Any], Any], example: Any, pool: Any) -> _Graph:
-    """Return the graph for a batch [images, ...], once it has given the model's result for noise."""
+    """Return the graph for a batch [images, ...], once it has passed a trial on noise."""
     import torch
 
     pixels = example.clone(memory_format=torch.contiguous_format)

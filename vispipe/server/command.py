@@ -12,8 +12,6 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import uvicorn
-
 from vispipe.base.errors import ConfigError, Error, quoted
 from vispipe.models.origins import ORIGINS, Origin
 from vispipe.models.spec import ModelSpec, open_model
@@ -21,13 +19,13 @@ from vispipe.models.tasks.table import TASKS
 from vispipe.server import keys
 from vispipe.server.app import App, give_model
 from vispipe.server.limits import Limits
+from vispipe.server.listening import BACKLOG, HttpServer
 from vispipe.server.model import Model
 
 _log = logging.getLogger("vispipe")
 # The model gives all that a request may ask for, and each reply is cut from that.
 _WIDEST = {"top_k": 100, "threshold": 0}
 _OPTIONS = _WIDEST | {"cuda_graphs": True}
-_KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
 _GRACE_SECONDS = 5  # beyond the deadline, for clients to read their replies
 _INTERRUPTED = 130
 # The requests in progress have so many objects. By default the collector visits each several times.
@@ -51,7 +49,7 @@ def address_of(host: str, port: int, waives_key: bool) -> tuple[socket.AddressFa
 
 def listener_on(family: socket.AddressFamily, address: Any) -> socket.socket:
     try:
-        listener = socket.create_server(address, family=family, backlog=2048)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error
         raise ConfigError(f"cannot listen on port {address[1]} of {address[0]}: {cause}") from None
@@ -77,21 +75,8 @@ def serve(listener: socket.socket, limits: Limits, open_it: Callable[[], Model])
     """
     app = App(limits)
     logging.getLogger("python_multipart").setLevel(logging.ERROR)  # its client is told
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(limits.timeout) + _GRACE_SECONDS,
-    )
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="vispipe-http")
+    server = HttpServer(app, listener, int(limits.timeout) + _GRACE_SECONDS)
+    thread = threading.Thread(target=server.listen, name="vispipe-http")
     host, port, *_ = listener.getsockname()
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
