@@ -25,6 +25,7 @@ class Embedder(litserve.LitAPI):
         import torch  # only the workers need these two
         import transformers
 
+        transformers.logging.disable_progress_bar()
         torch.set_num_threads(self.threads)
         self.processor = transformers.AutoImageProcessor.from_pretrained(self.folder)
         kind = transformers.CLIPVisionModelWithProjection
