@@ -47,7 +47,7 @@ class HostResult(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return self.array.shape
+        return tuple(self.array.shape)
 
     @property
     def dtype(self) -> DType:

@@ -239,9 +239,8 @@ class Requests:
         # needs the orientation that only the file has.
         if request.mask is None:
             with self._counting_failure(requests):
-                content = attempt(host.pixels, request.content, self._engine.plan.config.input)
-            if isinstance(content, np.ndarray):
-                content = host.as_input(content)
+                pixels = attempt(host.pixels, request.content, self._engine.plan.config.input)
+            content = host.as_input(pixels) if isinstance(pixels, np.ndarray) else pixels
             request = request._replace(content=content)
         return self._run_aside(requests, [request], math.inf)
 
