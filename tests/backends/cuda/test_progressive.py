@@ -117,6 +117,18 @@ def test_a_cut_in_any_scan_is_seen_though_the_crop_ends_before_it(kernels, index
     assert all("truncated" in result for result in results)
 
 
+def test_a_flipped_bit_in_any_scan_gives_the_cpus_outcome(kernels):
+    rng, config = np.random.default_rng(9), pixel_config()
+    valid = [progressive_maker.by_hand(rng, size=(17, 24)) for _ in range(kernels.count(4, 0, 60))]
+    files = [jpeg_maker.with_damaged_scan(rng, data) for data in valid for _ in range(8)]
+    expected = outcomes(vispipe.Pipeline(config, "cpu"), files)[0]
+    for name in indexers.NAMES:
+        with indexers.only(name):
+            results, routes = outcomes(kernels(config), files)
+        np.testing.assert_equal(results, expected, err_msg=name)
+        assert {ON_GPU, "cpu: damaged"} <= routes.keys()
+
+
 def test_the_host_takes_the_long_files_and_the_gpu_many_short_ones(kernels, monkeypatch):
     short = encode(jpeg_maker.PHOTO[:16, :16], "JPEG", progressive=True)
     long = encode(jpeg_maker.PHOTO[:160, :160], "JPEG", quality=98, progressive=True)
