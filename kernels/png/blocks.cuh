@@ -25,9 +25,13 @@ struct Walked {
   u32 exit, bytes;
 };
 
-// Decodes this thread's chunk from `bit` on. `emit` hears of each step, which may give a token.
-template <class Emit> DEVICE Walked walk(const Workbench& bench, u32 bit, Emit emit) {
-  u32 end = (threadIdx.x + 1) * CHUNK_BITS, ending = 0;
+// Decodes this thread's chunk from `bit` on, and moves that along. `emit` hears of each step, which
+// may give a token. The end that a guess meets is mostly false, above all in the fixed code. So a
+// guess takes `bit` on to the end of the chunk all the same, and may yet fall into step.
+template <bool IS_GUESS, class Emit>
+DEVICE Walked walk(const Workbench& bench, u32& bit, Emit emit) {
+  Walked ended{};
+  u32 end = (threadIdx.x + 1) * CHUNK_BITS;
   u32 bytes = 0, place = 0, table = 0, window = peek(bench.words, bit), entry;
   const auto take = [&] {
     const u32 value = value_of(entry, window);
@@ -50,14 +54,16 @@ template <class Emit> DEVICE Walked walk(const Workbench& bench, u32 bit, Emit e
       entry = bench.codes[table != 0].search(table ? DISTANCES : LITERALS, window);
       // A `return` here would keep the warp's threads from meeting again after this branch.
       if (entry & END) {
-        ending = entry & INVALID ? ENDED | BROKEN : ENDED, bit += bits_of(entry);
-        entry = end = table = 0;
+        bit += most(bits_of(entry), 1u);
+        if (!ended.exit) ended = {bit | (entry & INVALID ? ENDED | BROKEN : ENDED), bytes};
+        if (!IS_GUESS) end = 0;
+        entry = table = 0;
       }
       take();
       window = peek(bench.words, bit);
     }
   }
-  return {bit | ending, bytes};
+  return ended.exit ? ended : Walked{bit, bytes};
 }
 
 // The part of a coded Deflate block that lies in a segment. It may end before `last_chunk`.
@@ -83,12 +89,15 @@ struct BlockReader {
   }
 
   // Goes from the state to the first one at or past the segment's end, or until it has FAILED.
-  // `pass` is asked before each header, and is given the data. It walks each stretch.
+  // A pass has three methods: `goes_on` is asked before each header, `stored` is given a stored
+  // block's bytes, and `coded` walks a stretch.
   template <class Pass> DEVICE void run(u32 segment, Pass& pass) {
     const i64 origin = origin_of(segment);
     const u64 end = least<u64>(origin + THREADS * CHUNK_BITS, 8 * picture.stream_bytes);
     made = 0, entry = state;
-    for (u32 blocks = 0; state.position < end && state.header != FINISHED && state.header != FAILED;) {
+    const u32 last_chunk = u32(end - origin - 1) / CHUNK_BITS;
+    u32 blocks = 0;
+    while (state.position < end && state.header != FINISHED && state.header != FAILED) {
       if (state.header != built) {
         const bool is_early = i64(state.position) < i64(segment) * SEGMENT_BITS;
         if (!pass.goes_on() || !read_header(pass)) state.header = FAILED;
@@ -96,8 +105,7 @@ struct BlockReader {
         continue;
       }
       if (blocks == 0) stage(bench.words, picture, origin / 32);
-      const Stretch stretch{u32(state.position - origin), u32(end - origin - 1) / CHUNK_BITS, ++blocks};
-      const Walked walked = pass.coded(stretch, made);
+      const Walked walked = pass.coded({u32(state.position - origin), last_chunk, ++blocks}, made);
       made += walked.bytes;
       state.position = origin + (walked.exit & ~(ENDED | BROKEN));
       if (walked.exit & ENDED) end_block();

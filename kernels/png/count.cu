@@ -23,32 +23,34 @@ struct Counter {
   DEVICE void stored(const u8*, u32, u32) {}
 
   DEVICE Walked coded(const Stretch& stretch, u32 made) {
-    __shared__ u32 exits[THREADS], last;
+    __shared__ u32 exits[THREADS], last, last_exit;
     const u32 t = threadIdx.x, first = stretch.bit / CHUNK_BITS;
     const bool follows = t > first && t <= stretch.last_chunk;
     u32 entry = follows ? t * CHUNK_BITS : stretch.bit;
     Walked walked{};
     for (bool is_stale = follows || t == first;;) {
       if (!goes_on()) return {BROKEN, 0};
-      if (is_stale) walked = walk(bench, entry, [](bool, u32, u32) {});
+      if (is_stale) {
+        u32 bit = entry;
+        walked = walk<true>(bench, bit, [](bool, u32, u32) {});
+        exits[t] = bit;
+      }
       if (t == 0) last = stretch.last_chunk;
-      exits[t] = walked.exit;
       __syncthreads();
       // An end among the chunks of the run-in is most likely a wrong guess's.
       if (walked.exit & ENDED && t >= RUN_IN_CHUNKS) atomicMin(&last, t);
       const u32 before = follows ? exits[t - 1] : entry;
-      is_stale = before != entry && !(before & ENDED);
-      if (is_stale) entry = before;
+      is_stale = before != entry, entry = before;
       __syncthreads();
       if (!__syncthreads_or(is_stale && t <= last)) break;
     }
     const bool is_data = t >= RUN_IN_CHUNKS && t <= last;
-    const u32 exit = exits[last];
+    if (t == last) last_exit = walked.exit;
     u32 bytes;
     made += sum_block<THREADS>(is_data ? walked.bytes : 0, bytes);
     if (is_data && follows) chunk = {made, i16(entry % CHUNK_BITS), i16(stretch.block)};
     if (first < RUN_IN_CHUNKS) guessed_bit = entry;
-    return {exit, bytes};
+    return {last_exit, bytes};
   }
 
   // Decodes a segment from the reader's state, and records how.
@@ -74,7 +76,8 @@ KERNEL(THREADS, 5) png_count(const Decoding args) {
   u64 header = t < index ? segments_of(picture)[index - 1 - t].last_header : 0;
   scan_block<THREADS>(header, header, [](u64 a, u64 b) { return most(a, b); });
   header = most(header, FIRST_HEADER);
-  BlockReader reader{bench, picture, {u64(most<i64>(header, BlockReader::origin_of(index))), header}};
+  const u64 position = most<i64>(header, BlockReader::origin_of(index));
+  BlockReader reader{bench, picture, {position, header}};
   Counter counter{bench, least(rounds_allowed(picture), GUESSED_ROUNDS)};
   counter.count(reader, index);
 }
@@ -89,6 +92,10 @@ DEVICE bool read_wrapper(Picture& picture, u64 last_bit) {
   return (header & 0x8F20) == 0x0800 && header % 31 == 0;
 }
 
+DEVICE bool meet(State exit, State entry) {
+  return exit.position == entry.position && exit.header == entry.header && exit.header != FAILED;
+}
+
 // A block for each file. A segment is true if it was entered as the true one before it was left.
 // Any other is decoded again, from there.
 KERNEL(THREADS) png_link(const Decoding args) {
@@ -101,11 +108,8 @@ KERNEL(THREADS) png_link(const Decoding args) {
   u64 made = 0;
   for (u32 done = 0; done < count && reader.state.header != FAILED;) {
     const u32 index = done + t;
-    bool is_linked = index < count;
-    if (is_linked) {
-      const State entry = segments[index].entry, exit = t ? segments[index - 1].exit : reader.state;
-      is_linked = entry.position == exit.position && entry.header == exit.header && entry.header != FAILED;
-    }
+    const bool is_linked =
+        index < count && meet(t ? segments[index - 1].exit : reader.state, segments[index].entry);
     u32 rest;  // the threads from the first that is not linked
     scan_block<THREADS>(is_linked ? 0 : THREADS - t, rest, [](u32 a, u32 b) { return most(a, b); });
     const u32 linked = THREADS - rest;

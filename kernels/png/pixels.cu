@@ -22,6 +22,10 @@ DEVICE u8* samples_of(const Picture& picture, u32 y) {
   return reinterpret_cast<u8*>(picture.samples + u64(y) * picture.pitch + STEP_BYTES);
 }
 
+DEVICE u32 filter_of(const Picture& picture, u32 y) {
+  return y < picture.layout.height ? samples_of(picture, y)[-1] : 0;
+}
+
 // Unfilters one row, a step at a time. A step need not hold whole pixels.
 //
 // A warp's rows have different filters, so it must not branch on them. Paeth's filter gives the
@@ -64,10 +68,10 @@ template <u32 CHANNELS> DEVICE void unfilter(const Picture& picture, u32 band, A
   const u32 steps = picture.pitch / STEP_BYTES - 1, words = steps * STEP_WORDS;
   const u32 own_steps = y < height ? steps : 0;
   uint4* const row = reinterpret_cast<uint4*>(samples_of(picture, y));
-  RowFilter<CHANNELS> filter(y < height ? samples_of(picture, y)[-1] : 0);
+  RowFilter<CHANNELS> filter(filter_of(picture, y));
   volatile u64* const outbox = reinterpret_cast<u64*>(picture.cells) + u64(band) * words;
   const bool posts = t == BAND_ROWS - 1 && y + 1 < height;
-  const bool waits = band && samples_of(picture, band * BAND_ROWS)[-1] > SUB;
+  const bool waits = band && filter_of(picture, band * BAND_ROWS) > SUB;
 
   // The first threads each fetch a word of the row above the band.
   const auto fetch = [&](u32 turn) -> u64 {
@@ -117,8 +121,7 @@ KERNEL(BAND_ROWS) png_unfilter(const Decoding args) {
   Picture& picture = picture_of(args, &Picture::first_band, ticket);
   if (picture.status) return;
   const u32 band = ticket - picture.first_band, channels = picture.layout.channels;
-  const u32 y = band * BAND_ROWS + threadIdx.x;
-  if (y < picture.layout.height && samples_of(picture, y)[-1] > PAETH) picture.has_bad_filter = true;
+  if (filter_of(picture, band * BAND_ROWS + threadIdx.x) > PAETH) picture.has_bad_filter = true;
   if (channels == 1) unfilter<1>(picture, band, above);
   if (channels == 2) unfilter<2>(picture, band, above);
   if (channels == 3) unfilter<3>(picture, band, above);

@@ -19,7 +19,8 @@ KERNEL(THREADS) png_resolve(const Decoding args) {
   u16* const cells = reinterpret_cast<u16*>(picture.cells);
   const u32 height = picture.layout.height, stride = picture.layout.row_bytes + 1;
   const u32 span_cells = picture.span_cells, row_words = picture.pitch / 4;
-  const u32 first_word = (blockIdx.x - picture.first_resolve) * THREADS * RESOLVE_WORDS + threadIdx.x;
+  const u32 block = blockIdx.x - picture.first_resolve;
+  const u32 first_word = block * THREADS * RESOLVE_WORDS + threadIdx.x;
 
   Quad quads[RESOLVE_WORDS];
   u32 any = 0;

@@ -71,7 +71,8 @@ DEVICE bool has_full_codes(const u32* words, u32 bit, u8* symbols) {
     of_literals += share * among_literals, of_distances += share * (run - among_literals);
     done += run, bit += length + extra;
   }
-  return done == all && of_literals == FULL && of_distances <= FULL && of_distances % (FULL / 2) == 0;
+  // A lone distance fills half of its code.
+  return done == all && of_literals == FULL && (of_distances == FULL || of_distances == FULL / 2);
 }
 
 KERNEL(THREADS) png_search(const Decoding args) {
@@ -112,5 +113,6 @@ KERNEL(THREADS) png_search(const Decoding args) {
   }
   __syncthreads();
   if (t) return;
-  segments_of(picture)[index].last_header = after_last ? u64(index) * SEGMENT_BITS + after_last - 1 : 0;
+  const u64 header = u64(index) * SEGMENT_BITS + after_last - 1;
+  segments_of(picture)[index].last_header = after_last ? header : 0;
 }

@@ -10,7 +10,8 @@ struct Span {
   DEVICE explicit Span(const Picture& picture) {
     const u32 start = (blockIdx.x - picture.first_span) * picture.span_cells;
     cells = reinterpret_cast<u16*>(picture.cells) + start;
-    count = least((picture.size - start + TILE_CELLS - 1) / TILE_CELLS * TILE_CELLS, picture.span_cells);
+    const u32 tiles_left = (picture.size - start + TILE_CELLS - 1) / TILE_CELLS;
+    count = least(tiles_left * TILE_CELLS, picture.span_cells);
     is_first = start == 0;
   }
 };
@@ -49,7 +50,8 @@ struct Writer {
       const auto emit = [&](bool is_token, u32 place, u32 token) {
         store_if(is_token, to + place, u16(token));
       };
-      walked = walk(bench, follows ? t * CHUNK_BITS + chunk.bit : stretch.bit, emit);
+      u32 bit = follows ? t * CHUNK_BITS + chunk.bit : stretch.bit;
+      walked = walk<false>(bench, bit, emit);
       if (walked.exit & ENDED || t == stretch.last_chunk) {
         whole = {walked.exit, before - made + walked.bytes};
       }

@@ -86,8 +86,9 @@ Packed pack(const Rows& rows, const i64* uploads, i64 scratch, Place* places,
   Decoding args{};
   args.pictures = on_device, args.pieces = on_device + first_piece;
   args.report = on_host + report, args.tickets = on_device + tickets, args.count = i32(count);
-  const std::vector<i64> blocks{pieces, segments, segments, count,   spans,
-                                segments, spans,  resolves, bands, expands, blocks_for(count, THREADS)};
+  const i64 reports = blocks_for(count, THREADS);
+  const std::vector<i64> blocks{pieces, segments, segments, count,   spans,  segments,
+                                spans,  resolves, bands,    expands, reports};
   return {bytes_of(args), blocks, scratch, on_host + report};
 }
 

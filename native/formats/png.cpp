@@ -57,7 +57,8 @@ File::File(Bytes file, Background given)
       if (last != name) stream = body;
       stream_bytes += length, pieces += blocks_for(length, PIECE_BYTES);
     } else if (name == "IEND") {
-      is_common = inflated_bytes() <= least(MAX_RATIO * stream_bytes, MAX_BYTES) && has_valid_colours();
+      const bool fits = inflated_bytes() <= least(MAX_RATIO * stream_bytes, MAX_BYTES);
+      is_common = fits && has_valid_colours();
       if (given == KEYS_DECLINED && alphas.size()) is_common = false;
       layout.is_indexed |= is_grey && alphas.size() && background != DROPPED;
       return;

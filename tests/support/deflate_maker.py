@@ -1,5 +1,6 @@
 """Deflate streams that zlib would never write."""
 
+import re
 import struct
 import zlib
 
@@ -23,15 +24,24 @@ def _canonical(lengths):
     return codes
 
 
-def literal_block(data, is_final):
-    """The bits of one block of any length, with codes of its own that are short near zero."""
-    lengths = np.empty(_END + 1, int)
-    nearest_first = np.argsort([*(min(byte, 256 - byte) for byte in range(256)), 256])
-    lengths[nearest_first] = [4] * 8 + [6] * 16 + [9] * 23 + [10] * 210
+# The lengths of a code that is short for the bytes near zero, as a filtered photograph has them.
+_LENGTHS = np.empty(_END + 1, int)
+_NEAREST_FIRST = sorted(range(_END), key=lambda byte: min(byte, 256 - byte))
+_LENGTHS[[*_NEAREST_FIRST, _END]] = [4] * 8 + [6] * 16 + [9] * 23 + [10] * 210
+
+
+def literals_of(bits):
+    """The bytes that `literal_block` writes as these bits, but for a part of a code at the end."""
+    symbols = {code: symbol for symbol, code in _canonical(_LENGTHS).items()}
+    return bytes(symbols[code] for code in re.findall("|".join(symbols), bits))
+
+
+def literal_block(data, is_final=True):
+    """The bits of one block of any length, with a code of its own and no matches."""
     header = [_number(is_final, 1), _number(2, 2), _number(0, 5), _number(0, 5), _number(15, 4)]
     header += [_number(4 * (symbol < 16), 3) for symbol in _HEADER_ORDER]
-    header += [f"{length:04b}" for length in [*lengths, 1]]  # the last is that of one distance
-    return "".join([*header, *map(_canonical(lengths).get, [*data, _END])])
+    header += [f"{length:04b}" for length in [*_LENGTHS, 1]]  # the last is that of one distance
+    return "".join([*header, *map(_canonical(_LENGTHS).get, [*data, _END])])
 
 
 def fixed_block(*tokens, is_final=True):

@@ -48,6 +48,11 @@ def made(rng, kind=None, size=None, is_interlaced=False, before=(), after=()):
     return SIGNATURE + b"".join(png_chunk(*chunk) for chunk in (*chunks, *after, (b"IEND", b"")))
 
 
+def any_file(rng):
+    """Now and then one that the GPU cuts into several segments and spans."""
+    return made(rng, (6, 8), (170, 200)) if rng.random() < 0.1 else made(rng)
+
+
 def turned(data, orientation):
     return data[:33] + png_chunk(b"eXIf", jpeg_maker.exif(orientation)[6:]) + data[33:]
 

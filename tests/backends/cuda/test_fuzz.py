@@ -30,7 +30,7 @@ CONFIGS = [pixel_config(max_pixels=10**6), pixel_config(*CROP, max_pixels=10**6,
 FORMATS = {
     "gpu: JPEG": (partial(jpeg_maker.any_file, largest=90), jpeg_maker, 5),
     "gpu: progressive JPEG": (partial(progressive_maker.any_file, largest=60), jpeg_maker, 2),
-    "gpu: PNG": (png_maker.made, png_maker, 2),
+    "gpu: PNG": (png_maker.any_file, png_maker, 2),
     "gpu: WebP": (webp_maker.any_file, webp_maker, 1),
 }
 

@@ -6,11 +6,13 @@ import zlib
 import deflate
 import numpy as np
 import pytest
-from support import assert_same_bits, outcomes, pixel_config, png_maker
+from support import assert_same_bits, deflate_maker, outcomes, pixel_config, png_maker
 from support.image_maker import png_chunk
 
 import vispipe
 
+SEGMENT_BITS = 248 * 17 * 32  # as in kernels/png/records.cuh
+STRIDE = 512
 STRATEGIES = [
     zlib.Z_DEFAULT_STRATEGY,
     zlib.Z_FILTERED,
@@ -88,42 +90,104 @@ def test_tiny_blocks_go_to_the_cpu(kernels):
     assert_same_bits(result[..., 0], grey)
 
 
-def fixed_block(*tokens, rows):
-    """A stream in the fixed code. A token is a symbol, or that with a distance's and its extra."""
-    bits = "110"
-    for token in (*tokens, 256):
-        symbol, *distance = token if isinstance(token, tuple) else [token]
-        if symbol < 256:
-            bits += f"{0x30 + symbol:08b}" if symbol < 144 else f"{symbol + 256:09b}"
-        else:
-            bits += f"{symbol - 256:07b}" if symbol < 280 else f"{symbol - 88:08b}"
-        if distance:
-            bits += f"{distance[0]:05b}{distance[1][::-1]}"
-    body = int(bits[::-1], 2).to_bytes(-(-len(bits) // 8), "little")
-    return b"\x78\x01" + body + struct.pack(">I", zlib.adler32(rows))
+def assert_decoded(kernels, cases):
+    """The GPU itself inflates each stream. A case has that and its rows, of STRIDE bytes each."""
+    files = [png_of(stream, len(rows) // STRIDE, STRIDE - 1) for stream, rows in cases]
+    results, routes = outcomes(kernels(pixel_config()), files)
+    assert routes == {"gpu: PNG": len(files)}
+    for result, (stream, rows) in zip(results, cases, strict=True):
+        assert zlib.decompress(stream) == rows == rows_of(result[..., 0])
+
+
+def residuals(rng, height):
+    """Rows whose bytes are near zero."""
+    return rows_of(rng.laplace(0, 5, (height, STRIDE - 1)).astype(int).astype(np.uint8))
+
+
+def noise(rng, height):
+    return rows_of(rng.integers(256, size=(height, STRIDE - 1), dtype=np.uint8))
+
+
+def padded(rows):
+    return rows + bytes(-len(rows) % STRIDE)
+
+
+def literal_stream(rows):
+    return deflate_maker.stream_of(deflate_maker.literal_block(rows), rows)
+
+
+def fixed_stream(*tokens, rows):
+    return deflate_maker.stream_of(deflate_maker.fixed_block(*tokens), rows)
+
+
+def test_segments_find_their_own_codes(kernels):
+    """One after the other, so many blocks would be too slow for the GPU."""
+    rows, packer = residuals(np.random.default_rng(3), 240), zlib.compressobj()
+    parts = [
+        packer.compress(rows[at : at + 2000]) + packer.flush(zlib.Z_SYNC_FLUSH)
+        for at in range(0, len(rows), 2000)
+    ]
+    assert_decoded(kernels, [(b"".join(parts) + packer.flush(), rows)])
+
+
+def test_one_block_may_fill_many_segments(kernels):
+    rows = noise(np.random.default_rng(4), 80)
+    assert_decoded(kernels, [(literal_stream(rows), rows), (fixed_stream(*rows, rows=rows), rows)])
+
+
+def test_blocks_may_meet_anywhere_near_the_end_of_a_segment(kernels):
+    """The offsets put a block's end, the next header or its last bits before, on and after that."""
+    rng = np.random.default_rng(5)
+    start, rest = residuals(rng, 44), residuals(rng, 3)
+    taken = 16 + len(deflate_maker.literal_block(start))
+    header = len(deflate_maker.literal_block(b"")) - 10
+    offsets = [-4400, -header - 4, -header + 4, -4, 0, 4, 12]
+    cases = []
+    for offset in offsets if kernels.is_emulated else range(-4800, 600, 12):
+        first = start + bytes((SEGMENT_BITS + offset - taken) // 4)  # a zero takes four bits
+        second = bytes(-len(first) % STRIDE) + rest
+        bits, rows = deflate_maker.literal_block(first, is_final=False), first + second
+        for following in deflate_maker.literal_block(second), deflate_maker.fixed_block(*second):
+            cases.append((deflate_maker.stream_of(bits + following, rows), rows))
+    assert_decoded(kernels, cases)
+
+
+def test_data_that_looks_like_a_header_changes_nothing(kernels):
+    rng = np.random.default_rng(6)
+    decoy = zlib.compress(residuals(rng, 20))[2:100]
+    stored = padded(b"\0" + decoy) + residuals(rng, 80)
+    decoy_bits = "".join(f"{byte:08b}"[::-1] for byte in decoy)
+    coded = padded(b"\0" + deflate_maker.literals_of(decoy_bits)) + residuals(rng, 120)
+    assert decoy_bits[:-10] in deflate_maker.literal_block(coded)
+    assert_decoded(kernels, [(zlib.compress(stored, 0), stored), (literal_stream(coded), coded)])
+
+
+@pytest.mark.parametrize("height", [1, 62])
+def test_copies_of_copies_reach_back_through_every_span(kernels, height):
+    rows = residuals(np.random.default_rng(7), height) * (900 // height)
+    assert_decoded(kernels, [(zlib.compress(rows), rows)])
 
 
 def test_the_furthest_distance(kernels):
-    """zlib's encoder never reaches it."""
-    past = b"\0" + np.random.default_rng(2).bytes(32767)
-    stream = fixed_block(*past, (285, 29, "1" * 13), rows=(rows := past + past[:258]))
-    assert zlib.decompress(stream) == rows
-    (result,), routes = outcomes(kernels(pixel_config()), [png_of(stream, 1, len(rows) - 1)])
-    assert routes == {"gpu: PNG": 1}
-    assert result[..., 0].tobytes() == rows[1:]
+    """zlib's encoder never reaches it. A match runs across the start of the second span."""
+    past = noise(np.random.default_rng(2), 64)
+    rows = past * 4 + past[:STRIDE]
+    matches, literals = divmod(len(rows) - len(past), 258)
+    tokens = [*past, *[(285, 29, "1" * 13)] * matches, *rows[len(rows) - literals :]]
+    assert_decoded(kernels, [(fixed_stream(*tokens, rows=rows), rows)])
 
 
 ROW = b"\0\7\7\7\7"
-VALID = fixed_block(0, 7, (257, 0, ""), rows=ROW)
+VALID = fixed_stream(0, 7, (257, 0, ""), rows=ROW)
 FAULTS = {
-    "a distance before the start": fixed_block(0, 7, (257, 2, ""), rows=ROW),
-    "a distance with no meaning": fixed_block(0, 7, (257, 30, ""), rows=ROW),
-    "a length with no meaning": fixed_block(0, 7, (286, 0, ""), rows=ROW),
-    "too few bytes": fixed_block(0, 7, 7, 7, rows=ROW[:4]),
-    "too many bytes": fixed_block(0, 7, (285, 0, ""), rows=b"\0" + b"\7" * 259),
-    "another checksum": fixed_block(0, 8, (257, 0, ""), rows=ROW),
+    "a distance before the start": fixed_stream(0, 7, (257, 2, ""), rows=ROW),
+    "a distance with no meaning": fixed_stream(0, 7, (257, 30, ""), rows=ROW),
+    "a length with no meaning": fixed_stream(0, 7, (286, 0, ""), rows=ROW),
+    "too few bytes": fixed_stream(0, 7, 7, 7, rows=ROW[:4]),
+    "too many bytes": fixed_stream(0, 7, (285, 0, ""), rows=b"\0" + b"\7" * 259),
+    "another checksum": fixed_stream(0, 8, (257, 0, ""), rows=ROW),
     "a cut checksum": VALID[:-1],
-    "no such filter": fixed_block(5, 7, (257, 0, ""), rows=b"\5" + ROW[1:]),
+    "no such filter": fixed_stream(5, 7, (257, 0, ""), rows=b"\5" + ROW[1:]),
     "a dictionary": b"\x78\x20" + VALID[2:],
     "a wrong header": b"\x78\x02" + VALID[2:],
     "no such kind of block": VALID[:2] + bytes([VALID[2] | 4]) + VALID[3:],

@@ -50,8 +50,8 @@ def test_every_kind_filter_and_orientation(build, kind):
     assert_native(build, files, assert_equal_pillow(build(pixel_config()), files))
 
 
-@pytest.mark.parametrize("size", [(1, 1), (256, 3), (257, 70), (600, 9), (3, 5000), (300, 1100)])
-def test_more_rows_or_steps_than_threads(build, size):
+@pytest.mark.parametrize("size", [(1, 1), (32, 3), (33, 70), (600, 9), (3, 5000), (100, 1100)])
+def test_rows_in_several_bands_and_steps(build, size):
     rng = np.random.default_rng(size)
     files = [png_maker.made(rng, kind, size) for kind in [(2, 8), (6, 8), (3, 2)]]
     assert_native(build, files, assert_equal_pillow(build(pixel_config()), files))
