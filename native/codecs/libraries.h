@@ -6,9 +6,11 @@
 
 namespace vispipe::codecs {
 
+struct WebpConfig;
+
 struct Libwebp {
-  using DecodeInto = u8* (*)(const void* from, size_t length, u8* to, size_t size, int row_bytes);
-  DecodeInto decode_rgb, decode_rgba;
+  int (*set_defaults)(WebpConfig*, int version);  // gives whether it has the structs of that version
+  int (*decode)(const void* from, size_t length, WebpConfig*);  // gives zero if it succeeds
 };
 extern Libwebp libwebp;
 

@@ -221,6 +221,14 @@ def test_threads_change_no_pixel(kind, options):
         assert_same_bits(pixels, upright_rgb(data))
 
 
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_large_webp_is_the_same_with_a_second_thread(channels):
+    small = np.random.default_rng(0).integers(256, size=(128, 128, channels), dtype=np.uint8)
+    data = encode(small.repeat(8, axis=0).repeat(8, axis=1), "WEBP", method=0)
+    pixels, _ = _native.decode_common(data, orientation.Metadata.NONE, MAX_PIXELS, 2)
+    assert_same_bits(pixels, np.asarray(Image.open(io.BytesIO(data))))
+
+
 @pytest.mark.parametrize("kind", ["WEBP", "AVIF", "GIF", "TIFF"])
 def test_a_file_beyond_the_limit_is_not_decoded(kind):
     data = encode(noise(np.random.default_rng(0), 10, 20), kind)

@@ -45,7 +45,7 @@ LIBWEBP = Borrowed(
     "pillow",
     "PIL._webp",
     # These are in the order of `Libwebp` in native/codecs/libraries.h.
-    ("WebPDecodeRGBInto", "WebPDecodeRGBAInto"),
+    ("WebPInitDecoderConfigInternal", "WebPDecode"),
     "WebP is slower, since Pillow copies the pixels several times",
 )
 LIBAVIF = Borrowed(
