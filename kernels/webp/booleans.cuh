@@ -4,8 +4,8 @@
 // value are whole numbers below 2^24, held in floats, so the exponent does that shift for free.
 // Every operation is exact, but for the one that rounds down as the format does.
 //
-// A decision needs a range of at least 2^7, and takes up to 7 bits of it. A refill brings it to 2^23
-// or more, which lasts for three decisions, or for a sign and three more.
+// A decision needs a range of at least 2^7, and takes up to 7 bits of it. A refill brings it to
+// 2^23 or more, which lasts for three decisions, or for a sign and three more.
 #pragma once
 
 // Gives the share of the range that a zero has, for a probability in 256ths.

@@ -25,7 +25,8 @@ KERNEL(THREADS) webp_colour(const Decoding args) {
     const i32 column = i32(x / 2) - 1 + i;
     columns[i] = 3 * chroma_at(picture, nearer, column) + chroma_at(picture, further, column);
   }
-  const u32 lumas = __ldg(reinterpret_cast<u32*>(&tile_at(picture, y / 16, x / 16)->luma[y % 16][x % 16]));
+  const Tile* tile = tile_at(picture, y / 16, x / 16);
+  const u32 lumas = __ldg(reinterpret_cast<const u32*>(&tile->luma[y % 16][x % 16]));
   i32 rgb[3 * COLOUR_PIXELS];
 #pragma unroll
   for (i32 i = 0; i < COLOUR_PIXELS; i++) {

@@ -24,7 +24,8 @@ DEVICE Tile* tile_at(const Picture& picture, i32 row, i32 column) {
 
 // Calls visit(row, column) for the macroblocks at one step of a wavefront, in which each row stays
 // LAG columns behind the row above. The block's warps share them.
-template <i32 LAG, class Visit> DEVICE void each_at_step(const Picture& picture, i32 step, Visit visit) {
+template <i32 LAG, class Visit>
+DEVICE void each_at_step(const Picture& picture, i32 step, Visit visit) {
   const i32 first = most(step - picture.columns + LAG, 0) / LAG;
   const i32 last = least(step / LAG, picture.rows - 1);
   for (i32 row = first + threadIdx.x / 32; row <= last; row += THREADS / 32) {

@@ -32,7 +32,8 @@ DEVICE void filter_edge(i32* at, Strength strength, bool is_outer, bool is_simpl
 }
 
 // Filters along a macroblock's rows, or else down its columns.
-template <bool IS_ALONG_ROWS> DEVICE void filter_lines(const Picture& picture, i32 row, i32 column) {
+template <bool IS_ALONG_ROWS>
+DEVICE void filter_lines(const Picture& picture, i32 row, i32 column) {
   constexpr i32 STEP = IS_ALONG_ROWS ? 1 : sizeof(Tile::luma[0]);
   const Header& header = header_of(picture);
   const Macroblock& macroblock = *macroblock_at(picture, row, column);

@@ -85,7 +85,8 @@ DEVICE void read_filter(Booleans& bits, const Adjustments& adjustments, Header& 
     }
   }
   for (i32 i = 0; i < SEGMENTS; i++) {
-    const i32 level = adjustments.levels[i] + (adjustments.are_absolute ? 0 : frame_level) + for_all;
+    const i32 base = adjustments.are_absolute ? 0 : frame_level;
+    const i32 level = base + adjustments.levels[i] + for_all;
     Strength* strengths = header.segments[i].strengths;
     strengths[false] = strength_of(frame_level ? level : 0, sharpness);
     strengths[true] = strength_of(frame_level ? level + for_split : 0, sharpness);

@@ -51,10 +51,11 @@ DEVICE bool read_row_of_modes(Booleans& bits, const ModeShares& shares, const Pi
                               i32 row) {
   constexpr u32 EACH_BYTE = 0x01010101;
   const Header& header = header_of(picture);
-  u32 left = MEAN * EACH_BYTE;
+  constexpr u32 OUTSIDE = MEAN * EACH_BYTE;
+  u32 left = OUTSIDE;
   for (i32 column = 0; column < picture.columns; column++) {
     Macroblock& macroblock = *macroblock_at(picture, row, column);
-    const u32 above = row ? macroblock_at(picture, row - 1, column)->luma_modes[3] : MEAN * EACH_BYTE;
+    const u32 above = row ? macroblock_at(picture, row - 1, column)->luma_modes[3] : OUTSIDE;
     if (header.has_segment_map) {
       const u32 half = bits.read(share_of(header.segment_probabilities[0]));
       macroblock.segment = 2 * half + bits.decide(share_of(header.segment_probabilities[1 + half]));

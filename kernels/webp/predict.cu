@@ -112,7 +112,8 @@ DEVICE i32 predict_pixel(const u8* block, u32 mode, i32 pixel) {
     return sum >> 3;
   }
   const i32 halves = BORDER_PLACES[mode][pixel], place = halves >> 1;
-  return (border(halves & 1 ? place + 1 : place - 1) + 2 * border(place) + border(place + 1) + 2) >> 2;
+  const i32 other = halves & 1 ? place + 1 : place - 1;
+  return (border(other) + 2 * border(place) + border(place + 1) + 2) >> 2;
 }
 
 // The luma blocks are a wavefront too, with at most two at a step. Half of the warp has each.

@@ -15,7 +15,7 @@ struct alignas(16) TokenTree {
   }
 };
 
-// By block type, position and context. The trees of a 17th position end the block, and read nothing.
+// By block type, position and context. A 17th position ends the block, and reads nothing.
 constexpr i32 POSITIONS = 17;
 using TokenTrees = TokenTree[BLOCK_TYPES][POSITIONS][CONTEXTS];
 
@@ -109,7 +109,8 @@ DEVICE u32 read_macroblock(Booleans& bits, const TokenTrees& trees, u32 contexts
   u32 with_tokens = 0;
 #pragma unroll 1
   for (i32 plane = is_split; plane < PLANES; plane++) {
-    const i32 type = plane == 0 ? Y2 : plane == 2 ? CHROMA : is_split ? LUMA_WITH_DC : LUMA_WITHOUT_DC;
+    const i32 luma_type = is_split ? LUMA_WITH_DC : LUMA_WITHOUT_DC;
+    const i32 type = plane == 0 ? Y2 : plane == 2 ? CHROMA : luma_type;
     const i32 position = type == LUMA_WITHOUT_DC;
     const TokenTree* first = trees[type][position];
     // With these at hand, a block's first two decisions wait for no load.

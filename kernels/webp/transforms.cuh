@@ -20,7 +20,8 @@ DEVICE void dequantise(const i16* levels, const i16* steps, i32 (&block)[16]) {
 }
 
 // Applies a transform of four values to the columns, then to the rows, and divides by eight.
-template <class Transform> DEVICE void transform_both_ways(i32 (&b)[16], i32 rounding, Transform transform) {
+template <class Transform>
+DEVICE void transform_both_ways(i32 (&b)[16], i32 rounding, Transform transform) {
 #pragma unroll
   for (i32 i = 0; i < 4; i++) transform(b[i], b[i + 4], b[i + 8], b[i + 12]);
 #pragma unroll

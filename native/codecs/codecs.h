@@ -1,4 +1,4 @@
-// Reads the common files of the formats that the CPU mostly decodes: WebP, AVIF, GIF and TIFF.
+// Reads the common files of WebP, AVIF, GIF and TIFF on the CPU.
 // Pillow would hold the GIL for much of this work. A file that is rare or at all out of order is
 // declined and left to Pillow, since only Pillow can repeat its own leniency.
 #pragma once

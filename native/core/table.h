@@ -13,7 +13,7 @@ inline i64 aligned(i64 size, i64 alignment = 16) { return (size + alignment - 1)
   X(OTHER) X(DEVICE_PIXELS) X(HOST_PIXELS) X(OTHER_FILE) X(PNG)             \
   X(SEQUENTIAL_JPEG) X(PROGRESSIVE_JPEG) X(LOSSLESS_JPEG)                   \
   X(UNUSUAL_JPEG) X(CMYK_JPEG) X(DEEP_JPEG) X(SHORT_JPEG) X(LONG_JPEG)      \
-  X(ARITHMETIC_JPEG) X(SEVERAL_SCANS_JPEG) X(INCOMPLETE_JPEG) X(PLANES) \
+  X(ARITHMETIC_JPEG) X(SEVERAL_SCANS_JPEG) X(INCOMPLETE_JPEG) X(PLANES)      \
   X(LOSSY_WEBP)
 
 #define VISPIPE_COLUMNS(X)                                                                     \
