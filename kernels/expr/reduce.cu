@@ -1,19 +1,46 @@
-// Evaluates an expression and shortens one axis by a few levels of the reduction tree: neighbours
+// Evaluates an expression and shortens one axis by some levels of the reduction tree: neighbours
 // are combined in pairs, then those results in pairs. Launches repeat until one element is left.
 // The generated code gives `combine`, its neutral element `identity`, and ALONG_LANES.
 
-// The axis is the tile's own. A thread combines each run, then `group` threads of a warp combine.
-DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
+// Carries the tree on over threads that are `nearest` apart, within each `span` of the block.
+// Returns whether this thread has the results. Every thread of the block must call this.
+template <i32 N> DEVICE bool combine_in_block(Value (&values)[N], i32 nearest, i32 span) {
+  __shared__ Value handed[N][THREADS];  // a thread writes once, so one barrier a level is enough
+  const i32 offset = threadIdx.x & (span - 1) & -nearest;
+#pragma unroll 1
+  for (i32 distance = nearest; distance < span; distance *= 2) {
+    const i32 in_pair = offset & (2 * distance - 1);
+    if (in_pair == distance) {
+#pragma unroll
+      for (i32 i = 0; i < N; i++) handed[i][threadIdx.x] = values[i];
+    }
+    __syncthreads();
+    if (in_pair == 0) {
+#pragma unroll
+      for (i32 i = 0; i < N; i++) values[i] = combine(values[i], handed[i][threadIdx.x + distance]);
+    }
+  }
+  return offset == 0;
+}
+
+// The axis is the tile's own, and `group` threads make one result. Those of a warp read four
+// stretches of the axis, one after another, and each has a run in each stretch.
+DEVICE void along_lanes(const Tiles& args) {
+  const i32 in_warp = least(args.group, 32);
+  Cursor at = position(args, thread_number());
+  at.step = at.index[0] & (in_warp - 1);
+  at.index[0] -= at.step;
+  count_lanes(args, at, i64(at.index[0]) * WIDTH + at.step);
   Value tile[WIDTH][LANES] = {};
   if (at.lanes[0]) evaluate(args, at, tile);
-  Cursor out = at;
-  out.index[0] >>= __ffs(args.group) - 1;
+  if (!at.is_whole()) {
+#pragma unroll
+    for (i32 i = 0; i < WIDTH * LANES; i++) {
+      if (i % LANES >= at.lanes[i / LANES]) tile[i / LANES][i % LANES] = identity();
+    }
+  }
 #pragma unroll
   for (i32 c = 0; c < WIDTH; c++) {
-#pragma unroll
-    for (i32 l = 0; l < LANES; l++) {
-      if (l >= at.lanes[c]) tile[c][l] = identity();
-    }
 #pragma unroll
     for (i32 distance = 1; distance < LANES; distance *= 2) {
 #pragma unroll
@@ -21,31 +48,39 @@ DEVICE void along_lanes(const Tiles& args, const Cursor& at) {
         tile[c][l] = combine(tile[c][l], tile[c][l + distance]);
       }
     }
-    Value value = tile[c][0];
+  }
 #pragma unroll
-    for (i32 distance = 1; distance < MAX_GROUP; distance *= 2) {
-      const Value other = __shfl_down_sync(WHOLE_WARP, value, distance);
-      if (distance < args.group) value = combine(value, other);
+  for (i32 distance = 1; distance < 32; distance *= 2) {
+    if (distance >= in_warp) break;
+#pragma unroll
+    for (i32 c = 0; c < WIDTH; c++) {
+      tile[c][0] = combine(tile[c][0], __shfl_down_sync(WHOLE_WARP, tile[c][0], distance));
     }
-    if (at.lanes[c] && (threadIdx.x & (args.group - 1)) == 0) {
-      const Place target = place(args.operands[0], out);
-      *reinterpret_cast<Value*>(target.address + c * target.run) = value;
-    }
+  }
+  Value total[] = {combine(combine(tile[0][0], tile[1][0]), combine(tile[2][0], tile[3][0]))};
+  if (combine_in_block(total, in_warp, args.group) && at.step == 0 && at.lanes[0]) {
+    at.index[0] >>= __ffs(args.group) - 1;
+    *reinterpret_cast<Value*>(place(args.operands[0], at).address) = total[0];
   }
 }
 
-// The axis is the last dimension, and a tile's runs are four steps along it. A thread combines
-// `group` steps, keeping an unfinished subtree for each level, as a binary counter keeps carries.
-DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
+// The axis is the last dimension, and a tile's runs are four steps along it. A block combines
+// `group` steps, in `slices` that each have their own threads. A thread keeps an unfinished subtree
+// for each level, as a binary counter keeps carries.
+DEVICE void across_tiles(const Tiles& args) {
   constexpr i32 LEVELS = 3;
-  static_assert(WIDTH == 4 && WIDTH << LEVELS == MAX_GROUP);
-  if (start.lanes[0] == 0) return;
-  const i64 left = args.reduced_length - i64(start.index[RANK - 1]) * args.group;
-  const i32 steps = least<i64>(left, args.group);
+  static_assert(WIDTH << LEVELS == MAX_SLICE);
+  const i32 shift = __ffs(args.slices) - 1;
+  const i32 tiles = THREADS >> shift, each = args.group >> shift;
+  const Cursor start = locate(args, u64(blockIdx.x) * tiles + (threadIdx.x & (tiles - 1)));
+  const i32 first = (threadIdx.x << shift) / THREADS * each;
+  const i32 steps = least<i64>(args.steps - i64(start.index[RANK - 1]) * args.group, args.group);
   Value total[1][LANES], waiting[LEVELS][LANES] = {};
+  Cursor at = start;
 #pragma unroll 1
-  for (Cursor at = start; at.step < args.group; at.step += WIDTH) {
+  for (i32 turn = 0; turn * WIDTH < each; turn++) {
     Value tile[WIDTH][LANES] = {};
+    at.step = first + turn * WIDTH;
 #pragma unroll
     for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = at.step + c < steps ? start.lanes[0] : 0;
     if (at.lanes[0]) evaluate(args, at, tile);
@@ -57,7 +92,7 @@ DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
     bool carrying = true;
 #pragma unroll
     for (i32 level = 0; level < LEVELS; level++) {
-      const bool is_waiting = at.step / WIDTH >> level & 1;
+      const bool is_waiting = turn >> level & 1;
 #pragma unroll
       for (i32 l = 0; l < LANES; l++) {
         if (carrying && is_waiting) total[0][l] = combine(waiting[level][l], total[0][l]);
@@ -66,10 +101,13 @@ DEVICE void across_tiles(const Tiles& args, const Cursor& start) {
       carrying &= is_waiting;
     }
   }
-  store(place(args.operands[0], start), start, total);
+  if (combine_in_block(total[0], tiles, THREADS) && start.lanes[0]) {
+    store(place(args.operands[0], start), start, total);
+  }
 }
 
 KERNEL(THREADS) reduce(const Tiles args) {
-  if constexpr (ALONG_LANES) along_lanes(args, locate(args));
-  else across_tiles(args, locate(args));
+  static_assert(WIDTH == 4);
+  if constexpr (ALONG_LANES) along_lanes(args);
+  else across_tiles(args);
 }

@@ -116,14 +116,14 @@ int upload(nb::bytes spans, i64 start, i64 size, u64 staged, u64 target, u64 cop
   return status;
 }
 
-int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32>>& grids, nb::bytes argument,
-           u64 stream) {
+int launch(u64 launcher, const std::vector<std::tuple<u64, i64, u32, u32>>& grids,
+           nb::bytes argument, u64 stream) {
   const void* pointer = argument.data();
   const WithoutGil unlocked;
-  for (const auto& [function, blocks, threads] : grids) {
+  for (const auto& [function, blocks, threads, shared_bytes] : grids) {
     if (blocks > INT32_MAX) return INVALID_VALUE;
     const int status = reinterpret_cast<LaunchFunction>(launcher)(
-        function, u32(blocks), 1, 1, threads, 1, 1, 0, stream, &pointer, nullptr);
+        function, u32(blocks), 1, 1, threads, 1, 1, shared_bytes, stream, &pointer, nullptr);
     if (status) return status;
   }
   return 0;

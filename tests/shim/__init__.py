@@ -109,6 +109,7 @@ class ShimPool:
 
 class ShimDriver:
     index, context, dlpack_device, process = 0, 0, 1, os.getpid()
+    multiprocessors, max_shared_bytes = 2, 227 << 10
 
     def __init__(self):
         self.libraries = {}

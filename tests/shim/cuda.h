@@ -20,7 +20,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace shim {
-constexpr unsigned MAX_THREADS = 512, STACK = 1 << 17;
+constexpr unsigned MAX_THREADS = 1024, STACK = 1 << 17;
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 static ucontext_t scheduler;
 static State states[MAX_THREADS];
@@ -161,6 +161,11 @@ inline float __fmaf_rz(float a, float b, float c) {
   double cut;
   memcpy(&cut, &bits, sizeof cut);
   return cut;
+}
+
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255);
+  return sum;
 }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -230,9 +230,9 @@ def upload(
     """Gather a part of that layout and queue it through cuMemcpyAsync. Return its status."""
 
 def launch(
-    launcher: int, grids: Sequence[tuple[int, int, int]], argument: bytes, stream: int
+    launcher: int, grids: Sequence[tuple[int, int, int, int]], argument: bytes, stream: int
 ) -> int:
-    """Call cuLaunchKernel for each function, blocks and threads. Return its status."""
+    """Call cuLaunchKernel for each function, blocks, threads and shared bytes. Return a status."""
 
 def resample_samples(
     cells: Array, row: int, pixels: Array, views: int, count: int, threads: int

@@ -10,7 +10,7 @@ from vispipe.base.dtypes import F32, Array
 from vispipe.expr.graph import Expr, Leaf, nodes
 
 # The last axis of a lookup's table. Not an identifier, so no config can name it.
-LEVEL = "8-bit level"
+LEVEL = "table entry"
 
 
 def _bits(x: Array) -> Array:
@@ -88,8 +88,8 @@ def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = s
 
 
 def _lookup(tables: Array, levels: Array) -> Array:
-    """Return each byte's entry, for `tables` [..., 256] and `levels` [...] that broadcast."""
-    count = tables.size // 256
-    starts = np.arange(0, 256 * count, 256).reshape(tables.shape[:-1])
-    entries = np.add(levels.view(np.uint8), starts, order="C")  # `take` would copy any other order
+    """Return each level's entry, for `tables` [..., entries] and `levels` [...] that broadcast."""
+    starts = np.arange(0, tables.size, tables.shape[-1]).reshape(tables.shape[:-1])
+    bits = levels.view(f"u{levels.itemsize}")
+    entries = np.add(bits, starts, order="C")  # `take` would copy any other order
     return np.asarray(tables.reshape(-1).take(entries, mode="wrap"))

@@ -33,7 +33,7 @@ class Leaf:
 
 @dataclass(frozen=True, eq=False)
 class Expr:
-    """`op` is a primitive, "cast", "load" (of `leaf`) or "lookup" (of a byte in `leaf`).
+    """`op` is a primitive, "cast", "load" (of `leaf`) or "lookup" (of 8 or 16 bits in `leaf`).
 
     `axes` maps each axis, in order, to the leaves whose sizes must agree along it.
     """
@@ -107,8 +107,8 @@ class Expr:
                 seen.update(node.args[1:])
             elif node.op == "cast" and dtypes.is_narrow(node.dtype):
                 continue
-            elif node.op == "lookup" or (node.leaf and node.leaf.value is not None):
-                continue  # `constant` has made these values canonical
+            elif node.leaf and (node.leaf.value is not None or isinstance(node.leaf.recipe, Expr)):
+                continue  # `constant`, or the step that stored them, has made them canonical
             else:
                 return not dtypes.is_float(self.dtype)
         return True
@@ -231,6 +231,15 @@ def nodes(root: Expr, skip: Container[Expr] = ()) -> Iterator[Expr]:
 
 def leaves(root: Expr) -> list[Leaf]:
     return list(dict.fromkeys(node.leaf for node in nodes(root) if node.leaf))
+
+
+def substitute(root: Expr, among: Iterable[Expr], changes: Mapping[Expr, Expr]) -> Expr:
+    """Return `root` with the changes made in the nodes `among`, which come arguments first."""
+    new = dict(changes)
+    for node in among:
+        if node not in new and any(arg in new for arg in node.args):
+            new[node] = replace(node, args=tuple(new.get(arg, arg) for arg in node.args))
+    return new.get(root, root)
 
 
 def _merge(parts: list[Expr]) -> dict[str, tuple[Leaf, ...]]:

@@ -1,7 +1,7 @@
 """The steps that a back end runs: one for each result of an expression that goes to memory."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from vispipe.base.dtypes import F32
 from vispipe.expr.graph import Expr, Fold, Leaf, Product, nodes
+from vispipe.expr.large_tables import TableRule, with_large_tables
 from vispipe.expr.rewrite import Rewriter
 from vispipe.expr.shapes import PartialShape, Shapes
 
@@ -24,15 +25,24 @@ class Step:
     frame: Expr
     value: Expr
     reduce: Fold | None = None
+    # Whether it only makes a tensor dense for a matrix product, which it may be already.
+    only_packs: bool = False
+    _tabulated: dict[TableRule, "Step"] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def reduced_axis(self) -> str | None:
         return self.reduce.axis if self.reduce else None
 
+    def tabulated(self, rule: TableRule) -> "Step":
+        """Return the step with the large tables that a rule allows. They are filled only once."""
+        if rule not in self._tabulated:
+            self._tabulated[rule] = replace(self, value=with_large_tables(self.value, rule))
+        return self._tabulated[rule]
+
 
 @dataclass(frozen=True, eq=False)
 class Multiply:
-    """`target` = `left` [..., k] times `right` [k, n], all dense f32."""
+    """`target` = `left` [..., k] times `right` [k, n], all dense f32. NaNs become canonical."""
 
     name: str
     target: Leaf
@@ -85,6 +95,7 @@ class _Lowering:
         self.steps: list[Step | Multiply] = []
         # What the steps read, other than constants and each other's results.
         self.needs: list[Leaf] = []
+        self._output = output
         self._names = names
         self._fold = rewriter.fold
         self._ready: set[Expr] = set()  # nodes whose leaves are all filled
@@ -101,6 +112,11 @@ class _Lowering:
     def _lower(self, leaf: Leaf) -> Iterator[Leaf]:
         name = self._names.get(leaf, leaf.label)
         match leaf.recipe:
+            case Expr(leaf=Leaf(recipe=Product(left, right)) as product) as whole if (
+                leaf is self._output and _is_plain_load(whole) and not _is_short(right)
+            ):
+                name = f"{self._names.get(product, product.label)} + {name}"
+                yield from self._product(name, leaf, left, right)
             case Expr() as whole:
                 yield from self._step(name, leaf, whole)
             case Fold() as reduction:
@@ -111,14 +127,19 @@ class _Lowering:
                 self.needs.append(leaf)
 
     def _step(
-        self, name: str, target: Leaf, frame: Expr, reduce: Fold | None = None
+        self,
+        name: str,
+        target: Leaf,
+        frame: Expr,
+        reduce: Fold | None = None,
+        only_packs: bool = False,
     ) -> Iterator[Leaf]:
         value = self._fold(frame)
         for node in nodes(value, self._ready):
             if node.leaf:
                 yield node.leaf
             self._ready.add(node)
-        self.steps.append(Step(name, target, frame, value, reduce))
+        self.steps.append(Step(name, target, frame, value, reduce, only_packs))
 
     def _product(self, name: str, target: Leaf, left: Expr, right: Expr) -> Iterator[Leaf]:
         inner, new = right.axes
@@ -133,9 +154,16 @@ class _Lowering:
             leaf = folded.leaf if folded.op == "load" else None
             if not leaf or leaf.value is None or leaf.axes != tuple(x.axes):
                 leaf = Leaf(name, tuple(x.axes), x.dtype, recipe=x)
-                yield from self._step(f"operand of {name}", leaf, x)
+                yield from self._step(f"operand of {name}", leaf, x, only_packs=_is_plain_load(x))
             dense.append(leaf)
         self.steps.append(Multiply(name, target, *dense))
+
+
+def _is_plain_load(x: Expr) -> bool:
+    """Return whether `x` is a leaf as it lies: with its axes in order, and stretched along none."""
+    if x.op != "load" or not x.leaf:
+        return False
+    return list(x.axes.items()) == [(axis, (x.leaf,)) for axis in x.leaf.axes]
 
 
 def _is_short(matrix: Expr) -> bool:

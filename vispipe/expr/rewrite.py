@@ -1,7 +1,7 @@
 """Moves work from the kernels to plan time. Every value keeps its bits."""
 
 import math
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from vispipe.base.dtypes import BOOL, U8
 from vispipe.base.errors import ConfigError, shape_text
 from vispipe.expr.evaluate import LEVEL, evaluate
-from vispipe.expr.graph import BATCH, CHANNEL, Expr, Leaf, apply, constant, load, nodes
+from vispipe.expr.graph import BATCH, CHANNEL, Expr, Leaf, apply, constant, load, nodes, substitute
 
 # Tables for more channels than this would not stay in the GPU's cache.
 _MAX_TABLES = 16
@@ -123,7 +123,7 @@ class Rewriter:
             levels = constant(np.arange(256, dtype=U8).view(byte.dtype), (LEVEL,))
             changes |= {inner: levels for inner in unlisted if inner.leaf is byte}
             axes += (LEVEL,)
-        values = evaluate(_substitute(node, unlisted, changes), axes)
+        values = evaluate(substitute(node, unlisted, changes), axes)
         listed = self._listed[node] = constant(values, axes, "a table")
         if not unknowns:
             return listed
@@ -165,18 +165,9 @@ class Rewriter:
         if choice.leaf and isinstance(choice.leaf.recipe, Expr):  # one step serves all the stages
             choice = choice.leaf.recipe
             is_costly = True
-        value = _substitute(result, function, {x: choice})
+        value = substitute(result, function, {x: choice})
         reads = self.dependence(value)
         if reads.is_known or not is_costly:
             return value
         axes = tuple(axis for axis in value.axes if axis in reads.axes)
         return load(Leaf("per-call operand", axes, value.dtype, recipe=value.ordered(axes)))
-
-
-def _substitute(root: Expr, among: Iterable[Expr], changes: Mapping[Expr, Expr]) -> Expr:
-    """Return `root` with the changes made in the nodes `among`, which come arguments first."""
-    new = dict(changes)
-    for node in among:
-        if node not in new and any(arg in new for arg in node.args):
-            new[node] = replace(node, args=tuple(new.get(arg, arg) for arg in node.args))
-    return new.get(root, root)

@@ -14,7 +14,8 @@ from vispipe.base.dtypes import F32, Array
 from vispipe.base.threads import Workers, checkpoint
 from vispipe.base.timings import Timings
 from vispipe.expr.evaluate import PRIMITIVES, align, evaluate, stored
-from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, ROW, Fold, Leaf, leaves
+from vispipe.expr.graph import BATCH, CHANNEL, COLUMN, ROW, Expr, Fold, Leaf, leaves
+from vispipe.expr.large_tables import LARGE_TABLE, TableRule
 from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 
@@ -23,6 +24,16 @@ _FOLD_BLOCK = 64  # a block spans at least this much of a reduced axis, to keep 
 Operands = dict[Leaf, Array | list[Array]]
 # This is `_spread` with its first three arguments given.
 Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
+
+
+def _cost(node: Expr) -> int:
+    """Return an operation's time in NumPy, which has no vector code for narrow floats or choices."""
+    is_slow = node.op == "where" or (node.op == "cast" and dtypes.is_narrow(node.dtype))
+    return 5 if is_slow else 1
+
+
+_TABLES = TableRule(max_bytes=1 << 20, cost=_cost, lookup_cost=6)
+LARGE = 4 * LARGE_TABLE  # the elements of a step that repay the filling of a table at once
 
 
 def execute(
@@ -70,6 +81,8 @@ def look_up_of(program: Program) -> LookUp | None:
 def _lone_tables(step: Step) -> Array | None:
     """Return a table for each channel [3, 256], if the step does nothing but look bytes up."""
     if step.reduce or step.value.op != "lookup" or not step.value.leaf:
+        return None
+    if step.value.args[0].dtype.itemsize != 1:
         return None
     tables = stored(step.value.leaf).reshape(-1, 256)
     return np.tile(tables, (3 // len(tables), 1)) if len(tables) in (1, 3) else None
@@ -122,6 +135,8 @@ def _step(step: Step, sizes: dict[str, int], memory: Operands, spread: Spread) -
     if 0 in sizes.values():
         shape = [size for axis, size in sizes.items() if not fold or axis != fold.axis]
         return np.full(shape, fold.identity if fold else 0, step.target.dtype)
+    if math.prod(sizes.values()) >= LARGE:
+        step = step.tabulated(_TABLES)
     by_row = any(isinstance(memory.get(leaf), list) for leaf in leaves(step.value))
     # A lone lookup keeps nothing in the cache, and fewer calls suit the threads better.
     budget = 4 * _BLOCK if step.value.op == "lookup" else _BLOCK
@@ -189,6 +204,7 @@ def _multiply(left: Array, right: Array, spread: Spread) -> Array:
         with np.errstate(all="ignore"):
             for column, row in zip(rows[start : start + height].T, right, strict=True):
                 sums += np.multiply(column[:, None], row, out=terms)
+        sums[...] = dtypes.canonical(sums)
 
     spread(run, range(0, len(rows), height), 1)
     return result

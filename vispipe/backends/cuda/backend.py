@@ -84,7 +84,8 @@ class CudaBackend:
     def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None:
         kernels = []
         for program, shapes in programs:
-            kernels += [kernel for _, kernel in kernels_of(program, shapes)]
+            named = kernels_of(program, shapes, self.driver.max_shared_bytes)
+            kernels += [kernel for _, kernel in named]
         if plan.keeps_samples:
             kernels.append(samples.KERNEL)
         elif plan.is_image:

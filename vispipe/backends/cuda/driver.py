@@ -26,6 +26,7 @@ from vispipe.inputs.arrays import DeviceArray
 _MAX_MODULES = 512
 _PER_THREAD_STREAM = 2  # CUDA's handle for each thread's own default stream
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 FORKED = (
     "CUDA cannot be used in a process that was forked after it started; use the 'spawn' start "
     'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'
@@ -46,6 +47,7 @@ class Kernel(NamedTuple):
     source: str
     name: str
     threads: int
+    shared_bytes: int = 0  # the dynamic shared memory of a block
 
 
 class Launch(NamedTuple):
@@ -210,6 +212,9 @@ class Driver:
         self.index = index
         self.process = os.getpid()
         self._target = compiler.target_for(int(cupy.cuda.Device(index).compute_capability))
+        attributes = cupy.cuda.Device(index).attributes
+        self.multiprocessors: int = attributes["MultiProcessorCount"]
+        self.max_shared_bytes: int = attributes["MaxSharedMemoryPerBlockOptin"]
         self._modules: OrderedDict[str, Any] = OrderedDict()
         self._functions: dict[Kernel, int] = {}
         # Holding all events keeps the collector from destroying one that is on its way back.
@@ -361,7 +366,7 @@ class Driver:
                     start = time.perf_counter()
                     function = self.load(kernel)
                     seconds += time.perf_counter() - start
-                grids.append((function, blocks, kernel.threads))
+                grids.append((function, blocks, kernel.threads, kernel.shared_bytes))
         status = _native.launch(self._launch_function, grids, launch.argument, stream.ptr)
         self.check(status, "launch a kernel")
         return seconds
@@ -378,6 +383,10 @@ class Driver:
                 module.load(compiler.compiled(kernel.source, self._target))
                 self._modules[kernel.source] = module
             function = int(self._modules[kernel.source].get_function(kernel.name).ptr)
+            if kernel.shared_bytes:
+                self.cuda.driver.funcSetAttribute(
+                    function, _MAX_DYNAMIC_SHARED, kernel.shared_bytes
+                )
             self._functions[kernel] = function
         return function
 

@@ -19,12 +19,16 @@ from vispipe.base.dtypes import F32
 from vispipe.base.timings import Timings
 from vispipe.expr.evaluate import stored
 from vispipe.expr.graph import Fold, Leaf, leaves, load
+from vispipe.expr.large_tables import TableRule
 from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 
 Readable = Strided | Stack
 _MATRICES = {name: (name, f"{name}_down", f"{name}_across") for name in ("sums", "left", "right")}
 MATMUL = Kernel(("matmul",), ("columns", "terms", *sum(_MATRICES.values(), ())), F32)
+LARGE = 1 << 22  # the elements of a step that repay the filling of a table on the host
+# Floats are worked out in integers here, so a few operations cost more than a lookup.
+_TABLES = TableRule(max_bytes=1 << 20, cost=lambda node: 1, lookup_cost=4)
 
 
 def kernels_of(program: Program) -> Iterator[tuple[str, Kernel]]:
@@ -60,10 +64,11 @@ class Executor:
         self, program: Program, shapes: Shapes, bound: Mapping[Leaf, Any], timings: Timings
     ) -> Strided:
         """Return the dense output. Inputs are arrays or lists of rows."""
-        reads = [_reads(step) for step in program.steps]
+        steps = [_tabulated(step, shapes) for step in program.steps]
+        reads = [_reads(step) for step in steps]
         readers = Counter(leaf for operands in reads for leaf in operands)
         memory = {leaf: self._bind(x, readers[leaf] > 1, timings) for leaf, x in bound.items()}
-        for step, operands in zip(program.steps, reads, strict=True):
+        for step, operands in zip(steps, reads, strict=True):
             tensors: dict[Leaf, Any] = {
                 leaf: memory[leaf] if leaf.value is None else self.constant(leaf)
                 for leaf in operands
@@ -115,6 +120,12 @@ class Executor:
             describe = partial(_product, sums, left.cut(slice(None), terms), right.cut(terms))
             sums = self.runner.make((m, n), describe, timings, name)
         return sums
+
+
+def _tabulated(step: Step | Multiply, shapes: Shapes) -> Step | Multiply:
+    if isinstance(step, Step) and math.prod(sizes_of(shapes, step.frame).values()) >= LARGE:
+        return step.tabulated(_TABLES)
+    return step
 
 
 def _reads(step: Step | Multiply) -> list[Leaf]:

@@ -10,10 +10,13 @@ from vispipe.backends.cuda.records import Record, declarations
 from vispipe.base.dtypes import BOOL, NAMES, Array, DType
 from vispipe.base.errors import ConfigError
 from vispipe.expr.graph import BATCH, CHANNEL, Expr, Fold, Leaf, leaves, nodes
+from vispipe.expr.large_tables import LARGE_TABLE
 
 THREADS = 256
-MAX_GROUP = 32  # the tiles or steps that one launch of a reduction combines
+MAX_SLICE = 32  # the steps of a reduction that one thread combines
+SIDE = 16  # a transposing block's threads along either axis
 _WIDTH = 4
+_LARGE_TABLE_THREADS = 1024  # a multiprocessor has the memory for only one such block
 _MAX_STAGED_BYTES = 32 << 10
 _MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
 SPELLINGS = {
@@ -45,9 +48,12 @@ class Tiling(NamedTuple):
     """Which axes a thread's tile spans. It depends on no size other than that of a short axis."""
 
     lane: str | None
-    runs: str | None  # a short axis, the reduced axis, or else the lanes' own
+    runs: (
+        str | None
+    )  # a short axis, the reduced axis, a transposed target's last, or the lanes' own
     width: int
     short: bool = False
+    transposes: bool = False
 
     @staticmethod
     def choose(sizes: dict[str, int], reduced: str | None) -> "Tiling":
@@ -92,8 +98,9 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
         rows="u64",
         length="i64",  # along the lanes
         spread="i64",  # the lanes from one run to the next, if they share an axis
-        reduced_length="i64",
+        steps="i64",  # the length along the runs, of a reduction or a transposition
         group="i32",
+        slices="i32",
         lanes_second="i32",
         extents=("u32", rank),
         reciprocals=("u64", rank),
@@ -103,18 +110,30 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
         raise ConfigError(
             f"a chain of stages reads {len(operands)} tensors, too many for one kernel"
         )
-    constants = {"THREADS": THREADS, "LANES": lanes, "WIDTH": tiling.width, "RANK": rank}
-    constants |= {"CHANNELS": tiling.short, "MAX_GROUP": MAX_GROUP}
+    name = "reduce" if fold else "transpose" if tiling.transposes else "map"
+    threads = THREADS
+    offsets, shared_bytes = _place_large_tables(value) if name == "map" else ({}, 0)
+    if offsets:
+        name = "map_large_tables"
+        threads = _LARGE_TABLE_THREADS
+    constants = {"THREADS": threads, "LANES": lanes, "WIDTH": tiling.width, "RANK": rank}
+    constants |= {"CHANNELS": tiling.short, "MAX_SLICE": MAX_SLICE, "SIDE": SIDE}
+    constants["LARGE_TABLE_BYTES"] = shared_bytes
     constants["ANY_NAN"] = not (fold or value.is_canonical())
-    name = "reduce" if fold else "map"
     lines = [
         declarations(constants, arguments)
         + '#include "common/cast.cuh"\n#include "expr/tile.cuh"\n',
         f"using Value = {NAMES[value.dtype]};",
         "DEVICE void evaluate(const Tiles& args, const Cursor& at, Value (&tile)[WIDTH][LANES]) {",
-        *_body(value, operands, tiling, can_stage=fold is None),
+        *_body(value, operands, tiling, offsets, can_stage=name == "map"),
         "}",
     ]
+    if offsets:
+        lines.append("DEVICE void stage_large_tables(const Tiles& args) {")
+        for table, offset in offsets.items():
+            source = f"args.operands[{operands.index(table) + 1}]"
+            lines.append(f"  stage_large<{_stored(table.dtype)}>({source}, {offset});")
+        lines.append("}")
     if fold:
         combine = SPELLINGS[fold.op].format("a", "b")
         lines += [
@@ -123,8 +142,19 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
             f"DEVICE Value combine(Value a, Value b) {{ return {combine}; }}",
         ]
     source = "\n".join([*lines, f'#include "expr/{name}.cu"\n'])
-    kernel = Kernel(source, name, THREADS)
+    kernel = Kernel(source, name, threads, shared_bytes)
     return Compiled(kernel, tiling, operands, lanes, rank, operand, arguments)
+
+
+def _place_large_tables(value: Expr) -> tuple[dict[Leaf, int], int]:
+    """Return the offset in shared memory of each table of 16-bit values, and all their bytes."""
+    offsets = {}
+    size = 0
+    for node in nodes(value):
+        if node.op == "lookup" and node.leaf and node.args[0].dtype.itemsize == 2:
+            offsets[node.leaf] = size
+            size += LARGE_TABLE * node.dtype.itemsize
+    return offsets, size
 
 
 def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None) -> int:
@@ -145,12 +175,18 @@ def _literal(value: Array) -> str:
     return f"bit_cast<{NAMES[value.dtype]}>({bits})"
 
 
-def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) -> list[str]:
-    """Return the lines of `evaluate`: each operand's load, and then a loop over the tile."""
+def _body(
+    value: Expr, operands: list[Leaf], tiling: Tiling, offsets: dict[Leaf, int], can_stage: bool
+) -> list[str]:
+    """Return the lines of `evaluate`: each operand's load, and then a loop over the tile.
+
+    The large tables in `offsets` are in shared memory already.
+    """
     loads: dict[int, str] = {}
     steps = []
     staged = 0  # the bytes of look-up tables in shared memory
     names: dict[Expr, str] = {}
+    runs: dict[Expr, str] = {}  # each load's run, and its lane in that
     for node in nodes(value):
         args = [names[arg] for arg in node.args]
         leaf = node.leaf
@@ -158,6 +194,8 @@ def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) ->
             text = SPELLINGS[node.op].format(*args, type=NAMES[node.dtype])
         elif leaf.value is not None and not leaf.axes:
             text = _literal(leaf.value)
+        elif leaf in offsets:
+            text = f"large_table<{_stored(leaf.dtype)}>({offsets[leaf]})[bit_cast<u16>({args[0]})]"
         else:
             number = operands.index(leaf) + 1
             kind = _stored(leaf.dtype)
@@ -167,7 +205,7 @@ def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) ->
             long = tiling.lane in leaf.axes
             channel = "c" if wide else "0"
             if node.op == "lookup":
-                level = f"bit_cast<u8>({args[0]})"
+                level = f"bit_cast<u{8 * node.args[0].dtype.itemsize}>({args[0]})"
                 size = 256 * tiling.width * leaf.dtype.itemsize
                 table_axes = leaf.axes[:-1]
                 is_uniform = not table_axes or (tiling.short and table_axes == (tiling.runs,))
@@ -177,7 +215,7 @@ def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) ->
                         f"  __shared__ {kind} t{number}[{'WIDTH' if wide else 1}][256];\n"
                         f"  stage(args.operands[{number}], t{number});"
                     )
-                    text = f"t{number}[{channel}][{level}]"
+                    text = f"entry(t{number}[{channel}], {runs[node.args[0]]})"
                 else:
                     loads[number] = f"  const Place t{number} = {place};"
                     lane = "l < at.lanes[c] ? l : 0" if long else "0"
@@ -186,7 +224,9 @@ def _body(value: Expr, operands: list[Leaf], tiling: Tiling, can_stage: bool) ->
             else:
                 shape = f"[{'WIDTH' if wide else 1}][{'LANES' if long else 1}]"
                 loads[number] = f"  {kind} t{number}{shape};\n  load({place}, at, t{number});"
-                text = f"t{number}[{channel}][{'l' if long else 0}]"
+                lane = "l" if long else "0"
+                text = f"t{number}[{channel}][{lane}]"
+                runs[node] = f"t{number}[{channel}], {lane}"
         names[node] = f"v{len(names)}"
         steps.append(f"    const {NAMES[node.dtype]} {names[node]} = {text};")
     barrier = ["  __syncthreads();"] if staged else []

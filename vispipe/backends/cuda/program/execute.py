@@ -12,19 +12,24 @@ from vispipe.backends.cuda.driver import Driver, Kernel, Launch
 from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.cuda.program import codegen
 from vispipe.backends.cuda.program.codegen import Compiled, Tiling
-from vispipe.backends.cuda.program.strides import Spacing, Walk, lay_out
+from vispipe.backends.cuda.program.strides import Spacing, Walk, grouping, lay_out, transposing
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
 from vispipe.base.dtypes import I64, DType
 from vispipe.base.timings import Timings
-from vispipe.expr.graph import Fold, Leaf, load
+from vispipe.expr.graph import Expr, Fold, Leaf, leaves, load
+from vispipe.expr.large_tables import TableRule
 from vispipe.expr.program import Multiply, Program, Shape, Step
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides
 
 Sizes = tuple[tuple[str, int], ...]
 _address = struct.Struct("Q").pack
+# A step with so many elements may get a kernel of its own, with large tables or transposed tiles.
+# Below that, neither saves more than a few microseconds, and staging a table takes as long.
+LARGE = 1 << 22
+_LOOKUP_COST = 12  # a kernel with up to so many instructions an element keeps up with the memory
 _MATMUL_TILE = 128
 _MATMUL_THREADS = 256
 _MATMUL_ARGUMENTS = Record(
@@ -51,10 +56,16 @@ class Executor:
         self._generate = lru_cache(maxsize=256)(generate)
 
     def _compiled(self, step: Step, sizes: Sizes) -> Compiled:
-        return self._generate(step, _tiling(step, sizes))
+        tabulated = _tabulated(step, sizes, self._driver.max_shared_bytes)
+        return self._generate(tabulated, _tiling(step, sizes))
 
     def _walk(self, step: Step, sizes: Sizes, group: int, spacings: tuple[Spacing, ...]) -> Walk:
-        return lay_out(self.compiled(step, sizes), dict(sizes), step.reduced_axis, group, spacings)
+        tabulated = _tabulated(step, sizes, self._driver.max_shared_bytes)
+        compiled = self._generate(tabulated, _tiling(step, sizes, spacings))
+        walk = lay_out(compiled, dict(sizes), step.reduced_axis, group, spacings)
+        if compiled.kernel.shared_bytes:  # its blocks loop over the tiles
+            return walk._replace(blocks=min(walk.blocks, self._driver.multiprocessors))
+        return walk
 
     def _upload(self, leaf: Leaf) -> DeviceArray:
         assert leaf.value is not None
@@ -70,20 +81,56 @@ def generate(step: Step, tiling: Tiling) -> Compiled:
     return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
 
 
-def _tiling(step: Step, sizes: Sizes) -> Tiling:
-    return Tiling.choose(dict(sizes), step.reduced_axis)
+def _is_large_map(step: Step, sizes: Sizes) -> bool:
+    return not step.reduce and math.prod(dict(sizes).values()) >= LARGE
 
 
-def kernels_of(program: Program, shapes: Shapes) -> Iterator[tuple[str, Kernel]]:
-    """Yield each step's name with its kernels. A size that is not yet known counts as large."""
+def _cost(node: Expr) -> int:
+    """Return roughly the instructions of an operation."""
+    return 12 if node.op in ("div", "sqrt") else 1
+
+
+def _tabulated(step: Step, sizes: Sizes, shared_bytes: int) -> Step:
+    """Return a step with the large tables that pay, which are those that fit shared memory."""
+    if not _is_large_map(step, sizes):
+        return step
+    return step.tabulated(TableRule(shared_bytes, _cost, _LOOKUP_COST))
+
+
+def _tiling(step: Step, sizes: Sizes, spacings: tuple[Spacing, ...] = ()) -> Tiling:
+    tiling = Tiling.choose(dict(sizes), step.reduced_axis)
+    if spacings and _is_large_map(step, sizes):
+        return transposing(tiling, dict(sizes), spacings) or tiling
+    return tiling
+
+
+def kernels_of(
+    program: Program, shapes: Shapes, shared_bytes: int = 0
+) -> Iterator[tuple[str, Kernel]]:
+    """Yield each step's name with its kernels, for a GPU whose blocks can have `shared_bytes`.
+
+    A size that is not yet known may be small or large, and tensors count as dense.
+    """
     for step in program.steps:
         if isinstance(step, Multiply):
             yield step.name, MATMUL
             continue
-        sizes = tuple((axis, size or 1024) for axis, size in shapes.sizes(step.frame).items())
+        sizes = tuple((axis, size or LARGE) for axis, size in shapes.sizes(step.frame).items())
         passes = [step, _partial(step)] if step.reduce else [step]
-        for one_pass in passes:
-            yield step.name, generate(one_pass, _tiling(one_pass, sizes)).kernel
+        kernels = [generate(one_pass, _tiling(one_pass, sizes)).kernel for one_pass in passes]
+        tiling = _tiling(step, sizes, _dense_spacings(step, dict(sizes)))
+        kernels.append(generate(_tabulated(step, sizes, shared_bytes), tiling).kernel)
+        for kernel in dict.fromkeys(kernels):
+            yield step.name, kernel
+
+
+def _dense_spacings(step: Step, sizes: dict[str, int]) -> tuple[Spacing, ...]:
+    """Return the spacings of a step's target and operands, if each is dense and not stretched."""
+    spacings = []
+    for axes in (tuple(sizes), *(leaf.axes for leaf in leaves(step.value))):
+        shape = tuple(sizes.get(axis, 1) for axis in axes)
+        spacings.append((axes, shape, dense_strides(shape, 1)))
+    return tuple(spacings)
 
 
 def _partial(step: Step) -> Step:
@@ -120,7 +167,11 @@ class Execution:
 
     def run(self, program: Program, shapes: Shapes, output: int) -> None:
         """Queue the steps. The last one writes to the address `output`."""
+        follows = False  # between steps, one event serves as an end and as a start
         for step in program.steps:
+            if isinstance(step, Step) and step.only_packs and (dense := self._if_dense(step.value)):
+                self.memory[step.target] = dense
+                continue
             shape = shape_of(shapes, step.target)
             dtype = step.target.dtype
             target = self._dense(shape, dtype, output if step.target is program.output else None)
@@ -136,7 +187,17 @@ class Execution:
                 if len(sizes) > len(shape):  # a patch's axes are not yet flat
                     target = self._dense(tuple(sizes.values()), dtype, target.address)
                 launches = [self._tiles(step, sizes, target)]
-            self.space.launch(launches, self.timings, f"kernel: {step.name}")
+            self.space.launch(launches, self.timings, f"kernel: {step.name}", follows)
+            follows = True
+
+    def _if_dense(self, x: Expr) -> DeviceArray | None:
+        """Return the tensor that `x` loads, if it is one dense array."""
+        tensor = self.memory.get(x.leaf) if x.leaf else None
+        if not isinstance(tensor, DeviceArray):
+            return None
+        dense = dense_strides(tensor.shape, tensor.dtype.itemsize)
+        axes = zip(tensor.shape, tensor.strides, dense, strict=True)
+        return tensor if all(size == 1 or stride == own for size, stride, own in axes) else None
 
     def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
         if address is None:
@@ -171,10 +232,8 @@ class Execution:
         later = self.executor.partial(step)
         while True:
             compiled = self.executor.compiled(step, tuple(sizes.items()))
-            lanes = compiled.lanes if fold.axis == compiled.tiling.lane else 1
-            tiles = blocks_for(sizes[fold.axis], lanes)
-            group = min(1 << (tiles - 1).bit_length(), codegen.MAX_GROUP)
-            left = sizes | {fold.axis: blocks_for(tiles, group)}
+            group, results = grouping(compiled, fold.axis, sizes[fold.axis])
+            left = sizes | {fold.axis: results}
             last = left[fold.axis] == 1
             result = self._dense(
                 tuple(left.values()), target.dtype, target.address if last else None
@@ -215,7 +274,7 @@ class Execution:
                 parts += _address(self.space.put(b"".join(rows))), walk.table_tail
             else:
                 parts += _address(tensor.address), next(tails)
-        return Launch(b"".join(parts), [compiled.kernel], [walk.blocks])
+        return Launch(b"".join(parts), [walk.kernel], [walk.blocks])
 
 
 def _strides_in(rows: DeviceRows) -> Iterable[tuple[int, ...]]:
