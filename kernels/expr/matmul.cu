@@ -7,65 +7,75 @@
 #include "common/cast.cuh"
 
 constexpr i32 DEPTH = 16, HALF = TILE / 2;
-constexpr i32 PART = 4 * THREADS / TILE;  // the depth that a block fetches, four floats a thread
+static_assert(THREADS == 4 * HALF);
 
-// Four neighbours, of which `count` exist. Zeros stand for the others, and add nothing.
-DEVICE float4 load_some(const f32* source, i64 count) {
-  const auto one = [&](i32 i) { return i < count ? __ldg(source + i) : 0.0f; };
-  return {one(0), one(1), one(2), one(3)};
+// Starts a copy to shared memory. From sm_80 on it needs no register, and the sums leave few.
+template <class T> DEVICE void start_copy(f32* target, const f32* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
+               :: "r"(u32(__cvta_generic_to_shared(target))), "l"(source), "n"(sizeof(T)) : "memory");
+#else
+  *reinterpret_cast<T*>(target) = __ldg(reinterpret_cast<const T*>(source));
+#endif
+}
+
+DEVICE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  __syncthreads();
 }
 
 KERNEL(THREADS, 2) matmul(const Matmul args) {
-  // Four floats of padding spread the transposing stores over the banks.
-  __shared__ __align__(16) f32 lefts[2][DEPTH][TILE + 4], rights[2][DEPTH][TILE];
+  // Eight floats of padding spread the transposing copies over the banks.
+  __shared__ __align__(16) f32 lefts[2][DEPTH][TILE + 8], rights[2][DEPTH][TILE];
+  const f32* left = reinterpret_cast<const f32*>(args.left);
+  const f32* right = reinterpret_cast<const f32*>(args.right);
   const u32 across = (args.n + TILE - 1) / TILE;
   const i64 top = i64(blockIdx.x / across) * TILE, side = i64(blockIdx.x % across) * TILE;
-  const i32 t = threadIdx.x, x = t % 16 * 4, y = t / 16 * 4;
+  const u32 t = threadIdx.x, x = t % 16 * 4, y = t / 16 * 4;
 
-  // Beyond the edges, a thread fetches the first row or column. Those sums are never stored.
-  const i32 left_row = t / (PART / 4), left_inner = t % (PART / 4) * 4;
-  const i32 right_inner = t / (TILE / 4), right_column = t % (TILE / 4) * 4;
-  const i64 row = top + left_row < args.m ? top + left_row : 0;
-  const i64 column = side + right_column < args.n ? side + right_column : 0;
-  const f32* left = reinterpret_cast<const f32*>(args.left) + row * args.k + left_inner;
-  const f32* right = reinterpret_cast<const f32*>(args.right) + right_inner * args.n + column;
-  const bool is_aligned = (args.left | args.right | 4 * (args.k | args.n)) % 16 == 0;
+  // Beyond the last row or column, a thread copies the first. Those sums are never stored.
+  const auto row_at = [&](u32 i) { return left + (top + i < args.m ? top + i : 0) * args.k; };
+  const auto column_at = [&](u32 i) { return right + (side + i < args.n ? side + i : 0); };
+  const f32* upper = row_at(t / 4) + t % 4;
+  const f32* lower = row_at(t / 4 + HALF) + t % 4;
+  const f32* line = column_at(t % 32 * 4) + t / 32 * args.n;
+  const bool has_vectors = (args.right | args.target | 4 * args.n) % 16 == 0;
 
-  float4 next_left[DEPTH / PART], next_right[DEPTH / PART];
-  const auto fetch = [&](i64 terms) {
-    if (is_aligned && terms >= DEPTH) {
+  const auto fetch = [&](i64 k, i32 buffer) {
+    if (has_vectors && k + DEPTH <= args.k) {
 #pragma unroll
-      for (i32 i = 0; i < DEPTH / PART; i++) {
-        next_left[i] = __ldg(reinterpret_cast<const float4*>(left + i * PART));
-        next_right[i] = __ldg(reinterpret_cast<const float4*>(right + i * PART * args.n));
+      for (i32 i = 0; i < DEPTH; i += 4) {
+        start_copy<f32>(&lefts[buffer][i + t % 4][t / 4], upper + k + i);
+        start_copy<f32>(&lefts[buffer][i + t % 4][t / 4 + HALF], lower + k + i);
       }
-    } else {
 #pragma unroll
-      for (i32 i = 0; i < DEPTH / PART; i++) {
-        const bool has_line = i * PART + right_inner < terms;
-        next_left[i] = load_some(left + i * PART, terms - i * PART - left_inner);
-        next_right[i] = load_some(right + i * PART * args.n, has_line ? args.n - column : 0);
+      for (i32 i = 0; i < DEPTH; i += THREADS / 32) {
+        start_copy<float4>(&rights[buffer][i + t / 32][t % 32 * 4], line + (k + i) * args.n);
       }
+      return;
     }
-    left += DEPTH;
-    right += DEPTH * args.n;
+    // Zeros beyond the last term add nothing.
+#pragma unroll 1
+    for (u32 i = t; i < DEPTH * TILE; i += THREADS) {
+      f32* of_left = &lefts[buffer][i % DEPTH][i / DEPTH];
+      if (k + i % DEPTH < args.k) start_copy<f32>(of_left, row_at(i / DEPTH) + k + i % DEPTH);
+      else *of_left = 0;
+      f32* of_right = &rights[buffer][i / TILE][i % TILE];
+      const i64 inner = k + i / TILE;
+      if (inner < args.k) start_copy<f32>(of_right, column_at(i % TILE) + inner * args.n);
+      else *of_right = 0;
+    }
   };
 
   f32 sums[8][8] = {};
-  fetch(args.k);
-  i32 buffer = 0;
+  fetch(0, 0);
 #pragma unroll 1
-  for (i64 terms = args.k; terms > 0; terms -= DEPTH, buffer ^= 1) {
-#pragma unroll
-    for (i32 i = 0; i < DEPTH / PART; i++) {
-      const f32 four[] = {next_left[i].x, next_left[i].y, next_left[i].z, next_left[i].w};
-#pragma unroll
-      for (i32 j = 0; j < 4; j++) lefts[buffer][i * PART + left_inner + j][left_row] = four[j];
-      f32* line = rights[buffer][i * PART + right_inner];
-      *reinterpret_cast<float4*>(line + right_column) = next_right[i];
-    }
-    __syncthreads();
-    if (terms > DEPTH) fetch(terms - DEPTH);
+  for (i64 k = 0; k < args.k; k += DEPTH) {
+    const i32 buffer = u32(k) / DEPTH % 2;
+    finish_copies();
+    if (k + DEPTH < args.k) fetch(k + DEPTH, buffer ^ 1);
 #pragma unroll 8
     for (i32 inner = 0; inner < DEPTH; inner++) {
       f32 a[8], b[8];
@@ -79,7 +89,6 @@ KERNEL(THREADS, 2) matmul(const Matmul args) {
     }
   }
 
-  const bool has_vectors = (args.target | 4 * args.n) % 16 == 0;
 #pragma unroll
   for (i32 i = 0; i < 16; i++) {
     const i64 row = top + y + i / 8 * HALF + i / 2 % 4, column = side + x + i % 2 * HALF;
@@ -89,7 +98,7 @@ KERNEL(THREADS, 2) matmul(const Matmul args) {
     for (i32 j = 0; j < 4; j++) four[j] = canonical(sums[i / 2][i % 2 * 4 + j]);
     f32* out = reinterpret_cast<f32*>(args.target) + row * args.n + column;
     if (has_vectors) {
-      *reinterpret_cast<float4*>(out) = {four[0], four[1], four[2], four[3]};
+      __stwb(reinterpret_cast<float4*>(out), float4{four[0], four[1], four[2], four[3]});
     } else {
 #pragma unroll
       for (i32 j = 0; j < 4; j++) {

@@ -31,7 +31,7 @@ DEVICE void along_lanes(const Tiles& args) {
   at.step = at.index[0] & (in_warp - 1);
   at.index[0] -= at.step;
   count_lanes(args, at, i64(at.index[0]) * WIDTH + at.step);
-  Value tile[WIDTH][LANES] = {};
+  Value tile[WIDTH][LANES];
   if (at.lanes[0]) evaluate(args, at, tile);
   if (!at.is_whole()) {
 #pragma unroll
@@ -79,7 +79,7 @@ DEVICE void across_tiles(const Tiles& args) {
   Cursor at = start;
 #pragma unroll 1
   for (i32 turn = 0; turn * WIDTH < each; turn++) {
-    Value tile[WIDTH][LANES] = {};
+    Value tile[WIDTH][LANES];
     at.step = first + turn * WIDTH;
 #pragma unroll
     for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = at.step + c < steps ? start.lanes[0] : 0;

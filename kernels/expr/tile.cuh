@@ -110,7 +110,8 @@ template <class T, i32 N> DEVICE void store_vectors(char* address, T (&values)[N
   for (i32 i = 0; i < i32(sizeof values / sizeof(V)); i++) {
     V vector;
     memcpy(&vector, values + i * sizeof(V) / sizeof(T), sizeof vector);
-    reinterpret_cast<V*>(address)[i] = vector;
+    // The compiler would split a plain store, to share its parts with the path for odd strides.
+    __stwb(reinterpret_cast<V*>(address) + i, vector);
   }
 }
 

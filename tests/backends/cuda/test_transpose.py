@@ -15,11 +15,12 @@ def launched(monkeypatch):
     """The names of the kernels that are laid out, with every tensor counting as large."""
     names, lay_out = [], execute.lay_out
     monkeypatch.setattr(execute, "LARGE", 1)
-    monkeypatch.setattr(
-        execute,
-        "lay_out",
-        lambda made, *rest: names.append(made.kernel.name) or lay_out(made, *rest),
-    )
+
+    def spy(compiled, *rest):
+        names.append(compiled.kernel.name)
+        return lay_out(compiled, *rest)
+
+    monkeypatch.setattr(execute, "lay_out", spy)
     return names
 
 

@@ -27,7 +27,7 @@ Spread = Callable[[Callable[[Any], None], Sequence[Any], int], None]
 
 
 def _cost(node: Expr) -> int:
-    """Return an operation's time in NumPy, which has no vector code for narrow floats or choices."""
+    """Return roughly an operation's time. NumPy is slow to choose, and to make narrow floats."""
     is_slow = node.op == "where" or (node.op == "cast" and dtypes.is_narrow(node.dtype))
     return 5 if is_slow else 1
 

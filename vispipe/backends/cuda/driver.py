@@ -26,7 +26,6 @@ from vispipe.inputs.arrays import DeviceArray
 _MAX_MODULES = 512
 _PER_THREAD_STREAM = 2  # CUDA's handle for each thread's own default stream
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
-_MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 FORKED = (
     "CUDA cannot be used in a process that was forked after it started; use the 'spawn' start "
     'method (for a DataLoader, multiprocessing_context="spawn"), or device="cpu"'
@@ -212,9 +211,8 @@ class Driver:
         self.index = index
         self.process = os.getpid()
         self._target = compiler.target_for(int(cupy.cuda.Device(index).compute_capability))
-        attributes = cupy.cuda.Device(index).attributes
-        self.multiprocessors: int = attributes["MultiProcessorCount"]
-        self.max_shared_bytes: int = attributes["MaxSharedMemoryPerBlockOptin"]
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.max_shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self._modules: OrderedDict[str, Any] = OrderedDict()
         self._functions: dict[Kernel, int] = {}
         # Holding all events keeps the collector from destroying one that is on its way back.
@@ -243,6 +241,13 @@ class Driver:
         self._swap_capture_mode = locked.cuThreadExchangeStreamCaptureMode
         self._capture_modes = _CaptureModes()
         self._try_a_kernel()
+
+    def _attribute(self, name: str) -> int:
+        api = self._api
+        attribute = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        status, value = api.cuDeviceGetAttribute(attribute, api.cuDeviceGet(self.index)[1])
+        self.check(status, "ask the GPU for its sizes")
+        return int(value)
 
     def _try_a_kernel(self) -> None:
         """Fail now if NVRTC and the driver do not suit the GPU, so that "auto" takes the CPU."""
@@ -384,9 +389,10 @@ class Driver:
                 self._modules[kernel.source] = module
             function = int(self._modules[kernel.source].get_function(kernel.name).ptr)
             if kernel.shared_bytes:
-                self.cuda.driver.funcSetAttribute(
-                    function, _MAX_DYNAMIC_SHARED, kernel.shared_bytes
-                )
+                attributes = self._api.CUfunction_attribute
+                limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                (status,) = self._api.cuFuncSetAttribute(function, limit, kernel.shared_bytes)
+                self.check(status, "give a kernel its shared memory")
             self._functions[kernel] = function
         return function
 

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
     lane: str | None
     runs: (
         str | None
-    )  # a short axis, the reduced axis, a transposed target's last, or the lanes' own
+    )  # a short axis, the reduced one, a transposed target's last, or else `lane`
     width: int
     short: bool = False
     transposes: bool = False
