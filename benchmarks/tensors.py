@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 import vispipe
 from benchmarks.measure import Row, kernel_seconds, queued, require
@@ -21,7 +22,19 @@ CHAIN = [
     {"op": "gelu"},
 ]
 CHAIN_TENSORS: dict[str, Any] = {"low": {"axes": ["column"]}, "keep": {"axes": ["row", "column"]}}
-Check = Callable[[torch.Tensor, torch.Tensor], Any]
+ACTIVATIONS: list[tuple[dict[str, Any], Callable[[torch.Tensor], torch.Tensor]]] = [
+    ({"op": "relu"}, torch.relu),
+    ({"op": "leaky_relu"}, functional.leaky_relu),
+    ({"op": "hard_sigmoid", "alpha": 1 / 6}, functional.hardsigmoid),
+    ({"op": "hard_swish"}, functional.hardswish),
+    ({"op": "sigmoid"}, torch.sigmoid),
+    ({"op": "tanh"}, torch.tanh),
+    ({"op": "silu"}, functional.silu),
+    ({"op": "softplus"}, functional.softplus),
+    ({"op": "gelu"}, functional.gelu),
+    ({"op": "gelu", "approximate": "tanh"}, partial(functional.gelu, approximate="tanh")),
+    *(({"op": name}, getattr(torch, name)) for name in ("exp", "log", "sqrt", "sin", "cos")),
+]
 
 
 def _pipeline(
@@ -53,7 +66,7 @@ def chain(folder: Path) -> Iterator[Row]:
     def eager(x: torch.Tensor) -> torch.Tensor:
         x = (x.to(torch.bfloat16).float() / 255 - mean) / std
         x = torch.where(keep[:, :, None], torch.maximum(x, low[:, None]).clamp(max=2.5), 0)
-        return torch.nn.functional.gelu(x).to(torch.bfloat16)
+        return functional.gelu(x).to(torch.bfloat16)
 
     declared = CHAIN_TENSORS
     stored = {
@@ -113,7 +126,6 @@ def single_stages(folder: Path) -> Iterator[Row]:
         ),
         ("cast to f32", _pipeline([{"op": "cast", "to": "f32"}], "f32"), {}, x.float),
         ("cast to f16", _pipeline([{"op": "cast", "to": "f16"}], "f16"), {}, x.half),
-        ("relu", _pipeline([{"op": "relu"}]), {}, x.relu),
         ("add a scalar", _pipeline([{"op": "add", "other": 1.5}]), {}, lambda: x + 1.5),
         (
             "add a tensor",
@@ -128,16 +140,20 @@ def single_stages(folder: Path) -> Iterator[Row]:
         moved = sum(tensor.nbytes for tensor in (x, result, *inputs.values()))
         rate = moved / queued(partial(pipe, [x], inputs)) / 1e9
         yield Row(name, "GB/s", rate, "device copy", copy)
-    others: list[tuple[dict[str, Any], Callable[[], torch.Tensor]]] = [
-        ({"op": "gelu"}, partial(torch.nn.functional.gelu, x)),
-        ({"op": "transpose", "axes": ["column", "row"]}, x.T.contiguous),
-    ]
-    for stage, peer in others:
-        pipe = _pipeline([stage])
-        require(torch.allclose(_first(pipe([x])), peer(), 2**-7, 1e-6), stage["op"])
-        yield Row(
-            stage["op"], "ms", 1000 * queued(partial(pipe, [x])), "torch", 1000 * queued(peer)
-        )
+    pipe = _pipeline([{"op": "transpose", "axes": ["column", "row"]}])
+    require(torch.equal(_first(pipe([x])), x.T), "transpose")
+    ours, theirs = queued(partial(pipe, [x])), queued(x.T.contiguous)
+    yield Row("transpose", "ms", 1000 * ours, "torch", 1000 * theirs)
+    yield from _activations(x, copy)
+
+
+def _activations(x: torch.Tensor, copy: float) -> Iterator[Row]:
+    for stage, peer in ACTIVATIONS:
+        pipe, name = _pipeline([stage]), ", ".join(map(str, stage.values()))
+        require(torch.allclose(_first(pipe([x])), peer(x), 2**-7, 1e-6, equal_nan=True), name)
+        ours = queued(partial(pipe, [x]))
+        yield Row(name, "ms", 1000 * ours, "torch", 1000 * queued(partial(peer, x)))
+        yield Row(name, "GB/s", 2 * x.nbytes / ours / 1e9, "device copy", copy)
 
 
 def reductions(folder: Path) -> Iterator[Row]:
@@ -145,6 +161,8 @@ def reductions(folder: Path) -> Iterator[Row]:
     x = _random(ROWS, COLUMNS)
     peers: dict[str, Callable[..., torch.Tensor]] = {
         "sum": partial(x.sum, dtype=torch.float32),
+        "mean": partial(x.mean, dtype=torch.float32),
+        "min": x.amin,
         "max": x.amax,
         "norm": partial(torch.linalg.vector_norm, x, dtype=torch.float32),
     }

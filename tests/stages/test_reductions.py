@@ -3,6 +3,7 @@ import pytest
 from support import SAMPLES, assert_same_bits, noise, on_cpu, scattered, tensor_config, values
 
 import vispipe
+from vispipe.base.dtypes import canonical
 
 ORACLES = {
     "sum": np.sum,
@@ -42,7 +43,8 @@ def test_against_f64_over_random_axes_and_strides(build, op):
 def test_sums_follow_the_documented_order(build, over):
     rng = np.random.default_rng(1)
     pipe = build(tensor_config([{"op": "sum", "over": over}]))
-    for shape in [(1, 1), (2, 7), (3, 5), (31, 33), (1025, 9), (5, 4099), (70_001, 1), (130, 1030)]:
+    small = [(1, 1), (2, 7), (3, 5), (31, 33), (33, 40), (64, 768)]
+    for shape in [*small, (1025, 9), (5, 4099), (2, 8192), (70_001, 1), (130, 1030)]:
         x = expected = (rng.normal(size=shape) * 10.0 ** rng.integers(-3, 4, shape)).astype("f4")
         if "row" in over:
             expected = pairwise(expected)
@@ -90,6 +92,7 @@ def test_matmul_adds_rounded_products_in_order(build, passed):
         (7, 4, 2),
         (130, 37, 129),
         (3, 64, 260),
+        (200, 50, 132),
         (2, 0, 5),
     ]:
         x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((m, k), (k, n)))
@@ -101,6 +104,20 @@ def test_matmul_adds_rounded_products_in_order(build, passed):
         result = values(build(config)([scattered(rng, x), x], {"w": w.T} if passed else None))
         assert_same_bits(result, np.stack([expected] * 2), (m, k, n))
         np.testing.assert_allclose(result[0], x.astype(float) @ w, atol=1e-5)
+
+
+def test_matmul_reads_a_callers_memory_and_writes_canonical_nans(build):
+    rng = np.random.default_rng(4)
+    w = rng.normal(size=(20, 8)).astype(np.float32)
+    pipe = build(tensor_config([{"op": "matmul", "other": w, "axis": "column"}]))
+    memory = rng.normal(size=2 * 9 * 21).astype(np.float32)
+    memory[[3, 4, 50]] = np.inf, -np.inf, -np.nan
+    unaligned = memory[1:361].reshape(2, 9, 20)
+    for x in (unaligned, unaligned[::-1], memory.reshape(2, 9, 21)[..., :20]):
+        with np.errstate(invalid="ignore"):
+            expected = sum(x[..., i, None] * w[i] for i in range(20))
+        assert np.isnan(expected).any()
+        assert_same_bits(values(pipe(build.resident(x))), canonical(expected))
 
 
 def test_matmul_replaces_its_axis_in_place_and_checks_its_length(build):

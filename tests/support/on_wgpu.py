@@ -17,6 +17,7 @@ ALWAYS = (
     r"test_interpolation.py::test_mirrored",
     r"test_sample_geometry.py::test_(a_band|padding.*i16)",
     r"test_(choices|collation).py",
+    r"test_large_tables.py::test_tables_within.*stages0",
     r"test_video.py::test_(patches_span|a_call_map)",
 )
 ON_REQUEST = (

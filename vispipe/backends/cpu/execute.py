@@ -32,7 +32,7 @@ def _cost(node: Expr) -> int:
     return 5 if is_slow else 1
 
 
-_TABLES = TableRule(max_bytes=1 << 20, cost=_cost, lookup_cost=6)
+_TABLES = TableRule(max_bytes=1 << 20, cost=_cost, lookup_cost=2)
 LARGE = 4 * LARGE_TABLE  # the elements of a step that repay the filling of a table at once
 
 

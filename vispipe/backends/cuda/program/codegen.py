@@ -48,9 +48,7 @@ class Tiling(NamedTuple):
     """Which axes a thread's tile spans. It depends on no size other than that of a short axis."""
 
     lane: str | None
-    runs: (
-        str | None
-    )  # a short axis, the reduced one, a transposed target's last, or else `lane`
+    runs: str | None  # a short axis, the reduced one, a transposed target's last, or else `lane`
     width: int
     short: bool = False
     transposes: bool = False
