@@ -120,6 +120,14 @@ def test_matmul_reads_a_callers_memory_and_writes_canonical_nans(build):
         assert_same_bits(values(pipe(build.resident(x))), canonical(expected))
 
 
+def test_matmul_into_its_own_input(kernels):
+    rng = np.random.default_rng(5)
+    x, w = (rng.normal(size=shape).astype(np.float32) for shape in ((1, 3, 132), (132, 132)))
+    config = tensor_config([{"op": "matmul", "other": w, "axis": "column"}])
+    expected, both = on_cpu(config, x), kernels.resident(x)
+    assert_same_bits(values(kernels(config)(both, out=both)), expected)
+
+
 def test_matmul_replaces_its_axis_in_place_and_checks_its_length(build):
     w = np.arange(30, dtype=np.float32).reshape(5, 6)
     pipe = build(tensor_config([{"op": "matmul", "other": w, "axis": "row"}]))

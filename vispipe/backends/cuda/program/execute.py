@@ -169,9 +169,10 @@ class Execution:
         """Queue the steps. The last one writes to the address `output`."""
         follows = False  # between steps, one event serves as an end and as a start
         for step in program.steps:
-            if isinstance(step, Step) and step.only_packs and (dense := self._if_dense(step.value)):
-                self.memory[step.target] = dense
-                continue
+            if isinstance(step, Step) and step.only_packs:
+                size = math.prod(shape_of(shapes, program.output)) * program.output.dtype.itemsize
+                if self._reuse(step, output, size):
+                    continue
             shape = shape_of(shapes, step.target)
             dtype = step.target.dtype
             target = self._dense(shape, dtype, output if step.target is program.output else None)
@@ -190,14 +191,21 @@ class Execution:
             self.space.launch(launches, self.timings, f"kernel: {step.name}", follows)
             follows = True
 
-    def _if_dense(self, x: Expr) -> DeviceArray | None:
-        """Return the tensor that `x` loads, if it is one dense array."""
-        tensor = self.memory.get(x.leaf) if x.leaf else None
+    def _reuse(self, step: Step, output: int, output_bytes: int) -> bool:
+        """Let the tensor that a step would pack stand for its target, if that is possible."""
+        tensor = self.memory.get(step.value.leaf) if step.value.leaf else None
         if not isinstance(tensor, DeviceArray):
-            return None
+            return False
         dense = dense_strides(tensor.shape, tensor.dtype.itemsize)
         axes = zip(tensor.shape, tensor.strides, dense, strict=True)
-        return tensor if all(size == 1 or stride == own for size, stride, own in axes) else None
+        if any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes):
+            return False
+        # A product may go straight to a caller's buffer, and that may be the input's memory.
+        end = tensor.address + math.prod(tensor.shape) * tensor.dtype.itemsize
+        if tensor.address < output + output_bytes and output < end:
+            return False
+        self.memory[step.target] = tensor
+        return True
 
     def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
         if address is None:
