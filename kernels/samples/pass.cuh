@@ -4,6 +4,9 @@
 
 // A thread of the kernel makes one output in so many lines, which share their weights.
 constexpr i32 SAMPLE_THREADS = 256, THREAD_LINES = 4;
+// A block of kernels/samples/fused.cu holds so many rows between the two axes, and makes them in
+// groups. Each of its warps then makes one row of the target.
+constexpr i32 RING_ROWS = 32, GROUP_ROWS = 8, SAMPLE_WARPS = SAMPLE_THREADS / 32;
 
 // The first four are `SAMPLE_TYPES` in vispipe/base/pixel_format.py. The last lies between passes.
 enum SampleType { OF_U8, OF_U16, OF_I16, OF_F32, OF_I32 };
@@ -16,13 +19,29 @@ enum Arithmetic {
   CORNERS,  // torch's for small outputs, which blends both axes at once
 };
 
+// Reads memory that no thread of the launch writes.
+template <class T> DEVICE T constant_at(const T* address) {
+#ifdef __CUDA_ARCH__
+  return __ldg(address);
+#else
+  return *address;
+#endif
+}
+
+template <class T> DEVICE T sample_at(i64 address) {
+  return constant_at(reinterpret_cast<const T*>(address));
+}
+
 // The samples that one output reads along an axis. The sample `last` stands for any beyond it.
 struct alignas(16) Reach {
   i32 start, count, last;
   i32 unfused;  // as in FilterTaps
 
   DEVICE i32 source(i32 tap) const { return least(most(start + tap, 0), last); }
+  DEVICE i32 final_source() const { return source(count - 1); }
 };
+
+DEVICE i32 tap_of(i32 term, bool swaps_terms) { return swaps_terms && term < 2 ? 1 - term : term; }
 
 // One axis of a pass. `kept` outputs land at `offset` among `extent`, and the rest are border.
 struct Side {
@@ -32,7 +51,13 @@ struct Side {
   i32 offset, kept, extent;
 
   DEVICE bool keeps(i32 output) const { return output >= 0 && output < kept; }
-  DEVICE Reach reach(i32 output) const { return reinterpret_cast<const Reach*>(reaches)[output]; }
+  DEVICE Reach reach(i32 output) const {
+#ifdef __CUDA_ARCH__
+    return bit_cast<Reach>(__ldg(reinterpret_cast<const uint4*>(reaches) + output));
+#else
+    return reinterpret_cast<const Reach*>(reaches)[output];
+#endif
+  }
   DEVICE i32 picked(i32 output) const { return reaches ? reach(output).start : output; }
 
   template <class Weight> DEVICE Weight weight(i32 output, i32 term) const {
@@ -40,7 +65,14 @@ struct Side {
   }
 };
 
+// The part of the target that one block of a fused pass makes.
+struct Tile {
+  i32 bands, columns, rows;
+  i32 rows_at_once;  // so many neighbours read no more than the ring holds
+};
+
 // Blends along one axis. A line is one band at one place across it.
+// A fused pass, which only the GPU has, blends along the rows and then across them.
 struct Pass {
   i64 first_block;
   i64 source, target;
@@ -53,25 +85,18 @@ struct Pass {
   // The order of the source's memory: whether bands come innermost, and `along` before `across`.
   i32 is_interleaved, is_along_inner;
   f32 fill[3];  // these are equal unless there are three bands
+  Tile tile;    // zeros, unless it is fused
 
+  DEVICE bool is_fused() const { return tile.rows != 0; }
   DEVICE i64 source_band(i32 band) const {
     return source + (picks ? reinterpret_cast<const i64*>(picks)[band] : band) * source_band_step;
   }
-  DEVICE i32 tap(i32 term) const { return swaps_terms && term < 2 ? 1 - term : term; }
 };
 
 struct Passes {
   u64 passes;
   i32 count;
 };
-
-template <class T> DEVICE T sample_at(i64 address) {
-#ifdef __CUDA_ARCH__
-  return __ldg(reinterpret_cast<const T*>(address));
-#else
-  return *reinterpret_cast<const T*>(address);
-#endif
-}
 
 // The sum of one output's terms. Its `Value` is also the type of the weights.
 template <i32 ARITHMETIC> struct Sum;
@@ -106,12 +131,37 @@ template <> struct Sum<DOUBLE> {
 template <> struct Sum<SINGLE> {
   using Value = f32;
 
-  DEVICE static f32 empty() { return 0; }
+  // These give the bits of `add_term` with no branch, since a warp's outputs differ in `unfused`.
+  DEVICE static f32 empty() { return -0.0f; }
   DEVICE static f32 add(f32 sum, i32 term, i32 unfused, f32 sample, f32 weight) {
-    return add_term(sum, term, unfused, sample, weight);
+    const bool is_rounded = term <= unfused;
+    return fmaf(sample * (is_rounded ? weight : 1), is_rounded ? 1 : weight, sum);
   }
   template <class Target> DEVICE static Target result(f32 sum) { return sum; }
 };
+
+// Gives one output of a side in several lines. `read(line, source)` gives a line's sample.
+template <i32 ARITHMETIC, class Target, i32 LINES, class Read>
+DEVICE void blend(const Side& side, i32 output, bool swaps_terms, const Read& read,
+                  Target (&values)[LINES]) {
+  using Terms = Sum<ARITHMETIC>;
+  using Value = typename Terms::Value;
+  const Reach reach = side.reach(output);
+  const Value* weights = reinterpret_cast<const Value*>(side.weights) + output;
+  Value sums[LINES];
+  for (Value& sum : sums) sum = Terms::empty();
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (i32 term = 0; term < reach.count; term++, weights += side.kept) {
+    const Value weight = constant_at(weights);
+    const i32 source = reach.source(tap_of(term, ARITHMETIC == SINGLE && swaps_terms));
+    for (i32 i = 0; i < LINES; i++) {
+      sums[i] = Terms::add(sums[i], term, reach.unfused, Value(read(i, source)), weight);
+    }
+  }
+  for (i32 i = 0; i < LINES; i++) values[i] = Terms::template result<Target>(sums[i]);
+}
 
 // One output of a pass that needs no Sum. Its `along` is the columns.
 template <i32 ARITHMETIC, class Source, class Target>
@@ -156,7 +206,11 @@ struct ThreadOutputs {
           values[i] = single_output<ARITHMETIC, Source, Target>(pass, plane, band, row, output);
         }
       } else {
-        blend<Sum<ARITHMETIC>, Source>(plane, output, lines, values);
+        const auto read = [&](i32 i, i32 source) {
+          const i64 start = plane + lines[i] * across.source_step;
+          return sample_at<Source>(start + source * along.source_step);
+        };
+        blend<ARITHMETIC>(along, output, pass.swaps_terms, read, values);
       }
     }
     const Target fill = Target(pass.fill[band % 3]);
@@ -167,27 +221,6 @@ struct ThreadOutputs {
       const bool is_kept = along.keeps(output) && across.keeps(at - across.offset);
       *reinterpret_cast<Target*>(first + at * across.target_step) = is_kept ? values[i] : fill;
     }
-  }
-
-  template <class Terms, class Source, class Target>
-  DEVICE void blend(i64 plane, i32 output, const i32* lines, Target* values) const {
-    using Value = typename Terms::Value;
-    const Reach reach = pass.along.reach(output);
-    i64 starts[THREAD_LINES];
-    Value sums[THREAD_LINES];
-    for (i32 i = 0; i < THREAD_LINES; i++) {
-      starts[i] = plane + lines[i] * pass.across.source_step;
-      sums[i] = Terms::empty();
-    }
-    for (i32 term = 0; term < reach.count; term++) {
-      const Value weight = pass.along.weight<Value>(output, term);
-      const i64 step = reach.source(pass.tap(term)) * pass.along.source_step;
-      for (i32 i = 0; i < THREAD_LINES; i++) {
-        const Value sample = Value(sample_at<Source>(starts[i] + step));
-        sums[i] = Terms::add(sums[i], term, reach.unfused, sample, weight);
-      }
-    }
-    for (i32 i = 0; i < THREAD_LINES; i++) values[i] = Terms::template result<Target>(sums[i]);
   }
 };
 

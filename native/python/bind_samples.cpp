@@ -69,11 +69,11 @@ void describe_samples(nb::handle cells, i64 index, nb::handle pixels) {
   row.row_stride = steps[0], row.column_stride = steps[1], row.channel_stride = steps[2];
 }
 
-std::pair<Indices, Indices> sample_needs(nb::handle cells, const Indices& rows) {
+std::pair<Indices, Indices> sample_needs(nb::handle cells, const Indices& rows, bool is_on_gpu) {
   const Array<Row> table(cells);
   std::pair<Indices, Indices> bytes;
   for (const i64 row : rows) {
-    const Needs needs = needs_of(table[row], Views(table[row]));
+    const Needs needs = needs_of(table[row], is_on_gpu);
     bytes.first.push_back(needs.scratch), bytes.second.push_back(needs.resized);
   }
   return bytes;
@@ -95,15 +95,15 @@ nb::list pack_passes(nb::handle cells, const Indices& rows, nb::handle places, b
     targets.push_back(to.data + row * capacity);
   }
   nb::list launches;
-  for (const auto& [argument, blocks] :
+  for (const auto& [argument, is_fused, blocks] :
        pack(chosen, from.data, scratch, interleaves, targets, reserve, take)) {
-    launches.append(nb::make_tuple(nb::bytes(&argument, sizeof argument), blocks));
+    launches.append(nb::make_tuple(nb::bytes(&argument, sizeof argument), is_fused, blocks));
   }
   return launches;
 }
 
 bool decode_tiff_segments(nb::handle file, nb::handle coding, nb::handle segments,
-                          nb::handle target, i64 threads) {
+                          nb::handle target, i64 unzstd, i64 threads) {
   const Buffer from(file, PyBUF_SIMPLE), to(target, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
   if (to.ndim != 4) throw std::invalid_argument("the target must have four axes");
   const Array<SegmentCoding> shared(coding, 1);
@@ -112,7 +112,8 @@ bool decode_tiff_segments(nb::handle file, nb::handle coding, nb::handle segment
   const auto* size = to.shape;
   const Planes planes{static_cast<u8*>(to.buf), size[0], size[1], size[2], size[3], to.itemsize};
   const WithoutGil unlocked;
-  return decode_segments(bytes, *shared.data, each.data, each.count, planes, threads);
+  const auto function = reinterpret_cast<Unzstd>(unzstd);
+  return decode_segments(bytes, *shared.data, each.data, each.count, planes, function, threads);
 }
 
 }  // namespace
@@ -122,11 +123,11 @@ void bind_samples(nb::module_& module) {
   module.def("resample_samples", resample_samples, "cells"_a, "row"_a, "pixels"_a, "views"_a,
              "count"_a, "threads"_a);
   module.def("describe_samples", describe_samples, "cells"_a, "row"_a, "pixels"_a);
-  module.def("sample_needs", sample_needs, "cells"_a, "rows"_a);
+  module.def("sample_needs", sample_needs, "cells"_a, "rows"_a, "is_on_gpu"_a);
   module.def("pack_passes", pack_passes, "cells"_a, "rows"_a, "places"_a, "interleaves"_a,
              "scratch"_a, "resized"_a, "reserve"_a, "take"_a);
   module.def("decode_tiff_segments", decode_tiff_segments, "file"_a, "coding"_a, "segments"_a,
-             "target"_a, "threads"_a);
+             "target"_a, "unzstd"_a, "threads"_a);
 }
 
 }  // namespace vispipe

@@ -125,7 +125,7 @@ struct Terms {
   Reach reach;
 
   const f32* samples(i32 term) const {
-    return fetched + (reach.source(pass.tap(term)) - low) * WIDTH;
+    return fetched + (reach.source(tap_of(term, pass.swaps_terms)) - low) * WIDTH;
   }
   template <class Weight> Weight weight(i32 term) const {
     return pass.along.weight<Weight>(output, term);

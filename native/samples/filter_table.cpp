@@ -82,6 +82,15 @@ void fill_as_torch(FilterTable& table, const AxisRecord& record, i64 method, boo
   }
 }
 
+// Gives whether any so many neighbours read only what the ring of a fused pass holds at one time.
+bool fit_in_ring(const std::vector<Reach>& reaches, size_t neighbours) {
+  for (size_t i = 0; i < reaches.size(); i++) {
+    const Reach& last = reaches[least(i + neighbours, reaches.size()) - 1];
+    if (last.final_source() - reaches[i].source(0) >= MOST_FUSED_TAPS) return false;
+  }
+  return true;
+}
+
 FilterTable make(const AxisRecord& axis, i64 filter, Arithmetic arithmetic, SampleType type) {
   FilterTable table;
   table.reaches.resize(axis.kept);
@@ -95,8 +104,10 @@ FilterTable make(const AxisRecord& axis, i64 filter, Arithmetic arithmetic, Samp
   table.low = i32(axis.length);
   for (const Reach& reach : table.reaches) {
     table.low = least(table.low, reach.source(0));
-    table.high = most(table.high, reach.source(reach.count - 1) + 1);
+    table.high = most(table.high, reach.final_source() + 1);
   }
+  i32& outputs = table.outputs_in_ring = SAMPLE_WARPS;
+  while (outputs > 1 && !fit_in_ring(table.reaches, outputs)) outputs--;
   return table;
 }
 

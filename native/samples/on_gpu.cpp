@@ -32,6 +32,10 @@ class Uploads {
 };
 
 i64 blocks_of(const Pass& pass) {
+  if (pass.is_fused()) {
+    return blocks_for(pass.bands, pass.tile.bands) * blocks_for(pass.along.kept, pass.tile.columns) *
+           blocks_for(pass.across.kept, pass.tile.rows);
+  }
   const i64 lines = blocks_for(pass.across.extent, THREAD_LINES) * pass.bands;
   return blocks_for(lines * pass.along.extent, SAMPLE_THREADS);
 }
@@ -42,7 +46,7 @@ std::vector<Launch> pack(const gpu::Rows& rows, const Place* places, i64 scratch
                          const std::vector<Place*>& targets, const gpu::Reserve& reserve,
                          const std::function<i64(i64)>& take) {
   i64 resized_bytes = 0;
-  for (const Row* row : rows) resized_bytes += needs_of(*row, Views(*row)).resized;
+  for (const Row* row : rows) resized_bytes += needs_of(*row, true).resized;
   i64 resized = take(resized_bytes);
 
   Uploads uploads;
@@ -53,12 +57,14 @@ std::vector<Launch> pack(const gpu::Rows& rows, const Place* places, i64 scratch
   memory.resized = [&](i64 bytes) { return std::exchange(resized, resized + bytes); };
   memory.locate = [&](const std::shared_ptr<const FilterTable>& table) {
     tables.push_back(table);
-    const auto& [reaches, weights, low, high] = *table;
+    const auto& reaches = table->reaches;
+    const auto& weights = table->weights;
     const i64 first = uploads.add(reaches.data(), reaches.size() * sizeof(Reach));
     return std::pair(first, uploads.add(weights.data(), weights.size() * sizeof(f64)));
   };
 
-  std::vector<std::vector<Pass>> levels;
+  // These are the passes of each launch, by their place in a chain and whether they are fused.
+  std::map<std::pair<size_t, bool>, std::vector<Pass>> groups;
   std::vector<Pass> chain;
   i64 count = 0;
   for (size_t i = 0; i < rows.size(); i++) {
@@ -71,8 +77,9 @@ std::vector<Launch> pack(const gpu::Rows& rows, const Place* places, i64 scratch
     for (const ViewRecord* first = views.first; first < views.last; first += first->depth + 1) {
       chain.clear();
       *target++ = add_passes(row, source, first, memory, chain).place;
-      levels.resize(most(levels.size(), chain.size()));
-      for (size_t level = 0; level < chain.size(); level++) levels[level].push_back(chain[level]);
+      for (size_t level = 0; level < chain.size(); level++) {
+        groups[{level, chain[level].is_fused()}].push_back(chain[level]);
+      }
       count += chain.size();
     }
   }
@@ -81,8 +88,9 @@ std::vector<Launch> pack(const gpu::Rows& rows, const Place* places, i64 scratch
   uploads.write(on_host);
   std::vector<Launch> launches;
   i64 offset = uploads.size;
-  for (std::vector<Pass>& passes : levels) {
-    Launch& launch = launches.emplace_back(Launch{{u64(on_gpu + offset), i32(passes.size())}, 0});
+  for (auto& [key, passes] : groups) {
+    const Passes argument{u64(on_gpu + offset), i32(passes.size())};
+    Launch& launch = launches.emplace_back(Launch{argument, key.second, 0});
     for (Pass& pass : passes) {
       pass.first_block = std::exchange(launch.blocks, launch.blocks + blocks_of(pass));
       for (i64* address : {&pass.picks, &pass.along.reaches, &pass.along.weights,

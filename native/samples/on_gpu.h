@@ -6,9 +6,10 @@
 
 namespace vispipe::samples {
 
-// The n-th launch runs the n-th pass of every view.
+// The n-th passes of all views take one launch, or two if only some of them are fused.
 struct Launch {
   Passes argument;
+  bool is_fused;
   i64 blocks;
 };
 

@@ -8,7 +8,22 @@ namespace vispipe::samples {
 namespace {
 
 constexpr i64 ALIGNMENT = 256;
+constexpr i64 TILE_BANDS = 32;
 enum Direction { DOWN, RIGHT, BANDS };  // a Place's strides
+
+// Gives whether a warp of a fused pass would read neighbours, at offsets that fit 32 bits.
+bool has_short_rows(const Row& row) {
+  const i64 down = std::abs(row.row_stride), right = std::abs(row.column_stride);
+  return right <= down && down <= INT32_MAX && right * row.width <= INT32_MAX;
+}
+
+// Gives a bound on the samples that one output blends, which needs no table.
+i64 most_taps(const AxisRecord& axis, i64 filter) {
+  const i64 method = filter - FIRST_METHOD;
+  const f64 radius = method < 0 ? FILTERS[filter].radius : 1 + method % 2;
+  const f64 scale = method < SHARP_LINEAR ? f64(axis.length) / f64(axis.resized) : 1;
+  return 2 * i64(std::ceil(radius * most(scale, 1.0))) + 1;
+}
 
 // How one record is resampled.
 struct Recipe {
@@ -18,8 +33,9 @@ struct Recipe {
   SampleType between;  // the type of what the first of two passes makes
   bool blends[2];      // whether each axis has a table
   Direction first;
+  bool is_fused = false;  // whether one pass does the work of two
 
-  Recipe(const Row& row, const ViewRecord& record)
+  Recipe(const Row& row, const ViewRecord& record, bool is_on_gpu)
       : axes{&record.rows, &record.columns},
         filter(most(record.rows.filter, record.columns.filter)),
         between(SampleType(row.resized_type)),
@@ -37,10 +53,15 @@ struct Recipe {
     for (const Direction axis : {DOWN, RIGHT}) {
       blends[axis] = axes[axis]->filter != COPY || method >= SHARP_LINEAR;
     }
+    if (is_on_gpu && has_two_passes() && !record.is_empty()) {
+      const bool reads_rows = first == RIGHT && !Turn(record, 0, 0).swaps && has_short_rows(row);
+      is_fused = reads_rows && most_taps(record.rows, filter) <= MOST_FUSED_TAPS;
+    }
   }
 
   bool has_two_passes() const {
-    return arithmetic != MOVE && arithmetic != CORNERS && blends[DOWN] && blends[RIGHT];
+    const bool is_sum = arithmetic != MOVE && arithmetic != CORNERS;
+    return is_sum && blends[DOWN] && blends[RIGHT] && !is_fused;
   }
   bool swaps_terms() const { return filter >= FIRST_METHOD + SHARP_LINEAR; }
 
@@ -118,6 +139,27 @@ void set_border(Pass& pass, const ViewRecord& record, Direction along) {
   }
 }
 
+// Gives the length of the fewest parts, of about one length, that are no longer than a limit.
+i32 even_share(i64 length, i64 limit) { return i32(blocks_for(length, blocks_for(length, limit))); }
+
+// A tile has as many samples of a row as a block has threads, and those lie close together.
+Tile tile_of(const Pass& pass, i32 rows_at_once) {
+  const i32 width = pass.along.kept;
+  Tile tile{};
+  if (pass.is_interleaved) {
+    tile.bands = even_share(pass.bands, TILE_BANDS);
+    tile.columns = even_share(width, SAMPLE_THREADS / tile.bands);
+  } else {
+    tile.columns = even_share(width, SAMPLE_THREADS);
+    tile.bands = even_share(pass.bands, SAMPLE_THREADS / tile.columns);
+  }
+  if (getenv("X_COLS")) tile.columns = atoi(getenv("X_COLS")), tile.bands = even_share(pass.bands, 256 / tile.columns);
+  const i64 TILE_STEPS = getenv("X_STEPS") ? atoi(getenv("X_STEPS")) : 8;
+  tile.rows = rows_at_once * even_share(blocks_for(pass.across.kept, rows_at_once), TILE_STEPS);
+  tile.rows_at_once = rows_at_once;
+  return tile;
+}
+
 void add_record(Raster from, const ViewRecord& record, const Recipe& recipe, const Raster& to,
                 const Memory& memory, std::vector<Pass>& passes) {
   std::shared_ptr<const FilterTable> tables[2];
@@ -139,7 +181,8 @@ void add_record(Raster from, const ViewRecord& record, const Recipe& recipe, con
     return pass;
   };
 
-  const bool takes_both = recipe.arithmetic == MOVE || recipe.arithmetic == CORNERS;
+  const bool takes_both =
+      recipe.arithmetic == MOVE || recipe.arithmetic == CORNERS || recipe.is_fused;
   Direction last = takes_both || recipe.blends[RIGHT] ? RIGHT : DOWN;
   if (recipe.has_two_passes() && !record.is_empty()) {
     const Direction first = recipe.first;
@@ -163,6 +206,13 @@ void add_record(Raster from, const ViewRecord& record, const Recipe& recipe, con
   Pass pass = blending(to, last);
   if (takes_both) use_table(pass.across, DOWN);
   set_border(pass, record, last);
+  if (recipe.is_fused) {
+    if (record.has_border()) {  // a fused pass makes none, so a plain one first fills everything
+      Pass& filling = passes.emplace_back(pass);
+      filling.along.kept = filling.across.kept = 0;
+    }
+    pass.tile = tile_of(pass, tables[DOWN]->outputs_in_ring);
+  }
   passes.push_back(pass);
 }
 
@@ -173,10 +223,10 @@ i64 bytes_of(const Row& row, const ViewRecord& record) {
   return aligned(samples * size_of(row.resized_type), ALIGNMENT);
 }
 
-Needs needs_of(const Row& row, const Views& views) {
+Needs needs_of(const Row& row, bool is_on_gpu) {
   Needs needs;
-  for (const ViewRecord& record : views) {
-    const Recipe recipe(row, record);
+  for (const ViewRecord& record : Views(row)) {
+    const Recipe recipe(row, record, is_on_gpu);
     if (recipe.has_two_passes() && !record.is_empty()) {
       needs.scratch += recipe.between_bytes(row.bands);
     }
@@ -191,7 +241,7 @@ Raster add_passes(const Row& row, Raster source, const ViewRecord* record, const
     const Turn turn(*record, source.height, source.width);
     source.place = turn.upright(source.place);
     if (turn.swaps) std::swap(source.height, source.width);
-    const Recipe recipe(row, *record);
+    const Recipe recipe(row, *record, memory.is_on_gpu);
     check(row, source, *record, recipe);
     const bool is_last = record->depth == 0;
     const i64 address = (is_last ? memory.resized : memory.scratch)(bytes_of(row, *record));

@@ -21,7 +21,7 @@ struct Raster {
 struct Needs {
   i64 scratch = 0, resized = 0;
 };
-Needs needs_of(const Row& row, const Views& views);
+Needs needs_of(const Row& row, bool is_on_gpu);
 
 // Gives the bytes of the image that a record makes of a table row's samples.
 i64 bytes_of(const Row& row, const ViewRecord& record);

@@ -10,14 +10,15 @@
 namespace vispipe::samples {
 namespace {
 
-enum Compression { UNCOMPRESSED = 1, LZW = 5, DEFLATE = 8, OLD_DEFLATE = 32946 };
+enum Compression { UNCOMPRESSED = 1, LZW = 5, DEFLATE = 8, OLD_DEFLATE = 32946, ZSTD = 50000 };
 enum Predictor { NO_PREDICTOR = 1, DIFFERENCES, FLOAT_DIFFERENCES };
 constexpr i64 MAX_SIDE = 1 << 20, THREAD_BYTES = 1 << 20;
 
-bool decompress(Bytes stream, i64 compression, u8* to, i64 size) {
+bool decompress(Bytes stream, i64 compression, Unzstd unzstd, u8* to, i64 size) {
   switch (compression) {
     case LZW: return lzw::decode_tiff(stream, to, size);
     case DEFLATE: case OLD_DEFLATE: return png::inflate(stream, to, size);
+    case ZSTD: return unzstd && unzstd(to, size, stream.data.data(), stream.size()) == size_t(size);
     case UNCOMPRESSED: return i64(stream.data.copy(reinterpret_cast<char*>(to), size)) == size;
     default: return false;
   }
@@ -53,7 +54,7 @@ void restore(u8* row, i64 count, i64 bands, const SegmentCoding& coding, std::ve
 }
 
 bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, const Planes& planes,
-            std::vector<u8>& tile, std::vector<u8>& spare) {
+            Unzstd unzstd, std::vector<u8>& tile, std::vector<u8>& spare) {
   const auto [offset, bytes, plane, top, left] = segment;
   if (offset < 0 || bytes <= 0 || bytes > file.size() - offset) return false;
   if (plane < 0 || plane >= planes.count) return false;
@@ -67,9 +68,8 @@ bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, con
   const bool is_in_place = left == 0 && coding.width == planes.width && stored_rows == rows;
   if (!is_in_place) tile.resize(stored_rows * row_bytes);
   u8* const stored = is_in_place ? corner : tile.data();
-  if (!decompress(file.part(offset, bytes), coding.compression, stored, stored_rows * row_bytes)) {
-    return false;
-  }
+  const Bytes stream = file.part(offset, bytes);
+  if (!decompress(stream, coding.compression, unzstd, stored, stored_rows * row_bytes)) return false;
   const auto restore_row = planes.sample_bytes == 1   ? restore<u8>
                            : planes.sample_bytes == 2 ? restore<std::uint16_t>
                                                       : restore<u32>;
@@ -85,7 +85,7 @@ bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, con
 }  // namespace
 
 bool decode_segments(Bytes file, const SegmentCoding& coding, const Segment* segments, i64 count,
-                     const Planes& planes, i64 threads) {
+                     const Planes& planes, Unzstd unzstd, i64 threads) {
   const i64 size = planes.sample_bytes;
   if (size != 1 && size != 2 && size != 4) return false;
   if (least(coding.height, coding.width) <= 0 || most(coding.height, coding.width) > MAX_SIDE) {
@@ -101,7 +101,7 @@ bool decode_segments(Bytes file, const SegmentCoding& coding, const Segment* seg
     try {
       std::vector<u8> tile, spare;
       for (i64 i = count * share / shares; is_valid && i < count * (share + 1) / shares; i++) {
-        if (!decode(file, coding, segments[i], planes, tile, spare)) is_valid = false;
+        if (!decode(file, coding, segments[i], planes, unzstd, tile, spare)) is_valid = false;
       }
     } catch (const std::exception&) {  // there is no memory for a tile
       is_valid = false;

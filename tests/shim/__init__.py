@@ -72,7 +72,7 @@ class ShimArray:
     """A NumPy array that claims to be on the GPU."""
 
     def __init__(self, array):
-        self.array, self.shape = array, array.shape
+        self.array, self.shape, self.ndim = array, array.shape, array.ndim
 
     def __dlpack__(self):
         raise NotImplementedError

@@ -239,12 +239,17 @@ def test_the_kernels_work_within_little_scratch_memory(kernels):
         assert_same_values(values(pipe(given)), on_cpu(config, planes))
 
 
-def test_a_batch_of_any_sizes_takes_three_launches(kernels, launches):
+@pytest.mark.parametrize(("match", "count"), [("torch", 2), ("pillow-13", 4)])
+def test_a_batch_of_any_sizes_takes_few_launches(kernels, launches, match, count):
+    """Pillow 13 blends a tall image's rows first, which takes two plain passes."""
     rng = np.random.default_rng(0)
     images = [kernels.resident(raster(rng, "u16", *rng.integers(20, 40, 2), 13)) for _ in range(12)]
-    stages = {"op": "resize", "size": 8}, {"op": "normalize", "divisor": list(range(1, 14))}
+    stages = (
+        {"op": "resize", "size": 8, "match": match},
+        {"op": "normalize", "divisor": list(range(1, 14))},
+    )
     kernels(kept(*stages))(images)
-    assert len(launches) == 3
+    assert len(launches) == count
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,7 @@ def resample_samples(
 def describe_samples(cells: Array, row: int, pixels: Array) -> None:
     """Fill in where a table row's samples [height, width, bands] are in the host's memory."""
 
-def sample_needs(cells: Array, rows: Sequence[int]) -> tuple[list[int], list[int]]:
+def sample_needs(cells: Array, rows: Sequence[int], is_on_gpu: bool) -> tuple[list[int], list[int]]:
     """Return each table row's bytes of kept samples: between passes, and in its resized images."""
 
 def pack_passes(
@@ -254,15 +254,19 @@ def pack_passes(
     resized: Array,
     reserve: Callable[[int], tuple[int, int]],
     take: Callable[[int], int],
-) -> list[tuple[bytes, int]]:
-    """Work as `pack_resizes` does, for kept samples. `take` is called once, for all the rows."""
+) -> list[tuple[bytes, bool, int]]:
+    """Work as `pack_resizes` does, for kept samples. `take` is called once, for all the rows.
+
+    Return each launch's argument, whether its passes are fused, and its blocks.
+    """
 
 def decode_tiff_segments(
-    file: Any, coding: Array, segments: Array, target: Array, threads: int
+    file: Any, coding: Array, segments: Array, target: Array, unzstd: int, threads: int
 ) -> bool:
     """Fill dense [planes, height, width, bands] from strips or tiles. Return whether it could.
 
     `coding` is i64 [6] and `segments` i64 [n, 5]: see native/samples/tiff_segments.h.
+    `unzstd` is the address of ZSTD_decompress, or 0.
     """
 
 def shared_reference(owner: Any) -> Any:

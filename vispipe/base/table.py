@@ -76,8 +76,11 @@ class Table:
 
     def pixel_formats(self, rows: list[int], once_resized: bool = False) -> list[PixelFormat]:
         """Return the pixel format of some rows of a table that `keeps_samples`."""
-        types = (self.resized_type if once_resized else self.sample_type)[rows].tolist()
-        pairs = list(zip(types, self.bands[rows].tolist(), strict=True))
+        types = (self.resized_type if once_resized else self.sample_type).tolist()
+        bands = self.bands.tolist()
+        if rows and types.count(types[0]) == bands.count(bands[0]) == len(types):
+            return [PixelFormat(SAMPLE_TYPES[types[0]], bands[0])] * len(rows)
+        pairs = [(types[row], bands[row]) for row in rows]
         formats = {pair: PixelFormat(SAMPLE_TYPES[pair[0]], pair[1]) for pair in set(pairs)}
         return list(map(formats.__getitem__, pairs))
 

@@ -17,6 +17,7 @@ from vispipe.base.schema import bind
 from vispipe.config.model import Input, Rate
 from vispipe.inputs import arrays, planes
 from vispipe.inputs.arranged import Arranged, frames_of
+from vispipe.inputs.array_batches import DescribedArrays, GivenArrays, are_device_images
 from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.inputs.columns import STORED_KEYS, Column, Files, is_column
 from vispipe.inputs.planes import Planes
@@ -133,6 +134,8 @@ def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
     taken = list(items)  # a sequence may make its items anew each time that it is read
     if policy.kind == "image" and are_files(taken):
         return taken
+    if policy.samples == "keep" and are_device_images(taken):
+        return GivenArrays(taken, policy.order == "bgr", policy.layout == "chw")
     return [content_of(item, policy) for item in taken]
 
 
@@ -145,7 +148,16 @@ def holds_its_items(items: Any) -> bool:
 
 def are_files(contents: Sequence[Any]) -> bool:
     """Return whether these are all the bytes of files."""
-    return type(contents) is Files or set(map(type, contents)) == {bytes}
+    return types_in(contents) == {bytes}
+
+
+def types_in(contents: Sequence[Any]) -> set[type]:
+    """Return the types of some contents, without making those that a sequence makes on demand."""
+    if type(contents) is Files:
+        return {bytes}
+    if type(contents) in (GivenArrays, DescribedArrays):
+        return {Arranged}
+    return set(map(type, contents))
 
 
 def name_of(item: Any, position: int) -> str:

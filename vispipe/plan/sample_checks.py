@@ -23,10 +23,12 @@ def check_samples(plan: Plan, batch: RaggedBatch) -> None:
     rows = table.alive()
     formats = table.pixel_formats(rows)
     faults = {pixels: plan.fault_of(pixels) for pixels in set(formats)}
-    for row, pixels in zip(rows, formats, strict=True):
-        if fault := faults[pixels]:
-            table.errors[row] = fault
-    resized_bytes = np.maximum(*_native.sample_needs(table.cells, rows))
+    if any(faults.values()):
+        for row, pixels in zip(rows, formats, strict=True):
+            if fault := faults[pixels]:
+                table.errors[row] = fault
+    # The CPU needs the most, and every back end has the same limits.
+    resized_bytes = np.maximum(*_native.sample_needs(table.cells, rows, is_on_gpu=False))
     row_bytes = _row_bytes(plan.collation, batch)[rows]
     for sizes, limit in [(resized_bytes, MAX_SAMPLE_BYTES), (row_bytes, MAX_ROW_BYTES)]:
         for index in np.flatnonzero(sizes > limit).tolist():

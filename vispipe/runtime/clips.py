@@ -15,8 +15,7 @@ from vispipe.decode.probe import probe
 from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.batch_layout import Sample
 from vispipe.inputs import video
-from vispipe.inputs.columns import Files
-from vispipe.inputs.items import Content, explained
+from vispipe.inputs.items import Content, explained, types_in
 from vispipe.inputs.stacks import ClipFrames
 from vispipe.inputs.video import FrameReference, VideoInput
 from vispipe.plan.ragged import RaggedBatch
@@ -43,7 +42,7 @@ def parts_of(contents: Sequence[Content]) -> list[Content]:
 
 def has_frames(contents: Sequence[Content]) -> bool:
     """Return whether any of some contents is a frame of a video that has yet to be decoded."""
-    return type(contents) is not Files and FrameReference in set(map(type, contents))
+    return FrameReference in types_in(contents)
 
 
 def opened(policy: Input, clip: VideoInput) -> VideoInput:

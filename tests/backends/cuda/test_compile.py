@@ -65,7 +65,8 @@ def test_every_kernel_compiles(architecture):
             kernel.source
             for kernel in [resized.patches_kernel(TYPES[name], 3) for name in ("u8", "f32")]
         ),
-        samples.KERNEL.source,
+        samples.PLAIN.source,
+        samples.FUSED.source,
         # The presets differ only in their expressions, which are the same for every GPU.
         *generated_sources(resources.presets() if is_thorough else ["demo", "standardize"]),
     }

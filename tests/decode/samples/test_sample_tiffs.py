@@ -47,7 +47,7 @@ def test_every_layout(compression, monkeypatch):
         data = banded(image, is_planar, bigtiff=bool(RNG.integers(2)), **options)
         assert_same_bits(decoded(data), image, (name, is_planar, options))
         assert_same_bits(decoded(data, bands=[1, 0, 1]), image[..., [1, 0, 1]])
-    assert set(is_native) == {compression in (None, "zlib", "lzw")}
+    assert set(is_native) == {compression in (None, "zlib", "lzw", "zstd")}
 
 
 def test_files_go_through_a_pipeline(build, tmp_path):

@@ -41,9 +41,9 @@ def test_valid_segments():
     for _ in range(200):
         image, data, coding, segments = encoded(rng)
         target = np.empty_like(image[None])
-        assert _native.decode_tiff_segments(data, coding, segments, target, 2)
+        assert _native.decode_tiff_segments(data, coding, segments, target, 0, 2)
         assert_same_bits(target[0], image, coding)
-        assert not _native.decode_tiff_segments(data[:-1], coding, segments, target, 2)
+        assert not _native.decode_tiff_segments(data[:-1], coding, segments, target, 0, 2)
 
 
 def test_any_numbers_and_bytes_stay_within_the_target():
@@ -58,6 +58,6 @@ def test_any_numbers_and_bytes_stay_within_the_target():
                 [-1, 0, 1, 2, 3, 5, 40, 2**63 - 1]
             )
             given = b"\x80" + rng.bytes(len(data)) if coding[0] == 5 else data
-            outcomes.add(_native.decode_tiff_segments(given, coding, segments, guarded[1:2], 1))
+            outcomes.add(_native.decode_tiff_segments(given, coding, segments, guarded[1:2], 0, 1))
         assert (guarded[::2] == 77).all()
     assert outcomes == {False, True}

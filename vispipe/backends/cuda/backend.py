@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -36,6 +36,7 @@ from vispipe.decode.video.reader import FrameReader
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs import arrays
+from vispipe.inputs.array_batches import DescribedArrays, GivenArrays
 from vispipe.inputs.arrays import DeviceArray, Tensor
 from vispipe.inputs.items import Content, are_files
 from vispipe.plan.mixed import Patched
@@ -87,7 +88,7 @@ class CudaBackend:
             named = kernels_of(program, shapes, self.driver.max_shared_bytes)
             kernels += [kernel for _, kernel in named]
         if plan.keeps_samples:
-            kernels.append(samples.KERNEL)
+            kernels += samples.PLAIN, samples.FUSED
         elif plan.is_image:
             for decoder in DECODERS.values():
                 kernels += decoder.kernels
@@ -142,7 +143,18 @@ class CudaRun:
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
         self._stragglers: Stragglers | None = None
-        self.contents = contents if are_files(contents) else self._described(contents)
+        self.contents = contents
+        if isinstance(contents, GivenArrays):
+            self.contents = self._described_together(contents) or self._described(contents)
+        elif not are_files(contents):
+            self.contents = self._described(contents)
+
+    def _described_together(self, given: GivenArrays) -> DescribedArrays | None:
+        """Work as `_described` does, if the arrays are alike and none is at fault."""
+        if not arrays.is_torch(given.owners[0]):
+            return DescribedArrays.of_each(given, self._described(given.owners))
+        self._wait_for_writers(given.owners[:1])
+        return DescribedArrays.of_torch(given, self.driver.index)
 
     def _described(self, items: Sequence[Content]) -> list[Content]:
         """Return the items with each array on a GPU described, and wait behind their writers."""
@@ -157,13 +169,16 @@ class CudaRun:
                 if getattr(arrays.lead(description), "owner", array) is not array:
                     self.space.held.append(description)  # DLPack's lender knows no streams
         if libraries:
-            streams = map(self.driver.stream_of, libraries.values())
-            writers = {stream.ptr: stream for stream in streams}
-            self._writers |= writers
-            for stream in (writers | {self.stream.ptr: self.stream}).values():
-                if stream.ptr != self.space.stream.ptr:
-                    self.space.wait_for(self.driver.record(stream))
+            self._wait_for_writers(libraries.values())
         return described
+
+    def _wait_for_writers(self, given: Iterable[Any]) -> None:
+        """Put further work behind the current streams of some arrays' libraries."""
+        writers = {stream.ptr: stream for stream in map(self.driver.stream_of, given)}
+        self._writers |= writers
+        for stream in (writers | {self.stream.ptr: self.stream}).values():
+            if stream.ptr != self.space.stream.ptr:
+                self.space.wait_for(self.driver.record(stream))
 
     def start_stragglers(self, table: Table) -> int:
         workers = self.backend.workers
@@ -215,7 +230,8 @@ class CudaRun:
     def _images_of_samples(self, rows: list[int], sizes: Array) -> list[Result]:
         assert self._step
         table = self._step.table
-        block = self._output((sum(_native.sample_needs(table.cells, rows)[1]),), U8, None)
+        _, byte_counts = _native.sample_needs(table.cells, rows, is_on_gpu=True)
+        block = self._output((sum(byte_counts),), U8, None)
         places = np.ascontiguousarray(self._step.resized[rows, 0])
         launches, starts = samples.interleave(self.space, table, rows, places, block.address)
         self.space.launch(launches, self.timings, "kernel: interleave")

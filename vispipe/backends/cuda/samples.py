@@ -13,12 +13,13 @@ from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.table import Table
 
-KERNEL = Kernel('#include "samples/pass.cu"\n', "sample_pass", _native.SAMPLE_THREADS)
+PLAIN = Kernel('#include "samples/pass.cu"\n', "sample_pass", _native.SAMPLE_THREADS)
+FUSED = Kernel('#include "samples/fused.cu"\n', "fused_sample_pass", _native.SAMPLE_THREADS)
 describe = _native.describe_samples
 
 
 def scratch_bytes(cells: Array, rows: list[int], are_lasting: bool) -> list[int]:
-    return _native.sample_needs(cells, rows)[0]
+    return _native.sample_needs(cells, rows, is_on_gpu=True)[0]
 
 
 def prepare(
@@ -62,7 +63,10 @@ def _launches(
     levels = _native.pack_passes(
         table.cells, rows, places, interleaves, scratch, resized, space.reserve, take
     )
-    return [Launch(argument, [KERNEL], [blocks]) for argument, blocks in levels]
+    return [
+        Launch(argument, [FUSED if is_fused else PLAIN], [blocks])
+        for argument, is_fused, blocks in levels
+    ]
 
 
 def compact(pixels: Array) -> Array:

@@ -1,6 +1,8 @@
 """The probe step for samples that are kept: each image's size and pixel format, from its header."""
 
+import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,7 @@ from vispipe.decode.image.pictures import check_size
 from vispipe.decode.samples.arrays import image_shape
 from vispipe.decode.samples.images import Opened, opened
 from vispipe.inputs.arranged import Arranged
+from vispipe.inputs.array_batches import DescribedArrays
 from vispipe.inputs.arrays import DeviceArray
 from vispipe.inputs.items import PATHS, Content, explained
 
@@ -29,6 +32,9 @@ _ARRAYS = (np.ndarray, DeviceArray, Arranged)
 
 def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Timings) -> Table:
     """Return a table in which each file or PIL image is `Opened`, and each array is as it was."""
+    if isinstance(given, DescribedArrays):
+        with suppress(InputError):  # those at fault are then found one by one
+            return _probe_together(given, policy)
     contents: list[Any] = list(given)
     table = Table(contents)
     table.keeps_samples = True
@@ -53,6 +59,28 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
             table.errors[row] = error.named(None)
     if described:
         table.cells[np.ix_(list(described), _COLUMNS)] = list(described.values())
+    return table
+
+
+def _probe_together(given: DescribedArrays, policy: Input) -> Table:
+    """Return the table of arrays with one number of bands. Raise InputError if any may fail."""
+    is_chw = given.given.is_chw
+    # The bounds on a shape hold for all if they hold at each corner of the box around them.
+    extremes = zip(
+        given.shapes.min(axis=0).tolist(), given.shapes.max(axis=0).tolist(), strict=True
+    )
+    corners = [image_shape(shape, is_chw) for shape in set(itertools.product(*extremes))]
+    for height, width, bands in corners:
+        check_size(height, width, policy)
+        if bands != corners[0][2]:
+            raise InputError("the arrays differ in their number of bands")
+    axes = [1, 2, 0] if is_chw else [0, 1, 2]
+    table = Table(given)
+    table.keeps_samples = True
+    table.cells[:, _COLUMNS] = _Describer(policy, table).of_array(given[0])
+    table.size[:] = given.shapes[:, axes[:2]]
+    table.place[:, 0] = given.addresses
+    table.place[:, 1:] = given.strides[:, axes]
     return table
 
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from vispipe.base.pixel_format import MAX_BANDS
 from vispipe.base.threads import checkpoint, spare_threads
 from vispipe.config.model import Input
 from vispipe.decode.image import png  # noqa: F401 (it gives native code the inflater)
+from vispipe.decode.image.codecs import Borrowed
 from vispipe.decode.image.pillow import modes
 from vispipe.decode.image.stored import decoding
 from vispipe.decode.samples.stored import File, StoredSamples, span_of, stream_of
@@ -24,6 +25,14 @@ from vispipe.inputs import orientation
 matches = re.compile(rb"II[*+]\0|MM\0[*+]").match
 _XMP, _SUB_IMAGES = 700, 330  # tags
 _YCBCR, _CAMERA_RAW = 6, (32803, 34892)  # photometric types
+_ZSTD = 50000  # a compression
+_LIBZSTD = Borrowed(
+    "libzstd",
+    "imagecodecs",
+    "imagecodecs._zstd",
+    ("ZSTD_decompress",),
+    "TIFF with Zstandard is slower, since each strip or tile takes Python calls",
+)
 _SPARE_SEGMENT_BYTES = 1 << 26
 _MAX_GAP_BYTES = 1 << 16
 _MAX_PAGES = 1 << 16
@@ -205,6 +214,12 @@ def _decode_planes(file: File, page: _Page, planes: Sequence[int], target: Array
             _decode_segments(file, page, segments[group], numbers[group], target)
 
 
+@cache
+def _unzstd() -> int:
+    """Return the address of the function that tifffile itself would call, or else 0."""
+    return _LIBZSTD.addresses()[0]
+
+
 def _decode_segments(
     file: File, page: _Page, segments: Array, numbers: Array, target: Array
 ) -> None:
@@ -222,7 +237,8 @@ def _decode_segments(
         is_big_endian = tags.parent.byteorder == ">"
         coding = [tags.compression, tags.predictor, is_big_endian, tags.is_tiled, rows, columns]
         shared = np.array(coding, I64)
-        if _native.decode_tiff_segments(data, shared, segments, target, spare_threads()):
+        unzstd = _unzstd() if tags.compression == _ZSTD else 0
+        if _native.decode_tiff_segments(data, shared, segments, target, unzstd, spare_threads()):
             return
     if len(data) != stop - start:
         raise InputError("the TIFF data is truncated")
