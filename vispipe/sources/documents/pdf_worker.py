@@ -88,7 +88,11 @@ class _Renderer:
             os.ftruncate(self.canvas_file, length)
             self.canvas = mmap.mmap(self.canvas_file, length)
         buffer = (ctypes.c_ubyte * length).from_buffer(self.canvas)
-        return self.pdfium.PdfBitmap.new_native(width, height, buffer=buffer, **options)
+        bitmap = self.pdfium.PdfBitmap.new_native(width, height, buffer=buffer, **options)
+        # PDFium makes the paper white a pixel at a time, which is a fifth of a page of text's time.
+        ctypes.memset(buffer, 255, length)
+        bitmap.fill_rect = lambda *_: None
+        return bitmap
 
 
 def _limit(max_bytes: int) -> None:
