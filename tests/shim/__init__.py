@@ -180,6 +180,9 @@ class ShimDriver:
             for stream in list(self.streams):
                 stream.synchronize()
 
+    def compile(self, source):
+        """`load` compiles it, since a test's workers leave no core idle."""
+
     def load(self, kernel):
         with LOCK:
             if kernel.source not in self.libraries:

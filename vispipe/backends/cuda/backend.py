@@ -96,6 +96,7 @@ class CudaBackend:
                 kernels += resample.kernels_for(part.collation.geometry.calls)
             if isinstance(plan.collation, Patched):
                 kernels.append(patches_kernel(plan.collation.dtype, 3))
+        self.workers.map(self.driver.compile, list({kernel.source for kernel in kernels}))
         for kernel in kernels:
             self.driver.load(kernel)
 

@@ -219,6 +219,7 @@ class Driver:
         self._events: list[_CupyEvent] = []
         self._spare_events: list[_CupyEvent] = []
         self._own_stream = _stream_class(self)
+        self._compiled: dict[str, bytes] = {}  # what has yet to be loaded
         self._compiling = threading.Lock()
         self._faults = (
             cupy.cuda.runtime.CUDARuntimeError,
@@ -376,16 +377,22 @@ class Driver:
         self.check(status, "launch a kernel")
         return seconds
 
+    def compile(self, source: str) -> None:
+        """Make a source ready for `load`. Several threads may do so at once."""
+        if source not in self._modules:
+            self._compiled[source] = compiler.compiled(source, self._target)
+
     def load(self, kernel: Kernel) -> int:
         """Return a kernel's handle, compiling its source if need be."""
         with self._compiling:
+            code = self._compiled.pop(kernel.source, None)
             if kernel.source not in self._modules:
                 if len(self._modules) >= _MAX_MODULES:
                     self.synchronize()  # its kernels may still be running
                     self._modules.popitem(last=False)
                     self._functions = {}
                 module = self.cuda.Module()
-                module.load(compiler.compiled(kernel.source, self._target))
+                module.load(code or compiler.compiled(kernel.source, self._target))
                 self._modules[kernel.source] = module
             function = int(self._modules[kernel.source].get_function(kernel.name).ptr)
             if kernel.shared_bytes:
