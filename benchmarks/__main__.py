@@ -38,7 +38,7 @@ GROUPS = {
         *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
         *(video.video, video.video_on_cpu),
         *(video.every_frame, video.every_frame_on_cpu),
-        *(samples.samples, samples.samples_on_cpu),
+        *(samples.sample_arrays, samples.sample_files, samples.samples_on_cpu),
         opencv.opencv,
         documents.documents,
         portable.wgpu,

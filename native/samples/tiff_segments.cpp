@@ -12,7 +12,7 @@ namespace {
 
 enum Compression { UNCOMPRESSED = 1, LZW = 5, DEFLATE = 8, OLD_DEFLATE = 32946, ZSTD = 50000 };
 enum Predictor { NO_PREDICTOR = 1, DIFFERENCES, FLOAT_DIFFERENCES };
-constexpr i64 MAX_SIDE = 1 << 20, THREAD_BYTES = 1 << 20;
+constexpr i64 MAX_SIDE = 1 << 20, THREAD_BYTES = 1 << 20, VECTOR_BYTES = 16;
 
 bool decompress(Bytes stream, i64 compression, Unzstd unzstd, u8* to, i64 size) {
   switch (compression) {
@@ -24,14 +24,32 @@ bool decompress(Bytes stream, i64 compression, Unzstd unzstd, u8* to, i64 size) 
   }
 }
 
-// Adds to each value the one that lies a pixel before it.
-template <class T> void accumulate(T* values, i64 count, i64 bands) {
-  if (bands == 1) {
-    T sum = 0;  // in a register, it need not wait for the last store
-    for (i64 i = 0; i < count; i++) values[i] = sum += values[i];
-    return;
+// Adds to each value all those before it. In a register, the sum need not wait for the last store.
+template <class T> void accumulate_one_band(T* values, i64 count) {
+  T sum = 0;
+  i64 i = 0;
+  for (; i + 8 <= count; i += 8) {  // compilers unroll this, which is nearly twice as fast
+    for (i64 k = 0; k < 8; k++) values[i + k] = sum += values[i + k];
   }
-  for (i64 i = bands; i < count; i++) values[i] += values[i - bands];
+  for (; i < count; i++) values[i] = sum += values[i];
+}
+
+// Adds to each value those of its band in all the pixels before it.
+template <class T> void accumulate(T* values, i64 count, i64 bands, std::vector<u8>& spare) {
+  if (bands == 1) return accumulate_one_band(values, count);
+  // A load stalls if it straddles two recent stores. So these passes sum up runs of pixels until a
+  // run is whole vectors, and the last one then steps by runs.
+  spare.resize(count * sizeof(T));
+  T* from = values;
+  T* to = reinterpret_cast<T*>(spare.data());
+  i64 run = bands;
+  for (; run * sizeof(T) % VECTOR_BYTES; run *= 2) {
+    std::copy_n(from, least(run, count), to);
+    for (i64 i = run; i < count; i++) to[i] = from[i] + from[i - run];
+    std::swap(from, to);
+  }
+  if (from != values) std::copy_n(from, count, values);
+  for (i64 i = run; i < count; i++) values[i] += values[i - run];
 }
 
 // Turns a decompressed row into `count` samples of this machine, which is little-endian.
@@ -39,7 +57,7 @@ template <class T>
 void restore(u8* row, i64 count, i64 bands, const SegmentCoding& coding, std::vector<u8>& spare) {
   constexpr i64 SIZE = sizeof(T);
   if (coding.predictor == FLOAT_DIFFERENCES) {  // all the samples' high bytes come first, and so on
-    accumulate(row, count * SIZE, bands);
+    accumulate(row, count * SIZE, bands, spare);
     spare.assign(row, row + count * SIZE);
     const u8* const bytes = spare.data();
     for (i64 i = 0; i < count; i++) {
@@ -50,7 +68,7 @@ void restore(u8* row, i64 count, i64 bands, const SegmentCoding& coding, std::ve
   for (i64 i = 0; coding.is_big_endian && i < count; i++) {
     std::reverse(row + i * SIZE, row + (i + 1) * SIZE);
   }
-  if (coding.predictor == DIFFERENCES) accumulate(reinterpret_cast<T*>(row), count, bands);
+  if (coding.predictor == DIFFERENCES) accumulate(reinterpret_cast<T*>(row), count, bands, spare);
 }
 
 bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, const Planes& planes,

@@ -1,5 +1,7 @@
 """Geometry on samples as they are stored, against Pillow, torch and NumPy on every back end."""
 
+import itertools
+
 import numpy as np
 import PIL
 import pytest
@@ -227,6 +229,30 @@ def test_kept_rgb_equals_the_8_bit_path(preset):
     assert list(actual) == list(expected)
     for name, array in actual.items():
         assert_same_bits(array, expected[name], name)
+
+
+@pytest.mark.parametrize("match", ["pillow-11", *TORCH])
+def test_the_fused_kernel_equals_the_cpu(kernels, launches, match):
+    """The cases have several tiles along each axis, and reach as far as the ring allows."""
+    rng = np.random.default_rng(list(match.encode()))
+    cases = [  # a source's shape, the size of its resize, and the filter
+        ((330, 9, 35), (140, 11), "bilinear"),
+        ((40, 150, 2), (90, 270), "bicubic"),
+        ((240, 70, 3), (20, 110), "bilinear"),
+        ((120, 70, 1), (20, 110), "bicubic"),
+    ]
+    if match in ("torch-aliased", "torch-corners"):
+        cases.append(((900, 20, 1), (9, 130), "bicubic"))  # it skips most of the rows
+    for (shape, size, filter), name in zip(cases, itertools.cycle(rng.permutation(list(TYPES)))):
+        image = with_specials(rng, raster(rng, name, *shape))
+        planar = image.transpose(2, 0, 1).copy().transpose(1, 2, 0)
+        resize = {"op": "resize", "size": size, "filter": filter, "match": match}
+        window = {"op": "center_crop", "size": [size[0] + 3, size[1] - 2], "fill": 5}
+        config = kept({"op": "flip"}, resize, window)
+        launches.clear()
+        actual = values(kernels(config)([image, kernels.resident(planar)]))
+        assert_same_values(actual, on_cpu(config, [image] * 2), config)
+        assert "fused_sample_pass" in [kernel.name for kernel in launches]
 
 
 def test_the_kernels_work_within_little_scratch_memory(kernels):

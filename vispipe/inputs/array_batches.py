@@ -1,4 +1,4 @@
-"""A whole batch of a caller's arrays on a GPU, which the steps take with no Python call for each."""
+"""A batch of a caller's arrays on a GPU, which the steps take with no Python call for each."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
