@@ -2,8 +2,9 @@
 #pragma once
 
 constexpr i32 THREADS = 256;
-constexpr i32 BLOCK_FILES = 8, STREAM_THREADS = 64 * BLOCK_FILES;  // of `webp_streams`
-constexpr i32 COLOUR_PIXELS = 4;                                   // for each thread
+// In `webp_streams`. Four would be a sixth quicker, but hold twice the multiprocessors.
+constexpr i32 BLOCK_FILES = 8, STREAM_THREADS = 64 * BLOCK_FILES;
+constexpr i32 COLOUR_PIXELS = 4;  // for each thread
 // A stream's end is checked after the header and after each macroblock, which read less than this.
 constexpr i32 SLACK_BYTES = 8192;
 

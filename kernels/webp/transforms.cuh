@@ -2,7 +2,7 @@
 #pragma once
 
 // libwebp's SIMD transform has 16-bit lanes, and its two passes can each grow a value 1.31 times.
-// Up to this sum of a block's magnitudes nothing overflows there. Real pixels give at most half.
+// Up to this sum of a block's magnitudes nothing overflows there. Real pixels stay far below.
 constexpr i32 MAX_MAGNITUDES = 18000;
 
 // Gives the coefficients in raster order. `steps` are the quantiser's for DC and for AC.

@@ -62,14 +62,17 @@ std::optional<KeyFrame> read_key_frame(const Still& still) {
   return KeyFrame{body, still.height, still.width, modes_end};
 }
 
-// The figures are nanoseconds, measured on an H100.
+// The figures are nanoseconds, measured on an H200. The modes and the tokens are read side by side.
 i64 gpu_time(const KeyFrame& frame) {
-  return 300 * frame.body.size() + 1500 * frame.rows() * frame.columns();
+  const i64 streams = most(250 * frame.modes_end, 370 * (frame.body.size() - frame.modes_end));
+  const i64 macroblocks = 2900 * frame.rows() * frame.columns();
+  const i64 wavefronts = 4000 * (frame.rows() + frame.columns());
+  return 400'000 + streams + macroblocks + wavefronts;
 }
 
 }  // namespace
 
-i64 Still::cpu_time() const { return (is_lossless ? 10 : 60) * frame.size() + 4 * height * width; }
+i64 Still::cpu_time() const { return (is_lossless ? 10 : 110) * frame.size() + 4 * height * width; }
 
 std::optional<Still> read_still(Bytes file) {
   file.is_little = true;
