@@ -1,7 +1,6 @@
 """The GPU's decoder of lossy WebP against Pillow."""
 
 import numpy as np
-import pytest
 from PIL import Image
 from support import (
     SAMPLES,
