@@ -7,7 +7,7 @@ from support import assert_same_bits, encode, on_cpu, values
 from support.rasters import TYPES, assert_same_values, kept, raster
 
 import vispipe
-from vispipe.runtime.serving import requests
+from vispipe.runtime.serving import predictions
 
 RESIZE = {"op": "resize", "size": 6}
 
@@ -105,8 +105,8 @@ def test_order_and_layout_describe_arrays_and_stacks(build):
 def test_bands_are_picked_once_where_an_input_is_decoded_early(build, monkeypatch):
     image = raster(np.random.default_rng(0), "u8", 9, 9, 4)
     pipe = build(kept(bands=[3, 0], order="bgr"))
-    monkeypatch.setattr(requests, "MAX_MERGED_TIME", 10)
-    monkeypatch.setattr(requests, "MAX_QUICK_TIME", 10)
+    monkeypatch.setattr(predictions, "MAX_MERGED_TIME", 10)
+    monkeypatch.setattr(predictions, "MAX_QUICK_TIME", 10)
     assert_same_values(values(pipe.submit(encode(image, "PNG")).result())[0], image[..., [3, 0]])
     inks = Image.frombytes("CMYK", (9, 9), image.tobytes())
     (batch,) = pipe.map(iter([inks]))

@@ -13,7 +13,7 @@ import vispipe
 from vispipe.base.timings import Timings
 from vispipe.decode.probe import probe
 from vispipe.pipeline import plan_of
-from vispipe.runtime.serving import requests
+from vispipe.runtime.serving import predictions, requests
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 RNG = np.random.default_rng(0)
@@ -26,16 +26,23 @@ LIMIT = 25_000  # nanoseconds: above the quick files, and below the others
 
 @pytest.fixture(autouse=True)
 def small_files_are_slow(monkeypatch):
-    monkeypatch.setattr(requests, "MAX_QUICK_TIME", LIMIT)
+    monkeypatch.setattr(predictions, "MAX_QUICK_TIME", LIMIT)
     monkeypatch.setattr(requests, "_SLOW_THREADS", 1)
+
+
+@pytest.fixture(params=["at once", "in a batch"])
+def found(request, monkeypatch):
+    """When a file is found to be slow. A path's is always read in a batch."""
+    if request.param == "in a batch":
+        monkeypatch.setattr(predictions.Predictions, "of_file", lambda self, file: None)
 
 
 @pytest.fixture
 def slow_on_any(build, monkeypatch):
     """`build`, with the same files slow on every back end."""
     if build.name in ("cpu", "wgpu"):
-        monkeypatch.setattr(requests, "MAX_MERGED_TIME", LIMIT)
-        monkeypatch.setattr(requests, "_MAX_TIME_BEFORE_CPU_MODEL", LIMIT)
+        monkeypatch.setattr(predictions, "MAX_MERGED_TIME", LIMIT)
+        monkeypatch.setattr(predictions, "_MAX_TIME_BEFORE_CPU_MODEL", LIMIT)
     return build
 
 
@@ -45,10 +52,10 @@ def lanes(monkeypatch):
     gate, run = Gate(), requests.Requests._run_aside
     gate.batches = []
 
-    def held(self, given, *rest):
+    def held(self, given, is_apart):
         gate.batches.append([request.item for request in given])
         gate.function()
-        return run(self, given, *rest)
+        return run(self, given, is_apart)
 
     monkeypatch.setattr(requests.Requests, "_run_aside", held)
     yield gate
@@ -73,7 +80,7 @@ def test_the_files_are_on_both_sides_of_the_limit():
     assert min(table.gpu_time[3:].min(), table.cpu_time[3:].min()) > LIMIT
 
 
-def test_slow_files_are_merged_for_the_gpu_while_quick_ones_pass(kernels, lanes):
+def test_slow_files_are_merged_for_the_gpu_while_quick_ones_pass(kernels, lanes, found):
     pipe = kernels(SMALL)
     first = pipe.submit(PNGS[0])
     assert lanes.reached.wait(LONG)
@@ -87,7 +94,7 @@ def test_slow_files_are_merged_for_the_gpu_while_quick_ones_pass(kernels, lanes)
     lanes.open.set()
     assert_same_bits(np.concatenate([values(x.result(LONG)) for x in waiting]), on_cpu(SMALL, slow))
     assert isinstance(cut.exception(LONG), vispipe.InputError)
-    assert lanes.batches[1][:5] == slow
+    assert set(lanes.batches[1]) >= set(slow)
     routes = waiting[0].result().timings["routes"]
     assert (routes["gpu: PNG"], routes["gpu: progressive JPEG"]) == (3, 1)
     assert (pipe.stats()["succeeded"], pipe.stats()["failed"]) == (10, 1)
@@ -104,6 +111,7 @@ def test_the_slowest_files_have_lanes_apart(kernels, lanes, monkeypatch):
         return table
 
     monkeypatch.setattr("vispipe.runtime.executor.probe", probe_with_times)
+    monkeypatch.setattr(predictions.Predictions, "of_file", lambda self, file: None)
     files = [PNGS[0], PNGS[1], PNGS[1], PNGS[2], BMP]
     futures = together(kernels(SMALL), files)
     eventually(lambda: len(lanes.batches) == 3)
@@ -114,7 +122,7 @@ def test_the_slowest_files_have_lanes_apart(kernels, lanes, monkeypatch):
     )
 
 
-def test_a_request_in_a_lane_counts_and_can_be_cancelled(slow_on_any, lanes):
+def test_a_request_in_a_lane_counts_and_can_be_cancelled(slow_on_any, lanes, found):
     pipe = slow_on_any(SMALL, threads=1, max_queue=3)
     running = pipe.submit(PNGS[0])
     assert lanes.reached.wait(LONG)
@@ -206,7 +214,7 @@ def test_slow_files_join_the_functions_next_call(slow_on_any, lanes, stages, has
     assert pipe.stats()["succeeded"] == 8
 
 
-def test_a_slow_file_that_the_function_fails_on_fails_alone(slow_on_any):
+def test_a_slow_file_that_the_function_fails_on_fails_alone(slow_on_any, found):
     def picky(batch):
         if PNGS[1] in batch.sources:
             raise ValueError("no")
@@ -234,8 +242,11 @@ def test_the_lanes_load_only_a_little_ahead_of_a_slow_function(slow_on_any, lane
     assert [future.result(0).indices for future in futures] == [[0]] * 12
 
 
-def test_a_lone_client_takes_its_slow_file_through_the_lanes_itself(slow_on_any, monkeypatch):
+def test_a_lone_client_takes_its_slow_file_through_the_lanes_itself(
+    slow_on_any, monkeypatch, tmp_path
+):
     monkeypatch.setattr("vispipe.runtime.serving.lanes._AT_ONCE_SECONDS", LONG)
+    (tmp_path / "slow.png").write_bytes(PNGS[0])
     threads = set()
 
     def function(batch):
@@ -245,7 +256,8 @@ def test_a_lone_client_takes_its_slow_file_through_the_lanes_itself(slow_on_any,
     with slow_on_any(SMALL).then(function) as pipe:
 
         def is_served_here():
-            assert_same_bits(pipe.submit(PNGS[0]).result()["output"], on_cpu(SMALL, PNGS[:1]))
+            result = pipe.submit(tmp_path / "slow.png").result()
+            assert_same_bits(result["output"], on_cpu(SMALL, PNGS[:1]))
             return threading.current_thread() in threads
 
         eventually(is_served_here)

@@ -20,7 +20,7 @@ from vispipe.base import _native, threads
 from vispipe.decode import host
 from vispipe.inputs.items import Item
 from vispipe.runtime import prefetch
-from vispipe.runtime.serving import requests
+from vispipe.runtime.serving import predictions
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 PIXELS = noise(np.random.default_rng(0), 12, 16)
@@ -207,8 +207,8 @@ def test_when_no_thread_can_start(monkeypatch):
 
 def test_a_slow_image_holds_up_no_other_request(build, monkeypatch):
     slow, gate, pixels = encode(np.tile(PIXELS, (3, 3, 1)), "PNG"), Gate(), host.pixels
-    monkeypatch.setattr(requests, "MAX_MERGED_TIME", 10_000)
-    monkeypatch.setattr(requests, "MAX_QUICK_TIME", 10_000)
+    monkeypatch.setattr(predictions, "MAX_MERGED_TIME", 10_000)
+    monkeypatch.setattr(predictions, "MAX_QUICK_TIME", 10_000)
     monkeypatch.setattr(
         host,
         "pixels",

@@ -130,7 +130,7 @@ def test_every_way_into_a_pipeline_takes_frames(build, tmp_path):
 
 
 def test_a_large_frame_can_be_submitted(pipe, monkeypatch):
-    monkeypatch.setattr("vispipe.runtime.serving.requests.MAX_MERGED_TIME", 1)
+    monkeypatch.setattr("vispipe.runtime.serving.predictions.MAX_MERGED_TIME", 1)
     (frame,) = vispipe.frames(maker.clip(), start=0.5, stop=0.51)
     assert_same_bits(values(pipe.submit(frame).result()), maker.decoded(maker.clip())[[15]])
 

@@ -83,8 +83,9 @@ class Batcher(Generic[Item]):
     def _ready(self) -> int:
         return len(self._queue) + len(self._returned)
 
-    def submit(self, item: Item, timeout: float | None) -> Future[Any]:
-        future = RequestFuture(item, self, is_lone=self._clients == 1)
+    def submit(self, item: Item, timeout: float | None, lane: Lane | None) -> Future[Any]:
+        """Queue an item, in a lane or else in the main queue."""
+        future = RequestFuture(item, self, is_lone=self._clients == 1 and not lane)
         with self._lock:
             # A callback cannot wait for space, since its own thread would have to make it.
             may_enter = self._has_space() or self.is_serving()
@@ -94,11 +95,17 @@ class Batcher(Generic[Item]):
                 raise closed()
             if self._thread is None:
                 self._start_thread()
-            future.enter(self._queue)
-            ready = self._ready
-            is_lone = self._is_polling and ready + self._aside == 1
-            if ready >= self._wake_at and not is_lone:
-                self._arrival.notify()
+            if lane:
+                future.enter(lane.queue)
+                self._aside += 1
+            else:
+                future.enter(self._queue)
+                ready = self._ready
+                is_lone = self._is_polling and ready + self._aside == 1
+                if ready >= self._wake_at and not is_lone:
+                    self._arrival.notify()
+        if lane and lane.idle_threads:
+            self._start_lanes()
         return future
 
     def serve_here(self, future: RequestFuture) -> None:

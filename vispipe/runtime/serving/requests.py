@@ -2,16 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from types import NoneType
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vispipe.backends.cpu.pixels import cpu_times, unpostponed
 from vispipe.backends.interface import Postponed
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import attempt
@@ -25,15 +23,13 @@ from vispipe.runtime.engine import Engine
 from vispipe.runtime.executor import PendingBatch, Phase
 from vispipe.runtime.intake import default_rois
 from vispipe.runtime.rows import ImageRows
+from vispipe.runtime.serving import predictions
 from vispipe.runtime.serving.batcher import Batcher, Begun
 from vispipe.runtime.serving.lanes import Lane, Moved
+from vispipe.runtime.serving.predictions import Pace, Predictions
 from vispipe.runtime.then import joining
 from vispipe.runtime.work import Tensors, Work
 
-# These three are predicted nanoseconds of one image.
-MAX_QUICK_TIME = 500_000  # on a GPU, a whole batch of small JPEGs takes about as long
-MAX_MERGED_TIME = 10_000_000  # if the CPU needs longer, it gets a thread and a batch of its own
-_MAX_TIME_BEFORE_CPU_MODEL = 160_000_000  # a model on the CPU takes longer than any but the largest
 _SLOW_THREADS = 2
 # Where the output's size is fixed, a batch takes requests up to both of these limits.
 _MAX_MERGED_REQUESTS = 256
@@ -66,15 +62,6 @@ def _batch_size(engine: Engine, limits: Limits) -> int:
     return max(fitting, policy.batch_size)
 
 
-def _max_quick_time(engine: Engine) -> float:
-    """Return the most that an image may take if it is to stay in the main queue's batch."""
-    if engine.plan.is_video:  # all the requests for clips are slow
-        return math.inf
-    if engine.backend.merges_many:
-        return MAX_QUICK_TIME
-    return _MAX_TIME_BEFORE_CPU_MODEL if engine.function_steps else MAX_MERGED_TIME
-
-
 class Requests:
     """The submitted requests of one engine.
 
@@ -88,10 +75,13 @@ class Requests:
             self._stream = engine.backend.new_stream(is_urgent=True)
         self._idle_streams: list[Any] = []  # of the lanes
         size = limits.max_batch_size or _batch_size(engine, limits)
-        self._slow = Lane(self._merged, _SLOW_THREADS, size)
-        self._slowest = Lane(self._merged, 1, size)
-        self._apart = Lane(self._alone, engine.backend.workers.count, 1)
-        lanes = self._slow, self._slowest, self._apart
+        self._predictions = Predictions(engine)
+        self._lanes = {
+            Pace.SLOW: Lane(self._merged, _SLOW_THREADS, size),
+            Pace.SLOWEST: Lane(self._merged, 1, size),
+            Pace.APART: Lane(self._alone, engine.backend.workers.count, 1),
+        }
+        lanes = list(self._lanes.values())
         has_function = bool(engine.function_steps)
         self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, lanes, has_function)
 
@@ -100,12 +90,15 @@ class Requests:
     ) -> Future[Batch]:
         content = content_of(item, self._engine.plan.config.input)
         waits: list[Callable[[], None]] = []
-        if type(content) is not bytes:
+        pace = None
+        if type(content) is bytes:
+            pace = self._predictions.of_file(content)
+        else:
             content = self._handed_over(content, waits)
         if tensors:
             tensors = {name: self._handed_over(array, waits) for name, array in tensors.items()}
         request = _Request(item, content, rois, mask, tensors, waits, time.perf_counter())
-        return self.batcher.submit(request, timeout)
+        return self.batcher.submit(request, timeout, self._lanes[pace] if pace else None)
 
     def _handed_over(self, content: Any, waits: list[Callable[[], None]]) -> Any:
         """Return an input or a tensor as another thread may read it, after the added `waits`."""
@@ -140,53 +133,43 @@ class Requests:
             work.tensors_by_input = tensors
         return work
 
+    def _pending(self, requests: list[_Request], stream: Any, max_cpu_time: float) -> PendingBatch:
+        for request in requests:
+            for wait in request.waits:
+                wait()
+        return self._engine.begin(self._work(requests, stream, max_cpu_time))
+
     def _begin(self, requests: list[_Request]) -> Begun:
         """Start a batch of the main queue, in which any requests that have returned come last."""
         engine = self._engine
         fresh = [x for x in requests if x.loaded is None] if engine.function_steps else requests
         if not fresh:
             return Begun(partial(self._finish, None, requests, {}))
-        max_time = _max_quick_time(engine)
-        with self._counting_failure(requests), engine.guard, engine.backend.active():
-            for request in fresh:
-                for wait in request.waits:
-                    wait()
-            pending = engine.begin(self._work(fresh, self._stream, max_time))
+        with engine.guard, engine.backend.active():
+            pending = self._pending(fresh, self._stream, self._predictions.max_quick_time)
             try:
-                lanes = self._load_quick(pending, len(fresh), max_time)
-                moved = {index: Moved(fresh[index], lane) for index, lane in lanes.items()}
+                moved = self._load_quick(pending, fresh) if self._predictions.applies else {}
                 if len(moved) < len(fresh):
                     pending.advance(Phase.ENQUEUED)
                     return Begun(partial(self._finish, pending, requests, moved), moved)
-            except BaseException:
+            except BaseException as error:
                 engine.end(pending)
+                self._count_failure(requests, error)
                 raise
             engine.end(pending)
         return Begun(partial(self._finish, None, requests, moved), moved)
 
-    def _load_quick(self, pending: PendingBatch, count: int, max_time: float) -> dict[int, Lane]:
-        """Start on the pixels of a batch's quick images, and return the lane of each other one."""
-        if not self._engine.plan.is_image or self._engine.plan.is_video:
-            return {}
+    def _load_quick(self, pending: PendingBatch, requests: list[_Request]) -> dict[int, Moved]:
+        """Start on the pixels of a batch's quick images, and return where each other one goes."""
         pending.advance(Phase.PLANNED)
         table = cast(ImageRows, pending.loaded).batch.images
-        has_gpu = self._engine.backend.merges_many
-        on_gpu = table.gpu_time.tolist()
-        if has_gpu and max(on_gpu) > max_time:
-            unpostponed(table, [row for row in table.alive() if on_gpu[row] > max_time], max_time)
-        if len(table.errors) < count:
+        self._predictions.postpone_for_gpu(table)
+        if len(table.errors) < len(requests):
             pending.advance(Phase.LOADED)
-        rows = [row for row, error in table.errors.items() if isinstance(error, Postponed)]
-        if not (rows and has_gpu):
-            return dict.fromkeys(sorted(rows), self._apart)
-        lanes = {}
-        for row, on_cpu in sorted(zip(rows, cpu_times(table, rows).tolist(), strict=True)):
-            time_on_gpu = on_gpu[row] or math.inf
-            if min(time_on_gpu, on_cpu) <= MAX_MERGED_TIME:
-                lanes[row] = self._slow
-            else:
-                lanes[row] = self._slowest if time_on_gpu < on_cpu else self._apart
-        return lanes
+        if not table.errors:
+            return {}
+        paces = self._predictions.of_postponed(table)
+        return {index: Moved(requests[index], self._lanes[pace]) for index, pace in paces.items()}
 
     def _finish(
         self, pending: PendingBatch | None, requests: list[_Request], moved: Container[int]
@@ -194,12 +177,15 @@ class Requests:
         """Return the outcomes of a batch of the main queue, but for those that have `moved`."""
         engine = self._engine
         outcomes: list[_Outcome] = [None] * len(requests)
-        with self._counting_failure(requests, moved):
+        try:
             batches = self._batches_of(pending) if pending else []
             self._note_errors(batches, requests, outcomes)
             if engine.function_steps:
                 batches = list(map(engine.apply_functions, self._joined(batches, requests)))
             self._note_results(batches, outcomes)
+        except BaseException as error:
+            self._count_failure([x for n, x in enumerate(requests) if n not in moved], error)
+            raise
         if moved:
             requests = [x for index, x in enumerate(requests) if index not in moved]
             outcomes = [x for index, x in enumerate(outcomes) if index not in moved]
@@ -230,41 +216,25 @@ class Requests:
 
     def _merged(self, requests: list[_Request]) -> list[_Outcome]:
         """Run slow requests as one batch. What would keep the CPU long is postponed again."""
-        return self._run_aside(requests, requests, MAX_MERGED_TIME)
+        return self._run_aside(requests, is_apart=False)
 
     def _alone(self, requests: list[_Request]) -> list[_Outcome]:
         """Run a request that keeps the CPU long as a batch of its own."""
-        (request,) = requests
-        # Decoding comes first, so that it holds none of the device's call slots. But a mask
-        # needs the orientation that only the file has.
-        if request.mask is None:
-            with self._counting_failure(requests):
-                pixels = attempt(host.pixels, request.content, self._engine.plan.config.input)
-            content = host.as_input(pixels) if isinstance(pixels, np.ndarray) else pixels
-            request = request._replace(content=content)
-        return self._run_aside(requests, [request], math.inf)
+        return self._run_aside(requests, is_apart=True)
 
-    def _run_aside(
-        self, requests: list[_Request], to_load: list[_Request], max_cpu_time: float
-    ) -> list[_Outcome]:
-        """Take a lane's batch through all its phases, on a stream that no other one uses."""
-        engine = self._engine
-        backend = engine.backend
+    def _run_aside(self, requests: list[_Request], is_apart: bool) -> list[_Outcome]:
         outcomes: list[_Outcome] = [None] * len(requests)
-        with self._counting_failure(requests), backend.call_slots:
-            with engine.guard, backend.active():
-                try:
-                    stream = self._idle_streams.pop()
-                except IndexError:
-                    stream = backend.new_stream()
-                pending = engine.begin(self._work(to_load, stream, max_cpu_time))
-            try:
-                batches = self._batches_of(pending)
-                self._note_errors(batches, requests, outcomes)
-                self._note_results(batches, outcomes)
-            finally:
-                self._idle_streams.append(stream)
-        if engine.function_steps:
+        try:
+            if is_apart:  # decoding comes first, so that it holds none of the device's call slots
+                batches = self._loaded_aside(list(map(self._decoded, requests)), math.inf)
+            else:
+                batches = self._loaded_aside(requests, predictions.MAX_MERGED_TIME)
+            self._note_errors(batches, requests, outcomes)
+            self._note_results(batches, outcomes)
+        except BaseException as error:
+            self._count_failure(requests, error)
+            raise
+        if self._engine.function_steps:
             outcomes = [
                 Moved(request._replace(loaded=outcome)) if isinstance(outcome, Batch) else outcome
                 for request, outcome in zip(requests, outcomes, strict=True)
@@ -272,13 +242,36 @@ class Requests:
         self._count(requests, outcomes)
         return outcomes
 
+    def _decoded(self, request: _Request) -> _Request:
+        if request.mask is not None:  # it needs the orientation that only the file has
+            return request
+        pixels = attempt(host.pixels, request.content, self._engine.plan.config.input)
+        content = host.as_input(pixels) if isinstance(pixels, np.ndarray) else pixels
+        return request._replace(content=content)
+
+    def _loaded_aside(self, requests: list[_Request], max_cpu_time: float) -> list[Batch]:
+        """Take a lane's batch to its end on a stream of its own, and return its results."""
+        engine = self._engine
+        backend = engine.backend
+        with backend.call_slots:
+            with engine.guard, backend.active():
+                try:
+                    stream = self._idle_streams.pop()
+                except IndexError:
+                    stream = backend.new_stream()
+                pending = self._pending(requests, stream, max_cpu_time)
+            try:
+                return self._batches_of(pending)
+            finally:
+                self._idle_streams.append(stream)
+
     def _note_errors(
         self, batches: list[Batch], requests: list[_Request], outcomes: list[_Outcome]
     ) -> None:
         for batch in batches:
             for index, error in batch.errors.items():
                 if isinstance(error, Postponed):
-                    outcomes[index] = Moved(requests[index], self._apart)
+                    outcomes[index] = Moved(requests[index], self._lanes[Pace.APART])
                 else:
                     outcomes[index] = error.named(name_of(requests[index].item, 0))
 
@@ -288,18 +281,10 @@ class Requests:
             for index, single in zip(batch.indices, single_inputs(batch, are_awaited), strict=True):
                 outcomes[index] = single
 
-    @contextmanager
-    def _counting_failure(
-        self, requests: list[_Request], moved: Container[int] = ()
-    ) -> Iterator[None]:
-        """Count a batch that fails as a whole. Of several requests, each is tried again alone."""
-        try:
-            yield
-        except BaseException as error:
-            failed = [x for index, x in enumerate(requests) if index not in moved]
-            if len(failed) == 1:
-                self._count(failed, [error])
-            raise
+    def _count_failure(self, requests: list[_Request], error: BaseException) -> None:
+        """Count a batch that failed as a whole. Of several requests, each is tried again alone."""
+        if len(requests) == 1:
+            self._count(requests, [error])
 
     def _count(self, requests: list[_Request], outcomes: list[_Outcome]) -> None:
         now = time.perf_counter()
