@@ -47,13 +47,14 @@ KERNEL(THREADS, 2) matmul(const Matmul args) {
     if (has_vectors && k + DEPTH <= args.k) {
 #pragma unroll
       for (i32 i = 0; i < DEPTH; i += 4) {
-        start_copy<f32>(&lefts[buffer][i + t % 4][t / 4], upper + k + i);
-        start_copy<f32>(&lefts[buffer][i + t % 4][t / 4 + HALF], lower + k + i);
+        start_copy<f32>(&lefts[buffer][i + t % 4][t / 4], upper + i);
+        start_copy<f32>(&lefts[buffer][i + t % 4][t / 4 + HALF], lower + i);
       }
 #pragma unroll
       for (i32 i = 0; i < DEPTH; i += THREADS / 32) {
-        start_copy<float4>(&rights[buffer][i + t / 32][t % 32 * 4], line + (k + i) * args.n);
+        start_copy<float4>(&rights[buffer][i + t / 32][t % 32 * 4], line + i * args.n);
       }
+      upper += DEPTH, lower += DEPTH, line += DEPTH * args.n;
       return;
     }
     // Zeros beyond the last term add nothing.
@@ -76,7 +77,7 @@ KERNEL(THREADS, 2) matmul(const Matmul args) {
     const i32 buffer = u32(k) / DEPTH % 2;
     finish_copies();
     if (k + DEPTH < args.k) fetch(k + DEPTH, buffer ^ 1);
-#pragma unroll 8
+#pragma unroll
     for (i32 inner = 0; inner < DEPTH; inner++) {
       f32 a[8], b[8];
 #pragma unroll

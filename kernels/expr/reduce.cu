@@ -23,16 +23,10 @@ template <i32 N> DEVICE bool combine_in_block(Value (&values)[N], i32 nearest, i
   return offset == 0;
 }
 
-// The axis is the tile's own, and `group` threads make one result. Those of a warp read four
-// stretches of the axis, one after another, and each has a run in each stretch.
-DEVICE void along_lanes(const Tiles& args) {
-  const i32 in_warp = least(args.group, 32);
-  Cursor at = position(args, thread_number());
-  at.step = at.index[0] & (in_warp - 1);
-  at.index[0] -= at.step;
-  count_lanes(args, at, i64(at.index[0]) * WIDTH + at.step);
+// Evaluates a tile, and combines the lanes of each run.
+DEVICE void combine_lanes(const Tiles& args, const Cursor& at, Value (&runs)[WIDTH]) {
   Value tile[WIDTH][LANES];
-  if (at.lanes[0]) evaluate(args, at, tile);
+  evaluate(args, at, tile);
   if (!at.is_whole()) {
 #pragma unroll
     for (i32 i = 0; i < WIDTH * LANES; i++) {
@@ -48,16 +42,52 @@ DEVICE void along_lanes(const Tiles& args) {
         tile[c][l] = combine(tile[c][l], tile[c][l + distance]);
       }
     }
+    runs[c] = tile[c][0];
   }
+}
+
+// Evaluates a tile whose first `count` runs exist, and combines the runs of each lane.
+DEVICE void combine_runs(const Tiles& args, Cursor at, i32 count, Value (&lanes)[LANES]) {
+  if (count <= 0) {
+#pragma unroll
+    for (i32 l = 0; l < LANES; l++) lanes[l] = identity();
+    return;
+  }
+#pragma unroll
+  for (i32 c = 1; c < WIDTH; c++) at.lanes[c] = c < count ? at.lanes[0] : 0;
+  Value tile[WIDTH][LANES];
+  evaluate(args, at, tile);
+  if (count < WIDTH) {
+#pragma unroll
+    for (i32 i = LANES; i < WIDTH * LANES; i++) {
+      if (i / LANES >= count) tile[i / LANES][i % LANES] = identity();
+    }
+  }
+#pragma unroll
+  for (i32 l = 0; l < LANES; l++) {
+    lanes[l] = combine(combine(tile[0][l], tile[1][l]), combine(tile[2][l], tile[3][l]));
+  }
+}
+
+// The axis is the tile's own, and `group` threads make one result. Those of a warp read four
+// stretches of the axis, one after another, and each has a run in each stretch.
+DEVICE void along_lanes(const Tiles& args) {
+  const i32 in_warp = least(args.group, 32);
+  Cursor at = position(args, thread_number());
+  at.step = at.index[0] & (in_warp - 1);
+  at.index[0] -= at.step;
+  count_lanes(args, at, i64(at.index[0]) * WIDTH + at.step);
+  Value runs[] = {identity(), identity(), identity(), identity()};
+  if (at.lanes[0]) combine_lanes(args, at, runs);
 #pragma unroll
   for (i32 distance = 1; distance < 32; distance *= 2) {
     if (distance >= in_warp) break;
 #pragma unroll
     for (i32 c = 0; c < WIDTH; c++) {
-      tile[c][0] = combine(tile[c][0], __shfl_down_sync(WHOLE_WARP, tile[c][0], distance));
+      runs[c] = combine(runs[c], __shfl_down_sync(WHOLE_WARP, runs[c], distance));
     }
   }
-  Value total[] = {combine(combine(tile[0][0], tile[1][0]), combine(tile[2][0], tile[3][0]))};
+  Value total[] = {combine(combine(runs[0], runs[1]), combine(runs[2], runs[3]))};
   if (combine_in_block(total, in_warp, args.group) && at.step == 0 && at.lanes[0]) {
     at.index[0] >>= __ffs(args.group) - 1;
     *reinterpret_cast<Value*>(place(args.operands[0], at).address) = total[0];
@@ -79,16 +109,8 @@ DEVICE void across_tiles(const Tiles& args) {
   Cursor at = start;
 #pragma unroll 1
   for (i32 turn = 0; turn * WIDTH < each; turn++) {
-    Value tile[WIDTH][LANES];
     at.step = first + turn * WIDTH;
-#pragma unroll
-    for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = at.step + c < steps ? start.lanes[0] : 0;
-    if (at.lanes[0]) evaluate(args, at, tile);
-#pragma unroll
-    for (i32 l = 0; l < LANES; l++) {
-      const auto step = [&](i32 c) { return at.lanes[c] ? tile[c][l] : identity(); };
-      total[0][l] = combine(combine(step(0), step(1)), combine(step(2), step(3)));
-    }
+    combine_runs(args, at, start.lanes[0] ? steps - at.step : 0, total[0]);
     bool carrying = true;
 #pragma unroll
     for (i32 level = 0; level < LEVELS; level++) {

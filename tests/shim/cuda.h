@@ -20,7 +20,7 @@ struct alignas(16) float4 { float x, y, z, w; };
 static struct { unsigned x; } threadIdx, blockIdx, gridDim;
 
 namespace shim {
-constexpr unsigned MAX_THREADS = 1024, STACK = 1 << 17;
+constexpr unsigned MAX_THREADS = 512, STACK = 1 << 17;
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 static ucontext_t scheduler;
 static State states[MAX_THREADS];

@@ -49,6 +49,8 @@ def align(array: Array, axes: Sequence[str], order: Sequence[str]) -> Array:
 
     An axis that it lacks gets size one.
     """
+    if not axes:
+        return array.reshape([1] * len(order))
     moved = array.transpose([axes.index(axis) for axis in order if axis in axes])
     index = tuple(slice(None) if axis in axes else np.newaxis for axis in order)
     return np.asarray(moved[index])

@@ -106,7 +106,7 @@ class Trace:
             if evaluate(self.rewriter.fold(fault), list(fault.axes)).any():
                 raise ConfigError(message)
         elif all(leaf.recipe is None and leaf is not self.source for leaf in unknowns):
-            self.checks.append(Check(fault, f"{place}: {message}", unknowns))
+            self.checks.append(Check(self.rewriter.fold(fault), f"{place}: {message}", unknowns))
 
     def _record(self, result: Expr, stages: list[str]) -> Expr:
         """Name the kernels that this stage ends."""

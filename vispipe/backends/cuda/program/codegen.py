@@ -16,7 +16,7 @@ THREADS = 256
 MAX_SLICE = 32  # the steps of a reduction that one thread combines
 SIDE = 16  # a transposing block's threads along either axis
 _WIDTH = 4
-_LARGE_TABLE_THREADS = 1024  # a multiprocessor has the memory for only one such block
+_LARGE_TABLE_THREADS = 512  # a multiprocessor has the memory for only one such block
 _MAX_STAGED_BYTES = 32 << 10
 _MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
 SPELLINGS = {
@@ -160,8 +160,7 @@ def _lanes(value: Expr, operands: list[Leaf], tiling: Tiling, fold: Fold | None)
     streamed = [leaf.dtype for leaf in operands if BATCH in leaf.axes and tiling.lane in leaf.axes]
     if not (fold and streamed):
         streamed.append(value.dtype)
-    lanes = min(max(16 // max(dtype.itemsize for dtype in streamed), 4), 8)
-    return 2 * lanes if fold and fold.axis == tiling.lane else lanes  # halves the shuffles
+    return min(max(16 // max(dtype.itemsize for dtype in streamed), 4), 8)
 
 
 def _stored(dtype: DType) -> str:

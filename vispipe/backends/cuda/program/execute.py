@@ -87,7 +87,7 @@ def _is_large_map(step: Step, sizes: Sizes) -> bool:
 
 def _cost(node: Expr) -> int:
     """Return roughly the instructions of an operation."""
-    return 12 if node.op in ("div", "sqrt") else 1
+    return {"div": 8, "sqrt": 12}.get(node.op, 1)
 
 
 def _tabulated(step: Step, sizes: Sizes, shared_bytes: int) -> Step:
