@@ -46,29 +46,6 @@ DEVICE void combine_lanes(const Tiles& args, const Cursor& at, Value (&runs)[WID
   }
 }
 
-// Evaluates a tile whose first `count` runs exist, and combines the runs of each lane.
-DEVICE void combine_runs(const Tiles& args, Cursor at, i32 count, Value (&lanes)[LANES]) {
-  if (count <= 0) {
-#pragma unroll
-    for (i32 l = 0; l < LANES; l++) lanes[l] = identity();
-    return;
-  }
-#pragma unroll
-  for (i32 c = 1; c < WIDTH; c++) at.lanes[c] = c < count ? at.lanes[0] : 0;
-  Value tile[WIDTH][LANES];
-  evaluate(args, at, tile);
-  if (count < WIDTH) {
-#pragma unroll
-    for (i32 i = LANES; i < WIDTH * LANES; i++) {
-      if (i / LANES >= count) tile[i / LANES][i % LANES] = identity();
-    }
-  }
-#pragma unroll
-  for (i32 l = 0; l < LANES; l++) {
-    lanes[l] = combine(combine(tile[0][l], tile[1][l]), combine(tile[2][l], tile[3][l]));
-  }
-}
-
 // The axis is the tile's own, and `group` threads make one result. Those of a warp read four
 // stretches of the axis, one after another, and each has a run in each stretch.
 DEVICE void along_lanes(const Tiles& args) {
@@ -102,15 +79,26 @@ DEVICE void across_tiles(const Tiles& args) {
   static_assert(WIDTH << LEVELS == MAX_SLICE);
   const i32 shift = __ffs(args.slices) - 1;
   const i32 tiles = THREADS >> shift, each = args.group >> shift;
-  const Cursor start = locate(args, u64(blockIdx.x) * tiles + (threadIdx.x & (tiles - 1)));
+  Cursor start = locate(args, u64(blockIdx.x) * tiles + (threadIdx.x & (tiles - 1)));
+  if (start.lanes[0] == 0) start = {};  // it must reach the barriers, and stores nothing
   const i32 first = (threadIdx.x << shift) / THREADS * each;
   const i32 steps = least<i64>(args.steps - i64(start.index[RANK - 1]) * args.group, args.group);
   Value total[1][LANES], waiting[LEVELS][LANES] = {};
   Cursor at = start;
 #pragma unroll 1
   for (i32 turn = 0; turn * WIDTH < each; turn++) {
-    at.step = first + turn * WIDTH;
-    combine_runs(args, at, start.lanes[0] ? steps - at.step : 0, total[0]);
+    Value tile[WIDTH][LANES];
+    // Past the last step, it reads the first again. A branch around the loads costs many registers.
+    const i32 left = steps - (first + turn * WIDTH);
+    at.step = left > 0 ? steps - left : 0;
+#pragma unroll
+    for (i32 c = 1; c < WIDTH; c++) at.lanes[c] = c < left ? at.lanes[0] : 0;
+    evaluate(args, at, tile);
+#pragma unroll
+    for (i32 l = 0; l < LANES; l++) {
+      const auto step = [&](i32 c) { return c < left ? tile[c][l] : identity(); };
+      total[0][l] = combine(combine(step(0), step(1)), combine(step(2), step(3)));
+    }
     bool carrying = true;
 #pragma unroll
     for (i32 level = 0; level < LEVELS; level++) {
@@ -123,7 +111,7 @@ DEVICE void across_tiles(const Tiles& args) {
       carrying &= is_waiting;
     }
   }
-  if (combine_in_block(total[0], tiles, THREADS) && start.lanes[0]) {
+  if (combine_in_block(total[0], tiles, THREADS)) {
     store(place(args.operands[0], start), start, total);
   }
 }
