@@ -137,9 +137,15 @@ struct BlockReader {
       __syncthreads();
     }
     built = state.header;
-    const u8* lengths = bench.lengths;
-    return bench.codes[0].build(LITERALS, lengths, literals, bench.entries) &&
-           bench.codes[1].build(DISTANCES, lengths + literals, distances, bench.entries + LOOKUPS);
+    // As a loop this is compiled once, which shortens the first call.
+#pragma unroll 1
+    for (u32 n = LITERALS; n <= DISTANCES; n++) {
+      const u8* const lengths = bench.lengths + n * literals;
+      u32* const entries = bench.entries + n * LOOKUPS;
+      const u32 count = n == LITERALS ? literals : distances;
+      if (!bench.codes[n].build(Alphabet(n), lengths, count, entries)) return false;
+    }
+    return true;
   }
 
   template <class Pass> DEVICE bool take_stored(u64 origin, u32 bit, Pass& pass) {

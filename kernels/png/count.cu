@@ -5,7 +5,35 @@
 // entry. The same then holds of whole segments, which guess their codes as well.
 #include "png/blocks.cuh"
 
-constexpr i64 GUESSED_ROUNDS = 96;  // a segment that needs more waits until its entry is known
+constexpr i64 GUESSED_ROUNDS = 128;  // a segment that needs more waits until its entry is known
+constexpr u32 PLAIN_ROUNDS = 12;    // nearly every stretch is in step by then
+constexpr u32 MAX_CATCH_UP = 8;     // segments
+
+// Some bits hardly ever fall into step, such as those of noise or of a blank page, and the truth
+// would advance by one chunk in each round. For those, each chunk is decoded from all its first
+// bits. One thread can then follow the truth through many chunks.
+struct Survey {
+  static constexpr u32 BITS = 16;
+  u8 overshoots[THREADS][BITS];  // how far past its end a chunk is left, for each entry
+
+  DEVICE void make(const Workbench& bench) {
+#pragma unroll 1
+    for (u32 i = 0; i < BITS; i++) {
+      u32 bit = threadIdx.x * CHUNK_BITS + i;
+      walk<true>(bench, bit, [](bool, u32, u32) {});
+      overshoots[threadIdx.x][i] = bit % CHUNK_BITS;
+    }
+  }
+
+  // Has each exit follow from the one before, where the survey knows it.
+  DEVICE void follow(u32* exits, u32 first, u32 last) const {
+#pragma unroll 1
+    for (u32 chunk = first; chunk <= last; chunk++) {
+      const u32 i = exits[chunk - 1] - chunk * CHUNK_BITS;
+      if (i < BITS) exits[chunk] = (chunk + 1) * CHUNK_BITS + overshoots[chunk][i];
+    }
+  }
+};
 
 // Tiny blocks, or bits that never fall into step, take longer here than on the CPU.
 DEVICE i64 rounds_allowed(const Picture& picture) {
@@ -24,16 +52,26 @@ struct Counter {
 
   DEVICE Walked coded(const Stretch& stretch, u32 made) {
     __shared__ u32 exits[THREADS], last, last_exit;
+    __shared__ Survey survey;
     const u32 t = threadIdx.x, first = stretch.bit / CHUNK_BITS;
     const bool follows = t > first && t <= stretch.last_chunk;
     u32 entry = follows ? t * CHUNK_BITS : stretch.bit;
     Walked walked{};
-    for (bool is_stale = follows || t == first;;) {
+    bool is_stale = follows || t == first;
+    for (u32 round = 0;; round++) {
       if (!goes_on()) return {BROKEN, 0};
       if (is_stale) {
         u32 bit = entry;
         walked = walk<true>(bench, bit, [](bool, u32, u32) {});
         exits[t] = bit;
+      }
+      if (round == PLAIN_ROUNDS) {
+        rounds_left -= Survey::BITS;
+        if (follows) survey.make(bench);
+      }
+      if (round >= PLAIN_ROUNDS) {
+        __syncthreads();
+        if (t == 0) survey.follow(exits, first + 1, stretch.last_chunk);
       }
       if (t == 0) last = stretch.last_chunk;
       __syncthreads();
@@ -53,16 +91,20 @@ struct Counter {
     return {last_exit, bytes};
   }
 
-  // Decodes a segment from the reader's state, and records how.
+  // Decodes a segment from the reader's state.
   DEVICE void count(BlockReader& reader, u32 index) {
-    Segment& segment = segments_of(reader.picture)[index];
     chunk = {};
     reader.run(index, *this);
+  }
+
+  // Fills the record of the segment that was counted last.
+  DEVICE void record(const BlockReader& reader, u32 index) const {
+    Segment& segment = segments_of(reader.picture)[index];
     segment.chunks[threadIdx.x] = chunk;
     if (threadIdx.x != RUN_IN_CHUNKS) return;  // that thread has the segment's own first chunk
     State entry = reader.entry;
     if (guessed_bit) entry.position = reader.origin_of(index) + guessed_bit;
-    if (rounds_left < 0) entry.header = FAILED;
+    if (reader.state.header == FAILED) entry.header = FAILED;
     segment.entry = entry, segment.exit = reader.state, segment.bytes = reader.made;
   }
 };
@@ -73,13 +115,23 @@ KERNEL(THREADS, 5) png_count(const Decoding args) {
   __shared__ Workbench bench;
   const Picture& picture = picture_of(args, &Picture::first_segment);
   const u32 t = threadIdx.x, index = blockIdx.x - picture.first_segment;
-  u64 header = t < index ? segments_of(picture)[index - 1 - t].last_header : 0;
+  const Segment* const segments = segments_of(picture);
+  u64 header = t < index ? segments[index - 1 - t].last_header : 0;
   scan_block<THREADS>(header, header, [](u64 a, u64 b) { return most(a, b); });
   header = most(header, FIRST_HEADER);
-  const u64 position = most<i64>(header, BlockReader::origin_of(index));
+  // In a flat code the run-in is too short to fall into step, so it starts at the header itself.
+  const u32 home = header / SEGMENT_BITS;
+  const bool catches_up = index && index - home <= MAX_CATCH_UP && segments[home].is_flat;
+  const u32 first = catches_up ? home : index;
+  const u64 position = most<i64>(header, BlockReader::origin_of(first));
   BlockReader reader{bench, picture, {position, header}};
-  Counter counter{bench, least(rounds_allowed(picture), GUESSED_ROUNDS)};
-  counter.count(reader, index);
+  Counter counter{bench};
+#pragma unroll 1
+  for (u32 at = first; at <= index; at++) {
+    counter.rounds_left = GUESSED_ROUNDS;
+    counter.count(reader, at);
+  }
+  counter.record(reader, index);
 }
 
 // Checks zlib's two bytes before the Deflate blocks, and reads its checksum after them.
@@ -122,7 +174,8 @@ KERNEL(THREADS) png_link(const Decoding args) {
     }
     if (rest && done < count) {
       if (t == 0) segments[done].first_byte = made;
-      counter.count(reader, done++);
+      counter.count(reader, done);
+      counter.record(reader, done++);
       made += reader.made;
     }
   }

@@ -12,6 +12,9 @@ constexpr u32 RUN_IN_CHUNKS = 8, SEGMENT_WORDS = (THREADS - RUN_IN_CHUNKS) * CHU
 
 // Each inflated byte has a cell of 16 bits. A block copies a span of them, a tile at a time.
 constexpr i32 COPY_CELLS = 32, TILE_CELLS = THREADS * COPY_CELLS;
+// Longer spans leave fewer markers, and shorter ones keep more of the GPU busy. The limit on their
+// number bounds how far a marker is followed.
+constexpr i64 MIN_SPAN_CELLS = 1 << 17, MAX_SPANS = 1024;
 
 // A row of samples is whole steps, after a step that ends with its filter's number.
 constexpr i32 STEP_BYTES = 16, BAND_ROWS = 32;
@@ -41,6 +44,7 @@ struct Chunk {
 
 struct Segment {
   u64 last_header;  // the last bit at which a header seems to start, or zero
+  bool is_flat;     // whether that header gives most literals eight bits, as for noise
   State entry, exit;
   u32 bytes, first_byte;  // of what it inflates to
   Chunk chunks[THREADS];

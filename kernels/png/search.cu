@@ -51,15 +51,19 @@ struct Precode {
   }
 };
 
-// Gives whether the header at `bit`, whose precode is full, has full codes too.
-DEVICE bool has_full_codes(const u32* words, u32 bit, u8* symbols) {
+struct Verdict {
+  bool has_full_codes, is_flat;
+};
+
+// Reads the header at `bit`, whose precode is full.
+DEVICE Verdict judge(const u32* words, u32 bit, u8* symbols) {
   constexpr u32 FULL = 1 << 15;
   const u32 counts = peek(words, bit + 3), given = 4 + (counts >> 10 & 15);
   const u32 literals = 257 + (counts & 31), all = literals + 1 + (counts >> 5 & 31);
   const u64 fields = peek(words, bit + 17) | u64(peek(words, bit + 49)) << 32;
   const Precode precode(fields & ((1ull << 3 * given) - 1), symbols);
   bit += 17 + 3 * given;
-  u32 done = 0, share = 0, of_literals = 0, of_distances = 0;
+  u32 done = 0, share = 0, of_literals = 0, of_distances = 0, of_eight_bits = 0;
   while (done < all && most(of_literals, of_distances) <= FULL) {
     u32 length;
     const u32 window = peek(words, bit), symbol = precode.read(window, length);
@@ -69,17 +73,19 @@ DEVICE bool has_full_codes(const u32* words, u32 bit, u8* symbols) {
     if (symbol != 16) share = symbol && symbol < 16 ? FULL >> symbol : 0;
     const u32 among_literals = clamp<i32>(literals - done, 0, run);
     of_literals += share * among_literals, of_distances += share * (run - among_literals);
+    if (share == FULL >> 8) of_eight_bits += share * among_literals;
     done += run, bit += length + extra;
   }
   // A lone distance fills half of its code.
-  return done == all && of_literals == FULL && (of_distances == FULL || of_distances == FULL / 2);
+  const bool has_distances = of_distances == FULL || of_distances == FULL / 2;
+  return {done == all && of_literals == FULL && has_distances, of_eight_bits > FULL / 4 * 3};
 }
 
 KERNEL(THREADS) png_search(const Decoding args) {
   __shared__ u32 words[SEGMENT_WORDS + HEADER_WORDS];
   __shared__ u8 shares[1 << 12];  // how much of a precode four lengths fill
   __shared__ u8 symbols[THREADS][20];
-  __shared__ u32 candidates[THREADS], count, after_last;
+  __shared__ u32 candidates[THREADS], count, last;
   const Picture& picture = picture_of(args, &Picture::first_segment);
   const u32 t = threadIdx.x, index = blockIdx.x - picture.first_segment;
   if (index + 1 == segment_count(picture)) return;  // only later segments need the answer
@@ -88,7 +94,8 @@ KERNEL(THREADS) png_search(const Decoding args) {
   for (u32 i = t; i < sizeof shares; i += THREADS) {
     shares[i] = least(share(i) + share(i >> 3) + share(i >> 6) + share(i >> 9), 255u);
   }
-  if (t == 0) count = after_last = 0;
+  Segment& segment = segments_of(picture)[index];
+  if (t == 0) count = last = 0, segment.last_header = 0, segment.is_flat = false;
   stage(words, picture, i64(index) * SEGMENT_WORDS);
 
   for (u32 w = t; w < SEGMENT_WORDS; w += THREADS) {
@@ -108,11 +115,9 @@ KERNEL(THREADS) png_search(const Decoding args) {
     }
   }
   __syncthreads();
-  if (t < count && has_full_codes(words, candidates[t], symbols[t])) {
-    atomicMax(&after_last, candidates[t] + 1);
-  }
+  const Verdict verdict = t < count ? judge(words, candidates[t], symbols[t]) : Verdict{};
+  if (verdict.has_full_codes) atomicMax(&last, candidates[t]);
   __syncthreads();
-  if (t) return;
-  const u64 header = u64(index) * SEGMENT_BITS + after_last - 1;
-  segments_of(picture)[index].last_header = after_last ? header : 0;
+  if (!verdict.has_full_codes || candidates[t] != last) return;
+  segment.last_header = u64(index) * SEGMENT_BITS + last, segment.is_flat = verdict.is_flat;
 }

@@ -10,10 +10,6 @@ using namespace png;
 
 const File& file_of(const Row& row) { return *reinterpret_cast<const File*>(row.details); }
 
-// Longer spans leave fewer markers, and shorter ones keep more of the GPU busy. The limit on their
-// number bounds how far a marker is followed.
-constexpr i64 MIN_SPAN_CELLS = 1 << 17, MAX_SPANS = 1024;
-
 // How a file's work is cut up, and its parts of the scratch memory. The samples take the place of
 // the stream and its segments, and the expanded colours take that of the cells.
 struct Parts {

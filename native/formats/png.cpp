@@ -159,11 +159,13 @@ bool File::describe(Metadata counted, Row& row) const {
   if (!is_common || (reads_texts && has_other_metadata)) return false;
   set_size(row, layout.height, layout.width, orientation(counted, file, exif, xmp));
   row.details = reinterpret_cast<i64>(this);
-  // The figures are nanoseconds, measured on an H100 and its host.
-  const i64 steps = blocks_for(layout.row_bytes, STEP_BYTES);
-  row.cpu_time = 5 * stream_bytes + 2 * inflated_bytes();
-  row.gpu_time = 4 * stream_bytes + inflated_bytes() / 2 + 100 * pieces +
-                 1300 * (layout.height * most<i64>(steps, THREADS) / THREADS + steps);
+  // The figures are nanoseconds, measured on Hopper GPUs and their hosts. The GPU takes a least
+  // time for one span, a share of its throughput, and a wavefront through the rows.
+  const i64 size = inflated_bytes(), steps = blocks_for(layout.row_bytes, STEP_BYTES);
+  const i64 one_span = 100'000 + 2 * least(size, MIN_SPAN_CELLS);
+  const i64 share = stream_bytes / 25 + size / 200 + 100 * pieces;
+  row.cpu_time = 5 * stream_bytes + 2 * size;
+  row.gpu_time = one_span + share + 400 * steps + 480 * i64(layout.height);
   return true;
 }
 

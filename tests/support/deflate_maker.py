@@ -28,6 +28,7 @@ def _canonical(lengths):
 _LENGTHS = np.empty(_END + 1, int)
 _NEAREST_FIRST = sorted(range(_END), key=lambda byte: min(byte, 256 - byte))
 _LENGTHS[[*_NEAREST_FIRST, _END]] = [4] * 8 + [6] * 16 + [9] * 23 + [10] * 210
+FLAT = [8] * 255 + [9, 9]  # what zlib-ng gives noise
 
 
 def literals_of(bits):
@@ -36,12 +37,12 @@ def literals_of(bits):
     return bytes(symbols[code] for code in re.findall("|".join(symbols), bits))
 
 
-def literal_block(data, is_final=True):
+def literal_block(data, is_final=True, lengths=_LENGTHS):
     """The bits of one block of any length, with a code of its own and no matches."""
     header = [_number(is_final, 1), _number(2, 2), _number(0, 5), _number(0, 5), _number(15, 4)]
     header += [_number(4 * (symbol < 16), 3) for symbol in _HEADER_ORDER]
-    header += [f"{length:04b}" for length in [*_LENGTHS, 1]]  # the last is that of one distance
-    return "".join([*header, *map(_canonical(_LENGTHS).get, [*data, _END])])
+    header += [f"{length:04b}" for length in [*lengths, 1]]  # the last is that of one distance
+    return "".join([*header, *map(_canonical(lengths).get, [*data, _END])])
 
 
 def fixed_block(*tokens, is_final=True):

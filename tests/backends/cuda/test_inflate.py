@@ -135,6 +135,17 @@ def test_one_block_may_fill_many_segments(kernels):
     assert_decoded(kernels, [(literal_stream(rows), rows), (fixed_stream(*rows, rows=rows), rows)])
 
 
+def test_noise_in_a_code_that_hardly_falls_into_step(kernels):
+    rows = noise(np.random.default_rng(8), kernels.count(shim=120, cpu=0, cuda=2000))
+    blocks = [
+        deflate_maker.literal_block(
+            rows[at:][:30_000], at + 30_000 >= len(rows), deflate_maker.FLAT
+        )
+        for at in range(0, len(rows), 30_000)
+    ]
+    assert_decoded(kernels, [(deflate_maker.stream_of("".join(blocks), rows), rows)])
+
+
 def test_blocks_may_meet_anywhere_near_the_end_of_a_segment(kernels):
     """The offsets put a block's end, the next header or its last bits before, on and after that."""
     rng = np.random.default_rng(5)
@@ -175,6 +186,18 @@ def test_the_furthest_distance(kernels):
     matches, literals = divmod(len(rows) - len(past), 258)
     tokens = [*past, *[(285, 29, "1" * 13)] * matches, *rows[len(rows) - literals :]]
     assert_decoded(kernels, [(fixed_stream(*tokens, rows=rows), rows)])
+
+
+def test_damage_in_any_segment_fails_alone(kernels):
+    rng = np.random.default_rng(9)
+    rows = residuals(rng, 70) + bytes(200 * STRIDE) + residuals(rng, 40)
+    streams = [stream := zlib.compress(rows), stream[:20_000], stream[:17_000] + stream[18_000:]]
+    for at in rng.integers(len(stream), size=kernels.count(shim=3, cpu=0, cuda=200)):
+        streams.append(stream[:at] + bytes([stream[at] ^ 16]) + stream[at + 1 :])
+    files = [png_of(stream, len(rows) // STRIDE, STRIDE - 1) for stream in streams]
+    results, routes = outcomes(kernels(pixel_config()), files)
+    assert routes["gpu: PNG"] == 1
+    np.testing.assert_equal(results, outcomes(vispipe.Pipeline(pixel_config(), "cpu"), files)[0])
 
 
 ROW = b"\0\7\7\7\7"
