@@ -201,9 +201,10 @@ class Pipeline:
     def decode(self, images: Any, on_error: OnError = "raise", stream: Any = None) -> Decoded:
         """Return a list of upright u8 arrays of rows x columns x 3, on the pipeline's device.
 
-        Of the config, only `[input]` applies: kept samples have their own type and bands. The
-        arguments are those of a call, and the list has a Batch's `indices`, `errors`, `numpy`,
-        `torch` and `jax`.
+        Of the config, only `[input]` applies. Kept samples have their own type and bands. The
+        arrays have its `order` and `layout`, and a config with others refuses them. The arguments
+        are those of a call, and the list has a Batch's `indices`, `errors`, `numpy`, `torch` and
+        `jax`.
         """
         plan = self._plan
         kind = plan.config.input.kind

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import assert_same_bits, encode, noise, on_cpu, outcomes, pixel_config, values
+from support.rasters import kept
 
 import vispipe
 from vispipe.decode.probe import probe
+from vispipe.inputs import decoded
 from vispipe.inputs.items import Item, content_of
 from vispipe.pipeline import plan_of
 from vispipe.tools.stills import source_of
@@ -44,7 +46,54 @@ def test_arrays_are_described_and_other_inputs_are_not(build, order, layout, alp
     for index in (1, 4, 5):
         assert_same_bits(values(pipe(given[index]))[0], expected[index])
         assert_same_bits(values(pipe.submit(given[index]).result())[0], expected[index])
-    assert_same_bits(pipe.decode(given[4]).numpy()[0], images[0])
+    assert_same_bits(pipe.decode(given[4]).numpy()[0], arrays[0])
+
+
+@pytest.mark.parametrize(("order", "layout"), [("rgb", "hwc"), *FORMS])
+def test_decoded_images_go_back_in_as_they_are_or_are_refused(build, order, layout):
+    image = noise(np.random.default_rng(2), 3, 3)  # its shape suits either layout
+    pipe = build(pixel_config(order=order, layout=layout))
+    images = pipe.decode([encode(image, "PNG")])
+    (on_host,) = images.numpy()
+    assert_same_bits(on_host, stored(image, order, layout))
+    for given in (images, images[0], on_host, on_host.copy(), np.stack([on_host])):
+        assert_same_bits(values(pipe(given))[0], image)
+    for other in {("rgb", "hwc"), *FORMS} - {(order, layout)}:
+        second = build(pixel_config(order=other[0], layout=other[1]))
+        errors = second([images[0], on_host], on_error="skip").errors
+        key = "order" if other[0] != order else "layout"
+        assert [f"the same {key}" in error.cause for error in errors.values()] == [True, True]
+        with pytest.raises(vispipe.InputError, match="it was decoded with"):
+            second.submit(images[0]).result()
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_decoded_tensors_are_known_too_and_then_forgotten(library):
+    pytest.importorskip(library)
+    image = noise(np.random.default_rng(2), 3, 3)
+    pipe = vispipe.Pipeline(pixel_config(order="bgr", layout="chw"), "cpu")
+    tensors = getattr(pipe.decode(encode(image, "PNG")), library)()
+    assert_same_bits(values(pipe(tensors))[0], image)
+    with pytest.raises(vispipe.InputError, match="it was decoded with"):
+        on_cpu(pixel_config(), tensors)
+    (tensor,) = pipe.decode(encode(image, "PNG"))
+    key = id(tensor)
+    del tensor
+    assert key not in decoded._LIVING
+
+
+def test_decoded_samples_are_not_rearranged_twice():
+    image = noise(np.random.default_rng(2), 4, 5)
+    pipe = vispipe.Pipeline(kept(bands=[2, 1, 0]), "cpu")
+    with pytest.raises(vispipe.InputError, match="would pick among those again"):
+        pipe(pipe.decode(image))
+    assert np.array_equal(
+        values(pipe(vispipe.Pipeline(kept(), "cpu").decode(image))), [image[..., ::-1]]
+    )
+    pipe = vispipe.Pipeline(kept(layout="chw"), "cpu")
+    assert np.array_equal(values(pipe(pipe.decode(encode(image, "PNG")))), [image])
+    with pytest.raises(vispipe.ConfigError, match='order = "bgr"'):
+        vispipe.Pipeline(kept(order="bgr"), "cpu").decode(image)
 
 
 @pytest.mark.parametrize(("order", "layout"), FORMS)

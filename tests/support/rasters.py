@@ -24,10 +24,12 @@ def kept(*stages, dtype="f32", extra=None, **policy):
 
 
 def decoded(item, **policy):
-    """An input's samples, or the cause of its failure."""
+    """An input's samples [rows, columns, bands], or the cause of its failure."""
     with vispipe.Pipeline(kept(**policy), "cpu") as pipe:
         images = pipe.decode([item], "skip")
-    return images.errors[0].cause if images.errors else images[0]
+    if images.errors:
+        return images.errors[0].cause
+    return np.moveaxis(images[0], 0, -1) if policy.get("layout") == "chw" else images[0]
 
 
 def assert_same_values(actual, expected, note=""):

@@ -15,7 +15,7 @@ from vispipe.base.errors import ConfigError, InputError, attempt, quoted, shape_
 from vispipe.base.files import read_all
 from vispipe.base.schema import bind
 from vispipe.config.model import Input, Rate
-from vispipe.inputs import arrays, planes
+from vispipe.inputs import arrays, decoded, planes
 from vispipe.inputs.arranged import Arranged, frames_of
 from vispipe.inputs.array_batches import DescribedArrays, GivenArrays, are_device_images
 from vispipe.inputs.arrays import DeviceArray, Tensor
@@ -119,6 +119,8 @@ def samples_of(item: Any, policy: Input | None = None) -> Content:
 
     Without a policy, a bare array has its bands last and in order.
     """
+    if policy and (cause := decoded.conflict(item, policy)):
+        return UnusableType(cause)
     content = attempt(_image, item, _array_of_samples)
     if isinstance(content, (Planes, FrameReference)):
         return UnusableType('the frames of a video become RGB, so [input] samples cannot be "keep"')
@@ -207,6 +209,8 @@ def _is_file(item: Any) -> bool:
 
 def _given_image(item: Any, policy: Input) -> Any:
     """Work as `_image` does, with the keys of `[input]` that are about a caller's own pixels."""
+    if cause := decoded.conflict(item, policy):
+        raise UnusableType(cause)
     is_chw = policy.layout == "chw"
     is_described = (is_chw or policy.order == "bgr") and arrays.is_array(item)
     if is_described and not arrays.on_device(item):

@@ -7,7 +7,7 @@ from vispipe.base.dtypes import BOOL, F32, U8, DType
 from vispipe.base.errors import ConfigError, InputError, attempt
 from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.schema import located
-from vispipe.config import extras
+from vispipe.config import extras, reader
 from vispipe.config.model import Config, Output
 from vispipe.expr.graph import (
     BATCH,
@@ -89,8 +89,12 @@ class Plan:
 
     @cached_property
     def bare(self) -> "Plan":
-        """The plan that only decodes this one's images."""
-        return Plan(Config(self.config.name, self.config.input, {}, [], Output()))
+        """The plan that only decodes this one's images, to the order that its arrays have."""
+        policy = self.config.input
+        if self.keeps_samples and policy.order == "bgr":
+            raise ConfigError('decode cannot give kept samples in [input] order = "bgr"')
+        stages = [{"op": "channel_order", "order": "bgr"}] if policy.order == "bgr" else []
+        return Plan(Config(self.config.name, policy, {}, reader.stage_calls(stages), Output()))
 
     @cached_property
     def masks(self) -> "Plan":

@@ -12,8 +12,9 @@ from vispipe.backends.interface import Result
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, InputError, shape_text
 from vispipe.base.timings import Timings
+from vispipe.config.model import Input
 from vispipe.geometry.batch_layout import BatchLayout, Sample
-from vispipe.inputs import arrays
+from vispipe.inputs import arrays, decoded
 from vispipe.runtime.to_source.boxes import boxes_to_source
 from vispipe.runtime.to_source.maps import maps_to_source
 from vispipe.runtime.to_source.placement import JoinedPlacement, Pictures, Placement
@@ -184,24 +185,36 @@ class Decoded(list[LibraryArray]):
     """
 
     def __init__(
-        self, results: list[Result], indices: list[int], errors: dict[int, InputError]
+        self,
+        results: list[Result],
+        policy: Input,
+        indices: list[int],
+        errors: dict[int, InputError],
     ) -> None:
-        super().__init__(result.array for result in results)
         self._results = results
+        self._policy = policy
+        super().__init__(self._arranged([result.array for result in results]))
         self.indices = indices
         self.errors = errors
 
     def numpy(self) -> list[Array]:
         """Return the images on the host."""
-        return [result.numpy() for result in self._results]
+        return self._arranged([result.numpy() for result in self._results])
 
     def torch(self) -> list[LibraryArray]:
         """Return the images as torch tensors over the same memory, ready on torch's stream."""
-        return [result.torch() for result in self._results]
+        return self._arranged([result.torch() for result in self._results])
 
     def jax(self) -> list[LibraryArray]:
         """Return the images as JAX arrays. On the GPU they share its memory."""
-        return [result.jax() for result in self._results]
+        return self._arranged([result.jax() for result in self._results])
+
+    def _arranged(self, images: list[LibraryArray]) -> list[LibraryArray]:
+        """Return images [rows, columns, channels] in the layout that the config's arrays have."""
+        if self._policy.layout == "chw":
+            images = [image.swapaxes(1, 2).swapaxes(0, 1) for image in images]
+        decoded.remember(images, self._policy)
+        return images
 
 
 def layout_of(batch: Batch) -> BatchLayout | None:

@@ -41,7 +41,8 @@ def decoded(loaded: Loaded, work: Work, timings: Timings) -> Iterator[Decoded]:
     if errors and not work.skips_inputs:
         raise errors[min(errors)]
     rows = table.alive()
-    yield Decoded(loaded.run.images(rows, table.size[rows]) if rows else [], rows, errors)
+    images = loaded.run.images(rows, table.size[rows]) if rows else []
+    yield Decoded(images, loaded.plan.config.input, rows, errors)
 
 
 def named_errors(errors: Mapping[int, InputError], work: Work) -> dict[int, InputError]:

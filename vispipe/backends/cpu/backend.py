@@ -233,9 +233,9 @@ class HostRun:
         return Written(self._output, [self._output_rows[row].start for row in rows])
 
     def images(self, rows: list[int], sizes: Array) -> list[Result]:
-        if self.plan.keeps_samples:  # these lie in planes
-            planar = [self._resized.pop(row)[0] for row in rows]
-            return list(map(HostResult, self.workers.map(np.ascontiguousarray, planar)))
+        if self.plan.keeps_samples or self.plan.collation.geometry.is_bgr:  # in planes, or reversed
+            strided = [self._resized.pop(row)[0] for row in rows]
+            return list(map(HostResult, self.workers.map(np.ascontiguousarray, strided)))
         return [HostResult(self._resized[row][0]) for row in rows]
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
