@@ -20,6 +20,7 @@ from vispipe.base.table import Table, columns
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
+from vispipe.decode import tiff_pages
 from vispipe.decode.image import alpha, pictures, png
 from vispipe.decode.image.pillow import pil_images, pil_memory
 from vispipe.decode.samples import probe as samples
@@ -31,6 +32,7 @@ from vispipe.inputs.columns import Files
 from vispipe.inputs.items import (
     PATHS,
     Content,
+    OneImagePath,
     UnusableType,
     are_files,
     check_arranged,
@@ -41,6 +43,7 @@ from vispipe.inputs.planes import Planes
 from vispipe.inputs.stacks import ClipFrames
 
 _DESCRIBED = columns("kind", "channel_stride")
+_TIFF_STARTS = b"IM"
 
 
 @dataclass
@@ -126,7 +129,9 @@ def _read(
     with timings.span("read"):
         files = _native.read_files(list(paths.values()), KEPT_FILE_BYTES, workers.count)
         read: dict[int, Content] = {
-            row: data for row, data in zip(paths, files, strict=True) if data
+            row: attempt(_of_tiff, policy, paths[row], data) if data[0] in _TIFF_STARTS else data
+            for row, data in zip(paths, files, strict=True)
+            if data
         }
         unread = [row for row in paths if row not in read]
         rest = workers.map(partial(attempt, _read_one, policy), [paths[row] for row in unread])
@@ -137,9 +142,22 @@ def _read(
 def _read_one(policy: Input, path: str) -> Content:
     """Read a file that is large, or say what is wrong with it."""
     data = read_file(path)
-    if len(data) <= KEPT_FILE_BYTES or data.startswith(b"\xff\xd8"):
-        return data
+    image = _of_tiff(policy, path, data)
+    if image is not data or len(data) <= KEPT_FILE_BYTES or data.startswith(b"\xff\xd8"):
+        return image
     return _LargeFile(path, _upright_size(data, policy))
+
+
+def _of_tiff(policy: Input, path: str, data: bytes) -> bytes:
+    """Return a file's bytes or, if it is a TIFF that must be one image, those of its only page."""
+    if type(path) is not OneImagePath or not data.startswith(tiff_pages.SIGNATURES):
+        return data
+    tiff = tiff_pages.Tiff(lambda start, length: data[start : start + length], len(data))
+    try:
+        return tiff.only_page(keeps_bands=False) or data
+    except InputError:
+        _upright_size(data, policy)  # a camera's raw file has a better cause than its previews
+        raise
 
 
 def _in_place(content: Content, policy: Input) -> Content:

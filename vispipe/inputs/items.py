@@ -54,6 +54,12 @@ class UnusableType(InputError):
     """An object of this type, or an array of this form, can never be an input."""
 
 
+class OneImagePath(str):
+    """A path that a reader has counted as one input. If its file has several pages, it fails."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Item:
     """An input from one of vispipe's readers, with its name and the values that were kept of it."""

@@ -239,5 +239,5 @@ def _cause(error: InputError, entry: Entry) -> str:
 
 def _outcome(entry: Entry, result: int | str) -> Outcome:
     is_path = isinstance(entry.content, str) and not entry.content.startswith("data:")
-    path = entry.content if is_path else None
+    path = str(entry.content) if is_path else None
     return Outcome(entry.name, entry.columns, entry.types, result, entry.stamp, path, entry.fetched)

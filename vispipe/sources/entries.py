@@ -4,8 +4,10 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 
 from vispipe.base.redaction import redacted
+from vispipe.inputs.items import OneImagePath
 from vispipe.sources import containers, downloads
 from vispipe.sources.documents import lone_images, sorting
+from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.selection import WHOLE, Entry, Selection, Span
 
@@ -36,5 +38,6 @@ def listed(
             continue
         path = str(file)
         name = redacted(path)
-        entry = Entry(name, path, selection.columns_of(name))
+        content = OneImagePath(path) if selection.paging and not urls.is_url(path) else path
+        entry = Entry(name, content, selection.columns_of(name))
         yield lone_images.checked(entry, selection) if type(file) is sorting.OddFile else entry

@@ -8,6 +8,7 @@ import pickle
 import shutil
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -225,6 +226,19 @@ def test_no_member_or_cell_gives_only_its_first_page(run):
     errors = [line.get("error") for line in lines("out")]
     assert [error is None for error in errors] == [True, False, False, True] * 3 + [False]
     assert all("it is a PDF" in error for error in errors[1::4])
+    assert all("the TIFF has 3 pages" in error for error in errors[2::4] + errors[-1:])
+
+
+def test_no_name_hides_a_documents_pages(run):
+    disguised = {"a.jpg": PHOTO, "b.jpg": FOLDER["b.pdf"], "c.jpg": FOLDER["c.tif"]}
+    disguised["d.png"] = FOLDER["d.tif"]
+    put("in", disguised)
+    cells = [*(f"in/{name}" for name in disguised), f'"DATA:,{quote(FOLDER["c.tif"])}"']
+    put(".", {"a.tar": tar_of(disguised), "t.csv": "\n".join(["path", *cells])})
+    assert run("in", "a.tar", "t.csv")[0] == 1
+    errors = [line.get("error") for line in lines("out")]
+    assert [error is None for error in errors] == [True, False, False, True] * 3 + [False]
+    assert all("PDF" in error and "ends in .pdf" in error for error in errors[1::4])
     assert all("the TIFF has 3 pages" in error for error in errors[2::4] + errors[-1:])
 
 

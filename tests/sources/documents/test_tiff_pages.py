@@ -2,6 +2,7 @@
 
 import io
 import logging
+import pickle
 import struct
 
 import numpy as np
@@ -13,8 +14,9 @@ from support.jobs import put, tar_of
 
 import vispipe
 from vispipe import InputError
+from vispipe.decode import probe
+from vispipe.decode.tiff_pages import Tiff
 from vispipe.sources import entries
-from vispipe.sources.documents.tiff_pages import Tiff
 from vispipe.sources.reading import Request
 
 PAGES = scans(3)
@@ -122,6 +124,26 @@ def test_thumbnails_masks_and_pyramids_are_no_pages(pipe):
     data = written((page, {"subfiletype": 2}), reduced, (other, {"subifds": 1}), reduced, mask)
     assert_pages(read(pipe, data), [page, other])
     assert_pages(read(pipe, written((page, {}), (small, {}))), [page, small])
+
+
+@pytest.mark.parametrize("samples", ["rgb", "keep"])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_another_ending_loses_no_page_and_takes_no_thumbnail(samples, is_large, monkeypatch):
+    page = PAGES[0]
+    late = written((page[::2, ::2], {"subfiletype": 1}), (page, {}))
+    bands = tiff([page[..., 0]] * 3, description="ImageJ=1.53\nimages=3\nchannels=3\n")
+    put("in", {"a.jpg": tiff(PAGES[:1]), "b.png": late, "c.jpg": tiff(PAGES), "d.jpg": bands})
+    if is_large:
+        monkeypatch.setattr(probe, "KEPT_FILE_BYTES", 16)
+    items = list(vispipe.read("in"))
+    with vispipe.Pipeline(pixel_config(samples=samples), "cpu") as pipe:
+        for given in (items, [pickle.loads(pickle.dumps(item.content)) for item in items]):
+            one, second, several, alike = outcomes(pipe, given)[0]
+            assert np.array_equal(one, page) and np.array_equal(second, page)
+            assert several.startswith("in/c.jpg: the TIFF has 3 pages")
+            assert alike.shape == page.shape if samples == "keep" else "has 3 pages" in alike
+        if samples == "rgb":  # a plain call takes the first page
+            assert_same_bits(outcomes(pipe, ["in/c.jpg"])[0][0], page)
 
 
 def test_pages_that_may_be_bands_stay_together_if_samples_are_kept():

@@ -1,5 +1,6 @@
 """Opens any input for its stored samples, picks its bands, and checks the limits on them."""
 
+import os
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -13,15 +14,16 @@ from vispipe.base.errors import InputError
 from vispipe.base.files import KEPT_FILE_BYTES
 from vispipe.base.pixel_format import MAX_BANDS, MAX_SAMPLE_BYTES, SAMPLE_TYPES, PixelFormat
 from vispipe.config.model import Input
+from vispipe.decode import tiff_pages
 from vispipe.decode.image import pictures
 from vispipe.decode.image.pillow import pil_images
 from vispipe.decode.image.stored import decoding
 from vispipe.decode.samples import arrays, by_pillow, netpbm, tiff
-from vispipe.decode.samples.stored import File, StoredSamples, bytes_of, span_of
+from vispipe.decode.samples.stored import File, StoredSamples, bytes_of, span_of, stream_of
 from vispipe.inputs import orientation
 from vispipe.inputs.arranged import Arranged
 from vispipe.inputs.arrays import DeviceArray, to_host
-from vispipe.inputs.items import PATHS
+from vispipe.inputs.items import PATHS, OneImagePath
 
 _SIGNATURE_BYTES = 8
 # A PIL image's file is read in its place if Pillow could narrow, scale or turn its samples.
@@ -126,7 +128,7 @@ def _picking(
 def _of_file(file: File, policy: Input) -> StoredSamples:
     start = bytes(span_of(file, 0, _SIGNATURE_BYTES))
     if tiff.matches(start):
-        return tiff.open_samples(file, policy)
+        return tiff.open_samples(_only_image(file) if type(file) is OneImagePath else file, policy)
     if start.startswith(arrays.NPY):
         return arrays.open_npy(file, policy)
     if netpbm.matches(start):
@@ -140,6 +142,18 @@ def _of_file(file: File, policy: Input) -> StoredSamples:
 
 def _read_again(file: File, policy: Input, wanted: Sequence[int]) -> Array:
     return by_pillow.open_samples(bytes_of(file), policy).read(wanted)
+
+
+def _only_image(path: str) -> File:
+    """Return a TIFF's path, or the bytes of its only page if a thumbnail comes before that."""
+    with stream_of(path) as stream:
+
+        def read(start: int, length: int) -> bytes:
+            stream.seek(start)
+            return stream.read(length)
+
+        pages = tiff_pages.Tiff(read, stream.seek(0, os.SEEK_END))
+        return pages.only_page(keeps_bands=True) or path
 
 
 def _of_pil_image(image: Image.Image, policy: Input) -> StoredSamples:

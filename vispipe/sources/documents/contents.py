@@ -5,9 +5,9 @@ import os
 from typing import IO, NamedTuple
 
 from vispipe.base.files import as_input_errors, open_regular
+from vispipe.decode import tiff_pages
+from vispipe.decode.tiff_pages import Tiff
 from vispipe.sources import kinds
-from vispipe.sources.documents import tiff_pages
-from vispipe.sources.documents.tiff_pages import Tiff
 from vispipe.sources.remote.urls import Stamp
 
 

@@ -1,24 +1,25 @@
 """Checks what must be one input: a member of an archive, a table's cell, or a download.
 
 A job counts those before it reads them, so none may become several. A Pipeline would take a TIFF's
-first directory, and lose its other pages in silence.
+first directory, and lose its other pages in silence. A local file is not opened twice for this: its
+path gets a type, and the Pipeline checks the bytes that it reads anyway.
 """
 
 import re
 from contextlib import closing
 
 from vispipe.base.errors import InputError, ResourceError, attempt
+from vispipe.decode import tiff_pages
 from vispipe.decode.video import demux
-from vispipe.inputs.items import image_of
+from vispipe.inputs.items import OneImagePath, image_of
 from vispipe.sources import kinds
-from vispipe.sources.documents import tiff_pages
 from vispipe.sources.documents.contents import Content
 from vispipe.sources.documents.sorting import VIDEO_HINT, Rules
 from vispipe.sources.remote import urls
 from vispipe.sources.selection import Entry, Selection
 
 _COMMONEST = (b"\xff\xd8\xff", b"\x89PNG")
-_TIFF_URI = re.compile(r"data:[^,]{0,200},(SUk[qr]|TU0A)")
+_OTHER_URI = re.compile(r"(?i:data):(?![^,]*,(/9j/|iVBORw))")  # than of those, in base64
 _REMEDY = "give it as a file of its own"
 
 
@@ -28,16 +29,19 @@ def checked(entry: Entry, selection: Selection) -> Entry:
     if selection.paging is None or (isinstance(item, bytes) and item.startswith(_COMMONEST)):
         return entry
     rules = Rules(selection.takes_videos, selection.paging.keeps_bands)
-    if isinstance(item, str) and item.startswith("data:"):
-        item = image_of(item) if _TIFF_URI.match(item) else None
+    if isinstance(item, str) and item[:5].lower() == "data:":
+        item = image_of(item) if _OTHER_URI.match(item) else None
     if isinstance(item, bytes):
         page = attempt(_only_page, Content.of_bytes(item), urls.plain_name(entry.name), rules)
         return entry.replace(content=page) if page else entry
-    if not isinstance(item, str) or not kinds.may_have_pages(name := urls.plain_name(item)):
+    if not isinstance(item, str):
         return entry
+    name = urls.plain_name(item)
     if urls.is_url(item):  # it is checked again once it has been downloaded
         return entry.replace(content=_video(rules)) if name.endswith(kinds.VIDEOS) else entry
-    return entry if tiff_pages.has_one_directory(item) else _of_path(entry, name, rules)
+    entry = entry.replace(content=OneImagePath(item))
+    is_plain = not kinds.may_have_pages(name) or tiff_pages.has_one_directory(item)
+    return entry if is_plain else _of_path(entry, name, rules)
 
 
 def _of_path(entry: Entry, name: str, rules: Rules) -> Entry:
@@ -50,17 +54,13 @@ def _of_path(entry: Entry, name: str, rules: Rules) -> Entry:
     if page is None or isinstance(page, ResourceError):
         return entry
     assert content.stamp
-    return entry.replace(content=page, fetched=(entry.content, content.stamp))
+    return entry.replace(content=page, fetched=(str(entry.content), content.stamp))
 
 
 def _only_page(content: Content, name: str, rules: Rules) -> bytes | None:
     """Return a TIFF's one page if a thumbnail comes before it, or raise InputError for several."""
     if tiff := content.tiff():
-        if not rules.has_several(tiff):
-            return None if tiff.begins_with_page else tiff.page(0)
-        raise tiff.damage or InputError(
-            f"the TIFF has {len(tiff.pages):,} pages; to have them read, {_REMEDY} on this machine"
-        )
+        return tiff.only_page(rules.keeps_bands)
     head = content.head()
     if kinds.looks_like_image(head):
         return None

@@ -13,11 +13,10 @@ from functools import partial
 from typing import NamedTuple
 
 from vispipe.base.errors import ConfigError, InputError, ResourceError
+from vispipe.decode import tiff_pages
 from vispipe.decode.video import demux
 from vispipe.sources import kinds
-from vispipe.sources.documents import tiff_pages
 from vispipe.sources.documents.contents import Content
-from vispipe.sources.documents.tiff_pages import Tiff
 from vispipe.sources.remote import urls
 
 VIDEO_HINT = "--step or --fps gives a video's frames, as does read(step=) or read(fps=)"
@@ -48,9 +47,6 @@ class Rules(NamedTuple):
 
     takes_videos: bool
     keeps_bands: bool  # a TIFF whose pages may be bands is one input
-
-    def has_several(self, tiff: Tiff) -> bool:
-        return tiff.has_several_pages and not (self.keeps_bands and tiff.may_be_bands)
 
 
 def sorted_out(files: Sequence[str], rules: Rules, known: tuple[str, ...] = ()) -> list[str]:
@@ -87,7 +83,7 @@ def _sorted(rules: Rules, file: str) -> str:
     try:
         with closing(Content.of_path(file)) as content:
             if tiff := content.tiff():
-                if rules.has_several(tiff):
+                if tiff.has_several_images(rules.keeps_bands):
                     return TiffFile(file)
                 return file if tiff.begins_with_page else OddFile(file)
             head = content.head()

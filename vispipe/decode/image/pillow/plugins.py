@@ -33,7 +33,7 @@ _UNSUPPORTED = {
     "video": rb".{4}ftyp(iso|mp4|qt  |M4V|3gp)|\x1aE\xdf\xa3|RIFF.{4}AVI ",
 }
 _OTHER_WAYS = {
-    "PDF": "vispipe.read gives its pages",
+    "PDF": "vispipe.read gives its pages, if its name ends in .pdf",
     "video": 'use [input] kind = "video", or vispipe.frames for its frames',
 }
 

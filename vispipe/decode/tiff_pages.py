@@ -107,14 +107,25 @@ class Tiff:
         if cause:
             self.damage = InputError(f"{cause}: {self._lost()}")
 
-    @property
-    def has_several_pages(self) -> bool:
-        """Whether it has more than one, or has lost what followed its first."""
-        return len(self.pages) > (0 if self.damage else 1)
+    def has_several_images(self, keeps_bands: bool) -> bool:
+        """Return whether it has more than one page, or has lost what followed its first.
 
-    @property
-    def may_be_bands(self) -> bool:
-        """Whether it is whole, and its pages are alike and have one band each."""
+        For a config that `keeps_bands`, pages that may be bands are one image.
+        """
+        has_several_pages = len(self.pages) > (0 if self.damage else 1)
+        return has_several_pages and not (keeps_bands and self._may_be_bands())
+
+    def only_page(self, keeps_bands: bool) -> bytes | None:
+        """Return its one page if a thumbnail comes before that, or raise InputError for several."""
+        if self.has_several_images(keeps_bands):
+            raise self.damage or InputError(
+                f"the TIFF has {len(self.pages):,} pages; to have them read, give it as a file of "
+                "its own on this machine, with a name that ends in .tif"
+            )
+        return None if self.begins_with_page else self.page(0)
+
+    def _may_be_bands(self) -> bool:
+        """Return whether it is whole, and its pages are alike and have one band each."""
         tags = _BANDS, _WIDTH, _HEIGHT, _BITS, _SAMPLE_FORMAT
         forms = {
             tuple(self._one(fields, tag) or 1 for tag in tags)
