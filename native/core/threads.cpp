@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <list>
 #include <mutex>
 #include <system_error>
@@ -22,9 +23,22 @@ struct Loop {
   const i64 count;
   i64 wanted, helping = 0;  // threads
   std::atomic<i64> next{0};
+  std::mutex failing{};
+  std::exception_ptr failure{};
+  i64 failed = count;  // the index of the task that it came from
 
   void work() {
-    for (i64 index; (index = next++) < count;) task(index);
+    for (i64 index; (index = next++) < count;) {
+      try {
+        task(index);
+      } catch (...) {
+        const std::lock_guard lock(failing);
+        if (index < failed) {
+          failed = index;
+          failure = std::current_exception();
+        }
+      }
+    }
   }
 };
 
@@ -81,6 +95,7 @@ Pool* pool = [] {
 void in_parallel(i64 count, i64 threads, const std::function<void(i64)>& task) {
   Loop loop{task, count, least(count, threads) - 1};
   loop.wanted > 0 ? pool->run(loop) : loop.work();
+  if (loop.failure) std::rethrow_exception(loop.failure);
 }
 
 }  // namespace vispipe

@@ -8,7 +8,7 @@
 namespace vispipe {
 
 // Calls task(0) .. task(count - 1), beginning them in order, on this thread and up to
-// `threads` - 1 others. A task must not throw.
+// `threads` - 1 others. If tasks throw, all still run, and the first's exception is rethrown.
 void in_parallel(i64 count, i64 threads, const std::function<void(i64)>& task);
 
 }  // namespace vispipe

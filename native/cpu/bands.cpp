@@ -1,8 +1,6 @@
 // A band is a view that keeps fewer rows, as a crop after a resize does. So it has the same bits.
 #include "cpu/bands.h"
 
-#include <exception>
-
 #include "core/threads.h"
 
 namespace vispipe {
@@ -28,7 +26,6 @@ ResizedImage in_bands(const Image& source, ViewRecord view, i64 threads) {
   ResizedImage joined{{}, std::unique_ptr<u8[]>(new u8[rows.extent * row_bytes])};
   joined.image = {joined.memory.get(), rows.extent, view.columns.extent, row_bytes, 3, 1};
 
-  std::vector<std::exception_ptr> failures(count);
   in_parallel(count, threads, [&](i64 i) {
     const i64 start = rows.kept * i / count, stop = rows.kept * (i + 1) / count;
     // The first and the last band also take the border above and below.
@@ -37,16 +34,9 @@ ResizedImage in_bands(const Image& source, ViewRecord view, i64 threads) {
     ViewRecord band = view;
     band.rows.first = rows.first + start, band.rows.kept = stop - start;
     band.rows.offset = rows.offset + start - top, band.rows.extent = bottom - top;
-    try {
-      const ResizedImage made = resampled(source, band);
-      std::memcpy(joined.image.at(top, 0), made.image.data, (bottom - top) * row_bytes);
-    } catch (...) {
-      failures[i] = std::current_exception();
-    }
+    const ResizedImage made = resampled(source, band);
+    std::memcpy(joined.image.at(top, 0), made.image.data, (bottom - top) * row_bytes);
   });
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) std::rethrow_exception(failure);
-  }
   return joined;
 }
 

@@ -1,7 +1,6 @@
 #include "cpu/resized.h"
 
 #include <cstddef>
-#include <exception>
 
 #include "core/threads.h"
 #include "cpu/resample.h"
@@ -45,21 +44,13 @@ std::vector<Fork> forks_of(const std::vector<Chain>& chains) {
 void follow(const Image& input, const std::vector<Chain>& chains, i64 threads, const Step& step) {
   const std::vector<Fork> forks = forks_of(chains);
   const i64 count = forks.size();
-  std::vector<std::exception_ptr> failures(count);
   in_parallel(count, threads, [&](i64 i) {
-    try {
-      const Fork& fork = forks[i];
-      ResizedImage made = step(input, fork.record);
-      const i64 share = most<i64>(threads / count, 1);
-      if (!fork.further.empty()) follow(made.image, fork.further, share, step);
-      if (fork.result) *fork.result = std::move(made);
-    } catch (...) {
-      failures[i] = std::current_exception();
-    }
+    const Fork& fork = forks[i];
+    ResizedImage made = step(input, fork.record);
+    const i64 share = most<i64>(threads / count, 1);
+    if (!fork.further.empty()) follow(made.image, fork.further, share, step);
+    if (fork.result) *fork.result = std::move(made);
   });
-  for (const std::exception_ptr& failure : failures) {
-    if (failure) std::rethrow_exception(failure);
-  }
 }
 
 }  // namespace
