@@ -136,6 +136,10 @@ class StageCall(NamedTuple):
     start: str | None  # the key `from`: a saved value to start from
     save: str | None
 
+    def value_of(self, key: str) -> Any:
+        """Return what one of its stage's keys was given, or else the key's default."""
+        return self.arguments.get(key, self.stage.keys[key].default)
+
 
 @dataclass(frozen=True)
 class Config:

@@ -68,7 +68,7 @@ def _for_labels(call: StageCall, nearest: str) -> StageCall:
     if call.stage.function is warps.warp:
         arguments |= {"filter": "nearest", "stretch": "nearest"}
     elif "filter" in keys:
-        given = {"filter": keys["filter"].default, "match": keys["match"].default} | arguments
+        given = {key: call.value_of(key) for key in ("filter", "match")}
         arguments |= _nearest(given, nearest)
         if table := arguments.get("overview_size"):
             arguments["overview_size"] = table | _nearest(given | table, nearest)

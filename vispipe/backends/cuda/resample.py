@@ -32,9 +32,9 @@ def kernels_for(calls: Sequence[StageCall]) -> list[Kernel]:
         if call.stage.function is warp:
             rare.add("warp")
         elif "match" in call.stage.keys and "filter" in call.stage.keys:
-            keys = {key: call.stage.keys[key].default for key in ("filter", "match")}
-            keys |= call.arguments
-            overview = bound_resize(keys.get("overview_size") or {}, keys["filter"], keys["match"])
+            keys = {key: call.value_of(key) for key in ("filter", "match")}
+            table = call.arguments.get("overview_size") or {}
+            overview = bound_resize(table, keys["filter"], keys["match"])
             for resize in (keys, overview):
                 if resize["match"] == "opencv" and resize["filter"] not in ("nearest", "bilinear"):
                     rare.add("opencv_filters")
