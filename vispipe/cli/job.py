@@ -70,7 +70,7 @@ def run_job(
             earlier = journal.earlier_job(folder, options.mode, request.shard)
         found = request.find(
             config.input.file_kind,
-            search.OutputFolder(folder.place, layout.is_own),
+            search.OutputFolder(folder.place, layout.path_of),
             earlier.search_version if earlier else kinds.SEARCH_VERSION,
             earlier.division if earlier else None,
         )

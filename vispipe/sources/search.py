@@ -30,10 +30,10 @@ _log = logging.getLogger("vispipe")
 
 
 class OutputFolder(NamedTuple):
-    """Where a job writes, and a test for the names of its own files there."""
+    """Where a job writes, and what gives a file's path in there if its name is one of the job's."""
 
     place: str
-    owns: Callable[[str], bool]
+    path_of: Callable[[str], str | None]
 
 
 def find(paths: Iterable[str], kind: str) -> list[str]:
@@ -269,11 +269,11 @@ class _Search:
 
     def _is_output(self, file: str) -> bool:
         """Return whether a file is the job's own output, which a shell's pattern may name."""
-        folder, name = os.path.split(file)
-        return (
-            bool(self.output and self.output.owns(name))
-            and trees.identity(folder or ".") in self.barred
-        )
+        assert self.output
+        if (path := self.output.path_of(os.path.basename(file))) is None:
+            return False
+        own_folder = os.path.dirname(urls.join(self.output.place, path))
+        return trees.identity(os.path.dirname(file) or ".") == trees.identity(own_folder)
 
 
 def _is_there(file: str) -> bool:

@@ -144,6 +144,17 @@ def test_an_output_for_each_tile_is_a_list_even_if_the_first_images_have_one(cli
     assert schema().field("output").type == pa.list_(pa.list_(pa.float32(), 2))
 
 
+def test_its_own_results_are_no_input_though_a_shell_names_them(cli, monkeypatch):
+    arguments = [*function(monkeypatch), "in", "-o", "out"]
+    summary(cli, *arguments)
+    rows = rows_of("out")
+    summary(cli, *arguments, *files_of("out"), "out/job.json", "--resume")
+    assert rows_of("out") == rows
+    # Another job takes them as a table whose column `source` names files.
+    summary(cli, *function(monkeypatch), *files_of("out"), "-o", "other", code=0)
+    assert len(rows_of("other")) == len(rows)
+
+
 def test_a_model_may_reuse_its_memory(cli, monkeypatch):
     body = """kept = vars(model).setdefault("kept", np.zeros((4, 3), "f4"))[: len(pixels)]
     kept[:] = pixels[:, 0, 0]

@@ -28,6 +28,7 @@ _WAITING = re.compile(r"\.rows-[0-9a-f]{32}\.waiting")
 _DATA_FILES = [_SHARD.pattern, _RESULT_FILE, _STAGED.pattern, _WAITING.pattern]
 _JOB_FILES = "|".join([*_DATA_FILES, *map(re.escape, (MANIFEST, JOB, LOCK))])
 _PARTIAL = re.compile(rf"\.({_JOB_FILES})(\.[0-9a-f]{{32}})?\.part")
+_OWN_FILE = re.compile(f"{_JOB_FILES}|{_PARTIAL.pattern}")
 
 
 class StoredShard(msgspec.Struct, frozen=True):
@@ -142,6 +143,13 @@ def is_data(name: str) -> bool:
 
 def is_own(name: str) -> bool:
     return name in (MANIFEST, JOB) or is_data(name)
+
+
+def path_of(name: str) -> str | None:
+    """Return where in its folder a job would write a file with this name, if it would."""
+    if not _OWN_FILE.fullmatch(name):
+        return None
+    return f"{RESULTS}/{name}" if is_result(f"{RESULTS}/{name}") else name
 
 
 def in_use(folder: str) -> ConfigError:
