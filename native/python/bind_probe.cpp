@@ -2,6 +2,8 @@
 #include <filesystem>
 #include <fstream>
 
+#include <sys/stat.h>
+
 #include "core/threads.h"
 #include "formats/orientation.h"
 #include "formats/probe.h"
@@ -23,6 +25,41 @@ std::filesystem::path path_of(nb::handle name) {
   PyObject* encoded = nullptr;
   if (!PyUnicode_FSConverter(name.ptr(), &encoded)) return PyErr_Clear(), std::filesystem::path();
   return std::filesystem::u8path(view_of(nb::steal(encoded)));
+}
+
+// Gives each file's size and time of change, or None. Python is left to ask on Windows.
+nb::list file_stamps(nb::list names) {
+  struct File {
+    std::filesystem::path path;
+    i64 size = -1, seconds = 0, nanoseconds = 0;
+  };
+  std::vector<File> files;
+  for (const nb::handle name : names) files.push_back({path_of(name)});
+#ifndef _WIN32
+  {
+    const WithoutGil unlocked;
+    for (File& file : files) {
+      struct stat status;
+      if (stat(file.path.c_str(), &status)) continue;
+#ifdef __APPLE__
+      const timespec time = status.st_mtimespec;
+#else
+      const timespec time = status.st_mtim;
+#endif
+      file.size = status.st_size, file.seconds = time.tv_sec, file.nanoseconds = time.tv_nsec;
+    }
+  }
+#endif
+  constexpr i64 BILLION = 1'000'000'000, MOST_SECONDS = 9 * BILLION;  // nanoseconds fit an i64
+  nb::list stamps;
+  for (const File& file : files) {
+    if (file.size < 0 || file.seconds > MOST_SECONDS || file.seconds < -MOST_SECONDS) {
+      stamps.append(nb::none());
+    } else {
+      stamps.append(nb::make_tuple(file.size, file.seconds * BILLION + file.nanoseconds));
+    }
+  }
+  return stamps;
 }
 
 // Only the lock's holder can make bytes, so the sizes are found first and the files read after.
@@ -191,6 +228,7 @@ void bind_probe(nb::module_& module) {
   VISPIPE_COLUMNS(VISPIPE_ADD_COLUMN)
   module.attr("COLUMNS") = columns;
   module.def("read_files", read_files, "names"_a, "most_bytes"_a, "threads"_a);
+  module.def("file_stamps", file_stamps, "names"_a);
   module.def("copy_spans", copy_spans, "spans"_a);
   module.def("probe", probe, "cells"_a, "contents"_a, "metadata"_a, "background"_a,
              "max_pixels"_a, "threads"_a);

@@ -87,6 +87,9 @@ class GpuDecoder:
 def read_files(names: list[str], most_bytes: int, threads: int) -> list[bytes | None]:
     """Return each file's content, or None if it is empty, too large or cannot simply be read."""
 
+def file_stamps(names: list[str]) -> list[tuple[int, int] | None]:
+    """Return each file's size and its `st_mtime_ns`, or None if they cannot simply be had."""
+
 def copy_spans(spans: Array) -> list[bytes]:
     """Return a copy of the bytes of each span. `spans` is i64 [n, 2]: address and length."""
 

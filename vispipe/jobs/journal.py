@@ -100,7 +100,7 @@ class Journal:
 
     def begin(self, files: Sequence[str]) -> list[parts.Part]:
         """Return the parts that are left. Nothing changes until the job is known to be the same."""
-        self._containers = set(filter(containers.is_container, files))
+        self._containers = set(containers.among(files))
         self._container_names = set(map(redacted, self._containers))
         self._loose_inputs = None if self._containers else len(files)
         is_finished = False

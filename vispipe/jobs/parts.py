@@ -67,7 +67,7 @@ class Part(NamedTuple):
 
     @property
     def is_loose(self) -> bool:
-        return not any(map(containers.is_container, self.files))
+        return not containers.among(self.files)
 
     @property
     def is_group(self) -> bool:
@@ -80,15 +80,11 @@ class Part(NamedTuple):
 
 
 def divide(files: Sequence[str], batch_size: int, first: int = 0) -> Iterator[Part]:
-    for are_alone, run in itertools.groupby(files, _stands_alone):
+    alone = {file for file in containers.among(files) if not containers.is_document(file)}
+    for are_alone, run in itertools.groupby(files, alone.__contains__):
         for part_files in ([file] for file in run) if are_alone else _grouped([*run], batch_size):
             yield Part(first, part_files)
             first += len(part_files)
-
-
-def _stands_alone(file: str) -> bool:
-    container = containers.container_of(file)
-    return container is not None and not container.is_document
 
 
 def _grouped(files: list[str], size: int) -> Iterator[list[str]]:
@@ -99,7 +95,7 @@ def _grouped(files: list[str], size: int) -> Iterator[list[str]]:
     loose: list[str] = []
     for start in range(0, len(files), size):
         piece = files[start : start + size]
-        if any(map(containers.is_document, piece)):
+        if any(map(containers.is_document, containers.among(piece))):
             yield from filter(None, (loose, piece))
             loose = []
         else:

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -133,6 +133,16 @@ def is_container(file: str) -> bool:
     return container_of(file) is not None
 
 
+def among(files: Iterable[str]) -> list[str]:
+    """Return the containers. Loose files come by the million, so a plain path costs no call."""
+    return [
+        file
+        for file in files
+        if (type(file) is not str or "://" in file or file.lower().endswith(ENDINGS))
+        and is_container(file)
+    ]
+
+
 def is_document(file: str) -> bool:
     marked = _BY_MARKER.get(type(file))
     return marked is not None and marked.is_document
@@ -155,7 +165,7 @@ def check(files: Sequence[str], selection: Selection, takes_videos: bool = False
     """Raise ConfigError, before any work, if the first table or the files do not suit the flags."""
     data_sets = {
         file: container
-        for file in files
+        for file in among(files)
         if (container := container_of(file)) and not container.marker
     }
     table_files = [file for file, container in data_sets.items() if container.columns]

@@ -104,7 +104,7 @@ class Found(NamedTuple):
     @property
     def total(self) -> int | None:
         """The number of inputs, unless only reading can tell it."""
-        return None if any(map(containers.is_container, self.files)) else len(self.files)
+        return None if containers.among(self.files) else len(self.files)
 
 
 class Request(NamedTuple):

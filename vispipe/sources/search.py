@@ -298,11 +298,12 @@ def _as_meant(line: str) -> str:
     return line if bare != line and os.path.lexists(line) else bare
 
 
-def _containers_once(files: Iterable[str], version: int) -> Iterator[str]:
+def _containers_once(files: list[str], version: int) -> Iterator[str]:
     """Yield the files with no container twice, since a manifest could not tell the two apart."""
     seen: dict[str, str] = {}
+    present = set(containers.among(files))
     for file in files:
-        container = containers.container_of(file)
+        container = containers.container_of(file) if file in present else None
         if container and container.since > version:
             file = containers.LooseFile(file)
         elif container:

@@ -57,7 +57,7 @@ class Division(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard, files: Sequence[str], client: Client) -> "Division":
-        container_files = list(filter(containers.is_container, files))
+        container_files = containers.among(files)
         threads = min((urls.requests_at_once(file, client) for file in container_files), default=1)
         with ThreadPoolExecutor(threads, "vispipe-search") as pool:
             sizes = tuple(pool.map(partial(_size, client), container_files))

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 
+from vispipe.base import _native
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 from vispipe.sources.remote.urls import Stamp
@@ -18,10 +19,23 @@ def after_reading(path: str, since: int) -> Stamp | None:
 
     If it was written meanwhile, either content may have been read, so it gets no time.
     """
+    return all_after_reading([path], since).get(path)
+
+
+def all_after_reading(paths: list[str], since: int) -> dict[str, Stamp]:
+    """Work as `after_reading` does, and give the GIL up once for all the files."""
+    found = zip(paths, _native.file_stamps(paths), strict=True)
+    stamps = {path: stamp for path, quick in found if (stamp := quick or _stamp_of(path))}
+    now = time.time_ns()
+    return {
+        path: (stamp[0], 0) if since <= stamp[1] <= now else stamp for path, stamp in stamps.items()
+    }
+
+
+def _stamp_of(path: str) -> Stamp | None:
     with suppress(OSError, ValueError):
         status = os.stat(path)
-        is_doubtful = since <= status.st_mtime_ns <= time.time_ns()
-        return status.st_size, 0 if is_doubtful else status.st_mtime_ns
+        return status.st_size, status.st_mtime_ns
     return None
 
 

@@ -26,13 +26,13 @@ class Outcome(NamedTuple):
     path: str | None  # of the local file that the Pipeline read
     fetched: tuple[str, Stamp] | None  # the URL that it came from, with its stamp
 
-    def noted(self, line: dict[str, Any], begun: int) -> dict[str, Any]:
-        """Add the kept values and stamps to its line. It was read after the nanosecond `begun`."""
+    def noted(self, line: dict[str, Any], file_stamps: Mapping[str, Stamp]) -> dict[str, Any]:
+        """Add the kept values and stamps to its line, given its batch's `file_stamps`."""
         if self.columns:
             line["columns"] = kept.columns_to_json(self.columns)
         file, file_stamp = self.fetched or (self.path, None)
         if self.path:
-            file_stamp = stamps.after_reading(self.path, begun)
+            file_stamp = file_stamps.get(self.path)
         is_the_file = file and (file == self.name or redacted(file) == self.name)
         if stamp := file_stamp if is_the_file else self.stamp:
             line["stamp"] = stamp
@@ -54,6 +54,11 @@ class ProcessedBatch(NamedTuple):
     def successes(self) -> list[int]:
         """The indices of those inputs among the batch's successes. They are consecutive."""
         return [outcome.result for outcome in self.inputs if isinstance(outcome.result, int)]
+
+    def file_stamps(self, begun: int) -> dict[str, Stamp]:
+        """Return the stamps of the inputs' files, which were read after the nanosecond `begun`."""
+        paths = [outcome.path for outcome in self.inputs if outcome.path]
+        return stamps.all_after_reading(paths, begun)
 
 
 class Packed(NamedTuple):

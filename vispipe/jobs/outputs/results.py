@@ -43,13 +43,14 @@ class Results(NamedTuple):
     def _pack(self, processed: ProcessedBatch, outputs: dict[str, Any], begun: int) -> Packed:
         lines = []
         successes = []
+        file_stamps = processed.file_stamps(begun)
         for outcome in processed.inputs:
             if isinstance(outcome.result, str):
                 line = {"source": outcome.name, "error": outcome.result}
             else:
                 line = {"shard": "", "source": outcome.name}  # as `result_files.UNPLACED` has it
                 successes.append(outcome)
-            lines.append(outcome.noted(line, begun))
+            lines.append(outcome.noted(line, file_stamps))
         if not successes:
             return Packed(_encoded(lines))
         splits = processed.batch.splits

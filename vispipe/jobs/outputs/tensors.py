@@ -79,11 +79,12 @@ class Tensors(NamedTuple):
             for index, input_rows in rows.items():
                 fields[index] = {"shard": shard, "rows": input_rows, "crc32": crc}
         lines = []
+        file_stamps = processed.file_stamps(begun)
         for outcome in processed.inputs:
             result = outcome.result
             line: dict[str, object] = {"source": outcome.name}
             line |= {"error": result} if isinstance(result, str) else fields[result]
-            lines.append(json.dumps(outcome.noted(line, begun)) + "\n")
+            lines.append(json.dumps(outcome.noted(line, file_stamps)) + "\n")
         return Packed("".join(lines).encode(), tuple(plan))
 
 

@@ -93,6 +93,8 @@ def without_query(name: str) -> str:
 
 def plain_name(name: str) -> str:
     """Return a path or a URL in lower case and with no query, to tell its kind by."""
+    if "://" not in name:
+        return name.lower()
     return (zip_parts(name)[0] if is_in_zip(name) else without_query(name)).lower()
 
 
