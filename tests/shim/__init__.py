@@ -7,65 +7,21 @@ streams but the current one put their work off: see `streams`.
 
 import contextlib
 import ctypes
-import hashlib
 import itertools
 import math
 import os
-import re
-import subprocess
-import tempfile
 import weakref
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from shim.building import SANITIZE, build
 from shim.streams import BY_HANDLE, LOCK, Event, Stream
-from vispipe.backends.cuda import compiler
 from vispipe.backends.cuda.driver import Memory
-from vispipe.base.resources import KERNELS
 from vispipe.inputs import arrays
 
-HEADER = Path(__file__).with_name("cuda.h")
-BUILDS = Path(tempfile.gettempdir()) / f"vispipe-shim-{os.getuid()}"
 GUARD, POISON = 256, 0xA5
-# With this set, and libasan preloaded, any access outside an allocation stops the process.
-SANITIZE = bool(os.environ.get("VISPIPE_SANITIZE"))
-FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
-# A misaligned vector access faults on a GPU, so it must here.
-FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-fno-gnu-unique"]
-FLAGS += ["-fcf-protection=none"]  # a shadow stack would forbid jumps between fibers
-FLAGS += ["-fsanitize=address,bounds,shift-exponent,integer-divide-by-zero"] * SANITIZE
-FLAGS += ["--param=asan-stack=0"] * SANITIZE  # it cannot follow fibers
-
-
-def expanded(source):
-    return re.sub('#include "(.+)"', lambda match: expanded(compiler.headers()[match[1]]), source)
-
-
-def compiled(arguments, suffix, depends_on, text=""):
-    """Return the file that g++ makes, which is kept for later runs. `text` is its input."""
-    key = hashlib.sha256(repr((arguments, depends_on, text)).encode()).hexdigest()
-    path = BUILDS / f"{key}{suffix}"
-    if not path.exists():
-        BUILDS.mkdir(exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}")
-        command = ["g++", *arguments, "-o", unfinished]
-        subprocess.run(command, input=text.encode(), check=True, env={"PATH": os.environ["PATH"]})
-        unfinished.replace(path)
-    return path
-
-
-def build(source):
-    """Fixed kernels run often and are optimised; generated ones are many and compile quickly."""
-    flags = [*FLAGS, "-O0" if "tile.cuh" in source else "-O1"]
-    # Parsing the C library's headers would be most of the work for a generated kernel.
-    header = compiled([*flags, "-x", "c++-header", HEADER], ".h.gch", HEADER.read_text())
-    flags += ["-include", header.with_suffix(""), f"-I{KERNELS}", "-x", "c++", "-"]
-    names = re.findall(r"^KERNEL\(.+?\) (\w+)", expanded(source), re.MULTILINE)
-    text = source + "".join(f"SHIM_EXPORT({name})\n" for name in names)
-    return ctypes.CDLL(str(compiled(flags, ".so", compiler.headers(), text)))
 
 
 class ShimArray:

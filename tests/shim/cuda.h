@@ -1,10 +1,8 @@
 // Lets g++ run the CUDA kernels unchanged. Each CUDA thread is a fiber; blocks run one at a time,
 // so `__shared__` is static; a barrier or a shuffle parks the fiber until the others arrive.
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <ucontext.h>
 
 #define __device__
 #define __constant__
@@ -17,85 +15,21 @@
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
-static struct { unsigned x; } threadIdx, blockIdx, gridDim;
+struct ShimIndex { unsigned x; };
+extern ShimIndex threadIdx, blockIdx, gridDim;
 
 namespace shim {
 constexpr unsigned MAX_THREADS = 512, STACK = 1 << 17;
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
-static ucontext_t scheduler;
-static State states[MAX_THREADS];
-static char stacks[MAX_THREADS][STACK];
-static unsigned long long exchanged[MAX_THREADS][2];
-static unsigned turns[MAX_THREADS], threads, started;
-static int vote, vote_result;
-static bool backwards;
-static void (*body)();
 
-static unsigned in_order(unsigned i, unsigned count) { return backwards ? count - 1 - i : i; }
-
-// swapcontext makes a system call, which would be most of the tests' time. AddressSanitizer
-// must not see these jumps, since it knows of one stack only.
-#define SHIM_JUMP __attribute__((noinline, no_sanitize_address)) static void
-static void *fibers[MAX_THREADS][5], *home[5];
-SHIM_JUMP resume(void** to) { __builtin_longjmp(to, 1); }
-SHIM_JUMP hand_over(void** from, void** to) {
-  if (!__builtin_setjmp(from)) resume(to);
-}
-SHIM_JUMP start(ucontext_t& fresh) {
-  if (!__builtin_setjmp(home)) setcontext(&fresh);
-}
-
-static void park(State state) {
-  states[threadIdx.x] = state;
-  hand_over(fibers[threadIdx.x], home);
-}
-
-// A thread that ends without parking hands its fiber to the next one, which saves most switches.
-static void fiber() {
-  for (;;) {
-    body();
-    if (started == threads) park(DONE);
-    states[threadIdx.x] = DONE;
-    threadIdx.x = in_order(started++, threads);
-  }
-}
-
-static bool release(unsigned first, unsigned count, State at) {
-  bool any = false;
-  for (unsigned t = first; t < first + count; t++) {
-    if (states[t] != at && states[t] != DONE) return false;
-    any |= states[t] == at;
-  }
-  for (unsigned t = first; t < first + count; t++) if (states[t] == at) states[t] = READY;
-  return any;
-}
-
-static void run_block() {
-  static ucontext_t fresh[MAX_THREADS];
-  memset(turns, 0, sizeof turns);
-  for (started = 0; started < threads;) {
-    ucontext_t& context = fresh[started];
-    if (!context.uc_link) getcontext(&context);
-    context.uc_stack = {stacks[started], 0, STACK};
-    context.uc_link = &scheduler;
-    makecontext(&context, fiber, 0);
-    threadIdx.x = in_order(started++, threads);
-    start(context);
-  }
-  for (;;) {
-    bool moved = false;
-    for (unsigned warp = 0; warp < threads; warp += 32) moved |= release(warp, 32, AT_WARP);
-    if (!moved && (moved = release(0, threads, AT_BLOCK))) vote_result = vote, vote = 0;
-    if (!moved) break;
-    for (unsigned i = 0; i < threads; i++) {
-      threadIdx.x = in_order(i, threads);
-      if (states[threadIdx.x] == READY) hand_over(home, fibers[threadIdx.x]);
-    }
-  }
-  for (unsigned t = 0; t < threads; t++) {
-    if (states[t] != DONE) fputs("shim: threads wait at different barriers\n", stderr), abort();
-  }
-}
+// These are in fibers.cpp.
+extern unsigned long long exchanged[MAX_THREADS][2];
+extern unsigned turns[MAX_THREADS];
+extern int vote, vote_result;
+void park(State state);
+void run_grid(void (*kernel)(), unsigned blocks, unsigned threads, bool reverse);
+void multiply(bool is_signed, const unsigned char (&a)[4][4], const unsigned char (&b)[4][2][4],
+              int (&sums)[4][4]);
 
 template <class T> T shuffle(T value, int offset) {
   const unsigned t = threadIdx.x, turn = turns[t]++ % 2, lane = t % 32 + offset;
@@ -105,21 +39,19 @@ template <class T> T shuffle(T value, int offset) {
   return value;
 }
 
-template <class Args> void launch(void (*kernel)(Args), const void* bytes, unsigned blocks) {
+template <class Args>
+void launch(void (*kernel)(Args), const void* bytes, unsigned blocks, unsigned threads, bool reverse) {
   static Args args;
   static void (*current)(Args);
   memcpy(&args, bytes, sizeof args);
   current = kernel;
-  gridDim.x = blocks;
-  body = [] { current(args); };
-  for (unsigned i = 0; i < blocks; i++) blockIdx.x = in_order(i, blocks), run_block();
+  run_grid([] { current(args); }, blocks, threads, reverse);
 }
 }  // namespace shim
 
 #define SHIM_EXPORT(kernel)                                                                        \
   extern "C" void run_##kernel(const void* args, unsigned blocks, unsigned threads, bool reverse) { \
-    shim::threads = threads, shim::backwards = reverse;                                            \
-    shim::launch(kernel, args, blocks);                                                            \
+    shim::launch(kernel, args, blocks, threads, reverse);                                          \
   }
 
 inline void __syncthreads() { shim::park(shim::AT_BLOCK); }
@@ -175,22 +107,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
-// Stands for the tensor cores in kernels/resize/bands.cuh, with the operand layout of mma.m16n8k32.
+// Stands for the tensor cores in kernels/resize/bands.cuh.
 template <bool SIGNED> void multiply(uint4 a, const uint2 (&b)[4], int (&sums)[4][4]) {
-  struct Operands { unsigned char a[4][4], b[4][2][4]; };
-  static Operands shared[2][shim::MAX_THREADS];
-  const unsigned lane = threadIdx.x % 32;
-  Operands* warp = shared[shim::turns[threadIdx.x]++ % 2] + threadIdx.x - lane;
-  memcpy(warp[lane].a, &a, sizeof a), memcpy(warp[lane].b, b, sizeof b);
-  shim::park(shim::AT_WARP);
-  for (int t = 0; t < 4; t++) {
-    for (int i = 0; i < 16; i++) {
-      const int word = i / 4, byte = warp[lane / 4 * 4 + t].a[word][i % 4];
-      const int weight = SIGNED ? (signed char)byte : byte;
-      for (int j = 0; weight && j < 8; j++) {
-        const int sample = warp[(lane % 4 * 2 + j % 2) * 4 + t].b[j / 2][word / 2][i % 4];
-        sums[j / 2][word % 2 * 2 + j % 2] += weight * sample;
-      }
-    }
-  }
+  shim::multiply(SIGNED, (const unsigned char(&)[4][4])a, (const unsigned char(&)[4][2][4])b, sums);
 }
