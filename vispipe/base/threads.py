@@ -3,9 +3,10 @@
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,19 +20,22 @@ _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"
 def cores() -> int:
     """Return the number of cores that this process may use, within a container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_quotas()])
+    return min([allowed or 1, *_quotas(_MEMBERSHIP, _GROUPS)])
 
 
-def _quotas() -> Iterator[int]:
-    """Yield the quota, in cores, of each control group around this process that has one."""
+@cache  # every new pipeline asks, and the files are slow to read
+def _quotas(membership: Path, groups: Path) -> list[int]:
+    """Return the quota, in cores, of each control group around this process that has one."""
+    quotas = []
     with suppress(OSError):
-        for line in _MEMBERSHIP.read_bytes().splitlines():
+        for line in membership.read_bytes().splitlines():
             _, controllers, group = os.fsdecode(line).split(":", 2)
             for controller in _QUOTA_FILES.keys() & controllers.split(","):
                 innermost = Path(group.lstrip("/"))
                 for level in (innermost, *innermost.parents):
-                    if quota := _quota_in(_GROUPS / controller / level, _QUOTA_FILES[controller]):
-                        yield quota
+                    if quota := _quota_in(groups / controller / level, _QUOTA_FILES[controller]):
+                        quotas.append(quota)
+    return quotas
 
 
 def _quota_in(folder: Path, names: list[str]) -> int | None:
