@@ -12,6 +12,7 @@ import threading
 
 import numpy as np
 import pytest
+import typer
 from shim import SANITIZE, ShimArray, ShimDriver
 from support import on_wgpu
 
@@ -22,7 +23,7 @@ from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
 from vispipe.decode.video import demux
 
-pytest_plugins = ["support.passed", "support.skips", "support.slow"]
+pytest_plugins = ["support.garbage", "support.passed", "support.skips", "support.slow"]
 
 
 @functools.cache
@@ -198,10 +199,14 @@ def interrupt_main():
     signal.signal(signal.SIGINT, handler)
 
 
+_command_of = functools.cache(typer.main.get_command)  # it takes longer than most commands do
+
+
 @pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Runs the command in an empty folder, and gives its exit code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(typer.main, "get_command", _command_of)
     monkeypatch.setenv("COLUMNS", "200")
     for name in ("handlers", "propagate", "level"):
         log = logging.getLogger("vispipe")

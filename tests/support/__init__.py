@@ -71,7 +71,8 @@ def outcomes(pipe, items, batch_size=64):
 def assert_same_bits(actual, expected, note=""):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), note
     bits = f"u{actual.itemsize}"
-    np.testing.assert_array_equal(actual.view(bits), expected.view(bits), err_msg=str(note))
+    if not np.array_equal(actual.view(bits), expected.view(bits)):  # the report's maker is slow
+        np.testing.assert_array_equal(actual.view(bits), expected.view(bits), err_msg=str(note))
 
 
 def noise(rng, height, width):

@@ -63,6 +63,20 @@ def clip(count=30, size=(48, 64), seed=0, **settings):
     return encode(pictures(count, size, seed), **settings)
 
 
+@contextlib.contextmanager
+def _keeping_the_scheduler():
+    """As root, AV1's encoder leaves its caller a real-time priority, which starves all else."""
+    if not hasattr(os, "sched_getscheduler"):
+        yield
+        return
+    before = os.sched_getscheduler(0), os.sched_getparam(0)
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, *before)
+
+
+@_keeping_the_scheduler()
 def encode(
     frames,
     rate=30,
