@@ -55,7 +55,7 @@ def compiled(arguments, suffix, depends_on, text=""):
 def fibers():
     """Load what all kernels call. It is never sanitized, as the sanitizer knows of one stack."""
     sources = HEADER.read_text(), FIBERS.read_text()
-    path = compiled([*COMMON_FLAGS, "-O3", FIBERS], ".so", sources)
+    path = compiled([*COMMON_FLAGS, "-O3", "-march=native", FIBERS], ".so", sources)
     return ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
 
 
