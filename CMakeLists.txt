@@ -3,7 +3,6 @@ cmake_minimum_required(VERSION 3.24...4.1)
 project(vispipe LANGUAGES CXX)
 
 set(VISPIPE_OUTPUT "${PROJECT_SOURCE_DIR}/vispipe/base" CACHE PATH "Where an in-place build goes")
-option(VISPIPE_SANITIZE "Stop at any bad memory access or undefined behaviour" OFF)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -30,10 +29,39 @@ else()
   # This changes no value, but lets GCC vectorise loops that round down or compare floats.
   set_source_files_properties(native/cpu/warp.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()
-if(VISPIPE_SANITIZE)
+
+# Parsing the same headers for each file would be a quarter of the build.
+get_target_property(libraries _native LINK_LIBRARIES)
+list(FILTER libraries INCLUDE REGEX "^nanobind-static")
+set_target_properties(${libraries} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER) # ccache keeps nothing that uses a precompiled header
+  target_precompile_headers(_native PRIVATE
+    <algorithm> <array> <atomic> <cmath> <functional> <memory> <stdexcept> <string> <vector>)
+  set_source_files_properties(native/cpu/warp.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+endif()
+
+# Adds a target for the tests, which makes NAME/_native.so. In the sources that match the pattern,
+# it stops at any bad memory access or undefined behaviour. The other objects are those of _native.
+function(add_sanitized name pattern)
+  set(checked ${sources})
+  list(FILTER checked INCLUDE REGEX "${pattern}")
+  add_library(${name} MODULE EXCLUDE_FROM_ALL ${checked})
   set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${checks} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
-  target_link_options(_native PRIVATE ${checks})
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_include_directories(${name} PRIVATE native kernels)
+  target_compile_options(${name} PRIVATE
+    ${checks} -O1 -g1 -UNDEBUG -D_GLIBCXX_ASSERTIONS -ffp-contract=off -w)
+  target_link_options(${name} PRIVATE ${checks})
+  target_link_libraries(${name} PRIVATE
+    "$<FILTER:$<TARGET_OBJECTS:_native>,EXCLUDE,${pattern}|cmake_pch>"
+    ${libraries} Python::Module Threads::Threads)
+  add_dependencies(${name} _native)
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden
+    PREFIX "" OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${name})
+endfunction()
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_sanitized(sanitized_parsers "native/(formats/|codecs/|samples/tiff|cuda/(jpeg|png|webp))")
+  add_sanitized(sanitized_all "native/")
 endif()
 
 if(SKBUILD_STATE STREQUAL "wheel")

@@ -1,5 +1,6 @@
 """Runs the extension's random tests again, on a build with AddressSanitizer and UBSan."""
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -7,19 +8,22 @@ import sys
 import pytest
 from support import ROOT
 
-FILES = [
-    "backends/cpu/test_bands.py",
-    "backends/cpu/test_native_look_up.py",
-    "backends/cpu/test_native_resample.py",
+PARSERS = [
     "decode/image/test_common.py",
     "decode/samples/test_tiff_segments.py",
     "decode/video/test_packets.py",
     "decode/test_probe.py",
+]
+OTHERS = [
+    "backends/cpu/test_bands.py",
+    "backends/cpu/test_native_look_up.py",
+    "backends/cpu/test_native_resample.py",
     "stages/test_sample_geometry.py",
 ]
+# The tests for each target of CMakeLists.txt. The first has the code that reads untrusted bytes.
+FILES = {"sanitized_parsers": PARSERS, "sanitized_all": PARSERS + OTHERS}
 # Importing these libraries is too slow here, and the other back ends have checks of their own.
 SELECTION = "not (torchvision or opencv_library or torchs or shim or cuda or wgpu)"
-BUILD = ROOT / "build" / f"sanitized-{sys.implementation.cache_tag}"
 # The sanitized module takes the ordinary one's place before anything imports that.
 CHILD = """
 import importlib.machinery, importlib.util, sys
@@ -31,23 +35,43 @@ sys.exit(pytest.main(sys.argv[2:]))
 """
 
 
+def cmake(*arguments):
+    tools = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    subprocess.run(["cmake", *arguments], check=True, env=tools)
+
+
+def build_folder():
+    """Return where `make` last built the extension, so that its objects need no second build."""
+    version = f"{sys.version_info.major}{sys.version_info.minor}"
+    logs = ROOT.glob(f"build/*[-.]cp*{version}-*/.ninja_log")
+    if latest := max(logs, key=os.path.getmtime, default=None):
+        return latest.parent
+    folder = ROOT / "build" / f"sanitized-{version}"
+    options = [f"-DVISPIPE_OUTPUT={folder}", f"-DPython_EXECUTABLE={sys.executable}"]
+    cmake("-S", ROOT, "-B", folder, "-GNinja", "-DCMAKE_CXX_COMPILER=g++", *options)
+    return folder
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads libasan")
-def test_under_sanitizers():
-    pytest.importorskip("nanobind")
+@pytest.mark.parametrize("target", FILES)
+def test_under_sanitizers(target):
+    for module in ("nanobind", "av", "tifffile"):
+        pytest.importorskip(module)
     library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(library):
         pytest.skip("needs libasan")
-    tools = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    options = ["-DVISPIPE_SANITIZE=ON", f"-DVISPIPE_OUTPUT={BUILD}", "-DCMAKE_BUILD_TYPE=Debug"]
-    options += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_CXX_COMPILER=g++", "-GNinja"]
-    subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, *options], check=True, env=tools)
-    subprocess.run(["cmake", "--build", BUILD], check=True, env=tools)
+    folder = build_folder()
+    with open(folder / "tests.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another worker may be building the other target
+        cmake("--build", folder, "--target", target)
+    assert b"__asan_report_load" in (folder / target / "_native.so").read_bytes()
     settings = os.environ | {
         "LD_PRELOAD": f"{library} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
         "PYTHONMALLOC": "malloc",  # so that even a short `bytes` has guarded ends
     }
-    command = [sys.executable, "-c", CHILD, BUILD, "-qs", "-k", SELECTION]
-    command += [ROOT / "tests" / name for name in FILES]
+    command = [sys.executable, "-c", CHILD, folder / target, "-qs", "-k", SELECTION]
+    command += [ROOT / "tests" / name for name in FILES[target]]
     done = subprocess.run(command, cwd=ROOT, env=settings, capture_output=True, text=True)
+    print(done.stdout)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:4000]

@@ -8,8 +8,8 @@ import pytest
 
 # Each is a pattern that a test's id starts with, after its folders.
 SLOW = (
-    r"test_job_ray.py::test_a_cluster_equals_one_process",  # a stand-in cluster is always tested
-    r"test_native_sanitized.py",  # it builds the extension again
+    r"test_job_ray.py::test_a_cluster_equals_one_process",  # a smaller job is always tested
+    r"test_native_sanitized.py::.*\[sanitized_all",  # its parsers are always tested
     r"test_job_resume.py::test_each_row_keeps_its_own_label_through_kills",
     r"test_choices.py::test_random_chains.*\[wgpu",
     r"test_operands.py::test_random_chains_over_random_strides\[shim-[1-9]",
