@@ -21,6 +21,8 @@ import vispipe
 from vispipe.base.errors import DeviceError
 from vispipe.jobs import cluster
 
+SCENARIO = ROOT / "tests/scenarios/ray_scenario.py"
+
 
 @pytest.fixture
 def isolated():
@@ -36,14 +38,28 @@ def isolated():
             "PATH": os.environ["PATH"],
             "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
             "HOME": home,
+            "OMP_NUM_THREADS": "1",
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "AWS_EC2_METADATA_DISABLED": "true",
         }
+        if sys.pycache_prefix:
+            environment["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix
         yield lambda *arguments: subprocess.run(
             ["unshare", "-n", sys.executable, *arguments], env=environment, check=True, timeout=400
         )
+
+
+def test_a_small_job_on_a_cluster_equals_one_process(cli, isolated, tmp_path):
+    arguments = mixed_job(tmp_path, 13)
+    isolated(SCENARIO, "one_job", *arguments)
+    report = json.loads(Path("report.json").read_text())
+    assert report["code"] == 1, report["err"]
+    assert json.loads(report["out"])["complete"]
+    cli("run", *arguments, "-o", "whole")
+    assert_same_results(results("out"), results("whole"))
+    assert list(Path("out").glob("shard-*-*"))  # only actors name their shards so
 
 
 def test_a_cluster_equals_one_process_whatever_kills_its_actors(
@@ -59,7 +75,7 @@ def test_a_cluster_equals_one_process_whatever_kills_its_actors(
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")
     cli("run", *arguments, "-o", "out", "--on-error", "stop", "--resume")  # it ends inside a batch
     os.utime("in/0000.png", (1, 1))  # so the cluster first does the batch before it again
-    isolated(ROOT / "tests/scenarios/ray_scenario.py", *arguments)
+    isolated(SCENARIO, "everything", *arguments)
     report = json.loads(Path("report.json").read_text())
     assert report["code"] == 1, report["err"]
     summary = json.loads(report["out"])
