@@ -1,6 +1,6 @@
 """Loading a config costs in proportion to its stages, and long chains keep their bits."""
 
-import sys
+import cProfile
 from dataclasses import replace
 
 import numpy as np
@@ -58,19 +58,9 @@ def chain(name, count):
 
 def calls_to_load(config):
     """Return how many Python functions are entered while the config loads."""
-    count = 0
-
-    def tally(frame, event, argument):
-        nonlocal count
-        count += 1
-
-    before = sys.gettrace()
-    sys.settrace(tally)
-    try:
+    with cProfile.Profile(subcalls=False, builtins=False) as profile:
         vispipe.Pipeline(config, "cpu").close()
-    finally:
-        sys.settrace(before)
-    return count
+    return sum(entry.callcount for entry in profile.getstats())
 
 
 @pytest.mark.parametrize("name", CHAINS)

@@ -1,5 +1,6 @@
 """The model presets, and imported configs, against the real libraries on every output."""
 
+import functools
 import json
 
 import numpy as np
@@ -40,9 +41,13 @@ VARIANTS = [
 ]
 
 
+@functools.cache
+def pixels_of(shape):
+    return noise(np.random.default_rng(shape), *shape)
+
+
 def pictures(shapes):
-    rng = np.random.default_rng(0)
-    return [Image.fromarray(noise(rng, *shape)) for shape in shapes]
+    return [Image.fromarray(pixels_of(shape)) for shape in shapes]
 
 
 def reference(name, settings, backend="torchvision"):
@@ -70,7 +75,10 @@ def assert_equal_reference(pipe, process, images, nested=False):
     assert len(alone) >= len(images) - 3
     for batch in batches:
         chosen = [images[index] for index in batch.indices]
-        expected = process([[image] for image in chosen] if nested else chosen)
+        if len(chosen) == 1 and not nested:
+            expected = alone[batch.indices[0]]
+        else:
+            expected = process([[image] for image in chosen] if nested else chosen)
         assert set(batch) == set(expected)
         for key, array in batch.numpy().items():
             assert_same_bits(array, expected[key], key)

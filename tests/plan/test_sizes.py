@@ -43,6 +43,7 @@ def test_shapes_and_every_back_end_agree(build, rule):
         config = {"stages": stages, "output": PIXELS | {"extra": {"sizes": "resized_size"}}}
         pipe, sides = build(config), rng.integers(1, 60, (14, 1)) + rng.integers(0, 25, (14, 2))
         images = [noise(rng, *image_size) for image_size in [*sides, (30, 30), (32, 40)]]
+        cpu = vispipe.Pipeline(config, "cpu")
         for image, actual in zip(images, outcomes(pipe, images)[0], strict=True):
             if isinstance(actual, str):
                 with pytest.raises(vispipe.InputError) as refusal:
@@ -54,7 +55,7 @@ def test_shapes_and_every_back_end_agree(build, rule):
             assert actual.shape == (height, width, 3), stages
             # Older Pillows take the axes in another order, which the resize's own tests cover.
             assert np.abs(actual - np.asarray(expected, int)).max() <= 2, stages
-            assert_same_bits(actual, values(vispipe.Pipeline(config, "cpu")(image))[0], stages)
+            assert_same_bits(actual, values(cpu(image))[0], stages)
             compared += 1
     assert compared > 10
 
