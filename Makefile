@@ -43,8 +43,12 @@ demo-notice:
 	@echo "Installing vispipe into .venv. The first time, compiling its C++ takes a few minutes."
 
 # Each core has a worker, so torch's own threads would only spin against one another.
-test: $(call installed,test)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+test: test-environment
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE \
+		$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: test-environment
+test-environment: $(call installed,test)
 
 # With every library, and with the tests that are too slow for each change.
 test-all:
@@ -90,7 +94,15 @@ $(BIN)/python: | compiler
 # The installation makes the extension, and runs again if that is missing.
 $(EXTENSION):
 
-.venv/with-%.done: .venv/tools.done $(NATIVE) $(EXTENSION)
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation --editable \
-		".$(subst [],,[$(subst $(space),$(comma),$(filter-out base,$(subst -,$(space),$*)))])"
+.venv/vispipe.done: .venv/tools.done $(NATIVE) $(EXTENSION)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+# Adding extras needs no new installation of vispipe itself.
+.venv/with-%.done: pyproject.toml | .venv/vispipe.done
+	$(BIN)/python -c "import sys, tomllib; project = tomllib.load(open('$<', 'rb'))['project']; \
+		extras = [project['optional-dependencies'][name] for name in sys.argv[1:]]; \
+		print(*sum(extras, project['dependencies']), sep='\n')" \
+		$(filter-out base,$(subst -,$(space),$*)) > $(@:.done=.txt)
+	$(BIN)/python -m pip install --quiet --requirement $(@:.done=.txt)
 	touch $@
