@@ -6,8 +6,8 @@
 #include "png/blocks.cuh"
 
 constexpr i64 GUESSED_ROUNDS = 128;  // a segment that needs more waits until its entry is known
-constexpr u32 PLAIN_ROUNDS = 12;    // nearly every stretch is in step by then
-constexpr u32 MAX_CATCH_UP = 8;     // segments
+constexpr u32 PLAIN_ROUNDS = 12;     // nearly every stretch is in step by then
+constexpr u32 MAX_CATCH_UP = 8;      // segments
 
 // Some bits hardly ever fall into step, such as those of noise or of a blank page, and the truth
 // would advance by one chunk in each round. For those, each chunk is decoded from all its first

@@ -28,7 +28,7 @@ def _canonical(lengths):
 _LENGTHS = np.empty(_END + 1, int)
 _NEAREST_FIRST = sorted(range(_END), key=lambda byte: min(byte, 256 - byte))
 _LENGTHS[[*_NEAREST_FIRST, _END]] = [4] * 8 + [6] * 16 + [9] * 23 + [10] * 210
-FLAT = [8] * 255 + [9, 9]  # what zlib-ng gives noise
+FLAT = [8] * 255 + [9, 9]  # like the codes that zlib-ng gives noise
 
 
 def literals_of(bits):

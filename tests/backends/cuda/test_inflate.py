@@ -135,8 +135,10 @@ def test_one_block_may_fill_many_segments(kernels):
     assert_decoded(kernels, [(literal_stream(rows), rows), (fixed_stream(*rows, rows=rows), rows)])
 
 
-def test_noise_in_a_code_that_hardly_falls_into_step(kernels):
-    rows = noise(np.random.default_rng(8), kernels.count(shim=120, cpu=0, cuda=2000))
+def test_noise_in_a_code_that_never_falls_into_step(kernels):
+    """Without their top bit the bytes never look like one of the longer codes, from any bit."""
+    rows = noise(np.random.default_rng(8), kernels.count(shim=400, cpu=0, cuda=2000))
+    rows = bytes(byte & 127 for byte in rows)
     blocks = [
         deflate_maker.literal_block(
             rows[at:][:30_000], at + 30_000 >= len(rows), deflate_maker.FLAT
