@@ -1,4 +1,4 @@
-"""`map` starts the files that would hold a batch up long before its turn, within a stated window."""
+"""`map` starts the files that would hold a batch up long before its turn, in a bounded window."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import pytest
 from support import assert_same_bits, encode, noise, pixel_config, values
 
 import vispipe
-from vispipe.backends.cpu import stragglers
+from vispipe.backends.cpu import early
 from vispipe.backends.cuda import workspace
 from vispipe.runtime import prefetch
 
@@ -23,7 +23,7 @@ PATIENCE = 30  # seconds, which only a failing test waits for
 
 @pytest.fixture(autouse=True)
 def small_files_straggle(monkeypatch):
-    monkeypatch.setattr(stragglers, "MIN_STRAGGLER_TIME", 50_000)
+    monkeypatch.setattr(early, "MIN_STRAGGLER_TIME", 50_000)
     monkeypatch.setattr(prefetch, "QUICK_SOURCE", math.inf)  # a busy machine has no say
 
 
@@ -102,7 +102,7 @@ def test_each_box_of_a_straggler_is_its_own(build):
 
 
 def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(build, monkeypatch):
-    has_begun, decode = threading.Event(), stragglers.decode
+    has_begun, decode = threading.Event(), early.decode
 
     def spy(plan, table, row, timings):
         if table.contents[row] is LARGE[2]:
@@ -111,7 +111,7 @@ def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(build
             assert has_begun.wait(PATIENCE)
         return decode(plan, table, row, timings)
 
-    monkeypatch.setattr(stragglers, "decode", spy)
+    monkeypatch.setattr(early, "decode", spy)
     firsts = [LARGE[0], LARGE[1], *[LARGE[0]] * 20, LARGE[2]]
     files = [data for first in firsts for data in (first, *SMALL[:3])]
     batches = build(pixel_config(RESIZE), threads=4).map(iter(files), 4)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 from vispipe.base.dtypes import NAMES, Array, DType
 from vispipe.base.errors import InputError, shape_text
@@ -40,6 +40,13 @@ class Result(Protocol):
     def wait(self) -> None: ...
 
 
+class Started(NamedTuple):
+    """What a batch has begun to decode before its turn."""
+
+    held_bytes: int = 0  # in those files' pixels
+    has_stragglers: bool = False  # whether a few of them take longer than all the others
+
+
 class Run(Protocol):
     """One batch on its way through a back end. Its methods are called within `Backend.active`."""
 
@@ -47,8 +54,8 @@ class Run(Protocol):
     def contents(self) -> Sequence[Content]:
         """The inputs, with each array on a GPU in the form that this back end reads."""
 
-    def start_stragglers(self, table: Table) -> int:
-        """Start on the CPU the files that would hold `pixels` up, and return their pixels' bytes.
+    def start_early(self, table: Table) -> Started:
+        """Start to decode on the CPU the files that would hold `pixels` up.
 
         This takes no device memory, so it may come long before `pixels`.
         """

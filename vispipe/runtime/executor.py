@@ -12,7 +12,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from vispipe.backends.interface import Backend
+from vispipe.backends.interface import Backend, Started
 from vispipe.base.errors import Error
 from vispipe.base.timings import Timings
 from vispipe.decode.probe import probe
@@ -31,7 +31,7 @@ ProgramStep = Callable[[Loaded, Work, Timings], Iterator[Any]]
 class Phase(Enum):
     """How far a batch has come."""
 
-    PLANNED = auto()  # its sizes are known, and only its stragglers have begun to be decoded
+    PLANNED = auto()  # its sizes are known, and only a prefetched batch has begun to decode
     LOADED = auto()  # its decoding and resizing are queued
     ENQUEUED = auto()  # so is its program, if that need not wait
     DONE = auto()  # the decoders' status is in, and `results` gives the outputs
@@ -42,8 +42,9 @@ class PendingBatch:
 
     loaded: Loaded
     results: Iterator[Any]
-    # Once a prefetched batch of images is planned: the bytes of its files, and of its stragglers.
-    file_bytes = straggler_bytes = 0
+    # Once a prefetched batch of images is planned: the bytes of its files, and what has begun.
+    file_bytes = 0
+    started = Started()
 
     def __init__(self, plan: Plan, backend: Backend, work: Work, program: ProgramStep) -> None:
         self.work = work
@@ -92,7 +93,7 @@ class PendingBatch:
             self.loaded = ImageRows(plan, run, batch)
             if work.is_prefetched and not plan.is_video:
                 self.file_bytes = int(images.length.sum())
-                self.straggler_bytes = run.start_stragglers(images)
+                self.started = run.start_early(images)
             yield Phase.PLANNED
             # Pixels: decode and resize.
             if plan.is_video:

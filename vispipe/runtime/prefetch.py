@@ -1,7 +1,7 @@
 """`Pipeline.map`: a series of batches, of which the next ones load while the caller works.
 
-A batch is planned as soon as it is taken, and its stragglers then start on the CPU. While there are
-any, the queue grows into a window, so that they have long been under way when their turn comes.
+A batch is planned as soon as it is taken, and its files for the CPU then start. While some of those
+are stragglers, the queue grows into a window, so that they are done when their turn comes.
 """
 
 import itertools
@@ -30,9 +30,9 @@ from vispipe.runtime.work import Tensors, Work
 
 # Batches that load at once: while one is on the GPU, the CPU prepares the other.
 _LOADERS = 2
-_LOADED = _LOADERS + 1  # the batches at the front of the queue, which may have device memory
+_LOADED = 3  # the batches at the front of the queue, which may have device memory
 MAX_PREFETCHED_BYTES = 512 << 20  # no further batch is taken while those in flight hold this much
-# The window is the rest of the queue. Its batches are only planned, so that their stragglers start.
+# The window is the rest of the queue. Its batches are only planned, so that their files can start.
 MAX_WINDOW_INPUTS = 2048
 MAX_WINDOW_BATCHES = 64
 QUICK_SOURCE = 0.001  # seconds for each input. A slower source has nothing ready for the window.
@@ -49,7 +49,7 @@ class _Prefetched:
 
     def held_bytes(self) -> int:
         """Return the memory that it holds once planned, with the files that were read for it."""
-        return max(self.input_bytes, self.pending.file_bytes) + self.pending.straggler_bytes
+        return max(self.input_bytes, self.pending.file_bytes) + self.pending.started.held_bytes
 
 
 class Prefetcher:
@@ -167,7 +167,9 @@ class Prefetcher:
     def _has_room_in_window(self) -> bool:
         """Return whether there are stragglers to look out for, and one more batch fits."""
         queue = self._queue
-        if not queue[-1].planning.done() or not any(x.pending.straggler_bytes for x in queue):
+        if not queue[-1].planning.done():
+            return False
+        if not any(entry.pending.started.has_stragglers for entry in queue):
             return False
         counts = [len(entry.pending.work.items) for entry in queue]
         return (

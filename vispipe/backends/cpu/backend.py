@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from vispipe.backends.cpu.early import EarlyFiles, Pixels, stragglers_among
 from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import (
@@ -18,8 +19,7 @@ from vispipe.backends.cpu.pixels import (
     unpostponed,
 )
 from vispipe.backends.cpu.resized import HostImages, Written
-from vispipe.backends.cpu.stragglers import Pixels, Stragglers
-from vispipe.backends.interface import Bound, Result, check_buffer, shape_of
+from vispipe.backends.interface import Bound, Result, Started, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
 from vispipe.base.dtypes import Array, DType
@@ -149,11 +149,14 @@ class HostRun:
         self._look_up = backend.look_up(plan)
         self._outputs = backend.outputs
         self._resized: dict[int, list[Array]] = {}
-        self._stragglers: Stragglers | None = None
+        self._early: EarlyFiles | None = None
 
-    def start_stragglers(self, table: Table) -> int:
-        self._stragglers = Stragglers(self.plan, table, table.alive(), self.workers, self.timings)
-        return self._stragglers.held_bytes
+    def start_early(self, table: Table) -> Started:
+        rows = stragglers_among(table, table.alive(), self.workers.count)
+        if not rows:
+            return Started()
+        self._early = EarlyFiles(self.plan, table, rows, self.workers, self.timings)
+        return Started(self._early.held_bytes, has_stragglers=True)
 
     def pixels(self, table: Table, max_cpu_time: float) -> None:
         rows = unpostponed(table, table.alive(), max_cpu_time)
@@ -167,7 +170,7 @@ class HostRun:
             self._output_rows = dict(
                 zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True)
             )
-        started = self._stragglers.futures if self._stragglers else {}
+        started = self._early.futures if self._early else {}
         order = longest_first(table, rows) if len(rows) > 1 else rows
         order = [row for row in order if row not in started]
         outcomes = self.workers.map(partial(attempt, self._image, table), order)
@@ -268,6 +271,6 @@ class HostRun:
         return HostResult(buffer[: len(array)])
 
     def close(self) -> None:
-        if self._stragglers:
-            self._stragglers.cancel()
+        if self._early:
+            self._early.cancel()
         self._resized.clear()

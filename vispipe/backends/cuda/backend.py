@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from vispipe.backends.cpu.early import EarlyFiles, files_among, stragglers_among
 from vispipe.backends.cpu.pixels import PIXEL_BYTES
-from vispipe.backends.cpu.stragglers import Stragglers
 from vispipe.backends.cuda import resample, samples
 from vispipe.backends.cuda.decoders import DECODERS
 from vispipe.backends.cuda.driver import Driver
@@ -22,7 +22,7 @@ from vispipe.backends.cuda.resized import DeviceImages, patches_kernel
 from vispipe.backends.cuda.results import DeviceResult, Outputs
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.workspace import Workspaces
-from vispipe.backends.interface import Bound, Result, check_buffer
+from vispipe.backends.interface import Bound, Result, Started, check_buffer
 from vispipe.backends.limits import CONCURRENT_CALLS, Limits
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, U8, Array, DType
@@ -143,7 +143,7 @@ class CudaRun:
             self.space = backend.workspaces.acquire(None if ahead else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
-        self._stragglers: Stragglers | None = None
+        self._early: EarlyFiles | None = None
         self.contents = contents
         if isinstance(contents, GivenArrays):
             self.contents = self._described_together(contents) or self._described(contents)
@@ -181,14 +181,18 @@ class CudaRun:
             if stream.ptr != self.space.stream.ptr:
                 self.space.wait_for(self.driver.record(stream))
 
-    def start_stragglers(self, table: Table) -> int:
+    def start_early(self, table: Table) -> Started:
         workers = self.backend.workers
-        left = left_to_cpu(table, table.alive_by_kind(), workers.count)
-        # All threads together hold no more than the two waves of the pixels step would.
-        most = 2 * self.backend.scratch.limit // (workers.count * PIXEL_BYTES)
+        left = files_among(table, list(left_to_cpu(table, table.alive_by_kind(), workers.count)))
+        # The pixels step holds two waves. Those being decoded may take as much, and a batch's
+        # waiting ones a quarter of that.
+        wave = self.backend.scratch.limit
+        most = 2 * wave // (workers.count * PIXEL_BYTES)
         rows = [row for row in left if math.prod(table.size[row].tolist()) <= most]
-        self._stragglers = Stragglers(self.plan, table, rows, workers, self.timings)
-        return self._stragglers.held_bytes
+        if not rows:
+            return Started()
+        self._early = EarlyFiles(self.plan, table, rows, workers, self.timings, wave // 2)
+        return Started(self._early.held_bytes, bool(stragglers_among(table, rows, workers.count)))
 
     def pixels(self, table: Table, max_cpu_time: float) -> None:
         backend = self.backend
@@ -198,7 +202,7 @@ class CudaRun:
         self._step = PixelStep(
             self.plan, table, self.space, backend.scratch, backend.workers, self.timings
         )
-        self._step.start(max_cpu_time, self._stragglers)
+        self._step.start(max_cpu_time, self._early)
 
     def synchronize(self) -> bool:
         return self._step is not None and self._step.synchronize()
@@ -288,8 +292,8 @@ class CudaRun:
         return self.backend.outputs.within(buffer, shape, self.stream)
 
     def close(self) -> None:
-        if self._stragglers:
-            self._stragglers.cancel()
+        if self._early:
+            self._early.cancel()
         if self._step:
             self._step.cancel()
         if not self._has_space:

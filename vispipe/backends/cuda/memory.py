@@ -39,8 +39,12 @@ class MemoryBudget:
         with self._lock:
             return sum(claim.memory.size for claim in self._claims)
 
-    def allocate(self, size: int, spare: int = 0) -> Memory:
-        """Return a block, with `spare` bytes more if there is plenty of space."""
+    def allocate(self, size: int, spare: int = 0, expected: int = 0) -> Memory:
+        """Return a block of at least `size` bytes.
+
+        If there is space, it also has the bytes that are `expected` to be needed soon. If there is
+        plenty, it has `spare` bytes more.
+        """
         with self._lock:
             if self._cap is not None:
                 if self.size + size > self._cap:
@@ -51,9 +55,10 @@ class MemoryBudget:
                         f"out of memory: {size:,} more bytes would exceed {self._name} = "
                         f"{self._cap:,}; raise it, or use smaller batches"
                     )
+                expected = min(expected, free_bytes // 2)
                 spare = min(spare, free_bytes // 16)
             try:
-                memory = self._allocate(size + spare)
+                memory = self._allocate(size + expected + spare)
             except DeviceError:
                 self._reclaim()
                 memory = self._allocate(size)
@@ -82,7 +87,7 @@ class Arena:
             # Batches vary, and allocating is slow: pinned memory takes a millisecond a megabyte.
             wanted = max(size, self._wanted)
             headroom = min(wanted // 4, 64 << 20) + (1 << 20)
-            self._blocks.append(self._allocate(size, wanted - size + headroom))
+            self._blocks.append(self._allocate(size, headroom, wanted - size))
             self._mark = self._wanted = 0
         self._mark += size
         return self._blocks[-1].address + self._mark - size

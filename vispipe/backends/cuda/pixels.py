@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.backends.cpu import pixels as on_cpu
-from vispipe.backends.cpu.stragglers import Pixels, Stragglers
+from vispipe.backends.cpu.early import EarlyFiles, Pixels
 from vispipe.backends.cuda import resample, samples
 from vispipe.backends.cuda.decoders import DECODERS, Decoder, HostPixels, is_sparse
 from vispipe.backends.cuda.driver import Event
@@ -98,11 +98,11 @@ class PixelStep:
         self._unchecked: list[_Unchecked] = []
         self._decoding: dict[int, Future[Pixels | InputError]] = {}
 
-    def start(self, max_cpu_time: float, stragglers: Stragglers | None) -> None:
+    def start(self, max_cpu_time: float, early: EarlyFiles | None) -> None:
         """Queue all the work, and wait for the CPU's images but not for the GPU's statuses."""
         self._max_cpu_time = max_cpu_time
-        if stragglers:
-            self._decoding = stragglers.futures
+        if early:
+            self._decoding = early.futures
         shares = []
         kinds = self.table.alive_by_kind()
         left = left_to_cpu(self.table, kinds, self.workers.count)
@@ -235,6 +235,13 @@ class PixelStep:
         self.queue(self._fitting(HostPixels(table, self.space), list(decoded), too_large))
         for row in too_large:
             resized[row] = on_cpu.resized_images_of(table, row, decoded[row])
-        for row, hosts in resized.items():
-            uploaded = self.space.upload_arrays(hosts, self.timings)
-            self.resized[row, : len(hosts)] = [(x.address, *x.strides) for x in uploaded]
+        if resized:
+            self._upload_resized(resized)
+
+    def _upload_resized(self, resized: dict[int, Sequence[Array]]) -> None:
+        """Upload the resized images [height, width, channels] of some rows, all in one copy."""
+        hosts = [image for row_images in resized.values() for image in row_images]
+        uploaded = self.space.upload_arrays(hosts, self.timings)
+        places = iter([(image.address, *image.strides) for image in uploaded])
+        for row, row_images in resized.items():
+            self.resized[row, : len(row_images)] = [next(places) for _ in row_images]

@@ -1,5 +1,6 @@
-"""Starts the files that would hold their batch up on the CPU's threads, long before its turn."""
+"""Starts files on the CPU's threads before their batch's turn, so that they do not hold it up."""
 
+import math
 import os
 from concurrent.futures import Future
 
@@ -25,25 +26,45 @@ MIN_STRAGGLER_TIME = 4e6  # nanoseconds; a batch's other work hides a shorter fi
 Pixels = Array | list[Array]
 
 
-class Stragglers:
-    """Those of some table rows that each take longer than a thread's even share of them all.
+def stragglers_among(table: Table, rows: list[int], threads: int) -> list[int]:
+    """Return the files that each take longer than a thread's even share of these table rows."""
+    times = cpu_times(table, rows)
+    even_share = max(times.sum() / threads, MIN_STRAGGLER_TIME)
+    return files_among(table, np.compress(times > even_share, rows).tolist())
+
+
+def files_among(table: Table, rows: list[int]) -> list[int]:
+    return [r for r in rows if isinstance(table.contents[r], bytes | os.PathLike | Image.Image)]
+
+
+class EarlyFiles:
+    """Decodes some table rows, the longest first, as long as their pixels stay within `max_bytes`.
 
     One that its resize makes much smaller waits resized, so that many can wait.
     """
 
     def __init__(
-        self, plan: Plan, table: Table, rows: list[int], workers: Workers, timings: Timings
+        self,
+        plan: Plan,
+        table: Table,
+        rows: list[int],
+        workers: Workers,
+        timings: Timings,
+        max_bytes: float = math.inf,
     ) -> None:
         self._plan = plan
         self._table = table
         self._timings = timings
         self.held_bytes = 0  # in their pixels, once all are done
         self.futures: dict[int, Future[Pixels | InputError]] = {}  # by table row
-        for row in _longest(table, rows, workers.count):
-            decoded_area = int(table.size[row].prod())
-            resized_area = int(table.resized_size[row].prod() * table.resized_count[row])
-            is_resized = 4 * resized_area <= decoded_area
-            self.held_bytes += PIXEL_BYTES * (resized_area if is_resized else decoded_area)
+        decoded_areas = table.size.prod(axis=1).tolist()
+        resized_areas = (table.resized_size.prod(axis=1) * table.resized_count).tolist()
+        for row in longest_first(table, rows):
+            is_resized = 4 * resized_areas[row] <= decoded_areas[row]
+            size = PIXEL_BYTES * (resized_areas if is_resized else decoded_areas)[row]
+            if self.held_bytes + size > max_bytes:
+                break
+            self.held_bytes += size
             self.futures[row] = workers.submit(attempt, self._pixels, row, is_resized)
 
     def cancel(self) -> None:
@@ -56,12 +77,3 @@ class Stragglers:
             return pixels
         with self._timings.span("resize"):
             return list(resized_images_of(self._table, row, pixels, spare_threads()))
-
-
-def _longest(table: Table, rows: list[int], threads: int) -> list[int]:
-    """Return the stragglers among some table rows, the longest first."""
-    times = cpu_times(table, rows)
-    even_share = max(times.sum() / threads, MIN_STRAGGLER_TIME)
-    count = np.count_nonzero(times > even_share)
-    longest = longest_first(table, rows)[:count] if count else []
-    return [r for r in longest if isinstance(table.contents[r], bytes | os.PathLike | Image.Image)]
