@@ -2,7 +2,7 @@
 // shared memory, so each block copies them once and then does many tiles.
 //
 // Random entries collide in the banks, and a warp's lookup takes about four cycles. At the speed
-// of a copy, it has ten.
+// of a copy on an H100, it has ten.
 
 KERNEL(THREADS, 1) map_large_tables(const Tiles args) {
   stage_large_tables(args);

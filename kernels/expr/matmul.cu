@@ -3,7 +3,7 @@
 // A block makes a 128 x 128 tile and a thread 8 x 8 of it, as four 4 x 4 corners, so that a warp's
 // reads of shared memory do not collide. Each sum runs in order of k, with every product rounded:
 // that is what the CPU can repeat, and it rules out fused multiply-adds and the tensor cores.
-// Every other instruction takes the turn of a multiplication or an addition, so the loop has few.
+// A load or an index takes the turn of a multiplication or an addition, so the loop has few.
 #include "common/cast.cuh"
 
 constexpr i32 DEPTH = 16, HALF = TILE / 2;
@@ -12,8 +12,9 @@ static_assert(THREADS == 4 * HALF);
 // Starts a copy to shared memory. From sm_80 on it needs no register, and the sums leave few.
 template <class T> DEVICE void start_copy(f32* target, const f32* source) {
 #if __CUDA_ARCH__ >= 800
+  const u32 shared = __cvta_generic_to_shared(target);
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
-               :: "r"(u32(__cvta_generic_to_shared(target))), "l"(source), "n"(sizeof(T)) : "memory");
+               :: "r"(shared), "l"(source), "n"(sizeof(T)) : "memory");
 #else
   *reinterpret_cast<T*>(target) = __ldg(reinterpret_cast<const T*>(source));
 #endif
@@ -54,7 +55,9 @@ KERNEL(THREADS, 2) matmul(const Matmul args) {
       for (i32 i = 0; i < DEPTH; i += THREADS / 32) {
         start_copy<float4>(&rights[buffer][i + t / 32][t % 32 * 4], line + i * args.n);
       }
-      upper += DEPTH, lower += DEPTH, line += DEPTH * args.n;
+      upper += DEPTH;
+      lower += DEPTH;
+      line += DEPTH * args.n;
       return;
     }
     // Zeros beyond the last term add nothing.

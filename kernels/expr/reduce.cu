@@ -23,26 +23,22 @@ template <i32 N> DEVICE bool combine_in_block(Value (&values)[N], i32 nearest, i
   return offset == 0;
 }
 
-// Evaluates a tile, and combines the lanes of each run.
-DEVICE void combine_lanes(const Tiles& args, const Cursor& at, Value (&runs)[WIDTH]) {
-  Value tile[WIDTH][LANES];
-  evaluate(args, at, tile);
-  if (!at.is_whole()) {
-#pragma unroll
-    for (i32 i = 0; i < WIDTH * LANES; i++) {
-      if (i % LANES >= at.lanes[i / LANES]) tile[i / LANES][i % LANES] = identity();
-    }
-  }
+// Combines the lanes of each run. Unless the tile is WHOLE, some of them do not exist.
+template <bool WHOLE>
+DEVICE void combine_lanes(const Cursor& at, Value (&tile)[WIDTH][LANES], Value (&runs)[WIDTH]) {
 #pragma unroll
   for (i32 c = 0; c < WIDTH; c++) {
+    Value lanes[LANES];
+#pragma unroll
+    for (i32 l = 0; l < LANES; l++) lanes[l] = WHOLE || l < at.lanes[c] ? tile[c][l] : identity();
 #pragma unroll
     for (i32 distance = 1; distance < LANES; distance *= 2) {
 #pragma unroll
       for (i32 l = 0; l < LANES; l += 2 * distance) {
-        tile[c][l] = combine(tile[c][l], tile[c][l + distance]);
+        lanes[l] = combine(lanes[l], lanes[l + distance]);
       }
     }
-    runs[c] = tile[c][0];
+    runs[c] = lanes[0];
   }
 }
 
@@ -55,7 +51,12 @@ DEVICE void along_lanes(const Tiles& args) {
   at.index[0] -= at.step;
   count_lanes(args, at, i64(at.index[0]) * WIDTH + at.step);
   Value runs[] = {identity(), identity(), identity(), identity()};
-  if (at.lanes[0]) combine_lanes(args, at, runs);
+  if (at.lanes[0]) {
+    Value tile[WIDTH][LANES];
+    evaluate(args, at, tile);
+    if (at.is_whole()) combine_lanes<true>(at, tile, runs);
+    else combine_lanes<false>(at, tile, runs);
+  }
 #pragma unroll
   for (i32 distance = 1; distance < 32; distance *= 2) {
     if (distance >= in_warp) break;
@@ -71,49 +72,49 @@ DEVICE void along_lanes(const Tiles& args) {
   }
 }
 
-// The axis is the last dimension, and a tile's runs are four steps along it. A block combines
-// `group` steps, in `slices` that each have their own threads. A thread keeps an unfinished subtree
-// for each level, as a binary counter keeps carries.
-DEVICE void across_tiles(const Tiles& args) {
-  constexpr i32 LEVELS = 3;
-  static_assert(WIDTH << LEVELS == MAX_SLICE);
-  const i32 shift = __ffs(args.slices) - 1;
-  const i32 tiles = THREADS >> shift, each = args.group >> shift;
-  Cursor start = locate(args, u64(blockIdx.x) * tiles + (threadIdx.x & (tiles - 1)));
-  if (start.lanes[0] == 0) start = {};  // it must reach the barriers, and stores nothing
-  const i32 first = (threadIdx.x << shift) / THREADS * each;
-  const i32 steps = least<i64>(args.steps - i64(start.index[RANK - 1]) * args.group, args.group);
-  Value total[1][LANES], waiting[LEVELS][LANES] = {};
-  Cursor at = start;
-#pragma unroll 1
-  for (i32 turn = 0; turn * WIDTH < each; turn++) {
-    Value tile[WIDTH][LANES];
-    // Past the last step, it reads the first again. A branch around the loads costs many registers.
-    const i32 left = steps - (first + turn * WIDTH);
-    at.step = left > 0 ? steps - left : 0;
+// Combines the `count` steps from `first` on, for each lane. `count` is a power of two, and is
+// limited to MOST. The steps from `end` on do not exist.
+template <i32 MOST>
+DEVICE void combine_steps(const Tiles& args, Cursor at, i32 first, i32 count, i32 end,
+                          Value (&total)[LANES]) {
+  if constexpr (MOST == WIDTH) {
+    // Past the end, it reads step 0 again. A branch around the loads costs many registers.
+    const i32 left = end - first;
+    at.step = left > 0 ? first : 0;
 #pragma unroll
     for (i32 c = 1; c < WIDTH; c++) at.lanes[c] = c < left ? at.lanes[0] : 0;
+    Value tile[WIDTH][LANES];
     evaluate(args, at, tile);
 #pragma unroll
     for (i32 l = 0; l < LANES; l++) {
       const auto step = [&](i32 c) { return c < left ? tile[c][l] : identity(); };
-      total[0][l] = combine(combine(step(0), step(1)), combine(step(2), step(3)));
+      total[l] = combine(combine(step(0), step(1)), combine(step(2), step(3)));
     }
-    bool carrying = true;
+  } else {
 #pragma unroll
-    for (i32 level = 0; level < LEVELS; level++) {
-      const bool is_waiting = turn >> level & 1;
+    for (i32 l = 0; l < LANES; l++) total[l] = identity();
+#pragma unroll 1
+    for (i32 done = 0; done < least(count, MOST); done += MOST / 2) {
+      Value half[LANES];
+      combine_steps<MOST / 2>(args, at, first + done, count, end, half);
 #pragma unroll
-      for (i32 l = 0; l < LANES; l++) {
-        if (carrying && is_waiting) total[0][l] = combine(waiting[level][l], total[0][l]);
-        else if (carrying) waiting[level][l] = total[0][l];
-      }
-      carrying &= is_waiting;
+      for (i32 l = 0; l < LANES; l++) total[l] = combine(total[l], half[l]);
     }
   }
-  if (combine_in_block(total[0], tiles, THREADS)) {
-    store(place(args.operands[0], start), start, total);
-  }
+}
+
+// The axis is the last dimension, and a tile's runs are four steps along it. A block combines
+// `group` steps, in `slices` that each have their own threads.
+DEVICE void across_tiles(const Tiles& args) {
+  const i32 shift = __ffs(args.slices) - 1;
+  const i32 tiles = THREADS >> shift, each = args.group >> shift;
+  Cursor at = locate(args, u64(blockIdx.x) * tiles + (threadIdx.x & (tiles - 1)));
+  if (at.lanes[0] == 0) at = {};  // it must reach the barriers, and stores nothing
+  const i32 slice = (threadIdx.x << shift) / THREADS;
+  const i32 end = least<i64>(args.steps - i64(at.index[RANK - 1]) * args.group, args.group);
+  Value total[1][LANES];
+  combine_steps<MAX_SLICE>(args, at, slice * each, each, end, total[0]);
+  if (combine_in_block(total[0], tiles, THREADS)) store(place(args.operands[0], at), at, total);
 }
 
 KERNEL(THREADS) reduce(const Tiles args) {

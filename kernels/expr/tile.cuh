@@ -10,7 +10,7 @@ struct Cursor {
   u64 row;
   u32 index[RANK];
   i32 lanes[WIDTH];  // how many of each run's elements exist; never more than of the run before
-  i32 step;          // how far a reduction has advanced
+  i32 step;          // a reduction's place within its group
 
   DEVICE bool is_whole() const { return lanes[WIDTH - 1] == LANES; }
 };
@@ -220,7 +220,7 @@ template <class T, class Byte, i32 L> DEVICE T entry(const T* table, const Byte 
   return *reinterpret_cast<const T*>(reinterpret_cast<const char*>(table) + offset);
 }
 
-// The tables of 65,536 entries, one after another. A block gets this much memory only at its launch.
+// The tables of 65,536 entries, one after another. A block gets so much only from its launch.
 #ifdef __CUDA_ARCH__
 extern __shared__ uint4 large_tables[];
 #else

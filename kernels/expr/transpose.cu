@@ -12,8 +12,8 @@ struct __align__(WIDTH * sizeof(Value) < 16 ? WIDTH * sizeof(Value) : 16) Neighb
   Value values[WIDTH];
 };
 
-// Moves to a tile of the rectangle, `first` tiles along the first dimension and `second` along the
-// second. An operand's strides there are those of its tiles.
+// Moves to the tile (`first`, `second`) of a rectangle that has `firsts` by `seconds` of them. An
+// operand's strides along those two dimensions are from one of its tiles to the next.
 DEVICE Cursor within(Cursor at, i32 first, i32 firsts, i32 second, i32 seconds) {
   at.index[0] = at.index[0] * firsts + first;
   at.index[1] = at.index[1] * seconds + second;
@@ -22,7 +22,9 @@ DEVICE Cursor within(Cursor at, i32 first, i32 firsts, i32 second, i32 seconds) 
 
 DEVICE void count_lanes(Cursor& at, i64 lanes_left, i64 runs_left) {
 #pragma unroll
-  for (i32 c = 0; c < WIDTH; c++) at.lanes[c] = c < runs_left ? clamp<i64>(lanes_left, 0, LANES) : 0;
+  for (i32 c = 0; c < WIDTH; c++) {
+    at.lanes[c] = c < runs_left ? clamp<i64>(lanes_left, 0, LANES) : 0;
+  }
 }
 
 KERNEL(THREADS) transpose(const Tiles args) {

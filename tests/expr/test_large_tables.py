@@ -90,8 +90,8 @@ def test_a_small_tensor_fills_no_table(build, filled):
 def test_a_gpu_has_tables_only_for_costly_parts_that_fit(stages, dtype, shared_bytes, lookups):
     program = Plan(load(tensor_config(stages, dtype=dtype, y=Y))).program(TYPES["bf16"])
     (step,) = program.steps
-    value = cuda._tabulated(step, (("row", cuda.LARGE),), shared_bytes).value
-    assert [node.op for node in nodes(value)].count("lookup") == lookups
+    large, _ = cuda._variant(step, {"row": cuda.LARGE}, shared_bytes)
+    assert [node.op for node in nodes(large.value)].count("lookup") == lookups
     shapes = program.shapes((program.source, (None, None, None)))
     names = [kernel.name for _, kernel in cuda.kernels_of(program, shapes, shared_bytes)]
     assert names == ["map", *["map_large_tables"] * lookups]

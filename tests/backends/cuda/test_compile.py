@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support import tensor_config
 
 import vispipe
 from vispipe.backends.cuda import compiler, decoders, resample, resized, samples
@@ -44,10 +45,13 @@ def generated_sources(presets):
     ]:
         table = {"stages": stages, "input": {"kind": "tensor", "axes": ["column"]}}
         programs.append((Plan(config.load(table)).program(TYPES[dtype]), None))
+    for stage in ({"op": "tanh"}, {"op": "transpose", "axes": ["column", "row"]}):
+        plan = Plan(config.load(tensor_config([stage], dtype="bf16")))
+        programs.append((plan.program(TYPES["bf16"]), None))
     for program, bands in programs:
         shape = tuple(bands if axis == "channel" else None for axis in program.source.axes)
         shapes = program.shapes((program.source, shape))
-        yield from (kernel.source for _, kernel in execute.kernels_of(program, shapes))
+        yield from (kernel.source for _, kernel in execute.kernels_of(program, shapes, 128 << 10))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -55,13 +55,13 @@ class Executor:
         self.partial = lru_cache(maxsize=256)(_partial)
         self._generate = lru_cache(maxsize=256)(generate)
 
-    def _compiled(self, step: Step, sizes: Sizes) -> Compiled:
-        tabulated = _tabulated(step, sizes, self._driver.max_shared_bytes)
-        return self._generate(tabulated, _tiling(step, sizes))
+    def _compiled(self, step: Step, sizes: Sizes, spacings: tuple[Spacing, ...] = ()) -> Compiled:
+        return self._generate(*_variant(step, dict(sizes), self._driver.max_shared_bytes, spacings))
 
     def _walk(self, step: Step, sizes: Sizes, group: int, spacings: tuple[Spacing, ...]) -> Walk:
-        tabulated = _tabulated(step, sizes, self._driver.max_shared_bytes)
-        compiled = self._generate(tabulated, _tiling(step, sizes, spacings))
+        compiled = self.compiled(step, sizes)
+        if math.prod(dict(sizes).values()) >= LARGE:  # only then do the strides choose the kernel
+            compiled = self._compiled(step, sizes, spacings)
         walk = lay_out(compiled, dict(sizes), step.reduced_axis, group, spacings)
         if compiled.kernel.shared_bytes:  # its blocks loop over the tiles
             return walk._replace(blocks=min(walk.blocks, self._driver.multiprocessors))
@@ -81,27 +81,21 @@ def generate(step: Step, tiling: Tiling) -> Compiled:
     return codegen.generate(step.value, tuple(step.frame.axes), tiling, step.reduce)
 
 
-def _is_large_map(step: Step, sizes: Sizes) -> bool:
-    return not step.reduce and math.prod(dict(sizes).values()) >= LARGE
-
-
 def _cost(node: Expr) -> int:
     """Return roughly the instructions of an operation."""
     return {"div": 8, "sqrt": 12}.get(node.op, 1)
 
 
-def _tabulated(step: Step, sizes: Sizes, shared_bytes: int) -> Step:
-    """Return a step with the large tables that pay, which are those that fit shared memory."""
-    if not _is_large_map(step, sizes):
-        return step
-    return step.tabulated(TableRule(shared_bytes, _cost, _LOOKUP_COST))
-
-
-def _tiling(step: Step, sizes: Sizes, spacings: tuple[Spacing, ...] = ()) -> Tiling:
-    tiling = Tiling.choose(dict(sizes), step.reduced_axis)
-    if spacings and _is_large_map(step, sizes):
-        return transposing(tiling, dict(sizes), spacings) or tiling
-    return tiling
+def _variant(
+    step: Step, sizes: dict[str, int], shared_bytes: int, spacings: tuple[Spacing, ...] = ()
+) -> tuple[Step, Tiling]:
+    """Return a step with the large tables that pay and fit shared memory, and its tiling."""
+    tiling = Tiling.choose(sizes, step.reduced_axis)
+    if step.reduce or math.prod(sizes.values()) < LARGE:
+        return step, tiling
+    if spacings:
+        tiling = transposing(tiling, sizes, spacings) or tiling
+    return step.tabulated(TableRule(shared_bytes, _cost, _LOOKUP_COST)), tiling
 
 
 def kernels_of(
@@ -115,12 +109,13 @@ def kernels_of(
         if isinstance(step, Multiply):
             yield step.name, MATMUL
             continue
-        sizes = tuple((axis, size or LARGE) for axis, size in shapes.sizes(step.frame).items())
-        passes = [step, _partial(step)] if step.reduce else [step]
-        kernels = [generate(one_pass, _tiling(one_pass, sizes)).kernel for one_pass in passes]
-        tiling = _tiling(step, sizes, _dense_spacings(step, dict(sizes)))
-        kernels.append(generate(_tabulated(step, sizes, shared_bytes), tiling).kernel)
-        for kernel in dict.fromkeys(kernels):
+        sizes = {axis: size or LARGE for axis, size in shapes.sizes(step.frame).items()}
+        tiling = Tiling.choose(sizes, step.reduced_axis)
+        if step.reduce:
+            other = _partial(step), tiling
+        else:
+            other = _variant(step, sizes, shared_bytes, _dense_spacings(step, sizes))
+        for kernel in dict.fromkeys([generate(step, tiling).kernel, generate(*other).kernel]):
             yield step.name, kernel
 
 

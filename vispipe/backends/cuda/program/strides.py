@@ -1,6 +1,8 @@
 """Lays a step's tensors out as the dimensions and strides that kernels/expr/tile.cuh walks."""
 
 import math
+from itertools import repeat
+from operator import mul
 from typing import NamedTuple
 
 from vispipe.backends.cuda.driver import Kernel
@@ -92,9 +94,8 @@ def lay_out(
     else:
         grid = _grid_across_tiles(compiled, sizes, reduced, group, spacings)
 
-    dimensions = _padded(grid.dimensions, compiled.rank)
+    _, extents, strides = zip(*_padded(grid.dimensions, compiled.rank), strict=True)
     rows = sizes.get(BATCH, 1)
-    extents = [dimension.extent for dimension in dimensions]
     if max(extents) > _MAX_EXTENT:
         raise InputError(f"on the GPU, an axis other than the last is limited to {_MAX_EXTENT:,}")
     head = compiled.arguments.pack(
@@ -110,7 +111,7 @@ def lay_out(
         fields = dict(zip(("row", "lane", "run", "step", "strides"), values, strict=True))
         return compiled.operand.pack(address=0, is_table=is_table, **fields)[8:]
 
-    outer = zip(*(dimension.strides for dimension in dimensions), strict=True)
+    outer = zip(*strides, strict=True)
     row = _along(BATCH, spacings)
     operands = list(zip(row, grid.lane, grid.run, grid.step, outer, strict=True))
     blocks = blocks_for(rows * math.prod(extents), grid.per_block)
@@ -136,7 +137,7 @@ def _mapping_grid(
         run = _times(spread, lane)
     dimensions[0] = _Dimension(axis, tiles, _times(compiled.lanes, lane))
     dimensions.insert(0, dimensions.pop(denser))
-    step = _times(0, lane)
+    step = [0] * len(lane)
     threads = compiled.kernel.threads
     return _Grid(dimensions, threads, lane, run, step, length, spread, lanes_second=bool(denser))
 
@@ -158,7 +159,7 @@ def _transposing_grid(
         _Dimension(last.axis, blocks_for(last.extent, SIDE * tiling.width), second),
         *others,
     ]
-    return _Grid(dimensions, 1, lane, run, _times(0, lane), dense.extent, steps=last.extent)
+    return _Grid(dimensions, 1, lane, run, [0] * len(lane), dense.extent, steps=last.extent)
 
 
 def _grid_along_lanes(
@@ -220,9 +221,9 @@ def _denser_dimension(dimensions: list[_Dimension], min_stride: int) -> int:
 
     An input counts as transposed if its lanes are at least `min_stride` bytes apart.
     """
-    lane = dimensions[0].strides
-    widest = max(range(len(lane)), key=lambda operand: abs(lane[operand]))
-    if abs(lane[widest]) >= min_stride:
+    apart = list(map(abs, dimensions[0].strides))
+    widest = apart.index(max(apart))
+    if apart[widest] >= min_stride:
         for number, (_, extent, strides) in enumerate(dimensions):
             if number and extent >= 8 and 0 < abs(strides[widest]) <= 8:
                 return number
@@ -238,9 +239,9 @@ def _along(axis: str | None, spacings: tuple[Spacing, ...]) -> list[int]:
 
 
 def _times(factor: int, strides: list[int]) -> list[int]:
-    return [factor * stride for stride in strides]
+    return list(map(mul, repeat(factor), strides))
 
 
 def _padded(dimensions: list[_Dimension], rank: int) -> list[_Dimension]:
-    filler = _Dimension(None, 1, _times(0, dimensions[0].strides))
+    filler = _Dimension(None, 1, [0] * len(dimensions[0].strides))
     return dimensions + [filler] * (rank - len(dimensions))
