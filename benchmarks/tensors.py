@@ -172,7 +172,8 @@ def reductions(folder: Path) -> Iterator[Row]:
                 _pipeline([{"op": op, "over": over}], "f32"),
                 f"{op} over {', '.join(over)}",
             )
-            require(torch.allclose(_first(pipe([x])), peer(dim=dim).float(), 1e-4, 1e-2), name)
+            error = 1e-6 if op == "mean" else 1e-2
+            require(torch.allclose(_first(pipe([x])), peer(dim=dim).float(), 1e-4, error), name)
             ours, theirs = queued(partial(pipe, [x])), queued(partial(peer, dim=dim))
             yield Row(name, "ms", 1000 * ours, "torch", 1000 * theirs)
 
