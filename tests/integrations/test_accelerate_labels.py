@@ -41,11 +41,12 @@ SETTINGS = {
     "Sapiens2": {"size": BOX, "do_pad": True},
     "Segformer": {"size": BOX},
 }
+NAMES = set(dir(T))  # which takes a third of a second
 CLASSES = [
     (name, backend)
     for name in SETTINGS
     for backend, suffix in SUFFIXES.items()
-    if f"{name}ImageProcessor{suffix}" in dir(T)
+    if f"{name}ImageProcessor{suffix}" in NAMES
 ]
 SIZES = (90, 131), (200, 77), (34, 36)
 FILES = jpegs(*SIZES)

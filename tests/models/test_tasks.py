@@ -186,16 +186,17 @@ def test_boxes_equal_the_librarys_on_mixed_and_turned_images(name, tmp_path):
     files = [*FILES, turned_jpeg()]
     images = tiny.upright(files)
 
-    def detected(threshold):
-        # A model that takes no mask must not be shown the padding of a batch.
-        for group in [images] if name in WITH_MASKS else [[image] for image in images]:
-            outputs = forward(group)
-            sizes = [(image.height, image.width) for image in group]
-            yield from processor.post_process_object_detection(outputs, threshold, sizes)
-
     def forward(group):
         inputs = inputs_for(tmp_path, group)
         return model(**inputs) if name in WITH_MASKS else model(inputs["pixel_values"])
+
+    # A model that takes no mask must not be shown the padding of a batch.
+    groups = [images] if name in WITH_MASKS else [[image] for image in images]
+    passes = [(forward(group), [image.size[::-1] for image in group]) for group in groups]
+
+    def detected(threshold):
+        for outputs, sizes in passes:
+            yield from processor.post_process_object_detection(outputs, threshold, sizes)
 
     every_score = torch.cat([image["scores"] for image in detected(0)]).sort().values
     middle = len(every_score) // 2
