@@ -1,9 +1,9 @@
-// Blends along the rows and then across them, with no trip through global memory in between.
+// Resizes the width and then the height, with no trip through global memory in between.
 //
-// A block walks down a tile of the target. Each thread has one slot: a column of one band. It blends
-// that slot in a group of the source's rows, and leaves the results in a ring in shared memory. Once
-// the ring has all that the next rows of the target read, each warp blends one of those, in all the
-// slots. Either way a thread makes eight outputs that share their weights.
+// A block walks down a tile of the target. Each thread has one slot: a column of one band. It
+// blends that slot in a group of the source's rows, and leaves the results in a ring in shared
+// memory. Once the ring has all that the next rows of the target read, each warp blends one of
+// those, in all the slots. Either way a thread makes eight outputs that share their weights.
 #include "common/prelude.cuh"
 #include "resize/interpolation.cuh"
 #include "samples/pass.cuh"
@@ -21,6 +21,7 @@ struct FusedBlock {
 
   template <i32 ARITHMETIC, class Source, class Target> DEVICE void run() const {
     constexpr bool is_sum = ARITHMETIC != MOVE && ARITHMETIC != CORNERS;
+    // Only the two plain passes have i32 between them.
     constexpr bool is_halfway = (sizeof(Source) == 4 && Source(0.5) == 0) ||
                                 (sizeof(Target) == 4 && Target(0.5) == 0);
     if constexpr (is_sum && !is_halfway) walk<ARITHMETIC, Source, Target>();
@@ -73,6 +74,10 @@ struct FusedBlock {
         const auto read = [&](i32 i, i32 source) {
           return constant_at(starts[i] + source * column_step);
         };
+        // Between them, neighbouring threads fetch all the rows of the next group.
+        const i32 ahead = least<i32>(made + GROUP_ROWS + thread % GROUP_ROWS, last_source_row);
+        const auto row_ahead = reinterpret_cast<const Source*>(plane + i64(ahead) * row_step);
+        prefetch(row_ahead + columns.reach(left + x).source(0) * column_step);
         Between values[GROUP_ROWS];
         blend<ARITHMETIC>(columns, left + x, swaps_terms, read, values);
         const auto group = ring + u32(made) % RING_ROWS;

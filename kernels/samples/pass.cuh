@@ -72,7 +72,7 @@ struct Tile {
 };
 
 // Blends along one axis. A line is one band at one place across it.
-// A fused pass, which only the GPU has, blends along the rows and then across them.
+// A fused pass, which only the GPU has, blends the columns (`along`) and then the rows (`across`).
 struct Pass {
   i64 first_block;
   i64 source, target;
@@ -151,7 +151,7 @@ DEVICE void blend(const Side& side, i32 output, bool swaps_terms, const Read& re
   Value sums[LINES];
   for (Value& sum : sums) sum = Terms::empty();
 #ifdef __CUDA_ARCH__
-#pragma unroll 1
+#pragma unroll 2  // this has enough loads in flight, and more would spill registers
 #endif
   for (i32 term = 0; term < reach.count; term++, weights += side.kept) {
     const Value weight = constant_at(weights);

@@ -81,7 +81,8 @@ std::pair<Indices, Indices> sample_needs(nb::handle cells, const Indices& rows, 
 
 nb::list pack_passes(nb::handle cells, const Indices& rows, nb::handle places, bool interleaves,
                      i64 scratch, nb::handle resized, const gpu::Reserve& reserve,
-                     const std::function<i64(i64)>& take) {
+                     const std::function<i64(i64)>& take, ResidentTables& resident,
+                     const gpu::Reserve& reserve_table) {
   const Array<Row> table(cells);
   const Array<Place> from(places, rows.size()), to(resized);
   gpu::Rows chosen;
@@ -94,9 +95,10 @@ nb::list pack_passes(nb::handle cells, const Indices& rows, nb::handle places, b
     }
     targets.push_back(to.data + row * capacity);
   }
+  const std::vector<Launch> packed = pack(chosen, from.data, scratch, interleaves, targets, reserve,
+                                          take, resident, reserve_table);
   nb::list launches;
-  for (const auto& [argument, is_fused, blocks] :
-       pack(chosen, from.data, scratch, interleaves, targets, reserve, take)) {
+  for (const auto& [argument, is_fused, blocks] : packed) {
     launches.append(nb::make_tuple(nb::bytes(&argument, sizeof argument), is_fused, blocks));
   }
   return launches;
@@ -124,8 +126,9 @@ void bind_samples(nb::module_& module) {
              "count"_a, "threads"_a);
   module.def("describe_samples", describe_samples, "cells"_a, "row"_a, "pixels"_a);
   module.def("sample_needs", sample_needs, "cells"_a, "rows"_a, "is_on_gpu"_a);
+  nb::class_<ResidentTables>(module, "ResidentTables").def(nb::init<>());
   module.def("pack_passes", pack_passes, "cells"_a, "rows"_a, "places"_a, "interleaves"_a,
-             "scratch"_a, "resized"_a, "reserve"_a, "take"_a);
+             "scratch"_a, "resized"_a, "reserve"_a, "take"_a, "resident"_a, "reserve_table"_a);
   module.def("decode_tiff_segments", decode_tiff_segments, "file"_a, "coding"_a, "segments"_a,
              "target"_a, "unzstd"_a, "threads"_a);
 }

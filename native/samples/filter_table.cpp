@@ -1,6 +1,7 @@
 #include "samples/filter_table.h"
 
 #include <array>
+#include <atomic>
 #include <map>
 
 namespace vispipe::samples {
@@ -92,7 +93,9 @@ bool fit_in_ring(const std::vector<Reach>& reaches, size_t neighbours) {
 }
 
 FilterTable make(const AxisRecord& axis, i64 filter, Arithmetic arithmetic, SampleType type) {
+  static std::atomic<i64> count;
   FilterTable table;
+  table.number = count++;
   table.reaches.resize(axis.kept);
   if (arithmetic == MOVE) {
     fill_picks(table, axis.axis(), type);

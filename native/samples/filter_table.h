@@ -22,6 +22,7 @@ constexpr i64 FIRST_METHOD = std::size(FILTERS);
 constexpr i32 MOST_FUSED_TAPS = RING_ROWS - GROUP_ROWS + 1;
 
 struct FilterTable {
+  i64 number = 0;  // no other table of this process has it
   std::vector<Reach> reaches;
   std::vector<f64> weights;  // the memory of [terms][outputs], in the arithmetic's own type
   i32 low = 0, high = 0;     // all of the samples that it reads

@@ -8,7 +8,8 @@ namespace vispipe::samples {
 namespace {
 
 constexpr i64 ALIGNMENT = 256;
-constexpr i64 TILE_BANDS = 32;
+// A tile of a fused pass has at most so many interleaved bands, and goes down in so many steps.
+constexpr i64 TILE_BANDS = 32, TILE_STEPS = 14;
 enum Direction { DOWN, RIGHT, BANDS };  // a Place's strides
 
 // Gives whether a warp of a fused pass would read neighbours, at offsets that fit 32 bits.
@@ -153,8 +154,6 @@ Tile tile_of(const Pass& pass, i32 rows_at_once) {
     tile.columns = even_share(width, SAMPLE_THREADS);
     tile.bands = even_share(pass.bands, SAMPLE_THREADS / tile.columns);
   }
-  if (getenv("X_COLS")) tile.columns = atoi(getenv("X_COLS")), tile.bands = even_share(pass.bands, 256 / tile.columns);
-  const i64 TILE_STEPS = getenv("X_STEPS") ? atoi(getenv("X_STEPS")) : 8;
   tile.rows = rows_at_once * even_share(blocks_for(pass.across.kept, rows_at_once), TILE_STEPS);
   tile.rows_at_once = rows_at_once;
   return tile;

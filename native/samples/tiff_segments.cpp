@@ -87,7 +87,8 @@ bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, con
   if (!is_in_place) tile.resize(stored_rows * row_bytes);
   u8* const stored = is_in_place ? corner : tile.data();
   const Bytes stream = file.part(offset, bytes);
-  if (!decompress(stream, coding.compression, unzstd, stored, stored_rows * row_bytes)) return false;
+  const i64 stored_bytes = stored_rows * row_bytes;
+  if (!decompress(stream, coding.compression, unzstd, stored, stored_bytes)) return false;
   const auto restore_row = planes.sample_bytes == 1   ? restore<u8>
                            : planes.sample_bytes == 2 ? restore<std::uint16_t>
                                                       : restore<u32>;

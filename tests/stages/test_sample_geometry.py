@@ -10,6 +10,7 @@ from support import assert_same_bits, noise, on_cpu, scattered, torch_with_avx2,
 from support.rasters import TYPES, assert_same_values, kept, raster
 
 import vispipe
+from vispipe.backends.cuda import workspace
 from vispipe.base import _native
 from vispipe.config import reader
 from vispipe.stages import STAGES
@@ -253,6 +254,34 @@ def test_the_fused_kernel_equals_the_cpu(kernels, launches, match):
         actual = values(kernels(config)([image, kernels.resident(planar)]))
         assert_same_values(actual, on_cpu(config, [image] * 2), config)
         assert "fused_sample_pass" in [kernel.name for kernel in launches]
+
+
+def test_weights_stay_on_the_gpu_up_to_a_limit(kernels, monkeypatch):
+    sent, reserve = [], workspace.Workspace.reserve_table
+    monkeypatch.setattr(
+        workspace.Workspace, "reserve_table", lambda *a: sent.append(1) or reserve(*a)
+    )
+    rng = np.random.default_rng(0)
+    images = [raster(rng, "u16", *size, 2) for size in [(20, 21), (21, 22), (23, 20)]]
+    config = kept({"op": "resize", "size": 9})
+    pipe = kernels(config)
+
+    def tables_sent(given):
+        sent.clear()
+        assert_same_values(values(pipe(given)), on_cpu(config, given))
+        return len(sent)
+
+    assert [tables_sent(images[:count]) for count in (1, 1, 3, 3)] == [2, 0, 2, 0]
+    monkeypatch.setattr(workspace, "_MAX_TABLE_BYTES", 0)
+    assert tables_sent(images[::-1]) == 4
+
+    # A batch that fails before its upload must leave no table that seems to be there.
+    monkeypatch.setattr(workspace, "_MAX_TABLE_BYTES", 1 << 20)
+    other = [raster(rng, "u16", 30, 30, 2)]
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(workspace.Workspace, "flush", lambda space: 1 / 0)
+        pipe(list(map(kernels.resident, other)))
+    assert tables_sent(other) == 1
 
 
 def test_the_kernels_work_within_little_scratch_memory(kernels):

@@ -248,6 +248,9 @@ def describe_samples(cells: Array, row: int, pixels: Array) -> None:
 def sample_needs(cells: Array, rows: Sequence[int], is_on_gpu: bool) -> tuple[list[int], list[int]]:
     """Return each table row's bytes of kept samples: between passes, and in its resized images."""
 
+class ResidentTables:
+    """Where on a GPU the filters' tables lie that `pack_passes` has sent there."""
+
 def pack_passes(
     cells: Array,
     rows: Sequence[int],
@@ -257,6 +260,8 @@ def pack_passes(
     resized: Array,
     reserve: Callable[[int], tuple[int, int]],
     take: Callable[[int], int],
+    resident: ResidentTables,
+    reserve_table: Callable[[int], tuple[int, int]],
 ) -> list[tuple[bytes, bool, int]]:
     """Work as `pack_resizes` does, for kept samples. `take` is called once, for all the rows.
 

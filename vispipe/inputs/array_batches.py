@@ -26,7 +26,7 @@ class GivenArrays(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.owners)
 
-    def __getitem__(self, index: Any) -> Arranged:
+    def __getitem__(self, index: Any) -> Any:
         return Arranged(self.owners[index], self.is_bgr, self.is_chw)
 
 
@@ -71,7 +71,7 @@ class DescribedArrays(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.given)
 
-    def __getitem__(self, index: Any) -> Arranged:
+    def __getitem__(self, index: Any) -> Any:
         given = self.given
         shape, strides = tuple(self.shapes[index].tolist()), tuple(self.strides[index].tolist())
         owner = given.owners[index]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from PIL import Image
 from support import assert_same_bits, values
 from support.rasters import TYPES, assert_same_values, decoded, kept, raster
 
+import vispipe
 from vispipe.base import _native
+from vispipe.decode.samples import probe
 from vispipe.decode.samples import tiff as reader
 
 tifffile = pytest.importorskip("tifffile")
@@ -55,6 +58,24 @@ def test_files_go_through_a_pipeline(build, tmp_path):
     (tmp_path / "a.tif").write_bytes(banded(image, True, compression="zlib", tile=(16, 16)))
     batch = build(kept(bands=[3, 2, 1]))([tmp_path / "a.tif", banded(image), image])
     assert_same_values(values(batch), [image[..., [3, 2, 1]]] * 3)
+
+
+@pytest.mark.parametrize(("pause", "opened_here"), [(60, 3), (-60, 1)])
+def test_headers_go_to_the_workers_once_one_is_slow_or_no_tiff(monkeypatch, pause, opened_here):
+    threads, opened = [], probe.opened
+
+    def spy(content, policy):
+        if isinstance(content, bytes):
+            threads.append(threading.current_thread())
+        return opened(content, policy)
+
+    monkeypatch.setattr(probe, "opened", spy)
+    monkeypatch.setattr(probe, "_PAUSE_SECONDS", pause)
+    images = [raster(RNG, "u16", 4, 5, 2) for _ in range(4)]
+    files = [*map(banded, images[:2]), b"bad", *map(banded, images[2:])]
+    batch = vispipe.Pipeline(kept(), "cpu")(files, on_error="skip")
+    assert_same_values(values(batch), images)
+    assert threads.count(threading.current_thread()) == opened_here
 
 
 def test_only_the_picked_planes_are_read(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Launches kernels/samples/: one launch for each level of passes, whatever the batch's formats.
+"""Launches kernels/samples/: a launch or two for each level of passes, whatever the formats.
 
 These functions stand in for those of `resample` where a config keeps its samples.
 """
@@ -61,7 +61,16 @@ def _launches(
     take: Callable[[int], int],
 ) -> list[Launch]:
     levels = _native.pack_passes(
-        table.cells, rows, places, interleaves, scratch, resized, space.reserve, take
+        table.cells,
+        rows,
+        places,
+        interleaves,
+        scratch,
+        resized,
+        space.reserve,
+        take,
+        space.resident_tables,
+        space.reserve_table,
     )
     return [
         Launch(argument, [FUSED if is_fused else PLAIN], [blocks])

@@ -18,6 +18,7 @@ from vispipe.inputs.arrays import DeviceArray
 
 # `submit` has two batches of its own beside those in the call slots. Freeing waits for the GPU.
 _MAX_IDLE_WORKSPACES = CONCURRENT_CALLS + 2
+_MAX_TABLE_BYTES = 8 << 20  # of those that stay for the next batch
 
 
 def runs_within(limit: int, needs: Sequence[int]) -> Iterator[slice]:
@@ -60,6 +61,9 @@ class Workspace:
         self.group_inputs = Arena(pool.device)  # what one group of images needs until it is resized
         self.kept = Arena(pool.device)  # what the batch needs until it is done
         self.arenas = self._staging, self._host_records, self._records, self.group_inputs, self.kept
+        # The filters' tables for kept samples outlast the batch, since sizes tend to come again.
+        self._tables = Arena(pool.device)
+        self.resident_tables = _native.ResidentTables()
         self.held: list[object] = []  # objects whose memory queued work still uses
         self._unsent: list[_Unsent] = []
         self._mark: Event | None = None  # an event that no work has been queued behind
@@ -99,6 +103,8 @@ class Workspace:
             self._mark.synchronize()
         self.stream = stream
         self._mark = None
+        if self._unsent or self._tables.taken > _MAX_TABLE_BYTES:  # a failure leaves some unsent
+            self._forget_tables()
         self._unsent = []
         self.held = []
         for arena in self.arenas:
@@ -107,8 +113,13 @@ class Workspace:
     def free(self) -> None:
         """Free the memory at once, since a traceback may keep the workspace itself alive."""
         self.reset(self.own_stream)
-        for arena in self.arenas:
+        self._forget_tables()
+        for arena in (*self.arenas, self._tables):
             arena.free()
+
+    def _forget_tables(self) -> None:
+        self._tables.rewind()
+        self.resident_tables = _native.ResidentTables()
 
     def launch(
         self, launches: Sequence[Launch], timings: Timings | None, phase: str, follows: bool = False
@@ -126,9 +137,16 @@ class Workspace:
 
     def reserve(self, size: int) -> tuple[int, int]:
         """Return where to write some records, and where the next `flush` puts them on the GPU."""
+        return self._reserve(size, self._records)
+
+    def reserve_table(self, size: int) -> tuple[int, int]:
+        """Work as `reserve` does, with memory that lasts as long as `resident_tables`."""
+        return self._reserve(size, self._tables)
+
+    def _reserve(self, size: int, arena: Arena) -> tuple[int, int]:
         source = self._host_records.take(size)
-        target = self._records.take(size)
-        blocks = self._host_records.block, self._records.block
+        target = arena.take(size)
+        blocks = self._host_records.block, arena.block
         last = self._unsent[-1] if self._unsent else None
         if last and last.blocks == blocks:
             last.size = source + size - last.source  # one copy serves both

@@ -1,6 +1,7 @@
 """The probe step for samples that are kept: each image's size and pixel format, from its header."""
 
 import itertools
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,7 +14,7 @@ from vispipe.base._native import Kind
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.pixel_format import SAMPLE_TYPES
 from vispipe.base.table import Table, columns
-from vispipe.base.threads import Workers
+from vispipe.base.threads import Workers, checkpoint
 from vispipe.base.timings import Timings
 from vispipe.config.model import Input
 from vispipe.decode.image.pictures import check_size
@@ -28,6 +29,8 @@ _COLUMNS = np.r_[columns("kind", "channel_stride"), columns("sample_type", "pick
 _ON_DEVICE, _FILE, _OTHER = Kind.DEVICE_PIXELS.value, Kind.OTHER_FILE.value, Kind.OTHER.value
 _NOWHERE = 0, 0, 0, 0  # the place of samples that have yet to be read or uploaded
 _ARRAYS = (np.ndarray, DeviceArray, Arranged)
+_QUICK_HEADER_SECONDS = 0.002  # a local file's takes 0.5 ms, or twice that while the cores decode
+_PAUSE_SECONDS = 0.02  # for which busy cores may keep a thread waiting
 
 
 def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Timings) -> Table:
@@ -41,7 +44,7 @@ def probe(given: Sequence[Content], policy: Input, workers: Workers, timings: Ti
     unopened = [row for row, content in enumerate(contents) if not isinstance(content, _ARRAYS)]
     if unopened:
         with timings.span("read"):
-            headers = workers.map(partial(_attempt_to_open, policy), [given[n] for n in unopened])
+            headers = _open_all([given[row] for row in unopened], policy, workers)
         for row, header in zip(unopened, headers, strict=True):
             contents[row] = header
 
@@ -82,6 +85,27 @@ def _probe_together(given: DescribedArrays, policy: Input) -> Table:
     table.place[:, 0] = given.addresses
     table.place[:, 1:] = given.strides[:, axes]
     return table
+
+
+def _open_all(
+    contents: list[Content], policy: Input, workers: Workers
+) -> list[Opened | InputError]:
+    """Open TIFF files on this thread while that is quick, and the rest on the workers.
+
+    tifffile parses in Python, so threads only contend for the GIL unless the disk is slow. On
+    the workers, headers would also wait for the batch before, and then leave the cores idle.
+    """
+    headers: list[Opened | InputError] = []
+    start = time.perf_counter()
+    for content in contents:
+        checkpoint()
+        header = _attempt_to_open(policy, content)
+        headers.append(header)
+        is_tiff = isinstance(header, Opened) and header.stored.format == "TIFF"
+        allowance = _QUICK_HEADER_SECONDS * len(headers) + _PAUSE_SECONDS
+        if not is_tiff or time.perf_counter() - start > allowance:
+            break
+    return headers + workers.map(partial(_attempt_to_open, policy), contents[len(headers) :])
 
 
 def _attempt_to_open(policy: Input, content: Content) -> Opened | InputError:
