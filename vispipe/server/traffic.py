@@ -20,6 +20,9 @@ Send = Callable[[Message], Awaitable[None]]
 # A timer and a watcher for each request would cost a quick one a fifth of its time. So they are
 # looked over this often, and only those that last are watched.
 _SWEEP_SECONDS = 0.025
+_WATCH_AFTER_SECONDS = 0.1  # longer than a busy server's requests take, unless it is behind
+# Joining is quicker than a buffer that grows. But it would hold a large body twice.
+_MAX_CHUNKS = 64
 _PART_BYTES = 1 << 18
 _ONE_BATCH = 64  # so many images may always wait, however slow the model is
 
@@ -104,7 +107,8 @@ class Traffic:
 
     async def body_of(self, visit: Visit) -> bytes:
         """Receive a request's body, and give the request its place in the queue."""
-        buffer = None
+        chunks = []
+        buffer = io.BytesIO()
         while True:
             message = await visit.receive()
             if message["type"] == "http.disconnect":
@@ -113,16 +117,19 @@ class Traffic:
             self._check_body(visit.bytes + len(chunk), len(chunk))
             visit.bytes += len(chunk)
             self._body_bytes += len(chunk)
-            has_more = message.get("more_body", False)
-            if has_more or buffer:
-                buffer = buffer or io.BytesIO()
-                buffer.write(chunk)
-            if not has_more:
+            chunks.append(chunk)
+            if not message.get("more_body", False):
                 break
+            if len(chunks) == _MAX_CHUNKS:
+                buffer.writelines(chunks)
+                chunks.clear()
         self._check_queue()
         visit.is_queued = True
         self.queued += 1
-        return buffer.getvalue() if buffer else chunk
+        if not buffer.tell():
+            return b"".join(chunks)
+        buffer.writelines(chunks)
+        return buffer.getvalue()
 
     def start(self, visit: Visit, files: list[bytes], costs: list[int]) -> Job:
         """Hand a request's files to the scheduler, which counts them in place of its body."""
@@ -166,7 +173,7 @@ class Traffic:
     def _sweep(self) -> None:
         self._is_sweep_due = False
         now = time.monotonic()
-        lasting = now + self._limits.timeout - _SWEEP_SECONDS  # the deadline of one so old
+        lasting = now + self._limits.timeout - _WATCH_AFTER_SECONDS  # the deadline of one so old
         for visit in self._visits:
             if visit.deadline <= now:
                 visit.end()
