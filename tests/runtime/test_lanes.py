@@ -27,7 +27,6 @@ LIMIT = 25_000  # nanoseconds: above the quick files, and below the others
 @pytest.fixture(autouse=True)
 def small_files_are_slow(monkeypatch):
     monkeypatch.setattr(predictions, "MAX_QUICK_TIME", LIMIT)
-    monkeypatch.setattr(requests, "_SLOW_THREADS", 1)
 
 
 @pytest.fixture(params=["at once", "in a batch"])
@@ -261,3 +260,11 @@ def test_a_lone_client_takes_its_slow_file_through_the_lanes_itself(
             return threading.current_thread() in threads
 
         eventually(is_served_here)
+
+
+def test_no_batch_waits_for_a_client_that_has_gone_to_a_lane(slow_on_any, lanes):
+    pipe = slow_on_any(SMALL, max_wait=10 * LONG)
+    assert not wait(together(pipe, QUICK[:2]), LONG).not_done
+    pipe.submit(PNGS[0])
+    assert pipe.submit(QUICK[0]).result(LONG).indices == [0]
+    lanes.open.set()

@@ -21,9 +21,7 @@ from vispipe.runtime.shutdown import closed
 
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _MAX_PENDING = 2  # while the device works on one batch, the thread starts the next
-# A lone client that waits at once does its own work, since two hand-overs would cost it half as
-# much again. While that goes on the thread is not woken, but looks at the queue this often.
-_POLL_SECONDS = 0.005
+_MIN_OVERLAPPED = 8  # for fewer requests, that would only delay the answers of the one before
 _serving = threading.local()
 Item = TypeVar("Item")
 # Waits for a batch, and gives a result, an exception or a Moved for each item that is still in it.
@@ -70,9 +68,8 @@ class Batcher(Generic[Item]):
         self._thread: threading.Thread | None = None
         self._wake_at = 1  # the thread is woken only when this many wait
         self._clients = 1  # in the last batch
+        self._diverted = 0  # the requests since then that no batch should wait for
         self._is_closed = False
-        self._has_lone_client = False  # whether a client has lately run its own request
-        self._is_polling = False
 
     @property
     def depth(self) -> int:
@@ -98,12 +95,12 @@ class Batcher(Generic[Item]):
             if lane:
                 future.enter(lane.queue)
                 self._aside += 1
+                if not self._finisher:  # with one, it will return from the lane
+                    self._diverted += 1
             else:
                 future.enter(self._queue)
-                ready = self._ready
-                is_lone = self._is_polling and ready + self._aside == 1
-                if ready >= self._wake_at and not is_lone:
-                    self._arrival.notify()
+            if self._has_come(self._wake_at):
+                self._arrival.notify()
         if lane and lane.idle_threads:
             self._start_lanes()
         return future
@@ -116,7 +113,6 @@ class Batcher(Generic[Item]):
             if not (is_alone and take(self._queue, 1)):
                 return
             self._aside = 1
-            self._has_lone_client = True
         with self._serving():
             try:
                 outcome = _outcome(self._result_of, future.item)
@@ -191,12 +187,17 @@ class Batcher(Generic[Item]):
     def _has_space(self) -> bool:
         return self._is_closed or self._ready + self._aside < self._limits.max_queue
 
+    def _has_come(self, count: int) -> bool:
+        """Return whether so many requests have come, of which at least one waits for a batch."""
+        ready = self._ready
+        return ready > 0 and ready + self._diverted >= count
+
     def _wait_for_many(self, count: int) -> None:
         """Wait for so many requests, for `max_wait` and while clients are still being woken."""
         self._wake_at = count
         seconds = self._limits.max_wait
         # Those clients keep the interpreter busy, and a small batch would only delay them.
-        while not self._arrival.wait_for(lambda: self._is_closed or self._ready >= count, seconds):
+        while not self._arrival.wait_for(lambda: self._is_closed or self._has_come(count), seconds):
             if not (seconds and self.wake_chain.is_running):
                 return
 
@@ -216,20 +217,13 @@ class Batcher(Generic[Item]):
     def _wait_for_any(self) -> bool:
         """Wait for a request, for a while. Return whether there is one."""
         if not self._ready:
-            self._is_polling = self._has_lone_client
-            self._has_lone_client = False
             self._wake_at = 1
-            if self._is_polling:
-                self._arrival.wait(_POLL_SECONDS)
-                self._is_polling = False
             self._arrival.wait_for(self._has_news, _IDLE_SECONDS)
         return bool(self._ready)
 
     def _has_news(self) -> bool:
         """Return whether the idle thread has something to do, which may be to end."""
-        if self._ready or self._has_lone_client:
-            return True
-        return self._is_closed and not self._aside
+        return self._ready > 0 or (self._is_closed and not self._aside)
 
     def _serve(self) -> None:
         _serving.batcher = self
@@ -267,7 +261,8 @@ class Batcher(Generic[Item]):
         with self._lock:
             # The last batch's clients are likely to return. A lone client waits for nobody.
             expected = min(self._clients, size, self._limits.max_queue)
-            if pending and (pending >= _MAX_PENDING or self._ready < expected):
+            is_worth_overlap = self._ready >= max(expected, min(_MIN_OVERLAPPED, size))
+            if pending and (pending >= _MAX_PENDING or not is_worth_overlap):
                 return True
             while not taken:
                 if self._finishing:
@@ -275,13 +270,13 @@ class Batcher(Generic[Item]):
                 if not pending and expected > 1:
                     self._wait_for_many(expected)
                 if not pending and not self._wait_for_any():
-                    is_expecting = self._has_lone_client and not self._is_closed
-                    if self._aside or self._finishing or is_expecting:
+                    if self._aside or self._finishing:
                         continue
                     self._thread = None
                     return False
                 returned = take(self._returned, size)
                 taken += take(self._queue, size - len(returned)) + returned
+                self._diverted = 0
                 self._not_full.notify(size)
                 if pending:
                     break

@@ -10,6 +10,7 @@ from vispipe.base.errors import Error
 from vispipe.base.threads import Workers
 from vispipe.runtime.serving.wake_chain import ChainedFuture, WakeChain
 
+# A lone client that waits so soon does its own work, which saves it two hand-overs.
 _AT_ONCE_SECONDS = 200e-6
 _log = logging.getLogger("vispipe")
 Queue = dict["RequestFuture", None]  # in order, and quick to remove from

@@ -30,7 +30,6 @@ from vispipe.runtime.serving.predictions import Pace, Predictions
 from vispipe.runtime.then import joining
 from vispipe.runtime.work import Tensors, Work
 
-_SLOW_THREADS = 2
 # Where the output's size is fixed, a batch takes requests up to both of these limits.
 _MAX_MERGED_REQUESTS = 256
 _MAX_MERGED_PIXELS = 1 << 24
@@ -76,8 +75,9 @@ class Requests:
         self._idle_streams: list[Any] = []  # of the lanes
         size = limits.max_batch_size or _batch_size(engine, limits)
         self._predictions = Predictions(engine)
+        # A further thread would only share the GIL, and make the batches smaller.
         self._lanes = {
-            Pace.SLOW: Lane(self._merged, _SLOW_THREADS, size),
+            Pace.SLOW: Lane(self._merged, 1, size),
             Pace.SLOWEST: Lane(self._merged, 1, size),
             Pace.APART: Lane(self._alone, engine.backend.workers.count, 1),
         }
