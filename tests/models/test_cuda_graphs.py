@@ -43,12 +43,12 @@ def test_any_batch_of_the_first_shape_is_replayed(gpu):
     replayed = Replayed(model)
     replayed(batch(1))
     calls = model.calls
-    batches = [batch(count) for count in (3, 128, 1, 4, 17, 3)]
+    batches = [batch(count) for count in (3, 128, 1, 4, 17, 3, 261)]
     outputs = list(map(replayed, batches))
     assert model.calls == calls
-    batches += batch(129), batch(2, width=6), batch(2) | {"mask": torch.ones(2)}
-    outputs += map(replayed, batches[-3:])
-    assert model.calls == calls + 3
+    batches += batch(2, width=6), batch(2) | {"mask": torch.ones(2)}
+    outputs += map(replayed, batches[-2:])
+    assert model.calls == calls + 2
     for tensors, output in zip(batches, outputs, strict=True):
         assert torch.equal(output, doubled(tensors["pixels"]))
 

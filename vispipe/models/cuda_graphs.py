@@ -12,10 +12,12 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from vispipe.models.libraries import cause_of
+from vispipe.runtime.then.outputs import joined
 
 # Takes a batch's tensors by name, and gives one tensor [images, ...].
 Forward = Callable[[dict[str, Any]], Any]
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)  # a batch is padded to the next of these
+_FULL_SIZE = 64  # this fills a GPU, so a larger batch loses nothing by running in such parts
 # Of the result's norm. A library may choose other kernels while it is being captured.
 _TOLERANCE = 0.01
 _log = logging.getLogger("vispipe")
@@ -53,10 +55,15 @@ class Replayed:
             output = self._forward(tensors)
             self._graphs = _graphs_of(lambda given: self._forward({name: given}), pixels[:1])
             return output
+        if not self._graphs or pixels.shape[1:] != self._graphs[0].pixels.shape[1:]:
+            return self._forward(tensors)
         for graph in self._graphs:
-            if len(pixels) <= len(graph.pixels) and pixels.shape[1:] == graph.pixels.shape[1:]:
+            if len(pixels) <= len(graph.pixels):
                 return graph.run(pixels)
-        return self._forward(tensors)
+        largest = len(self._graphs[-1].pixels)
+        if largest < _FULL_SIZE:
+            return self._forward(tensors)
+        return joined([self({name: part}) for part in pixels.split(largest)])
 
 
 def _graphs_of(forward: Callable[[Any], Any], example: Any) -> list[_Graph]:
