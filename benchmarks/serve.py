@@ -36,6 +36,14 @@ _CLIENTS = 64
 _LONG_SECONDS, _SHORT_SECONDS = 2.5, 1
 _OVERHEAD_REQUESTS = 4000
 _START_SECONDS = 600
+# The files are sent again and again, and real traffic would not find its sizes planned.
+_WITH_NEW_SIZES = """
+from vispipe.cli.app import main
+from vispipe.plan import planner
+
+planner._KEPT_SIZES = 0
+main()
+"""
 _TRIVIAL_MODEL = """
 import pathlib, threading
 import numpy as np
@@ -51,11 +59,11 @@ Case = tuple[str, int]  # a workload, and the number of clients
 
 
 class Server:
-    """A module that is run with its port as the last argument, and all the processes it starts."""
+    """A Python program with its port as the last argument, and all the processes it starts."""
 
     def __init__(self, arguments: Sequence[object], port: int, folder: str | None = None) -> None:
         self.port = port
-        self._command = [sys.executable, "-m", *map(str, arguments), str(port)]
+        self._command = [sys.executable, *map(str, arguments), str(port)]
         environment = {name: value for name, value in os.environ.items() if "API_KEY" not in name}
         self.process = subprocess.Popen(
             self._command, cwd=folder, env=environment, stdout=sys.stderr, process_group=0
@@ -184,8 +192,8 @@ def serve(setup: Setup) -> Iterator[Row]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         embeddings = _saved_model(folder, device)
-        commands = [["vispipe", "serve", folder, "--device", device, "--port"]]
-        commands += [["benchmarks.litserve_peer", folder, device, *x] for x in settings]
+        commands = [["-c", _WITH_NEW_SIZES, "serve", folder, "--device", device, "--port"]]
+        commands += [["-m", "benchmarks.litserve_peer", folder, device, *x] for x in settings]
         _progress("starting the servers")
         servers = [
             stack.enter_context(closing(Server(command, port)))
@@ -237,7 +245,7 @@ def _trivial() -> Iterator[tuple[Server, Path]]:
         Path(folder, "trivial.py").write_text(_TRIVIAL_MODEL)
         Path(folder, "tiny.toml").write_text('stages = [{ op = "resize", size = [8, 8] }]')
         options = "--task", "embed", "--config", "tiny.toml", "--port"
-        command = "vispipe", "serve", "trivial:embed", *options
+        command = "-m", "vispipe", "serve", "trivial:embed", *options
         with closing(Server(command, *_free_ports(1), folder)) as server:
             server.await_health()
             yield server, Path(f"/proc/{server.process.pid}/task", Path(folder, "loop").read_text())

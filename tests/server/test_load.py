@@ -21,7 +21,7 @@ from support.http_servers import (
 )
 
 from vispipe.backends.cpu import backend
-from vispipe.server import scheduler
+from vispipe.server import scheduler, traffic
 
 FILE = plain(1)
 
@@ -321,3 +321,16 @@ def test_a_request_leaves_no_body_for_the_collector(is_bad):
             tracemalloc.stop()
             gc.enable()
     assert kept < 10 * len(file)
+
+
+def test_a_body_may_come_in_any_number_of_chunks(monkeypatch):
+    monkeypatch.setattr(traffic, "_MAX_CHUNKS", 3)
+    file = plain(7, kind="BMP")
+
+    def chunks(count):
+        for part in np.array_split(np.frombuffer(file, np.uint8), count):
+            time.sleep(0.01)
+            yield part.tobytes()
+
+    with serving() as server:
+        assert [server.post(chunks(count)).json() for count in (2, 3, 4, 8)] == [[[7] * 3]] * 4
