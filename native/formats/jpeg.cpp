@@ -203,11 +203,11 @@ class Walk {
 
 }  // namespace
 
-// The figures here and below were measured on an H100 and its host.
+// The figures here and below were measured on an H100 and its host, a Xeon.
 i64 host_index_time(const Header& scan) {
   const i64 bytes = scan.limit - scan.start, blocks = scan.blocks;
-  if (!scan.is_refinement) return 2'000 + 6 * bytes + blocks;
-  return scan.first ? 2'000 + 8 * bytes + 10 * blocks : 0;
+  if (!scan.is_refinement) return 2'000 + 9 * bytes + blocks;
+  return scan.first ? 2'000 + 19 * bytes + 20 * blocks : 0;
 }
 
 i64 longest_index_time(const Script& script) {

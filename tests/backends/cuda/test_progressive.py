@@ -137,7 +137,7 @@ def test_the_host_takes_the_long_files_and_the_gpu_many_short_ones(kernels, monk
     monkeypatch.setattr(
         _native, "index_jpegs", lambda *given: indexed.append(given[1]) or index_jpegs(*given)
     )
-    assert assert_equal_pillow(kernels(pixel_config(), threads=1), files) == {ON_GPU: 32}
+    assert assert_equal_pillow(kernels(pixel_config(), threads=4), files) == {ON_GPU: 32}
     assert indexed == [[15, 31]]
 
 

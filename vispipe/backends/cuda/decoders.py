@@ -36,7 +36,8 @@ class Decoder:
     kernels: ClassVar[list[Kernel]] = []
     causes: ClassVar[list[str]] = []  # what each status but zero means
     # Whether a large image takes about as long as on the CPU, while most of the GPU is idle.
-    is_slow: ClassVar[bool] = False
+    # `upload` may change it for its group.
+    is_slow: bool = False
 
     def __init__(self, table: Table, space: Workspace) -> None:
         self.table = table
@@ -204,8 +205,9 @@ class ProgressiveJpeg(FileDecoder):
     causes = native.status_names
     if_quicker = "progressive"
     is_slow = True
-    # How much the GPU's time counts against the host's.
-    gpu_weight: ClassVar[float] = 1.0
+    # How much the GPU's time counts against the host's. The skip passes of several batches run
+    # side by side, while the host's share takes every core.
+    gpu_weight: ClassVar[float] = 0.5
 
     def upload(self, rows: list[int], timings: Timings) -> list[int]:
         """Queue each file's upload, with its index behind it if the host makes one."""
@@ -213,6 +215,7 @@ class ProgressiveJpeg(FileDecoder):
         _native.jpeg_index_costs(self.table.cells, rows, costs)
         core_times, longest_times, gpu_times, index_bytes = costs.T
         on_host = self._for_the_host(core_times, longest_times, gpu_times)
+        self.is_slow = not on_host.all()
         if not on_host.any():
             return super().upload(rows, timings)
         sizes = index_bytes * on_host
@@ -225,7 +228,7 @@ class ProgressiveJpeg(FileDecoder):
         return self.space.upload_spans(spans, self.space.group_inputs, timings)[::2]
 
     def _for_the_host(self, core_times: Array, longest_times: Array, gpu_times: Array) -> Array:
-        """Return bool [files]: the files that the host indexes, so that the group ends soonest.
+        """Return bool [files]: the files that the host indexes, so that the two times sum least.
 
         The host's threads share their files' scans. Then the GPU takes as long as the slowest of
         the other files. Each argument is i64 [files].
