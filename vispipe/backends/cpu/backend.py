@@ -177,8 +177,10 @@ class HostRun:
         failures = dict(zip(order, outcomes, strict=True))
         for row in list(started):
             made = started.pop(row).result()
-            is_bad = isinstance(made, InputError)
-            failures[row] = made if is_bad else attempt(self._finish, table, row, made)
+            if isinstance(made, InputError):
+                failures[row] = made
+            else:
+                failures[row] = attempt(self._finish, table, row, made)
         for row in rows:
             if error := failures[row]:
                 table.errors[row] = error
