@@ -3,7 +3,6 @@
 These run on the GPU if there is one, and else on the CPU back end beside Pillow.
 """
 
-import itertools
 import statistics
 import threading
 from collections.abc import Iterator
@@ -32,7 +31,7 @@ def reference(setup: Setup, name: str) -> torch.Tensor:
 
 
 def batches(pipe: vispipe.Pipeline, files: list[bytes], size: int) -> Iterator[vispipe.Batch]:
-    return pipe.map(itertools.chain(*[files] * PASSES), size, "raise")
+    return pipe.map(files * PASSES, size, "raise")
 
 
 def checked_files(pipe: vispipe.Pipeline, setup: Setup, name: str, size: int) -> list[bytes]:

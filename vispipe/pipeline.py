@@ -260,9 +260,12 @@ class Pipeline:
         if masks is not None:
             self._check_masks()
             mask_series = masks_of_stream(masks)
-        intake = Intake(self._plan, not holds_its_items(items), key, roi_series, mask_series)
+        is_held = holds_its_items(items)
+        intake = Intake(self._plan, not is_held, key, roi_series, mask_series)
         chunks = chunks_of(items, size)
-        return Prefetcher(self._open(), chunks, intake, skips, inputs, stream).batches()
+        are_at_hand = is_held and not (key or roi_series or mask_series)
+        engine = self._open()
+        return Prefetcher(engine, chunks, intake, skips, inputs, stream, are_at_hand).batches()
 
     def submit(
         self,

@@ -101,7 +101,10 @@ def test_each_box_of_a_straggler_is_its_own(build):
     assert_same_bits(np.concatenate(list(map(values, batches))), expected)
 
 
-def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(build, monkeypatch):
+@pytest.mark.parametrize(("kind", "batches_before"), [(iter, 1), (list, 0)])
+def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(
+    build, monkeypatch, kind, batches_before
+):
     has_begun, decode = threading.Event(), early.decode
 
     def spy(plan, table, row, timings):
@@ -112,9 +115,9 @@ def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(build
         return decode(plan, table, row, timings)
 
     monkeypatch.setattr(early, "decode", spy)
-    firsts = [LARGE[0], LARGE[1], *[LARGE[0]] * 20, LARGE[2]]
+    firsts = [*[LARGE[0]] * batches_before, LARGE[1], *[LARGE[0]] * 20, LARGE[2]]
     files = [data for first in firsts for data in (first, *SMALL[:3])]
-    batches = build(pixel_config(RESIZE), threads=4).map(iter(files), 4)
+    batches = build(pixel_config(RESIZE), threads=4).map(kind(files), 4)
     assert sum(len(batch.indices) for batch in batches) == len(files)
 
 
@@ -122,8 +125,8 @@ def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(build
     ("limit", "value", "most"),
     [
         ("MAX_WINDOW_BATCHES", 64, 64),
-        ("MAX_WINDOW_INPUTS", 43, 10),
-        ("MAX_PREFETCHED_BYTES", 6 * len(LARGE[0]), 6),
+        ("WINDOW_INPUTS", 10, 10),
+        ("WINDOW_BYTES", 6 * len(LARGE[0]) / 4, 6),
         ("QUICK_SOURCE", 0, 3),
     ],
 )
@@ -137,7 +140,7 @@ def test_the_window_is_bounded_and_the_first_batch_never_waits_for_it(
 
 def test_files_that_are_read_by_path_count_too(held_up, monkeypatch, tmp_path):
     (path := tmp_path / "large.bmp").write_bytes(LARGE[0])
-    monkeypatch.setattr(prefetch, "MAX_PREFETCHED_BYTES", 6 * len(LARGE[0]))
+    monkeypatch.setattr(prefetch, "WINDOW_BYTES", 6 * len(LARGE[0]) / 4)
     pipe = vispipe.Pipeline(pixel_config(RESIZE), "cpu", threads=4)
     assert taken(pipe, Source(path)) == [3, 7]
 

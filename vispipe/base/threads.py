@@ -94,6 +94,10 @@ class CancelScope:
             _running.scope = outer
 
 
+def current_scope() -> CancelScope | None:
+    return _running.scope
+
+
 def checkpoint() -> None:
     """Raise CancelledError if this thread's work has been cancelled. Long loops call it."""
     scope = _running.scope

@@ -33,7 +33,10 @@ _LOADERS = 2
 _LOADED = 3  # the batches at the front of the queue, which may have device memory
 MAX_PREFETCHED_BYTES = 512 << 20  # no further batch is taken while those in flight hold this much
 # The window is the rest of the queue. Its batches are only planned, so that their files can start.
-MAX_WINDOW_INPUTS = 2048
+# It must last as long as the largest file takes, so it grows with the threads that drain it.
+WINDOW_INPUTS = 256  # for each thread
+WINDOW_BYTES = 64 << 20  # likewise
+_MAX_WINDOW_THREADS = 16
 MAX_WINDOW_BATCHES = 64
 QUICK_SOURCE = 0.001  # seconds for each input. A slower source has nothing ready for the window.
 
@@ -53,7 +56,10 @@ class _Prefetched:
 
 
 class Prefetcher:
-    """One use of `map`. `chunks` gives each batch's sources, and an empty chunk at the end."""
+    """One use of `map`. `chunks` gives each batch's sources, and an empty chunk at the end.
+
+    If the sources `are_at_hand`, as a list's are, taking a chunk cannot block.
+    """
 
     def __init__(
         self,
@@ -63,6 +69,7 @@ class Prefetcher:
         skips: bool,
         tensors: Tensors = None,
         stream: Any = None,
+        are_at_hand: bool = False,
     ) -> None:
         self._engine = engine
         self._chunks = chunks
@@ -75,7 +82,7 @@ class Prefetcher:
         self._loading = CancelScope(engine.prefetching)
         self._queue: deque[_Prefetched] = deque()
         self._has_more = True
-        self._has_yielded = False
+        self._may_risk_a_wait = are_at_hand  # the first batch never waits for the window
         self._is_source_quick = False
         self._unusable: InputError | None = None  # the first input's error, while all are such
 
@@ -93,7 +100,7 @@ class Prefetcher:
                     pending.advance(Phase.DONE)  # a loader would idle here while the GPU works
                 while (batch := self._next_of(pending)) is not None:
                     engine.counters.count(len(batch.indices), batch.errors.values())
-                    self._has_yielded = True
+                    self._may_risk_a_wait = True
                     yield batch
                 self._queue.popleft()
                 del pending  # or its inputs would stay in memory while the next ones are taken
@@ -115,7 +122,7 @@ class Prefetcher:
             raise self._intake.failure
 
     def _wait_until_loaded(self) -> None:
-        """Wait for the first batch. Meanwhile, widen the window whenever its last is planned."""
+        """Wait for the queue's first batch. Meanwhile, widen the window as its last is planned."""
         loading = self._queue[0].loading
         assert loading
         while self._has_more and self._may_widen() and not loading.done():
@@ -161,8 +168,8 @@ class Prefetcher:
         return bool(queue)
 
     def _may_widen(self) -> bool:
-        """Return whether the source seems to have more ready. The first batch never risks that."""
-        return self._has_yielded and self._is_source_quick
+        """Return whether the source seems to have more ready."""
+        return self._may_risk_a_wait and self._is_source_quick
 
     def _has_room_in_window(self) -> bool:
         """Return whether there are stragglers to look out for, and one more batch fits."""
@@ -172,10 +179,11 @@ class Prefetcher:
         if not any(entry.pending.started.has_stragglers for entry in queue):
             return False
         counts = [len(entry.pending.work.items) for entry in queue]
+        threads = min(self._engine.backend.workers.count, _MAX_WINDOW_THREADS)
         return (
             len(queue) < MAX_WINDOW_BATCHES
-            and sum(counts) + max(counts) <= MAX_WINDOW_INPUTS
-            and sum(entry.held_bytes() for entry in queue) < MAX_PREFETCHED_BYTES
+            and sum(counts) + max(counts) <= threads * WINDOW_INPUTS
+            and sum(entry.held_bytes() for entry in queue) < threads * WINDOW_BYTES
         )
 
     def _take_chunk(self) -> None:

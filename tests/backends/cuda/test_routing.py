@@ -5,17 +5,17 @@ import itertools
 import numpy as np
 import pytest
 
-from vispipe.backends.cuda.decoders import HANDOVER_TIME, Png
+from vispipe.backends.cuda.decoders import HANDOVER_TIME, Capacity, Png
 from vispipe.base.table import Table
 
 MS = 1_000_000
 
 
-def declined(times, threads):
+def declined(times, threads, free_gpu_time=0):
     """Return the rows that go to the CPU, given each one's time on the GPU and on the CPU."""
     table = Table([None] * len(times))
     table.gpu_time[:], table.cpu_time[:] = np.transpose(times)
-    return set(Png.declines(table, list(range(len(times))), threads))
+    return set(Png.declines(table, list(range(len(times))), Capacity(threads, free_gpu_time)))
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,12 @@ def declined(times, threads):
 )
 def test_the_gpu_takes_what_repays_its_longest_file(times, threads, expected):
     assert declined(times, threads) == expected
+
+
+def test_the_gpu_takes_more_while_the_cpu_is_behind():
+    times = [(3 * time * MS, time * MS) for time in (100, 20, 8, 4, 2, 1)]
+    assert declined(times, 16) == {0, 1, 2, 3, 4, 5}
+    assert declined(times, 16, free_gpu_time=25 * MS) == {0, 1}
 
 
 def test_no_other_split_takes_less_time_in_all():

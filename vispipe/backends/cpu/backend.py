@@ -22,6 +22,7 @@ from vispipe.backends.cpu.resized import HostImages, Written
 from vispipe.backends.interface import Bound, Result, Started, check_buffer, shape_of
 from vispipe.backends.limits import Limits
 from vispipe.base import _native
+from vispipe.base.backlog import Backlog
 from vispipe.base.dtypes import Array, DType
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
@@ -80,6 +81,7 @@ class HostBackend:
 
     def __init__(self, limits: Limits) -> None:
         self.workers = Workers(limits.threads)
+        self.backlog = Backlog(self.workers)
         self.frame_reader = FrameReader(self.workers.count)
         self.outputs = Outputs()
         self.look_up = cache(_look_up)
@@ -144,6 +146,7 @@ class HostRun:
     ) -> None:
         self.plan = plan
         self.workers = backend.workers
+        self._backlog = backend.backlog
         self.timings = timings
         self.contents = contents if are_files(contents) else list(map(_on_host, contents))
         self._look_up = backend.look_up(plan)
@@ -155,7 +158,7 @@ class HostRun:
         rows = stragglers_among(table, table.alive(), self.workers.count)
         if not rows:
             return Started()
-        self._early = EarlyFiles(self.plan, table, rows, self.workers, self.timings)
+        self._early = EarlyFiles(self.plan, table, rows, self._backlog, self.timings)
         return Started(self._early.held_bytes, has_stragglers=True)
 
     def pixels(self, table: Table, max_cpu_time: float) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -14,10 +15,11 @@ from vispipe.backends.cpu.pixels import (
     longest_first,
     resized_images_of,
 )
+from vispipe.base.backlog import Backlog
 from vispipe.base.dtypes import Array
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
-from vispipe.base.threads import Workers, spare_threads
+from vispipe.base.threads import spare_threads
 from vispipe.base.timings import Timings
 from vispipe.plan.plan import Plan
 
@@ -48,7 +50,7 @@ class EarlyFiles:
         plan: Plan,
         table: Table,
         rows: list[int],
-        workers: Workers,
+        backlog: Backlog,
         timings: Timings,
         max_bytes: float = math.inf,
     ) -> None:
@@ -56,16 +58,21 @@ class EarlyFiles:
         self._table = table
         self._timings = timings
         self.held_bytes = 0  # in their pixels, once all are done
-        self.futures: dict[int, Future[Pixels | InputError]] = {}  # by table row
         decoded_areas = table.size.prod(axis=1).tolist()
         resized_areas = (table.resized_size.prod(axis=1) * table.resized_count).tolist()
+        functions = {}
         for row in longest_first(table, rows):
             is_resized = 4 * resized_areas[row] <= decoded_areas[row]
             size = PIXEL_BYTES * (resized_areas if is_resized else decoded_areas)[row]
             if self.held_bytes + size > max_bytes:
                 break
             self.held_bytes += size
-            self.futures[row] = workers.submit(attempt, self._pixels, row, is_resized)
+            functions[row] = partial(attempt, self._pixels, row, is_resized)
+        times = cpu_times(table, list(functions)).tolist()
+        futures = backlog.add(list(functions.values()), times)
+        self.futures: dict[int, Future[Pixels | InputError]] = dict(
+            zip(functions, futures, strict=True)
+        )
 
     def cancel(self) -> None:
         for future in self.futures.values():

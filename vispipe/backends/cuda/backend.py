@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from vispipe.backends.cpu.early import EarlyFiles, files_among, stragglers_among
-from vispipe.backends.cpu.pixels import PIXEL_BYTES
+from vispipe.backends.cpu.pixels import PIXEL_BYTES, cpu_times
 from vispipe.backends.cuda import resample, samples
-from vispipe.backends.cuda.decoders import DECODERS
+from vispipe.backends.cuda.decoders import DECODERS, Capacity
 from vispipe.backends.cuda.driver import Driver
 from vispipe.backends.cuda.nvdec import Nvdec
 from vispipe.backends.cuda.pixels import PixelStep, left_to_cpu
@@ -25,6 +25,7 @@ from vispipe.backends.cuda.workspace import Workspaces
 from vispipe.backends.interface import Bound, Result, Started, check_buffer
 from vispipe.backends.limits import CONCURRENT_CALLS, Limits
 from vispipe.base import _native
+from vispipe.base.backlog import Backlog
 from vispipe.base.dtypes import I64, U8, Array, DType
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
@@ -53,6 +54,8 @@ class CudaBackend:
         self.driver = driver
         self.call_slots: AbstractContextManager[Any] = threading.Semaphore(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
+        self.backlog = Backlog(self.workers)
+        self.capacity = Capacity(self.workers.count)  # of a batch that meets no backlog
         self.workspaces = Workspaces(driver, limits, self.workers.count)
         self.scratch = Scratch(driver, self.workspaces.device, limits.scratch_bytes)
         self.executor = Executor(driver, self.workspaces.device)
@@ -144,6 +147,7 @@ class CudaRun:
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
         self._early: EarlyFiles | None = None
+        self._capacity = backend.capacity
         self.contents = contents
         if isinstance(contents, GivenArrays):
             self.contents = self._described_together(contents) or self._described(contents)
@@ -182,17 +186,23 @@ class CudaRun:
                 self.space.wait_for(self.driver.record(stream))
 
     def start_early(self, table: Table) -> Started:
-        workers = self.backend.workers
-        left = files_among(table, list(left_to_cpu(table, table.alive_by_kind(), workers.count)))
+        backend = self.backend
+        threads = backend.workers.count
+        kinds = table.alive_by_kind()
+        left = list(left_to_cpu(table, kinds, self._capacity))
+        # While the CPU is behind, the GPU takes longer files, up to the time of this batch's turn.
+        if left and (behind := backend.backlog.waiting_time()):
+            self._capacity = Capacity(threads, min(behind, cpu_times(table, left).sum() / threads))
+            left = list(left_to_cpu(table, kinds, self._capacity))
         # The pixels step holds two waves. Those being decoded may take as much, and a batch's
         # waiting ones a quarter of that.
-        wave = self.backend.scratch.limit
-        most = 2 * wave // (workers.count * PIXEL_BYTES)
-        rows = [row for row in left if math.prod(table.size[row].tolist()) <= most]
+        wave = backend.scratch.limit
+        most = 2 * wave // (threads * PIXEL_BYTES)
+        rows = [x for x in files_among(table, left) if math.prod(table.size[x].tolist()) <= most]
         if not rows:
             return Started()
-        self._early = EarlyFiles(self.plan, table, rows, workers, self.timings, wave // 2)
-        return Started(self._early.held_bytes, bool(stragglers_among(table, rows, workers.count)))
+        self._early = EarlyFiles(self.plan, table, rows, backend.backlog, self.timings, wave // 2)
+        return Started(self._early.held_bytes, bool(stragglers_among(table, rows, threads)))
 
     def pixels(self, table: Table, max_cpu_time: float) -> None:
         backend = self.backend
@@ -200,7 +210,13 @@ class CudaRun:
             self.space = backend.workspaces.acquire(None)
             self._has_space = True
         self._step = PixelStep(
-            self.plan, table, self.space, backend.scratch, backend.workers, self.timings
+            self.plan,
+            table,
+            self.space,
+            backend.scratch,
+            backend.workers,
+            self._capacity,
+            self.timings,
         )
         self._step.start(max_cpu_time, self._early)
 

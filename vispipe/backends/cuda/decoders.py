@@ -27,6 +27,18 @@ class Prepared(NamedTuple):
     statuses: int = 0  # where in pinned memory a u32 for each is left, if any is
 
 
+class Capacity(NamedTuple):
+    """What the two sides have to spare for a batch."""
+
+    threads: int
+    # The nanoseconds that a kernel may take at no cost, since the batch waits for the CPU anyway.
+    free_gpu_time: float = 0
+
+    def gpu_costs(self, times: Array) -> Array:
+        """Return the part of each of some kernels' times [n] that is not free."""
+        return np.maximum(times - self.free_gpu_time, 0)
+
+
 class Decoder:
     """Turns the table rows of one kind into RGB on the GPU. This base leaves pixels unchanged."""
 
@@ -39,12 +51,13 @@ class Decoder:
     # `upload` may change it for its group.
     is_slow: bool = False
 
-    def __init__(self, table: Table, space: Workspace) -> None:
+    def __init__(self, table: Table, space: Workspace, capacity: Capacity) -> None:
         self.table = table
         self.space = space
+        self.capacity = capacity
 
     @classmethod
-    def declines(cls, table: Table, rows: list[int], threads: int) -> dict[int, str]:
+    def declines(cls, table: Table, rows: list[int], capacity: Capacity) -> dict[int, str]:
         """Return the rows of its kind that it leaves to the CPU, each with the reason."""
         return {}
 
@@ -91,7 +104,7 @@ class HostPixels(Decoder):
     route = "cpu: not a file"
 
     @classmethod
-    def declines(cls, table: Table, rows: list[int], threads: int) -> dict[int, str]:
+    def declines(cls, table: Table, rows: list[int], capacity: Capacity) -> dict[int, str]:
         sizes = table.size.tolist()
         lengths = table.length.tolist()
         return {r: "not a file" for r in rows if is_sparse(sizes[r], lengths[r])}
@@ -154,7 +167,7 @@ class FileDecoder(Decoder):
     if_quicker: ClassVar[str]  # the reason for a file that the CPU would be done with sooner
 
     @classmethod
-    def declines(cls, table: Table, rows: list[int], threads: int) -> dict[int, str]:
+    def declines(cls, table: Table, rows: list[int], capacity: Capacity) -> dict[int, str]:
         """Leave so many of the longest files to the CPU that the two times have the least sum.
 
         The GPU takes as long as its longest file. The CPU takes as long as its longest, or as
@@ -168,9 +181,11 @@ class FileDecoder(Decoder):
         order = np.argsort(-on_gpu, kind="stable")
         moved = on_cpu[order]
         handovers = HANDOVER_TIME * np.arange(1, len(rows) + 1)
-        cpu_times = np.maximum(np.maximum.accumulate(moved), moved.cumsum() / threads) + handovers
+        shares = moved.cumsum() / capacity.threads
+        cpu_times = np.maximum(np.maximum.accumulate(moved), shares) + handovers
+        gpu_times = capacity.gpu_costs(on_gpu[order]) + HANDOVER_TIME
         # Entry k is the sum if the CPU takes the k longest.
-        sums = np.append(on_gpu[order] + HANDOVER_TIME, 0) + np.append(0, cpu_times)
+        sums = np.append(gpu_times, 0) + np.append(0, cpu_times)
         return {rows[index]: cls.if_quicker for index in order[: sums.argmin()].tolist()}
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
@@ -222,7 +237,7 @@ class ProgressiveJpeg(FileDecoder):
         indexes = np.empty(sizes.sum(), U8)
         chosen = np.compress(on_host, rows).tolist()
         with timings.span("index progressive JPEG"):
-            _native.index_jpegs(self.table.cells, chosen, indexes, self.space.threads)
+            _native.index_jpegs(self.table.cells, chosen, indexes, self.capacity.threads)
         starts = indexes.ctypes.data + sizes.cumsum() - sizes
         spans = np.column_stack([self.table.span[rows], starts, sizes]).tobytes()
         return self.space.upload_spans(spans, self.space.group_inputs, timings)[::2]
@@ -234,11 +249,11 @@ class ProgressiveJpeg(FileDecoder):
         the other files. Each argument is i64 [files].
         """
         order = np.argsort(-gpu_times)
-        shared = core_times[order].cumsum() / self.space.threads
+        shared = core_times[order].cumsum() / self.capacity.threads
         unshared = np.maximum.accumulate(longest_times[order])
         # Element n of each is the time if the host takes the first n files.
         on_host = np.append(0, np.maximum(shared, unshared))
-        on_gpu = np.append(gpu_times[order], 0)
+        on_gpu = np.append(self.capacity.gpu_costs(gpu_times[order]), 0)
         count = np.argmin(on_host + self.gpu_weight * on_gpu)
         is_chosen = np.zeros(len(order), bool)
         is_chosen[order[:count]] = True

@@ -14,7 +14,7 @@ import numpy as np
 from vispipe.backends.cpu import pixels as on_cpu
 from vispipe.backends.cpu.early import EarlyFiles, Pixels
 from vispipe.backends.cuda import resample, samples
-from vispipe.backends.cuda.decoders import DECODERS, Decoder, HostPixels, is_sparse
+from vispipe.backends.cuda.decoders import DECODERS, Capacity, Decoder, HostPixels, is_sparse
 from vispipe.backends.cuda.driver import Event
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.workspace import Workspace, runs_within
@@ -44,12 +44,12 @@ _REASONS = {
 }
 
 
-def left_to_cpu(table: Table, kinds: dict[int, list[int]], threads: int) -> dict[int, str]:
+def left_to_cpu(table: Table, kinds: dict[int, list[int]], capacity: Capacity) -> dict[int, str]:
     """Return those rows of each kind that no decoder takes, each with the reason."""
     left: dict[int, str] = {}
     for kind, rows in kinds.items():
         if kind in DECODERS:
-            left |= DECODERS[kind].declines(table, rows, threads)
+            left |= DECODERS[kind].declines(table, rows, capacity)
         else:
             left |= dict.fromkeys(rows, _REASONS[kind])
     return left
@@ -83,6 +83,7 @@ class PixelStep:
         space: Workspace,
         scratch: Scratch,
         workers: Workers,
+        capacity: Capacity,
         timings: Timings,
     ) -> None:
         self.plan = plan
@@ -90,6 +91,7 @@ class PixelStep:
         self.space = space
         self.scratch = scratch
         self.workers = workers
+        self.capacity = capacity
         self.timings = timings
         self._resampler = samples if table.keeps_samples else resample
         most_resized = max(table.resized_count.tolist(), default=1)
@@ -105,9 +107,9 @@ class PixelStep:
             self._decoding = early.futures
         shares = []
         kinds = self.table.alive_by_kind()
-        left = left_to_cpu(self.table, kinds, self.workers.count)
+        left = left_to_cpu(self.table, kinds, self.capacity)
         for kind in filter(kinds.__contains__, DECODERS):
-            decoder = DECODERS[kind](self.table, self.space)
+            decoder = DECODERS[kind](self.table, self.space, self.capacity)
             rows = kinds[kind]
             if left:
                 rows = [row for row in rows if row not in left]
@@ -232,7 +234,8 @@ class PixelStep:
         more = max(table.resized_count.tolist()) - self.resized.shape[1]
         if more > 0:  # a row was planned again, and has more views
             self.resized = np.pad(self.resized, [(0, 0), (0, more), (0, 0)])
-        self.queue(self._fitting(HostPixels(table, self.space), list(decoded), too_large))
+        uploader = HostPixels(table, self.space, self.capacity)
+        self.queue(self._fitting(uploader, list(decoded), too_large))
         for row in too_large:
             resized[row] = on_cpu.resized_images_of(table, row, decoded[row])
         if resized:
