@@ -154,18 +154,21 @@ def holds_its_items(items: Any) -> bool:
     return is_list or type(items) is Column or arrays.is_array(items)
 
 
+# The types in the sequences that make their contents on demand, which looking would set off.
+_TYPES_ON_DEMAND: dict[type, set[type]] = {
+    Files: {bytes},
+    GivenArrays: {Arranged},
+    DescribedArrays: {Arranged},
+}
+
+
 def are_files(contents: Sequence[Any]) -> bool:
     """Return whether these are all the bytes of files."""
-    return types_in(contents) == {bytes}
+    return (_TYPES_ON_DEMAND.get(type(contents)) or set(map(type, contents))) == {bytes}
 
 
 def types_in(contents: Sequence[Any]) -> set[type]:
-    """Return the types of some contents, without making those that a sequence makes on demand."""
-    if type(contents) is Files:
-        return {bytes}
-    if type(contents) in (GivenArrays, DescribedArrays):
-        return {Arranged}
-    return set(map(type, contents))
+    return _TYPES_ON_DEMAND.get(type(contents)) or set(map(type, contents))
 
 
 def name_of(item: Any, position: int) -> str:

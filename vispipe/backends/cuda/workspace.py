@@ -135,15 +135,13 @@ class Workspace:
             finally:
                 self._end(timings, phase, start, compiling)
 
-    def reserve(self, size: int) -> tuple[int, int]:
-        """Return where to write some records, and where the next `flush` puts them on the GPU."""
-        return self._reserve(size, self._records)
-
     def reserve_table(self, size: int) -> tuple[int, int]:
         """Work as `reserve` does, with memory that lasts as long as `resident_tables`."""
-        return self._reserve(size, self._tables)
+        return self.reserve(size, self._tables)
 
-    def _reserve(self, size: int, arena: Arena) -> tuple[int, int]:
+    def reserve(self, size: int, arena: Arena | None = None) -> tuple[int, int]:
+        """Return where to write some records, and where the next `flush` puts them on the GPU."""
+        arena = arena or self._records
         source = self._host_records.take(size)
         target = arena.take(size)
         blocks = self._host_records.block, arena.block
