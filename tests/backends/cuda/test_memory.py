@@ -8,7 +8,7 @@ from vispipe.backends.cuda.memory import Arena, MemoryBudget
 MB = 1 << 20
 
 
-@pytest.mark.parametrize("cap", [None, 2048 * MB, 512 * MB])
+@pytest.mark.parametrize("cap", [None, 2048 * MB, 1024 * MB])
 @pytest.mark.parametrize("pieces", [[200], [10, 90, 100], [1] * 200])
 def test_an_arena_soon_stops_allocating(cap, pieces):
     sizes = []

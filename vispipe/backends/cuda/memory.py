@@ -42,8 +42,8 @@ class MemoryBudget:
     def allocate(self, size: int, spare: int = 0, expected: int = 0) -> Memory:
         """Return a block of at least `size` bytes.
 
-        If there is space, it also has the bytes that are `expected` to be needed soon. If there is
-        plenty, it has `spare` bytes more.
+        If the cap leaves plenty, it also has the bytes that are `expected` to be needed soon,
+        and some to `spare`.
         """
         with self._lock:
             if self._cap is not None:
@@ -55,7 +55,9 @@ class MemoryBudget:
                         f"out of memory: {size:,} more bytes would exceed {self._name} = "
                         f"{self._cap:,}; raise it, or use smaller batches"
                     )
-                expected = min(expected, free_bytes // 2)
+                if expected > free_bytes // 4:  # others may need that memory more
+                    spare += expected
+                    expected = 0
                 spare = min(spare, free_bytes // 16)
             try:
                 memory = self._allocate(size + expected + spare)
