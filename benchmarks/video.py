@@ -43,7 +43,7 @@ def video(folder: Path) -> Iterator[Row]:
 
     clips = [frames.clone() for _ in range(_CLIPS)]
     processor.do_sample_frames = False
-    with vispipe.Pipeline.from_pretrained(processor, "cuda", "f32") as pipe:
+    with _imported(processor, "cuda") as pipe:
         _check(pipe(clips), expected)
         ours = _CLIPS / median(lambda: pipe(clips))
     # One call would hold all the frames in f32, which is 48 GB.
@@ -120,12 +120,19 @@ def _files() -> Iterator[list[str]]:
         yield list(map(str, paths))
 
 
+def _imported(processor: Any, device: str) -> vispipe.Pipeline:
+    """An older release's live processor is refused over odd numbers of frames. Ours are even."""
+    with tempfile.TemporaryDirectory() as folder:
+        processor.save_pretrained(folder)
+        return vispipe.Pipeline.from_pretrained(folder, device, "f32", kind="video")
+
+
 def _ours(
     processor: Any, paths: list[str], device: str, expected: list[Tensors], repeats: int
 ) -> float:
     """Return the clips a second of one call. Each call's output is checked afterwards."""
     times, batches = [], list[vispipe.Batch]()
-    with vispipe.Pipeline.from_pretrained(processor, device, "f32") as pipe:
+    with _imported(processor, device) as pipe:
         pipe.warmup()
         for _ in range(repeats):
             times.append(once(lambda: batches.append(pipe(paths))))

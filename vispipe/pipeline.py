@@ -86,7 +86,7 @@ class Pipeline:
         self._closed = False
 
     def _start(self, backend: Backend) -> None:
-        self._engine = Engine(self._plan, backend, self._functions)
+        self._engine = Engine(self._plan, backend, self._limits, self._functions)
         self._process = os.getpid()
         self._requests = Requests(self._engine, self._limits)
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import threading
 from concurrent.futures import wait
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from support import assert_same_bits, encode, noise, pixel_config, values
 import vispipe
 from vispipe.backends.cpu import early
 from vispipe.backends.cuda import workspace
-from vispipe.runtime import prefetch
+from vispipe.backends.cuda.backend import CudaRun
+from vispipe.runtime import prefetch, window
 
 RNG = np.random.default_rng(0)
 SMALL = [encode(noise(RNG, 8, 8), "BMP") for _ in range(7)]
@@ -24,7 +26,7 @@ PATIENCE = 30  # seconds, which only a failing test waits for
 @pytest.fixture(autouse=True)
 def small_files_straggle(monkeypatch):
     monkeypatch.setattr(early, "MIN_STRAGGLER_TIME", 50_000)
-    monkeypatch.setattr(prefetch, "QUICK_SOURCE", math.inf)  # a busy machine has no say
+    monkeypatch.setattr(window, "QUICK_SOURCE", math.inf)  # a busy machine has no say
 
 
 class Source:
@@ -89,6 +91,9 @@ def test_results_and_errors_are_those_of_plain_calls(build, stages):
     expected = vispipe.Pipeline(config, "cpu")(files, on_error="skip")
     batches = list(build(config, threads=4).map(files, 4, "skip"))
     assert [index for batch in batches for index in batch.indices] == expected.indices
+    assert [sorted([*x.indices, *x.errors]) for x in batches] == np.arange(48).reshape(
+        -1, 4
+    ).tolist()
     causes = {index: error.cause for batch in batches for index, error in batch.errors.items()}
     assert causes == {index: error.cause for index, error in expected.errors.items()}
     assert_same_bits(np.concatenate([values(x) for x in batches if x.indices]), values(expected))
@@ -133,14 +138,14 @@ def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(
 def test_the_window_is_bounded_and_the_first_batch_never_waits_for_it(
     held_up, monkeypatch, limit, value, most
 ):
-    monkeypatch.setattr(prefetch, limit, value)
+    monkeypatch.setattr(window, limit, value)
     pipe = vispipe.Pipeline(pixel_config(RESIZE), "cpu", threads=4)
     assert taken(pipe, Source()) == [3, 1 + most]
 
 
 def test_files_that_are_read_by_path_count_too(held_up, monkeypatch, tmp_path):
     (path := tmp_path / "large.bmp").write_bytes(LARGE[0])
-    monkeypatch.setattr(prefetch, "WINDOW_BYTES", 6 * len(LARGE[0]) / 4)
+    monkeypatch.setattr(window, "WINDOW_BYTES", 6 * len(LARGE[0]) / 4)
     pipe = vispipe.Pipeline(pixel_config(RESIZE), "cpu", threads=4)
     assert taken(pipe, Source(path)) == [3, 7]
 
@@ -155,5 +160,32 @@ def test_the_window_takes_no_memory_on_the_gpu(kernels, held_up, monkeypatch):
     monkeypatch.setattr(
         workspace.Workspaces, "acquire", lambda *given: spaces.append(0) or acquire(*given)
     )
-    assert taken(kernels(pixel_config(RESIZE), threads=4), Source()) == [3, 65]
+    first, second = taken(kernels(pixel_config(RESIZE), threads=4), Source())
+    assert first == 3 and 65 - window.MAX_MERGED_BATCHES < second <= 65
     assert len(spaces) <= 4
+
+
+@pytest.mark.parametrize("ending", ["end", "bad input", "failing source"])
+def test_batches_that_share_their_launches_stay_the_callers(kernels, held_up, monkeypatch, ending):
+    sizes, pixels = [], CudaRun.pixels
+    monkeypatch.setattr(
+        CudaRun,
+        "pixels",
+        lambda run, *given: sizes.append(len(run.contents)) or pixels(run, *given),
+    )
+    rows = [{"file": data} for data in [LARGE[0], *SMALL[:3]] * 10 + SMALL[:2]]
+
+    def source():
+        yield from rows
+        if ending == "bad input":
+            yield from [{"file": b"junk"}, *rows]
+        elif ending == "failing source":
+            raise OSError
+
+    pipe, batches = kernels(pixel_config(RESIZE), threads=4), []
+    with nullcontext() if ending == "end" else pytest.raises((vispipe.InputError, OSError)):
+        batches.extend(pipe.map(source(), 4, key=lambda row: row["file"]))
+    assert max(sizes) == 4 * window.MAX_MERGED_BATCHES
+    assert [batch.sources for batch in batches] == [rows[at : at + 4] for at in range(0, 42, 4)]
+    expected = values(vispipe.Pipeline(pixel_config(RESIZE), "cpu")([x["file"] for x in rows]))
+    assert_same_bits(np.concatenate(list(map(values, batches))), expected)

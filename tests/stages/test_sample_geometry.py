@@ -6,6 +6,7 @@ import numpy as np
 import PIL
 import pytest
 from PIL import Image
+from shim import SANITIZE
 from support import assert_same_bits, noise, on_cpu, scattered, torch_with_avx2, values
 from support.rasters import TYPES, assert_same_values, kept, raster
 
@@ -256,6 +257,7 @@ def test_the_fused_kernel_equals_the_cpu(kernels, launches, match):
         assert "fused_sample_pass" in [kernel.name for kernel in launches]
 
 
+@pytest.mark.skipif(SANITIZE, reason="a sanitized run does not count its arenas' bytes")
 def test_weights_stay_on_the_gpu_up_to_a_limit(kernels, monkeypatch):
     sent, reserve = [], workspace.Workspace.reserve_table
     monkeypatch.setattr(

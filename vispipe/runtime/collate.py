@@ -126,8 +126,8 @@ class _Collator:
         self._errors |= self._loaded.unlike(list(specs))  # no resize would help these
 
     def _split(self, span: range, specs: dict[int, TensorSpec]) -> list[range]:
-        """Cut the inputs wherever the spec changes, or the padding grows too large."""
-        cuts = {span.start, span.stop}
+        """Cut between merged batches, where the spec changes, or where padding grows too large."""
+        cuts = {span.start, span.stop, *self._work.cuts}
         for (_, earlier), (index, spec) in itertools.pairwise(specs.items()):
             if spec != earlier:
                 cuts.add(index)

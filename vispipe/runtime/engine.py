@@ -1,5 +1,6 @@
 """A plan on a back end: what all of a pipeline's work shares, and the batches that are pending."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from vispipe.backends.interface import Backend
+from vispipe.backends.limits import Limits
 from vispipe.base.threads import CancelScope
 from vispipe.plan.plan import Plan
 from vispipe.runtime import collate
@@ -18,13 +20,29 @@ from vispipe.runtime.shutdown import ShutdownGuard
 from vispipe.runtime.then.step import Function, FunctionStep
 from vispipe.runtime.work import Work
 
+_MAX_MERGED_INPUTS = 256
+_MAX_MERGED_PIXELS = 1 << 24
+
+
+def _merged_size(plan: Plan, backend: Backend, limits: Limits) -> int:
+    """Return how many inputs may share a batch, or 0 unless their outputs are known to be small."""
+    collation = plan.collation
+    if not backend.merges_many or limits.max_device_bytes or plan.config.input.kind != "image":
+        return 0
+    if collation.mixes_sizes or collation.branches or not collation.size:
+        return 0
+    return min(_MAX_MERGED_PIXELS // math.prod(collation.size), _MAX_MERGED_INPUTS)
+
 
 class Engine:
     """A plan on a back end. All work happens within `guard` and the back end's `active`."""
 
-    def __init__(self, plan: Plan, backend: Backend, functions: Sequence[Function] = ()) -> None:
+    def __init__(
+        self, plan: Plan, backend: Backend, limits: Limits, functions: Sequence[Function]
+    ) -> None:
         self.plan = plan
         self.backend = backend
+        self.merged_size = _merged_size(plan, backend, limits)
         self.function_steps = [FunctionStep(function, backend) for function in functions]
         self.counters = Counters()
         self.guard = ShutdownGuard(self._release)

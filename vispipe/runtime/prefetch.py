@@ -1,7 +1,7 @@
 """`Pipeline.map`: a series of batches, of which the next ones load while the caller works.
 
 A batch is planned as soon as it is taken, and its files for the CPU then start. While some of those
-are stragglers, the queue grows into a window, so that they are done when their turn comes.
+are stragglers, the queue grows into a `Window`, so that they are done when their turn comes.
 """
 
 import itertools
@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,40 +25,17 @@ from vispipe.runtime.engine import Engine
 from vispipe.runtime.executor import PendingBatch, Phase
 from vispipe.runtime.intake import Intake
 from vispipe.runtime.shutdown import closed
-from vispipe.runtime.work import Tensors, Work
+from vispipe.runtime.window import Prefetched, Window
+from vispipe.runtime.work import Tensors, Work, is_mergeable, merged
 
 # Batches that load at once: while one is on the GPU, the CPU prepares the other.
 _LOADERS = 2
 _LOADED = 3  # the batches at the front of the queue, which may have device memory
 MAX_PREFETCHED_BYTES = 512 << 20  # no further batch is taken while those in flight hold this much
-# The window is the rest of the queue. Its batches are only planned, so that their files can start.
-# It must last as long as the largest file takes, so it grows with the threads that drain it.
-WINDOW_INPUTS = 256  # for each thread
-WINDOW_BYTES = 64 << 20  # likewise
-_MAX_WINDOW_THREADS = 16
-MAX_WINDOW_BATCHES = 64
-QUICK_SOURCE = 0.001  # seconds for each input. A slower source has nothing ready for the window.
-
-
-@dataclass(slots=True)
-class _Prefetched:
-    """A batch that has been taken from the caller's iterator."""
-
-    pending: PendingBatch
-    input_bytes: int  # in its files, its frames of videos, and the arrays that a reader made
-    planning: Future[None]
-    loading: Future[None] | None = None
-
-    def held_bytes(self) -> int:
-        """Return the memory that it holds once planned, with the files that were read for it."""
-        return max(self.input_bytes, self.pending.file_bytes) + self.pending.started.held_bytes
 
 
 class Prefetcher:
-    """One use of `map`. `chunks` gives each batch's sources, and an empty chunk at the end.
-
-    If the sources `are_at_hand`, as a list's are, taking a chunk cannot block.
-    """
+    """One use of `map`. `chunks` gives each batch's sources, and an empty chunk at the end."""
 
     def __init__(
         self,
@@ -80,10 +56,10 @@ class Prefetcher:
         self._planners = Workers(_LOADERS)
         self._loaders = Workers(_LOADERS)
         self._loading = CancelScope(engine.prefetching)
-        self._queue: deque[_Prefetched] = deque()
+        self._queue: deque[Prefetched] = deque()
         self._has_more = True
-        self._may_risk_a_wait = are_at_hand  # the first batch never waits for the window
-        self._is_source_quick = False
+        merged_size = 0 if tensors else engine.merged_size
+        self._window = Window(engine.backend.workers.count, merged_size, are_at_hand)
         self._unusable: InputError | None = None  # the first input's error, while all are such
 
     def batches(self) -> Generator[Batch, None, None]:
@@ -100,7 +76,7 @@ class Prefetcher:
                     pending.advance(Phase.DONE)  # a loader would idle here while the GPU works
                 while (batch := self._next_of(pending)) is not None:
                     engine.counters.count(len(batch.indices), batch.errors.values())
-                    self._may_risk_a_wait = True
+                    self._window.may_risk_a_wait = True
                     yield batch
                 self._queue.popleft()
                 del pending  # or its inputs would stay in memory while the next ones are taken
@@ -125,11 +101,10 @@ class Prefetcher:
         """Wait for the queue's first batch. Meanwhile, widen the window as its last is planned."""
         loading = self._queue[0].loading
         assert loading
-        while self._has_more and self._may_widen() and not loading.done():
+        while self._has_more and self._window.is_source_ready and not loading.done():
             wait([loading, self._queue[-1].planning], return_when=FIRST_COMPLETED)
-            if loading.done() or not self._has_room_in_window():
+            if loading.done() or not self._widen():
                 break
-            self._take_chunk()
         loading.result()
 
     def _close_threads(self) -> None:
@@ -158,50 +133,47 @@ class Prefetcher:
         while self._has_more and len(queue) < _LOADED:
             if queue and sum(entry.input_bytes for entry in queue) >= MAX_PREFETCHED_BYTES:
                 break
-            self._take_chunk()
-        if self._has_more and self._may_widen() and self._has_room_in_window():
-            self._take_chunk()
+            self._take_chunks(1)
+        self._widen()
         has_ended = not self._has_more and not self._intake.failure
         if self._unusable and self._skips and has_ended:
             count = self._intake.count
             raise InputError(f"none of the {count:,} item(s) is of a usable type: {self._unusable}")
         return bool(queue)
 
-    def _may_widen(self) -> bool:
-        """Return whether the source seems to have more ready."""
-        return self._may_risk_a_wait and self._is_source_quick
+    def _widen(self) -> bool:
+        """Take further batches if the window has room for them. Return whether it had."""
+        count = self._window.batches_to_take(self._queue) if self._has_more else 0
+        if count:
+            self._take_chunks(count)
+        return bool(count)
 
-    def _has_room_in_window(self) -> bool:
-        """Return whether there are stragglers to look out for, and one more batch fits."""
-        queue = self._queue
-        if not queue[-1].planning.done():
-            return False
-        if not any(entry.pending.started.has_stragglers for entry in queue):
-            return False
-        counts = [len(entry.pending.work.items) for entry in queue]
-        threads = min(self._engine.backend.workers.count, _MAX_WINDOW_THREADS)
-        return (
-            len(queue) < MAX_WINDOW_BATCHES
-            and sum(counts) + max(counts) <= threads * WINDOW_INPUTS
-            and sum(entry.held_bytes() for entry in queue) < threads * WINDOW_BYTES
-        )
+    def _take_chunks(self, count: int) -> None:
+        """Take the next chunk, and up to `count` in all while the source has them ready."""
+        works: list[Work] = []
+        while work := self._next_work():
+            works.append(work)
+            may_go_on = self._has_more and self._window.is_source_ready and is_mergeable(work)
+            if len(works) == count or not may_go_on:
+                break
+        if works:
+            self._start_planning(merged(works), [len(work.items) for work in works])
+            self._start_loading()
 
-    def _take_chunk(self) -> None:
-        """Take the next chunk. If the caller's iterator fails, what it gave is still processed."""
+    def _next_work(self) -> Work | None:
+        """Return the next chunk's. If the caller's iterator fails, that has what it gave."""
         start = time.perf_counter()
         try:
             work = self._intake.take(next(self._chunks, ()))
         except Exception as error:
             self._intake.failure = error
             self._has_more = False
-            return
+            return None
         self._has_more = bool(work.items) and not self._intake.failure
-        self._is_source_quick = time.perf_counter() - start <= QUICK_SOURCE * len(work.items)
-        if work.items:
-            self._start_planning(work)
-            self._start_loading()
+        self._window.note_taking(len(work.items), time.perf_counter() - start)
+        return work if work.items else None
 
-    def _start_planning(self, work: Work) -> None:
+    def _start_planning(self, work: Work, batch_sizes: list[int]) -> None:
         engine = self._engine
         work.tensors = self._tensors
         work.stream = self._stream
@@ -218,7 +190,7 @@ class Prefetcher:
         with engine.guard, engine.backend.active():
             pending = engine.begin(work)
             planning = self._planners.submit(self._advance, pending, Phase.PLANNED)
-            self._queue.append(_Prefetched(pending, input_bytes, planning))
+            self._queue.append(Prefetched(pending, batch_sizes, input_bytes, planning))
 
     def _start_loading(self) -> None:
         for entry in itertools.islice(self._queue, _LOADED):

@@ -1,5 +1,6 @@
 """What a caller asks of one batch."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Work:
     sources: Sequence[Any] | None = None  # for `Batch.sources`, if those are not the items
     is_stack: bool = False  # whether the inputs need no geometry, and lie in one array
     first_position: int = 0  # of the first input, among all of the caller's
+    cuts: Sequence[int] = ()  # the inputs at which the caller's further batches begin, if merged
 
     tensors: Tensors = None
     tensors_by_input: Sequence[Tensors] | None = None  # these make a batch of each input
@@ -33,3 +35,20 @@ class Work:
     may_split: bool = False  # whether a new shape starts another batch, or else fails its input
     is_prefetched: bool = False  # whether it is one of a series, and loads beside the caller's work
     max_cpu_time: float = math.inf  # in ns; an image that would take the CPU longer is postponed
+
+
+def is_mergeable(work: Work) -> bool:
+    """Return whether some inputs are in plain lists, and each makes just one resized image."""
+    return type(work.items) is list and work.rois is None and work.masks is None
+
+
+def merged(works: Sequence[Work]) -> Work:
+    """Return consecutive batches' inputs as one work, which still gives those batches."""
+    if len(works) == 1:
+        return works[0]
+    items = [item for work in works for item in work.items]
+    contents = [content for work in works for content in work.contents]
+    sources = [source for work in works for source in work.sources or work.items]
+    cuts = list(itertools.accumulate(len(work.items) for work in works[:-1]))
+    first = works[0].first_position
+    return Work(items, contents, sources=sources, first_position=first, cuts=cuts)

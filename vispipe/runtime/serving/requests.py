@@ -30,9 +30,6 @@ from vispipe.runtime.serving.predictions import Pace, Predictions
 from vispipe.runtime.then import joining
 from vispipe.runtime.work import Tensors, Work
 
-# Where the output's size is fixed, a batch takes requests up to both of these limits.
-_MAX_MERGED_REQUESTS = 256
-_MAX_MERGED_PIXELS = 1 << 24
 _Outcome = Batch | BaseException | Moved | None
 
 
@@ -49,18 +46,6 @@ class _Request(NamedTuple):
     loaded: Batch | None = None  # its outputs from a lane, which the functions have yet to see
 
 
-def _batch_size(engine: Engine, limits: Limits) -> int:
-    """Return how many requests share a batch. More do if their outputs are known to be small."""
-    collation = engine.plan.collation
-    policy = engine.plan.config.input
-    if not engine.backend.merges_many or limits.max_device_bytes:
-        return policy.batch_size
-    if policy.kind != "image" or collation.mixes_sizes or collation.branches or not collation.size:
-        return policy.batch_size
-    fitting = min(_MAX_MERGED_PIXELS // math.prod(collation.size), _MAX_MERGED_REQUESTS)
-    return max(fitting, policy.batch_size)
-
-
 class Requests:
     """The submitted requests of one engine.
 
@@ -73,7 +58,7 @@ class Requests:
         with engine.backend.active():
             self._stream = engine.backend.new_stream(is_urgent=True)
         self._idle_streams: list[Any] = []  # of the lanes
-        size = limits.max_batch_size or _batch_size(engine, limits)
+        size = limits.max_batch_size or max(engine.merged_size, engine.plan.config.input.batch_size)
         self._predictions = Predictions(engine)
         # A further thread would only share the GIL, and make the batches smaller.
         self._lanes = {
