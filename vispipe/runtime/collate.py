@@ -94,6 +94,8 @@ class _Collator:
                 self._timings = Timings()  # the shared work is counted once
 
     def _valid(self, span: range) -> list[int]:
+        if not self._errors:
+            return list(span)
         return list(itertools.filterfalse(self._errors.__contains__, span))
 
     def _differing_specs(self, call: Call, span: range) -> dict[int, TensorSpec]:

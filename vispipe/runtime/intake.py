@@ -7,7 +7,7 @@ from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Rois
 from vispipe.inputs import arrays
 from vispipe.inputs.columns import Column
-from vispipe.inputs.items import Content, content_of, contents_of, holds_its_items
+from vispipe.inputs.items import Content, are_files, content_of, contents_of, holds_its_items
 from vispipe.inputs.masks import masks_of_batch
 from vispipe.inputs.rois import RoiArgument
 from vispipe.inputs.series import Series
@@ -89,8 +89,13 @@ class Intake:
 
     def take(self, chunk: Iterable[Any]) -> Work:
         """Return the work for a chunk's sources, up to any failure of the caller's code."""
-        if type(chunk) is Column and not (self._key or self._rois or self._masks):
-            work = Work(chunk, contents_of(chunk, self._plan.config.input))
+        policy = self._plan.config.input
+        is_plain = not (self._key or self._rois or self._masks)
+        if is_plain and not self._are_borrowed and type(chunk) is not Column:
+            chunk = list(chunk)
+        # Files in memory need no Python for each.
+        if is_plain and (type(chunk) is Column or (type(chunk) is list and are_files(chunk))):
+            work = Work(chunk, contents_of(chunk, policy))
         else:
             work = self._take_each(chunk)
         if not self._rois:

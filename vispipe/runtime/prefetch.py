@@ -1,14 +1,14 @@
 """`Pipeline.map`: a series of batches, of which the next ones load while the caller works.
 
-A batch is planned as soon as it is taken, and its files for the CPU then start. While some of those
-are stragglers, the queue grows into a `Window`, so that they are done when their turn comes.
+Once a batch is planned, its files for the CPU start. While some of those are stragglers, the queue
+grows into a `Window`, so that they are done when their turn comes.
 """
 
 import itertools
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, InvalidStateError, wait
 from contextlib import suppress
 from typing import Any
 
@@ -57,6 +57,7 @@ class Prefetcher:
         self._loaders = Workers(_LOADERS)
         self._loading = CancelScope(engine.prefetching)
         self._queue: deque[Prefetched] = deque()
+        self._straggling = Future[None]()  # done once any batch has had stragglers
         self._has_more = True
         merged_size = 0 if tensors else engine.merged_size
         self._window = Window(engine.backend.workers.count, merged_size, are_at_hand)
@@ -101,6 +102,8 @@ class Prefetcher:
         """Wait for the queue's first batch. Meanwhile, widen the window as its last is planned."""
         loading = self._queue[0].loading
         assert loading
+        wait([loading, self._straggling], return_when=FIRST_COMPLETED)
+        self._hand_out()
         while self._has_more and self._window.is_source_ready and not loading.done():
             wait([loading, self._queue[-1].planning], return_when=FIRST_COMPLETED)
             if loading.done() or not self._widen():
@@ -129,7 +132,7 @@ class Prefetcher:
     def _fill_queue(self) -> bool:
         """Start loading as many batches as may be in flight. Return whether there is any."""
         queue = self._queue
-        self._start_loading()
+        self._hand_out()
         while self._has_more and len(queue) < _LOADED:
             if queue and sum(entry.input_bytes for entry in queue) >= MAX_PREFETCHED_BYTES:
                 break
@@ -157,8 +160,8 @@ class Prefetcher:
             if len(works) == count or not may_go_on:
                 break
         if works:
-            self._start_planning(merged(works), [len(work.items) for work in works])
-            self._start_loading()
+            self._begin(merged(works), [len(work.items) for work in works])
+            self._hand_out()
 
     def _next_work(self) -> Work | None:
         """Return the next chunk's. If the caller's iterator fails, that has what it gave."""
@@ -173,7 +176,7 @@ class Prefetcher:
         self._window.note_taking(len(work.items), time.perf_counter() - start)
         return work if work.items else None
 
-    def _start_planning(self, work: Work, batch_sizes: list[int]) -> None:
+    def _begin(self, work: Work, batch_sizes: list[int]) -> None:
         engine = self._engine
         work.tensors = self._tensors
         work.stream = self._stream
@@ -188,18 +191,40 @@ class Prefetcher:
         parts = parts_of(contents) if engine.plan.is_video else contents
         input_bytes = _held_bytes(parts, work.items)
         with engine.guard, engine.backend.active():
-            pending = engine.begin(work)
-            planning = self._planners.submit(self._advance, pending, Phase.PLANNED)
-            self._queue.append(Prefetched(pending, batch_sizes, input_bytes, planning))
+            self._queue.append(Prefetched(engine.begin(work), batch_sizes, input_bytes))
 
-    def _start_loading(self) -> None:
+    def _hand_out(self) -> None:
+        """Give the front of the queue to the loaders and, once needed, all of it to the planners.
+
+        Even traffic is quicker if a loader plans its own batch, since fewer threads want the GIL.
+        """
         for entry in itertools.islice(self._queue, _LOADED):
             if not entry.loading:
-                entry.loading = self._loaders.submit(self._load, entry.pending, entry.planning)
+                entry.loading = self._loaders.submit(self._load, entry)
+        if self._straggling.done():
+            for entry in self._queue:
+                if not entry.is_with_planner:
+                    entry.is_with_planner = True
+                    self._planners.submit(self._plan, entry)
 
-    def _load(self, pending: PendingBatch, planning: Future[None]) -> None:
-        planning.result()
-        self._advance(pending, Phase.LOADED)
+    def _plan(self, entry: Prefetched) -> None:
+        """Plan a batch, unless another thread has begun to."""
+        if not entry.planner_claim.acquire(blocking=False):
+            return
+        try:
+            self._advance(entry.pending, Phase.PLANNED)
+        except BaseException as error:
+            entry.planning.set_exception(error)
+            return
+        entry.planning.set_result(None)
+        if entry.pending.started.has_stragglers:
+            with suppress(InvalidStateError):  # an earlier batch has had some
+                self._straggling.set_result(None)
+
+    def _load(self, entry: Prefetched) -> None:
+        self._plan(entry)
+        entry.planning.result()
+        self._advance(entry.pending, Phase.LOADED)
 
     def _advance(self, pending: PendingBatch, goal: Phase) -> None:
         with self._engine.guard, self._engine.backend.active():
@@ -209,6 +234,8 @@ class Prefetcher:
 def _held_bytes(parts: Sequence[Any], items: Sequence[Any]) -> int:
     """Return the bytes of a batch's files, frames and pages. The caller holds its arrays anyway."""
     types = set(map(type, parts))
+    if types == {bytes}:
+        return sum(map(len, parts))
     size = sum([len(part) for part in parts if type(part) is bytes])
     if FrameReference in types:
         size += sum([x.video.clip.frame_bytes for x in parts if type(x) is FrameReference])

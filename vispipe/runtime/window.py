@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from threading import Lock
 
 from vispipe.runtime.executor import PendingBatch
 
@@ -22,7 +23,9 @@ class Prefetched:
     pending: PendingBatch
     batch_sizes: list[int]
     input_bytes: int  # in its files, its frames of videos, and the arrays that a reader made
-    planning: Future[None]
+    planning: Future[None] = field(default_factory=Future)
+    planner_claim: Lock = field(default_factory=Lock)  # the thread that plans it takes this
+    is_with_planner: bool = False
     loading: Future[None] | None = None
 
     def held_bytes(self) -> int:

@@ -146,6 +146,7 @@ class CudaRun:
             self.space = backend.workspaces.acquire(None if ahead else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
+        self._left: dict[int, str] | None = None  # the rows for the CPU, once `start_early` knows
         self._early: EarlyFiles | None = None
         self._capacity = backend.capacity
         self.contents = contents
@@ -189,16 +190,20 @@ class CudaRun:
         backend = self.backend
         threads = backend.workers.count
         kinds = table.alive_by_kind()
-        left = list(left_to_cpu(table, kinds, self._capacity))
+        self._left = left_to_cpu(table, kinds, self._capacity)
+        if not self._left:
+            return Started()
         # While the CPU is behind, the GPU takes longer files, up to the time of this batch's turn.
-        if left and (behind := backend.backlog.waiting_time()):
-            self._capacity = Capacity(threads, min(behind, cpu_times(table, left).sum() / threads))
-            left = list(left_to_cpu(table, kinds, self._capacity))
+        if behind := backend.backlog.waiting_time():
+            turn = cpu_times(table, list(self._left)).sum() / threads
+            self._capacity = Capacity(threads, min(behind, turn))
+            self._left = left_to_cpu(table, kinds, self._capacity)
         # The pixels step holds two waves. Those being decoded may take as much, and a batch's
         # waiting ones a quarter of that.
         wave = backend.scratch.limit
         most = 2 * wave // (threads * PIXEL_BYTES)
-        rows = [x for x in files_among(table, left) if math.prod(table.size[x].tolist()) <= most]
+        files = files_among(table, list(self._left))
+        rows = [row for row in files if math.prod(table.size[row].tolist()) <= most]
         if not rows:
             return Started()
         self._early = EarlyFiles(self.plan, table, rows, backend.backlog, self.timings, wave // 2)
@@ -218,7 +223,7 @@ class CudaRun:
             self._capacity,
             self.timings,
         )
-        self._step.start(max_cpu_time, self._early)
+        self._step.start(max_cpu_time, self._left, self._early)
 
     def synchronize(self) -> bool:
         return self._step is not None and self._step.synchronize()

@@ -100,14 +100,20 @@ class PixelStep:
         self._unchecked: list[_Unchecked] = []
         self._decoding: dict[int, Future[Pixels | InputError]] = {}
 
-    def start(self, max_cpu_time: float, early: EarlyFiles | None) -> None:
-        """Queue all the work, and wait for the CPU's images but not for the GPU's statuses."""
+    def start(
+        self, max_cpu_time: float, left: dict[int, str] | None, early: EarlyFiles | None
+    ) -> None:
+        """Queue all the work, and wait for the CPU's images but not for the GPU's statuses.
+
+        `left` is the result of `left_to_cpu`, if that is known already.
+        """
         self._max_cpu_time = max_cpu_time
         if early:
             self._decoding = early.futures
         shares = []
         kinds = self.table.alive_by_kind()
-        left = left_to_cpu(self.table, kinds, self.capacity)
+        if left is None:
+            left = left_to_cpu(self.table, kinds, self.capacity)
         for kind in filter(kinds.__contains__, DECODERS):
             decoder = DECODERS[kind](self.table, self.space, self.capacity)
             rows = kinds[kind]

@@ -22,6 +22,9 @@ from vispipe.runtime.shutdown import closed
 _IDLE_SECONDS = 1  # then the thread ends, so that a pipeline that nobody closes can be collected
 _MAX_PENDING = 2  # while the device works on one batch, the thread starts the next
 _MIN_OVERLAPPED = 8  # for fewer requests, that would only delay the answers of the one before
+# While a lone client runs its own requests, waking the thread for each would cost it a fifth more.
+# So the thread then only looks at the queue this often.
+_POLL_SECONDS = 0.005
 _serving = threading.local()
 Item = TypeVar("Item")
 # Waits for a batch, and gives a result, an exception or a Moved for each item that is still in it.
@@ -70,6 +73,8 @@ class Batcher(Generic[Item]):
         self._clients = 1  # in the last batch
         self._diverted = 0  # the requests since then that no batch should wait for
         self._is_closed = False
+        self._has_lone_client = False  # whether a client has lately run its own request
+        self._is_polling = False
 
     @property
     def depth(self) -> int:
@@ -99,7 +104,8 @@ class Batcher(Generic[Item]):
                     self._diverted += 1
             else:
                 future.enter(self._queue)
-            if self._has_come(self._wake_at):
+            is_lone = self._is_polling and self._ready + self._aside == 1
+            if not is_lone and self._has_come(self._wake_at):
                 self._arrival.notify()
         if lane and lane.idle_threads:
             self._start_lanes()
@@ -113,6 +119,7 @@ class Batcher(Generic[Item]):
             if not (is_alone and take(self._queue, 1)):
                 return
             self._aside = 1
+            self._has_lone_client = True
         with self._serving():
             try:
                 outcome = _outcome(self._result_of, future.item)
@@ -217,13 +224,20 @@ class Batcher(Generic[Item]):
     def _wait_for_any(self) -> bool:
         """Wait for a request, for a while. Return whether there is one."""
         if not self._ready:
+            self._is_polling = self._has_lone_client
+            self._has_lone_client = False
             self._wake_at = 1
+            if self._is_polling:
+                self._arrival.wait(_POLL_SECONDS)
+                self._is_polling = False
             self._arrival.wait_for(self._has_news, _IDLE_SECONDS)
         return bool(self._ready)
 
     def _has_news(self) -> bool:
         """Return whether the idle thread has something to do, which may be to end."""
-        return self._ready > 0 or (self._is_closed and not self._aside)
+        if self._ready or self._has_lone_client:
+            return True
+        return self._is_closed and not self._aside
 
     def _serve(self) -> None:
         _serving.batcher = self
