@@ -68,10 +68,10 @@ def held_up(monkeypatch):
     monkeypatch.setattr(prefetch.Prefetcher, "_wait_until_loaded", waiting)
 
 
-def taken(pipe, source):
-    """Return how many batches have been taken once the first has come, and the second."""
+def taken(pipe, source, count=2):
+    """Return how many batches have been taken as each of the first ones comes."""
     batches = pipe.map(source, 4)
-    return [source.batches for _ in itertools.islice(batches, 2)]
+    return [source.batches for _ in itertools.islice(batches, count)]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +150,9 @@ def test_files_that_are_read_by_path_count_too(held_up, monkeypatch, tmp_path):
     assert taken(pipe, Source(path)) == [3, 7]
 
 
-def test_even_batches_open_no_window(held_up):
+def test_even_batches_open_no_window():
     pipe = vispipe.Pipeline(pixel_config(RESIZE), "cpu", threads=4)
-    assert taken(pipe, Source(SMALL[6])) == [3, 4]
+    assert taken(pipe, Source(SMALL[6]), 100) == list(range(3, 103))
 
 
 def test_the_window_takes_no_memory_on_the_gpu(kernels, held_up, monkeypatch):
