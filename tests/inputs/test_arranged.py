@@ -156,3 +156,26 @@ def test_grey_pixels_can_be_refused(build):
     results, _ = outcomes(pipe, greys + others)
     assert all("it is grey" in error for error in results[: len(greys)])
     assert all(result.shape[2] == 3 for result in results[len(greys) :])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ({"layout": "chw"}, {}, "the same layout"),
+        ({}, {"layout": "chw"}, "the same layout"),
+        ({"bands": [2, 1, 0]}, {"bands": [2, 1, 0]}, "would pick among those again"),
+    ],
+)
+def test_decoded_samples_are_refused_on_every_device(build, first, second, cause):
+    image = noise(np.random.default_rng(2), 3, 3)  # its shape suits either layout
+    origin = build(kept(**first))
+    (given,) = origin.decode([encode(image, "PNG")])
+    if build.name == "shim":  # its results are NumPy's, where a GPU's are on the device
+        given = build.resident(given)
+        decoded.remember([given], plan_of(origin).config.input)
+    own = build.resident(stored(image, "rgb", second.get("layout", "hwc")))
+    batch = build(kept(**second))([given, own], on_error="skip")
+    assert {index: cause in error.cause for index, error in batch.errors.items()} == {0: True}
+    assert np.array_equal(values(batch), [image[..., second.get("bands", slice(None))]])
+    with pytest.raises(vispipe.InputError, match=cause):
+        build(kept(**second))([given, given])

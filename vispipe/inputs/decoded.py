@@ -20,6 +20,10 @@ def remember(images: Iterable[Any], policy: Input) -> None:
         _LIVING[id(image)] = policy, weakref.ref(image, partial(_LIVING.pop, id(image)))
 
 
+def any_conflicts(items: Iterable[Any], policy: Input) -> bool:
+    return any(conflict(item, policy) for item in items if id(item) in _LIVING)
+
+
 def conflict(item: Any, policy: Input) -> str | None:
     """Return why a config would misread an input, if that is an array which `decode` gave."""
     if (known := _LIVING.get(id(item))) is None:

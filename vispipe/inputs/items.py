@@ -142,7 +142,8 @@ def contents_of(items: Sequence[Any], policy: Input) -> Sequence[Content]:
     taken = list(items)  # a sequence may make its items anew each time that it is read
     if policy.kind == "image" and are_files(taken):
         return taken
-    if policy.samples == "keep" and are_device_images(taken):
+    is_kept = policy.samples == "keep"
+    if is_kept and are_device_images(taken) and not decoded.any_conflicts(taken, policy):
         return GivenArrays(taken, policy.order == "bgr", policy.layout == "chw")
     return [content_of(item, policy) for item in taken]
 
