@@ -14,7 +14,7 @@ from vispipe.decode.video.reader import FrameReader
 from vispipe.expr.graph import Expr, Leaf
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import Shapes
-from vispipe.inputs.arrays import DeviceRows, Tensor, dense_strides
+from vispipe.inputs.arrays import DeviceRows, Tensor, is_dense
 from vispipe.inputs.items import Content
 from vispipe.plan.collation import ResizedImages
 from vispipe.plan.plan import Plan
@@ -145,11 +145,9 @@ def sizes_of(shapes: Shapes, x: Expr) -> dict[str, int]:
 
 def check_buffer(buffer: Tensor, shape: Shape, dtype: DType) -> None:
     """Raise InputError unless a caller's buffer suits an output. It may have rows to spare."""
-    dense = dense_strides(buffer.shape, dtype.itemsize)
     if buffer.dtype != dtype or buffer.shape[1:] != shape[1:] or buffer.shape[:1] < shape[:1]:
         given = f"{NAMES[buffer.dtype]} {shape_text(buffer.shape)}"
         wanted = f"{NAMES[dtype]} {shape_text(shape)}"
         raise InputError(f"it is {given}, but the output is {wanted}", "out")
-    axes = zip(buffer.shape, buffer.strides, dense, strict=True)
-    if any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes):
+    if not is_dense(buffer):
         raise InputError("it must be contiguous", "out")

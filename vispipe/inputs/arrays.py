@@ -131,3 +131,10 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * shape[axis]
     return tuple(strides)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Return whether the values lie in order with no gaps. An axis of one has any stride."""
+    dense = dense_strides(tensor.shape, tensor.dtype.itemsize)
+    axes = zip(tensor.shape, tensor.strides, dense, strict=True)
+    return not any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes)

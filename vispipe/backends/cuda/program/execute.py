@@ -22,7 +22,7 @@ from vispipe.expr.graph import Expr, Fold, Leaf, leaves, load
 from vispipe.expr.large_tables import TableRule
 from vispipe.expr.program import Multiply, Program, Shape, Step
 from vispipe.expr.shapes import Shapes
-from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides
+from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides, is_dense
 
 Sizes = tuple[tuple[str, int], ...]
 _address = struct.Struct("Q").pack
@@ -189,11 +189,7 @@ class Execution:
     def _reuse(self, step: Step, output: int, output_bytes: int) -> bool:
         """Let the tensor that a step would pack stand for its target, if that is possible."""
         tensor = self.memory.get(step.value.leaf) if step.value.leaf else None
-        if not isinstance(tensor, DeviceArray):
-            return False
-        dense = dense_strides(tensor.shape, tensor.dtype.itemsize)
-        axes = zip(tensor.shape, tensor.strides, dense, strict=True)
-        if any(size > 1 and stride != dense_stride for size, stride, dense_stride in axes):
+        if not isinstance(tensor, DeviceArray) or not is_dense(tensor):
             return False
         # A product may go straight to a caller's buffer, and that may be the input's memory.
         end = tensor.address + math.prod(tensor.shape) * tensor.dtype.itemsize
