@@ -57,6 +57,11 @@ class _LargeFile(os.PathLike[str]):
         return self.path
 
 
+def native_policy(policy: Input) -> tuple[int, int, int]:
+    """Return the arguments through which the native probe follows `[input]`."""
+    return orientation.counted(policy), png.background(policy), min(policy.max_pixels, 1 << 62)
+
+
 def probe(
     given: Sequence[Content] | ClipFrames, policy: Input, workers: Workers, timings: Timings
 ) -> Table:
@@ -75,11 +80,7 @@ def probe(
     table = Table(objects or contents)
     if type(contents) is Files:
         table.span[:] = contents.spans()
-    max_pixels = min(policy.max_pixels, 1 << 62)
-    metadata = orientation.counted(policy)
-    unprobed, details = _native.probe(
-        table.cells, objects, metadata, png.background(policy), max_pixels, workers.count
-    )
+    unprobed, details = _native.probe(table.cells, objects, *native_policy(policy), workers.count)
     table.held.append(details)
     if unprobed:
         unprobed = _describe_device_rgb(table, unprobed, policy)

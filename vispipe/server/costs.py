@@ -10,9 +10,7 @@ from vispipe.base.errors import InputError
 from vispipe.base.table import Table
 from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
-from vispipe.decode.image import png
-from vispipe.decode.probe import probe
-from vispipe.inputs import orientation
+from vispipe.decode.probe import native_policy, probe
 from vispipe.plan.plan import Plan
 from vispipe.server.refusals import Cause, Refusal, of_image
 
@@ -33,12 +31,7 @@ class Costs:
         policy = plan.config.input
         self._is_own_limit = max_pixels < policy.max_pixels
         self._policy = replace(policy, max_pixels=min(max_pixels, policy.max_pixels))
-        self._native_arguments = (
-            orientation.counted(policy),
-            png.background(policy),
-            self._policy.max_pixels,
-            1,
-        )
+        self._native_arguments = native_policy(self._policy)
         self._collations = [plan.collation, *plan.collation.branches.values()]
         self._output_weight = dtypes.parse(plan.config.output.dtype).itemsize
         self._workers = Workers(1)
@@ -47,7 +40,7 @@ class Costs:
     def quickly(self, files: list[bytes]) -> list[int] | None:
         """Return the cost of each file, or None unless native code can read all their headers."""
         table = Table(files)
-        unprobed, _ = _native.probe(table.cells, files, *self._native_arguments)
+        unprobed, _ = _native.probe(table.cells, files, *self._native_arguments, 1)
         return None if unprobed else self._costs(table)
 
     def of(self, files: list[bytes]) -> list[int]:

@@ -7,8 +7,7 @@ from vispipe.backends.cpu.pixels import cpu_times, unpostponed
 from vispipe.backends.interface import Postponed
 from vispipe.base import _native
 from vispipe.base.table import Table
-from vispipe.decode.image import png
-from vispipe.inputs import orientation
+from vispipe.decode.probe import native_policy
 from vispipe.runtime.engine import Engine
 
 # These three are nanoseconds of one image.
@@ -32,14 +31,12 @@ class Predictions:
 
     def __init__(self, engine: Engine) -> None:
         plan = engine.plan
-        policy = plan.config.input
         self._has_gpu = engine.backend.merges_many
         self._has_function = bool(engine.function_steps)
         self.applies = plan.is_image and not plan.is_video  # all the requests for clips are slow
         self._reads_files = self.applies and not plan.keeps_samples
         if self._reads_files:
-            max_pixels = min(policy.max_pixels, 1 << 62)
-            self._probe_arguments = orientation.counted(policy), png.background(policy), max_pixels
+            self._probe_arguments = native_policy(plan.config.input)
 
     @property
     def max_quick_time(self) -> float:
