@@ -34,9 +34,28 @@ class Capacity(NamedTuple):
     # The nanoseconds that a kernel may take at no cost, since the batch waits for the CPU anyway.
     free_gpu_time: float = 0
 
-    def gpu_costs(self, times: Array) -> Array:
-        """Return the part of each of some kernels' times [n] that is not free."""
-        return np.maximum(times - self.free_gpu_time, 0)
+    def cpu_share(
+        self,
+        core_times: Array,
+        longest_times: Array,
+        gpu_times: Array,
+        gpu_weight: float = 1,
+        handover: float = 0,
+    ) -> Array:
+        """Return the indices of the files that the CPU takes, so that the two times sum least.
+
+        The GPU takes as long as its longest file. The CPU takes as long as the longest work that
+        threads cannot share, or as a thread's share of all. It is their sum that counts, since
+        other batches or a model want both. Each array is i64 [files].
+        """
+        order = np.argsort(-gpu_times, kind="stable")
+        shared = core_times[order].cumsum() / self.threads
+        unshared = np.maximum.accumulate(longest_times[order])
+        on_cpu = np.maximum(shared, unshared) + handover * np.arange(1, len(order) + 1)
+        on_gpu = np.maximum(gpu_times[order] - self.free_gpu_time, 0) + handover
+        # Entry k is the sum if the CPU takes the k longest.
+        sums = np.append(0, on_cpu) + gpu_weight * np.append(on_gpu, 0)
+        return order[: sums.argmin()]
 
 
 class Decoder:
@@ -168,25 +187,14 @@ class FileDecoder(Decoder):
 
     @classmethod
     def declines(cls, table: Table, rows: list[int], capacity: Capacity) -> dict[int, str]:
-        """Leave so many of the longest files to the CPU that the two times have the least sum.
-
-        The GPU takes as long as its longest file. The CPU takes as long as its longest, or as
-        a thread's share. It is their sum that counts, since other batches or a model want both.
-        """
+        """Leave the longest files to the CPU, if that is quicker."""
         on_gpu = table.gpu_time.take(rows)
         on_cpu = table.cpu_time.take(rows)
         cheapest_move = min(on_cpu.tolist()) + HANDOVER_TIME * min(len(rows), 2)
         if max(on_gpu.tolist()) + HANDOVER_TIME <= cheapest_move:
             return {}
-        order = np.argsort(-on_gpu, kind="stable")
-        moved = on_cpu[order]
-        handovers = HANDOVER_TIME * np.arange(1, len(rows) + 1)
-        shares = moved.cumsum() / capacity.threads
-        cpu_times = np.maximum(np.maximum.accumulate(moved), shares) + handovers
-        gpu_times = capacity.gpu_costs(on_gpu[order]) + HANDOVER_TIME
-        # Entry k is the sum if the CPU takes the k longest.
-        sums = np.append(gpu_times, 0) + np.append(0, cpu_times)
-        return {rows[index]: cls.if_quicker for index in order[: sums.argmin()].tolist()}
+        moved = capacity.cpu_share(on_cpu, on_cpu, on_gpu, handover=HANDOVER_TIME)
+        return {rows[index]: cls.if_quicker for index in moved.tolist()}
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         return self.native.scratch_bytes(self.table.cells, rows)
@@ -229,7 +237,9 @@ class ProgressiveJpeg(FileDecoder):
         costs = np.empty((len(rows), 4), I64)
         _native.jpeg_index_costs(self.table.cells, rows, costs)
         core_times, longest_times, gpu_times, index_bytes = costs.T
-        on_host = self._for_the_host(core_times, longest_times, gpu_times)
+        moved = self.capacity.cpu_share(core_times, longest_times, gpu_times, self.gpu_weight)
+        on_host = np.zeros(len(rows), bool)
+        on_host[moved] = True
         self.is_slow = not on_host.all()
         if not on_host.any():
             return super().upload(rows, timings)
@@ -241,23 +251,6 @@ class ProgressiveJpeg(FileDecoder):
         starts = indexes.ctypes.data + sizes.cumsum() - sizes
         spans = np.column_stack([self.table.span[rows], starts, sizes]).tobytes()
         return self.space.upload_spans(spans, self.space.group_inputs, timings)[::2]
-
-    def _for_the_host(self, core_times: Array, longest_times: Array, gpu_times: Array) -> Array:
-        """Return bool [files]: the files that the host indexes, so that the two times sum least.
-
-        The host's threads share their files' scans. Then the GPU takes as long as the slowest of
-        the other files. Each argument is i64 [files].
-        """
-        order = np.argsort(-gpu_times)
-        shared = core_times[order].cumsum() / self.capacity.threads
-        unshared = np.maximum.accumulate(longest_times[order])
-        # Element n of each is the time if the host takes the first n files.
-        on_host = np.append(0, np.maximum(shared, unshared))
-        on_gpu = np.append(self.capacity.gpu_costs(gpu_times[order]), 0)
-        count = np.argmin(on_host + self.gpu_weight * on_gpu)
-        is_chosen = np.zeros(len(order), bool)
-        is_chosen[order[:count]] = True
-        return is_chosen
 
 
 class Png(FileDecoder):
