@@ -142,8 +142,12 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
     i64 border = 0, opencv = 0, warp = 0, across = 0, turned = 0, down = 0;
     i64 filters = 0, grey = 0;
   };
-  std::vector<Level> levels;  // by depth
+  std::vector<Level> levels(1);  // by depth
   std::vector<Place*> made;
+  // Thousands of boxes' jobs take longer to move into more memory than to write.
+  i64 resized_count = 0;
+  for (const Row* row : rows) resized_count += row->resized_count;
+  levels[0].jobs.reserve(resized_count);
   i64 targets = 0, count = 0, warps = 0;
   for (size_t i = 0; i < rows.size(); i++) {
     const Row& row = *rows[i];

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vispipe.base.dtypes import BOOL, F64, NAMES, Array
+from vispipe.base.dtypes import BOOL, F32, F64, NAMES, Array
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.table import Rois
 from vispipe.inputs import arrays
@@ -28,6 +28,8 @@ class RoiArgument(NamedTuple):
     def of_batch(self, count: int) -> list[Rois]:
         """Return the ROIs of each of `count` inputs. A lone input's need no list around them."""
         entries = self._entries()
+        if self.name == "boxes" and _is_stack_of_boxes(entries, count):
+            return list(entries.astype(F64))
         if not (isinstance(entries, list | tuple) or arrays.is_array(entries)):
             entries = map(_kept, entries)
         entries = list(entries)
@@ -49,6 +51,14 @@ class RoiArgument(NamedTuple):
         if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
             raise InputError(f"expected one entry for each image, not {_kind(given)}", self.name)
         return given
+
+
+def _is_stack_of_boxes(entries: Any, count: int) -> bool:
+    """Return whether these are valid boxes [count, n, 4], which need not be read one by one."""
+    if type(entries) is not np.ndarray or entries.ndim != 3 or entries.dtype not in (F32, F64):
+        return False
+    images, boxes, numbers = entries.shape
+    return bool(images == count and boxes <= MAX_ROIS and numbers == 4)
 
 
 def _kept(entry: Any) -> Any:

@@ -51,10 +51,14 @@ def plan_crops(planner: Planner, batch: RaggedBatch, rows: range) -> None:
             faults.setdefault(crop, "it is not finite, or has no inverse")
 
     corners[list(faults)] = 0  # a crop of no size has no views
-    left_top, right_bottom = corners[:, :2], corners[:, 2:]
-    sources[:, :2] = left_top[:, ::-1]
-    crops.size[span] = (right_bottom - left_top)[:, ::-1]
-    matrices[~is_warped, :2, 2] = -left_top[~is_warped]
+    # NumPy is slow along a short last axis, so each column is written by itself.
+    left, top, right, bottom = corners.T
+    sources[:, 0] = top
+    sources[:, 1] = left
+    crops.size[span, 0] = bottom - top
+    crops.size[span, 1] = right - left
+    np.negative(left, out=matrices[:, 0, 2], where=~is_warped)
+    np.negative(top, out=matrices[:, 1, 2], where=~is_warped)
     planner.fill_afresh(crops, span)
     crops.errors |= {span.start + crop: InputError(cause) for crop, cause in faults.items()}
     for row, crop in whole_images.items():
@@ -75,7 +79,7 @@ def _gather(
     is taken whole. The caller's matrices are written to `matrices` [n, 3, 3].
     """
     assert batch.rois is not None
-    boxes = np.tile([0.0, 0.0, 1.0, 1.0], (len(matrices), 1))
+    boxes = np.zeros((len(matrices), 4))
     is_warped = np.zeros(len(boxes), bool)
     whole_images = {}
     inputs = batch.inputs_of(rows).tolist()
@@ -86,6 +90,7 @@ def _gather(
             boxes[start, 2:] = batch.images.size[row, ::-1]
             whole_images[row] = start
         elif rois.ndim == 3:
+            boxes[start:stop, 2:] = 1
             matrices[start:stop] = rois
             is_warped[start:stop] = True
         else:
