@@ -94,8 +94,10 @@ class Intake:
         if is_plain and not self._are_borrowed and type(chunk) is not Column:
             chunk = list(chunk)
         # Files in memory need no Python for each.
-        if is_plain and (type(chunk) is Column or (type(chunk) is list and are_files(chunk))):
+        if is_plain and type(chunk) is Column:
             work = Work(chunk, contents_of(chunk, policy))
+        elif is_plain and policy.kind == "image" and type(chunk) is list and are_files(chunk):
+            work = Work(chunk, chunk.copy())
         else:
             work = self._take_each(chunk)
         if not self._rois:
