@@ -30,7 +30,8 @@ class Chain {
 
   i64 size() const { return links.size(); }
 
-  // Indexes a scan. Some thread must have begun the one before. Gives false if memory ran out.
+  // Indexes a scan. Some thread must have begun the one before. Gives false if memory ran out:
+  // an exception would skip its thread's further scans, for which others may be waiting.
   bool follow(i64 number) {
     i32 status = DECODED;
     bool has_memory = true;
