@@ -13,6 +13,7 @@ from benchmarks import (
     boxes,
     data_sets,
     documents,
+    end_to_end_peers,
     images,
     infer,
     job,
@@ -35,7 +36,8 @@ GROUPS = {
         *(images.end_to_end, images.latency, images.loaded, images.decoded, images.qwen2_vl),
         *(images.kernels, images.cpu, service.clients, start_up.start_up, job.job),
         *(tensors.single_stages, tensors.reductions, tensors.chain),
-        *(accelerate.accelerate, data_sets.parquet, boxes.boxes, boxes.boxes_on_cpu),
+        *(accelerate.accelerate, data_sets.parquet, data_sets.parquet_memory),
+        *(boxes.boxes, boxes.boxes_on_cpu),
         *(video.video, video.video_on_cpu),
         *(video.every_frame, video.every_frame_on_cpu),
         *(samples.sample_arrays, samples.sample_files, samples.samples_on_cpu),
@@ -46,6 +48,7 @@ GROUPS = {
 }
 # These take a `Setup`, where the others take only its folder.
 TRAFFIC = traffic.GROUPS | model_share.GROUPS | infer.GROUPS | serve.GROUPS
+TRAFFIC |= end_to_end_peers.GROUPS
 NAMES = [*GROUPS, *TRAFFIC]
 WITHOUT_GPU = [
     "cpu",

@@ -9,7 +9,7 @@ import shutil
 import statistics
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -106,8 +106,16 @@ def _memory(web: list[bytes], scratch: Path, small: str, device: str) -> Iterato
 
 
 def parquet(folder: Path) -> Iterator[Row]:
+    yield from _rows_of([_reader, _speed], folder)
+
+
+def parquet_memory(folder: Path) -> Iterator[Row]:
+    yield from _rows_of([_memory], folder)
+
+
+def _rows_of(parts: list[Callable[..., Iterator[Row]]], folder: Path) -> Iterator[Row]:
     device, web = "cuda" if torch.cuda.is_available() else "cpu", workloads.build(folder, "web")
     with tempfile.TemporaryDirectory() as scratch:
         (small := Path(scratch, "small.toml")).write_text(_THUMBNAILS)
-        for part in (_reader, _speed, _memory):
+        for part in parts:
             yield from part(web, Path(scratch), str(small), device)

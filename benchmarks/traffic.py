@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from typing import Any
 from unittest import mock
 
 import torch
@@ -32,6 +33,11 @@ def reference(setup: Setup, name: str) -> torch.Tensor:
 
 def batches(pipe: vispipe.Pipeline, files: list[bytes], size: int) -> Iterator[vispipe.Batch]:
     return pipe.map(files * PASSES, size, "raise")
+
+
+def drain(pipe: vispipe.Pipeline, files: list[Any], size: int) -> None:
+    for _ in batches(pipe, files, size):
+        pass
 
 
 def checked_files(pipe: vispipe.Pipeline, setup: Setup, name: str, size: int) -> list[bytes]:
@@ -64,16 +70,11 @@ def _peers(setup: Setup, name: str) -> list[tuple[str, float]]:
 
 def mapped(name: str, batch_size: int, setup: Setup) -> Iterator[Row]:
     size = setup.scaled(batch_size)
-
-    def stream() -> None:
-        for _ in batches(pipe, files, size):
-            pass
-
     with vispipe.Pipeline("clip", DEVICE) as pipe:
         files = checked_files(pipe, setup, name, size)
         print(f"{name}: {len(files)} files of {sum(map(len, files)) / len(files) / 1000:.0f} kB")
         with new_sizes():
-            rate = PASSES * len(files) / median(stream)
+            rate = PASSES * len(files) / median(partial(drain, pipe, files, size))
     for peer in _peers(setup, name):
         yield Row(f"{name}, `map` in batches of {size}", RATE, rate, *peer)
 
