@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 from transformers import CLIPImageProcessor
 
@@ -23,13 +22,12 @@ import vispipe
 from benchmarks.images import RATE
 from benchmarks.job import measured, write_files
 from benchmarks.measure import Row, once, require
-from benchmarks.model_share import BATCH, vit_b32, with_data_loader
+from benchmarks.model_share import BATCH, DTYPE, vit_b32, with_data_loader
 from benchmarks.traffic import DEVICE, PASSES
 from benchmarks.traffic_files import Setup, build
 from benchmarks.workloads import saved
 
 _ROUNDS = 3
-_DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # most CPUs only emulate bf16
 _COPIES = 200 if DEVICE == "cuda" else PASSES  # of `tail`, in a job
 _TINY_FILES = 20_000
 _TRIVIAL = f"""
@@ -72,11 +70,10 @@ class _Job(NamedTuple):
 
 
 @contextmanager
-def _prepared(setup: Setup) -> Iterator[tuple[_Job, torch.nn.Module, vispipe.Pipeline]]:
+def _prepared(setup: Setup) -> Iterator[tuple[_Job, vispipe.Pipeline]]:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = Path(scratch, "model")
-        model = vit_b32().to(_DTYPE).eval()
-        model.save_pretrained(checkpoint)
+        vit_b32().to(DTYPE).save_pretrained(checkpoint)
         CLIPImageProcessor().save_pretrained(checkpoint)
         folders = [Path(scratch, f"{number:03}") for number in range(_COPIES)]
         files = write_files(build(setup, "tail"), folders[0])
@@ -85,7 +82,7 @@ def _prepared(setup: Setup) -> Iterator[tuple[_Job, torch.nn.Module, vispipe.Pip
         size = setup.scaled(BATCH)
         with vispipe.load(checkpoint, "embed", DEVICE) as pipe:
             expected = np.concatenate([x.numpy()["embedding"] for x in pipe.map(files, size)])
-            yield _Job(checkpoint, folders, size, expected), model, pipe
+            yield _Job(checkpoint, folders, size, expected), pipe
 
 
 def _mapped(pipe: vispipe.Pipeline, files: list[str], batch_size: int) -> float:
@@ -97,20 +94,22 @@ def _mapped(pipe: vispipe.Pipeline, files: list[str], batch_size: int) -> float:
 
 
 def infer(setup: Setup) -> Iterator[Row]:
-    with _prepared(setup) as (job, model, pipe):
-        rounds = [(*job.run(), _mapped(pipe, job.files(), job.batch_size)) for _ in range(_ROUNDS)]
-        rate, megabytes, mapped = map(statistics.median, zip(*rounds, strict=True))
+    with _prepared(setup) as (job, pipe):
         small = job._replace(folders=job.folders[: max(_COPIES // 10, 1)])
+        # The job is long enough to be steady. `map` runs on both sides of it, as the host drifts.
+        before = _mapped(pipe, small.files() * 2, job.batch_size)
+        rate, megabytes = job.run()
+        mapped = statistics.mean([before, _mapped(pipe, small.files() * 2, job.batch_size)])
         label = f"`infer`, ViT-B/32 on {len(job.files()):,} files of tail"
         yield Row(label, RATE, rate, "`map` with the same model", mapped)
-        yield Row(label, RATE, rate, *with_data_loader(model.to(DEVICE), setup, job.batch_size))
+        yield Row(label, RATE, rate, *with_data_loader(setup))
         yield Row(f"Peak memory, {len(small.files()):,} files", "MB", small.run()[1])
         yield Row(f"Peak memory, {len(job.files()):,} files", "MB", megabytes)
 
 
 def infer_on_ray(setup: Setup) -> Iterator[Row]:
     """The cluster's time includes the start of its actors, which each open the model."""
-    with _prepared(setup) as (job, _, _):
+    with _prepared(setup) as (job, _):
         label = f"`infer --ray local`, ViT-B/32 on {len(job.files()):,} files of tail"
         yield Row(label, RATE, job.run("--ray", "local")[0], "one process", job.run()[0])
 

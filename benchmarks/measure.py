@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_LONG_SECONDS = 0.2
+
 
 class Row(NamedTuple):
     measure: str
@@ -47,9 +49,11 @@ def cpu_seconds(function: Callable[[], Any]) -> float:
 
 
 def median(function: Callable[[], Any], budget: float = 0.4) -> float:
-    """Of at least five calls, after two to warm up."""
-    times = [once(function) for _ in range(7)][2:]
-    while sum(times) < budget:
+    """Of at least five calls, after two to warm up. Of three after one, if they are long."""
+    once(function)
+    second = once(function)
+    times, least = ([second], 3) if second > _LONG_SECONDS else ([], 5)
+    while len(times) < least or sum(times) < budget:
         times.append(once(function))
     return statistics.median(times)
 

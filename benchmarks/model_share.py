@@ -1,11 +1,11 @@
 """How much of its own rate a model keeps when it is fed from files, beside a tuned DataLoader.
 
-The models have random weights, and run eagerly in bf16 on the device that vispipe uses.
+The models have random weights, and run eagerly on the device that vispipe uses.
 """
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torchvision
@@ -21,6 +21,7 @@ from benchmarks.traffic_files import Setup, build
 from vispipe.base.threads import cores
 
 BATCH = 256
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32  # most CPUs only emulate bf16
 # A worker takes only so many files at once, since a whole batch would leave the others idle.
 _WORKER_BATCH = 16
 _RESIZE = v2.Resize(224, v2.InterpolationMode.BICUBIC)
@@ -64,11 +65,18 @@ def _loaded(loader: DataLoader[torch.Tensor], size: int) -> Iterator[torch.Tenso
 def _run(model: torch.nn.Module, source: Callable[[], Iterable[torch.Tensor]]) -> None:
     with torch.inference_mode():
         for pixel_values in source():
-            model(pixel_values)
+            model(pixel_values.to(DTYPE))
 
 
-def with_data_loader(model: torch.nn.Module, setup: Setup, size: int) -> tuple[str, float]:
-    files = build(setup, "tail")
+def _ready(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    with torch.device(DEVICE):
+        return make().to(DTYPE).eval()
+
+
+@cache
+def with_data_loader(setup: Setup) -> tuple[str, float]:
+    """Return the peer's name, and the images of tail a second that it gives ViT-B/32."""
+    model, files, size = _ready(vit_b32), build(setup, "tail"), setup.scaled(BATCH)
     loader = DataLoader(
         _Crops(files),
         min(size, _WORKER_BATCH),
@@ -93,8 +101,7 @@ def _mapped(pipe: vispipe.Pipeline, files: list[bytes], size: int) -> Iterator[t
 def share(title: str, make: Callable[[], torch.nn.Module], setup: Setup) -> Iterator[Row]:
     """The ratio to the model alone is the share."""
     size = setup.scaled(BATCH)
-    with torch.device(DEVICE):
-        model = make().to(torch.bfloat16).eval()
+    model = _ready(make)
     ready = [reference(setup, "tail")[:size].to(DEVICE)] * PASSES
     alone = PASSES * size / median(partial(_run, model, lambda: ready))
     with vispipe.Pipeline("clip", DEVICE) as pipe:
@@ -104,7 +111,8 @@ def share(title: str, make: Callable[[], torch.nn.Module], setup: Setup) -> Iter
                 seconds = median(partial(_run, model, partial(_mapped, pipe, files, size)))
             rate = PASSES * len(files) / seconds
             yield Row(f"{title} on {name}", RATE, rate, "the model alone", alone)
-    yield Row(f"{title} on tail", RATE, rate, *with_data_loader(model, setup, size))
+    if make is vit_b32:  # the DataLoader is the limit with any of the models
+        yield Row(f"{title} on tail", RATE, rate, *with_data_loader(setup))
 
 
 GROUPS = {

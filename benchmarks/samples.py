@@ -4,6 +4,7 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from multiprocessing.pool import Pool
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch
 from PIL import Image
 
 import vispipe
+from benchmarks.images import new_sizes
 from benchmarks.measure import Row, cpu_seconds, median, once, require
 from vispipe.base.threads import cores
 
@@ -106,7 +108,8 @@ def _arrays(photos: Path, device: str, count: int) -> Iterator[Row]:
                     if device == "cpu":
                         yield _cpu_row(measure, count, ours, name, theirs)
                     else:
-                        rates = count / median(ours), count / median(theirs)
+                        with new_sizes() if isinstance(given, list) else nullcontext():
+                            rates = count / median(ours), count / median(theirs)
                         yield Row(measure, "images/s", rates[0], name, rates[1])
 
 
