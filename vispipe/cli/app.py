@@ -11,7 +11,8 @@ import typer
 
 from vispipe import decode
 from vispipe.base.errors import Error, InputError
-from vispipe.cli import (
+from vispipe.cli import stdio, terminal
+from vispipe.cli.commands import (
     bench,
     explain,
     golden,
@@ -22,8 +23,6 @@ from vispipe.cli import (
     serve,
     setup,
     stats,
-    stdio,
-    terminal,
 )
 
 _BUG = 70  # EX_SOFTWARE

@@ -10,7 +10,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.job_options import JobOptions, OnError
+from vispipe.cli.options.job import JobOptions, OnError
 from vispipe.jobs import cluster, journal
 from vispipe.jobs.fingerprint import fingerprint
 from vispipe.jobs.journal import Journal

@@ -9,7 +9,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType, LocalInputs
+from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs
 from vispipe.config.text import to_toml
 
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."

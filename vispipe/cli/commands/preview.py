@@ -8,7 +8,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigOrModel, Device, DType, LocalInputs
+from vispipe.cli.options.common import ConfigOrModel, Device, DType, LocalInputs
 
 app = typer.Typer()
 

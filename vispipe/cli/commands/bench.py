@@ -10,7 +10,7 @@ import typer
 
 from vispipe.base.errors import ConfigError
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigOrModel, Device, DType, Json, Threads
+from vispipe.cli.options.common import ConfigOrModel, Device, DType, Json, Threads
 
 
 def bench(

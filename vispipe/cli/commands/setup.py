@@ -5,7 +5,7 @@ import json
 import typer
 
 from vispipe.cli import terminal
-from vispipe.cli.options import Json
+from vispipe.cli.options.common import Json
 
 app = typer.Typer()
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}

@@ -12,7 +12,7 @@ import typer
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, quoted
-from vispipe.cli.options import ColumnName, Device, Json, Threads
+from vispipe.cli.options.common import ColumnName, Device, Json, Threads
 from vispipe.sources.documents import DPI
 from vispipe.sources.remote.client import TIMEOUT, Client, parse_headers
 from vispipe.sources.remote.retries import RETRIES

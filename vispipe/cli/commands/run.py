@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from vispipe.cli.job_options import JobOptions, with_job_options
-from vispipe.cli.options import ConfigOrModel, DType
+from vispipe.cli.options.common import ConfigOrModel, DType
+from vispipe.cli.options.job import JobOptions, with_job_options
 
 
 @with_job_options

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from vispipe.cli.model_options import ModelName, Preprocessing, Revision, TaskName, Threshold
-from vispipe.cli.options import Device, Threads
+from vispipe.cli.options.common import Device, Threads
+from vispipe.cli.options.model import ModelName, Preprocessing, Revision, TaskName, Threshold
 
 
 def _count(meaning: str) -> Any:

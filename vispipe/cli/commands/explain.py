@@ -6,7 +6,7 @@ import typer
 
 from vispipe.base import resources
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigOrModel
+from vispipe.cli.options.common import ConfigOrModel
 
 
 def explain(

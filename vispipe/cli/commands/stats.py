@@ -10,8 +10,8 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.job_options import Dpi, Fps, Step
-from vispipe.cli.options import ColumnName, ConfigOrModel, Device, Json
+from vispipe.cli.options.common import ColumnName, ConfigOrModel, Device, Json
+from vispipe.cli.options.job import Dpi, Fps, Step
 from vispipe.config.text import inline
 from vispipe.sources.documents import DPI
 

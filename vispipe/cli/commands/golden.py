@@ -8,7 +8,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options import ConfigName, Device, DType, LocalInputs
+from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs
 
 app = typer.Typer(help="Pin a config's output on your images, and check it later.")
 

@@ -1,4 +1,4 @@
-"""The arguments and options that several commands take."""
+"""The arguments and options that commands of every kind take."""
 
 from typing import Annotated
 

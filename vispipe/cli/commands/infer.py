@@ -10,8 +10,8 @@ import typer
 from vispipe.base.errors import ConfigError, quoted
 from vispipe.base.redaction import redacted
 from vispipe.cli import terminal
-from vispipe.cli.job_options import JobOptions, with_job_options
-from vispipe.cli.model_options import ModelName, Preprocessing, Revision, TaskName, Threshold
+from vispipe.cli.options.job import JobOptions, with_job_options
+from vispipe.cli.options.model import ModelName, Preprocessing, Revision, TaskName, Threshold
 
 if TYPE_CHECKING:
     from vispipe.jobs.accuracy import Accuracy

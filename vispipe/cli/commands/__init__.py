@@ -1,0 +1,1 @@
+"""A file for each command, or for two that belong together. `app` lists them."""
