@@ -46,9 +46,11 @@ app.command("list")(explain.list_)
 app.command("import")(models.import_)
 app.command()(models.verify)
 app.add_typer(golden.app, name="golden", no_args_is_help=True)
-# The help lists groups last, so the commands that follow `golden` are in nameless groups.
-for module in (preview, stats, setup):
-    app.add_typer(module.app)
+# The help lists groups last, so the commands that follow `golden` are in a nameless group.
+_last_commands = typer.Typer()
+for command in (preview.preview, stats.stats, setup.doctor, setup.schema):
+    _last_commands.command()(command)
+app.add_typer(_last_commands)
 
 
 def _show_version(is_asked: bool) -> None:

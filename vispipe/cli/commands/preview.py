@@ -10,10 +10,7 @@ from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
 from vispipe.cli.options.common import ConfigOrModel, Device, DType, LocalInputs
 
-app = typer.Typer()
 
-
-@app.command()
 def preview(
     config: ConfigOrModel,
     inputs: LocalInputs,

@@ -7,11 +7,9 @@ import typer
 from vispipe.cli import terminal
 from vispipe.cli.options.common import Json
 
-app = typer.Typer()
 _STYLES = {"ok": "", "note": "yellow", "problem": "red"}
 
 
-@app.command()
 def doctor(as_json: Json = False) -> None:
     """Check the installation, compare the GPU with the CPU, and say how to mend what is wrong.
 
@@ -35,7 +33,6 @@ def doctor(as_json: Json = False) -> None:
     raise typer.Exit(1 if problems else 0)
 
 
-@app.command()
 def schema() -> None:
     """Print the JSON Schema of configs, for completion in editors."""
     from vispipe.config import json_schema

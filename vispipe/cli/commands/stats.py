@@ -21,12 +21,10 @@ if TYPE_CHECKING:
     from vispipe.sources.selection import Entry
     from vispipe.tools.statistics.passes import Statistics
 
-app = typer.Typer()
 _MAX_PERCENTILES = 16
 _SHOWN_AT_EACH_END = 8
 
 
-@app.command()
 def stats(
     config: ConfigOrModel,
     inputs: Annotated[
