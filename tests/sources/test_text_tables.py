@@ -110,6 +110,25 @@ def test_quotes_in_a_tsv_file_may_be_mere_text():
     assert rows("t.tsv", text, ["text"]) == expected
 
 
+@pytest.mark.parametrize(
+    "value", ["1, " * 50_000 + "2", "1\n" * 70_000 + "2"], ids=["wide", "tall"]
+)
+def test_a_value_may_be_longer_than_the_csv_module_allows(value):
+    limit = csv.field_size_limit()
+    uri = "data:image/png;base64," + "A" * limit
+    expected = [(uri, "first"), ("a.png", value), ("b.png", "last")]
+    csv.writer(text := io.StringIO()).writerows([("image", "mask"), *expected])
+    assert rows("t.csv", text.getvalue(), ["mask"]) == expected
+    assert csv.field_size_limit() == limit
+
+
+def test_a_quote_that_is_closed_many_rows_later_swallows_none():
+    expected = [(f"{n}.png", "x" * 1000) for n in range(200)] + [("z.png", '5 inch"')]
+    text = 'path,text\na.png,"open, and more\n' + "".join(f"{a},{b}\n" for a, b in expected)
+    fault = "line 2 has a quotation mark that is not closed"
+    assert rows("t.csv", text, ["text"]) == [fault, *expected]
+
+
 def test_json_lines():
     records = [
         {"id": int(LONG), "image": "a.png", "tags": ["x"]},

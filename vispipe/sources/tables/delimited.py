@@ -1,19 +1,37 @@
 """Splits CSV and TSV text into rows. The first lines tell the delimiter and the header."""
 
-import csv
+import importlib.util
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vispipe.base.errors import InputError
 
 _DELIMITERS = ("\t", ";", ",", "|")
 _NO_DELIMITER = "\x1f"  # a table of one column has none, so its paths and URLs may hold commas
 _EXCELS_HINT = re.compile(r'"?sep=([^\r\n])"?[,;\s]*', re.IGNORECASE)
+_MAX_FIELD_CHARACTERS = 64 << 20
+_LONG_RECORD_CHARACTERS = 128 << 10
 
 NamesFile = Callable[[str], bool]
+
+
+def _private_csv() -> Any:
+    """Return a second copy of the csv module's parser, which takes long fields.
+
+    The usual limit is less than a data URI or a mask needs, and is a setting of the whole process.
+    """
+    spec = importlib.util.find_spec("_csv")
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(_MAX_FIELD_CHARACTERS)
+    return module
+
+
+csv = _private_csv()
 
 
 class Layout(NamedTuple):
@@ -118,6 +136,10 @@ def _records(
         fields = line.split(layout.delimiter)
         return len(fields) == len(layout.names) and any(names_file(f.strip()) for f in fields)
 
+    def has_swallowed_rows() -> bool:
+        is_doubtful = is_row(taken[0]) or sum(map(len, taken)) > _LONG_RECORD_CHARACTERS
+        return is_doubtful and any(map(is_row, taken[1:]))
+
     number = 1
     while True:
         source = iter(next_line, "")
@@ -125,7 +147,7 @@ def _records(
             for fields in csv.reader(
                 source, delimiter=layout.delimiter, skipinitialspace=True, strict=True
             ):
-                if len(taken) > 1 and is_row(taken[0]) and any(map(is_row, taken[1:])):
+                if len(taken) > 1 and has_swallowed_rows():
                     break
                 if number > layout.first_line:
                     yield number, fields
