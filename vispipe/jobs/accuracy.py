@@ -64,9 +64,13 @@ class TrueLabels:
         self._numbers = cache(classes.numbers)
         self._class_names = cache(self._read_class_names)
 
-    def accuracy(self, folder: Folder, shards: Iterable[str]) -> Accuracy:
+    def accuracy(self, folder: Folder, shards: Iterable[str]) -> Accuracy | None:
+        """Return the counts, or None if the results have no one answer for each input."""
         accuracy = Accuracy()
         for source, value, best in self._rows(folder, shards):
+            if not (best and isinstance(best[0], int)):
+                _log.warning("There is no accuracy, since the model classifies each tile by itself")
+                return None
             members = value if isinstance(value, list) else [value]  # any of several is right
             named = [self._named(source, member) for member in members]
             labels = [label for label in named if label is not None]
@@ -85,7 +89,7 @@ class TrueLabels:
                 accuracy.unlabelled += 1
         return accuracy
 
-    def _rows(self, folder: Folder, shards: Iterable[str]) -> Iterator[tuple[str, Any, list[int]]]:
+    def _rows(self, folder: Folder, shards: Iterable[str]) -> Iterator[tuple[str, Any, list[Any]]]:
         """Yield each result's source, label and best classes."""
         mark = (schemas.KEPT, schemas.escaped(self._column).encode())
         for shard in sorted(shards):

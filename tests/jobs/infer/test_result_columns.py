@@ -144,6 +144,17 @@ def test_an_output_for_each_tile_is_a_list_even_if_the_first_images_have_one(cli
     assert schema().field("output").type == pa.list_(pa.list_(pa.float32(), 2))
 
 
+def test_classes_for_each_tile_are_stored_and_give_no_accuracy(cli, monkeypatch):
+    arguments = function(monkeypatch, "return np.tile([0.0, 1.0], (len(pixels), 1))")
+    put(".", {"corner.toml": 'stages = [{ op = "tiles", size = 32, overlap = 0.0 }]'})
+    put("1", pictures(4, side=(32, 33)) | {"z.png": pictures(1, side=(64, 65))["0000.png"]})
+    options = ["--task", "classify", "--label", "folder", "--json"]
+    code, out, err = cli("infer", *arguments, "1", "-o", "out", *options)
+    assert (code, "classifies each tile" in err) == (0, True)
+    assert "accuracy" not in json.loads(out)
+    assert [row["classes"] for row in rows_of("out")] == [[[1, 0]]] * 4 + [[[1, 0]] * 4]
+
+
 def test_its_own_results_are_no_input_though_a_shell_names_them(cli, monkeypatch):
     arguments = [*function(monkeypatch), "in", "-o", "out"]
     summary(cli, *arguments)
