@@ -191,6 +191,23 @@ def test_borrowed_functions_are_found(doctor):
         assert checks[name]["detail"].startswith("found in")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other wheels may not export the functions")
+def test_the_functions_of_an_optional_wheel_are_found(doctor):
+    pytest.importorskip("imagecodecs")
+    assert doctor(None)[1]["libzstd"]["detail"].startswith("found in imagecodecs")
+
+
+def test_an_optional_wheel_may_be_absent(doctor, monkeypatch):
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    check = doctor(None)[1]["libzstd"]
+    assert (check["status"], "only the extra [tiff]" in check["detail"]) == ("ok", True)
+
+
+def test_whatever_is_borrowed_is_in_the_list():
+    made = sum(path.read_text().count(" Borrowed(") for path in (ROOT / "vispipe").rglob("*.py"))
+    assert made - 1 == len(codecs.BORROWED)  # one is the class's own definition
+
+
 @pytest.mark.parametrize(
     "change", [{"module": "no_such_module"}, {"functions": ("WebPDecodeRGBInto", "NoSuchName")}]
 )

@@ -1,7 +1,7 @@
 """C functions that are borrowed from other wheels. Through Python their output would be copied.
 
-A wheel need not export them, and a DLL exports none. Pillow then does the work, with the same
-pixels, and `vispipe doctor` says so.
+A wheel need not export them, and a DLL exports none. Its Python code then does the work, with
+the same pixels, and `vispipe doctor` says so.
 """
 
 import ctypes
@@ -17,6 +17,7 @@ class Borrowed(NamedTuple):
     module: str  # its extension
     functions: tuple[str, ...]
     if_missing: str  # what is worse without them
+    extra: str | None = None  # that installs the wheel, if it is optional
 
     def function(self, name: str) -> Any:
         """Return one of the functions, or None if it is not exported."""
@@ -72,4 +73,12 @@ LIBTIFF = Borrowed(
     ("TIFFSetErrorHandler",),
     "nothing is slower, but commands let libtiff print its errors about damaged files",
 )
-BORROWED = (LIBDEFLATE, LIBWEBP, LIBAVIF, LIBTIFF)
+LIBZSTD = Borrowed(
+    "libzstd",
+    "imagecodecs",
+    "imagecodecs._zstd",
+    ("ZSTD_decompress",),
+    "TIFF with Zstandard is slower, since each strip or tile takes Python calls",
+    extra="tiff",
+)
+BORROWED = (LIBDEFLATE, LIBWEBP, LIBAVIF, LIBTIFF, LIBZSTD)

@@ -16,7 +16,7 @@ from vispipe.base.pixel_format import MAX_BANDS
 from vispipe.base.threads import checkpoint, spare_threads
 from vispipe.config.model import Input
 from vispipe.decode.image import png  # noqa: F401 (it gives native code the inflater)
-from vispipe.decode.image.codecs import Borrowed
+from vispipe.decode.image.codecs import LIBZSTD
 from vispipe.decode.image.pillow import modes
 from vispipe.decode.image.stored import decoding
 from vispipe.decode.samples.stored import File, StoredSamples, span_of, stream_of
@@ -26,13 +26,6 @@ matches = re.compile(rb"II[*+]\0|MM\0[*+]").match
 _XMP, _SUB_IMAGES = 700, 330  # tags
 _YCBCR, _CAMERA_RAW = 6, (32803, 34892)  # photometric types
 _ZSTD = 50000  # a compression
-_LIBZSTD = Borrowed(
-    "libzstd",
-    "imagecodecs",
-    "imagecodecs._zstd",
-    ("ZSTD_decompress",),
-    "TIFF with Zstandard is slower, since each strip or tile takes Python calls",
-)
 _SPARE_SEGMENT_BYTES = 1 << 26
 _MAX_GAP_BYTES = 1 << 16
 _MAX_PAGES = 1 << 16
@@ -217,7 +210,7 @@ def _decode_planes(file: File, page: _Page, planes: Sequence[int], target: Array
 @cache
 def _unzstd() -> int:
     """Return the address of the function that tifffile itself would call, or else 0."""
-    return _LIBZSTD.addresses()[0]
+    return LIBZSTD.addresses()[0]
 
 
 def _decode_segments(

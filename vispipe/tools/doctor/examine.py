@@ -100,6 +100,9 @@ def _heic() -> Finding:
 
 def _borrowed(borrowed: Borrowed) -> Finding:
     """Say whether another wheel exports the C functions that vispipe calls directly."""
+    if borrowed.extra and not importlib.util.find_spec(borrowed.module.partition(".")[0]):
+        detail = f"{borrowed.package} is not installed; only the extra [{borrowed.extra}] needs it"
+        return Finding(borrowed.library, "ok", detail)
     if all(borrowed.addresses()):
         detail = f"found in {borrowed.package}; without it {borrowed.if_missing}"
         return Finding(borrowed.library, "ok", detail)
