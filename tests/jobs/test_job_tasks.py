@@ -17,6 +17,7 @@ from support.jobs import (
 )
 from support.local_cluster import Death, use_local_cluster
 
+from vispipe.jobs.workers import FromConfig
 from vispipe.runtime.engine import Engine
 
 
@@ -36,6 +37,18 @@ def kill_at(monkeypatch, is_deadly):
         return begin(engine, work, *details, **options)
 
     monkeypatch.setattr(Engine, "begin", dying)
+
+
+def test_an_actor_has_the_limits_that_the_command_gives(cli, job, monkeypatch):
+    given = []
+
+    def recording(source, device, real=FromConfig.open, **limits):
+        given.append(limits)
+        return real(source, device, **limits)
+
+    monkeypatch.setattr(FromConfig, "open", recording)
+    cli(*job[0], "-o", "out", "--threads", "1", "--max-scratch-bytes", "12345678")
+    assert given == [{"threads": 1, "max_scratch_bytes": 12345678}] * 2  # the driver's comes first
 
 
 def test_a_table_and_a_tar_are_shared_from_wherever_a_job_stopped(cli, job):

@@ -36,8 +36,8 @@ def use_local_cluster(monkeypatch):
     def ask(actor, method, *arguments):
         return copy.deepcopy(getattr(actor.task_log, method)(*arguments))
 
-    def connect(address, device, max_scratch_bytes):
-        return contextlib.nullcontext(cluster.Cluster(ray, "cpu", max_scratch_bytes, 2, {}))
+    def connect(address, device, limits):
+        return contextlib.nullcontext(cluster.Cluster(ray, "cpu", limits, 2, {}))
 
     begun, data = [], SimpleNamespace(from_items=from_items, ActorPoolStrategy=dict)
     ray = SimpleNamespace(data=data, remote=remote, shutdown=lambda: None)

@@ -48,11 +48,7 @@ def check_before_model(options: JobOptions) -> None:
 
 def local_pipeline_options(options: JobOptions) -> dict[str, Any]:
     """Return the device and limits of this process's pipeline. With a cluster, it only checks."""
-    return {
-        "device": "cpu" if options.ray else options.device,
-        "max_scratch_bytes": options.max_scratch_bytes,
-        "threads": options.threads,
-    }
+    return {"device": "cpu" if options.ray else options.device, **options.limits}
 
 
 def run_job(
@@ -63,7 +59,6 @@ def run_job(
     request = options.request()
     folder = folders.folder_at(options.output)
     remedy = _RETRY if options.retry_failed else _RESUME
-    scratch_bytes = options.max_scratch_bytes
     with _explained(folder.name, remedy), ExitStack() as stack:
         earlier = None
         if options.mode in ("resume", "retry"):
@@ -76,7 +71,7 @@ def run_job(
         )
         actors = None
         if options.ray:
-            connection = cluster.connect(options.ray, options.device.lower(), scratch_bytes)
+            connection = cluster.connect(options.ray, options.device.lower(), options.limits)
             actors = stack.enter_context(connection)
         start = time.perf_counter()
         settings = JobSettings(

@@ -44,7 +44,7 @@ class Cluster(NamedTuple):
 
     ray: Any
     device: str
-    max_scratch_bytes: int
+    limits: dict[str, Any]  # of each actor's Pipeline
     actors: int
     resources: dict[str, float]
 
@@ -55,7 +55,7 @@ class Cluster(NamedTuple):
             return True
         task_rows = [{"part": pickle.dumps(task)} for task in tasks(settings, parts, self.actors)]
         task_log = self.ray.remote(fatal_inputs.TaskLog).options(**_TASK_LOG).remote()
-        details = self.device, self.max_scratch_bytes, os.getcwd()
+        details = self.device, self.limits, os.getcwd()
         results = self.ray.data.from_items(task_rows, override_num_blocks=len(task_rows)).map(
             _Actor,
             fn_constructor_args=(settings, *details, task_log),
@@ -164,7 +164,7 @@ def require(device: str) -> Any:
 
 
 @contextmanager
-def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Cluster]:
+def connect(address: str, device: str, limits: dict[str, Any]) -> Iterator[Cluster]:
     ray = require(device)
     with redirect_stdout(sys.stderr):  # stdout is for --json
         try:
@@ -178,7 +178,7 @@ def connect(address: str, device: str, max_scratch_bytes: int) -> Iterator[Clust
             context.enable_progress_bars = False
             context.print_on_execution_start = False
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-            yield Cluster(ray, device, max_scratch_bytes, *_actors(ray.nodes(), device))
+            yield Cluster(ray, device, limits, *_actors(ray.nodes(), device))
         except ray.exceptions.RayError as error:
             raise Error(f"the cluster failed: {str(error).strip().splitlines()[-1]}") from None
         finally:
@@ -207,7 +207,7 @@ def _actors(nodes: list[dict[str, Any]], device: str) -> tuple[int, dict[str, fl
 class _Actor:
     settings: JobSettings
     device: str
-    max_scratch_bytes: int
+    limits: dict[str, Any]
     directory: str
     task_log: Any
 
@@ -243,7 +243,5 @@ class _Actor:
         _, fingerprint, folder, *_ = self.settings
         with suppress(FileNotFoundError):
             if layout.decode_job(folder.read(layout.JOB), folder.name).fingerprint == fingerprint:
-                return self.settings.source.open(
-                    self.device, max_scratch_bytes=self.max_scratch_bytes
-                )
+                return self.settings.source.open(self.device, **self.limits)
         raise ConfigError(f"a worker cannot see {folder.name}; use a shared folder or a URL")

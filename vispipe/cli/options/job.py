@@ -118,6 +118,11 @@ class JobOptions:
             return "resume"
         return "overwrite" if self.overwrite else "new"
 
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The keywords for each worker's Pipeline."""
+        return {"max_scratch_bytes": self.max_scratch_bytes, "threads": self.threads}
+
     def request(self) -> "Request":
         from vispipe.sources.reading import Request
         from vispipe.sources.selection import TIME
