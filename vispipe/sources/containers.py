@@ -281,7 +281,7 @@ def _retried_index(
     file: str, selection: Selection, retry_policy: RetryPolicy
 ) -> Index | InputError:
     """Return a container's index. Shards that disagreed on it would lose inputs between them."""
-    version = stamps.after_reading(file, time.time_ns())
+    version = stamps.of_path(file)
     # An actor indexes a local file once for all its spans.
     index_of = _cached_index if version else _index
     pauses = retry_policy.pauses()

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from vispipe.base.errors import ResourceError
 from vispipe.base.files import as_input_errors, open_regular
+from vispipe.sources import stamps
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import DEFAULT_CLIENT, Client
 from vispipe.sources.remote.urls import Stamp
@@ -35,8 +36,7 @@ def opened(
     with as_input_errors():
         if not urls.is_url(name):
             file = open_regular(name)
-            status = os.fstat(file.fileno())
-            stamp = status.st_size, status.st_mtime_ns
+            stamp = stamps.of_status(os.fstat(file.fileno()))
         else:
             remote = urls.open_url(name, _AHEAD_BYTES if reads_ahead else _BUFFER_BYTES, client)
             stamp = remote.stamp

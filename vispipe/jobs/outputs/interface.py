@@ -58,7 +58,7 @@ class ProcessedBatch(NamedTuple):
     def file_stamps(self, begun: int) -> dict[str, Stamp]:
         """Return the stamps of the inputs' files, which were read after the nanosecond `begun`."""
         paths = [outcome.path for outcome in self.inputs if outcome.path]
-        return stamps.all_after_reading(paths, begun)
+        return stamps.after_reading(paths, begun)
 
 
 class Packed(NamedTuple):

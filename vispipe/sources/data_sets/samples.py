@@ -11,7 +11,6 @@ import json
 import logging
 import os
 import tempfile
-import time
 import weakref
 from array import array
 from collections import Counter, deque
@@ -72,8 +71,7 @@ def _label_index(
 ) -> "LabelIndex":
     """Return an archive's labels. An actor reads them once for all its spans of one file."""
     labels_of = _read_labels if span == WHOLE else _labels_of_spans
-    version = stamps.after_reading(archive, time.time_ns())
-    return labels_of(archive, selection, retry_policy, version)
+    return labels_of(archive, selection, retry_policy, stamps.of_path(archive))
 
 
 def _read_labels(

@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 from vispipe.base.files import as_input_errors, open_regular
 from vispipe.decode import tiff_pages
 from vispipe.decode.tiff_pages import Tiff
-from vispipe.sources import kinds
+from vispipe.sources import kinds, stamps
 from vispipe.sources.remote.urls import Stamp
 
 
@@ -27,7 +27,7 @@ class Content(NamedTuple):
         with as_input_errors():
             file = open_regular(path)
             status = os.fstat(file.fileno())
-        return cls(file, status.st_size, (status.st_size, status.st_mtime_ns))
+        return cls(file, status.st_size, stamps.of_status(status))
 
     def read(self, offset: int, length: int) -> bytes:
         with as_input_errors():

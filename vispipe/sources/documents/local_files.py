@@ -7,10 +7,9 @@ import weakref
 from contextlib import suppress
 
 from vispipe.base.files import as_input_errors
-from vispipe.sources import streams
+from vispipe.sources import stamps, streams
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import Client
-from vispipe.sources.remote.urls import Stamp
 
 
 class LocalFile(os.PathLike[str]):
@@ -27,8 +26,7 @@ class LocalFile(os.PathLike[str]):
                 weakref.finalize(self, _remove, self.path, os.getpid())
                 with open(descriptor, "wb") as copy:
                     shutil.copyfileobj(stream, copy)
-                status = os.stat(self.path)
-                self.own_stamp: Stamp = status.st_size, status.st_mtime_ns
+                self.own_stamp = stamps.of_status(os.stat(self.path))
             else:
                 assert self.stamp
                 self.path = file if os.path.isabs(file) else os.path.join(os.getcwd(), file)
