@@ -24,6 +24,8 @@ _OUT_OF_REACH = re.compile(
     r"|the request failed: (40[134],|Forbidden|Access Denied|.*Permission denied)"
 )
 
+_Read = Callable[[str, Selection, RetryPolicy, Span], Generator[Entry, None, None]]
+
 
 class Container(NamedTuple):
     """A kind of file that holds many inputs, and the functions that read it."""
@@ -32,7 +34,7 @@ class Container(NamedTuple):
     suffixes: tuple[str, ...]
     # Yields the inputs from the index `span.start - span.lead` on, as `FILE/SOMETHING`, and then
     # any fault of the whole under the file's own name. It may stop at `span.stop`.
-    read: Callable[[str, Selection, RetryPolicy, Span], Generator[Entry, None, None]]
+    read: _Read
     empty: str  # the cause of its failure if it has no input
     # Says where reading can begin, for shards and clusters. It raises only ResourceError.
     index_of: Callable[[str, Selection], Index] = lambda file, selection: Index()
@@ -48,6 +50,22 @@ class Container(NamedTuple):
     is_document: bool = False  # it often has few inputs, so a job's batches may span several
 
 
+def _retried(
+    read_from: Callable[[str, Selection, int, int | None], Generator[Entry, None, None]],
+) -> _Read:
+    """Return the `read` of a numbered container, given one that takes a start and a stop."""
+
+    def read(
+        file: str, selection: Selection, retry_policy: RetryPolicy, span: Span
+    ) -> Generator[Entry, None, None]:
+        start = span.start - span.lead
+        return retry_policy.resumed(
+            lambda given, _: read_from(file, selection, start + given, span.stop)
+        )
+
+    return read
+
+
 _NO_ROWS = "the table has no rows"
 # A folder gives the first kind that it has, unless it has loose inputs.
 CONTAINERS = (
@@ -61,7 +79,7 @@ CONTAINERS = (
     Container(
         "table",
         columnar.SUFFIXES,
-        columnar.read,
+        _retried(columnar.read),
         _NO_ROWS,
         index_of=columnar.index,
         columns=columnar.columns,
@@ -71,7 +89,7 @@ CONTAINERS = (
     Container(
         "text table",
         text.SUFFIXES,
-        text.read,
+        _retried(text.read),
         _NO_ROWS,
         columns=text.columns,
         is_numbered=True,
@@ -81,7 +99,7 @@ CONTAINERS = (
     Container(
         "PDF",
         kinds.PDFS,
-        readers.PDF.read,
+        _retried(readers.PDF.read),
         "the PDF has no pages",
         index_of=readers.PDF.index,
         is_numbered=True,
@@ -92,7 +110,7 @@ CONTAINERS = (
     Container(
         "TIFF",
         kinds.TIFFS,
-        readers.TIFF.read,
+        _retried(readers.TIFF.read),
         "the TIFF has no pages",
         index_of=readers.TIFF.index,
         is_numbered=True,
@@ -103,7 +121,7 @@ CONTAINERS = (
     Container(
         "video",
         kinds.VIDEOS,
-        readers.VIDEO.read,
+        _retried(readers.VIDEO.read),
         "the video has no frames",
         index_of=readers.VIDEO.index,
         is_numbered=True,

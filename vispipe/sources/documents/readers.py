@@ -15,9 +15,8 @@ from vispipe.sources.documents.local_files import LocalFile
 from vispipe.sources.documents.pdf_ahead import PagesAhead
 from vispipe.sources.frames import FrameChoice, FrameList
 from vispipe.sources.remote import urls
-from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
-from vispipe.sources.selection import Entry, Index, Selection, Span
+from vispipe.sources.selection import Entry, Index, Selection
 
 # An input's number, its content, and the columns that it has of its own.
 _Page = tuple[int, Any, dict[str, Any]]
@@ -39,14 +38,6 @@ class Reader:
 
     opened: Callable[[str, Selection, int, int | None], AbstractContextManager[_Opened]]
 
-    def read(
-        self, file: str, selection: Selection, retry_policy: RetryPolicy, span: Span
-    ) -> Generator[Entry, None, None]:
-        start = span.start - span.lead
-        return retry_policy.resumed(
-            lambda given, _: self._entries(file, selection, start + given, span.stop)
-        )
-
     def index(self, file: str, selection: Selection) -> Index:
         try:
             with self.opened(file, selection, 0, 0) as opened:
@@ -60,7 +51,7 @@ class Reader:
         except InputError:  # whoever reads it meets the fault, and reports it
             return Index()
 
-    def _entries(
+    def read(
         self, file: str, selection: Selection, start: int, stop: int | None
     ) -> Generator[Entry, None, None]:
         name = str(redacted(file))

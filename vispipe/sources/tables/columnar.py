@@ -15,9 +15,8 @@ from vispipe.base.redaction import redacted
 from vispipe.sources import streams
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import Client
-from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
-from vispipe.sources.selection import Entry, Index, Selection, Span
+from vispipe.sources.selection import Entry, Index, Selection
 from vispipe.sources.tables import cells
 from vispipe.sources.tables.ahead import Ahead, mapped
 from vispipe.sources.tables.parquet import Parquet
@@ -62,13 +61,6 @@ def index(table: str, selection: Selection) -> Index:
 
 
 def read(
-    table: str, selection: Selection, retry_policy: RetryPolicy, span: Span
-) -> Generator[Entry, None, None]:
-    start = span.start - span.lead
-    return retry_policy.resumed(lambda given, _: _rows(table, selection, start + given, span.stop))
-
-
-def _rows(
     table: str, selection: Selection, start: int, stop: int | None
 ) -> Generator[Entry, None, None]:
     """Yield each input from the index `start` on, and then any fault of the whole.

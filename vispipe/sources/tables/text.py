@@ -16,9 +16,8 @@ from vispipe.base.errors import InputError, ResourceError, unknown
 from vispipe.base.redaction import redacted
 from vispipe.sources import streams
 from vispipe.sources.remote import urls
-from vispipe.sources.remote.retries import RetryPolicy
 from vispipe.sources.remote.urls import Stamp
-from vispipe.sources.selection import Entry, Selection, Span
+from vispipe.sources.selection import Entry, Selection
 from vispipe.sources.tables import cells, delimited, pieces
 
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
@@ -44,13 +43,8 @@ def columns(table: str, selection: Selection) -> list[str]:
 
 
 def read(
-    table: str, selection: Selection, retry_policy: RetryPolicy, span: Span
+    table: str, selection: Selection, start: int, stop: int | None
 ) -> Generator[Entry, None, None]:
-    start = span.start - span.lead
-    return retry_policy.resumed(lambda given, _: _entries(table, selection, start + given))
-
-
-def _entries(table: str, selection: Selection, start: int) -> Generator[Entry, None, None]:
     """Yield each input from the index `start` on, and then any fault of the whole."""
     stamp = None
     try:
