@@ -33,7 +33,7 @@ class Run(NamedTuple):
         if mode == "overwrite":
             overwrite.check(self.pipe, settings, self.files)
         elif mode == "resume" and earlier:
-            uncounted = settings.selection._replace(left_out=None)
+            uncounted = settings.selection.uncounted
             repair_settings = settings._replace(stop_at_error=False, selection=uncounted)
             repair = Repair(repair_settings, self.manifest, earlier)
             self._finish(repair, repair.begin(self.files))

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -305,7 +305,7 @@ def _retried_index(
     pauses = retry_policy.pauses()
     while True:
         try:
-            return index_of(file, selection._replace(left_out=None), version)
+            return index_of(file, selection.uncounted, version)
         except ResourceError as error:
             if (pause := next(pauses, None)) is None:
                 return retry_policy.give_up(redacted(file), error)
@@ -321,14 +321,19 @@ def _index(file: str, selection: Selection, version: object = None) -> Index:
 _cached_index: Callable[..., Index] = lru_cache(1)(_index)
 
 
+def _index_or_empty(file: str, selection: Selection) -> Index:
+    try:
+        return _index(file, selection)
+    except ResourceError:  # the one task that it then gives meets the fault again
+        return Index()
+
+
 def split_points(file: str, selection: Selection, step: int) -> tuple[list[Span], int]:
     """Return the spans to the end from each `step`-th input, if reading can begin there.
 
     The second result is the most inputs that such a reading may have to pass over.
     """
-    index = Index()
-    with suppress(ResourceError):  # the one task that it then gives meets the fault again
-        index = _index(file, selection)
+    index = _index_or_empty(file, selection)
     first, end = _bounds(index, selection.portion_of(file))
     spans = [index.span(start)._replace(start=start - first) for start in range(first, end, step)]
     return spans, index.group_rows
@@ -338,9 +343,7 @@ def input_count(file: str, selection: Selection) -> int:
     """Return how many entries a loose file or a document gives. A fault of the whole is one."""
     if not is_container(file):
         return 1
-    index = Index()
-    with suppress(ResourceError):  # its task meets the fault again
-        index = _index(file, selection)
+    index = _index_or_empty(file, selection)
     portion = selection.portion_of(file)
     if not index.inputs:
         return int(portion is None or portion.is_dealt(0))

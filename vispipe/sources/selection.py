@@ -64,6 +64,15 @@ class Selection(NamedTuple):
         return self.paging is not None and self.paging.frames is not None
 
     @property
+    def takes_tensors(self) -> bool:
+        return self.kind.suffixes == tensor_files.SUFFIXES
+
+    @property
+    def uncounted(self) -> "Selection":
+        """The same for a further reading, which must not count what is left out again."""
+        return self._replace(left_out=None)
+
+    @property
     def extensions(self) -> tuple[str, ...]:
         """The names in `keep` that stand for members of an archive."""
         names = self.keep
@@ -96,8 +105,7 @@ class Selection(NamedTuple):
 
     def item(self, data: bytes, name: str) -> Any:
         """Return a file's content as a Pipeline takes it. `name` tells a tensor's format."""
-        is_tensor = self.kind.suffixes == tensor_files.SUFFIXES
-        return tensor_files.from_bytes(data, name.lower()) if is_tensor else data
+        return tensor_files.from_bytes(data, name.lower()) if self.takes_tensors else data
 
 
 class Span(NamedTuple):

@@ -49,9 +49,9 @@ def _failure_of_all(
 ) -> InputError | None:
     """Go through the inputs, and store nothing. Return the first failure if none succeeds."""
     first = None
-    trial = settings._replace(selection=settings.selection._replace(left_out=None))
+    uncounted = settings._replace(selection=settings.selection.uncounted)
     divided = list(parts.divide(files, settings.batch_size))
-    with closing(processed_batches(pipe, trial, divided)) as batches:
+    with closing(processed_batches(pipe, uncounted, divided)) as batches:
         for processed in batches:
             for outcome in processed.inputs:
                 if isinstance(outcome.result, int):

@@ -37,13 +37,12 @@ def read(
     archive: str, selection: Selection, retry_policy: RetryPolicy, span: Span
 ) -> Generator[Entry, None, None]:
     """Yield an archive's inputs from a span's offset on, with their labels."""
-    uncounted = selection._replace(left_out=None)
     # What lies in a span was counted when the archive was cut.
-    counting = selection if span == WHOLE else uncounted
+    counting = selection if span == WHOLE else selection.uncounted
     read_members = partial(archives.members, archive, counting, span.offset)
     with closing(retry_policy.resumed(read_members)) as members:
         if selection.keep:
-            labels = partial(_label_index, archive, uncounted, retry_policy, span)
+            labels = partial(_label_index, archive, selection.uncounted, retry_policy, span)
             yield from labelled(redacted(archive), members, selection, labels)
         else:
             yield from members

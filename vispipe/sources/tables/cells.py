@@ -8,7 +8,6 @@ from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from vispipe.base import tensor_files
 from vispipe.base.errors import ConfigError, InputError, attempt, quoted, unknown
 from vispipe.base.redaction import redacted
 from vispipe.inputs.columns import Column
@@ -170,7 +169,7 @@ class Rows:
         """Return the inputs of an Arrow record batch, which begins at the table row `first`."""
         arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
         files = Column(arrays[self.column]).files()
-        if files and self.selection.kind.suffixes != tensor_files.SUFFIXES:
+        if files and not self.selection.takes_tensors:
             contents = files.copies()
             with suppress(ValueError, ArithmeticError):  # each row then speaks for itself
                 if all(contents):
