@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from vispipe.jobs.outputs import schemas
 from vispipe.jobs.storage import layout, result_files
-from vispipe.jobs.storage.folders import Folder
-from vispipe.jobs.storage.layout import MANIFEST, Line
+from vispipe.jobs.storage.folders import Folder, successes
+from vispipe.jobs.storage.layout import MANIFEST
 from vispipe.jobs.storage.shards import checksum
 
 _PLACE = ("shard", "crc32", "row")  # the keys of a line that say where its row is
@@ -27,16 +27,9 @@ def recover(folder: Folder) -> None:
     present = folder.sizes()
     if MANIFEST not in present or not any(map(layout.is_staged, present)):
         return
-    wanted = {name: layout.staged_name(name, line.crc32) for name, line in _successes(folder)}
+    wanted = {name: layout.staged_name(name, line.crc32) for name, line in successes(folder)}
     if staged := {name: source for name, source in wanted.items() if source in present}:
         _publish(folder, staged, wanted.keys() - staged.keys())
-
-
-def _successes(folder: Folder) -> Iterator[tuple[str, Line]]:
-    with folder.open(MANIFEST) as file:
-        yield from (
-            (line.shard, line) for _, line in layout.decode_lines(file) if line and line.shard
-        )
 
 
 def _publish(folder: Folder, staged: Mapping[str, str], valid: Collection[str]) -> None:
@@ -103,7 +96,7 @@ class Rewrite:
         self._metadata = metadata
         self._max_bytes = max_bytes
         self._new_rows = self._rows_of(tables)
-        self._row_counts = Counter(name for name, _ in _successes(folder))
+        self._row_counts = Counter(name for name, _ in successes(folder))
         self._staged: dict[str, str] = {}
         self._valid: set[str] = set()  # the stored files that lose no row and keep their schema
 

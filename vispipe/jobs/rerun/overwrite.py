@@ -8,7 +8,7 @@ from vispipe.jobs import parts
 from vispipe.jobs.batches import processed_batches
 from vispipe.jobs.parts import JobSettings
 from vispipe.jobs.storage import layout
-from vispipe.jobs.storage.folders import Folder
+from vispipe.jobs.storage.folders import successes
 from vispipe.jobs.storage.formats import format_of
 from vispipe.jobs.storage.layout import MANIFEST
 from vispipe.pipeline import Pipeline
@@ -22,7 +22,7 @@ def check(pipe: Pipeline, settings: JobSettings, files: Sequence[str]) -> None:
     stored = {name for name in sizes if layout.is_shard(name) and sizes[name]}
     if not stored:
         return
-    named = _named_shards(folder) if MANIFEST in sizes else set()
+    named = {name for name, _ in successes(folder)} if MANIFEST in sizes else set()
     for name in sorted(stored - named):
         with folder.stream(name, reads_ahead=False) as file:
             if not format_of(name).is_vispipes(file):
@@ -37,11 +37,6 @@ def check(pipe: Pipeline, settings: JobSettings, files: Sequence[str]) -> None:
         raise Error(f"{error}; {untouched}") from None
     if failure:
         raise InputError(f"{failure.cause}; no input succeeded, so {untouched}", failure.source)
-
-
-def _named_shards(folder: Folder) -> set[str]:
-    with folder.open(MANIFEST) as file:
-        return {line.shard for _, line in layout.decode_lines(file) if line and line.shard}
 
 
 def _failure_of_all(

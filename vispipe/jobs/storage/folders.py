@@ -139,6 +139,14 @@ Folder = LocalFolder | Bucket
 Manifest = _LocalManifest | Lease
 
 
+def successes(folder: Folder) -> Iterator[tuple[str, layout.Line]]:
+    """Yield the shard and the line of each input that the manifest records as done."""
+    with folder.open(layout.MANIFEST) as file:
+        for _, line in layout.decode_lines(file):
+            if line and line.shard:
+                yield line.shard, line
+
+
 def _write_through(file: IO[bytes], buffers: Iterable[bytes | memoryview]) -> None:
     file.writelines(buffers)
     file.flush()
