@@ -11,7 +11,14 @@ from vispipe.base.errors import ConfigError, quoted
 from vispipe.base.redaction import redacted
 from vispipe.cli import terminal
 from vispipe.cli.options.job import JobOptions, with_job_options
-from vispipe.cli.options.model import ModelName, Preprocessing, Revision, TaskName, Threshold
+from vispipe.cli.options.model import (
+    ModelDType,
+    ModelName,
+    Preprocessing,
+    Revision,
+    TaskName,
+    Threshold,
+)
 
 if TYPE_CHECKING:
     from vispipe.jobs.accuracy import Accuracy
@@ -26,9 +33,7 @@ def infer(
     job: JobOptions,
     task: TaskName = None,
     config: Preprocessing = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="The type that the model runs in: its own by default.")
-    ] = None,
+    dtype: ModelDType = None,
     threshold: Threshold = None,
     revision: Revision = None,
     label: Annotated[
@@ -77,8 +82,7 @@ def infer(
         )
         preprocessing = fingerprint(opened.config)
         source = FromModel(spec, opened.fingerprint, preprocessing)
-        has_frames = job.step is not None or job.fps is not None
-        output = Results(preprocessing, stored, empty_types(job.request().keep, has_frames))
+        output = Results(preprocessing, stored, empty_types(job.request().keep, job.has_frames))
         journal, found = run_job(job, pipe, source, output)
     accuracy = None
     if label:

@@ -10,6 +10,7 @@ import typer
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
 from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs
+from vispipe.cli.options.model import Revision
 from vispipe.config.text import to_toml
 
 _SOURCE = "A processor's or timm's JSON file, a model folder, or a Hugging Face model name."
@@ -39,17 +40,17 @@ def import_(
     kind: Annotated[
         KindChoice, typer.Option(help="Which of its processors to equal.")
     ] = KindChoice.IMAGE,
-    revision: Annotated[str | None, typer.Option(help="The Hub's branch, tag or commit.")] = None,
+    revision: Revision = None,
     subfolder: Annotated[str | None, typer.Option(help="Where in the model to look.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file.")] = False,
 ) -> None:
     """Write the config that equals a model's own preprocessing."""
     from vispipe import importers
-    from vispipe.config import reader as configs
+    from vispipe.config import reader
     from vispipe.plan.plan import Plan
 
     config = importers.convert(source, backend.value, {}, (), revision, subfolder, kind.value)
-    Plan(configs.load(config, name=source))
+    Plan(reader.load(config, name=source))
     text = f"# Imported from {json.dumps(source)}.\n{to_toml(config)}"
     if output is None:
         print(text, end="")

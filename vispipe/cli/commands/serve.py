@@ -8,7 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from vispipe.cli.options.common import Device, Threads
-from vispipe.cli.options.model import ModelName, Preprocessing, Revision, TaskName, Threshold
+from vispipe.cli.options.model import (
+    ModelDType,
+    ModelName,
+    Preprocessing,
+    Revision,
+    TaskName,
+    Threshold,
+)
 
 
 def _count(meaning: str) -> Any:
@@ -31,9 +38,7 @@ def serve(
         bool, typer.Option("--no-auth", help="Listen on any address without a key.")
     ] = False,
     device: Device = "auto",
-    dtype: Annotated[
-        str | None, typer.Option(help="The type that the model runs in, such as bf16.")
-    ] = None,
+    dtype: ModelDType = None,
     threshold: Threshold = None,
     revision: Revision = None,
     threads: Threads = None,

@@ -119,6 +119,10 @@ class JobOptions:
         return "overwrite" if self.overwrite else "new"
 
     @property
+    def has_frames(self) -> bool:
+        return self.step is not None or self.fps is not None
+
+    @property
     def limits(self) -> dict[str, Any]:
         """The keywords for each worker's Pipeline."""
         return {"max_scratch_bytes": self.max_scratch_bytes, "threads": self.threads}
@@ -134,8 +138,7 @@ class JobOptions:
                 raise ConfigError(f"--shard takes I/N, such as 0/8, not {quoted(self.shard)}")
             shard = Shard.of(map(int, match.groups()))
         names = (name.strip() for text in self.keep or () for name in text.split(","))
-        has_frames = self.step is not None or self.fps is not None
-        keep = tuple(dict.fromkeys(filter(None, [*names, TIME if has_frames else None])))
+        keep = tuple(dict.fromkeys(filter(None, [*names, TIME if self.has_frames else None])))
         client = Client(self.downloads, self.timeout, parse_headers(self.header or ()))
         request = Request(self.inputs or (), self.files_from or (), self.column, keep, shard)
         return request._replace(client=client, dpi=self.dpi, step=self.step, fps=self.fps)

@@ -27,6 +27,10 @@ Preprocessing = Annotated[
         help="A preset's name or a TOML file, in place of the model's own preprocessing.",
     ),
 ]
+ModelDType = Annotated[
+    str | None,
+    typer.Option(help="The type that the model runs in, such as bf16: its own by default."),
+]
 Threshold = Annotated[
     float | None,
     typer.Option("--threshold", metavar="SCORE", help="The score that a box must pass: 0.5."),
