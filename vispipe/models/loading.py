@@ -15,6 +15,7 @@ from vispipe.base.errors import ConfigError, unknown
 from vispipe.base.schema import located
 from vispipe.config.model import Config
 from vispipe.importers import files, live
+from vispipe.inputs.items import PATHS
 from vispipe.models import huggingface, timm, trial
 from vispipe.models.libraries import failing_as, quietly, require
 from vispipe.models.network import Network, is_of_timm
@@ -26,7 +27,6 @@ from vispipe.pipeline import Pipeline, plan_of
 from vispipe.runtime.then.step import Function
 
 _log = logging.getLogger("vispipe")
-_PATHS = (str, os.PathLike)
 _FLOATS = ("f32", "bf16", "f16", "f64")
 
 
@@ -165,7 +165,7 @@ def _found(source: Any, wanted: Task | None, dtype: DType | None, revision: str 
     if is_of_timm(source):
         task = timm.task_of(source, wanted)
         return _Model(task, partial(timm.network_of, source, task, dtype), source, False)
-    if not isinstance(source, _PATHS):
+    if not isinstance(source, PATHS):
         raise ConfigError(
             "expected a name, a folder, or a model of transformers or timm; "
             "attach any other model with `Pipeline.then`"
@@ -189,12 +189,12 @@ def _imported(
 ) -> Config:
     """Return the config that equals a model's preprocessing, as its installed library does it."""
     source = model.preprocessing if processor is None else processor
-    if processor is not None or not isinstance(source, _PATHS):
+    if processor is not None or not isinstance(source, PATHS):
         revision = None
     keys = importers.with_input({"input": model.task.input}, {} if input is None else input)
     backend: Literal["torchvision", "pil"] = "torchvision"
     with quietly():
-        if model.is_of_transformers and isinstance(source, _PATHS):
+        if model.is_of_transformers and isinstance(source, PATHS):
             with located(os.fspath(source)):
                 backend = huggingface.default_backend(os.fspath(source), revision)
         pipe = Pipeline.from_pretrained(

@@ -55,7 +55,7 @@ class Difference(NamedTuple):
         return f"{self.output}: {amount}likely cause: {self.cause}"
 
 
-def load_reference(source: str, backend: str, kind: str = "image") -> Reference:
+def load_reference(source: str, backend: str, kind: str) -> Reference:
     """Return a source's own preprocessing, loaded by its library as a user would load it."""
     saved = files.find(source, None, None, kind)
     try:
@@ -89,7 +89,7 @@ def _video_reference(saved: files.LoadedSettings) -> Reference:
 
     processor = _loaded(saved, "AutoVideoProcessor")
 
-    def outputs(path: str | os.PathLike[str]) -> tuple[Any, NamedArrays]:
+    def outputs(path: FilePath) -> tuple[Any, NamedArrays]:
         # The reference chooses its own frames, and then gets only those.
         clip = open_clip(path, Input(kind="video"))
         metadata = VideoMetadata(clip.count, clip.rate, duration=clip.duration)
@@ -112,7 +112,7 @@ def _video_reference(saved: files.LoadedSettings) -> Reference:
     return Reference(outputs)
 
 
-def _frames_by_pyav(path: str | os.PathLike[str], indices: Array) -> Array:
+def _frames_by_pyav(path: FilePath, indices: Array) -> Array:
     """Decode a whole clip, and return the upright frames `indices` [n] in FFmpeg's own RGB.
 
     They are u8 [n, height, width, 3], at the size of the clip's first frame.
