@@ -133,7 +133,7 @@ class TrueLabels:
         try:
             with columnar.opened(table, self._client) as reader:
                 metadata = reader.schema.metadata or {}
-        except (InputError, OSError, *schemas.MISFITS) as error:
+        except (InputError, OSError, *schemas.INCOMPATIBLE) as error:
             _log.warning(f"{redacted(table)} cannot be read for the names of its classes: {error}")
             return None
         try:

@@ -135,16 +135,16 @@ def _split_group(settings: JobSettings, part: Part, actors: int) -> Iterator[Par
     counts = list(part.finished)
     for index, file in enumerate(part.files[len(counts) :], len(counts)):
         counts.append(containers.input_count(file, settings.selection) - part.span_of(index).start)
-    edges = list(itertools.accumulate(counts, initial=0))
-    batches = math.ceil(edges[-1] / size)
+    offsets = list(itertools.accumulate(counts, initial=0))
+    batches = math.ceil(offsets[-1] / size)
     # Each task downloads all of a remote document, so those call for few tasks.
     is_remote = any(map(urls.is_url, filter(containers.is_document, part.files)))
     task_batches = math.ceil(batches / actors) if is_remote else _batches_per_task(batches, actors)
     step = size * max(task_batches, 1)
     rest = part
-    for start in range(step, edges[-1], step):
-        index = bisect.bisect_right(edges, start) - 1
-        page = start - edges[index] + part.span_of(index).start
+    for start in range(step, offsets[-1], step):
+        index = bisect.bisect_right(offsets, start) - 1
+        page = start - offsets[index] + part.span_of(index).start
         files = part.files[rest.first - part.first : index + 1 if page else index]
         yield rest._replace(files=files, span=rest.span._replace(stop=page or None))
         rest = Part(part.first + index, part.files[index:], span=Span(page))

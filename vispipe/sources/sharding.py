@@ -89,12 +89,12 @@ class Division(NamedTuple):
         `alike` has the position and the size of each container of one kind.
         """
         number, total = self.shard
-        edges = list(itertools.accumulate((size for _, size in alike), initial=0))
-        low = _border(edges, number, total)
-        high = _border(edges, number + 1, total)
-        for (position, size), edge in zip(alike, edges, strict=False):
-            start = max((low - edge) / size, Fraction(0))
-            stop = min((high - edge) / size, Fraction(1))
+        offsets = list(itertools.accumulate((size for _, size in alike), initial=0))
+        low = _border(offsets, number, total)
+        high = _border(offsets, number + 1, total)
+        for (position, size), offset in zip(alike, offsets, strict=False):
+            start = max((low - offset) / size, Fraction(0))
+            stop = min((high - offset) / size, Fraction(1))
             if start < stop:
                 yield position, start, stop
 
@@ -108,12 +108,12 @@ def checksum(files: Sequence[str]) -> int:
     return crc
 
 
-def _border(edges: list[int], number: int, total: int) -> Fraction:
+def _border(offsets: list[int], number: int, total: int) -> Fraction:
     """Return the byte at which a shard begins, given those at which the containers do."""
-    length = Fraction(edges[-1], total)
+    length = Fraction(offsets[-1], total)
     border = length * number
-    after = bisect.bisect_left(edges, border)
-    nearest = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - border))
+    after = bisect.bisect_left(offsets, border)
+    nearest = min(offsets[max(after - 1, 0) : after + 1], key=lambda offset: abs(offset - border))
     return Fraction(nearest) if abs(nearest - border) <= _SLACK * length else border
 
 

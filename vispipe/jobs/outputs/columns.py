@@ -12,7 +12,7 @@ from vispipe.base.dtypes import Array
 from vispipe.base.errors import Error, quoted
 from vispipe.jobs.outputs import schemas
 from vispipe.jobs.outputs.interface import Outcome
-from vispipe.jobs.outputs.schemas import KEPT, MISFITS, PER_TILE
+from vispipe.jobs.outputs.schemas import INCOMPATIBLE, KEPT, PER_TILE
 from vispipe.sources.selection import FOLDER, TIME
 
 SOURCE = "source"
@@ -105,9 +105,9 @@ def _kept(name: str, values: list[Any], table_type: Any) -> Any:
         if None in values:
             table_type = schemas.nullable(table_type)
         if schemas.stored_type(table_type) is not None:
-            with suppress(*MISFITS):
+            with suppress(*INCOMPATIBLE):
                 return pa.array(values, table_type)
-    with suppress(*MISFITS):
+    with suppress(*INCOMPATIBLE):
         array = pa.array(values)
         # Objects of JSON may each have other keys, so a struct would never be settled.
         is_settled = "struct<" not in str(array.type)
@@ -122,7 +122,7 @@ def _output(name: str, output: Any, splits: _Splits) -> tuple[Any, bool]:
     entries = output[first : splits[-1][1]]
     try:
         array = _of_list(entries) if isinstance(entries, list) else _of_array(entries)
-    except MISFITS as error:
+    except INCOMPATIBLE as error:
         raise Error(f"the model's output {quoted(name)} cannot be stored: {error}") from None
     if len(array) == len(splits) and all(start < stop for start, stop in splits):
         return array, False
@@ -146,7 +146,7 @@ def _of_array(array: Array) -> Any:
 def _of_list(entries: list[Any]) -> Any:
     if entries and all(_is_like(entry, entries[0]) for entry in entries):
         return _of_arrays(entries)
-    with suppress(*MISFITS):
+    with suppress(*INCOMPATIBLE):
         array = pa.array(entries)
         if schemas.stored_type(array.type) is not None and "halffloat" not in str(array.type):
             return array

@@ -116,7 +116,7 @@ class ResultStore:
         for name in sorted(self._shards & present.keys()):
             with self._folder.stream(name, reads_ahead=False) as file:
                 if result_files.is_vispipes(file):
-                    with suppress(OSError, *schemas.MISFITS):  # pyarrow's words for damage
+                    with suppress(OSError, *schemas.INCOMPATIBLE):  # pyarrow's words for damage
                         schema = result_files.opened(file).schema_arrow
                         self._stored_schema = schema.remove_metadata()
                         break

@@ -20,7 +20,7 @@ from vispipe.sources.data_sets import kept
 KEPT = b"vispipe_kept"  # the column's name in the inputs
 PER_TILE = b"vispipe_per_tile"  # a row is a list, with an entry for each of the input's tiles
 # What pyarrow raises for values or types that do not go together.
-MISFITS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+INCOMPATIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 def widened(schema: Any, other: Any) -> Any:
@@ -77,7 +77,7 @@ def stored_type(arrow_type: Any) -> Any:
     try:
         parquet.ParquetWriter(file, pa.schema({"column": arrow_type})).close()
         return parquet.read_schema(file).field(0).type
-    except MISFITS:
+    except INCOMPATIBLE:
         return None
 
 
@@ -102,7 +102,7 @@ def _widened_field(field: Any, other: Any) -> Any:
         other = other.with_type(pa.list_(other.type))
     try:
         return field.with_type(_common(field.type, other.type))
-    except MISFITS:
+    except INCOMPATIBLE:
         if _has(field, KEPT):
             return field.with_type(pa.string())
         raise Error(
@@ -112,7 +112,7 @@ def _widened_field(field: Any, other: Any) -> Any:
 
 
 def _common(first: Any, second: Any) -> Any:
-    """Return the type that holds the values of two others, or raise one of MISFITS."""
+    """Return the type that holds the values of two others, or raise one of INCOMPATIBLE."""
     if first == second:
         return first
     if pa.types.is_null(second):
@@ -151,5 +151,5 @@ def _cast(column: Any, field: Any) -> Any:
             return column.cast(field.type)
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError):  # as for a struct's new members
             return pa.array(column.to_pylist(), field.type)
-    except MISFITS as error:
+    except INCOMPATIBLE as error:
         raise Error(f"the column {quoted(field.name)} has no one type: {error}") from None

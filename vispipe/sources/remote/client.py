@@ -1,4 +1,4 @@
-"""How URLs are fetched: how many at once, with what patience, and with which headers."""
+"""How URLs are fetched: how many at once, with what timeout, and with which headers."""
 
 import re
 from collections.abc import Iterable

@@ -18,9 +18,9 @@ from vispipe.sources.remote.client import Client
 from vispipe.sources.remote.urls import Stamp
 from vispipe.sources.selection import Entry, Index, Selection
 from vispipe.sources.tables import cells
-from vispipe.sources.tables.ahead import Ahead, mapped
 from vispipe.sources.tables.parquet import Parquet
 from vispipe.sources.tables.pieces import PIECE_ROWS, Piece, fault_of
+from vispipe.sources.tables.prefetch import Prefetcher, mapped
 
 SUFFIXES = (".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather")
 # Writers put up to 1,024 images in one page, whose reading must overlap the work on the last.
@@ -85,7 +85,7 @@ def read(
             with (
                 closing(reader.pieces(names, start, stop)) as pieces,
                 closing(mapped(convert, pieces, _COPIERS)) as converted,
-                closing(Ahead(converted, _PIECES_AHEAD)) as entry_lists,
+                closing(Prefetcher(converted, _PIECES_AHEAD)) as entry_lists,
             ):
                 yield from islice(chain.from_iterable(entry_lists), skipped, None)
     except Exception as error:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from vispipe.base.errors import ResourceError
 from vispipe.sources.remote.urls import Stamp
-from vispipe.sources.tables import ahead, pages
+from vispipe.sources.tables import pages, prefetch
 from vispipe.sources.tables.pieces import PIECE_ROWS, Piece, fault_of
 
 _PIECE_BYTES = 8 << 20
@@ -68,7 +68,7 @@ class Parquet:
             and max(self.groups, default=0) <= _SMALL_GROUP_ROWS
         )
         threads = _READERS if self._is_local and are_small else 1
-        return ahead.chained(groups, threads, _PIECES_AHEAD)
+        return prefetch.chained(groups, threads, _PIECES_AHEAD)
 
     def _group(
         self, group: int, names: Sequence[str], first_row: int, start: int, stop: int
@@ -111,7 +111,7 @@ class Parquet:
         read_run = partial(self._files, group, leaf, piece_rows)
         runs_that_fit = _MAX_PAGE_BYTES // max(run.size for run in runs)
         threads = min(max(runs_that_fit, 1), _READERS) if self._is_local else 1
-        with closing(ahead.chained(map(read_run, runs), threads, _PIECES_AHEAD)) as arrays:
+        with closing(prefetch.chained(map(read_run, runs), threads, _PIECES_AHEAD)) as arrays:
             files = _between(arrays, start - runs[0].first_row, stop - runs[0].first_row)
             yield from _joined(names[0], files, labels)
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-class Ahead(Generic[T]):
+class Prefetcher(Generic[T]):
     """Items, none of them None, of which a thread makes up to `depth` in advance from now on."""
 
     def __init__(self, items: Iterator[T], depth: int) -> None:
@@ -30,19 +30,19 @@ class Ahead(Generic[T]):
 
 def chained(iterators: Iterator[Iterator[T]], threads: int, depth: int) -> Generator[T, None, None]:
     """Yield the items of each iterator in turn, while `threads` of them run ahead."""
-    started = deque[Ahead[T]]()
+    started = deque[Prefetcher[T]]()
     try:
         while True:
             started.extend(
-                Ahead(items, depth) for items in islice(iterators, threads - len(started))
+                Prefetcher(items, depth) for items in islice(iterators, threads - len(started))
             )
             if not started:
                 return
             with closing(started.popleft()) as first:
                 yield from first
     finally:
-        for ahead in started:
-            ahead.close()
+        for prefetcher in started:
+            prefetcher.close()
 
 
 def mapped(
