@@ -55,9 +55,9 @@ def origin_of(
         origin.preset = config.lower()
     elif config is not None:
         parent, name = os.path.split(os.path.abspath(config))
-        origin.config = Path(_route(folder, parent), name).as_posix()
+        origin.config = Path(_path_from(folder, parent), name).as_posix()
     if inputs:
-        origin.folder = _route(folder, inputs.base)
+        origin.folder = _path_from(folder, inputs.base)
         origin.inputs = sorted({_relative(path, inputs.base) for path in inputs.paths})
     return origin
 
@@ -80,15 +80,15 @@ def inputs_of(folder: Path, origin: Origin) -> InputPaths:
     return InputPaths([os.path.normpath(os.path.join(base, path)) for path in origin.inputs], base)
 
 
-def _route(folder: Path, target: str) -> str:
+def _path_from(folder: Path, target: str) -> str:
     """Return the way to `target` that stays nearer to the set, through links or past them."""
     start = os.path.realpath(folder)
-    routes = [_relative(end, start) for end in (target, os.path.realpath(target))]
-    return min(routes, key=lambda route: route.split("/").count(".."))
+    paths = [_relative(end, start) for end in (target, os.path.realpath(target))]
+    return min(paths, key=lambda path: path.split("/").count(".."))
 
 
-def _follow(folder: Path, route: str) -> str:
-    return os.path.normpath(os.path.join(os.path.realpath(folder), route))
+def _follow(folder: Path, path: str) -> str:
+    return os.path.normpath(os.path.join(os.path.realpath(folder), path))
 
 
 def _relative(path: str, start: str) -> str:

@@ -20,7 +20,7 @@ from vispipe.sources.documents import paging, sorting
 from vispipe.sources.kinds import SEARCH_VERSION, LeftOut
 from vispipe.sources.remote import urls
 from vispipe.sources.tables import columnar
-from vispipe.sources.trees import Route
+from vispipe.sources.trees import Reach
 
 STDIN = "-"
 _HEADS_AT_ONCE = 4096  # bounds the requests that wait for a thread
@@ -151,8 +151,8 @@ class _Search:
         names_a_kind = not urls.plain_name(pattern).endswith("*")
         reached = list(trees.glob(pattern, self.barred))
         if pattern.endswith("/"):
-            reached = [(path, route) for path, route in reached if route != "matched"]
-        named = {path for path, route in reached if route == "matched" and names_a_kind}
+            reached = [(path, reach) for path, reach in reached if reach != "matched"]
+        named = {path for path, reach in reached if reach == "matched" and names_a_kind}
         files = self._inputs(reached, named)
         if not all(columnar.is_table(file) or self._is_document(file) for file in files):
             indexes = {file for file in files if columnar.is_table(file)} - named
@@ -194,15 +194,15 @@ class _Search:
         container = containers.container_of(file)
         return container.noun if container and container in self.containers else "file"
 
-    def _inputs(self, reached: Iterable[tuple[str, Route]], named: set[str]) -> list[str]:
+    def _inputs(self, reached: Iterable[tuple[str, Reach]], named: set[str]) -> list[str]:
         """Return the files that are `named` or of a known kind, in order. Count the others."""
         files = []
         doubtful = []  # only their first bytes can tell
-        for path, route in reached:
+        for path, reach in reached:
             name = urls.plain_name(path)
-            if route == "hidden":
+            if reach == "hidden":
                 self.left_out.add(name, is_hidden=True)
-            elif route == "shut" or name.endswith(self.endings) or path in named:
+            elif reach == "shut" or name.endswith(self.endings) or path in named:
                 files.append(path)
             elif self.kind.may_hide_in(name):
                 files.append(path)

@@ -21,9 +21,9 @@ _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 # The folders that must not be entered: the output, and those that a link would lead back into.
 Barred = frozenset[object]
 # How a path was reached. A "shut" one is a folder that cannot be listed, which fails as an input.
-Route = Literal["matched", "inside", "hidden", "shut"]
+Reach = Literal["matched", "inside", "hidden", "shut"]
 # Yields paths, and further searches to be made where they stand.
-_Steps = Iterator["tuple[str, Route] | _Steps"]
+_Steps = Iterator["tuple[str, Reach] | _Steps"]
 
 
 def is_pattern(text: str) -> bool:
@@ -71,12 +71,12 @@ def exists(path: str) -> bool:
     return urls.kind(path) is not None if urls.is_url(path) else os.path.lexists(path)
 
 
-def walk(folder: str, barred: Barred) -> Iterator[tuple[str, Route]]:
+def walk(folder: str, barred: Barred) -> Iterator[tuple[str, Reach]]:
     """Yield the files at any depth. A hidden folder is yielded itself, and is not entered."""
     return _flattened(_walk(folder, barred))
 
 
-def glob(pattern: str, barred: Barred) -> Iterator[tuple[str, Route]]:
+def glob(pattern: str, barred: Barred) -> Iterator[tuple[str, Reach]]:
     """Yield each file that matches, and walk each folder that does.
 
     The standard library's would go round link loops, and misread `holiday [2020]/*.jpg`.
@@ -135,7 +135,7 @@ def _walk(folder: str, barred: Barred) -> _Steps:
             yield path, "inside"
 
 
-def _flattened(steps: _Steps) -> Iterator[tuple[str, Route]]:
+def _flattened(steps: _Steps) -> Iterator[tuple[str, Reach]]:
     """Yield the files of nested searches, which may go deeper than Python's stack."""
     stack = [steps]
     while stack:
