@@ -25,17 +25,17 @@ from vispipe.inputs import arrays
 from vispipe.sources.selection import Entry
 from vispipe.tools.statistics import advice, histograms, moments, pieces
 from vispipe.tools.statistics.passes import gather_statistics
-from vispipe.tools.statistics.place import Place
+from vispipe.tools.statistics.point import MeasuringPoint
 
 PERCENTILES = [0, 0.1, 7, 50, 99, 100]
 SIZES = [(9, 30), (25, 11), (16, 16), (5, 7), (9, 30)]
 IMAGES = [noise(np.random.default_rng(n), *size) for n, size in enumerate(SIZES)]
 
 
-def measure(config, items, device="cpu", percentiles=PERCENTILES, **place):
+def measure(config, items, device="cpu", percentiles=PERCENTILES, **point):
     entries = list(map(Entry, map(str, itertools.count()), items))
     return gather_statistics(
-        Place(configs.load(config), **place), lambda: entries, percentiles, device, 3
+        MeasuringPoint(configs.load(config), **point), lambda: entries, percentiles, device, 3
     )
 
 
@@ -138,9 +138,9 @@ def test_columns_with_one_value_or_none():
 
 def test_inputs_that_change_between_passes_are_noticed():
     passes = iter([[Entry("a", IMAGES[0])], [Entry("a", 0 * IMAGES[0])]])
-    place = Place(configs.load({"stages": [{"op": "sqrt"}]}))
+    point = MeasuringPoint(configs.load({"stages": [{"op": "sqrt"}]}))
     with pytest.raises(vispipe.InputError, match="changed between two passes"):
-        gather_statistics(place, passes.__next__, [50], "cpu", 64)
+        gather_statistics(point, passes.__next__, [50], "cpu", 64)
 
 
 NORMALIZE = {"op": "normalize", "divisor": 3, "mean": 9}

@@ -65,7 +65,7 @@ def run_job(
             earlier = journal.earlier_job(folder, options.mode, request.shard)
         found = request.find(
             config.input.file_kind,
-            search.OutputFolder(folder.place, layout.path_of),
+            search.OutputFolder(folder.location, layout.path_of),
             earlier.search_version if earlier else kinds.SEARCH_VERSION,
             earlier.division if earlier else None,
         )

@@ -32,7 +32,7 @@ _log = logging.getLogger("vispipe")
 class OutputFolder(NamedTuple):
     """Where a job writes, and what gives a file's path in there if its name is one of the job's."""
 
-    place: str
+    location: str
     path_of: Callable[[str], str | None]
 
 
@@ -99,7 +99,7 @@ class _Search:
         self.rules = sorting.Rules(self.takes_videos, kinds.keeps_bands(self.input_kind))
         if self.has_pages and not self.is_local:
             self.kind = kinds.with_pages(self.kind, paging.is_installed(), self.takes_videos)
-        self.barred = frozenset([trees.identity(self.output.place)] if self.output else [])
+        self.barred = frozenset([trees.identity(self.output.location)] if self.output else [])
         self.containers = [
             container
             for container in containers.BY_ENDING
@@ -272,7 +272,7 @@ class _Search:
         assert self.output
         if (path := self.output.path_of(os.path.basename(file))) is None:
             return False
-        own_folder = os.path.dirname(urls.join(self.output.place, path))
+        own_folder = os.path.dirname(urls.join(self.output.location, path))
         return trees.identity(os.path.dirname(file) or ".") == trees.identity(own_folder)
 
 

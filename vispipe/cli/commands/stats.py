@@ -66,14 +66,14 @@ def stats(
     from vispipe.sources.reading import Request
     from vispipe.tools.statistics import advice
     from vispipe.tools.statistics.passes import gather_statistics
-    from vispipe.tools.statistics.place import Place
+    from vispipe.tools.statistics.point import MeasuringPoint
 
     wanted = _percentiles(percentiles)
     if bounds and (bounds.suffix.lower() != ".safetensors" or len(wanted) < 2):
         raise ConfigError("--bounds needs a name that ends in .safetensors, and two percentiles")
     for path in filter(None, (output, bounds)):
         _check_target(path, overwrite)
-    point = Place(configs.load(config), after, axis)
+    point = MeasuringPoint(configs.load(config), after, axis)
     # Once, since a list on stdin cannot be read twice.
     request = Request(inputs, column=column, dpi=dpi, step=step, fps=fps)
     found = request.find(point.config.input.file_kind)
@@ -156,7 +156,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _show_figures(statistics: "Statistics") -> None:
-    point = statistics.place
+    point = statistics.point
     succeeded = statistics.summary.succeeded
     columns = {"Mean": statistics.mean, "Std": statistics.std, "Min": statistics.min}
     columns |= {f"{percentile:g}%": values for percentile, values in statistics.percentiles.items()}
@@ -180,7 +180,7 @@ def _show_figures(statistics: "Statistics") -> None:
 def _show_stages(
     statistics: "Statistics", stage: dict[str, Any] | None, clip: dict[str, Any] | None
 ) -> None:
-    point = statistics.place
+    point = statistics.point
     lines = []
     if stage:
         position = f"in place of {point.replaces.place}" if point.replaces else point.position

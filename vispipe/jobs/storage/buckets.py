@@ -45,29 +45,29 @@ T = TypeVar("T")
 class Bucket(NamedTuple):
     """An output folder at a URL, with the methods of a LocalFolder."""
 
-    place: str  # the URL as it was given
+    location: str  # the URL as it was given
 
     def __repr__(self) -> str:
         return f"Bucket({self.name!r})"
 
     @property
     def name(self) -> str:
-        return redacted(self.place)
+        return redacted(self.location)
 
     @property
     def guards_content(self) -> bool:
-        return self.place.partition("://")[0] in _OBJECT_STORES
+        return self.location.partition("://")[0] in _OBJECT_STORES
 
     def url(self, name: str) -> str:
         """Return a file's URL. A web server's query may sign the whole folder, and stays last."""
-        folder = urls.without_query(self.place)
-        return urls.join(folder, name) + self.place.removeprefix(folder)
+        folder = urls.without_query(self.location)
+        return urls.join(folder, name) + self.location.removeprefix(folder)
 
     def shown(self, name: str) -> str:
         return redacted(self.url(name))
 
     def sizes(self, is_wanted: Callable[[str], bool] = layout.is_own) -> dict[str, int]:
-        sizes = _listed(self.place)
+        sizes = _listed(self.location)
         if layout.RESULTS in sizes:
             with suppress(FileNotFoundError):  # in an object store it goes with its last file
                 results = _listed(self.url(layout.RESULTS))
@@ -101,7 +101,7 @@ class Bucket(NamedTuple):
         try:
             return read(self.url(name))
         except FileNotFoundError:
-            if self.guards_content or urls.is_web(self.place):
+            if self.guards_content or urls.is_web(self.location):
                 raise
             return read(self.url(_set_aside(name)))
 

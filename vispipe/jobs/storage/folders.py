@@ -31,7 +31,7 @@ class LocalFolder(NamedTuple):
     name: str
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return self.name
 
     @property

@@ -1,1 +1,1 @@
-"""Statistics of a data set at one place in a config, and the stages that follow from them."""
+"""Statistics of a data set at one point in a config, and the stages that follow from them."""

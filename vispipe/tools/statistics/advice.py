@@ -12,32 +12,32 @@ from vispipe.config.reader import VERSION
 from vispipe.config.text import to_toml
 from vispipe.expr.graph import CHANNEL
 from vispipe.tools.statistics.passes import Statistics
-from vispipe.tools.statistics.place import WHOLE
+from vispipe.tools.statistics.point import WHOLE
 
 _BOUNDS = {"min": "lower_bound", "max": "upper_bound"}
 
 
 def normalize_stage(stats: Statistics) -> dict[str, Any] | None:
     """Return the stage that gives a mean of 0 and a deviation of 1, or None if f32 cannot."""
-    place = stats.place
-    replaced = place.replaces
-    divisor = 255 if place.is_pixels else 1
+    point = stats.point
+    replaced = point.replaces
+    divisor = 255 if point.is_pixels else 1
     mean, std = cast(np.where(stats.count > 0, [stats.mean, stats.std], 0) / divisor, F32)
     if not (np.isfinite(mean).all() and np.isfinite(std).all()):
         return None
     stage: dict[str, Any] = {"op": "normalize", "divisor": divisor}
     for key, values in [("mean", mean), ("std", np.where(std > 0, std, 1))]:
         numbers = [float(str(value)) for value in values]  # the fewest digits that give this f32
-        stage[key] = numbers[0] if place.axis == WHOLE else numbers
-    if place.axis not in (WHOLE, CHANNEL):
-        stage["axis"] = place.axis
+        stage[key] = numbers[0] if point.axis == WHOLE else numbers
+    if point.axis not in (WHOLE, CHANNEL):
+        stage["axis"] = point.axis
     wiring = {"from": replaced.start, "save": replaced.save} if replaced else {}
     return stage | {key: name for key, name in wiring.items() if name}
 
 
 def notes(stats: Statistics) -> list[str]:
     """Return what the user should know before relying on the figures."""
-    axis = stats.place.axis
+    axis = stats.point.axis
     lengths = stats.lengths
     nan, infinite = int(stats.nan.sum()), int(stats.infinite.sum())
     remarks = []
@@ -72,16 +72,16 @@ def bounds_file(stats: Statistics) -> bytes:
     for name, pick, unbounded in zip(_BOUNDS.values(), (min, max), (-np.inf, np.inf), strict=True):
         values = np.where(stats.count > 0, stats.percentiles[pick(stats.percentiles)], unbounded)
         values = values.astype(F64 if stats.dtype == F64 else F32)
-        tensors[name] = values.reshape(()) if stats.place.axis == WHOLE else values
+        tensors[name] = values.reshape(()) if stats.point.axis == WHOLE else values
     return b"".join(tensor_files.encode_safetensors(dict(sorted(tensors.items()))))
 
 
 def clipping(stats: Statistics, file: str) -> dict[str, Any]:
     """Return the `stage` and the `tensors` that apply a bounds file."""
-    axes = [] if stats.place.axis == WHOLE else [stats.place.axis]
+    axes = [] if stats.point.axis == WHOLE else [stats.point.axis]
     stage = {"op": "clip", **_BOUNDS}
     tensors = {name: {"axes": axes, "file": file, "key": name} for name in _BOUNDS.values()}
-    replaced = stats.place.replaces
+    replaced = stats.point.replaces
     if replaced and replaced.start:
         stage |= {"from": replaced.start, "save": replaced.start}
     return {"stage": stage, "tensors": tensors}
@@ -91,9 +91,9 @@ def normalizing_config(
     stats: Statistics, stage: dict[str, Any], folder: Path, origin: Path, table: dict[str, Any]
 ) -> str:
     """Return a config's `table`, which was read in `origin`, with the stage, for `folder`."""
-    place = stats.place
-    stop = place.after + 1 if place.replaces else place.after
-    table["stages"][place.after : stop] = [stage]
+    point = stats.point
+    stop = point.after + 1 if point.replaces else point.after
+    table["stages"][point.after : stop] = [stage]
     for tensor in table.get("tensors", {}).values():
         if "file" in tensor and not os.path.isabs(tensor["file"]):
             file = origin / tensor["file"]

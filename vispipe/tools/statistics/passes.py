@@ -13,7 +13,7 @@ from vispipe.tools.statistics.histograms import CHANGED, Brackets, Coarse, Fine
 from vispipe.tools.statistics.keys import countable
 from vispipe.tools.statistics.moments import Moments
 from vispipe.tools.statistics.pieces import EntrySource, NeedsType, PieceStream
-from vispipe.tools.statistics.place import Place
+from vispipe.tools.statistics.point import MeasuringPoint
 
 
 class Statistics:
@@ -27,7 +27,7 @@ class Statistics:
     ) -> None:
         keys = stream.keys
         moments, brackets = _first_pass(stream, new_pass(), percentiles)
-        self.place = stream.place
+        self.point = stream.point
         self.dtype = keys.dtype
         self.summary = stream.summary
         self.lengths = stream.lengths
@@ -60,8 +60,8 @@ class Statistics:
         figures = ("count", "nan", "infinite", "mean", "std", "min", "max", "percentile_error")
         return {
             **{name: getattr(self.summary, name) for name in counts},
-            "after": self.place.after,
-            "axis": self.place.axis,
+            "after": self.point.after,
+            "axis": self.point.axis,
             "dtype": NAMES[self.dtype],
             **{name: _listed(getattr(self, name)) for name in figures},
             "percentiles": {f"{p:.12g}": _listed(values) for p, values in self.percentiles.items()},
@@ -73,18 +73,18 @@ def _listed(array: Array) -> list[float | None]:
 
 
 def gather_statistics(
-    place: Place,
+    point: MeasuringPoint,
     entries: EntrySource,
     percentiles: Sequence[float],
     device: str,
     batch_size: int,
     on_progress: Callable[[int], None] = lambda count: None,
 ) -> Statistics:
-    """Measure the inputs at `place`, and start again if a tensor needs a wider type."""
-    dtype = countable(place.dtype()) if place.config.input.kind == "image" else U8
+    """Measure the inputs at `point`, and start again if a tensor needs a wider type."""
+    dtype = countable(point.dtype()) if point.config.input.kind == "image" else U8
     while True:
         with ExitStack() as resources:
-            stream = PieceStream(place, dtype, device, resources)
+            stream = PieceStream(point, dtype, device, resources)
             new_pass = partial(stream.pieces, entries, batch_size, on_progress)
             try:
                 return Statistics(stream, new_pass, percentiles)

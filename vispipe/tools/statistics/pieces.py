@@ -19,7 +19,7 @@ from vispipe.runtime.batch import layout_of
 from vispipe.sources.remote.retries import UnavailableError
 from vispipe.sources.selection import Entry
 from vispipe.tools.statistics.keys import SortKeys, countable
-from vispipe.tools.statistics.place import WHOLE, Place
+from vispipe.tools.statistics.point import WHOLE, MeasuringPoint
 from vispipe.tools.statistics.regions import Regions
 
 MAX_GROUPS = 1 << 16
@@ -55,14 +55,16 @@ class PieceStream:
     `summary` and `lengths`, which are those of the measured axis, describe the latest pass.
     """
 
-    def __init__(self, place: Place, dtype: DType, device: str, resources: ExitStack) -> None:
-        self.place = place
+    def __init__(
+        self, point: MeasuringPoint, dtype: DType, device: str, resources: ExitStack
+    ) -> None:
+        self.point = point
         self._dtype = dtype
         self._resources = resources
         self._types: dict[DType, DType] = {}
-        self._regions = Regions(Plan(place.measuring(dtype)))
-        self._axis = None if place.axis == WHOLE else place.axes.index(place.axis)
-        self._pipe = resources.enter_context(Pipeline(place.measuring(dtype), device))
+        self._regions = Regions(Plan(point.measuring(dtype)))
+        self._axis = None if point.axis == WHOLE else point.axes.index(point.axis)
+        self._pipe = resources.enter_context(Pipeline(point.measuring(dtype), device))
         self.device = self._pipe.device
         if self.device.startswith("cuda"):
             resources.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
@@ -97,7 +99,7 @@ class PieceStream:
             on_progress(self.summary.inputs)
 
     def _items(self, entries: Iterable[Entry], names: dict[int, str]) -> Iterator[Any]:
-        is_tensor = self.place.config.input.kind == "tensor"
+        is_tensor = self.point.config.input.kind == "tensor"
         position = 0
         for entry in entries:
             item = entry.content
@@ -113,7 +115,7 @@ class PieceStream:
     def _tensor(self, item: Any) -> Any:
         array = host.tensor(item)
         if array.dtype not in self._types:
-            self._types[array.dtype] = countable(self.place.dtype(array.dtype))
+            self._types[array.dtype] = countable(self.point.dtype(array.dtype))
         needed = self._types[array.dtype]
         if not dtypes.holds(self._dtype, needed):
             both = [needed] if len(self._types) == 1 else [needed, self._dtype]
@@ -125,7 +127,7 @@ class PieceStream:
     def _groups(self, shape: tuple[int, ...]) -> int:
         groups = 1 if self._axis is None else shape[self._axis]
         if groups > MAX_GROUPS:
-            axis = f"the axis {self.place.axis!r}"
+            axis = f"the axis {self.point.axis!r}"
             raise ConfigError(f"{axis} has {groups:,} elements; the limit is {MAX_GROUPS:,}")
         return groups
 

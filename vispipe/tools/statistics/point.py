@@ -16,7 +16,7 @@ WHOLE = "none"  # in place of an axis
 _PADDING_KEYS = ("stack", "pad_to")
 
 
-class Place:
+class MeasuringPoint:
     """The point after `after` stages of a config; by default where a `normalize` is or belongs."""
 
     def __init__(self, config: Config, after: int | None = None, axis: str | None = None) -> None:
