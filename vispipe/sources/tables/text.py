@@ -45,7 +45,10 @@ def columns(table: str, selection: Selection) -> list[str]:
 def read(
     table: str, selection: Selection, start: int, stop: int | None
 ) -> Generator[Entry, None, None]:
-    """Yield each input from the index `start` on, and then any fault of the whole."""
+    """Yield each input from the index `start` on, and then any fault of the whole.
+
+    It reads nothing in advance, so it need not know where the caller will `stop`.
+    """
     stamp = None
     try:
         with _opened(table, selection) as (lines, stamp):
