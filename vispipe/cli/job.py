@@ -23,7 +23,7 @@ from vispipe.jobs.workers import PipelineSource
 from vispipe.models.guard import ModelError
 from vispipe.pipeline import Pipeline, plan_of
 from vispipe.sources import kinds, search
-from vispipe.sources.reading import Found
+from vispipe.sources.reading import InputSet
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.retries import RetryPolicy, UnavailableError
 
@@ -53,7 +53,7 @@ def local_pipeline_options(options: JobOptions) -> dict[str, Any]:
 
 def run_job(
     options: JobOptions, pipe: Pipeline, source: PipelineSource, output: Output
-) -> tuple[Journal, Found]:
+) -> tuple[Journal, InputSet]:
     """Run a job on a pipeline or, on a cluster, on those that the `source` gives."""
     config = plan_of(pipe).config
     request = options.request()
@@ -63,7 +63,7 @@ def run_job(
         earlier = None
         if options.mode in ("resume", "retry"):
             earlier = journal.earlier_job(folder, options.mode, request.shard)
-        found = request.find(
+        input_set = request.find(
             config.input.file_kind,
             search.OutputFolder(folder.location, layout.path_of),
             earlier.search_version if earlier else kinds.SEARCH_VERSION,
@@ -83,14 +83,14 @@ def run_job(
             output=output,
             stop_at_error=options.on_error is OnError.STOP and not options.retry_failed,
             retry_policy=RetryPolicy(options.retries, options.skip_unavailable),
-            selection=found.selection,
-            division=found.division,
+            selection=input_set.selection,
+            division=input_set.division,
         )
         manifest = stack.enter_context(journal.locked(folder))
-        with terminal.progress("Processing", found.total) as update:
-            job = Run(settings, manifest, found.files, pipe, actors, update).do(options.mode)
+        with terminal.progress("Processing", input_set.total) as update:
+            job = Run(settings, manifest, input_set.files, pipe, actors, update).do(options.mode)
         job.summary.elapsed = time.perf_counter() - start
-    return job, found
+    return job, input_set
 
 
 @contextmanager
@@ -118,12 +118,16 @@ def _explained(folder: str, remedy: str) -> Iterator[None]:
 
 
 def report(
-    job: Journal, found: Found, as_json: bool, written: str, details: Mapping[str, object] = {}
+    job: Journal,
+    input_set: InputSet,
+    as_json: bool,
+    written: str,
+    details: Mapping[str, object] = {},
 ) -> int:
     """Report on a job that has `written` something, and return its exit code."""
     summary = job.summary
-    left_out = found.left_out
-    total = found.total
+    left_out = input_set.left_out
+    total = input_set.total
     manifest = job.folder.shown(layout.MANIFEST)
     terminal.show_failures(summary, f": see {manifest}")
     causes = dict(summary.causes.counts.most_common())
@@ -142,7 +146,7 @@ def report(
     terminal.show_timings(summary, terminal.stderr)
     if left_out:
         terminal.say(left_out.sentence())
-        if found.selection.version == 1:
+        if input_set.selection.version == 1:
             terminal.say("An earlier release began this job; a new one knows more kinds of file")
     terminal.say(f"Wrote {manifest} and {written}")
     if as_json:

@@ -94,12 +94,12 @@ def _task_of_class(model_class: type, wanted: Task | None) -> Task:
     if not takes_images(model_class):
         raise ConfigError(f"it is a {name}, which is not a model for images")
     names = " ".join(kind.__name__ for kind in model_class.__mro__)
-    own = next((task for task in TASKS.values() if task.head and task.head in names), None)
+    default = next((task for task in TASKS.values() if task.head and task.head in names), None)
     if wanted is None:
-        if own is None and re.search("For[A-Z]", names):
+        if default is None and re.search("For[A-Z]", names):
             raise ConfigError(f"no task is for a {name}; the task 'embed' leaves its head out")
-        return own or TASKS["embed"]
-    if wanted.head and wanted is not own:
+        return default or TASKS["embed"]
+    if wanted.head and wanted is not default:
         raise ConfigError(f"it is a {name}, which has no head for the task {wanted.name!r}")
     return wanted
 

@@ -96,7 +96,7 @@ def attach(
     check_limits(limits)
     with located(importers.name_of(source)):
         device = _device(str(device).lower())
-        model = _found(source, wanted, float_type, revision)
+        model = _identified(source, wanted, float_type, revision)
         options = options_for(model.task)
         if config is not None and not model.task.takes_config:
             raise ConfigError(
@@ -157,7 +157,9 @@ class _Model(NamedTuple):
     is_of_transformers: bool
 
 
-def _found(source: Any, wanted: Task | None, dtype: DType | None, revision: str | None) -> _Model:
+def _identified(
+    source: Any, wanted: Task | None, dtype: DType | None, revision: str | None
+) -> _Model:
     if live.is_a(source, "PreTrainedModel"):
         task = huggingface.task_of_live(source, wanted)
         network = partial(huggingface.from_live, source, task, dtype)

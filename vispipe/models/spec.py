@@ -84,7 +84,7 @@ def open_model(
     device = str(device).lower()
     config = None
     if spec.config is not None:
-        config = configs.load_standalone(_found(spec.config, spec.folder))
+        config = configs.load_standalone(_located_in(spec.config, spec.folder))
     is_folder = os.path.isdir(os.path.join(spec.folder, spec.model))
     is_graph = spec.model.lower().endswith(".onnx") and not is_folder
     is_function = user_functions.NAME.fullmatch(spec.model) and not is_folder
@@ -137,7 +137,7 @@ def _graph_or_function(
 def _checkpoint(
     spec: ModelSpec, config: Config | None, device: str, wrap: _Wrap, limits: Mapping[str, Any]
 ) -> OpenModel:
-    source = _found(spec.model, spec.folder)
+    source = _located_in(spec.model, spec.folder)
     pipeline, network, task, options = loading.attach(
         source,
         spec.task,
@@ -197,7 +197,7 @@ class _WithTask:
         return task.of_array(self.options, output)
 
 
-def _found(name: str, folder: str) -> str:
+def _located_in(name: str, folder: str) -> str:
     """Return a name as a path that holds in this process, if it is that of a file in a folder."""
     path = os.path.join(folder, name)
     return path if folder != os.getcwd() and os.path.exists(path) else name

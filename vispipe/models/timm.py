@@ -29,10 +29,10 @@ def load(source: str, settings: JsonObject, revision: str | None) -> Any:
 
 
 def task_of(model: Any, wanted: Task | None) -> Task:
-    own = TASKS["classify" if getattr(model, "num_classes", 0) else "embed"]
-    if wanted is not None and wanted.head and wanted is not own:
+    default = TASKS["classify" if getattr(model, "num_classes", 0) else "embed"]
+    if wanted is not None and wanted.head and wanted is not default:
         raise ConfigError(f"this model of timm has no head for the task {wanted.name!r}")
-    return wanted or own
+    return wanted or default
 
 
 def network_of(model: Any, task: Task, dtype: DType | None, settings: Any = None) -> Network:

@@ -88,7 +88,7 @@ def _resolution(dpi: Any) -> float:
     return int(float(dpi)) if float(dpi).is_integer() else float(dpi)
 
 
-class Found(NamedTuple):
+class InputSet(NamedTuple):
     """The files to read, and what to take from them."""
 
     files: list[str]
@@ -126,7 +126,7 @@ class Request(NamedTuple):
         output: search.OutputFolder | None = None,
         version: int = kinds.SEARCH_VERSION,
         division: Division | None = None,
-    ) -> Found:
+    ) -> InputSet:
         """Find and check the files. A resumed job gives its `version` and `division`."""
         left_out = kinds.LeftOut()
         dpi = _resolution(self.dpi)
@@ -142,17 +142,19 @@ class Request(NamedTuple):
             file_kind, self.column, self.keep, left_out, self.client, version=version
         )
         containers.check(files, selection, takes_videos)
-        found = self._share(files, selection, division)
+        input_set = self._share(files, selection, division)
         if not kinds.has_pages(kind, version):
-            return found
-        pdfs = [file for file in found.files if isinstance(file, PdfFile)]
+            return input_set
+        pdfs = [file for file in input_set.files if isinstance(file, PdfFile)]
         renderer = paging.renderer() if pdfs else None
         # The shards must agree on the number of pages in a PDF that they share.
-        if renderer is None and any(map(found.selection.portion_of, pdfs)):
+        if renderer is None and any(map(input_set.selection.portion_of, pdfs)):
             raise ConfigError(paging.INSTALL)
         ahead = PagesAhead(dpi, self.client)
         settings = paging.Paging(dpi, frames, renderer, ahead, kinds.keeps_bands(kind))
-        return found._replace(selection=found.selection._replace(paging=settings).expecting(pdfs))
+        return input_set._replace(
+            selection=input_set.selection._replace(paging=settings).expecting(pdfs)
+        )
 
     def _frames(self, kind: str, version: int) -> FrameChoice | None:
         if self.step is None and self.fps is None:
@@ -164,9 +166,9 @@ class Request(NamedTuple):
             raise ConfigError("an earlier release began this job, with no --step or --fps")
         return choice
 
-    def _share(self, files: list[str], selection: Selection, division: Division | None) -> Found:
+    def _share(self, files: list[str], selection: Selection, division: Division | None) -> InputSet:
         if self.shard is None:
-            return Found(files, selection, None)
+            return InputSet(files, selection, None)
         if division is None or division.shard != self.shard:
             division = Division.of(self.shard, files, self.client)
         elif division.names != sharding.checksum(files):
@@ -175,4 +177,4 @@ class Request(NamedTuple):
                 "every shard's part of them; give the same inputs, or start all the shards again"
             )
         files, portions = division.share(files)
-        return Found(files, selection._replace(portions=portions), division)
+        return InputSet(files, selection._replace(portions=portions), division)

@@ -83,17 +83,17 @@ def infer(
         preprocessing = fingerprint(opened.config)
         source = FromModel(spec, opened.fingerprint, preprocessing)
         output = Results(preprocessing, stored, empty_types(job.request().keep, job.has_frames))
-        journal, found = run_job(job, pipe, source, output)
+        journal, input_set = run_job(job, pipe, source, output)
     accuracy = None
     if label:
-        labels = TrueLabels(label, opened.classes, found.files, found.selection.client)
+        labels = TrueLabels(label, opened.classes, input_set.files, input_set.selection.client)
         accuracy = labels.accuracy(journal.folder, journal.shards)
     results = journal.folder.shown(layout.RESULTS)
     details: dict[str, object] = {"results": results, "model": stored.name, "task": stored.task}
     if accuracy:
         details["accuracy"] = accuracy.as_json(_LABELS_SHOWN)
     written = f"{journal.summary.succeeded:,} row(s) to {results}"
-    code = report(journal, found, job.as_json, written, details)
+    code = report(journal, input_set, job.as_json, written, details)
     if accuracy:
         _show(accuracy)
     raise typer.Exit(code)

@@ -28,5 +28,5 @@ def run(
     source = FromConfig(load_standalone(config).with_dtype(dtype))
     output = Tensors(fingerprint(source.config), max_shard_bytes)
     with source.open(**local_pipeline_options(job)) as pipe:
-        journal, found = run_job(job, pipe, source, output)
-    raise typer.Exit(report(journal, found, job.as_json, f"{len(journal.shards):,} shard(s)"))
+        journal, input_set = run_job(job, pipe, source, output)
+    raise typer.Exit(report(journal, input_set, job.as_json, f"{len(journal.shards):,} shard(s)"))

@@ -76,15 +76,15 @@ def stats(
     point = MeasuringPoint(configs.load(config), after, axis)
     # Once, since a list on stdin cannot be read twice.
     request = Request(inputs, column=column, dpi=dpi, step=step, fps=fps)
-    found = request.find(point.config.input.file_kind)
-    left_out = found.left_out
+    input_set = request.find(point.config.input.file_kind)
+    left_out = input_set.left_out
     in_archives = kinds.LeftOut()
 
     def read() -> "Iterator[Entry]":
         in_archives.clear()  # each pass meets the same members
-        return entries.entries(found.files, found.selection._replace(left_out=in_archives))
+        return entries.entries(input_set.files, input_set.selection._replace(left_out=in_archives))
 
-    with terminal.progress("Measuring", found.total) as update:
+    with terminal.progress("Measuring", input_set.total) as update:
         statistics = gather_statistics(point, read, wanted, device, batch_size, update)
     terminal.show_failures(statistics.summary)
     left_out.update(in_archives)

@@ -149,8 +149,8 @@ def with_job_options(command: Callable[..., None]) -> Callable[..., None]:
     shared = inspect.signature(JobOptions).parameters.values()
     parameters = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for own in inspect.signature(command).parameters.values()
-        for parameter in (shared if own.name == "job" else [own])
+        for declared in inspect.signature(command).parameters.values()
+        for parameter in (shared if declared.name == "job" else [declared])
     ]
 
     @functools.wraps(command)
