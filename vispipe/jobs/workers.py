@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 from vispipe.base.errors import ConfigError
 from vispipe.config.model import Config
 from vispipe.jobs.fingerprint import fingerprint
-from vispipe.models.guard import Guarded
 from vispipe.models.spec import ModelSpec, open_model
 from vispipe.pipeline import Pipeline
 
@@ -31,7 +30,7 @@ class FromModel(NamedTuple):
     config_fingerprint: str
 
     def open(self, device: str, **limits: Any) -> Pipeline:
-        model = open_model(self.spec, device, Guarded, **limits)
+        model = open_model(self.spec, device, **limits)
         if model.fingerprint != self.model_fingerprint:
             difference = "other weights or code"
         elif fingerprint(model.config) != self.config_fingerprint:

@@ -17,6 +17,7 @@ from vispipe.config.model import Config
 from vispipe.importers import files, live
 from vispipe.inputs.items import PATHS
 from vispipe.models import huggingface, timm, trial
+from vispipe.models.guard import Guarded
 from vispipe.models.libraries import failing_as, quietly, require
 from vispipe.models.network import Network, is_of_timm
 from vispipe.models.origins import ORIGINS, Origin
@@ -24,7 +25,6 @@ from vispipe.models.tasks import table
 from vispipe.models.tasks.options import Options
 from vispipe.models.tasks.table import Task
 from vispipe.pipeline import Pipeline, plan_of
-from vispipe.runtime.then.step import Function
 
 _log = logging.getLogger("vispipe")
 _FLOATS = ("f32", "bf16", "f16", "f64")
@@ -70,10 +70,6 @@ class Attached(NamedTuple):
     options: Options
 
 
-def unwrapped(function: Function) -> Function:
-    return function
-
-
 def attach(
     source: Any,
     task_name: str | None,
@@ -85,12 +81,9 @@ def attach(
     processor: Any = None,
     input: Mapping[str, Any] | None = None,
     config: Config | None = None,
-    wrap: Callable[[Function], Function] = unwrapped,
+    is_guarded: bool = False,
 ) -> Attached:
-    """Work as `load` does. A `config` takes the place of the checkpoint's preprocessing.
-
-    The pipeline calls what `wrap` makes of the task's function.
-    """
+    """Work as `load` does. A `config` takes the place of the checkpoint's preprocessing."""
     wanted = None if task_name is None else table.named(task_name)
     float_type = _float_type(dtype)
     check_limits(limits)
@@ -120,9 +113,8 @@ def attach(
         if (batch := trial.batch_of(config, device)) is not None:
             with quietly(), failing_as("it fails on a test image"):
                 function(batch)
-    function = wrap(function)
     with Pipeline(config, device, **limits) as preprocessing:
-        pipeline = preprocessing.then(function)
+        pipeline = preprocessing.then(Guarded(function) if is_guarded else function)
     settings = getattr(network.module, "config", None)
     ORIGINS[pipeline] = Origin(
         importers.name_of(source),

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from vispipe.inputs import arrays
 from vispipe.models import loading, onnx, trial, user_functions
 from vispipe.models.classes import Classes
 from vispipe.models.fingerprint import Digest
+from vispipe.models.guard import Guarded
 from vispipe.models.libraries import failing_as
 from vispipe.models.tasks import table
 from vispipe.models.tasks.options import Options
@@ -27,7 +28,6 @@ from vispipe.runtime.then.step import Function
 _log = logging.getLogger("vispipe")
 # These keys of a config.json say where and how it was saved, and not what the model computes.
 _PROVENANCE = ("_name_or_path", "transformers_version")
-_Wrap = Callable[[Function], Function]
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class ModelSpec:
     threshold: float | None = None
     revision: str | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    is_guarded: bool = False  # whether its function is `Guarded`, as a job needs
     folder: str = field(default_factory=os.getcwd)
 
     def options_for(self, task: Task | None) -> Options:
@@ -74,13 +75,8 @@ class OpenModel(NamedTuple):
         return plan_of(self.pipeline).config
 
 
-def open_model(
-    spec: ModelSpec, device: str = "auto", wrap: _Wrap = loading.unwrapped, **limits: Any
-) -> OpenModel:
-    """Open a model, with a Pipeline's limits. Every failure is a `vispipe.Error`.
-
-    The pipeline calls what `wrap` makes of the model's function.
-    """
+def open_model(spec: ModelSpec, device: str = "auto", **limits: Any) -> OpenModel:
+    """Open a model, with a Pipeline's limits. Every failure is a `vispipe.Error`."""
     device = str(device).lower()
     config = None
     if spec.config is not None:
@@ -89,17 +85,12 @@ def open_model(
     is_graph = spec.model.lower().endswith(".onnx") and not is_folder
     is_function = user_functions.NAME.fullmatch(spec.model) and not is_folder
     if is_graph or is_function:
-        return _graph_or_function(spec, is_graph, config, device, wrap, limits)
-    return _checkpoint(spec, config, device, wrap, limits)
+        return _graph_or_function(spec, is_graph, config, device, limits)
+    return _checkpoint(spec, config, device, limits)
 
 
 def _graph_or_function(
-    spec: ModelSpec,
-    is_graph: bool,
-    config: Config | None,
-    device: str,
-    wrap: _Wrap,
-    limits: Mapping[str, Any],
+    spec: ModelSpec, is_graph: bool, config: Config | None, device: str, limits: Mapping[str, Any]
 ) -> OpenModel:
     with located(spec.model):
         if config is None:
@@ -130,12 +121,12 @@ def _graph_or_function(
         if is_graph and (batch := trial.batch_of_fixed_shape(config, device)) is not None:
             function(batch)
     with Pipeline(config, device, **limits) as preprocessing:
-        pipeline = preprocessing.then(wrap(function))
+        pipeline = preprocessing.then(Guarded(function) if spec.is_guarded else function)
     return OpenModel(pipeline, spec.model, spec.task, Classes(), digest.text())
 
 
 def _checkpoint(
-    spec: ModelSpec, config: Config | None, device: str, wrap: _Wrap, limits: Mapping[str, Any]
+    spec: ModelSpec, config: Config | None, device: str, limits: Mapping[str, Any]
 ) -> OpenModel:
     source = _located_in(spec.model, spec.folder)
     pipeline, network, task, options = loading.attach(
@@ -147,7 +138,7 @@ def _checkpoint(
         limits,
         spec.revision,
         config=config,
-        wrap=wrap,
+        is_guarded=spec.is_guarded,
     )
     digest = _digest_of_task(task, options)
     digest.add_json({k: value for k, value in network.settings.items() if k not in _PROVENANCE})

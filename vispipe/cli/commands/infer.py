@@ -53,7 +53,6 @@ def infer(
     from vispipe.jobs.outputs.results import Results
     from vispipe.jobs.storage import layout
     from vispipe.jobs.workers import FromModel
-    from vispipe.models.guard import Guarded
     from vispipe.models.spec import ModelSpec, open_model
 
     if label is not None:
@@ -64,11 +63,11 @@ def infer(
         job = replace(job, keep=[*(job.keep or ()), label])
     check_before_model(job)  # a model may take minutes to download
     overrides = {"class_numbers": True} if label else {}
-    spec = ModelSpec(model, task, config, dtype, threshold, revision, overrides)
+    spec = ModelSpec(model, task, config, dtype, threshold, revision, overrides, is_guarded=True)
     with ExitStack() as stack:
         # A model may print, and stdout is for --json.
         stack.enter_context(redirect_stdout(sys.stderr))
-        opened = open_model(spec, wrap=Guarded, **local_pipeline_options(job))
+        opened = open_model(spec, **local_pipeline_options(job))
         pipe = stack.enter_context(opened.pipeline)
         if label:
             _check_classifies(opened.task)
