@@ -1,10 +1,10 @@
-"""Random configs and calls: plain ones as release 0.1.0 has them, and those that 0.2.0 added."""
+"""Random configs and calls: plain ones as release 0.1.0 has them, and what later ones added."""
 
 RESIZES = {
     "pillow-13": ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"],
     "pillow-11": ["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"],
     "torchvision": ["nearest", "nearest-exact", "bilinear", "bicubic", "lanczos"],
-    "opencv": ["bilinear"],
+    "opencv": ["nearest", "bilinear", "bicubic", "lanczos", "area"],
 }
 FUNCTIONS = ["abs", "neg", "ceil", "floor", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid"]
 FUNCTIONS += ["relu", "hard_swish", "softplus"]
@@ -14,6 +14,8 @@ EXTRAS = ["original_size", "resized_size", "count", "crops", "pixel_mask", "grid
 EXTRAS += ["tokens", "patch_mask", "patch_positions"]
 CLIP_EXTRAS = ["frame_indices", "frames", "total_frames", "fps", "original_size", "resized_size"]
 AXES = ["row", "column", "channel"]
+ALPHAS = ["drop", "white-unless-file", "pil", "torchvision", "torchvision-drop", "checkerboard"]
+ORIENTATIONS = [True, False, "files", "torchcodec", "torchvision", "tiff"]
 
 
 def random_config(rng):
@@ -41,7 +43,10 @@ def random_case(rng):
     """Return a config, the sizes of its inputs, and any further arguments of the call."""
     sizes = [[rng.randint(1, 90), rng.randint(1, 90)] for _ in range(3)]
     config = random_config(rng)
-    return {"config": config, "sizes": sizes} | rng.choice(FEATURES)(rng, config, sizes)
+    case = {"config": config, "sizes": sizes}
+    for feature in rng.choice(FEATURES):
+        case |= feature(rng, config, sizes)
+    return case
 
 
 def _with_boxes(rng, config, sizes):
@@ -112,7 +117,107 @@ def _of_clips(rng, config, sizes):
     return {"clips": [[rng.choice(forms), rng.randint(1, 12)] for _ in sizes]}
 
 
-FEATURES = [_with_boxes, _with_warps, _in_floats, _of_clips, _of_clips]
+def _with_kept_samples(rng, config, sizes):
+    dtype, bands = rng.choice(["u1", "u2", "i2", "f4"]), rng.choice([1, 1, 2, 3, 4, 13])
+    picked = [rng.randrange(bands) for _ in range(rng.choice([1, 3, 3, 5]))]
+    config["input"] = {"samples": "keep", **_some(rng, bands=picked, layout="chw")}
+    match = rng.choice(["pillow-13", "pillow-11", "torch", "torch-aliased", "torch-corners"])
+    arithmetic = {"match": match, "filter": rng.choice(["nearest", "bilinear", "bicubic"])}
+    resize = {"op": "resize", "size": _size(rng), **arithmetic}
+    letterbox = {"op": "letterbox", "size": _size(rng), "fill": 9, **arithmetic}
+    config["stages"] = [
+        rng.choice([*[resize] * 4, letterbox, _windows(rng)]),
+        *[_value(rng) for _ in range(rng.randint(0, 1))],
+    ]
+    forms = ["array", "npy"] + ["png"] * 2 * (dtype == "u1" and bands < 5)
+    forms += ["png"] * 2 * (dtype == "u2" and bands == 1)
+    return {"images": {"form": rng.choice(forms), "dtype": dtype, "bands": bands}}
+
+
+def _with_windows(rng, config, sizes):
+    config["stages"] = [*[_geometry(rng) for _ in range(rng.randint(0, 1))], _windows(rng)]
+    return {}
+
+
+def _windows(rng):
+    size = rng.choice([rng.randint(8, 40), [rng.randint(8, 40), rng.randint(8, 40)]])
+    keys = _some(rng, overview=rng.choice(["first", "last"]))
+    return {"op": "tiles", "size": size, "overlap": rng.choice([0, 0.2, 0.25, 0.5]), **keys}
+
+
+def _by_opencv(rng, config, sizes):
+    arithmetic = {"match": "opencv", "filter": rng.choice(RESIZES["opencv"])}
+    # OpenCV has other code for whole factors.
+    halved = [max(side // 2, 1) for side in sizes[0]]
+    keys = rng.choice([{"size": _size(rng)}, {"size": halved}, _rule(rng)])
+    line = {"rule": "line-widening", "size": [8, 12]}
+    config["stages"] = [
+        {"op": "resize", **rng.choice([keys] * 5 + [line]), **arithmetic},
+        {"op": "pad", **_some(rng, min_size=[8, 30])},
+    ]
+    config["input"] = _some(rng, order="bgr", layout="chw")
+    return {"images": {"form": "array", "dtype": "u1", "bands": 3}}
+
+
+def _in_grey(rng, config, sizes):
+    match = rng.choice(["pillow", "opencv", "torchvision", "torchvision-v1"])
+    stage = {"op": "grayscale", "match": match, **_some(rng, channels=3)}
+    config["stages"].insert(rng.randint(0, 1), stage)
+    return {}
+
+
+def _of_planes(rng, config, sizes):
+    layout = rng.choice(["nv12", "nv21", "i420", "yuyv", "uyvy"])
+    colours = _some(rng, matrix=rng.choice(["bt709", "bt2020"]), range="full")
+    return {"planes": {"layout": layout, **rng.choice([colours, {"match": "opencv"}])}}
+
+
+def _with_policies(rng, config, sizes):
+    config["input"] = {"alpha": rng.choice(ALPHAS), "orientation": rng.choice(ORIENTATIONS)}
+    images = {"form": rng.choice(["png", "pil"]), "dtype": "u1", "bands": rng.choice([2, 4])}
+    if rng.random() < 0.3:
+        config["input"]["range"] = [rng.randint(0, 999), rng.randint(4000, 60000)]
+        images |= {"dtype": "u2", "bands": 1}
+    return {"images": images | {"orientation": rng.randint(1, 8)}}
+
+
+def _with_masks(rng, config, sizes):
+    config["output"] |= _some(rng, mask_fill=-100, mask_filter="nearest-exact")
+    return {"masks": True}
+
+
+def _going_back(rng, config, sizes):
+    config["output"]["dtype"] = "f32"
+    return {"also": ["boxes_to_source", "maps_to_source"]}
+
+
+def _with_bad_boxes(rng, config, sizes):
+    boxes = [_boxes(rng, *size) for size in sizes]
+    rng.choice(boxes).insert(0, [20, 20, 5, 5])
+    return {"call": {"boxes": boxes}, "also": ["box_indices"]}
+
+
+def _with_times(rng, config, sizes):
+    return {"also": ["times"]}
+
+
+# What is new in the release that was recorded last. A case has the features of one entry.
+FEATURES = [
+    *[[_with_kept_samples]] * 4,
+    *[[_by_opencv]] * 2,
+    *[[_in_grey]] * 2,
+    *[[_of_planes]] * 2,
+    *[[_with_policies]] * 2,
+    [_with_bad_boxes],
+    [_of_clips, _with_times],
+    [_of_clips, _with_boxes],
+    [_of_clips, _with_warps],
+    *[
+        [*geometry, use]
+        for geometry in ([], [_with_windows], [_with_boxes], [_with_warps], [_in_floats])
+        for use in (_with_masks, _going_back)
+    ],
+]
 
 
 def _some(rng, **keys):

@@ -19,14 +19,18 @@ import typing
 import numpy as np
 import pytest
 import typer
+from PIL import ExifTags, Image
 from random_configs import random_case
 
 import vispipe
+from vispipe.base.resources import presets
 from vispipe.cli.app import app
 from vispipe.jobs.fingerprint import fingerprint
+from vispipe.models.tasks.table import TASKS
 
-CASES = 300
+CASES = 350
 INTERNAL = ("InputError.named", "Planes is a Bundle")  # these are visible, but in no page
+CALLED = ("Pipeline.__init__", "Pipeline.__call__", "Planes.__init__")  # users make no Batch
 
 
 def python_interface():
@@ -38,8 +42,7 @@ def python_interface():
             yield from (f"{name} is a {base.__name__}" for base in value.__mro__)
             members = {f"{name}.{key}": getattr(value, key) for key in vars(value)}
         for path, member in members.items():
-            # Users make no Batch themselves.
-            if "._" not in path or path in ("Pipeline.__init__", "Pipeline.__call__"):
+            if "._" not in path or path in CALLED:
                 yield path
                 if inspect.isfunction(member) or inspect.ismethod(member):
                     yield from (f"{path}: {fact}" for fact in _arguments(member))
@@ -102,6 +105,7 @@ def _words(node, path):
 
 def interface():
     facts = {*python_interface(), *command_line(), *config_keys()}
+    facts |= {f"preset {name}" for name in presets()} | {f"task {name}" for name in TASKS}
     return sorted(fact for fact in facts if not fact.startswith(INTERNAL))
 
 
@@ -109,6 +113,31 @@ def image(height, width):
     """Return noise that no library's release can change."""
     data = hashlib.shake_128(b"%d %d" % (height, width)).digest(height * width * 3)
     return np.frombuffer(data, np.uint8).reshape(height, width, 3)
+
+
+def samples(height, width, layout, form, dtype, bands, orientation=1):
+    """Return noise of any type and number of bands, as an array, a file's bytes or a PIL image."""
+    count = height * width * bands
+    words = image(count, 1)[:, 0, :2].copy().view("<u2").reshape(height, width, bands)
+    array = (words.astype("f4") - 9000) / 8 if dtype == "f4" else words.astype(dtype)
+    file = io.BytesIO()
+    if form in ("png", "pil"):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        Image.fromarray(array[..., 0] if bands == 1 else array).save(file, "PNG", exif=exif)
+        return Image.open(file) if form == "pil" else file.getvalue()
+    if layout == "chw":
+        array = array.transpose(2, 0, 1)
+    if form == "array":
+        return array
+    np.save(file, array)
+    return file.getvalue()
+
+
+def planes(height, width, layout, **keys):
+    """Return a YUV frame of noise, with twice these sides."""
+    rows, columns = (2, 4) if layout in ("yuyv", "uyvy") else (3, 2)
+    return vispipe.Planes(image(rows * height, columns * width)[..., 0].copy(), layout, **keys)
 
 
 def clip(height, width, form, count):
@@ -129,16 +158,22 @@ def clip(height, width, form, count):
     return file.getvalue()
 
 
+def _inputs(case):
+    sizes = case["sizes"]
+    if "clips" in case:
+        return [clip(*size, *settings) for size, settings in zip(sizes, case["clips"], strict=True)]
+    if "planes" in case:
+        return [planes(*size, **case["planes"]) for size in sizes]
+    if "images" in case:
+        layout = case["config"]["input"].get("layout")
+        return [samples(*size, layout, **case["images"]) for size in sizes]
+    return [image(*size) for size in sizes]
+
+
 def outcome(pipe, case):
     """Return what a program can see of a case's call."""
-    if "clips" in case:
-        inputs = [
-            clip(*size, *clip_settings)
-            for size, clip_settings in zip(case["sizes"], case["clips"], strict=True)
-        ]
-    else:
-        inputs = [image(*size) for size in case["sizes"]]
-    batch = pipe(inputs, on_error="skip", **case.get("call", {}))
+    masks = [image(*size)[..., 0] for size in case["sizes"]] if "masks" in case else None
+    batch = pipe(_inputs(case), on_error="skip", masks=masks, **case.get("call", {}))
     digests = {"indices": list(batch.indices), "fingerprint": fingerprint(pipe._plan.config)[:12]}
     if batch.indices:
         for name, array in batch.numpy().items():
@@ -146,16 +181,43 @@ def outcome(pipe, case):
             digests[name] = [array.dtype.name, list(array.shape), rows, _digest(array)]
         # An offset's last digits depend on the order of its sums, and adding zero clears -0.
         digests["places"] = _digest(np.round(_places(batch, case), 9) + 0.0)
+        digests |= {name: ALSO[name](batch) for name in case.get("also", ())}
     if batch.clips:
         digests["clips"] = [[c.indices.tolist(), c.fps, c.total_frames] for c in batch.clips]
     return digests
 
 
+def _picture_count(batch):
+    """Return the number of pictures, for a config that neither stacks them nor makes patches."""
+    return len(next(iter(batch.values())))
+
+
+def _boxes_back(batch):
+    boxes = np.tile([[1, 2, 6, 5], [-3, 0.5, 20, 99]], (_picture_count(batch), 1, 1))
+    parts = batch.boxes_to_source(boxes.astype("f4"))
+    return [list(map(len, parts)), _digest(np.round(np.concatenate(parts), 3) + 0.0)]
+
+
+def _maps_back(batch):
+    labels = image(_picture_count(batch) * 5, 7).reshape(-1, 3, 5, 7)
+    maps = [*batch.maps_to_source(labels[:, 0]), *batch.maps_to_source(labels.astype("f4"), -1)]
+    values = np.concatenate([one.ravel() for one in maps])
+    return [[[one.dtype.name, *one.shape] for one in maps], _digest(values)]
+
+
+# What a case may ask to have in its outcome, which the first releases did not have.
+ALSO = {
+    "box_indices": lambda batch: [batch.box_indices, [list(e) for e in batch.box_errors.values()]],
+    "times": lambda batch: [np.round(clip.times, 6).tolist() for clip in batch.clips],
+    "boxes_to_source": _boxes_back,
+    "maps_to_source": _maps_back,
+}
+
+
 def _places(batch, case):
     if "call" not in case:
         return [batch.scales, batch.offsets]
-    (entries,) = case["call"].values()
-    count = sum(len(entries[index]) for index in batch.indices)
+    count = sum(map(len, batch.box_indices))
     return np.round(batch.to_source(np.tile([[0, 0], [5, 3]], (count, 1, 1))), 6)
 
 
@@ -164,23 +226,12 @@ def _digest(array):
 
 
 def cases(rng):
-    """Yield random cases that the release takes, with their outcomes."""
+    """Yield random cases that the release takes and that give an output, with their outcomes."""
     while True:
         case = random_case(rng)
-        with (
-            contextlib.suppress(vispipe.ConfigError),
-            vispipe.Pipeline(case["config"], "cpu") as pipe,
-        ):
-            if not _loses_a_box(pipe, case):
-                yield case | {"outcome": outcome(pipe, case)}
-
-
-def _loses_a_box(pipe, case):
-    """Return whether the stages refuse a box, for which release 0.2.0 fails its whole image."""
-    if "call" not in case:
-        return False
-    batch = pipe([image(*size) for size in case["sizes"]], on_error="skip", **case["call"])
-    return any(error.cause.startswith(("box", "transform")) for error in batch.errors.values())
+        with contextlib.suppress(vispipe.Error), vispipe.Pipeline(case["config"], "cpu") as pipe:
+            if "places" in (seen := outcome(pipe, case)):
+                yield case | {"outcome": seen}
 
 
 if __name__ == "__main__":
