@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from support import assert_same_bits, encode, noise, opencv, pixel_config, values
+from support.image_maker import png, tiff
 from support.threads import LONG, Gate
 
 import vispipe
@@ -168,6 +169,62 @@ def test_labels_are_kept_as_they_are_stored(form):
     assert_same_bits(masks_of(batch)[0], labels)
 
 
+def netpbm(labels, most, bands=1):
+    samples = labels.repeat(bands).astype(">u2" if most > 255 else "u1")
+    return b"P%d 3 2 %d\n" % (5 if bands == 1 else 6, most) + samples.tobytes()
+
+
+def in_bands(labels, dtype, bands=1):
+    return np.dstack([labels] * bands).astype(dtype)
+
+
+def packed_tiff(labels, bits):
+    digits = labels[..., None] >> np.arange(bits)[::-1] & 1
+    rows = np.packbits(digits.reshape(len(labels), -1), axis=1)
+    return tiff(rows[..., None], 1, tags={256: [3], 258: [bits]})
+
+
+def jpeg2000(labels, bits):
+    codecs = pytest.importorskip("imagecodecs")
+    return codecs.jpeg2k_encode(labels.astype("u2"), bitspersample=bits, reversible=True)
+
+
+# Pillow scales, narrows or swaps the samples of these.
+FILES = {
+    "2-bit PNG": (SMALL % 4, lambda x: png(x[..., None], 2)),
+    "4-bit PNG": (SMALL % 16, lambda x: png(x[..., None], 4)),
+    "16-bit RGB PNG": (SMALL * 3, lambda x: png(in_bands(x, int, 3), 16)),
+    "PGM up to 20": (SMALL % 16, lambda x: netpbm(x, 20)),
+    "PGM up to 1000": (SMALL * 3, lambda x: netpbm(x, 1000)),
+    "16-bit PPM": (SMALL, lambda x: netpbm(x, 65535, 3)),
+    "12-bit JPEG 2000": (SMALL * 3, lambda x: jpeg2000(x, 12)),
+    "4-bit TIFF": (SMALL % 16, lambda x: packed_tiff(x, 4)),
+    "1-bit TIFF": (SMALL % 2, lambda x: packed_tiff(x, 1)),
+    "signed 8-bit TIFF": (SMALL % 16 - 1, lambda x: tiff(in_bands(x, "i1"), 1)),
+    "16-bit RGB TIFF": (SMALL, lambda x: tiff(in_bands(x, "u2", 3), 2)),
+    "big-endian TIFF": (SMALL - 9, lambda x: tiff(in_bands(x, "i2"), 1, ">", deflate=True)),
+    "big-endian floats": (SMALL, lambda x: tiff(in_bands(x, "f4"), 1, ">", deflate=True)),
+}
+
+
+@pytest.mark.parametrize("form", FILES)
+def test_labels_are_not_taken_for_light(form):
+    labels, make = FILES[form]
+    masks = [make(labels), Image.open(io.BytesIO(make(labels)))]
+    batch = plain()(np.zeros((2, 2, 3, 3), np.uint8), masks=masks)
+    assert_same_bits(masks_of(batch), np.stack([labels] * 2))
+
+
+def test_a_mask_whose_data_ends_early_is_not_filled():
+    labels = np.full((64, 64, 1), 7)
+    header = png(labels, 8)[:33]
+    jpeg = encode(labels[..., 0].astype("u1"), "JPEG")
+    files = [header + png(labels[:30], 8)[33:], jpeg[:-25] + jpeg[-2:]]
+    masks = [*files, *(Image.open(io.BytesIO(file)) for file in files)]
+    batch = plain()(np.zeros((4, 64, 64, 3), np.uint8), on_error="skip", masks=masks)
+    assert ["truncated" in str(error) for error in batch.errors.values()] == [True] * 4
+
+
 def test_a_row_of_grey_saved_as_rgb():
     mask = Image.fromarray(SMALL[:1].astype("u1")).convert("RGB")
     assert masks_of(plain()([mask], masks=[mask])).tolist() == [[[0, 7, 255]]]
@@ -187,7 +244,9 @@ def test_a_mask_is_turned_with_its_image(orientation, tmp_path):
     loaded.load()
     images = [jpeg, path, Image.open(io.BytesIO(jpeg)), loaded, encode(image, "TIFF", exif=exif)]
     masks = [labels, tagged, encode(mask, "TIFF", exif=exif), mask, encode(mask, "TIFF")]
-    assert_same_bits(masks_of(plain()(images, masks=masks)), np.stack([upright] * 5))
+    masks += [Image.open(io.BytesIO(file)) for file in masks[1:3]]
+    batch = plain()([*images, jpeg, jpeg], masks=masks)
+    assert_same_bits(masks_of(batch), np.stack([upright] * 7))
     unturned = vispipe.Pipeline(pixel_config(orientation=False), "cpu")
     assert_same_bits(masks_of(unturned([jpeg], masks=[tagged]))[0], labels)
 
@@ -205,6 +264,7 @@ def test_a_bad_mask_fails_its_input_alone(build, tmp_path):
         "label 16,776,960 is not from": good * 0 + 16_776_960,
         "shape is [2, 6, 9]": np.stack([good] * 2),
         "not an image": b"junk",
+        "zero is white": tiff(in_bands(good, "u1"), 0),
         "truncated": encode(good.astype("u2"), "PNG")[:-40],
         "orientation is 3, but its image is turned by 1": encode(
             good.astype("u1"), "PNG", exif=exif

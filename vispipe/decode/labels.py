@@ -1,25 +1,25 @@
 """Reads a mask's labels as they are stored, with no palette applied and no depth scaled."""
 
 import io
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from vispipe.base import tensor_files
-from vispipe.base.dtypes import Array, is_float
+from vispipe.base.dtypes import Array, is_float, usable
 from vispipe.base.errors import InputError, shape_text
 from vispipe.base.files import read_file
 from vispipe.config.model import MAX_LABEL, MIN_LABEL, Input
-from vispipe.decode.image import pictures, png, stored
-from vispipe.decode.image.pillow import own_pillow
-from vispipe.decode.samples import arrays, images
+from vispipe.decode import tiff_pages
+from vispipe.decode.image import pictures, stored
+from vispipe.decode.image.other_formats import tiff
+from vispipe.decode.image.pillow import pil_images
+from vispipe.decode.samples import arrays, by_pillow, images
 from vispipe.inputs import orientation, planes
 from vispipe.inputs.items import PATHS, Content, UnusableType
 from vispipe.inputs.planes import Planes
-
-_FORMATS = ("PNG", "TIFF", "BMP", "GIF", "PPM", "WEBP", "JPEG", "JPEG2000", "TGA")
 
 
 def orientation_of(image: Content, policy: Input) -> int:
@@ -42,52 +42,41 @@ def upright_labels(mask: Content, turn: int, policy: Input) -> Array:
         mask = read_file(mask)
     if isinstance(mask, bytes) and mask.startswith(arrays.NPY):
         mask = tensor_files.from_bytes(mask, ".npy")
-    if isinstance(mask, bytes):
-        values, turn = _of_file(mask, turn, policy)
-    elif isinstance(mask, Image.Image):
-        pictures.check_size(mask.height, mask.width, policy)
-        values, turn = _of_pil_image(mask, turn)
+    if isinstance(mask, bytes | Image.Image):
+        samples, stated = (
+            _of_file(mask, policy) if isinstance(mask, bytes) else _of_pil_image(mask, policy)
+        )
+        if stated not in (1, turn):
+            raise InputError(f"its EXIF orientation is {stated}, but its image is turned by {turn}")
+        values = _grey(samples) if samples.shape[2] > 2 else samples[..., 0]
     elif isinstance(mask, np.ndarray):
         values = mask
     else:
         raise UnusableType("expected a path, bytes, a PIL image or an array")
-    return orientation.upright(_checked(_one_channel(values)), turn)
+    return orientation.upright(_checked(_one_channel(usable(values))), turn)
 
 
-def _of_file(data: bytes, turn: int, policy: Input) -> tuple[Array, int]:
-    """Return a file's values, and the orientation that they still need."""
-    _, _, stated = pictures.stored_size(data, policy)  # this also refuses a bad or a vast file
-    _check_turn(stated, turn)
-    with own_pillow.checking(partial(pictures.check_size, policy=policy)):
-        try:
-            image = own_pillow.package().Image.open(io.BytesIO(data), formats=_FORMATS)
-        except OSError:
-            raise InputError(
-                "labels cannot be read from this kind of file; save it as PNG"
-            ) from None
-        if image.format == "PNG":
-            png.check_chunks(data)
-            if png.is_deep(data) and not image.mode.startswith("I"):
-                raise InputError("it has several channels of 16 bits; save its labels as grey")
-        return _of_pil_image(image, turn)
+def _of_file(data: bytes, policy: Input) -> tuple[Array, int]:
+    """Return a file's samples [rows, columns, bands] as stored, and the orientation it states."""
+    if not data.startswith(tiff_pages.SIGNATURES):
+        image = images.opened(data, replace(policy, bands=None))
+        unturned = image._replace(stored=image.stored._replace(exif_orientation=1))
+        return unturned.samples(), image.stored.exif_orientation
+    # The reader of kept samples needs an extra for a TIFF, and has no 32-bit integers.
+    with pictures.opening(data, policy) as described, stored.decoding("TIFF"):
+        pictures.check_size(described.height, described.width, policy)
+        return tiff.stored_samples(tiff.open_file(io.BytesIO(data))), described.exif_orientation
 
 
-def _of_pil_image(image: Any, turn: int) -> tuple[Array, int]:
-    """Return an image's values, and the orientation that they still need."""
-    with stored.decoding(image.format or "image"):
-        if image.format == "TIFF" and image.tile:  # Pillow turns it as it loads it
-            stated = orientation.from_tag(image.tag_v2.get(orientation.TAG))
-            _check_turn(stated, turn)
-            turn = turn if stated == 1 else 1
-        values = np.asarray(image)
-    if image.mode in ("LA", "PA"):
-        values = values[..., 0]
-    return _grey(values) if values.ndim == 3 else values, turn
-
-
-def _check_turn(stated: int, turn: int) -> None:
-    if stated not in (1, turn):
-        raise InputError(f"its EXIF orientation is {stated}, but its image is turned by {turn}")
+def _of_pil_image(image: Any, policy: Input) -> tuple[Array, int]:
+    """Work as `_of_file` does. Only a TIFF that is not loaded yet states an orientation."""
+    with pictures.opening(image, policy) as described, stored.decoding(described.format):
+        pictures.check_size(image.height, image.width, policy)
+        if image.format == "TIFF" and getattr(image, "tile", None):
+            return tiff.stored_samples(tiff.reopened(image)), described.exif_orientation
+        if image.format in images.READ_AGAIN and (data := pil_images.unloaded_file(image)):
+            return _of_file(data, policy)[0], 1
+        return np.atleast_3d(by_pillow.pixels_of(image)), 1
 
 
 def _grey(values: Array) -> Array:

@@ -27,7 +27,7 @@ from vispipe.inputs.items import PATHS, OneImagePath
 
 _SIGNATURE_BYTES = 8
 # A PIL image's file is read in its place if Pillow could narrow, scale or turn its samples.
-_READ_AGAIN = ("PNG", "TIFF", "PPM", "JPEG", "MPO", "JPEG2000")
+READ_AGAIN = ("PNG", "TIFF", "PPM", "JPEG", "MPO", "JPEG2000")
 
 
 class Opened(NamedTuple):
@@ -161,7 +161,7 @@ def _of_pil_image(image: Image.Image, policy: Input) -> StoredSamples:
     with pictures.opening(image, policy) as described:
         turn = described.exif_orientation
         pictures.check_size(described.height, described.width, policy)
-        if image.format in _READ_AGAIN and (data := pil_images.unloaded_file(image)):
+        if image.format in READ_AGAIN and (data := pil_images.unloaded_file(image)):
             return _of_file(data, policy)._replace(exif_orientation=turn)
         if image.format == "TIFF" and getattr(image, "tile", None):
             turn = 1  # Pillow turns it as it loads it

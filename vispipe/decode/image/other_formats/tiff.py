@@ -151,12 +151,28 @@ def samples(image: Any, range: tuple[float, float] | None) -> Array:
     try:
         if getattr(image, "dtype", None) is None:
             return _by_pillow(image, meaning)
-        stored = tiff_samples.read(image.fp, tags, lambda file: _stored_class()(file, None))
+        stored = stored_samples(image)
     except OSError:
         if tags.get(COMPRESSION) in _OTHER_COMPRESSIONS:  # Pillow knows more than its libtiff does
             raise modes.unsupported(_with_compression(tags[COMPRESSION])) from None
         raise
     return _levels(stored, tags, meaning)
+
+
+def stored_samples(image: Any) -> Array:
+    """Load a page that was opened here, as the numbers that it holds: [rows, columns, bands]."""
+    tags = image.tag_v2
+    if image.dtype is not None:
+        return tiff_samples.read(image.fp, tags, lambda file: _stored_class()(file, None))
+    if image.mode not in ("1", "L"):
+        return np.atleast_3d(np.asarray(image))
+    if tags.get(PHOTOMETRIC, WHITE_IS_ZERO) == WHITE_IS_ZERO:
+        raise InputError(
+            "the TIFF says that zero is white, so Pillow inverts its samples and tifffile does "
+            "not; pass the array that you mean, or save it as PNG"
+        )
+    stretched = np.atleast_3d(image.convert("L"))  # to 8 bits
+    return np.asarray(stretched >> (8 - tags.get(BITS, (1,))[0]))
 
 
 def _by_pillow(image: Any, meaning: depth.Depth) -> Array:
