@@ -157,8 +157,7 @@ def _of_clips(pipe: Any, call: live.Call, is_even: bool) -> Results:
     for count, height, width in _CLIPS:
         if is_even:
             count += count % 2
-        frame = noise(height, width)[..., :3]
-        clip = np.stack([np.roll(frame, 7 * number, axis=1) for number in range(count)])
+        clip = noise_clip(count, (height, width))
         ours = _ours(pipe, [clip])
         if not ours:
             continue
@@ -265,3 +264,9 @@ def noise(height: int, width: int) -> Array:
     rng = np.random.default_rng(height)
     coarse = Image.fromarray(rng.integers(0, 256, (9, 9, 4), np.uint8)).resize((width, height), 0)
     return np.asarray(coarse ^ rng.integers(0, 128, (height, width, 4), np.uint8))
+
+
+def noise_clip(count: int, size: tuple[int, int]) -> Array:
+    """Return RGB frames [count, height, width, 3] that all differ."""
+    frame = noise(*size)[..., :3]
+    return np.stack([np.roll(frame, 7 * number, axis=1) for number in range(count)])

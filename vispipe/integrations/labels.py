@@ -14,8 +14,8 @@ from vispipe.importers import live
 from vispipe.importers.comparison import noise
 from vispipe.inputs import arrays
 from vispipe.integrations import outputs
-from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched, unnest
-from vispipe.integrations.matching import check_sides
+from vispipe.integrations.images import Nesting, Unmatched, unnest
+from vispipe.integrations.matching import Comparisons, check_sides
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
 from vispipe.pipeline import Pipeline
 
@@ -36,8 +36,7 @@ class LabelMatch:
         self._config = {"stages": stages, "output": {"name": LABELS, "dtype": "u8"}}
         self._pipeline = cache(lambda: Pipeline(self._config, device))
         self._is_pil = live.backend_of(reference) != "torchvision"
-        # For each sort of call, the form of its labels or else why it is refused.
-        self._outcomes: dict[tuple[Nesting, Kind], OutputForm | Fixed | str] = {}
+        self._forms = Comparisons[OutputForm | Fixed]()
 
     def prepare(
         self, reference: Any, options: Mapping[str, Any], given: Any, images: Any
@@ -54,14 +53,7 @@ class LabelMatch:
             check_sides([labels[None] for labels in values])
         inputs = [self._as_input(labels) for labels in values]
         key = nesting.typical(), kinds[0]
-        if key not in self._outcomes:
-            try:
-                self._outcomes[key] = self._compare(reference, options, *key)
-            except UNMATCHED as error:
-                self._outcomes[key] = str(error)
-        if isinstance(outcome := self._outcomes[key], str):
-            raise Unmatched(outcome)
-        return inputs, outcome
+        return inputs, self._forms.outcome(key, self._compare, reference, options, *key)
 
     def run(self, inputs: list[Array], form: OutputForm | Fixed) -> Any:
         return form.of(_ours(self._pipeline(), inputs))

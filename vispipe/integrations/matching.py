@@ -1,9 +1,9 @@
 """Runs a pipeline in an image processor's place, for each sort of call that has been compared."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from PIL import Image
 
@@ -16,6 +16,7 @@ from vispipe.integrations.images import UNMATCHED, Nesting, Unmatched
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
 from vispipe.pipeline import Pipeline, plan_of
 
+T = TypeVar("T")
 # The test images are a small one, a tall one, and one above the usual limits.
 _SIZES = ((97, 104), (437, 121), (701, 1506))
 _ORDER = 0, 1, 2, 1, 1, 0  # no two samples hold the same images
@@ -24,6 +25,25 @@ _WHITE = [255, 255, 255]
 
 class Refused(Unmatched):
     """The reference itself raises on calls of some sort."""
+
+
+class Comparisons(Generic[T]):
+    """What each sort of call has shown. A sort is compared only when it is first seen."""
+
+    def __init__(self) -> None:
+        self._outcomes: dict[Hashable, T | Unmatched] = {}
+
+    def outcome(self, sort: Hashable, compare: Callable[..., T], *arguments: Any) -> T:
+        """Return what `compare` gave for this sort, or raise Unmatched with its cause."""
+        if sort not in self._outcomes:
+            try:
+                self._outcomes[sort] = compare(*arguments)
+            except UNMATCHED as error:  # its traceback would keep the processor alive
+                error_type = Refused if type(error) is Refused else Unmatched
+                self._outcomes[sort] = error_type(str(error))
+        if isinstance(outcome := self._outcomes[sort], Unmatched):
+            raise type(outcome)(str(outcome))
+        return outcome
 
 
 class _Recipe(NamedTuple):
@@ -53,8 +73,7 @@ class ImageMatch:
         self._name = output.get("name", "pixel_values")
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
         self._takes_boxes = live.takes_boxes(reference.__class__)
-        # For each sort of call, its recipe or else the type and message of the error to raise.
-        self._outcomes: dict[tuple[Nesting, str], _Recipe | tuple[type[Unmatched], str]] = {}
+        self._recipes = Comparisons[_Recipe]()
 
     def run(
         self,
@@ -100,17 +119,7 @@ class ImageMatch:
     ) -> _Recipe:
         """Return how to serve calls of one sort, which are compared when they are first seen."""
         key = nesting.typical(), kind
-        if key not in self._outcomes:
-            try:
-                self._outcomes[key] = self._compare(reference, options, *key)
-            except UNMATCHED as error:
-                error_type = Refused if type(error) is Refused else Unmatched
-                self._outcomes[key] = error_type, str(error)
-        outcome = self._outcomes[key]
-        if not isinstance(outcome, _Recipe):
-            error_type, message = outcome
-            raise error_type(message)
-        return outcome
+        return self._recipes.outcome(key, self._compare, reference, options, *key)
 
     def _compare(
         self, reference: Any, options: Mapping[str, Any], nesting: Nesting, kind: str

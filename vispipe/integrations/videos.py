@@ -13,17 +13,18 @@ from transformers.image_utils import infer_channel_dimension_format
 from transformers.video_utils import VideoMetadata
 
 from vispipe import importers
-from vispipe.base.dtypes import F32, I64, Array, DType
+from vispipe.base.dtypes import F32, I64, DType
 from vispipe.config.model import Input
 from vispipe.decode.video import demux
 from vispipe.decode.video.clips import Clip, open_clip
 from vispipe.geometry.batch_layout import Sample
 from vispipe.importers import live
-from vispipe.importers.comparison import noise
+from vispipe.importers.comparison import noise_clip
 from vispipe.inputs import arrays
 from vispipe.inputs.video import VideoInput
 from vispipe.integrations import outputs
-from vispipe.integrations.images import UNMATCHED, Unmatched, check_levels
+from vispipe.integrations.images import Unmatched, check_levels
+from vispipe.integrations.matching import Comparisons
 from vispipe.integrations.outputs import Fixed, Ours, OutputForm
 from vispipe.pipeline import Pipeline, plan_of
 from vispipe.stages.sampling import check_count
@@ -149,14 +150,16 @@ class VideoMatch:
         self._name = output["name"]
         self._theirs = partial(copy.copy(reference)._preprocess, **merged)
         self._pipeline = cache(lambda dtype: Pipeline(config, device, dtype))
-        self._outcomes: dict[bool, _Recipe | str] = {}
+        self._recipes = Comparisons[_Recipe]()
         self._agrees_on_size = lru_cache(maxsize=4096)(self._compare_size)
 
     def run(self, clips: list[VideoInput], dtype: DType | None) -> Any:
         """Return the result for some clips, perhaps with its main output already in `dtype`."""
         collation = plan_of(self._pipeline(F32)).collation
         shapes = list(map(_shape, clips))
-        recipe = self._recipe(any(count % collation.depth for count, _, _ in shapes))
+        # Clips whose frames do not fill their last patches are a sort of their own.
+        is_ragged = any(count % collation.depth for count, _, _ in shapes)
+        recipe = self._recipes.outcome(is_ragged, self._compare, is_ragged)
         if collation.geometry.counts_frames and not all(map(self._agrees_on_size, shapes)):
             raise Unmatched("for some numbers of frames, this release of it has another size")
         if dtype is None or recipe.dtype != F32:
@@ -165,23 +168,14 @@ class VideoMatch:
         ours = Ours(pipe(clips), [1] * len(clips))
         return recipe.mapping({form.name: form.of(ours) for form in recipe.forms})
 
-    def _recipe(self, is_ragged: bool) -> _Recipe:
-        """Return how to serve clips whose frames fill their last patches, or do not."""
-        if is_ragged not in self._outcomes:
-            try:
-                self._outcomes[is_ragged] = self._compare(is_ragged)
-            except UNMATCHED as error:
-                self._outcomes[is_ragged] = str(error)
-        if isinstance(outcome := self._outcomes[is_ragged], str):
-            raise Unmatched(outcome)
-        return outcome
-
     def _compare(self, is_ragged: bool) -> _Recipe:
         """Run both on the CPU, which gives the bits that a GPU would, with nothing to compile."""
         with Pipeline(self._config, "cpu") as pipe:
             depth = plan_of(pipe).collation.depth
             counts = [patches * depth + int(is_ragged) for patches in (3, 2, 1)]
-            first, second, third = map(_test_clip, counts, _SIZES)
+            first, second, third = (
+                clip.transpose(0, 3, 1, 2) for clip in map(noise_clip, counts, _SIZES)
+            )
             if pipe([first, second], on_error="skip").errors:  # sizes cannot mix
                 second = first[::-1].copy()
             calls = [[first, second], [third]]
@@ -212,9 +206,3 @@ def _shape(clip: VideoInput) -> tuple[int, int, int]:
     assert clip.sample
     height, width = clip.parts[0].size if clip.kind == "file" else clip.parts[0].shape[2:]
     return len(clip.sample.indices), height, width
-
-
-def _test_clip(count: int, size: tuple[int, int]) -> Array:
-    """Return u8 frames [count, 3, height, width] that all differ."""
-    frame = noise(*size)[..., :3].transpose(2, 0, 1)
-    return np.stack([np.roll(frame, 7 * number, axis=2) for number in range(count)])
