@@ -22,8 +22,8 @@ from vispipe.decode.samples import arrays, by_pillow, netpbm, tiff
 from vispipe.decode.samples.stored import File, StoredSamples, bytes_of, span_of, stream_of
 from vispipe.inputs import orientation
 from vispipe.inputs.arranged import Arranged
-from vispipe.inputs.arrays import DeviceArray, to_host
 from vispipe.inputs.items import PATHS, OneImagePath
+from vispipe.inputs.planes import on_host
 
 _SIGNATURE_BYTES = 8
 # A PIL image's file is read in its place if Pillow could narrow, scale or turn its samples.
@@ -127,7 +127,7 @@ def _picking(
 
 def _of_file(file: File, policy: Input) -> StoredSamples:
     start = bytes(span_of(file, 0, _SIGNATURE_BYTES))
-    if tiff.matches(start):
+    if start.startswith(tiff_pages.SIGNATURES):
         return tiff.open_samples(_only_image(file) if type(file) is OneImagePath else file, policy)
     if start.startswith(arrays.NPY):
         return arrays.open_npy(file, policy)
@@ -179,7 +179,6 @@ def _of_array(arranged: Arranged) -> StoredSamples:
     shape = arrays.image_shape(array.shape, arranged.is_chw, arranged.is_picked)
 
     def read(wanted: Sequence[int]) -> Array:
-        on_host = to_host(array.owner) if isinstance(array, DeviceArray) else array
-        return arrays.bands_last(on_host, arranged.is_chw)
+        return arrays.bands_last(on_host(array), arranged.is_chw)
 
     return StoredSamples("array", *shape, array.dtype, read, is_bgr=arranged.is_bgr)

@@ -17,14 +17,13 @@ from vispipe.base.threads import checkpoint, spare_threads
 from vispipe.config.model import Input
 from vispipe.decode.image import png  # noqa: F401 (it gives native code the inflater)
 from vispipe.decode.image.codecs import LIBZSTD
+from vispipe.decode.image.other_formats.tiff import CAMERA_RAW, YCBCR, stated_orientation
 from vispipe.decode.image.pillow import modes
 from vispipe.decode.image.stored import decoding
 from vispipe.decode.samples.stored import File, StoredSamples, span_of, stream_of
 from vispipe.inputs import orientation
 
-matches = re.compile(rb"II[*+]\0|MM\0[*+]").match
-_XMP, _SUB_IMAGES = 700, 330  # tags
-_YCBCR, _CAMERA_RAW = 6, (32803, 34892)  # photometric types
+_SUB_IMAGES = 330  # a tag
 _ZSTD = 50000  # a compression
 _SPARE_SEGMENT_BYTES = 1 << 26
 _MAX_GAP_BYTES = 1 << 16
@@ -52,7 +51,7 @@ def open_samples(file: File, policy: Input) -> StoredSamples:
         axis = _axis_of_pages(tiff, pages, policy)
         for page in pages:
             _check(page)
-        stated = _orientation(first)
+        stated = stated_orientation(first.tags.valueof)
         # To make a decoder, tifffile may read the file.
         closed = [_Page(page, page.decode) for page in pages]
     separate, _, height, width, interleaved = first.shaped
@@ -72,7 +71,7 @@ def _like_pages(tiff: Any) -> list[Any]:
     if not tiff.pages:
         raise InputError("cannot read the TIFF header: it has no page, or is truncated")
     first = tiff.pages.first
-    if first.photometric in _CAMERA_RAW or (first.is_reduced and _SUB_IMAGES in first.tags):
+    if first.photometric in CAMERA_RAW or (first.is_reduced and _SUB_IMAGES in first.tags):
         raise modes.unsupported("camera raw")
     pages = [first]
     if first.samplesperpixel == 1:
@@ -150,12 +149,6 @@ def _segment_size(page: Any) -> tuple[int, int]:
     return min(page.rowsperstrip, page.imagelength), page.imagewidth
 
 
-def _orientation(page: Any) -> int:
-    if (tag := page.tags.valueof(orientation.TAG)) is not None:
-        return orientation.from_tag(tag)
-    return orientation.from_info({"xmp": page.tags.valueof(_XMP)})
-
-
 def _read_page(file: File, page: _Page, wanted: Sequence[int]) -> Array:
     """Return [rows, columns, bands]: those that are wanted of a planar page, or else all."""
     is_planar = page.tags.shaped[0] > 1
@@ -226,7 +219,7 @@ def _decode_segments(
     np.minimum(lengths, len(data) - offsets, out=lengths)  # some writers overstate the last
 
     is_plain = tags.bitspersample == 8 * target.itemsize and tags.fillorder == 1
-    if is_plain and tags.photometric != _YCBCR:
+    if is_plain and tags.photometric != YCBCR:
         is_big_endian = tags.parent.byteorder == ">"
         coding = [tags.compression, tags.predictor, is_big_endian, tags.is_tiled, rows, columns]
         shared = np.array(coding, I64)

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Callable
 from functools import cache, partial
 from typing import IO, Any
 
@@ -44,8 +45,7 @@ from vispipe.inputs import orientation
 _MAX_SAMPLE_VALUE, _EXTRA_SAMPLES, _XMP = 281, 338, 700
 _PREMULTIPLIED_ALPHA, _STRAIGHT_ALPHA = 1, 2
 _LZW, _OLD_JPEG = 5, 6  # compressions
-_YCBCR = 6  # a photometric type
-_CAMERA_RAW = (32803, 34892)
+YCBCR, CAMERA_RAW = 6, (32803, 34892)  # photometric types
 _OTHER_COMPRESSIONS = {
     **dict.fromkeys((33003, 33005, 34712), "JPEG 2000"),
     **dict.fromkeys((50002, 52546), "JPEG XL"),
@@ -79,7 +79,8 @@ def _stored_class() -> Any:
                 tags.load(self.fp)
             _check_samples(tags)
             _check_tiles(tags)
-            self.exif_orientation = _pop_orientation(tags)
+            self.exif_orientation = stated_orientation(tags.get)
+            tags.pop(orientation.TAG, None)  # Pillow would act on it
             if (compression := tags.get(COMPRESSION, 1)) not in plugin.COMPRESSION_INFO:
                 raise modes.unsupported(_with_compression(compression))
             self.dtype = tiff_samples.dtype_of(tags)
@@ -135,11 +136,11 @@ def reopened(image: Any) -> Any:
     return _stored_class()(image.fp, image.tag_v2.offset if image.tell() else None)
 
 
-def _pop_orientation(tags: Any) -> int:
-    """Return the orientation, and hide it from Pillow."""
-    if (tag := tags.pop(orientation.TAG, None)) is not None:
+def stated_orientation(value_of: Callable[[int], Any]) -> int:
+    """Return a page's orientation, given a function from a tag's number to its value or None."""
+    if (tag := value_of(orientation.TAG)) is not None:
         return orientation.from_tag(tag)
-    xmp = tags.get(_XMP)
+    xmp = value_of(_XMP)
     return orientation.from_info({"xmp": xmp[0] if isinstance(xmp, tuple) else xmp})
 
 
@@ -229,7 +230,7 @@ def _check_samples(tags: Any) -> None:
     """Refuse samples that have no one meaning as grey or colour."""
     kind = tags.get(PHOTOMETRIC, WHITE_IS_ZERO)
     bands = tags.get(BANDS, 1)
-    if kind in _CAMERA_RAW:
+    if kind in CAMERA_RAW:
         raise modes.unsupported("camera raw")
     is_grey = kind in (WHITE_IS_ZERO, BLACK_IS_ZERO) and tags.get(COMPRESSION) != _OLD_JPEG
     has_alpha = any(tags.get(_EXTRA_SAMPLES, ()))
@@ -265,7 +266,7 @@ def _needs_libtiff(tags: Any) -> bool:
     """
     bits = tags.get(BITS, (1,))
     in_deep_planes = tags.get(PLANAR) == SEPARATE_PLANES and bits[0] > 8
-    is_luma_and_chroma = tags.get(PHOTOMETRIC) == _YCBCR and len(bits) == 3
+    is_luma_and_chroma = tags.get(PHOTOMETRIC) == YCBCR and len(bits) == 3
     return in_deep_planes or is_luma_and_chroma or _has_odd_pieces(tags)
 
 
