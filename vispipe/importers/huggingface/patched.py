@@ -70,16 +70,18 @@ def patches(s: Settings, **keys: Any) -> list[StageTable]:
     return [*s.values(), stage | keys]
 
 
-def _pixel_range(s: Settings, frames: int = 1, **keys: Any) -> list[StageTable]:
+def in_range(
+    s: Settings, frames: int = 1, rule: str = "pixel-range", **keys: Any
+) -> list[StageTable]:
     least, most = areas(s)
     if least % frames or most % frames:
         raise ConfigError("a size that temporal_patch_size does not divide is not supported")
     limits = {"min_pixels": least // frames, "max_pixels": most // frames}
-    return s.resize(rule="pixel-range", **limits, multiple=unit(s), max_aspect=200, **keys)
+    return s.resize(rule=rule, **limits, multiple=unit(s), max_aspect=200, **keys)
 
 
 def qwen2_vl(s: Settings) -> Recipe:
-    return [*_pixel_range(s), *patches(s)], _THW
+    return [*in_range(s), *patches(s)], _THW
 
 
 def minimax(s: Settings) -> Recipe:
@@ -92,11 +94,11 @@ def video_llama3(s: Settings) -> Recipe:
 
 
 def hunyuan_vl(s: Settings) -> Recipe:
-    return [*_pixel_range(s.but(resample=3)), *patches(s, order="raster")], _THW
+    return [*in_range(s.but(resample=3)), *patches(s, order="raster")], _THW
 
 
 def glm4v(s: Settings, **keys: Any) -> Recipe:
-    resize = _pixel_range(s, s.get("temporal_patch_size"), thin="truncate")
+    resize = in_range(s, s.get("temporal_patch_size"), thin="truncate")
     return [*resize, *patches(s, **keys)], _THW
 
 
@@ -110,12 +112,12 @@ def cosmos3(s: Settings) -> Recipe:
 
 
 def ovis2_5(s: Settings) -> Recipe:
-    return [*_pixel_range(s, thin="round"), *patches(s)], _THW
+    return [*in_range(s, thin="round"), *patches(s)], _THW
 
 
 def paddleocr_vl(s: Settings) -> Recipe:
     s.require("temporal_patch_size", 1)
-    return [*_pixel_range(s, thin="round-each"), *patches(s, order="raster", flatten=False)], _THW
+    return [*in_range(s, thin="round-each"), *patches(s, order="raster", flatten=False)], _THW
 
 
 def glm_image(s: Settings) -> Recipe:

@@ -39,17 +39,12 @@ def smolvlm(s: Settings) -> Recipe:
     return [*first, *s.resize(size=side), *s.values()], extra
 
 
-def _in_range(s: Settings, rule: str, **keys: Any) -> list[dict[str, Any]]:
-    least, most = patched.areas(s)
-    limits = {"min_pixels": least, "max_pixels": most, "multiple": patched.unit(s)}
-    return s.resize(rule=rule, **limits, max_aspect=200, **keys)
-
-
 def qwen2_vl(s: Settings) -> Recipe:
-    resize = _in_range(s, "pixel-range")
+    resize = patched.in_range(s)
     if s.is_on("cap_pixels_per_frame"):
         pixels = int(s.get("max_video_tokens") * patched.unit(s) ** 2 * _CAP_SHARE)
-        resize = _in_range(s, "shared-range", cap_pixels=pixels * s.get("temporal_patch_size"))
+        cap = pixels * s.get("temporal_patch_size")
+        resize = patched.in_range(s, rule="shared-range", cap_pixels=cap)
     return [*resize, *patched.patches(s)], _THW
 
 
@@ -57,7 +52,7 @@ def qwen3_vl(s: Settings, **patches: Any) -> Recipe:
     keys = {"frame_multiple": s.get("temporal_patch_size")}
     if "cap_pixels_per_frame" in s.defaults and s.is_on("cap_pixels_per_frame"):
         keys["cap_pixels"] = s.get("max_video_tokens") * patched.unit(s) ** 2
-    return [*_in_range(s, "clip-range", **keys), *patched.patches(s, **patches)], _THW
+    return [*patched.in_range(s, rule="clip-range", **keys), *patched.patches(s, **patches)], _THW
 
 
 def cosmos3(s: Settings) -> Recipe:
