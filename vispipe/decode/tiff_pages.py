@@ -139,17 +139,17 @@ class Tiff:
         layout = self._layout
         width = layout.offset.size
         chain: dict[int, None] = {}
-        room = self._size  # directories that overlap would take quadratic time
+        spare_bytes = self._size  # directories that overlap would take quadratic time
         try:
             (offset,) = layout.offset.unpack(self._exactly(width, width))
             while offset and offset not in chain:
                 if len(chain) == MAX_DIRECTORIES:
                     raise InputError(f"a TIFF may have {MAX_DIRECTORIES:,} directories")
                 length = self._entries_length(offset)
-                room -= layout.number.size + length
+                spare_bytes -= layout.number.size + length
                 end = offset + layout.number.size + length
                 (following,) = layout.offset.unpack(self._exactly(end, width))
-                if room < 0:
+                if spare_bytes < 0:
                     raise InputError("the TIFF is damaged")
                 chain[offset] = None
                 offset = following

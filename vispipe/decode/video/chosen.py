@@ -42,14 +42,14 @@ class Video:
 
     @cached_property
     def lanes(self) -> tuple[Array, Array] | None:
-        """The runs of frames that decode apart from one another, unless the clip has none.
+        """The groups of frames that decode apart from one another, unless the clip has none.
 
         They are (the number at which each stops, its first packet), both i64 [lanes].
         """
         if (starts := self.segmenter.starts(self.indices)) is None:
             return None
-        firsts = np.flatnonzero(np.diff(starts // _LANE_PACKETS, prepend=-1))
-        return np.append(firsts[1:], len(starts)), starts[firsts]
+        offsets = np.flatnonzero(np.diff(starts // _LANE_PACKETS, prepend=-1))
+        return np.append(offsets[1:], len(starts)), starts[offsets]
 
 
 def ended(time: float, error: InputError) -> InputError:

@@ -12,7 +12,7 @@ from vispipe.inputs.items import Content
 from vispipe.inputs.video import FrameReference
 
 MAX_CURSORS = 16  # and one is closed once so many batches have gone by without it
-# Decoders work side by side only on different groups of pictures, so each needs room ahead.
+# Decoders work side by side only on different groups of pictures, so each needs memory ahead.
 THREAD_BYTES = 128 << 20
 ENGINE_BYTES = 640 << 20
 MAX_HOST_BYTES = 2 << 30
@@ -107,12 +107,12 @@ class FrameReader:
         self._cursors = {c: batch for c, batch in self._cursors.items() if not c.is_closed}
 
     def _frames_ahead(self, cursor: Cursor, number: int) -> int:
-        """Return how many frames a cursor may decode beyond this one. Cursors share the room."""
-        room = self._host_bytes
+        """Return how many frames a cursor may decode beyond this one. Cursors share a budget."""
+        budget = self._host_bytes
         most = self._threads * _THREAD_FRAMES
         if self._engines and cursor.served and (engines := cursor.engine_count(number)):
-            room = max(room, min(engines * ENGINE_BYTES, MAX_DEVICE_BYTES))
-            room = min(room, self._engines.free_bytes())
+            budget = max(budget, min(engines * ENGINE_BYTES, MAX_DEVICE_BYTES))
+            budget = min(budget, self._engines.free_bytes())
             most += engines * _ENGINE_FRAMES
-        most = min(most, room // cursor.video.clip.frame_bytes)
+        most = min(most, budget // cursor.video.clip.frame_bytes)
         return min(most // max(len(self._cursors), 1), _GROWTH * cursor.served)
