@@ -5,7 +5,6 @@ import os
 from concurrent.futures import Future
 from functools import partial
 
-import numpy as np
 from PIL import Image
 
 from vispipe.backends.cpu.pixels import (
@@ -31,8 +30,9 @@ Pixels = Array | list[Array]
 def stragglers_among(table: Table, rows: list[int], threads: int) -> list[int]:
     """Return the files that each take longer than a thread's even share of these table rows."""
     times = cpu_times(table, rows)
-    even_share = max(times.sum() / threads, MIN_STRAGGLER_TIME)
-    return files_among(table, np.compress(times > even_share, rows).tolist())
+    even_share = max(sum(times) / threads, MIN_STRAGGLER_TIME)
+    long = [row for row, time in zip(rows, times, strict=True) if time > even_share]
+    return files_among(table, long)
 
 
 def files_among(table: Table, rows: list[int]) -> list[int]:
@@ -68,7 +68,7 @@ class EarlyFiles:
                 break
             self.held_bytes += size
             functions[row] = partial(attempt, self._pixels, row, is_resized)
-        times = cpu_times(table, list(functions)).tolist()
+        times = cpu_times(table, list(functions))
         futures = backlog.add(list(functions.values()), times)
         self.futures: dict[int, Future[Pixels | InputError]] = dict(
             zip(functions, futures, strict=True)

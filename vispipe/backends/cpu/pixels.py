@@ -1,9 +1,8 @@
 """The pixels step on the CPU, for one row of a table. The GPU's back end falls back on it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-
-import numpy as np
 
 from vispipe.backends.interface import Postponed
 from vispipe.base import _native
@@ -21,29 +20,35 @@ from vispipe.inputs.arrays import DeviceArray
 from vispipe.plan.plan import Plan
 
 _VALID_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
+_DECODED = Kind.HOST_PIXELS.value
 PIXEL_BYTES = 4  # of a decoded image at most, since Pillow pads RGB
 _IMAGES_AT_ONCE = 16  # for each thread
 # Rough nanoseconds for each pixel: of a resize, and of a decoding that the probe does not predict.
 _RESIZE_TIME, _DECODE_TIME = 1, 10
 
 
-def cpu_times(table: Table, rows: list[int]) -> Array:
-    """Return the nanoseconds that one thread is expected to take for each table row [rows]."""
-    pixels = table.size[rows].prod(axis=1)
-    decoding = table.cpu_time[rows]
-    is_unpredicted = (decoding == 0) & (table.kind[rows] != Kind.HOST_PIXELS.value)
-    times: Array = decoding + pixels * (_RESIZE_TIME + _DECODE_TIME * is_unpredicted)
+def cpu_times(table: Table, rows: list[int]) -> list[int]:
+    """Return the nanoseconds that one thread is expected to take for each table row."""
+    sizes = table.size.tolist()
+    predicted = table.cpu_time.tolist()
+    kinds = table.kind.tolist()
+    times = []
+    for row in rows:
+        pixels = math.prod(sizes[row])
+        decoding = 0 if kinds[row] == _DECODED else predicted[row] or pixels * _DECODE_TIME
+        times.append(decoding + pixels * _RESIZE_TIME)
     return times
 
 
 def longest_first(table: Table, rows: list[int]) -> list[int]:
     """Return table rows in the order in which to begin them, so that none holds up the rest."""
-    return [rows[index] for index in np.argsort(-cpu_times(table, rows), kind="stable").tolist()]
+    times = dict(zip(rows, cpu_times(table, rows), strict=True))
+    return sorted(rows, key=times.__getitem__, reverse=True)
 
 
 def unpostponed(table: Table, rows: list[int], max_cpu_time: float) -> list[int]:
     """Return the table rows that take at most so many nanoseconds, and postpone the others."""
-    for row, time in zip(rows, cpu_times(table, rows).tolist(), strict=True):
+    for row, time in zip(rows, cpu_times(table, rows), strict=True):
         if time > max_cpu_time:
             table.errors[row] = Postponed("it is slow to decode")
     return [row for row in rows if row not in table.errors]

@@ -195,7 +195,7 @@ class CudaRun:
             return Started()
         # While the CPU is behind, the GPU takes longer files, up to the time of this batch's turn.
         if behind := backend.backlog.waiting_time():
-            turn = cpu_times(table, list(self._left)).sum() / threads
+            turn = sum(cpu_times(table, list(self._left))) / threads
             self._capacity = Capacity(threads, min(behind, turn))
             self._left = left_to_cpu(table, kinds, self._capacity)
         # The pixels step holds two waves. Those being decoded may take as much, and a batch's
@@ -313,10 +313,10 @@ class CudaRun:
         return self.backend.outputs.within(buffer, shape, self.stream)
 
     def close(self) -> None:
-        if self._early:
-            self._early.cancel()
         if self._step:
-            self._step.cancel()
+            self._step.cancel()  # it has taken over the early files
+        elif self._early:
+            self._early.cancel()
         if not self._has_space:
             return
         # The caller may now free or overwrite its arrays, on their own streams.

@@ -1,5 +1,6 @@
 """The ways in which an image's pixels reach the GPU. Each is one class in `DECODERS`."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -36,26 +37,30 @@ class Capacity(NamedTuple):
 
     def cpu_share(
         self,
-        core_times: Array,
-        longest_times: Array,
-        gpu_times: Array,
+        core_times: Sequence[int],
+        longest_times: Sequence[int],
+        gpu_times: Sequence[int],
         gpu_weight: float = 1,
         handover: float = 0,
-    ) -> Array:
+    ) -> list[int]:
         """Return the indices of the files that the CPU takes, so that the two times sum least.
 
         The GPU takes as long as its longest file. The CPU takes as long as the longest work that
         threads cannot share, or as a thread's share of all. It is their sum that counts, since
-        other batches or a model want both. Each array is i64 [files].
+        other batches or a model want both.
         """
-        order = np.argsort(-gpu_times, kind="stable")
-        shared = core_times[order].cumsum() / self.threads
-        unshared = np.maximum.accumulate(longest_times[order])
-        on_cpu = np.maximum(shared, unshared) + handover * np.arange(1, len(order) + 1)
-        on_gpu = np.maximum(gpu_times[order] - self.free_gpu_time, 0) + handover
-        # Entry k is the sum if the CPU takes the k longest.
-        sums = np.append(0, on_cpu) + gpu_weight * np.append(on_gpu, 0)
-        return order[: sums.argmin()]
+        order = sorted(range(len(gpu_times)), key=gpu_times.__getitem__, reverse=True)
+        best = math.inf, 0  # the least sum, and how many of the longest the CPU takes for it
+        on_cpu = shared = unshared = 0.0
+        for count, index in enumerate(order):
+            on_gpu = max(gpu_times[index] - self.free_gpu_time, 0) + handover
+            best = min(best, (on_cpu + gpu_weight * on_gpu, count))
+            shared += core_times[index] / self.threads
+            unshared = max(unshared, longest_times[index])
+            on_cpu = max(shared, unshared) + handover * (count + 1)
+            if on_cpu >= best[0]:  # it only grows
+                return order[: best[1]]
+        return order
 
 
 class Decoder:
@@ -130,7 +135,9 @@ class HostPixels(Decoder):
 
     def lasts(self, rows: list[int]) -> bool:
         # An image that keeps its size takes about the memory that a resized copy would.
-        return self.table.size[rows].tobytes() == self.table.resized_size[rows].tobytes()
+        sizes = self.table.size.tolist()
+        resized_sizes = self.table.resized_size.tolist()
+        return all(sizes[row] == resized_sizes[row] for row in rows)
 
 
 class Yuv(Decoder):
@@ -188,13 +195,13 @@ class FileDecoder(Decoder):
     @classmethod
     def declines(cls, table: Table, rows: list[int], capacity: Capacity) -> dict[int, str]:
         """Leave the longest files to the CPU, if that is quicker."""
-        on_gpu = table.gpu_time.take(rows)
-        on_cpu = table.cpu_time.take(rows)
-        cheapest_move = min(on_cpu.tolist()) + HANDOVER_TIME * min(len(rows), 2)
-        if max(on_gpu.tolist()) + HANDOVER_TIME <= cheapest_move:
+        on_gpu = table.gpu_time.take(rows).tolist()
+        on_cpu = table.cpu_time.take(rows).tolist()
+        cheapest_move = min(on_cpu) + HANDOVER_TIME * min(len(rows), 2)
+        if max(on_gpu) + HANDOVER_TIME <= cheapest_move:
             return {}
         moved = capacity.cpu_share(on_cpu, on_cpu, on_gpu, handover=HANDOVER_TIME)
-        return {rows[index]: cls.if_quicker for index in moved.tolist()}
+        return {rows[index]: cls.if_quicker for index in moved}
 
     def scratch_bytes(self, rows: list[int]) -> list[int]:
         return self.native.scratch_bytes(self.table.cells, rows)
@@ -236,21 +243,23 @@ class ProgressiveJpeg(FileDecoder):
         """Queue each file's upload, with its index behind it if the host makes one."""
         costs = np.empty((len(rows), 4), I64)
         _native.jpeg_index_costs(self.table.cells, rows, costs)
-        core_times, longest_times, gpu_times, index_bytes = costs.T
+        core_times, longest_times, gpu_times, index_bytes = costs.T.tolist()
         moved = self.capacity.cpu_share(core_times, longest_times, gpu_times, self.gpu_weight)
-        on_host = np.zeros(len(rows), bool)
-        on_host[moved] = True
-        self.is_slow = not on_host.all()
-        if not on_host.any():
+        self.is_slow = len(moved) < len(rows)
+        if not moved:
             return super().upload(rows, timings)
-        sizes = index_bytes * on_host
-        indexes = np.empty(sizes.sum(), U8)
-        chosen = np.compress(on_host, rows).tolist()
+        moved.sort()
+        indexes = np.empty(sum(index_bytes[number] for number in moved), U8)
+        chosen = [rows[number] for number in moved]
         with timings.span("index progressive JPEG"):
             _native.index_jpegs(self.table.cells, chosen, indexes, self.capacity.threads)
-        starts = indexes.ctypes.data + sizes.cumsum() - sizes
-        spans = np.column_stack([self.table.span[rows], starts, sizes]).tobytes()
-        return self.space.upload_spans(spans, self.space.group_inputs, timings)[::2]
+        spans = np.zeros((len(rows), 2, 2), I64)  # of each file, and of its index
+        spans[:, 0] = self.table.span[rows]
+        address = _native.address_of(indexes)
+        for number in moved:
+            spans[number, 1] = address, index_bytes[number]
+            address += index_bytes[number]
+        return self.space.upload_spans(spans.tobytes(), self.space.group_inputs, timings)[::2]
 
 
 class Png(FileDecoder):
