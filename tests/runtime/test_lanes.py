@@ -27,6 +27,7 @@ LIMIT = 25_000  # nanoseconds: above the quick files, and below the others
 @pytest.fixture(autouse=True)
 def small_files_are_slow(monkeypatch):
     monkeypatch.setattr(predictions, "MAX_QUICK_TIME", LIMIT)
+    monkeypatch.setattr(predictions, "_MAX_TIME_BEFORE_GPU_MODEL", LIMIT)
 
 
 @pytest.fixture(params=["at once", "in a batch"])
@@ -69,6 +70,16 @@ def together(pipe, items):
     futures = list(map(pipe.submit, items))
     gate.open.set()
     return futures
+
+
+def test_on_a_gpu_even_a_tiny_file_for_another_decoder_takes_a_lane(build, lanes, monkeypatch):
+    monkeypatch.setattr(predictions, "MAX_QUICK_TIME", 20 * LIMIT)
+    lanes.open.set()
+    pipe = build(SMALL)
+    tiny = encode(noise(RNG, 4, 4), "PNG")
+    for file in QUICK[0], tiny:
+        assert_same_bits(values(pipe.submit(file).result(LONG)), on_cpu(SMALL, [file]))
+    assert lanes.batches == ([] if build.name in ("cpu", "wgpu") else [[tiny]])
 
 
 def test_the_files_are_on_both_sides_of_the_limit():

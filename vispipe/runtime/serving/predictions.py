@@ -10,10 +10,12 @@ from vispipe.base.table import Table
 from vispipe.decode.probe import native_policy
 from vispipe.runtime.engine import Engine
 
-# These three are nanoseconds of one image.
+# These are nanoseconds of one image.
 MAX_QUICK_TIME = 500_000  # on a GPU, a whole batch of small JPEGs takes about as long
 MAX_MERGED_TIME = 10_000_000  # if the CPU needs longer, it gets a thread and a batch of its own
+_MAX_TIME_BEFORE_GPU_MODEL = 5_000_000  # a request waits about as long for the model anyway
 _MAX_TIME_BEFORE_CPU_MODEL = 160_000_000  # a model on the CPU takes longer than any but the largest
+_FURTHER_DECODER_TIME = 500_000  # of Python and launches, however small its file is
 _PROGRESSIVE_FRAME = b"\xff\xc2\x00"
 _HEAD_BYTES = 256  # in which a JPEG's frame header stands, unless it has metadata
 
@@ -44,7 +46,7 @@ class Predictions:
         if not self.applies:
             return math.inf
         if self._has_gpu:
-            return MAX_QUICK_TIME
+            return _MAX_TIME_BEFORE_GPU_MODEL if self._has_function else MAX_QUICK_TIME
         return _MAX_TIME_BEFORE_CPU_MODEL if self._has_function else MAX_MERGED_TIME
 
     def of_file(self, file: bytes) -> Pace | None:
@@ -57,30 +59,31 @@ class Predictions:
             return None
         table = Table([file])
         unprobed, _ = _native.probe(table.cells, [file], *self._probe_arguments, 1)
-        return None if unprobed else self._pace(table.gpu_time.item(), table.cpu_time.item())
+        if unprobed:
+            return None
+        overhead = _FURTHER_DECODER_TIME if self._has_gpu else 0
+        return self._pace(table.gpu_time.item(), table.cpu_time.item(), overhead)
 
     def postpone_for_gpu(self, table: Table) -> None:
         """Postpone the rows that the GPU's decoders would be slow on, and the CPU too."""
         on_gpu = table.gpu_time.tolist()
-        if self._has_gpu and max(on_gpu) > MAX_QUICK_TIME:
-            rows = [row for row in table.alive() if on_gpu[row] > MAX_QUICK_TIME]
-            unpostponed(table, rows, MAX_QUICK_TIME)
+        limit = self.max_quick_time
+        if self._has_gpu and max(on_gpu) > limit:
+            unpostponed(table, [row for row in table.alive() if on_gpu[row] > limit], limit)
 
     def of_postponed(self, table: Table) -> dict[int, Pace]:
         """Return the pace of each table row that has been postponed."""
         rows = sorted(row for row, error in table.errors.items() if isinstance(error, Postponed))
         if not rows:
             return {}
-        times = zip(
-            rows, table.gpu_time[rows].tolist(), cpu_times(table, rows).tolist(), strict=True
-        )
+        times = zip(rows, table.gpu_time[rows].tolist(), cpu_times(table, rows), strict=True)
         # A file that the GPU would be quick on is here because it has declined it.
         return {row: self._pace(on_gpu, on_cpu) or Pace.SLOW for row, on_gpu, on_cpu in times}
 
-    def _pace(self, gpu_time: int, cpu_time: int) -> Pace | None:
+    def _pace(self, gpu_time: int, cpu_time: int, overhead: int = 0) -> Pace | None:
         """Return None for a quick image. `gpu_time` is 0 if the GPU has no decoder for it."""
         least = min(gpu_time, cpu_time) if gpu_time and self._has_gpu else cpu_time
-        if least <= self.max_quick_time:
+        if least + overhead <= self.max_quick_time:
             return None
         if self._has_gpu and least <= MAX_MERGED_TIME:
             return Pace.SLOW
