@@ -5,7 +5,6 @@ and a server's event loop needs the GIL meanwhile. A graph launches them all in 
 """
 
 import logging
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)  # a batch is padded to the n
 _FULL_SIZE = 64  # this fills a GPU, so a larger batch loses nothing by running in such parts
 # Of the result's norm. A library may choose other kernels while it is being captured.
 _TOLERANCE = 0.01
+_TIMED_CALLS = 4
 _log = logging.getLogger("vispipe")
 
 
@@ -79,16 +79,18 @@ def _graphs_of(forward: Callable[[Any], Any], example: Any) -> list[_Graph]:
             # A model that reads its own results could take another way for other images.
             with _refusing_waits():
                 forward(example)
-            python_seconds = _seconds(forward, example)
+            python_seconds = _seconds_on_gpu(forward, example)  # the GPU waits for Python
             pool = torch.cuda.graph_pool_handle()
             for size in _SIZES:
                 graph = _captured(forward, example.expand(size, *example.shape[1:]), pool)
-                if _seconds(graph.run, graph.pixels) > python_seconds:
+                if _seconds_on_gpu(graph.run, graph.pixels) > python_seconds:
                     break
                 graphs.append(graph)
     except Exception as error:  # the model's code may raise anything
         _log.info("the model runs without CUDA graphs, and so more slowly: %s", cause_of(error))
         graphs = []
+    if graphs:
+        _log.info("the model runs as CUDA graphs of up to %d images", len(graphs[-1].pixels))
     stream.synchronize()
     return graphs
 
@@ -113,18 +115,19 @@ def _captured(forward: Callable[[Any], Any], example: Any, pool: Any) -> _Graph:
     return graph
 
 
-def _seconds(function: Callable[[Any], Any], pixels: Any) -> float:
-    """Return the time of the quicker of two calls, until the GPU is done."""
+def _seconds_on_gpu(function: Callable[[Any], Any], pixels: Any) -> float:
+    """Return the least time of some calls, by the GPU's clock, since others may be using it too."""
     import torch
 
     times = []
-    for _ in range(2):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
+    for _ in range(_TIMED_CALLS):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
         function(pixels)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) / 1000)
+    return float(min(times))
 
 
 @contextmanager
