@@ -177,7 +177,8 @@ def serve(setup: Setup) -> Iterator[Row]:
     def measured(name: object, server: Server, counts: Sequence[int]) -> dict[Case, Load]:
         server.signal(signal.SIGCONT)
         _check(server, checked, expected)
-        _answered(clients.waiting(server.port, "tail", max(counts), _SHORT_SECONDS))  # a warm-up
+        warm_up = _LONG_SECONDS if max(counts) > 1 else _SHORT_SECONDS
+        _answered(clients.waiting(server.port, "tail", max(counts), warm_up))
         loads = {}
         for count, workload in itertools.product(counts, files):
             seconds = _LONG_SECONDS if count > 1 else _SHORT_SECONDS

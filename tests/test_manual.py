@@ -165,8 +165,8 @@ class Reader:
         """Have `vispipe serve` take a free port, and return once its model is warm."""
         from support.http_servers import listening
 
-        from vispipe.server import command
         from vispipe.server.app import App, give_model
+        from vispipe.server.process import command
 
         def serve(listener, limits, open_model):
             served = self.cleanup.enter_context(contextlib.closing(App(limits)))

@@ -1,6 +1,8 @@
 """`vispipe serve` as a process: its address, its start and its end."""
 
 import asyncio
+import hashlib
+import itertools
 import json
 import re
 import signal
@@ -14,10 +16,11 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 from support import child_environment
-from support.http_servers import PATIENCE, Client, plain, reply_on, until
+from support.http_servers import PATIENCE, Client, listening, plain, reply_on, until
 
-from vispipe.server import command
-from vispipe.server.listening import HttpServer
+from vispipe.server.process import command
+from vispipe.server.process.connection import Connection
+from vispipe.server.process.listening import HttpServer
 
 MODULE = """
 import os, time
@@ -211,3 +214,29 @@ def test_a_busy_event_loop_accepts_all_the_connections_that_wait():
         finally:
             server.should_exit = True
             thread.join()
+
+
+def test_pipelined_bodies_in_chunks_of_any_sizes_arrive_whole():
+    async def echo(scope, receive, send):
+        digest = hashlib.sha256()
+        message = {"more_body": True}
+        while message["more_body"]:
+            message = await receive()
+            digest.update(message["body"])
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": digest.hexdigest().encode()})
+
+    rng = np.random.default_rng(0)
+    sizes = [1, 7, 1000, 20_000, 70_000, 300_000]
+    bodies = [[rng.bytes(size) for size in rng.choice(sizes, 8)] for _ in range(12)]
+    head = b"POST / HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with (
+        listening(echo, protocol=Connection) as client,
+        socket.create_connection(("127.0.0.1", client.port), PATIENCE) as connection,
+    ):
+        for chunks in bodies:
+            framed = [b"%x\r\n%b\r\n" % (len(chunk), chunk) for chunk in [*chunks, b""]]
+            connection.sendall(head + b"".join(framed))
+        lines = map(bytes.strip, connection.makefile("rb"))
+        digests = itertools.islice((x.decode() for x in lines if len(x) == 64), len(bodies))
+        assert list(digests) == [hashlib.sha256(b"".join(x)).hexdigest() for x in bodies]

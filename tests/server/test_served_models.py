@@ -9,9 +9,9 @@ from support.http_servers import listening, serving, text
 
 import vispipe
 from vispipe.models.spec import ModelSpec
-from vispipe.server import command
 from vispipe.server.app import App, give_model
 from vispipe.server.limits import Limits
+from vispipe.server.process import command
 
 T = pytest.importorskip("transformers")
 hub = pytest.importorskip("huggingface_hub")

@@ -18,9 +18,18 @@ import vispipe
 from support import encode
 from support.image_maker import png_chunk
 
-for _library in ("fastapi", "prometheus_client", "pybase64", "python_multipart"):
+for _library in (
+    "fastapi",
+    "httptools",
+    "orjson",
+    "prometheus_client",
+    "pybase64",
+    "python_multipart",
+):
     pytest.importorskip(_library)
 uvicorn = pytest.importorskip("uvicorn")
+
+from vispipe.server.process.connection import Connection  # noqa: E402
 
 CONFIG = {"stages": [{"op": "resize", "size": [8, 8]}], "output": {"dtype": "f32", "layout": "hwc"}}
 PATIENCE = 30  # seconds
@@ -130,8 +139,9 @@ class Client:
 
 
 @contextmanager
-def listening(app, root=""):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+def listening(app, root="", protocol="auto"):
+    config = uvicorn.Config(app, http=protocol, log_config=None, access_log=False, ws="none")
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client = Client(listener.getsockname()[1], root)
@@ -152,7 +162,7 @@ def serving(model=colours, config=CONFIG, pipeline_limits=None, **limits):
     with model:
         app = vispipe.asgi_app(model, **limits)
     try:
-        with listening(app) as client:
+        with listening(app, protocol=Connection) as client:
             yield client
     finally:
         app.close()

@@ -12,7 +12,7 @@ from vispipe.server.limits import Limits
 if TYPE_CHECKING:
     from vispipe.server.app import App
 
-_LIBRARIES = ("fastapi", "prometheus_client", "pybase64", "python_multipart")
+_LIBRARIES = ("fastapi", "orjson", "prometheus_client", "pybase64", "python_multipart")
 
 
 def asgi_app(model: Pipeline, **limits: Any) -> "App":

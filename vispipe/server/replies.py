@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
+import orjson
 
-from vispipe.base.dtypes import F32, Array
+from vispipe.base.dtypes import F32, F64, Array
 from vispipe.base.errors import Error, quoted, shape_text
 from vispipe.inputs import arrays
 from vispipe.server.refusals import bad_request
@@ -122,7 +123,7 @@ def _embedding(answer: Answer, asked: EmbedParameters, allowed: Range) -> Any:
     embedding = vector(answer, asked.dimensions)
     if asked.normalize:
         embedding = embedding / (np.linalg.norm(embedding.astype(float)) or 1)
-    return embedding.tolist()
+    return embedding
 
 
 def _general(answer: Answer, asked: Parameters, allowed: Range) -> Any:
@@ -160,13 +161,15 @@ FORMS = {
 
 
 def _plain(value: Any) -> Any:
-    """Return an array as lists. A large one goes in parts, between which other threads run."""
+    """Return an array as lists or JSON. A large one goes in parts, between which others run."""
     if not isinstance(value, np.ndarray | np.generic):
         if not arrays.is_array(value):
             raise Error(f"the model's output holds a {type(value).__name__}, which JSON cannot")
         value = arrays.to_host(value)
     if value.size > _MAX_LISTED_AT_ONCE and value.ndim > 1:
         return [msgspec.Raw(to_json(part)) for part in value]
+    if value.dtype == F32 and value.ndim == 1:  # embeddings are most of the numbers in replies
+        return msgspec.Raw(orjson.dumps(np.asarray(value, F64), option=orjson.OPT_SERIALIZE_NUMPY))
     return value.tolist()
 
 

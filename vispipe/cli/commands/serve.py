@@ -65,8 +65,8 @@ def serve(
         from vispipe.server.limits import Limits
         from vispipe.server.mounting import require_extra
 
-        require_extra("uvicorn")
-        from vispipe.server import command
+        require_extra("uvicorn", "httptools")
+        from vispipe.server.process import command
 
         given: dict[str, Any] = {
             "max_body_bytes": max_body_bytes,

@@ -9,6 +9,8 @@ from typing import Any
 
 import uvicorn
 
+from vispipe.server.process.connection import Connection
+
 BACKLOG = 2048  # the connections that may wait to be accepted
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
 _OPEN_FILES = 1 << 14
@@ -20,6 +22,7 @@ class HttpServer(uvicorn.Server):  # type: ignore[misc, unused-ignore]
     def __init__(self, app: Any, listener: socket.socket, grace_seconds: int) -> None:
         config = uvicorn.Config(
             app,
+            http=Connection,
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -53,8 +56,7 @@ class HttpServer(uvicorn.Server):  # type: ignore[misc, unused-ignore]
         minutes, where no limit counts them and no 429 reaches them.
         """
         loop = asyncio.get_running_loop()
-        protocol_class: Any = self.config.http_protocol_class
-        protocol = partial(protocol_class, self.config, self.server_state, {})
+        protocol = partial(Connection, self.config, self.server_state, {})
         connecting = []
         with suppress(OSError):  # none is left, or no more files may be opened
             for _ in range(BACKLOG):

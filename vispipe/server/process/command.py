@@ -19,8 +19,8 @@ from vispipe.models.tasks.table import TASKS
 from vispipe.server import keys
 from vispipe.server.app import App, give_model
 from vispipe.server.limits import Limits
-from vispipe.server.listening import BACKLOG, HttpServer
 from vispipe.server.model import Model
+from vispipe.server.process.listening import BACKLOG, HttpServer
 
 _log = logging.getLogger("vispipe")
 # The model gives all that a request may ask for, and each reply is cut from that.
