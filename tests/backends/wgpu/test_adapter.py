@@ -170,7 +170,7 @@ def test_what_is_missing_is_named(portable, monkeypatch):
         portable(RESIZE)
     assert [finding.status for finding in doctor.examine()] == ["note"]
     monkeypatch.setitem(sys.modules, "wgpu", None)
-    with pytest.raises(vispipe.DeviceError, match=r"pip install \"vispipe\[wgpu\]\""):
+    with pytest.raises(vispipe.DeviceError, match=r"install the extra \[wgpu\]"):
         driver.library()
 
 

@@ -153,7 +153,7 @@ def test_limits_and_the_missing_extra(monkeypatch):
     assert "64,800,000,000 bytes; the limit is" in decoded(file.getvalue())
     assert "truncated" in decoded(banded(raster(RNG, "u16", 40, 40, 2), compression="zlib")[:-9])
     monkeypatch.setitem(sys.modules, "tifffile", None)
-    assert "vispipe[tiff]" in decoded(file.getvalue())
+    assert "install the extra [tiff]" in decoded(file.getvalue())
 
 
 def test_damaged_files_fail_alone():

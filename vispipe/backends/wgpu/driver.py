@@ -43,7 +43,7 @@ def library() -> Any:
     try:
         import wgpu
     except Exception as error:  # a broken installation raises all kinds
-        raise DeviceError(f'wgpu cannot be loaded ({error}); pip install "vispipe[wgpu]"') from None
+        raise DeviceError(f"wgpu cannot be loaded ({error}); install the extra [wgpu]") from None
     return wgpu
 
 

@@ -43,7 +43,7 @@ def open_samples(file: File, policy: Input) -> StoredSamples:
         import tifffile
     except ImportError:
         raise InputError(
-            'with [input] samples = "keep", TIFF needs the extra: pip install "vispipe[tiff]"'
+            'with [input] samples = "keep", TIFF needs tifffile; install the extra [tiff]'
         ) from None
     with decoding("TIFF"), stream_of(file) as stream, tifffile.TiffFile(stream, name="") as tiff:
         pages = _like_pages(tiff)
