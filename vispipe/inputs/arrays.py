@@ -93,7 +93,7 @@ def _from_torch(dtype: Any) -> DType:
     return dtypes.LONG_NAMES[name]
 
 
-def form_of(item: Any) -> Array:
+def placeholder_of(item: Any) -> Array:
     """Return an array with the shape and type of one on a GPU, and with no memory of its own."""
     if not hasattr(item, "shape") or not hasattr(item, "dtype"):
         return to_host(item)

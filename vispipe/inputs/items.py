@@ -401,7 +401,7 @@ def _decoded(
         raise InputError("it has no frames")
     sample = sample_of(policy, total, fps, duration)
     if not is_list:
-        check_image_array(frames_in(arrays.form_of(frames), sample.indices[:1])[0])
+        check_image_array(frames_in(arrays.placeholder_of(frames), sample.indices[:1])[0])
         if policy.order == "rgb":
             return VideoInput("stack", [frames], sample)
         stack = Arranged(frames, is_bgr=True)

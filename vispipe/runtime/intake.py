@@ -48,8 +48,8 @@ def _is_plain_stack(plan: Plan, items: Any) -> bool:
         return False
     if not plan.takes_stacks_of(items.shape[1:]):
         return False
-    form = attempt(arrays.form_of, items)
-    return not isinstance(form, InputError) and plan.takes_type(form.dtype)
+    placeholder = attempt(arrays.placeholder_of, items)
+    return not isinstance(placeholder, InputError) and plan.takes_type(placeholder.dtype)
 
 
 class _StackItems(Sequence[Any]):
