@@ -30,6 +30,7 @@ from vispipe.runtime.work import Tensors, Work, is_mergeable, merged
 
 # Batches that load at once: while one is on the GPU, the CPU prepares the other.
 _LOADERS = 2
+_PLANNERS = 2  # while one reads files, the other has the GIL
 _LOADED = 3  # the batches at the front of the queue, which may have device memory
 MAX_PREFETCHED_BYTES = 512 << 20  # no further batch is taken while those in flight hold this much
 
@@ -53,7 +54,7 @@ class Prefetcher:
         self._skips = skips
         self._tensors = tensors
         self._stream = stream
-        self._planners = Workers(_LOADERS)
+        self._planners = Workers(_PLANNERS)
         self._loaders = Workers(_LOADERS)
         self._loading = CancelScope(engine.prefetching)
         self._queue: deque[Prefetched] = deque()
@@ -160,7 +161,7 @@ class Prefetcher:
             if len(works) == count or not may_go_on:
                 break
         if works:
-            self._begin(merged(works), [len(work.items) for work in works])
+            self._begin(merged(works))
             self._hand_out()
 
     def _next_work(self) -> Work | None:
@@ -176,7 +177,7 @@ class Prefetcher:
         self._window.note_taking(len(work.items), time.perf_counter() - start)
         return work if work.items else None
 
-    def _begin(self, work: Work, batch_sizes: list[int]) -> None:
+    def _begin(self, work: Work) -> None:
         engine = self._engine
         work.tensors = self._tensors
         work.stream = self._stream
@@ -191,7 +192,7 @@ class Prefetcher:
         parts = parts_of(contents) if engine.plan.is_video else contents
         input_bytes = _held_bytes(parts, work.items)
         with engine.guard, engine.backend.active():
-            self._queue.append(Prefetched(engine.begin(work), batch_sizes, input_bytes))
+            self._queue.append(Prefetched(engine.begin(work), input_bytes))
 
     def _hand_out(self) -> None:
         """Give the front of the queue to the loaders and, once needed, all of it to the planners.

@@ -21,7 +21,6 @@ class Prefetched:
     """Some of the caller's batches that have been taken from its iterator, and load as one."""
 
     pending: PendingBatch
-    batch_sizes: list[int]
     input_bytes: int  # in its files, its frames of videos, and the arrays that a reader made
     planning: Future[None] = field(default_factory=Future)
     planner_claim: Lock = field(default_factory=Lock)  # the thread that plans it takes this
@@ -59,7 +58,7 @@ class Window:
             return 0
         if not any(entry.pending.started.has_stragglers for entry in queue):
             return 0
-        sizes = [size for entry in queue for size in entry.batch_sizes]
+        sizes = [size for entry in queue for size in entry.pending.work.batch_sizes]
         count = max(min(self._merged_size // max(sizes), MAX_MERGED_BATCHES), 1)
         has_room = (
             len(sizes) + count <= MAX_WINDOW_BATCHES

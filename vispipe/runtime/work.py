@@ -36,6 +36,11 @@ class Work:
     is_prefetched: bool = False  # whether it is one of a series, and loads beside the caller's work
     max_cpu_time: float = math.inf  # in ns; an image that would take the CPU longer is postponed
 
+    @property
+    def batch_sizes(self) -> list[int]:
+        offsets = 0, *self.cuts, len(self.items)
+        return [stop - start for start, stop in itertools.pairwise(offsets)]
+
 
 def is_mergeable(work: Work) -> bool:
     """Return whether some inputs are in plain lists, and each makes just one resized image."""
