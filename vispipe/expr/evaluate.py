@@ -49,6 +49,8 @@ def align(array: Array, axes: Sequence[str], order: Sequence[str]) -> Array:
 
     An axis that it lacks gets size one.
     """
+    if axes == order:
+        return array
     if not axes:
         return array.reshape([1] * len(order))
     moved = array.transpose([axes.index(axis) for axis in order if axis in axes])
@@ -62,31 +64,42 @@ def stored(leaf: Leaf) -> Array:
     return leaf.value
 
 
+@np.errstate(all="ignore")
 def evaluate(root: Expr, order: Sequence[str], read: Callable[[Leaf], Array] = stored) -> Array:
     """Return the values of `root`, in its type, with an axis for each name in `order`.
 
     An axis that they do not vary along has size one. `read` gives each leaf's array.
     """
-    schedule = list(nodes(root))
-    last_reader = {arg: node for node in schedule for arg in node.args}
-    values: dict[Expr, Array] = {}
-    with np.errstate(all="ignore"):
-        for node in schedule:
-            args = [values[arg] for arg in node.args]
+    return Schedule(root, order).evaluate(read)
+
+
+class Schedule:
+    """An expression's nodes in order, for one that is evaluated many times."""
+
+    def __init__(self, root: Expr, order: Sequence[str]) -> None:
+        self._order = tuple(order)
+        self._nodes = list(nodes(root))
+        self._last_reader = {arg: node for node in self._nodes for arg in node.args}
+
+    def evaluate(self, read: Callable[[Leaf], Array]) -> Array:
+        """Work as the function does, but leave NumPy's warnings to the caller."""
+        values: dict[Expr, Array] = {}
+        for node in self._nodes:
+            args = map(values.__getitem__, node.args)
             if node.leaf and node.op == "load":
-                result = align(read(node.leaf), node.leaf.axes, order)
+                result = align(read(node.leaf), node.leaf.axes, self._order)
             elif node.leaf:
-                tables = align(read(node.leaf), node.leaf.axes, [*order, LEVEL])
-                result = _lookup(tables, args[0])
+                tables = align(read(node.leaf), node.leaf.axes, (*self._order, LEVEL))
+                result = _lookup(tables, next(args))
             elif node.op == "cast":
-                result = dtypes.cast(args[0], node.dtype)
+                result = dtypes.cast(next(args), node.dtype)
             else:
                 result = PRIMITIVES[node.op](*args)
             values[node] = np.asarray(result)
             for arg in node.args:
-                if last_reader[arg] is node:
+                if self._last_reader[arg] is node:
                     values.pop(arg, None)  # frees memory that is still in the cache
-    return values[root]
+        return values[node]
 
 
 def _lookup(tables: Array, levels: Array) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vispipe.base.dtypes import F32
+from vispipe.expr.evaluate import Schedule
 from vispipe.expr.graph import Expr, Fold, Leaf, Product, nodes
 from vispipe.expr.large_tables import TableRule, with_large_tables
 from vispipe.expr.rewrite import Rewriter
@@ -53,7 +54,7 @@ class Multiply:
 class Check(NamedTuple):
     """A condition on per-call tensors that no element may meet."""
 
-    fault: Expr
+    fault: Schedule
     message: str
     reads: Collection[Leaf]  # those tensors
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -74,10 +74,12 @@ def is_torch(item: Any) -> bool:
 
 
 def on_device(item: Any) -> bool:
-    if isinstance(item, Bundle):
-        return on_device(item.parts[0])
+    if type(item) in (np.ndarray, DeviceArray):  # a DeviceArray is described already
+        return False
     if is_torch(item):
         return bool(item.is_cuda)
+    if isinstance(item, Bundle):
+        return on_device(item.parts[0])
     return is_array(item) and item.__dlpack_device__()[0] not in _DLPACK_HOST
 
 
@@ -93,6 +95,10 @@ def _from_torch(dtype: Any) -> DType:
     return dtypes.LONG_NAMES[name]
 
 
+def dtype_of(item: Any) -> DType:
+    return torch_dtype(item) if is_torch(item) else placeholder_of(item).dtype
+
+
 def placeholder_of(item: Any) -> Array:
     """Return an array with the shape and type of one on a GPU, and with no memory of its own."""
     if not hasattr(item, "shape") or not hasattr(item, "dtype"):
@@ -103,10 +109,14 @@ def placeholder_of(item: Any) -> Array:
 
 def to_host(item: Any) -> Array:
     """Return a NumPy view with an array's shape and type. One on a GPU is downloaded."""
+    if type(item) is np.ndarray:
+        return dtypes.usable(item)
     if is_torch(item):
-        torch = sys.modules["torch"]
         dtype = torch_dtype(item)
-        bits = getattr(torch, f"int{8 * dtype.itemsize}")  # torch hands NumPy no bf16 or fp8
+        if dtype.isbuiltin == 1:
+            return cast(Array, item.numpy(force=True))
+        # torch hands NumPy no bf16 or fp8.
+        bits = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
         return np.asarray(item.detach().cpu().resolve_neg().view(bits).numpy().view(dtype))
     if hasattr(item, "__cuda_array_interface__") and hasattr(item, "get"):
         item = item.get()

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 
-from vispipe.base.dtypes import BOOL, F32, U8, DType
+import numpy as np
+
+from vispipe.base.dtypes import BOOL, F32, I64, U8, DType
 from vispipe.base.errors import ConfigError, InputError, attempt
 from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.schema import located
@@ -18,6 +20,7 @@ from vispipe.expr.graph import (
 )
 from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
+from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.plan.batches import BatchPlanner
 from vispipe.plan.masks import mask_config
 from vispipe.plan.mixed import Padded
@@ -49,6 +52,7 @@ class Plan:
         self.batches = BatchPlanner(config, self.collation, has_clip_axis or has_clip_extras)
         self.has_padding_rows = self.collation.is_stacked or config.output.pad_frames
         self.program = lru_cache(maxsize=64)(self._program)
+        self.stack_layout = lru_cache(maxsize=16)(self._stack_layout)
         self.shape: PartialShape = (None,) * len(self.axes)
         if self.is_image:
             self.shape = (None, *self.collation.spec(self.collation.size or (None, None))[1])
@@ -112,6 +116,10 @@ class Plan:
         if self.keeps_samples or (policy.order, policy.layout) != ("rgb", "hwc"):
             return False
         return not self.is_image or (shape[2] == 3 and 0 < shape[0] * shape[1] <= policy.max_pixels)
+
+    def _stack_layout(self, count: int, size: tuple[int, ...]) -> BatchLayout:
+        sizes = np.full((count, 2), size, I64)
+        return self.collation.layout(sizes, sizes, np.ones(count, I64))
 
     def source_type(self, given: DType) -> DType:
         """Return the type that the program reads, for tensors or kept samples of this type."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import BOOL, F32, DType
 from vispipe.base.errors import ConfigError, InputError, unknown
 from vispipe.config.model import Config, StageCall
-from vispipe.expr.evaluate import evaluate
+from vispipe.expr.evaluate import Schedule, evaluate
 from vispipe.expr.graph import (
     BATCH,
     CHANNEL,
@@ -33,6 +34,7 @@ from vispipe.expr.shapes import Shapes
 from vispipe.stages import Checked, Scope, StageKind, layout
 
 
+@lru_cache
 def tensor_label(name: str) -> str:
     return f"tensor {name!r}"
 
@@ -106,7 +108,8 @@ class Trace:
             if evaluate(self.rewriter.fold(fault), list(fault.axes)).any():
                 raise ConfigError(message)
         elif all(leaf.recipe is None and leaf is not self.source for leaf in unknowns):
-            self.checks.append(Check(self.rewriter.fold(fault), f"{place}: {message}", unknowns))
+            schedule = Schedule(self.rewriter.fold(fault), tuple(fault.axes))
+            self.checks.append(Check(schedule, f"{place}: {message}", unknowns))
 
     def _record(self, result: Expr, stages: list[str]) -> Expr:
         """Name the kernels that this stage ends."""

@@ -11,7 +11,6 @@ from vispipe.base import dtypes
 from vispipe.base.dtypes import BOOL, I64, NAMES, Array, DType
 from vispipe.base.errors import InputError, shape_text, unknown
 from vispipe.base.timings import Timings
-from vispipe.expr.evaluate import evaluate
 from vispipe.expr.graph import BATCH, COLUMN, ROW, Inside, Leaf, Length, apply, constant, load
 from vispipe.expr.program import Program, Shape
 from vispipe.expr.shapes import PartialShape, Shapes
@@ -93,6 +92,8 @@ class Call:
         axes, dtype, _ = self.plan.passed[name]
         if dtype is not None and isinstance(array, list | tuple | int | float):
             array = dtypes.cast(arrays.to_host(array), dtype)
+        if not arrays.on_device(array):
+            array = arrays.to_host(array)
         (tensor,) = self.run.adopt([array])
         if len(tensor.shape) != len(axes):
             raise InputError(
@@ -187,14 +188,16 @@ class Call:
         row_positions = np.repeat(source.positions, np.diff(source.row_offsets))
         return [tensor[position] for position in row_positions.tolist()]
 
+    @np.errstate(all="ignore")
     def _check(self, program: Program) -> None:
         """Raise InputError if the per-call tensors' values fail one of the stages' checks."""
-        values: dict[Leaf, Array] = {}
 
         def read(leaf: Leaf) -> Array:
-            return values[leaf] if leaf.value is None else leaf.value
+            if leaf.value is not None:
+                return leaf.value
+            self.given[leaf.label] = values = arrays.to_host(self.given[leaf.label])
+            return values
 
-        for fault, message, reads in program.checks:
-            values |= {x: arrays.to_host(self.given[x.label]) for x in reads if x not in values}
-            if evaluate(fault, list(fault.axes), read).any():
+        for fault, message, _ in program.checks:
+            if np.count_nonzero(fault.evaluate(read)):
                 raise InputError(message, "inputs")

@@ -48,8 +48,8 @@ def _is_plain_stack(plan: Plan, items: Any) -> bool:
         return False
     if not plan.takes_stacks_of(items.shape[1:]):
         return False
-    placeholder = attempt(arrays.placeholder_of, items)
-    return not isinstance(placeholder, InputError) and plan.takes_type(placeholder.dtype)
+    dtype = attempt(arrays.dtype_of, items)
+    return not isinstance(dtype, InputError) and plan.takes_type(dtype)
 
 
 class _StackItems(Sequence[Any]):

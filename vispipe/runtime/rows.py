@@ -4,10 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from vispipe.backends.interface import Run
-from vispipe.base.dtypes import I64
 from vispipe.base.errors import InputError, attempt, shape_text
 from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.timings import Timings
@@ -207,8 +204,7 @@ class StackRows(Loaded):
     def layout(self, inputs: list[int]) -> BatchLayout | None:
         if isinstance(self._adopted, InputError) or not self.plan.is_image:
             return None
-        sizes = np.full((len(inputs), 2), self._adopted[0].shape[1:3], I64)
-        return self.plan.collation.layout(sizes, sizes, np.ones(len(inputs), I64))
+        return self.plan.stack_layout(len(inputs), self._adopted[0].shape[1:3])
 
     def source(
         self, inputs: list[int], positions: list[int], layout: Any, branch: str | None = None

@@ -5,7 +5,7 @@ The shim's streams put their work off, so each of these tests shows a fault that
 
 import numpy as np
 import pytest
-from support import encode, noise, on_cpu, values
+from support import encode, noise, on_cpu, tensor_config, values
 
 from vispipe.backends.cuda import driver, results
 from vispipe.backends.cuda.workspace import Workspace
@@ -75,3 +75,14 @@ def test_batches_that_are_queued_on_many_streams_keep_their_own_memory(kernels):
     batches = [pipe([image], stream=shim.new_stream()) for image in images]
     actual = np.concatenate([values(batch) for batch in reversed(batches)])
     assert actual.tobytes() == on_cpu(SMALL, images[::-1]).tobytes()
+
+
+@pytest.mark.parametrize("has_wait", [True, False], ids=["as-built", "wait-removed"])
+def test_a_small_operand_arrives_before_its_kernel(kernels, monkeypatch, has_wait):
+    if not has_wait:
+        monkeypatch.setattr(Workspace, "move_to", move_without_waiting)
+    pipe = kernels(tensor_config([{"op": "add", "other": "y"}], y={"axes": ["column"]}))
+    x, y = np.ones((2, 9), np.float32), np.arange(18, dtype=np.float32)[::-2]
+    for _ in range(2):
+        y += 1
+        assert np.array_equal(values(pipe([x], {"y": y}))[0], x + y) == has_wait

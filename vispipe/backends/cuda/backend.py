@@ -43,6 +43,8 @@ from vispipe.inputs.items import Content, are_files
 from vispipe.plan.mixed import Patched
 from vispipe.plan.plan import Plan
 
+_SMALL_BYTES = 64 << 10  # an operand up to this size is copied sooner than its upload is set up
+
 
 class CudaBackend:
     """One GPU, with a pipeline's memory and kernels on it."""
@@ -180,9 +182,10 @@ class CudaRun:
 
     def _wait_for_writers(self, given: Iterable[Any]) -> None:
         """Put further work behind the current streams of some arrays' libraries."""
-        writers = {stream.ptr: stream for stream in map(self.driver.stream_of, given)}
-        self._writers |= writers
-        for stream in (writers | {self.stream.ptr: self.stream}).values():
+        streams = {self.stream.ptr: self.stream}
+        for stream in map(self.driver.stream_of, given):
+            streams[stream.ptr] = self._writers[stream.ptr] = stream
+        for stream in streams.values():
             if stream.ptr != self.space.stream.ptr:
                 self.space.wait_for(self.driver.record(stream))
 
@@ -270,10 +273,14 @@ class CudaRun:
 
     def adopt(self, tensors: Sequence[Any], timings: Timings | None = None) -> list[Tensor]:
         adopted = self._described(tensors)
-        for error in adopted:
-            if isinstance(error, InputError):
-                raise error
-        hosts = {i: arrays.to_host(x) for i, x in enumerate(adopted) if type(x) is not DeviceArray}
+        hosts = {}
+        for index, item in enumerate(adopted):
+            if isinstance(item, InputError):
+                raise item
+            if type(item) is not DeviceArray:
+                hosts[index] = arrays.to_host(item)
+        if len(adopted) == len(hosts) == 1 and not timings and hosts[0].nbytes <= _SMALL_BYTES:
+            return [self.space.put_array(hosts[0])]
         if hosts:
             uploaded = self.space.upload_arrays(list(hosts.values()), timings)
             for index, tensor in zip(hosts, uploaded, strict=True):

@@ -14,7 +14,7 @@ from vispipe.backends.limits import CONCURRENT_CALLS, Limits
 from vispipe.base import _native
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.timings import Timings
-from vispipe.inputs.arrays import DeviceArray
+from vispipe.inputs.arrays import DeviceArray, dense_strides
 
 # `submit` has two batches of its own beside those in the call slots. Freeing waits for the GPU.
 _MAX_IDLE_WORKSPACES = CONCURRENT_CALLS + 2
@@ -108,7 +108,8 @@ class Workspace:
         self._unsent = []
         self.held = []
         for arena in self.arenas:
-            arena.rewind()
+            if arena.taken:
+                arena.rewind()
 
     def free(self) -> None:
         """Free the memory at once, since a traceback may keep the workspace itself alive."""
@@ -157,6 +158,21 @@ class Workspace:
         source, target = self.reserve(len(records))
         ctypes.memmove(source, records, len(records))
         return target
+
+    def put_array(self, array: Array) -> DeviceArray:
+        """Return a dense copy of a small array, which is sent at once.
+
+        It goes on the workspace's own stream, since a copy between two kernels holds both up.
+        """
+        address = self.put(array.tobytes())
+        stream = self.stream
+        self.stream = self.own_stream
+        try:
+            self.flush()
+        finally:
+            self.move_to(stream)
+        strides = dense_strides(array.shape, array.itemsize)
+        return DeviceArray(address, array.shape, strides, array.dtype)
 
     def flush(self) -> None:
         while self._unsent:
