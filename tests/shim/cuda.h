@@ -19,7 +19,7 @@ struct ShimIndex { unsigned x; };
 extern ShimIndex threadIdx, blockIdx, gridDim;
 
 namespace shim {
-constexpr unsigned MAX_THREADS = 512, STACK = 1 << 17;
+constexpr unsigned MAX_THREADS = 1024, STACK = 1 << 17;
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 
 // These are in fibers.cpp.

@@ -3,6 +3,7 @@ import pytest
 from support import SAMPLES, assert_same_bits, noise, on_cpu, scattered, tensor_config, values
 
 import vispipe
+from vispipe.backends.cuda.program import strides
 from vispipe.base.dtypes import canonical
 
 ORACLES = {
@@ -44,13 +45,29 @@ def test_sums_follow_the_documented_order(build, over):
     rng = np.random.default_rng(1)
     pipe = build(tensor_config([{"op": "sum", "over": over}]))
     small = [(1, 1), (2, 7), (3, 5), (31, 33), (33, 40), (64, 768)]
-    for shape in [*small, (1025, 9), (5, 4099), (2, 8192), (70_001, 1), (130, 1030)]:
+    for shape in [*small, (1025, 9), (5, 4099), (2, 8192), (2, 17_000), (70_001, 1), (130, 1030)]:
         x = expected = (rng.normal(size=shape) * 10.0 ** rng.integers(-3, 4, shape)).astype("f4")
         if "row" in over:
             expected = pairwise(expected)
         if "column" in over:
             expected = pairwise(expected.T)
         assert_same_bits(values(pipe([x])), np.asarray(expected)[None], shape)
+
+
+def test_the_order_holds_where_a_thread_combines_many_rows(kernels, monkeypatch):
+    monkeypatch.setattr(strides, "_MANY_THREADS", 1)  # as if the matrix were large
+    rng = np.random.default_rng(6)
+    pipe = kernels(tensor_config([{"op": "sum", "over": "row"}]))
+    for shape in [(7, 9), (61, 1030), (200, 33), (1100, 140)]:
+        x = (rng.normal(size=shape) * 10.0 ** rng.integers(-3, 4, shape)).astype("f4")
+        assert_same_bits(values(pipe([x])), pairwise(x)[None], shape)
+
+
+def test_small_steps_are_timed_with_their_reduction(kernels):
+    batch = kernels(tensor_config([{"op": "mean"}]))([np.float32([[1, 2, 3, 4, 5]] * 3)])
+    assert values(batch).tolist() == [3]
+    phases = [phase for phase in batch.timings["seconds"] if phase.startswith("kernel")]
+    assert phases == ["kernel: mean + output"]
 
 
 def test_special_values(build):

@@ -21,7 +21,7 @@ from vispipe.plan.plan import Plan
 
 # A leaf with a batch axis may come as one tensor for each row, since each has its own memory.
 Rows = Tensor | Sequence[Tensor] | DeviceRows
-Bound = Mapping[Leaf, Rows]
+Bound = Mapping[Leaf, Rows]  # in the back end's memory, except for a `Length` that has no axes
 
 
 class Postponed(InputError):

@@ -166,12 +166,10 @@ class Call:
                 mask = layout.has_values() if axis == BATCH else layout.inside(int(axis == COLUMN))
                 return self.run.adopt([mask])[0]
             case Length(of, axis):
-                length: Array | int
                 if layout and leaf.axes:  # each image has its own, within its padding
-                    length = layout.lengths[:, int(axis == COLUMN)]
-                else:
-                    length = sizes_of(shapes, of)[axis]
-                return self.run.adopt([np.asarray(length, leaf.dtype)])[0]
+                    lengths = layout.lengths[:, int(axis == COLUMN)]
+                    return self.run.adopt([lengths.astype(leaf.dtype)])[0]
+                return np.array(sizes_of(shapes, of)[axis], leaf.dtype)
         tensor = self.tensors[leaf.label]
         if BATCH not in leaf.axes or tensor.shape[0] == 1:
             return tensor

@@ -9,13 +9,15 @@ from vispipe.backends.cuda.driver import Kernel
 from vispipe.backends.cuda.records import Record, declarations
 from vispipe.base.dtypes import BOOL, NAMES, Array, DType
 from vispipe.base.errors import ConfigError
-from vispipe.expr.graph import BATCH, CHANNEL, Expr, Fold, Leaf, leaves, nodes
+from vispipe.expr.graph import BATCH, CHANNEL, Expr, Fold, Leaf, Length, leaves, nodes
 from vispipe.expr.large_tables import LARGE_TABLE
 
-THREADS = 256
-MAX_SLICE = 32  # the steps of a reduction that one thread combines
+MAX_SLICE = 64  # the steps of a reduction that one thread combines
 SIDE = 16  # a transposing block's threads along either axis
 _WIDTH = 4
+_THREADS = 256
+_ACROSS_THREADS = 256  # of a reduction along another axis than the lanes'
+_SECOND_AXIS_THREADS = 1024  # enough for one launch to reduce a line of 16,384
 _LARGE_TABLE_THREADS = 512  # a multiprocessor has the memory for only one such block
 _MAX_STAGED_BYTES = 32 << 10
 _MAX_ARGUMENT_BYTES = 4096  # CUDA's limit
@@ -64,6 +66,8 @@ class Tiling(NamedTuple):
             if not reduced and sizes[candidate] > 1:
                 return Tiling(axes[-1], candidate, sizes[candidate], short=True)
         lane = axes[-1] if axes else None
+        if len(sizes) == 1 and BATCH not in sizes and not reduced:
+            return Tiling(lane, lane, 1)  # a lone line has too few tiles to keep the GPU busy
         return Tiling(lane, reduced or lane, _WIDTH)
 
 
@@ -109,7 +113,7 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
             f"a chain of stages reads {len(operands)} tensors, too many for one kernel"
         )
     name = "reduce" if fold else "transpose" if tiling.transposes else "map"
-    threads = THREADS
+    threads = _reducing_threads(value, tiling, fold) if fold else _THREADS
     offsets, shared_bytes = _place_large_tables(value) if name == "map" else ({}, 0)
     if offsets:
         name = "map_large_tables"
@@ -142,6 +146,13 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
     source = "\n".join([*lines, f'#include "expr/{name}.cu"\n'])
     kernel = Kernel(source, name, threads, shared_bytes)
     return Compiled(kernel, tiling, operands, lanes, rank, operand, arguments)
+
+
+def _reducing_threads(value: Expr, tiling: Tiling, fold: Fold) -> int:
+    if fold.axis != tiling.lane:
+        return _ACROSS_THREADS
+    is_second_axis = value.leaf and isinstance(value.leaf.recipe, Fold)
+    return _SECOND_AXIS_THREADS if is_second_axis else _THREADS
 
 
 def _place_large_tables(value: Expr) -> tuple[dict[Leaf, int], int]:
@@ -191,6 +202,8 @@ def _body(
             text = SPELLINGS[node.op].format(*args, type=NAMES[node.dtype])
         elif leaf.value is not None and not leaf.axes:
             text = _literal(leaf.value)
+        elif isinstance(leaf.recipe, Length) and not leaf.axes:  # it comes in place of an address
+            text = f"bit_cast<f64>(args.operands[{operands.index(leaf) + 1}].address)"
         elif leaf in offsets:
             text = f"large_table<{_stored(leaf.dtype)}>({offsets[leaf]})[bit_cast<u16>({args[0]})]"
         else:

@@ -4,7 +4,8 @@ import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, cast
+from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,15 +17,14 @@ from vispipe.backends.cuda.program.strides import Spacing, Walk, grouping, lay_o
 from vispipe.backends.cuda.records import Record, blocks_for, declarations
 from vispipe.backends.cuda.workspace import Workspace
 from vispipe.backends.interface import Bound, Rows, shape_of, sizes_of
-from vispipe.base.dtypes import I64, DType
+from vispipe.base.dtypes import I64
 from vispipe.base.timings import Timings
-from vispipe.expr.graph import Expr, Fold, Leaf, leaves, load
+from vispipe.expr.graph import BATCH, Expr, Fold, Leaf, leaves, load
 from vispipe.expr.large_tables import TableRule
-from vispipe.expr.program import Multiply, Program, Shape, Step
+from vispipe.expr.program import Multiply, Program, Step
 from vispipe.expr.shapes import Shapes
 from vispipe.inputs.arrays import DeviceArray, DeviceRows, dense_strides, is_dense
 
-Sizes = tuple[tuple[str, int], ...]
 _address = struct.Struct("Q").pack
 # A step with so many elements may get a kernel of its own, with large tables or transposed tiles.
 # Below that, neither saves more than a few microseconds, and staging a table takes as long.
@@ -43,6 +43,13 @@ MATMUL = Kernel(
 )
 
 
+class _Pass(NamedTuple):
+    """One launch of a step, for any addresses."""
+
+    walk: Walk
+    partial_bytes: int  # of the results that it leaves for the next; 0 for the last
+
+
 class Executor:
     """Holds a pipeline's generated kernels, and its constants on the device."""
 
@@ -50,19 +57,47 @@ class Executor:
         self._driver = driver
         self._budget = budget
         self.constant = lru_cache(maxsize=1024)(self._upload)
-        self.compiled = lru_cache(maxsize=256)(self._compiled)
-        self.walk = lru_cache(maxsize=256)(self._walk)
-        self.partial = lru_cache(maxsize=256)(_partial)
+        self.phases = lru_cache(maxsize=64)(_phases)
+        self.operands = lru_cache(maxsize=256)(self._operands)
+        self.passes = lru_cache(maxsize=256)(self._passes)
+        self._partial = lru_cache(maxsize=256)(_partial)
         self._generate = lru_cache(maxsize=256)(generate)
 
-    def _compiled(self, step: Step, sizes: Sizes, spacings: tuple[Spacing, ...] = ()) -> Compiled:
-        return self._generate(*_variant(step, dict(sizes), self._driver.max_shared_bytes, spacings))
+    def _compiled(
+        self, step: Step, sizes: dict[str, int], spacings: tuple[Spacing, ...] = ()
+    ) -> Compiled:
+        return self._generate(*_variant(step, sizes, self._driver.max_shared_bytes, spacings))
 
-    def _walk(self, step: Step, sizes: Sizes, group: int, spacings: tuple[Spacing, ...]) -> Walk:
-        compiled = self.compiled(step, sizes)
-        if math.prod(dict(sizes).values()) >= LARGE:  # only then do the strides choose the kernel
-            compiled = self._compiled(step, sizes, spacings)
-        walk = lay_out(compiled, dict(sizes), step.reduced_axis, group, spacings)
+    def _operands(self, step: Step, shapes: Shapes) -> list[Leaf]:
+        return self._compiled(step, sizes_of(shapes, step.frame)).operands
+
+    def _passes(self, step: Step, shapes: Shapes, spacings: tuple[Spacing, ...]) -> list[_Pass]:
+        """Return a step's launches. Each of a reduction's shortens its axis, until that is 1."""
+        passes: list[_Pass] = []
+        sizes = left = sizes_of(shapes, step.frame)
+        axis = step.reduced_axis
+        itemsize = step.target.dtype.itemsize
+        current = step
+        while True:
+            group = 1
+            if axis:
+                group, results = grouping(self._compiled(current, sizes), axis, sizes[axis])
+                left = sizes | {axis: results}
+            shape = tuple(left.values())
+            target = tuple(left), shape, dense_strides(shape, itemsize)
+            walk = self._walk(current, sizes, group, (target, *spacings))
+            if not axis or left[axis] == 1:
+                return [*passes, _Pass(walk, 0)]
+            passes.append(_Pass(walk, math.prod(shape) * itemsize))
+            current = self._partial(step)
+            sizes = left
+            spacings = (target,)
+
+    def _walk(
+        self, step: Step, sizes: dict[str, int], group: int, spacings: tuple[Spacing, ...]
+    ) -> Walk:
+        compiled = self._compiled(step, sizes, spacings)
+        walk = lay_out(compiled, sizes, step.reduced_axis, group, spacings)
         if compiled.kernel.shared_bytes:  # its blocks loop over the tiles
             return walk._replace(blocks=min(walk.blocks, self._driver.multiprocessors))
         return walk
@@ -75,6 +110,26 @@ class Executor:
         self._driver.copy(memory.address, value.ctypes.data, value.nbytes, stream)
         stream.synchronize()  # any stream may read it from now on
         return DeviceArray(memory.address, value.shape, value.strides, value.dtype, memory)
+
+
+def _phases(program: Program) -> list[tuple[str, list[Step | Multiply]]]:
+    """Return the steps that are timed together, with their name.
+
+    An event between two steps costs as much as a small kernel, so those join a neighbour.
+    """
+    groups = [program.steps[:1]]
+    for before, step in pairwise(program.steps):
+        if BATCH not in before.target.axes or _follows_reduction(step):
+            groups[-1].append(step)
+        else:
+            groups.append([step])
+    return [(" + ".join(dict.fromkeys(step.name for step in steps)), steps) for steps in groups]
+
+
+def _follows_reduction(step: Step | Multiply) -> bool:
+    """Return whether all of a step's rows are the results of reductions."""
+    owners = step.frame.axes.get(BATCH, ()) if isinstance(step, Step) else ()
+    return bool(owners) and all(isinstance(leaf.recipe, Fold) for leaf in owners)
 
 
 def generate(step: Step, tiling: Tiling) -> Compiled:
@@ -139,8 +194,13 @@ def _placed(rows: Rows) -> DeviceArray | DeviceRows:
     """Return rows that are alike and evenly spaced as one array, which needs no table."""
     if isinstance(rows, DeviceArray):
         return rows
+    if isinstance(rows, np.ndarray):  # a length, which a kernel takes in place of an address
+        return DeviceArray(rows.view(np.uint64).item(), (), (), rows.dtype)
     if not isinstance(rows, DeviceRows):
         each = cast(Sequence[DeviceArray], rows)
+        if len(each) == 1:
+            (row,) = each
+            return DeviceArray(row.address, (1, *row.shape), (0, *row.strides), row.dtype)
         places = np.array([[x.address, *x.strides] for x in each], I64)
         rows = DeviceRows(places, each[0].shape, each[0].dtype)
     places = rows.places
@@ -158,33 +218,45 @@ class Execution:
         self.executor = executor
         self.space = space
         self.timings = timings
-        self.memory = {leaf: _placed(rows) for leaf, rows in bound.items() if rows != []}
+        self.memory = {
+            leaf: _placed(rows) for leaf, rows in bound.items() if type(rows) is not list or rows
+        }
 
     def run(self, program: Program, shapes: Shapes, output: int) -> None:
         """Queue the steps. The last one writes to the address `output`."""
-        follows = False  # between steps, one event serves as an end and as a start
-        for step in program.steps:
-            if isinstance(step, Step) and step.only_packs:
-                size = math.prod(shape_of(shapes, program.output)) * program.output.dtype.itemsize
-                if self._reuse(step, output, size):
-                    continue
-            shape = shape_of(shapes, step.target)
-            dtype = step.target.dtype
-            target = self._dense(shape, dtype, output if step.target is program.output else None)
-            self.memory[step.target] = target
-            if 0 in shape:
-                continue
-            if isinstance(step, Multiply):
-                launches = [self._multiply(step, target)]
-            elif step.reduce:
-                launches = [*self._reduce(step, step.reduce, sizes_of(shapes, step.frame), target)]
-            else:
-                sizes = sizes_of(shapes, step.frame)
-                if len(sizes) > len(shape):  # a patch's axes are not yet flat
-                    target = self._dense(tuple(sizes.values()), dtype, target.address)
-                launches = [self._tiles(step, sizes, target)]
-            self.space.launch(launches, self.timings, f"kernel: {step.name}", follows)
-            follows = True
+        follows = False  # between phases, one event serves as an end and as a start
+        for name, steps in self.executor.phases(program):
+            launches = []
+            for step in steps:
+                launches += self._launches(step, program, shapes, output)
+            if launches:
+                self.space.launch(launches, self.timings, f"kernel: {name}", follows)
+                follows = True
+
+    def _launches(
+        self, step: Step | Multiply, program: Program, shapes: Shapes, output: int
+    ) -> list[Launch]:
+        """Give a step's target its memory, and return the launches that fill it."""
+        if isinstance(step, Step) and step.only_packs:
+            size = math.prod(shape_of(shapes, program.output)) * program.output.dtype.itemsize
+            if self._reuse(step, output, size):
+                return []
+        shape = shape_of(shapes, step.target)
+        dtype = step.target.dtype
+        address = output
+        if step.target is not program.output:
+            address = self.space.kept.take(math.prod(shape) * dtype.itemsize)
+            strides = dense_strides(shape, dtype.itemsize)
+            self.memory[step.target] = DeviceArray(address, shape, strides, dtype)
+        if 0 in shape:
+            return []
+        if isinstance(step, Multiply):
+            return [self._multiply(step, address)]
+        if step.reduce and shapes.sizes(step.frame)[step.reduce.axis] == 0:
+            filled = np.full(shape, step.reduce.identity)
+            (self.memory[step.target],) = self.space.upload_arrays([filled], None)
+            return []
+        return self._tiles(step, shapes, address)
 
     def _reuse(self, step: Step, output: int, output_bytes: int) -> bool:
         """Let the tensor that a step would pack stand for its target, if that is possible."""
@@ -198,11 +270,6 @@ class Execution:
         self.memory[step.target] = tensor
         return True
 
-    def _dense(self, shape: Shape, dtype: DType, address: int | None = None) -> DeviceArray:
-        if address is None:
-            address = self.space.kept.take(math.prod(shape) * dtype.itemsize)
-        return DeviceArray(address, shape, dense_strides(shape, dtype.itemsize), dtype)
-
     def _operand(self, leaf: Leaf) -> Any:
         if leaf.value is None:
             return self.memory[leaf]
@@ -210,70 +277,48 @@ class Execution:
         self.space.held.append(constant)
         return constant
 
-    def _multiply(self, step: Multiply, target: DeviceArray) -> Launch:
+    def _multiply(self, step: Multiply, target: int) -> Launch:
         left, right = self._operand(step.left), self._operand(step.right)
         m = math.prod(left.shape[:-1])
         k, n = right.shape
         argument = _MATMUL_ARGUMENTS.pack(
-            target=target.address, left=left.address, right=right.address, m=m, n=n, k=k
+            target=target, left=left.address, right=right.address, m=m, n=n, k=k
         )
         blocks = blocks_for(m, _MATMUL_TILE) * blocks_for(n, _MATMUL_TILE)
         return Launch(argument, [MATMUL], [blocks])
 
-    def _reduce(
-        self, step: Step, fold: Fold, sizes: dict[str, int], target: DeviceArray
-    ) -> Iterator[Launch]:
-        """Yield launches that each shorten the reduced axis, until its size is 1."""
-        if sizes[fold.axis] == 0:
-            filled = np.full(target.shape, fold.identity)
-            target.address = self.space.upload_arrays([filled], None)[0].address
-            return
-        later = self.executor.partial(step)
-        while True:
-            compiled = self.executor.compiled(step, tuple(sizes.items()))
-            group, results = grouping(compiled, fold.axis, sizes[fold.axis])
-            left = sizes | {fold.axis: results}
-            last = left[fold.axis] == 1
-            result = self._dense(
-                tuple(left.values()), target.dtype, target.address if last else None
-            )
-            yield self._tiles(step, sizes, result, group)
-            if last:
-                return
-            assert later.value.leaf
-            self.memory[later.value.leaf] = result
-            step = later
-            sizes = left
-
-    def _tiles(
-        self, step: Step, sizes: dict[str, int], target: DeviceArray, group: int = 1
-    ) -> Launch:
-        """Return the launch of a step's generated kernel."""
-        shape = tuple(sizes.items())
-        compiled = self.executor.compiled(step, shape)
-        operands: list[tuple[tuple[str, ...], Any]] = [(tuple(sizes), target)]
-        operands += [(leaf.axes, self._operand(leaf)) for leaf in compiled.operands]
+    def _tiles(self, step: Step, shapes: Shapes, target: int) -> list[Launch]:
+        """Return the launches of a step's generated kernels."""
+        tensors = []
         spacings: list[Spacing] = []
-        for axes, tensor in operands:
+        for leaf in self.executor.operands(step, shapes):
+            tensor = self._operand(leaf)
+            tensors.append(tensor)
             if isinstance(tensor, DeviceRows):
-                spacings += [(axes[1:], tensor.shape, strides) for strides in _strides_in(tensor)]
+                spacings += [(leaf.axes[1:], tensor.shape, kind) for kind in _strides_in(tensor)]
             else:
-                spacings.append((axes, tensor.shape, tensor.strides))
-        walk = self.executor.walk(step, shape, group, tuple(spacings))
+                spacings.append((leaf.axes, tensor.shape, tensor.strides))
 
-        parts = [walk.head]
-        tails = iter(walk.tails)
-        for _, tensor in operands:
-            if isinstance(tensor, DeviceRows):
-                tail_of = dict(zip(_strides_in(tensor), tails, strict=False))
-                rows = [
-                    _address(at) + tail_of[tuple(strides)]
-                    for at, *strides in tensor.places.tolist()
-                ]
-                parts += _address(self.space.put(b"".join(rows))), walk.table_tail
-            else:
-                parts += _address(tensor.address), next(tails)
-        return Launch(b"".join(parts), [walk.kernel], [walk.blocks])
+        launches = []
+        for walk, partial_bytes in self.executor.passes(step, shapes, tuple(spacings)):
+            result = self.space.kept.take(partial_bytes) if partial_bytes else target
+            tails = iter(walk.tails)
+            parts = [walk.head, _address(result), next(tails)]
+            for tensor in tensors:
+                if isinstance(tensor, DeviceRows):
+                    parts += _address(self._table(tensor, tails)), walk.table_tail
+                else:
+                    parts += _address(tensor.address), next(tails)
+            launches.append(Launch(b"".join(parts), [walk.kernel], [walk.blocks]))
+            if partial_bytes:
+                tensors = [DeviceArray(result, (), (), step.target.dtype)]
+        return launches
+
+    def _table(self, rows: DeviceRows, tails: Iterator[bytes]) -> int:
+        """Return the address of an Operand for each row. Each kind of strides takes a tail."""
+        tail_of = dict(zip(_strides_in(rows), tails, strict=False))
+        operands = [_address(at) + tail_of[tuple(strides)] for at, *strides in rows.places.tolist()]
+        return self.space.put(b"".join(operands))
 
 
 def _strides_in(rows: DeviceRows) -> Iterable[tuple[int, ...]]:

@@ -6,7 +6,7 @@ from operator import mul
 from typing import NamedTuple
 
 from vispipe.backends.cuda.driver import Kernel
-from vispipe.backends.cuda.program.codegen import MAX_SLICE, SIDE, THREADS, Compiled, Tiling
+from vispipe.backends.cuda.program.codegen import MAX_SLICE, SIDE, Compiled, Tiling
 from vispipe.backends.cuda.records import blocks_for
 from vispipe.base.errors import InputError
 from vispipe.expr.graph import BATCH
@@ -15,7 +15,9 @@ from vispipe.expr.program import Shape
 _CACHE_LINE = 128
 _WARP = 32
 _MAX_EXTENT = 1 << 31  # twice a remainder must fit 32 bits
+_MAX_GROUP = 512  # the steps that a reducing block combines
 _MAX_SLICES = 16  # of a reducing block; with more, each would read too little of a row
+_MANY_THREADS = 1 << 17  # enough to fill a large GPU
 _MIN_TRANSPOSED = 32  # along a shorter axis, most of a transposing block would be idle
 # An operand's axes, shape and strides.
 Spacing = tuple[tuple[str, ...], Shape, tuple[int, ...]]
@@ -56,10 +58,10 @@ class _Grid(NamedTuple):
 
 def grouping(compiled: Compiled, axis: str, length: int) -> tuple[int, int]:
     """Return a reduction's group of tiles or steps, and the results that one launch leaves."""
-    largest = MAX_SLICE * _MAX_SLICES
+    largest = _MAX_GROUP
     if axis == compiled.tiling.lane:
         length = blocks_for(length, compiled.tiling.width * compiled.lanes)
-        largest = THREADS
+        largest = compiled.kernel.threads
     group = min(1 << (length - 1).bit_length(), largest)
     return group, -(-length // group)
 
@@ -177,7 +179,8 @@ def _grid_along_lanes(
         *_dimensions(None, axis, sizes, spacings)[1:],
     ]
     step = _times(compiled.lanes, lane)
-    return _Grid(dimensions, THREADS, lane, _times(spread, lane), step, sizes[axis], spread)
+    threads = compiled.kernel.threads
+    return _Grid(dimensions, threads, lane, _times(spread, lane), step, sizes[axis], spread)
 
 
 def _grid_across_tiles(
@@ -194,8 +197,12 @@ def _grid_across_tiles(
     steps = sizes[reduced]
     groups = _Dimension(reduced, blocks_for(steps, group), [step[0], *_times(group, step[1:])])
     dimensions = [*_padded([tiles, *others], compiled.rank - 1), groups]
-    slices = min(group // compiled.tiling.width, _MAX_SLICES) if group > MAX_SLICE else 1
-    return _Grid(dimensions, THREADS // slices, lane, step, step, length, 0, steps, slices)
+    # With few slices a block reads long pieces of each row, which suits the memory.
+    results = sizes.get(BATCH, 1) * math.prod(dimension.extent for dimension in dimensions)
+    wanted = 1 << (blocks_for(_MANY_THREADS, results) - 1).bit_length()
+    slices = max(min(wanted, group // compiled.tiling.width, _MAX_SLICES), group // MAX_SLICE, 1)
+    per_block = compiled.kernel.threads // slices
+    return _Grid(dimensions, per_block, lane, step, step, length, 0, steps, slices)
 
 
 def _dimensions(
