@@ -98,7 +98,9 @@ template <class T, i32 N> DEVICE void load_vectors(const char* address, T (&valu
   using V = typename Vector<VECTOR_BYTES<T>>::Type;
 #pragma unroll
   for (i32 i = 0; i < i32(sizeof values / sizeof(V)); i++) {
-    const V vector = __ldg(reinterpret_cast<const V*>(address) + i);
+    // What is read once leaves the cache first, which keeps a reduction's partial results there.
+    const V* source = reinterpret_cast<const V*>(address) + i;
+    const V vector = READS_ONCE ? __ldcs(source) : __ldg(source);
     memcpy(values + i * sizeof(V) / sizeof(T), &vector, sizeof vector);
   }
 }

@@ -64,6 +64,7 @@ template <class T> T __shfl_sync(unsigned, T x, int lane) {
 template <class T> T __shfl_up_sync(unsigned, T x, int by) { return shim::shuffle(x, -by); }
 template <class T> T __shfl_down_sync(unsigned, T x, int by) { return shim::shuffle(x, by); }
 template <class T> T __ldg(const T* address) { return *address; }
+template <class T> T __ldcs(const T* address) { return *address; }
 template <class T> void __stwb(T* address, T value) { *address = value; }
 template <class T, class U> T atomicAdd(T* at, U x) { T old = *at; *at += x; return old; }
 template <class T, class U> T atomicMin(T* at, U x) { T old = *at; if (T(x) < old) *at = x; return old; }

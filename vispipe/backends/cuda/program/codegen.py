@@ -12,11 +12,10 @@ from vispipe.base.errors import ConfigError
 from vispipe.expr.graph import BATCH, CHANNEL, Expr, Fold, Leaf, Length, leaves, nodes
 from vispipe.expr.large_tables import LARGE_TABLE
 
-MAX_SLICE = 64  # the steps of a reduction that one thread combines
+MAX_SLICE = 512  # the steps of a reduction that one thread combines
 SIDE = 16  # a transposing block's threads along either axis
 _WIDTH = 4
 _THREADS = 256
-_ACROSS_THREADS = 256  # of a reduction along another axis than the lanes'
 _SECOND_AXIS_THREADS = 1024  # enough for one launch to reduce a line of 16,384
 _LARGE_TABLE_THREADS = 512  # a multiprocessor has the memory for only one such block
 _MAX_STAGED_BYTES = 32 << 10
@@ -66,8 +65,6 @@ class Tiling(NamedTuple):
             if not reduced and sizes[candidate] > 1:
                 return Tiling(axes[-1], candidate, sizes[candidate], short=True)
         lane = axes[-1] if axes else None
-        if len(sizes) == 1 and BATCH not in sizes and not reduced:
-            return Tiling(lane, lane, 1)  # a lone line has too few tiles to keep the GPU busy
         return Tiling(lane, reduced or lane, _WIDTH)
 
 
@@ -121,6 +118,7 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
     constants = {"THREADS": threads, "LANES": lanes, "WIDTH": tiling.width, "RANK": rank}
     constants |= {"CHANNELS": tiling.short, "MAX_SLICE": MAX_SLICE, "SIDE": SIDE}
     constants["LARGE_TABLE_BYTES"] = shared_bytes
+    constants["READS_ONCE"] = bool(fold and fold.axis != tiling.lane)
     constants["ANY_NAN"] = not (fold or value.is_canonical())
     lines = [
         declarations(constants, arguments)
@@ -149,10 +147,8 @@ def generate(value: Expr, axes: tuple[str, ...], tiling: Tiling, fold: Fold | No
 
 
 def _reducing_threads(value: Expr, tiling: Tiling, fold: Fold) -> int:
-    if fold.axis != tiling.lane:
-        return _ACROSS_THREADS
     is_second_axis = value.leaf and isinstance(value.leaf.recipe, Fold)
-    return _SECOND_AXIS_THREADS if is_second_axis else _THREADS
+    return _SECOND_AXIS_THREADS if is_second_axis and fold.axis == tiling.lane else _THREADS
 
 
 def _place_large_tables(value: Expr) -> tuple[dict[Leaf, int], int]:

@@ -15,7 +15,7 @@ from vispipe.expr.program import Shape
 _CACHE_LINE = 128
 _WARP = 32
 _MAX_EXTENT = 1 << 31  # twice a remainder must fit 32 bits
-_MAX_GROUP = 512  # the steps that a reducing block combines
+_MAX_GROUP = 1024  # the steps that a reducing block combines
 _MAX_SLICES = 16  # of a reducing block; with more, each would read too little of a row
 _MANY_THREADS = 1 << 17  # enough to fill a large GPU
 _MIN_TRANSPOSED = 32  # along a shorter axis, most of a transposing block would be idle
