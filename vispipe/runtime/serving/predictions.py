@@ -13,7 +13,7 @@ from vispipe.runtime.engine import Engine
 # These are nanoseconds of one image.
 MAX_QUICK_TIME = 500_000  # on a GPU, a whole batch of small JPEGs takes about as long
 MAX_MERGED_TIME = 10_000_000  # if the CPU needs longer, it gets a thread and a batch of its own
-_MAX_TIME_BEFORE_GPU_MODEL = 5_000_000  # a request waits about as long for the model anyway
+_MAX_TIME_BEFORE_GPU_MODEL = 10_000_000  # a request waits about as long for the model anyway
 _MAX_TIME_BEFORE_CPU_MODEL = 160_000_000  # a model on the CPU takes longer than any but the largest
 _FURTHER_DECODER_TIME = 500_000  # of Python and launches, however small its file is
 _PROGRESSIVE_FRAME = b"\xff\xc2\x00"
