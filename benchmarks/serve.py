@@ -36,14 +36,6 @@ _CLIENTS = 64
 _LONG_SECONDS, _SHORT_SECONDS = 2.5, 1
 _OVERHEAD_REQUESTS = 4000
 _START_SECONDS = 600
-# The files are sent again and again, and real traffic would not find its sizes planned.
-_WITH_NEW_SIZES = """
-from vispipe.cli.app import main
-from vispipe.plan import planner
-
-planner._KEPT_SIZES = 0
-main()
-"""
 _TRIVIAL_MODEL = """
 import pathlib, threading
 import numpy as np
@@ -193,7 +185,8 @@ def serve(setup: Setup) -> Iterator[Row]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         embeddings = _saved_model(folder, device)
-        commands = [["-c", _WITH_NEW_SIZES, "serve", folder, "--device", device, "--port"]]
+        our_command = ["-m", "benchmarks.cold_server", "serve", folder, "--device", device]
+        commands = [[*our_command, "--port"], [*our_command, "--workers", 1, "--port"]]
         commands += [["-m", "benchmarks.litserve_peer", folder, device, *x] for x in settings]
         _progress("starting the servers")
         servers = [
@@ -216,8 +209,10 @@ def serve(setup: Setup) -> Iterator[Row]:
         rate = 2 * ours["web", _CLIENTS].rate
         overload = clients.arriving(servers[0].port, "web", rate, _LONG_SECONDS)
         servers[0].close()
+        of_one = measured("vispipe, one worker", servers[1], [_CLIENTS])
+        servers[1].close()
         theirs = {}
-        for (setting, count), server in zip(settings.items(), servers[1:], strict=True):
+        for (setting, count), server in zip(settings.items(), servers[2:], strict=True):
             theirs[setting] = measured(setting, server, [count])
             server.close()
     for case in ours:
@@ -230,6 +225,8 @@ def serve(setup: Setup) -> Iterator[Row]:
             peers = [(figure(loads[case]), str(x)) for x, loads in theirs.items() if case in loads]
             peer = best(peers)[::-1] if peers else ("LitServe is not installed", None)
             yield Row(f"{name}, {count} client(s){label}", unit, figure(ours[case]), *peer)
+    for (name, count), load in of_one.items():
+        yield Row(f"{name}, {count} client(s), `--workers 1`", _RATE, load.rate)
     require(set(overload.statuses) <= {200, 429}, "a request under overload has failed")
     label = f"web, {rate:,.0f} sent a second"
     yield Row(f"{label}, answered", _RATE, overload.rate)

@@ -168,7 +168,7 @@ class Reader:
         from vispipe.server.app import App, give_model
         from vispipe.server.process import command
 
-        def serve(listener, limits, open_model):
+        def serve(listener, limits, open_model, workers):
             served = self.cleanup.enter_context(contextlib.closing(App(limits)))
             self.address = f"127.0.0.1:{self.cleanup.enter_context(listening(served)).port}"
             give_model(served, open_model())

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import itertools
 import json
+import os
 import re
 import signal
 import socket
@@ -12,18 +13,19 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import child_environment
 from support.http_servers import PATIENCE, Client, listening, plain, reply_on, until
 
-from vispipe.server.process import command
+from vispipe.server.process import command, workers
 from vispipe.server.process.connection import Connection
 from vispipe.server.process.listening import HttpServer
 
 MODULE = """
-import os, time
+import multiprocessing, os, time
 
 def wait_while(name):
     while os.path.exists(name):
@@ -33,6 +35,15 @@ def wait_while(name):
 def logits(batch):
     wait_while("running")
     return batch["pixel_values"][:, 0].reshape(-1, 24) / 100
+
+def process(batch):
+    wait_while("running")
+    return [os.getpid()] * len(batch.indices)
+
+def only_once(batch):
+    if multiprocessing.parent_process():
+        raise ValueError("no room for https://me:secret@example.com/weights")
+    return process(batch)
 
 def broken(batch):
     raise ValueError("no such layer")
@@ -93,6 +104,75 @@ def test_it_is_healthy_once_warm_and_finishes_what_it_accepted(folder):
         assert [reply_on(x).json() for x in [*connections, uploading]] == [expected] * 6
         assert process.wait(PATIENCE) == 0
         assert process.stderr.read() == f"serving served:logits on cpu at {server.url}\n"
+
+
+def test_workers_share_the_limits_and_the_metrics_and_all_finish(folder):
+    with started(folder, "process", "--workers", "2", "--max-queue", "2") as (process, server):
+        until(lambda: server.get("/health").status == 200)
+        connections = {}
+
+        def has_both():  # one request at a time, since each worker has room for just one
+            connection = server.send(plain(0))
+            connections[json.loads(connection.getresponse().read())["output"]] = connection
+            return len(connections) == 2
+
+        until(has_both)
+        (folder / "running").touch()
+        for connection in connections.values():
+            connection.request("POST", "/predict", plain(0))
+        waiting = [f'vispipe_queue_requests{{worker="{n}"}} 1.0' for n in (0, 1)]
+        until(lambda: set(waiting) <= set(server.get("/metrics").body.decode().splitlines()))
+        assert [server.post(plain(0)).status for _ in range(6)] == [429] * 6
+        assert server.get("/metrics").body.count(b"# TYPE vispipe_queue_requests ") == 1
+        process.terminate()
+        until(lambda: not is_open(server.port))
+        (folder / "running").unlink()
+        assert [reply_on(x).json()["output"] for x in connections.values()] == list(connections)
+        assert process.wait(PATIENCE) == 0
+        assert process.stderr.read().splitlines() == [
+            "starting 1 further worker(s)",
+            f"serving served:process on cpu at {server.url}",
+        ]
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_no_worker_outlives_another_that_is_killed(folder, is_first):
+    with started(folder, "process", "--workers", "2") as (process, server):
+        until(lambda: server.get("/health").status == 200)
+        seen = {process.pid}
+        until(lambda: seen.add(server.post(plain(0)).json()["output"]) or len(seen) == 2)
+        os.kill(process.pid if is_first else (seen - {process.pid}).pop(), signal.SIGKILL)
+        until(lambda: not is_open(server.port))
+        if not is_first:
+            assert process.wait(PATIENCE) == 2
+            assert "error: a worker has ended with the status -9" in process.stderr.read()
+
+
+def test_a_further_worker_that_cannot_start_says_why(folder):
+    with started(folder, "only_once", "--workers", "2") as (process, _):
+        assert process.wait(PATIENCE) == 2
+        stderr = process.stderr.read()
+        assert "try --workers 1: the model fails on a test image: no room" in stderr
+        assert "secret" not in stderr and "Traceback" not in stderr
+
+
+@pytest.mark.parametrize(
+    ("is_checkpoint", "device", "gigabytes", "cores", "expected"),
+    [
+        (True, "cuda:0", 0.3, 16, 3),
+        (True, "cuda:0", 0.3, 8, 2),
+        (True, "cuda:0", 0.3, 2, 1),
+        (True, "cuda:0", 2, 16, 1),
+        (True, "cpu", 0, 16, 1),
+        (False, "cuda:0", 0, 16, 1),
+    ],
+)
+def test_the_default_workers(monkeypatch, is_checkpoint, device, gigabytes, cores, expected):
+    cuda = SimpleNamespace(mem_get_info=lambda _: (78, 80), memory_allocated=lambda _: gigabytes)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(workers, "cores", lambda: cores)
+    model = SimpleNamespace(is_checkpoint=is_checkpoint, pipeline=SimpleNamespace(device=device))
+    assert workers.default_count(model) == expected
 
 
 def is_open(port):

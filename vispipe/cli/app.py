@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from vispipe import decode
 from vispipe.base.errors import Error, InputError
 from vispipe.cli import stdio, terminal
 from vispipe.cli.commands import (
@@ -72,11 +71,7 @@ def _options(
 
 def main() -> None:
     """Run the command that the arguments name, and exit with its code."""
-    decode.owns_process = True
-    log = logging.getLogger("vispipe")
-    log.handlers = [terminal.Notes()]
-    log.propagate = False
-    log.setLevel(logging.INFO)
+    terminal.take_over(logging.INFO)
     with stdio.lenient() as stdout:
         code = _run_command()
         stdout.flush()

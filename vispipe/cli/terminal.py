@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
+from vispipe import decode
 from vispipe.base.errors import shortened
 from vispipe.base.redaction import redacted_text
 
@@ -42,6 +43,15 @@ class Notes(logging.Handler):
         if (message := record.getMessage()) != self._last:
             say(message, "yellow" if record.levelno >= logging.WARNING else "dim")
         self._last = message
+
+
+def take_over(level: int) -> None:
+    """Have this process show the library's log from a level on, and no codec's own messages."""
+    decode.owns_process = True
+    log = logging.getLogger("vispipe")
+    log.handlers = [Notes()]
+    log.propagate = False
+    log.setLevel(level)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: int = 0) -> Table:

@@ -79,6 +79,7 @@ class App:
         # A server has one event loop, but a test's client may bring a new one for each request.
         self._traffic: dict[asyncio.AbstractEventLoop, Traffic] = {}
         self._metrics = metrics.Metrics(self._traffic.values())
+        self._all_metrics: Callable[[], metrics.Families] = partial(own_metrics, self)
         # One thread for each, so that one body at a time is copied, and one odd file opened.
         self._parser = ThreadPoolExecutor(1, "vispipe-bodies")
         self._prober = ThreadPoolExecutor(1, "vispipe-headers")
@@ -162,8 +163,7 @@ class App:
         return to_json(replies.Models([replies.ModelCard(self._ready().name, self._created)]))
 
     async def _metrics_text(self, request: _Request) -> bytes:
-        pipeline = self._model.pipeline if self._model else None
-        return await asyncio.to_thread(self._metrics.text, pipeline)
+        return await asyncio.to_thread(metrics.text, self._all_metrics)
 
     async def _page(self, request: _Request) -> bytes:
         return await asyncio.to_thread(openapi.page)
@@ -297,6 +297,17 @@ class App:
 def give_model(app: App, model: Model) -> None:
     """Let an app begin to answer. This is no method, since users hold the app."""
     app._serve(model)
+
+
+def own_metrics(app: App) -> metrics.Families:
+    model = app._model
+    return app._metrics.collect(model.pipeline if model else None)
+
+
+def share(app: App, workers: int, all_metrics: Callable[[], metrics.Families]) -> None:
+    """Make an app one of so many workers, before it is given its model."""
+    app._limits = app._limits.of_one(workers)
+    app._all_metrics = all_metrics
 
 
 def _on(threads: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> Awaitable[T]:

@@ -1,6 +1,6 @@
 """A server's limits on one request, and on all of them together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vispipe.backends.limits import seconds, whole_number
 from vispipe.base.errors import ConfigError
@@ -27,3 +27,12 @@ class Limits:
             raise ConfigError("timeout must be more than 0 seconds")
         # A larger body would be told to try again, for ever.
         self.max_body_bytes = min(self.max_body_bytes, self.max_queue_bytes)
+
+    def of_one(self, workers: int) -> "Limits":
+        """Return one of so many workers' share. Each must still have room for the largest body."""
+        return replace(
+            self,
+            max_queue=max(self.max_queue // workers, 1),
+            max_queue_bytes=max(self.max_queue_bytes // workers, self.max_body_bytes),
+            max_decoding_pixels=max(self.max_decoding_pixels // workers, 1),
+        )

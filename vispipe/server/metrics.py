@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -17,6 +19,7 @@ from vispipe.pipeline import Pipeline
 from vispipe.server.refusals import Cause
 from vispipe.server.traffic import Traffic
 
+Families = list[Any]  # of samples, as a registry collects them
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -66,12 +69,17 @@ class Metrics:
     def count_error(self, cause: Cause) -> None:
         self._errors[cause].inc()
 
-    def text(self, pipeline: Pipeline | None) -> bytes:
+    def collect(self, pipeline: Pipeline | None) -> Families:
         if pipeline:
             stats = pipeline.stats()
             for name, gauge in self._memory.items():
                 gauge.set(stats[name])
-        return bytes(generate_latest(self._registry))
+        return list(self._registry.collect())
+
+
+def text(collect: Callable[[], Families]) -> bytes:
+    collector: Any = SimpleNamespace(collect=collect)
+    return bytes(generate_latest(collector))
 
 
 def _total(traffic: Collection[Traffic], attribute: str) -> float:

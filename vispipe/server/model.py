@@ -11,7 +11,7 @@ from vispipe.base.dtypes import F32
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.decode.image.synthetic import synthetic_jpeg
 from vispipe.models.libraries import cause_of, failing_as
-from vispipe.models.origins import Origin
+from vispipe.models.origins import ORIGINS, Origin
 from vispipe.models.tasks import classify
 from vispipe.models.tasks.options import Options
 from vispipe.pipeline import Pipeline, plan_of
@@ -88,6 +88,7 @@ class Model:
             raise ConfigError(f'the server takes images, but the config has kind = "{kind}"')
         if self.plan.passed:
             raise ConfigError(f"no request can give the tensor {next(iter(self.plan.passed))!r}")
+        self.is_checkpoint = pipeline in ORIGINS
         self.name = origin.name if origin else "model"
         self.form = FORMS.get(origin.task or "", GENERAL) if origin else GENERAL
         self.range = _range_of(origin, defaults)

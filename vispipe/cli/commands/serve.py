@@ -1,5 +1,6 @@
 """`vispipe serve`."""
 
+import logging
 import os
 import signal
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from vispipe.cli import terminal
 from vispipe.cli.options.common import Device, Threads
 from vispipe.cli.options.model import (
     ModelDType,
@@ -42,6 +44,9 @@ def serve(
     threshold: Threshold = None,
     revision: Revision = None,
     threads: Threads = None,
+    workers: Annotated[
+        int | None, _count("Processes, each with the model: up to 3 for a small one on a GPU.")
+    ] = None,
     max_batch_size: Annotated[int | None, _count("Images in a call of the model.")] = None,
     max_body_bytes: Annotated[int | None, _count("Bytes in a request: 256 MiB.")] = None,
     max_images: Annotated[int | None, _count("Images in a request: 256.")] = None,
@@ -82,8 +87,18 @@ def serve(
         spec = ModelSpec(model, task, config, dtype, threshold, revision)
         pipeline_limits = {"threads": threads, "max_batch_size": max_batch_size}
         with command.listener_on(*command.address_of(host, port, no_auth)) as listener:
-            command.serve(listener, limits, partial(command.opened, spec, device, pipeline_limits))
+            open_it = partial(_opened, os.getpid(), spec, device, pipeline_limits)
+            command.serve(listener, limits, open_it, workers)
     except BaseException:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         raise
+
+
+def _opened(first_worker: int, *arguments: Any) -> Any:
+    """Open the model in a worker. A further one would only repeat the first one's notes."""
+    from vispipe.server.process import command
+
+    if os.getpid() != first_worker:
+        terminal.take_over(logging.WARNING)
+    return command.opened(*arguments)

@@ -7,9 +7,10 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from vispipe.base.errors import ConfigError, Error, quoted
@@ -17,9 +18,10 @@ from vispipe.models.origins import ORIGINS, Origin
 from vispipe.models.spec import ModelSpec, open_model
 from vispipe.models.tasks.table import TASKS
 from vispipe.server import keys
-from vispipe.server.app import App, give_model
+from vispipe.server.app import App, give_model, own_metrics, share
 from vispipe.server.limits import Limits
 from vispipe.server.model import Model
+from vispipe.server.process import shared_metrics, workers
 from vispipe.server.process.listening import BACKLOG, HttpServer
 
 _log = logging.getLogger("vispipe")
@@ -68,40 +70,99 @@ def opened(spec: ModelSpec, device: str, pipeline_limits: Mapping[str, Any]) -> 
         return Model(pipeline, origin._replace(name=model.name), spec.options_for(task))
 
 
-def serve(listener: socket.socket, limits: Limits, open_it: Callable[[], Model]) -> None:
+class _Worker:
+    """One process's app. Its event loop has a thread, as a user's module may need the main one."""
+
+    def __init__(self, listener: socket.socket, limits: Limits) -> None:
+        logging.getLogger("python_multipart").setLevel(logging.ERROR)  # its client is told
+        self.app = App(limits)
+        self._server = HttpServer(self.app, listener, int(limits.timeout) + _GRACE_SECONDS)
+        self.thread = threading.Thread(target=self._server.listen, name="vispipe-http")
+
+    def offer_metrics(self) -> Any:
+        return shared_metrics.offered(partial(own_metrics, self.app))
+
+    def share_with(self, addresses: list[Any]) -> None:
+        share(self.app, len(addresses), partial(shared_metrics.gathered, addresses))
+
+    def take(self, model: Model, stops: Iterable[int]) -> None:
+        """Begin to answer with a model, until one of these signals comes."""
+        for number in stops:
+            signal.signal(number, self._on_signal)
+        give_model(self.app, model)
+
+    def wait(self, is_over: Callable[[], bool]) -> None:
+        """Return once it has been told to stop, or a condition has come true."""
+        while not (self._server.should_exit or is_over()):
+            if not self.thread.is_alive():
+                raise Error("the HTTP server has stopped")
+            self.thread.join(0.2)  # a signal that another thread receives does not end a wait
+
+    def close(self) -> None:
+        """Finish the requests that have begun."""
+        self._server.should_exit = True
+        while self.thread.is_alive():
+            self.thread.join(0.2)
+        self.app.close()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._server.should_exit and number == signal.SIGINT:
+            os._exit(_INTERRUPTED)
+        self._server.should_exit = True
+
+
+def serve(
+    listener: socket.socket, limits: Limits, open_it: Callable[[], Model], count: int | None
+) -> None:
     """Answer 503 while the model opens, and then serve it until a signal comes.
 
-    The event loop has a thread of its own, since a user's module may need the main one to load.
+    Of `count` workers, this process is the first. The others open the model after it, so that it
+    is downloaded and compiled once.
     """
-    app = App(limits)
-    logging.getLogger("python_multipart").setLevel(logging.ERROR)  # its client is told
-    server = HttpServer(app, listener, int(limits.timeout) + _GRACE_SECONDS)
-    thread = threading.Thread(target=server.listen, name="vispipe-http")
     host, port, *_ = listener.getsockname()
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    with ExitStack() as stack:
+        worker = stack.enter_context(closing(_Worker(listener, limits)))
+        worker.thread.start()
+        _log.info("loading the model, for %s", url)
+        model = open_it()
+        _freeze_objects()
+        count = count or workers.default_count(model)
+        others = workers.FurtherWorkers(count - 1, _serve_further, listener, limits, open_it)
+        stack.callback(others.join)
+        addresses = []
+        if count > 1:
+            _log.info("starting %d further worker(s)", count - 1)
+            addresses = [worker.offer_metrics(), *others.addresses()]
+            worker.share_with(addresses)
+        worker.take(model, [signal.SIGINT, signal.SIGTERM])
+        others.let_serve(addresses)
+        _log.info("serving %s on %s at %s", model.name, model.pipeline.device, url)
+        worker.wait(others.has_any_ended)
+        others.stop()
+        worker.close()
+        if codes := others.join():
+            raise Error(f"a worker has ended with the status {codes[0]}")
 
-    def stop(number: int, frame: object) -> None:
-        if server.should_exit and number == signal.SIGINT:
-            os._exit(_INTERRUPTED)
-        server.should_exit = True
 
-    thread.start()
-    with closing(app):
-        try:
-            _log.info("loading the model, for %s", url)
-            model = open_it()
-            # A full collection would else look through all of torch's objects, and stall requests.
-            gc.collect()
-            gc.freeze()
-            gc.set_threshold(_YOUNG_OBJECTS)
-            signal.signal(signal.SIGINT, stop)
-            signal.signal(signal.SIGTERM, stop)
-            give_model(app, model)
-            _log.info("serving %s on %s at %s", model.name, model.pipeline.device, url)
-            while thread.is_alive():
-                thread.join(0.2)  # a signal that another thread receives does not end a wait
-            if not server.should_exit:
-                raise Error("the HTTP server has stopped")
-        finally:
-            server.should_exit = True
-            thread.join()
+def _serve_further(
+    first: workers.FirstWorker,
+    listener: socket.socket,
+    limits: Limits,
+    open_it: Callable[[], Model],
+) -> None:
+    """It accepts no connection until all are warm, so that none is told 200 and then 503."""
+    with closing(_Worker(listener, limits)) as worker:
+        model = open_it()
+        _freeze_objects()
+        worker.share_with(first.meet(worker.offer_metrics()))
+        worker.take(model, [signal.SIGTERM])
+        worker.thread.start()
+        worker.wait(first.is_stopping)
+
+
+def _freeze_objects() -> None:
+    """A full collection would else look through all of torch's objects, and stall requests."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
