@@ -173,3 +173,13 @@ def test_a_batch_is_read_where_it_lies_on_the_gpu(kernels, batch, places, monkey
         seen.clear()
         np.testing.assert_allclose(pipe(IMAGES)["y"], LOGITS, atol=1e-5)
     assert seen == places
+
+
+@pytest.mark.parametrize("batch", ["n", 2])
+@pytest.mark.parametrize("kind", [TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.UINT8])
+def test_the_provider_of_cuda_gives_each_image_its_row(gpu, batch, kind):
+    if "CUDAExecutionProvider" not in runtime.get_available_providers():
+        pytest.skip("needs ONNX Runtime for CUDA")
+    save_linear(batch, kind)
+    # By default, that provider rounds a product's factors to 10 bits.
+    np.testing.assert_allclose(answers(device="cuda")["y"], LOGITS, atol=0.005)

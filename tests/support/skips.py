@@ -31,6 +31,7 @@ REMEDIES = {
     "needs NVRTC": "make test EXTRAS=cuda12, which needs no GPU",
     "needs NVDEC": "make test EXTRAS=nvdec, where the driver has its video libraries",
     "needs JAX on the GPU": "install jax[cuda12] or jax[cuda13]",
+    "needs ONNX Runtime for CUDA": "install onnxruntime-gpu in place of onnxruntime",
     "needs an adapter": "install a Vulkan driver, such as Debian's mesa-vulkan-drivers",
     "needs g++": "install g++",
     "needs libasan": "install the libasan of your g++",
