@@ -15,7 +15,7 @@ from benchmarks.tensors import CHAIN, CHAIN_TENSORS
 from vispipe.backends.wgpu.driver import connect
 from vispipe.base.threads import cores
 
-SIDE = 4096
+SIDE = 2048
 _LONG = 5  # seconds
 
 
