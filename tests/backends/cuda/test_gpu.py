@@ -357,6 +357,22 @@ def test_other_threads_leave_a_graph_whole_while_it_is_captured(gpu, torch, way)
     assert_same_bits(np.concatenate(list(map(values, batches))), on_cpu("clip", files))
 
 
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_collecting_a_pipeline_leaves_a_graph_whole(gpu, torch, is_closed):
+    pipe = vispipe.Pipeline("clip", "cuda")
+    garbage = [pipe, pipe(SAMPLES[0])]
+    if is_closed:
+        pipe.close()
+    del pipe
+    x, graph = torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        doubled = x * 2
+        garbage.clear()
+        gc.collect()
+    graph.replay()
+    assert doubled.tolist() == [2] * 8
+
+
 def test_a_library_without_cuda_is_named(gpu, torch, monkeypatch):
     batch = gpu("clip")(SAMPLES[0])
     monkeypatch.setattr(torch.version, "cuda", None)

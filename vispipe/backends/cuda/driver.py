@@ -159,6 +159,22 @@ def _stream_class(driver: "Driver") -> Any:
     return Stream
 
 
+class _Owner:
+    """Keeps one of CuPy's blocks, and frees it within `active`, whichever thread drops it.
+
+    Outside that, freeing would break a graph that any thread is capturing.
+    """
+
+    def __init__(self, driver: "Driver", block: Any) -> None:
+        self._driver = driver
+        self._block = block
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._driver.process == os.getpid():
+            with self._driver.active():
+                del self._block
+
+
 class _CupyEvent(Protocol):
     """What is used of `cupy.cuda.Event`."""
 
@@ -297,7 +313,7 @@ class Driver:
     def allocate(self, size: int) -> Memory:
         with self.active():
             memory = self.cuda.Memory(size)  # not from a pool, which would keep it after `close`
-        return Memory(memory.ptr, size, memory)
+        return Memory(memory.ptr, size, _Owner(self, memory))
 
     def free_bytes(self) -> int:
         return int(self.cuda.runtime.memGetInfo()[0])
@@ -305,7 +321,7 @@ class Driver:
     def allocate_pinned(self, size: int) -> Memory:
         with self.active():
             memory = self.cuda.PinnedMemory(size)
-        return Memory(memory.ptr, size, memory)
+        return Memory(memory.ptr, size, _Owner(self, memory))
 
     def copy(self, target: int, source: int, size: int, stream: Any) -> None:
         runtime = self.cuda.runtime
@@ -433,7 +449,13 @@ class Driver:
 
     def new_pool(self) -> Any:
         """Return one of CuPy's memory pools, for a pipeline alone."""
-        return self.cuda.MemoryPool()
+
+        def allocate(size: int) -> Any:
+            block = self.cuda.Memory(size)  # the pool expects CuPy's own errors
+            memory = self.cuda.UnownedMemory(block.ptr, size, _Owner(self, block), self.index)
+            return self.cuda.MemoryPointer(memory, 0)
+
+        return self.cuda.MemoryPool(allocate)
 
     def array(self, address: int, shape: tuple[int, ...], dtype: DType, owner: Any) -> Any:
         """Return a CuPy array over dense memory."""
