@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -166,13 +167,14 @@ class _Owner:
     """
 
     def __init__(self, driver: "Driver", block: Any) -> None:
-        self._driver = driver
-        self._block = block
+        # The finalizer holds the block, or else the collector would free it before its owner.
+        weakref.finalize(self, _free, driver, [block]).atexit = False
 
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if not is_finalizing() and self._driver.process == os.getpid():
-            with self._driver.active():
-                del self._block
+
+def _free(driver: "Driver", blocks: list[Any]) -> None:
+    if driver.process == os.getpid():
+        with driver.active():
+            blocks.clear()
 
 
 class _CupyEvent(Protocol):
