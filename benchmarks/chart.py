@@ -18,6 +18,7 @@ RATIOS = [
     ("AVIF, beside Pillow on all cores", "avif", "", "one thread"),
     ("One 1080p PNG, beside nvImageCodec", "png_fhd", "", ""),
     ("One progressive JPEG, beside nvImageCodec", "progressive_fhd", "", ""),
+    ("A server of ViT-B/32, beside LitServe", "serve", "tail, 64", "LitServe"),
     ("Satellite bands, beside torch", "sample_arrays", "hwc, one size, torch", ""),
     ("sum alone, beside torch", "reductions", "sum over row, column", ""),
     ("matmul alone, beside cuBLAS", "reductions", "matmul", ""),

@@ -15,7 +15,7 @@ from benchmarks.tensors import CHAIN, CHAIN_TENSORS
 from vispipe.backends.wgpu.driver import connect
 from vispipe.base.threads import cores
 
-SIDE = 2048
+SIDE = 4096
 _LONG = 5  # seconds
 
 

@@ -1,6 +1,6 @@
 """One connection: uvicorn's protocol, with fewer copies and system calls.
 
-Those hold the GIL, which limits a server with a quick model. This gains it about a fifth.
+Those hold the GIL, which limits a server with a quick model.
 """
 
 import asyncio
