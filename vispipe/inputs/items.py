@@ -165,7 +165,7 @@ _TYPES_ON_DEMAND: dict[type, set[type]] = {
 
 def are_files(contents: Sequence[Any]) -> bool:
     """Return whether these are all the bytes of files."""
-    return (_TYPES_ON_DEMAND.get(type(contents)) or set(map(type, contents))) == {bytes}
+    return types_in(contents) == {bytes}
 
 
 def types_in(contents: Sequence[Any]) -> set[type]:
