@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from functools import lru_cache
 
 import numpy as np
 
@@ -34,7 +33,6 @@ from vispipe.expr.shapes import Shapes
 from vispipe.stages import Checked, Scope, StageKind, layout
 
 
-@lru_cache
 def tensor_label(name: str) -> str:
     return f"tensor {name!r}"
 
