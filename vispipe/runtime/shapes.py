@@ -58,11 +58,9 @@ def _without_pixels(content: Content) -> Content:
         return np.broadcast_to(np.uint8(0), (*content.video.clip.size, 3))
     if isinstance(content, VideoInput):
         return content._replace(parts=list(map(_without_pixels, content.parts)))
-    return (
-        attempt(arrays.each, arrays.placeholder_of, content)
-        if arrays.on_device(content)
-        else content
-    )
+    if arrays.on_device(content):
+        return attempt(arrays.each, arrays.placeholder_of, content)
+    return content
 
 
 def _entry(loaded: Loaded) -> dict[str, Any]:
