@@ -29,6 +29,7 @@ from support.threads import Gate
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
+from vispipe.runtime.serving import batcher
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
 
@@ -78,6 +79,31 @@ def test_a_lone_request_waits_for_nothing():
     with vispipe.Pipeline(SMALL, "cpu", max_wait=3600) as pipe:
         for _ in range(3):
             assert pipe.submit(SAMPLES[2]).result(60).indices == [0]
+
+
+def test_a_client_that_was_just_answered_joins_the_requests_that_wait(monkeypatch):
+    monkeypatch.setattr(batcher, "_RETURN_SECONDS", 60)
+    gate, is_waiting = Gate(), threading.Event()
+
+    def client():
+        first = pipe.submit(gate)
+        is_waiting.set()
+        first.result(60)
+        return pipe.submit(SAMPLES[2]).result(60)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so a thread keeps the GIL until it has to wait
+    try:
+        with vispipe.Pipeline(SMALL, "cpu", max_wait=60) as pipe, ThreadPoolExecutor(1) as pool:
+            second = pool.submit(client)
+            assert gate.reached.wait(60)
+            assert is_waiting.wait(60)
+            waiting = pipe.submit(SAMPLES[2])
+            gate.open.set()
+            assert second.result(60).indices == waiting.result(60).indices == [0]
+            assert pipe.stats()["batches"] == 2
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_full_queue_pushes_back_and_requests_can_be_cancelled():

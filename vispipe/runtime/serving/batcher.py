@@ -25,6 +25,7 @@ _MIN_OVERLAPPED = 8  # for fewer requests, that would only delay the answers of 
 # While a lone client runs its own requests, waking the thread for each would cost it a fifth more.
 # So the thread then only looks at the queue this often.
 _POLL_SECONDS = 0.005
+_RETURN_SECONDS = 0.0005  # in which a client that has been answered sends its next request
 _serving = threading.local()
 Item = TypeVar("Item")
 # Waits for a batch, and gives a result, an exception or a Moved for each item that is still in it.
@@ -199,14 +200,27 @@ class Batcher(Generic[Item]):
         ready = self._ready
         return ready > 0 and ready + self._diverted >= count
 
+    def _wait_until_come(self, count: int, seconds: float) -> bool:
+        """Wait for so many requests, or for the closing. Return False if the time runs out."""
+        self._wake_at = count
+        return self._arrival.wait_for(lambda: self._is_closed or self._has_come(count), seconds)
+
     def _wait_for_many(self, count: int) -> None:
         """Wait for so many requests, for `max_wait` and while clients are still being woken."""
-        self._wake_at = count
         seconds = self._limits.max_wait
         # Those clients keep the interpreter busy, and a small batch would only delay them.
-        while not self._arrival.wait_for(lambda: self._is_closed or self._has_come(count), seconds):
-            if not (seconds and self.wake_chain.is_running):
+        while not self._wait_until_come(count, seconds):
+            if not (seconds and self.wake_chain.waking):
                 return
+
+    def _wait_for_answered(self) -> None:
+        """Give the clients that are being woken a moment to join the requests that wait.
+
+        Otherwise the two groups would take turns, and each request would last for two batches.
+        """
+        count = self._ready + self._diverted + self.wake_chain.waking
+        count = min(count, self._batch_size, self._limits.max_queue)
+        self._wait_until_come(count, min(self._limits.max_wait, _RETURN_SECONDS))
 
     def _wait_for_finisher(self, count: int) -> None:
         """Wait until the finisher is idle, or has room and so many requests wait.
@@ -281,6 +295,8 @@ class Batcher(Generic[Item]):
             while not taken:
                 if self._finishing:
                     self._wait_for_finisher(expected)
+                if not pending and self._ready and self.wake_chain.waking:
+                    self._wait_for_answered()
                 if not pending and expected > 1:
                     self._wait_for_many(expected)
                 if not pending and not self._wait_for_any():

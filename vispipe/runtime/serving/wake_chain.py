@@ -25,8 +25,8 @@ class WakeChain:
         self._main_thread = threading.main_thread().ident
 
     @property
-    def is_running(self) -> bool:
-        return bool(self._line)
+    def waking(self) -> int:
+        return len(self._line)
 
     @property
     def sleepers(self) -> int:
