@@ -1,5 +1,6 @@
 """The body of every command that runs a job: from its options to its report."""
 
+import gc
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -87,6 +88,9 @@ def run_job(
             division=input_set.division,
         )
         manifest = stack.enter_context(journal.locked(folder))
+        # The collector would stop all threads to walk a model's libraries, again and again.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         with terminal.progress("Processing", input_set.total) as update:
             job = Run(settings, manifest, input_set.files, pipe, actors, update).do(options.mode)
         job.summary.elapsed = time.perf_counter() - start
