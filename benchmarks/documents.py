@@ -43,9 +43,10 @@ def _pdf_rows(measure: str, folder: Path) -> Iterator[Row]:
         require(np.array_equal(item.content, image), item.name)
     pdf_processes.end_idle()  # so their start counts, and the check's time does not
     clocks = time.perf_counter, time.process_time, _workers_seconds
-    ours = _per_page(vispipe.read(folder), clocks)
-    wall, parent, workers = (1e3 * seconds for seconds in ours)
-    loop_wall, loop = (1e3 * seconds for seconds in _per_page(_loop(folder), clocks[:2]))
+    # The loop runs on both sides of the reading, as the host drifts.
+    before = _per_page(_loop(folder), clocks[:2])
+    wall, parent, workers = (1e3 * seconds for seconds in _per_page(vispipe.read(folder), clocks))
+    loop_wall, loop = 1e3 * np.mean([before, _per_page(_loop(folder), clocks[:2])], axis=0)
     yield Row(
         measure, "pages/s", 1e3 / wall, "the loop, times the cores", 1e3 / loop_wall * cores()
     )
