@@ -72,6 +72,55 @@ def test_an_absurd_argument_gets_a_short_refusal(cli, words):
     assert 0 < len(err) < 2000
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run clip a.png -o {}",
+        "run clip a.png -o file://{}",
+        "infer a/model a.png -o {}",
+        "import a/model -o {}",
+        "preview clip a.png -o {}",
+        "stats clip a.png -o {}",
+        "stats clip a.png --bounds {}",
+        "golden record clip a.png -o {}",
+        "golden check set --report {}",
+    ],
+)
+def test_an_empty_output_path_is_refused(cli, command):
+    code, _, err = cli(*(word.format("") for word in command.split()))
+    assert (code, "the path is empty" in err, os.listdir()) == (2, True, [])
+
+
+@needs_linux
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("stats --overwrite -o", "a.toml"),
+        ("stats --overwrite --bounds", "a.safetensors"),
+        ("preview -o", "a.png"),
+        ("run -o", "folder"),
+        ("golden record -o", "folder"),
+    ],
+)
+def test_an_output_is_written_through_a_link(cli, tmp_path, command, name):
+    target = tmp_path / "elsewhere" / name
+    target.parent.mkdir()
+    make = target.touch if target.suffix else target.mkdir
+    make(mode=0o700)
+    os.symlink(target, name)
+    assert cli(*command.split(), name, "clip", SAMPLES[0], "--device", "cpu")[0] == 0
+    assert (os.path.islink(name), target.stat().st_mode & 0o777) == (True, 0o700)
+    assert target.read_bytes() if target.suffix else os.listdir(target)
+
+
+@needs_linux
+def test_a_preview_does_not_replace_its_input_through_a_link(cli, tmp_path):
+    (tmp_path / "a.png").write_bytes(SAMPLES[0].read_bytes())
+    os.symlink("a.png", "link.png")
+    code, _, err = cli("preview", "clip", "a.png", "-o", "link.png", "--overwrite")
+    assert (code, "both the input and the output" in err) == (2, True)
+
+
 @pytest.mark.parametrize("fault", [KeyError, EOFError])
 def test_a_bug_is_not_reported_as_a_failed_input(cli, monkeypatch, fault):
     def fail():

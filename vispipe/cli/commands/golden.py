@@ -8,7 +8,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs
+from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs, output_option
 
 app = typer.Typer(help="Pin a config's output on your images, and check it later.")
 
@@ -17,7 +17,7 @@ app = typer.Typer(help="Pin a config's output on your images, and check it later
 def record(
     config: ConfigName,
     inputs: LocalInputs,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder of the set.")],
+    output: Annotated[Path, output_option("--output", "-o", help="The folder of the set.")],
     device: Device = "auto",
     dtype: DType = None,
     update: Annotated[bool, typer.Option("--update", help="Replace an earlier set.")] = False,
@@ -55,7 +55,7 @@ def check(
     ] = None,
     atol: Annotated[float | None, typer.Option(help="Allow this absolute difference.")] = None,
     report: Annotated[
-        Path | None, typer.Option(help="The HTML page for a failure; else in vispipe-reports/.")
+        Path | None, output_option(help="The HTML page for a failure; else in vispipe-reports/.")
     ] = None,
 ) -> None:
     """Run the inputs of a golden set again, and say what has changed.

@@ -9,7 +9,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs
+from vispipe.cli.options.common import ConfigName, Device, DType, LocalInputs, output_option
 from vispipe.cli.options.model import Revision
 from vispipe.config.text import to_toml
 
@@ -34,7 +34,7 @@ BackendOption = Annotated[
 def import_(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The file to write; else stdout.")
+        Path | None, output_option("--output", "-o", help="The file to write; else stdout.")
     ] = None,
     backend: BackendOption = BackendChoice.TORCHVISION,
     kind: Annotated[

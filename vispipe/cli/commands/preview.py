@@ -8,13 +8,13 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error
 from vispipe.cli import terminal
-from vispipe.cli.options.common import ConfigOrModel, Device, DType, LocalInputs
+from vispipe.cli.options.common import ConfigOrModel, Device, DType, LocalInputs, output_option
 
 
 def preview(
     config: ConfigOrModel,
     inputs: LocalInputs,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file to write.")],
+    output: Annotated[Path, output_option("--output", "-o", help="The PNG file to write.")],
     limit: Annotated[int, typer.Option(min=1, help="Show at most this many inputs.")] = 8,
     device: Device = "cpu",
     dtype: DType = None,
@@ -37,7 +37,8 @@ def preview(
     loaded = load_standalone(config).with_dtype(dtype)
     candidates = search.find(inputs, loaded.input.file_kind)
     # The last preview may lie among the inputs.
-    files = [file for file in candidates if os.path.abspath(file) != os.path.abspath(output)]
+    output_names = {os.path.abspath(output), os.path.realpath(output)}
+    files = [file for file in candidates if os.path.abspath(file) not in output_names]
     if not files:
         raise ConfigError(f"{output} cannot be both the input and the output")
     result = contact_sheet.preview(loaded, files, limit, device)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +11,7 @@ import typer
 
 from vispipe.base.errors import ConfigError, Error, InputError
 from vispipe.cli import terminal
-from vispipe.cli.options.common import ColumnName, ConfigOrModel, Device, Json
+from vispipe.cli.options.common import ColumnName, ConfigOrModel, Device, Json, output_option
 from vispipe.cli.options.job import Dpi, Fps, Step
 from vispipe.config.text import inline
 from vispipe.sources.documents import DPI
@@ -45,11 +46,11 @@ def stats(
     percentiles: Annotated[str, typer.Option(help="From 0 to 100, with commas.")] = "1,50,99",
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="Write the config with the new normalize stage."),
+        output_option("--output", "-o", help="Write the config with the new normalize stage."),
     ] = None,
     bounds: Annotated[
         Path | None,
-        typer.Option(help="Write the outermost percentiles, for clip, to a .safetensors file."),
+        output_option(help="Write the outermost percentiles, for clip, to a .safetensors file."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace these files.")] = False,
     device: Device = "auto",
@@ -135,7 +136,8 @@ def _percentiles(text: str) -> list[float]:
 def _check_target(path: Path, overwrite: bool) -> None:
     """Refuse a file that cannot be written, before the long work and not after it."""
     exists = os.path.exists(path)
-    if not (os.path.isfile(path) if exists else os.path.isdir(path.parent)):
+    folder = os.path.dirname(os.path.realpath(path))
+    if not (os.path.isfile(path) if exists else os.path.isdir(folder)):
         raise ConfigError(f"cannot write {path}: it must be a file in a folder that exists")
     with suppress(FileNotFoundError):
         os.lstat(path)  # this raises for a name that is too long
@@ -144,10 +146,14 @@ def _check_target(path: Path, overwrite: bool) -> None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    part = path.with_name(f".{path.name}.part")  # a full disk must not cost the earlier file
+    """Write a file whole or not at all. A link to it stays, and so do its permissions."""
+    target = Path(os.path.realpath(path))
+    part = target.with_name(f".{target.name}.part")
     try:
         part.write_bytes(content)
-        part.replace(path)
+        with suppress(OSError):  # there is no earlier file, or its disk has no permissions
+            shutil.copymode(target, part)
+        part.replace(target)
     except OSError as error:
         with suppress(OSError):
             part.unlink()

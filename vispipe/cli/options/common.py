@@ -1,6 +1,7 @@
 """The arguments and options that commands of every kind take."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -24,3 +25,15 @@ ColumnName = Annotated[
     typer.Option(metavar="NAME", help="The column of a table's images, if several may be."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one summary object on stdout.")]
+
+
+def non_empty_path(text: str) -> Path:
+    """Refuse what an unset shell variable gives, which Python takes for the current folder."""
+    if not text:
+        raise typer.BadParameter("the path is empty")
+    return Path(text)
+
+
+def output_option(*flags: str, help: str) -> Any:
+    """Return an option that names a file or a folder to write."""
+    return typer.Option(*flags, parser=non_empty_path, metavar="PATH", help=help)

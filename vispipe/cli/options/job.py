@@ -12,7 +12,7 @@ import typer
 
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import ConfigError, quoted
-from vispipe.cli.options.common import ColumnName, Device, Json, Threads
+from vispipe.cli.options.common import ColumnName, Device, Json, Threads, non_empty_path
 from vispipe.sources.documents import DPI
 from vispipe.sources.remote.client import TIMEOUT, Client, parse_headers
 from vispipe.sources.remote.retries import RETRIES
@@ -22,6 +22,19 @@ if TYPE_CHECKING:
     from vispipe.sources.reading import Request
 
 
+def _folder_or_url(location: str) -> str:
+    from vispipe.sources.remote import urls  # --help need not wait for it
+
+    non_empty_path(urls.localized(location))
+    return location  # a Path would merge the slashes of a URL
+
+
+OutputFolder = Annotated[
+    str,
+    typer.Option(
+        "--output", "-o", parser=_folder_or_url, metavar="DIR", help="The folder or URL to write."
+    ),
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
@@ -55,7 +68,7 @@ class OnError(StrEnum):
 class JobOptions:
     """Which inputs a job has, where it writes, and how it runs. Each field is an option."""
 
-    output: Annotated[str, typer.Option("--output", "-o", help="The folder or URL to write.")]
+    output: OutputFolder
     inputs: Inputs = None
     files_from: Lists = None
     column: ColumnName = None
