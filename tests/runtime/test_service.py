@@ -212,6 +212,16 @@ def test_nothing_compiles_after_warmup(kernels, config, launches, monkeypatch):
     assert pipe.stats()["batches"] == 1
 
 
+def test_warmup_compiles_the_resize_in_floats(kernels, monkeypatch):
+    stages = [{"op": "to_float"}, {"op": "resize", "size": 8, "match": "torch"}]
+    pipe, names = kernels({"stages": stages}), set()
+    monkeypatch.setattr(pipe._engine.backend.driver, "load", lambda kernel: names.add(kernel.name))
+    # A config with per-call tensors runs no sample, which would else compile it.
+    monkeypatch.setattr(pipe._engine, "run", lambda work: None)
+    pipe.warmup()
+    assert "interpolate" in names
+
+
 def test_stats_group_errors_by_cause():
     pipe = vispipe.Pipeline(pixel_config(max_pixels=50), "cpu")
     assert pipe.stats()["latency_seconds"] == dict.fromkeys(["p50", "p90", "p99"])

@@ -18,7 +18,7 @@ from vispipe.backends.cuda.nvdec import Nvdec
 from vispipe.backends.cuda.pixels import PixelStep, left_to_cpu
 from vispipe.backends.cuda.program.execute import Execution, Executor, kernels_of
 from vispipe.backends.cuda.records import aligned
-from vispipe.backends.cuda.resized import DeviceImages, patches_kernel
+from vispipe.backends.cuda.resized import INTERPOLATE, DeviceImages, patches_kernel
 from vispipe.backends.cuda.results import DeviceResult, Outputs
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.workspace import Workspaces
@@ -98,7 +98,10 @@ class CudaBackend:
             for decoder in DECODERS.values():
                 kernels += decoder.kernels
             for part in (plan, *plan.branches.values()):
-                kernels += resample.kernels_for(part.collation.geometry.calls)
+                geometry = part.collation.geometry
+                kernels += resample.kernels_for(geometry.calls)
+                if geometry.is_in_floats:
+                    kernels.append(INTERPOLATE)
             if isinstance(plan.collation, Patched):
                 kernels.append(patches_kernel(plan.collation.dtype, 3))
         self.workers.map(self.driver.compile, list({kernel.source for kernel in kernels}))
