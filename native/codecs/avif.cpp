@@ -23,7 +23,7 @@ struct AvifImage {
   u8* alpha_plane;
   u32 alpha_row_bytes, owns_alpha, is_premultiplied;
   AvifData profile;
-  std::uint16_t colour_codes[3], light_levels[2];
+  u16 colour_codes[3], light_levels[2];
   u32 transforms, pixel_aspect[2], clean_aperture[8];
   u8 quarter_turns, mirror_axis;
   AvifData exif, xmp;

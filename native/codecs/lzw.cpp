@@ -54,7 +54,7 @@ template <bool IS_TIFF> class CodeReader {
 template <bool IS_TIFF> bool decode(const Bytes stream, u32 literal_bits, u8* to, i64 size) {
   const u32 clear = 1 << literal_bits, stop = clear + 1;
   const u8* starts[CODES];
-  std::uint16_t lengths[CODES];
+  u16 lengths[CODES];
   for (u32 code = 0; code < clear; code++) starts[code] = &LITERALS[code], lengths[code] = 1;
 
   u8* const end = to + size;
@@ -84,7 +84,7 @@ template <bool IS_TIFF> bool decode(const Bytes stream, u32 literal_bits, u8* to
     if (code == newest) to[length - 1] = *from;
 
     if (newest < CODES && ++newest < CODES) {
-      starts[newest] = to, lengths[newest] = std::uint16_t(length + 1);
+      starts[newest] = to, lengths[newest] = u16(length + 1);
       // TIFF widens its codes one code before it has to.
       if (newest + IS_TIFF == 1u << width && width < MAX_BITS) width++;
     }

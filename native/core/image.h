@@ -10,6 +10,7 @@
 namespace vispipe {
 
 using u8 = std::uint8_t;
+using u16 = std::uint16_t;
 using i16 = std::int16_t;
 using u32 = std::uint32_t;
 using i32 = std::int32_t;
@@ -20,6 +21,11 @@ using f64 = double;
 
 template <class T> T least(T a, T b) { return a < b ? a : b; }
 template <class T> T most(T a, T b) { return a > b ? a : b; }
+
+// Gives whether `count` elements from `start` are at least one, and all lie before `end`.
+inline bool is_within(i64 start, i64 count, i64 end) {
+  return start >= 0 && count > 0 && count <= end && start <= end - count;
+}
 
 // Reads from an address of any alignment.
 template <class T> T load(const void* from) {

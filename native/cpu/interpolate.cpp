@@ -8,12 +8,9 @@ namespace vispipe {
 namespace {
 
 bool fits(const FloatAxis& axis, i64 source_length, i64 target_length) {
-  const auto within = [](i64 start, i64 count, i64 end) {
-    return start >= 0 && count > 0 && count <= end && start <= end - count;
-  };
-  return within(axis.origin, axis.length, source_length) && axis.extent == target_length &&
-         within(axis.first, axis.kept, least<i64>(axis.resized, 1 << 24)) &&
-         within(axis.offset, axis.kept, target_length);
+  return is_within(axis.origin, axis.length, source_length) && axis.extent == target_length &&
+         is_within(axis.first, axis.kept, least<i64>(axis.resized, 1 << 24)) &&
+         is_within(axis.offset, axis.kept, target_length);
 }
 
 // The first pass: makes the planes of one row.

@@ -183,7 +183,7 @@ template <i32 WIDTH> void average_dense(const Image source, const View view, con
   const Image read = source.part(i64(view.rows.first) * height, i64(view.columns.first) * width,
                                  target.height * height, target.width * width);
   const i64 run = read.row_bytes(), bytes = 3 * target.width;
-  std::vector<std::uint16_t> down(run);
+  std::vector<u16> down(run);
   std::vector<i32> totals(bytes);
   for (i64 y = 0; y < target.height; y++) {
     std::copy_n(read.row_begin(y * height), run, down.data());
@@ -191,7 +191,7 @@ template <i32 WIDTH> void average_dense(const Image source, const View view, con
       const u8* __restrict from = read.row_begin(y * height + row);
       for (i64 i = 0; i < run; i++) down[i] += from[i];
     }
-    const std::uint16_t* pixel = down.data() - read.lowest(read.width);
+    const u16* pixel = down.data() - read.lowest(read.width);
     for (i64 x = 0; x < target.width; x++) {
       i32 sums[3] = {};
       for (i32 i = 0; i < width; i++) {

@@ -5,7 +5,6 @@
 
 namespace vispipe::planes {
 
-using u16 = std::uint16_t;
 #define DEVICE inline
 #include "video/planes.cuh"
 #undef DEVICE

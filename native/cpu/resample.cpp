@@ -13,12 +13,9 @@ namespace {
 constexpr i32 MAX_LENGTH = 1 << 29;
 
 bool fits(const Axis& axis, i64 source_length, i64 target_length) {
-  const auto within = [](i64 start, i64 count, i64 end) {
-    return start >= 0 && count > 0 && start + count <= end;
-  };
-  return within(axis.origin, axis.length, source_length) &&
-         within(axis.first, axis.kept, axis.resized) &&
-         within(axis.offset, axis.kept, target_length) && axis.length <= MAX_LENGTH &&
+  return is_within(axis.origin, axis.length, source_length) &&
+         is_within(axis.first, axis.kept, axis.resized) &&
+         is_within(axis.offset, axis.kept, target_length) && axis.length <= MAX_LENGTH &&
          (axis.filter != COPY || axis.length == axis.resized);
 }
 

@@ -2,7 +2,7 @@
 
 namespace vispipe::tone_map {
 
-void apply(const Tables& tables, const std::uint16_t* signal, u8* rgb, i64 count) {
+void apply(const Tables& tables, const u16* signal, u8* rgb, i64 count) {
   const auto [light, matrix, levels, knee] = tables;
   const float headroom = 1 - knee, top = LEVELS - 1;
   for (i64 pixel = 0; pixel < count; pixel++, signal += 3, rgb += 3) {

@@ -1,9 +1,7 @@
 // Maps the signal of an HDR frame to sRGB. vispipe/decode/video/tone_map.py makes the tables.
 #pragma once
 
-#include <cstdint>
-
-#include "core/view.h"
+#include "core/image.h"
 
 namespace vispipe::tone_map {
 
@@ -17,6 +15,6 @@ struct Tables {
 };
 
 // Maps `count` pixels of RGB. Both arrays are dense.
-void apply(const Tables& tables, const std::uint16_t* signal, u8* rgb, i64 count);
+void apply(const Tables& tables, const u16* signal, u8* rgb, i64 count);
 
 }  // namespace vispipe::tone_map

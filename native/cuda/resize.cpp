@@ -159,8 +159,9 @@ std::vector<Launch<Resampling>> pack(const Rows& rows, const Place* places, bool
                  : Turn(record, row.height, row.width).upright(places[i]);
       if (is_window(row, are_lasting)) {
         *resized_place = source;
-        resized_place->address += (record.rows.origin + record.rows.first) * source.strides[0] +
-                          (record.columns.origin + record.columns.first) * source.strides[1];
+        const i64 top = record.rows.origin + record.rows.first;
+        const i64 left = record.columns.origin + record.columns.first;
+        resized_place->address += top * source.strides[0] + left * source.strides[1];
         break;
       }
       const Needs needs(record);

@@ -200,7 +200,9 @@ Findings of_vp9(Text packet) {
   const Text sizes = packet.substr(packet.size() - list + 1);
   for (size_t i = 0; i < count; i++) {
     size_t size = 0;
-    for (size_t byte = 0; byte < each; byte++) size |= size_t(u8(sizes[i * each + byte])) << 8 * byte;
+    for (size_t byte = 0; byte < each; byte++) {
+      size |= size_t(u8(sizes[i * each + byte])) << 8 * byte;
+    }
     if (size > packet.size()) return {BROKEN, {}};
     if (size) add_vp9(packet.substr(0, size), findings);
     packet.remove_prefix(size);
@@ -225,7 +227,9 @@ Findings inspect(Text packet, Text codec, i64 prefix) {
     const size_t second = packet.find(MPEG4_PICTURE, packet.find(MPEG4_PICTURE) + 1);
     return {second == Text::npos ? 0 : PACKED, header_after(packet, MPEG4_LAYER, 16)};
   }
-  if (codec == "mpeg1video" || codec == "mpeg2video") return {0, header_after(packet, MPEG2_SEQUENCE, 3)};
+  if (codec == "mpeg1video" || codec == "mpeg2video") {
+    return {0, header_after(packet, MPEG2_SEQUENCE, 3)};
+  }
   if (codec != "h264" && codec != "hevc") return {};
   Units units(codec == "hevc");
   if (prefix < 1 || prefix > 4) return units.of_divided(packet);

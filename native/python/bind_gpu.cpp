@@ -12,17 +12,10 @@
 namespace vispipe {
 namespace {
 
-using Indices = std::vector<i64>;
 using CopyFunction = int (*)(u64 target, u64 source, size_t bytes, u64 stream);
 using LaunchFunction = int (*)(u64 function, u32 blocks, u32, u32, u32 threads, u32, u32,
                                u32 shared_bytes, u64 stream, const void** arguments, void**);
 constexpr int INVALID_VALUE = 1;
-
-gpu::Rows rows_of(const Array<Row>& table, const Indices& indices) {
-  gpu::Rows rows;
-  for (const i64 index : indices) rows.push_back(&table[index]);
-  return rows;
-}
 
 nb::bytes to_python(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
@@ -67,15 +60,9 @@ nb::list pack_resizes(nb::handle cells, const Indices& rows, nb::handle places, 
                       const std::function<i64(i64)>& take) {
   const Array<Row> table(cells);
   const Array<Place> from(places, rows.size()), to(resized);
-  std::vector<Place*> targets;
-  for (const i64 row : rows) {
-    const i64 count = table[row].resized_count, capacity = to.count / table.count;
-    if (count > capacity)
-      throw std::invalid_argument("a row has more resized images than there is room for");
-    targets.push_back(to.data + row * capacity);
-  }
-  nb::list launches;
   const gpu::Rows chosen = rows_of(table, rows);
+  const std::vector<Place*> targets = resized_places(table, rows, to);
+  nb::list launches;
   for (const auto& launch :
        gpu::resize::pack(chosen, from.data, are_lasting, scratch, targets, reserve, take)) {
     launches.append(nb::make_tuple(to_python(gpu::bytes_of(launch.argument)), launch.blocks));
@@ -140,9 +127,9 @@ void bind_gpu(nb::module_& module) {
   module.attr("SEQUENTIAL_DECODER") = gpu::SEQUENTIAL_DECODER;
   module.attr("PROGRESSIVE_DECODER") = gpu::PROGRESSIVE_DECODER;
   module.attr("PNG_DECODER") = gpu::PNG_DECODER;
+  module.attr("WEBP_DECODER") = gpu::WEBP_DECODER;
   module.def("jpeg_index_costs", jpeg_index_costs, "cells"_a, "rows"_a, "costs"_a);
   module.def("index_jpegs", index_jpegs, "cells"_a, "rows"_a, "target"_a, "threads"_a);
-  module.attr("WEBP_DECODER") = gpu::WEBP_DECODER;
   module.attr("RESIZE_KERNELS") = gpu::resize::KERNELS;
   module.def("resize_scratch_bytes", resize_scratch_bytes, "cells"_a, "rows"_a, "are_lasting"_a);
   module.def("pack_resizes", pack_resizes, "cells"_a, "rows"_a, "places"_a, "are_lasting"_a,

@@ -6,13 +6,6 @@
 namespace vispipe {
 namespace {
 
-template <class Library> void borrow(Library& library, const std::vector<u64>& addresses) {
-  if (addresses.size() * sizeof(u64) != sizeof library) {
-    throw std::invalid_argument("it needs an address for each function");
-  }
-  std::memcpy(&library, addresses.data(), sizeof library);
-}
-
 void use_codecs(const std::vector<u64>& libwebp, const std::vector<u64>& libavif) {
   borrow(codecs::libwebp, libwebp);
   borrow(codecs::libavif, libavif);
@@ -33,8 +26,7 @@ nb::object decode_common(nb::bytes file, i64 metadata, i64 max_pixels, i64 threa
   }
   if (!pixels) return nb::none();
   u8* const data = pixels->row(0);
-  const nb::capsule owner(data, [](void* all) noexcept { delete[] static_cast<u8*>(all); });
-  pixels->memory.release();
+  const nb::capsule owner = owner_of(std::move(pixels->memory));
   const size_t shape[] = {size_t(pixels->height), size_t(pixels->width), size_t(pixels->channels)};
   return nb::make_tuple(nb::ndarray<nb::numpy, u8>(data, 3, shape, owner), header->turn);
 }

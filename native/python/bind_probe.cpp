@@ -183,10 +183,7 @@ i64 orientation_of(nb::handle exif, nb::handle xmp) {
 
 i64 torchvision_orientation_of(nb::bytes file) { return torchvision_orientation({view_of(file)}); }
 
-void use_libdeflate(const std::vector<u64>& addresses) {
-  if (addresses.size() * 8 != sizeof png::libdeflate) throw std::invalid_argument("it needs three");
-  std::memcpy(&png::libdeflate, addresses.data(), sizeof png::libdeflate);
-}
+void use_libdeflate(const std::vector<u64>& addresses) { borrow(png::libdeflate, addresses); }
 
 nb::object decode_png(nb::bytes file, png::Background background) {
   std::unique_ptr<u8[]> memory;

@@ -11,13 +11,11 @@ namespace vispipe {
 namespace {
 
 using namespace samples;
-using Indices = std::vector<i64>;
 
 nb::object array_of(OwnedRaster& owned) {
   const Raster& raster = owned.raster;
   u8* const data = owned.memory.get();
-  const nb::capsule owner(data, [](void* all) noexcept { delete[] static_cast<u8*>(all); });
-  owned.memory.release();
+  const nb::capsule owner = owner_of(std::move(owned.memory));
   const nb::dlpack::dtype types[] = {nb::dtype<u8>(), nb::dtype<u16>(), nb::dtype<i16>(),
                                      nb::dtype<f32>()};
   const size_t shape[] = {size_t(raster.height), size_t(raster.width), size_t(raster.bands)};
@@ -85,16 +83,8 @@ nb::list pack_passes(nb::handle cells, const Indices& rows, nb::handle places, b
                      const gpu::Reserve& reserve_table) {
   const Array<Row> table(cells);
   const Array<Place> from(places, rows.size()), to(resized);
-  gpu::Rows chosen;
-  std::vector<Place*> targets;
-  for (const i64 row : rows) {
-    chosen.push_back(&table[row]);
-    const i64 capacity = to.count / table.count;
-    if (table[row].resized_count > capacity) {
-      throw std::invalid_argument("a row has more resized images than there is room for");
-    }
-    targets.push_back(to.data + row * capacity);
-  }
+  const gpu::Rows chosen = rows_of(table, rows);
+  const std::vector<Place*> targets = resized_places(table, rows, to);
   const std::vector<Launch> packed = pack(chosen, from.data, scratch, interleaves, targets, reserve,
                                           take, resident, reserve_table);
   nb::list launches;

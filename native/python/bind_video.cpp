@@ -31,7 +31,7 @@ nb::object planes_to_rgb(nb::handle record) {
 template <class T, nb::ssize_t... Sizes>
 using Dense = nb::ndarray<T, nb::shape<Sizes...>, nb::c_contig, nb::device::cpu>;
 
-void map_tones(Dense<const std::uint16_t, -1, -1, 3> signal,
+void map_tones(Dense<const u16, -1, -1, 3> signal,
                Dense<const float, tone_map::SIGNALS> light, Dense<const float, 3, 3> matrix,
                Dense<const u8, tone_map::LEVELS> levels, float knee, Dense<u8, -1, -1, 3> rgb) {
   if (signal.size() != rgb.size()) throw std::invalid_argument("the two frames differ in size");

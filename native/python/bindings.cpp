@@ -49,7 +49,7 @@ nb::list resample_arrays(nb::handle pixels, i64 views, i64 count, i64 threads) {
 }
 
 nb::tuple write_resized(nb::handle pixels, i64 views, i64 count, i64 threads, bool is_bgr,
-                       nb::handle tables, nb::handle target) {
+                         nb::handle tables, nb::handle target) {
   using Clock = std::chrono::steady_clock;
   const Buffer from(pixels, PyBUF_STRIDED_RO), to(target, PyBUF_STRIDED);
   const Buffer entries(tables, PyBUF_C_CONTIGUOUS);

@@ -88,10 +88,46 @@ template <class T> struct Array {
   }
 };
 
+using Indices = std::vector<i64>;
+
+inline std::vector<const Row*> rows_of(const Array<Row>& table, const Indices& indices) {
+  std::vector<const Row*> rows;
+  for (const i64 index : indices) rows.push_back(&table[index]);
+  return rows;
+}
+
+// Gives where each of some rows' places start in `resized`, which is [table rows, views].
+inline std::vector<Place*> resized_places(const Array<Row>& table, const Indices& rows,
+                                          const Array<Place>& resized) {
+  std::vector<Place*> starts;
+  for (const i64 row : rows) {
+    const i64 count = table[row].resized_count, capacity = resized.count / table.count;
+    if (count > capacity) {
+      throw std::invalid_argument("a row has more resized images than there is room for");
+    }
+    starts.push_back(resized.data + row * capacity);
+  }
+  return starts;
+}
+
+// Fills a struct of functions with the addresses that Python has found in another wheel.
+template <class Library> void borrow(Library& library, const std::vector<u64>& addresses) {
+  if (addresses.size() * sizeof(u64) != sizeof library) {
+    throw std::invalid_argument("it needs an address for each function");
+  }
+  std::memcpy(&library, addresses.data(), sizeof library);
+}
+
+// Hands some memory over to Python.
+inline nb::capsule owner_of(std::unique_ptr<u8[]> memory) {
+  nb::capsule owner(memory.get(), [](void* all) noexcept { delete[] static_cast<u8*>(all); });
+  memory.release();
+  return owner;
+}
+
 // Gives a NumPy array of an image, which takes over the memory that it lies in.
 inline nb::object array_of(const Image& image, std::unique_ptr<u8[]> memory) {
-  const nb::capsule owner(memory.get(), [](void* all) noexcept { delete[] static_cast<u8*>(all); });
-  memory.release();
+  const nb::capsule owner = owner_of(std::move(memory));
   const size_t shape[] = {size_t(image.height), size_t(image.width), 3};
   const i64 strides[] = {image.row_step, image.column_step, image.channel_step};
   return nb::cast(nb::ndarray<nb::numpy, u8>(image.data, 3, shape, owner, strides));

@@ -8,7 +8,6 @@
 
 namespace vispipe::samples {
 
-using u16 = std::uint16_t;
 using std::copysign;
 
 #define DEVICE inline

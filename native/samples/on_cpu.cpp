@@ -1,7 +1,5 @@
 #include "samples/on_cpu.h"
 
-#include <atomic>
-
 #include "core/threads.h"
 #include "cpu/blend.h"
 #include "samples/blend_avx2.h"
@@ -79,17 +77,11 @@ struct Loops {
 void run(const Pass& pass, i64 threads) {
   const i64 outputs = i64(pass.along.extent) * pass.across.extent * pass.bands;
   const i64 shares = most<i64>(least(threads, outputs / THREAD_OUTPUTS), 1);
-  std::atomic<bool> lacks_memory = false;
   in_parallel(shares, shares, [&](i64 number) {
     const Share share{number, shares};
-    try {
-      const bool is_blended = uses_vectors() && blend_with_avx2(pass, share);
-      run_typed(pass, Loops{pass, share, is_blended});
-    } catch (const std::bad_alloc&) {
-      lacks_memory = true;
-    }
+    const bool is_blended = uses_vectors() && blend_with_avx2(pass, share);
+    run_typed(pass, Loops{pass, share, is_blended});
   });
-  if (lacks_memory) throw std::bad_alloc();
 }
 
 }  // namespace

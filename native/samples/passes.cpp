@@ -76,13 +76,10 @@ struct Recipe {
 };
 
 void check(const Row& row, const Raster& source, const ViewRecord& record, const Recipe& recipe) {
-  const auto within = [](i64 start, i64 count, i64 end) {
-    return start >= 0 && count > 0 && count <= end && start <= end - count;
-  };
-  const auto fits = [&](const AxisRecord& axis, i64 length) {
-    return within(axis.origin, axis.length, length) &&
-           within(axis.first, axis.kept, axis.resized) &&
-           within(axis.offset, axis.kept, axis.extent);
+  const auto fits = [](const AxisRecord& axis, i64 length) {
+    return is_within(axis.origin, axis.length, length) &&
+           is_within(axis.first, axis.kept, axis.resized) &&
+           is_within(axis.offset, axis.kept, axis.extent);
   };
   const i64 method = recipe.filter - FIRST_METHOD;
   const bool is_known = method < 0 ? least(record.rows.filter, record.columns.filter) >= COPY &&

@@ -90,7 +90,7 @@ bool decode(Bytes file, const SegmentCoding& coding, const Segment& segment, con
   const i64 stored_bytes = stored_rows * row_bytes;
   if (!decompress(stream, coding.compression, unzstd, stored, stored_bytes)) return false;
   const auto restore_row = planes.sample_bytes == 1   ? restore<u8>
-                           : planes.sample_bytes == 2 ? restore<std::uint16_t>
+                           : planes.sample_bytes == 2 ? restore<u16>
                                                       : restore<u32>;
   const i64 shown_bytes = least(coding.width, planes.width - left) * pixel_bytes;
   for (i64 y = 0; y < rows; y++) {
