@@ -123,9 +123,14 @@ class Backend(Protocol):
         """
 
     def begin(
-        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+        self,
+        plan: Plan,
+        contents: Sequence[Content],
+        timings: Timings,
+        stream: Any,
+        is_prefetched: bool,
     ) -> Run:
-        """Start a batch. `ahead` says that its pixels are made beside the caller's own work."""
+        """Start a batch. If it `is_prefetched`, its pixels are made beside the caller's work."""
 
     def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None: ...
     def memory(self) -> dict[str, int]: ...

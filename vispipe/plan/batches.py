@@ -94,8 +94,7 @@ class BatchPlanner:
         sizes = crops.resized_size[offsets[0] : offsets[-1]]
         pieces = crops.pieces[offsets[0] : offsets[-1]]
         is_valid = pieces > 0
-        output_rows = np.maximum(pieces, collation.keys.get("pad_to", 0)) * is_valid
-        pixels = np.prod(collation.size or sizes, -1) * output_rows
+        pixels = np.prod(collation.size or sizes, -1) * collation.padded_counts(pieces)
         may_differ = not (collation.size or collation.mixes_sizes) and batch.rois is not None
         if pixels.sum() <= MAX_ROW_PIXELS and not may_differ:
             return

@@ -139,6 +139,10 @@ class Collation:
         """Return the number of rows that an image's views give. Raise InputError if none can."""
         return len(views)
 
+    def padded_counts(self, counts: Array) -> Array:
+        """Return the output rows [n] of crops with so many pieces [n]. A failed crop has none."""
+        return np.asarray(np.maximum(counts, self.keys.get("pad_to", 0)) * (counts > 0))
+
     def incompatible(
         self, lengths: Array, anew: bool, pixel_bytes: int = 0
     ) -> dict[int, InputError]:

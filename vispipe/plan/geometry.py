@@ -53,34 +53,34 @@ class Geometry:
 
     def _read_pixel_keys(self) -> None:
         """Read and check the keys whose meaning depends on the pixel format."""
-        calls = self.calls
-        for call in calls:
+        for call in self.calls:
             if "fill" in call.arguments:
                 with located(call.place), located("key 'fill'"):
                     convert(call.arguments["fill"], RgbFill)
-            if call.stage.function is not warp:
-                continue
-            if call is not calls[0]:
-                raise ConfigError(f"{call.place}: it must be the first stage")
-            self.warp = Warp(call.arguments)
-        for call in calls:
-            is_to_float = call.stage.function is to_float
-            is_in_floats = self.is_in_floats
-            wants_floats = (
-                "match" in call.stage.keys and call.arguments.get("match") in FLOAT_MATCHES
+            if call.stage.function is warp:
+                if call is not self.calls[0]:
+                    raise ConfigError(f"{call.place}: it must be the first stage")
+                self.warp = Warp(call.arguments)
+        for call in self.calls:
+            self._follow_floats(call)
+
+    def _follow_floats(self, call: StageCall) -> None:
+        """Note where the pixels become floats, and refuse a stage on the wrong side of that."""
+        function = call.stage.function
+        wants_floats = call.arguments.get("match") in FLOAT_MATCHES
+        has_wrong_match = "match" in call.stage.keys and wants_floats != self.is_in_floats
+        if function is to_float and not self.is_in_floats:
+            self.levels = _levels(**call.arguments)
+            self.is_in_floats = True
+            if self.channels == 1 and (self.levels != self.levels[0]).any():
+                raise ConfigError(f"{call.place}: one channel takes one mean and one std")
+        elif function is grayscale and self.is_in_floats:
+            raise ConfigError(f"{call.place}: it works on 8-bit pixels, before to_float")
+        elif function is to_float or has_wrong_match:
+            raise ConfigError(
+                f"{call.place}: one to_float must come before a `match` in floats "
+                f"({', '.join(FLOAT_MATCHES)}), and no other can follow it"
             )
-            if is_to_float and not is_in_floats:
-                self.levels = _levels(**call.arguments)
-                self.is_in_floats = True
-                if self.channels == 1 and (self.levels != self.levels[0]).any():
-                    raise ConfigError(f"{call.place}: one channel takes one mean and one std")
-            elif call.stage.function is grayscale and is_in_floats:
-                raise ConfigError(f"{call.place}: it works on 8-bit pixels, before to_float")
-            elif is_to_float or ("match" in call.stage.keys and wants_floats != is_in_floats):
-                raise ConfigError(
-                    f"{call.place}: one to_float must come before a `match` in floats "
-                    f"({', '.join(FLOAT_MATCHES)}), and no other can follow it"
-                )
 
     def beginning(self, count: int) -> "Geometry":
         """Return the geometry of the first stages, with all tiles left uncut."""

@@ -11,13 +11,7 @@ from vispipe.base.pixel_format import PixelFormat
 from vispipe.base.schema import located
 from vispipe.config import extras, reader
 from vispipe.config.model import Config, Output
-from vispipe.expr.graph import (
-    BATCH,
-    COLUMN,
-    ROW,
-    Inside,
-    Leaf,
-)
+from vispipe.expr.graph import BATCH, COLUMN, ROW, Inside, Leaf
 from vispipe.expr.program import Program
 from vispipe.expr.shapes import PartialShape, Shapes
 from vispipe.geometry.batch_layout import BatchLayout

@@ -120,9 +120,8 @@ def _check_video(config: Config, collation: Collation, cuts: list[StageCall]) ->
 def _check_order(config: Config, geometry: list[StageCall], collation: list[StageCall]) -> None:
     calls = config.calls
     pixels = "the stored samples" if config.input.samples == "keep" else "8-bit pixels"
-    for call in geometry + collation:
-        if config.input.kind == "tensor":
-            raise ConfigError(f'{call.place}: it works on images, not on kind = "tensor"')
+    if config.input.kind == "tensor" and (on_images := geometry + collation):
+        raise ConfigError(f'{on_images[0].place}: it works on images, not on kind = "tensor"')
     for call, before in zip(geometry, calls, strict=False):
         if before is not call:
             raise ConfigError(f"{call.place}: it works on {pixels}; move it before {before.place}")

@@ -39,8 +39,7 @@ def check_samples(plan: Plan, batch: RaggedBatch) -> None:
 def _row_bytes(collation: Collation, batch: RaggedBatch) -> Array:
     """Return the bytes in each input's output rows [inputs], if the config gives those a size."""
     table = batch.images
-    pieces = batch.crops.pieces
-    counts = np.maximum(pieces, collation.keys.get("pad_to", 0)) * (pieces > 0)
+    counts = collation.padded_counts(batch.crops.pieces)
     totals = np.diff(offsets_of(counts)[batch.input_crop_offsets()]).astype(float)
     pixel_bytes = table.bands * _SAMPLE_BYTES[table.resized_type]
     return np.asarray(totals * math.prod(collation.size or [0]) * pixel_bytes)

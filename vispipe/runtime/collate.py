@@ -25,8 +25,8 @@ def batches(loaded: Loaded, work: Work, timings: Timings) -> Iterator[Batch]:
     count = len(work.items)
     collator = _Collator(loaded, work, timings)
     if work.tensors_by_input is None:
-        given = work.first_position + count
-        call = Call(plan, run, work.tensors, given, not work.is_prefetched, work.out)
+        so_far = work.first_position + count
+        call = Call(plan, run, work.tensors, so_far, complete=not work.is_prefetched, out=work.out)
         return collator.batches(call, range(count))
     return itertools.chain.from_iterable(
         collator.batches(Call(plan, run, tensors, 1, complete=True), range(index, index + 1))

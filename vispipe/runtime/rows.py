@@ -92,7 +92,9 @@ class ImageRows(Loaded):
         return list(map(collation.spec, sizes, formats))
 
     def unlike(self, inputs: list[int]) -> dict[int, InputError]:
-        return unlike_formats(self.batch.images, inputs, False) if self.plan.keeps_samples else {}
+        if not self.plan.keeps_samples:
+            return {}
+        return unlike_formats(self.batch.images, inputs, anew=False)
 
     def kept_format(self, index: int) -> PixelFormat:
         """Return the pixel format of an input's resized images, if its samples are kept."""

@@ -66,7 +66,6 @@ def _without_pixels(content: Content) -> Content:
 def _entry(loaded: Loaded) -> dict[str, Any]:
     """Return the entry of a planned batch's one input."""
     plan = loaded.plan
-    program = plan.example
     errors = loaded.errors() or loaded.roi_errors().get(0) or loaded.incompatible([0], anew=False)
     if errors:
         raise errors[min(errors)]
@@ -74,15 +73,22 @@ def _entry(loaded: Loaded) -> dict[str, Any]:
     assert layout
     kept = cast(ImageRows, loaded).kept_format(0) if plan.keeps_samples else None
     size = layout.size if len(layout.sizes) else plan.shape[-3:-1]
-    row_shape = plan.collation.spec(size, kept)[1]
-    shapes = program.shapes((program.source, (1, *row_shape)))
-    outputs = {plan.config.output.name: output_shape(program, shapes, layout)}
+    outputs = {plan.config.output.name: _main_shape(plan, layout, size, kept)}
     entry: dict[str, Any] = {"shapes": outputs | _extra_shapes(plan, layout, kept), "tokens": None}
     if plan.collation.piece:
         entry["tokens"] = int(layout.counts.sum()) // layout.merge**2
     if layout.samples:
         entry["clip"] = layout.samples[0]
     return entry
+
+
+def _main_shape(
+    plan: Plan, layout: BatchLayout, size: Sequence[int | None], kept: PixelFormat | None
+) -> Shape:
+    """Return the shape of a plan's own output, if its rows have this height and width."""
+    program = plan.example
+    _, row_shape = plan.collation.spec(size, kept)
+    return output_shape(program, program.shapes((program.source, (1, *row_shape))), layout)
 
 
 def _extra_shapes(plan: Plan, layout: BatchLayout, kept: PixelFormat | None) -> dict[str, Shape]:
@@ -93,11 +99,7 @@ def _extra_shapes(plan: Plan, layout: BatchLayout, kept: PixelFormat | None) -> 
         if extra.kind.make:
             shape = extra.values(described)[0].shape
         elif extra.name == "pixels":
-            branch = plan.branches[name]
-            program = branch.example
-            row_shape = branch.collation.spec(described.size, kept)[1]
-            branch_shapes = program.shapes((program.source, (1, *row_shape)))
-            shape = output_shape(program, branch_shapes, described)
+            shape = _main_shape(plan.branches[name], described, described.size, kept)
         else:
             shape = (*described.lead, *described.size)
         is_absent = extra.of and not all(shape)

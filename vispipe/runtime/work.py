@@ -43,7 +43,7 @@ class Work:
 
 
 def is_mergeable(work: Work) -> bool:
-    """Return whether some inputs are in plain lists, and each makes just one resized image."""
+    """Return whether `merged` can take some work: a plain list, with no ROIs and no masks."""
     return type(work.items) is list and work.rois is None and work.masks is None
 
 

@@ -102,7 +102,12 @@ class HostBackend:
         return frames.decode(requests, self.workers)
 
     def begin(
-        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+        self,
+        plan: Plan,
+        contents: Sequence[Content],
+        timings: Timings,
+        stream: Any,
+        is_prefetched: bool,
     ) -> "HostRun":
         return HostRun(self, plan, timings, contents)
 
@@ -124,12 +129,11 @@ def _on_host(content: Content) -> Content:
 def _look_up(plan: Plan) -> LookUp | None:
     """Return a plan's program as one look-up, if the thread that made the pixels can do that."""
     collation = plan.collation
-    is_plain = plan.is_image and collation.size and not collation.mixes_sizes and not plan.passed
-    return (
-        look_up_of(plan.example)
-        if is_plain and collation.is_direct and not plan.keeps_samples
-        else None
-    )
+    if not plan.is_image or plan.keeps_samples or plan.passed:
+        return None
+    if not collation.size or collation.mixes_sizes or not collation.is_direct:
+        return None
+    return look_up_of(plan.example)
 
 
 def _resized_in_bands(table: Table, row: int, pixels: Array, threads: int) -> Sequence[Array]:
@@ -140,6 +144,11 @@ def _resized_in_bands(table: Table, row: int, pixels: Array, threads: int) -> Se
 
 class HostRun:
     """One batch on the CPU."""
+
+    # With a look-up, `pixels` sets these: its name in the timings, and where each row writes.
+    _phase: str
+    _output: Array
+    _output_rows: dict[int, range]
 
     def __init__(
         self, backend: HostBackend, plan: Plan, timings: Timings, contents: Sequence[Content]
@@ -170,9 +179,8 @@ class HostRun:
             row_offsets = [0, *itertools.accumulate(table.resized_count[rows].tolist())]
             shapes = program.shapes((program.source, (row_offsets[-1], *self.plan.shape[1:])))
             self._output = self._outputs.new(shape_of(shapes, program.output), program.output.dtype)
-            self._output_rows = dict(
-                zip(rows, map(range, row_offsets, row_offsets[1:]), strict=True)
-            )
+            spans = map(range, row_offsets, row_offsets[1:])
+            self._output_rows = dict(zip(rows, spans, strict=True))
         started = self._early.futures if self._early else {}
         order = longest_first(table, rows) if len(rows) > 1 else rows
         order = [row for row in order if row not in started]

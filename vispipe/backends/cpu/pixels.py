@@ -48,9 +48,10 @@ def longest_first(table: Table, rows: list[int]) -> list[int]:
 
 def unpostponed(table: Table, rows: list[int], max_cpu_time: float) -> list[int]:
     """Return the table rows that take at most so many nanoseconds, and postpone the others."""
-    for row, time in zip(rows, cpu_times(table, rows), strict=True):
-        if time > max_cpu_time:
-            table.errors[row] = Postponed("it is slow to decode")
+    if max_cpu_time < math.inf:  # only `submit` sets a limit
+        for row, time in zip(rows, cpu_times(table, rows), strict=True):
+            if time > max_cpu_time:
+                table.errors[row] = Postponed("it is slow to decode")
     return [row for row in rows if row not in table.errors]
 
 

@@ -83,9 +83,14 @@ class CudaBackend:
         return frames.decode(requests, self.workers, self.nvdec.work)
 
     def begin(
-        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+        self,
+        plan: Plan,
+        contents: Sequence[Content],
+        timings: Timings,
+        stream: Any,
+        is_prefetched: bool,
     ) -> "CudaRun":
-        return CudaRun(self, plan, contents, timings, self.driver.stream(stream), ahead)
+        return CudaRun(self, plan, contents, timings, self.driver.stream(stream), is_prefetched)
 
     def warmup(self, plan: Plan, programs: Sequence[tuple[Program, Shapes]]) -> None:
         kernels = []
@@ -138,7 +143,7 @@ class CudaRun:
         contents: Sequence[Content],
         timings: Timings,
         stream: Any,
-        ahead: bool,
+        is_prefetched: bool,
     ) -> None:
         self.backend = backend
         self.driver = backend.driver
@@ -146,9 +151,10 @@ class CudaRun:
         self.timings = timings
         self.stream = stream
         # Images that load ahead may wait long for their turn, and need no memory until then.
-        self._has_space = not (ahead and plan.is_image and not _has_device_arrays(contents))
+        may_wait = is_prefetched and plan.is_image and not _has_device_arrays(contents)
+        self._has_space = not may_wait
         if self._has_space:
-            self.space = backend.workspaces.acquire(None if ahead else stream)
+            self.space = backend.workspaces.acquire(None if is_prefetched else stream)
         self._writers: dict[int, Any] = {}  # the streams of the caller's arrays
         self._step: PixelStep | None = None
         self._left: dict[int, str] | None = None  # the rows for the CPU, once `start_early` knows

@@ -19,6 +19,7 @@ from vispipe.geometry.batch_layout import BatchLayout
 from vispipe.geometry.many import matrix, numbers_of
 from vispipe.geometry.views import View
 from vispipe.inputs.arrays import DeviceArray, DeviceRows
+from vispipe.plan.ragged import offsets_of
 
 _THREADS = 256
 _PICTURE = Record(
@@ -102,8 +103,7 @@ class DeviceImages(NamedTuple):
     def interleave(self, sizes: Array, targets: Array) -> None:
         """Write images of `sizes` [n, 2] as packed RGB at `targets` [n], each a multiple of 4."""
         space = self.step.space
-        block_offsets = np.append(0, -(-sizes.prod(axis=1) // (4 * _THREADS)))
-        block_offsets = block_offsets.cumsum()
+        block_offsets = offsets_of(-(-sizes.prod(axis=1) // (4 * _THREADS)))
         images = np.column_stack([block_offsets[:-1], targets, sizes, self.places[:, 0]])
         argument = _IMAGES.pack(images=space.put(images.tobytes()), count=len(images))
         launch = Launch(argument, [INTERLEAVE], [int(block_offsets[-1])])
@@ -166,7 +166,7 @@ class DeviceImages(NamedTuple):
         row_offsets = np.array(layout.row_offsets())
         size = layout.size[0]
         down, across = layout.grids.repeat(depth, axis=0).T
-        blocks = np.append(0, (-(-down * across * 3 * size // _THREADS)).cumsum())
+        blocks = offsets_of(-(-down * across * 3 * size // _THREADS))
         firsts = (row_offsets[:-1, None] + row_offsets[-1] * np.arange(depth)).ravel()
         counts = np.column_stack([down * across, across]).astype(np.uint32).view(I64)
         pictures = np.column_stack([blocks[:-1], firsts, self.places[:, 0], counts])

@@ -46,7 +46,12 @@ class WgpuBackend(HostBackend):
         self.executor = Executor(self.runner)
 
     def begin(
-        self, plan: Plan, contents: Sequence[Content], timings: Timings, stream: Any, ahead: bool
+        self,
+        plan: Plan,
+        contents: Sequence[Content],
+        timings: Timings,
+        stream: Any,
+        is_prefetched: bool,
     ) -> HostRun:
         run = WgpuRun if repays_upload(plan.example) else HostRun
         return run(self, plan, timings, contents)

@@ -33,9 +33,10 @@ class Pictures(NamedTuple):
             raise InputError(f"expected an array or a list, not {type(given).__name__}", name)
         if len(given) != len(self.matrices):
             cause = (
-                f"it has {len(given):,} entries; give one for each of the {len(self.matrices):,}"
+                f"it has {len(given):,} entries; give one for each of the {len(self.matrices):,} "
+                "images, frames, boxes or tiles of the output"
             )
-            raise InputError(f"{cause} images, frames, boxes or tiles of the output", name)
+            raise InputError(cause, name)
         return list(given)
 
 
