@@ -18,6 +18,9 @@ INTRODUCTION = """\
 `x` is the value that a stage receives. [Configs](config.md) explains operands, axes, `save` and
 `from`, and [the numeric contract](architecture.md#the-numeric-contract) says how values are
 rounded. Names ignore letter case, hyphens and underscores, so ONNX's `HardSigmoid` works.
+
+Required keys are bold. `filter` and `match` take the values of `resize`'s, unless
+others are listed.
 """
 RESIZE = STAGES["resize"].function
 
@@ -25,14 +28,16 @@ RESIZE = STAGES["resize"].function
 def _key(name: str, parameter: inspect.Parameter, function: Callable[..., object]) -> str:
     default = parameter.default
     words = ", ".join(f"`{word}`" for word in choices(parameter.annotation) if word != default)
-    of_resize = parameters(RESIZE).get(name)
-    if words and function is not RESIZE and of_resize:
-        words = "any of `resize`'s" if of_resize.annotation == parameter.annotation else words
+    is_shared = name in ("filter", "match") and function is not RESIZE
+    if is_shared and parameter.annotation == parameters(RESIZE)[name].annotation:
+        words = ""
     if default is parameter.empty:
-        return f"`{name}` (required: one of {words})" if words else f"`{name}` (required)"
-    if default in (None, math.inf):
-        return f"`{name}`" + f" (one of {words})" * bool(words)
-    return f"`{name} = {json.dumps(default)}`" + f" (or {words})" * bool(words)
+        key, others = f"**`{name}`**", "one of"
+    elif default in (None, math.inf):
+        key, others = f"`{name}`", "one of"
+    else:
+        key, others = f"`{name} = {json.dumps(default)}`", "or"
+    return f"{key} ({others} {words})" if words else key
 
 
 def _keys(function: Callable[..., object]) -> str:
