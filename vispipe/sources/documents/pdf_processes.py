@@ -6,6 +6,7 @@ process's readers share them. One that has been idle for a while ends.
 
 import atexit
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -60,6 +61,7 @@ class _Worker:
         self.reading: int | None = None  # of the last request
         self.seconds = 0.0  # for which it has been busy, or idle
         self.is_overdue = False
+        self._mapped: Array | None = None  # the canvas, u8 [3 * room], once a page has been drawn
         if hasattr(os, "memfd_create"):
             self._canvas: Any = open(os.memfd_create("vispipe-page"), "r+b", buffering=0)  # noqa: SIM115
         else:
@@ -80,6 +82,8 @@ class _Worker:
         if self.reading is None:
             self._set_up()
         self.reading = request.reading
+        if request.room and self._mapped is not None and len(self._mapped) != 3 * request.room:
+            self._mapped = None  # the worker resizes the canvas, which Windows refuses while mapped
         self._send(request._asdict())
         line = self.process.stderr.readline(1 << 16)
         if not line.endswith(b"\n"):
@@ -98,11 +102,11 @@ class _Worker:
         rows, columns = reply["size"]
         if not reply.get("is_drawn") or rows * columns > request.room:
             return Reply(size=(rows, columns))
-        pixels = np.empty((rows, columns, 3), np.uint8)
-        self._canvas.seek(0)
-        if self._canvas.readinto(pixels) != pixels.nbytes:
-            raise ResourceError("the rendered page cannot be read")
-        return Reply(size=(rows, columns), pixels=pixels[..., ::-1])
+        if self._mapped is None:  # copying from a mapping is quicker than reading the file
+            memory = mmap.mmap(self._canvas.fileno(), 3 * request.room, access=mmap.ACCESS_READ)
+            self._mapped = np.frombuffer(memory, np.uint8)
+        bgr = self._mapped[: 3 * rows * columns].reshape(rows, columns, 3).copy()
+        return Reply(size=(rows, columns), pixels=bgr[..., ::-1])
 
     def _set_up(self) -> None:
         self._send({"path": list(map(str, sys.path)), "max_bytes": MAX_BYTES})
@@ -123,6 +127,7 @@ class _Worker:
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
+        self._mapped = None
         for file in self.process.stdin, self.process.stderr, self._canvas:
             with suppress(OSError):
                 file.close()

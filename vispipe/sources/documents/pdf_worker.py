@@ -15,7 +15,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-_KEPT_BYTES = 64 << 20  # a larger canvas is given up for the next page that is smaller
 _CAUSES = {
     4: "the PDF is encrypted, and needs a password",
     5: "the PDF is encrypted in a way that PDFium does not support",
@@ -76,6 +75,10 @@ class _Renderer:
             width, height = (math.ceil(side * scale) for side in page.get_size())
             if not 0 < width * height <= room:
                 return {"size": [height, width]}
+            if self.canvas is None or len(self.canvas) != 3 * room:  # the parent expects this size
+                self.canvas = None
+                os.ftruncate(self.canvas_file, 3 * room)
+                self.canvas = mmap.mmap(self.canvas_file, 3 * room)
             page.render(scale=scale, bitmap_maker=self.bitmap).close()
         finally:
             page.close()
@@ -83,10 +86,7 @@ class _Renderer:
 
     def bitmap(self, width: int, height: int, **options: Any) -> Any:
         length = 3 * width * height
-        if self.canvas is None or not length <= len(self.canvas) <= max(length, _KEPT_BYTES):
-            self.canvas = None
-            os.ftruncate(self.canvas_file, length)
-            self.canvas = mmap.mmap(self.canvas_file, length)
+        assert self.canvas is not None
         buffer = (ctypes.c_ubyte * length).from_buffer(self.canvas)
         bitmap = self.pdfium.PdfBitmap.new_native(width, height, buffer=buffer, **options)
         # PDFium makes the paper white a pixel at a time, which is a fifth of a page of text's time.
