@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import graphlib
 import subprocess
 import sys
@@ -19,13 +20,17 @@ LAYERS = [
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
 
 
+@functools.cache
 def imports():
+    found = []
     for path in (ROOT / "vispipe").rglob("*.py"):
+        importer = path.relative_to(ROOT / "vispipe").with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     name = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
-                    yield path.relative_to(ROOT / "vispipe").with_suffix("").parts, name.split(".")
+                    found.append((importer, name.split(".")))
+    return found
 
 
 def test_imports_run_one_way():

@@ -55,17 +55,21 @@ def test_a_real_model_gives_equal_logits(example):
     assert example("same_logits.py", *SAMPLES[:2]).out.endswith("The logits are equal.\n")
 
 
-def test_the_example_of_two_stages_equals_transformers_own(example):
+def test_the_example_of_two_stages_equals_transformers_own(example, tmp_path):
     needs_hub("facebook/detr-resnet-50")
     from transformers import pipeline
 
-    out, err = example("detect_then_classify.py", __file__, CAT)
+    # DETR's longer side is limited, so it has a third of the work with a wide image.
+    scene = Image.new("RGB", (1700, 300), "white")
+    scene.paste(Image.open(CAT), (600, 0))
+    scene.save(path := str(tmp_path / "scene.png"))
+    out, err = example("detect_then_classify.py", __file__, path)
     assert "not an image" in err
     ((file, box, kind, name),) = (line.split("\t") for line in out.splitlines())
-    (detection,) = pipeline("object-detection", "facebook/detr-resnet-50")(str(CAT), threshold=0.9)
-    assert (file, kind) == (str(CAT), detection["label"])
+    (detection,) = pipeline("object-detection", "facebook/detr-resnet-50")(path, threshold=0.9)
+    assert (file, kind) == (path, detection["label"])
     assert json.loads(box) == pytest.approx(list(detection["box"].values()), abs=1)  # it truncates
-    crop = Image.open(CAT).crop(json.loads(box))
+    crop = scene.crop(json.loads(box))
     assert name == pipeline("image-classification", "microsoft/resnet-50")(crop)[0]["label"]
 
 

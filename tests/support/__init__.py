@@ -75,6 +75,11 @@ def assert_same_bits(actual, expected, note=""):
         np.testing.assert_array_equal(actual.view(bits), expected.view(bits), err_msg=str(note))
 
 
+def pick(rng, options):
+    """What `rng.choice(options)` would draw, several times sooner, for the makers' inner loops."""
+    return options[rng.integers(len(options))]
+
+
 def noise(rng, height, width):
     """Random pixels, a third of them at either extreme, so that filters overshoot."""
     return rng.integers(-64, 320, (height, width, 3)).clip(0, 255).astype(np.uint8)

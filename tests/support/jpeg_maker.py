@@ -6,7 +6,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from support import SAMPLES, encode, noise
+from support import SAMPLES, encode, noise, pick
 
 SAMPLINGS = [
     [(1, 1)],
@@ -61,7 +61,7 @@ def table(rng, symbols):
     """A random canonical code, often with 16-bit codes. Gives its bytes and each symbol's bits."""
     lengths, capacity = [], 2**16 - 1
     for left in range(len(symbols), 0, -1):
-        length = max(lengths[-1] if lengths else 2, 1) + int(rng.random() < rng.choice([0.02, 0.3]))
+        length = max(lengths[-1] if lengths else 2, 1) + int(rng.random() < pick(rng, [0.02, 0.3]))
         while length < 16 and (capacity - 2 ** (16 - length)) < (left - 1) * 2 ** max(
             12 - length, 0
         ):
@@ -84,7 +84,7 @@ def coded(codes, run, value):
 
 def _block(rng, dc_codes, ac_codes, difference):
     text, last = coded(dc_codes, 0, difference), 0
-    for k in np.flatnonzero(rng.random(64) < rng.choice([0, 0.05, 0.3, 1]))[1:].tolist():
+    for k in np.flatnonzero(rng.random(64) < pick(rng, [0, 0.05, 0.3, 1]))[1:].tolist():
         text += ac_codes[0xF0] * ((k - last - 1) // 16)
         text += coded(ac_codes, (k - last - 1) % 16, int(rng.integers(-12, 12)) or 31)
         last = k
@@ -149,8 +149,8 @@ def mutated(rng, data):
     data, scan = bytearray(data), data.index(b"\xff\xda")
     markers = [match.start() for match in re.finditer(rb"\xff[\xc0-\xcf\xd8\xda-\xfe]", data)]
     in_header = rng.random() < 0.4
-    for _ in range(rng.choice([1, 1, 1, 2, 5])):
-        near_marker = rng.choice(markers) + rng.integers(24)
+    for _ in range(pick(rng, [1, 1, 1, 2, 5])):
+        near_marker = pick(rng, markers) + rng.integers(24)
         anywhere = (
             rng.integers(scan + 14) if in_header else rng.integers(scan, max(len(data), scan + 1))
         )

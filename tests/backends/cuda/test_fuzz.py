@@ -70,7 +70,7 @@ def test_under_address_sanitizer(kernels, selection, count, request):
     settings = {
         "VISPIPE_SANITIZE": "1",
         "LD_PRELOAD": f"{library} libstdc++.so.6",
-        "ASAN_OPTIONS": "detect_leaks=0",
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
     }
     # Collecting the other files would import torch and transformers, which is slow here.
     files = [

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from PIL import Image, ImageOps, features
-from support import assert_same_bits, encode, image_maker, jpeg_maker, noise, public_files
+from support import assert_same_bits, encode, image_maker, jpeg_maker, noise, pick, public_files
 
 from vispipe.base import _native
 from vispipe.base.errors import InputError, attempt
@@ -112,10 +112,10 @@ def damaged(rng, data):
     if rng.random() < 0.1:
         return data[: rng.integers(len(data))]
     changed = bytearray(data)
-    for _ in range(rng.choice([1, 1, 2, 4])):
-        at = int(rng.integers(min(len(data), rng.choice([50, 300, len(data)]))))
+    for _ in range(pick(rng, [1, 1, 2, 4])):
+        at = int(rng.integers(min(len(data), pick(rng, [50, 300, len(data)]))))
         at = ~at if rng.random() < 0.3 else at
-        changed[at] = rng.choice([changed[at] ^ 1 << rng.integers(8), rng.integers(6), 255])
+        changed[at] = pick(rng, [changed[at] ^ 1 << rng.integers(8), rng.integers(6), 255])
     return bytes(changed)
 
 
@@ -192,7 +192,7 @@ def test_a_gif_with_narrow_codes_that_goes_on_with_a_full_table(literal_bits, st
     for count in range(4500):
         newest = min(clear + 1 + count, 4095)
         choices = [rng.integers(clear), rng.integers(clear + 1, newest + 1), newest]
-        code = int(rng.choice(choices))
+        code = int(pick(rng, choices))
         code = 0 if code == clear + 1 else code
         codes.append((code, newest.bit_length()))
         total += lengths.get(code, 1)
