@@ -35,10 +35,11 @@ get_target_property(libraries _native LINK_LIBRARIES)
 list(FILTER libraries INCLUDE REGEX "^nanobind-static")
 set_target_properties(${libraries} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 if(NOT CMAKE_CXX_COMPILER_LAUNCHER) # ccache keeps nothing that uses a precompiled header
-  target_precompile_headers(_native PRIVATE
+  set(common_headers
     <algorithm> <array> <atomic> <cmath> <functional> <memory> <stdexcept> <string> <vector>)
-  set_source_files_properties(native/cpu/warp.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 endif()
+target_precompile_headers(_native PRIVATE ${common_headers})
+set_source_files_properties(native/cpu/warp.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # Adds a target for the tests, which makes NAME/_native.so. In the sources that match the pattern,
 # it stops at any bad memory access or undefined behaviour. The other objects are those of _native.
@@ -49,6 +50,7 @@ function(add_sanitized name pattern)
   set(checks -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
   target_compile_features(${name} PRIVATE cxx_std_17)
   target_include_directories(${name} PRIVATE native kernels)
+  target_precompile_headers(${name} PRIVATE ${common_headers})
   target_compile_options(${name} PRIVATE
     ${checks} -O1 -g1 -UNDEBUG -D_GLIBCXX_ASSERTIONS -ffp-contract=off -w)
   target_link_options(${name} PRIVATE ${checks})
