@@ -13,7 +13,8 @@ SLOW = (
     r"test_job_resume.py::test_each_row_keeps_its_own_label_through_kills",
     r"test_choices.py::test_random_chains.*\[wgpu",
     r"test_operands.py::test_random_chains_over_random_strides\[shim-[1-9]",
-    r"test_presets.py::test_goldens\[shim-smolvlm",
+    r"test_presets.py::test_goldens\[(shim|wgpu)-smolvlm",
+    r"test_models.py::test_presets_equal_hugging_face\[smolvlm",  # fewer sizes are always tested
 )
 # Of the cases of these, a fixed third always runs.
 SWEEPS = (

@@ -15,7 +15,7 @@ from vispipe.plan.plan import Plan
 from vispipe.stages import STAGES, StageKind
 
 ARCHITECTURES = [compiler.OLDEST_ARCHITECTURE, 75, 80, 90, 100]
-if "VISPIPE_ARCHITECTURES" in os.environ:  # each takes a quarter of a minute
+if "VISPIPE_ARCHITECTURES" in os.environ:  # each takes most of a minute
     ARCHITECTURES = list(map(int, os.environ["VISPIPE_ARCHITECTURES"].split()))
 
 
@@ -55,9 +55,12 @@ def generated_sources(presets):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_kernel_compiles(architecture):
+def test_every_kernel_compiles(architecture, monkeypatch):
     if architecture not in compiler.architectures():
         pytest.skip("needs NVRTC: release 12 compiles for this GPU")
+    if os.environ.get("VISPIPE_QUICK_NVRTC"):
+        # Every stage still runs, down to machine code, but hardly optimises. It needs NVRTC 12.9.
+        monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "--Ofast-compile=max"))
     is_thorough = architecture == 90 and os.environ.get("VISPIPE_ALL_TESTS")
     sources = {
         *(kernel.source for decoder in decoders.DECODERS.values() for kernel in decoder.kernels),
