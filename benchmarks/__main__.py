@@ -1,6 +1,7 @@
 """Prints the figures as Markdown tables. Every output is checked before it is timed."""
 
 import argparse
+import gc
 import json
 import os
 from importlib import metadata
@@ -77,6 +78,8 @@ packages = ("torch", "torchvision", "transformers", "pillow")
 print(", ".join(f"{package} {metadata.version(package)}" for package in packages))
 groups = {}
 for name in arguments.only or (NAMES if has_gpu else WITHOUT_GPU):
+    gc.collect()
+    torch.cuda.empty_cache()  # or a group's other processes would find the GPU full
     rows = list(TRAFFIC[name](setup) if name in TRAFFIC else GROUPS[name](setup.folder))
     print(f"\n### {name}\n\n| Measure | vispipe | Peer | Its figure | Ratio |")
     print("|---|--:|---|--:|--:|", *(row.line() for row in rows), sep="\n", flush=True)
