@@ -11,6 +11,7 @@ from benchmarks.measure import Row
 # Each bar's title, and then its row: the group, and a part of the measure and of the peer's name.
 RATIOS = [
     ("Files of every size and format, beside nvImageCodec", "tail", "", ""),
+    ("The same files, beside DALI", "dali", "tail, `map`", ""),
     ("Baseline JPEG, beside nvImageCodec", "tail_baseline", "", ""),
     ("A quarter progressive, beside nvImageCodec", "photographs", "", ""),
     ("Lossy WebP, beside nvImageCodec", "webp", "", ""),
@@ -44,7 +45,7 @@ def draw(figures: dict, target: str) -> None:
     plt.rcParams.update({"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "vispipe"})
     heights = [len(RATIOS), len(SHARES)]
     figure, (top, bottom) = plt.subplots(
-        2, figsize=(8, 4.8), layout="constrained", height_ratios=heights
+        2, figsize=(8, 5), layout="constrained", height_ratios=heights
     )
     ratios = _ratios(figures, RATIOS)
     colours = [FASTER if ratio >= 1 else SLOWER for ratio in ratios]
@@ -52,7 +53,7 @@ def draw(figures: dict, target: str) -> None:
     top.bar_label(bars, [f"{ratio:.2g}x" for ratio in ratios], padding=3)
     top.set(xscale="log", xlim=(0.5 * min(ratios), 1.6 * max(ratios)))
     top.axvline(1, color="#57606a", linewidth=1)
-    top.set_title(f"Speed as a multiple of the peer's, on an {figures['card']}", fontsize=11)
+    top.set_title(f"Speed over the peer's, on an {figures['card']}", fontsize=11)
     shares = _ratios(figures, SHARES)
     bottom.barh(range(len(SHARES)), 1, 0.7, color="#d0d7de")
     bars = bottom.barh(range(len(SHARES)), shares, 0.7, color=FASTER)
