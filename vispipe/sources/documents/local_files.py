@@ -6,11 +6,10 @@ import tempfile
 import weakref
 from contextlib import suppress
 
-from vispipe.base.files import as_input_errors, open_regular
+from vispipe.base.files import as_input_errors
 from vispipe.sources import stamps, streams
 from vispipe.sources.remote import urls
 from vispipe.sources.remote.client import Client
-from vispipe.sources.remote.urls import Stamp
 
 
 class LocalFile(os.PathLike[str]):
@@ -19,26 +18,19 @@ class LocalFile(os.PathLike[str]):
     It raises InputError if the file cannot be read.
     """
 
-    path: str
-    stamp: Stamp | None  # of the original, for a job to record
-
     def __init__(self, file: str, client: Client) -> None:
-        with as_input_errors():
+        with as_input_errors(), streams.opened(file, client) as stream:
+            self.stamp = streams.stamp_of(stream)  # of the original, for a job to record
             if urls.is_url(file):
-                self._download(file, client)
+                descriptor, self.path = tempfile.mkstemp(prefix="vispipe-")
+                weakref.finalize(self, _remove, self.path, os.getpid())
+                with open(descriptor, "wb") as copy:
+                    shutil.copyfileobj(stream, copy)
                 self.own_stamp = stamps.of_status(os.stat(self.path))
             else:
-                with open_regular(file) as opened:
-                    self.stamp = self.own_stamp = stamps.of_status(os.fstat(opened.fileno()))
+                assert self.stamp
                 self.path = file if os.path.isabs(file) else os.path.join(os.getcwd(), file)
-
-    def _download(self, url: str, client: Client) -> None:
-        with streams.opened(url, client) as stream:
-            self.stamp = streams.stamp_of(stream)
-            descriptor, self.path = tempfile.mkstemp(prefix="vispipe-")
-            weakref.finalize(self, _remove, self.path, os.getpid())
-            with open(descriptor, "wb") as copy:
-                shutil.copyfileobj(stream, copy)
+                self.own_stamp = self.stamp
 
     def __fspath__(self) -> str:
         return self.path

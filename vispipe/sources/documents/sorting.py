@@ -72,9 +72,9 @@ def sorted_out(files: Sequence[str], rules: Rules, known: tuple[str, ...] = ()) 
 
 def _sorted(rules: Rules, file: str) -> str:
     is_url = urls.is_url(file)
-    name = urls.plain_name(file)
-    if not (is_url or name.endswith(kinds.PDFS)) and tiff_pages.has_one_directory(file):
+    if not is_url and tiff_pages.has_one_directory(file):
         return file
+    name = urls.plain_name(file)
     if name.endswith(kinds.VIDEOS) and (rules.takes_videos or is_url):
         return VideoFile(file) if rules.takes_videos else OddFile(file)
     by_name = PdfFile(file) if name.endswith(kinds.PDFS) else file
