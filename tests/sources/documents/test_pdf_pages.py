@@ -84,7 +84,55 @@ def test_many_files_come_in_order_and_each_page_is_rendered_once(asked):
     names = [f"in/{name}/{n}" for name in files for n in range(len(pages[name]))]
     assert [item.name for item in items] == names
     assert_pages([item.content for item in items], [x for name in files for x in pages[name]])
-    assert len(asked) == len(set(asked)) == len(items) + len(files)
+    assert len(asked) == len(set(asked))
+    assert sum(page is not None for _, page in asked) == len(items)
+
+
+def test_files_of_one_page_take_one_request_each(asked):
+    places = 4 * pdf_processes.pool().size
+    put("in", {f"{n:04}.pdf": pdf(1) for n in range(places + 9)})
+    assert len(list(vispipe.read("in"))) == places + 9
+    # The first ones are opened before any is known to be short.
+    assert sorted(asked, key=lambda request: request[0])[-9:] == [
+        (f"{n:04}.pdf", 0) for n in range(places, places + 9)
+    ]
+
+
+@on_linux
+def test_any_file_may_follow_files_of_one_page(monkeypatch):
+    send = pdf_processes._Worker._send
+
+    def crashing(worker, message):
+        if message.get("page") == 0 and message["path"].endswith("crash.pdf"):
+            worker.process.send_signal(signal.SIGSEGV)
+            worker.process.wait()
+        send(worker, message)
+
+    monkeypatch.setattr(pdf_processes._Worker, "_send", crashing)
+    large = pdf([(900, 700, drawing(4), ""), PLAIN])
+    (plain,) = rendered(pdf([PLAIN]))
+    cases = {
+        "long": (pdf(5), {f"/{n}": page for n, page in enumerate(rendered(pdf(5)))}),
+        "large": (large, {f"/{n}": page for n, page in enumerate(rendered(large))}),
+        "damaged": (pdf([None, PLAIN]), {"/0": "the page is damaged", "/1": plain}),
+        "crash": (pdf([PLAIN, PLAIN]), {"/0": "crashed the PDF renderer", "/1": plain}),
+        "locked": (pdf(1, b"secret"), {"": "needs a password"}),
+        "empty": (pdf(0), {"": "has no pages"}),
+    }
+    short = {"short": (pdf([PLAIN]), {"/0": plain})}
+    files, expected = {}, {}
+    for case in cases.items():
+        for kind, (data, pages) in [*short.items()] * (4 * pdf_processes.pool().size + 1) + [case]:
+            name = f"{len(files):05}{kind}.pdf"
+            files[name] = data
+            expected |= {f"in/{name}{suffix}": page for suffix, page in pages.items()}
+    put("in", files)
+    for item, (name, page) in zip(vispipe.read("in"), expected.items(), strict=True):
+        assert item.name == name
+        if isinstance(page, str):
+            assert page in item.content.cause
+        else:
+            assert_pages([item.content], [page])
 
 
 def test_reading_ahead_crosses_files_and_is_bounded(asked, monkeypatch):

@@ -55,13 +55,17 @@ class Document:
         return count if self.stop is None else min(self.stop, count)
 
     @property
+    def has_pages_to_begin(self) -> bool:
+        return bool(self.again) or self.begun < self.end
+
+    @property
     def is_finished(self) -> bool:
         return self.count is not None and self.position >= self.end
 
 
 class _Task(NamedTuple):
     document: Document
-    page: int | None = None  # with none, the file is to be opened
+    page: int | None = None  # with none, the file is only to be opened
     room: int = 0  # the pixels that are set aside for it
 
 
@@ -112,11 +116,14 @@ class _Window:
         self._changed = threading.Condition()  # it guards all that follows, and the documents
         self.head = head  # the one that is being read
         head.offset = -head.position
+        head.begun = head.position
         self._later = deque[Document]()
         self._unplaced = deque([head])  # from the first that is not open on, in order
         self._active: list[Document] = []  # the placed ones with pages that have not begun
         self._end = 0  # the place after those of the placed documents
         self._held_pixels = 0  # of the pages that have begun and have not been taken
+        self._last_count = 0  # the pages of the document that was opened last
+        self._usual_pixels = min(math.ceil(_USUAL_SQUARE_INCHES * dpi**2), MAX_PIXELS)
         self._threads = 0
         self._failure: BaseException | None = None
 
@@ -185,14 +192,13 @@ class _Window:
                 heapq.heappop(document.again)
             else:
                 document.begun += 1
-            if not document.again and document.begun == document.end:
+            if document.count is not None and not document.has_pages_to_begin:
                 self._active.remove(document)
         return task
 
     def _next_page(self, document: Document, limit: int) -> _Task | None:
         """Return an active document's next page, if its place is below `limit` and it has room."""
-        usual = math.ceil(_USUAL_SQUARE_INCHES * self._dpi**2)
-        guess = document.begun, min(max(document.last_pixels, usual), MAX_PIXELS)
+        guess = document.begun, max(document.last_pixels, self._usual_pixels)
         page, room = document.again[0] if document.again else guess
         is_wanted = document is self.head and page == document.position
         fits = document.offset + page < limit and self._held_pixels + room <= MAX_AHEAD_PIXELS
@@ -204,17 +210,24 @@ class _Window:
         file = self._following.get((self._later[-1] if self._later else self.head).file)
         if file is None or self._end + len(self._unplaced) >= limit:
             return None
-        self._later.append(Document(file))
-        self._unplaced.append(self._later[-1])
-        return _Task(self._later[-1])
+        document = Document(file)
+        self._later.append(document)
+        self._unplaced.append(document)
+        # Files tend to be alike, and one request is enough for a file of one page. Half of the
+        # memory stays free, in case an earlier file turns out to be long.
+        fits = 2 * (self._held_pixels + self._usual_pixels) <= MAX_AHEAD_PIXELS
+        if self._last_count == 1 and fits:
+            return _Task(document, 0, self._usual_pixels)
+        return _Task(document)
 
     def _work(self, first: _Task) -> None:
         task: _Task | None = first
         try:
             while task:
                 reply = attempt(self._ask, task)
+                count = self._count(task, reply) if task.document.count is None else None
                 with self._changed:
-                    self._record(task, reply)
+                    self._record(task, count, reply)
                     del reply  # the reader may let go of the page before the next one is done
                     if task.document is self.head:
                         self._changed.notify()
@@ -236,24 +249,36 @@ class _Window:
             Request(local.path, local.own_stamp, document.reading, task.page, scale, task.room)
         )
 
-    def _record(self, task: _Task, reply: Reply | InputError) -> None:
+    def _count(self, task: _Task, reply: Reply | InputError) -> int | InputError:
+        """Return the pages of the file that a task was to open, or why it cannot be opened."""
+        may_be_the_page = task.page is not None and task.document.local is not None
+        if isinstance(reply, InputError) and may_be_the_page:
+            reply = attempt(self._ask, _Task(task.document))
+        return reply if isinstance(reply, InputError) else reply.pages
+
+    def _record(
+        self, task: _Task, count: int | InputError | None, reply: Reply | InputError
+    ) -> None:
         document = task.document
         document.threads -= 1
         self._held_pixels -= task.room
-        if task.page is None:
-            document.fault = reply if isinstance(reply, InputError) else None
-            document.count = 0 if isinstance(reply, InputError) else reply.pages
+        if count is not None:
+            document.fault = count if isinstance(count, InputError) else None
+            document.count = self._last_count = 0 if isinstance(count, InputError) else count
             self._place()
-            return
+        if task.page is not None and task.page < document.end:
+            self._record_page(document, task.page, reply)
+
+    def _record_page(self, document: Document, number: int, reply: Reply | InputError) -> None:
         page = reply if isinstance(reply, InputError) else self._too_large(reply) or reply.pixels
         if isinstance(reply, Reply) and not isinstance(page, InputError):
             document.last_pixels = math.prod(reply.size)
         if page is not None:
-            document.done[task.page] = page
+            document.done[number] = page
             self._held_pixels += _pixels_in(page)
             return
-        heapq.heappush(document.again, (task.page, document.last_pixels))
-        if document not in self._active:
+        heapq.heappush(document.again, (number, document.last_pixels))
+        if document not in self._active and document not in self._unplaced:
             self._active.append(document)
             self._active.sort(key=lambda each: each.offset + each.position)
 
@@ -261,10 +286,9 @@ class _Window:
         """Give the pages their places, up to the first document whose length is not known."""
         while self._unplaced and self._unplaced[0].count is not None:
             document = self._unplaced.popleft()
-            document.begun = document.position
             document.offset = self._end - document.position
             self._end += max(document.end - document.position, 1)
-            if not document.is_finished:
+            if document.has_pages_to_begin:
                 self._active.append(document)
 
     def _too_large(self, reply: Reply) -> InputError | None:

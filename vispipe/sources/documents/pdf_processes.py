@@ -34,7 +34,7 @@ _PROGRAM = Path(__file__).with_name("pdf_worker.py")
 
 
 class Request(NamedTuple):
-    """Asks for a page of a file, or for its number of pages."""
+    """Asks for a file's number of pages, and perhaps for one of them."""
 
     path: str
     stamp: Stamp
@@ -45,7 +45,7 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    pages: int = 0
+    pages: int
     size: tuple[int, int] = (0, 0)  # the page's rows and columns
     pixels: Array | None = None  # RGB, u8 [rows, columns, 3]
 
@@ -97,16 +97,14 @@ class _Worker:
         reply = json.loads(line)
         if "error" in reply:
             raise OSError(reply.get("errno"), reply["error"])
-        if "pages" in reply:
-            return Reply(reply["pages"])
-        rows, columns = reply["size"]
+        rows, columns = reply.get("size", (0, 0))
         if not reply.get("is_drawn") or rows * columns > request.room:
-            return Reply(size=(rows, columns))
+            return Reply(reply["pages"], (rows, columns))
         if self._mapped is None:  # copying from a mapping is quicker than reading the file
             memory = mmap.mmap(self._canvas.fileno(), 3 * request.room, access=mmap.ACCESS_READ)
             self._mapped = np.frombuffer(memory, np.uint8)
         bgr = self._mapped[: 3 * rows * columns].reshape(rows, columns, 3).copy()
-        return Reply(size=(rows, columns), pixels=bgr[..., ::-1])
+        return Reply(reply["pages"], (rows, columns), bgr[..., ::-1])
 
     def _set_up(self) -> None:
         self._send({"path": list(map(str, sys.path)), "max_bytes": MAX_BYTES})

@@ -38,9 +38,10 @@ class _Renderer:
                 return {"error": "the file has changed since it was opened"}
             if error := self.open(request["path"], request["reading"]):
                 return {"error": error}
+            counted = {"pages": len(self.document)}
             if request["page"] is None:
-                return {"pages": len(self.document)}
-            return self.render(request["page"], request["scale"], request["room"])
+                return counted
+            return counted | self.render(request["page"], request["scale"], request["room"])
         except OSError as error:
             return {"error": error.strerror or repr(error), "errno": error.errno}
         except self.pdfium.PdfiumError:
