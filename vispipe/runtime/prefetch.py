@@ -59,6 +59,7 @@ class Prefetcher:
         self._loading = CancelScope(engine.prefetching)
         self._queue: deque[Prefetched] = deque()
         self._straggling = Future[None]()  # done once any batch has had stragglers
+        self._first_planning: Future[None] | None = None
         self._has_more = True
         merged_size = 0 if tensors else engine.merged_size
         self._window = Window(engine.backend.workers.count, merged_size, are_at_hand)
@@ -193,6 +194,7 @@ class Prefetcher:
         input_bytes = _held_bytes(parts, work.items)
         with engine.guard, engine.backend.active():
             self._queue.append(Prefetched(engine.begin(work), input_bytes))
+        self._first_planning = self._first_planning or self._queue[0].planning
 
     def _hand_out(self) -> None:
         """Give the front of the queue to the loaders and, once needed, all of it to the planners.
@@ -212,6 +214,9 @@ class Prefetcher:
         """Plan a batch, unless another thread has begun to."""
         if not entry.planner_claim.acquire(blocking=False):
             return
+        # Nothing decodes until the first batch is planned, so that one has the GIL to itself.
+        if self._first_planning and entry.planning is not self._first_planning:
+            wait([self._first_planning])
         try:
             self._advance(entry.pending, Phase.PLANNED)
         except BaseException as error:
