@@ -124,6 +124,10 @@ class Workers:
         self._load = _Load(self.count, [])
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="vispipe")
 
+    @property
+    def are_all_busy(self) -> bool:
+        return len(self._load.busy) >= self.count
+
     def map(self, function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
         """Return each item's result. The threads share one iterator: a future each costs more."""
         if len(items) <= 1:  # a hand-over would only add latency

@@ -29,7 +29,7 @@ _COLUMNS = np.r_[columns("kind", "channel_stride"), columns("sample_type", "pick
 _ON_DEVICE, _FILE, _OTHER = Kind.DEVICE_PIXELS.value, Kind.OTHER_FILE.value, Kind.OTHER.value
 _NOWHERE = 0, 0, 0, 0  # the place of samples that have yet to be read or uploaded
 _ARRAYS = (np.ndarray, DeviceArray, Arranged)
-_QUICK_HEADER_SECONDS = 0.002  # a local file's takes 0.5 ms, or twice that while the cores decode
+_QUICK_HEADER_SECONDS = 0.002  # a local file's takes 0.5 ms
 _PAUSE_SECONDS = 0.02  # for which busy cores may keep a thread waiting
 
 
@@ -90,20 +90,22 @@ def _probe_together(given: DescribedArrays, policy: Input) -> Table:
 def _open_all(
     contents: list[Content], policy: Input, workers: Workers
 ) -> list[Opened | InputError]:
-    """Open TIFF files on this thread while that is quick, and the rest on the workers.
+    """Open TIFF files on this thread while that is quick or the workers are busy, and then on them.
 
     tifffile parses in Python, so threads only contend for the GIL unless the disk is slow. On
     the workers, headers would also wait for the batch before, and then leave the cores idle.
     """
     headers: list[Opened | InputError] = []
-    start = time.perf_counter()
+    allowance = _PAUSE_SECONDS
     for content in contents:
         checkpoint()
+        start = time.perf_counter()
         header = _attempt_to_open(policy, content)
         headers.append(header)
         is_tiff = isinstance(header, Opened) and header.stored.format == "TIFF"
-        allowance = _QUICK_HEADER_SECONDS * len(headers) + _PAUSE_SECONDS
-        if not is_tiff or time.perf_counter() - start > allowance:
+        if not workers.are_all_busy:
+            allowance += _QUICK_HEADER_SECONDS - (time.perf_counter() - start)
+        if not is_tiff or allowance < 0:
             break
     return headers + workers.map(partial(_attempt_to_open, policy), contents[len(headers) :])
 
