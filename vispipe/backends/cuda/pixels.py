@@ -5,7 +5,7 @@ What no decoder takes, or one gives up, is decoded by the CPU's threads and come
 
 import ctypes
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from vispipe.decode.samples import images
 from vispipe.inputs.arrays import DeviceArray, lead
 from vispipe.plan.plan import Plan
 
+_UPLOAD_BYTES = 64 << 20  # of the CPU's pixels at a time, while it decodes the rest of their wave
 # Why a kind that has no decoder goes to the CPU.
 _REASONS = {
     Kind.OTHER.value: "not a file",
@@ -186,17 +187,19 @@ class PixelStep:
         """Queue the shares while the CPU decodes what is left, two waves at a time."""
         waves = self._waves(left) if left else []
         is_alone = len(left) == 1 and not any(share.rows for share in shares)
-        for rows in waves[:1]:
-            self._start_decoding(rows, is_alone)
+        for wave in waves[:1]:
+            self._start_decoding(wave, is_alone)
         for share in shares:
             self.queue(share)
-        for rows, following in zip(waves, [*waves[1:], []], strict=False):
+        for wave, following in zip(waves, [*waves[1:], {}], strict=False):
             self._start_decoding(following, inline=False)
-            self._take_decoded(rows)
+            rows = list(wave)
+            for run in runs_within(_UPLOAD_BYTES, list(wave.values())):
+                self._take_decoded(rows[run])
         self.space.join()
 
-    def _waves(self, left: dict[int, str]) -> list[list[int]]:
-        """Return the rows that the CPU is to decode, in runs whose pixels fit in memory."""
+    def _waves(self, left: dict[int, str]) -> list[dict[int, int]]:
+        """Return the rows for the CPU with their pixels' bytes, in runs that fit in memory."""
         table = self.table
         rows = on_cpu.unpostponed(table, sorted(left), self._max_cpu_time)
         rows = on_cpu.longest_first(table, rows)
@@ -208,9 +211,10 @@ class PixelStep:
         if table.keeps_samples:
             policy = self.plan.config.input
             needs = [images.opened(table.contents[row], policy).bytes_read for row in rows]
-        return [rows[run] for run in runs_within(self.scratch.limit, needs)]
+        runs = runs_within(self.scratch.limit, needs)
+        return [dict(zip(rows[run], needs[run], strict=True)) for run in runs]
 
-    def _start_decoding(self, rows: list[int], inline: bool) -> None:
+    def _start_decoding(self, rows: Iterable[int], inline: bool) -> None:
         for row in rows:
             if row not in self._decoding:
                 self._decoding[row] = self.workers.submit(attempt, self._decode, row, inline=inline)
