@@ -25,6 +25,7 @@ RATIOS = [
     ("matmul alone, beside cuBLAS", "reductions", "matmul", ""),
 ]
 SHARES = [
+    ("ViT-L/14", "vit_l14", "on tail", "alone"),
     ("ResNet-50", "resnet50", "on tail", "alone"),
     ("ViT-B/32", "vit_b32", "on tail", "alone"),
 ]

@@ -4,6 +4,7 @@ The models have random weights, and run eagerly on the device that vispipe uses.
 """
 
 import statistics
+import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
@@ -94,23 +95,34 @@ def with_data_loader(setup: Setup) -> tuple[str, float]:
     return f"a DataLoader with {cores()} workers", PASSES * len(files) / seconds
 
 
-def _mapped(pipe: vispipe.Pipeline, files: list[bytes], size: int) -> Iterator[torch.Tensor]:
-    return (batch.torch()["pixel_values"] for batch in batches(pipe, files, size))
+def _mapped(
+    pipe: vispipe.Pipeline, files: list[bytes], size: int, waits: list[float]
+) -> Iterator[torch.Tensor]:
+    """Yield the batches, and add the seconds until the first one to `waits`."""
+    start = time.perf_counter()
+    for number, batch in enumerate(batches(pipe, files, size)):
+        if not number:
+            waits.append(time.perf_counter() - start)
+        yield batch.torch()["pixel_values"]
 
 
 def share(title: str, make: Callable[[], torch.nn.Module], setup: Setup) -> Iterator[Row]:
     """The ratio to the model alone is the share."""
     size = setup.scaled(BATCH)
     model = _ready(make)
-    ready = [reference(setup, "tail")[:size].to(DEVICE)] * PASSES
-    alone = PASSES * size / median(partial(_run, model, lambda: ready))
+    # Both sides run equally many batches, since a card slows down once it is at its power limit.
+    ready = reference(setup, "tail").to(DEVICE).split(size) * PASSES
+    alone = sum(map(len, ready)) / median(partial(_run, model, lambda: ready))
     with vispipe.Pipeline("clip", DEVICE) as pipe:
         for name in ("tail, baseline", "tail"):
             files = checked_files(pipe, setup, name, size)
+            waits: list[float] = []
             with new_sizes():
-                seconds = median(partial(_run, model, partial(_mapped, pipe, files, size)))
+                seconds = median(partial(_run, model, partial(_mapped, pipe, files, size, waits)))
             rate = PASSES * len(files) / seconds
             yield Row(f"{title} on {name}", RATE, rate, "the model alone", alone)
+            wait = 1000 * statistics.median(waits)
+            yield Row(f"{title} on {name}: the wait for the first batch", "ms", wait)
     if make is vit_b32:  # the DataLoader is the limit with any of the models
         yield Row(f"{title} on tail", RATE, rate, *with_data_loader(setup))
 
