@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, NamedTuple, Protocol
@@ -153,9 +153,8 @@ def _stream_class(driver: "Driver") -> Any:
         """Any thread may drop it, and destroying it outside `active` opens a context on GPU 0."""
 
         def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-            if not is_finalizing() and driver.process == os.getpid():
-                with driver.active():
-                    super().__del__()
+            if not is_finalizing():
+                _free(driver, super().__del__)
 
     return Stream
 
@@ -168,13 +167,14 @@ class _Owner:
 
     def __init__(self, driver: "Driver", block: Any) -> None:
         # The finalizer holds the block, or else the collector would free it before its owner.
-        weakref.finalize(self, _free, driver, [block]).atexit = False
+        weakref.finalize(self, _free, driver, [block].clear).atexit = False
 
 
-def _free(driver: "Driver", blocks: list[Any]) -> None:
+def _free(driver: "Driver", release: Callable[[], None]) -> None:
+    """Release something of CuPy's within `active`. A forked child must leave it to its parent."""
     if driver.process == os.getpid():
         with driver.active():
-            blocks.clear()
+            release()
 
 
 class _CupyEvent(Protocol):
