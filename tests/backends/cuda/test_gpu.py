@@ -359,6 +359,8 @@ def test_other_threads_leave_a_graph_whole_while_it_is_captured(gpu, torch, way)
 
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_collecting_a_pipeline_leaves_a_graph_whole(gpu, torch, is_closed):
+    # Earlier tests leave JAX's functions and their own drivers, whose collection spoils a capture.
+    gc.collect()
     pipe = vispipe.Pipeline("clip", "cuda")
     garbage = [pipe, pipe(SAMPLES[0])]
     if is_closed:
