@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -117,6 +118,12 @@ def _fetch(port: int, path: str, body: bytes | None = None) -> tuple[int, bytes]
         connection.close()
 
 
+def _workers_of(server: Server) -> int:
+    """Return the number of vispipe's processes. Its metrics name them if there are several."""
+    _, metrics = _fetch(server.port, "/metrics")
+    return len(set(re.findall(rb'worker="\d+"', metrics))) or 1
+
+
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
@@ -161,7 +168,7 @@ def _progress(*facts: object) -> None:
 def serve(setup: Setup) -> Iterator[Row]:
     """ViT-B/32, in f16 on a GPU. Each of the peer's figures is its best in any setting.
 
-    The servers start side by side. All are then stopped but the one that is being measured.
+    All the servers are stopped but the one that is being measured.
     """
     device = "cuda" if torch.cuda.is_available() else "cpu"
     settings = _settings(device) if find_spec("litserve") else {}
@@ -188,10 +195,15 @@ def serve(setup: Setup) -> Iterator[Row]:
         our_command = ["-m", "benchmarks.cold_server", "serve", folder, "--device", device]
         commands = [[*our_command, "--port"], [*our_command, "--workers", 1, "--port"]]
         commands += [["-m", "benchmarks.litserve_peer", folder, device, *x] for x in settings]
+        ports = _free_ports(len(commands))
         _progress("starting the servers")
-        servers = [
+        # The first chooses its workers by the GPU's free memory, so the others start after it.
+        servers = [stack.enter_context(closing(Server(commands[0], ports[0])))]
+        servers[0].await_health()
+        workers = _workers_of(servers[0])
+        servers += [
             stack.enter_context(closing(Server(command, port)))
-            for command, port in zip(commands, _free_ports(len(commands)), strict=True)
+            for command, port in zip(commands[1:], ports[1:], strict=True)
         ]
         files = {
             "web": workloads.build(setup.folder, "web"),
@@ -215,6 +227,7 @@ def serve(setup: Setup) -> Iterator[Row]:
         for (setting, count), server in zip(settings.items(), servers[2:], strict=True):
             theirs[setting] = measured(setting, server, [count])
             server.close()
+    yield Row("by default", "worker(s)", workers)
     for case in ours:
         name, count = case
         for label, unit, figure, best in (
