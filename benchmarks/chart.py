@@ -54,12 +54,14 @@ def draw(figures: dict, target: str) -> None:
     top.bar_label(bars, [f"{ratio:.2g}x" for ratio in ratios], padding=3)
     top.set(xscale="log", xlim=(0.5 * min(ratios), 1.6 * max(ratios)))
     top.axvline(1, color="#57606a", linewidth=1)
-    top.set_title(f"Speed over the peer's, on an {figures['card']}", fontsize=11)
+    top.set_title(f"Speed over the peer's, on an {figures['card']}", fontsize=11, loc="right")
     shares = _ratios(figures, SHARES)
     bottom.barh(range(len(SHARES)), 1, 0.7, color="#d0d7de")
     bars = bottom.barh(range(len(SHARES)), shares, 0.7, color=FASTER)
     bottom.bar_label(bars, [f"{share:.0%}" for share in shares], padding=3)
-    bottom.set_title("A model's share of its own rate, on files of every size", fontsize=11)
+    bottom.set_title(
+        "A model's share of its own rate, on files of every size", fontsize=11, loc="right"
+    )
     for panel, listed in (top, RATIOS), (bottom, SHARES):
         panel.xaxis.set_visible(False)
         panel.set_yticks(range(len(listed)), [title for title, *_ in listed])
