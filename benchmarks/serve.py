@@ -195,16 +195,16 @@ def serve(setup: Setup) -> Iterator[Row]:
         our_command = ["-m", "benchmarks.cold_server", "serve", folder, "--device", device]
         commands = [[*our_command, "--port"], [*our_command, "--workers", 1, "--port"]]
         commands += [["-m", "benchmarks.litserve_peer", folder, device, *x] for x in settings]
-        ports = _free_ports(len(commands))
         _progress("starting the servers")
+        starting = (
+            stack.enter_context(closing(Server(command, port)))
+            for command, port in zip(commands, _free_ports(len(commands)), strict=True)
+        )
         # The first chooses its workers by the GPU's free memory, so the others start after it.
-        servers = [stack.enter_context(closing(Server(commands[0], ports[0])))]
+        servers = [next(starting)]
         servers[0].await_health()
         workers = _workers_of(servers[0])
-        servers += [
-            stack.enter_context(closing(Server(command, port)))
-            for command, port in zip(commands[1:], ports[1:], strict=True)
-        ]
+        servers.extend(starting)
         files = {
             "web": workloads.build(setup.folder, "web"),
             "tail": traffic_files.build(setup, "tail"),
