@@ -26,6 +26,7 @@ if(MSVC)
   target_compile_options(_native PRIVATE /W3 /fp:strict)
 else()
   target_compile_options(_native PRIVATE -Wall -Wextra -fno-fast-math -ffp-contract=off)
+  target_compile_options(_native PRIVATE -Wno-unknown-pragmas) # the kernels' own, in shared code
   # This changes no value, but lets GCC vectorise loops that round down or compare floats.
   set_source_files_properties(native/cpu/warp.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()
@@ -62,7 +63,7 @@ function(add_sanitized name pattern)
     PREFIX "" OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${name})
 endfunction()
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
-  add_sanitized(sanitized_parsers "native/(formats/|codecs/|samples/tiff|cuda/(jpeg|png|webp))")
+  add_sanitized(sanitized_parsers "native/(formats/|codecs/|vp8/|samples/tiff|cuda/(jpeg|png|webp))")
   add_sanitized(sanitized_all "native/")
 endif()
 

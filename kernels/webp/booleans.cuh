@@ -8,8 +8,10 @@
 // 2^23 or more, which lasts for three decisions, or for a sign and three more.
 #pragma once
 
-// Gives the share of the range that a zero has, for a probability in 256ths.
-DEVICE f32 share_of(u32 probability) { return f32(probability) * (1.f / 256); }
+using Share = f32;  // of the range, which a zero has
+
+// The probability is in 256ths.
+DEVICE Share share_of(u32 probability) { return f32(probability) * (1.f / 256); }
 
 class Booleans {
  public:
@@ -19,12 +21,12 @@ class Booleans {
   }
 
   // Decides without a refill. A share of 1 gives zero, and leaves the stream as it is.
-  DEVICE bool decide(f32 share) {
+  DEVICE bool decide(Share share) {
     return split_range(share, bit_cast<f32>(bit_cast<u32>(stream.range) & EXPONENT));
   }
 
   // Refills and decides.
-  DEVICE bool read(f32 share = 0.5f) {
+  DEVICE bool read(Share share = 0.5f) {
     const u32 range = bit_cast<u32>(stream.range);
     const u32 unwanted = (range >> 23) - (TOP_EXPONENT - 32);  // of the stream's next 32 bits
     const u32 fresh = __funnelshift_rc(__funnelshift_l(low, high, stream.position), 0, unwanted);
@@ -50,7 +52,7 @@ class Booleans {
 
   // `top` is the range's highest bit, and the format's unit is a 128th of that. A zero gets one
   // unit and its share of the rest, rounded down: a sum with 2^23 units has no room for a fraction.
-  DEVICE bool split_range(f32 share, f32 top) {
+  DEVICE bool split_range(Share share, f32 top) {
     const f32 rest = fmaf(top, -1.f / 128, stream.range);
     const f32 rounded = __fmaf_rz(rest, share, top * 65536);
     const f32 split = fmaf(top, 1.f / 128 - 65536, rounded);

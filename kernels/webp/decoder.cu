@@ -33,7 +33,9 @@ DEVICE void each_at_step(const Picture& picture, i32 step, Visit visit) {
   }
 }
 
+#include "webp/blocks.cuh"
 #include "webp/booleans.cuh"
+#include "webp/fields.cuh"
 #include "webp/modes.cuh"
 #include "webp/tokens.cuh"
 #include "webp/transforms.cuh"

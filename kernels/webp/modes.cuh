@@ -2,9 +2,9 @@
 #pragma once
 
 // MODE_PROBABILITIES as shares, by the mode above and the mode to the left.
-using ModeShares = f32[MODES][MODES][MODE_NODES];
+using ModeShares = Share[MODES][MODES][MODE_NODES];
 
-DEVICE u32 read_block_mode(Booleans& bits, const f32* shares) {
+DEVICE u32 read_block_mode(Booleans& bits, const Share* shares) {
   if (!bits.read(shares[0])) return MEAN;
   if (!bits.decide(shares[1])) return TRUE_MOTION;
   if (!bits.decide(shares[2])) return VERTICAL;
@@ -31,7 +31,7 @@ DEVICE u32 read_chroma_mode(Booleans& bits) {
 // `above` and `left` have the modes of the four blocks on that side, in a byte each. Gives the
 // next macroblock's `left`.
 DEVICE u32 read_block_modes(Booleans& bits, const ModeShares& shares, u32 above, u32 left,
-                            Macroblock& macroblock) {
+                            Modes& macroblock) {
 #pragma unroll 1
   for (i32 y = 0; y < 4; y++) {
     u32 mode = left & 255;
@@ -46,30 +46,24 @@ DEVICE u32 read_block_modes(Booleans& bits, const ModeShares& shares, u32 above,
   return left;
 }
 
-// Gives whether the stream held the whole row.
-DEVICE bool read_row_of_modes(Booleans& bits, const ModeShares& shares, const Picture& picture,
-                              i32 row) {
-  constexpr u32 EACH_BYTE = 0x01010101;
-  const Header& header = header_of(picture);
-  constexpr u32 OUTSIDE = MEAN * EACH_BYTE;
-  u32 left = OUTSIDE;
-  for (i32 column = 0; column < picture.columns; column++) {
-    Macroblock& macroblock = *macroblock_at(picture, row, column);
-    const u32 above = row ? macroblock_at(picture, row - 1, column)->luma_modes[3] : OUTSIDE;
-    if (header.has_segment_map) {
-      const u32 half = bits.read(share_of(header.segment_probabilities[0]));
-      macroblock.segment = 2 * half + bits.decide(share_of(header.segment_probabilities[1 + half]));
-    }
-    if (header.has_skips) macroblock.is_skipped = bits.read(share_of(header.skip_probability));
-    if (bits.read(share_of(145))) {
-      left = read_luma_mode(bits) * EACH_BYTE;
-      for (u32& modes : macroblock.luma_modes) modes = left;
-    } else {
-      macroblock.is_split = true;
-      left = read_block_modes(bits, shares, above, left, macroblock);
-    }
-    macroblock.chroma_mode = read_chroma_mode(bits);
-    if (bits.has_run_out()) return false;
+// Four blocks beyond the picture count as having these modes.
+constexpr u32 EACH_BYTE = 0x01010101, OUTSIDE = MEAN * EACH_BYTE;
+
+// Fills a macroblock that is all zeros. The rest is as in `read_block_modes`.
+DEVICE u32 read_modes(Booleans& bits, const Header& header, const ModeShares& shares, u32 above,
+                      u32 left, Modes& macroblock) {
+  if (header.has_segment_map) {
+    const u32 half = bits.read(share_of(header.segment_probabilities[0]));
+    macroblock.segment = 2 * half + bits.decide(share_of(header.segment_probabilities[1 + half]));
   }
-  return true;
+  if (header.has_skips) macroblock.is_skipped = bits.read(share_of(header.skip_probability));
+  if (bits.read(share_of(145))) {
+    left = read_luma_mode(bits) * EACH_BYTE;
+    for (u32& modes : macroblock.luma_modes) modes = left;
+  } else {
+    macroblock.is_split = true;
+    left = read_block_modes(bits, shares, above, left, macroblock);
+  }
+  macroblock.chroma_mode = read_chroma_mode(bits);
+  return left;
 }

@@ -26,8 +26,20 @@ DEVICE Line line_of_thread() {
   return lane < 16 ? Line{0, lane, 16} : Line{lane / 8 - 1, lane % 8, 8};
 }
 
+// Gives the coefficients in raster order. `steps` are the quantiser's for DC and for AC.
+DEVICE void dequantise(const i16* levels, const i16* steps, i32 (&block)[16]) {
+  const uint4 halves[2] = {reinterpret_cast<const uint4*>(levels)[0],
+                           reinterpret_cast<const uint4*>(levels)[1]};
+  const i32 dc = steps[0], ac = steps[1];
+#pragma unroll
+  for (i32 i = 0; i < 16; i++) {
+    const uint4 half = halves[i / 8];
+    const u32 pairs[4] = {half.x, half.y, half.z, half.w};
+    block[raster_place(i)] = i16(pairs[i / 2 % 4] >> i % 2 * 16) * (i ? ac : dc);
+  }
+}
+
 DEVICE void load_borders(const Picture& picture, i32 row, i32 column, Canvas& canvas) {
-  constexpr u8 ABOVE_PICTURE = 127, LEFT_OF_PICTURE = 129;
   const auto [plane, index, length] = line_of_thread();
   const i32 last = length - 1;
   Tile* const here = tile_at(picture, row, column);
@@ -80,22 +92,6 @@ DEVICE void draw_part(Canvas& canvas, i32 plane, i32 top, i32 left, u32 mode, i3
     *reinterpret_cast<u32*>(canvas.at(plane, top + y, left)) = saturate_quad(sums);
   }
 }
-
-// A block's border has 13 samples: up its left side, the corner, and eight along its top. A mode
-// with a direction copies each pixel from a place on that border, which is given here in half
-// samples. A whole place is smoothed with its neighbours, and a half is the mean of two.
-__device__ const i8 BORDER_PLACES[MODES][16] = {
-    {},
-    {},
-    {10, 12, 14, 16, 10, 12, 14, 16, 10, 12, 14, 16, 10, 12, 14, 16},
-    {6, 6, 6, 6, 4, 4, 4, 4, 2, 2, 2, 2, 0, 0, 0, 0},
-    {8, 10, 12, 14, 6, 8, 10, 12, 4, 6, 8, 10, 2, 4, 6, 8},
-    {9, 11, 13, 15, 8, 10, 12, 14, 6, 9, 11, 13, 4, 8, 10, 12},
-    {12, 14, 16, 18, 14, 16, 18, 20, 16, 18, 20, 22, 18, 20, 22, 24},
-    {11, 13, 15, 17, 12, 14, 16, 18, 13, 15, 17, 20, 14, 16, 18, 22},
-    {7, 8, 10, 12, 5, 6, 7, 8, 3, 4, 5, 6, 1, 2, 3, 4},
-    {5, 4, 3, 2, 3, 2, 1, 0, 1, 0, -1, -1, -1, -1, -1, -1},
-};
 
 // Gives one pixel's prediction, for the luma block that starts at `block` on the canvas.
 DEVICE i32 predict_pixel(const u8* block, u32 mode, i32 pixel) {

@@ -50,13 +50,17 @@ struct alignas(16) Header {
   u8 token_probabilities[TOKEN_PROBABILITIES];
 };
 
-// What the streams say of 16x16 pixels.
-struct alignas(16) Macroblock {
+// What the first partition says of a macroblock, which has 16x16 pixels.
+struct Modes {
   u32 luma_modes[4];  // a word for each row of blocks, and in it a byte for each block
   u8 segment, chroma_mode;
   bool is_split;    // whether each luma block is predicted alone, so that there is no Y2
   bool is_skipped;  // whether it has no tokens
-  u32 contexts;     // which of the blocks at its edges have tokens: see tokens.cuh
+};
+
+// What all the streams say of it.
+struct alignas(16) Macroblock : Modes {
+  u32 contexts;                        // which of the blocks at its edges have tokens
   bool has_inner_edges;                // whether the loop filter smooths those between its blocks
   alignas(16) i16 levels[BLOCKS][16];  // the quantised coefficients, in zigzag order
 };

@@ -10,6 +10,19 @@ DEVICE void pause_briefly() {
 #endif
 }
 
+// Gives whether the stream held the whole row.
+DEVICE bool read_row_of_modes(Booleans& bits, const ModeShares& shares, const Picture& picture,
+                              i32 row) {
+  u32 left = OUTSIDE;
+  for (i32 column = 0; column < picture.columns; column++) {
+    const u32 above = row ? macroblock_at(picture, row - 1, column)->luma_modes[3] : OUTSIDE;
+    Macroblock& macroblock = *macroblock_at(picture, row, column);
+    left = read_modes(bits, header_of(picture), shares, above, left, macroblock);
+    if (bits.has_run_out()) return false;
+  }
+  return true;
+}
+
 KERNEL(STREAM_THREADS) webp_streams(const Decoding args) {
   __shared__ TokenTrees trees[BLOCK_FILES];
   __shared__ ModeShares mode_shares;

@@ -189,3 +189,22 @@ __device__ const u8 EXTRA_BIT_PROBABILITIES[4][12] = {
     {180, 157, 141, 134, 130},
     {254, 254, 243, 230, 196, 177, 153, 140, 133, 130, 129},
 };
+
+// The samples that a prediction finds beyond the picture.
+constexpr u8 ABOVE_PICTURE = 127, LEFT_OF_PICTURE = 129;
+
+// A block's border has 13 samples: up its left side, the corner, and eight along its top. A mode
+// with a direction copies each pixel from a place on that border, which is given here in half
+// samples. A whole place is smoothed with its neighbours, and a half is the mean of two.
+__device__ const i8 BORDER_PLACES[MODES][16] = {
+    {},
+    {},
+    {10, 12, 14, 16, 10, 12, 14, 16, 10, 12, 14, 16, 10, 12, 14, 16},
+    {6, 6, 6, 6, 4, 4, 4, 4, 2, 2, 2, 2, 0, 0, 0, 0},
+    {8, 10, 12, 14, 6, 8, 10, 12, 4, 6, 8, 10, 2, 4, 6, 8},
+    {9, 11, 13, 15, 8, 10, 12, 14, 6, 9, 11, 13, 4, 8, 10, 12},
+    {12, 14, 16, 18, 14, 16, 18, 20, 16, 18, 20, 22, 18, 20, 22, 24},
+    {11, 13, 15, 17, 12, 14, 16, 18, 13, 15, 17, 20, 14, 16, 18, 22},
+    {7, 8, 10, 12, 5, 6, 7, 8, 3, 4, 5, 6, 1, 2, 3, 4},
+    {5, 4, 3, 2, 3, 2, 1, 0, 1, 0, -1, -1, -1, -1, -1, -1},
+};

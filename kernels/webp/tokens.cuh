@@ -1,9 +1,6 @@
 // Reads the macroblocks' coefficients. This is most of a file's time.
 #pragma once
 
-// The block types, which have probabilities of their own.
-constexpr i32 LUMA_WITHOUT_DC = 0, Y2 = 1, CHROMA = 2, LUMA_WITH_DC = 3;
-
 // The probabilities of one token, which a single load fetches. Those of the tree's first four
 // nodes are the upper halves of their shares, whose lower halves are zero. The others are bytes.
 struct alignas(16) TokenTree {
@@ -21,16 +18,13 @@ using TokenTrees = TokenTree[BLOCK_TYPES][POSITIONS][CONTEXTS];
 
 // A warp calls this.
 DEVICE void make_token_trees(const Header& header, TokenTrees& trees) {
-  constexpr u64 BAND_OF_POSITION = 0x7666666665463210;  // four bits each
   const auto half = [](f32 share) { return bit_cast<u32>(share) >> 16; };
   for (i32 i = threadIdx.x % 32; i < BLOCK_TYPES * POSITIONS * CONTEXTS; i += 32) {
     const i32 context = i % CONTEXTS, position = i / CONTEXTS % POSITIONS;
     const i32 type = i / CONTEXTS / POSITIONS;
     TokenTree tree{{half(1)}};
     if (position < 16) {
-      const i32 band = BAND_OF_POSITION >> 4 * position & 15;
-      const u8* given =
-          header.token_probabilities + ((type * BANDS + band) * CONTEXTS + context) * TOKEN_NODES;
+      const u8* given = probabilities_of(header, type, position, context);
       tree = {};
       for (i32 n = 0; n < 4; n++) tree.words[n / 2] |= half(share_of(given[n])) << n % 2 * 16;
       for (i32 n = 4; n < TOKEN_NODES; n++) tree.words[1 + n / 4] |= u32(given[n]) << n % 4 * 8;
@@ -83,23 +77,6 @@ DEVICE void read_block(Booleans& bits, TokenTree tree, const TokenTree (*trees)[
     levels[position++] = bits.read() ? -magnitude : magnitude;
   } while (bits.decide(tree.share(0)));
 }
-
-// A block's context is how many of its neighbours, above and to the left, have tokens. One word
-// has a bit for the last block of each column, and in its upper half one for that of each row.
-constexpr u32 ABOVE = 0xFFFF, LEFT = ABOVE << 16;
-DEVICE constexpr u32 neighbours(i32 column, i32 row) { return 1 << column | 1 << 16 << row; }
-constexpr u32 Y2_NEIGHBOURS = neighbours(8, 8);
-// By block. A zero follows the blocks of each plane.
-constexpr i32 PLANES = 3;
-__constant__ const u32 NEIGHBOURS[BLOCKS + PLANES] = {
-    Y2_NEIGHBOURS, 0,
-    neighbours(0, 0), neighbours(1, 0), neighbours(2, 0), neighbours(3, 0),
-    neighbours(0, 1), neighbours(1, 1), neighbours(2, 1), neighbours(3, 1),
-    neighbours(0, 2), neighbours(1, 2), neighbours(2, 2), neighbours(3, 2),
-    neighbours(0, 3), neighbours(1, 3), neighbours(2, 3), neighbours(3, 3), 0,
-    neighbours(4, 4), neighbours(5, 4), neighbours(4, 5), neighbours(5, 5),
-    neighbours(6, 6), neighbours(7, 6), neighbours(6, 7), neighbours(7, 7), 0,
-};
 
 // Gives the contexts that the macroblock leaves. Its planes are Y2, luma and chroma.
 DEVICE u32 read_macroblock(Booleans& bits, const TokenTrees& trees, u32 contexts, bool is_split,

@@ -5,20 +5,6 @@
 // Up to this sum of a block's magnitudes nothing overflows there. Real pixels stay far below.
 constexpr i32 MAX_MAGNITUDES = 18000;
 
-// Gives the coefficients in raster order. `steps` are the quantiser's for DC and for AC.
-DEVICE void dequantise(const i16* levels, const i16* steps, i32 (&block)[16]) {
-  constexpr u64 ZIGZAG = 0xFEB7ADC963258410;  // each level's place, in four bits
-  const uint4 halves[2] = {reinterpret_cast<const uint4*>(levels)[0],
-                           reinterpret_cast<const uint4*>(levels)[1]};
-  const i32 dc = steps[0], ac = steps[1];
-#pragma unroll
-  for (i32 i = 0; i < 16; i++) {
-    const uint4 half = halves[i / 8];
-    const u32 pairs[4] = {half.x, half.y, half.z, half.w};
-    block[ZIGZAG >> 4 * i & 15] = i16(pairs[i / 2 % 4] >> i % 2 * 16) * (i ? ac : dc);
-  }
-}
-
 // Applies a transform of four values to the columns, then to the rows, and divides by eight.
 template <class Transform>
 DEVICE void transform_both_ways(i32 (&b)[16], i32 rounding, Transform transform) {

@@ -1,7 +1,9 @@
-// A still WebP whose chunks are in the standard's order. libwebp decodes it straight into place.
+// A still WebP whose chunks are in the standard's order. What native/vp8/ does not take, libwebp
+// decodes straight into place.
 #include "codecs/codecs.h"
 #include "codecs/libraries.h"
 #include "formats/webp.h"
+#include "vp8/decoder.h"
 
 namespace vispipe::codecs {
 
@@ -33,10 +35,14 @@ std::optional<Header> read_webp_header(Bytes file, Metadata counted) {
 
 std::optional<Pixels> decode_webp(Bytes file, i64 threads) {
   const auto still = webp::read_still(file);
-  if (!still || !libwebp.set_defaults || !libwebp.decode) return {};
+  if (!still) return {};
+  Pixels pixels{still->height, still->width, still->has_alpha ? 4 : 3};
+  const auto frame = webp::read_key_frame(*still);
+  if (frame && vp8::decode(*frame, pixels.row(0), threads)) return pixels;
+
+  if (!libwebp.set_defaults || !libwebp.decode) return {};
   WebpConfig config;
   if (!libwebp.set_defaults(&config, STRUCTS_VERSION)) return {};
-  Pixels pixels{still->height, still->width, still->has_alpha ? 4 : 3};
   config.format = still->has_alpha ? FORMAT_RGBA : FORMAT_RGB;
   config.is_callers_memory = true;
   config.pixels = pixels.row(0);

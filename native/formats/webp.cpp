@@ -49,19 +49,6 @@ bool agrees(Bytes canvas, const Still& still) {
          canvas.number(4, 3) + 1 == still.width && canvas.number(7, 3) + 1 == still.height;
 }
 
-// Gives nothing for a frame that libwebp refuses by its tag.
-std::optional<KeyFrame> read_key_frame(const Still& still) {
-  constexpr i64 MAX_BYTES = 1 << 28;  // the kernels count bits in 32 bits
-  const Bytes chunk{still.frame.data, true};
-  const Bytes body{chunk.part(8, chunk.number(4, 4)).data, true};
-  const i64 tag = body.number(0, 3), version = tag >> 1 & 7;
-  const bool is_key = !(tag & 1), is_shown = tag & 0x10;
-  const i64 modes_end = KeyFrame::TAG_BYTES + (tag >> 5);
-  if (!is_key || version > 3 || !is_shown || body.part(3, 3).data != "\x9D\x01\x2A") return {};
-  if (modes_end >= body.size() || body.size() > MAX_BYTES) return {};
-  return KeyFrame{body, still.height, still.width, modes_end};
-}
-
 // The figures are nanoseconds, measured on an H200. The modes and the tokens are read side by side.
 i64 gpu_time(const KeyFrame& frame) {
   const i64 streams = most(250 * frame.modes_end, 370 * (frame.body.size() - frame.modes_end));
@@ -72,7 +59,7 @@ i64 gpu_time(const KeyFrame& frame) {
 
 }  // namespace
 
-i64 Still::cpu_time() const { return (is_lossless ? 10 : 110) * frame.size() + 4 * height * width; }
+i64 Still::cpu_time() const { return (is_lossless ? 10 : 70) * frame.size() + 4 * height * width; }
 
 std::optional<Still> read_still(Bytes file) {
   file.is_little = true;
@@ -96,12 +83,24 @@ std::optional<Still> read_still(Bytes file) {
   return still;
 }
 
+std::optional<KeyFrame> read_key_frame(const Still& still) {
+  constexpr i64 MAX_BYTES = 1 << 28;  // the kernels count bits in 32 bits
+  if (still.is_lossless || still.has_alpha) return {};
+  const Bytes chunk{still.frame.data, true};
+  const Bytes body{chunk.part(8, chunk.number(4, 4)).data, true};
+  const i64 tag = body.number(0, 3), version = tag >> 1 & 7;
+  const bool is_key = !(tag & 1), is_shown = tag & 0x10;
+  const i64 modes_end = KeyFrame::TAG_BYTES + (tag >> 5);
+  if (!is_key || version > 3 || !is_shown || body.part(3, 3).data != "\x9D\x01\x2A") return {};
+  if (modes_end >= body.size() || body.size() > MAX_BYTES) return {};
+  return KeyFrame{body, still.height, still.width, modes_end};
+}
+
 bool is_webp(Bytes file) { return file.starts_with("RIFF") && file.part(8, 4).data == "WEBP"; }
 
 bool describe(Bytes file, Metadata counted, Row& row, KeyFrame& frame) {
   const auto still = is_webp(file) ? read_still(file) : std::nullopt;
-  if (!still || still->is_lossless || still->has_alpha) return false;
-  const auto found = read_key_frame(*still);
+  const auto found = still ? read_key_frame(*still) : std::nullopt;
   if (!found) return false;
   frame = *found;
   set_size(row, frame.height, frame.width, orientation(counted, file, still->exif, still->xmp));

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from vispipe.base.backlog import Backlog
-from vispipe.base.threads import CancelScope, Workers
+from vispipe.base.backlog import MAX_LATENESS, Backlog
+from vispipe.base.threads import CancelScope, Workers, spare_threads
 
 
 @pytest.fixture
@@ -48,3 +48,20 @@ def test_a_failure_or_a_cancellation_stays_with_its_own_tasks(held):
     for future in (*stopped, dropped):
         with pytest.raises(CancelledError):
             future.result()
+
+
+def test_only_a_task_that_would_hold_its_batch_up_gets_more_threads():
+    workers, is_queued, is_over = Workers(4), threading.Event(), threading.Event()
+    all_busy = threading.Barrier(5)
+    for event in (is_queued, is_over, is_over, is_over):
+        workers.submit(lambda event: (all_busy.wait(), event.wait()), event)
+    all_busy.wait()
+    backlog, long, short = Backlog(workers), 2 * MAX_LATENESS, MAX_LATENESS / 4
+    first = backlog.add([spare_threads] * 2, [long, short])
+    backlog.add([list] * 40, [short] * 40)
+    later = backlog.add([spare_threads] + [list] * 20, [long] + [short] * 20)
+    is_queued.set()
+    threads = [future.result() for future in (*first, later[0])]
+    is_over.set()
+    workers.close()
+    assert threads == [3, 1, 1]

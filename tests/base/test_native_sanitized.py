@@ -10,6 +10,7 @@ from support import ROOT
 
 PARSERS = [
     "decode/image/test_common.py",
+    "decode/image/test_lossy_webp.py",
     "decode/samples/test_tiff_segments.py",
     "decode/video/test_packets.py",
     "decode/test_probe.py",

@@ -128,6 +128,16 @@ def any_file(rng):
     return (made if rng.random() < 0.5 else encoded)(rng, rng.integers(1, 40, 2).tolist())
 
 
+def cut_near_the_ends(rng):
+    """Ten files, of which each lacks a few bytes of its modes or of its tokens."""
+    frame = frame_of(encoded(rng, (20, 20)))
+    end = 10 + (int.from_bytes(frame[:3], "little") >> 5)
+    modes, tokens = frame[10:end], frame[end:]
+    for cut in range(1, 6):
+        yield with_frame(frame_from((20, 20), modes[:-cut], [tokens]))
+        yield with_frame(frame_from((20, 20), modes, [tokens[:-cut]]))
+
+
 def turned(data, orientation):
     frame = frame_of(data)
     sides = [(side - 1).to_bytes(3, "little") for side in struct.unpack_from("<HH", frame, 6)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+_HURRIED_THREADS = 3  # as many as a lossy WebP can use
 _GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # The files that hold a quota and its period, in the two versions of Linux's control groups.
@@ -68,6 +69,7 @@ class _Running(threading.local):
 
     scope: "CancelScope | None" = None
     load = _Load(cores(), [])  # outside any pool, the whole machine
+    min_threads = 1  # that its task may use, however busy the pool is
 
 
 _running = _Running()
@@ -113,7 +115,16 @@ def spare_threads() -> int:
     That is one while the pool is busy, and grows as the other tasks end.
     """
     threads, busy = _running.load
-    return threads // (len(busy) or 1)
+    return max(threads // (len(busy) or 1), min(_running.min_threads, threads))
+
+
+def hurried(function: Callable[[], T]) -> T:
+    """Call a function that others wait for, and let it use a few threads in a busy pool."""
+    _running.min_threads = _HURRIED_THREADS
+    try:
+        return function()
+    finally:
+        _running.min_threads = 1
 
 
 class Workers:

@@ -69,15 +69,9 @@ def test_orientations(kernels):
 
 def test_each_stream_cut_near_its_end(kernels):
     """libwebp refuses a stream once it needs a byte that is missing, and not before."""
-    rng, files = np.random.default_rng(5), []
-    for _ in range(3):
-        frame = webp_maker.frame_of(webp_maker.encoded(rng, (20, 20)))
-        end = 10 + (int.from_bytes(frame[:3], "little") >> 5)
-        modes, tokens = frame[10:end], frame[end:]
-        for cut in range(1, 6):
-            files.append(webp_maker.frame_from((20, 20), modes[:-cut], [tokens]))
-            files.append(webp_maker.frame_from((20, 20), modes, [tokens[:-cut]]))
-    routes = routes_beside_the_cpu(kernels, list(map(webp_maker.with_frame, files)))
+    rng = np.random.default_rng(5)
+    files = [data for _ in range(3) for data in webp_maker.cut_near_the_ends(rng)]
+    routes = routes_beside_the_cpu(kernels, files)
     assert routes[ON_GPU] > 0
     assert routes["cpu: damaged"] > 10
 

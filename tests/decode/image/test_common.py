@@ -238,7 +238,7 @@ def test_a_file_beyond_the_limit_is_not_decoded(kind):
 
 @pytest.mark.parametrize("kind", ["WEBP", "AVIF"])
 def test_without_the_libraries_pillow_gives_the_same(kind):
-    data = encode(noise(np.random.default_rng(0), 10, 20), kind)
+    data = encode(noise(np.random.default_rng(0), 10, 20), kind, lossless=True)
     addresses = codecs.LIBWEBP.addresses(), codecs.LIBAVIF.addresses()
     _native.use_codecs(*([0] * len(library) for library in addresses))
     try:
