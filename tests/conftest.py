@@ -102,8 +102,8 @@ def _allocate_exactly(monkeypatch):
     """One allocation for each buffer, since a sanitizer sees only the ends of allocations."""
 
     def take(arena, size):
-        arena._blocks.append(arena._allocate(-(-max(size, 1) // 4) * 4))
-        return arena._blocks[-1].address
+        arena.blocks.append(arena._allocate(-(-max(size, 1) // 4) * 4))
+        return arena.blocks[-1].address
 
     def choose(self, size):
         self.release()

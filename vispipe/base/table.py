@@ -49,6 +49,7 @@ class Table:
     turn = _Columns("turn")  # the orientation that the file asks for
     cpu_time = _Columns("cpu_time")
     gpu_time = _Columns("gpu_time")
+    times = _Columns("cpu_time", "gpu_time")
     # The plan fills these.
     planned = _Columns("resized_height", "view_count")
     resized_size = _Columns("resized_height", "resized_width")

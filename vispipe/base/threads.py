@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -125,6 +126,21 @@ def hurried(function: Callable[[], T]) -> T:
         return function()
     finally:
         _running.min_threads = 1
+
+
+class Slots:
+    """A semaphore that is made of a queue, since the standard one takes ten times as long."""
+
+    def __init__(self, count: int) -> None:
+        self._free: SimpleQueue[None] = SimpleQueue()
+        for _ in range(count):
+            self._free.put(None)
+
+    def __enter__(self) -> None:
+        self._free.get()
+
+    def __exit__(self, *details: object) -> None:
+        self._free.put(None)
 
 
 class Workers:

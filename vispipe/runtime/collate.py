@@ -71,7 +71,7 @@ class _Collator:
         """Yield the batches of consecutive inputs, which share their per-call tensors."""
         work = self._work
         specs = self._differing_specs(call, span)
-        if work.may_split:
+        if work.may_split and len(span) > 1:
             parts = self._split(span, specs)
         else:
             parts = [span]

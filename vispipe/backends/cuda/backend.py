@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,7 +28,7 @@ from vispipe.base.backlog import Backlog
 from vispipe.base.dtypes import I64, U8, Array, DType
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
-from vispipe.base.threads import Workers
+from vispipe.base.threads import Slots, Workers
 from vispipe.base.timings import Timings
 from vispipe.decode.video import frames
 from vispipe.decode.video.frames import Frames, Request
@@ -54,7 +53,7 @@ class CudaBackend:
     def __init__(self, driver: Driver, limits: Limits) -> None:
         self.name = f"cuda:{driver.index}"
         self.driver = driver
-        self.call_slots: AbstractContextManager[Any] = threading.Semaphore(CONCURRENT_CALLS)
+        self.call_slots: AbstractContextManager[Any] = Slots(CONCURRENT_CALLS)
         self.workers = Workers(limits.threads)
         self.backlog = Backlog(self.workers)
         self.capacity = Capacity(self.workers.count)  # of a batch that meets no backlog
@@ -161,7 +160,7 @@ class CudaRun:
         self._early: EarlyFiles | None = None
         self._capacity = backend.capacity
         self.contents = contents
-        if isinstance(contents, GivenArrays):
+        if type(contents) is GivenArrays:
             self.contents = self._described_together(contents) or self._described(contents)
         elif not are_files(contents):
             self.contents = self._described(contents)

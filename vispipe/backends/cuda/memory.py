@@ -74,7 +74,7 @@ class Arena:
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._allocate = budget.allocate
-        self._blocks: list[Memory] = []
+        self.blocks: list[Memory] = []  # the latest piece came from the last
         self._mark = 0  # the bytes that are in use in the last block
         self._wanted = 0  # the least size of the next block
         self.taken = 0  # the bytes handed out since the last rewind
@@ -83,30 +83,25 @@ class Arena:
         """Return the address of so many bytes, which is a multiple of 256."""
         size = (size + 255) & -256 if size else 256
         self.taken += size
-        if not self._blocks or self._mark + size > self._blocks[-1].size:
+        if not self.blocks or self._mark + size > self.blocks[-1].size:
             if self._mark == 0:
-                self._blocks.clear()
+                self.blocks.clear()
             # Batches vary, and allocating is slow: pinned memory takes a millisecond a megabyte.
             wanted = max(size, self._wanted)
             headroom = min(wanted // 4, 64 << 20) + (1 << 20)
-            self._blocks.append(self._allocate(size, headroom, wanted - size))
+            self.blocks.append(self._allocate(size, headroom, wanted - size))
             self._mark = self._wanted = 0
         self._mark += size
-        return self._blocks[-1].address + self._mark - size
-
-    @property
-    def block(self) -> Memory:
-        """The block that the latest piece came from."""
-        return self._blocks[-1]
+        return self.blocks[-1].address + self._mark - size
 
     def free(self) -> None:
-        self._blocks.clear()
+        self.blocks.clear()
 
     def rewind(self) -> None:
         """Take everything back. The GPU must have finished with it."""
-        blocks = self._blocks
+        blocks = self.blocks
         is_little_used = 0 < 2 * self.taken <= _IDLE_BYTES
         if len(blocks) > 1 or (blocks and blocks[0].size > _IDLE_BYTES and is_little_used):
-            self._blocks = []
+            self.blocks = []
             self._wanted = self.taken
         self._mark = self.taken = 0

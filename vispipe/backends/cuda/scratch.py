@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from vispipe.backends.cuda.driver import Driver, Event, Memory
@@ -15,6 +16,7 @@ from vispipe.backends.cuda.memory import MemoryBudget
 from vispipe.backends.cuda.workspace import Workspace
 
 _MAX_BLOCKS = 8  # enough for two slow decoders in each of three batches, and for quick work
+_SIZE = attrgetter("memory.size")
 
 
 @dataclass(slots=True, eq=False)
@@ -79,7 +81,7 @@ class Scratch:
         held = [block for block in self._blocks if block.is_held_up()]
         fitting = [block for block in self._blocks if block.memory.size >= size]
         if ready := [block for block in fitting if block not in held]:
-            return min(ready, key=lambda block: block.memory.size)
+            return min(ready, key=_SIZE)
         free_bytes = self.limit - sum(block.memory.size for block in held)
         # A further block only saves time, so it must not take the last of the GPU's memory.
         if held and (
@@ -90,7 +92,7 @@ class Scratch:
             held = []
             free_bytes = self.limit
         # Freeing waits for the whole GPU, so only one block is replaced if that leaves enough.
-        others = sorted((x for x in self._blocks if x not in held), key=lambda x: x.memory.size)[1:]
+        others = sorted((x for x in self._blocks if x not in held), key=_SIZE)[1:]
         other_bytes = sum(block.memory.size for block in others)
         if size <= free_bytes - other_bytes and size <= self._driver.free_bytes() // 4:
             held += others

@@ -127,7 +127,8 @@ class Workspace:
     ) -> None:
         """Queue kernels as one phase, which starts where the last one ended if it `follows`."""
         if launches:
-            self.flush()
+            if self._unsent:
+                self.flush()
             start = self._begin(phase, follows)
             compiling = 0.0
             try:
@@ -145,7 +146,7 @@ class Workspace:
         arena = arena or self._records
         source = self._host_records.take(size)
         target = arena.take(size)
-        blocks = self._host_records.block, arena.block
+        blocks = self._host_records.blocks[-1], arena.blocks[-1]
         last = self._unsent[-1] if self._unsent else None
         if last and last.blocks == blocks:
             last.size = source + size - last.source  # one copy serves both

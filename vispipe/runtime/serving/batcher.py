@@ -6,9 +6,8 @@ It knows nothing of images. Whatever goes wrong, every request that it has taken
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -121,17 +120,19 @@ class Batcher(Generic[Item]):
                 return
             self._aside = 1
             self._has_lone_client = True
-        with self._serving():
-            try:
-                outcome = _outcome(self._result_of, future.item)
-                future.answer(outcome)
-                if isinstance(outcome, KeyboardInterrupt):
-                    raise outcome
-            finally:
-                self._end_aside(1)
+        self._as_server(self._answer_here, future)
+
+    def _answer_here(self, future: RequestFuture) -> None:
+        try:
+            outcome = _outcome(self._result_of, future.item)
+            future.answer(outcome)
+            if isinstance(outcome, KeyboardInterrupt):
+                raise outcome
+        finally:
+            self._end_aside(1)
 
     def _result_of(self, item: Item) -> Any:
-        outcome = Moved(item)
+        (outcome,) = self._run_here([item])
         while type(outcome) is Moved:
             run = outcome.lane.run if outcome.lane else self._run_here
             (outcome,) = run([outcome.item])
@@ -175,12 +176,12 @@ class Batcher(Generic[Item]):
         for lane in self._lanes:
             lane.workers.close()
 
-    @contextmanager
-    def _serving(self) -> Iterator[None]:
+    def _as_server(self, function: Callable[..., None], *args: Any) -> None:
+        """Call a function, during which this thread `is_serving`."""
         outer_batcher = getattr(_serving, "batcher", None)
         _serving.batcher = self
         try:
-            yield
+            function(*args)
         finally:
             _serving.batcher = outer_batcher
 
@@ -337,8 +338,7 @@ class Batcher(Generic[Item]):
 
     def _finish_beside(self, futures: list[RequestFuture], finish: Finish) -> None:
         try:
-            with self._serving():
-                self._finish(futures, finish, self._run_here)
+            self._as_server(self._finish, futures, finish, self._run_here)
         except BaseException as error:  # a fault of this class itself, as in `_serve`
             _fail(futures, error)
         finally:
@@ -390,7 +390,7 @@ class Batcher(Generic[Item]):
                         break
                     lane.idle_threads -= 1
                     futures = self._take_aside(lane)
-                lane.workers.submit(self._work_aside, lane, futures)
+                lane.workers.submit(self._as_server, self._work_aside, lane, futures)
 
     def _take_aside(self, lane: Lane) -> list[RequestFuture]:
         count = len(lane.queue)
@@ -400,20 +400,19 @@ class Batcher(Generic[Item]):
 
     def _work_aside(self, lane: Lane, futures: list[RequestFuture]) -> None:
         """Run a batch of a lane, and then others for as long as any wait."""
-        with self._serving():
-            while True:
-                try:
-                    if futures:
-                        items = [future.item for future in futures]
-                        self._finish(futures, partial(lane.run, items), lane.run)
-                except BaseException as error:  # a fault of this class itself, as in `_serve`
-                    _fail(futures, error)
-                with self._lock:
-                    self._end_aside(len(futures))
-                    if not self._may_take(lane):
-                        lane.idle_threads += 1
-                        return
-                    futures = self._take_aside(lane)
+        while True:
+            try:
+                if futures:
+                    items = [future.item for future in futures]
+                    self._finish(futures, partial(lane.run, items), lane.run)
+            except BaseException as error:  # a fault of this class itself, as in `_serve`
+                _fail(futures, error)
+            with self._lock:
+                self._end_aside(len(futures))
+                if not self._may_take(lane):
+                    lane.idle_threads += 1
+                    return
+                futures = self._take_aside(lane)
 
     def _end_aside(self, count: int) -> None:
         with self._lock:

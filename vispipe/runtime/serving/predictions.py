@@ -2,6 +2,7 @@
 
 import math
 from enum import Enum, auto
+from functools import cached_property
 
 from vispipe.backends.cpu.pixels import cpu_times, unpostponed
 from vispipe.backends.interface import Postponed
@@ -40,7 +41,7 @@ class Predictions:
         if self._reads_files:
             self._probe_arguments = native_policy(plan.config.input)
 
-    @property
+    @cached_property
     def max_quick_time(self) -> float:
         """The most that an image may take if it is to stay in a batch of the main queue."""
         if not self.applies:
