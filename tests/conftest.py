@@ -17,7 +17,7 @@ from shim import SANITIZE, ShimArray, ShimDriver
 from support import on_wgpu
 
 import vispipe
-from vispipe.backends.cuda import decoders, driver, memory, scratch, workspace
+from vispipe.backends.cuda import connection, decoders, memory, scratch, workspace
 from vispipe.backends.wgpu import backend as wgpu_backend
 from vispipe.backends.wgpu.driver import adapters
 from vispipe.cli.app import main
@@ -29,7 +29,7 @@ pytest_plugins = ["support.garbage", "support.passed", "support.skips", "support
 @functools.cache
 def has_gpu():
     try:
-        driver.connect(None)
+        connection.connect(None)
     except vispipe.DeviceError:
         if os.environ.get("VISPIPE_REQUIRE_GPU"):
             raise
@@ -83,7 +83,7 @@ def _builder(name, monkeypatch):
         if not shutil.which("g++"):
             pytest.skip("needs g++")
         shim = ShimDriver()
-        monkeypatch.setattr(driver, "connect", lambda index: shim)
+        monkeypatch.setattr(connection, "connect", lambda index: shim)
     # Small files must not slip past the decoder that is under test.
     monkeypatch.setattr(decoders, "HANDOVER_TIME", math.inf)
     # Nor may simple programs stay on the CPU, where they are quicker.

@@ -9,7 +9,7 @@ from PIL import Image
 from support import SAMPLES, assert_same_bits, encode, noise, on_cpu, pixel_config, values
 
 import vispipe
-from vispipe.backends.cuda import driver
+from vispipe.backends.cuda import connection
 from vispipe.base.dtypes import TYPES
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
@@ -158,7 +158,7 @@ def test_torch_on_the_cpu_shares_memory_both_ways():
 
 @pytest.mark.parametrize(("version", "level"), [(None, logging.INFO), (11, logging.WARNING)])
 def test_auto_says_why_it_chose_the_cpu_and_cuda_never_does(monkeypatch, caplog, version, level):
-    monkeypatch.setattr(driver, "installed_cuda", lambda: version)
+    monkeypatch.setattr(connection, "installed_cuda", lambda: version)
     with caplog.at_level(logging.INFO, "vispipe"):
         assert vispipe.Pipeline("clip").device == "cpu"
     assert [(r.levelno, "driver" in r.message) for r in caplog.records] == [(level, True)]

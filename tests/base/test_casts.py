@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import assert_same_bits, on_cpu, tensor_config, values
 
-from vispipe.backends.cuda import driver
+from vispipe.backends.cuda import connection, driver
 from vispipe.backends.cuda.results import Outputs
 from vispipe.backends.cuda.workspace import Workspaces
 from vispipe.backends.limits import Limits
@@ -115,7 +115,7 @@ def test_every_pair_in_one_kernel(kernels):
         "KERNEL(32) casts(const Args a) { for (u64 i = threadIdx.x; i < a.count; i += 32)"
         f" switch (a.pair) {{ {' '.join(lines)} }} }}\n"
     )
-    device = driver.connect(None)
+    device = connection.connect(None)
     with device.active():
         space = Workspaces(device, Limits(), 1).acquire(None)
         for n, pair in enumerate(cases):

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from support import SAMPLES, assert_same_bits, on_cpu
 
-from vispipe.backends.cuda import driver
+from vispipe.backends.cuda import connection
 from vispipe.base import resources
 from vispipe.stages import STAGES
 
@@ -97,7 +97,7 @@ def test_an_earlier_job_is_replaced_only_on_request(cli, tmp_path):
     ],
 )
 def test_a_wrong_call_exits_with_2(cli, tmp_path, monkeypatch, arguments, message):
-    monkeypatch.setattr(driver, "installed_cuda", lambda: None)
+    monkeypatch.setattr(connection, "installed_cuda", lambda: None)
     (tmp_path / "masked.toml").write_text('stages = []\ntensors.keep = { axes = ["row"] }')
     code, out, err = cli("run", "-o", "out", *arguments)
     assert (code, out, message in err) == (2, "", True)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from support import ROOT
 
-from vispipe.backends.cuda import compiler, driver
+from vispipe.backends.cuda import compiler, connection
 from vispipe.decode.image import codecs
 from vispipe.tools.doctor import examine, findings, gpus, self_test, toolkit
 from vispipe.tools.doctor.toolkit import Toolkit, requirements
@@ -164,7 +164,7 @@ def doctor(cli, site, monkeypatch, tmp_path):
         monkeypatch.setattr(module, "failure_of", lambda code, **environment: None)
 
     def run(cuda, status=0, arch=90):
-        monkeypatch.setattr(driver, "installed_cuda", lambda: cuda)
+        monkeypatch.setattr(connection, "installed_cuda", lambda: cuda)
         monkeypatch.setattr(gpus, "library", lambda: fake_driver(status, arch))
         code, printed, _ = cli("doctor", "--json")
         report = json.loads(printed)
@@ -290,7 +290,7 @@ def test_the_self_test_passes_on_the_kernels(kernels):
 )
 def test_the_self_test_finds_a_gpu_that_miscalculates(kernels, monkeypatch, name, parts):
     """This GPU gets the lowest bit wrong in the bytes that one kernel writes."""
-    gpu = driver.connect(0)
+    gpu = connection.connect(0)
     launch = gpu._run
 
     def faulty(kernel, *arguments):
@@ -310,4 +310,4 @@ def test_a_real_gpu_is_healthy(gpu, cli):
     assert code == 0, printed
     assert "on cuda:0 equal the CPU's" in printed
     assert "CuPy cannot compile" not in printed
-    assert gpus.find()[0].arch == int(driver.connect(0).cuda.Device(0).compute_capability)
+    assert gpus.find()[0].arch == int(connection.connect(0).cuda.Device(0).compute_capability)

@@ -5,7 +5,7 @@ Each is imported only when it is chosen, since a short process spends much of it
 
 import logging
 
-from vispipe.backends.cuda import driver
+from vispipe.backends.cuda import connection, driver
 from vispipe.backends.interface import Backend
 from vispipe.backends.limits import Limits
 from vispipe.base.errors import DeviceError, unknown
@@ -28,7 +28,7 @@ def choose(device: str, limits: Limits) -> Backend:
     except DeviceError as error:
         if device != "auto":
             raise
-        level = logging.WARNING if driver.installed_cuda() else logging.INFO
+        level = logging.WARNING if connection.installed_cuda() else logging.INFO
         _log.log(level, "running on the CPU: %s", error)
         return _cpu(limits)
     _log.info("running on %s", backend.name)
@@ -53,7 +53,7 @@ def _cpu(limits: Limits) -> Backend:
 
 
 def _cuda(index: int | None, limits: Limits) -> Backend:
-    gpu = driver.connect(index)
+    gpu = connection.connect(index)
     from vispipe.backends.cuda.backend import CudaBackend
 
     return CudaBackend(gpu, limits)

@@ -16,7 +16,7 @@ import pytest
 from support import ROOT, SAMPLES, assert_same_bits, encode, noise, on_cpu, tensor_config, values
 
 import vispipe
-from vispipe.backends.cuda import compiler, driver, results
+from vispipe.backends.cuda import compiler, connection, driver, results
 from vispipe.base.dtypes import TYPES
 
 
@@ -112,7 +112,7 @@ def test_dropped_results_survive_a_slow_reader(gpu, torch, monkeypatch, library,
         batch = pipe([x], stream=ours)
         ours.synchronize()
         with held(reader) if number else contextlib.nullcontext():  # the first loads the kernels
-            with torch.cuda.stream(reader), driver.connect(None).stream(reader):
+            with torch.cuda.stream(reader), connection.connect(None).stream(reader):
                 result = batch.torch() if library == "torch" else dict(batch)
                 sums.append(result["pixel_values"].max())
             del batch, result
@@ -284,7 +284,7 @@ def test_no_thread_is_left_with_a_context(gpu):
 
 def test_a_gpu_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):
     monkeypatch.setattr(compiler, "architectures", lambda: [75])
-    monkeypatch.setattr(driver, "_driver", driver.Driver)
+    monkeypatch.setattr(connection, "_driver", driver.Driver)
     assert_same_bits(values(gpu("standardize")(SAMPLES)), on_cpu("standardize", SAMPLES))
     monkeypatch.setattr(compiler, "architectures", lambda: [990])
     assert vispipe.Pipeline("clip", "auto").device == "cpu"
@@ -293,7 +293,7 @@ def test_a_gpu_that_nvrtc_does_not_know_runs_ptx(gpu, monkeypatch):
 def test_auto_takes_the_cpu_if_the_driver_refuses_the_compilers_code(gpu, monkeypatch):
     import cupy
 
-    monkeypatch.setattr(driver, "_driver", driver.Driver)
+    monkeypatch.setattr(connection, "_driver", driver.Driver)
     monkeypatch.setattr(compiler, "target_for", lambda architecture: "sm_75")
     if cupy.cuda.Device().compute_capability == "75":
         pytest.skip("this GPU runs that code")
@@ -308,7 +308,7 @@ def test_a_result_of_one_threads_default_stream_is_ready_on_anothers(gpu, torch)
 
     def write(value):
         with own_stream:
-            own_stream.wait_event(driver.connect(None).stream(gate).record())
+            own_stream.wait_event(connection.connect(None).stream(gate).record())
             x.fill(value)
             return pipe([x])
 

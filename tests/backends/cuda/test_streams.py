@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import encode, noise, on_cpu, tensor_config, values
 
-from vispipe.backends.cuda import driver, results
+from vispipe.backends.cuda import connection, results
 from vispipe.backends.cuda.workspace import Workspace
 
 pytestmark = pytest.mark.parametrize("kernels", ["shim"], indirect=True)
@@ -21,11 +21,11 @@ def slow_decoder(pipe):
 
 
 def download(pipe):
-    return [PIXELS], values(pipe([PIXELS], stream=driver.connect(None).new_stream()))
+    return [PIXELS], values(pipe([PIXELS], stream=connection.connect(None).new_stream()))
 
 
 def hand_over(pipe):
-    batch = pipe([PIXELS], stream=driver.connect(None).new_stream())
+    batch = pipe([PIXELS], stream=connection.connect(None).new_stream())
     return [PIXELS], batch["pixel_values"].copy()
 
 
@@ -58,7 +58,7 @@ def test_each_wait_is_needed(kernels, monkeypatch, work, removal, has_wait):
 
 @pytest.mark.parametrize("way", ["call", "map"])
 def test_an_input_is_read_after_its_writer_and_before_its_reuse(kernels, way):
-    pipe, shim, pixels = kernels(SMALL), driver.connect(None), np.zeros_like(PIXELS)
+    pipe, shim, pixels = kernels(SMALL), connection.connect(None), np.zeros_like(PIXELS)
     writer = shim.current_stream = shim.new_stream()
     writer.enqueue(lambda: np.copyto(pixels, PIXELS))
     given, ours = [kernels.resident(pixels)], shim.new_stream()
@@ -70,7 +70,7 @@ def test_an_input_is_read_after_its_writer_and_before_its_reuse(kernels, way):
 
 
 def test_batches_that_are_queued_on_many_streams_keep_their_own_memory(kernels):
-    pipe, shim, rng = kernels(SMALL), driver.connect(None), np.random.default_rng(1)
+    pipe, shim, rng = kernels(SMALL), connection.connect(None), np.random.default_rng(1)
     images = [noise(rng, 30, 40) for _ in range(9)]
     batches = [pipe([image], stream=shim.new_stream()) for image in images]
     actual = np.concatenate([values(batch) for batch in reversed(batches)])

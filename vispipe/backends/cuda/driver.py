@@ -7,14 +7,12 @@ import ctypes
 import math
 import os
 import sys
-import tempfile
 import threading
 import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from vispipe.backends.cuda import compiler
@@ -74,66 +72,8 @@ def no_cuda_in(library: str) -> DeviceError:
     )
 
 
-def _library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
+def cuda_library(kind: type[ctypes.CDLL] = ctypes.CDLL) -> Any:
     return kind("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def installed_cuda() -> int | None:
-    """Return the newest major version of CUDA that the driver runs, or None with no driver."""
-    version = ctypes.c_int()
-    try:
-        library = _library()
-    except OSError:
-        return None
-    status = library.cuDriverGetVersion(ctypes.byref(version))
-    return None if status else version.value // 1000
-
-
-def connect(index: int | None) -> "Driver":
-    """Return the driver for a GPU, by default the current one, or say what would mend it."""
-    version = installed_cuda()
-    if version is None:
-        raise DeviceError("no NVIDIA driver was found, so there is no GPU to use")
-    if version < 12:
-        raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 12 or later")
-    remedy = (
-        f"it needs the extra [cuda{min(version, 13)}] and only one CuPy, "
-        "and `vispipe doctor` gives the command"
-    )
-    try:
-        _ensure_cupy_cache()
-        import cupy
-
-        runtime = cupy.cuda.runtime
-        compiler.nvrtc_version()
-    except Exception as error:  # a broken installation raises all kinds
-        raise DeviceError(f"the GPU cannot be used ({error}); {remedy}") from None
-    try:
-        count = runtime.getDeviceCount()
-        if index is not None and index >= count:
-            raise DeviceError(f"there is no GPU number {index}; this process sees {count}")
-        return _driver(runtime.getDevice() if index is None else index)
-    except runtime.CUDARuntimeError as error:
-        if "InitializationError" in str(error):
-            raise DeviceError(f"{error}; {FORKED}") from None
-        hint = (
-            remedy if "Insufficient" in str(error) else "check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        )
-        raise DeviceError(f"the GPU cannot be used ({error}); {hint}") from None
-
-
-def _ensure_cupy_cache() -> None:
-    """Give CuPy a cache folder that it can make. It needs one to be imported; we never use it."""
-    if "cupy" not in sys.modules and "CUPY_CACHE_DIR" not in os.environ:
-        try:
-            os.makedirs(os.path.expanduser("~/.cupy/kernel_cache"), exist_ok=True)
-        except OSError:
-            os.environ["CUPY_CACHE_DIR"] = tempfile.mkdtemp(prefix="cupy-")
-
-
-@cache
-def _driver(index: int) -> "Driver":
-    return Driver(index)
 
 
 class _Handle(NamedTuple):
@@ -246,7 +186,7 @@ class Driver:
         )
         # Native code calls these two, so that a batch frees the GIL only once.
         self.copy_function, self._launch_function = (
-            int(ctypes.cast(getattr(_library(), name), ctypes.c_void_p).value or 0)
+            int(ctypes.cast(getattr(cuda_library(), name), ctypes.c_void_p).value or 0)
             for name in ("cuMemcpyAsync", "cuLaunchKernel")
         )
         status, context = driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(index)[1])
@@ -254,7 +194,7 @@ class Driver:
         self.context = int(context)
         self._handle = ctypes.c_void_p(self.context)
         # These three never wait, so they keep the GIL, which is slow to win back.
-        locked = _library(ctypes.PyDLL)
+        locked = cuda_library(ctypes.PyDLL)
         self._push = locked.cuCtxPushCurrent_v2
         self._pop = locked.cuCtxPopCurrent_v2
         self._swap_capture_mode = locked.cuThreadExchangeStreamCaptureMode

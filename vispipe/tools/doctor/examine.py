@@ -111,10 +111,10 @@ def _borrowed(borrowed: Borrowed) -> Finding:
 
 
 def _devices() -> Iterator[Finding]:
-    from vispipe.backends.cuda import driver
+    from vispipe.backends.cuda import connection
     from vispipe.tools.doctor import self_test
 
-    cuda = driver.installed_cuda() or 0
+    cuda = connection.installed_cuda() or 0
     gpu, visible_gpus = _gpus() if cuda else (_NO_GPU, [])
     findings = [_driver(cuda, bool(visible_gpus)), gpu]
     if all(finding.status != "problem" for finding in findings):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vispipe.backends.cuda import driver
+from vispipe.backends.cuda import connection
 from vispipe.base import dtypes
 from vispipe.base.dtypes import F32, F64, DType
 from vispipe.base.errors import ConfigError, DeviceError, InputError, ResourceError, attempt
@@ -67,7 +67,7 @@ class PieceStream:
         self._pipe = resources.enter_context(Pipeline(point.measuring(dtype), device))
         self.device = self._pipe.device
         if self.device.startswith("cuda"):
-            resources.enter_context(driver.connect(int(self.device.partition(":")[2])).active())
+            resources.enter_context(connection.connect(int(self.device.partition(":")[2])).active())
         self.xp = _array_library(self._pipe)
         self.keys = SortKeys(dtype, self.xp)
 
