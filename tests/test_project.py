@@ -18,6 +18,7 @@ LAYERS = [
     *("tools", "golden", "pytest_plugin", "__init__", "cli", "__main__"),
 ]
 DEPTH = {name: depth for depth, name in enumerate(LAYERS)}
+IMPORTERS_OF_CUPY = "backends/cuda/connection", "backends/cuda/driver"
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def test_imports_run_one_way():
     for importer, name in imports():
         if name[0] == "vispipe" and name[1] != importer[0]:
             assert DEPTH[name[1]] < DEPTH[importer[0]], (importer, name)
-        assert name[0] != "cupy" or importer == ("backends", "cuda", "driver")
+        assert name[0] != "cupy" or "/".join(importer) in IMPORTERS_OF_CUPY
         assert name[0] not in ("typer", "rich") or importer[0] == "cli"
 
 
