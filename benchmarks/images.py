@@ -19,7 +19,7 @@ from transformers import CLIPImageProcessor, Qwen2VLImageProcessor
 
 import vispipe
 from benchmarks import pillow_peer, workloads
-from benchmarks.measure import Row, kernel_seconds, median, once, require
+from benchmarks.measure import Row, kernel_seconds, median, once, python_calls, require
 from vispipe.base.threads import cores
 
 Item = TypeVar("Item")
@@ -184,6 +184,7 @@ def latency(folder: Path) -> Iterator[Row]:
         yield Row(
             f"{name}, one image of a known size", "ms", known, "torchvision end to end", theirs
         )
+    yield Row("one image of a known size", "Python calls", python_calls(partial(pipe, files[:1])))
 
 
 def loaded(folder: Path) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """Clocks, and the rows of the report."""
 
 import statistics
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -79,6 +80,16 @@ def kernel_seconds(function: Callable[[], Any], repeats: int = 5) -> dict[str, f
         if event.device_time_total:
             seconds[event.key] += event.device_time_total / 1e6 / repeats
     return dict(seconds)
+
+
+def python_calls(function: Callable[[], Any]) -> int:
+    """The Python functions that a warm call enters, which no host's speed changes."""
+    events: list[str] = []
+    function()
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    function()
+    sys.setprofile(None)
+    return events.count("call")
 
 
 def require(condition: Any, what: str) -> None:

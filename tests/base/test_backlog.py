@@ -64,4 +64,25 @@ def test_only_a_task_that_would_hold_its_batch_up_gets_more_threads():
     threads = [future.result() for future in (*first, later[0])]
     is_over.set()
     workers.close()
-    assert threads == [3, 1, 1]
+    assert threads == [2, 1, 1]
+
+
+def test_the_cores_that_are_left_to_a_loader_take_no_task_until_it_is_done():
+    workers, begun, is_over = Workers(16), threading.Semaphore(0), threading.Event()
+    backlog = Backlog(workers)
+    with backlog.leaving_cores():
+        backlog.add([lambda: (begun.release(), is_over.wait())] * 20, [1] * 20)
+        assert all(begun.acquire(timeout=30) for _ in range(14))
+        left_at_first = backlog.waiting_time() * 16
+    assert all(begun.acquire(timeout=30) for _ in range(2))
+    left_then = backlog.waiting_time() * 16
+    is_over.set()
+    workers.close()
+    assert (left_at_first, left_then, backlog.waiting_time()) == (6, 4, 0)
+
+
+def test_a_closed_pool_leaves_any_number_of_tasks_to_the_caller():
+    workers = Workers(4)
+    workers.close()
+    futures = Backlog(workers).add([int] * 5000, [1] * 5000)
+    assert [future.result(0) for future in futures] == [0] * 5000

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
-_HURRIED_THREADS = 3  # as many as a lossy WebP can use
+HURRIED_THREADS = 2  # a lossy WebP is no quicker with more
 _GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # The files that hold a quota and its period, in the two versions of Linux's control groups.
@@ -120,8 +120,8 @@ def spare_threads() -> int:
 
 
 def hurried(function: Callable[[], T]) -> T:
-    """Call a function that others wait for, and let it use a few threads in a busy pool."""
-    _running.min_threads = _HURRIED_THREADS
+    """Call a function that others wait for, and let it use a second thread in a busy pool."""
+    _running.min_threads = HURRIED_THREADS
     try:
         return function()
     finally:

@@ -56,6 +56,7 @@ class Prefetcher:
         self._stream = stream
         self._planners = Workers(_PLANNERS)
         self._loaders = Workers(_LOADERS)
+        self._waiting_loaders = Workers(_LOADED)  # for batches that may wait for stragglers
         self._loading = CancelScope(engine.prefetching)
         self._queue: deque[Prefetched] = deque()
         self._straggling = Future[None]()  # done once any batch has had stragglers
@@ -115,6 +116,7 @@ class Prefetcher:
     def _close_threads(self) -> None:
         self._planners.close()
         self._loaders.close()
+        self._waiting_loaders.close()
 
     def _next_of(self, pending: PendingBatch) -> Batch | None:
         with self._engine.guard, self._engine.backend.active():
@@ -201,10 +203,13 @@ class Prefetcher:
 
         Even traffic is quicker if a loader plans its own batch, since fewer threads want the GIL.
         """
-        for entry in itertools.islice(self._queue, _LOADED):
-            if not entry.loading:
-                entry.loading = self._loaders.submit(self._load, entry)
-        if self._straggling.done():
+        has_stragglers = self._straggling.done()
+        loaders = self._waiting_loaders if has_stragglers else self._loaders
+        for position, entry in enumerate(itertools.islice(self._queue, _LOADED)):
+            may_be_stuck = has_stragglers and position >= _LOADERS and not entry.is_with_planner
+            if not entry.loading or (may_be_stuck and entry.loading.cancel()):
+                entry.loading = loaders.submit(self._load, entry)
+        if has_stragglers:
             for entry in self._queue:
                 if not entry.is_with_planner:
                     entry.is_with_planner = True

@@ -13,6 +13,7 @@ from vispipe.backends.cpu.execute import LookUp, Operands, execute, look_up_of
 from vispipe.backends.cpu.outputs import Outputs
 from vispipe.backends.cpu.pixels import (
     decode,
+    is_shared,
     longest_first,
     records_of,
     resized_images_of,
@@ -37,8 +38,6 @@ from vispipe.inputs import arrays
 from vispipe.inputs.arrays import Tensor
 from vispipe.inputs.items import Content, are_files
 from vispipe.plan.plan import Plan
-
-_LARGE_IMAGE_BYTES = 3 << 19  # from half a megapixel, threads share one resize
 
 
 class HostResult(NamedTuple):
@@ -136,12 +135,6 @@ def _look_up(plan: Plan) -> LookUp | None:
     return look_up_of(plan.example)
 
 
-def _resized_in_bands(table: Table, row: int, pixels: Array, threads: int) -> Sequence[Array]:
-    """Return what `resized_images_of` does, with the threads sharing each resized image's rows."""
-    address, number = table.views[row].tolist()
-    return _native.resample_in_bands(pixels, address, number, threads)
-
-
 class HostRun:
     """One batch on the CPU."""
 
@@ -206,13 +199,9 @@ class HostRun:
             return
         # This is asked only now, since the other images may have ended during a long decoding.
         threads = spare_threads()
-        is_shared = pixels.size >= _LARGE_IMAGE_BYTES and table.resized_count[row] < threads
-        if is_shared or not self._look_up:
-            # The threads share each pass over kept samples.
-            is_banded = is_shared and not table.keeps_samples
-            resize = _resized_in_bands if is_banded else resized_images_of
+        if is_shared(table, row, pixels, threads) or not self._look_up:
             with self.timings.span("resize"):
-                resized = resize(table, row, pixels, threads)
+                resized = resized_images_of(table, row, pixels, threads)
             self._keep(row, resized)
             return
         is_bgr = self.plan.collation.geometry.is_bgr

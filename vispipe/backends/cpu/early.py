@@ -23,6 +23,7 @@ from vispipe.base.timings import Timings
 from vispipe.plan.plan import Plan
 
 MIN_STRAGGLER_TIME = 4e6  # nanoseconds; a batch's other work hides a shorter file
+_MIN_SHRINKAGE = 16  # for less, uploading the pixels costs the CPU less than their resize
 # A decoded image [height, width, channels], or the list of its resized images.
 Pixels = Array | list[Array]
 
@@ -62,7 +63,7 @@ class EarlyFiles:
         resized_areas = (table.resized_size.prod(axis=1) * table.resized_count).tolist()
         functions = {}
         for row in longest_first(table, rows):
-            is_resized = 4 * resized_areas[row] <= decoded_areas[row]
+            is_resized = _MIN_SHRINKAGE * resized_areas[row] <= decoded_areas[row]
             size = PIXEL_BYTES * (resized_areas if is_resized else decoded_areas)[row]
             if self.held_bytes + size > max_bytes:
                 break

@@ -23,6 +23,7 @@ _VALID_JPEGS = Kind.SEQUENTIAL_JPEG.value, Kind.PROGRESSIVE_JPEG.value
 _DECODED = Kind.HOST_PIXELS.value
 PIXEL_BYTES = 4  # of a decoded image at most, since Pillow pads RGB
 _IMAGES_AT_ONCE = 16  # for each thread
+_LARGE_IMAGE_BYTES = 3 << 19  # from half a megapixel, threads share one resize
 # Rough nanoseconds for each pixel: of a resize, and of a decoding that the probe does not predict.
 _RESIZE_TIME, _DECODE_TIME = 1, 10
 
@@ -88,12 +89,19 @@ def records_of(table: Table, row: int, threads: int) -> Iterator[records.Records
         yield part
 
 
+def is_shared(table: Table, row: int, pixels: Array, threads: int) -> bool:
+    """Return whether so many threads share each of a table row's resizes, or else take one each."""
+    return pixels.size >= _LARGE_IMAGE_BYTES and table.resized_count.item(row) < threads
+
+
 def resized_images_of(table: Table, row: int, pixels: Array, threads: int = 1) -> Sequence[Array]:
     """Return the [height, width, channels] that each of a table row's views makes of its pixels."""
     resized: list[Array] = []
     make: Callable[..., list[Array]] = _native.resample
     if table.keeps_samples:
         make = partial(_native.resample_samples, table.cells, row)
+    elif is_shared(table, row, pixels, threads):
+        make = _native.resample_in_bands
     for part in records_of(table, row, threads):
         resized += make(pixels, part.address, part.number, threads)
     return resized

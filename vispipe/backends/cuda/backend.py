@@ -230,7 +230,7 @@ class CudaRun:
             table,
             self.space,
             backend.scratch,
-            backend.workers,
+            backend.backlog,
             self._capacity,
             self.timings,
         )
