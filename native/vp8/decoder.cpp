@@ -4,18 +4,17 @@
 #ifndef VISPIPE_VP8
 bool vispipe::vp8::decode(const webp::KeyFrame&, u8*, i64) { return false; }
 #else
-#include <atomic>
-
-#include "core/threads.h"
 #include "cpu/blend.h"
+#include "vp8/schedule.h"
 #include "vp8/strip.h"
 #include "vp8/tokens.h"
 
 namespace vispipe::vp8 {
 namespace {
 
-// With threads, each step works on so many at a time, which repays the waking of the others.
-constexpr i64 BAND_MACROBLOCKS = 1024;
+constexpr i64 THREAD_MACROBLOCKS = 2048;  // fewer do not repay a second thread
+constexpr i64 BAND_MACROBLOCKS = 256;     // so many at a time repay the waking of that thread
+constexpr i64 LEAD_BANDS = 8;             // these last a few milliseconds, for which it may be away
 
 // Gives none unless all are valid. The sizes of all but the last come first, in three bytes each.
 std::vector<Booleans> partitions_of(const webp::KeyFrame& frame, i64 count) {
@@ -92,31 +91,21 @@ AVX2 bool decode_frame(const webp::KeyFrame& frame, u8* rgb, i64 threads) {
   if (first.has_run_out() || partitions.empty()) return false;
 
   const i64 rows = frame.rows(), columns = frame.columns();
-  if (rows * columns < 2 * BAND_MACROBLOCKS) threads = 1;
-  const i64 band_rows = threads > 1 ? blocks_for(BAND_MACROBLOCKS, columns) : 1;
+  threads = rows * columns < THREAD_MACROBLOCKS ? 1 : clamp<i64>(threads, 1, 2);
+  // One thread does best with levels that stay in its cache.
+  const i64 band = threads > 1 ? blocks_for(BAND_MACROBLOCKS, columns) : 1;
+  const i64 lead = threads > 1 ? LEAD_BANDS * band : 1;
   const std::unique_ptr<Modes[]> modes(new Modes[rows * columns]);
-  const std::unique_ptr<Levels[]> levels(new Levels[2 * band_rows * columns]);  // of two bands
+  const std::unique_ptr<Levels[]> levels(new Levels[lead * columns]);  // a ring of rows
   TokenReader tokens(header, std::move(partitions), columns);
   Painter painter(frame, header, rgb);
-
-  // Each step is one band behind the step that it needs. The slowest is begun first.
-  enum Step { READ_TOKENS, PAINT, READ_MODES, STEPS };
-  constexpr i64 LAGS[STEPS] = {1, 2, 0};
-  std::atomic<bool> is_valid{true};
-  for (i64 band = 0; is_valid && (band - LAGS[PAINT]) * band_rows < rows; band++) {
-    in_parallel(STEPS, threads, [&](i64 step) {
-      const i64 start = (band - LAGS[step]) * band_rows;
-      for (i64 row = most<i64>(start, 0); row < least(start + band_rows, rows); row++) {
-        Modes* const its_modes = &modes[row * columns];
-        Levels* const its_levels = &levels[row % (2 * band_rows) * columns];
-        const bool is_done = step == READ_TOKENS ? tokens.read_row(its_modes, its_levels)
-                             : step == PAINT     ? painter.paint(row, its_modes, its_levels)
-                                 : read_row_of_modes(first, header, row, columns, its_modes);
-        if (!is_done) is_valid = false;
-      }
-    });
-  }
-  return is_valid;
+  return Schedule(rows, band, lead).run(threads, [&](Step step, i64 row) {
+    Modes* const its_modes = &modes[row * columns];
+    Levels* const its_levels = &levels[row % lead * columns];
+    if (step == READ_MODES) return read_row_of_modes(first, header, row, columns, its_modes);
+    if (step == READ_TOKENS) return tokens.read_row(its_modes, its_levels);
+    return painter.paint(row, its_modes, its_levels);
+  });
 }
 
 }  // namespace

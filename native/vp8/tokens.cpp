@@ -83,17 +83,27 @@ constexpr u8 LUMA_LANES[] = {lane_of(0, 0), lane_of(0, 1), lane_of(0, 2), lane_o
 constexpr u8 CHROMA_LANES[] = {lane_of(0, 0), lane_of(0, 2), lane_of(1, 0), lane_of(1, 2),
                                lane_of(0, 1), lane_of(0, 3), lane_of(1, 1), lane_of(1, 3)};
 
+DEVICE Edge start_of(const u64 (&starts)[CONTEXTS], u32 contexts, u32 mask) {
+  const u32 coded = contexts & mask;
+  return {starts[(coded == mask) + (coded != 0)]};
+}
+
 // Reads the blocks of Y2, of luma or of chroma. Gives whether any of them has tokens.
 DEVICE bool read_plane(Booleans& bits, const u64* edges, const u64 (&starts)[CONTEXTS],
                        const u32* masks, const u8* lanes, u32& contexts, u16* plane) {
   bool has_tokens = false;
+  Edge start = start_of(starts, contexts, *masks);
   for (u32 mask; (mask = *masks++); lanes++) {
-    const u32 coded = contexts & mask;
-    Edge edge{starts[(coded == mask) + (coded != 0)]};
-    contexts &= ~mask;
-    edge.word = bits.choose(edge.shifted_share(), 0, edges[edge.node() + 1]);
-    if (!edge.word) continue;
+    Edge edge{bits.choose(start.shifted_share(), 0, edges[start.node() + 1])};
+    if (!edge.word) {
+      contexts &= ~mask;
+      start = start_of(starts, contexts, *masks);
+      continue;
+    }
     contexts |= mask;
+    // The next block's start is fetched now, so that the misprediction at this one's end hides it.
+    start = start_of(starts, contexts, *masks);
+    asm volatile("" : "+r"(start.word));
     has_tokens = true;
     u16* const levels = plane + *lanes;
     do {

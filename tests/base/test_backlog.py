@@ -67,18 +67,18 @@ def test_only_a_task_that_would_hold_its_batch_up_gets_more_threads():
     assert threads == [2, 1, 1]
 
 
-def test_the_cores_that_are_left_to_a_loader_take_no_task_until_it_is_done():
-    workers, begun, is_over = Workers(16), threading.Semaphore(0), threading.Event()
+def test_a_hurried_tasks_second_core_takes_no_task_until_it_is_done():
+    workers, begun = Workers(2), []
+    has_begun, is_over = threading.Event(), threading.Event()
     backlog = Backlog(workers)
-    with backlog.leaving_cores():
-        backlog.add([lambda: (begun.release(), is_over.wait())] * 20, [1] * 20)
-        assert all(begun.acquire(timeout=30) for _ in range(14))
-        left_at_first = backlog.waiting_time() * 16
-    assert all(begun.acquire(timeout=30) for _ in range(2))
-    left_then = backlog.waiting_time() * 16
+    (late,) = backlog.add([lambda: (has_begun.set(), is_over.wait())], [4 * MAX_LATENESS])
+    has_begun.wait()
+    (short,) = backlog.add([lambda: begun.append(is_over.is_set())], [1])
+    workers.submit(list).result()  # the pool's other thread has had its chance
     is_over.set()
+    late.result(), short.result()
     workers.close()
-    assert (left_at_first, left_then, backlog.waiting_time()) == (6, 4, 0)
+    assert begun == [True]
 
 
 def test_a_closed_pool_leaves_any_number_of_tasks_to_the_caller():
@@ -86,3 +86,13 @@ def test_a_closed_pool_leaves_any_number_of_tasks_to_the_caller():
     workers.close()
     futures = Backlog(workers).add([int] * 5000, [1] * 5000)
     assert [future.result(0) for future in futures] == [0] * 5000
+
+
+def test_the_pools_other_work_does_not_wait_for_a_long_backlog(held):
+    (backlog, release), begun = held, []
+    futures = backlog.add([partial(begun.append, "task")] * 9, [1] * 9)
+    backlog.workers.submit(begun.append, "other")
+    release()
+    for future in futures:
+        future.result()
+    assert begun.index("other") == 1

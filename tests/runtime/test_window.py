@@ -189,3 +189,20 @@ def test_batches_that_share_their_launches_stay_the_callers(kernels, held_up, mo
     assert [batch.sources for batch in batches] == [rows[at : at + 4] for at in range(0, 42, 4)]
     expected = values(vispipe.Pipeline(pixel_config(RESIZE), "cpu")([x["file"] for x in rows]))
     assert_same_bits(np.concatenate(list(map(values, batches))), expected)
+
+
+def test_a_third_batch_loads_while_two_wait_for_their_stragglers(monkeypatch):
+    third_has_loaded, advance = threading.Event(), prefetch.Prefetcher._advance
+
+    def slow_advance(prefetcher, pending, goal):
+        is_loading, batch = goal is prefetch.Phase.LOADED, pending.work.first_position // 4
+        if is_loading and batch < 2:
+            assert third_has_loaded.wait(PATIENCE)
+        advance(prefetcher, pending, goal)
+        if is_loading and batch == 2:
+            third_has_loaded.set()
+
+    monkeypatch.setattr(prefetch.Prefetcher, "_advance", slow_advance)
+    with vispipe.Pipeline({"stages": [RESIZE]}, "cpu", threads=4) as pipe:
+        batches = pipe.map(itertools.islice(Source(), 16), 4)
+        assert [batch.indices[0] for batch in batches] == [0, 4, 8, 12]

@@ -3,9 +3,8 @@
 import heapq
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +13,6 @@ from vispipe.base.threads import HURRIED_THREADS, CancelScope, Workers, current_
 T = TypeVar("T")
 MAX_LATENESS = 40e6  # nanoseconds, as all the times are
 _START_SECONDS = 0.003
-_LOADER_SHARE = 8  # a thread that feeds the GPU is left one of so many cores
 
 
 class _Task(NamedTuple):
@@ -33,9 +31,8 @@ class Backlog:
     """A batch is due once the threads have had time for those before it.
 
     The task that must start soonest to end by then comes first. So a long one passes the short
-    ones of many batches before its own. One that would still end far too late is `hurried`.
-
-    It counts the cores in use, since a thread that wakes to find none idle waits for milliseconds.
+    ones of many batches before its own. One that would still end far too late is `hurried`. Its
+    second thread counts as a task, since it would else wait for a core.
     """
 
     def __init__(self, workers: Workers) -> None:
@@ -66,28 +63,12 @@ class Backlog:
                 task = _Task(start, next(self._numbers), time, end, scope, function, future)
                 heapq.heappush(self._tasks, task)
             self._next_due = end
-        self._call_threads(0)
+            count = self._claim(0)
+        self._begin(count)
         if was_idle:  # the first batch waits for these tasks, so they get the GIL before its loader
             with self._lock:
                 self._all_taken.wait_for(lambda: not self._claimed, _START_SECONDS)
         return futures
-
-    @contextmanager
-    def leaving_cores(self) -> Iterator[None]:
-        """Leave a few cores to this thread and its copies, as the running tasks end."""
-        cores = self.workers.count // _LOADER_SHARE
-        with self._lock:
-            self._idle_cores -= cores
-        try:
-            yield
-        finally:
-            self._call_threads(cores)
-
-    def _call_threads(self, freed_cores: int) -> None:
-        """Have a thread work on each core that is now idle."""
-        with self._lock:
-            count = self._claim(freed_cores)
-        self._submit(count)
 
     def _claim(self, freed_cores: int) -> int:
         """Return how many more tasks can begin. Each then has a core, and needs a thread."""
@@ -97,22 +78,20 @@ class Backlog:
         self._claimed += count
         return count
 
-    def _submit(self, count: int) -> None:
-        # A thread may take another batch's task, so cancelling this batch must not stop it.
-        for _ in range(count):
-            CancelScope().run(self.workers.submit, self._work)
+    def _begin(self, count: int) -> None:
+        """Have the pool run so many claimed tasks. If it has closed, this thread runs them all."""
+        while count:
+            count -= 1
+            # A thread may take another batch's task, so cancelling this batch must not stop it.
+            if not CancelScope().run(self.workers.offer, self._work):
+                count += self._run_next()
 
     def _work(self) -> None:
-        """Run a task that has been claimed, and then others for as long as cores are idle."""
-        count = 1
-        while count:
-            self._submit(count - 1)
-            cores = self._run_next()
-            with self._lock:
-                count = self._claim(cores)
+        # The next tasks queue behind the pool's other work, which a long backlog would else starve.
+        self._begin(self._run_next())
 
     def _run_next(self) -> int:
-        """Run the most urgent task, and return the cores that it took."""
+        """Run the most urgent task, and return how many it then claims."""
         with self._lock:
             task = heapq.heappop(self._tasks)
             self._claimed -= 1
@@ -128,4 +107,5 @@ class Backlog:
                 task.future.set_result(task.scope.run(function))
             except BaseException as error:
                 task.future.set_exception(error)
-        return cores
+        with self._lock:
+            return self._claim(cores)

@@ -183,15 +183,20 @@ class Workers:
 
     def submit(self, function: Callable[..., T], *args: Any, inline: bool = False) -> Future[T]:
         """Run a function on the pool; or here, if no thread can start, as when Python exits."""
-        if not inline:
-            with suppress(RuntimeError):
-                if scope := _running.scope:
-                    return self._pool.submit(self._load.run, scope.run, function, *args)
-                return self._pool.submit(self._load.run, function, *args)
+        if not inline and (offered := self.offer(function, *args)):
+            return offered
         _running.load = self._load
         future: Future[T] = Future()
         future.set_result(function(*args))
         return future
+
+    def offer(self, function: Callable[..., T], *args: Any) -> Future[T] | None:
+        """Run a function on the pool, or return None if no thread can start."""
+        with suppress(RuntimeError):
+            if scope := _running.scope:
+                return self._pool.submit(self._load.run, scope.run, function, *args)
+            return self._pool.submit(self._load.run, function, *args)
+        return None
 
     def close(self, wait: bool = True) -> None:
         self._pool.shutdown(wait)

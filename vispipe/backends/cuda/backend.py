@@ -230,7 +230,7 @@ class CudaRun:
             table,
             self.space,
             backend.scratch,
-            backend.backlog,
+            backend.workers,
             self._capacity,
             self.timings,
         )

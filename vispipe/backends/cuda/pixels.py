@@ -7,7 +7,6 @@ import ctypes
 import operator
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -20,17 +19,16 @@ from vispipe.backends.cuda.driver import Event
 from vispipe.backends.cuda.scratch import Scratch
 from vispipe.backends.cuda.workspace import Workspace, runs_within
 from vispipe.base._native import Kind
-from vispipe.base.backlog import Backlog
 from vispipe.base.dtypes import I64, Array
 from vispipe.base.errors import InputError, attempt
 from vispipe.base.table import Table
+from vispipe.base.threads import Workers
 from vispipe.base.timings import Timings
 from vispipe.decode.samples import images
 from vispipe.inputs.arrays import DeviceArray, lead
 from vispipe.plan.plan import Plan
 
 _UPLOAD_BYTES = 64 << 20  # of the CPU's pixels at a time, while it decodes the rest of their wave
-_AS_IT_IS = nullcontext()
 # Why a kind that has no decoder goes to the CPU.
 _REASONS = {
     Kind.OTHER.value: "not a file",
@@ -85,7 +83,7 @@ class PixelStep:
         table: Table,
         space: Workspace,
         scratch: Scratch,
-        backlog: Backlog,
+        workers: Workers,
         capacity: Capacity,
         timings: Timings,
     ) -> None:
@@ -93,8 +91,7 @@ class PixelStep:
         self.table = table
         self.space = space
         self.scratch = scratch
-        self.backlog = backlog
-        self.workers = backlog.workers
+        self.workers = workers
         self.capacity = capacity
         self.timings = timings
         self._resampler = samples if table.keeps_samples else resample
@@ -192,9 +189,8 @@ class PixelStep:
         is_alone = len(left) == 1 and not any(share.rows for share in shares)
         for wave in waves[:1]:
             self._start_decoding(wave, is_alone)
-        with self.backlog.leaving_cores() if self._decoding else _AS_IT_IS:
-            for share in shares:
-                self.queue(share)
+        for share in shares:
+            self.queue(share)
         for wave, following in zip(waves, [*waves[1:], {}], strict=False):
             self._start_decoding(following, inline=False)
             rows = list(wave)

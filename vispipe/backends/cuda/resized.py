@@ -129,7 +129,7 @@ class DeviceImages(NamedTuple):
             table.sample_type[:] = table.resized_type[:] = SAMPLE_TYPES.index(self.dtype)
             table.bands[:] = self.bands
         padding = PixelStep(
-            step.plan, table, step.space, step.scratch, step.backlog, step.capacity, step.timings
+            step.plan, table, step.space, step.scratch, step.workers, step.capacity, step.timings
         )
         padding.queue(padding.share(DevicePixels(table, step.space, step.capacity), table.alive()))
         return DeviceImages(padding.resized, padding, self.dtype, self.bands).whole(layout)
