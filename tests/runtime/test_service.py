@@ -8,6 +8,7 @@ import queue
 import resource
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -378,3 +379,16 @@ def test_each_request_has_its_own_per_call_tensors(build):
     ).tolist()
     assert "pass it in `inputs`" in str(wrong[0].exception())
     assert "does not suit axes" in str(wrong[1].exception())
+
+
+def test_a_lone_client_that_pauses_does_not_start_a_thread_for_each_request(monkeypatch):
+    # It then always serves itself, and the thread never ends for want of work.
+    monkeypatch.setattr("vispipe.runtime.serving.lanes._AT_ONCE_SECONDS", 1000)
+    monkeypatch.setattr("vispipe.runtime.serving.batcher._IDLE_SECONDS", 1000)
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda t: (started.append(t.name), start(t)))
+    with vispipe.Pipeline(pixel_config(), "cpu") as pipe:
+        for _ in range(10):
+            pipe.submit(np.zeros((2, 2, 3), np.uint8)).result()
+            time.sleep(0.02)
+    assert started.count("vispipe-submit") == 1

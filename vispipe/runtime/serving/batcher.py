@@ -301,7 +301,8 @@ class Batcher(Generic[Item]):
                 if not pending and expected > 1:
                     self._wait_for_many(expected)
                 if not pending and not self._wait_for_any():
-                    if self._aside or self._finishing:
+                    will_return = self._has_lone_client and not self._is_closed
+                    if self._aside or self._finishing or will_return:
                         continue
                     self._thread = None
                     return False
