@@ -9,6 +9,7 @@ import resource
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -392,3 +393,15 @@ def test_a_lone_client_that_pauses_does_not_start_a_thread_for_each_request(monk
             pipe.submit(np.zeros((2, 2, 3), np.uint8)).result()
             time.sleep(0.02)
     assert started.count("vispipe-submit") == 1
+
+
+def test_the_idle_serving_thread_keeps_neither_a_result_nor_an_input(monkeypatch):
+    monkeypatch.setattr(batcher, "_IDLE_SECONDS", 1000)
+    is_freed = threading.Semaphore(0)
+    with vispipe.Pipeline(pixel_config(), "cpu") as pipe:
+        image = np.zeros((2, 2, 3), np.uint8)
+        result = pipe.submit(image).result(30)  # with a timeout, the thread serves it
+        for held in (image, result):
+            weakref.finalize(held, is_freed.release)
+        del image, result, held
+        assert all(is_freed.acquire(timeout=10) for _ in range(2))

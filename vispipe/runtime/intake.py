@@ -1,5 +1,6 @@
 """Takes the inputs of a batch from what the caller has given, as `Work`."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -96,22 +97,37 @@ class Intake:
         # Files in memory need no Python for each.
         if is_plain and type(chunk) is Column:
             work = Work(chunk, contents_of(chunk, policy))
-        elif is_plain and policy.kind == "image" and type(chunk) is list and are_files(chunk):
-            work = Work(chunk, chunk.copy())
+        elif is_plain and policy.kind == "image":
+            work = self._take_files(chunk)
         else:
-            work = self._take_each(chunk)
+            work = self._take_each(chunk, [])
         if not self._rois:
             work.rois = default_rois(self._plan, len(work.items))
         work.first_position = self.count
         self.count += len(work.items)
         return work
 
-    def _take_each(self, chunk: Iterable[Any]) -> Work:
+    def _take_files(self, chunk: Iterable[Any]) -> Work:
+        """Take the sources as they are while they are files in memory, and then the rest."""
+        if type(chunk) is list and are_files(chunk):
+            return Work(chunk, chunk.copy())
+        files: list[bytes] = []
+        rest = iter(chunk)
+        try:
+            for source in rest:
+                if type(source) is not bytes:
+                    return self._take_each(itertools.chain([source], rest), files)
+                files.append(source)
+        except Exception as error:
+            self.failure = error
+        return Work(files, files.copy())
+
+    def _take_each(self, chunk: Iterable[Any], files_before: list[bytes]) -> Work:
         policy = self._plan.config.input
         key = self._key
-        sources: list[object] = []
-        items: list[object] = []
-        contents: list[Content] = []
+        sources: list[object] = list(files_before)
+        items: list[object] = list(files_before)
+        contents: list[Content] = list(files_before)
         rois: list[Rois] = []
         masks: list[Content] = []
         try:

@@ -195,7 +195,8 @@ class FileDecoder(Decoder):
     @classmethod
     def declines(cls, table: Table, rows: list[int], capacity: Capacity) -> dict[int, str]:
         """Leave the longest files to the CPU, if that is quicker."""
-        on_cpu, on_gpu = table.times.take(rows, axis=0).T.tolist()
+        times = table.times if len(rows) == len(table.cells) else table.times.take(rows, axis=0)
+        on_cpu, on_gpu = times.T.tolist()
         cheapest_move = min(on_cpu) + HANDOVER_TIME * min(len(rows), 2)
         if max(on_gpu) + HANDOVER_TIME <= cheapest_move:
             return {}

@@ -29,6 +29,7 @@ _serving = threading.local()
 Item = TypeVar("Item")
 # Waits for a batch, and gives a result, an exception or a Moved for each item that is still in it.
 Finish = Callable[[], Sequence[Any]]
+_Unfinished = tuple[list[RequestFuture], Finish]
 
 
 class Begun(NamedTuple):
@@ -194,11 +195,12 @@ class Batcher(Generic[Item]):
         self._thread = thread
 
     def _has_space(self) -> bool:
-        return self._is_closed or self._ready + self._aside < self._limits.max_queue
+        held = len(self._queue) + len(self._returned) + self._aside
+        return held < self._limits.max_queue or self._is_closed
 
     def _has_come(self, count: int) -> bool:
         """Return whether so many requests have come, of which at least one waits for a batch."""
-        ready = self._ready
+        ready = len(self._queue) + len(self._returned)
         return ready > 0 and ready + self._diverted >= count
 
     def _wait_until_come(self, count: int, seconds: float) -> bool:
@@ -256,21 +258,16 @@ class Batcher(Generic[Item]):
 
     def _serve(self) -> None:
         _serving.batcher = self
-        pending: deque[tuple[list[RequestFuture], Finish]] = deque()
+        pending: deque[_Unfinished] = deque()
         taken: list[RequestFuture] = []
         try:
             while self._take(taken, len(pending)):
-                if not taken:
+                if taken:
+                    self._start(taken, pending)
+                    taken = []
+                else:
                     self._finish(*pending[0], self._run_here)
                     pending.popleft()
-                    continue
-                futures, finish = self._started(taken)
-                self._clients = len(futures) or 1
-                if futures and self._finisher:
-                    self._hand_to(self._finisher, futures, finish)
-                elif futures:
-                    pending.append((futures, finish))
-                taken = []
         except BaseException as error:  # a fault of this loop itself, such as a MemoryError
             with self._lock:
                 for waiting in (self._queue, self._returned):
@@ -316,7 +313,19 @@ class Batcher(Generic[Item]):
             self._start_lanes()
         return True
 
-    def _started(self, futures: list[RequestFuture]) -> tuple[list[RequestFuture], Finish]:
+    def _start(self, taken: list[RequestFuture], pending: deque[_Unfinished]) -> None:
+        """Begin a batch, and leave it to the finisher or else in `pending`.
+
+        Nothing else may hold it, or its results would outlive their clients' use of them.
+        """
+        futures, finish = self._started(taken)
+        self._clients = len(futures) or 1
+        if futures and self._finisher:
+            self._hand_to(self._finisher, futures, finish)
+        elif futures:
+            pending.append((futures, finish))
+
+    def _started(self, futures: list[RequestFuture]) -> _Unfinished:
         """Begin a batch, and return who stays in it. What it raises is kept for `_finish`."""
         begun = _outcome(self._begin, [future.item for future in futures])
         if isinstance(begun, BaseException):

@@ -1,8 +1,9 @@
 """`Pipeline.submit`: runs merged requests as one batch, and gives each its own part."""
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from types import NoneType
@@ -33,17 +34,31 @@ from vispipe.runtime.work import Tensors, Work
 _Outcome = Batch | BaseException | Moved | None
 
 
+class _Extras(NamedTuple):
+    """What may come with an input."""
+
+    rois: Rois = None
+    mask: Content | None = None
+    tensors: Tensors = None
+    waits: Sequence[Callable[[], None]] = ()  # each returns once an array on a GPU has been written
+
+
+_NO_EXTRAS = _Extras()
+
+
 class _Request(NamedTuple):
     """One submitted input."""
 
     item: Any
     content: Content
-    rois: Rois
-    mask: Content | None
-    tensors: Tensors
-    waits: list[Callable[[], None]]  # each returns once an array on a GPU has been written
+    extras: _Extras | None  # most have none, and then cost their batch no further look
     start: float
     loaded: Batch | None = None  # its outputs from a lane, which the functions have yet to see
+
+
+def _columns(given: Sequence[_Extras | None]) -> Iterator[Sequence[Any]]:
+    """Return each field of `_Extras`, with an entry for each request."""
+    return zip(*[extras or _NO_EXTRAS for extras in given], strict=True)
 
 
 class Requests:
@@ -55,10 +70,11 @@ class Requests:
 
     def __init__(self, engine: Engine, limits: Limits) -> None:
         self._engine = engine
+        self._policy = engine.plan.config.input
         with engine.backend.active():
             self._stream = engine.backend.new_stream(is_urgent=True)
         self._idle_streams: list[Any] = []  # of the lanes
-        size = limits.max_batch_size or max(engine.merged_size, engine.plan.config.input.batch_size)
+        size = limits.max_batch_size or max(engine.merged_size, self._policy.batch_size)
         self._predictions = Predictions(engine)
         # A further thread would only share the GIL, and make the batches smaller.
         self._lanes = {
@@ -73,7 +89,7 @@ class Requests:
     def submit(
         self, item: Any, timeout: float | None, rois: Rois, mask: Content | None, tensors: Tensors
     ) -> Future[Batch]:
-        content = content_of(item, self._engine.plan.config.input)
+        content = content_of(item, self._policy)
         waits: list[Callable[[], None]] = []
         pace = None
         if type(content) is bytes:
@@ -82,7 +98,9 @@ class Requests:
             content = self._handed_over(content, waits)
         if tensors:
             tensors = {name: self._handed_over(array, waits) for name, array in tensors.items()}
-        request = _Request(item, content, rois, mask, tensors, waits, time.perf_counter())
+        has_extras = waits or tensors or rois is not None or mask is not None
+        extras = _Extras(rois, mask, tensors, waits) if has_extras else None
+        request = _Request(item, content, extras, time.perf_counter())
         return self.batcher.submit(request, timeout, self._lanes[pace] if pace else None)
 
     def _handed_over(self, content: Any, waits: list[Callable[[], None]]) -> Any:
@@ -96,33 +114,37 @@ class Requests:
         waits.append(wait)
         return content
 
-    def _are_apart(self, masks: Sequence[Content | None], tensors: Sequence[Tensors]) -> bool:
+    def _are_apart(self, given: Sequence[_Extras | None]) -> bool:
         """A request's result must not depend on its neighbours, as padding to theirs would."""
         plan = self._engine.plan
-        if plan.collation.depends_on_batch or any(tensors):
+        if plan.collation.depends_on_batch:
+            return True
+        if not any(given):
+            return False
+        _, masks, tensors, _ = _columns(given)
+        if any(tensors):
             return True
         kinds_of_masks = set(map(type, masks))
         if kinds_of_masks == {NoneType}:
             return False
         return NoneType in kinds_of_masks or plan.masks.collation.depends_on_batch
 
-    def _work(self, requests: list[_Request], stream: Any, max_cpu_time: float) -> Work:
-        items, contents, rois, masks, tensors, *_ = zip(*requests, strict=True)
-        work = Work(items, contents, rois, stream=stream, max_cpu_time=max_cpu_time)
-        work.skips_inputs = work.may_split = True
-        if set(map(type, rois)) == {NoneType}:
-            work.rois = default_rois(self._engine.plan, len(requests))
-        if set(map(type, masks)) != {NoneType}:
-            work.masks = masks
-        if self._are_apart(masks, tensors):
-            work.tensors_by_input = tensors
-        return work
-
     def _pending(self, requests: list[_Request], stream: Any, max_cpu_time: float) -> PendingBatch:
-        for request in requests:
-            for wait in request.waits:
+        items, contents, given, _, _ = zip(*requests, strict=True)
+        whole_images = default_rois(self._engine.plan, len(requests))
+        work = Work(items, contents, whole_images, stream=stream, max_cpu_time=max_cpu_time)
+        work.skips_inputs = work.may_split = True
+        if any(given):
+            rois, masks, _, waits = _columns(given)
+            for wait in itertools.chain(*waits):
                 wait()
-        return self._engine.begin(self._work(requests, stream, max_cpu_time))
+            if set(map(type, rois)) != {NoneType}:
+                work.rois = rois
+            if set(map(type, masks)) != {NoneType}:
+                work.masks = masks
+        if self._are_apart(given):
+            _, _, work.tensors_by_input, _ = _columns(given)
+        return self._engine.begin(work)
 
     def _begin(self, requests: list[_Request]) -> Begun:
         """Start a batch of the main queue, in which any requests that have returned come last."""
@@ -183,7 +205,7 @@ class Requests:
         if not parts:
             return batches
         parts = [(batch, batch.indices) for batch in batches if batch.indices] + parts
-        are_apart = self._are_apart([x.mask for x in requests], [x.tensors for x in requests])
+        are_apart = self._are_apart([x.extras for x in requests])
         groups = [[part] for part in parts] if are_apart else joining.alike(parts)
         engine = self._engine
         with engine.guard, engine.backend.active():
@@ -228,9 +250,9 @@ class Requests:
         return outcomes
 
     def _decoded(self, request: _Request) -> _Request:
-        if request.mask is not None:  # it needs the orientation that only the file has
-            return request
-        pixels = attempt(host.pixels, request.content, self._engine.plan.config.input)
+        if request.extras and request.extras.mask is not None:
+            return request  # it needs the orientation that only the file has
+        pixels = attempt(host.pixels, request.content, self._policy)
         content = host.as_input(pixels) if isinstance(pixels, np.ndarray) else pixels
         return request._replace(content=content)
 
