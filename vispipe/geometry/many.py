@@ -75,9 +75,10 @@ def matrix(numbers: Sequence[Any], count: int) -> Any:
     """Return i64 [count, len(numbers)]. Each of `numbers` is plain, or an array [count]."""
     if count == 1:
         return np.array([numbers], np.int64)
-    table = np.empty((count, len(numbers)), np.int64)
+    table = np.zeros((count, len(numbers)), np.int64)
     for column, number in enumerate(numbers):
-        table[:, column] = number
+        if type(number) is np.ndarray or number:  # half of a view's fields are plain zeros
+            table[:, column] = number
     return table
 
 

@@ -105,12 +105,14 @@ class Prefetcher:
         """Wait for the queue's first batch. Meanwhile, widen the window as its last is planned."""
         loading = self._queue[0].loading
         assert loading
-        wait([loading, self._straggling], return_when=FIRST_COMPLETED)
-        self._hand_out()
-        while self._has_more and self._window.is_source_ready and not loading.done():
-            wait([loading, self._queue[-1].planning], return_when=FIRST_COMPLETED)
-            if loading.done() or not self._widen():
-                break
+        if not loading.done():
+            wait([loading, self._straggling], return_when=FIRST_COMPLETED)
+        if self._straggling.done():
+            self._hand_out()
+            while self._has_more and self._window.is_source_ready and not loading.done():
+                wait([loading, self._queue[-1].planning], return_when=FIRST_COMPLETED)
+                if loading.done() or not self._widen():
+                    break
         loading.result()
 
     def _close_threads(self) -> None:
@@ -221,7 +223,7 @@ class Prefetcher:
             return
         # Nothing decodes until the first batch is planned, so that one has the GIL to itself.
         if self._first_planning and entry.planning is not self._first_planning:
-            wait([self._first_planning])
+            self._first_planning.exception()
         try:
             self._advance(entry.pending, Phase.PLANNED)
         except BaseException as error:

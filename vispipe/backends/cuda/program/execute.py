@@ -205,9 +205,12 @@ def _placed(rows: Rows) -> DeviceArray | DeviceRows:
         rows = DeviceRows(places, each[0].shape, each[0].dtype)
     places = rows.places
     first, *strides = places[0].tolist()
-    step = int(places[1, 0]) - first if len(places) > 1 else 0
-    if len(places) > 1 and (places[1:] - places[:-1] != [step, *[0] * len(strides)]).any():
-        return rows
+    step = 0
+    if len(places) > 1:
+        step, *changes = (places[1] - places[0]).tolist()
+        steps = places[1:] - places[:-1]
+        if any(changes) or steps.tobytes() != steps[0].tobytes() * len(steps):
+            return rows
     return DeviceArray(first, (len(places), *rows.shape), (step, *strides), rows.dtype)
 
 
