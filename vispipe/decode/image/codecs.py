@@ -47,7 +47,7 @@ LIBWEBP = Borrowed(
     "PIL._webp",
     # These are in the order of `Libwebp` in native/codecs/libraries.h.
     ("WebPInitDecoderConfigInternal", "WebPDecode"),
-    "WebP is slower, since Pillow copies the pixels several times",
+    "WebP that is lossless or has alpha is slower, since Pillow copies the pixels several times",
 )
 LIBAVIF = Borrowed(
     "libavif",
