@@ -7,8 +7,6 @@
 namespace vispipe::vp8 {
 namespace {
 
-using Unsigned = u16 __attribute__((vector_size(32)));
-
 // Gives sample * factor / 256.
 DEVICE Unsigned scaled(Unsigned sample, i32 factor) {
   return Unsigned(upper_product(Lanes(sample << 8), each(factor)));

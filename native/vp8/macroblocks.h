@@ -1,8 +1,6 @@
 // What the decoder's steps pass on. The format's headers, modes and tables are the GPU's code.
 #pragma once
 
-#include <immintrin.h>
-
 #include "vp8/booleans.h"
 
 namespace vispipe::vp8 {

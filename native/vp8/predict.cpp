@@ -32,13 +32,12 @@ DEVICE void transform_four(Lanes& a, Lanes& b, Lanes& c, Lanes& d) {
 // Gives the differences as rows of pixels, and whether they are sure to be libwebp's. `dcs` are
 // those from Y2, and at most MAX_MAGNITUDES.
 DEVICE bool transform(const u16 (&levels)[16][16], const i16* steps, Lanes dcs, Rows& rows) {
-  using Sums = u16 __attribute__((vector_size(32)));
-  Sums sums{};
-  for (const auto& lanes : levels) sums += Sums(load_lanes(lanes) & 0x7FFF);
-  const Lanes most_levels = (MAX_MAGNITUDES - magnitude(dcs));
+  Unsigned sums{};
+  for (const auto& lanes : levels) sums += Unsigned(load_lanes(lanes) & 0x7FFF);
+  const Lanes max_total = MAX_MAGNITUDES - magnitude(dcs);
   const Lanes step = each(most(steps[0], steps[1]));
-  const Lanes total = Lanes(sums * Sums(step));
-  if (any(upper_product(Lanes(sums), step) | excess(total, most_levels))) return false;
+  const Lanes total = Lanes(sums * Unsigned(step));
+  if (any(upper_product(Lanes(sums), step) | excess(total, max_total))) return false;
 
   Rows b;
   for (i32 i = 0; i < 16; i++) b[i] = signed_levels(load_lanes(levels[i])) * each(steps[i > 0]);

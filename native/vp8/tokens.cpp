@@ -101,7 +101,8 @@ DEVICE bool read_plane(Booleans& bits, const u64* edges, const u64 (&starts)[CON
       continue;
     }
     contexts |= mask;
-    // The next block's start is fetched now, so that the misprediction at this one's end hides it.
+    // The next block's start is fetched now, or it would add to the stall at this one's end.
+    // The empty statement keeps the compiler from putting that off.
     start = start_of(starts, contexts, *masks);
     asm volatile("" : "+r"(start.word));
     has_tokens = true;

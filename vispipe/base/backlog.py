@@ -12,7 +12,7 @@ from vispipe.base.threads import HURRIED_THREADS, CancelScope, Workers, current_
 
 T = TypeVar("T")
 MAX_LATENESS = 40e6  # nanoseconds, as all the times are
-_START_SECONDS = 0.003
+_START_SECONDS = 0.003  # in which idle threads take their tasks, unless the pool has other work
 
 
 class _Task(NamedTuple):

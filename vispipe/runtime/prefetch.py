@@ -204,6 +204,7 @@ class Prefetcher:
         """Give the front of the queue to the loaders and, once needed, all of it to the planners.
 
         Even traffic is quicker if a loader plans its own batch, since fewer threads want the GIL.
+        With stragglers, each batch at the front gets a loader, or the third would wait for theirs.
         """
         has_stragglers = self._straggling.done()
         loaders = self._waiting_loaders if has_stragglers else self._loaders
