@@ -139,3 +139,21 @@ def test_the_items_of_a_list_are_not_copied(key):
     finally:
         tracemalloc.stop()
     assert peak < image.nbytes / 4
+
+
+@pytest.mark.parametrize("kinds", ["ff", "ffa", "faf", "aff"])
+def test_an_iterator_of_files_and_arrays_loses_none_before_it_fails(kinds):
+    images = [np.full((2, 2, 3), number, np.uint8) for number in range(len(kinds))]
+    given = [encode(x, "PNG") if kind == "f" else x for x, kind in zip(images, kinds, strict=True)]
+
+    def failing():
+        yield from given
+        raise OSError("the disk has gone")
+
+    with vispipe.Pipeline(pixel_config(), "cpu") as pipe:
+        batches = pipe.map(failing(), 8)
+        batch = next(batches)
+        with pytest.raises(OSError, match="the disk has gone"):
+            next(batches)
+    assert_same_bits(values(batch), np.array(images))
+    assert list(map(id, batch.sources)) == list(map(id, given))

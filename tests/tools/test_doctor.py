@@ -217,7 +217,8 @@ def test_a_missing_borrowed_function_is_a_note_that_says_what_is_slower(
     monkeypatch.setattr(examine, "BORROWED", [codecs.LIBWEBP._replace(**change)])
     code, checks = doctor(None)
     assert (code, checks["libwebp"]["status"]) == (0, "note")
-    assert checks["libwebp"]["detail"].startswith("not found in pillow, so WebP is slower")
+    expected = "not found in pillow, so WebP that is lossless or has alpha is slower"
+    assert checks["libwebp"]["detail"].startswith(expected)
 
 
 def test_faults_of_the_driver(doctor):
