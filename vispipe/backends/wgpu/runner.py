@@ -16,7 +16,7 @@ from vispipe.backends.wgpu.launch import Launch, aligned, words
 from vispipe.backends.wgpu.tensors import Box, Strided, whole_box
 from vispipe.base.dtypes import U8, Array
 from vispipe.base.errors import DeviceError, out_of_memory
-from vispipe.base.threads import Workers, cores
+from vispipe.base.threads import Slots, Workers, cores
 from vispipe.base.timings import Timings
 from vispipe.expr.program import Shape
 
@@ -37,7 +37,7 @@ class Runner:
         self._capacity = min(driver.adapter.binding_bytes, limits.scratch_bytes, _MAX_BINDING)
         self._chunk = min(_CHUNK, limits.staging_bytes // 8 * 8)
         self._copiers = Workers(min(limits.threads or cores(), _COPIERS))
-        self._launching = threading.Semaphore(CONCURRENT_CALLS)
+        self._launching = Slots(CONCURRENT_CALLS)
         self._lock = threading.Lock()
         self._buffers = weakref.WeakSet[Any]()
         self._readable = deque[Any](maxlen=_COPIERS)

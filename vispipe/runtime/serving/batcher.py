@@ -195,12 +195,11 @@ class Batcher(Generic[Item]):
         self._thread = thread
 
     def _has_space(self) -> bool:
-        held = len(self._queue) + len(self._returned) + self._aside
-        return held < self._limits.max_queue or self._is_closed
+        return self._is_closed or self._ready + self._aside < self._limits.max_queue
 
     def _has_come(self, count: int) -> bool:
         """Return whether so many requests have come, of which at least one waits for a batch."""
-        ready = len(self._queue) + len(self._returned)
+        ready = self._ready
         return ready > 0 and ready + self._diverted >= count
 
     def _wait_until_come(self, count: int, seconds: float) -> bool:
@@ -263,7 +262,7 @@ class Batcher(Generic[Item]):
         try:
             while self._take(taken, len(pending)):
                 if taken:
-                    self._start(taken, pending)
+                    self._dispatch(taken, pending)
                     taken = []
                 else:
                     self._finish(*pending[0], self._run_here)
@@ -313,7 +312,7 @@ class Batcher(Generic[Item]):
             self._start_lanes()
         return True
 
-    def _start(self, taken: list[RequestFuture], pending: deque[_Unfinished]) -> None:
+    def _dispatch(self, taken: list[RequestFuture], pending: deque[_Unfinished]) -> None:
         """Begin a batch, and leave it to the finisher or else in `pending`.
 
         Nothing else may hold it, or its results would outlive their clients' use of them.
