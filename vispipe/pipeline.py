@@ -327,7 +327,7 @@ class Pipeline:
     def stats(self) -> dict[str, Any]:
         """Return the counts so far, the queue and memory now, and recent latencies."""
         backend = self._engine.backend
-        depth = self._requests.batcher.depth
+        depth = self._requests.batcher.queues.depth
         with backend.active():
             return self._engine.counters.summary() | {"queue_depth": depth} | backend.memory()
 

@@ -202,15 +202,15 @@ def test_slow_files_join_the_functions_next_call(slow_on_any, lanes, stages, has
     options = {n: {"boxes": [[0, 0, 5, 6], [2, 1, 8, 8]]} for n in (0, 2) if has_boxes}
     model = Held()
     with slow_on_any(config, threads=4).then(model) as pipe:
-        batcher = pipe._requests.batcher
+        queues = pipe._requests.batcher.queues
         futures = [pipe.submit(x, **options.get(n, {})) for n, x in enumerate(files[:4])]
-        eventually(lambda: batcher._aside == 4)
+        eventually(lambda: queues._aside == 4)
         # Two batches fill the function's thread, so the main queue takes no third.
         for count in (1, 2):
             pipe.submit(QUICK[0])
-            eventually(lambda count=count: batcher._finishing == count)
+            eventually(lambda count=count: queues._finishing == count)
         lanes.open.set()
-        eventually(lambda: len(batcher._returned) == 4)
+        eventually(lambda: len(queues._returned) == 4)
         futures += map(pipe.submit, files[4:])
         model.free.set()
         results = [future.result(LONG) for future in futures]
@@ -242,11 +242,11 @@ def test_a_slow_file_that_the_function_fails_on_fails_alone(slow_on_any, found):
 def test_the_lanes_load_only_a_little_ahead_of_a_slow_function(slow_on_any, lanes):
     model = Held()
     with slow_on_any(SMALL, threads=1, max_batch_size=2).then(model) as pipe:
-        batcher = pipe._requests.batcher
+        queues = pipe._requests.batcher.queues
         futures = [pipe.submit(PNGS[0]) for _ in range(12)]
-        eventually(lambda: batcher._aside == 12)
+        eventually(lambda: queues._aside == 12)
         lanes.open.set()
-        eventually(lambda: batcher._finishing == 2 and all(x.idle_threads for x in batcher._lanes))
+        eventually(lambda: queues._finishing == 2 and all(x.idle_threads for x in queues._lanes))
         assert sum(map(len, lanes.batches)) <= 2 * 2 + 3  # two batches, and those that wait
         model.free.set()
     assert [future.result(0).indices for future in futures] == [[0]] * 12

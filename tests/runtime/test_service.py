@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -27,11 +27,11 @@ from support import (
     png_maker,
     values,
 )
-from support.threads import Gate
+from support.threads import Gate, eventually
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
-from vispipe.runtime.serving import batcher
+from vispipe.runtime.serving import queues
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
 
@@ -83,29 +83,52 @@ def test_a_lone_request_waits_for_nothing():
             assert pipe.submit(SAMPLES[2]).result(60).indices == [0]
 
 
-def test_a_client_that_was_just_answered_joins_the_requests_that_wait(monkeypatch):
-    monkeypatch.setattr(batcher, "_RETURN_SECONDS", 60)
-    gate, is_waiting = Gate(), threading.Event()
+def test_a_batch_waits_for_a_client_that_has_returned_before_whoever_else_comes():
+    first, second, stranger, may_return = Gate(), Gate(), Gate(), threading.Event()
 
     def client():
-        first = pipe.submit(gate)
-        is_waiting.set()
-        first.result(60)
+        for gate in (first, second):
+            pipe.submit(gate).result(60)
+        assert may_return.wait(60)
         return pipe.submit(SAMPLES[2]).result(60)
 
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(60)  # so a thread keeps the GIL until it has to wait
-    try:
-        with vispipe.Pipeline(SMALL, "cpu", max_wait=60) as pipe, ThreadPoolExecutor(1) as pool:
-            second = pool.submit(client)
-            assert gate.reached.wait(60)
-            assert is_waiting.wait(60)
-            waiting = pipe.submit(SAMPLES[2])
-            gate.open.set()
-            assert second.result(60).indices == waiting.result(60).indices == [0]
-            assert pipe.stats()["batches"] == 2
-    finally:
-        sys.setswitchinterval(interval)
+    with vispipe.Pipeline(SMALL, "cpu", max_wait=600) as pipe, ThreadPoolExecutor(1) as pool:
+        last, wake_chain = pool.submit(client), pipe._requests.batcher.wake_chain
+        assert first.reached.wait(60)
+        eventually(lambda: wake_chain.sleepers)
+        pipe.submit(stranger)
+        first.open.set()
+        assert stranger.reached.wait(60)
+        eventually(lambda: wake_chain.sleepers)  # so the client has returned
+        stranger.open.set()
+        assert second.reached.wait(60)
+        # They are as many as the last batch can have had, which does not end the wait.
+        others = [pipe.submit(SAMPLES[2]) for _ in range(2)]
+        second.open.set()
+        assert not wait(others, 0.1).done
+        may_return.set()
+        assert [x.result(60).indices for x in (last, *others)] == [[0]] * 3
+
+
+def test_a_client_that_changes_its_thread_does_not_wait_for_itself():
+    def request():
+        return pipe.submit(SAMPLES[2]).result(60).indices
+
+    pools = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+    with vispipe.Pipeline(SMALL, "cpu", max_wait=600) as pipe, pools[0], pools[1]:
+        for number in (0, 0, 0, 1, 1, 1, 0):
+            assert pools[number].submit(request).result() == [0]
+
+
+def test_a_client_that_has_never_returned_is_not_waited_for():
+    gate = Gate()
+    with vispipe.Pipeline(SMALL, "cpu", max_wait=600) as pipe, ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: pipe.submit(gate).result(60))
+        assert gate.reached.wait(60)
+        eventually(lambda: pipe._requests.batcher.wake_chain.sleepers)
+        behind = pipe.submit(SAMPLES[2])
+        gate.open.set()
+        assert behind.result(60).indices == [0]
 
 
 def test_a_full_queue_pushes_back_and_requests_can_be_cancelled():
@@ -385,7 +408,7 @@ def test_each_request_has_its_own_per_call_tensors(build):
 def test_a_lone_client_that_pauses_does_not_start_a_thread_for_each_request(monkeypatch):
     # It then always serves itself, and the thread never ends for want of work.
     monkeypatch.setattr("vispipe.runtime.serving.lanes._AT_ONCE_SECONDS", 1000)
-    monkeypatch.setattr("vispipe.runtime.serving.batcher._IDLE_SECONDS", 1000)
+    monkeypatch.setattr("vispipe.runtime.serving.queues._IDLE_SECONDS", 1000)
     started, start = [], threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda t: (started.append(t.name), start(t)))
     with vispipe.Pipeline(pixel_config(), "cpu") as pipe:
@@ -396,7 +419,7 @@ def test_a_lone_client_that_pauses_does_not_start_a_thread_for_each_request(monk
 
 
 def test_the_idle_serving_thread_keeps_neither_a_result_nor_an_input(monkeypatch):
-    monkeypatch.setattr(batcher, "_IDLE_SECONDS", 1000)
+    monkeypatch.setattr(queues, "_IDLE_SECONDS", 1000)
     is_freed = threading.Semaphore(0)
     with vispipe.Pipeline(pixel_config(), "cpu") as pipe:
         image = np.zeros((2, 2, 3), np.uint8)

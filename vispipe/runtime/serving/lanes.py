@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -50,11 +51,14 @@ class RequestFuture(ChainedFuture):
         super().__init__(batcher.wake_chain)
         self.item = item
         self.queue: Queue | None = None
+        self.waiter: int | None = None  # the thread that has asked for its result
+        self.is_regular = False  # whether it has come from one of the `Regulars`
         self._batcher = batcher
         # A client that starts to wait before this time may run the request on its own thread.
         self._at_once_until = time.perf_counter() + _AT_ONCE_SECONDS if is_lone else None
 
     def result(self, timeout: float | None = None) -> Any:
+        self.waiter = threading.get_ident()
         if timeout is None and self._at_once_until and time.perf_counter() < self._at_once_until:
             self._batcher.serve_here(self)
         return ChainedFuture.result(self, timeout)
