@@ -263,9 +263,8 @@ class Pipeline:
         is_held = holds_its_items(items)
         intake = Intake(self._plan, not is_held, key, roi_series, mask_series)
         chunks = chunks_of(items, size)
-        are_at_hand = is_held and not (key or roi_series or mask_series)
         engine = self._open()
-        return Prefetcher(engine, chunks, intake, skips, inputs, stream, are_at_hand).batches()
+        return Prefetcher(engine, chunks, intake, skips, inputs, stream).batches()
 
     def submit(
         self,

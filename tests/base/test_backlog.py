@@ -36,6 +36,16 @@ def test_a_long_task_passes_as_many_batches_as_it_lasts(held):
     assert backlog.waiting_time() == 0
 
 
+def test_no_task_passes_those_of_a_batch_that_found_the_threads_idle(held):
+    (backlog, release), begun = held, []
+    futures = backlog.add([partial(begun.append, "first")] * 3, [3, 2, 1])
+    futures += backlog.add([partial(begun.append, "long")], [100])
+    release()
+    for future in futures:
+        future.result()
+    assert begun == ["first", "first", "first", "long"]
+
+
 def test_a_failure_or_a_cancellation_stays_with_its_own_tasks(held):
     (backlog, release), scope = held, CancelScope()
     stopped = scope.run(backlog.add, [list] * 3, [1] * 3)

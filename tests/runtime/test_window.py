@@ -106,9 +106,9 @@ def test_each_box_of_a_straggler_is_its_own(build):
     assert_same_bits(np.concatenate(list(map(values, batches))), expected)
 
 
-@pytest.mark.parametrize(("kind", "batches_before"), [(iter, 1), (list, 0)])
+@pytest.mark.parametrize("kind", [iter, list])
 def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(
-    build, monkeypatch, kind, batches_before
+    build, monkeypatch, kind
 ):
     has_begun, decode = threading.Event(), early.decode
 
@@ -120,7 +120,7 @@ def test_a_straggler_starts_while_one_of_many_batches_before_it_is_decoded(
         return decode(plan, table, row, timings)
 
     monkeypatch.setattr(early, "decode", spy)
-    firsts = [*[LARGE[0]] * batches_before, LARGE[1], *[LARGE[0]] * 20, LARGE[2]]
+    firsts = [LARGE[0], LARGE[1], *[LARGE[0]] * 20, LARGE[2]]
     files = [data for first in firsts for data in (first, *SMALL[:3])]
     batches = build(pixel_config(RESIZE), threads=4).map(kind(files), 4)
     assert sum(len(batch.indices) for batch in batches) == len(files)

@@ -16,8 +16,9 @@ _START_SECONDS = 0.003  # in which idle threads take their tasks, unless the poo
 
 
 class _Task(NamedTuple):
-    """One function call. The first two fields put the tasks in order."""
+    """One function call. The first three fields put the tasks in order."""
 
+    may_be_passed: bool
     latest_start: float
     number: int
     time: float
@@ -31,8 +32,9 @@ class Backlog:
     """A batch is due once the threads have had time for those before it.
 
     The task that must start soonest to end by then comes first. So a long one passes the short
-    ones of many batches before its own. One that would still end far too late is `hurried`. Its
-    second thread counts as a task, since it would else wait for a core.
+    ones of many batches before its own, but none of a batch that found the threads idle, for which
+    its caller is waiting. One that would still end far too late is `hurried`. Its second thread
+    counts as a task, since it would else wait for a core.
     """
 
     def __init__(self, workers: Workers) -> None:
@@ -59,8 +61,8 @@ class Backlog:
             was_idle = self._idle_cores == self.workers.count
             end = self._next_due + sum(times) / self.workers.count
             for function, time, future in zip(functions, times, futures, strict=True):
-                start = self._next_due - time
-                task = _Task(start, next(self._numbers), time, end, scope, function, future)
+                order = not was_idle, self._next_due - time, next(self._numbers)
+                task = _Task(*order, time, end, scope, function, future)
                 heapq.heappush(self._tasks, task)
             self._next_due = end
             count = self._claim(0)

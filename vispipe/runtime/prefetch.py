@@ -46,7 +46,6 @@ class Prefetcher:
         skips: bool,
         tensors: Tensors = None,
         stream: Any = None,
-        are_at_hand: bool = False,
     ) -> None:
         self._engine = engine
         self._chunks = chunks
@@ -63,7 +62,7 @@ class Prefetcher:
         self._first_planning: Future[None] | None = None
         self._has_more = True
         merged_size = 0 if tensors else engine.merged_size
-        self._window = Window(engine.backend.workers.count, merged_size, are_at_hand)
+        self._window = Window(engine.backend.workers.count, merged_size)
         self._unusable: InputError | None = None  # the first input's error, while all are such
 
     def batches(self) -> Generator[Batch, None, None]:
@@ -80,7 +79,7 @@ class Prefetcher:
                     pending.advance(Phase.DONE)  # a loader would idle here while the GPU works
                 while (batch := self._next_of(pending)) is not None:
                     engine.counters.count(len(batch.indices), batch.errors.values())
-                    self._window.may_risk_a_wait = True
+                    self._window.is_open = True
                     yield batch
                 self._queue.popleft()
                 del pending  # or its inputs would stay in memory while the next ones are taken

@@ -35,14 +35,14 @@ class Prefetched:
 class Window:
     """Batches of up to `merged_size` inputs together share their launches.
 
-    If the sources `are_at_hand`, as a list's are, taking some cannot block. Any others might, and
-    the first batch must not wait for that.
+    It opens only once the first batch is out. That one's files would otherwise share the cores
+    with later ones', and taking more from an iterator might block.
     """
 
-    def __init__(self, threads: int, merged_size: int, are_at_hand: bool) -> None:
+    def __init__(self, threads: int, merged_size: int) -> None:
         self._threads = min(threads, _MAX_THREADS)
         self._merged_size = merged_size
-        self.may_risk_a_wait = are_at_hand
+        self.is_open = False
         self._is_source_quick = False
 
     def note_taking(self, inputs: int, seconds: float) -> None:
@@ -50,7 +50,7 @@ class Window:
 
     @property
     def is_source_ready(self) -> bool:
-        return self.may_risk_a_wait and self._is_source_quick
+        return self.is_open and self._is_source_quick
 
     def batches_to_take(self, queue: Sequence[Prefetched]) -> int:
         """Return how many more batches to take now, as one. That needs stragglers, and room."""
