@@ -13,7 +13,7 @@ import vispipe
 from vispipe.base.timings import Timings
 from vispipe.decode.probe import probe
 from vispipe.pipeline import plan_of
-from vispipe.runtime.serving import predictions, requests
+from vispipe.runtime.serving import predictions, queues, requests
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 RNG = np.random.default_rng(0)
@@ -279,3 +279,34 @@ def test_no_batch_waits_for_a_client_that_has_gone_to_a_lane(slow_on_any, lanes)
     pipe.submit(PNGS[0])
     assert pipe.submit(QUICK[0]).result(LONG).indices == [0]
     lanes.open.set()
+
+
+@pytest.mark.parametrize(("clients", "gives_way"), [(1, True), (8, False)])
+def test_a_lane_gives_way_to_a_few_quick_requests_but_not_to_many(
+    kernels, monkeypatch, clients, gives_way
+):
+    monkeypatch.setattr(queues, "_MAX_TURN_SECONDS", 10 * LONG)
+    pipe, gate = kernels(SMALL), Gate()
+    assert not wait(together(pipe, QUICK[:1] * clients), LONG).not_done
+    pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    slow = pipe.submit(PNGS[0])
+    assert bool(wait([slow], 0.3 if gives_way else LONG).not_done) == gives_way
+    gate.open.set()
+    assert_same_bits(values(slow.result(LONG)), on_cpu(SMALL, PNGS[:1]))
+
+
+def test_a_lane_gives_way_only_for_a_while(kernels):
+    pipe, gate = kernels(SMALL), Gate()
+    held = pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    assert pipe.submit(PNGS[0]).result(LONG / 2).indices == [0]
+    assert not held.done()
+    gate.open.set()
+
+
+def test_a_lone_clients_slow_files_give_way_to_nobody(kernels, monkeypatch):
+    monkeypatch.setattr(queues, "_MAX_TURN_SECONDS", 10 * LONG)
+    pipe = kernels(SMALL, max_wait=10 * LONG)
+    for file in [*QUICK, PNGS[0]] * 2:
+        assert pipe.submit(file).result(LONG).indices == [0]

@@ -151,7 +151,7 @@ class Batcher(Generic[Item]):
         Nothing else may hold it, or its results would outlive their clients' use of them.
         """
         futures, finish = self._started(taken)
-        self.queues.clients = len(futures) or 1
+        self.queues.note_begun(len(futures))
         finish = partial(self._noted, futures, finish)
         if futures and self._finisher:
             self.queues.count_finishing(1)

@@ -16,6 +16,7 @@ _MIN_OVERLAPPED = 8  # for fewer requests, that would only delay the answers of 
 # While a lone client runs its own requests, waking the thread for each would cost it a fifth more.
 # So the thread then only looks at the queue this often.
 _POLL_SECONDS = 0.005
+_MAX_TURN_SECONDS = 0.003  # for which a lane gives way at a time; a small batch's round is shorter
 
 
 class Queues:
@@ -48,9 +49,12 @@ class Queues:
         self._lock = threading.RLock()  # a finaliser may close the pipeline within it
         self._arrival = threading.Condition(self._lock)
         self._not_full = threading.Condition(self._lock)
+        self._lanes_turn = threading.Condition(self._lock)
+        self._is_running = False  # whether the thread has a batch
+        self._begun = 0  # batches
         self.thread: threading.Thread | None = None
         self._wake_at = 1  # the thread is woken only when this many wait
-        self.clients = 1  # in the last batch
+        self.clients = 1  # in the last batch that has begun
         self._diverted = 0  # the requests since then that no batch should wait for
         self.is_closed = False
         self._has_lone_client = False  # whether a client has lately run its own request
@@ -90,6 +94,8 @@ class Queues:
             else:
                 future.enter(self._main)
             is_last_regular = self._regulars.answered and self._regulars.note_request(future)
+            if is_last_regular and not self._ready:
+                self._lanes_turn.notify_all()
             is_lone = self._is_polling and not count
             if not is_lone and self._has_come(1 if is_last_regular else self._wake_at):
                 self._arrival.notify()
@@ -163,14 +169,34 @@ class Queues:
                 self._not_full.notify(size)
                 if pending:
                     break
+            self._is_running = True
         return True
 
     def take_all(self) -> list[RequestFuture]:
         """Return the requests that wait for the thread, which is ending with a fault."""
         with self._lock:
             self.thread = None
+            self._is_running = False
             self._not_full.notify_all()
             return take(self._main, len(self._main)) + take(self._returned, len(self._returned))
+
+    def note_begun(self, clients: int) -> None:
+        """Note that a batch of the main queue is with the device, and leaves the GIL idle."""
+        with self._lock:
+            self.clients = clients or 1
+            self._begun += 1
+            self._lanes_turn.notify_all()
+
+    def give_way(self) -> None:
+        """Hold a lane's thread back while a few quick requests are about, until theirs has begun.
+
+        Their batch would else take three times as long, since the two threads share the GIL.
+        """
+        with self._lock:
+            begun = self._begun
+            self._lanes_turn.wait_for(
+                lambda: self._begun != begun or not self._has_few_clients(), _MAX_TURN_SECONDS
+            )
 
     def note_answers(self, futures: list[RequestFuture]) -> None:
         """Note that a batch of the main queue is about to be answered."""
@@ -221,6 +247,11 @@ class Queues:
     def _has_space(self) -> bool:
         return self.is_closed or self._ready + self._aside < self._limits.max_queue
 
+    def _has_few_clients(self) -> bool:
+        """Return whether the main queue is at work, but not so loaded that only its rate counts."""
+        is_at_work = self._is_running or self._ready > 0 or self._regulars.seconds_to_wait() > 0
+        return is_at_work and self.clients < _MIN_OVERLAPPED
+
     def _has_come(self, count: int) -> bool:
         """Return whether so many requests have come, of which at least one waits for a batch."""
         ready = self._ready
@@ -228,6 +259,9 @@ class Queues:
 
     def _wait_for_clients(self, expected: int) -> bool:
         """Wait for the requests of the next batch, for a while. Return whether there are any."""
+        self._is_running = False
+        if not self._has_few_clients():
+            self._lanes_turn.notify_all()
         if expected > 1:
             self._wait_for_many(expected)
         if not self._wait_for_any():

@@ -85,6 +85,8 @@ class Requests:
         lanes = list(self._lanes.values())
         has_function = bool(engine.function_steps)
         self.batcher = Batcher(self._begin, engine.guard.shut, limits, size, lanes, has_function)
+        # Elsewhere a batch's time goes to the CPU's decoders or to the function, and not to Python.
+        self._lanes_give_way = engine.backend.merges_many and not has_function
 
     def submit(
         self, item: Any, timeout: float | None, rois: Rois, mask: Content | None, tensors: Tensors
@@ -211,11 +213,15 @@ class Requests:
         with engine.guard, engine.backend.active():
             return [joining.joined(group, engine.backend, self._stream) for group in groups]
 
-    def _batches_of(self, pending: PendingBatch) -> list[Batch]:
+    def _batches_of(self, pending: PendingBatch, gives_way: bool = False) -> list[Batch]:
         """Take a pending batch to its end, and return its results."""
         engine = self._engine
         with engine.guard, engine.backend.active():
             try:
+                if gives_way:
+                    for phase in (Phase.PLANNED, Phase.LOADED):
+                        pending.advance(phase)
+                        self.batcher.queues.give_way()
                 pending.advance(Phase.DONE)
                 return list(pending.results)
             finally:
@@ -260,6 +266,8 @@ class Requests:
         """Take a lane's batch to its end on a stream of its own, and return its results."""
         engine = self._engine
         backend = engine.backend
+        if self._lanes_give_way:
+            self.batcher.queues.give_way()
         with backend.call_slots:
             with engine.guard, backend.active():
                 try:
@@ -268,7 +276,7 @@ class Requests:
                     stream = backend.new_stream()
                 pending = self._pending(requests, stream, max_cpu_time)
             try:
-                return self._batches_of(pending)
+                return self._batches_of(pending, self._lanes_give_way)
             finally:
                 self._idle_streams.append(stream)
 
