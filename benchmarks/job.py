@@ -47,8 +47,7 @@ def write_files(jpegs: list[bytes], folder: Path) -> list[str]:
     folder.mkdir()
     for file, data in zip(files, jpegs, strict=True):
         file.write_bytes(data)
-        with open(file) as written:
-            os.fsync(written)  # or the disk would be busy with it during the timing
+    os.sync()  # or the disk would be busy with them during the timing
     return list(map(str, files))
 
 
