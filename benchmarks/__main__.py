@@ -9,27 +9,23 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import (
+from benchmarks.commands import data_sets, infer, job, serve, start_up
+from benchmarks.inputs.traffic_files import Setup
+from benchmarks.library import (
     accelerate,
     boxes,
-    data_sets,
     documents,
     end_to_end_peers,
     images,
-    infer,
-    job,
     model_share,
     opencv,
     portable,
     samples,
-    serve,
     service,
-    start_up,
     tensors,
     traffic,
     video,
 )
-from benchmarks.traffic_files import Setup
 
 GROUPS = {
     group.__name__: group

@@ -22,7 +22,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks import workloads
+from benchmarks.inputs import workloads
 from vispipe.base.threads import cores
 from vispipe.integrations import vllm_plugin
 

@@ -12,7 +12,7 @@ from PIL import Image
 RATE = 30
 KEYFRAME_SECONDS = 5
 BITS_PER_PIXEL = 0.08  # 5 Mbit/s at 1080p, as video sites serve it
-PHOTOGRAPH = Path(__file__).parent.parent / "sample_images" / "coffee.jpg"
+PHOTOGRAPH = Path(__file__).parents[2] / "sample_images" / "coffee.jpg"
 
 
 def long_clip(seconds: int = 60, size: tuple[int, int] = (1080, 1920)) -> bytes:

@@ -1,4 +1,4 @@
-"""A CLIP vision tower behind LitServe, with its own processor. `benchmarks.serve` starts it.
+"""A CLIP vision tower behind LitServe, with its own processor. `serve.py` starts it.
 
 It takes a file's bytes and writes its JSON in the worker, which spares it FastAPI's slowest parts.
 """

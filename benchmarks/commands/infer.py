@@ -19,13 +19,13 @@ from PIL import Image
 from transformers import CLIPImageProcessor
 
 import vispipe
-from benchmarks.images import RATE
-from benchmarks.job import measured, write_files
+from benchmarks.commands.job import measured, write_files
+from benchmarks.inputs.traffic_files import Setup, build
+from benchmarks.inputs.workloads import saved
+from benchmarks.library.images import RATE
+from benchmarks.library.model_share import BATCH, DTYPE, vit_b32, with_data_loader
+from benchmarks.library.traffic import DEVICE, PASSES
 from benchmarks.measure import Row, once, require
-from benchmarks.model_share import BATCH, DTYPE, vit_b32, with_data_loader
-from benchmarks.traffic import DEVICE, PASSES
-from benchmarks.traffic_files import Setup, build
-from benchmarks.workloads import saved
 
 _ROUNDS = 3
 _COPIES = 200 if DEVICE == "cuda" else PASSES  # of `tail`, in a job

@@ -14,8 +14,9 @@ from torchvision.ops import roi_align
 from torchvision.transforms import v2
 
 import vispipe
-from benchmarks import pillow_peer, workloads
-from benchmarks.images import PROCESSOR, VALUES, check, new_sizes
+from benchmarks.inputs import workloads
+from benchmarks.library import pillow_peer
+from benchmarks.library.images import PROCESSOR, VALUES, check, new_sizes
 from benchmarks.measure import Row, kernel_seconds, median
 
 RATE, EACH = "boxes/s", 32

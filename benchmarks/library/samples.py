@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 
 import vispipe
-from benchmarks.images import new_sizes
+from benchmarks.library.images import new_sizes
 from benchmarks.measure import Row, cpu_seconds, median, once, require
 from vispipe.base.threads import cores
 

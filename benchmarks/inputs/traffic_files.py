@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import PIL
 from PIL import Image
 
-from benchmarks import screenshots, workloads
-from benchmarks.workloads import cut, saved
+from benchmarks.inputs import screenshots, workloads
+from benchmarks.inputs.workloads import cut, saved
 from vispipe.base.threads import cores
 
-_KEPT = Path(__file__).parents[1] / "build" / "benchmarks"
+_KEPT = Path(__file__).parents[2] / "build" / "benchmarks"
 _PHOTO, _FHD, _12MP = (500, 375), (1920, 1080), (4032, 3024)
 _TILES = 200  # more than the largest mosaic needs, so that PNG finds no repeats
 Options = dict[str, Any]  # of saving

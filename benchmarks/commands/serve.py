@@ -26,10 +26,11 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks import http_clients, traffic_files, workloads
-from benchmarks.http_clients import Load, request
+from benchmarks.commands import http_clients
+from benchmarks.commands.http_clients import Load, request
+from benchmarks.inputs import traffic_files, workloads
+from benchmarks.inputs.traffic_files import Setup
 from benchmarks.measure import Row, require
-from benchmarks.traffic_files import Setup
 from vispipe.base.threads import cores
 
 _RATE = "requests/s"
@@ -192,9 +193,11 @@ def serve(setup: Setup) -> Iterator[Row]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         embeddings = _saved_model(folder, device)
-        our_command = ["-m", "benchmarks.cold_server", "serve", folder, "--device", device]
+        our_command = ["-m", "benchmarks.commands.cold_server", "serve", folder, "--device", device]
         commands = [[*our_command, "--port"], [*our_command, "--workers", 1, "--port"]]
-        commands += [["-m", "benchmarks.litserve_peer", folder, device, *x] for x in settings]
+        commands += [
+            ["-m", "benchmarks.commands.litserve_peer", folder, device, *x] for x in settings
+        ]
         _progress("starting the servers")
         starting = (
             stack.enter_context(closing(Server(command, port)))

@@ -20,8 +20,8 @@ import numpy as np
 import torch
 
 import vispipe
-from benchmarks import workloads
-from benchmarks.images import RATE, reference
+from benchmarks.inputs import workloads
+from benchmarks.library.images import RATE, reference
 from benchmarks.measure import Row, once, require
 
 _ROUNDS = 3

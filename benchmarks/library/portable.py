@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 import vispipe
-from benchmarks import workloads
-from benchmarks.images import new_sizes
+from benchmarks.inputs import workloads
+from benchmarks.library.images import new_sizes
+from benchmarks.library.tensors import CHAIN, CHAIN_TENSORS
 from benchmarks.measure import Row, median, once, require
-from benchmarks.tensors import CHAIN, CHAIN_TENSORS
 from vispipe.backends.wgpu.driver import connect
 from vispipe.base.threads import cores
 

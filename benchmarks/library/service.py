@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import vispipe
-from benchmarks import workloads
-from benchmarks.images import (
+from benchmarks.inputs import workloads
+from benchmarks.library.images import (
     RATE,
     as_tensors,
     check,

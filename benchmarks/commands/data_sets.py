@@ -17,9 +17,9 @@ import torch
 from PIL import Image
 
 import vispipe
-from benchmarks import workloads
-from benchmarks.images import RATE
-from benchmarks.job import measured, write_files
+from benchmarks.commands.job import measured, write_files
+from benchmarks.inputs import workloads
+from benchmarks.library.images import RATE
 from benchmarks.measure import Row, once, require
 
 _ROUNDS = 3

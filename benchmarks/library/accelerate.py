@@ -12,8 +12,8 @@ from PIL import Image
 from transformers import CLIPImageProcessor
 
 import vispipe
-from benchmarks import workloads
-from benchmarks.images import POOL, RATE, in_shares, new_sizes
+from benchmarks.inputs import workloads
+from benchmarks.library.images import POOL, RATE, in_shares, new_sizes
 from benchmarks.measure import Row, once, require
 from vispipe.base.threads import cores
 

@@ -19,7 +19,7 @@ from transformers import Qwen3VLVideoProcessor
 from transformers.video_utils import VideoMetadata
 
 import vispipe
-from benchmarks.clips import long_clip
+from benchmarks.inputs.clips import long_clip
 from benchmarks.measure import Row, median, once, require
 
 Tensors = Mapping[str, torch.Tensor]

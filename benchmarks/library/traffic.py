@@ -15,10 +15,11 @@ import torch
 from transformers import Qwen2VLImageProcessor
 
 import vispipe
-from benchmarks import images, pillow_peer, service, workloads
-from benchmarks.images import POOL, RATE, check, new_sizes, pillow_rgb
+from benchmarks.inputs import workloads
+from benchmarks.inputs.traffic_files import Setup, build
+from benchmarks.library import images, pillow_peer, service
+from benchmarks.library.images import POOL, RATE, check, new_sizes, pillow_rgb
 from benchmarks.measure import Row, median, require
-from benchmarks.traffic_files import Setup, build
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PASSES = 4  # over a workload in one `map`, so that its start and its end count for little

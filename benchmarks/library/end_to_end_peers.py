@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 import vispipe
-from benchmarks import images, workloads
-from benchmarks.images import PROCESSOR, RATE, check, new_sizes, pillow_rgb
-from benchmarks.job import write_files
+from benchmarks.commands.job import write_files
+from benchmarks.inputs import workloads
+from benchmarks.inputs.traffic_files import Setup, build
+from benchmarks.library import images
+from benchmarks.library.images import PROCESSOR, RATE, check, new_sizes, pillow_rgb
+from benchmarks.library.traffic import DEVICE, PASSES, drain, reference
 from benchmarks.measure import Row, median, once, require
-from benchmarks.traffic import DEVICE, PASSES, drain, reference
-from benchmarks.traffic_files import Setup, build
 from vispipe.base.threads import cores
 
 _BATCH = 256

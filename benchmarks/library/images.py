@@ -18,7 +18,8 @@ from torchvision.transforms import v2
 from transformers import CLIPImageProcessor, Qwen2VLImageProcessor
 
 import vispipe
-from benchmarks import pillow_peer, workloads
+from benchmarks.inputs import workloads
+from benchmarks.library import pillow_peer
 from benchmarks.measure import Row, kernel_seconds, median, once, python_calls, require
 from vispipe.base.threads import cores
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.workloads import cut
+from benchmarks.inputs.workloads import cut
 
 _LETTERS = "eeetttaaooiinnsshrrdlucmfwypgbvk"
 _INK, _FAINT, _EDGE = (31, 35, 40), (101, 109, 118), (208, 215, 222)

@@ -15,10 +15,10 @@ from torchvision.transforms import v2
 from transformers import CLIPVisionConfig, CLIPVisionModel
 
 import vispipe
-from benchmarks.images import RATE, VALUES, new_sizes, pillow_rgb
+from benchmarks.inputs.traffic_files import Setup, build
+from benchmarks.library.images import RATE, VALUES, new_sizes, pillow_rgb
+from benchmarks.library.traffic import DEVICE, PASSES, batches, checked_files, reference
 from benchmarks.measure import Row, median, once, require
-from benchmarks.traffic import DEVICE, PASSES, batches, checked_files, reference
-from benchmarks.traffic_files import Setup, build
 from vispipe.base.threads import cores
 
 BATCH = 256

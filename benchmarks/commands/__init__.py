@@ -1,0 +1,1 @@
+"""The groups that time the `vispipe` command in processes of its own."""

@@ -1,0 +1,1 @@
+"""The files that the benchmarks read, built the same way each time."""

@@ -1,0 +1,1 @@
+"""The groups that time a `Pipeline` in this process."""
