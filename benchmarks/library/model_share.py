@@ -91,7 +91,7 @@ def with_data_loader(setup: Setup) -> tuple[str, float]:
     outputs = torch.cat([batch.cpu() for batch in source()])[: len(files)]
     is_close = torch.allclose(outputs, reference(setup, "tail"), rtol=0, atol=0.02)
     require(is_close, "the DataLoader's tensors differ")
-    seconds = once(partial(_run, model, source))  # it takes about ten
+    seconds = once(partial(_run, model, source))  # one pass is long enough to be steady
     return f"a DataLoader with {cores()} workers", PASSES * len(files) / seconds
 
 
