@@ -14,7 +14,7 @@ from concurrent.futures import CancelledError, wait
 import numpy as np
 import pytest
 from support import assert_same_bits, noise, on_cpu, threads, values
-from support.threads import LONG, Gate
+from support.threads import LONG, held_up
 
 import vispipe
 
@@ -25,9 +25,7 @@ BAD = b"not an image"
 
 def hold_up(pipe):
     """Return a gate, until whose opening all further requests stay in the queue."""
-    gate = Gate()
-    pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    gate, _ = held_up(pipe)
     pipe.submit(IMAGES[0])  # a client that was alone in the queue could do its own work
     return gate
 

@@ -7,13 +7,13 @@ from concurrent.futures import wait
 import numpy as np
 import pytest
 from support import assert_same_bits, encode, noise, on_cpu, values
-from support.threads import LONG, Gate, eventually
+from support.threads import LONG, Gate, eventually, held_up
 
 import vispipe
 from vispipe.base.timings import Timings
 from vispipe.decode.probe import probe
 from vispipe.pipeline import plan_of
-from vispipe.runtime.serving import predictions, queues, requests
+from vispipe.runtime.serving import predictions, requests
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}]}
 RNG = np.random.default_rng(0)
@@ -64,9 +64,7 @@ def lanes(monkeypatch):
 
 def together(pipe, items):
     """Submit some items so that they enter one batch."""
-    gate = Gate()
-    pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    gate, _ = held_up(pipe)
     futures = list(map(pipe.submit, items))
     gate.open.set()
     return futures
@@ -285,11 +283,10 @@ def test_no_batch_waits_for_a_client_that_has_gone_to_a_lane(slow_on_any, lanes)
 def test_a_lane_gives_way_to_a_few_quick_requests_but_not_to_many(
     kernels, monkeypatch, clients, gives_way
 ):
-    monkeypatch.setattr(queues, "_MAX_TURN_SECONDS", 10 * LONG)
-    pipe, gate = kernels(SMALL), Gate()
+    monkeypatch.setattr("vispipe.runtime.serving.queues._MAX_TURN_SECONDS", 10 * LONG)
+    pipe = kernels(SMALL)
     assert not wait(together(pipe, QUICK[:1] * clients), LONG).not_done
-    pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    gate, _ = held_up(pipe)
     slow = pipe.submit(PNGS[0])
     assert bool(wait([slow], 0.3 if gives_way else LONG).not_done) == gives_way
     gate.open.set()
@@ -297,16 +294,15 @@ def test_a_lane_gives_way_to_a_few_quick_requests_but_not_to_many(
 
 
 def test_a_lane_gives_way_only_for_a_while(kernels):
-    pipe, gate = kernels(SMALL), Gate()
-    held = pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    pipe = kernels(SMALL)
+    gate, held = held_up(pipe)
     assert pipe.submit(PNGS[0]).result(LONG / 2).indices == [0]
     assert not held.done()
     gate.open.set()
 
 
 def test_a_lone_clients_slow_files_give_way_to_nobody(kernels, monkeypatch):
-    monkeypatch.setattr(queues, "_MAX_TURN_SECONDS", 10 * LONG)
+    monkeypatch.setattr("vispipe.runtime.serving.queues._MAX_TURN_SECONDS", 10 * LONG)
     pipe = kernels(SMALL, max_wait=10 * LONG)
     for file in [*QUICK, PNGS[0]] * 2:
         assert pipe.submit(file).result(LONG).indices == [0]

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 from support import ROOT, SAMPLES, assert_same_bits, encode, noise, on_cpu, values
-from support.threads import LONG, Gate, Hook, in_background
+from support.threads import LONG, Gate, Hook, held_up, in_background
 
 import vispipe
 from vispipe.backends.limits import Limits
@@ -138,9 +138,8 @@ def test_close_from_within_the_pipelines_own_work(build):
     ],
 )
 def test_more_requests_share_a_batch_where_their_rows_are_small(kernels, config, limits, batches):
-    pipe, gate = kernels(config, **limits), Gate()
-    first = pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    pipe = kernels(config, **limits)
+    gate, first = held_up(pipe)
     futures = [pipe.submit(PIXELS) for _ in range(260)]
     gate.open.set()
     assert all(future.result(LONG).indices == [0] for future in (first, *futures))
@@ -148,9 +147,8 @@ def test_more_requests_share_a_batch_where_their_rows_are_small(kernels, config,
 
 
 def test_a_cancelled_request_gives_up_its_place():
-    pipe, gate = vispipe.Pipeline(SMALL, "cpu", max_queue=2), Gate()
-    pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    pipe = vispipe.Pipeline(SMALL, "cpu", max_queue=2)
+    gate, _ = held_up(pipe)
     waiting = [pipe.submit(PNG), pipe.submit(PNG)]
     blocked = in_background(pipe.submit, PNG)
     assert all(future.cancel() for future in waiting)
@@ -165,9 +163,8 @@ def leave():
 
 
 def test_no_future_stays_pending():
-    pipe, gate = vispipe.Pipeline(SMALL, "cpu", max_queue=6), Gate()
-    pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    pipe = vispipe.Pipeline(SMALL, "cpu", max_queue=6)
+    gate, _ = held_up(pipe)
     fatal, rude, answered, nested, good = map(pipe.submit, [Hook(leave), PNG, PNG, PNG, PNG])
     rude.add_done_callback(lambda future: leave())
     answered.set_result(None)
@@ -180,9 +177,8 @@ def test_no_future_stays_pending():
 
 
 def test_a_fault_in_the_serving_loop_leaves_no_future_pending(monkeypatch):
-    pipe, gate = vispipe.Pipeline(SMALL, "cpu"), Gate()
-    held = pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    pipe = vispipe.Pipeline(SMALL, "cpu")
+    gate, held = held_up(pipe)
     futures = [pipe.submit(PNG) for _ in range(3)]
     with monkeypatch.context() as patch:
         patch.setattr(pipe._requests.batcher, "_started", lambda futures: leave())
@@ -272,9 +268,8 @@ def test_times_and_numbers_of_other_types():
 
 
 def test_ctrl_c_in_one_client_holds_up_no_other(interrupt_main):
-    pipe, gate = vispipe.Pipeline(SMALL, "cpu"), Gate()
-    pipe.submit(gate)
-    assert gate.reached.wait(LONG)
+    pipe = vispipe.Pipeline(SMALL, "cpu")
+    gate, _ = held_up(pipe)
     interrupted, awaited = pipe.submit(PNG), pipe.submit(PNG)
     client = in_background(awaited.result)
 

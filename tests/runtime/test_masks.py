@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 from support import assert_same_bits, encode, noise, opencv, pixel_config, values
 from support.image_maker import png, tiff
-from support.threads import LONG, Gate
+from support.threads import LONG, held_up
 
 import vispipe
 
@@ -302,9 +302,7 @@ def test_masks_in_map_and_submit_and_out(build):
     assert_same_bits(masks_of(pipe(images, masks=labels, out={"masks": out})), np.stack(labels))
 
     for has_bare_neighbour in (False, True):
-        gate = Gate()
-        pipe.submit(gate)
-        assert gate.reached.wait(LONG)
+        gate, _ = held_up(pipe)
         futures = [pipe.submit(image, masks=mask) for image, mask in rows]
         bare = pipe.submit(images[0], masks=None if has_bare_neighbour else [labels[0]])
         gate.open.set()

@@ -27,20 +27,14 @@ from support import (
     png_maker,
     values,
 )
-from support.threads import Gate, eventually
+from support.threads import Gate, eventually, held_up
 
 import vispipe
 from vispipe.backends.cuda.decoders import DECODERS
+from vispipe.runtime.batch import timings_of
 from vispipe.runtime.serving import queues
 
 SMALL = {"stages": [{"op": "resize", "size": [6, 8]}, {"op": "normalize", "divisor": 255}]}
-
-
-def held_up(pipe):
-    gate = Gate()
-    future = pipe.submit(gate)
-    assert gate.reached.wait(60)
-    return gate, future
 
 
 @pytest.mark.parametrize(
@@ -108,6 +102,7 @@ def test_a_batch_waits_for_a_client_that_has_returned_before_whoever_else_comes(
         assert not wait(others, 0.1).done
         may_return.set()
         assert [x.result(60).indices for x in (last, *others)] == [[0]] * 3
+        assert timings_of(last.result()) is timings_of(others[0].result())  # one batch had both
 
 
 def test_a_client_that_changes_its_thread_does_not_wait_for_itself():

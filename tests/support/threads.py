@@ -34,6 +34,14 @@ class Gate(Hook):
         self.open.wait(LONG)
 
 
+def held_up(pipe):
+    """Submit a Gate, and return it and its future once the serving thread waits at it."""
+    gate = Gate()
+    future = pipe.submit(gate)
+    assert gate.reached.wait(LONG)
+    return gate, future
+
+
 def in_background(function, *arguments):
     """Call a function on a thread of its own, and return its future."""
     future = Future()
